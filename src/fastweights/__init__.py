@@ -1,0 +1,32 @@
+"""Models that keep learning while they read."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastweights import ops
+    from fastweights.layers import NeuralMemory, writes_disabled
+    from fastweights.models import TitansConfig, TitansForCausalLM
+
+__all__ = ["NeuralMemory", "TitansConfig", "TitansForCausalLM", "ops", "writes_disabled"]
+
+# Exports load on first use, so that the command line starts without torch.
+_SUBPACKAGES = ("ops", "layers", "models")
+_HOMES = {
+    "NeuralMemory": "layers",
+    "writes_disabled": "layers",
+    "TitansConfig": "models",
+    "TitansForCausalLM": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBPACKAGES, *_HOMES})

@@ -1,0 +1,106 @@
+"""Where each token stands in its document, once padding and resets are accounted for."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def checked_flags(
+    x: Tensor, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """`mask` and `reset` as booleans that fit `x` `[batch, time, ...]`. Padding cannot start a document."""
+    for name, flags in (("mask", mask), ("reset", reset)):
+        if flags is not None and flags.shape != x.shape[:2]:
+            raise ValueError(f"{name} must be [batch, time] = {list(x.shape[:2])}, got {list(flags.shape)}")
+    mask = None if mask is None else mask.bool()
+    if reset is not None:
+        reset = reset.bool() if mask is None else reset.bool() & mask
+    return mask, reset
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x` with zeros where `mask`, which covers its leading dimensions, is False. NaN goes too."""
+    return x if mask is None else torch.where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """`x[row, index[row]]` for each row: `[batch, time, ...]` and `[batch, n]` give `[batch, n, ...]`."""
+    offsets = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    return x.flatten(0, 1).index_select(0, (index + offsets).flatten()).unflatten(0, index.shape)
+
+
+def token_ages(start: Tensor, time: int, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The real tokens of its document before each token `[batch, time]`, and after the last `[batch]`.
+
+    `start` `[batch]` is that count at the first token.
+    """
+    real = start.new_ones(len(start), time) if mask is None else mask.long()
+    seen = real.cumsum(1) - real
+    origin = -start[:, None]
+    if reset is not None:
+        origin = torch.where(reset, seen, origin).cummax(1).values
+    ages = seen - origin
+    return ages, ages[:, -1] + real[:, -1]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A batch's real tokens, dealt into blocks (chunks or segments) that restart with each document.
+
+    Rows may have their edges in different places. A block fills from the left, and block 0 is what
+    remains of the one that the previous call left unfinished.
+    """
+
+    time: int
+    filled: Tensor  # [batch, blocks, width]: the slot holds a token
+    restarts: Tensor  # [batch, blocks]: the block starts a document
+    end_position: Tensor  # [batch]: tokens in the block left unfinished
+    last: Tensor  # [batch]: the block of the row's last token
+    # None where the blocks are a plain reshape.
+    token_of_slot: Tensor | None = None
+    slot_of_token: Tensor | None = None
+
+    @classmethod
+    def deal(
+        cls, position: Tensor, time: int, size: int, mask: Tensor | None, reset: Tensor | None
+    ) -> "Blocks":
+        """Blocks of `size` for `time` tokens, in rows that are `position` `[batch]` tokens into a block."""
+        batch, steps = len(position), torch.arange(time, device=position.device)
+        real = torch.ones(batch, time, dtype=torch.bool, device=position.device) if mask is None else mask
+        ages, end_age = token_ages(position, time, mask, reset)
+        seen = real.cumsum(1) - real.long()
+        block = (real & (ages % size == 0) & (seen > 0)).cumsum(1)
+        slot = torch.where(block == 0, seen, ages % size) * real
+        count, width = int(block.max()) + 1, int(slot.max()) + 1
+        slot_of_token = block * width + slot
+
+        # Padding lands in one spare slot, which is dropped.
+        token_of_slot = position.new_full((batch, count * width + 1), -1)
+        token_of_slot.scatter_(1, torch.where(real, slot_of_token, count * width), steps.expand(batch, -1))
+        token_of_slot = token_of_slot[:, :-1]
+        filled = (token_of_slot >= 0).view(batch, count, width)
+        token_of_slot = token_of_slot.clamp(min=0)
+
+        opened = filled[:, :, 0]
+        restarts = (
+            torch.zeros_like(opened) if reset is None else opened & take(reset, token_of_slot[:, ::width])
+        )
+        in_place = bool((real & (slot_of_token == steps)).all())
+        indices = () if in_place else (token_of_slot, slot_of_token)
+        return cls(time, filled, restarts, end_age % size, block[:, -1], *indices)
+
+    def split(self, x: Tensor) -> Tensor:
+        """`[batch, time, ...]` to `[batch, blocks, width, ...]`, with zeros in empty slots."""
+        shape = self.filled.shape[1:]
+        if self.token_of_slot is not None:
+            return zero_padding(take(x, self.token_of_slot).unflatten(1, shape), self.filled)
+        if spare := shape.numel() - self.time:
+            x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, spare))
+        return x.unflatten(1, shape)
+
+    def join(self, x: Tensor) -> Tensor:
+        """The inverse of `split`. Padding gets arbitrary values."""
+        x = x.flatten(1, 2)
+        return x[:, : self.time] if self.slot_of_token is None else take(x, self.slot_of_token)

@@ -1,0 +1,174 @@
+"""The public memory operations: their checks, and the choice of backend."""
+
+from typing import Literal, NotRequired, TypedDict, Unpack, get_args, overload
+
+import torch
+from torch import Tensor
+
+from fastweights.ops import _chunked, _network, _reference
+from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.ops._network import DecayTo, Rule, Tokens, Update
+from fastweights.ops._state import MemoryState, state_dtype
+
+Backend = Literal["auto", "chunked", "reference"]
+
+# A long input is scanned in spans, so that the working memory does not grow with its length.
+_CHUNKS_PER_SPAN = 16
+
+
+class _Options(TypedDict):
+    lr: Tensor
+    rule: Rule
+    log_momentum: NotRequired[Tensor | None]
+    log_retention: NotRequired[Tensor | None]
+    decay_to: NotRequired[DecayTo]
+    chunk_size: NotRequired[int]
+    mask: NotRequired[Tensor | None]
+    reset: NotRequired[Tensor | None]
+    backend: NotRequired[Backend]
+
+
+@overload
+def memory_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: MemoryState,
+    *,
+    return_surprise: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> tuple[Tensor, MemoryState]: ...
+@overload
+def memory_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: MemoryState,
+    *,
+    return_surprise: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, MemoryState, Tensor]: ...
+def memory_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: MemoryState,
+    *,
+    lr: Tensor,
+    rule: Rule,
+    log_momentum: Tensor | None = None,
+    log_retention: Tensor | None = None,
+    decay_to: DecayTo = "initial",
+    chunk_size: int = 64,
+    mask: Tensor | None = None,
+    reset: Tensor | None = None,
+    backend: Backend = "auto",
+    return_surprise: bool = False,
+) -> tuple[Tensor, MemoryState] | tuple[Tensor, MemoryState, Tensor]:
+    """Writes each key and value to the memory, and reads it with that token's query.
+
+    With g_t the gradient of ½‖M(k_t) − v_t‖²:
+
+        S_t = η_t S_{t−1} − θ_t g_t
+        W_t = R + β_t (W_{t−1} − R) + S_t
+        y_t = M(q_t), with W_t
+
+    Any split of a stream into calls gives the result of one call. Autograd runs through the writes.
+
+    Args:
+        q, k: `[batch, time, heads, in]`.
+        v: `[batch, time, heads, out]`.
+        state: from `MemoryState.initial` or an earlier call. It is not changed.
+        lr: θ, `[batch, time, heads]`. It is applied as given, and a large one diverges.
+        rule: "minibatch" takes g_t at the weights that t's chunk started from, as the paper does.
+            "delta" takes the last layer's error at its current weights.
+        log_momentum: log η, shaped like `lr`; −inf is allowed. None is no momentum.
+        log_retention: log β, shaped like `lr`; −inf is allowed. None is no decay.
+        decay_to: R, the "initial" weights or "zero".
+        chunk_size: real tokens in a chunk. It changes the result, so keep it for the whole stream.
+        mask: `[batch, time]`, True for real tokens. Padding leaves the state alone and reads zero.
+        reset: `[batch, time]`, True at a document's first token, which meets a fresh memory.
+        backend: "auto" is "chunked", except that a single token takes one plain step.
+        return_surprise: also return each token's loss, `[batch, time, heads]`, without gradient.
+
+    Returns:
+        y `[batch, time, heads, out]` in q's type, and the state after the last token.
+    """
+    for name, value, choices in (
+        ("rule", rule, Rule),
+        ("decay_to", decay_to, DecayTo),
+        ("backend", backend, Backend),
+    ):
+        check_choice(name, value, choices)
+    check_sizes(chunk_size=chunk_size)
+    _check_queries(q, state)
+    log_momentum = torch.full_like(lr, -torch.inf) if log_momentum is None else log_momentum
+    log_retention = torch.zeros_like(lr) if log_retention is None else log_retention
+    tokens = Tokens(q, k, v, lr, log_momentum, log_retention)
+    _check_tokens(tokens, state)
+    mask, reset = checked_flags(q, mask, reset)
+    time = q.shape[1]
+    if time == 0:
+        return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
+
+    stepwise = backend == "reference" or (backend == "auto" and time == 1)
+    scan = _reference.scan if stepwise else _chunked.scan
+    update = Update(rule, decay_to, chunk_size)
+    dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
+    state = state.to(dtype)
+    span = _CHUNKS_PER_SPAN * chunk_size
+    reads, surprises = [], []
+    with torch.autocast(q.device.type, enabled=False):
+        for start, *pieces in zip(range(0, time, span), *(x.split(span, 1) for x in tokens), strict=True):
+            real, first = (
+                None if flags is None else flags[:, start : start + span] for flags in (mask, reset)
+            )
+            piece = Tokens(*(zero_padding(x, real).to(dtype) for x in pieces))
+            y, state, surprise = scan(piece, state, update, real, first)
+            reads.append(zero_padding(y, real).to(q.dtype))
+            surprises.append(zero_padding(surprise, real))
+    y = torch.cat(reads, 1)
+    return (y, state, torch.cat(surprises, 1)) if return_surprise else (y, state)
+
+
+def memory_read(q: Tensor, state: MemoryState) -> Tensor:
+    """M(q) with the state's weights: `[batch, time, heads, in]` to `[batch, time, heads, out]`. No write."""
+    _check_queries(q, state)
+    dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
+    with torch.autocast(q.device.type, enabled=False):
+        y = _network.forward(q.transpose(1, 2).to(dtype), tuple(w.to(dtype) for w in state.weights))
+    return y.transpose(1, 2).to(q.dtype)
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Raises unless `value` is one of the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, got {value!r}")
+
+
+def check_sizes(at_least: int = 1, /, **sizes: object) -> None:
+    """Raises unless each of `sizes` is a whole number that is large enough."""
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < at_least:
+            raise ValueError(f"{name} must be a whole number of at least {at_least}, got {size!r}")
+
+
+def _check_queries(q: Tensor, state: MemoryState) -> None:
+    if not isinstance(state, MemoryState):
+        raise TypeError(f"state must be a MemoryState, got {type(state).__name__}; use MemoryState.initial")
+    if q.ndim != 4:
+        raise ValueError(f"q must be [batch, time, heads, dim], got {list(q.shape)}")
+    have, need = list(state.weights[0].shape[:3]), [q.shape[0], *q.shape[2:]]
+    if have != need:
+        raise ValueError(
+            f"the state is for [batch, heads, dim] = {have} but q has {need}; "
+            "pass the state that this memory returned for this batch"
+        )
+
+
+def _check_tokens(tokens: Tokens, state: MemoryState) -> None:
+    gate = list(tokens.q.shape[:3])
+    shapes = [list(tokens.q.shape)] * 2 + [[*gate, state.weights[-1].shape[-1]]] + [gate] * 3
+    for name, x, shape in zip(Tokens._fields, tokens, shapes, strict=True):
+        if list(x.shape) != shape:
+            raise ValueError(f"{name} must have shape {shape} to match q and the state, got {list(x.shape)}")
