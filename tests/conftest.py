@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# The tensors are tiny, so more threads only wait for each other.
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

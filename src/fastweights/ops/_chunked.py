@@ -65,7 +65,8 @@ def scan(
         anchor = W
 
     W, S, anchor = (tuple(w.unflatten(0, (batch, heads)) for w in weights) for weights in (W, S, last_anchor))
-    anchor = where_rows(chunks.end_position == 0, W, anchor)
+    finished_a_chunk = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
+    anchor = where_rows(finished_a_chunk, W, anchor)
     state = MemoryState(W, S, anchor, state.initial_weights, chunks.end_position)
     return to_tokens(reads), state, to_tokens(surprises)
 

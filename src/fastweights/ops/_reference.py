@@ -23,7 +23,6 @@ def scan(
 
         written, surprise = write(k, v, lr, log_momentum.exp(), log_retention.exp(), state, update)
         state = written if mask is None else _choose(mask[:, t], written, state)
-        state = replace(state, anchor=where_rows(state.position == 0, state.weights, state.anchor))
 
         reads.append(network.forward(q, state.weights).squeeze(2))
         surprises.append(surprise)
@@ -59,7 +58,8 @@ def write(
         momentum.append(S)
 
     position = (state.position + 1) % update.chunk_size
-    state = replace(state, weights=tuple(weights), momentum=tuple(momentum), position=position)
+    anchor = where_rows(position == 0, tuple(weights), state.anchor)
+    state = MemoryState(tuple(weights), tuple(momentum), anchor, state.initial_weights, position)
     return state, network.surprise(miss).squeeze(2)
 
 

@@ -1,0 +1,78 @@
+"""How hard each token writes, how much momentum it keeps and how much it forgets."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.layers._convolution import CausalConvolution
+from fastweights.ops._state import state_dtype
+
+# A write made under low momentum is carried on under high momentum, so the rate's bound, 1 − η, has
+# to use the ceiling of η. A ceiling of 0.9 diverges on some inputs.
+MAX_MOMENTUM = 0.8
+# The share of the sigmoid's range that maps to a strength of exactly zero.
+_DEAD_ZONE = 0.05
+_FEATURES = 64
+
+
+class GateValues(NamedTuple):
+    """Each is `[batch, time, heads]`; None where the gate is switched off."""
+
+    strength: Tensor
+    lr: Tensor
+    log_momentum: Tensor | None
+    log_retention: Tensor | None
+
+
+class Gates(nn.Module):
+    """Gates for each token and head, from the last `context` tokens, bounded so that writes stay stable.
+
+    Rate and decay are both in proportion to one strength that can be exactly zero. A token can thus
+    leave the memory untouched, which is what lets a value outlast any amount of filler.
+    """
+
+    def __init__(
+        self, dim: int, heads: int, *, context: int, max_lr: float, momentum: bool, decay: bool
+    ) -> None:
+        super().__init__()
+        self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
+        self.features = nn.Linear(dim, _FEATURES)
+        self.convolution = CausalConvolution(_FEATURES, context)
+        self.strength = _Logit(heads, bias=0.0)
+        self.momentum = _Logit(heads, bias=-2.0) if momentum else None
+        self.forgetting = _Logit(heads, bias=-5.0) if decay else None
+
+    def forward(
+        self, x: Tensor, history: Tensor | None, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[GateValues, Tensor]:
+        """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
+        features, history = self.convolution(self.features(x), history, mask, reset)
+        features = F.silu(features)
+        strength = F.relu(torch.sigmoid(self.strength(features)) - _DEAD_ZONE) / (1 - _DEAD_ZONE)
+        log_momentum = log_retention = None
+        if self.momentum is not None:
+            log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)
+        if self.forgetting is not None:
+            log_retention = -strength * F.softplus(self.forgetting(features))
+        return GateValues(strength, self.max_lr * strength, log_momentum, log_retention), history
+
+
+class _Logit(nn.Module):
+    """A linear map that starts near a chosen value, and whose result is never in half precision."""
+
+    def __init__(self, heads: int, bias: float) -> None:
+        super().__init__()
+        self.initial_bias = bias
+        self.weight = nn.Parameter(torch.empty(heads, _FEATURES))
+        self.bias = nn.Parameter(torch.empty(heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.5 * _FEATURES**-0.5)
+        nn.init.constant_(self.bias, self.initial_bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight).to(state_dtype(features.dtype)) + self.bias

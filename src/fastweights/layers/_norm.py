@@ -1,0 +1,52 @@
+"""Normalisation that gives the same function in every floating-point type."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from fastweights.ops._state import state_dtype
+
+_EPSILON = 1e-6
+
+
+def normalize(x: Tensor, length: float = 1.0) -> Tensor:
+    """`x` scaled to `length` along its last dimension, in float32 or wider. Zero stays zero."""
+    return _Normalize.apply(x.to(state_dtype(x.dtype)), length)
+
+
+class _Normalize(torch.autograd.Function):
+    """Autograd's backward pass for this takes twice as many passes over memory, and keeps the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, length: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
+        scale = torch.rsqrt(squares / length**2 + _EPSILON)
+        y = x * scale
+        ctx.length = length
+        ctx.save_for_backward(y, scale)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        y, scale = ctx.saved_tensors
+        along = (dy * y).sum(-1, keepdim=True)
+        return torch.addcmul(dy, y, along, value=-(ctx.length**-2)).mul_(scale), None
+
+
+class RMSNorm(nn.Module):
+    """Scales the last dimension to a root mean square of 1, then by learned weights."""
+
+    def __init__(self, dim: int, initial_scale: float = 1.0) -> None:
+        super().__init__()
+        self.initial_scale = initial_scale
+        self.weight = nn.Parameter(torch.empty(dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, self.initial_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (normalize(x, x.shape[-1] ** 0.5) * self.weight).to(x.dtype)

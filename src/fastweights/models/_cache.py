@@ -1,0 +1,62 @@
+"""The state of a whole model, in the shape that `generate` expects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from fastweights.ops._state import State
+
+
+@dataclass(frozen=True, eq=False)
+class CacheContent(State):
+    blocks: tuple[Any, ...]  # each block's state
+    rows: Tensor  # [batch], present for its length alone
+    columns: int
+    architecture: dict[str, Any]  # the settings of the model that made it
+
+
+class TitansCache(Cache):
+    """All that a model has read. A forward pass returns a new cache and leaves the one it was given.
+
+    `TitansCache()` is an empty one, which `generate(prefill_chunk_size=...)` needs.
+    """
+
+    is_croppable = False
+    is_compileable = False
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self._content = CacheContent((), torch.empty(0), 0, {})
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """Columns read so far, padding included."""
+        return self._content.columns
+
+    def detach(self) -> Self:
+        """The same cache, cut from the autograd graph."""
+        return self._holding(self._content.detach())
+
+    def to(self, target: torch.device | str | torch.dtype) -> Self:
+        """The cache on another device, or in another floating-point type."""
+        return self._holding(self._content.to(target))
+
+    def select(self, rows: Tensor | Sequence[int]) -> Self:
+        """The given rows, in the given order. A row may repeat."""
+        return self._holding(self._content.select(rows))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """`select` in place, for beam search."""
+        self._content = self._content.select(beam_idx)
+
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("a memory cannot unlearn tokens; keep the earlier cache and go on from it")
+
+    @classmethod
+    def _holding(cls, content: CacheContent) -> Self:
+        cache = cls()
+        cache._content = content
+        return cache

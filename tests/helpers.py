@@ -1,0 +1,32 @@
+"""What several test files share."""
+
+import torch
+
+import fastweights as fw
+
+VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
+SIZES = dict(vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, window_size=8, chunk_size=4)
+
+
+@torch.no_grad()
+def perturb(module, scale=0.15):
+    for parameter in module.parameters():
+        parameter += scale * torch.randn_like(parameter)
+    return module
+
+
+def make_model(**changes):
+    """A small model whose weights are away from their initial values."""
+    torch.manual_seed(0)
+    return perturb(fw.TitansForCausalLM(fw.TitansConfig(**{**SIZES, **changes}))).eval()
+
+
+def state_tensors(state):
+    found = []
+    state._map(lambda x: found.append(x) or x)
+    return found
+
+
+def count_elements(state):
+    """Whole storages count, so a view cannot hide a growing tensor."""
+    return sum(x.untyped_storage().nbytes() // x.element_size() for x in state_tensors(state))
