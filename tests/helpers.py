@@ -1,11 +1,15 @@
 """What several test files share."""
 
+import random
+
 import torch
 
 import fastweights as fw
 
 VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
-SIZES = dict(vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, window_size=8, chunk_size=4)
+SIZES = dict(
+    vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, window_size=8, chunk_size=4
+)
 
 
 @torch.no_grad()
@@ -30,3 +34,19 @@ def state_tensors(state):
 def count_elements(state):
     """Whole storages count, so a view cannot hide a growing tensor."""
     return sum(x.untyped_storage().nbytes() // x.element_size() for x in state_tensors(state))
+
+
+_WORDS = ["The", "whale", "saw", "Zoë", "at", "the", "café", "and", "swam", "home.\n"]
+TEXT = " ".join(random.Random(0).choices(_WORDS, k=2000))
+SMALL_RUN = [
+    *["--steps", "3", "--length", "32", "--set", "hidden_size=16", "--set", "num_hidden_layers=1"],
+    *["--set", "chunk_size=8", "--set", "window_size=8", "--set", "intermediate_size=16"],
+]
+
+
+def run_files(folder):
+    """Everything under `folder`: a file's bytes, or None for a folder."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in folder.rglob("*")
+    }

@@ -17,7 +17,12 @@ CASES = {
     **{variant: dict(variant=variant) for variant in VARIANTS},
     "mac-paper": dict(variant="mac", memory_rule="minibatch", memory_decay_to="zero", memory_depth=3),
     "mag-bare": dict(
-        variant="mag", memory_depth=1, memory_momentum=False, memory_decay=False, convolution_size=0, persistent_tokens=0
+        variant="mag",
+        memory_depth=1,
+        memory_momentum=False,
+        memory_decay=False,
+        convolution_size=0,
+        persistent_tokens=0,
     ),
 }
 
@@ -96,7 +101,9 @@ def test_a_cache_can_be_forked(model):
 
 
 @pytest.mark.parametrize(
-    "search", [dict(do_sample=False), dict(do_sample=True), dict(num_beams=3)], ids=["greedy", "sampled", "beams"]
+    "search",
+    [dict(do_sample=False), dict(do_sample=True), dict(num_beams=3)],
+    ids=["greedy", "sampled", "beams"],
 )
 def test_cached_generation_equals_uncached(model, search):
     for length in PROMPT_LENGTHS:
@@ -105,7 +112,12 @@ def test_cached_generation_equals_uncached(model, search):
             torch.manual_seed(length)
             outputs.append(
                 model.generate(
-                    prompt, max_new_tokens=6, use_cache=use_cache, return_dict_in_generate=True, output_logits=True, **search
+                    prompt,
+                    max_new_tokens=6,
+                    use_cache=use_cache,
+                    return_dict_in_generate=True,
+                    output_logits=True,
+                    **search,
                 )
             )
         assert torch.equal(outputs[0].sequences, outputs[1].sequences)
@@ -125,7 +137,12 @@ def test_left_padded_generation_equals_solo(model, beams):
 
 def test_generation_resumes_from_a_cache_and_prefills_in_pieces(model):
     ids = tokens(2, 19)
-    options = dict(attention_mask=torch.ones_like(ids), max_new_tokens=5, return_dict_in_generate=True, output_logits=True)
+    options = dict(
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=5,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
     expected = model.generate(ids, **options).logits
     with torch.no_grad():
         cache = model(ids[:, :11]).cache
@@ -153,7 +170,11 @@ def test_packed_documents_do_not_see_each_other(model):
 
 
 def test_every_parameter_gets_a_gradient(model):
-    idle = [name for name, grad in gradients(model, tokens(2, 21)).items() if grad is None or not grad.abs().max() > 0]
+    idle = [
+        name
+        for name, grad in gradients(model, tokens(2, 21)).items()
+        if grad is None or not grad.abs().max() > 0
+    ]
     assert not idle
 
 

@@ -1,4 +1,4 @@
-"""Short-term memory: causal attention over a sliding window, and the persistent tokens that it always sees."""
+"""Short-term memory: sliding-window attention, and the persistent tokens that it always sees."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _ROTARY_BASE = 10_000.0
 
 
 class PersistentMemory(nn.Module):
-    """Learned tokens that do not depend on the input. Calling it gives them, `[tokens, dim]`, for `prefix=`."""
+    """Learned, input-independent tokens. Calling it gives them, `[tokens, dim]`, for `prefix=`."""
 
     def __init__(self, dim: int, tokens: int) -> None:
         super().__init__()
@@ -38,6 +38,9 @@ class AttentionState(State):
     _history: Tensor  # [batch, tokens, sources, key and value, heads, head_dim], before rotation
     _age: Tensor  # [batch]: tokens of the current document so far
     _owner: str
+
+    def _rows(self) -> int:
+        return len(self._age)
 
 
 class WindowAttention(nn.Module):
@@ -87,7 +90,7 @@ class WindowAttention(nn.Module):
         mask, reset = checked_flags(x, mask, reset)
         batch, time, _ = x.shape
         if state is not None:
-            check_state(state, AttentionState, self.extra_repr())
+            check_state(state, self.extra_repr(), batch)
         age = torch.zeros(batch, dtype=torch.long, device=x.device) if state is None else state._age
         lookback = Lookback(age, time, mask, reset)
 
@@ -101,7 +104,7 @@ class WindowAttention(nn.Module):
 
         window = self.window_size or stream.shape[1]
         plainly_causal = state is None and reset is None and context is None and time <= window
-        y = _attend(q, stream, persistent, None if plainly_causal else lookback.ages, window)
+        y = _attend(q, stream, persistent, None if plainly_causal else lookback.ages, window) if time else q
         y = zero_padding(lookback.restore(self.output(y.flatten(2))), mask)
         history = lookback.tail(stream, window).to(state_dtype(stream.dtype))
         return y, AttentionState(history, lookback.end_age, self.extra_repr())

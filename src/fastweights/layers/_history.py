@@ -29,7 +29,7 @@ class Lookback:
         return x if self._order is None else take(x, self._order.argsort(1))
 
     def tail(self, stream: Tensor, keep: int) -> Tensor:
-        """The last `keep` real tokens of `stream` (history, then compacted tokens), zero before the document."""
+        """The last `keep` real tokens of `stream` (history, then this call), zero before the document."""
         time = self.ages.shape[1]
         end = stream.shape[1] - time + (time if self._counts is None else self._counts)
         back = torch.arange(keep, 0, -1, device=stream.device).expand(len(stream), -1)

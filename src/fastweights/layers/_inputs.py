@@ -18,11 +18,15 @@ def check_input(x: Tensor, dim: int) -> None:
         raise ValueError(f"the input must be [batch, time, {dim}], got {list(x.shape)}")
 
 
-def check_state(state: Any, kind: type, owner: str) -> None:
-    """Raises unless `state` was made by a layer of this `kind` with the settings that `owner` lists."""
-    if not isinstance(state, kind) or state._owner != owner:
+def check_state(state: Any, owner: str, rows: int) -> None:
+    """Raises unless `state` has `rows` rows, and is from a layer with the settings that `owner` lists."""
+    if getattr(state, "_owner", None) != owner:
         maker = getattr(state, "_owner", type(state).__name__)
         raise ValueError(
             f"the state is from another model ({maker}), not this one ({owner}); "
             "pass a state that this model returned, or None to start afresh"
+        )
+    if state._rows() != rows:
+        raise ValueError(
+            f"the state has {state._rows()} rows but the input has {rows}; choose rows with state.select"
         )

@@ -14,7 +14,7 @@ from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import Gates
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.ops import MemoryState, memory_read, memory_scan
+from fastweights.ops import MemoryState, memory_scan
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._network import DecayTo, Rule
 from fastweights.ops._scan import Backend, check_choice, check_sizes
@@ -32,6 +32,9 @@ class NeuralMemoryState(State):
     _qkv_history: Tensor | None
     _gate_history: Tensor | None
     _owner: str
+
+    def _rows(self) -> int:
+        return len(self.memory.position)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,12 +170,7 @@ class NeuralMemory(nn.Module):
         mask, reset = checked_flags(x, mask, reset)
         if state is None:
             state = self._initial_state(len(x), prefix)
-        check_state(state, NeuralMemoryState, self._description)
-        if len(state.memory.position) != len(x):
-            raise ValueError(
-                f"the state has {len(state.memory.position)} rows but the input has {len(x)}; "
-                "choose rows with state.select(rows)"
-            )
+        check_state(state, self._description, len(x))
 
         size = _CHUNKS_PER_PIECE * self.chunk_size
         outputs, traces = [], []
@@ -185,7 +183,8 @@ class NeuralMemory(nn.Module):
             outputs.append(
                 self.output(self.norm(read).flatten(2).to(piece.dtype) * F.silu(self.output_gate(piece)))
             )
-            traces.append(trace)
+            if trace is not None:
+                traces.append(trace)
         y = torch.cat(outputs, 1)
         return (y, state, join_traces(traces)) if return_trace else (y, state)
 

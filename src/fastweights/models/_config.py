@@ -102,6 +102,9 @@ class TitansConfig(PreTrainedConfig):
         check_sizes(1, **{name: getattr(self, name) for name in positive.split()})
         check_sizes(0, persistent_tokens=self.persistent_tokens, convolution_size=self.convolution_size)
         check_heads(self.hidden_size, self.num_attention_heads)
+        for name in ("memory_momentum", "memory_decay", "memory_writes", "tie_word_embeddings"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, got {getattr(self, name)!r}")
         if self.variant == "mac" and self.window_size % self.chunk_size:
             raise ValueError(
                 f"mac's window_size {self.window_size} does not divide into chunks of {self.chunk_size}; "

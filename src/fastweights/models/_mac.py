@@ -1,6 +1,6 @@
 """MAC, the one variant that must run a segment at a time."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch

@@ -39,7 +39,9 @@ def preset(name: str, **changes: Any) -> TitansConfig:
     settings = {**dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True)), **changes}
     config = TitansConfig(**settings)
     if "intermediate_size" not in changes:
-        missing = _count_parameters(TitansConfig(**{**settings, "variant": "mag"})) - _count_parameters(config)
+        missing = _count_parameters(TitansConfig(**{**settings, "variant": "mag"})) - _count_parameters(
+            config
+        )
         per_channel = 3 * config.hidden_size * config.num_hidden_layers
         # Multiples of 8 keep matrix products on their fast kernels.
         config.intermediate_size = settings["intermediate_size"] + 8 * round(missing / per_channel / 8)

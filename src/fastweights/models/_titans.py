@@ -154,13 +154,13 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding):
             nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
-            if getattr(module, "bias", None) is not None:
+            if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
         elif isinstance(module, NeuralMemory):
             for parameter, value in module._draw_parameters():
                 initialization.copy_(parameter, value)  # spares loaded tensors, as nn.init does here
-        elif hasattr(module, "reset_parameters"):
-            module.reset_parameters()
+        elif reset := getattr(module, "reset_parameters", None):
+            reset()
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:

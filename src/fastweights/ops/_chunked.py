@@ -81,7 +81,7 @@ def _writes(
         miss = error = torch.bmm(h, anchor[-1]) - target
     else:
         # e_t depends on the writes before t, which makes a triangular system:
-        #   max(1, ‖h_t‖²) e_t + Σ_{j<t} A[t−1,j] θ_j (h_t·h_j) e_j = h_t (W_{t−1} less those writes) − target_t
+        #   max(1, ‖h_t‖²) e_t + Σ_{j<t} A[t−1,j] θ_j (h_t·h_j) e_j = unwritten_t − target_t
         scale = network.delta_scale(h)
         earlier = F.pad(table.writes * table.lr.mT, (0, 0, 1, -1))
         system = torch.addcmul(torch.diag_embed(scale[..., 0]), earlier, torch.bmm(h, h.mT))
@@ -90,7 +90,7 @@ def _writes(
         miss = error.detach() * scale.detach()
 
     steps = [error * -table.lr]
-    step = steps[0] * update.hidden_rate if preactivations else None
+    step = steps[0] * update.hidden_rate
     for z, w in zip(reversed(preactivations), reversed(anchor[1:]), strict=True):
         step = ThroughSiLU.apply(torch.bmm(step, w.mT), z)
         steps.insert(0, step)

@@ -51,7 +51,7 @@ class RunningProducts(torch.autograd.Function):
         floor = 2 * math.log(torch.finfo(log_gate.dtype).eps)
         # Each column sums its own terms: a difference of running sums loses them after a gate near zero.
         sums = (log_gate.clamp(min=2 * floor) * lower.tril(-1)).cumsum_(-2)
-        table = F.threshold_(sums.clamp_min_(2 * floor).exp_(), math.exp(floor), 0.0).mul_(lower)
+        table = F.threshold(sums.clamp_min_(2 * floor).exp_(), math.exp(floor), 0.0, inplace=True).mul_(lower)
         ctx.save_for_backward(table)
         return table
 

@@ -39,10 +39,9 @@ def token_ages(start: Tensor, time: int, mask: Tensor | None, reset: Tensor | No
     real = start.new_ones(len(start), time) if mask is None else mask.long()
     seen = real.cumsum(1) - real
     origin = -start[:, None]
-    if reset is not None:
+    if reset is not None and time:
         origin = torch.where(reset, seen, origin).cummax(1).values
-    ages = seen - origin
-    return ages, ages[:, -1] + real[:, -1]
+    return seen - origin, real.sum(1) - origin[:, -1]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -66,7 +67,7 @@ class MemoryState(State):
         shapes = [tuple(w.shape) for w in weights]
         if not shapes or any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):
             raise ValueError(f"weights must be a list of [batch, heads, in, out] tensors, got {shapes}")
-        if any(a[3] != b[2] for a, b in zip(shapes, shapes[1:], strict=False)):
+        if any(a[3] != b[2] for a, b in pairwise(shapes)):
             raise ValueError(f"each layer's output size must be the next one's input size, got {shapes}")
         if len(shapes) > 1 and shapes[0][2] != shapes[-1][3]:
             raise ValueError(f"a deep memory is residual, so it must end at its input size, got {shapes}")

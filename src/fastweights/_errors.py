@@ -1,0 +1,10 @@
+"""The error that the command line reports in one line, without a traceback."""
+
+
+class InputError(ValueError):
+    """Something that the user can put right. The message names the cause and the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    return str(error).strip().partition("\n")[0].rstrip(".: ")

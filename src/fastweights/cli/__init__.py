@@ -1,0 +1,33 @@
+"""The `fastweights` command. Each subcommand imports torch only when it runs."""
+
+import sys
+
+import typer
+
+from fastweights._errors import InputError
+from fastweights.cli._demo import demo
+from fastweights.cli._generate import generate
+from fastweights.cli._train import train
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
+)
+for _command in (demo, train, generate):
+    _app.command()(_command)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _app(arguments or ["--help"], prog_name="fastweights", standalone_mode=False) or 0
+    except InputError as error:
+        message, status = str(error), 1
+    except OSError as error:
+        message, status = f"{error}; check the path, its permissions and the free disk space", 1
+    except typer.TyperException as error:
+        message, status = f"{error.format_message().rstrip('.')}; see --help", 2
+    print("error:", *message.splitlines(), file=sys.stderr)
+    return status

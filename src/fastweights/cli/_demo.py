@@ -1,0 +1,22 @@
+"""`fastweights demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder for recall.png and recall.json.", metavar="DIR")] = Path(
+        "runs/demo"
+    ),
+    steps: Annotated[int, Option(min=1, help="Training steps for each model.")] = 1000,
+    max_length: Annotated[int, Option(min=256, help="The longest text to test, in bytes.")] = 65_536,
+    samples: Annotated[int, Option(min=1, help="Tests at each length and depth.")] = 20,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the weights and the samples.")] = 0,
+) -> None:
+    """Train a tiny Titans and a control to recall a hidden key, then test far past the training length."""
+    out.mkdir(parents=True, exist_ok=True)
+    from fastweights.evals._demo import run_demo
+
+    run_demo(out, steps, max_length, samples, seed)

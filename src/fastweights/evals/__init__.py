@@ -1,0 +1,1 @@
+"""Measuring models. The command line is the public way in; these modules are private."""

@@ -1,0 +1,103 @@
+"""Tokens on disk, and the training windows cut from them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from fastweights._errors import InputError
+from fastweights._progress import progress_bars
+from fastweights.training._settings import BYTES
+from fastweights.training._split import Split
+from fastweights.training._tokenizer import encode
+
+_MIN_HELD_OUT_TOKENS = 16
+_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """A flat file of token ids, in which `separator` comes before each document."""
+
+    path: Path
+    dtype: np.dtype
+    separator: int
+
+    @classmethod
+    def pair(cls, folder: Path, tokenizer: PreTrainedTokenizerBase) -> tuple["TokenFile", "TokenFile"]:
+        """The training and held-out files in `folder`."""
+        dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
+        return (
+            cls(folder / "train.tokens", dtype, tokenizer.eos_token_id),
+            cls(folder / "held-out.tokens", dtype, tokenizer.eos_token_id),
+        )
+
+    def __len__(self) -> int:
+        return self.path.stat().st_size // self.dtype.itemsize
+
+    def read(self, start: int, length: int) -> tuple[Tensor, Tensor]:
+        """Up to `length` ids, and their `position_ids`, which are 0 where a document starts."""
+        # A map that stayed open would keep every page that it had touched resident.
+        ids = torch.from_numpy(
+            np.array(np.memmap(self.path, self.dtype, "r")[start : start + length], np.int64)
+        )
+        steps = torch.arange(len(ids))
+        return ids, steps - torch.where(ids == self.separator, steps, -1).cummax(0).values
+
+
+def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[int, int]:
+    """Tokenizes the text into `TokenFile.pair(folder)`, and returns the bytes of text in each."""
+    train, held_out = TokenFile.pair(folder, tokenizer)
+    sizes = [0, 0]
+    separator = np.array([train.separator], train.dtype).tobytes()
+    with (
+        train.path.open("wb") as train_file,
+        held_out.path.open("wb") as held_out_file,
+        progress_bars(transient=True) as bars,
+    ):
+        task = bars.add_task("Tokenizing", total=split.total_bytes)
+        for is_held_out, (text, starts_document) in split.pieces():
+            data = text.encode()
+            ids = (
+                np.frombuffer(data, np.uint8)
+                if split.settings.tokenizer == BYTES
+                else encode(tokenizer, text)
+            )
+            file = held_out_file if is_held_out else train_file
+            file.write(separator * starts_document + np.asarray(ids, train.dtype).tobytes())
+            sizes[is_held_out] += len(data)
+            bars.advance(task, len(data))
+
+    if len(train) <= split.settings.length:
+        raise InputError(
+            f"the text is too short to train on: {len(train)} tokens, and one sample takes "
+            f"{split.settings.length}; add text or lower --length"
+        )
+    if len(held_out) < _MIN_HELD_OUT_TOKENS:
+        raise InputError(
+            f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
+            f"{_MIN_HELD_OUT_TOKENS}; add text or raise --held-out-share"
+        )
+    return sizes[0], sizes[1]
+
+
+class Windows(Dataset):
+    """`count` windows of `length` tokens. A window depends on its index alone, so a run resumes exactly."""
+
+    def __init__(self, tokens: TokenFile, length: int, count: int, seed: int) -> None:
+        self.tokens, self.length, self.count = tokens, length, count
+        self._starts = len(tokens) - length + 1
+        self._phase = int(np.random.default_rng(seed).integers(2**63))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        # Steps of the golden ratio cover the text evenly, with no shuffled index to hold in memory.
+        fraction = (self._phase + index * _GOLDEN_RATIO_64) % 2**64
+        ids, positions = self.tokens.read(fraction * self._starts >> 64, self.length)
+        return {"input_ids": ids, "position_ids": positions, "labels": ids}

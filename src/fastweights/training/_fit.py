@@ -1,0 +1,102 @@
+"""The stages of a run that need torch: making the corpus and the config, then training and scoring."""
+
+import inspect
+import math
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
+
+from fastweights._errors import InputError
+from fastweights.layers import NeuralMemory, writes_disabled
+from fastweights.models import TitansConfig, TitansForCausalLM, preset
+from fastweights.training._checkpoints import OptimizerCheckpoints, latest_checkpoint
+from fastweights.training._corpus import TokenFile, Windows, write_corpus
+from fastweights.training._folder import Plan, RunFolder
+from fastweights.training._held_out import count_bits
+from fastweights.training._loss_plot import plot_loss
+from fastweights.training._settings import Settings
+from fastweights.training._split import Split
+from fastweights.training._tokenizer import load_tokenizer
+from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
+
+# The default learning rate is this over the width: 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4).
+_RATE_TIMES_WIDTH = 0.512
+
+
+def prepare(split: Split, folder: RunFolder) -> None:
+    """Stores all that training needs, so that a resumed run depends on its folder alone."""
+    tokenizer = load_tokenizer(split.settings.tokenizer)
+    _make_config(split.settings, tokenizer).save_pretrained(folder.work)
+    tokenizer.save_pretrained(folder.work)
+    folder.write_plan(Plan(split.settings, *write_corpus(split, tokenizer, folder.work)))
+
+
+def fit(folder: RunFolder) -> None:
+    """Trains from the latest checkpoint, if any, then scores the model and saves it."""
+    plan = folder.read_plan()
+    settings, config = plan.settings, TitansConfig.from_pretrained(folder.work)
+    tokenizer = AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
+    train, held_out = TokenFile.pair(folder.work, tokenizer)
+    set_seed(settings.seed)
+    model = TitansForCausalLM(config)
+    arguments = training_arguments(
+        folder.work,
+        settings.steps,
+        learning_rate=settings.learning_rate or _RATE_TIMES_WIDTH / config.hidden_size,
+        weight_decay=0.1,
+        per_device_train_batch_size=settings.batch_size,
+        gradient_accumulation_steps=settings.accumulate,
+        save_steps=settings.save_every,
+        save_total_limit=2,
+        save_only_model=True,
+        seed=settings.seed,
+    )
+    checkpoint = latest_checkpoint(folder.work)
+    windows = Windows(train, settings.length, samples_needed(arguments), settings.seed)
+    trainer = Trainer(model, arguments, train_dataset=windows, callbacks=[OptimizerCheckpoints(checkpoint)])
+    losses = run_trainer(trainer, f"Training {config.variant}", checkpoint)
+
+    def score(label: str) -> float:
+        return count_bits(model.eval(), held_out, settings.length, label) / plan.held_out_bytes
+
+    bits_per_byte_per_nat = len(train) / plan.train_bytes / math.log(2)
+    metrics: dict[str, Any] = {
+        "variant": config.variant,
+        "parameters": model.num_parameters(),
+        "training_tokens": len(windows) * settings.length,
+        "held_out_bytes": plan.held_out_bytes,
+        "bits_per_byte": score("Scoring"),
+        "bits_per_byte_without_writes": None,
+        "training_bits_per_byte": [(step, loss * bits_per_byte_per_nat) for step, loss in losses],
+    }
+    if any(isinstance(module, NeuralMemory) and module.writes for module in model.modules()):
+        with writes_disabled(model):
+            metrics["bits_per_byte_without_writes"] = score("Scoring without writes")
+
+    config.use_cache = True  # Trainer turns it off.
+    model.save_pretrained(folder.path)
+    tokenizer.save_pretrained(folder.path)
+    plot_loss(metrics, folder.path / "loss.png")
+    folder.write_metrics(metrics)
+
+
+def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> TitansConfig:
+    separator = tokenizer.eos_token_id
+    fixed = {
+        "variant": settings.variant,
+        "vocab_size": len(tokenizer),
+        "bos_token_id": separator,
+        "eos_token_id": separator,
+    }
+    free = [
+        name
+        for name in inspect.get_annotations(TitansConfig)
+        if name not in (*fixed, "use_cache", "pad_token_id", "format_version")
+    ]
+    for name in settings.changes:
+        if name not in free:
+            raise InputError(f"--set cannot change {name!r}; choose from {', '.join(free)}")
+    try:
+        return preset(settings.preset, **fixed, **settings.changes)
+    except ValueError as error:
+        raise InputError(f"{error}; see --preset, --variant and --set") from None

@@ -1,0 +1,67 @@
+"""The demo's task: a random key hidden in real text, among other numbers, and asked for at the end."""
+
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DIGITS = 5
+_STATEMENT = " The secret key: {}. "
+_QUESTION = b"\nThe secret key: "
+_DISTRACTORS = (
+    " The page: {}. ",
+    " The secret code: {}. ",
+    " Ticket {} is open. ",
+    " The total is {}. ",
+    " {} ",
+)
+_BYTES_PER_DISTRACTOR = 100
+
+Part = Literal["train", "validation", "test"]
+_PARTS = {"train": (0.0, 0.6), "validation": (0.6, 0.8), "test": (0.8, 1.0)}
+
+
+def filler_text(part: Part) -> bytes:
+    """One of three disjoint parts of Python's built-in help."""
+    # Topics quote one another, so a line is kept only where it first appears.
+    lines = dict.fromkeys(
+        " ".join(line.split()) for name in sorted(topics) for line in topics[name].splitlines()
+    )
+    text = " ".join(lines).encode()
+    start, end = (int(share * len(text)) for share in _PARTS[part])
+    return text[start:end]
+
+
+@dataclass(frozen=True)
+class RecallTask:
+    """Samples in which at least `gap` bytes stand between the key and the question."""
+
+    filler: bytes
+    gap: int
+
+    def sample(self, rng: np.random.Generator, length: int, depth: float) -> Tensor:
+        """`length` byte ids that end with the answer's digits. Depth 0 hides the key first, and 1 last."""
+        key = _number(rng)
+        statement, ending = _STATEMENT.format(key).encode(), _QUESTION + key.encode()
+        room = length - len(statement) - len(ending)
+        if room < self.gap:
+            raise ValueError(f"length {length} is too short; use at least {length - room + self.gap}")
+        before = round(depth * (room - self.gap))
+        text = self._haystack(rng, before) + statement + self._haystack(rng, room - before) + ending
+        return torch.frombuffer(bytearray(text), dtype=torch.uint8).long()
+
+    def _haystack(self, rng: np.random.Generator, length: int) -> bytes:
+        text = bytearray()
+        while len(text) < length:
+            run = rng.integers(2 * _BYTES_PER_DISTRACTOR)
+            start = rng.integers(len(self.filler) - run)
+            text += self.filler[start : start + run]
+            text += _DISTRACTORS[rng.integers(len(_DISTRACTORS))].format(_number(rng)).encode()
+        return bytes(text[:length])
+
+
+def _number(rng: np.random.Generator) -> str:
+    return f"{rng.integers(10**DIGITS):0{DIGITS}}"

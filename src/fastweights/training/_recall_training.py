@@ -1,0 +1,63 @@
+"""Teaching a model the recall task, so that what it learns on short texts holds on long ones."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+from transformers import Trainer
+
+from fastweights.models import TitansForCausalLM
+from fastweights.training._recall_task import DIGITS, RecallTask
+from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
+
+TRAINING_LENGTH = 256
+_BATCH_SIZE = 8
+_LEARNING_RATE = 1e-2
+_WRITE_PENALTY = 0.3
+
+
+def train_recall(model: TitansForCausalLM, task: RecallTask, steps: int, seed: int, label: str) -> None:
+    """Trains `model` in place, on the answer's digits alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = training_arguments(
+            Path(folder),
+            steps,
+            learning_rate=_LEARNING_RATE,
+            per_device_train_batch_size=_BATCH_SIZE,
+            save_strategy="no",
+            seed=seed,
+        )
+        samples = _Samples(task, samples_needed(arguments), seed)
+        run_trainer(_RecallTrainer(model, arguments, train_dataset=samples), label)
+    model.eval()
+
+
+class _Samples(Dataset):
+    def __init__(self, task: RecallTask, count: int, seed: int) -> None:
+        self.task, self.count, self.seed = task, count, seed
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        rng = np.random.default_rng([self.seed, index])
+        return {"input_ids": self.task.sample(rng, TRAINING_LENGTH, depth=rng.random())}
+
+
+class _RecallTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        ids = inputs["input_ids"]
+        output = model(ids[:, :-1], logits_to_keep=DIGITS, output_traces=True)
+        loss = F.cross_entropy(output.logits.flatten(0, 1), ids[:, -DIGITS:].flatten())
+        # Stray writes cost nothing in a short text, and bury the key in a long one. The penalty
+        # waits until the model has a use for writing, or it would close every gate for good.
+        if output.traces and self.state.global_step >= self.args.max_steps // 3:
+            loss = (
+                loss + _WRITE_PENALTY * torch.stack([trace.strength.mean() for trace in output.traces]).mean()
+            )
+        return loss

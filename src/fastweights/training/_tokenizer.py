@@ -1,0 +1,46 @@
+"""The byte tokenizer, and loading any other."""
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from fastweights._errors import InputError, first_line
+from fastweights.training._settings import BYTES
+
+_SEPARATOR = "<|endoftext|>"
+
+
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 separates documents."""
+    backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=_SEPARATOR,
+        eos_token=_SEPARATOR,
+        pad_token=_SEPARATOR,
+        padding_side="left",
+        split_special_tokens=True,
+    )
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """The byte tokenizer, or one from the Hugging Face hub or a folder. Its `eos_token` is the separator."""
+    if name == BYTES:
+        return byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot load the tokenizer {name} ({first_line(error)}); "
+            "give --tokenizer a Hugging Face name, a tokenizer's folder, or bytes"
+        ) from None
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": _SEPARATOR})
+    return tokenizer
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The ids of `text` alone. Text that spells a special token stays text."""
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

@@ -1,0 +1,126 @@
+"""Bad input gets one line with the cause and the remedy, a non-zero exit, and leaves nothing behind."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from helpers import SMALL_RUN, TEXT, run_files
+
+from fastweights.cli import main
+
+FINISHED_RUN = Path(__file__).parent / "formats" / "v1" / "finished"
+GOOD = TEXT.encode()
+LINE = b'{"text": "a line of text"}\n'
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def check(arguments, *phrases):
+        before = run_files(tmp_path)
+        assert main(arguments) != 0
+        out, err = capsys.readouterr()
+        assert not out
+        assert err.startswith("error: ") and err.count("\n") == 1 and "; " in err, err
+        assert all(phrase in err for phrase in phrases), err
+        assert run_files(tmp_path) == before
+
+    return check
+
+
+BAD_FILES = {
+    "missing": ("a.txt", None, ["a.txt does not exist"]),
+    "empty": ("a.txt", b"", ["a.txt is empty"]),
+    "blank": ("a.txt", b"\xef\xbb\xbf\r\n \r\n", ["a.txt is empty"]),
+    "blank lines": ("a.jsonl", b"\n\n", ["a.jsonl is empty"]),
+    "image": ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0", ["a.png", "binary"]),
+    "zeros": ("a.bin", bytes(5000), ["a.bin is binary"]),
+    "short": ("a.txt", b"Call me Ishmael.", ["too short to train on", "--length"]),
+    "short held-out": ("a.txt", GOOD[:80], ["held-out text is too short", "--held-out-share"]),
+    "cp1252": ("a.txt", TEXT.encode("cp1252"), ["a.txt is not UTF-8", "--encoding"]),
+    "late bad byte": ("a.txt", GOOD * 20 + b"\xe9 ", ["a.txt is not UTF-8", "--encoding"]),
+    "utf-16": ("a.txt", TEXT.encode("utf-16"), ["a.txt is not UTF-8", "--encoding"]),
+    "bad JSON": ("a.jsonl", LINE + b"\n" + b'{"text": "cut\n', ["a.jsonl, line 3", "not valid JSON"]),
+    "JSON list": ("a.json", b'[{"text": "a"}]', ["line 1", "not a JSON object"]),
+    "other key": ("a.jsonl", LINE + b'{"body": "a"}', ["line 2", "body", "--text-key"]),
+    "null text": ("a.jsonl", b'{"text": null}', ["line 1", "no text under 'text'"]),
+    "surrogate": ("a.jsonl", b'{"text": "\\ud800"}', ["line 1", "surrogate"]),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "phrases"), BAD_FILES.values(), ids=BAD_FILES)
+def test_bad_files(refused, name, content, phrases):
+    if content is not None:
+        Path(name).write_bytes(content)
+    refused(["train", name, "--out", "runs/new", *SMALL_RUN], *phrases)
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ("--set hidden_size=30", "width 30 does not divide into 4 heads; use a multiple of 4"),
+        ("--variant mac --set window_size=12", "window_size 12 does not divide into chunks of 8"),
+        ("--set hidden_size=wide", "hidden_size must be a whole number"),
+        ("--set memory_decay=no", "memory_decay must be true or false"),
+        ("--set depth=3", "cannot change 'depth'"),
+        ("--set memory_depth", "NAME=VALUE"),
+        ("--variant gpt", "variant must be one of"),
+        ("--preset huge", "preset must be one of"),
+        ("--tokenizer ./nowhere", "cannot load the tokenizer"),
+        ("--encoding klingon", "not a text encoding"),
+        ("--steps 0", "--steps is 0"),
+        ("--steps many", "--steps"),
+        ("--learning-rate nan", "--learning-rate is nan"),
+        ("--held-out a.txt", "every file is held out"),
+        ("--out a.txt", "not an empty folder"),
+        ("--out a.txt/run", "a.txt"),
+    ],
+)
+def test_bad_options(refused, options, phrase):
+    Path("a.txt").write_bytes(GOOD)
+    refused(["train", "a.txt", "--out", "new", *SMALL_RUN, *options.split()], phrase)
+
+
+def test_folders_that_are_taken_or_hold_nothing(refused):
+    Path("a.txt").write_bytes(GOOD)
+    Path("empty").mkdir()
+    shutil.copytree(FINISHED_RUN, "old")
+    refused(["train", "a.txt", "--out", "old"], "already holds a run", "--resume")
+    refused(["train", "a.txt", "--out", "."], "not an empty folder")
+    refused(["train", "empty", "--out", "new"], "holds no text")
+    refused(["train", "--out", "new"], "no text to train on")
+    refused(["train", "--out", "empty", "--resume"], "no run to resume")
+    refused(["train", "--out", "old", "--resume", "--steps", "7"], "--steps", "not 7")
+    refused(["generate", "empty", "a"], "holds no model")
+
+
+def test_a_folder_in_use(refused):
+    Path("a.txt").write_bytes(GOOD)
+    Path("busy/unfinished-run").mkdir(parents=True)
+    with FileLock("busy/unfinished-run/lock"):
+        refused(["train", "a.txt", "--out", "busy"], "another process")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (dict(hidden_size=12), "from another model"),
+        (dict(variant="lmm"), "from another model"),
+        (dict(format_version=99), "upgrade fastweights"),
+        (dict(model_type="gpt2"), "a gpt2 model"),
+    ],
+)
+def test_a_config_that_does_not_fit(refused, change, phrase):
+    config = shutil.copytree(FINISHED_RUN, Path("run")) / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), **change}))
+    refused(["generate", "run", "a"], phrase)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_truncated_model(refused, name):
+    file = shutil.copytree(FINISHED_RUN, Path("run")) / name
+    file.write_bytes(file.read_bytes()[:200])
+    refused(["generate", "run", "a"], "cannot load run")

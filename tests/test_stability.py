@@ -1,0 +1,149 @@
+"""The default memory stays finite on the inputs that break the paper's rule, and never stops learning."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import state_tensors
+
+import fastweights as fw
+from fastweights.layers._gates import MAX_MOMENTUM
+from fastweights.ops import MemoryState, memory_read, memory_scan
+
+LONG, DIM = 65_536, 32
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def hard_inputs(time):
+    """One row each: one token, a repeated phrase, zeros, noise times 1000, and two opposed tokens in turn."""
+    token, phrase, steps = torch.randn(DIM), torch.randn(7, DIM), torch.arange(time)
+    swinging = 30 * token * (-1.0) ** steps[:, None]
+    return torch.stack(
+        [
+            token.expand(time, -1),
+            phrase[steps % 7],
+            torch.zeros(time, DIM),
+            1000 * torch.randn(time, DIM),
+            swinging,
+        ]
+    )
+
+
+def assert_bounded(y, state):
+    assert y.isfinite().all()
+    # Slow divergence is still finite at 64K tokens, so the weights must also stay small.
+    assert all(w.abs().max() < 50 for w in (*state.weights, *state.momentum))
+
+
+def train(module, loss, steps):
+    optimizer, losses = torch.optim.AdamW(module.parameters(), 1e-2), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        losses.append(loss())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.fixture(scope="module", params=["untrained", "trained"])
+def layer(request):
+    torch.manual_seed(0)
+    layer = fw.NeuralMemory(DIM, heads=2)
+
+    def copying_loss():
+        x = torch.randn(4, 8, DIM).repeat(1, 6, 1)
+        return F.mse_loss(layer(x[:, :-1])[0], x[:, 1:])
+
+    if request.param == "trained":
+        train(layer, copying_loss, 150)
+    return layer
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layer_stays_bounded(layer, dtype):
+    with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        y, state, trace = layer(hard_inputs(LONG), return_trace=True)
+    assert_bounded(y, state.memory)
+    assert trace.strength[-1].diff(dim=0).abs().mean(0).max() > 0.5, "the last row's gates should swing"
+
+
+def test_gradients_stay_finite(layer):
+    x = hard_inputs(2048).requires_grad_()
+    gradients = torch.autograd.grad(layer(x)[0].square().mean(), [x, *layer.parameters()])
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm"])
+@pytest.mark.parametrize("trained", [False, True], ids=["untrained", "trained"])
+def test_models_stay_finite(variant, trained):
+    sizes = dict(vocab_size=32, hidden_size=DIM, num_hidden_layers=1, num_attention_heads=1, window_size=64)
+    model = fw.TitansForCausalLM(fw.TitansConfig(variant=variant, **sizes))
+
+    def copying_loss():
+        ids = torch.randint(32, (4, 8)).repeat(1, 10)
+        return model(ids, labels=ids).loss
+
+    if trained:
+        train(model, copying_loss, 60)
+    for dtype in DTYPES:
+        cache = None
+        with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            for piece in hard_inputs(LONG).split(2048, 1):
+                output = model(inputs_embeds=piece, cache=cache)
+                cache = output.cache
+                assert output.logits.isfinite().all()
+        assert all(x.isfinite().all() for x in state_tensors(cache._content))
+
+
+def worst_gates(rule, bounded):
+    """Similar keys at the layer's largest rate, under momentum that is steady, alternating or random."""
+    time, layer = LONG if bounded else 2048, fw.NeuralMemory(16, heads=1, rule=rule)
+    steps = torch.arange(time)
+    keys = torch.stack([torch.randn(period, 16)[steps % period] for period in (1, 2, 7)], 1)
+    k = F.normalize(keys + torch.randn(16), dim=-1).expand(4, -1, -1, -1)
+    v = F.normalize(torch.randn(time, 3, 16), dim=-1).expand_as(k)
+    high = torch.stack([steps >= 0, steps % 2 == 0, steps % 8 > 0, torch.rand(time) < 0.5])
+    momentum = (MAX_MOMENTUM * high)[..., None].expand(-1, -1, 3)
+    lr = torch.full_like(momentum, layer.gates.max_lr if bounded else 1.0)
+    state = MemoryState.initial([w.detach().expand(4, 3, -1, -1) for w in layer.initial_weights])
+    return memory_scan(k, k, v, state, lr=lr, log_momentum=momentum.log(), rule=rule)
+
+
+@pytest.mark.parametrize("rule", ["delta", "minibatch"])
+def test_the_largest_gates_that_the_layer_allows_are_stable(rule):
+    assert_bounded(*worst_gates(rule, bounded=True))
+
+
+def test_the_papers_unbounded_rule_is_not():
+    assert not worst_gates("minibatch", bounded=False)[0].isfinite().all()
+
+
+def error_on_new_pairs(state, decay_to):
+    k, v = F.normalize(torch.randn(2, 1, 4, 1, 16), dim=-1)
+    repeated_k, repeated_v = k.repeat(1, 32, 1, 1), v.repeat(1, 32, 1, 1)
+    lr = torch.full((1, 128, 1), 0.5)
+    _, state = memory_scan(repeated_k, repeated_k, repeated_v, state, lr=lr, rule="delta", decay_to=decay_to)
+    return F.mse_loss(memory_read(k, state), v) / F.mse_loss(k, v)
+
+
+@pytest.mark.parametrize(("time", "retention"), [(1_000_000, 0.999), (1, 0.0)], ids=["idle", "wiped"])
+@pytest.mark.parametrize("decay_to", ["initial", "zero"])
+def test_only_a_memory_that_decays_to_its_initial_weights_still_learns(time, retention, decay_to):
+    state = MemoryState.initial([w.detach()[None] for w in fw.NeuralMemory(16, heads=1).initial_weights])
+    # The paper's memory is dead long before a million tokens.
+    time = time if decay_to == "initial" else min(time, 16_384)
+    x, gate = F.normalize(torch.randn(1, time, 1, 16), dim=-1), torch.ones(1, time, 1)
+    _, state = memory_scan(
+        x, x, x, state, lr=0 * gate, log_retention=(retention * gate).log(), rule="delta", decay_to=decay_to
+    )
+    error = error_on_new_pairs(state, decay_to)
+    assert error < 0.01 if decay_to == "initial" else error > 0.99
+
+
+def test_closed_gates_leave_the_weights_bit_for_bit():
+    layer = fw.NeuralMemory(DIM, heads=2)
+    with torch.no_grad():
+        _, state = layer(torch.randn(1, 100, DIM))
+        layer.gates.strength.bias.fill_(-10)
+        _, settled = layer(torch.randn(1, 100, DIM), state)
+        _, later = layer(torch.randn(1, 10_000, DIM), settled)
+    torch.testing.assert_close(later.memory.weights, settled.memory.weights, rtol=0, atol=0)
