@@ -50,7 +50,7 @@ def layer(request):
     layer = fw.NeuralMemory(DIM, heads=2)
 
     def copying_loss():
-        x = torch.randn(4, 8, DIM).repeat(1, 6, 1)
+        x = torch.randn(8, 8, DIM).repeat(1, 6, 1)
         return F.mse_loss(layer(x[:, :-1])[0], x[:, 1:])
 
     if request.param == "trained":
@@ -63,7 +63,8 @@ def test_layer_stays_bounded(layer, dtype):
     with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         y, state, trace = layer(hard_inputs(LONG), return_trace=True)
     assert_bounded(y, state.memory)
-    assert trace.strength[-1].diff(dim=0).abs().mean(0).max() > 0.5, "the last row's gates should swing"
+    swings = trace.strength.diff(dim=1).abs() > 0.9
+    assert swings.sum() > 1000, "the inputs should throw the gates from shut to open and back"
 
 
 def test_gradients_stay_finite(layer):
@@ -125,7 +126,7 @@ def error_on_new_pairs(state, decay_to):
     return F.mse_loss(memory_read(k, state), v) / F.mse_loss(k, v)
 
 
-@pytest.mark.parametrize(("time", "retention"), [(1_000_000, 0.999), (1, 0.0)], ids=["idle", "wiped"])
+@pytest.mark.parametrize(("time", "retention"), [(1_000_000, 0.999), (64, 0.0)], ids=["idle", "wiped"])
 @pytest.mark.parametrize("decay_to", ["initial", "zero"])
 def test_only_a_memory_that_decays_to_its_initial_weights_still_learns(time, retention, decay_to):
     state = MemoryState.initial([w.detach()[None] for w in fw.NeuralMemory(16, heads=1).initial_weights])

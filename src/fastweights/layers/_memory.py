@@ -112,7 +112,7 @@ class NeuralMemory(nn.Module):
             dim, heads, context=2 * convolution_size, max_lr=max_lr, momentum=momentum, decay=decay
         )
         self.norm = RMSNorm(head_dim)
-        self.output_gate = nn.Linear(dim, dim, bias=False)
+        self.output_gate = nn.Linear(dim, dim)
         self.output = nn.Linear(dim, dim, bias=False)
         self.reset_parameters()
 
@@ -129,6 +129,8 @@ class NeuralMemory(nn.Module):
             # SiLU halves small inputs, so this keeps a unit key near unit length in every layer.
             yield w, 2 * w.shape[-1] ** -0.5 * torch.randn_like(w)
         yield last, 0.1 * last.shape[-1] ** -0.5 * torch.randn_like(last)
+        # The gate starts open. On an input with zero mean, a gate around zero would scramble every read.
+        yield self.output_gate.bias, torch.ones_like(self.output_gate.bias)
 
         # A key is the query of one token earlier, and a value is the token itself. From random
         # values, training often settles on recalling which tokens it saw, but not their order.

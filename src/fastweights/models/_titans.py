@@ -156,11 +156,18 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
             nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
-        elif isinstance(module, NeuralMemory):
-            for parameter, value in module._draw_parameters():
-                initialization.copy_(parameter, value)  # spares loaded tensors, as nn.init does here
-        elif reset := getattr(module, "reset_parameters", None):
+        elif not isinstance(module, NeuralMemory) and (reset := getattr(module, "reset_parameters", None)):
             reset()
+
+    @torch.no_grad()
+    def initialize_weights(self) -> None:
+        """Draws every parameter that was not loaded from a checkpoint."""
+        super().initialize_weights()
+        # A memory holds all its parameters in submodules, and transformers passes over such modules.
+        for module in self.modules():
+            if isinstance(module, NeuralMemory):
+                for parameter, value in module._draw_parameters():
+                    initialization.copy_(parameter, value)  # spares loaded tensors
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:

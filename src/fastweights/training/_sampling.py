@@ -1,6 +1,7 @@
 """Text from the model in a run's folder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -67,7 +68,7 @@ def load_model(folder: Path) -> tuple[TitansForCausalLM, PreTrainedTokenizerBase
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not isinstance(config, TitansConfig):
             raise ValueError(f"it is a {config.model_type} model")
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             trust_remote_code=False,
@@ -75,6 +76,7 @@ def load_model(folder: Path) -> tuple[TitansForCausalLM, PreTrainedTokenizerBase
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+        model, report = loaded
         if any(report.values()):
             raise ValueError("its weights are from another model than its config.json")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,86 @@
+"""Configs, presets, and the initial weights that transformers gives a model."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import SIZES, VARIANTS, make_model
+from safetensors.torch import load_file, save_file
+
+import fastweights as fw
+from fastweights.models import preset
+
+
+def count_parameters(config):
+    with torch.device("meta"):
+        return fw.TitansForCausalLM(config).num_parameters()
+
+
+@pytest.mark.parametrize("millions", [170, 340, 400, 760])
+def test_the_papers_presets_have_their_nominal_size(millions):
+    assert count_parameters(preset(f"{millions}M")) == pytest.approx(millions * 1e6, rel=0.04)
+
+
+@pytest.mark.parametrize("name", ["tiny", "small", "170m"])
+def test_a_preset_gives_every_variant_as_many_parameters(name):
+    counts = [count_parameters(preset(name, variant=variant)) for variant in VARIANTS]
+    assert max(counts) < 1.01 * min(counts)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("depth", "memory_depth"), ("windows_size", "window_size")])
+def test_a_misspelt_setting_is_refused(typed, meant):
+    with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
+        fw.TitansConfig(**{typed: 3})
+
+
+def assert_starts_like_the_layer(memory):
+    query, key, _ = memory.qkv.weight.chunk(3)
+    query_taps, key_taps, _ = memory.convolution.weight.chunk(3, 1)
+    assert torch.equal(query, key) and query.any()
+    assert torch.equal(query_taps.roll(1, 0), key_taps) and key_taps.any()
+    assert (memory.output_gate.bias == 1).all()
+    assert (memory.gates.forgetting.bias == -5).all()
+    assert memory.initial_weights[0].std().item() == pytest.approx(0.5, rel=0.2)
+
+
+@pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm"])
+def test_a_models_memory_starts_like_a_lone_layer(variant):
+    assert_starts_like_the_layer(fw.NeuralMemory(16, heads=2))
+    model = fw.TitansForCausalLM(fw.TitansConfig(variant=variant, **SIZES))
+    assert_starts_like_the_layer(model.layers[0].mixer.memory)
+
+
+def test_loading_draws_the_missing_weights_and_spares_the_rest(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    kept = {name: w.clone() for name, w in weights.items() if not name.startswith("layers.1.")}
+    save_file(kept, tmp_path / "model.safetensors", metadata={"format": "pt"})
+
+    model = fw.TitansForCausalLM.from_pretrained(tmp_path)
+    assert_starts_like_the_layer(model.layers[1].mixer.memory)
+    assert all(parameter.abs().max() <= 5 for parameter in model.layers[1].parameters())
+    assert all(torch.equal(model.get_parameter(name), w) for name, w in kept.items())
+
+
+def test_a_program_that_never_imports_the_package_loads_a_checkpoint(tmp_path):
+    model = make_model()
+    model.save_pretrained(tmp_path / "saved")
+    program = """
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("saved", trust_remote_code=True)
+model.save_pretrained("again")
+print(model(torch.arange(20)[None]).logits.sum().item())
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=tmp_path,
+        env={**os.environ, "HF_MODULES_CACHE": str(tmp_path / "modules")},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert float(result.stdout) == pytest.approx(model(torch.arange(20)[None]).logits.sum().item(), rel=1e-4)
+    saved, again = ({file.name for file in (tmp_path / name).iterdir()} for name in ("saved", "again"))
+    assert again == saved
