@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from rich.progress import Progress
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.utils import logging
 
 from fastweights._errors import InputError
 from fastweights._progress import progress_bars
@@ -41,6 +42,7 @@ def samples_needed(arguments: TrainingArguments) -> int:
 def run_trainer(trainer: Trainer, label: str, resume_from: Path | None = None) -> list[tuple[int, float]]:
     """Trains under a progress bar, and returns the logged steps and losses."""
     trainer.remove_callback(PrinterCallback)
+    logging.disable_progress_bar()  # Each checkpoint would draw one through ours.
     with progress_bars() as bars:
         trainer.add_callback(_Watcher(bars, f"{label} on {trainer.args.device.type}", trainer.args.max_steps))
         trainer.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
