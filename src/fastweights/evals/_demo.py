@@ -32,10 +32,7 @@ def run_demo(out: Path, steps: int, max_length: int, samples: int, seed: int) ->
     lengths = [TRAINING_LENGTH]
     while lengths[-1] < max_length:
         lengths.append(min(4 * lengths[-1], max_length))
-    print(
-        f"Each model learns to recall a five-digit key hidden in {TRAINING_LENGTH} bytes of text and numbers.",
-        flush=True,
-    )
+    print(f"Each model learns to recall a five-digit key from {TRAINING_LENGTH} bytes of text.", flush=True)
 
     counts: Counts = {}
     seconds = {}

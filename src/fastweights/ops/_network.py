@@ -60,7 +60,7 @@ def last_layer_target(k: Tensor, v: Tensor, depth: int) -> Tensor:
 
 def delta_scale(h: Tensor) -> Tensor:
     """max(1, ‖h‖²), `[..., 1]`: dividing by it stops a delta step from overshooting."""
-    return h.square().sum(-1, keepdim=True).clamp(min=1)
+    return F.threshold(h.square().sum(-1, keepdim=True), 1.0, 1.0)
 
 
 def surprise(miss: Tensor) -> Tensor:

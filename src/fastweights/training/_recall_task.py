@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 DIGITS = 5
+_LABEL = b"key: "
 _STATEMENT = " The secret key: {}. "
 _QUESTION = b"\nThe secret key: "
 _DISTRACTORS = (
@@ -37,10 +38,15 @@ def filler_text(part: Part) -> bytes:
 
 @dataclass(frozen=True)
 class RecallTask:
-    """Samples in which at least `gap` bytes stand between the key and the question."""
+    """Samples in which at least `gap` bytes stand between the key and the question.
+
+    With `near_misses`, half of the distractors follow a damaged copy of the key's own label. A long
+    text holds a few such places by chance, and short ones too seldom for a model to learn from.
+    """
 
     filler: bytes
     gap: int
+    near_misses: bool = False
 
     def sample(self, rng: np.random.Generator, length: int, depth: float) -> Tensor:
         """`length` byte ids that end with the answer's digits. Depth 0 hides the key first, and 1 last."""
@@ -56,11 +62,24 @@ class RecallTask:
     def _haystack(self, rng: np.random.Generator, length: int) -> bytes:
         text = bytearray()
         while len(text) < length:
-            run = rng.integers(2 * _BYTES_PER_DISTRACTOR)
-            start = rng.integers(len(self.filler) - run)
-            text += self.filler[start : start + run]
+            if self.near_misses:
+                text += self._excerpt(rng, rng.integers(40)) + self._near_miss(rng)
+                text += self._excerpt(rng, rng.integers(40))
+            else:
+                text += self._excerpt(rng, rng.integers(2 * _BYTES_PER_DISTRACTOR))
             text += _DISTRACTORS[rng.integers(len(_DISTRACTORS))].format(_number(rng)).encode()
         return bytes(text[:length])
+
+    def _excerpt(self, rng: np.random.Generator, length: int) -> bytes:
+        start = rng.integers(len(self.filler) - length)
+        return self.filler[start : start + length]
+
+    def _near_miss(self, rng: np.random.Generator) -> bytes:
+        while True:
+            start, end = sorted(rng.integers(len(_LABEL) + 1, size=2))
+            label = _LABEL[:start] + self._excerpt(rng, rng.integers(3)) + _LABEL[end:]
+            if not label.endswith(_LABEL):
+                return label + _number(rng).encode() + b" "
 
 
 def _number(rng: np.random.Generator) -> str:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -15,10 +14,12 @@ from fastweights.models import TitansForCausalLM
 from fastweights.training._recall_task import DIGITS, RecallTask
 from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
 
-TRAINING_LENGTH = 256
-_BATCH_SIZE = 8
+TRAINING_LENGTH = 128
+_BATCH_SIZE = 16
 _LEARNING_RATE = 1e-2
-_WRITE_PENALTY = 0.3
+_WRITE_PENALTY = 2.0
+# The shares of training between which the penalty grows from nothing to its full weight.
+_PENALTY_RAMP = (0.4, 0.6)
 
 
 def train_recall(model: TitansForCausalLM, task: RecallTask, steps: int, seed: int, label: str) -> None:
@@ -56,8 +57,7 @@ class _RecallTrainer(Trainer):
         loss = F.cross_entropy(output.logits.flatten(0, 1), ids[:, -DIGITS:].flatten())
         # Stray writes cost nothing in a short text, and bury the key in a long one. The penalty
         # waits until the model has a use for writing, or it would close every gate for good.
-        if output.traces and self.state.global_step >= self.args.max_steps // 3:
-            loss = (
-                loss + _WRITE_PENALTY * torch.stack([trace.strength.mean() for trace in output.traces]).mean()
-            )
+        penalty = np.interp(self.state.global_step / self.args.max_steps, _PENALTY_RAMP, (0, _WRITE_PENALTY))
+        for trace in output.traces:
+            loss = loss + penalty * trace.strength.mean() / len(output.traces)
         return loss
