@@ -24,7 +24,9 @@ def measure(megabytes: int, folder: Path) -> str:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {command}")
-    return f"{megabytes:5} MB of text: peak {usage.ru_maxrss / 1024:.0f} MB, {time.perf_counter() - start:.0f} s"
+    return (
+        f"{megabytes:5} MB of text: peak {usage.ru_maxrss / 1024:.0f} MB, {time.perf_counter() - start:.0f} s"
+    )
 
 
 if __name__ == "__main__":

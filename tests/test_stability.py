@@ -1,5 +1,7 @@
 """The default memory stays finite on the inputs that break the paper's rule, and never stops learning."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,10 +63,19 @@ def layer(request):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_layer_stays_bounded(layer, dtype):
     with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        y, state, trace = layer(hard_inputs(LONG), return_trace=True)
+        y, state = layer(hard_inputs(LONG))
     assert_bounded(y, state.memory)
-    swings = trace.strength.diff(dim=1).abs() > 0.9
-    assert swings.sum() > 1000, "the inputs should throw the gates from shut to open and back"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layer_stays_bounded_when_its_gates_swing(layer, dtype):
+    layer = copy.deepcopy(layer)
+    for gate in (layer.gates.strength, layer.gates.momentum):
+        gate.register_forward_hook(lambda gate, inputs, logits: 20 * torch.randn_like(logits).sign())
+    with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        y, state, trace = layer(hard_inputs(LONG)[:2], return_trace=True)
+    assert_bounded(y, state.memory)
+    assert trace.strength.diff(dim=1).abs().mean() > 0.4 and trace.momentum.diff(dim=1).abs().mean() > 0.3
 
 
 def test_gradients_stay_finite(layer):

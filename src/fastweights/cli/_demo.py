@@ -11,7 +11,7 @@ def demo(
         "runs/demo"
     ),
     steps: Annotated[int, Option(min=1, help="Training steps for each model.")] = 1000,
-    max_length: Annotated[int, Option(min=256, help="The longest text to test, in bytes.")] = 65_536,
+    max_length: Annotated[int, Option(min=128, help="The longest text to test, in bytes.")] = 65_536,
     samples: Annotated[int, Option(min=1, help="Tests at each length and depth.")] = 20,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the weights and the samples.")] = 0,
 ) -> None:

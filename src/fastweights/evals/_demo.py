@@ -20,6 +20,7 @@ SIZES = {
     "num_attention_heads": 2,
     "window_size": 16,
     "chunk_size": 32,
+    "convolution_size": 6,  # so that the gates see the label from the key's last digit
 }
 # Filler between the key and the question: more than all the attention layers can span together.
 GAP = 2 * SIZES["num_hidden_layers"] * SIZES["window_size"]
@@ -28,10 +29,11 @@ _MODELS = {"Titans (MAG)": "mag", "Window attention only": "window"}
 
 def run_demo(out: Path, steps: int, max_length: int, samples: int, seed: int) -> None:
     """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`."""
-    training, test = RecallTask(filler_text("train"), GAP), RecallTask(filler_text("test"), GAP)
+    training = RecallTask(filler_text("train"), GAP, near_misses=True)
+    test = RecallTask(filler_text("test"), GAP)
     lengths = [TRAINING_LENGTH]
     while lengths[-1] < max_length:
-        lengths.append(min(4 * lengths[-1], max_length))
+        lengths.append(min(8 * lengths[-1], max_length))
     print(f"Each model learns to recall a five-digit key from {TRAINING_LENGTH} bytes of text.", flush=True)
 
     counts: Counts = {}

@@ -15,7 +15,7 @@ from fastweights.layers._gates import Gates
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._norm import RMSNorm, normalize
 from fastweights.ops import MemoryState, memory_scan
-from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.ops._layout import checked_flags, join_time, split_time, zero_padding
 from fastweights.ops._network import DecayTo, Rule
 from fastweights.ops._scan import Backend, check_choice, check_sizes
 from fastweights.ops._state import State
@@ -174,12 +174,8 @@ class NeuralMemory(nn.Module):
             state = self._initial_state(len(x), prefix)
         check_state(state, self._description, len(x))
 
-        size = _CHUNKS_PER_PIECE * self.chunk_size
         outputs, traces = [], []
-        for i, piece in enumerate(x.split(size, 1)):
-            real, first = (
-                None if flags is None else flags[:, i * size : (i + 1) * size] for flags in (mask, reset)
-            )
+        for piece, real, first in split_time(_CHUNKS_PER_PIECE * self.chunk_size, x, mask, reset):
             piece = zero_padding(piece, real)
             read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
             outputs.append(
@@ -187,7 +183,7 @@ class NeuralMemory(nn.Module):
             )
             if trace is not None:
                 traces.append(trace)
-        y = torch.cat(outputs, 1)
+        y = join_time(outputs)
         return (y, state, join_traces(traces)) if return_trace else (y, state)
 
     def _initial_state(self, batch: int, prefix: Tensor | None) -> NeuralMemoryState:
@@ -246,9 +242,7 @@ class NeuralMemory(nn.Module):
 
 def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
     """Traces of consecutive pieces, as one."""
-    return MemoryTrace(
-        *(torch.cat(field, 1) for field in zip(*(vars(t).values() for t in traces), strict=True))
-    )
+    return MemoryTrace(*(join_time(field) for field in zip(*(vars(t).values() for t in traces), strict=True)))
 
 
 @contextmanager

@@ -32,8 +32,9 @@ class _Normalize(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         y, scale = ctx.saved_tensors
-        along = (dy * y).sum(-1, keepdim=True)
-        return torch.addcmul(dy, y, along, value=-(ctx.length**-2)).mul_(scale), None
+        scratch = dy * y
+        along = scratch.sum(-1, keepdim=True)
+        return torch.addcmul(dy, y, along, value=-(ctx.length**-2), out=scratch).mul_(scale), None
 
 
 class RMSNorm(nn.Module):

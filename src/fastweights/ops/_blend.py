@@ -42,4 +42,4 @@ def add_outer_products(totals: Sequence[Tensor], x: Tensor, shares: Tensor, y: T
 
 def inner_product(a: Tensor, b: Tensor) -> Tensor:
     """The sum of a ∘ b for each of n matrices, `[n, 1, 1]`."""
-    return (a * b).sum((1, 2), keepdim=True)
+    return torch.bmm(a.flatten(1)[:, None], b.flatten(1)[:, None].mT)

@@ -94,7 +94,9 @@ class _Chunk(torch.autograd.Function):
 
 def _split(tensors: Sequence[Any], per_layer: int) -> tuple[Tables, list[Sequence[Any]]]:
     first = len(Tables._fields)
-    return Tables(*tensors[:first]), [tensors[i : i + per_layer] for i in range(first, len(tensors), per_layer)]
+    return Tables(*tensors[:first]), [
+        tensors[i : i + per_layer] for i in range(first, len(tensors), per_layer)
+    ]
 
 
 def _find_writes(layers: list[_Layer], k: Tensor, v: Tensor, table: Tables, update: Update) -> Tensor:
@@ -157,7 +159,9 @@ def _find_writes_backward(
         _diagonal(minus_dgram).copy_(_diagonal(minus_dsystem) * (_diagonal(last.system) > 1))
         dlast.x.baddbmm_(minus_dgram + minus_dgram.mT, last.x, alpha=-1)
 
-    for below, (dbelow, d), (dz, slope) in reversed(list(zip(layers, pairwise(grads), activations, strict=False))):
+    for below, (dbelow, d), (dz, slope) in reversed(
+        list(zip(layers, pairwise(grads), activations, strict=False))
+    ):
         dz.addcmul_(d.x, slope)
         dbelow.x.baddbmm_(dz, below.anchor.mT)
         dbelow.anchor.baddbmm_(below.x.mT, dz)

@@ -1,5 +1,7 @@
 """The chunked backend: it deals tokens into chunks, and carries the state from each to the next."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,9 @@ def scan(
     def to_chunks(x: Tensor) -> Tensor:  # [batch, time, heads, dim] to [chunks, batch * heads, width, dim]
         return chunks.split(x).permute(1, 0, 3, 2, 4).contiguous().flatten(1, 2)
 
+    def each_chunk(x: Tensor) -> Iterator[Tensor]:  # the same, copied only as each chunk is needed
+        return (chunk.transpose(1, 2).contiguous().flatten(0, 1) for chunk in chunks.split(x).unbind(1))
+
     def to_tokens(xs: list[Tensor]) -> Tensor:
         return chunks.join(torch.stack([x.unflatten(0, (batch, heads)).transpose(1, 2) for x in xs], 1))
 
@@ -37,7 +42,7 @@ def scan(
 
     last_anchor = anchor
     reads, surprises = [], []
-    for n, (q, k, v, table) in enumerate(zip(*map(to_chunks, tokens[:3]), tables, strict=True)):
+    for n, (q, k, v, table) in enumerate(zip(*map(each_chunk, tokens[:3]), tables, strict=True)):
         if any_restarts[n]:
             W, anchor = where_rows(restarts[n], initial, W), where_rows(restarts[n], initial, anchor)
             S = where_rows(restarts[n], tuple(map(torch.zeros_like, S)), S)

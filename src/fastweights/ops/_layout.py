@@ -1,6 +1,9 @@
 """Where each token stands in its document, once padding and resets are accounted for."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +26,18 @@ def checked_flags(
 def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """`x` with zeros where `mask`, which covers its leading dimensions, is False. NaN goes too."""
     return x if mask is None else torch.where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
+
+
+def split_time(size: int, *xs: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """`xs`, each `[batch, time, ...]` or None, in pieces of at most `size` tokens."""
+    time = max(x.shape[1] for x in xs if x is not None)
+    if time <= size:  # Splitting into one piece would copy every gradient.
+        return iter([xs])
+    return zip(*(repeat(None) if x is None else x.split(size, 1) for x in xs), strict=False)
+
+
+def join_time(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), 1)
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -102,4 +117,6 @@ class Blocks:
     def join(self, x: Tensor) -> Tensor:
         """The inverse of `split`. Padding gets arbitrary values."""
         x = x.flatten(1, 2)
-        return x[:, : self.time] if self.slot_of_token is None else take(x, self.slot_of_token)
+        if self.slot_of_token is not None:
+            return take(x, self.slot_of_token)
+        return x if x.shape[1] == self.time else x[:, : self.time]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweights.ops import _chunked, _network, _reference
-from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.ops._layout import checked_flags, join_time, split_time, zero_padding
 from fastweights.ops._network import DecayTo, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
 
@@ -116,19 +116,15 @@ def memory_scan(
     update = Update(rule, decay_to, chunk_size)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     state = state.to(dtype)
-    span = _CHUNKS_PER_SPAN * chunk_size
     reads, surprises = [], []
     with torch.autocast(q.device.type, enabled=False):
-        for start, *pieces in zip(range(0, time, span), *(x.split(span, 1) for x in tokens), strict=True):
-            real, first = (
-                None if flags is None else flags[:, start : start + span] for flags in (mask, reset)
-            )
+        for real, first, *pieces in split_time(_CHUNKS_PER_SPAN * chunk_size, mask, reset, *tokens):
             piece = Tokens(*(zero_padding(x, real).to(dtype) for x in pieces))
             y, state, surprise = scan(piece, state, update, real, first)
             reads.append(zero_padding(y, real).to(q.dtype))
             surprises.append(zero_padding(surprise, real))
-    y = torch.cat(reads, 1)
-    return (y, state, torch.cat(surprises, 1)) if return_surprise else (y, state)
+    y = join_time(reads)
+    return (y, state, join_time(surprises)) if return_surprise else (y, state)
 
 
 def memory_read(q: Tensor, state: MemoryState) -> Tensor:

@@ -42,7 +42,9 @@ def unroll(
 
     delay = (0, 0, 1, -1)
     before = shares(F.pad(b, delay, value=1.0), F.pad(c, delay))
-    return [Tables(*chunk) for chunk in zip(shares(b, c), before, A, lr, last_writes, m[:, :, -1:], strict=True)]
+    return [
+        Tables(*chunk) for chunk in zip(shares(b, c), before, A, lr, last_writes, m[:, :, -1:], strict=True)
+    ]
 
 
 class _WriteTables(torch.autograd.Function):

@@ -19,7 +19,6 @@ _DISTRACTORS = (
     " The total is {}. ",
     " {} ",
 )
-_BYTES_PER_DISTRACTOR = 100
 
 Part = Literal["train", "validation", "test"]
 _PARTS = {"train": (0.0, 0.6), "validation": (0.6, 0.8), "test": (0.8, 1.0)}
@@ -63,21 +62,22 @@ class RecallTask:
         text = bytearray()
         while len(text) < length:
             if self.near_misses:
-                text += self._excerpt(rng, rng.integers(40)) + self._near_miss(rng)
-                text += self._excerpt(rng, rng.integers(40))
+                text += self._excerpt(rng, 40) + self._near_miss(rng) + self._excerpt(rng, 40)
             else:
-                text += self._excerpt(rng, rng.integers(2 * _BYTES_PER_DISTRACTOR))
+                text += self._excerpt(rng, 200)
             text += _DISTRACTORS[rng.integers(len(_DISTRACTORS))].format(_number(rng)).encode()
         return bytes(text[:length])
 
-    def _excerpt(self, rng: np.random.Generator, length: int) -> bytes:
+    def _excerpt(self, rng: np.random.Generator, limit: int) -> bytes:
+        """Fewer than `limit` bytes, from anywhere in the filler."""
+        length = rng.integers(limit)
         start = rng.integers(len(self.filler) - length)
         return self.filler[start : start + length]
 
     def _near_miss(self, rng: np.random.Generator) -> bytes:
         while True:
             start, end = sorted(rng.integers(len(_LABEL) + 1, size=2))
-            label = _LABEL[:start] + self._excerpt(rng, rng.integers(3)) + _LABEL[end:]
+            label = _LABEL[:start] + self._excerpt(rng, 3) + _LABEL[end:]
             if not label.endswith(_LABEL):
                 return label + _number(rng).encode() + b" "
 
