@@ -1,0 +1,73 @@
+"""The manual's examples run, and the names and links in it exist."""
+
+import json
+import re
+import shlex
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from helpers import SMALL_RUN, TEXT
+
+from fastweights.cli import main
+from fastweights.models._presets import _PRESETS, _count_parameters, preset
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SHORTER = {"train": SMALL_RUN, "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"]}
+
+
+def read(page):
+    return PAGES[page].read_text("utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.mark.parametrize("page", ["README.md", "commands.md"])
+def test_commands(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("books").mkdir()
+    Path("books/whale.txt").write_text(TEXT, "utf-8")
+    Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
+    commands = re.findall(r"^fastweights (.*)", "\n".join(blocks(page, "sh")), re.MULTILINE)
+    assert commands
+    for command in commands:
+        arguments = shlex.split(command, comments=True)
+        assert main(arguments + SHORTER.get(arguments[0], [])) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^#):]*)#?([^):]*)\)", read(page)):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_equations_point_to_real_functions():
+    places = re.findall(r"`([\w/]+)\.py`: ((?:`[\w.]+`(?:, )?)+)", read("paper.md"))
+    assert len(places) > 10
+    for file, names in places:
+        module = import_module("fastweights." + file.replace("/", "."))
+        assert all(
+            callable(reduce(getattr, name.split("."), module)) for name in re.findall(r"[\w.]+", names)
+        )
+
+
+@pytest.mark.parametrize("name", _PRESETS)
+def test_the_table_of_presets(name):
+    c = preset(name)
+    sizes = (c.vocab_size, c.hidden_size, c.num_hidden_layers, c.num_attention_heads, c.window_size)
+    cells = [f"`{name}`", *(f"{size:,}" for size in sizes), f"{_count_parameters(c) / 1e6:.1f}M"]
+    assert " | ".join(cells) in read("models.md")
