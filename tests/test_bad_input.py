@@ -124,3 +124,22 @@ def test_a_truncated_model(refused, name):
     file = shutil.copytree(FINISHED_RUN, Path("run")) / name
     file.write_bytes(file.read_bytes()[:200])
     refused(["generate", "run", "a"], "cannot load run")
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase", "keeps_checkpoints"),
+    [
+        ("--learning-rate 1e30", "the loss is nan at step 2", False),
+        ("--learning-rate 1e30 --save-every 1", "the loss is nan at step 2", True),
+        ("--learning-rate 1e30 --steps 1", "the held-out loss is nan", True),
+        (f"--set intermediate_size={10**16}", "does not fit in memory", False),
+    ],
+)
+def test_a_run_that_fails_leaves_only_checkpoints(tmp_path, capsys, options, phrase, keeps_checkpoints):
+    (tmp_path / "a.txt").write_bytes(GOOD)
+    out = tmp_path / "new"
+    assert main(["train", str(tmp_path / "a.txt"), "--out", str(out), *SMALL_RUN, *options.split()]) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert phrase in message
+    assert out.exists() == ("another --out" in message) == keeps_checkpoints
+    assert not (out / "model.safetensors").exists()

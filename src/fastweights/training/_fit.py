@@ -4,6 +4,7 @@ import inspect
 import math
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
 
 from fastweights._errors import InputError
@@ -33,6 +34,19 @@ def prepare(split: Split, folder: RunFolder) -> None:
 
 def fit(folder: RunFolder) -> None:
     """Trains from the latest checkpoint, if any, then scores the model and saves it."""
+    try:
+        _fit(folder)
+    except RuntimeError as error:
+        # The CPU's allocator has no error class of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise InputError(
+            "the run does not fit in memory; start anew with a lower --batch-size (--accumulate makes "
+            "up for it), a lower --length or a smaller model"
+        ) from None
+
+
+def _fit(folder: RunFolder) -> None:
     plan = folder.read_plan()
     settings, config = plan.settings, TitansConfig.from_pretrained(folder.work)
     tokenizer = AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
@@ -69,6 +83,11 @@ def fit(folder: RunFolder) -> None:
         "bits_per_byte_without_writes": None,
         "training_bits_per_byte": [(step, loss * bits_per_byte_per_nat) for step, loss in losses],
     }
+    # Training's own check sees the loss before each step, so it misses what the last step did.
+    if not math.isfinite(metrics["bits_per_byte"]):
+        raise InputError(
+            f"the held-out loss is {metrics['bits_per_byte']}; start anew with a lower --learning-rate"
+        )
     if any(isinstance(module, NeuralMemory) and module.writes for module in model.modules()):
         with writes_disabled(model):
             metrics["bits_per_byte_without_writes"] = score("Scoring without writes")

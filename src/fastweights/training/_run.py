@@ -29,7 +29,16 @@ def train(out: Path, options: dict[str, Any], resume: bool = False) -> dict[str,
 
             if split is not None:
                 prepare(split, folder)
-            fit(folder)
+            try:
+                fit(folder)
+            except InputError as error:
+                if split is None:
+                    raise
+                if any(folder.work.glob("checkpoint-*")):
+                    raise InputError(f"{error}, in another --out ({out} keeps its checkpoints)") from None
+                # Resuming would fail alike, and there is nothing to keep. Without a plan, `claim` clears up.
+                folder.plan_file.unlink()
+                raise
     return folder.read_metrics()
 
 
