@@ -11,6 +11,7 @@ from helpers import SMALL_RUN, TEXT, run_files
 from fastweights.cli import main
 
 FINISHED_RUN = Path(__file__).parent / "formats" / "v1" / "finished"
+UNFINISHED_RUN = FINISHED_RUN.with_name("unfinished")
 GOOD = TEXT.encode()
 LINE = b'{"text": "a line of text"}\n'
 
@@ -143,3 +144,17 @@ def test_a_run_that_fails_leaves_only_checkpoints(tmp_path, capsys, options, phr
     assert phrase in message
     assert out.exists() == ("another --out" in message) == keeps_checkpoints
     assert not (out / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "trainer_state.json"])
+def test_a_truncated_checkpoint(refused, name):
+    work = shutil.copytree(UNFINISHED_RUN, Path("run")) / "unfinished-run"
+    (work / "lock").touch()
+    file = work / "checkpoint-70" / name
+    file.write_bytes(file.read_bytes()[:-200])
+    refused(["train", "--out", "run", "--resume"], "checkpoint-70 is damaged")
+
+
+def test_a_run_without_its_work_folder(refused):
+    shutil.rmtree(shutil.copytree(UNFINISHED_RUN, Path("run")) / "unfinished-run")
+    refused(["train", "--out", "run", "--resume"], "unfinished-run is missing")

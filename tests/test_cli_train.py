@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from helpers import SMALL_RUN, TEXT, run_files
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 import fastweights as fw
 from fastweights.cli import main
@@ -130,6 +132,21 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
         *(load_file(out / "model.safetensors") for out in (killed, whole)), rtol=0, atol=0
     )
     assert metrics(killed) == metrics(whole)
+
+
+def test_an_interrupted_run_says_how_to_resume_and_does_so_quietly(tmp_path, monkeypatch, capsys, caplog):
+    (tmp_path / "book.txt").write_text(TEXT, "utf-8")
+    out = str(tmp_path / "out")
+    with monkeypatch.context() as patch:
+        patch.setattr("fastweights.training._fit.count_bits", Mock(side_effect=KeyboardInterrupt))
+        assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN]) == 130
+    assert capsys.readouterr().err.endswith(f"fastweights train --out {out} --resume\n")
+
+    logging.set_verbosity_warning()
+    monkeypatch.setattr(logging.get_logger("transformers"), "propagate", True)
+    assert main(["train", "--out", out, "--resume"]) == 0
+    assert "missing keys" not in caplog.text
+    assert [step for step, _ in metrics(tmp_path / "out")["training_bits_per_byte"]] == [1, 2, 3]
 
 
 def test_accumulating_batches_equals_one_large_batch(tmp_path):

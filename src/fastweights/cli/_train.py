@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from fastweights._errors import InputError
 from fastweights.training import _run
+from fastweights.training._folder import RunFolder
 from fastweights.training._settings import Settings
 
 
@@ -71,7 +73,12 @@ def train(
     if changes:
         options["changes"] = dict(map(_parse_change, changes))
 
-    metrics = _run.train(out, options, resume)
+    try:
+        metrics = _run.train(out, options, resume)
+    except KeyboardInterrupt:
+        if RunFolder(out).plan_file.exists():
+            print(f"Stopped. Next: fastweights train --out {shlex.quote(str(out))} --resume", file=sys.stderr)
+        raise
 
     print("{variant}: {parameters:,} parameters, {training_tokens:,} training tokens".format_map(metrics))
     print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import TrainerCallback
 
@@ -33,7 +33,20 @@ def latest_checkpoint(folder: Path) -> Path | None:
         # Trainer would unpickle these if it found them.
         if file.suffix in (".bin", ".pt", ".pth"):
             raise InputError(f"{file} is a pickle that fastweights did not write; remove it")
+    if latest:
+        _check_readable(latest)
     return latest
+
+
+def _check_readable(checkpoint: Path) -> None:
+    """A power cut or an interrupted copy can truncate the files of a checkpoint that was whole."""
+    try:
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+        for file in checkpoint.glob("*.safetensors"):
+            with safe_open(file, "pt"):
+                pass
+    except (FileNotFoundError, ValueError, SafetensorError):
+        raise InputError(f"{checkpoint} is damaged; remove it to resume from an earlier step") from None
 
 
 class OptimizerCheckpoints(TrainerCallback):

@@ -14,6 +14,10 @@ def train(out: Path, options: dict[str, Any], resume: bool = False) -> dict[str,
     folder, split = RunFolder(out), None
     if resume and folder.plan_file.exists():
         _check_unchanged(folder, options)
+        if not (folder.metrics_file.exists() or folder.work.exists()):
+            raise InputError(
+                f"{folder.work} is missing, so the run cannot go on; start anew in another --out"
+            )
     elif "texts" in options:
         folder.check_free()
         split = Split.plan(Settings(**options), out)

@@ -43,6 +43,7 @@ def run_trainer(trainer: Trainer, label: str, resume_from: Path | None = None) -
     """Trains under a progress bar, and returns the logged steps and losses."""
     trainer.remove_callback(PrinterCallback)
     logging.disable_progress_bar()  # Each checkpoint would draw one through ours.
+    logging.set_verbosity_error()  # Resuming would report the tied output layer as missing weights.
     with progress_bars() as bars:
         trainer.add_callback(_Watcher(bars, f"{label} on {trainer.args.device.type}", trainer.args.max_steps))
         trainer.train(resume_from_checkpoint=str(resume_from) if resume_from else None)
