@@ -158,3 +158,21 @@ def test_a_truncated_checkpoint(refused, name):
 def test_a_run_without_its_work_folder(refused):
     shutil.rmtree(shutil.copytree(UNFINISHED_RUN, Path("run")) / "unfinished-run")
     refused(["train", "--out", "run", "--resume"], "unfinished-run is missing")
+
+
+def test_a_tokenizer_that_loses_the_text(refused):
+    Path("a.txt").write_text("whale кит " * 500, "utf-8")
+    Path("bert").mkdir()
+    Path("bert/config.json").write_text('{"model_type": "bert"}')
+    command = ["train", "a.txt", "--out", "new", "--tokenizer", "bert", *SMALL_RUN]
+    refused(command, "bert has no vocabulary")
+    Path("bert/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nwhale\n")
+    refused(command, "50% of its tokens are [UNK]")
+
+
+def test_a_short_held_out_file(refused):
+    Path("a.txt").write_bytes(GOOD)
+    Path("b.txt").write_text("Ishmael")
+    refused(
+        ["train", "a.txt", "--held-out", "b.txt", "--out", "new", *SMALL_RUN], "give --held-out more text"
+    )

@@ -16,6 +16,7 @@ from fastweights.training._split import Split
 from fastweights.training._tokenizer import encode
 
 _MIN_HELD_OUT_TOKENS = 16
+_MAX_UNKNOWN_SHARE = 0.01
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
 
@@ -52,7 +53,7 @@ class TokenFile:
 def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[int, int]:
     """Tokenizes the text into `TokenFile.pair(folder)`, and returns the bytes of text in each."""
     train, held_out = TokenFile.pair(folder, tokenizer)
-    sizes = [0, 0]
+    sizes, unknown = [0, 0], 0
     separator = np.array([train.separator], train.dtype).tobytes()
     with (
         train.path.open("wb") as train_file,
@@ -62,13 +63,13 @@ def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path)
         task = bars.add_task("Tokenizing", total=split.total_bytes)
         for is_held_out, (text, starts_document) in split.pieces():
             data = text.encode()
-            ids = (
-                np.frombuffer(data, np.uint8)
-                if split.settings.tokenizer == BYTES
-                else encode(tokenizer, text)
-            )
+            if split.settings.tokenizer == BYTES:
+                ids = np.frombuffer(data, np.uint8).astype(train.dtype)
+            else:
+                ids = np.array(encode(tokenizer, text), train.dtype)
+                unknown += int(np.count_nonzero(ids == tokenizer.unk_token_id))
             file = held_out_file if is_held_out else train_file
-            file.write(separator * starts_document + np.asarray(ids, train.dtype).tobytes())
+            file.write(separator * starts_document + ids.tobytes())
             sizes[is_held_out] += len(data)
             bars.advance(task, len(data))
 
@@ -78,9 +79,18 @@ def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path)
             f"{split.settings.length}; add text or lower --length"
         )
     if len(held_out) < _MIN_HELD_OUT_TOKENS:
+        remedy = (
+            "give --held-out more text" if split.settings.held_out else "add text or raise --held-out-share"
+        )
         raise InputError(
             f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
-            f"{_MIN_HELD_OUT_TOKENS}; add text or raise --held-out-share"
+            f"{_MIN_HELD_OUT_TOKENS}; {remedy}"
+        )
+    # Text that the tokenizer drops costs no bits, so the score would flatter the model.
+    if (share := unknown / (len(train) + len(held_out))) > _MAX_UNKNOWN_SHARE:
+        raise InputError(
+            f"the tokenizer {split.settings.tokenizer} cannot spell this text ({share:.0%} of its tokens are "
+            f"{tokenizer.unk_token}); choose another --tokenizer, such as bytes"
         )
     return sizes[0], sizes[1]
 

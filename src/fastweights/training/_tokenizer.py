@@ -36,6 +36,9 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
             f"cannot load the tokenizer {name} ({first_line(error)}); "
             "give --tokenizer a Hugging Face name, a tokenizer's folder, or bytes"
         ) from None
+    # Given a model's config alone, transformers makes a tokenizer of special tokens and nothing else.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"the tokenizer {name} has no vocabulary; give a folder with the tokenizer's files")
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": _SEPARATOR})
     return tokenizer
