@@ -47,7 +47,8 @@ BAD_FILES = {
     "bad JSON": ("a.jsonl", LINE + b"\n" + b'{"text": "cut\n', ["a.jsonl, line 3", "not valid JSON"]),
     "JSON list": ("a.json", b'[{"text": "a"}]', ["line 1", "not a JSON object"]),
     "other key": ("a.jsonl", LINE + b'{"body": "a"}', ["line 2", "body", "--text-key"]),
-    "null text": ("a.jsonl", b'{"text": null}', ["line 1", "no text under 'text'"]),
+    "null text": ("a.jsonl", b'{"text": null}', ["line 1", "no text under 'text' (it holds null)"]),
+    "metadata": ("a.json", b'{\n  "title": "a"\n}', ["a.json, line 1", "--glob"]),
     "surrogate": ("a.jsonl", b'{"text": "\\ud800"}', ["line 1", "surrogate"]),
 }
 

@@ -1,7 +1,9 @@
 """From files to tokens: nothing is lost, and the way a file was saved does not matter."""
 
 import json
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from helpers import TEXT
@@ -79,6 +81,13 @@ def test_a_folder_gives_its_visible_files_in_order_as_documents(tmp_path):
     assert positions.tolist() == [*range(14), *range(7), *range(2)]
     assert train.read(3, 4)[1].min() > 0, "a window that opens inside a document does not restart it"
     assert set(ids(tmp_path, {}, glob="*.txt")[0]) == {SEPARATOR, *b"x"}
+
+
+def test_earlier_runs_in_a_folder_are_not_text(tmp_path):
+    shutil.copytree(Path(__file__).parent / "formats/v1/finished", tmp_path / "runs/a")
+    shutil.copytree(Path(__file__).parent / "formats/v1/unfinished", tmp_path / "runs/b")
+    train, held_out = ids(tmp_path, {"run.json": b'{"text": "mine"}', "z.txt": b"x" * 999})
+    assert train + held_out[1:] == [SEPARATOR, *b"mine", SEPARATOR, *b"x" * 999]
 
 
 @given(st.text())

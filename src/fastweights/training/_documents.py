@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from fastweights._errors import InputError
+from fastweights.training._folder import RunFolder
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
@@ -20,17 +21,24 @@ class Piece(NamedTuple):
 
 
 def find_files(paths: Iterable[str], glob: str) -> list[Path]:
-    """The named files, and each folder's files that match `glob` and are neither hidden nor empty."""
+    """The named files, and each folder's files that match `glob` and are not hidden, empty or a run's."""
     files = []
     for path in map(Path, paths):
         if path.is_dir():
+            entries = sorted(path.rglob("*"))
+            runs = [
+                file.parent
+                for file in entries
+                if file.name == "run.json" and RunFolder(file.parent).holds_run()
+            ]
             found = [
                 file
-                for file in sorted(path.rglob("*"))
+                for file in entries
                 if file.is_file()
                 and file.match(glob or "*")
                 and file.stat().st_size
                 and not any(part.startswith(".") for part in file.relative_to(path).parts)
+                and not any(map(file.is_relative_to, runs))
             ]
             if not found:
                 raise InputError(
@@ -88,15 +96,19 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deep")
+            # A .json file in a folder of texts is more often metadata than JSON Lines.
+            otherwise = f", or {_LEAVE_OUT}" if path.suffix.lower() == ".json" else ""
             raise InputError(
-                f"{where}: not valid JSON ({reason}); put one whole object on each line"
+                f"{where}: not valid JSON ({reason}); put one whole object on each line{otherwise}"
             ) from None
         if not isinstance(record, dict):
             raise InputError(f'{where}: not a JSON object; write each line as {{"{key}": "..."}}')
         if not isinstance(text := record.get(key), str):
+            found = (
+                f"it holds {json.dumps(text):.40}" if key in record else f"its keys are {list(record)[:10]}"
+            )
             raise InputError(
-                f"{where}: no text under {key!r} (its keys are {list(record)[:10]}); "
-                "fix the line, or name the key with --text-key"
+                f"{where}: no text under {key!r} ({found}); fix the line, or name the key with --text-key"
             )
         try:
             text.encode()

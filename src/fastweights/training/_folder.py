@@ -32,6 +32,12 @@ class RunFolder:
         self.metrics_file = path / "metrics.json"  # written once the model is saved
         self.work = path / "unfinished-run"  # tokens and checkpoints, removed at the end
 
+    def holds_run(self) -> bool:
+        """Whether this is a run's folder. Other programs write a `run.json` too."""
+        return self.plan_file.exists() and (
+            self.work.exists() or (self.path / "modeling_fastweights.py").exists()
+        )
+
     def check_free(self) -> None:
         if self.plan_file.exists():
             raise InputError(
