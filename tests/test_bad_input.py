@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
-from helpers import SMALL_RUN, TEXT, run_files
+from helpers import SMALL_RUN, TEXT, make_model, run_files
 
 from fastweights.cli import main
 
@@ -177,3 +178,30 @@ def test_a_short_held_out_file(refused):
     refused(
         ["train", "a.txt", "--held-out", "b.txt", "--out", "new", *SMALL_RUN], "give --held-out more text"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [("past_key_values", "cache"), ("state", "cache"), ("mask", "attention_mask"), ("reset", "position_ids")],
+)
+def test_a_model_refuses_other_names_for_its_arguments(name, ours):
+    model, ids = make_model(), torch.arange(5)[None]
+    with pytest.raises(ValueError, match=f"pass {ours}="):
+        model(ids, **{name: ids > 1})
+    assert torch.equal(model(ids, **{name: None}).logits, model(ids).logits)
+
+
+@torch.no_grad()
+def test_generate_refuses_a_prompt_that_the_cache_has_outrun():
+    model, ids = make_model(), torch.arange(12)[None]
+    cache = model(ids[:, :9]).cache
+    for prompt in (ids[:, 9:], ids[:, :9]):
+        with pytest.raises(ValueError, match="no token beyond the 9 that the cache has read"):
+            model.generate(prompt, cache=cache, max_new_tokens=4)
+
+    options = dict(max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
+    expected = model.generate(ids, **options).logits
+    resumed = model.generate(ids[:, 9:], attention_mask=torch.ones_like(ids), cache=cache, **options)
+    torch.testing.assert_close(resumed.logits, expected)
+    embedded = model.generate(inputs_embeds=model.embed_tokens(ids), **options)
+    torch.testing.assert_close(embedded.logits, expected)

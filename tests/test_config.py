@@ -35,6 +35,18 @@ def test_a_misspelt_setting_is_refused(typed, meant):
         fw.TitansConfig(**{typed: 3})
 
 
+def test_a_preset_that_cannot_match_the_parameters_says_so():
+    with pytest.raises(ValueError, match="set intermediate_size too"):
+        preset("tiny", variant="mac", hidden_size=1024)
+    assert preset("tiny", variant="mac", hidden_size=1024, intermediate_size=64).intermediate_size == 64
+
+
+def test_the_config_can_ask_for_hidden_states():
+    model, ids = make_model(output_hidden_states=True), torch.arange(5)[None]
+    assert torch.equal(model.lm_head(model(ids).hidden_states[-1]), model(ids).logits)
+    assert model(ids, output_hidden_states=False).hidden_states is None
+
+
 def assert_starts_like_the_layer(memory):
     query, key, _ = memory.qkv.weight.chunk(3)
     query_taps, key_taps, _ = memory.convolution.weight.chunk(3, 1)

@@ -45,6 +45,11 @@ def preset(name: str, **changes: Any) -> TitansConfig:
         per_channel = 3 * config.hidden_size * config.num_hidden_layers
         # Multiples of 8 keep matrix products on their fast kernels.
         config.intermediate_size = settings["intermediate_size"] + 8 * round(missing / per_channel / 8)
+        if config.intermediate_size < 1:
+            raise ValueError(
+                f"at width {config.hidden_size}, {config.variant} has more parameters than preset {name}'s "
+                "mag even without a feed-forward network; set intermediate_size too"
+            )
     return config
 
 

@@ -23,6 +23,14 @@ _ARCHITECTURE = [
     if name not in ("use_cache", "memory_writes", "format_version") and not name.endswith("_token_id")
 ]
 
+# What other models and our layers call these arguments. `**kwargs` would drop them in silence.
+_OTHER_NAMES = {
+    "past_key_values": "this model's state is called cache, not past_key_values; pass cache=output.cache",
+    "state": "this model's state is called cache; pass cache=output.cache",
+    "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
+    "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
+}
+
 
 @dataclass
 class TitansOutput(ModelOutput):
@@ -72,7 +80,7 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int = 0,
-        output_hidden_states: bool = False,
+        output_hidden_states: bool | None = None,
         output_traces: bool = False,
         **kwargs: Any,
     ) -> TitansOutput:
@@ -87,10 +95,9 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
             labels: `[batch, time]`, unshifted; −100 is left out of the loss.
             logits_to_keep: compute logits for this many last tokens; 0 is all.
         """
-        if "past_key_values" in kwargs:
-            raise ValueError(
-                "this model's state is called cache, not past_key_values; pass cache=output.cache"
-            )
+        for name, message in _OTHER_NAMES.items():
+            if kwargs.get(name) is not None:
+                raise ValueError(message)
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give either input_ids or inputs_embeds")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -102,6 +109,8 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
         mask, reset = _flags(x, attention_mask, position_ids, columns)
         x = zero_padding(x, mask)
 
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
         hidden_states, new_states, traces = [], [], []
         for block, state in zip(self.layers, states, strict=True):
             if output_hidden_states:
@@ -127,6 +136,22 @@ class TitansForCausalLM(PreTrainedModel, GenerationMixin):
             hidden_states=(*hidden_states, x) if output_hidden_states else None,
             traces=tuple(traces) if output_traces else None,
         )
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        next_sequence_length: int | None = None,
+        inputs_embeds: Tensor | None = None,  # `generate` looks for this name.
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        # `generate` skips as many ids as the cache has read. With none left, it would read some twice.
+        if next_sequence_length is not None and next_sequence_length < 1:
+            raise ValueError(
+                f"generate got no token beyond the {kwargs['cache'].get_seq_length()} that the cache has "
+                "read; give the whole text, or the new tokens with an attention_mask for the whole text"
+            )
+        inherited: Any = super().prepare_inputs_for_generation
+        return inherited(input_ids, next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
 
     def _architecture(self) -> dict[str, Any]:
         settings = vars(self.config)
