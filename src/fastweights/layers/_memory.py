@@ -15,13 +15,10 @@ from fastweights.layers._gates import Gates
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._norm import RMSNorm, normalize
 from fastweights.ops import MemoryState, memory_scan
-from fastweights.ops._layout import checked_flags, join_time, split_time, zero_padding
+from fastweights.ops._layout import checked_flags, join_time, span_size, split_time, zero_padding
 from fastweights.ops._network import DecayTo, Rule
 from fastweights.ops._scan import Backend, check_choice, check_sizes
 from fastweights.ops._state import State
-
-# A long input is read in pieces, so that the activations alive at once do not grow with its length.
-_CHUNKS_PER_PIECE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +172,7 @@ class NeuralMemory(nn.Module):
         check_state(state, self._description, len(x))
 
         outputs, traces = [], []
-        for piece, real, first in split_time(_CHUNKS_PER_PIECE * self.chunk_size, x, mask, reset):
+        for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
             piece = zero_padding(piece, real)
             read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
             outputs.append(

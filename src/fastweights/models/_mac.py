@@ -15,7 +15,7 @@ from fastweights.layers._norm import RMSNorm, normalize
 from fastweights.models._config import TitansConfig
 from fastweights.models._mixers import Mixed, make_attention, make_memory
 from fastweights.ops import memory_read
-from fastweights.ops._layout import Blocks, zero_padding
+from fastweights.ops._layout import Blocks, known
 from fastweights.ops._state import State, Weights, where_rows
 
 
@@ -54,15 +54,16 @@ class MemoryAsContext(nn.Module):
         queries = normalize(F.silu(queries).unflatten(-1, (self.heads, -1)))
 
         segments = Blocks.deal(state.position, x.shape[1], self.segment_size, mask, reset)
-        pieces = (segments.split(x), segments.split(queries), segments.filled, segments.restarts)
+        restarts = [None] * segments.filled.shape[1] if segments.restarts is None else segments.restarts.T
+        pieces = (piece.unbind(1) for piece in (segments.split(x), segments.split(queries), segments.filled))
         outputs, traces = [], []
-        for segment in zip(*(piece.unbind(1) for piece in pieces), strict=True):
-            y, state, trace = self._segment(*segment, state=state, prefix=prefix)
+        for tokens, their_queries, filled, restart in zip(*pieces, restarts, strict=True):
+            y, state, trace = self._segment(tokens, their_queries, filled, restart, state, prefix)
             outputs.append(y)
             traces.append(trace)
 
         def to_tokens(slots: Tensor) -> Tensor:
-            return zero_padding(segments.join(slots.unflatten(1, segments.filled.shape[1:])), mask)
+            return segments.join(slots.unflatten(1, segments.filled.shape[1:]))
 
         y, trace = to_tokens(torch.cat(outputs, 1)), join_traces(traces)._map(to_tokens)
         return y, replace(state, query_history=query_history), trace
@@ -72,23 +73,24 @@ class MemoryAsContext(nn.Module):
         x: Tensor,
         queries: Tensor,
         filled: Tensor,
-        restarts: Tensor,
-        *,
+        restarts: Tensor | None,
         state: SegmentState,
         prefix: Tensor | None,
     ) -> tuple[Tensor, SegmentState, MemoryTrace]:
         """Reads at most one segment of each row, or what remains of one."""
         memory = state.memory.memory
-        opens = filled[:, 0] & (restarts | (state.position == 0))
+        opens = filled[:, 0] & (state.position == 0)
         first_weights = where_rows(opens, memory.weights, state.first_weights)
-        first_weights = where_rows(restarts, memory.initial_weights, first_weights)
-        mask = None if filled.all() else filled
+        if restarts is not None:
+            opens = opens | restarts
+            first_weights = where_rows(restarts, memory.initial_weights, first_weights)
+        mask = None if known(filled.all()) else filled
 
-        def at_first_token(rows: Tensor) -> Tensor | None:
-            return F.pad(rows[:, None], (0, x.shape[1] - 1)) if rows.any() else None
+        def at_first_token(rows: Tensor | None) -> Tensor | None:
+            return None if rows is None or known(~rows.any()) else F.pad(rows[:, None], (0, x.shape[1] - 1))
 
         recalled = memory_read(queries, replace(memory, weights=first_weights)).flatten(2)
-        earlier = None if opens.all() else state.attention
+        earlier = None if known(opens.all()) else state.attention
         context = self.recall_norm(recalled).to(x.dtype)
         y, attention = self.attention(x, earlier, mask, at_first_token(opens), prefix=prefix, context=context)
         written = self.write_norm(x + y)

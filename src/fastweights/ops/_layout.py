@@ -28,6 +28,24 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else torch.where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), x, 0)
 
 
+def free_to_read(x: Tensor) -> bool:
+    """Whether Python can look at `x` without waiting for a device or breaking a compiled graph."""
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def known(condition: Tensor) -> bool:
+    """True only if `condition` holds and is free to read. It guards shortcuts."""
+    return free_to_read(condition) and bool(condition)
+
+
+def span_size(x: Tensor, chunk_size: int) -> int:
+    """Long inputs go in spans of this many tokens, so that the working memory does not grow with length.
+
+    A CPU is fastest when a span fits its cache, and a GPU when there are few launches.
+    """
+    return chunk_size * (16 if x.device.type == "cpu" else 512)
+
+
 def split_time(size: int, *xs: Tensor | None) -> Iterator[tuple[Any, ...]]:
     """`xs`, each `[batch, time, ...]` or None, in pieces of at most `size` tokens."""
     time = max(x.shape[1] for x in xs if x is not None)
@@ -64,17 +82,18 @@ class Blocks:
     """A batch's real tokens, dealt into blocks (chunks or segments) that restart with each document.
 
     Rows may have their edges in different places. A block fills from the left, and block 0 is what
-    remains of the one that the previous call left unfinished.
+    remains of the one that the previous call left unfinished. Blocks after a row's last are empty.
     """
 
     time: int
+    mask: Tensor | None
     filled: Tensor  # [batch, blocks, width]: the slot holds a token
-    restarts: Tensor  # [batch, blocks]: the block starts a document
+    restarts: Tensor | None  # [batch, blocks]: the block starts a document
     end_position: Tensor  # [batch]: tokens in the block left unfinished
     last: Tensor  # [batch]: the block of the row's last token
-    # None where the blocks are a plain reshape.
-    token_of_slot: Tensor | None = None
-    slot_of_token: Tensor | None = None
+    token_of_slot: Tensor  # [batch, blocks × width]; 0 in an empty slot
+    slot_of_token: Tensor  # [batch, time]
+    in_place: bool  # the blocks are a plain reshape
 
     @classmethod
     def deal(
@@ -87,7 +106,10 @@ class Blocks:
         seen = real.cumsum(1) - real.long()
         block = (real & (ages % size == 0) & (seen > 0)).cumsum(1)
         slot = torch.where(block == 0, seen, ages % size) * real
-        count, width = int(block.max()) + 1, int(slot.max()) + 1
+        if free_to_read(position) or (reset is not None and time > 1):
+            count, width = int(block.max()) + 1, int(slot.max()) + 1
+        else:  # the most that any position and padding can need
+            count, width = (time + 2 * size - 2) // size, min(size, time)
         slot_of_token = block * width + slot
 
         # Padding lands in one spare slot, which is dropped.
@@ -97,26 +119,23 @@ class Blocks:
         filled = (token_of_slot >= 0).view(batch, count, width)
         token_of_slot = token_of_slot.clamp(min=0)
 
-        opened = filled[:, :, 0]
-        restarts = (
-            torch.zeros_like(opened) if reset is None else opened & take(reset, token_of_slot[:, ::width])
-        )
-        in_place = bool((real & (slot_of_token == steps)).all())
-        indices = () if in_place else (token_of_slot, slot_of_token)
-        return cls(time, filled, restarts, end_age % size, block[:, -1], *indices)
+        restarts = None if reset is None else filled[:, :, 0] & take(reset, token_of_slot[:, ::width])
+        in_place = known((real & (slot_of_token == steps)).all())
+        ends = end_age % size, block[:, -1]
+        return cls(time, mask, filled, restarts, *ends, token_of_slot, slot_of_token, in_place)
 
     def split(self, x: Tensor) -> Tensor:
         """`[batch, time, ...]` to `[batch, blocks, width, ...]`, with zeros in empty slots."""
-        shape = self.filled.shape[1:]
-        if self.token_of_slot is not None:
-            return zero_padding(take(x, self.token_of_slot).unflatten(1, shape), self.filled)
-        if spare := shape.numel() - self.time:
+        _, count, width = self.filled.shape
+        if not self.in_place:
+            return zero_padding(take(x, self.token_of_slot).unflatten(1, (count, width)), self.filled)
+        if spare := count * width - self.time:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, spare))
-        return x.unflatten(1, shape)
+        return x.unflatten(1, (count, width))
 
     def join(self, x: Tensor) -> Tensor:
-        """The inverse of `split`. Padding gets arbitrary values."""
+        """The inverse of `split`, with zeros for padding."""
         x = x.flatten(1, 2)
-        if self.slot_of_token is not None:
-            return take(x, self.slot_of_token)
+        if not self.in_place:
+            return zero_padding(take(x, self.slot_of_token), self.mask)
         return x if x.shape[1] == self.time else x[:, : self.time]

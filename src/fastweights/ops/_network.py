@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -37,6 +38,23 @@ class Tokens(NamedTuple):
     log_retention: Tensor
 
 
+class Start(NamedTuple):
+    """A state as a backend gets it: each matrix is `[batch × heads, in, out]`."""
+
+    weights: Weights
+    momentum: Weights
+    anchor: Weights
+    initial: Weights
+
+
+class End(NamedTuple):
+    """The same after the last token. The anchor is that of the token's chunk, even if it is now full."""
+
+    weights: Weights
+    momentum: Weights
+    anchor: Weights
+
+
 def forward(x: Tensor, weights: Weights) -> Tensor:
     """M(x): xW at depth 1, and x + MLP(x) above it."""
     inputs, _ = layer_inputs(x, weights)
@@ -60,7 +78,7 @@ def last_layer_target(k: Tensor, v: Tensor, depth: int) -> Tensor:
 
 def delta_scale(h: Tensor) -> Tensor:
     """max(1, ‖h‖²), `[..., 1]`: dividing by it stops a delta step from overshooting."""
-    return F.threshold(h.square().sum(-1, keepdim=True), 1.0, 1.0)
+    return F.threshold(torch.linalg.vecdot(h, h)[..., None], 1.0, 1.0)
 
 
 def surprise(miss: Tensor) -> Tensor:

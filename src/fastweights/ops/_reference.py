@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastweights.ops import _network as network
+from fastweights.ops._layout import zero_padding
 from fastweights.ops._network import Tokens, Update
 from fastweights.ops._state import MemoryState, where_rows
 
@@ -14,6 +15,15 @@ def scan(
     tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
+    exact = Tokens(*(zero_padding(x, mask).to(state.weights[0].dtype) for x in tokens))
+    with torch.autocast(tokens.q.device.type, enabled=False):
+        y, state, surprise = _each_token(exact, state, update, mask, reset)
+    return zero_padding(y, mask).to(tokens.q.dtype), state, zero_padding(surprise, mask)
+
+
+def _each_token(
+    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, MemoryState, Tensor]:
     reads, surprises = [], []
     for t in range(tokens.q.shape[1]):
         if reset is not None:

@@ -1,19 +1,17 @@
 """The public memory operations: their checks, and the choice of backend."""
 
+from functools import partial
 from typing import Literal, NotRequired, TypedDict, Unpack, get_args, overload
 
 import torch
 from torch import Tensor
 
-from fastweights.ops import _chunked, _network, _reference
-from fastweights.ops._layout import checked_flags, join_time, split_time, zero_padding
+from fastweights.ops import _autograd, _network, _reference
+from fastweights.ops._layout import checked_flags, join_time, span_size, split_time
 from fastweights.ops._network import DecayTo, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
 
 Backend = Literal["auto", "chunked", "reference"]
-
-# A long input is scanned in spans, so that the working memory does not grow with its length.
-_CHUNKS_PER_SPAN = 16
 
 
 class _Options(TypedDict):
@@ -112,17 +110,15 @@ def memory_scan(
         return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
 
     stepwise = backend == "reference" or (backend == "auto" and time == 1)
-    scan = _reference.scan if stepwise else _chunked.scan
+    scan = _reference.scan if stepwise else partial(_autograd.scan, "chunked")
     update = Update(rule, decay_to, chunk_size)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     state = state.to(dtype)
     reads, surprises = [], []
-    with torch.autocast(q.device.type, enabled=False):
-        for real, first, *pieces in split_time(_CHUNKS_PER_SPAN * chunk_size, mask, reset, *tokens):
-            piece = Tokens(*(zero_padding(x, real).to(dtype) for x in pieces))
-            y, state, surprise = scan(piece, state, update, real, first)
-            reads.append(zero_padding(y, real).to(q.dtype))
-            surprises.append(zero_padding(surprise, real))
+    for real, first, *span in split_time(span_size(q, chunk_size), mask, reset, *tokens):
+        y, state, surprise = scan(Tokens(*span), state, update, real, first)
+        reads.append(y)
+        surprises.append(surprise)
     y = join_time(reads)
     return (y, state, join_time(surprises)) if return_surprise else (y, state)
 

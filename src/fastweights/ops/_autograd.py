@@ -1,0 +1,156 @@
+"""Joins a backend's hand-written forward and backward passes to autograd and to `torch.compile`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from fastweights.ops._layout import Blocks, zero_padding
+from fastweights.ops._network import DecayTo, End, Rule, Start, Tokens, Update
+from fastweights.ops._state import MemoryState, Weights, where_rows
+
+
+def scan(
+    backend: str,
+    tokens: Tokens,
+    state: MemoryState,
+    update: Update,
+    mask: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
+    inputs = [*tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights]
+    call = state.position, mask, reset, backend, update.rule, update.decay_to, update.chunk_size
+    outputs = _opaque_scan(inputs, *call) if torch.compiler.is_compiling() else _Scan.apply(call, *inputs)
+    y, surprise, position, *end = outputs
+    weights, momentum, anchor = _groups(end, 3)
+    return y, MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise.detach()
+
+
+class _Pass:
+    """One call to a backend, on flat lists of tensors. Backends see batch and heads as one dimension."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        position: Tensor,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        backend: str,
+        rule: str,
+        decay_to: str,
+        chunk_size: int,
+    ) -> None:
+        self.backend = import_module(f"fastweights.ops._{backend}")
+        self.update = Update(cast(Rule, rule), cast(DecayTo, decay_to), chunk_size)
+        batch, time, heads, _ = inputs[0].shape
+        self.chunks = chunks = Blocks.deal(position, time, chunk_size, mask, reset)
+        self.memories, self.dtypes = (batch, heads), [x.dtype for x in inputs]
+        # A row that has just finished a chunk is anchored at its last weights.
+        self.finished = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+        tokens, start = Tokens(*inputs[:6]), Start(*_groups([w.flatten(0, 1) for w in inputs[6:]], 4))
+        with torch.autocast(tokens.q.device.type, enabled=False):
+            y, surprise, end, saved = self.backend.forward(tokens, start, self.chunks, self.update)
+        W, S, anchor = (tuple(w.unflatten(0, self.memories) for w in group) for group in end)
+        end = *W, *S, *where_rows(self.finished, W, anchor)
+        return [y.to(tokens.q.dtype), surprise, self.chunks.end_position, *end], saved
+
+    def backward(self, saved: Any, doutputs: Sequence[Tensor]) -> list[Tensor]:
+        dy, *dend = doutputs
+        dW, dS, danchor = _groups(dend, 3)
+        dW = tuple(w + zero_padding(a, self.finished) for w, a in zip(dW, danchor, strict=True))
+        danchor = tuple(zero_padding(a, ~self.finished) for a in danchor)
+        flat = End(*(tuple(w.flatten(0, 1).contiguous() for w in group) for group in (dW, dS, danchor)))
+        with torch.autocast(dy.device.type, enabled=False):
+            dtokens, dstart = self.backend.backward(saved, dy, flat, self.chunks, self.update)
+        dinputs = *dtokens, *(w.unflatten(0, self.memories) for group in dstart for w in group)
+        return [d.to(dtype) for d, dtype in zip(dinputs, self.dtypes, strict=True)]
+
+
+def _groups(tensors: Sequence[Tensor], count: int) -> list[Weights]:
+    size = len(tensors) // count
+    return [tuple(tensors[i : i + size]) for i in range(0, len(tensors), size)]
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run = _Pass(inputs, *call)
+        outputs, saved = ctx.run.forward(inputs)
+        if any(ctx.needs_input_grad):
+            # Activation checkpointing can drop only what is saved this way.
+            tensors, ctx.structure = tree_flatten(saved)
+            ctx.save_for_backward(*tensors)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, _: Tensor, __: Tensor, *dend: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.run.backward(tree_unflatten(ctx.saved_tensors, ctx.structure), [dy, *dend])
+
+
+# The compiler sees a scan as one operation. The number of chunks depends on the data, and a graph cannot
+# hold tensors of such a size, so the backward operation repeats the forward pass.
+
+
+@torch.library.custom_op("fastweights::scan", mutates_args=())
+def _opaque_scan(
+    inputs: list[Tensor],
+    position: Tensor,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: str,
+    rule: str,
+    decay_to: str,
+    chunk_size: int,
+) -> list[Tensor]:
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size)
+    return [x.contiguous() for x in run.forward(inputs)[0]]
+
+
+@_opaque_scan.register_fake
+def _(inputs: list[Tensor], position: Tensor, *_: Any) -> list[Tensor]:
+    (q, _k, v, lr, *_gates), state = inputs[:6], inputs[6:]
+    end = (w.new_empty(w.shape) for w in state[: len(state) // 4 * 3])
+    return [q.new_empty(v.shape), state[0].new_empty(lr.shape), position.new_empty(position.shape), *end]
+
+
+@torch.library.custom_op("fastweights::scan_backward", mutates_args=())
+def _opaque_scan_backward(
+    doutputs: list[Tensor],
+    inputs: list[Tensor],
+    position: Tensor,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: str,
+    rule: str,
+    decay_to: str,
+    chunk_size: int,
+) -> list[Tensor]:
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size)
+    return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
+
+
+@_opaque_scan_backward.register_fake
+def _(doutputs: list[Tensor], inputs: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs]
+
+
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[0], *inputs[1:4])
+    ctx.options = inputs[4:]
+
+
+def _differentiate(ctx: Any, doutputs: list[Tensor]) -> tuple[Any, ...]:
+    *inputs, position, mask, reset = ctx.saved_tensors
+    dy, _, _, *dend = doutputs
+    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 7
+
+
+_opaque_scan.register_autograd(_differentiate, setup_context=_keep_arguments)
