@@ -15,7 +15,11 @@ from fastweights.models._presets import _PRESETS, _count_parameters, preset
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SHORTER = {"train": SMALL_RUN, "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"]}
+SHORTER = {
+    "train": SMALL_RUN,
+    "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
+    "bench": ["--lengths", "64", "--width", "64", "--heads", "2", "--repeats", "1"],
+}
 
 
 def read(page):

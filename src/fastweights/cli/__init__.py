@@ -5,6 +5,7 @@ import sys
 import typer
 
 from fastweights._errors import InputError
+from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
 from fastweights.cli._generate import generate
 from fastweights.cli._train import train
@@ -14,7 +15,7 @@ __all__ = ["main"]
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, generate):
+for _command in (demo, train, generate, bench):
     _app.command()(_command)
 
 

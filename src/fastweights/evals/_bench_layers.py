@@ -1,0 +1,145 @@
+"""The layers that `bench` compares, set up alike, and one step of each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.evals._bench_measure import Step
+from fastweights.layers import NeuralMemory
+from fastweights.layers._convolution import CausalConvolution
+from fastweights.layers._gates import Gates
+from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.ops._scan import Backend
+
+CHUNK_SIZE, EXPANSION = 64, 2
+DEPTH_1, DEPTH_2 = "fastweights depth 1", "fastweights depth 2"
+TITANS, FLA, ATTENTION = "titans-pytorch", "fla-core", "full attention"
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def default_dtype() -> str:
+    fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if fast else "float32"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every layer in a comparison shares."""
+
+    batch_size: int
+    width: int
+    heads: int
+    dtype: str
+    backend: str
+    forward_only: bool = False
+    device: str = field(default_factory=default_device)
+
+
+def absent_peers(device: str) -> dict[str, str]:
+    """The peers that cannot run here, and why."""
+    modules = {TITANS: "titans_pytorch", FLA: "fla"}
+    absent = {name: "not installed" for name, module in modules.items() if find_spec(module) is None}
+    return absent if device == "cuda" else {**absent, FLA: "needs a GPU"}
+
+
+def layer_step(name: str, length: int, settings: Settings) -> Step:
+    """One pass of the named layer over random input. As in training, weights stay float32."""
+    layer, dtype = LAYERS[name](settings).to(settings.device), getattr(torch, settings.dtype)
+    x = torch.randn(settings.batch_size, length, settings.width, dtype=dtype, device=settings.device)
+
+    @torch.autocast(settings.device, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
+    def forward() -> Tensor:
+        return layer(x)[0]
+
+    if settings.forward_only:
+        return torch.no_grad()(forward)
+    return with_backward(forward, [x.requires_grad_(), *layer.parameters()], torch.randn_like(x))
+
+
+def with_backward(forward: Callable[[], Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> Step:
+    """`forward`, then every gradient. None is kept, so each step starts from the same memory."""
+    return lambda: torch.autograd.grad(forward(), inputs, gradient, allow_unused=True)
+
+
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, lr: Tensor, log_retention: Tensor) -> Tensor:
+    """fla-core's kernel. Like ours, it also computes the last state."""
+    rule = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return rule(q, k, v, g=log_retention, beta=lr, scale=1.0, output_final_state=True)[0]
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """torch's fused attention, for `[batch, time, heads, dim]`."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+
+
+def _ours(depth: int, settings: Settings) -> nn.Module:
+    backend = cast(Backend, settings.backend)
+    return NeuralMemory(settings.width, settings.heads, depth, EXPANSION, CHUNK_SIZE, backend=backend)
+
+
+def _titans(settings: Settings) -> nn.Module:
+    # batch_size is how often the peer refreshes its gradients; by default it never does.
+    return import_module("titans_pytorch").NeuralMemory(
+        dim=settings.width,
+        heads=settings.heads,
+        dim_head=settings.width // settings.heads,
+        chunk_size=CHUNK_SIZE,
+        batch_size=CHUNK_SIZE,
+        default_model_kwargs={"depth": 2, "expansion_factor": EXPANSION},
+    )
+
+
+class _GatedDelta(nn.Module):
+    """`NeuralMemory`'s projections, convolution, gates and norm, around fla-core's kernel."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        dim, self.heads = settings.width, settings.heads
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.convolution = CausalConvolution(3 * dim, 4)
+        self.gates = Gates(dim, self.heads, context=8, max_lr=1.0, momentum=False, decay=True)
+        self.norm = RMSNorm(dim // self.heads)
+        self.output_gate = nn.Linear(dim, dim)
+        self.output = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        qkv = self.convolution(self.qkv(x), None, None, None)[0]
+        q, k, v = normalize(F.silu(qkv).unflatten(-1, (3, self.heads, -1))).to(x.dtype).unbind(2)
+        gates = self.gates(x, None, None, None)[0]
+        read = gated_delta_rule(q, k, v, gates.lr, gates.log_retention)
+        return (self.output(self.norm(read).flatten(2) * F.silu(self.output_gate(x))),)
+
+
+class _Attention(nn.Module):
+    """Causal attention with its projections, and nothing else."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        dim, self.heads = settings.width, settings.heads
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.output = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        return (self.output(causal_attention(q, k, v).flatten(2)),)
+
+
+# Each layer returns a tuple that starts with its output.
+LAYERS: dict[str, Callable[[Settings], nn.Module]] = {
+    DEPTH_1: partial(_ours, 1),
+    DEPTH_2: partial(_ours, 2),
+    TITANS: _titans,
+    FLA: _GatedDelta,
+    ATTENTION: _Attention,
+}
