@@ -11,7 +11,7 @@ from fastweights.ops._layout import checked_flags, join_time, span_size, split_t
 from fastweights.ops._network import DecayTo, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
 
-Backend = Literal["auto", "chunked", "reference"]
+Backend = Literal["auto", "chunked", "reference", "triton"]
 
 
 class _Options(TypedDict):
@@ -110,7 +110,7 @@ def memory_scan(
         return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
 
     stepwise = backend == "reference" or (backend == "auto" and time == 1)
-    scan = _reference.scan if stepwise else partial(_autograd.scan, "chunked")
+    scan = _reference.scan if stepwise else partial(_autograd.scan, "triton" if backend == "triton" else "chunked")
     update = Update(rule, decay_to, chunk_size)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     state = state.to(dtype)

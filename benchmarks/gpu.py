@@ -1,0 +1,266 @@
+"""Checks the kernels on a GPU, then times them beside their peers and against their floor.
+
+pip install pytest hypothesis fla-core titans-pytorch==0.5.5
+python benchmarks/gpu.py
+python benchmarks/gpu.py --small    # tries this script on the CPU; its figures mean nothing
+
+A case that fails is reported, and the rest go on. The exit status is 1 if the tests or a case of ours failed.
+"""
+
+import argparse
+import math
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fastweights as fw
+from fastweights.evals._bench import describe_device, versions
+from fastweights.evals._bench_layers import (
+    CHUNK_SIZE,
+    DEPTH_2,
+    EXPANSION,
+    FLA,
+    TITANS,
+    Settings,
+    absent_peers,
+    causal_attention,
+    gated_delta_rule,
+    layer_step,
+    with_backward,
+)
+from fastweights.evals._bench_measure import Measurement, Step, measure
+
+
+class Sizes(NamedTuple):
+    width: int
+    heads: int
+    shapes: list[tuple[int, int]]  # batch and length: many rows, then one long row
+    preset: str
+    model_shape: tuple[int, int]
+    matrix: int  # the side of the product that finds the ceiling
+    repeats: int
+
+
+FULL = Sizes(1024, 16, [(8, 4096), (1, 32_768)], "340m", (4, 4096), 8192, 30)
+SMALL = Sizes(64, 2, [(2, 64), (1, 128)], "tiny", (1, 64), 128, 1)
+
+
+class Case(NamedTuple):
+    name: str
+    build: Callable[[], Step]
+    repeats: int
+
+
+class Row(NamedTuple):
+    ours: Case
+    beside: Case
+    limit: float | None = None  # the target: the most that our figure may be, as a multiple of theirs
+    field: str = "seconds"
+
+
+def draw_tokens(length: int, settings: Settings) -> list[Tensor]:
+    """q, k, v, lr, log momentum and log retention, in the ranges that the layer gives them."""
+    shape, device = (settings.batch_size, length, settings.heads), settings.device
+    qkv = F.normalize(torch.randn(3, *shape, settings.width // settings.heads, device=device), dim=-1)
+    lr, momentum, forgetting = 1 - torch.rand(3, *shape, device=device)
+    gates = [0.2 * lr, torch.log(0.8 * momentum), -0.005 * forgetting]
+    return [x.clone().requires_grad_() for x in (*qkv.to(getattr(torch, settings.dtype)), *gates)]
+
+
+def scan_step(depth: int, length: int, settings: Settings) -> Step:
+    tokens = q, k, v, lr, log_momentum, log_retention = draw_tokens(length, settings)
+    layer = fw.NeuralMemory(settings.width, settings.heads, depth, EXPANSION).to(settings.device)
+    weights = [w.detach().repeat(len(q), 1, 1, 1).requires_grad_() for w in layer.initial_weights]
+    state = fw.ops.MemoryState.initial(weights)
+    gates = dict(lr=lr, log_momentum=log_momentum, log_retention=log_retention)
+    options = dict(rule="delta", chunk_size=CHUNK_SIZE, backend=settings.backend)
+
+    def forward() -> Tensor:
+        return fw.ops.memory_scan(q, k, v, state, **gates, **options)[0]
+
+    if settings.forward_only:
+        return torch.no_grad()(forward)
+    return with_backward(forward, [*tokens, *weights], torch.randn_like(v))
+
+
+def fla_step(length: int, settings: Settings) -> Step:
+    q, k, v, lr, _, log_retention = draw_tokens(length, settings)
+    inputs = [q, k, v, lr, log_retention]
+    return with_backward(partial(gated_delta_rule, *inputs), inputs, torch.randn_like(v))
+
+
+def attention_step(length: int, settings: Settings) -> Step:
+    qkv = draw_tokens(length, settings)[:3]
+    return with_backward(partial(causal_attention, *qkv), qkv, torch.randn_like(qkv[0]))
+
+
+def training_step(variant: str, sizes: Sizes, settings: Settings) -> Step:
+    with torch.device(settings.device):
+        model = fw.TitansForCausalLM(fw.models.preset(sizes.preset, variant=variant))
+        ids = torch.randint(model.config.vocab_size, sizes.model_shape)
+    for module in model.modules():
+        if isinstance(module, fw.NeuralMemory):
+            module.backend = settings.backend
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step() -> None:
+        with torch.autocast(settings.device, torch.bfloat16, enabled=settings.dtype == "bfloat16"):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def product_step(side: int, device: str) -> Step:
+    return partial(torch.matmul, *torch.randn(2, side, side, dtype=torch.bfloat16, device=device))
+
+
+def copy_step(size: int, device: str) -> Step:
+    return partial(Tensor.copy_, *torch.randn(2, size // 4, device=device))
+
+
+def scan_counts(depth: int, length: int, settings: Settings) -> tuple[int, int]:
+    """The operations and the fewest bytes of a scan, forward and backward."""
+    c, d = CHUNK_SIZE, settings.width // settings.heads
+    h, memories = EXPANSION * d, settings.batch_size * settings.heads
+    multiply_adds = 8 * c * d**2 + 5 * c**2 * d if depth == 1 else 15 * c * d * h + c**2 * (3 * h + 3 * d)
+    # Each has a gradient: q, k, v, y and three float32 gates; the first weights, and the last W and S.
+    token_bytes = 4 * d * getattr(torch, settings.dtype).itemsize + 3 * 4
+    state_bytes = 3 * 4 * (d * d if depth == 1 else 2 * d * h)
+    operations = 2 * 3 * multiply_adds * math.ceil(length / c)  # The backward pass is twice the forward.
+    return memories * operations, memories * 2 * (length * token_bytes + state_bytes)
+
+
+def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[int, int]]]:
+    """The table's rows, and the counts for each of our scans."""
+    repeats, few = sizes.repeats, min(sizes.repeats, 3)
+    rows, layer_rows, counts = [], [], {}
+    for index, (batch, length) in enumerate(sizes.shapes):
+        at, shape, long = replace(settings, batch_size=batch), f"{batch}×{length}", index == 1
+        one, two = (Case(f"depth {n}, {shape}", partial(scan_step, n, length, at), repeats) for n in (1, 2))
+        counts |= {one: scan_counts(1, length, at), two: scan_counts(2, length, at)}
+        fla = Case(f"{FLA}, {shape}", partial(fla_step, length, at), repeats)
+        attention = Case(f"attention, {shape}", partial(attention_step, length, at), repeats)
+        rows += [
+            Row(one, fla, 1.3),
+            Row(two, fla, None if long else 3),
+            Row(two, attention, 1 if long else None),
+        ]
+        layer = Case(f"depth 2 layer, {shape}", partial(layer_step, DEPTH_2, length, at), repeats)
+        titans = Case(f"{TITANS}, {shape}", partial(layer_step, TITANS, length, at), few)
+        layer_rows += [Row(layer, titans, 1 / 20), Row(layer, titans, 1 / 3, "peak_bytes")]
+
+    shape = "{}×{}".format(*sizes.model_shape)
+    mag, full = (
+        Case(f"{sizes.preset} {variant}, {shape}", partial(training_step, variant, sizes, settings), few)
+        for variant in ("mag", "full")
+    )
+    decoding = (
+        Case(f"decode, {at.backend}", partial(scan_step, 2, 1, replace(at, forward_only=True)), 10 * repeats)
+        for at in (settings, replace(settings, backend="reference"))
+    )
+    # titans-pytorch is the slowest, so it goes last, where running out of time loses the least.
+    return [*rows, Row(mag, full, 1 / 0.7), Row(*decoding), *layer_rows], counts
+
+
+def check_kernels(small: bool, timeout: float) -> str:
+    # On a CPU the tests run in Triton's interpreter, which is too slow for a trial.
+    command = [sys.executable, "-m", "pytest", "tests/test_kernels.py", *["--collect-only", "-q"] * small]
+    try:
+        status = subprocess.run(command, cwd=Path(__file__).parents[1], timeout=timeout).returncode
+    except subprocess.TimeoutExpired:
+        return "FAILED (out of time)"
+    return f"FAILED (pytest's status is {status})" if status else "not run" if small else "passed"
+
+
+def figure(result: Measurement, field: str = "seconds") -> str:
+    if result.failure:
+        return "none"
+    return f"{result.seconds * 1e3:,.3f} ms" if field == "seconds" else f"{result.peak_bytes / 1e6:,.1f} MB"
+
+
+def print_rows(rows: list[Row], results: dict[Case, Measurement]) -> None:
+    print(f"\n{'ours':39}{'beside':39}{'ratio':>7}  target")
+    for row in rows:
+        ours, theirs = (getattr(results[case], row.field) for case in row[:2])
+        ratio, target = "", f"≤ {row.limit:.3g}" if row.limit else ""
+        if ours and theirs:
+            ratio = f"{ours / theirs:.3f}"
+            target += target and (" met" if ours / theirs <= row.limit else " MISSED")
+        sides = "".join(f"{case.name:24}{figure(results[case], row.field):>13}  " for case in row[:2])
+        print(f"{sides}{ratio:>7}  {target}".rstrip())
+
+
+def print_floors(
+    counts: dict[Case, tuple[int, int]], results: dict[Case, Measurement], flops: float, bandwidth: float
+) -> None:
+    print(f"\nCeilings: {flops / 1e12:,.4g} TFLOP/s (bf16 product), {bandwidth / 1e9:,.0f} GB/s (copy)")
+    print(f"{'':24}{'GFLOP':>9}{'MB':>9}{'floor, ms':>11}  {'set by':12}floor / time")
+    for case, (operations, size) in counts.items():
+        floor, bound = max((operations / flops, "operations"), (size / bandwidth, "bytes"))
+        share = f"{floor / seconds:.1%}" if (seconds := results[case].seconds) else "none"
+        work = f"{operations / 1e9:9.2f}{size / 1e6:9.1f}"
+        print(f"{case.name:24}{work}{floor * 1e3:11.3f}  {bound:12}{share:>12}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, on the CPU")
+    parser.add_argument("--backend", help="ours; triton by default, or chunked with --small")
+    parser.add_argument("--minutes", type=float, default=7.75, help="give up on what is left after this long")
+    options = parser.parse_args()
+    if not options.small and not torch.cuda.is_available():
+        parser.error("there is no GPU; --small tries the script on the CPU")
+    sizes, device, dtype, backend = (
+        (SMALL, "cpu", "float32", "chunked") if options.small else (FULL, "cuda", "bfloat16", "triton")
+    )
+    settings = Settings(1, sizes.width, sizes.heads, dtype, options.backend or backend, device=device)
+    budget, start = 60 * options.minutes, time.monotonic()
+    tests = check_kernels(options.small, budget / 2)
+
+    rows, counts = plan(sizes, settings)
+    copied = 32 * sizes.matrix**2  # far more than a cache holds
+    product = Case("product", partial(product_step, sizes.matrix, device), sizes.repeats)
+    copy = Case("copy", partial(copy_step, copied, device), sizes.repeats)
+    absent, results = absent_peers(device), {}
+    # Ours go first, so that a peer that tunes itself for minutes cannot use up their time.
+    for case in dict.fromkeys([product, copy, *(row.ours for row in rows), *(row.beside for row in rows)]):
+        left = start + budget - time.monotonic()
+        reason = absent.get(case.name.partition(",")[0], "out of time" if left <= 0 else None)
+        result = (
+            Measurement(failure=reason)
+            if reason
+            else measure(case.build, case.repeats, min(left, budget / 3))
+        )
+        results[case] = result
+        print(
+            f"{time.monotonic() - start:4.0f} s  {case.name}: {result.failure or figure(result)}", flush=True
+        )
+
+    print(f"\n{describe_device(device)}; " + ", ".join(map(" ".join, versions().items())))
+    print(f"{dtype}, {sizes.heads} heads of {sizes.width // sizes.heads}, backend {settings.backend}")
+    print(f"Kernel tests: {tests}")
+    print_rows(rows, results)
+    if results[product].seconds and results[copy].seconds:
+        flops, bandwidth = 2 * sizes.matrix**3 / results[product].seconds, 2 * copied / results[copy].seconds
+        print_floors(counts, results, flops, bandwidth)
+    print()
+    for case, result in results.items():
+        if result.failure:
+            print(f"No figure for {case.name}: {result.failure}")
+    return int(tests.startswith("FAILED") or any(results[row.ours].failure for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

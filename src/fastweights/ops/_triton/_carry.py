@@ -1,0 +1,156 @@
+"""What one chunk hands to the next: a layer's D and S, which stay on the chip in float32."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastweights.ops._triton._reads import Reading
+from fastweights.ops._triton._tables import Ending, Shares
+from fastweights.ops._triton._tiles import Data, Layer, Layout, dot, load_rows, matrix
+
+
+class Edge(NamedTuple):
+    """A layer before or after the whole call, or its gradients: float32 `[memories, IN, OUT]`."""
+
+    D: Data
+    S: Data
+    anchor: Data  # less R
+    initial: Data  # less R; None after the call
+
+
+class Carried(NamedTuple):
+    """The gradients of D and S at each chunk's end, `[memories, count, IN, OUT]`."""
+
+    dD: Data
+    dS: Data
+
+
+@triton.jit
+def load_edge(edge: Edge, layer: Layer, PARTS: tl.constexpr) -> Data:
+    return tl.load(own(edge.D, layer, PARTS)), tl.load(own(edge.S, layer, PARTS))
+
+
+@triton.jit
+def store_edge(edge: Edge, layer: Layer, D: Data, S: Data, PARTS: tl.constexpr) -> None:
+    tl.store(own(edge.D, layer, PARTS), D)
+    tl.store(own(edge.S, layer, PARTS), S)
+
+
+@triton.jit
+def own(matrices: Data, layer: Layer, PARTS: tl.constexpr) -> Data:
+    """Pointers to this program's part of `[memories, IN, OUT]`."""
+    return matrix(matrices, tl.program_id(0).to(tl.int64), layer.IN, layer.OUT, PARTS)
+
+
+@triton.jit
+def events(layout: Layout, at: Data) -> Data:
+    """Whether the chunk starts a document, takes its anchor from the given state, and is its row's last."""
+    row, chunk = at // layout.count // layout.heads, at % layout.count
+    restarts = tl.load(layout.restarts + row * layout.count + chunk) != 0
+    return restarts, (chunk == 0) & (restarts == 0), chunk == tl.load(layout.last + row)
+
+
+@triton.jit
+def open_chunk(
+    layout: Layout, at: Data, layer: Layer, start: Edge, end: Edge, D: Data, S: Data, PARTS: tl.constexpr
+) -> Data:
+    """D, S and the anchor that the chunk starts from. It stores them for the other kernels."""
+    restarts, resumes, is_last = events(layout, at)
+    if restarts:
+        D, S = tl.load(own(start.initial, layer, PARTS)), tl.zeros_like(S)
+    anchor = D
+    if resumes:
+        anchor = tl.load(own(start.anchor, layer, PARTS))
+    if is_last:
+        tl.store(own(end.anchor, layer, PARTS), anchor)
+    tl.store(matrix(layer.D, at, layer.IN, layer.OUT, PARTS), D)
+    tl.store(matrix(layer.S, at, layer.IN, layer.OUT, PARTS), S)
+    return D, S, anchor
+
+
+@triton.jit
+def open_chunk_backward(
+    layout: Layout,
+    at: Data,
+    layer: Layer,
+    dstart: Edge,
+    dend: Edge,
+    dD: Data,
+    dS: Data,
+    danchor: Data,
+    PARTS: tl.constexpr,
+) -> Data:
+    """`dstart` comes as zeros."""
+    restarts, resumes, is_last = events(layout, at)
+    if is_last:
+        danchor += tl.load(own(dend.anchor, layer, PARTS))
+    if resumes:
+        tl.store(own(dstart.anchor, layer, PARTS), danchor)
+    else:
+        dD += danchor
+    if restarts:
+        total = own(dstart.initial, layer, PARTS)
+        tl.store(total, tl.load(total) + dD)
+        tl.debug_barrier()  # Another thread may be the next to load it.
+        dD, dS = tl.zeros_like(dD), tl.zeros_like(dS)
+    return dD, dS
+
+
+@triton.jit
+def stored_anchor(layout: Layout, at: Data, layer: Layer, start: Edge) -> Data:
+    """The chunk's anchor, less R."""
+    if events(layout, at)[1]:
+        anchor = tl.load(matrix(start.anchor, at // layout.count, layer.IN, layer.OUT))
+        anchor = anchor.to(layer.D.dtype.element_ty)
+    else:
+        anchor = tl.load(matrix(layer.D, at, layer.IN, layer.OUT))
+    return anchor
+
+
+@triton.jit
+def advance(D: Data, S: Data, x: Data, delta: Data, last: Ending) -> Data:
+    """D and S at the chunk's end."""
+    D = dot(x.T, delta * last.writes, last.retention * D + last.carry * S)
+    return D, dot(x.T, delta * last.momentum_writes, last.momentum * S)
+
+
+@triton.jit
+def error_gradient(
+    at: Data,
+    rows: Data,
+    layer: Layer,
+    reading: Reading,
+    carried: Carried,
+    dD: Data,
+    dS: Data,
+    x: Data,
+    last: Ending,
+    PARTS: tl.constexpr,
+) -> Data:
+    """δ's gradient, from the reads and from the chunk's end. It stores dD and dS for the other kernels."""
+    tl.store(matrix(carried.dD, at, layer.IN, layer.OUT, PARTS), dD)
+    tl.store(matrix(carried.dS, at, layer.IN, layer.OUT, PARTS), dS)
+    ddelta = load_rows(reading.ddelta, rows, layer.OUT, PARTS).to(tl.float32)
+    return ddelta + last.writes * dot(x, dD) + last.momentum_writes * dot(x, dS)
+
+
+@triton.jit
+def input_gradient(dD: Data, dS: Data, delta: Data, last: Ending) -> Data:
+    """x's gradient, from the chunk's end."""
+    return last.writes * dot(delta, dD.T) + last.momentum_writes * dot(delta, dS.T)
+
+
+@triton.jit
+def retreat(
+    rows: Data, layer: Layer, reading: Reading, dD: Data, dS: Data, after: Shares, last: Ending, PARTS: tl.constexpr
+) -> Data:
+    """The gradients of D and S at the chunk's start, from its end and from its reads."""
+    h, dy = load_rows(reading.h, rows, layer.IN), load_rows(reading.dy, rows, layer.OUT, PARTS)
+    return add_read(last.retention * dD, last.carry * dD + last.momentum * dS, h, dy, after)
+
+
+@triton.jit
+def add_read(dD: Data, dS: Data, h: Data, dy: Data, shares: Shares) -> Data:
+    dy = dy.to(tl.float32)
+    return dot(h.T, shares.retention * dy, dD), dot(h.T, shares.carry * dy, dS)

@@ -1,0 +1,86 @@
+"""The gradients of the writes that no earlier chunk needs. All chunks find them at once."""
+
+import triton
+import triton.language as tl
+
+from fastweights.ops._triton._carry import Carried, Edge, input_gradient, stored_anchor
+from fastweights.ops._triton._solve import solve_gradients
+from fastweights.ops._triton._tables import (
+    Ending,
+    Shares,
+    load_ending,
+    load_shares,
+    store_ending,
+    store_shares,
+)
+from fastweights.ops._triton._tiles import (
+    Data,
+    Layer,
+    Layout,
+    dot,
+    load_rows,
+    load_weights,
+    matrix,
+    program,
+    row_dots,
+    rows_of,
+    store_rows,
+)
+
+
+@triton.jit(do_not_specialize=["layout"])
+def finish(
+    layout: Layout,
+    layers: Data,
+    carried: Data,
+    start: Edge,
+    shares: Shares,
+    ending: Ending,
+    dmisses: Data,
+    dzs: Data,
+    dbefore: Shares,
+    dendings: Data,
+    dk: Data,
+    dv: Data,
+) -> None:
+    """Adds to `dk`, which holds the reads' part. `start` is the first layer's."""
+    at, first, last = program(0), layers[0], layers[len(layers) - 1]
+    rows = rows_of(layout, at)
+    dmiss = load_rows(dmisses, rows, last.OUT)
+    store_rows(dv, rows, -dmiss.to(tl.float32))
+    x, error = load_rows(last.x, rows, last.IN), load_rows(last.delta, rows, last.OUT)
+    dkey, d = solve_gradients(load_weights(last, layout, at), x, error, load_shares(shares, at, 1), dmiss)
+    store_shares(dbefore, at, d)
+    if len(layers) == 2:
+        _ending_gradients(layout, at, last, carried[1], ending, dendings[1])
+        dz, R = load_rows(dzs, rows, first.OUT), load_weights(first, layout, at)[0]
+        dkey = dot(dz, stored_anchor(layout, at, first, start).T, dot(dz, R.T, dmiss.to(tl.float32)))
+    dkey += _ending_gradients(layout, at, first, carried[0], ending, dendings[0])
+    store_rows(dk, rows, dkey + load_rows(dk, rows, first.IN).to(tl.float32))
+
+
+@triton.jit
+def _ending_gradients(
+    layout: Layout, at: Data, layer: Layer, carried: Carried, ending: Ending, dending: Ending
+) -> Data:
+    """Stores the gradients of the `Ending`, and returns that of x."""
+    rows = rows_of(layout, at)
+    x, delta = load_rows(layer.x, rows, layer.IN), load_rows(layer.delta, rows, layer.OUT)
+    dD = tl.load(matrix(carried.dD, at, layer.IN, layer.OUT))
+    dS = tl.load(matrix(carried.dS, at, layer.IN, layer.OUT))
+    _, D, S = load_weights(layer, layout, at)
+    scalars = tl.sum(row_dots(D, dD)), tl.sum(row_dots(S, dD)), tl.sum(row_dots(S, dS))
+    dwrites, dmomentum_writes = row_dots(dot(delta, dD.T), x), row_dots(dot(delta, dS.T), x)
+    store_ending(dending, at, Ending(scalars[0], scalars[1], scalars[2], dwrites, dmomentum_writes))
+    return input_gradient(dD, dS, delta, load_ending(ending, at))
+
+
+@triton.jit(do_not_specialize=["layout"])
+def sum_outer_products(layout: Layout, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr) -> None:
+    """Σ xᵀy over tokens and `pairs`. Programs on the second axis share out a memory's chunks."""
+    total = tl.zeros([IN, OUT], tl.float32)
+    for chunk in range(tl.program_id(1), layout.count, tl.num_programs(1)):
+        rows = rows_of(layout, program(0) * layout.count + chunk)
+        for i in tl.static_range(len(pairs)):
+            total = dot(load_rows(pairs[i][0], rows, IN).T, load_rows(pairs[i][1], rows, OUT), total)
+    tl.store(matrix(totals, program(0) * tl.num_programs(1) + program(1), IN, OUT), total)

@@ -1,0 +1,82 @@
+"""The pass from chunk to chunk at depth 1.
+
+The system does not depend on the state, so all chunks invert it beforehand. Value columns are
+independent, so several programs share a memory.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweights.ops._triton import _carry as carry
+from fastweights.ops._triton._carry import Carried, Edge
+from fastweights.ops._triton._reads import Reading
+from fastweights.ops._triton._solve import find_miss, invert
+from fastweights.ops._triton._tables import Ending, Shares, load_ending, load_shares
+from fastweights.ops._triton._tiles import (
+    SLOTS,
+    Data,
+    Layer,
+    Layout,
+    dot,
+    load_rows,
+    matrix,
+    program,
+    rows_of,
+    store_rows,
+)
+
+COLUMNS = tl.constexpr(32)  # in each program
+
+
+@triton.jit(do_not_specialize=["layout"])
+def invert_all(layout: Layout, layer: Layer, shares: Shares, inverses: Data) -> None:
+    at = program(0)
+    k = load_rows(layer.x, rows_of(layout, at), layer.IN)
+    tl.store(matrix(inverses, at, SLOTS, SLOTS), invert(k, load_shares(shares, at, 1)))
+
+
+@triton.jit(do_not_specialize=["layout"])
+def write(
+    layout: Layout, layer: Layer, start: Edge, end: Edge, shares: Shares, ending: Ending, inverses: Data, v: Data
+) -> None:
+    PARTS: tl.constexpr = layer.OUT // COLUMNS
+    R = tl.load(carry.own(layer.R, layer, PARTS))
+    D, S = carry.load_edge(start, layer, PARTS)
+    for chunk in range(layout.count):
+        at = program(0) * layout.count + chunk
+        rows = rows_of(layout, at)
+        D, S, _ = carry.open_chunk(layout, at, layer, start, end, D, S, PARTS)
+        k, value = load_rows(layer.x, rows, layer.IN), load_rows(v, rows, layer.OUT, PARTS)
+        miss = find_miss(k, R, D, S, load_shares(shares, at, 1), value.to(tl.float32))
+        error = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)), miss)
+        store_rows(layer.delta, rows, error, PARTS)
+        D, S = carry.advance(D, S, k, error, load_ending(ending, at))
+    carry.store_edge(end, layer, D, S, PARTS)
+
+
+@triton.jit(do_not_specialize=["layout"])
+def write_backward(
+    layout: Layout,
+    layer: Layer,
+    reading: Reading,
+    carried: Carried,
+    dstart: Edge,
+    dend: Edge,
+    shares: Shares,
+    ending: Ending,
+    inverses: Data,
+    dmisses: Data,
+) -> None:
+    PARTS: tl.constexpr = layer.OUT // COLUMNS
+    dD, dS = carry.load_edge(dend, layer, PARTS)
+    for step in range(layout.count):
+        at = (program(0) + 1) * layout.count - 1 - step
+        rows, last = rows_of(layout, at), load_ending(ending, at)
+        k = load_rows(layer.x, rows, layer.IN)
+        derror = carry.error_gradient(at, rows, layer, reading, carried, dD, dS, k, last, PARTS)
+        dmiss = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)).T, derror)
+        store_rows(dmisses, rows, dmiss, PARTS)
+        dD, dS = carry.retreat(rows, layer, reading, dD, dS, load_shares(shares, at), last, PARTS)
+        dD, dS = carry.add_read(dD, dS, k, dmiss, load_shares(shares, at, 1))
+        dD, dS = carry.open_chunk_backward(layout, at, layer, dstart, dend, dD, dS, tl.zeros_like(dD), PARTS)
+    carry.store_edge(dstart, layer, dD, dS, PARTS)

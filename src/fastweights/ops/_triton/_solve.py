@@ -1,0 +1,48 @@
+"""The last layer's errors e in one chunk. Each depends on the writes before it:
+
+max(1, ‖x_t‖²) e_t − Σ_{j<t} writes[t−1,j] (x_t·x_j) e_j = x_t (W_{t−1} less those writes) − target_t
+
+The right side is called the miss.
+"""
+
+import triton
+import triton.language as tl
+
+from fastweights.ops._triton._reads import read_gradients
+from fastweights.ops._triton._tables import Shares
+from fastweights.ops._triton._tiles import SLOTS, Data, dot, fine_dot, row_dots
+
+
+@triton.jit
+def invert(x: Data, before: Shares) -> Data:
+    """The inverse of the system, built from diagonal blocks that double in size.
+
+    Every partial result is a part of the inverse. A power series would take as many products, but on
+    a repeated key its terms grow to 10¹⁷ before they cancel.
+    """
+    t, j = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
+    scale = 1 / tl.maximum(row_dots(x, x), 1.0)
+    coupling = dot(x, x.T) * before.writes * scale
+    inverse = tl.where(t == j, 1.0, tl.where(t ^ j == 1, coupling, 0.0))
+    for level in range(1, 6):
+        corners = tl.where((t ^ j) >> level == 1, coupling, 0.0)
+        if x.dtype == tl.float32:
+            inverse = fine_dot(fine_dot(inverse, corners), inverse, inverse)
+        else:  # Entries are of order one, so float16's three extra bits are free.
+            half = inverse.to(tl.float16)
+            inverse = tl.dot(tl.dot(half, corners.to(tl.float16)).to(tl.float16), half, inverse)
+    return inverse * scale.T
+
+
+@triton.jit
+def find_miss(x: Data, R: Data, D: Data, S: Data, before: Shares, target: Data) -> Data:
+    """A good memory's miss is a small difference of large terms, so those take the fine product."""
+    return fine_dot(x, R, before.retention * fine_dot(x, D) + before.carry * dot(x, S.to(x.dtype)) - target)
+
+
+@triton.jit
+def solve_gradients(weights: Data, x: Data, error: Data, before: Shares, dmiss: Data) -> Data:
+    """The gradients of x and of the shares. Apart from the scale, the system is a read of x with W_{t−1}."""
+    as_query, as_key, _, dbefore = read_gradients(weights, x, error, before, x, dmiss)
+    dscale = tl.where(row_dots(x, x) > 1, -row_dots(dmiss, error), 0.0)
+    return as_query + as_key + 2 * dscale * x.to(tl.float32), dbefore

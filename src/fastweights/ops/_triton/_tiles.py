@@ -1,0 +1,128 @@
+"""What every kernel shares: where the data lies, and how tiles are multiplied.
+
+Vectors stay in the caller's `[batch, time, heads, dim]` layout, and kernels gather a chunk's rows from
+it. Whatever belongs to a chunk is at `memory × count + chunk`, an index that the kernels call `at`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# A tensor on the host, and a pointer or a tile in a kernel.
+Data = Any
+
+SLOTS = tl.constexpr(64)  # rows in a tile; a shorter chunk leaves the last ones empty
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Layout(NamedTuple):
+    tokens: Data  # [batch, count, SLOTS]: batch × time + t, or −1 in an empty slot
+    restarts: Data  # [batch, count]: the chunk starts a document
+    last: Data  # [batch]: the chunk of the row's last token
+    count: int
+    heads: int
+
+
+class Layer(NamedTuple):
+    """One layer of every memory. Its weights at a chunk's start are R + D."""
+
+    R: Data  # [memories, IN, OUT]
+    D: Data  # [memories, count, IN, OUT]
+    S: Data
+    x: Data  # its input for each key
+    delta: Data  # the error at its output
+    IN: tl.constexpr
+    OUT: tl.constexpr
+
+
+@triton.jit
+def rows_of(layout: Layout, at: Data) -> Data:
+    """The chunk's rows in any `[batch × time × heads, dim]` tensor, `[SLOTS, 1]`; negative if empty."""
+    memory, chunk = at // layout.count, at % layout.count
+    slots = (memory // layout.heads * layout.count + chunk) * SLOTS + tl.arange(0, SLOTS)
+    return (tl.load(layout.tokens + slots) * layout.heads + memory % layout.heads)[:, None]
+
+
+@triton.jit
+def program(axis: tl.constexpr) -> Data:
+    return tl.program_id(axis).to(tl.int64)
+
+
+@triton.jit
+def columns(SIZE: tl.constexpr, PARTS: tl.constexpr) -> Data:
+    """All columns; or, of several parts, the one that the grid's second axis gives this program."""
+    first = 0 if PARTS == 1 else tl.program_id(1) * (SIZE // PARTS)
+    return first + tl.arange(0, SIZE // PARTS)[None, :]
+
+
+@triton.jit
+def load_rows(vectors: Data, rows: Data, SIZE: tl.constexpr, PARTS: tl.constexpr = 1) -> Data:
+    return tl.load(vectors + rows * SIZE + columns(SIZE, PARTS), rows >= 0, other=0.0)
+
+
+@triton.jit
+def store_rows(vectors: Data, rows: Data, tile: Data, PARTS: tl.constexpr = 1) -> None:
+    SIZE: tl.constexpr = tile.shape[1] * PARTS
+    tl.store(vectors + rows * SIZE + columns(SIZE, PARTS), tile, rows >= 0)
+
+
+@triton.jit
+def matrix(matrices: Data, index: Data, IN: tl.constexpr, OUT: tl.constexpr, PARTS: tl.constexpr = 1) -> Data:
+    """Pointers to one of `[..., IN, OUT]`."""
+    return matrices + index * (IN * OUT) + (tl.arange(0, IN)[:, None] * OUT + columns(OUT, PARTS))
+
+
+@triton.jit
+def load_weights(layer: Layer, layout: Layout, at: Data) -> Data:
+    """R, D and S at a chunk's start."""
+    R = tl.load(matrix(layer.R, at // layout.count, layer.IN, layer.OUT))
+    D = tl.load(matrix(layer.D, at, layer.IN, layer.OUT))
+    S = tl.load(matrix(layer.S, at, layer.IN, layer.OUT))
+    return R, D, S
+
+
+@triton.jit
+def dot(a: Data, b: Data, total: Data = None) -> Data:
+    """total + ab, summed in float32. If either is bfloat16, the other is rounded to that."""
+    if a.dtype == tl.bfloat16 or b.dtype == tl.bfloat16:
+        total = _dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
+    else:
+        total = fine_dot(a, b, total)
+    return total
+
+
+@triton.jit
+def fine_dot(a: Data, b: Data, total: Data = None) -> Data:
+    """The same to 16 bits: a float32 tile goes in as two bfloat16 ones.
+
+    TF32 has only 10 bits, and the interpreter cannot show what that loses.
+    """
+    a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
+    if a.dtype == tl.float32:
+        total = _dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+    if b.dtype == tl.float32:
+        total = _dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
+    return _dot(a_high, b_high, total)
+
+
+@triton.jit
+def _dot(a: Data, b: Data, total: Data) -> Data:
+    if _INTERPRETED:  # It multiplies the bits of a bfloat16 as an integer.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def row_dots(a: Data, b: Data) -> Data:
+    """a_t·b_t, `[SLOTS, 1]`."""
+    return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1, keep_dims=True)
+
+
+@triton.jit
+def silu(z: Data) -> Data:
+    """SiLU, and its first two derivatives."""
+    sigmoid = tl.sigmoid(z)
+    value = z * sigmoid
+    slope = sigmoid + (1 - sigmoid) * value
+    return value, slope, (1 - sigmoid) * (2 * slope - value)
