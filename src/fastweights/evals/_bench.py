@@ -17,7 +17,7 @@ from fastweights._progress import progress_bars
 from fastweights.evals._bench_layers import DEPTH_1, DEPTH_2, LAYERS, Settings, absent_peers, layer_step
 from fastweights.evals._bench_measure import measure
 from fastweights.evals._bench_report import bench_table, plot_bench
-from fastweights.ops._scan import Backend
+from fastweights.ops._backends import Backend
 
 
 def run_bench(out: Path, lengths: list[int], settings: Settings, repeats: int) -> None:

@@ -16,7 +16,7 @@ from fastweights.layers import NeuralMemory
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import Gates
 from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.ops._scan import Backend
+from fastweights.ops._backends import Backend
 
 CHUNK_SIZE, EXPANSION = 64, 2
 DEPTH_1, DEPTH_2 = "fastweights depth 1", "fastweights depth 2"

@@ -15,9 +15,10 @@ from fastweights.layers._gates import Gates
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._norm import RMSNorm, normalize
 from fastweights.ops import MemoryState, memory_scan
+from fastweights.ops._backends import Backend
 from fastweights.ops._layout import checked_flags, join_time, span_size, split_time, zero_padding
 from fastweights.ops._network import DecayTo, Rule
-from fastweights.ops._scan import Backend, check_choice, check_sizes
+from fastweights.ops._scan import check_choice, check_sizes
 from fastweights.ops._state import State
 
 

@@ -1,17 +1,15 @@
 """The public memory operations: their checks, and the choice of backend."""
 
-from functools import partial
 from typing import Literal, NotRequired, TypedDict, Unpack, get_args, overload
 
 import torch
 from torch import Tensor
 
-from fastweights.ops import _autograd, _network, _reference
+from fastweights.ops import _network
+from fastweights.ops._backends import Backend, choose
 from fastweights.ops._layout import checked_flags, join_time, span_size, split_time
 from fastweights.ops._network import DecayTo, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
-
-Backend = Literal["auto", "chunked", "reference", "triton"]
 
 
 class _Options(TypedDict):
@@ -86,7 +84,8 @@ def memory_scan(
         chunk_size: real tokens in a chunk. It changes the result, so keep it for the whole stream.
         mask: `[batch, time]`, True for real tokens. Padding leaves the state alone and reads zero.
         reset: `[batch, time]`, True at a document's first token, which meets a fresh memory.
-        backend: "auto" is "chunked", except that a single token takes one plain step.
+        backend: "auto" is "chunked", except that a single token takes one plain step. "triton" runs
+            fused GPU kernels, and says why if they do not fit the call.
         return_surprise: also return each token's loss, `[batch, time, heads]`, without gradient.
 
     Returns:
@@ -109,11 +108,10 @@ def memory_scan(
     if time == 0:
         return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
 
-    stepwise = backend == "reference" or (backend == "auto" and time == 1)
-    scan = _reference.scan if stepwise else partial(_autograd.scan, "triton" if backend == "triton" else "chunked")
     update = Update(rule, decay_to, chunk_size)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     state = state.to(dtype)
+    scan = choose(backend, tokens, state, update)
     reads, surprises = [], []
     for real, first, *span in split_time(span_size(q, chunk_size), mask, reset, *tokens):
         y, state, surprise = scan(Tokens(*span), state, update, real, first)

@@ -143,7 +143,14 @@ def input_gradient(dD: Data, dS: Data, delta: Data, last: Ending) -> Data:
 
 @triton.jit
 def retreat(
-    rows: Data, layer: Layer, reading: Reading, dD: Data, dS: Data, after: Shares, last: Ending, PARTS: tl.constexpr
+    rows: Data,
+    layer: Layer,
+    reading: Reading,
+    dD: Data,
+    dS: Data,
+    after: Shares,
+    last: Ending,
+    PARTS: tl.constexpr,
 ) -> Data:
     """The gradients of D and S at the chunk's start, from its end and from its reads."""
     h, dy = load_rows(reading.h, rows, layer.IN), load_rows(reading.dy, rows, layer.OUT, PARTS)

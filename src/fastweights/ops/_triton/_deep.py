@@ -11,6 +11,7 @@ from fastweights.ops._triton._tables import Ending, Shares, load_ending, load_sh
 from fastweights.ops._triton._tiles import (
     SLOTS,
     Data,
+    Layer,
     Layout,
     dot,
     fine_dot,
@@ -34,7 +35,8 @@ class Hidden(NamedTuple):
 @triton.jit(do_not_specialize=["layout"])
 def write(
     layout: Layout,
-    layers: Data,
+    lower: Layer,
+    upper: Layer,
     starts: Data,
     ends: Data,
     shares: Shares,
@@ -44,7 +46,6 @@ def write(
     hidden: Hidden,
     hidden_rate: float,
 ) -> None:
-    lower, upper = layers
     D1, S1 = carry.load_edge(starts[0], lower, 1)
     D2, S2 = carry.load_edge(starts[1], upper, 1)
     for chunk in range(layout.count):
@@ -62,7 +63,7 @@ def write(
         target = load_rows(v, rows, upper.OUT).to(tl.float32) - k.to(tl.float32)
         miss = find_miss(x, R2, D2, S2, before, target)
         x = x.to(k.dtype)
-        inverse = invert(x, before).to(k.dtype)
+        inverse = invert(x, before)
         tl.store(matrix(inverses, at, SLOTS, SLOTS), inverse)
         error = dot(inverse, miss)
         store_rows(upper.delta, rows, error)
@@ -80,7 +81,8 @@ def write(
 @triton.jit(do_not_specialize=["layout"])
 def write_backward(
     layout: Layout,
-    layers: Data,
+    lower: Layer,
+    upper: Layer,
     readings: Data,
     carried: Data,
     starts: Data,
@@ -89,13 +91,12 @@ def write_backward(
     shares: Shares,
     ending: Ending,
     inverses: Data,
+    dmisses: Data,
     hidden: Hidden,
     hidden_rate: float,
-    dmisses: Data,
     dzs: Data,
     dbacks: Data,
 ) -> None:
-    lower, upper = layers
     dD1, dS1 = carry.load_edge(dends[0], lower, 1)
     dD2, dS2 = carry.load_edge(dends[1], upper, 1)
     for step in range(layout.count):
@@ -116,13 +117,17 @@ def write_backward(
 
         error, before = load_rows(upper.delta, rows, upper.OUT), load_shares(shares, at, 1)
         dx = load_rows(readings[1].dx, rows, upper.IN).to(tl.float32)
-        dx += carry.input_gradient(dD2, dS2, error, last) + solve_gradients(weights, x, error, before, dmiss)[0]
+        dx += (
+            carry.input_gradient(dD2, dS2, error, last) + solve_gradients(weights, x, error, before, dmiss)[0]
+        )
         dz = (dz + dx * slope).to(k.dtype)
         store_rows(dzs, rows, dz)
 
         after = load_shares(shares, at)
         dD1, dS1 = carry.retreat(rows, lower, readings[0], dD1, dS1, after, last, 1)
-        dD1, dS1 = carry.open_chunk_backward(layout, at, lower, dstarts[0], dends[0], dD1, dS1, dot(k.T, dz), 1)
+        dD1, dS1 = carry.open_chunk_backward(
+            layout, at, lower, dstarts[0], dends[0], dD1, dS1, dot(k.T, dz), 1
+        )
         dD2, dS2 = carry.retreat(rows, upper, readings[1], dD2, dS2, after, last, 1)
         dD2, dS2 = carry.add_read(dD2, dS2, x, dmiss, before)
         danchor = dot(dback.T, error)

@@ -31,7 +31,8 @@ from fastweights.ops._triton._tiles import (
 @triton.jit(do_not_specialize=["layout"])
 def finish(
     layout: Layout,
-    layers: Data,
+    first: Layer,
+    last: Layer,
     carried: Data,
     start: Edge,
     shares: Shares,
@@ -43,15 +44,15 @@ def finish(
     dk: Data,
     dv: Data,
 ) -> None:
-    """Adds to `dk`, which holds the reads' part. `start` is the first layer's."""
-    at, first, last = program(0), layers[0], layers[len(layers) - 1]
+    """Adds to `dk`, which holds the reads' part. `start` is the first layer's, which may be the last."""
+    at = program(0)
     rows = rows_of(layout, at)
     dmiss = load_rows(dmisses, rows, last.OUT)
     store_rows(dv, rows, -dmiss.to(tl.float32))
     x, error = load_rows(last.x, rows, last.IN), load_rows(last.delta, rows, last.OUT)
     dkey, d = solve_gradients(load_weights(last, layout, at), x, error, load_shares(shares, at, 1), dmiss)
     store_shares(dbefore, at, d)
-    if len(layers) == 2:
+    if len(carried) == 2:
         _ending_gradients(layout, at, last, carried[1], ending, dendings[1])
         dz, R = load_rows(dzs, rows, first.OUT), load_weights(first, layout, at)[0]
         dkey = dot(dz, stored_anchor(layout, at, first, start).T, dot(dz, R.T, dmiss.to(tl.float32)))
@@ -76,7 +77,9 @@ def _ending_gradients(
 
 
 @triton.jit(do_not_specialize=["layout"])
-def sum_outer_products(layout: Layout, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr) -> None:
+def sum_outer_products(
+    layout: Layout, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr
+) -> None:
     """Σ xᵀy over tokens and `pairs`. Programs on the second axis share out a memory's chunks."""
     total = tl.zeros([IN, OUT], tl.float32)
     for chunk in range(tl.program_id(1), layout.count, tl.num_programs(1)):

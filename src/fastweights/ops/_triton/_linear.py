@@ -37,7 +37,14 @@ def invert_all(layout: Layout, layer: Layer, shares: Shares, inverses: Data) -> 
 
 @triton.jit(do_not_specialize=["layout"])
 def write(
-    layout: Layout, layer: Layer, start: Edge, end: Edge, shares: Shares, ending: Ending, inverses: Data, v: Data
+    layout: Layout,
+    layer: Layer,
+    start: Edge,
+    end: Edge,
+    shares: Shares,
+    ending: Ending,
+    inverses: Data,
+    v: Data,
 ) -> None:
     PARTS: tl.constexpr = layer.OUT // COLUMNS
     R = tl.load(carry.own(layer.R, layer, PARTS))

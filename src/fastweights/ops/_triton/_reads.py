@@ -11,6 +11,7 @@ from fastweights.ops._triton._tiles import (
     Layer,
     Layout,
     dot,
+    fine_dot,
     load_rows,
     load_weights,
     program,
@@ -76,7 +77,14 @@ def read_backward(
 
 @triton.jit
 def _layer_backward(
-    layer: Layer, reading: Reading, dshares: Shares, layout: Layout, at: Data, shares: Shares, h: Data, dy: Data
+    layer: Layer,
+    reading: Reading,
+    dshares: Shares,
+    layout: Layout,
+    at: Data,
+    shares: Shares,
+    h: Data,
+    dy: Data,
 ) -> Data:
     rows = rows_of(layout, at)
     x, delta = load_rows(layer.x, rows, layer.IN), load_rows(layer.delta, rows, layer.OUT)
@@ -96,5 +104,5 @@ def read_gradients(weights: Data, x: Data, delta: Data, shares: Shares, h: Data,
     dretention, dcarry = row_dots(through_D, h), row_dots(through_S, h)
     scores, dweighted = dot(h, x.T), dot(dy, delta.T)
     dscores = (dweighted * shares.writes).to(h.dtype)
-    ddelta = dot((scores * shares.writes).to(h.dtype).T, dy)
+    ddelta = fine_dot((scores * shares.writes).T, dy)  # On a repeated key, the solve takes its differences.
     return dot(dscores, x, dh), dot(dscores.T, h), ddelta, Shares(dretention, dcarry, dweighted * scores)

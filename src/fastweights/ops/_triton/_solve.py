@@ -25,13 +25,12 @@ def invert(x: Data, before: Shares) -> Data:
     coupling = dot(x, x.T) * before.writes * scale
     inverse = tl.where(t == j, 1.0, tl.where(t ^ j == 1, coupling, 0.0))
     for level in range(1, 6):
-        corners = tl.where((t ^ j) >> level == 1, coupling, 0.0)
-        if x.dtype == tl.float32:
-            inverse = fine_dot(fine_dot(inverse, corners), inverse, inverse)
-        else:  # Entries are of order one, so float16's three extra bits are free.
-            half = inverse.to(tl.float16)
-            inverse = tl.dot(tl.dot(half, corners.to(tl.float16)).to(tl.float16), half, inverse)
-    return inverse * scale.T
+        # Entries are of order one, so float16's three extra bits are free.
+        corners, half = tl.where((t ^ j) >> level == 1, coupling, 0.0).to(tl.float16), inverse.to(tl.float16)
+        inverse = tl.dot(tl.dot(half, corners).to(tl.float16), half, inverse)
+    # One Newton step squares the rounding error, which a repeated key would magnify.
+    residual = fine_dot(coupling, inverse, tl.where(t == j, 1.0, 0.0) - inverse)
+    return dot(inverse, residual.to(tl.bfloat16), inverse) * scale.T
 
 
 @triton.jit

@@ -51,7 +51,7 @@ def load_shares(shares: Shares, at: Data, LAG: tl.constexpr = 0) -> Shares:
     return Shares(
         tl.load(shares.retention + rows, inside, other=1.0 if LAG > 0 else 0.0),
         tl.load(shares.carry + rows, inside, other=0.0),
-        tl.load(shares.writes + rows * SLOTS + tl.arange(0, SLOTS)[None, :], inside, other=0.0).to(tl.float32),
+        tl.load(shares.writes + rows * SLOTS + tl.arange(0, SLOTS)[None, :], inside, other=0.0),
     )
 
 

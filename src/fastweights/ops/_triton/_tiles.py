@@ -4,13 +4,13 @@ Vectors stay in the caller's `[batch, time, heads, dim]` layout, and kernels gat
 it. Whatever belongs to a chunk is at `memory × count + chunk`, an index that the kernels call `at`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-# A tensor on the host, and a pointer or a tile in a kernel.
-Data = Any
+# A tensor on the host; a pointer, a tile or a tuple of them in a kernel. The compiler rejects `Any`.
+Data: TypeAlias = tl.tensor
 
 SLOTS = tl.constexpr(64)  # rows in a tile; a shorter chunk leaves the last ones empty
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -25,7 +25,10 @@ class Layout(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """One layer of every memory. Its weights at a chunk's start are R + D."""
+    """One layer of every memory. Its weights at a chunk's start are R + D.
+
+    A kernel must not assign one to a variable: that turns its sizes from constants into tensors.
+    """
 
     R: Data  # [memories, IN, OUT]
     D: Data  # [memories, count, IN, OUT]

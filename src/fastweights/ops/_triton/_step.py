@@ -1,0 +1,145 @@
+"""One token in one kernel, without gradients. It follows `_reference.write` line by line."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastweights.ops._network import Tokens, Update
+from fastweights.ops._state import MemoryState
+from fastweights.ops._triton._tiles import Data, matrix, program, silu
+
+
+class Matrices(NamedTuple):
+    """One layer's state, each `[batch, heads, in, out]`."""
+
+    W: Data
+    S: Data
+    anchor: Data
+    initial: Data
+
+
+class Write(NamedTuple):
+    """What a token does to every layer."""
+
+    theta: Data
+    eta: Data
+    beta: Data
+    real: Data
+    fresh: Data  # it starts a document
+    closes: Data  # it is the last of its chunk
+
+
+def step(
+    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """The read `[batch, 1, heads, dim]`, the new state, and surprise `[batch, 1, heads]`."""
+    tokens = Tokens(*(x.contiguous() for x in tokens))
+    batch, _, heads, size = tokens.q.shape
+    parts = zip(state.weights, state.momentum, state.anchor, state.initial_weights, strict=True)
+    old = tuple(Matrices(*(w.contiguous() for w in layer)) for layer in parts)
+    new = tuple(Matrices._make([*map(torch.empty_like, layer[:3]), None]) for layer in old)
+    rows = tuple(None if x is None else x.contiguous() for x in (state.position, mask, reset))
+    y, surprise = torch.empty_like(tokens.q), torch.empty_like(tokens.lr, dtype=torch.float32)
+    position = state.position.new_empty(batch)
+    decode[batch * heads,](
+        tokens,
+        old,
+        *rows,
+        new,
+        position,
+        y,
+        surprise,
+        heads,
+        update.chunk_size,
+        update.hidden_rate,
+        TO_INITIAL=update.decay_to == "initial",
+        SIZE=size,
+        HIDDEN=old[-1].W.shape[2],
+        num_warps=8,
+    )
+    weights, momentum, anchor, _ = zip(*new, strict=True)
+    return y, MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise
+
+
+@triton.jit
+def decode(
+    tokens: Tokens,
+    old: Data,
+    positions: Data,
+    mask: Data,
+    reset: Data,
+    new: Data,
+    new_positions: Data,
+    y: Data,
+    surprise: Data,
+    heads: int,
+    chunk_size: int,
+    hidden_rate: float,
+    TO_INITIAL: tl.constexpr,
+    SIZE: tl.constexpr,
+    HIDDEN: tl.constexpr,
+) -> None:
+    memory = program(0)
+    row, channels = memory // heads, memory * SIZE + tl.arange(0, SIZE)
+    real = True if mask is None else tl.load(mask + row) != 0
+    fresh = False if reset is None else tl.load(reset + row) != 0
+    position = (tl.where(fresh, 0, tl.load(positions + row)) + real) % chunk_size
+    tl.store(new_positions + row, position, memory % heads == 0)
+    eta, beta = tl.exp(_load(tokens.log_momentum + memory)), tl.exp(_load(tokens.log_retention + memory))
+    write = Write(_load(tokens.lr + memory), eta, beta, real, fresh, position == 0)
+    q, k, v = _load(tokens.q + channels), _load(tokens.k + channels), _load(tokens.v + channels)
+
+    LAST: tl.constexpr = len(old) - 1
+    h, target = k, v
+    if LAST == 1:
+        lower = _open(old[0], fresh, SIZE, HIDDEN)
+        h, slope, _ = silu(_times(k, lower.anchor))
+        target = v - k
+    upper = _open(old[LAST], fresh, HIDDEN, SIZE)
+    miss = _times(h, upper.W) - target
+    error = miss / tl.maximum(tl.sum(h * h), 1.0)
+    if LAST == 1:
+        delta = hidden_rate * slope * _times(error, upper.anchor.T)
+        x = silu(_times(q, _write(lower, new[0], k, delta, write, TO_INITIAL)))[0]
+        read = q + _times(x, _write(upper, new[1], h, error, write, TO_INITIAL))
+    else:
+        read = _times(q, _write(upper, new[0], h, error, write, TO_INITIAL))
+    tl.store(y + channels, tl.where(real, read, 0.0))
+    tl.store(surprise + memory, tl.where(real, tl.sum(miss * miss) / 2, 0.0))
+
+
+@triton.jit
+def _open(layer: Matrices, fresh: Data, IN: tl.constexpr, OUT: tl.constexpr) -> Matrices:
+    at = matrix(0, program(0), IN, OUT)
+    initial = tl.load(layer.initial + at)
+    W, anchor = tl.load(layer.W + at), tl.load(layer.anchor + at)
+    S = tl.where(fresh, 0.0, tl.load(layer.S + at))
+    return Matrices(tl.where(fresh, initial, W), S, tl.where(fresh, initial, anchor), initial)
+
+
+@triton.jit
+def _write(
+    old: Matrices, new: Matrices, x: Data, delta: Data, write: Write, TO_INITIAL: tl.constexpr
+) -> Data:
+    """Stores the layer's new state, and returns its W."""
+    S = write.eta * old.S - x[:, None] * (write.theta * delta)[None, :]
+    # In this form, a retention of 1 leaves W exactly as it was.
+    W = write.beta * old.W + S + ((1 - write.beta) * old.initial if TO_INITIAL else 0.0)
+    at = matrix(0, program(0), W.shape[0], W.shape[1])
+    tl.store(new.W + at, tl.where(write.real, W, old.W))
+    tl.store(new.S + at, tl.where(write.real, S, old.S))
+    tl.store(new.anchor + at, tl.where(write.real & write.closes, W, old.anchor))
+    return W
+
+
+@triton.jit
+def _times(x: Data, W: Data) -> Data:
+    return tl.sum(x[:, None] * W, 0)
+
+
+@triton.jit
+def _load(pointer: Data) -> Data:
+    return tl.load(pointer).to(tl.float32)
