@@ -48,7 +48,7 @@ def write(
 ) -> None:
     D1, S1 = carry.load_edge(starts[0], lower, 1)
     D2, S2 = carry.load_edge(starts[1], upper, 1)
-    for chunk in range(layout.count):
+    for chunk in tl.range(layout.count, disable_licm=True):
         at = program(0) * layout.count + chunk
         rows, before = rows_of(layout, at), load_shares(shares, at, 1)
         k = load_rows(lower.x, rows, lower.IN)
@@ -99,7 +99,7 @@ def write_backward(
 ) -> None:
     dD1, dS1 = carry.load_edge(dends[0], lower, 1)
     dD2, dS2 = carry.load_edge(dends[1], upper, 1)
-    for step in range(layout.count):
+    for step in tl.range(layout.count, disable_licm=True):
         at = (program(0) + 1) * layout.count - 1 - step
         rows, last = rows_of(layout, at), load_ending(ending, at)
         k, x = load_rows(lower.x, rows, lower.IN), load_rows(upper.x, rows, upper.IN)
