@@ -6,6 +6,7 @@ It runs the real host code on CPU tensors, with each launch turned into a compil
 """
 
 import argparse
+import json
 import re
 import subprocess
 import tempfile
@@ -19,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from fastweights.ops import MemoryState, _backends, memory_scan
+
+ROW = "{:22}{:>6}{:>9}{:>11}{:>9}"
 
 
 def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
@@ -42,30 +45,37 @@ def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
     return list(dict.fromkeys(kernels))
 
 
-def resources(kernel: triton.compiler.CompiledKernel) -> dict[str, object]:
+def resources(kernel: triton.compiler.CompiledKernel) -> tuple[int, int, int, int]:
+    """Warps and bytes of shared memory in a program; registers and spilled bytes in a thread."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
         command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return dict(
-        kernel=kernel.name,
-        warps=kernel.metadata.num_warps,
-        shared=kernel.metadata.shared,
-        registers=int(re.search(r"Used (\d+) registers", report)[1]),
-        spilled=int(re.search(r"(\d+) bytes stack frame", report)[1]),
+    registers, spilled = (
+        int(re.search(rf"(\d+) {unit}", report)[1]) for unit in ("registers", "bytes stack")
     )
+    return kernel.metadata.num_warps, kernel.metadata.shared, registers, spilled
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sizes", nargs="+", type=lambda text: tuple(map(int, text.split(","))))
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--json", action="store_true", help="a line for each kernel, with shared memory only")
     options = parser.parse_args()
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     for sizes, dtype in product(options.sizes or _backends.KERNEL_SIZES, options.dtype):
-        print(sizes, dtype)
-        for kernel in compile_kernels(sizes, getattr(torch, dtype)):
-            print(resources(kernel), flush=True)
+        kernels = compile_kernels(sizes, getattr(torch, dtype))
+        if options.json:
+            for kernel in kernels:
+                print(json.dumps(dict(kernel=kernel.name, shared=kernel.metadata.shared)))
+            continue
+        print(
+            "\n"
+            + ROW.format(f"{'→'.join(map(str, sizes))} {dtype}", "warps", "shared", "registers", "spilled")
+        )
+        for kernel in kernels:
+            print(ROW.format(kernel.name, *resources(kernel)), flush=True)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def draw_call(sizes, dtype, time, kind="random", batch=1, heads=1, chunk_size=64
         parts = (draw_weights(sizes, batch, heads, scale) for scale in (1, 0.05, 1, 1))
         state = MemoryState(*parts, torch.randint(1, max(2, chunk_size), (batch,)))
     call = {name: x.to(DEVICE) for name, x in call.items()}
-    return dict(call, state=state.to(DEVICE), rule="delta", chunk_size=chunk_size, **options)
+    return dict(call, state=state.to(DEVICE), rule="delta", chunk_size=chunk_size) | options
 
 
 def results(call, backend, dtype=None, gradients=True):

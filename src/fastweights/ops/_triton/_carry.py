@@ -20,7 +20,7 @@ class Edge(NamedTuple):
 
 
 class Carried(NamedTuple):
-    """The gradients of D and S at each chunk's end, `[memories, count, IN, OUT]`."""
+    """The gradients of D and S at each chunk's end, `[memories, chunks, IN, OUT]`."""
 
     dD: Data
     dS: Data
@@ -46,8 +46,8 @@ def own(matrices: Data, layer: Layer, PARTS: tl.constexpr) -> Data:
 @triton.jit
 def events(layout: Layout, at: Data) -> Data:
     """Whether the chunk starts a document, takes its anchor from the given state, and is its row's last."""
-    row, chunk = at // layout.count // layout.heads, at % layout.count
-    restarts = tl.load(layout.restarts + row * layout.count + chunk) != 0
+    row, chunk = at // layout.chunks // layout.heads, at % layout.chunks
+    restarts = tl.load(layout.restarts + row * layout.chunks + chunk) != 0
     return restarts, (chunk == 0) & (restarts == 0), chunk == tl.load(layout.last + row)
 
 
@@ -101,7 +101,7 @@ def open_chunk_backward(
 def stored_anchor(layout: Layout, at: Data, layer: Layer, start: Edge) -> Data:
     """The chunk's anchor, less R."""
     if events(layout, at)[1]:
-        anchor = tl.load(matrix(start.anchor, at // layout.count, layer.IN, layer.OUT))
+        anchor = tl.load(matrix(start.anchor, at // layout.chunks, layer.IN, layer.OUT))
         anchor = anchor.to(layer.D.dtype.element_ty)
     else:
         anchor = tl.load(matrix(layer.D, at, layer.IN, layer.OUT))

@@ -48,8 +48,8 @@ def write(
 ) -> None:
     D1, S1 = carry.load_edge(starts[0], lower, 1)
     D2, S2 = carry.load_edge(starts[1], upper, 1)
-    for chunk in tl.range(layout.count, disable_licm=True):
-        at = program(0) * layout.count + chunk
+    for chunk in tl.range(layout.chunks, disable_licm=True):
+        at = program(0) * layout.chunks + chunk
         rows, before = rows_of(layout, at), load_shares(shares, at, 1)
         k = load_rows(lower.x, rows, lower.IN)
         D1, S1, anchor1 = carry.open_chunk(layout, at, lower, starts[0], ends[0], D1, S1, 1)
@@ -99,8 +99,8 @@ def write_backward(
 ) -> None:
     dD1, dS1 = carry.load_edge(dends[0], lower, 1)
     dD2, dS2 = carry.load_edge(dends[1], upper, 1)
-    for step in tl.range(layout.count, disable_licm=True):
-        at = (program(0) + 1) * layout.count - 1 - step
+    for step in tl.range(layout.chunks, disable_licm=True):
+        at = (program(0) + 1) * layout.chunks - 1 - step
         rows, last = rows_of(layout, at), load_ending(ending, at)
         k, x = load_rows(lower.x, rows, lower.IN), load_rows(upper.x, rows, upper.IN)
         slope = load_rows(hidden.slope, rows, upper.IN).to(tl.float32)

@@ -82,8 +82,8 @@ def sum_outer_products(
 ) -> None:
     """Σ xᵀy over tokens and `pairs`. Programs on the second axis share out a memory's chunks."""
     total = tl.zeros([IN, OUT], tl.float32)
-    for chunk in range(tl.program_id(1), layout.count, tl.num_programs(1)):
-        rows = rows_of(layout, program(0) * layout.count + chunk)
+    for chunk in range(tl.program_id(1), layout.chunks, tl.num_programs(1)):
+        rows = rows_of(layout, program(0) * layout.chunks + chunk)
         for i in tl.static_range(len(pairs)):
             total = dot(load_rows(pairs[i][0], rows, IN).T, load_rows(pairs[i][1], rows, OUT), total)
     tl.store(matrix(totals, program(0) * tl.num_programs(1) + program(1), IN, OUT), total)

@@ -29,7 +29,7 @@ class Launcher:
         return self.q.new_empty(*self.q.shape[:3], size, dtype=dtype)
 
     def per_chunk(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.q.new_empty(self.memories, self.layout.count, *shape, dtype=dtype)
+        return self.q.new_empty(self.memories, self.layout.chunks, *shape, dtype=dtype)
 
     def result(self, like: Tensor) -> Tensor:
         """A buffer that the caller will see. Kernels never touch padding, so it starts at zero."""
@@ -47,7 +47,7 @@ class Launcher:
 
     def each_chunk(self, kernel: Any, layers: Sequence[Layer] = ()) -> Callable[..., None]:
         wide = any(layer.IN.value * layer.OUT.value > 64 * 64 for layer in layers)
-        grid = (self.memories * self.layout.count,)
+        grid = (self.memories * self.layout.chunks,)
         return partial(kernel[grid], self.layout, num_warps=8 if wide else 4, num_stages=1)
 
     def each_memory(self, kernel: Any, layers: Sequence[Layer]) -> Callable[..., None]:

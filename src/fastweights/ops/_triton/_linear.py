@@ -49,8 +49,8 @@ def write(
     PARTS: tl.constexpr = layer.OUT // COLUMNS
     R = tl.load(carry.own(layer.R, layer, PARTS))
     D, S = carry.load_edge(start, layer, PARTS)
-    for chunk in range(layout.count):
-        at = program(0) * layout.count + chunk
+    for chunk in range(layout.chunks):
+        at = program(0) * layout.chunks + chunk
         rows = rows_of(layout, at)
         D, S, _ = carry.open_chunk(layout, at, layer, start, end, D, S, PARTS)
         k, value = load_rows(layer.x, rows, layer.IN), load_rows(v, rows, layer.OUT, PARTS)
@@ -76,8 +76,8 @@ def write_backward(
 ) -> None:
     PARTS: tl.constexpr = layer.OUT // COLUMNS
     dD, dS = carry.load_edge(dend, layer, PARTS)
-    for step in range(layout.count):
-        at = (program(0) + 1) * layout.count - 1 - step
+    for step in range(layout.chunks):
+        at = (program(0) + 1) * layout.chunks - 1 - step
         rows, last = rows_of(layout, at), load_ending(ending, at)
         k = load_rows(layer.x, rows, layer.IN)
         derror = carry.error_gradient(at, rows, layer, reading, carried, dD, dS, k, last, PARTS)

@@ -128,7 +128,7 @@ def _with_sizes(tensors: Sequence[tuple[Tensor, ...]]) -> tuple[Layer, ...]:
 
 
 def _sum_outer_products(launch: Launcher, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
-    grid = launch.memories, triton.cdiv(launch.layout.count, _CHUNKS_PER_SUM)
+    grid = launch.memories, triton.cdiv(launch.layout.chunks, _CHUNKS_PER_SUM)
     shape = [x.shape[-1] for x in pairs[0]]
     totals = launch.q.new_empty(*grid, *shape, dtype=torch.float32)
     _gradients.sum_outer_products[grid](launch.layout, tuple(pairs), totals, *shape, num_stages=1)

@@ -98,7 +98,7 @@ def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None
 def unroll_backward(
     layout: Layout, gates: Gates, dreads: Data, dmiss: Shares, dendings: Data, dgates: Gates
 ) -> None:
-    """`dreads` and `dendings` have each layer's part of the gradient, and `dmiss` that of W_{t−1}'s shares."""
+    """`dreads` and `dendings` have each layer's part of the gradient; `dmiss` is for W_{t−1}'s shares."""
     at = program(0)
     is_last = tl.arange(0, SLOTS)[:, None] == SLOTS - 1
     db, dc, dwrites = load_shares(dmiss, at, -1)

@@ -1,7 +1,7 @@
 """What every kernel shares: where the data lies, and how tiles are multiplied.
 
 Vectors stay in the caller's `[batch, time, heads, dim]` layout, and kernels gather a chunk's rows from
-it. Whatever belongs to a chunk is at `memory × count + chunk`, an index that the kernels call `at`.
+it. Whatever belongs to a chunk is at `memory × chunks + chunk`, an index that the kernels call `at`.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -17,10 +17,10 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Layout(NamedTuple):
-    tokens: Data  # [batch, count, SLOTS]: batch × time + t, or −1 in an empty slot
-    restarts: Data  # [batch, count]: the chunk starts a document
+    tokens: Data  # [batch, chunks, SLOTS]: batch × time + t, or −1 in an empty slot
+    restarts: Data  # [batch, chunks]: the chunk starts a document
     last: Data  # [batch]: the chunk of the row's last token
-    count: int
+    chunks: int
     heads: int
 
 
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     """
 
     R: Data  # [memories, IN, OUT]
-    D: Data  # [memories, count, IN, OUT]
+    D: Data  # [memories, chunks, IN, OUT]
     S: Data
     x: Data  # its input for each key
     delta: Data  # the error at its output
@@ -42,8 +42,8 @@ class Layer(NamedTuple):
 @triton.jit
 def rows_of(layout: Layout, at: Data) -> Data:
     """The chunk's rows in any `[batch × time × heads, dim]` tensor, `[SLOTS, 1]`; negative if empty."""
-    memory, chunk = at // layout.count, at % layout.count
-    slots = (memory // layout.heads * layout.count + chunk) * SLOTS + tl.arange(0, SLOTS)
+    memory, chunk = at // layout.chunks, at % layout.chunks
+    slots = (memory // layout.heads * layout.chunks + chunk) * SLOTS + tl.arange(0, SLOTS)
     return (tl.load(layout.tokens + slots) * layout.heads + memory % layout.heads)[:, None]
 
 
@@ -79,7 +79,7 @@ def matrix(matrices: Data, index: Data, IN: tl.constexpr, OUT: tl.constexpr, PAR
 @triton.jit
 def load_weights(layer: Layer, layout: Layout, at: Data) -> Data:
     """R, D and S at a chunk's start."""
-    R = tl.load(matrix(layer.R, at // layout.count, layer.IN, layer.OUT))
+    R = tl.load(matrix(layer.R, at // layout.chunks, layer.IN, layer.OUT))
     D = tl.load(matrix(layer.D, at, layer.IN, layer.OUT))
     S = tl.load(matrix(layer.S, at, layer.IN, layer.OUT))
     return R, D, S

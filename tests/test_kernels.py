@@ -1,0 +1,178 @@
+"""The Triton kernels against a float64 scan: on a GPU if there is one, and otherwise in the interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import perturb, state_tensors
+from kernel_cases import DEVICE, GATES, draw_call, relative_errors, results
+
+import fastweights as fw
+from fastweights.ops import _backends, memory_scan
+
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-3}
+LINEAR, DEEP = (32, 32), (32, 64, 32)
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+each_size = pytest.mark.parametrize("sizes", _backends.KERNEL_SIZES, ids=str)
+each_depth = pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
+long = pytest.mark.skipif(
+    DEVICE == "cpu" and not os.environ.get("FASTWEIGHTS_LONG_TESTS"),
+    reason="minutes each in the interpreter; set FASTWEIGHTS_LONG_TESTS=1",
+)
+
+
+@pytest.fixture(autouse=True)
+def round_as_a_gpu_does(monkeypatch):
+    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+
+    def convert(x, source, target, _):
+        if target.is_bf16():
+            assert source.is_fp32()
+            return torch.tensor(x).bfloat16().view(torch.uint16).numpy()
+        assert source.is_bf16() and target.is_fp32()
+        return x.astype("uint32") << 16
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+def assert_accurate(call, **options):
+    errors = relative_errors(call, **options)
+    assert {name: error for name, error in errors.items() if not error <= TOLERANCE[call["q"].dtype]} == {}
+
+
+@each_size
+@each_dtype
+def test_padding_resets_and_a_carried_state(sizes, dtype):
+    assert_accurate(draw_call(sizes, dtype, 150, "ragged", batch=2))
+
+
+@each_depth
+@each_dtype
+@pytest.mark.parametrize("kind", ["random", "repeated token", "constant", "extreme gates"])
+def test_hard_streams(sizes, dtype, kind):
+    assert_accurate(draw_call(sizes, dtype, 200, kind))
+
+
+@each_depth
+@pytest.mark.parametrize(
+    ("time", "options"),
+    [
+        (1, dict(heads=2)),
+        (64, dict(decay_to="zero")),
+        (65, dict(heads=3)),
+        (40, dict(chunk_size=12, kind="ragged", batch=2, heads=2, decay_to="zero")),
+    ],
+)
+def test_awkward_lengths_and_other_options(sizes, time, options):
+    assert_accurate(draw_call(sizes, torch.float32, time, **options))
+
+
+@long
+@pytest.mark.parametrize("sizes", [(64, 64), (64, 128, 64)], ids=str)
+@each_dtype
+@pytest.mark.parametrize("kind", ["random", "repeated token"])
+def test_64k_tokens(sizes, dtype, kind):
+    # The reference would keep every token's weights. Other tests hold "chunked" to it at 1e-9.
+    assert_accurate(draw_call(sizes, dtype, 65_536, kind), exact_backend="chunked")
+
+
+@each_size
+@each_dtype
+@pytest.mark.parametrize("decay_to", ["initial", "zero"])
+def test_the_decoding_step(sizes, dtype, decay_to):
+    """The rows are: inside a chunk, closing one, starting a document, and padding."""
+    call = draw_call(sizes, dtype, 1, batch=4, heads=2, chunk_size=4, decay_to=decay_to)
+    state = draw_call(sizes, dtype, 1, "ragged", batch=4, heads=2)["state"]
+    state.position.copy_(torch.tensor([1, 3, 2, 3]))
+    mask, reset = torch.tensor([[1, 1, 1, 0], [0, 0, 1, 1]], device=DEVICE).bool()[..., None]
+    call["k"][3] = torch.nan
+    assert_accurate(call | dict(state=state, mask=mask, reset=reset), gradients=False)
+    call["k"][3] = 0
+    assert_accurate(call, gradients=False)
+
+
+@each_depth
+def test_results_repeat_bit_for_bit(sizes):
+    call = draw_call(sizes, torch.bfloat16, 100 if DEVICE == "cpu" else 4096, "ragged", heads=2)
+    first, second = results(call, "triton"), results(call, "triton")
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+@each_depth
+@pytest.mark.parametrize("time", [1, 70])
+def test_closed_gates_leave_the_weights_exactly(sizes, time):
+    call = draw_call(sizes, torch.bfloat16, time, "ragged")
+    call = {name: x for name, x in call.items() if name not in [*GATES, "reset"]}
+    _, end = memory_scan(**call, lr=torch.zeros(1, time, 1, device=DEVICE), backend="triton")
+    assert all(map(torch.equal, end.weights, call["state"].weights))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_layer_streams_on_the_kernels(depth):
+    layer = perturb(fw.NeuralMemory(64, heads=2, depth=depth, chunk_size=16), 0.02).to(DEVICE)
+    x, prefix = torch.randn(1, 34, 64, device=DEVICE), torch.randn(4, 64, device=DEVICE)
+    with torch.no_grad():
+        expected, expected_state = layer(x, prefix=prefix)
+        layer.backend, state, pieces = "triton", None, []
+        for piece in x.split([15, 1, 1, 17], 1):
+            y, state = layer(piece, state, prefix=prefix)
+            pieces.append(y)
+    torch.testing.assert_close(torch.cat(pieces, 1), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(state_tensors(state), state_tensors(expected_state), atol=1e-3, rtol=0)
+
+
+MISFITS = [
+    ((32, 32), dict(rule="minibatch"), 'only the rule "delta"'),
+    ((48, 48), {}, "not 48→48"),
+    ((32, 64, 64, 32), {}, "not 32→64→64→32"),
+    ((32, 32), dict(chunk_size=128), "at most 64, not 128"),
+    ((32, 32), dict(dtype=torch.float64), "float64"),
+]
+
+
+@pytest.mark.parametrize(("sizes", "options", "reason"), MISFITS)
+def test_a_call_that_does_not_fit_is_told_why_and_auto_takes_it(sizes, options, reason, monkeypatch):
+    call = draw_call(sizes, **dict(dtype=torch.float32, time=5) | options)
+    with pytest.raises(ValueError, match=reason):
+        memory_scan(**call, backend="triton")
+    monkeypatch.setattr(_backends, "_KERNELS_PROVEN", True)
+    monkeypatch.setattr(_backends, "_is_hopper", lambda _: True)
+    assert torch.equal(memory_scan(**call)[0], memory_scan(**call, backend="chunked")[0])
+
+
+def test_a_cpu_tensor_is_refused_outside_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    call = draw_call(LINEAR, torch.float32, 5)
+    call = {name: x.to("cpu") if hasattr(x, "to") else x for name, x in call.items()}
+    with pytest.raises(ValueError, match="CUDA device, not on cpu"):
+        memory_scan(**call, backend="triton")
+
+
+@pytest.mark.parametrize("proven", [False, True])
+def test_auto_chooses_only_kernels_that_have_run_on_a_gpu(proven, monkeypatch):
+    monkeypatch.setattr(_backends, "_KERNELS_PROVEN", proven)
+    monkeypatch.setattr(_backends, "_is_hopper", lambda _: True)
+    call = draw_call(LINEAR, torch.float32, 20)
+    auto, fused, chunked = (memory_scan(**call, backend=name)[0] for name in ("auto", "triton", "chunked"))
+    assert not torch.equal(fused, chunked)
+    assert torch.equal(auto, fused if proven else chunked)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a launch checks the same")
+@each_size
+@each_dtype
+def test_every_kernel_compiles_for_an_h100(sizes, dtype):
+    script = Path(__file__).parents[1] / "benchmarks" / "kernel_resources.py"
+    options = ["--json", "--sizes", ",".join(map(str, sizes)), "--dtype", str(dtype).removeprefix("torch.")]
+    environment = os.environ | dict(TRITON_INTERPRET="0")
+    run = subprocess.run([sys.executable, script, *options], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    shared = [(row["kernel"], row["shared"]) for row in map(json.loads, run.stdout.splitlines())]
+    assert {"write", "read", "write_backward", "read_backward", "decode"} <= dict(shared).keys()
+    assert [(kernel, size) for kernel, size in shared if size > 227 * 1024] == []
