@@ -59,11 +59,18 @@ def test_hard_streams(sizes, dtype, kind):
     assert_accurate(draw_call(sizes, dtype, 200, kind))
 
 
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_a_repeated_token_magnifies_no_rounding(seed):
+    torch.manual_seed(seed)
+    for kind in ("repeated token", "constant"):
+        assert_accurate(draw_call(LINEAR, torch.bfloat16, 130, kind))
+
+
 @each_depth
 @pytest.mark.parametrize(
     ("time", "options"),
     [
-        (1, dict(heads=2)),
+        (1, dict(kind="ragged", batch=4)),
         (64, dict(decay_to="zero")),
         (65, dict(heads=3)),
         (40, dict(chunk_size=12, kind="ragged", batch=2, heads=2, decay_to="zero")),

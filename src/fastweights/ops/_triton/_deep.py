@@ -112,8 +112,9 @@ def write_backward(
         weights = load_weights(upper, layout, at)
         derror = carry.error_gradient(at, rows, upper, readings[1], carried[1], dD2, dS2, x, last, 1)
         derror = dot(dback, carry.stored_anchor(layout, at, upper, starts[1]), dot(dback, weights[0], derror))
-        dmiss = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)).T, derror).to(k.dtype)
+        dmiss = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)).T, derror)
         store_rows(dmisses, rows, dmiss)
+        dmiss = dmiss.to(k.dtype)
 
         error, before = load_rows(upper.delta, rows, upper.OUT), load_shares(shares, at, 1)
         dx = load_rows(readings[1].dx, rows, upper.IN).to(tl.float32)

@@ -48,14 +48,14 @@ def finish(
     at = program(0)
     rows = rows_of(layout, at)
     dmiss = load_rows(dmisses, rows, last.OUT)
-    store_rows(dv, rows, -dmiss.to(tl.float32))
+    store_rows(dv, rows, -dmiss)
     x, error = load_rows(last.x, rows, last.IN), load_rows(last.delta, rows, last.OUT)
     dkey, d = solve_gradients(load_weights(last, layout, at), x, error, load_shares(shares, at, 1), dmiss)
     store_shares(dbefore, at, d)
     if len(carried) == 2:
         _ending_gradients(layout, at, last, carried[1], ending, dendings[1])
         dz, R = load_rows(dzs, rows, first.OUT), load_weights(first, layout, at)[0]
-        dkey = dot(dz, stored_anchor(layout, at, first, start).T, dot(dz, R.T, dmiss.to(tl.float32)))
+        dkey = dot(dz, stored_anchor(layout, at, first, start).T, dot(dz, R.T, dmiss))
     dkey += _ending_gradients(layout, at, first, carried[0], ending, dendings[0])
     store_rows(dk, rows, dkey + load_rows(dk, rows, first.IN).to(tl.float32))
 

@@ -91,7 +91,8 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
     carried = tuple(Carried(torch.empty_like(layer.D), torch.empty_like(layer.S)) for layer in layers)
     dstarts = tuple(Edge(*edge.D.new_zeros(4, *edge.D.shape)) for edge in starts)
     dends = tuple(Edge._make([*parts, None]) for parts in zip(*dend, strict=True))
-    dmiss, dz = torch.empty_like(dy), None
+    # On a repeated key, the rate's gradient is a small difference between the reads' part and this one.
+    dmiss, dz = torch.empty_like(derror), None
     common = shares, ending, inverses, dmiss
     # Each product with a layer's R, as its input and the gradient of its output.
     uses = [[(reading.h, reading.dy)] for reading in readings]

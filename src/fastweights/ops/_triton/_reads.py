@@ -102,7 +102,7 @@ def read_gradients(weights: Data, x: Data, delta: Data, shares: Shares, h: Data,
     through_D, through_S = dot(dy, D.T), dot(dy, S.T)
     dh = dot(dy, R.T, shares.retention * through_D + shares.carry * through_S)
     dretention, dcarry = row_dots(through_D, h), row_dots(through_S, h)
-    scores, dweighted = dot(h, x.T), dot(dy, delta.T)
+    scores, dweighted = dot(h, x.T), fine_dot(dy, delta.T)
     dscores = (dweighted * shares.writes).to(h.dtype)
     ddelta = fine_dot((scores * shares.writes).T, dy)  # On a repeated key, the solve takes its differences.
     return dot(dscores, x, dh), dot(dscores.T, h), ddelta, Shares(dretention, dcarry, dweighted * scores)

@@ -95,29 +95,24 @@ def decode(
     LAST: tl.constexpr = len(old) - 1
     h, target = k, v
     if LAST == 1:
-        lower = _open(old[0], fresh, SIZE, HIDDEN)
-        h, slope, _ = silu(_times(k, lower.anchor))
+        h, slope, _ = silu(_times(k, _open(old[0].anchor, old[0], fresh, SIZE, HIDDEN)))
         target = v - k
-    upper = _open(old[LAST], fresh, HIDDEN, SIZE)
-    miss = _times(h, upper.W) - target
+    miss = _times(h, _open(old[LAST].W, old[LAST], fresh, HIDDEN, SIZE)) - target
     error = miss / tl.maximum(tl.sum(h * h), 1.0)
     if LAST == 1:
-        delta = hidden_rate * slope * _times(error, upper.anchor.T)
-        x = silu(_times(q, _write(lower, new[0], k, delta, write, TO_INITIAL)))[0]
-        read = q + _times(x, _write(upper, new[1], h, error, write, TO_INITIAL))
+        back = tl.sum(_open(old[1].anchor, old[1], fresh, HIDDEN, SIZE) * error[None, :], 1)
+        x = silu(_times(q, _write(old[0], new[0], k, hidden_rate * slope * back, write, TO_INITIAL)))[0]
+        read = q + _times(x, _write(old[1], new[1], h, error, write, TO_INITIAL))
     else:
-        read = _times(q, _write(upper, new[0], h, error, write, TO_INITIAL))
+        read = _times(q, _write(old[0], new[0], h, error, write, TO_INITIAL))
     tl.store(y + channels, tl.where(real, read, 0.0))
     tl.store(surprise + memory, tl.where(real, tl.sum(miss * miss) / 2, 0.0))
 
 
 @triton.jit
-def _open(layer: Matrices, fresh: Data, IN: tl.constexpr, OUT: tl.constexpr) -> Matrices:
-    at = matrix(0, program(0), IN, OUT)
-    initial = tl.load(layer.initial + at)
-    W, anchor = tl.load(layer.W + at), tl.load(layer.anchor + at)
-    S = tl.where(fresh, 0.0, tl.load(layer.S + at))
-    return Matrices(tl.where(fresh, initial, W), S, tl.where(fresh, initial, anchor), initial)
+def _open(weights: Data, layer: Matrices, fresh: Data, IN: tl.constexpr, OUT: tl.constexpr) -> Data:
+    """The layer's W or anchor. Each use loads it anew, as a whole state does not fit in the registers."""
+    return tl.load(matrix(tl.where(fresh, layer.initial, weights), program(0), IN, OUT))
 
 
 @triton.jit
@@ -125,13 +120,19 @@ def _write(
     old: Matrices, new: Matrices, x: Data, delta: Data, write: Write, TO_INITIAL: tl.constexpr
 ) -> Data:
     """Stores the layer's new state, and returns its W."""
-    S = write.eta * old.S - x[:, None] * (write.theta * delta)[None, :]
+    IN: tl.constexpr = x.shape[0]
+    OUT: tl.constexpr = delta.shape[0]
+    at = matrix(0, program(0), IN, OUT)
+    S = tl.where(write.fresh, 0.0, tl.load(old.S + at))
+    S = tl.where(write.real, write.eta * S - x[:, None] * (write.theta * delta)[None, :], S)
+    tl.store(new.S + at, S)
     # In this form, a retention of 1 leaves W exactly as it was.
-    W = write.beta * old.W + S + ((1 - write.beta) * old.initial if TO_INITIAL else 0.0)
-    at = matrix(0, program(0), W.shape[0], W.shape[1])
-    tl.store(new.W + at, tl.where(write.real, W, old.W))
-    tl.store(new.S + at, tl.where(write.real, S, old.S))
-    tl.store(new.anchor + at, tl.where(write.real & write.closes, W, old.anchor))
+    kept = (1 - write.beta) * tl.load(old.initial + at) if TO_INITIAL else 0.0
+    W = _open(old.W, old, write.fresh, IN, OUT)
+    W = tl.where(write.real, write.beta * W + S + kept, W)
+    tl.store(new.W + at, W)
+    anchor = _open(old.anchor, old, write.fresh, IN, OUT)
+    tl.store(new.anchor + at, tl.where(write.real & write.closes, W, anchor))
     return W
 
 
