@@ -206,7 +206,7 @@ class NeuralMemory(nn.Module):
     ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
         qkv, qkv_history = self.convolution(self.qkv(x), state._qkv_history, mask, reset)
         # Values are unit length too: the bounds on the gates hold only for bounded targets.
-        q, k, v = normalize(F.silu(qkv).unflatten(-1, (3, self.heads, -1))).unbind(2)
+        q, k, v = normalize(F.silu(qkv).unflatten(-1, (3, self.heads, -1))).to(qkv.dtype).unbind(2)
         gates, gate_history = self.gates(x, state._gate_history, mask, reset)
         if not write:
             gates = gates._replace(
