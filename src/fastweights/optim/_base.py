@@ -1,0 +1,78 @@
+"""What our optimizers share: checked groups, weight decay and the loop over parameters."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastweights.layers._level import Level
+
+Group = dict[str, Any]
+
+
+class NestedOptimizer(torch.optim.Optimizer):
+    """A subclass checks a group in `_check`, and moves one parameter in `_update`."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else.
+            group = {**self.defaults, **param_group}
+            check_range(math.inf, lr=group["lr"], weight_decay=group["weight_decay"])
+            self._check(group)
+        super().add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Calls `closure` first, and returns its loss."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        work = [(p, p.grad, group) for group in self.param_groups for p in group["params"]]
+        if any(grad is not None and (grad.is_sparse or grad.is_complex()) for _, grad, _ in work):
+            raise ValueError(f"{type(self).__name__} needs dense, real gradients; use another optimizer")
+        for parameter, grad, group in work:
+            if grad is None or not grad.numel():
+                continue
+            if group["weight_decay"]:
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            self._update(parameter, grad, group)
+        return loss
+
+    def _check(self, group: Group) -> None:
+        raise NotImplementedError
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        raise NotImplementedError
+
+
+def check_range(below: float, /, **values: Any) -> None:
+    """Raises unless each of `values` is a number from 0 up to, but not including, `below`."""
+    for name, value in values.items():
+        if not (isinstance(value, Real) and 0 <= float(value) < below):
+            wanted = "finite" if below == math.inf else f"below {below}"
+            raise ValueError(f"{name} must be a number that is at least 0 and {wanted}, got {value!r}")
+
+
+def check_whole(at_least: int, /, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or value < at_least:
+            raise ValueError(f"{name} must be a whole number of at least {at_least}, got {value!r}")
+
+
+def check_flags(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, got {value!r}")
+
+
+def trained(group: Group) -> list[Tensor]:
+    return [parameter for parameter in group["params"] if parameter.requires_grad]
+
+
+def slot_level(name: str, group: Group, compresses: str, objective: str, period: int = 1) -> Level:
+    """A level that holds one number for each trained number of `group`."""
+    size = sum(parameter.numel() for parameter in trained(group))
+    return Level(
+        name=name, parameters=size, compresses=compresses, objective=objective, period=period, unit="step"
+    )
