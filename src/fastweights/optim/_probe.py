@@ -28,8 +28,8 @@ _BY_ANSWER = {
 }
 _OTHER = ("a function of the gradients", "not known")
 
-# For a kind of parameter and the name of a slot, the slot's value after each step at which it existed.
-_History = dict[tuple[int, str], list[Tensor]]
+# For a kind of parameter and the name of a slot, the slot's value by step. It may appear late.
+_History = dict[tuple[int, str], dict[int, Tensor]]
 
 
 def probe_levels(optimizer: Optimizer) -> list[Level]:
@@ -51,19 +51,19 @@ def probe_levels(optimizer: Optimizer) -> list[Level]:
 
     levels = []
     for (kind, name), values in history.items():
-        pairs = enumerate(zip(values, other.get((kind, name), ()), strict=False))
-        written = next((step for step, pair in pairs if not torch.equal(*pair)), None)
+        others = other[kind, name]
+        written = next((step for step, x in values.items() if not torch.equal(x, others.get(step, x))), None)
         if written is None:
             continue  # a counter or a constant
-        compresses, objective = _content(values[written], scaled[kind, name][written])
-        changes = [step for step, pair in enumerate(pairwise(values), 1) if not torch.equal(*pair)]
+        compresses, objective = _content(values[written], scaled[kind, name].get(written, values[written]))
+        changes = [step for last, step in pairwise(values) if not torch.equal(values[last], values[step])]
         levels.append(
             Level(
                 name=name,
-                parameters=sum(_real_size(values[-1], parameter) for parameter in kinds[kind]),
+                parameters=sum(_real_size(values[written], parameter) for parameter in kinds[kind]),
                 compresses=compresses,
                 objective=objective,
-                period=math.gcd(*(step - written for step in changes)) or written + 1,
+                period=math.gcd(*(step - written for step in changes)) or written,
                 unit="step",
             )
         )
@@ -74,9 +74,10 @@ def _watch(optimizer: Optimizer, kinds: list[list[Tensor]], seed: int, factor: f
     """Steps a fresh copy on random gradients. The first parameter of each kind stands for the rest."""
     copy, stand_ins = _fresh_copy(optimizer)
     watched = [stand_ins[id(parameters[0])] for parameters in kinds]
-    generator, history = torch.Generator().manual_seed(seed), defaultdict(list)
+    generator = torch.Generator().manual_seed(seed)
+    history: _History = defaultdict(dict)
     with torch.random.fork_rng(devices=[]):  # The optimizer may draw noise.
-        for _ in range(_STEPS):
+        for step in range(1, _STEPS + 1):
             for x in watched:
                 x.grad = factor * torch.randn(x.shape, generator=generator, device="cpu").to(x)
             copy.step()
@@ -84,7 +85,7 @@ def _watch(optimizer: Optimizer, kinds: list[list[Tensor]], seed: int, factor: f
                 slots = {name: slot for part in _parts(copy) for name, slot in part.state[x].items()}
                 for name, slot in slots.items():
                     if isinstance(slot, Tensor):
-                        history[kind, name].append(slot.detach().clone())
+                        history[kind, name][step] = slot.detach().clone()
     return history
 
 
