@@ -10,7 +10,7 @@ demo: $(VENV)/.ready
 	$(BIN)/fastweights demo
 
 test: $(VENV)/.ready
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -5,8 +5,10 @@ import random
 import torch
 
 import fastweights as fw
+from fastweights.models._presets import build
 
 VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
+HOPES = ["hope", "attention"]
 SIZES = dict(
     vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, window_size=8, chunk_size=4
 )
@@ -19,10 +21,15 @@ def perturb(module, scale=0.15):
     return module
 
 
-def make_model(**changes):
+def make_config(**settings):
+    return (fw.HopeConfig if settings.get("variant") in HOPES else fw.TitansConfig)(**settings)
+
+
+def make_model(memory=None, **changes):
     """A small model whose weights are away from their initial values."""
     torch.manual_seed(0)
-    return perturb(fw.TitansForCausalLM(fw.TitansConfig(**{**SIZES, **changes}))).eval()
+    config = make_config(**{**SIZES, **changes})
+    return perturb(fw.TitansForCausalLM(config, memory=memory) if memory else build(config)).eval()
 
 
 def state_tensors(state):

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import VARIANTS, make_model, perturb, state_tensors
+from helpers import HOPES, VARIANTS, make_model, perturb, state_tensors
 
 import fastweights as fw
 
@@ -38,7 +38,7 @@ def test_a_layer_compiles_without_a_graph_break(name):
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS + HOPES)
 @pytest.mark.parametrize("padded", [False, True])
 @torch.no_grad()
 def test_no_block_reads_a_value_while_decoding(variant, padded, monkeypatch):
@@ -49,7 +49,7 @@ def test_no_block_reads_a_value_while_decoding(variant, padded, monkeypatch):
     x = torch.empty(2, 1, 16, device="meta")
     mask = torch.empty(2, 1, dtype=torch.bool, device="meta") if padded else None
     for block, state in zip(model.to("meta").layers, cache._content.blocks, strict=True):
-        x = block(x, state, mask, None)[0]
+        x = block(x, state, mask, None, x)[0]
     assert x.shape == (2, 1, 16)
     with pytest.raises(RuntimeError, match="meta"):
         bool(x.any())

@@ -13,6 +13,7 @@ import fastweights as fw
 
 # Chunks are 4 tokens, and windows and segments 8.
 PROMPT_LENGTHS = [1, 3, 4, 5, 7, 8, 9, 16, 17]
+UNBOUNDED = ["full", "attention"]
 CASES = {
     **{variant: dict(variant=variant) for variant in VARIANTS},
     "mac-paper": dict(variant="mac", memory_rule="minibatch", memory_decay_to="zero", memory_depth=3),
@@ -23,6 +24,15 @@ CASES = {
         memory_decay=False,
         convolution_size=0,
         persistent_tokens=0,
+    ),
+    "hope": dict(variant="hope"),
+    "hope-attention": dict(variant="attention", continuum_form="independent", continuum_periods=[3, 8]),
+    "hope-nested": dict(
+        variant="hope",
+        continuum_form="nested",
+        continuum_periods=[2, 4, 8],
+        projection_chunk_size=6,
+        memory_equation=93,
     ),
 }
 
@@ -147,7 +157,7 @@ def test_generation_resumes_from_a_cache_and_prefills_in_pieces(model):
     with torch.no_grad():
         cache = model(ids[:, :11]).cache
     torch.testing.assert_close(model.generate(ids, cache=cache, **options).logits, expected)
-    pieces = model.generate(ids, cache=fw.models.TitansCache(), prefill_chunk_size=5, **options)
+    pieces = model.generate(ids, cache=fw.models.MemoryCache(), prefill_chunk_size=5, **options)
     torch.testing.assert_close(pieces.logits, expected)
 
 
@@ -208,7 +218,7 @@ def test_bf16_is_close_to_float32(model, autocast):
 @torch.no_grad()
 def test_the_cache_stops_growing(model):
     sizes = [count_elements(model(tokens(1, length)).cache._content) for length in (9, 50, 203)]
-    assert len(set(sizes)) == (3 if model.config.variant == "full" else 1)
+    assert len(set(sizes)) == (3 if model.config.variant in UNBOUNDED else 1)
 
 
 @torch.no_grad()
@@ -222,7 +232,7 @@ def test_only_writes_carry_a_token_past_the_window(model):
 
     assert (effect() > 1e-7) == (model.config.variant != "window")
     with fw.writes_disabled(model):
-        assert (effect() > 1e-12) == (model.config.variant == "full")
+        assert (effect() > 1e-12) == (model.config.variant in UNBOUNDED)
 
 
 @torch.no_grad()

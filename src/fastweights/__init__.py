@@ -4,19 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastweights import ops
+    from fastweights import ops, optim
     from fastweights.layers import NeuralMemory, writes_disabled
-    from fastweights.models import TitansConfig, TitansForCausalLM
+    from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
+    from fastweights.optim import describe_levels
 
-__all__ = ["NeuralMemory", "TitansConfig", "TitansForCausalLM", "ops", "writes_disabled"]
+__all__ = [
+    "HopeConfig",
+    "HopeForCausalLM",
+    "NeuralMemory",
+    "TitansConfig",
+    "TitansForCausalLM",
+    "describe_levels",
+    "ops",
+    "optim",
+    "writes_disabled",
+]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models")
+_SUBPACKAGES = ("ops", "layers", "models", "optim")
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",
     "TitansConfig": "models",
     "TitansForCausalLM": "models",
+    "HopeConfig": "models",
+    "HopeForCausalLM": "models",
+    "describe_levels": "optim",
 }
 
 

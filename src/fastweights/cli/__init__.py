@@ -8,6 +8,7 @@ from fastweights._errors import InputError
 from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
 from fastweights.cli._generate import generate
+from fastweights.cli._levels import levels
 from fastweights.cli._train import train
 
 __all__ = ["main"]
@@ -15,7 +16,7 @@ __all__ = ["main"]
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, generate, bench):
+for _command in (demo, train, generate, levels, bench):
     _app.command()(_command)
 
 

@@ -45,7 +45,14 @@ def train(
     text_key: Annotated[str, _text("The key of the text in JSON Lines.")] = Settings.text_key,
     tokenizer: Annotated[str, _text("bytes, a Hugging Face name, or a folder.")] = Settings.tokenizer,
     preset: Annotated[str, _model("tiny, small, base, 170m, 340m, 400m or 760m.")] = Settings.preset,
-    variant: Annotated[str, _model("mac, mag, mal or lmm; or a control, window or full.")] = Settings.variant,
+    model: Annotated[str, _model("titans or hope.")] = Settings.model,
+    variant: Annotated[
+        str | None,
+        _model(
+            "Titans: mac, mag, mal or lmm; or a control, window or full. Hope: hope or attention.",
+            show_default="mag, or hope",
+        ),
+    ] = None,
     changes: Annotated[
         list[str] | None,
         _model("Change a setting, as in memory_depth=3. May repeat.", "--set", metavar="NAME=VALUE"),
@@ -54,7 +61,12 @@ def train(
     length: Annotated[int, _training("Tokens in a sample.")] = Settings.length,
     batch_size: Annotated[int, _training("Samples in a batch.")] = Settings.batch_size,
     accumulate: Annotated[int, _training("Batches in a step.")] = Settings.accumulate,
-    learning_rate: Annotated[float | None, _training("AdamW's peak rate.", show_default="by width")] = None,
+    optimizer: Annotated[
+        str, _training("adamw, sgd, muon, delta-gd, delta-momentum, deep-momentum or m3.")
+    ] = Settings.optimizer,
+    learning_rate: Annotated[
+        float | None, _training("The peak rate.", show_default="by optimizer and width")
+    ] = None,
     save_every: Annotated[int, _training("Steps between checkpoints.")] = Settings.save_every,
     seed: Annotated[int, _training("Seeds the weights and the order of samples.")] = Settings.seed,
 ) -> None:

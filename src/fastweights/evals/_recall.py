@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastweights.models import TitansForCausalLM
+from fastweights.models._causal_lm import CausalLM
 from fastweights.training._recall_task import DIGITS, RecallTask
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -14,7 +14,7 @@ _ROWS, _PIECE_TOKENS = 10, 512
 
 
 def recall_by_length(
-    model: TitansForCausalLM, task: RecallTask, lengths: Sequence[int], samples: int, seed: int
+    model: CausalLM, task: RecallTask, lengths: Sequence[int], samples: int, seed: int
 ) -> Iterator[list[int]]:
     """For each length, the exact answers out of `samples` at each of `DEPTHS`. `seed` fixes the texts."""
     for length in lengths:
@@ -27,7 +27,7 @@ def recall_by_length(
 
 
 @torch.inference_mode()
-def answers_correctly(model: TitansForCausalLM, ids: Tensor) -> Tensor:
+def answers_correctly(model: CausalLM, ids: Tensor) -> Tensor:
     """Whether greedy decoding gives the digits that each row of `ids` ends with, `[batch]`."""
     ids, cache = ids.to(model.device), None
     for piece in ids[:, : -DIGITS - 1].split(_PIECE_TOKENS, 1):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastweights.layers._history import Lookback
 from fastweights.layers._inputs import check_heads, check_input, check_state
+from fastweights.layers._level import Level
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._scan import check_sizes
 from fastweights.ops._state import State, state_dtype
@@ -64,6 +65,20 @@ class WindowAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, heads={self.heads}, window_size={self.window_size}"
+
+    def memory_levels(self) -> list[Level]:
+        """Attention is the level that keeps its pairs whole. See `describe_levels`."""
+        reach = "every token" if self.window_size is None else f"the last {self.window_size} tokens"
+        return [
+            Level(
+                name="keys and values",
+                parameters=0,
+                compresses=f"nothing: it keeps {reach}",
+                objective="kernel regression",
+                period=1,
+                unit="token",
+            )
+        ]
 
     def forward(
         self,

@@ -16,6 +16,7 @@ MAX_MOMENTUM = 0.8
 # The share of the sigmoid's range that maps to a strength of exactly zero.
 _DEAD_ZONE = 0.05
 _FEATURES = 64
+STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
 
 
 class GateValues(NamedTuple):
@@ -25,6 +26,15 @@ class GateValues(NamedTuple):
     lr: Tensor
     log_momentum: Tensor | None
     log_retention: Tensor | None
+
+    def closed(self) -> "GateValues":
+        """Gates under which nothing is written, carried on or forgotten."""
+        return GateValues(0 * self.strength, 0 * self.lr, None, None)
+
+
+def write_strength(logit: Tensor) -> Tensor:
+    """From exactly 0 up to 1."""
+    return F.relu(torch.sigmoid(logit) - _DEAD_ZONE) / (1 - _DEAD_ZONE)
 
 
 class Gates(nn.Module):
@@ -41,9 +51,9 @@ class Gates(nn.Module):
         self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
         self.features = nn.Linear(dim, _FEATURES)
         self.convolution = CausalConvolution(_FEATURES, context)
-        self.strength = _Logit(heads, bias=0.0)
+        self.strength = _Logit(heads, bias=STRENGTH_BIAS)
         self.momentum = _Logit(heads, bias=-2.0) if momentum else None
-        self.forgetting = _Logit(heads, bias=-5.0) if decay else None
+        self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
 
     def forward(
         self, x: Tensor, history: Tensor | None, mask: Tensor | None, reset: Tensor | None
@@ -51,7 +61,7 @@ class Gates(nn.Module):
         """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
         features, history = self.convolution(self.features(x), history, mask, reset)
         features = F.silu(features)
-        strength = F.relu(torch.sigmoid(self.strength(features)) - _DEAD_ZONE) / (1 - _DEAD_ZONE)
+        strength = write_strength(self.strength(features))
         log_momentum = log_retention = None
         if self.momentum is not None:
             log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)

@@ -1,10 +1,12 @@
 """Checks that the layers share."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from fastweights.ops._scan import check_sizes
+
+PlainBackend = Literal["auto", "chunked", "reference"]
 
 
 def check_heads(dim: int, heads: int) -> None:

@@ -1,60 +1,24 @@
-"""The neural memory layer: it makes queries, keys, values and gates, and runs `ops.memory_scan` on them."""
+"""The neural memory layer: gates from local context, and `ops.memory_scan`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import Gates
-from fastweights.layers._inputs import check_heads, check_input, check_state
-from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.ops import MemoryState, memory_scan
+from fastweights.layers._inputs import check_heads
+from fastweights.layers._level import Level
+from fastweights.layers._memory_layer import MemoryLayer, NeuralMemoryState, Scanned
+from fastweights.layers._structure import ModuleStructure, draw_mlp, mlp_weights
+from fastweights.ops import MemoryState, _reference, memory_read, memory_scan
 from fastweights.ops._backends import Backend
-from fastweights.ops._layout import checked_flags, join_time, span_size, split_time, zero_padding
-from fastweights.ops._network import DecayTo, Rule
-from fastweights.ops._scan import check_choice, check_sizes
-from fastweights.ops._state import State
+from fastweights.ops._network import DecayTo, Objective, Rule, Tokens, Update
+from fastweights.ops._scan import check_choice, check_objective, check_sizes
 
 
-@dataclass(frozen=True, eq=False)
-class NeuralMemoryState(State):
-    """What `NeuralMemory` carries between calls: its `memory`, and the convolutions' last inputs."""
-
-    memory: MemoryState
-    _qkv_history: Tensor | None
-    _gate_history: Tensor | None
-    _owner: str
-
-    def _rows(self) -> int:
-        return len(self.memory.position)
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryTrace(State):
-    """What a memory did at each token. Every field is `[batch, time, heads]`, and zero at padding.
-
-    Attributes:
-        surprise: the memory's loss on the token's key and value, before writing them. No gradient.
-        strength: the write's size, from 0 (no write, no decay) to 1. Training can penalise it.
-        lr: θ, the strength times the largest stable rate.
-        momentum: η.
-        forgetting: α = 1 − β.
-    """
-
-    surprise: Tensor
-    strength: Tensor
-    lr: Tensor
-    momentum: Tensor
-    forgetting: Tensor
-
-
-class NeuralMemory(nn.Module):
+class NeuralMemory(MemoryLayer):
     """A long-term memory for any `[batch, time, dim]` input: a small network, trained as it reads.
 
     Args:
@@ -63,7 +27,10 @@ class NeuralMemory(nn.Module):
         depth: layers in each memory; 1 is a matrix.
         expansion: the size of its hidden layers, in head sizes.
         chunk_size: tokens that share an anchor. It is part of the model.
-        rule, decay_to, backend: as in `ops.memory_scan`.
+        structure: makes a head's network from the head's size, in place of `depth` and `expansion`. The
+            module maps `[..., size]` to the same shape. It runs a token at a time, which is slow.
+        objective, rule, decay_to, backend: as in `ops.memory_scan`.
+        rate: scales the bound on θ. 1 is stable for the built-in structures under the squared error.
         momentum, decay: False removes that gate.
         convolution_size: tokens that a query, key or value sees; gates see twice as many. 0 removes both.
         writes: False leaves the memory at its initial weights. See also `writes_disabled`.
@@ -77,180 +44,117 @@ class NeuralMemory(nn.Module):
         expansion: int = 2,
         chunk_size: int = 64,
         *,
+        structure: Callable[[int], nn.Module] | None = None,
+        objective: Objective = "squared_error",
         rule: Rule = "delta",
         decay_to: DecayTo = "initial",
         momentum: bool = True,
         decay: bool = True,
+        rate: float = 1.0,
         convolution_size: int = 4,
         writes: bool = True,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__()
         check_heads(dim, heads)
         check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
         check_sizes(0, convolution_size=convolution_size)
+        check_objective(objective)
         check_choice("rule", rule, Rule)
         check_choice("decay_to", decay_to, DecayTo)
         check_choice("backend", backend, Backend)
-        self.dim, self.heads, self.chunk_size = dim, heads, chunk_size
-        self.rule, self.decay_to, self.backend, self.writes = rule, decay_to, backend, writes
+        if not 0 < rate < math.inf:
+            raise ValueError(f"rate must be a positive number, got {rate!r}")
+        if (structure is not None or callable(objective)) and backend not in ("auto", "reference"):
+            raise ValueError(f'the {backend} backend takes only the built-in parts; use backend="auto"')
+
+        module = None if structure is None else ModuleStructure(structure, dim // heads)
+        if module is None:
+            weights, shape = mlp_weights(heads, dim // heads, depth, expansion), f"{depth=}, {expansion=}"
+        else:
+            weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
+            shape = f"structure={module.name} of {sum(module.counts)}"
+        # Under "minibatch", a chunk of equal keys takes chunk_size steps from one anchor.
+        max_lr = rate / chunk_size if rule == "minibatch" else rate
+        gates = Gates(dim, heads, context=2 * convolution_size, max_lr=max_lr, momentum=momentum, decay=decay)
+        super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
+        self._update = Update(rule, decay_to, chunk_size, objective, module)
+        self.backend, self.writes = backend, writes
         self._description = (
-            f"{dim=}, {heads=}, {depth=}, {expansion=}, {chunk_size=}, {rule=}, {decay_to=}, "
+            f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, {rule=}, {decay_to=}, "
             f"{momentum=}, {decay=}, {convolution_size=}"
         )
-
-        head_dim = dim // heads
-        sizes = [head_dim, *[head_dim * expansion] * (depth - 1), head_dim]
-        self.initial_weights = nn.ParameterList(torch.empty(heads, *shape) for shape in pairwise(sizes))
-        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
-        self.convolution = CausalConvolution(3 * dim, convolution_size)
-        # Under "minibatch", a chunk of equal keys takes chunk_size steps from one anchor.
-        max_lr = 1 / chunk_size if rule == "minibatch" else 1.0
-        self.gates = Gates(
-            dim, heads, context=2 * convolution_size, max_lr=max_lr, momentum=momentum, decay=decay
-        )
-        self.norm = RMSNorm(head_dim)
-        self.output_gate = nn.Linear(dim, dim)
-        self.output = nn.Linear(dim, dim, bias=False)
         self.reset_parameters()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draws the initial weights, projections and convolution. Other submodules reset themselves."""
-        for parameter, value in self._draw_parameters():
-            parameter.copy_(value)
+    def memory_levels(self) -> list[Level]:
+        """The weights, and their momentum if there is one. See `describe_levels`."""
+        if not self.writes:
+            return []
+        weights = Level(
+            name="weights",
+            parameters=sum(w.numel() for w in self.initial_weights),
+            compresses="keys → values",
+            objective=_name(self._update.objective).replace("_", " "),
+            period=1,
+            unit="token",
+        )
+        momentum = replace(
+            weights, name="momentum", compresses="the memory's gradients", objective="dot product"
+        )
+        return [weights] if self.gates.momentum is None else [momentum, weights]
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Parameters, with values that make the untrained layer recall what last followed this context."""
-        *hidden, last = self.initial_weights
-        for w in hidden:
-            # SiLU halves small inputs, so this keeps a unit key near unit length in every layer.
-            yield w, 2 * w.shape[-1] ** -0.5 * torch.randn_like(w)
-        yield last, 0.1 * last.shape[-1] ** -0.5 * torch.randn_like(last)
-        # The gate starts open. On an input with zero mean, a gate around zero would scramble every read.
-        yield self.output_gate.bias, torch.ones_like(self.output_gate.bias)
+        if isinstance(structure := self._update.structure, ModuleStructure):
+            yield self.initial_weights[0], structure.draw(self.heads)
+        else:
+            yield from draw_mlp(self.initial_weights)
+        yield from super()._draw_parameters()
 
-        # A key is the query of one token earlier, and a value is the token itself. From random
-        # values, training often settles on recalling which tokens it saw, but not their order.
-        query, _, value = 0.5 * self.dim**-0.5 * torch.randn_like(self.qkv.weight).unflatten(0, (3, -1))
-        yield self.qkv.weight, torch.cat([query, query, value])
-        if (taps := self.convolution.weight) is not None:
-            lags = torch.arange(self.dim, device=taps.device) % (len(taps) - 1)
-            lags = torch.cat([lags, lags + 1, 0 * lags])
-            yield taps, torch.arange(len(taps), device=taps.device)[:, None] == lags
+    def _read(self, q: Tensor, memory: MemoryState) -> Tensor:
+        """`ops.memory_read`, for any structure."""
+        if self._update.structure is None:
+            return memory_read(q, memory)
+        q = q.transpose(1, 2).to(memory.weights[0].dtype)
+        return self._update.structure(q, memory.weights).transpose(1, 2)
 
-    def extra_repr(self) -> str:
-        return self._description
-
-    def forward(
+    def _write_and_read(
         self,
         x: Tensor,
-        state: NeuralMemoryState | None = None,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
-        *,
-        prefix: Tensor | None = None,
-        return_trace: bool = False,
-    ) -> tuple[Any, ...]:
-        """Writes each token to the memory, and reads it.
-
-        Args:
-            x: `[batch, time, dim]`.
-            state: from an earlier call, to go on with its stream. It is not changed.
-            mask: `[batch, time]`, True for real tokens. Padding is skipped, and its output is zero.
-            reset: `[batch, time]`, True at the first token of a document.
-            prefix: `[tokens, dim]`, persistent tokens that every document finds already written.
-                It is used when `state` is None; a state remembers it.
-            return_trace: also return a `MemoryTrace`.
-
-        Returns:
-            y `[batch, time, dim]`, and the state after the last token.
-        """
-        check_input(x, self.dim)
-        mask, reset = checked_flags(x, mask, reset)
-        if state is None:
-            state = self._initial_state(len(x), prefix)
-        check_state(state, self._description, len(x))
-
-        outputs, traces = [], []
-        for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
-            piece = zero_padding(piece, real)
-            read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
-            outputs.append(
-                self.output(self.norm(read).flatten(2).to(piece.dtype) * F.silu(self.output_gate(piece)))
-            )
-            if trace is not None:
-                traces.append(trace)
-        y = join_time(outputs)
-        return (y, state, join_traces(traces)) if return_trace else (y, state)
-
-    def _initial_state(self, batch: int, prefix: Tensor | None) -> NeuralMemoryState:
-        weights = tuple(w[None] for w in self.initial_weights)
-        if prefix is not None:
-            # The prefix is the same for every document and row, so it is written once. It holds no
-            # input, so it is written even when writes are off.
-            blank = NeuralMemoryState(MemoryState.initial(weights), None, None, self._description)
-            weights = self._scan(prefix[None], blank, None, None, write=True, trace=False)[1].memory.weights
-        memory = MemoryState.initial([w.repeat(batch, 1, 1, 1) for w in weights])
-        return NeuralMemoryState(memory, None, None, self._description)
-
-    def _scan(
-        self,
-        x: Tensor,
+        qkv: Tensor,
         state: NeuralMemoryState,
         mask: Tensor | None,
         reset: Tensor | None,
-        *,
         write: bool,
-        trace: bool,
-    ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
-        qkv, qkv_history = self.convolution(self.qkv(x), state._qkv_history, mask, reset)
-        # Values are unit length too: the bounds on the gates hold only for bounded targets.
-        q, k, v = normalize(F.silu(qkv).unflatten(-1, (3, self.heads, -1))).to(qkv.dtype).unbind(2)
-        gates, gate_history = self.gates(x, state._gate_history, mask, reset)
-        if not write:
-            gates = gates._replace(
-                strength=0 * gates.strength, lr=0 * gates.lr, log_momentum=None, log_retention=None
+    ) -> Scanned:
+        gates, history = self.gates(x, state._gate_history, mask, reset)
+        gates, update = gates if write else gates.closed(), self._update
+        q, k, v = qkv.unbind(2)
+        if update.structure is not None and x.shape[1]:
+            tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
+            read, memory, surprise = _reference.scan(tokens, state.memory, update, mask, reset)
+        elif update.structure is not None:
+            read, memory, surprise = q, state.memory, gates.lr.detach()
+        else:
+            read, memory, surprise = memory_scan(
+                q,
+                k,
+                v,
+                state.memory,
+                lr=gates.lr,
+                log_momentum=gates.log_momentum,
+                log_retention=gates.log_retention,
+                objective=update.objective,
+                rule=update.rule,
+                decay_to=update.decay_to,
+                chunk_size=update.chunk_size,
+                mask=mask,
+                reset=reset,
+                backend=self.backend,
+                return_surprise=True,
             )
-        read, memory, surprise = memory_scan(
-            q,
-            k,
-            v,
-            state.memory,
-            lr=gates.lr,
-            log_momentum=gates.log_momentum,
-            log_retention=gates.log_retention,
-            rule=self.rule,
-            decay_to=self.decay_to,
-            chunk_size=self.chunk_size,
-            mask=mask,
-            reset=reset,
-            backend=self.backend,
-            return_surprise=True,
-        )
-        state = NeuralMemoryState(memory, qkv_history, gate_history, self._description)
-        if not trace:
-            return read, state, None
-        off = torch.zeros_like(gates.lr)
-        momentum = off if gates.log_momentum is None else gates.log_momentum.exp()
-        forgetting = off if gates.log_retention is None else -gates.log_retention.expm1()
-        report = MemoryTrace(surprise, gates.strength, gates.lr, momentum, forgetting)
-        return read, state, report._map(lambda field: zero_padding(field, mask))
+        return read, replace(state, memory=memory, _gate_history=history), gates, surprise
 
 
-def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
-    """Traces of consecutive pieces, as one."""
-    return MemoryTrace(*(join_time(field) for field in zip(*(vars(t).values() for t in traces), strict=True)))
-
-
-@contextmanager
-def writes_disabled(module: nn.Module) -> Iterator[None]:
-    """Inside the block, no memory in `module` writes or decays. Reads go on."""
-    memories = [(m, m.writes) for m in module.modules() if isinstance(m, NeuralMemory)]
-    for memory, _ in memories:
-        memory.writes = False
-    try:
-        yield
-    finally:
-        for memory, writes in memories:
-            memory.writes = writes
+def _name(objective: Objective) -> str:
+    return (
+        objective if isinstance(objective, str) else getattr(objective, "__name__", type(objective).__name__)
+    )

@@ -1,4 +1,4 @@
-"""One block: a mixer and a feed-forward network, each on a residual path."""
+"""What the blocks of all models have in common."""
 
 from typing import Any
 
@@ -6,37 +6,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
-from fastweights.layers import PersistentMemory
+from fastweights.layers import MemoryTrace
 from fastweights.layers._norm import RMSNorm
-from fastweights.models._config import TitansConfig
-from fastweights.models._mac import MemoryAsContext
-from fastweights.models._mixers import AttentionAlone, MemoryAlone, MemoryAsGate, MemoryAsLayer, Mixed
 
-_MIXERS = {
-    "mac": MemoryAsContext,
-    "mag": MemoryAsGate,
-    "mal": MemoryAsLayer,
-    "lmm": MemoryAlone,
-    "window": AttentionAlone,
-    "full": AttentionAlone,
-}
+Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
 
-class TitansBlock(GradientCheckpointingLayer):
-    def __init__(self, config: TitansConfig) -> None:
-        super().__init__()
-        dim, tokens = config.hidden_size, config.persistent_tokens
-        inner = config.intermediate_size or 3 * dim
-        self.persistent = PersistentMemory(dim, tokens) if tokens else None
-        self.mixer_norm = RMSNorm(dim)
-        self.mixer = _MIXERS[config.variant](config)
+class Block(GradientCheckpointingLayer):
+    """Maps `(x, state, mask, reset, embeddings)` to `(x, state, trace)`. Its first state is None."""
+
+    def add_feed_forward(self, dim: int, hidden_size: int) -> None:
         self.feed_forward_norm = RMSNorm(dim)
-        self.up = nn.Linear(dim, 2 * inner, bias=False)
-        self.down = nn.Linear(inner, dim, bias=False)
+        self.up = nn.Linear(dim, 2 * hidden_size, bias=False)
+        self.down = nn.Linear(hidden_size, dim, bias=False)
 
-    def forward(self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None) -> Mixed:
-        prefix = None if self.persistent is None else self.persistent()
-        mixed, state, trace = self.mixer(self.mixer_norm(x), state, mask, reset, prefix)
-        x = x + mixed
+    def feed_forward(self, x: Tensor) -> Tensor:
         gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * value), state, trace
+        return self.down(F.silu(gate) * value)

@@ -19,10 +19,10 @@ class CacheContent(State):
     architecture: dict[str, Any]  # the settings of the model that made it
 
 
-class TitansCache(Cache):
+class MemoryCache(Cache):
     """All that a model has read. A forward pass returns a new cache and leaves the one it was given.
 
-    `TitansCache()` is an empty one, which `generate(prefill_chunk_size=...)` needs.
+    `MemoryCache()` is an empty one, which `generate(prefill_chunk_size=...)` needs.
     """
 
     is_croppable = False

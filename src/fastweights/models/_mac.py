@@ -7,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.layers import MemoryTrace
+from fastweights.layers import MemoryTrace, NeuralMemory, WindowAttention
 from fastweights.layers._attention import AttentionState
 from fastweights.layers._convolution import CausalConvolution
-from fastweights.layers._memory import NeuralMemoryState, join_traces
+from fastweights.layers._memory_layer import NeuralMemoryState, join_traces
 from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.models._config import TitansConfig
-from fastweights.models._mixers import Mixed, make_attention, make_memory
-from fastweights.ops import memory_read
-from fastweights.ops._layout import Blocks, known
+from fastweights.models._block import Mixed
+from fastweights.models._titans_config import TitansConfig
+from fastweights.ops._layout import Blocks, at_first_token, known
 from fastweights.ops._state import State, Weights, where_rows
 
 
@@ -31,14 +30,14 @@ class SegmentState(State):
 class MemoryAsContext(nn.Module):
     """MAC, equations 21–25: recall from memory, attend over that and the segment, write the result back."""
 
-    def __init__(self, config: TitansConfig) -> None:
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
         super().__init__()
         dim, self.heads, self.segment_size = (
             config.hidden_size,
             config.num_attention_heads,
             config.window_size,
         )
-        self.attention, self.memory = make_attention(config), make_memory(config)
+        self.attention, self.memory = attention, memory
         self.query = nn.Linear(dim, dim, bias=False)
         self.query_convolution = CausalConvolution(dim, config.convolution_size)
         self.recall_norm, self.write_norm = RMSNorm(dim), RMSNorm(dim)
@@ -86,16 +85,15 @@ class MemoryAsContext(nn.Module):
             first_weights = where_rows(restarts, memory.initial_weights, first_weights)
         mask = None if known(filled.all()) else filled
 
-        def at_first_token(rows: Tensor | None) -> Tensor | None:
-            return None if rows is None or known(~rows.any()) else F.pad(rows[:, None], (0, x.shape[1] - 1))
-
-        recalled = memory_read(queries, replace(memory, weights=first_weights)).flatten(2)
+        recalled = self.memory._read(queries, replace(memory, weights=first_weights)).flatten(2)
         earlier = None if known(opens.all()) else state.attention
         context = self.recall_norm(recalled).to(x.dtype)
-        y, attention = self.attention(x, earlier, mask, at_first_token(opens), prefix=prefix, context=context)
+        y, attention = self.attention(
+            x, earlier, mask, at_first_token(opens, x.shape[1]), prefix=prefix, context=context
+        )
         written = self.write_norm(x + y)
         read, memory_state, trace = self.memory(
-            written, state.memory, mask, at_first_token(restarts), return_trace=True
+            written, state.memory, mask, at_first_token(restarts, x.shape[1]), return_trace=True
         )
         output = torch.lerp(y, read, torch.sigmoid(self.gate(written)))
 

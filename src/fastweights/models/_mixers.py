@@ -8,40 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastweights.layers import MemoryTrace, NeuralMemory, WindowAttention
+from fastweights.layers import NeuralMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
-from fastweights.models._config import TitansConfig
-
-Mixed = tuple[Tensor, Any, MemoryTrace | None]
-
-
-def make_memory(config: TitansConfig) -> NeuralMemory:
-    return NeuralMemory(
-        config.hidden_size,
-        config.num_attention_heads,
-        config.memory_depth,
-        config.memory_expansion,
-        config.chunk_size,
-        rule=config.memory_rule,
-        decay_to=config.memory_decay_to,
-        momentum=config.memory_momentum,
-        decay=config.memory_decay,
-        convolution_size=config.convolution_size,
-        writes=config.memory_writes,
-    )
-
-
-def make_attention(config: TitansConfig) -> WindowAttention:
-    window_size = None if config.variant == "full" else config.window_size
-    return WindowAttention(config.hidden_size, config.num_attention_heads, window_size)
+from fastweights.models._block import Mixed
+from fastweights.models._titans_config import TitansConfig
 
 
 class AttentionAlone(nn.Module):
     """The controls."""
 
-    def __init__(self, config: TitansConfig) -> None:
+    def __init__(self, attention: WindowAttention) -> None:
         super().__init__()
-        self.attention = make_attention(config)
+        self.attention = attention
 
     def forward(
         self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
@@ -53,9 +31,9 @@ class AttentionAlone(nn.Module):
 class MemoryAlone(nn.Module):
     """LMM."""
 
-    def __init__(self, config: TitansConfig) -> None:
+    def __init__(self, memory: NeuralMemory) -> None:
         super().__init__()
-        self.memory = make_memory(config)
+        self.memory = memory
 
     def forward(
         self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
@@ -66,9 +44,9 @@ class MemoryAlone(nn.Module):
 class MemoryAsGate(nn.Module):
     """MAG, equations 26–28: the two side by side, each normalised, joined channel by channel by a gate."""
 
-    def __init__(self, config: TitansConfig) -> None:
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
         super().__init__()
-        self.attention, self.memory = make_attention(config), make_memory(config)
+        self.attention, self.memory = attention, memory
         # Normalising undoes small initial weights, so the scales start small in their place.
         self.attention_norm = RMSNorm(config.hidden_size, initial_scale=0.1)
         self.memory_norm = RMSNorm(config.hidden_size, initial_scale=0.1)
@@ -87,9 +65,9 @@ class MemoryAsGate(nn.Module):
 class MemoryAsLayer(nn.Module):
     """MAL, equations 29–31: memory, then attention over its result, each on a residual path."""
 
-    def __init__(self, config: TitansConfig) -> None:
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
         super().__init__()
-        self.attention, self.memory = make_attention(config), make_memory(config)
+        self.attention, self.memory = attention, memory
         self.norm = RMSNorm(config.hidden_size)
 
     def forward(

@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 
-from fastweights.models._config import TitansConfig
+from fastweights.models._causal_lm import CausalLM
+from fastweights.models._config import Config
+from fastweights.models._hope import HopeForCausalLM
+from fastweights.models._hope_config import HopeConfig
 from fastweights.models._titans import TitansForCausalLM
+from fastweights.models._titans_config import TitansConfig
 
 _FIELDS = (
     "vocab_size",
@@ -28,31 +32,58 @@ _PRESETS = {
 }
 
 
-def preset(name: str, **changes: Any) -> TitansConfig:
+CONFIGS: dict[str, type[Config]] = {"titans": TitansConfig, "hope": HopeConfig}
+
+
+def preset(name: str, *, model: str = "titans", **changes: Any) -> Any:
     """The config of a named size: tiny, small, base, 170m, 340m, 400m or 760m. `changes` override it.
 
-    Every variant gets as many parameters as "mag", so that comparisons are fair: the feed-forward
-    width makes up the difference, unless `changes` sets `intermediate_size`.
+    `model` is "titans", for a `TitansConfig`, or "hope", for a `HopeConfig`. Every variant of both gets as
+    many parameters as "mag", so that comparisons are fair: the feed-forward width makes up the difference,
+    unless `changes` sets `intermediate_size`.
     """
     if name.lower() not in _PRESETS:
         raise ValueError(f"preset must be one of {', '.join(_PRESETS)}, got {name!r}")
-    settings = {**dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True)), **changes}
-    config = TitansConfig(**settings)
-    if "intermediate_size" not in changes:
-        missing = _count_parameters(TitansConfig(**{**settings, "variant": "mag"})) - _count_parameters(
-            config
+    if model not in CONFIGS:
+        raise ValueError(f"model must be one of {', '.join(CONFIGS)}, got {model!r}")
+    sizes = dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True))
+    kind = CONFIGS[model]
+    settings = {**_taken_by(kind, sizes), **changes}
+    config = kind(**settings)
+    if "intermediate_size" in changes:
+        return config
+
+    def count(width: int) -> int:
+        return _count_parameters(kind(**{**settings, "intermediate_size": width}))
+
+    mag = TitansConfig(**{**sizes, **_taken_by(TitansConfig, changes), "variant": "mag"})
+    # Multiples of 8, in each level of a continuum, keep matrix products on their fast kernels.
+    unit = 8 * max(1, len(getattr(config, "continuum_periods", ())))
+    width = unit * round(sizes["intermediate_size"] / unit)
+    ours = count(width)
+    config.intermediate_size = width + unit * round(
+        (_count_parameters(mag) - ours) / (count(width + unit) - ours)
+    )
+    if config.intermediate_size < 1:
+        raise ValueError(
+            f"at width {config.hidden_size}, {config.variant} has more parameters than preset {name}'s "
+            "mag even without a feed-forward network; set intermediate_size too"
         )
-        per_channel = 3 * config.hidden_size * config.num_hidden_layers
-        # Multiples of 8 keep matrix products on their fast kernels.
-        config.intermediate_size = settings["intermediate_size"] + 8 * round(missing / per_channel / 8)
-        if config.intermediate_size < 1:
-            raise ValueError(
-                f"at width {config.hidden_size}, {config.variant} has more parameters than preset {name}'s "
-                "mag even without a feed-forward network; set intermediate_size too"
-            )
     return config
 
 
-def _count_parameters(config: TitansConfig) -> int:
+def build(config: Config) -> CausalLM:
+    """An untrained model."""
+    if isinstance(config, HopeConfig):
+        return HopeForCausalLM(config)
+    assert isinstance(config, TitansConfig)
+    return TitansForCausalLM(config)
+
+
+def _taken_by(kind: type[Config], settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in kind._settings()}
+
+
+def _count_parameters(config: Config) -> int:
     with torch.device("meta"):
-        return TitansForCausalLM(config).num_parameters()
+        return build(config).num_parameters()

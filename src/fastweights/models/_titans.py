@@ -1,217 +1,84 @@
-"""The Titans causal language model."""
+"""Titans: each block is a mixer and a feed-forward network, each on a residual path."""
 
-import inspect
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel, initialization
-from transformers.utils import ModelOutput, can_return_tuple
+from torch import Tensor
 
-from fastweights.layers import MemoryTrace, NeuralMemory
+from fastweights.layers import NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
-from fastweights.models._block import TitansBlock
-from fastweights.models._cache import CacheContent, TitansCache
-from fastweights.models._config import TitansConfig
-from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.models._block import Block, Mixed
+from fastweights.models._causal_lm import CausalLM
+from fastweights.models._mac import MemoryAsContext
+from fastweights.models._mixers import AttentionAlone, MemoryAlone, MemoryAsGate, MemoryAsLayer
+from fastweights.models._titans_config import TitansConfig
 
-# The settings that give a cache its meaning.
-_ARCHITECTURE = [
-    name
-    for name in inspect.get_annotations(TitansConfig)
-    if name not in ("use_cache", "memory_writes", "format_version") and not name.endswith("_token_id")
-]
+MakeMemory = Callable[..., NeuralMemory]
 
-# What other models and our layers call these arguments. `**kwargs` would drop them in silence.
-_OTHER_NAMES = {
-    "past_key_values": "this model's state is called cache, not past_key_values; pass cache=output.cache",
-    "state": "this model's state is called cache; pass cache=output.cache",
-    "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
-    "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
-}
+_HYBRIDS = {"mac": MemoryAsContext, "mag": MemoryAsGate, "mal": MemoryAsLayer}
 
 
-@dataclass
-class TitansOutput(ModelOutput):
-    """The result of a forward pass. A field that was not asked for is None.
+class TitansBlock(Block):
+    def __init__(self, config: TitansConfig, memory: MakeMemory) -> None:
+        super().__init__()
+        dim, tokens, variant = config.hidden_size, config.persistent_tokens, config.variant
+        self.persistent = PersistentMemory(dim, tokens) if tokens else None
+        self.mixer_norm = RMSNorm(dim)
+        window_size = None if variant == "full" else config.window_size
+        attention = partial(WindowAttention, dim, config.num_attention_heads, window_size)
+        if variant in _HYBRIDS:
+            self.mixer = _HYBRIDS[variant](config, attention(), _make_memory(config, memory))
+        else:
+            self.mixer = (
+                MemoryAlone(_make_memory(config, memory)) if variant == "lmm" else AttentionAlone(attention())
+            )
+        self.add_feed_forward(dim, config.intermediate_size or 3 * dim)
 
-    Attributes:
-        loss: the mean next-token loss.
-        logits: `[batch, time, vocab_size]`.
-        cache: pass it to the next call to go on with the stream.
-        hidden_states: `[batch, time, hidden_size]` before each block, then after the final norm.
-        traces: a `MemoryTrace` for each block that has a memory.
+    def forward(
+        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, embeddings: Tensor
+    ) -> Mixed:
+        prefix = None if self.persistent is None else self.persistent()
+        mixed, state, trace = self.mixer(self.mixer_norm(x), state, mask, reset, prefix)
+        x = x + mixed
+        return x + self.feed_forward(x), state, trace
+
+
+class TitansForCausalLM(CausalLM):
+    """A stack of Titans blocks with a language-model head. `TitansConfig.variant` chooses the block.
+
+    Args:
+        memory: makes each block's memory from `NeuralMemory`'s arguments, as
+            `functools.partial(NeuralMemory, structure=...)` does. A checkpoint holds no code, so give
+            it to `from_pretrained` again.
     """
 
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    cache: TitansCache | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    traces: tuple[MemoryTrace, ...] | None = None
-
-
-class TitansForCausalLM(PreTrainedModel, GenerationMixin):
-    """A stack of Titans blocks with a language-model head. `TitansConfig.variant` chooses the block."""
-
     config: TitansConfig
-    supports_gradient_checkpointing = True
     _no_split_modules = ["TitansBlock"]  # noqa: RUF012
-    _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
 
-    def __init__(self, config: TitansConfig) -> None:
-        super().__init__(config)
-        config._check()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(TitansBlock(config) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
-
-    @can_return_tuple
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        cache: TitansCache | None = None,
-        use_cache: bool | None = None,
-        *,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        logits_to_keep: int = 0,
-        output_hidden_states: bool | None = None,
-        output_traces: bool = False,
-        **kwargs: Any,
-    ) -> TitansOutput:
-        """Reads tokens, learning as it goes, and predicts each next one.
-
-        Args:
-            input_ids: `[batch, time]`; or give `inputs_embeds`, `[batch, time, hidden_size]`.
-            attention_mask: 1 for real tokens. `[batch, time]`, or with the cache's columns before those.
-            cache: from an earlier call, to go on with its stream. It is not changed.
-            use_cache: return the new cache. The default is the config's.
-            position_ids: `[batch, time]`. A 0 starts a new document; no other value matters.
-            labels: `[batch, time]`, unshifted; −100 is left out of the loss.
-            logits_to_keep: compute logits for this many last tokens; 0 is all.
-        """
-        for name, message in _OTHER_NAMES.items():
-            if kwargs.get(name) is not None:
-                raise ValueError(message)
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give either input_ids or inputs_embeds")
-        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.ndim != 3 or not x.shape[1]:
-            raise ValueError(
-                f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
-            )
-        states, columns = self._open_cache(cache, len(x))
-        mask, reset = _flags(x, attention_mask, position_ids, columns)
-        x = zero_padding(x, mask)
-
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
-        hidden_states, new_states, traces = [], [], []
-        for block, state in zip(self.layers, states, strict=True):
-            if output_hidden_states:
-                hidden_states.append(x)
-            x, state, trace = block(x, state, mask, reset)
-            new_states.append(state)
-            if output_traces and trace is not None:
-                traces.append(trace)
-        x = self.norm(x)
-        logits = self.lm_head(x[:, -logits_to_keep:])
-
-        loss = (
-            None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        )
-        content = CacheContent(
-            tuple(new_states), torch.empty(len(x), 0), columns + x.shape[1], self._architecture()
-        )
-        use_cache = self.config.use_cache if use_cache is None else use_cache
-        return TitansOutput(
-            loss=loss,
-            logits=logits,
-            cache=TitansCache._holding(content) if use_cache else None,
-            hidden_states=(*hidden_states, x) if output_hidden_states else None,
-            traces=tuple(traces) if output_traces else None,
-        )
-
-    def prepare_inputs_for_generation(
-        self,
-        input_ids: Tensor,
-        next_sequence_length: int | None = None,
-        inputs_embeds: Tensor | None = None,  # `generate` looks for this name.
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        # `generate` skips as many ids as the cache has read. With none left, it would read some twice.
-        if next_sequence_length is not None and next_sequence_length < 1:
-            raise ValueError(
-                f"generate got no token beyond the {kwargs['cache'].get_seq_length()} that the cache has "
-                "read; give the whole text, or the new tokens with an attention_mask for the whole text"
-            )
-        inherited: Any = super().prepare_inputs_for_generation
-        return inherited(input_ids, next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
-
-    def _architecture(self) -> dict[str, Any]:
-        settings = vars(self.config)
-        return {name: settings[name] for name in _ARCHITECTURE}
-
-    def _open_cache(self, cache: TitansCache | None, batch: int) -> tuple[tuple[Any, ...], int]:
-        """Each block's state, and the columns read so far."""
-        remedy = "pass a cache that this model returned, or None to start afresh"
-        if cache is not None and not isinstance(cache, TitansCache):
-            raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
-        if cache is None or not cache.get_seq_length():
-            return (None,) * len(self.layers), 0
-        content = cache._content
-        for name, ours in self._architecture().items():
-            if (theirs := content.architecture[name]) != ours:
-                raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
-        if len(content.rows) != batch:
-            raise ValueError(
-                f"the cache has {len(content.rows)} rows but the input has {batch}; "
-                "choose rows with cache.select(rows), once for each beam"
-            )
-        return content.blocks, content.columns
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
-            if isinstance(module, nn.Linear) and module.bias is not None:
-                nn.init.zeros_(module.bias)
-        elif not isinstance(module, NeuralMemory) and (reset := getattr(module, "reset_parameters", None)):
-            reset()
-
-    @torch.no_grad()
-    def initialize_weights(self) -> None:
-        """Draws every parameter that was not loaded from a checkpoint."""
-        super().initialize_weights()
-        # A memory holds all its parameters in submodules, and transformers passes over such modules.
-        for module in self.modules():
-            if isinstance(module, NeuralMemory):
-                for parameter, value in module._draw_parameters():
-                    initialization.copy_(parameter, value)  # spares loaded tensors
-
-    @classmethod
-    def _supports_default_dynamic_cache(cls) -> bool:
-        return False
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        """Does nothing, like `TitansConfig.register_for_auto_class`."""
+    def __init__(self, config: TitansConfig, *, memory: MakeMemory | None = None) -> None:
+        if memory is None and config.custom_memory:
+            raise ValueError("this model has a memory of its author's making; pass it as memory=")
+        if memory is not None:
+            config = copy.deepcopy(config)
+            config.custom_memory = True
+        super().__init__(config, lambda: TitansBlock(config, memory or NeuralMemory))
 
 
-def _flags(
-    x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, columns: int
-) -> tuple[Tensor | None, Tensor | None]:
-    """The layers' `mask` and `reset`. Each is None where it would change nothing, which is faster."""
-    batch, time, _ = x.shape
-    if attention_mask is not None and attention_mask.shape[-1] == columns + time:
-        attention_mask = attention_mask[..., columns:]
-    starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
-    mask, reset = checked_flags(x, attention_mask, starts)
-    if reset is not None and not reset[:, 0 if columns else 1 :].any():
-        reset = None
-    return None if mask is None or mask.all() else mask, reset
+def _make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:
+    settings = {
+        "depth": config.memory_depth,
+        "expansion": config.memory_expansion,
+        "chunk_size": config.chunk_size,
+        "objective": config.memory_objective,
+        "rule": config.memory_rule,
+        "decay_to": config.memory_decay_to,
+        "momentum": config.memory_momentum,
+        "decay": config.memory_decay,
+        "convolution_size": config.convolution_size,
+        "writes": config.memory_writes,
+    }
+    # A call's keywords would override those that a partial has bound.
+    bound = make.keywords if isinstance(make, partial) else {}
+    return make(config.hidden_size, config.num_attention_heads, **{**settings, **bound})

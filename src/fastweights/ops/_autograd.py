@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastweights.ops._layout import Blocks, zero_padding
-from fastweights.ops._network import DecayTo, End, Rule, Start, Tokens, Update
+from fastweights.ops._network import DecayTo, End, Objective, Rule, Start, Tokens, Update
 from fastweights.ops._state import MemoryState, Weights, where_rows
 
 
@@ -24,7 +24,8 @@ def scan(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
     inputs = [*tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights]
-    call = state.position, mask, reset, backend, update.rule, update.decay_to, update.chunk_size
+    options = backend, update.rule, update.decay_to, update.chunk_size, update.objective
+    call = state.position, mask, reset, *options
     outputs = _opaque_scan(inputs, *call) if torch.compiler.is_compiling() else _Scan.apply(call, *inputs)
     y, surprise, position, *end = outputs
     weights, momentum, anchor = _groups(end, 3)
@@ -44,9 +45,12 @@ class _Pass:
         rule: str,
         decay_to: str,
         chunk_size: int,
+        objective: str,
     ) -> None:
         self.backend = import_module(f"fastweights.ops._{backend}")
-        self.update = Update(cast(Rule, rule), cast(DecayTo, decay_to), chunk_size)
+        self.update = Update(
+            cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective)
+        )
         batch, time, heads, _ = inputs[0].shape
         self.chunks = chunks = Blocks.deal(position, time, chunk_size, mask, reset)
         self.memories, self.dtypes = (batch, heads), [x.dtype for x in inputs]
@@ -109,8 +113,9 @@ def _opaque_scan(
     rule: str,
     decay_to: str,
     chunk_size: int,
+    objective: str,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size)
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective)
     return [x.contiguous() for x in run.forward(inputs)[0]]
 
 
@@ -132,8 +137,9 @@ def _opaque_scan_backward(
     rule: str,
     decay_to: str,
     chunk_size: int,
+    objective: str,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size)
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective)
     return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
 
 
@@ -150,7 +156,7 @@ def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
 def _differentiate(ctx: Any, doutputs: list[Tensor]) -> tuple[Any, ...]:
     *inputs, position, mask, reset = ctx.saved_tensors
     dy, _, _, *dend = doutputs
-    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 7
+    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 8
 
 
 _opaque_scan.register_autograd(_differentiate, setup_context=_keep_arguments)

@@ -30,6 +30,10 @@ _HAS_TRITON = find_spec("triton") is not None
 def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
     """The function for this call. Raises if "triton" cannot take it. `state` has the scan's precision."""
     q, one_token = tokens.q, tokens.q.shape[1] == 1
+    if callable(update.objective):
+        if backend not in ("auto", "reference"):
+            raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')
+        return _reference.scan
     if backend == "triton" and (reason := _misfit(q, state, update)):
         raise ValueError(f'the triton backend {reason}; use backend="auto" or "chunked"')
     if backend == "auto":
@@ -52,6 +56,8 @@ def _misfit(q: Tensor, state: MemoryState, update: Update) -> str | None:
     sizes = (q.shape[-1], *(w.shape[-1] for w in state.weights))
     if update.rule != "delta":
         return f'has only the rule "delta", not "{update.rule}"'
+    if update.objective != "squared_error":
+        return f'has only the objective "squared_error", not "{update.objective}"'
     if sizes not in KERNEL_SIZES:
         return (
             f"has kernels for memories of sizes {', '.join(map(_arrows, KERNEL_SIZES))}, not {_arrows(sizes)}"

@@ -77,6 +77,11 @@ def token_ages(start: Tensor, time: int, mask: Tensor | None, reset: Tensor | No
     return seen - origin, real.sum(1) - origin[:, -1]
 
 
+def at_first_token(rows: Tensor | None, time: int) -> Tensor | None:
+    """A `reset` `[batch, time]` that restarts `rows` `[batch]`."""
+    return None if rows is None or known(~rows.any()) else F.pad(rows[:, None], (0, time - 1))
+
+
 @dataclass(frozen=True)
 class Blocks:
     """A batch's real tokens, dealt into blocks (chunks or segments) that restart with each document.
@@ -132,6 +137,20 @@ class Blocks:
         if spare := count * width - self.time:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, spare))
         return x.unflatten(1, (count, width))
+
+    def each(self, *xs: Tensor) -> Iterator[tuple[Any, ...]]:
+        """Block by block: its `mask` `[batch, width]`, the rows `[batch]` that start a document with it, and
+        its part of each of `xs`. The first two are None where they are known to change nothing.
+        """
+        restarts = repeat(None) if self.restarts is None else self.restarts.unbind(1)
+        pieces = (self.split(x).unbind(1) for x in xs)
+        for filled, rows, *parts in zip(self.filled.unbind(1), restarts, *pieces, strict=False):
+            mask = None if known(filled.all()) else filled
+            yield mask, None if rows is None or known(~rows.any()) else rows, *parts
+
+    def gather(self, pieces: Sequence[Tensor]) -> Tensor:
+        """`[batch, time, ...]`, from a result `[batch, width, ...]` for each block."""
+        return self.join(torch.stack(list(pieces), 1))
 
     def join(self, x: Tensor) -> Tensor:
         """The inverse of `split`, with zeros for padding."""

@@ -1,5 +1,6 @@
 """The memory's network M, and the terms of its loss that every backend shares. Rows are vectors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,11 @@ from fastweights.ops._state import Weights
 
 Rule = Literal["minibatch", "delta"]
 DecayTo = Literal["initial", "zero"]
+NamedObjective = Literal["squared_error", "dot_product"]
+# From M(k) and v, both `[..., dim]`, to each pair's loss `[...]`.
+Objective = NamedObjective | Callable[[Tensor, Tensor], Tensor]
+# From x `[batch, heads, time, dim]` and the weights, to M(x).
+Structure = Callable[[Tensor, Weights], Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,8 @@ class Update:
     rule: Rule
     decay_to: DecayTo
     chunk_size: int
+    objective: Objective = "squared_error"
+    structure: Structure | None = None  # None is `forward`
 
     @property
     def hidden_rate(self) -> float:
@@ -36,6 +44,15 @@ class Tokens(NamedTuple):
     lr: Tensor
     log_momentum: Tensor
     log_retention: Tensor
+
+    @staticmethod
+    def of(
+        q: Tensor, k: Tensor, v: Tensor, lr: Tensor, log_momentum: Tensor | None, log_retention: Tensor | None
+    ) -> "Tokens":
+        """None is no momentum, or no decay."""
+        log_momentum = torch.full_like(lr, -torch.inf) if log_momentum is None else log_momentum
+        log_retention = torch.zeros_like(lr) if log_retention is None else log_retention
+        return Tokens(q, k, v, lr, log_momentum, log_retention)
 
 
 class Start(NamedTuple):
@@ -71,9 +88,30 @@ def layer_inputs(x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor
     return inputs, preactivations
 
 
-def last_layer_target(k: Tensor, v: Tensor, depth: int) -> Tensor:
-    """What the last layer must give for M(k) to be v."""
-    return v if depth == 1 else v - k
+def hidden_errors(error: Tensor, preactivations: list[Tensor], weights: Weights) -> list[Tensor]:
+    """The error δ at each hidden layer's output, from the last layer's. A gradient is then xᵀδ."""
+    errors: list[Tensor] = []
+    for z, W in zip(reversed(preactivations), reversed(weights[1:]), strict=True):
+        sigmoid = torch.sigmoid(z)
+        error = (error @ W.mT) * sigmoid * (1 + z * (1 - sigmoid))
+        errors.insert(0, error)
+    return errors
+
+
+def error_and_loss(objective: Objective, prediction: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss's gradient with respect to M(k), and each pair's loss without gradient."""
+    if objective == "squared_error":
+        miss = prediction - v
+        return miss, surprise(miss)
+    if objective == "dot_product":
+        return -v, -torch.linalg.vecdot(prediction.detach(), v.detach())
+    loss, pull_back = torch.func.vjp(lambda y: objective(y, v), prediction)[:2]
+    if loss.shape != v.shape[:-1]:
+        raise ValueError(
+            f"the objective must give one loss for each pair, {list(v.shape[:-1])}, got {list(loss.shape)}; "
+            "reduce over the last dimension alone"
+        )
+    return pull_back(torch.ones_like(loss))[0], loss.detach()
 
 
 def delta_scale(h: Tensor) -> Tensor:

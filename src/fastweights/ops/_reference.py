@@ -1,6 +1,10 @@
-"""The memory token by token, as the equations state it. Every other backend is held to this one."""
+"""The memory token by token, as the equations state it. Every other backend is held to this one.
+
+It is also the general path: it takes any structure and any objective.
+"""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +12,7 @@ from torch import Tensor
 from fastweights.ops import _network as network
 from fastweights.ops._layout import zero_padding
 from fastweights.ops._network import Tokens, Update
-from fastweights.ops._state import MemoryState, where_rows
+from fastweights.ops._state import MemoryState, Weights, where_rows
 
 
 def scan(
@@ -27,14 +31,14 @@ def _each_token(
     reads, surprises = [], []
     for t in range(tokens.q.shape[1]):
         if reset is not None:
-            state = _choose(reset[:, t], MemoryState.initial(state.initial_weights), state)
+            state = choose_rows(reset[:, t], MemoryState.initial(state.initial_weights), state)
         q, k, v = (x[:, t, :, None, :] for x in tokens[:3])
         lr, log_momentum, log_retention = (gate[:, t, :, None, None] for gate in tokens[3:])
 
         written, surprise = write(k, v, lr, log_momentum.exp(), log_retention.exp(), state, update)
-        state = written if mask is None else _choose(mask[:, t], written, state)
+        state = written if mask is None else choose_rows(mask[:, t], written, state)
 
-        reads.append(network.forward(q, state.weights).squeeze(2))
+        reads.append((update.structure or network.forward)(q, state.weights).squeeze(2))
         surprises.append(surprise)
     return torch.stack(reads, 1), state, torch.stack(surprises, 1)
 
@@ -43,26 +47,12 @@ def write(
     k: Tensor, v: Tensor, theta: Tensor, eta: Tensor, beta: Tensor, state: MemoryState, update: Update
 ) -> tuple[MemoryState, Tensor]:
     """Writes one pair, `[batch, heads, 1, dim]`, with gates `[batch, heads, 1, 1]`."""
-    inputs, preactivations = network.layer_inputs(k, state.anchor)
-    h, target = inputs[-1], network.last_layer_target(k, v, len(inputs))
-    if update.rule == "minibatch":
-        miss = error = h @ state.anchor[-1] - target
-    else:
-        miss = h @ state.weights[-1] - target
-        error = miss / network.delta_scale(h)
-
-    # A layer's gradient is xᵀδ: its input, and the error at its output.
-    errors, delta = [error], error * update.hidden_rate
-    for z, W in zip(reversed(preactivations), reversed(state.anchor[1:]), strict=True):
-        sigmoid = torch.sigmoid(z)
-        delta = (delta @ W.mT) * sigmoid * (1 + z * (1 - sigmoid))
-        errors.insert(0, delta)
+    find_steps = _steps if update.structure is None else _steps_by_autograd
+    steps, loss = find_steps(k, v, theta, state, update)
 
     weights, momentum = [], []
-    for x, delta, W, S, R in zip(
-        inputs, errors, state.weights, state.momentum, state.initial_weights, strict=True
-    ):
-        S = eta * S - x.mT * (theta * delta)
+    for step, W, S, R in zip(steps, state.weights, state.momentum, state.initial_weights, strict=True):
+        S = eta * S - step
         decayed = torch.lerp(R, W, beta) if update.decay_to == "initial" else beta * W
         weights.append(decayed + S)
         momentum.append(S)
@@ -70,10 +60,34 @@ def write(
     position = (state.position + 1) % update.chunk_size
     anchor = where_rows(position == 0, tuple(weights), state.anchor)
     state = MemoryState(tuple(weights), tuple(momentum), anchor, state.initial_weights, position)
-    return state, network.surprise(miss).squeeze(2)
+    return state, loss.squeeze(2)
 
 
-def _choose(rows: Tensor, chosen: MemoryState, others: MemoryState) -> MemoryState:
+def _steps(k: Tensor, v: Tensor, theta: Tensor, state: MemoryState, update: Update) -> tuple[Weights, Tensor]:
+    """θg for each layer, and the loss."""
+    inputs, preactivations = network.layer_inputs(k, state.anchor)
+    h, last = inputs[-1], (state.anchor if update.rule == "minibatch" else state.weights)[-1]
+    prediction = h @ last if len(inputs) == 1 else k + h @ last
+    error, loss = network.error_and_loss(update.objective, prediction, v)
+    if update.rule == "delta":
+        error = error / network.delta_scale(h)
+    errors = *network.hidden_errors(error * update.hidden_rate, preactivations, state.anchor), error
+    return tuple(x.mT * (theta * delta) for x, delta in zip(inputs, errors, strict=True)), loss
+
+
+def _steps_by_autograd(
+    k: Tensor, v: Tensor, theta: Tensor, state: MemoryState, update: Update
+) -> tuple[Weights, Tensor]:
+    """The same for any structure. It has no known last layer, so "delta" takes all of g at W_{t−1}."""
+    assert update.structure is not None
+    at = state.anchor if update.rule == "minibatch" else state.weights
+    prediction, pull_back = torch.func.vjp(partial(update.structure, k), at)[:2]
+    error, loss = network.error_and_loss(update.objective, prediction, v)
+    return pull_back(theta * error)[0], loss
+
+
+def choose_rows(rows: Tensor, chosen: MemoryState, others: MemoryState) -> MemoryState:
+    """`chosen` in the rows flagged by `rows` `[batch]`, and `others` in the rest."""
     return replace(
         others,
         weights=where_rows(rows, chosen.weights, others.weights),

@@ -8,13 +8,14 @@ from torch import Tensor
 from fastweights.ops import _network
 from fastweights.ops._backends import Backend, choose
 from fastweights.ops._layout import checked_flags, join_time, span_size, split_time
-from fastweights.ops._network import DecayTo, Rule, Tokens, Update
+from fastweights.ops._network import DecayTo, NamedObjective, Objective, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
 
 
 class _Options(TypedDict):
     lr: Tensor
     rule: Rule
+    objective: NotRequired[Objective]
     log_momentum: NotRequired[Tensor | None]
     log_retention: NotRequired[Tensor | None]
     decay_to: NotRequired[DecayTo]
@@ -52,6 +53,7 @@ def memory_scan(
     *,
     lr: Tensor,
     rule: Rule,
+    objective: Objective = "squared_error",
     log_momentum: Tensor | None = None,
     log_retention: Tensor | None = None,
     decay_to: DecayTo = "initial",
@@ -63,7 +65,7 @@ def memory_scan(
 ) -> tuple[Tensor, MemoryState] | tuple[Tensor, MemoryState, Tensor]:
     """Writes each key and value to the memory, and reads it with that token's query.
 
-    With g_t the gradient of ½‖M(k_t) − v_t‖²:
+    With g_t the gradient of the objective on M(k_t) and v_t:
 
         S_t = η_t S_{t−1} − θ_t g_t
         W_t = R + β_t (W_{t−1} − R) + S_t
@@ -78,6 +80,8 @@ def memory_scan(
         lr: θ, `[batch, time, heads]`. It is applied as given, and a large one diverges.
         rule: "minibatch" takes g_t at the weights that t's chunk started from, as the paper does.
             "delta" takes the last layer's error at its current weights.
+        objective: "squared_error" is ½‖M(k) − v‖², and "dot_product" is −M(k)·v. A function from M(k)
+            and v, `[..., out]`, to losses `[...]` runs on the reference backend.
         log_momentum: log η, shaped like `lr`; −inf is allowed. None is no momentum.
         log_retention: log β, shaped like `lr`; −inf is allowed. None is no decay.
         decay_to: R, the "initial" weights or "zero".
@@ -97,18 +101,17 @@ def memory_scan(
         ("backend", backend, Backend),
     ):
         check_choice(name, value, choices)
+    check_objective(objective)
     check_sizes(chunk_size=chunk_size)
     _check_queries(q, state)
-    log_momentum = torch.full_like(lr, -torch.inf) if log_momentum is None else log_momentum
-    log_retention = torch.zeros_like(lr) if log_retention is None else log_retention
-    tokens = Tokens(q, k, v, lr, log_momentum, log_retention)
+    tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
     _check_tokens(tokens, state)
     mask, reset = checked_flags(q, mask, reset)
     time = q.shape[1]
     if time == 0:
         return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
 
-    update = Update(rule, decay_to, chunk_size)
+    update = Update(rule, decay_to, chunk_size, objective)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     state = state.to(dtype)
     scan = choose(backend, tokens, state, update)
@@ -134,6 +137,11 @@ def check_choice(name: str, value: object, choices: object) -> None:
     """Raises unless `value` is one of the `Literal` type `choices`."""
     if value not in get_args(choices):
         raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, got {value!r}")
+
+
+def check_objective(objective: object) -> None:
+    if not callable(objective):
+        check_choice("objective, unless it is a function,", objective, NamedObjective)
 
 
 def check_sizes(at_least: int = 1, /, **sizes: object) -> None:

@@ -1,27 +1,25 @@
 """The stages of a run that need torch: making the corpus and the config, then training and scoring."""
 
-import inspect
 import math
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
 
 from fastweights._errors import InputError
-from fastweights.layers import NeuralMemory, writes_disabled
-from fastweights.models import TitansConfig, TitansForCausalLM, preset
+from fastweights.layers._learner import Learner, writes_disabled
+from fastweights.models._config import Config
+from fastweights.models._presets import CONFIGS, build, preset
 from fastweights.training._checkpoints import OptimizerCheckpoints, latest_checkpoint
 from fastweights.training._corpus import TokenFile, Windows, write_corpus
 from fastweights.training._folder import Plan, RunFolder
 from fastweights.training._held_out import count_bits
 from fastweights.training._loss_plot import plot_loss
+from fastweights.training._optimizers import make_optimizer
 from fastweights.training._settings import Settings
 from fastweights.training._split import Split
 from fastweights.training._tokenizer import load_tokenizer
 from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
-
-# The default learning rate is this over the width: 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4).
-_RATE_TIMES_WIDTH = 0.512
 
 
 def prepare(split: Split, folder: RunFolder) -> None:
@@ -48,16 +46,14 @@ def fit(folder: RunFolder) -> None:
 
 def _fit(folder: RunFolder) -> None:
     plan = folder.read_plan()
-    settings, config = plan.settings, TitansConfig.from_pretrained(folder.work)
+    settings, config = plan.settings, AutoConfig.from_pretrained(folder.work, trust_remote_code=False)
     tokenizer = AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     set_seed(settings.seed)
-    model = TitansForCausalLM(config)
+    model = build(config)
     arguments = training_arguments(
         folder.work,
         settings.steps,
-        learning_rate=settings.learning_rate or _RATE_TIMES_WIDTH / config.hidden_size,
-        weight_decay=0.1,
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=settings.accumulate,
         save_steps=settings.save_every,
@@ -67,7 +63,14 @@ def _fit(folder: RunFolder) -> None:
     )
     checkpoint = latest_checkpoint(folder.work)
     windows = Windows(train, settings.length, samples_needed(arguments), settings.seed)
-    trainer = Trainer(model, arguments, train_dataset=windows, callbacks=[OptimizerCheckpoints(checkpoint)])
+    optimizer = make_optimizer(settings.optimizer, model.to(arguments.device), settings.learning_rate)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=windows,
+        callbacks=[OptimizerCheckpoints(checkpoint)],
+        optimizers=(optimizer, None),
+    )
     losses = run_trainer(trainer, f"Training {config.variant}", checkpoint)
 
     def score(label: str) -> float:
@@ -88,7 +91,7 @@ def _fit(folder: RunFolder) -> None:
         raise InputError(
             f"the held-out loss is {metrics['bits_per_byte']}; start anew with a lower --learning-rate"
         )
-    if any(isinstance(module, NeuralMemory) and module.writes for module in model.modules()):
+    if any(isinstance(module, Learner) and module.writes for module in model.modules()):
         with writes_disabled(model):
             metrics["bits_per_byte_without_writes"] = score("Scoring without writes")
 
@@ -99,23 +102,25 @@ def _fit(folder: RunFolder) -> None:
     folder.write_metrics(metrics)
 
 
-def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> TitansConfig:
-    separator = tokenizer.eos_token_id
+def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Config:
+    if settings.model not in CONFIGS:
+        raise InputError(f"--model is {settings.model!r}; choose from {', '.join(CONFIGS)}")
+    kind, separator = CONFIGS[settings.model], tokenizer.eos_token_id
     fixed = {
-        "variant": settings.variant,
+        "variant": settings.variant or kind.variant,
         "vocab_size": len(tokenizer),
         "bos_token_id": separator,
         "eos_token_id": separator,
     }
     free = [
         name
-        for name in inspect.get_annotations(TitansConfig)
-        if name not in (*fixed, "use_cache", "pad_token_id", "format_version")
+        for name in kind._settings()
+        if name not in (*fixed, "use_cache", "pad_token_id", "format_version", "custom_memory")
     ]
     for name in settings.changes:
         if name not in free:
             raise InputError(f"--set cannot change {name!r}; choose from {', '.join(free)}")
     try:
-        return preset(settings.preset, **fixed, **settings.changes)
+        return preset(settings.preset, model=settings.model, **fixed, **settings.changes)
     except ValueError as error:
-        raise InputError(f"{error}; see --preset, --variant and --set") from None
+        raise InputError(f"{error}; see --model, --preset, --variant and --set") from None

@@ -6,19 +6,19 @@ import torch
 import torch.nn.functional as F
 
 from fastweights._progress import progress_bars
-from fastweights.models import TitansForCausalLM
+from fastweights.models._causal_lm import CausalLM
 from fastweights.training._corpus import TokenFile
 
 _PIECE_TOKENS = 2048
 
 
 @torch.no_grad()
-def count_bits(model: TitansForCausalLM, tokens: TokenFile, training_length: int, label: str) -> float:
+def count_bits(model: CausalLM, tokens: TokenFile, training_length: int, label: str) -> float:
     """The bits that `model` needs for the text in `tokens`, each document read as one stream.
 
-    Full attention would grow without bound, so that control starts afresh every `training_length` tokens.
+    Full attention would grow without bound, so such a model starts afresh every `training_length` tokens.
     """
-    carried = model.config.variant != "full"
+    carried = model.config.variant not in ("full", "attention")
     size = _PIECE_TOKENS if carried else training_length
     nats, cache = 0.0, None
     with progress_bars(transient=True) as bars:

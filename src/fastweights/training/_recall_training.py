@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import Trainer
 
-from fastweights.models import TitansForCausalLM
+from fastweights.models._causal_lm import CausalLM
 from fastweights.training._recall_task import DIGITS, RecallTask
 from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
 
@@ -22,7 +22,7 @@ _WRITE_PENALTY = 2.0
 _PENALTY_RAMP = (0.4, 0.6)
 
 
-def train_recall(model: TitansForCausalLM, task: RecallTask, steps: int, seed: int, label: str) -> None:
+def train_recall(model: CausalLM, task: RecallTask, steps: int, seed: int, label: str) -> None:
     """Trains `model` in place, on the answer's digits alone."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = training_arguments(

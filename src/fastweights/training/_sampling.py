@@ -16,7 +16,8 @@ from transformers import (
 from transformers.utils import logging
 
 from fastweights._errors import InputError, first_line
-from fastweights.models import TitansConfig, TitansForCausalLM
+from fastweights.models._causal_lm import CausalLM
+from fastweights.models._config import Config
 from fastweights.training._folder import RunFolder
 from fastweights.training._tokenizer import encode
 
@@ -50,7 +51,7 @@ def print_continuation(folder: Path, prompt: str, tokens: int, temperature: floa
     )
 
 
-def load_model(folder: Path) -> tuple[TitansForCausalLM, PreTrainedTokenizerBase]:
+def load_model(folder: Path) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """The folder's model, on the GPU if there is one, and its tokenizer. No pickle or code is loaded."""
     run = RunFolder(folder)
     if run.plan_file.exists() and not run.metrics_file.exists():
@@ -66,7 +67,7 @@ def load_model(folder: Path) -> tuple[TitansForCausalLM, PreTrainedTokenizerBase
     logging.set_verbosity_error()
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if not isinstance(config, TitansConfig):
+        if not isinstance(config, Config):
             raise ValueError(f"it is a {config.model_type} model")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,

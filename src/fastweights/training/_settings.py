@@ -21,12 +21,14 @@ class Settings:
     text_key: str = "text"
     tokenizer: str = BYTES
     preset: str = "tiny"
-    variant: str = "mag"
+    model: str = "titans"
+    variant: str | None = None
     changes: dict[str, Any] = field(default_factory=dict)
     steps: int = 1000
     length: int = 512
     batch_size: int = 4
     accumulate: int = 1
+    optimizer: str = "adamw"
     learning_rate: float | None = None
     save_every: int = 100
     seed: int = 0

@@ -14,6 +14,9 @@ from fastweights.ops._chunked import _reads, _tables, _writes
 from fastweights.ops._layout import Blocks
 from fastweights.ops._network import End, Start, Tokens, Update
 
+# Without the instructions, products in bfloat16 take six times as long as in float32.
+_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
+
 
 class Saved(NamedTuple):
     tables: _tables.Tables
@@ -28,7 +31,8 @@ def forward(
     """Reads `[batch, time, heads, dim]`, surprise `[batch, time, heads]`, and what `backward` needs."""
     heads, dtype = tokens.q.shape[2], start.weights[0].dtype
     # Rounding in a read goes no further than that read, so bfloat16 will do. Writes add up.
-    q = _to_chunks(tokens.q, chunks, torch.bfloat16 if tokens.q.dtype == torch.bfloat16 else dtype)
+    half = tokens.q.dtype == torch.bfloat16 and (_CPU_HAS_BF16 or tokens.q.device.type != "cpu")
+    q = _to_chunks(tokens.q, chunks, torch.bfloat16 if half else dtype)
     k, v = (_to_chunks(x, chunks, dtype) for x in tokens[1:3])
     lr, log_momentum, log_retention = (_to_chunks(gate[..., None], chunks, dtype) for gate in tokens[3:])
     filled = chunks.filled.transpose(0, 1).repeat_interleave(heads, 1)

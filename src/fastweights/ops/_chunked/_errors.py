@@ -9,7 +9,7 @@ from torch import Tensor
 from fastweights.ops._chunked._blend import add_product, product_backward
 from fastweights.ops._chunked._layer import Layer, through_silu
 from fastweights.ops._chunked._tables import Shares
-from fastweights.ops._network import Update
+from fastweights.ops._network import Update, delta_scale
 from fastweights.ops._state import Weights
 
 
@@ -37,7 +37,10 @@ def find_errors(
         torch.ops.aten.silu.out(torch.bmm(below.x, W, out=z), out=layer.x)
 
     last, solution = layers[-1], None
-    if update.rule == "minibatch":
+    if update.objective == "dot_product":
+        if update.rule == "delta":
+            last.delta.div_(delta_scale(last.x))
+    elif update.rule == "minibatch":
         last.delta.baddbmm_(last.x, anchor[-1])
     else:
         solution = _solve(last, before)
@@ -70,7 +73,12 @@ def find_errors_backward(
         grads[i + 1].delta.baddbmm_(dback, anchor[i + 1], alpha=rate)
         danchor[i + 1].baddbmm_(dback.mT, layers[i + 1].delta, alpha=rate)
 
-    if solved is None:
+    if update.objective == "dot_product":
+        if update.rule == "delta":
+            scale = delta_scale(last.x)
+            dscale = -torch.linalg.vecdot(dlast.delta.div_(scale), last.delta)[..., None]
+            dlast.x.addcmul_(last.x, dscale * (scale > 1), value=2)
+    elif solved is None:
         dlast.x.baddbmm_(dlast.delta, anchor[-1].mT)
         danchor[-1].baddbmm_(last.x.mT, dlast.delta)
     else:

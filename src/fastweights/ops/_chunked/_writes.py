@@ -30,7 +30,9 @@ def write(
     count, n, _, _ = k.shape
     layers = [_empty_layer(W, k) for W in start.weights]
     layers[0] = layers[0]._replace(x=k)
-    layers[-1] = layers[-1]._replace(delta=v.neg_() if len(layers) == 1 else torch.sub(k, v, out=v))
+    layers[-1] = layers[-1]._replace(
+        delta=torch.sub(k, v, out=v) if _error_holds_key(layers, update) else v.neg_()
+    )
     hidden = [Hidden(torch.empty_like(layer.x), torch.empty_like(layer.x)) for layer in layers[1:]]
     restarts, (last_chunk, memories) = _restarts(chunks, n), _last_chunks(chunks, n)
     for layer, W, S in zip(layers, start.weights, start.momentum, strict=True):
@@ -54,11 +56,8 @@ def write(
 
     for layer, first, last in zip(layers, first_anchor, end.anchor, strict=True):
         torch.where((last_chunk == 0)[:, None, None], first, layer.W[last_chunk, memories], out=last)
-    x, error = layers[-1].x, layers[-1].delta
-    surprise = network.surprise(error)
-    if update.rule == "delta":
-        surprise *= network.delta_scale(x).squeeze(-1).square()
-    return Written(layers, hidden, first_anchor, solutions), surprise, end
+    written = Written(layers, hidden, first_anchor, solutions)
+    return written, _surprise(written, tables, update), end
 
 
 def write_backward(
@@ -108,8 +107,32 @@ def write_backward(
         if update.decay_to == "initial":
             total.sub_(d.D.sum(0))
     dW_0, dS_0 = tuple(d.W[0].clone() for d in grads), tuple(d.S[0].clone() for d in grads)
-    dk = grads[0].x if len(layers) == 1 else grads[0].x.add_(grads[-1].delta)
+    dk = grads[0].x.add_(grads[-1].delta) if _error_holds_key(layers, update) else grads[0].x
     return dk, grads[-1].delta.neg_(), Start(dW_0, dS_0, dfirst_anchor, dinitial)
+
+
+def _error_holds_key(layers: list[Layer], update: Update) -> bool:
+    """A deep memory adds its input to its output, and the squared error's gradient keeps that term."""
+    return len(layers) > 1 and update.objective == "squared_error"
+
+
+def _surprise(written: Written, tables: Tables, update: Update) -> Tensor:
+    """Each pair's loss `[chunks, n, t]`, at the weights where the rule took its error."""
+    last = written.layers[-1]
+    error = last.delta
+    scale = network.delta_scale(last.x).squeeze(-1) if update.rule == "delta" else error.new_ones(())
+    if update.objective == "squared_error":
+        return network.surprise(error) * scale.square()
+    # The error is −v, which says nothing of M(k).
+    if update.rule == "minibatch":
+        prediction = last.x @ torch.cat([written.first_anchor[-1][None], last.W[1:]])
+    else:
+        decay, carry, writes = tables.before
+        prediction = last.x @ last.W + (decay * last.x) @ last.D + (carry * last.x) @ last.S
+        prediction += (last.x @ last.x.mT * writes) @ error
+    if len(written.layers) > 1:
+        prediction += written.layers[0].x
+    return torch.linalg.vecdot(prediction, error) * scale
 
 
 def _advance(layers: list[Layer], table: Tables, ends: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -1,0 +1,198 @@
+"""The continuum memory system, equations 70–74 of Nested Learning."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastweights.layers._continuum import _chunked, _reference
+from fastweights.layers._continuum._period import LevelState, Schedule
+from fastweights.layers._inputs import PlainBackend, check_input, check_state
+from fastweights.layers._learner import Learner
+from fastweights.layers._level import Level
+from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.ops._scan import check_choice, check_sizes
+from fastweights.ops._state import State
+
+Form = Literal["sequential", "nested", "independent"]
+
+_MAX_RETENTION = 0.999
+_RATE = 4.0
+_TARGET = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class ContinuumState(State):
+    """What `ContinuumMemory` carries between calls: the state of each of its `levels`, fastest first."""
+
+    levels: tuple[LevelState, ...]
+    _owner: str
+
+    def _rows(self) -> int:
+        return len(self.levels[0]._position)
+
+
+class ContinuumMemory(Learner):
+    """MLPs that go on learning as they read, each at its own period. It replaces a feed-forward network.
+
+    Each level's output at one token predicts a projection of the next token's target. When a period
+    ends, the level takes one step on the sum of those errors. Every row has its own weights.
+
+    Args:
+        dim: the size of the input and the output.
+        hidden_size: the hidden width of each level. None is `dim`.
+        periods: each level's tokens between steps, in rising order.
+        form: "sequential" chains the levels. "nested" also restarts each level whenever the next slower
+            one steps, from weights that it learns at that slower rate. "independent" runs the levels
+            side by side, and takes a learned sum.
+        writes: False leaves the levels at their initial weights. See also `writes_disabled`.
+        backend: "reference" goes token by token; the others a period at a time.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_size: int | None = None,
+        periods: Sequence[int] = (16, 64, 256),
+        *,
+        form: Form = "sequential",
+        writes: bool = True,
+        backend: PlainBackend = "auto",
+    ) -> None:
+        super().__init__()
+        hidden_size = dim if hidden_size is None else hidden_size
+        check_sizes(dim=dim, hidden_size=hidden_size)
+        check_periods("periods", periods, form)
+        check_choice("backend", backend, PlainBackend)
+        self.dim, self.form, self.writes, self.backend = dim, form, writes, backend
+        periods = tuple(periods)
+        self._description = f"{dim=}, {hidden_size=}, {periods=}, {form=}"
+        cycles = (*periods[1:], periods[-1]) if form == "nested" else periods
+        self.levels = nn.ModuleList(
+            _MLP(dim, hidden_size, *each) for each in zip(periods, cycles, strict=True)
+        )
+        self.target = nn.Linear(dim, dim, bias=False)
+        # Each level keeps the same share from period to period, so its reach is in proportion to its period.
+        self.retention_bias = nn.Parameter(torch.empty(()))
+        self.shares = nn.Parameter(torch.empty(len(periods))) if form == "independent" else None
+        self.reset_parameters()
+
+    def memory_levels(self) -> list[Level]:
+        """Each level's weights, and a nested level's starting weights. See `describe_levels`."""
+        return [level for mlp in self._mlps() for level in mlp.describe() if self.writes]
+
+    def forward(
+        self,
+        x: Tensor,
+        state: ContinuumState | None = None,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        *,
+        target: Tensor | None = None,
+    ) -> tuple[Tensor, ContinuumState]:
+        """Runs each token through the levels, and teaches them the token.
+
+        Args:
+            x: `[batch, time, dim]`. Each level normalises its own input.
+            state, mask, reset: as in `NeuralMemory`.
+            target: `[batch, time, dim]`, what each token teaches, such as its embedding. None is `x`.
+
+        Returns:
+            What the levels add to `x`, `[batch, time, dim]`, and the state after the last token.
+        """
+        target = x if target is None else target
+        check_input(x, self.dim)
+        if target.shape != x.shape:
+            raise ValueError(f"target must have the input's shape {list(x.shape)}, got {list(target.shape)}")
+        mask, reset = checked_flags(x, mask, reset)
+        if state is None:
+            state = ContinuumState(
+                tuple(mlp.initial_state(len(x)) for mlp in self._mlps()), self._description
+            )
+        check_state(state, self._description, len(x))
+        if not x.shape[1]:
+            return x, state
+
+        x = zero_padding(x, mask)
+        target = self.target(normalize(zero_padding(target, mask), self.dim**0.5).to(x.dtype))
+        scan = _reference.scan if self.backend == "reference" else _chunked.scan
+        retention = _MAX_RETENTION * torch.sigmoid(self.retention_bias)
+        total, states = torch.zeros_like(x), []
+        for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
+            normal = mlp.norm(x + total if self.shares is None else x)
+            key, value, lr = (t.to(level.weights[0].dtype) for t in (normal, target, mlp.lr(normal)))
+            with torch.autocast(x.device.type, enabled=False):
+                y, level = scan(key, value, lr, level, mlp.schedule(self.writes, retention), mask, reset)
+            total = total + (y if self.shares is None else y * self.shares[i]).to(x.dtype)
+            states.append(level)
+        return total, ContinuumState(tuple(states), self._description)
+
+    def _mlps(self) -> list["_MLP"]:
+        return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        # Where the output layer shares the embeddings, a step then makes the tokens just seen likelier.
+        yield self.target.weight, _TARGET * torch.eye(self.dim, device=self.target.weight.device)
+        yield self.retention_bias, torch.full_like(self.retention_bias, 2.0)
+        if self.shares is not None:
+            yield self.shares, torch.ones_like(self.shares)
+
+
+class _MLP(nn.Module):
+    """One level's initial weights, and how it learns."""
+
+    def __init__(self, dim: int, hidden_size: int, period: int, cycle: int) -> None:
+        super().__init__()
+        self.period, self.cycle = period, cycle
+        self.norm = RMSNorm(dim)
+        self.up = nn.Parameter(torch.empty(dim, hidden_size))
+        self.down = nn.Parameter(torch.empty(hidden_size, dim))
+        self.rate = nn.Linear(dim, 1)
+        self.transfer_bias = nn.Parameter(torch.empty(())) if cycle > period else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.up, self.down):
+            nn.init.normal_(weight, std=0.5 * len(weight) ** -0.5)
+        if self.transfer_bias is not None:
+            nn.init.zeros_(self.transfer_bias)
+
+    def initial_state(self, batch: int) -> LevelState:
+        return LevelState._starting_at((self.up.repeat(batch, 1, 1), self.down.repeat(batch, 1, 1)))
+
+    def lr(self, x: Tensor) -> Tensor:
+        # An input's squared length is its size, and a period's steps add up somewhat like noise.
+        return torch.sigmoid(self.rate(x)) * (_RATE / max(self.up.shape) / self.period**0.5)
+
+    def schedule(self, write: bool, retention: Tensor) -> Schedule:
+        transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
+        return Schedule(self.period, self.cycle, write, retention, transfer)
+
+    def describe(self) -> Iterator[Level]:
+        def level(name: str, compresses: str, period: int) -> Level:
+            size = self.up.numel() + self.down.numel()
+            return Level(
+                name=name,
+                parameters=size,
+                compresses=compresses,
+                objective="squared error",
+                period=period,
+                unit="token",
+            )
+
+        yield level(f"MLP of period {self.period}", "inputs → the next token", self.period)
+        if self.transfer_bias is not None:
+            yield level(f"start of the MLP of period {self.period}", "where its cycles ended", self.cycle)
+
+
+def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:
+    check_choice("the continuum's form", form, Form)
+    whole = isinstance(periods, Sequence) and all(type(period) is int and period > 0 for period in periods)
+    if not whole or not periods or any(a >= b for a, b in pairwise(periods)):
+        raise ValueError(f"{name} must be a list of rising whole numbers, such as [16, 64], got {periods!r}")
+    if form == "nested" and any(b % a for a, b in pairwise(periods)):
+        raise ValueError(f"in the nested form, each of {name} must divide the next, got {periods!r}")

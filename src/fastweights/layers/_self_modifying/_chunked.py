@@ -1,0 +1,63 @@
+"""Self-modifying Titans a chunk at a time: all that a chunk writes is known at its start.
+
+The key, value and gate memories do not depend on the main one, so they go through the input first.
+"""
+
+from torch import Tensor
+
+from fastweights.layers._gates import GateValues
+from fastweights.layers._self_modifying import _terms as terms
+from fastweights.layers._self_modifying._terms import Inputs, Memories, Settings, Write
+from fastweights.ops import MemoryState, memory_scan
+from fastweights.ops._layout import Blocks
+from fastweights.ops._reference import choose_rows
+
+
+def scan(
+    inputs: Inputs, memories: Memories, settings: Settings, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, Memories, GateValues, Tensor]:
+    """The reads, the memories after them, the gates, and the main memory's surprise."""
+    time, size = inputs.q.shape[1], settings.projection_chunk_size
+    chunks = Blocks.deal(memories.gates.position, time, size, mask, reset)
+    generated = []
+    for real, restarts, key_value, context in chunks.each(inputs.key_value, inputs.context):
+        memories = Memories(memories.main, *(_restart(restarts, memory) for memory in memories[1:]))
+        k, v, gates = terms.generate(key_value, context, memories, settings)
+        writes = terms.projection_writes(k, v, gates, memories, settings)
+        written = (
+            _scan(w.k, w, memory, size, real)[1] for w, memory in zip(writes, memories[1:], strict=True)
+        )
+        memories = Memories(memories.main, *written)
+        generated.append((k, v, gates.lr, gates.log_retention))
+    keys, values, lr, log_retention = map(chunks.gather, zip(*generated, strict=True))
+
+    main, results = memories.main, []
+    chunks = Blocks.deal(main.position, time, settings.chunk_size, mask, reset)
+    for real, restarts, q, k, v, *their_gates in chunks.each(inputs.q, keys, values, lr, log_retention):
+        main = _restart(restarts, main)
+        write = Write(k, terms.main_value(k, v, main, settings), *their_gates)
+        y, main, surprise = _scan(q, write, main, settings.chunk_size, real)
+        results.append((y, surprise))
+    y, surprise = map(chunks.gather, zip(*results, strict=True))
+    return y, memories._replace(main=main), GateValues(lr, lr, None, log_retention), surprise
+
+
+def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
+    return memory if rows is None else choose_rows(rows, MemoryState.initial(memory.initial_weights), memory)
+
+
+def _scan(
+    q: Tensor, write: Write, memory: MemoryState, chunk_size: int, mask: Tensor | None
+) -> tuple[Tensor, MemoryState, Tensor]:
+    return memory_scan(
+        q,
+        write.k,
+        write.value,
+        memory,
+        lr=write.lr,
+        log_retention=write.log_retention,
+        rule="delta",
+        chunk_size=chunk_size,
+        mask=mask,
+        return_surprise=True,
+    )

@@ -1,0 +1,56 @@
+"""The settings of a Hope model, and their checks."""
+
+from typing import Literal
+
+from fastweights.layers._continuum import Form, check_periods
+from fastweights.layers._self_modifying import check_self_modifying
+from fastweights.layers._self_modifying._terms import Equation
+from fastweights.models._config import Config
+from fastweights.ops._scan import check_choice
+
+Variant = Literal["hope", "attention"]
+
+
+class HopeConfig(Config):
+    """The architecture of a `HopeForCausalLM`.
+
+    Args:
+        variant: "hope" has self-modifying Titans before its continuum, and "attention" has full attention.
+        hidden_size, num_hidden_layers: the width and the number of blocks.
+        num_attention_heads: heads of the memory, or of attention.
+        intermediate_size: the hidden width of all levels together; three times `hidden_size` if None.
+        continuum_periods: each level's period. None is a quarter of `chunk_size`, one, and four times it.
+            An empty list puts an ordinary feed-forward network in the continuum's place.
+        continuum_form: as in `ContinuumMemory`.
+        self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
+        chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
+            `memory_writes` covers the continuum too.
+    """
+
+    _family = "Hope"
+    model_type = "fastweights_hope"
+
+    variant: Variant = "hope"
+    continuum_periods: list[int] | None = None
+    continuum_form: Form = "sequential"
+    self_modifying: bool = True
+    projection_chunk_size: int | None = None
+    memory_equation: Equation = 92
+
+    def _fill_defaults(self) -> None:
+        super()._fill_defaults()
+        if self.projection_chunk_size is None:
+            self.projection_chunk_size = self.chunk_size
+        if self.continuum_periods is None and isinstance(size := self.chunk_size, int):
+            self.continuum_periods = sorted({size // 4 or 1, size, 4 * size})
+        elif isinstance(self.continuum_periods, tuple):
+            self.continuum_periods = list(self.continuum_periods)
+
+    def _check(self) -> None:
+        check_choice("variant", self.variant, Variant)
+        super()._check()
+        check_choice("continuum_form", self.continuum_form, Form)
+        if self.continuum_periods != []:
+            check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
+        if self.variant == "hope" and self.self_modifying:
+            check_self_modifying(self.memory_depth, self.projection_chunk_size, self.memory_equation)

@@ -1,0 +1,97 @@
+"""Every optimizer trains a whole model, and resumes from our checkpoints bit for bit."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import SIZES
+from torch.testing import assert_close
+from transformers import Trainer
+
+import fastweights as fw
+from fastweights._errors import InputError
+from fastweights.optim import DeepMomentum, DeltaMomentum
+from fastweights.training._checkpoints import OptimizerCheckpoints
+from fastweights.training._optimizers import _DEFAULT_RATES, make_optimizer
+from fastweights.training._trainer import training_arguments
+
+OPTIONS = {
+    "preconditioned": lambda model: DeltaMomentum(model.parameters(), precondition=True),
+    "orthogonalised": lambda model: DeepMomentum(model.parameters(), lr=0.05, newton_schulz_steps=5),
+}
+IDS = torch.arange(24).remainder(5).view(2, 12)
+
+
+def small_model():
+    torch.manual_seed(0)
+    return fw.TitansForCausalLM(fw.TitansConfig(**{**SIZES, "num_hidden_layers": 1}))
+
+
+def start(name):
+    model = small_model()
+    optimizer = OPTIONS[name](model) if name in OPTIONS else make_optimizer(name, model, None)
+    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.97**step)
+
+
+def train(model, optimizer, schedule, steps):
+    losses = []
+    for _ in range(steps):
+        loss = model(IDS, labels=IDS).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        model.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("name", [*_DEFAULT_RATES, *OPTIONS])
+def test_trains_and_resumes(name, tmp_path):
+    model, optimizer, schedule = start(name)
+    first = train(model, optimizer, schedule, 11)[0]  # M3 is then in the middle of its second period.
+    (folder := tmp_path / "checkpoint-11").mkdir()
+    hook = SimpleNamespace(output_dir=tmp_path), SimpleNamespace(global_step=11), None
+    OptimizerCheckpoints(None).on_save(*hook, optimizer=optimizer, lr_scheduler=schedule)
+
+    resumed = start(name)
+    for key, parameter in resumed[0].named_parameters():
+        assert not torch.equal(parameter, model.get_parameter(key)), f"{key} was not trained"
+    resumed[0].load_state_dict(model.state_dict())
+    OptimizerCheckpoints(folder).on_train_begin(*hook, optimizer=resumed[1], lr_scheduler=resumed[2])
+
+    losses = train(model, optimizer, schedule, 7)
+    assert train(*resumed, 7) == losses
+    assert_close(resumed[0].state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert losses[-1] < 0.7 * first
+
+
+def test_adamw_is_the_trainers(tmp_path):
+    model = small_model()
+    arguments = training_arguments(tmp_path, 10, learning_rate=0.512 / 16, weight_decay=0.1)
+    theirs, ours = Trainer(model, arguments).create_optimizer(), make_optimizer("adamw", model, None)
+    for expected, group in zip(theirs.param_groups, ours.param_groups, strict=True):
+        assert list(map(id, group.pop("params"))) == list(map(id, expected.pop("params")))
+        assert group == expected
+
+
+def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere():
+    model, reference = small_model(), small_model()
+    optimizer = make_optimizer("muon", model, 0.01)
+    parts = {
+        "layers.0.up.weight": lambda p: torch.optim.Muon([p], 0.01, adjust_lr_fn="match_rms_adamw"),
+        "lm_head.weight": lambda p: torch.optim.AdamW([p], 0.01, (0.9, 0.95), weight_decay=0.1),
+    }
+    parts = {name: make(reference.get_parameter(name)) for name, make in parts.items()}
+    for _ in range(3):
+        for name, part in parts.items():
+            ours, theirs = model.get_parameter(name), reference.get_parameter(name)
+            ours.grad = theirs.grad = torch.randn_like(ours)
+            part.step()
+        optimizer.step()
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(InputError, match="choose from adamw, sgd"):
+        make_optimizer("adam", small_model(), None)
