@@ -148,6 +148,7 @@ def test_chunked_equals_reference(rule, depth, time, extreme_gates):
     chunk_size=st.sampled_from([1, 2, 3, 8]),
     rule=st.sampled_from(RULES),
     decay_to=st.sampled_from(["initial", "zero"]),
+    objective=st.sampled_from(["squared_error", "squared_error", "dot_product"]),
     extreme_gates=st.booleans(),
 )
 def test_chunked_equals_reference_with_masks_resets_and_carried_state(seed, **case):

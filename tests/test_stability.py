@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import state_tensors
+from helpers import HOPES, make_config, state_tensors
 
 import fastweights as fw
 from fastweights.layers._gates import MAX_MOMENTUM
+from fastweights.models._presets import build
 from fastweights.ops import MemoryState, memory_read, memory_scan
 
 LONG, DIM = 65_536, 32

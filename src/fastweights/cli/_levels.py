@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from fastweights.training._folder import RunFolder
+from fastweights.training._settings import Settings
 
 
 def levels(folder: Annotated[Path, Argument(help="A folder that `train` wrote.", metavar="DIR")]) -> None:
@@ -16,6 +17,6 @@ def levels(folder: Annotated[Path, Argument(help="A folder that `train` wrote.",
 
     model, _ = load_model(folder)
     run = RunFolder(folder)
-    name = getattr(run.read_plan().settings, "optimizer", "adamw") if run.plan_file.exists() else "adamw"
+    name = run.read_plan().settings.optimizer if run.plan_file.exists() else Settings.optimizer
     print(f"Optimizer: {name}")
     print(describe_levels(model, make_optimizer(name, model, None)))

@@ -1,0 +1,218 @@
+"""Hope's two layers: the chunked forms against their references, and the references against the paper."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import perturb, state_tensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastweights as fw
+from fastweights.layers import ContinuumMemory, SelfModifyingMemory
+from fastweights.layers._self_modifying import _reference
+from fastweights.layers._self_modifying._terms import Settings, Write, main_value
+from fastweights.ops import MemoryState, memory_read
+
+DIM = 8
+FORMS = ["sequential", "nested", "independent"]
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def noise(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def continuum(periods=(2, 4, 8), **options):
+    return perturb(ContinuumMemory(DIM, 6, periods, **options)).double()
+
+
+def self_modifying(**options):
+    return perturb(SelfModifyingMemory(DIM, heads=2, **{"chunk_size": 4, **options})).double()
+
+
+def assert_backends_agree(layer, sizes):
+    """Outputs, last state and gradients, on a stream in pieces with padding and documents."""
+    x = noise(3, sum(sizes), DIM).requires_grad_()
+    mask, reset = torch.rand(x.shape[:2]) < 0.8, torch.rand(x.shape[:2]) < 0.06
+    results = []
+    for layer.backend in ("reference", "chunked"):
+        state, outputs = None, []
+        for piece, real, first in zip(*(t.split(sizes, 1) for t in (x, mask, reset)), strict=True):
+            y, state = layer(piece, state, real, first)
+            outputs.append(y)
+        found, generator = [*outputs, *state_tensors(state)], torch.Generator().manual_seed(1)
+        loss = sum((t * torch.randn(t.shape, generator=generator)).sum() for t in found)
+        results.append((found, torch.autograd.grad(loss, [x, *layer.parameters()], materialize_grads=True)))
+    close(results[1], results[0])
+
+
+STREAMS = dict(seed=st.integers(0, 2**16), sizes=st.lists(st.integers(1, 14), min_size=1, max_size=3))
+
+
+@settings(max_examples=30)
+@given(
+    **STREAMS,
+    form=st.sampled_from(FORMS),
+    periods=st.sampled_from([(1,), (5,), (1, 3), (2, 4, 12)]),
+    writes=st.sampled_from([True, True, False]),
+)
+def test_the_chunked_continuum_equals_its_reference(seed, sizes, **options):
+    torch.manual_seed(seed)
+    assert_backends_agree(continuum(**options), sizes)
+
+
+@settings(max_examples=30)
+@given(
+    **STREAMS,
+    depth=st.integers(2, 3),
+    chunk_size=st.sampled_from([1, 4, 7]),
+    projection_chunk_size=st.sampled_from([None, 3, 8]),
+    equation=st.sampled_from([92, 93]),
+)
+def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
+    torch.manual_seed(seed)
+    assert_backends_agree(self_modifying(**options), sizes)
+
+
+@torch.no_grad()
+def states_by_token(layer, time):
+    states = [layer(noise(1, 0, DIM))[1]]
+    for _ in range(time):
+        states.append(layer(noise(1, 1, DIM), states[-1])[1])
+    return states
+
+
+def moves(history):
+    """The tokens, counted from 1, after which any of the weights differ at all."""
+    return [t for t, (a, b) in enumerate(pairwise(history), 1) if not all(map(torch.equal, a, b))]
+
+
+@pytest.mark.parametrize("backend", ["reference", "chunked"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_level_moves_on_its_schedule_and_at_no_other_time(form, backend):
+    states = states_by_token(continuum((2, 6, 12), form=form, backend=backend), 25)
+    for i, period in enumerate((2, 6, 12)):
+        assert moves([state.levels[i].weights for state in states]) == list(range(period, 26, period))
+    restarts = moves([state.levels[0]._restart for state in states])
+    assert restarts == ([6, 12, 18, 24] if form == "nested" else [])
+
+
+def test_what_makes_keys_values_and_gates_moves_once_a_chunk():
+    states = states_by_token(self_modifying(chunk_size=3, projection_chunk_size=5), 11)
+    assert moves([state.memory.weights for state in states]) == list(range(1, 12))
+    assert moves([state.memory.anchor for state in states]) == [3, 6, 9]
+    for i in range(2):
+        assert moves([state._feeders[i].anchor for state in states]) == [5, 10]
+
+
+def test_a_level_steps_down_the_gradient_of_its_periods_loss():
+    layer, x, target = continuum((6,)), noise(1, 6, DIM), noise(1, 6, DIM)
+    (mlp,) = layer.levels
+    keys, lr = mlp.norm(x[:, :-1]), mlp.lr(mlp.norm(x[:, 1:]))
+    values = layer.target(F.normalize(target[:, 1:], dim=-1) * DIM**0.5)
+    loss = (lr * (F.silu(keys @ mlp.up) @ mlp.down - values).square()).sum() / 2
+
+    moved = layer(x, target=target)[1].levels[0].weights
+    for after, before in zip(moved, (mlp.up, mlp.down), strict=True):
+        (gradient,) = torch.autograd.grad(loss, before, retain_graph=True)
+        cap = (1 + gradient.square().sum() / (0.1**2 * gradient.shape[1])) ** -0.5
+        torch.testing.assert_close(after[0], before - cap * gradient, rtol=1e-5, atol=1e-7)
+
+
+@torch.no_grad()
+def test_the_forms_join_their_levels_as_equations_70_and_74_say():
+    x = noise(2, 5, DIM)
+
+    def run(mlp, x):
+        return F.silu(mlp.norm(x) @ mlp.up) @ mlp.down
+
+    chain, side_by_side = (continuum((2, 4), form=form, writes=False) for form in FORMS[::2])
+    first = run(chain.levels[0], x)
+    close(chain(x)[0], first + run(chain.levels[1], x + first))
+    shares = zip(side_by_side.shares, side_by_side.levels, strict=True)
+    close(side_by_side(x)[0], sum(share * run(mlp, x) for share, mlp in shares))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_untrained_continuum_learns_a_repeated_phrase_in_each_row(form):
+    layer, x = ContinuumMemory(32, 64, (8, 32), form=form), torch.randn(2, 8, 32).repeat(1, 32, 1)
+
+    @torch.inference_mode()
+    def likeness_to_the_next_token():
+        return F.cosine_similarity(layer(x)[0][:, -33:-1], x[:, -32:], dim=-1).mean(1)
+
+    assert (likeness_to_the_next_token() > 0.5).all()
+    with fw.writes_disabled(layer):
+        assert (likeness_to_the_next_token() < 0.2).all()
+
+
+def write_own_value(k, v, state, eta, alpha, equation, chunk_size):
+    gates = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
+    value = main_value(k, v, state, Settings(chunk_size, chunk_size, equation, True, None, None, None))
+    return _reference._write(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
+
+
+@pytest.mark.parametrize("equation", [92, 93])
+def test_a_write_is_the_papers_equation(equation):
+    """For a matrix that starts at zero, so that decay leads there as in the paper."""
+    start, eta, alpha = noise(4, 4), 0.3, 0.9
+    zero, W = (torch.zeros(1, 1, 4, 4, dtype=start.dtype),), (start[None, None],)
+    state, M = MemoryState(W, zero, W, zero, torch.zeros(1, dtype=torch.long)), start.T
+    for k, v in F.normalize(noise(3, 2, 4), dim=-1):
+        own = F.normalize(start.T @ v, dim=0)
+        gradient = torch.outer(-own if equation == 92 else start.T @ k - own, k)
+        M = M @ (alpha * torch.eye(4, dtype=M.dtype) - eta * torch.outer(k, k)) - eta * gradient
+        state = write_own_value(k.view(1, 1, 1, 4), v.view(1, 1, 1, 4), state, eta, alpha, equation, 8)
+    torch.testing.assert_close(state.weights[0][0, 0], M.T)
+
+
+@pytest.mark.parametrize(("equation", "settles"), [(92, True), (93, False)])
+def test_a_repeated_pair_settles_only_under_equation_92(equation, settles):
+    k, v = torch.eye(4, dtype=torch.float64)[:2].view(2, 1, 1, 1, 4)
+    state, reads = MemoryState.initial([noise(1, 1, 4, 4)]), []
+    for _ in range(6 * 16):
+        state = write_own_value(k, v, state, 0.9, 1.0, equation, 16)
+        reads.append(memory_read(k, state))
+    swing = (reads[-1] - reads[-17]).norm()
+    assert swing < 1e-6 if settles else swing > 0.5
+
+
+@pytest.mark.parametrize("make", [continuum, self_modifying])
+def test_inference_mode_learns_as_training_does(make):
+    layer, x = make(), noise(2, 19, DIM)
+    expected, _ = layer.train()(x)
+    with torch.inference_mode():
+        close(layer.eval()(x)[0], expected)
+        with fw.writes_disabled(layer):
+            assert (layer(x)[0] - expected).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("make", [continuum, self_modifying])
+def test_a_state_from_another_layer_is_refused(make):
+    other = make(periods=(2, 4)) if make is continuum else make(equation=93)
+    with pytest.raises(ValueError, match="another"):
+        make()(noise(1, 3, DIM), other(noise(1, 3, DIM))[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        *((ContinuumMemory, dict(periods=p), "rising whole") for p in ([], [0], [4, 4], [8, 4], [2.0], 4)),
+        (ContinuumMemory, dict(periods=[2, 5], form="nested"), "must divide the next"),
+        (ContinuumMemory, dict(form="parallel"), "sequential, nested, independent"),
+        (ContinuumMemory, dict(hidden_size=0), "hidden_size must be"),
+        (SelfModifyingMemory, dict(heads=3), "heads"),
+        (SelfModifyingMemory, dict(depth=1), "at least 2"),
+        (SelfModifyingMemory, dict(projection_chunk_size=0), "projection_chunk_size must be"),
+        (SelfModifyingMemory, dict(equation=91), "92 or 93"),
+        (SelfModifyingMemory, dict(backend="triton"), "backend must be"),
+    ],
+)
+def test_invalid_settings_are_refused_when_the_layer_is_built(kind, options, message):
+    with pytest.raises(ValueError, match=message):
+        kind(DIM, **options)
