@@ -1,4 +1,4 @@
-"""Held-out bits per byte on Project Gutenberg books, for Titans and for controls trained alike.
+"""Held-out bits per byte on Project Gutenberg books, for Titans, Hope and controls trained alike.
 
     python benchmarks/real_text.py BOOKS --held-out katrine.txt --out runs/books
 
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 MODELS = {
     "mag": "--variant mag",
@@ -22,6 +23,13 @@ MODELS = {
     "mal": "--variant mal",
     "lmm": "--variant lmm",
     "full": "--variant full",
+    "hope": "--model hope",
+    "hope-without-writes": "--model hope --set memory_writes=false",
+    "hope-without-self-modification": "--model hope --set self_modifying=false",
+    "hope-without-continuum": "--model hope --set continuum_periods=[]",
+    "hope-one-level": "--model hope --set continuum_periods=[64]",
+    "hope-two-levels": "--model hope --set continuum_periods=[64,128]",
+    "hope-attention": "--model hope --variant attention",
 }
 # The licence before and after a book is the same in all of them, so it would leak into the held-out one.
 BODY = re.compile(r"^\*\*\* ?START OF .*?\*\*\*$(.*?)^\*\*\* ?END OF", re.DOTALL | re.MULTILINE)
@@ -40,22 +48,26 @@ def main() -> None:
     parser.add_argument("--held-out", required=True, help="the file name of the book to score")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:3])
+    parser.add_argument("--seeds", nargs="+", default=["0"])
     arguments, options = parser.parse_known_args()
     text = arguments.out / "books"
     copy_bodies(arguments.books, text)
 
-    rows = [f"{'model':20}{'parameters':>12}{'tokens':>12}{'bits/byte':>11}{'writes off':>12}"]
+    def train(name: str, seed: str) -> dict:
+        run = arguments.out / f"{name}-{seed}"
+        if not (run / "metrics.json").exists():
+            command = ["train", text, "--held-out", text / arguments.held_out, "--out", run, "--resume"]
+            command += ["--seed", seed, *MODELS[name].split(), *options]
+            subprocess.run([sys.executable, "-m", "fastweights", *command], check=True)
+        return json.loads((run / "metrics.json").read_bytes())
+
+    rows = [f"{'model':32}{'parameters':>12}{'tokens':>12}{'bits/byte':>11}{'spread':>8}{'writes off':>12}"]
     for name in arguments.models:
-        run = arguments.out / name
-        command = ["train", text, "--held-out", text / arguments.held_out, "--out", run, "--resume"]
-        subprocess.run(
-            [sys.executable, "-m", "fastweights", *command, *MODELS[name].split(), *options], check=True
-        )
-        metrics = json.loads((run / "metrics.json").read_bytes())
-        off = metrics["bits_per_byte_without_writes"]
+        runs = [train(name, seed) for seed in arguments.seeds]
+        bits, off = ([run[key] for run in runs] for key in ("bits_per_byte", "bits_per_byte_without_writes"))
         rows.append(
-            f"{name:20}{metrics['parameters']:12,}{metrics['training_tokens']:12,}"
-            f"{metrics['bits_per_byte']:11.4f}{'' if off is None else f'{off:12.4f}'}"
+            f"{name:32}{runs[0]['parameters']:12,}{runs[0]['training_tokens']:12,}{fmean(bits):11.4f}"
+            f"{max(bits) - min(bits):8.4f}{'' if None in off else f'{fmean(off):12.4f}'}"
         )
     print("", *rows, sep="\n")
 

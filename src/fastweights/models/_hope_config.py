@@ -19,7 +19,7 @@ class HopeConfig(Config):
         hidden_size, num_hidden_layers: the width and the number of blocks.
         num_attention_heads: heads of the memory, or of attention.
         intermediate_size: the hidden width of all levels together; three times `hidden_size` if None.
-        continuum_periods: each level's period. None is a quarter of `chunk_size`, one, and four times it.
+        continuum_periods: each level's period. None is one, two and four times `chunk_size`.
             An empty list puts an ordinary feed-forward network in the continuum's place.
         continuum_form: as in `ContinuumMemory`.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
@@ -42,7 +42,7 @@ class HopeConfig(Config):
         if self.projection_chunk_size is None:
             self.projection_chunk_size = self.chunk_size
         if self.continuum_periods is None and isinstance(size := self.chunk_size, int):
-            self.continuum_periods = sorted({size // 4 or 1, size, 4 * size})
+            self.continuum_periods = [size, 2 * size, 4 * size]
         elif isinstance(self.continuum_periods, tuple):
             self.continuum_periods = list(self.continuum_periods)
 

@@ -24,7 +24,7 @@ def scan(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
     inputs = [*tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights]
-    options = backend, update.rule, update.decay_to, update.chunk_size, update.objective
+    options = backend, update.rule, update.decay_to, update.chunk_size, update.objective, update.reads
     call = state.position, mask, reset, *options
     outputs = _opaque_scan(inputs, *call) if torch.compiler.is_compiling() else _Scan.apply(call, *inputs)
     y, surprise, position, *end = outputs
@@ -46,10 +46,11 @@ class _Pass:
         decay_to: str,
         chunk_size: int,
         objective: str,
+        reads: bool,
     ) -> None:
         self.backend = import_module(f"fastweights.ops._{backend}")
         self.update = Update(
-            cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective)
+            cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective), reads=reads
         )
         batch, time, heads, _ = inputs[0].shape
         self.chunks = chunks = Blocks.deal(position, time, chunk_size, mask, reset)
@@ -114,8 +115,9 @@ def _opaque_scan(
     decay_to: str,
     chunk_size: int,
     objective: str,
+    reads: bool,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective)
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
     return [x.contiguous() for x in run.forward(inputs)[0]]
 
 
@@ -138,8 +140,9 @@ def _opaque_scan_backward(
     decay_to: str,
     chunk_size: int,
     objective: str,
+    reads: bool,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective)
+    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
     return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
 
 
@@ -156,7 +159,7 @@ def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
 def _differentiate(ctx: Any, doutputs: list[Tensor]) -> tuple[Any, ...]:
     *inputs, position, mask, reset = ctx.saved_tensors
     dy, _, _, *dend = doutputs
-    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 8
+    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 9
 
 
 _opaque_scan.register_autograd(_differentiate, setup_context=_keep_arguments)

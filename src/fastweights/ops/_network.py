@@ -28,6 +28,7 @@ class Update:
     chunk_size: int
     objective: Objective = "squared_error"
     structure: Structure | None = None  # None is `forward`
+    reads: bool = True  # False lets a backend return zeros for the reads and the surprise
 
     @property
     def hidden_rate(self) -> float:

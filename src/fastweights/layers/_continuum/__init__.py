@@ -20,8 +20,11 @@ from fastweights.ops._state import State
 
 Form = Literal["sequential", "nested", "independent"]
 
+# Below 1, capped steps cannot add up without bound.
 _MAX_RETENTION = 0.999
+# The largest rate, before it is divided by a level's width and the root of its period.
 _RATE = 4.0
+# The first size of a level's target, as a share of the normalised input's.
 _TARGET = 0.5
 
 
@@ -57,7 +60,7 @@ class ContinuumMemory(Learner):
         self,
         dim: int,
         hidden_size: int | None = None,
-        periods: Sequence[int] = (16, 64, 256),
+        periods: Sequence[int] = (64, 128, 256),
         *,
         form: Form = "sequential",
         writes: bool = True,

@@ -8,8 +8,9 @@ from torch import Tensor
 from fastweights.layers._gates import GateValues
 from fastweights.layers._self_modifying import _terms as terms
 from fastweights.layers._self_modifying._terms import Inputs, Memories, Settings, Write
-from fastweights.ops import MemoryState, memory_scan
+from fastweights.ops import MemoryState, _autograd, memory_scan
 from fastweights.ops._layout import Blocks
+from fastweights.ops._network import Tokens, Update
 from fastweights.ops._reference import choose_rows
 
 
@@ -24,9 +25,7 @@ def scan(
         memories = Memories(memories.main, *(_restart(restarts, memory) for memory in memories[1:]))
         k, v, gates = terms.generate(key_value, context, memories, settings)
         writes = terms.projection_writes(k, v, gates, memories, settings)
-        written = (
-            _scan(w.k, w, memory, size, real)[1] for w, memory in zip(writes, memories[1:], strict=True)
-        )
+        written = (_write(*pair, size, real) for pair in zip(writes, memories[1:], strict=True))
         memories = Memories(memories.main, *written)
         generated.append((k, v, gates.lr, gates.log_retention))
     keys, values, lr, log_retention = map(chunks.gather, zip(*generated, strict=True))
@@ -44,6 +43,13 @@ def scan(
 
 def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
     return memory if rows is None else choose_rows(rows, MemoryState.initial(memory.initial_weights), memory)
+
+
+def _write(write: Write, memory: MemoryState, chunk_size: int, mask: Tensor | None) -> MemoryState:
+    """`_scan` without its reads, which are a third of its work."""
+    tokens = Tokens.of(write.k, write.k, write.value, write.lr, None, write.log_retention)
+    update = Update("delta", "initial", chunk_size, reads=False)
+    return _autograd.scan("chunked", tokens, memory, update, mask, None)[1]
 
 
 def _scan(

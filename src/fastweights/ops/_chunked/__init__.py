@@ -30,15 +30,20 @@ def forward(
 ) -> tuple[Tensor, Tensor, End, Saved]:
     """Reads `[batch, time, heads, dim]`, surprise `[batch, time, heads]`, and what `backward` needs."""
     heads, dtype = tokens.q.shape[2], start.weights[0].dtype
-    # Rounding in a read goes no further than that read, so bfloat16 will do. Writes add up.
-    half = tokens.q.dtype == torch.bfloat16 and (_CPU_HAS_BF16 or tokens.q.device.type != "cpu")
-    q = _to_chunks(tokens.q, chunks, torch.bfloat16 if half else dtype)
     k, v = (_to_chunks(x, chunks, dtype) for x in tokens[1:3])
     lr, log_momentum, log_retention = (_to_chunks(gate[..., None], chunks, dtype) for gate in tokens[3:])
     filled = chunks.filled.transpose(0, 1).repeat_interleave(heads, 1)
 
     tables, unrolled = _tables.unroll(lr, log_momentum, log_retention, filled)
-    written, surprise, end = _writes.write(k, v, tables, start, chunks, update)
+    written, end = _writes.write(k, v, tables, start, chunks, update)
+    if not update.reads:
+        y, surprise = k.new_zeros(tokens.v.shape), k.new_zeros(tokens.lr.shape)
+        return y, surprise, end, Saved(tables, unrolled, written, [])
+
+    # Rounding in a read goes no further than that read, so bfloat16 will do. Writes add up.
+    half = tokens.q.dtype == torch.bfloat16 and (_CPU_HAS_BF16 or tokens.q.device.type != "cpu")
+    q = _to_chunks(tokens.q, chunks, torch.bfloat16 if half else dtype)
+    surprise = _writes.surprise(written, tables, update)
     y, readings = _reads.read(q, written.layers, tables)
     saved = Saved(tables, unrolled, written, readings)
     return _to_tokens(y, chunks), _to_tokens(surprise, chunks), end, saved
@@ -48,8 +53,12 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
     """The gradients of the tokens and of the starting state."""
     tables, unrolled, written, readings = saved
     dtables = _tables.Tables(*map(torch.zeros_like, tables))
-    dy = _to_chunks(dy, chunks, readings[0].h.dtype)
-    dq, grads = _reads.read_backward(readings, tables, dtables, dy)
+    if update.reads:
+        dy = _to_chunks(dy, chunks, readings[0].h.dtype)
+        dq, grads = _reads.read_backward(readings, tables, dtables, dy)
+    else:
+        grads = [layer._make(map(torch.zeros_like, layer)) for layer in written.layers]
+        dq = torch.zeros_like(grads[0].x)
     dk, dv, dstart = _writes.write_backward(written, grads, tables, dtables, dend, chunks, update)
     dgates = (d.squeeze(-1) for d in _tables.unroll_backward(unrolled, dtables))
     return Tokens(*(_to_tokens(d, chunks) for d in (dq, dk, dv, *dgates))), dstart

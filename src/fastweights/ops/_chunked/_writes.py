@@ -25,8 +25,8 @@ class Written(NamedTuple):
 
 def write(
     k: Tensor, v: Tensor, tables: Tables, start: Start, chunks: Blocks, update: Update
-) -> tuple[Written, Tensor, End]:
-    """Writes `k` and `v`, `[chunks, n, t, dim]`, and uses `v` up. Surprise is `[chunks, n, t]`."""
+) -> tuple[Written, End]:
+    """Writes `k` and `v`, `[chunks, n, t, dim]`, and uses `v` up."""
     count, n, _, _ = k.shape
     layers = [_empty_layer(W, k) for W in start.weights]
     layers[0] = layers[0]._replace(x=k)
@@ -56,8 +56,7 @@ def write(
 
     for layer, first, last in zip(layers, first_anchor, end.anchor, strict=True):
         torch.where((last_chunk == 0)[:, None, None], first, layer.W[last_chunk, memories], out=last)
-    written = Written(layers, hidden, first_anchor, solutions)
-    return written, _surprise(written, tables, update), end
+    return Written(layers, hidden, first_anchor, solutions), end
 
 
 def write_backward(
@@ -116,7 +115,7 @@ def _error_holds_key(layers: list[Layer], update: Update) -> bool:
     return len(layers) > 1 and update.objective == "squared_error"
 
 
-def _surprise(written: Written, tables: Tables, update: Update) -> Tensor:
+def surprise(written: Written, tables: Tables, update: Update) -> Tensor:
     """Each pair's loss `[chunks, n, t]`, at the weights where the rule took its error."""
     last = written.layers[-1]
     error = last.delta
