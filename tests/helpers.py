@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import os
 import random
 
 import torch
@@ -8,6 +9,7 @@ import fastweights as fw
 from fastweights.models._presets import build
 
 VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
+LONG_TESTS = bool(os.environ.get("FASTWEIGHTS_LONG_TESTS"))
 HOPES = ["hope", "attention"]
 SIZES = dict(
     vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, window_size=8, chunk_size=4
@@ -47,7 +49,7 @@ _WORDS = ["The", "whale", "saw", "Zoë", "at", "the", "café", "and", "swam", "h
 TEXT = " ".join(random.Random(0).choices(_WORDS, k=2000))
 SMALL_RUN = [
     *["--steps", "3", "--length", "32", "--set", "hidden_size=16", "--set", "num_hidden_layers=1"],
-    *["--set", "chunk_size=8", "--set", "window_size=8", "--set", "intermediate_size=16"],
+    *["--set", "chunk_size=8", "--set", "intermediate_size=16"],
 ]
 
 

@@ -18,6 +18,7 @@ from transformers.utils import logging
 
 import fastweights as fw
 from fastweights.cli import main
+from fastweights.training._settings import OPTIMIZERS
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +170,28 @@ def test_every_variant_trains_on_json_lines(variant, tmp_path):
     result = metrics(tmp_path / "out")
     assert 0 < result["bits_per_byte"] < 8.5
     assert (result["bits_per_byte_without_writes"] is None) == (variant in ("window", "full"))
+
+
+@pytest.mark.parametrize(
+    ("options", "level"),
+    [
+        *((f"--optimizer {name}", "memory.weights") for name in OPTIMIZERS[1:]),
+        ("--model hope --optimizer delta-gd", "key and value memories"),
+        ("--model hope --variant attention --set continuum_periods=[4,12]", "MLP of period 12"),
+    ],
+)
+def test_every_optimizer_and_hope_train_and_generate(options, level, tmp_path, capsys):
+    (tmp_path / "book.txt").write_text(TEXT, "utf-8")
+    out = str(tmp_path / "out")
+    assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN, *options.split()]) == 0
+    assert "memory not writing" in capsys.readouterr().out
+    assert main(["generate", out, "The", "--tokens", "3"]) == 0
+    assert main(["levels", out]) == 0
+    assert level in capsys.readouterr().out
+
+
+def test_naming_the_default_variant_is_no_change_on_resuming(run):
+    assert main(["train", "--out", str(run), "--resume", "--model", "titans", "--variant", "mag"]) == 0
 
 
 def test_another_tokenizer_and_a_held_out_file(run, tmp_path, capsys):

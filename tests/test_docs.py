@@ -59,11 +59,12 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_equations_point_to_real_functions():
-    places = re.findall(r"`([\w/]+)\.py`: ((?:`[\w.]+`(?:, )?)+)", read("paper.md"))
+@pytest.mark.parametrize("page", ["paper-titans.md", "paper-nested-learning.md"])
+def test_the_equations_point_to_real_functions(page):
+    places = re.findall(r"`([\w/]+)\.py`: ((?:`[\w.]+`(?:, )?)+)", read(page))
     assert len(places) > 10
     for file, names in places:
-        module = import_module("fastweights." + file.replace("/", "."))
+        module = import_module("fastweights." + file.removesuffix("/__init__").replace("/", "."))
         assert all(
             callable(reduce(getattr, name.split("."), module)) for name in re.findall(r"[\w.]+", names)
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import perturb, state_tensors
+from helpers import LONG_TESTS, perturb, state_tensors
 from kernel_cases import DEVICE, GATES, draw_call, relative_errors, results
 
 import fastweights as fw
@@ -22,7 +22,7 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 each_size = pytest.mark.parametrize("sizes", _backends.KERNEL_SIZES, ids=str)
 each_depth = pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
 long = pytest.mark.skipif(
-    DEVICE == "cpu" and not os.environ.get("FASTWEIGHTS_LONG_TESTS"),
+    DEVICE == "cpu" and not LONG_TESTS,
     reason="minutes each in the interpreter; set FASTWEIGHTS_LONG_TESTS=1",
 )
 

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from transformers import Trainer
 
 import fastweights as fw
-from fastweights._errors import InputError
 from fastweights.optim import DeepMomentum, DeltaMomentum
 from fastweights.training._checkpoints import OptimizerCheckpoints
-from fastweights.training._optimizers import _DEFAULT_RATES, make_optimizer
+from fastweights.training._optimizers import make_optimizer
+from fastweights.training._settings import OPTIMIZERS
 from fastweights.training._trainer import training_arguments
 
 OPTIONS = {
@@ -46,7 +46,7 @@ def train(model, optimizer, schedule, steps):
     return losses
 
 
-@pytest.mark.parametrize("name", [*_DEFAULT_RATES, *OPTIONS])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *OPTIONS])
 def test_trains_and_resumes(name, tmp_path):
     model, optimizer, schedule = start(name)
     first = train(model, optimizer, schedule, 11)[0]  # M3 is then in the middle of its second period.
@@ -90,8 +90,3 @@ def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere():
             part.step()
         optimizer.step()
     assert_close(model.state_dict(), reference.state_dict())
-
-
-def test_an_unknown_name_is_refused():
-    with pytest.raises(InputError, match="choose from adamw, sgd"):
-        make_optimizer("adam", small_model(), None)

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import HOPES, make_config, state_tensors
+from helpers import HOPES, LONG_TESTS, make_config, state_tensors
+from torch import nn
 
 import fastweights as fw
 from fastweights.layers._gates import MAX_MOMENTUM
@@ -85,22 +86,24 @@ def test_gradients_stay_finite(layer):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-@pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm"])
+@pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm", *HOPES])
 @pytest.mark.parametrize("trained", [False, True], ids=["untrained", "trained"])
 def test_models_stay_finite(variant, trained):
     sizes = dict(vocab_size=32, hidden_size=DIM, num_hidden_layers=1, num_attention_heads=1, window_size=64)
-    model = fw.TitansForCausalLM(fw.TitansConfig(variant=variant, **sizes))
+    model = build(make_config(variant=variant, **sizes))
+    # Full attention over 64K tokens takes minutes.
+    time = 4096 if variant == "attention" and not LONG_TESTS else LONG
 
     def copying_loss():
         ids = torch.randint(32, (4, 8)).repeat(1, 10)
         return model(ids, labels=ids).loss
 
     if trained:
-        train(model, copying_loss, 60)
+        train(model, copying_loss, 250 if variant == "attention" else 60)
     for dtype in DTYPES:
         cache = None
         with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            for piece in hard_inputs(LONG).split(2048, 1):
+            for piece in hard_inputs(time).split(2048, 1):
                 output = model(inputs_embeds=piece, cache=cache)
                 cache = output.cache
                 assert output.logits.isfinite().all()
@@ -160,3 +163,47 @@ def test_closed_gates_leave_the_weights_bit_for_bit():
         _, settled = layer(torch.randn(1, 100, DIM), state)
         _, later = layer(torch.randn(1, 10_000, DIM), settled)
     torch.testing.assert_close(later.memory.weights, settled.memory.weights, rtol=0, atol=0)
+
+
+HOPE_LAYERS = {
+    "self-modifying": lambda: fw.layers.SelfModifyingMemory(DIM, heads=1),
+    "continuum": lambda: fw.layers.ContinuumMemory(DIM, 2 * DIM),
+}
+
+
+@pytest.mark.parametrize("kind", HOPE_LAYERS)
+def test_hopes_layers_stay_bounded_when_their_gates_swing(kind):
+    layer = HOPE_LAYERS[kind]()
+    if kind == "continuum":
+        nn.init.constant_(layer.retention_bias, 20)
+        for level in layer.levels:
+            level.rate.register_forward_hook(lambda _, __, logits: 20 * torch.randn_like(logits).sign())
+    else:
+        layer.gates.register_forward_hook(lambda _, __, out: (100 * torch.randn_like(out[0]), out[1]))
+    with torch.no_grad():
+        y, state = layer(hard_inputs(LONG)[:2])
+    assert y.isfinite().all()
+    assert all(x.abs().max() < 50 for x in state_tensors(state) if x.is_floating_point())
+
+
+@pytest.mark.parametrize("wiped", [False, True], ids=["idle", "wiped"])
+@pytest.mark.parametrize("kind", HOPE_LAYERS)
+@torch.no_grad()
+def test_hopes_layers_learn_as_well_as_new_ones_after_forgetting_everything(kind, wiped):
+    layer, phrase = HOPE_LAYERS[kind](), torch.randn(1, 8, DIM).repeat(1, 128, 1)
+    before = copy.deepcopy(layer)
+    if wiped and kind == "continuum":
+        before.retention_bias.fill_(-torch.inf)
+    elif wiped:
+        before.gate_bias[:, 1] = 1e4
+    _, state = before(torch.randn(1, 512, DIM))
+    for _ in range(0 if wiped else 256 if LONG_TESTS else 4):
+        _, state = before(torch.zeros(1, 4096, DIM), state)
+
+    def progress(state):
+        if kind == "continuum":
+            return F.cosine_similarity(layer(phrase, state)[0][0, -9:-1], phrase[0, -8:]).mean()
+        surprise = layer(phrase, state, return_trace=True)[2].surprise
+        return 1 - surprise[0, -8:].mean() / surprise[0, :8].mean()
+
+    assert progress(state) > 0.9 * progress(None) > 0.45

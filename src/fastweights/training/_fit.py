@@ -103,11 +103,9 @@ def _fit(folder: RunFolder) -> None:
 
 
 def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Config:
-    if settings.model not in CONFIGS:
-        raise InputError(f"--model is {settings.model!r}; choose from {', '.join(CONFIGS)}")
     kind, separator = CONFIGS[settings.model], tokenizer.eos_token_id
     fixed = {
-        "variant": settings.variant or kind.variant,
+        "variant": settings.variant,
         "vocab_size": len(tokenizer),
         "bos_token_id": separator,
         "eos_token_id": separator,

@@ -9,7 +9,6 @@ from torch.optim import SGD, AdamW, Muon, Optimizer
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import get_parameter_names
 
-from fastweights._errors import InputError
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 
 # A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
@@ -29,8 +28,6 @@ _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_no
 
 def make_optimizer(name: str, model: PreTrainedModel, learning_rate: float | None) -> Optimizer:
     """The optimizer `name` over the whole of `model`, at its default rate if `learning_rate` is None."""
-    if name not in _DEFAULT_RATES:
-        raise InputError(f"--optimizer is {name!r}; choose from {', '.join(_DEFAULT_RATES)}")
     rate, power = _DEFAULT_RATES[name]
     lr = rate / model.config.hidden_size**-power if learning_rate is None else learning_rate
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -7,6 +7,8 @@ from typing import Any
 from fastweights._errors import InputError
 
 BYTES = "bytes"
+OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
+_DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,13 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        for name, choices in (("model", _DEFAULT_VARIANTS), ("optimizer", OPTIMIZERS)):
+            if getattr(self, name) not in choices:
+                raise InputError(
+                    f"{option(name)} is {getattr(self, name)!r}; choose from {', '.join(choices)}"
+                )
+        if self.variant is None:
+            object.__setattr__(self, "variant", _DEFAULT_VARIANTS[self.model])
         minimums = {"steps": 1, "length": 2, "batch_size": 1, "accumulate": 1, "save_every": 1}
         for name, minimum in minimums.items():
             if getattr(self, name) < minimum:
