@@ -58,9 +58,9 @@ OPTIMIZERS = {
         built(DeepMomentum, newton_schulz_steps=5, hidden=0),
         -3,
     ),
-    "M3": (built(M3), -9),
-    "M3, slow_weight=0": (built(M3, slow_weight=0.0), -9),
-    "M3, averages=False": (built(M3, averages=False), -7),
+    "M3": (built(M3), -7),
+    "M3, slow_weight=0": (built(M3, slow_weight=0.0), -7),
+    "M3, averages=False, eps=1e-8": (built(M3, averages=False, eps=1e-8), -7),
 }
 
 

@@ -184,7 +184,9 @@ def test_every_optimizer_and_hope_train_and_generate(options, level, tmp_path, c
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     out = str(tmp_path / "out")
     assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN, *options.split()]) == 0
-    assert "memory not writing" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "memory not writing" in printed.out
+    assert ("period 32 cannot learn its rate" in printed.err) == ("hope --optimizer" in options)
     assert main(["generate", out, "The", "--tokens", "3"]) == 0
     assert main(["levels", out]) == 0
     assert level in capsys.readouterr().out

@@ -11,15 +11,17 @@ import fastweights as fw
 LAYERS = {
     "memory": lambda: fw.NeuralMemory(16, heads=2, chunk_size=4),
     "linear memory": lambda: fw.NeuralMemory(16, heads=2, depth=1, chunk_size=4, rule="minibatch"),
+    "self-modifying": lambda: fw.layers.SelfModifyingMemory(16, heads=2, chunk_size=16),
+    "continuum": lambda: fw.layers.ContinuumMemory(16, periods=[8, 16], form="nested"),
     "attention": lambda: fw.layers.WindowAttention(16, heads=2, window_size=8),
 }
 
 
 def stream(layer, x, prefix, mask, reset):
     """A prompt, a piece with padding and resets, and one token."""
-    first, state = layer(x[:, :9], prefix=prefix)
-    second, state = layer(x[:, 9:-1], state, mask, reset, prefix=prefix)
-    last, state = layer(x[:, -1:], state, prefix=prefix)
+    first, state = layer(x[:, :9], **prefix)
+    second, state = layer(x[:, 9:-1], state, mask, reset, **prefix)
+    last, state = layer(x[:, -1:], state, **prefix)
     return torch.cat([first, second, last], 1), state_tensors(state)
 
 
@@ -27,14 +29,19 @@ def stream(layer, x, prefix, mask, reset):
 def test_a_layer_compiles_without_a_graph_break(name):
     torch.compiler.reset()
     layer = perturb(LAYERS[name]()).double()
-    x, prefix = (torch.randn(*shape, 16).double().requires_grad_() for shape in [(2, 23), (3,)])
-    flags = torch.rand(2, 13) < 0.8, torch.rand(2, 13) < 0.15
+    x, tokens = (torch.randn(*shape, 16).double().requires_grad_() for shape in [(2, 23), (3,)])
+    prefix = {} if name == "continuum" else dict(prefix=tokens)
+    # Hope's layers loop over chunks, and with resets the number of those depends on the data.
+    resets = None if name in ("self-modifying", "continuum") else torch.rand(2, 13) < 0.15
+    flags = torch.rand(2, 13) < 0.8, resets
     # This backend traces both passes as the default does, and needs no C++ compiler.
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     results = []
     for module in (compiled, layer):
         y, state = stream(module, x, prefix, *flags)
-        results.append([y, state, torch.autograd.grad(y.square().sum(), [x, prefix, *layer.parameters()])])
+        results.append(
+            [y, state, torch.autograd.grad(y.square().sum(), [x, *prefix.values(), *layer.parameters()])]
+        )
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 
 

@@ -35,6 +35,14 @@ def test_a_misspelt_setting_is_refused(typed, meant):
         fw.TitansConfig(**{typed: 3})
 
 
+@pytest.mark.parametrize(
+    ("model", "setting"), [("hope", dict(memory_decay=False)), ("titans", dict(continuum_periods=[4]))]
+)
+def test_a_setting_of_the_other_model_is_refused(model, setting):
+    with pytest.raises(ValueError, match="belongs to another model"):
+        fw.models.preset("tiny", model=model, **setting)
+
+
 def test_a_preset_that_cannot_match_the_parameters_says_so():
     with pytest.raises(ValueError, match="set intermediate_size too"):
         preset("tiny", variant="mac", hidden_size=1024)

@@ -22,6 +22,13 @@ def test_a_saved_model_gives_the_logits_that_it_gave(variant):
     torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["hope", "hope-nested", "hope-attention"])
+def test_a_saved_hope_gives_the_logits_that_it_gave(name):
+    model = AutoModelForCausalLM.from_pretrained(V1 / "models" / name)
+    expected = load_file(V1 / "models" / "hope-logits.safetensors")[name]
+    torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_finished_run_reports_and_generates(tmp_path, capsys):
     run = shutil.copytree(V1 / "finished", tmp_path / "run")
     assert main(["train", "--out", str(run), "--resume"]) == 0

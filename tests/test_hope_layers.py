@@ -1,5 +1,6 @@
 """Hope's two layers: the chunked forms against their references, and the references against the paper."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -11,11 +12,14 @@ from hypothesis import strategies as st
 
 import fastweights as fw
 from fastweights.layers import ContinuumMemory, SelfModifyingMemory
+from fastweights.layers._gates import write_strength
+from fastweights.layers._norm import normalize
 from fastweights.layers._self_modifying import _reference
 from fastweights.layers._self_modifying._terms import Settings, Write, main_value
 from fastweights.ops import MemoryState, memory_read
 
 DIM = 8
+OBJECTIVES = ["dot_product", "squared_error"]  # equations 92 and 93
 FORMS = ["sequential", "nested", "independent"]
 
 
@@ -72,7 +76,7 @@ def test_the_chunked_continuum_equals_its_reference(seed, sizes, **options):
     depth=st.integers(2, 3),
     chunk_size=st.sampled_from([1, 4, 7]),
     projection_chunk_size=st.sampled_from([None, 3, 8]),
-    equation=st.sampled_from([92, 93]),
+    objective=st.sampled_from(OBJECTIVES),
 )
 def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
     torch.manual_seed(seed)
@@ -110,18 +114,61 @@ def test_what_makes_keys_values_and_gates_moves_once_a_chunk():
         assert moves([state._feeders[i].anchor for state in states]) == [5, 10]
 
 
-def test_a_level_steps_down_the_gradient_of_its_periods_loss():
-    layer, x, target = continuum((6,)), noise(1, 6, DIM), noise(1, 6, DIM)
-    (mlp,) = layer.levels
-    keys, lr = mlp.norm(x[:, :-1]), mlp.lr(mlp.norm(x[:, 1:]))
-    values = layer.target(F.normalize(target[:, 1:], dim=-1) * DIM**0.5)
-    loss = (lr * (F.silu(keys @ mlp.up) @ mlp.down - values).square()).sum() / 2
+@pytest.mark.parametrize("form", ["independent", "nested"])
+def test_a_level_follows_equations_71_and_72(form):
+    layer, x, target = continuum((3, 6), form=form), noise(1, 15, DIM), noise(1, 15, DIM)
+    mlp, values = layer.levels[0], layer.target(normalize(target[0], DIM**0.5))
+    keys, retention = mlp.norm(x[0]), 0.999 * layer.retention_bias.sigmoid()
+    weights = initial = start = [mlp.up, mlp.down]
+    for end in range(3, 16, 3):
+        t, (up, down) = torch.arange(max(1, end - 3), end), weights
+        loss = (mlp.lr(keys[t]) * (F.silu(keys[t - 1] @ up) @ down - values[t]).square()).sum() / 2
+        gradients = torch.autograd.grad(loss, weights, retain_graph=True)
+        steps = [g / (1 + g.square().sum() / (0.1**2 * g.shape[1])).sqrt() for g in gradients]
+        weights = [R + retention * (W - R) - step for R, W, step in zip(initial, weights, steps, strict=True)]
+        if form == "nested" and end % 6 == 0:
+            share = mlp.transfer_bias.sigmoid()
+            weights = start = [S + share * (W - S) for S, W in zip(start, weights, strict=True)]
+    close([w[0] for w in layer(x, target=target)[1].levels[0].weights], weights)
 
-    moved = layer(x, target=target)[1].levels[0].weights
-    for after, before in zip(moved, (mlp.up, mlp.down), strict=True):
-        (gradient,) = torch.autograd.grad(loss, before, retain_graph=True)
-        cap = (1 + gradient.square().sum() / (0.1**2 * gradient.shape[1])) ** -0.5
-        torch.testing.assert_close(after[0], before - cap * gradient, rtol=1e-5, atol=1e-7)
+
+@torch.no_grad()
+def test_self_modification_follows_equations_86_to_88():
+    layer, x = perturb(SelfModifyingMemory(DIM, heads=1, chunk_size=3)).double(), noise(1, 9, DIM)
+    qkv, _ = layer.convolution(layer.qkv(x), None, None, None)
+    _, for_k, for_v = normalize(F.silu(qkv[0]).unflatten(-1, (3, DIM))).unbind(1)
+    context = layer.gates(x, None, None, None)[0][0]
+    initial = {
+        "main": [w[0] for w in layer.initial_weights],
+        "k": [w[0] for w in layer.key_value_weights],
+        "v": [w[1] for w in layer.key_value_weights],
+        "gates": [layer.gate_weights[0]],
+    }
+    shares = dict(zip(initial, [1, *layer.share_bias.sigmoid()], strict=True))
+
+    def M(weights, x):
+        return x @ weights[0] if len(weights) == 1 else x + F.silu(x @ weights[0]) @ weights[1]
+
+    now = {name: list(weights) for name, weights in initial.items()}
+    for t in range(9):
+        if t % 3 == 0:
+            anchor = dict(now)
+        k, v = normalize(M(anchor["k"], for_k[t])), normalize(M(anchor["v"], for_v[t]))
+        rate, forgetting = M(anchor["gates"], context[t]) + layer.gate_bias[0]
+        eta = write_strength(rate)
+        alpha = (-eta * F.softplus(forgetting)).exp()
+        for name, A in anchor.items():
+            own = 4 * torch.tanh(M(A, v) / 4) if name == "gates" else normalize(M(A, v))
+            h = k if name == "gates" else F.silu(k @ A[0])
+            error = (M([*A[:-1], now[name][-1]], k) - own) / (h @ h).clamp(min=1)
+            *hidden, last = torch.func.vjp(partial(M, x=k), A)[1](error)[0]
+            steps = zip(initial[name], now[name], [*(g / 3 for g in hidden), last], strict=True)
+            now[name] = [R + alpha * (W - R) - shares[name] * eta * g for R, W, g in steps]
+
+    _, state = layer(x)
+    key_value, gates = state._feeders
+    found = zip(now, (state.memory, key_value, key_value, gates), (0, 0, 1, 0), strict=True)
+    close({name: [w[0, head] for w in memory.weights] for name, memory, head in found}, now)
 
 
 @torch.no_grad()
@@ -151,32 +198,32 @@ def test_an_untrained_continuum_learns_a_repeated_phrase_in_each_row(form):
         assert (likeness_to_the_next_token() < 0.2).all()
 
 
-def write_own_value(k, v, state, eta, alpha, equation, chunk_size):
+def write_own_value(k, v, state, eta, alpha, objective, chunk_size):
     gates = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
-    value = main_value(k, v, state, Settings(chunk_size, chunk_size, equation, True, None, None, None))
+    value = main_value(k, v, state, Settings(chunk_size, chunk_size, objective, True, None, None, None))
     return _reference._write(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
 
 
-@pytest.mark.parametrize("equation", [92, 93])
-def test_a_write_is_the_papers_equation(equation):
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_write_is_the_papers_equation(objective):
     """For a matrix that starts at zero, so that decay leads there as in the paper."""
     start, eta, alpha = noise(4, 4), 0.3, 0.9
     zero, W = (torch.zeros(1, 1, 4, 4, dtype=start.dtype),), (start[None, None],)
     state, M = MemoryState(W, zero, W, zero, torch.zeros(1, dtype=torch.long)), start.T
     for k, v in F.normalize(noise(3, 2, 4), dim=-1):
         own = F.normalize(start.T @ v, dim=0)
-        gradient = torch.outer(-own if equation == 92 else start.T @ k - own, k)
+        gradient = torch.outer(-own if objective == "dot_product" else start.T @ k - own, k)
         M = M @ (alpha * torch.eye(4, dtype=M.dtype) - eta * torch.outer(k, k)) - eta * gradient
-        state = write_own_value(k.view(1, 1, 1, 4), v.view(1, 1, 1, 4), state, eta, alpha, equation, 8)
+        state = write_own_value(k.view(1, 1, 1, 4), v.view(1, 1, 1, 4), state, eta, alpha, objective, 8)
     torch.testing.assert_close(state.weights[0][0, 0], M.T)
 
 
-@pytest.mark.parametrize(("equation", "settles"), [(92, True), (93, False)])
-def test_a_repeated_pair_settles_only_under_equation_92(equation, settles):
+@pytest.mark.parametrize(("objective", "settles"), [("dot_product", True), ("squared_error", False)])
+def test_a_repeated_pair_settles_only_under_equation_92(objective, settles):
     k, v = torch.eye(4, dtype=torch.float64)[:2].view(2, 1, 1, 1, 4)
     state, reads = MemoryState.initial([noise(1, 1, 4, 4)]), []
     for _ in range(6 * 16):
-        state = write_own_value(k, v, state, 0.9, 1.0, equation, 16)
+        state = write_own_value(k, v, state, 0.9, 1.0, objective, 16)
         reads.append(memory_read(k, state))
     swing = (reads[-1] - reads[-17]).norm()
     assert swing < 1e-6 if settles else swing > 0.5
@@ -194,7 +241,7 @@ def test_inference_mode_learns_as_training_does(make):
 
 @pytest.mark.parametrize("make", [continuum, self_modifying])
 def test_a_state_from_another_layer_is_refused(make):
-    other = make(periods=(2, 4)) if make is continuum else make(equation=93)
+    other = make(periods=(2, 4)) if make is continuum else make(objective="squared_error")
     with pytest.raises(ValueError, match="another"):
         make()(noise(1, 3, DIM), other(noise(1, 3, DIM))[1])
 
@@ -209,7 +256,7 @@ def test_a_state_from_another_layer_is_refused(make):
         (SelfModifyingMemory, dict(heads=3), "heads"),
         (SelfModifyingMemory, dict(depth=1), "at least 2"),
         (SelfModifyingMemory, dict(projection_chunk_size=0), "projection_chunk_size must be"),
-        (SelfModifyingMemory, dict(equation=91), "92 or 93"),
+        (SelfModifyingMemory, dict(objective="cosine"), "squared_error, dot_product"),
         (SelfModifyingMemory, dict(backend="triton"), "backend must be"),
     ],
 )

@@ -182,4 +182,5 @@ def test_the_command_takes_the_optimizer_from_the_run(tmp_path, capsys):
     (folder / "run.json").write_text(json.dumps(plan))
     assert "optimizer.slow_momentum" in table()
     (folder / "run.json").unlink()
-    assert table() == adamw
+    (folder / "tokenizer_config.json").unlink()
+    assert "memory.weights" in table() and "optimizer" not in table()

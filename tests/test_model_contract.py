@@ -32,7 +32,7 @@ CASES = {
         continuum_form="nested",
         continuum_periods=[2, 4, 8],
         projection_chunk_size=6,
-        memory_equation=93,
+        self_modifying_objective="squared_error",
     ),
 }
 
@@ -108,6 +108,15 @@ def test_a_cache_can_be_forked(model):
     cache = model(ids[:, :10]).cache
     model(tokens(2, 7), cache=cache)
     close(model(ids[1:, 10:], cache=cache.select([1]).detach()).logits, model(ids[1:]).logits[:, 10:])
+
+
+@pytest.mark.parametrize("time", [1, 9])
+@torch.no_grad()
+def test_a_cache_kept_in_bf16_can_be_resumed(model, time):
+    model, ids = copy.deepcopy(model).float(), tokens(2, 10 + time)
+    resumed = model(ids[:, 10:], cache=model(ids[:, :10]).cache.to(torch.bfloat16)).logits
+    expected = model(ids).logits[:, 10:]
+    assert (resumed - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -191,7 +200,7 @@ def test_every_parameter_gets_a_gradient(model):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_gives_the_same_gradients(model, reentrant):
     ids, checkpointed = tokens(2, 21), copy.deepcopy(model).train()
-    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
     calls = []
     checkpointed.layers[0].mixer.register_forward_pre_hook(lambda *_: calls.append(None))
     close(gradients(checkpointed, ids), gradients(model, ids))

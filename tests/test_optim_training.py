@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SIZES
+from helpers import SIZES, make_config
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from transformers import Trainer
 
 import fastweights as fw
+from fastweights.models._presets import build
 from fastweights.optim import DeepMomentum, DeltaMomentum
 from fastweights.training._checkpoints import OptimizerCheckpoints
 from fastweights.training._optimizers import make_optimizer
@@ -73,6 +75,21 @@ def test_adamw_is_the_trainers(tmp_path):
     for expected, group in zip(theirs.param_groups, ours.param_groups, strict=True):
         assert list(map(id, group.pop("params"))) == list(map(id, expected.pop("params")))
         assert group == expected
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("variant", ["mag", "hope"])
+def test_no_weight_jumps_where_its_gradient_is_near_zero(name, variant):
+    model = build(make_config(variant=variant, **SIZES))
+    before, optimizer = parameters_to_vector(model.parameters()), make_optimizer(name, model, None)
+    train(model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1), 1)
+    assert 0 < (parameters_to_vector(model.parameters()) - before).abs().max() < 1
+
+
+def test_muon_takes_the_continuums_matrices():
+    model = build(make_config(variant="hope", **SIZES))
+    level, taken = model.layers[0].continuum.levels[0], make_optimizer("muon", model, None).param_groups[0]
+    assert {level.up, level.down} < set(taken["params"])
 
 
 def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere():

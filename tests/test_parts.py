@@ -134,6 +134,26 @@ def test_a_checkpoint_with_a_users_memory_asks_for_it(tmp_path):
     loaded = fw.TitansForCausalLM.from_pretrained(tmp_path, memory=MEMORY)
     assert torch.equal(loaded(ids).logits, model(ids).logits)
 
+    slower = partial(MEMORY, rate=0.5)
+    with pytest.raises(ValueError, match=r"has rate 1\.0, not 0\.5"):
+        fw.TitansForCausalLM.from_pretrained(tmp_path, memory=slower)
+    changed = fw.TitansForCausalLM.from_pretrained(tmp_path, memory=slower, custom_memory=None)
+    assert changed.config.custom_memory["rate"] == 0.5
+
+
+def test_activation_checkpointing_with_a_users_memory():
+    model, ids = make_model(MEMORY).double().train(), torch.randint(32, (1, 9))
+    expected = torch.autograd.grad(model(ids, labels=ids).loss, model.parameters())
+    model.activation_checkpointing_enable()
+    model(ids, labels=ids).loss.backward()
+    close([parameter.grad for parameter in model.parameters()], expected)
+
+
+def with_a_plain_tensor(size):
+    module = Matrix(size)
+    module.scale = torch.randn(size)
+    return module
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -142,6 +162,9 @@ def test_a_checkpoint_with_a_users_memory_asks_for_it(tmp_path):
         (dict(structure=lambda size: nn.Linear(size, 1)), "must keep the shape"),
         (dict(structure=lambda size: nn.Tanh()), "must have parameters"),
         (dict(structure=nn.BatchNorm1d), "no buffers"),
+        (dict(structure=with_a_plain_tensor), "other tensors"),
+        (dict(structure=lambda size: Matrix(size).requires_grad_(False)), "frozen parameters"),
+        (dict(objective=nn.Bilinear(4, 4, 1)), "must have no parameters"),
         (dict(structure=Matrix, backend="chunked"), "only the built-in parts"),
         (dict(objective="cosine"), "squared_error, dot_product"),
         (dict(rate=0), "rate must be a positive number"),

@@ -64,6 +64,10 @@ class NeuralMemory(MemoryLayer):
         check_choice("backend", backend, Backend)
         if not 0 < rate < math.inf:
             raise ValueError(f"rate must be a positive number, got {rate!r}")
+        if isinstance(objective, nn.Module) and objective.state_dict():
+            raise ValueError(
+                "the objective must have no parameters or buffers, as nothing would train or save them"
+            )
         if (structure is not None or callable(objective)) and backend not in ("auto", "reference"):
             raise ValueError(f'the {backend} backend takes only the built-in parts; use backend="auto"')
 
@@ -79,6 +83,15 @@ class NeuralMemory(MemoryLayer):
         super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
         self._update = Update(rule, decay_to, chunk_size, objective, module)
         self.backend, self.writes = backend, writes
+        # What a checkpoint's weights do not reveal about a memory from parts.
+        self._parts = {
+            "structure": module and module.name,
+            "objective": _name(objective),
+            "rule": rule,
+            "decay_to": decay_to,
+            "rate": rate,
+            "chunk_size": chunk_size,
+        }
         self._description = (
             f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, {rule=}, {decay_to=}, "
             f"{momentum=}, {decay=}, {convolution_size=}"
@@ -130,7 +143,9 @@ class NeuralMemory(MemoryLayer):
         q, k, v = qkv.unbind(2)
         if update.structure is not None and x.shape[1]:
             tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
-            read, memory, surprise = _reference.scan(tokens, state.memory, update, mask, reset)
+            read, memory, surprise = _reference.scan(
+                tokens, state.memory._wide_enough(q.dtype), update, mask, reset
+            )
         elif update.structure is not None:
             read, memory, surprise = q, state.memory, gates.lr.detach()
         else:

@@ -150,7 +150,7 @@ class MemoryLayer(Learner):
         raise NotImplementedError
 
     def _initial_state(self, batch: int, prefix: Tensor | None) -> NeuralMemoryState:
-        def starting_at(memories: list[Weights], rows: int) -> NeuralMemoryState:
+        def starting_at(memories: "list[Weights]", rows: int) -> NeuralMemoryState:
             memory, *feeders = (MemoryState.initial([w.repeat(rows, 1, 1, 1) for w in m]) for m in memories)
             return NeuralMemoryState(memory, tuple(feeders), None, None, self._description)
 

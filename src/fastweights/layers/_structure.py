@@ -33,8 +33,14 @@ class ModuleStructure:
         self.name = type(self.module).__name__
         self.shapes = {name: p.shape for name, p in self.module.named_parameters()}
         self.counts = [shape.numel() for shape in self.shapes.values()]
-        if not self.shapes or any(True for _ in self.module.buffers()):
-            raise ValueError(f"the structure {self.name} must have parameters, and no buffers")
+        # Any other tensor would be shared by all heads, and left out of a checkpoint.
+        tensors = [x for m in self.module.modules() for x in vars(m).values() if isinstance(x, Tensor)]
+        tensors += [*self.module.buffers(), *(p for p in self.module.parameters() if not p.requires_grad)]
+        if tensors or not self.shapes:
+            raise ValueError(
+                f"the structure {self.name} must have parameters, and no buffers, frozen parameters or "
+                "other tensors"
+            )
         shape = self.module(next(self.module.parameters()).new_zeros(1, size)).shape
         if shape != (1, size):
             raise ValueError(

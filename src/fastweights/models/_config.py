@@ -94,7 +94,11 @@ class Config(PreTrainedConfig):
     def _refuse_misspellings(self, extras: dict[str, Any]) -> None:
         """transformers stores any unknown setting in silence. One that resembles ours is a mistake."""
         ours = list(self._settings())
+        # A window alone is let through, so that one set of sizes can serve both families.
+        theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
         for name in extras:
+            if name in theirs and name not in ours:
+                raise ValueError(f"{self._family}Config has no setting {name!r}; it belongs to another model")
             close = [known for known in ours if known in (f"memory_{name}", f"continuum_{name}")]
             if close := close or difflib.get_close_matches(name, ours, n=1, cutoff=0.85):
                 raise ValueError(f"{self._family}Config has no setting {name!r}; did you mean {close[0]!r}?")

@@ -68,5 +68,8 @@ def _make_mixer(config: HopeConfig) -> nn.Module:
     if not config.self_modifying:
         return NeuralMemory(*sizes, momentum=False, **shared)
     return SelfModifyingMemory(
-        *sizes, projection_chunk_size=config.projection_chunk_size, equation=config.memory_equation, **shared
+        *sizes,
+        projection_chunk_size=config.projection_chunk_size,
+        objective=config.self_modifying_objective,
+        **shared,
     )

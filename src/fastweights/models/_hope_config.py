@@ -4,8 +4,8 @@ from typing import Literal
 
 from fastweights.layers._continuum import Form, check_periods
 from fastweights.layers._self_modifying import check_self_modifying
-from fastweights.layers._self_modifying._terms import Equation
 from fastweights.models._config import Config
+from fastweights.ops._network import NamedObjective
 from fastweights.ops._scan import check_choice
 
 Variant = Literal["hope", "attention"]
@@ -23,6 +23,7 @@ class HopeConfig(Config):
             An empty list puts an ordinary feed-forward network in the continuum's place.
         continuum_form: as in `ContinuumMemory`.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
+        self_modifying_objective: the `objective` of `SelfModifyingMemory`.
         chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
             `memory_writes` covers the continuum too.
     """
@@ -35,7 +36,7 @@ class HopeConfig(Config):
     continuum_form: Form = "sequential"
     self_modifying: bool = True
     projection_chunk_size: int | None = None
-    memory_equation: Equation = 92
+    self_modifying_objective: NamedObjective = "dot_product"
 
     def _fill_defaults(self) -> None:
         super()._fill_defaults()
@@ -53,4 +54,4 @@ class HopeConfig(Config):
         if self.continuum_periods != []:
             check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
         if self.variant == "hope" and self.self_modifying:
-            check_self_modifying(self.memory_depth, self.projection_chunk_size, self.memory_equation)
+            check_self_modifying(self.memory_depth, self.projection_chunk_size, self.self_modifying_objective)

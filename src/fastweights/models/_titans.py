@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fastweights.layers import NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
@@ -58,12 +59,31 @@ class TitansForCausalLM(CausalLM):
     _no_split_modules = ["TitansBlock"]  # noqa: RUF012
 
     def __init__(self, config: TitansConfig, *, memory: MakeMemory | None = None) -> None:
-        if memory is None and config.custom_memory:
-            raise ValueError("this model has a memory of its author's making; pass it as memory=")
+        stored = config.custom_memory
+        if memory is None and stored:
+            raise ValueError(f"this model has a memory of its author's making, {stored}; pass it as memory=")
         if memory is not None:
             config = copy.deepcopy(config)
-            config.custom_memory = True
+            config.custom_memory = given = _make_memory(config, memory)._parts
+            for name, value in (stored or {}).items():
+                if given[name] != value:
+                    raise ValueError(
+                        f"this model's memory has {name} {value!r}, not {given[name]!r}; pass the same "
+                        "memory, or set custom_memory=None to change it"
+                    )
         super().__init__(config, lambda: TitansBlock(config, memory or NeuralMemory))
+
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable = checkpoint,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # A user's parts need `torch.func`, which runs only inside the reentrant kind.
+        if self.config.custom_memory:
+            gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=True)
+        super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
 
 
 def _make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:

@@ -1,6 +1,6 @@
 """The settings of a Titans model, and their checks."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastweights.models._config import Config
 from fastweights.ops._network import DecayTo, NamedObjective, Rule
@@ -21,7 +21,7 @@ class TitansConfig(Config):
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
         chunk_size, convolution_size, memory_*: as in `NeuralMemory`.
-        custom_memory: the model was given its `memory`, and cannot be built without it.
+        custom_memory: describes the `memory` that the model was given. It cannot be built with another.
     """
 
     _family = "Titans"
@@ -35,7 +35,7 @@ class TitansConfig(Config):
     memory_decay_to: DecayTo = "initial"
     memory_momentum: bool = True
     memory_decay: bool = True
-    custom_memory: bool = False
+    custom_memory: dict[str, Any] | None = None
 
     def _check(self) -> None:
         check_choice("variant", self.variant, Variant)

@@ -30,6 +30,11 @@ class State:
         index = torch.as_tensor(rows)
         return self._map(lambda x: x[index.reshape(-1).to(x.device)])
 
+    def _wide_enough(self, dtype: torch.dtype) -> Self:
+        """The state in no less than the precision that inputs of `dtype` need."""
+        least = state_dtype(dtype)
+        return self._map(lambda x: x.to(torch.promote_types(x.dtype, least)) if x.is_floating_point() else x)
+
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         def visit(value: Any) -> Any:
             if isinstance(value, Tensor):

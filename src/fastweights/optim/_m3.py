@@ -25,12 +25,13 @@ class M3(NestedOptimizer):
 
     Args:
         params: parameters or groups of them.
-        lr: η. The step grows as the gradient shrinks, so a good rate is far below Adam's.
+        lr: η.
         betas: β₁, β₂ and β₃.
         slow_weight: α.
         period: the steps from one write of M₂ to the next.
         newton_schulz_steps: the iterations in NS.
-        eps: ε.
+        eps: ε. NS fills entries whose gradient is near zero, and those move by up to η / ε. With
+            Adam's 1e-8, one step can wreck a model.
         averages: False gives the paper's sums, M ← M + β g, which never forget.
         weight_decay: as in AdamW.
     """
@@ -39,12 +40,12 @@ class M3(NestedOptimizer):
         self,
         params: ParamsT,
         *,
-        lr: float = 1e-5,
+        lr: float = 1e-4,
         betas: tuple[float, float, float] = (0.9, 0.999, 0.9),
         slow_weight: float = 0.25,
         period: int = 8,
         newton_schulz_steps: int = 5,
-        eps: float = 1e-8,
+        eps: float = 1e-3,
         averages: bool = True,
         weight_decay: float = 0.0,
     ) -> None:

@@ -1,6 +1,7 @@
 """The stages of a run that need torch: making the corpus and the config, then training and scoring."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -25,7 +26,14 @@ from fastweights.training._trainer import run_trainer, samples_needed, training_
 def prepare(split: Split, folder: RunFolder) -> None:
     """Stores all that training needs, so that a resumed run depends on its folder alone."""
     tokenizer = load_tokenizer(split.settings.tokenizer)
-    _make_config(split.settings, tokenizer).save_pretrained(folder.work)
+    config, length = _make_config(split.settings, tokenizer), split.settings.length
+    if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
+        print(
+            f"Warning: the level of period {longest} cannot learn its rate from samples of {length} tokens; "
+            "raise --length, or lower continuum_periods with --set",
+            file=sys.stderr,
+        )
+    config.save_pretrained(folder.work)
     tokenizer.save_pretrained(folder.work)
     folder.write_plan(Plan(split.settings, *write_corpus(split, tokenizer, folder.work)))
 

@@ -9,6 +9,7 @@ from torch.optim import SGD, AdamW, Muon, Optimizer
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import get_parameter_names
 
+from fastweights.layers import ContinuumMemory
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 
 # A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
@@ -19,7 +20,7 @@ _DEFAULT_RATES = {
     "delta-gd": (0.3, 0),
     "delta-momentum": (0.3, 0),
     "deep-momentum": (0.1, 0),
-    "m3": (1e-5, 0),
+    "m3": (1e-4, 0),
 }
 _WEIGHT_DECAY = 0.1
 # `Trainer`'s rule. Stored checkpoints depend on the groups that it makes.
@@ -59,13 +60,16 @@ def _adamw(model: nn.Module, parameters: list[nn.Parameter], lr: float) -> AdamW
 
 
 class _MuonWithAdamW(Optimizer):
-    """torch's Muon for the hidden linear layers, in the first group, and its AdamW for all else."""
+    """torch's Muon for hidden linear layers and continuum levels, in group 0, and its AdamW for the rest."""
 
     def __init__(self, model: PreTrainedModel, parameters: list[nn.Parameter], lr: float) -> None:
         head = model.get_output_embeddings()
         hidden: set[Tensor] = {
             m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head
         }
+        for module in model.modules():
+            if isinstance(module, ContinuumMemory):
+                hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
         # With its steps scaled to the size of AdamW's, one rate serves both.
         self.muon = Muon(
             [p for p in parameters if p in hidden],

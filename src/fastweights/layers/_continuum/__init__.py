@@ -125,7 +125,7 @@ class ContinuumMemory(Learner):
         scan = _reference.scan if self.backend == "reference" else _chunked.scan
         retention = _MAX_RETENTION * torch.sigmoid(self.retention_bias)
         total, states = torch.zeros_like(x), []
-        for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
+        for i, (mlp, level) in enumerate(zip(self._mlps(), state._wide_enough(x.dtype).levels, strict=True)):
             normal = mlp.norm(x + total if self.shares is None else x)
             key, value, lr = (t.to(level.weights[0].dtype) for t in (normal, target, mlp.lr(normal)))
             with torch.autocast(x.device.type, enabled=False):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +13,9 @@ from fastweights.layers._inputs import PlainBackend, check_heads
 from fastweights.layers._level import Level
 from fastweights.layers._memory_layer import MemoryLayer, NeuralMemoryState, Scanned
 from fastweights.layers._self_modifying import _chunked, _reference
-from fastweights.layers._self_modifying._terms import Equation, Inputs, Memories, Settings
+from fastweights.layers._self_modifying._terms import Inputs, Memories, Settings
 from fastweights.layers._structure import draw_mlp, mlp_weights
+from fastweights.ops._network import NamedObjective
 from fastweights.ops._scan import check_choice, check_sizes
 from fastweights.ops._state import Weights
 
@@ -33,7 +33,8 @@ class SelfModifyingMemory(MemoryLayer):
         dim, heads, depth, expansion, convolution_size, writes: as in `NeuralMemory`.
         chunk_size: tokens between changes to the values that the main memory makes for itself.
         projection_chunk_size: the same for keys, values and gates. None is `chunk_size`.
-        equation: the paper's update 92 or 93. Under 93, a repeated pair swings from chunk to chunk.
+        objective: what delta gradient descent descends: "dot_product" (equation 92) or "squared_error"
+            (93). Under the second, a repeated pair swings from chunk to chunk.
         backend: "reference" goes token by token. "auto" does so only for a single token.
     """
 
@@ -46,7 +47,7 @@ class SelfModifyingMemory(MemoryLayer):
         chunk_size: int = 64,
         *,
         projection_chunk_size: int | None = None,
-        equation: Equation = 92,
+        objective: NamedObjective = "dot_product",
         convolution_size: int = 4,
         writes: bool = True,
         backend: PlainBackend = "auto",
@@ -54,7 +55,7 @@ class SelfModifyingMemory(MemoryLayer):
         projection_chunk_size = chunk_size if projection_chunk_size is None else projection_chunk_size
         check_heads(dim, heads)
         check_sizes(expansion=expansion, chunk_size=chunk_size)
-        check_self_modifying(depth, projection_chunk_size, equation)
+        check_self_modifying(depth, projection_chunk_size, objective)
         check_sizes(0, convolution_size=convolution_size)
         check_choice("backend", backend, PlainBackend)
         size = dim // heads
@@ -64,11 +65,11 @@ class SelfModifyingMemory(MemoryLayer):
         self.gate_weights = nn.Parameter(torch.empty(heads, size, 2))
         self.gate_bias = nn.Parameter(torch.empty(heads, 2))
         self.share_bias = nn.Parameter(torch.empty(3 * heads))
-        self.projection_chunk_size, self.equation = projection_chunk_size, equation
+        self.projection_chunk_size, self.objective = projection_chunk_size, objective
         self.writes, self.backend = writes, backend
         self._description = (
             f"{dim=}, {heads=}, {depth=}, {expansion=}, {chunk_size=}, {projection_chunk_size=}, "
-            f"{equation=}, {convolution_size=}"
+            f"{objective=}, {convolution_size=}"
         )
         self.reset_parameters()
 
@@ -81,7 +82,7 @@ class SelfModifyingMemory(MemoryLayer):
                 name=name,
                 parameters=sum(w.numel() for w in weights),
                 compresses="keys → values of its own making",
-                objective="squared error",
+                objective=self.objective.replace("_", " "),
                 period=period,
                 unit="token",
             )
@@ -119,12 +120,11 @@ class SelfModifyingMemory(MemoryLayer):
             return inputs.q, state, GateValues(nothing, nothing, None, None), nothing
         shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
         sizes = self.chunk_size, self.projection_chunk_size
-        settings = Settings(*sizes, self.equation, write, self.gate_bias, *shares)
+        settings = Settings(*sizes, self.objective, write, self.gate_bias, *shares)
         by_token = self.backend == "reference" or (self.backend == "auto" and x.shape[1] == 1)
         scan = _reference.scan if by_token else _chunked.scan
-        read, memories, gates, surprise = scan(
-            inputs, Memories(state.memory, *state._feeders), settings, mask, reset
-        )
+        memories = Memories(*(memory._wide_enough(x.dtype) for memory in (state.memory, *state._feeders)))
+        read, memories, gates, surprise = scan(inputs, memories, settings, mask, reset)
         state = replace(state, memory=memories.main, _feeders=memories[1:], _gate_history=history)
         return read, state, gates, surprise
 
@@ -143,9 +143,8 @@ class _GateContext(nn.Module):
         return F.silu(features), history
 
 
-def check_self_modifying(depth: int, projection_chunk_size: object, equation: object) -> None:
+def check_self_modifying(depth: int, projection_chunk_size: object, objective: object) -> None:
     # Without the residual path, a memory's own values would have nothing to do with its input.
     check_sizes(2, **{"a self-modifying memory's depth": depth})
     check_sizes(projection_chunk_size=projection_chunk_size)
-    if equation not in get_args(Equation):
-        raise ValueError(f"the memory's equation must be 92 or 93, got {equation!r}")
+    check_choice("a self-modifying memory's objective", objective, NamedObjective)

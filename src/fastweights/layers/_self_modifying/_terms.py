@@ -1,7 +1,7 @@
 """The terms of equations 86–93 that both backends share. Vectors are `[batch, time, heads, dim]`."""
 
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,7 @@ from torch import Tensor
 from fastweights.layers._gates import GateValues, write_strength
 from fastweights.layers._norm import normalize
 from fastweights.ops import MemoryState, memory_read
-
-Equation = Literal[92, 93]
+from fastweights.ops._network import NamedObjective
 
 # A gate memory's own values are held below this.
 _GATE_BOUND = 4.0
@@ -32,7 +31,7 @@ class Memories(NamedTuple):
 class Settings(NamedTuple):
     chunk_size: int
     projection_chunk_size: int
-    equation: Equation
+    objective: NamedObjective
     write: bool
     gate_bias: Tensor  # [heads, 2]
     key_value_share: Tensor  # of η, [2 × heads]
@@ -79,12 +78,12 @@ def main_value(k: Tensor, v: Tensor, main: MemoryState, settings: Settings) -> T
 
 
 def _target(k: Tensor, own_value: Tensor, memory: MemoryState, settings: Settings) -> Tensor:
-    """The value under which the rule "delta" is the chosen equation.
+    """The value under which the rule "delta" is equation 92, for the dot product, or 93.
 
     With h the last layer's input, both equations hold the term −η hᵀh W, which "delta" has too. 92 adds
     η hᵀv̂, so it is "delta" as it stands. 93 adds η hᵀ(v̂ − hW), with W from the chunk's start.
     """
-    if settings.equation == 92:
+    if settings.objective == "dot_product":
         return own_value
     residual = k if len(memory.anchor) > 1 else 0
     return own_value - (_read_anchor(k, memory) - residual)
