@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 from transformers import set_seed
 
@@ -13,7 +14,7 @@ from fastweights.models import TitansForCausalLM, preset
 from fastweights.training._recall_task import RecallTask, filler_text
 from fastweights.training._recall_training import TRAINING_LENGTH, train_recall
 
-SIZES = {
+SIZES: dict[str, Any] = {
     "vocab_size": 256,
     "hidden_size": 64,
     "num_hidden_layers": 1,

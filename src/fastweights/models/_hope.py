@@ -38,7 +38,7 @@ class HopeBlock(Block):
         mixer_state, continuum_state = state or (None, None)
         inputs = self.mixer_norm(x), mixer_state, mask, reset
         if isinstance(self.mixer, WindowAttention):
-            mixed, mixer_state, trace = *self.mixer(*inputs), None
+            (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:
             mixed, mixer_state, trace = self.mixer(*inputs, return_trace=True)
         x = x + mixed

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastweights.ops._chunked import _reads, _tables, _writes
+from fastweights.ops._chunked._layer import Layer
 from fastweights.ops._layout import Blocks
 from fastweights.ops._network import End, Start, Tokens, Update
 
@@ -57,7 +58,7 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
         dy = _to_chunks(dy, chunks, readings[0].h.dtype)
         dq, grads = _reads.read_backward(readings, tables, dtables, dy)
     else:
-        grads = [layer._make(map(torch.zeros_like, layer)) for layer in written.layers]
+        grads = [Layer(*map(torch.zeros_like, layer)) for layer in written.layers]
         dq = torch.zeros_like(grads[0].x)
     dk, dv, dstart = _writes.write_backward(written, grads, tables, dtables, dend, chunks, update)
     dgates = (d.squeeze(-1) for d in _tables.unroll_backward(unrolled, dtables))
