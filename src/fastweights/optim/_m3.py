@@ -40,7 +40,7 @@ class M3(NestedOptimizer):
         self,
         params: ParamsT,
         *,
-        lr: float = 1e-4,
+        lr: float = 3e-4,
         betas: tuple[float, float, float] = (0.9, 0.999, 0.9),
         slow_weight: float = 0.25,
         period: int = 8,

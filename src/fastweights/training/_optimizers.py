@@ -15,12 +15,12 @@ from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 # A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
 _DEFAULT_RATES = {
     "adamw": (0.512, -1),  # 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4)
-    "sgd": (0.3, 0),
+    "sgd": (0.1, 0),
     "muon": (0.512, -1),
     "delta-gd": (0.3, 0),
     "delta-momentum": (0.3, 0),
     "deep-momentum": (0.1, 0),
-    "m3": (1e-4, 0),
+    "m3": (3e-4, 0),
 }
 _WEIGHT_DECAY = 0.1
 # `Trainer`'s rule. Stored checkpoints depend on the groups that it makes.
