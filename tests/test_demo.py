@@ -16,6 +16,7 @@ from fastweights.cli import main
 from fastweights.evals._demo import GAP, SIZES
 from fastweights.evals._recall import answers_correctly
 from fastweights.training._recall_task import RecallTask, filler_text
+from fastweights.training._recall_training import _stray_writes
 
 FILLER = filler_text("train")
 
@@ -42,6 +43,13 @@ def test_the_test_filler_is_not_the_training_filler():
     test = filler_text("test")
     assert len(test) > 20_000
     assert not any(test[start : start + 200] in FILLER for start in range(0, len(test) - 200, 200))
+
+
+def test_the_penalty_spares_the_writes_that_a_key_and_its_answer_need():
+    strength = torch.full((1, 20, 2), 0.1)
+    strength[:, 3:8] = strength[:, -4:] = 0.2
+    pushed = torch.func.grad(_stray_writes)(strength) > 0
+    assert torch.equal(pushed, strength < 0.15)
 
 
 @pytest.mark.parametrize(("variant", "reaches"), [("window", False), ("mag", True)])

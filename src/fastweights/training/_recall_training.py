@@ -59,5 +59,15 @@ class _RecallTrainer(Trainer):
         # waits until the model has a use for writing, or it would close every gate for good.
         penalty = np.interp(self.state.global_step / self.args.max_steps, _PENALTY_RAMP, (0, _WRITE_PENALTY))
         for trace in output.traces:
-            loss = loss + penalty * trace.strength.mean() / len(output.traces)
+            loss = loss + penalty * _stray_writes(trace.strength) / len(output.traces)
         return loss
+
+
+def _stray_writes(strength: Tensor) -> Tensor:
+    """The mean of `strength` `[batch, time, heads]` before the answer, less each row's strongest few.
+
+    A key needs one write for each digit, so that many are free. Reads are normalised, so nothing resists
+    a penalty on them until one gate closes, and a closed gate has no gradient to open it.
+    """
+    by_token = strength[:, : 1 - DIGITS].mean(-1)
+    return by_token.sort(descending=True).values[:, DIGITS:].mean()
