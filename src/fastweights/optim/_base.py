@@ -54,12 +54,6 @@ def check_range(below: float, /, **values: Any) -> None:
             raise ValueError(f"{name} must be a number that is at least 0 and {wanted}, got {value!r}")
 
 
-def check_whole(at_least: int, /, **values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, int) or value < at_least:
-            raise ValueError(f"{name} must be a whole number of at least {at_least}, got {value!r}")
-
-
 def check_flags(**values: Any) -> None:
     for name, value in values.items():
         if not isinstance(value, bool):

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastweights.layers._level import Level
-from fastweights.optim._base import Group, NestedOptimizer, check_range, check_whole, slot_level, trained
+from fastweights.ops._scan import check_sizes
+from fastweights.optim._base import Group, NestedOptimizer, check_range, slot_level, trained
 from fastweights.optim._matrices import as_matrices, newton_schulz, norms, widened
 
 
@@ -63,7 +64,7 @@ class DeepMomentum(NestedOptimizer):
 
     def _check(self, group: Group) -> None:
         check_range(1, momentum=group["momentum"])
-        check_whole(0, hidden=group["hidden"], newton_schulz_steps=group["newton_schulz_steps"])
+        check_sizes(0, hidden=group["hidden"], newton_schulz_steps=group["newton_schulz_steps"])
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
         state, u = self.state[parameter], widened(as_matrices(grad))

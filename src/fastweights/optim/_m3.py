@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastweights.layers._level import Level
-from fastweights.optim._base import Group, NestedOptimizer, check_flags, check_range, check_whole, slot_level
+from fastweights.ops._scan import check_sizes
+from fastweights.optim._base import Group, NestedOptimizer, check_flags, check_range, slot_level
 from fastweights.optim._matrices import newton_schulz, widened
 
 _SLOTS = ("momentum", "squares", "pending", "slow_momentum", "slow_direction")
@@ -78,7 +79,7 @@ class M3(NestedOptimizer):
             raise ValueError(f"betas must be three numbers, got {betas!r}")
         check_range(1, **{f"betas[{index}]": beta for index, beta in enumerate(betas)})
         check_range(math.inf, slow_weight=group["slow_weight"], eps=group["eps"])
-        check_whole(1, period=group["period"], newton_schulz_steps=group["newton_schulz_steps"])
+        check_sizes(1, period=group["period"], newton_schulz_steps=group["newton_schulz_steps"])
         check_flags(averages=group["averages"])
         if not group["eps"]:
             raise ValueError("eps must be above 0, or an entry without a gradient becomes NaN")
