@@ -15,6 +15,7 @@ from fastweights.ops._state import state_dtype
 MAX_MOMENTUM = 0.8
 # The share of the sigmoid's range that maps to a strength of exactly zero.
 _DEAD_ZONE = 0.05
+CLOSED_LOGIT = math.log(_DEAD_ZONE / (1 - _DEAD_ZONE))
 _FEATURES = 64
 STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
 
@@ -22,6 +23,7 @@ STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
 class GateValues(NamedTuple):
     """Each is `[batch, time, heads]`; None where the gate is switched off."""
 
+    strength_logit: Tensor
     strength: Tensor
     lr: Tensor
     log_momentum: Tensor | None
@@ -29,7 +31,7 @@ class GateValues(NamedTuple):
 
     def closed(self) -> "GateValues":
         """Gates under which nothing is written, carried on or forgotten."""
-        return GateValues(0 * self.strength, 0 * self.lr, None, None)
+        return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None)
 
 
 def write_strength(logit: Tensor) -> Tensor:
@@ -61,13 +63,14 @@ class Gates(nn.Module):
         """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
         features, history = self.convolution(self.features(x), history, mask, reset)
         features = F.silu(features)
-        strength = write_strength(self.strength(features))
+        logit = self.strength(features)
+        strength = write_strength(logit)
         log_momentum = log_retention = None
         if self.momentum is not None:
             log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)
         if self.forgetting is not None:
             log_retention = -strength * F.softplus(self.forgetting(features))
-        return GateValues(strength, self.max_lr * strength, log_momentum, log_retention), history
+        return GateValues(logit, strength, self.max_lr * strength, log_momentum, log_retention), history
 
 
 class _Logit(nn.Module):

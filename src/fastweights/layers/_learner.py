@@ -26,6 +26,10 @@ class Learner(nn.Module):
         return self._description
 
 
+def has_writes(module: nn.Module) -> bool:
+    return any(isinstance(m, Learner) and m.writes for m in module.modules())
+
+
 @contextmanager
 def writes_disabled(module: nn.Module) -> Iterator[None]:
     """Inside the block, no memory in `module` writes or decays. Reads go on."""

@@ -42,6 +42,8 @@ class MemoryTrace(State):
         lr: θ, the strength times the largest stable rate.
         momentum: η.
         forgetting: α = 1 − β.
+        strength_logit: what the strength is made from. The gate is closed below −2.94, where only this has
+            a gradient, so a loss on it can keep a margin or open the gate again.
     """
 
     surprise: Tensor
@@ -49,6 +51,7 @@ class MemoryTrace(State):
     lr: Tensor
     momentum: Tensor
     forgetting: Tensor
+    strength_logit: Tensor
 
 
 # The reads, the state after them, the gates, and each token's surprise.
@@ -184,7 +187,7 @@ class MemoryLayer(Learner):
         off = torch.zeros_like(gates.lr)
         momentum = off if gates.log_momentum is None else gates.log_momentum.exp()
         forgetting = off if gates.log_retention is None else -gates.log_retention.expm1()
-        report = MemoryTrace(surprise, gates.strength, gates.lr, momentum, forgetting)
+        report = MemoryTrace(surprise, gates.strength, gates.lr, momentum, forgetting, gates.strength_logit)
         return read, state, report._map(lambda field: zero_padding(field, mask))
 
 

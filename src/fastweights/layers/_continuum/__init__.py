@@ -80,7 +80,7 @@ class ContinuumMemory(Learner):
         )
         self.target = nn.Linear(dim, dim, bias=False)
         # Each level keeps the same share from period to period, so its reach is in proportion to its period.
-        self.retention_bias = nn.Parameter(torch.empty(()))
+        self.retention_bias = nn.Parameter(torch.empty(1))  # FSDP takes no scalars.
         self.shares = nn.Parameter(torch.empty(len(periods))) if form == "independent" else None
         self.reset_parameters()
 
@@ -155,7 +155,7 @@ class _MLP(nn.Module):
         self.up = nn.Parameter(torch.empty(dim, hidden_size))
         self.down = nn.Parameter(torch.empty(hidden_size, dim))
         self.rate = nn.Linear(dim, 1)
-        self.transfer_bias = nn.Parameter(torch.empty(())) if cycle > period else None
+        self.transfer_bias = nn.Parameter(torch.empty(1)) if cycle > period else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

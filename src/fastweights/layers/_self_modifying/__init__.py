@@ -117,7 +117,7 @@ class SelfModifyingMemory(MemoryLayer):
         inputs = Inputs(qkv[:, :, 0], qkv[:, :, 1:].flatten(2, 3), context.unflatten(-1, (self.heads, -1)))
         if not x.shape[1]:
             nothing = inputs.q[..., 0].detach()
-            return inputs.q, state, GateValues(nothing, nothing, None, None), nothing
+            return inputs.q, state, GateValues(nothing, nothing, nothing, None, None), nothing
         shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
         sizes = self.chunk_size, self.projection_chunk_size
         settings = Settings(*sizes, self.objective, write, self.gate_bias, *shares)

@@ -27,8 +27,8 @@ def scan(
         writes = terms.projection_writes(k, v, gates, memories, settings)
         written = (_write(*pair, size, real) for pair in zip(writes, memories[1:], strict=True))
         memories = Memories(memories.main, *written)
-        generated.append((k, v, gates.lr, gates.log_retention))
-    keys, values, lr, log_retention = map(chunks.gather, zip(*generated, strict=True))
+        generated.append((k, v, gates.strength_logit, gates.lr, gates.log_retention))
+    keys, values, logit, lr, log_retention = map(chunks.gather, zip(*generated, strict=True))
 
     main, results = memories.main, []
     chunks = Blocks.deal(main.position, time, settings.chunk_size, mask, reset)
@@ -38,7 +38,7 @@ def scan(
         y, main, surprise = _scan(q, write, main, settings.chunk_size, real)
         results.append((y, surprise))
     y, surprise = map(chunks.gather, zip(*results, strict=True))
-    return y, memories._replace(main=main), GateValues(lr, lr, None, log_retention), surprise
+    return y, memories._replace(main=main), GateValues(logit, lr, lr, None, log_retention), surprise
 
 
 def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:

@@ -37,9 +37,12 @@ def scan(
         )
 
         memories = written if mask is None else _choose(mask[:, t], written, memories)
-        results.append((memory_read(q, memories.main), gates.lr, gates.log_retention, surprise[:, None]))
-    y, lr, log_retention, surprise = (zero_padding(torch.cat(x, 1), mask) for x in zip(*results, strict=True))
-    return y, memories, GateValues(lr, lr, None, log_retention), surprise
+        y = memory_read(q, memories.main)
+        results.append((y, gates.strength_logit, gates.lr, gates.log_retention, surprise[:, None]))
+    y, logit, lr, log_retention, surprise = (
+        zero_padding(torch.cat(x, 1), mask) for x in zip(*results, strict=True)
+    )
+    return y, memories, GateValues(logit, lr, lr, None, log_retention), surprise
 
 
 def _write(pair: Write, memory: MemoryState, chunk_size: int) -> tuple[MemoryState, Tensor]:

@@ -54,7 +54,7 @@ def generate(
     k, v = normalize(_read_anchor(key_value, memories.key_value)).chunk(2, 2)
     rate, forgetting = (_read_anchor(context, memories.gates) + settings.gate_bias).unbind(-1)
     strength = write_strength(rate) * settings.write
-    return k, v, GateValues(strength, strength, None, -strength * F.softplus(forgetting))
+    return k, v, GateValues(rate, strength, strength, None, -strength * F.softplus(forgetting))
 
 
 def projection_writes(
