@@ -2,7 +2,10 @@ import os
 
 import pytest
 import torch
+from helpers import run_files
 from hypothesis import settings
+
+from fastweights.cli import main
 
 # The tensors are tiny, so more threads only wait for each other.
 torch.set_num_threads(1)
@@ -17,3 +20,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch, capsys):
+    """Checks that a command fails with one line that holds some phrases, and changes no file."""
+    monkeypatch.chdir(tmp_path)
+
+    def check(arguments, *phrases):
+        before = run_files(tmp_path)
+        assert main(arguments) != 0
+        out, err = capsys.readouterr()
+        assert not out
+        assert err.startswith("error: ") and err.count("\n") == 1 and "; " in err, err
+        assert all(phrase in err for phrase in phrases), err
+        assert run_files(tmp_path) == before
+
+    return check

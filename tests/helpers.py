@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import json
 import os
 import random
 
@@ -59,3 +60,26 @@ def run_files(folder):
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in folder.rglob("*")
     }
+
+
+BABI = """1 Ada went to the attic.
+2 Bo ran to the shed.
+3 Where is Ada? \tattic\t1
+4 Ada moved to the yard.
+5 Where is Ada? \tyard\t4
+1 Cy walked to the attic.
+2 Where is Cy?\tattic\t1
+"""
+
+
+def write_babi(folder, text=BABI):
+    """A folder in bAbI's layout, with the same stories for every task and split."""
+    (folder / "en").mkdir(parents=True)
+    for number in range(1, 6):
+        for split in ("train", "test"):
+            (folder / "en" / f"qa{number}_made-up_{split}.txt").write_bytes(text.encode())
+    return folder
+
+
+def read_json(file):
+    return json.loads(file.read_bytes())

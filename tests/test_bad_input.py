@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import SMALL_RUN, TEXT, make_model, run_files
+from helpers import SMALL_RUN, TEXT, make_model
 
 from fastweights.cli import main
 
@@ -15,22 +15,6 @@ FINISHED_RUN = Path(__file__).parent / "formats" / "v1" / "finished"
 UNFINISHED_RUN = FINISHED_RUN.with_name("unfinished")
 GOOD = TEXT.encode()
 LINE = b'{"text": "a line of text"}\n'
-
-
-@pytest.fixture
-def refused(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def check(arguments, *phrases):
-        before = run_files(tmp_path)
-        assert main(arguments) != 0
-        out, err = capsys.readouterr()
-        assert not out
-        assert err.startswith("error: ") and err.count("\n") == 1 and "; " in err, err
-        assert all(phrase in err for phrase in phrases), err
-        assert run_files(tmp_path) == before
-
-    return check
 
 
 BAD_FILES = {
@@ -86,6 +70,17 @@ def test_bad_files(refused, name, content, phrases):
         ("--steps many", "--steps"),
         ("--learning-rate nan", "--learning-rate is nan"),
         ("--held-out a.txt", "every file is held out"),
+        ("--task needle", "--task is 'needle'; choose from text, passkey"),
+        ("--task uuid", "32 tokens is too short for the task; use 1"),
+        ("--task qa1", "a public copy of bAbI"),
+        ("--babi .", "no task reads --babi"),
+        ("--guide -1", "--guide is -1"),
+        ("--curriculum 16,64", "rise from 2 to --length 32"),
+        ("--carry 4", "too few for its --carry"),
+        ("--carry 999 --steps 999", "one sample takes 31968"),
+        ("--parallel fsdp --optimizer muon", "muon needs whole tensors"),
+        ("--dataset .", "both TEXT and --dataset"),
+        ("--recipe a.txt", "a.txt is not TOML"),
         ("--out a.txt", "not an empty folder"),
         ("--out a.txt/run", "a.txt"),
     ],
@@ -93,6 +88,20 @@ def test_bad_files(refused, name, content, phrases):
 def test_bad_options(refused, options, phrase):
     Path("a.txt").write_bytes(GOOD)
     refused(["train", "a.txt", "--out", "new", *SMALL_RUN, *options.split()], phrase)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "phrase"),
+    [
+        ("step = 3", "unknown option 'step'"),
+        ("seed = 1.5", "--seed"),
+        ('dataset = "empty"', "cannot open the dataset"),
+    ],
+)
+def test_bad_recipes(refused, recipe, phrase):
+    Path("a.toml").write_text(recipe)
+    Path("empty").mkdir()
+    refused(["train", "--recipe", "a.toml", "--out", "new", *SMALL_RUN], phrase)
 
 
 def test_folders_that_are_taken_or_hold_nothing(refused):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import subprocess
 import sys
 import time
@@ -14,7 +13,6 @@ import torch.nn.functional as F
 from helpers import SMALL_RUN, TEXT, run_files
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
 
 import fastweights as fw
 from fastweights.cli import main
@@ -120,11 +118,6 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
 
     assert main(["generate", str(killed), "a"]) == 1
     assert "has not finished" in capsys.readouterr().err
-    planted = shutil.copytree(killed, tmp_path / "planted")
-    for checkpoint in planted.glob("unfinished-run/checkpoint-*"):
-        torch.save({}, checkpoint / "optimizer.pt")
-    assert main(["train", "--out", str(planted), "--resume"]) == 1
-    assert "optimizer.pt is a pickle" in capsys.readouterr().err
 
     assert main([*command, str(whole)]) == 0
     (tmp_path / "book.txt").unlink()
@@ -135,18 +128,15 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
     assert metrics(killed) == metrics(whole)
 
 
-def test_an_interrupted_run_says_how_to_resume_and_does_so_quietly(tmp_path, monkeypatch, capsys, caplog):
+def test_an_interrupted_run_says_how_to_resume(tmp_path, monkeypatch, capsys):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     out = str(tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.training._fit.count_bits", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("fastweights.training._held_out.count_bits", Mock(side_effect=KeyboardInterrupt))
         assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN]) == 130
     assert capsys.readouterr().err.endswith(f"fastweights train --out {out} --resume\n")
 
-    logging.set_verbosity_warning()
-    monkeypatch.setattr(logging.get_logger("transformers"), "propagate", True)
     assert main(["train", "--out", out, "--resume"]) == 0
-    assert "missing keys" not in caplog.text
     assert [step for step, _ in metrics(tmp_path / "out")["training_bits_per_byte"]] == [1, 2, 3]
 
 

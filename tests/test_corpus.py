@@ -10,7 +10,7 @@ from helpers import TEXT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweights.training._corpus import TokenFile, Windows, write_corpus
+from fastweights.training._corpus import TokenFile, Windows, document_positions, write_corpus
 from fastweights.training._settings import Settings
 from fastweights.training._split import Split
 from fastweights.training._tokenizer import byte_tokenizer, encode
@@ -32,7 +32,7 @@ def write(folder, files, **options):
 
 
 def ids(folder, files, **options):
-    return [file.read(0, len(file))[0].tolist() for file in write(folder, files, **options)]
+    return [file.read(0, len(file)).tolist() for file in write(folder, files, **options)]
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,11 @@ def test_a_folder_gives_its_visible_files_in_order_as_documents(tmp_path):
         "d.txt": b"x" * 999,
     }
     train, _ = write(tmp_path, files)
-    tokens, positions = train.read(0, 23)
+    tokens = train.read(0, 23)
+    positions = document_positions(tokens, SEPARATOR)
     assert tokens.tolist() == [SEPARATOR, *b"<|endoftext|>", SEPARATOR, *b"second", SEPARATOR, *b"x"]
     assert positions.tolist() == [*range(14), *range(7), *range(2)]
-    assert train.read(3, 4)[1].min() > 0, "a window that opens inside a document does not restart it"
+    assert document_positions(tokens[3:7], SEPARATOR).all(), "a window inside a document does not restart it"
     assert set(ids(tmp_path, {}, glob="*.txt")[0]) == {SEPARATOR, *b"x"}
 
 
@@ -98,8 +99,8 @@ def test_the_byte_tokenizer_is_utf8(text):
 
 def test_windows_cover_the_text_evenly(tmp_path):
     train, _ = write(tmp_path, {"a.txt": b"".join(bytes([letter]) * 100 for letter in range(65, 85))})
-    windows = Windows(train, 8, 190, seed=0)
-    counts = [[windows[i]["input_ids"][1] for i in range(190)].count(letter) for letter in range(65, 84)]
+    windows = Windows(train, seed=0)
+    counts = [[windows(i, 8)[1] for i in range(190)].count(letter) for letter in range(65, 84)]
     assert min(counts) >= 8 and max(counts) <= 12
 
 
@@ -107,7 +108,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
     (tmp_path / "one-long-line.txt").write_bytes(b"word " * 4_000_000)
     tracemalloc.start()
     train, _ = write(tmp_path, {})
-    Windows(train, 512, 10**9, seed=0)[10**8]
+    Windows(train, seed=0)(10**8, 512)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(train) == 19_000_001

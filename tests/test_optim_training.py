@@ -1,21 +1,18 @@
 """Every optimizer trains a whole model, and resumes from our checkpoints bit for bit."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
-from helpers import SIZES, make_config
+from helpers import SIZES, make_config, make_model
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 import fastweights as fw
 from fastweights.models._presets import build
 from fastweights.optim import DeepMomentum, DeltaMomentum
-from fastweights.training._checkpoints import OptimizerCheckpoints
+from fastweights.training._checkpoints import Checkpoints, Progress
 from fastweights.training._optimizers import make_optimizer
 from fastweights.training._settings import OPTIMIZERS
-from fastweights.training._trainer import training_arguments
 
 OPTIONS = {
     "preconditioned": lambda model: DeltaMomentum(model.parameters(), precondition=True),
@@ -52,15 +49,13 @@ def train(model, optimizer, schedule, steps):
 def test_trains_and_resumes(name, tmp_path):
     model, optimizer, schedule = start(name)
     first = train(model, optimizer, schedule, 11)[0]  # M3 is then in the middle of its second period.
-    (folder := tmp_path / "checkpoint-11").mkdir()
-    hook = SimpleNamespace(output_dir=tmp_path), SimpleNamespace(global_step=11), None
-    OptimizerCheckpoints(None).on_save(*hook, optimizer=optimizer, lr_scheduler=schedule)
+    Checkpoints(tmp_path).save(Progress(11), model, optimizer, writing=True)
 
     resumed = start(name)
     for key, parameter in resumed[0].named_parameters():
         assert not torch.equal(parameter, model.get_parameter(key)), f"{key} was not trained"
-    resumed[0].load_state_dict(model.state_dict())
-    OptimizerCheckpoints(folder).on_train_begin(*hook, optimizer=resumed[1], lr_scheduler=resumed[2])
+    Checkpoints(tmp_path).restore(11, *resumed[:2])
+    resumed[2].load_state_dict(schedule.state_dict())
 
     losses = train(model, optimizer, schedule, 7)
     assert train(*resumed, 7) == losses
@@ -68,9 +63,28 @@ def test_trains_and_resumes(name, tmp_path):
     assert losses[-1] < 0.7 * first
 
 
+@pytest.mark.parametrize("variant", ["mag", "hope"])
+def test_transformers_trainer_accumulates_like_one_large_batch(variant, tmp_path):
+    samples, losses = [{"input_ids": row, "labels": row} for row in torch.randint(32, (12, 12))], []
+    for rows in (4, 1):
+        arguments = TrainingArguments(
+            tmp_path,
+            max_steps=3,
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=4 // rows,
+            train_sampling_strategy="sequential",
+            save_strategy="no",
+            use_cpu=True,
+        )
+        losses.append(
+            Trainer(make_model(variant=variant), arguments, train_dataset=samples).train().training_loss
+        )
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
 def test_adamw_is_the_trainers(tmp_path):
     model = small_model()
-    arguments = training_arguments(tmp_path, 10, learning_rate=0.512 / 16, weight_decay=0.1)
+    arguments = TrainingArguments(tmp_path, adam_beta2=0.95, learning_rate=0.512 / 16, weight_decay=0.1)
     theirs, ours = Trainer(model, arguments).create_optimizer(), make_optimizer("adamw", model, None)
     for expected, group in zip(theirs.param_groups, ours.param_groups, strict=True):
         assert list(map(id, group.pop("params"))) == list(map(id, expected.pop("params")))

@@ -4,9 +4,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
-def progress_bars(transient: bool = False) -> Progress:
+def progress_bars(transient: bool = False, hidden: bool = False) -> Progress:
     """A display for bars. A `transient` one leaves nothing behind, so that an error stands alone."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=hidden)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -7,6 +7,7 @@ import typer
 from fastweights._errors import InputError
 from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
+from fastweights.cli._eval import eval_app
 from fastweights.cli._generate import generate
 from fastweights.cli._levels import levels
 from fastweights.cli._train import train
@@ -18,6 +19,7 @@ _app = typer.Typer(
 )
 for _command in (demo, train, generate, levels, bench):
     _app.command()(_command)
+_app.add_typer(eval_app, name="eval")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from fastweights._errors import InputError
+from fastweights.cli._options import parse_lengths
 
 
 def bench(
@@ -25,7 +26,7 @@ def bench(
     forward_only: Annotated[bool, Option("--forward-only", help="Time reading, without gradients.")] = False,
 ) -> None:
     """Measure tokens a second and peak memory against length, beside attention and any installed peers."""
-    sizes = _parse_lengths(lengths)
+    sizes = sorted(set(parse_lengths("--lengths", lengths)))
     if width % heads:
         raise InputError(f"--width {width} does not divide into {heads} heads; use a multiple of {heads}")
     from fastweights.evals._bench import run_bench
@@ -33,11 +34,3 @@ def bench(
 
     settings = Settings(batch_size, width, heads, dtype or default_dtype(), backend, forward_only)
     run_bench(out, sizes, settings, repeats)
-
-
-def _parse_lengths(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    # A leading zero is most often a thousands separator, as in 4,096.
-    if not all(part.isdecimal() and not part.startswith("0") for part in parts):
-        raise InputError(f"--lengths is {text!r}; give positive whole numbers, as in 1024,4096")
-    return sorted(set(map(int, parts)))

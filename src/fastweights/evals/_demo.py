@@ -3,68 +3,66 @@
 import json
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import set_seed
+from fastweights.evals._help_text import help_text
+from fastweights.evals._needle import heat_maps
+from fastweights.evals._recall import DEPTH_BANDS, Score, recall_table, score_recall
+from fastweights.evals._results import FORMAT_VERSION
+from fastweights.evals._settings import ModelChoice, RecallSettings, Texts
+from fastweights.evals._subject import Subject
+from fastweights.training._run import train
+from fastweights.training._tasks._needles import NEEDLES
 
-from fastweights._progress import progress_bars
-from fastweights.evals._recall import DEPTHS, recall_by_length
-from fastweights.evals._recall_report import Counts, plot_recall, recall_table
-from fastweights.models import TitansForCausalLM, preset
-from fastweights.training._recall_task import RecallTask, filler_text
-from fastweights.training._recall_training import TRAINING_LENGTH, train_recall
-
-SIZES: dict[str, Any] = {
-    "vocab_size": 256,
-    "hidden_size": 64,
+TASK = "passkey-text"
+SIZES = {
+    "hidden_size": 32,
     "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "window_size": 16,
+    "num_attention_heads": 1,
+    "window_size": 16,  # less than the shortest question, so attention never sees the key
     "chunk_size": 32,
-    "convolution_size": 6,  # so that the gates see the label from the key's last digit
+    "convolution_size": 10,  # so that the gates see the label from the key's last digit
 }
-# Filler between the key and the question: more than all the attention layers can span together.
-GAP = 2 * SIZES["num_hidden_layers"] * SIZES["window_size"]
+RECIPE: dict[str, Any] = {
+    "tasks": [TASK, "passkey-near-miss"],
+    "length": 160,
+    "batch_size": 16,
+    "optimizer": "muon",
+    "learning_rate": 0.01,
+}
 _MODELS = {"Titans (MAG)": "mag", "Window attention only": "window"}
 
 
 def run_demo(out: Path, steps: int, max_length: int, samples: int, seed: int) -> None:
     """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`."""
-    training = RecallTask(filler_text("train"), GAP, near_misses=True)
-    test = RecallTask(filler_text("test"), GAP)
-    lengths = [TRAINING_LENGTH]
+    lengths = [128]
     while lengths[-1] < max_length:
         lengths.append(min(8 * lengths[-1], max_length))
-    print(f"Each model learns to recall a five-digit key from {TRAINING_LENGTH} bytes of text.", flush=True)
+    test = RecallSettings([TASK], lengths, DEPTH_BANDS * samples, Texts([]), None, seed)
+    print(f"Each model learns to recall a seven-digit key from {RECIPE['length']} bytes of text.", flush=True)
 
-    counts: Counts = {}
+    scores: dict[str, list[Score]] = {}
     seconds = {}
-    for name, variant in _MODELS.items():
-        set_seed(seed)
-        model = TitansForCausalLM(preset("tiny", variant=variant, **SIZES))
-        start = time.perf_counter()
-        train_recall(model, training, steps, seed, f"Training {variant}")
-        seconds[name] = round(time.perf_counter() - start, 1)
-        counts[name] = []
-        with progress_bars() as bars:
-            task = bars.add_task(f"Testing {variant}", total=sum(lengths))
-            for length, row in zip(
-                lengths, recall_by_length(model, test, lengths, samples, seed), strict=True
-            ):
-                counts[name].append(row)
-                bars.advance(task, length)
+    with TemporaryDirectory() as folder:
+        (text := Path(folder, "help.txt")).write_text(help_text("train"), "utf-8")
+        for name, variant in _MODELS.items():
+            start, run = time.perf_counter(), Path(folder, variant)
+            train(
+                run, dict(RECIPE, texts=[str(text)], variant=variant, changes=SIZES, steps=steps, seed=seed)
+            )
+            seconds[name] = round(time.perf_counter() - start, 1)
+            subject = Subject.load(ModelChoice(str(run)))
+            scores[name] = score_recall(subject, {TASK: NEEDLES[TASK]}, test)
+            print(f"\n{name}", recall_table(scores[name], subject, by_depth=True), "", sep="\n", flush=True)
 
-    print(recall_table(counts, lengths, samples))
-    plot_recall(counts, lengths, samples, out / "recall.png")
+    heat_maps(scores).savefig(out / "recall.png", dpi=130)
     results = {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "seed": seed,
         "steps": steps,
-        "samples": samples,
-        "lengths": lengths,
-        "depths": DEPTHS,
         "training_seconds": seconds,
-        "correct": counts,
+        "scores": {name: [score.as_json() for score in theirs] for name, theirs in scores.items()},
     }
     (out / "recall.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
-    print(f"\nPlot: {out / 'recall.png'}")
+    print(f"Plot: {out / 'recall.png'}")

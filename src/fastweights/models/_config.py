@@ -23,6 +23,7 @@ __all__ = ["{family}Config", "{family}ForCausalLM"]
 
 class Config(PreTrainedConfig):
     _family: ClassVar[str]
+    _full_attention: ClassVar[str]  # the variant whose cache grows with the text
     keys_to_ignore_at_inference = ["cache", "traces"]  # noqa: RUF012
 
     variant: str = ""
@@ -74,6 +75,9 @@ class Config(PreTrainedConfig):
         ours = (base for base in reversed(cls.__mro__) if issubclass(base, Config))
         annotations = (pair for base in ours for pair in inspect.get_annotations(base).items())
         return {name: kind for name, kind in annotations if not name.startswith("_")}
+
+    def _state_is_bounded(self) -> bool:
+        return self.variant != self._full_attention
 
     def _fill_defaults(self) -> None:
         if self.intermediate_size is None:

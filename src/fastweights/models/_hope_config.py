@@ -29,6 +29,7 @@ class HopeConfig(Config):
     """
 
     _family = "Hope"
+    _full_attention = "attention"
     model_type = "fastweights_hope"
 
     variant: Variant = "hope"

@@ -25,6 +25,7 @@ class TitansConfig(Config):
     """
 
     _family = "Titans"
+    _full_attention = "full"
     model_type = "fastweights_titans"
 
     variant: Variant = "mag"

@@ -1,82 +1,121 @@
-"""Checkpoints that resume without unpickling anything.
+"""Checkpoints. They hold whole tensors, so a run can resume on another number of processes.
 
-`Trainer` saves the model and its own counters. Its optimizer file would be a pickle, so we write
-that state as safetensors. It is written last and renamed into place, which marks the checkpoint whole.
-There is no random state to keep: the models have no dropout, and windows depend on the step alone.
+The optimizer's file is written last and renamed into place, which marks a checkpoint as whole. There is no
+random state to keep: the models have no dropout, and samples depend on their number alone.
 """
 
 import json
 import shutil
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from transformers import TrainerCallback
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastweights._errors import InputError
+from fastweights.training._processes import sharded_like, whole
 
-_OPTIMIZER = "optimizer.safetensors"
-_ARGUMENTS_PICKLE = "training_args.bin"
-
-
-def latest_checkpoint(folder: Path) -> Path | None:
-    """The newest whole checkpoint. Any that a kill cut short is removed."""
-    whole = []
-    for checkpoint in folder.glob("checkpoint-*"):
-        if (checkpoint / _OPTIMIZER).exists():
-            whole.append(checkpoint)
-        else:
-            shutil.rmtree(checkpoint)
-    latest = max(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
-    for file in latest.iterdir() if latest else ():
-        # Trainer would unpickle these if it found them.
-        if file.suffix in (".bin", ".pt", ".pth"):
-            raise InputError(f"{file} is a pickle that fastweights did not write; remove it")
-    if latest:
-        _check_readable(latest)
-    return latest
+_WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
+_KEPT = 2
 
 
-def _check_readable(checkpoint: Path) -> None:
-    """A power cut or an interrupted copy can truncate the files of a checkpoint that was whole."""
-    try:
-        json.loads((checkpoint / "trainer_state.json").read_bytes())
-        for file in checkpoint.glob("*.safetensors"):
-            with safe_open(file, "pt"):
-                pass
-    except (FileNotFoundError, ValueError, SafetensorError):
-        raise InputError(f"{checkpoint} is damaged; remove it to resume from an earlier step") from None
+@dataclass
+class Progress:
+    """How far a run has come.
+
+    Attributes:
+        log_history: at some steps, `step`, and the mean `loss` on text and `answer_loss` where there is any.
+        streams: where each process stands in a streamed dataset.
+    """
+
+    global_step: int = 0
+    log_history: list[dict[str, float]] = field(default_factory=list)
+    streams: list[Any] = field(default_factory=list)
 
 
-class OptimizerCheckpoints(TrainerCallback):
-    """Saves the optimizer and its schedule with each checkpoint, and restores them from `resume_from`."""
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints in `folder`, by step."""
 
-    def __init__(self, resume_from: Path | None) -> None:
-        self.resume_from = resume_from
+    folder: Path
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        (checkpoint / _ARGUMENTS_PICKLE).unlink(missing_ok=True)
-        optimizer = kwargs["optimizer"].state_dict()
-        tensors = {
-            f"{index}.{name}": tensor
-            for index, slots in optimizer["state"].items()
-            for name, tensor in slots.items()
-        }
-        plain = {"groups": optimizer["param_groups"], "schedule": kwargs["lr_scheduler"].state_dict()}
-        draft = checkpoint / "optimizer.partial"
-        save_file(tensors, draft, metadata={name: json.dumps(value) for name, value in plain.items()})
-        draft.replace(checkpoint / _OPTIMIZER)
+    def latest(self) -> int:
+        """The newest whole checkpoint's step, or 0. Any that a kill cut short is removed."""
+        for step in self._steps():
+            if not (self._path(step) / _OPTIMIZER).exists():
+                shutil.rmtree(self._path(step))
+        if step := max(self._steps(), default=0):
+            self._check_readable(step)
+        return step
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.resume_from is None:
+    def save(self, progress: Progress, model: nn.Module, optimizer: Optimizer, writing: bool) -> None:
+        """Every process calls this, and one of them is `writing`."""
+        weights, state = whole_weights(model, writing), optimizer.state_dict()
+        slots = {f"{i}.{name}": x for i, theirs in state["state"].items() for name, x in theirs.items()}
+        slots = _gathered(slots, writing)
+        if not writing:
             return
-        slots: dict[int, dict[str, Any]] = {}
-        with safe_open(self.resume_from / _OPTIMIZER, "pt") as file:
-            plain = {name: json.loads(value) for name, value in file.metadata().items()}
+        (path := self._path(progress.global_step)).mkdir()
+        save_file(weights, path / _WEIGHTS)
+        (path / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
+        save_file(slots, path / "optimizer.partial", metadata={"groups": json.dumps(state["param_groups"])})
+        (path / "optimizer.partial").replace(path / _OPTIMIZER)
+        for step in self._steps()[:-_KEPT]:
+            (self._path(step) / _OPTIMIZER).unlink()
+            shutil.rmtree(self._path(step))
+
+    def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
+        """Loads the checkpoint of `step` into `model` and `optimizer`."""
+        path = self._path(step)
+        load_weights(model, load_file(path / _WEIGHTS))
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        slots: dict[int, dict[str, Tensor]] = {}
+        with safe_open(path / _OPTIMIZER, "pt") as file:
+            groups = json.loads(file.metadata()["groups"])
             for key in file.keys():  # noqa: SIM118
                 index, name = key.split(".", 1)
-                slots.setdefault(int(index), {})[name] = file.get_tensor(key).clone()
-        kwargs["optimizer"].load_state_dict({"state": slots, "param_groups": plain["groups"]})
-        kwargs["lr_scheduler"].load_state_dict(plain["schedule"])
+                slot = sharded_like(parameters[int(index)], file.get_tensor(key).clone())
+                slots.setdefault(int(index), {})[name] = slot
+        optimizer.load_state_dict({"state": slots, "param_groups": groups})
+        return self.progress(step)
+
+    def progress(self, step: int) -> Progress:
+        stored = json.loads((self._path(step) / _PROGRESS).read_bytes())
+        return Progress(step, stored["log_history"], stored.get("streams", []))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def _steps(self) -> list[int]:
+        endings = (path.name.removeprefix("checkpoint-") for path in self.folder.glob("checkpoint-*"))
+        return sorted(int(ending) for ending in endings if ending.isdecimal())
+
+    def _check_readable(self, step: int) -> None:
+        """A power cut or an interrupted copy can truncate the files of a checkpoint that was whole."""
+        path = self._path(step)
+        try:
+            self.progress(step)
+            for name in (_WEIGHTS, _OPTIMIZER):
+                with safe_open(path / name, "pt"):
+                    pass
+        except (FileNotFoundError, ValueError, KeyError, SafetensorError):
+            raise InputError(f"{path} is damaged; remove it to resume from an earlier step") from None
+
+
+def whole_weights(model: nn.Module, wanted: bool) -> dict[str, Tensor]:
+    """Each parameter once, on the CPU, in the process where they are `wanted`. Every process must call it."""
+    return _gathered(dict(model.named_parameters()), wanted)
+
+
+def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.detach().copy_(sharded_like(parameter, weights[name]))
+
+
+def _gathered(tensors: dict[str, Tensor], wanted: bool) -> dict[str, Tensor]:
+    # One at a time, so that no device has to hold them all.
+    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in wholes if wanted}

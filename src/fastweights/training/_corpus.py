@@ -1,18 +1,19 @@
 """Tokens on disk, and the training windows cut from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from fastweights._errors import InputError
 from fastweights._progress import progress_bars
-from fastweights.training._settings import BYTES
-from fastweights.training._split import Split
+from fastweights.training._documents import Piece
+from fastweights.training._settings import BYTES, TEXT, Settings
 from fastweights.training._tokenizer import encode
 
 _MIN_HELD_OUT_TOKENS = 16
@@ -40,17 +41,34 @@ class TokenFile:
     def __len__(self) -> int:
         return self.path.stat().st_size // self.dtype.itemsize
 
-    def read(self, start: int, length: int) -> tuple[Tensor, Tensor]:
-        """Up to `length` ids, and their `position_ids`, which are 0 where a document starts."""
+    def mapped(self) -> np.ndarray:
+        return np.memmap(self.path, self.dtype, "r")
+
+    def read(self, start: int, length: int) -> Tensor:
+        """Up to `length` ids."""
         # A map that stayed open would keep every page that it had touched resident.
-        ids = torch.from_numpy(
-            np.array(np.memmap(self.path, self.dtype, "r")[start : start + length], np.int64)
-        )
-        steps = torch.arange(len(ids))
-        return ids, steps - torch.where(ids == self.separator, steps, -1).cummax(0).values
+        return torch.from_numpy(np.array(self.mapped()[start : start + length], np.int64))
 
 
-def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[int, int]:
+class Source(Protocol):
+    """A run's text: a `Split` of files, or the opening of a dataset."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def total_bytes(self) -> int | None: ...
+
+    def pieces(self) -> Iterator[tuple[bool, Piece]]: ...
+
+
+def document_positions(ids: Tensor, separator: int) -> Tensor:
+    """`position_ids` for `ids` `[time]`, which are 0 where a document starts."""
+    steps = torch.arange(len(ids), device=ids.device)
+    return steps - torch.where(ids == separator, steps, -1).cummax(0).values
+
+
+def write_corpus(split: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[int, int]:
     """Tokenizes the text into `TokenFile.pair(folder)`, and returns the bytes of text in each."""
     train, held_out = TokenFile.pair(folder, tokenizer)
     sizes, unknown = [0, 0], 0
@@ -73,10 +91,12 @@ def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path)
             sizes[is_held_out] += len(data)
             bars.advance(task, len(data))
 
-    if len(train) <= split.settings.length:
+    # A haystack or a dataset is read in a circle, so only windows need a file as long as their samples.
+    windows = TEXT in split.settings.tasks and not split.settings.dataset
+    if len(train) <= (sample := split.settings.length * (split.settings.carry if windows else 1)):
         raise InputError(
             f"the text is too short to train on: {len(train)} tokens, and one sample takes "
-            f"{split.settings.length}; add text or lower --length"
+            f"{sample}; add text or lower --length"
         )
     if len(held_out) < _MIN_HELD_OUT_TOKENS:
         remedy = (
@@ -95,19 +115,13 @@ def write_corpus(split: Split, tokenizer: PreTrainedTokenizerBase, folder: Path)
     return sizes[0], sizes[1]
 
 
-class Windows(Dataset):
-    """`count` windows of `length` tokens. A window depends on its index alone, so a run resumes exactly."""
+class Windows:
+    """A `TextSource` that cuts samples from a file of tokens."""
 
-    def __init__(self, tokens: TokenFile, length: int, count: int, seed: int) -> None:
-        self.tokens, self.length, self.count = tokens, length, count
-        self._starts = len(tokens) - length + 1
-        self._phase = int(np.random.default_rng(seed).integers(2**63))
+    def __init__(self, tokens: TokenFile, seed: int) -> None:
+        self.tokens, self._phase = tokens, int(np.random.default_rng(seed).integers(2**63))
 
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __call__(self, number: int, length: int) -> Tensor:
         # Steps of the golden ratio cover the text evenly, with no shuffled index to hold in memory.
-        fraction = (self._phase + index * _GOLDEN_RATIO_64) % 2**64
-        ids, positions = self.tokens.read(fraction * self._starts >> 64, self.length)
-        return {"input_ids": ids, "position_ids": positions, "labels": ids}
+        fraction = (self._phase + number * _GOLDEN_RATIO_64) % 2**64
+        return self.tokens.read(fraction * (len(self.tokens) - length + 1) >> 64, length)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from fastweights._errors import InputError
 from fastweights.training._folder import RunFolder
@@ -76,6 +76,27 @@ def read_pieces(files: Iterable[Path], encoding: str, text_key: str) -> Iterator
             ) from None
 
 
+def read_text(path: Path, encoding: str = "utf-8") -> str:
+    """All the text of one file."""
+    return "".join(piece.text for piece in read_pieces([path], encoding, "text"))
+
+
+def record_text(record: dict[str, Any], key: str, where: str) -> str:
+    """The text under `key`. `where` names the record in an error."""
+    if not isinstance(text := record.get(key), str):
+        found = (
+            f"it holds {json.dumps(text, default=str):.40}"
+            if key in record
+            else f"its keys are {list(record)[:10]}"
+        )
+        raise InputError(f"{where}: no text under {key!r} ({found}); fix it, or name the key with --text-key")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError(f"{where}: the text has half of a \\u surrogate pair; fix or remove it") from None
+    return text
+
+
 def _text_pieces(path: Path, file: TextIO) -> Iterator[Piece]:
     text, first = file.read(1).removeprefix("\ufeff"), True
     # Pieces end at a line's end where they can, so that no word is cut for the tokenizer.
@@ -103,19 +124,7 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
             ) from None
         if not isinstance(record, dict):
             raise InputError(f'{where}: not a JSON object; write each line as {{"{key}": "..."}}')
-        if not isinstance(text := record.get(key), str):
-            found = (
-                f"it holds {json.dumps(text):.40}" if key in record else f"its keys are {list(record)[:10]}"
-            )
-            raise InputError(
-                f"{where}: no text under {key!r} ({found}); fix the line, or name the key with --text-key"
-            )
-        try:
-            text.encode()
-        except UnicodeError:
-            raise InputError(
-                f"{where}: the text has half of a \\u surrogate pair; fix or remove it"
-            ) from None
+        text = record_text(record, key, where)
         for start in range(0, len(text), _PIECE_CHARACTERS):
             yield Piece(text[start : start + _PIECE_CHARACTERS], start == 0)
 

@@ -1,47 +1,105 @@
-"""The stages of a run that need torch: making the corpus and the config, then training and scoring."""
+"""The stages of a run that need torch: making the corpus and the config, then training and saving."""
 
-import math
+import shutil
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, Trainer, set_seed
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from transformers.utils import logging
 
 from fastweights._errors import InputError
-from fastweights.layers._learner import Learner, writes_disabled
 from fastweights.models._config import Config
 from fastweights.models._presets import CONFIGS, build, preset
-from fastweights.training._checkpoints import OptimizerCheckpoints, latest_checkpoint
+from fastweights.training._batches import Batches, TextSource
+from fastweights.training._checkpoints import Checkpoints, load_weights, whole_weights
 from fastweights.training._corpus import TokenFile, Windows, write_corpus
+from fastweights.training._dataset import DatasetOpening, DatasetText
 from fastweights.training._folder import Plan, RunFolder
-from fastweights.training._held_out import count_bits
+from fastweights.training._held_out import measure
+from fastweights.training._loop import Diverged, Loop
 from fastweights.training._loss_plot import plot_loss
-from fastweights.training._optimizers import make_optimizer
-from fastweights.training._settings import Settings
+from fastweights.training._processes import Processes
+from fastweights.training._settings import TEXT, Settings
 from fastweights.training._split import Split
+from fastweights.training._tasks._babi import find_babi_file, training_tasks
+from fastweights.training._tasks._haystack import Haystack
 from fastweights.training._tokenizer import load_tokenizer
-from fastweights.training._trainer import run_trainer, samples_needed, training_arguments
 
 
-def prepare(split: Split, folder: RunFolder) -> None:
-    """Stores all that training needs, so that a resumed run depends on its folder alone."""
-    tokenizer = load_tokenizer(split.settings.tokenizer)
-    config, length = _make_config(split.settings, tokenizer), split.settings.length
+def prepare(settings: Settings, split: Split | None, folder: RunFolder) -> None:
+    """Stores all that training needs but a streamed dataset, so that a run resumes from its folder."""
+    tokenizer = load_tokenizer(settings.tokenizer)
+    config, length = _make_config(settings, tokenizer), settings.length
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
         print(
             f"Warning: the level of period {longest} cannot learn its rate from samples of {length} tokens; "
             "raise --length, or lower continuum_periods with --set",
             file=sys.stderr,
         )
+    for task in training_tasks(settings.recall_tasks, settings.babi).values():
+        Haystack(np.zeros(1, int), tokenizer).check_fits(task, settings.length_at(0) * settings.carry)
+    for name in settings.babi_tasks:
+        file = find_babi_file(settings.babi, name, "train")
+        shutil.copyfile(file, folder.work / file.name)
     config.save_pretrained(folder.work)
     tokenizer.save_pretrained(folder.work)
-    folder.write_plan(Plan(split.settings, *write_corpus(split, tokenizer, folder.work)))
+    sizes = write_corpus(split or DatasetOpening(settings), tokenizer, folder.work)
+    folder.write_plan(Plan(settings, *sizes))
 
 
-def fit(folder: RunFolder) -> None:
-    """Trains from the latest checkpoint, if any, then scores the model and saves it."""
+def fit(folder: RunFolder, processes: Processes) -> None:
+    """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
+    checkpoints = Checkpoints(folder.work)
+    step = checkpoints.latest()
+    if step and (before := len(checkpoints.progress(step).streams)) not in (0, processes.count):
+        raise InputError(
+            f"the run streams its dataset in {before} shares, one for each process, and there are now "
+            f"{processes.count}; resume it with {before}"
+        )
+    processes.announce_start(step)
+    with _explaining_memory():
+        loop = make_loop(folder, processes, step)
+        progress, weights = loop.run(), whole_weights(loop.model, wanted=True)
+        # Scoring and saving take a model that needs no other process, and no optimizer beside it.
+        del loop
+        model, tokenizer = build(_stored_config(folder)), _stored_tokenizer(folder)
+        load_weights(model, weights)
+        metrics = measure(model.to(processes.device).eval(), tokenizer, folder, progress)
+
+    logging.disable_progress_bar()
+    model.save_pretrained(folder.path)
+    tokenizer.save_pretrained(folder.path)
+    plot_loss(metrics, folder.path / "loss.png")
+    folder.write_metrics(metrics)
+
+
+def follow(folder: RunFolder, processes: Processes, step: int) -> None:
+    """The other processes' work. The first one speaks for all when they diverge."""
+    with _explaining_memory(), suppress(Diverged):
+        loop = make_loop(folder, processes, step)
+        loop.run()
+        whole_weights(loop.model, wanted=False)
+
+
+def make_loop(folder: RunFolder, processes: Processes, step: int) -> Loop:
+    settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder)
+    train, held_out = TokenFile.pair(folder.work, tokenizer)
+    text: TextSource = Windows(train, settings.seed)
+    if settings.dataset and TEXT in settings.tasks:
+        text = DatasetText(settings, tokenizer, held_out, processes)
+    tasks = training_tasks(settings.recall_tasks, folder.work)
+    batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
+    set_seed(settings.seed)
+    return Loop(build(_stored_config(folder)), settings, batches, Checkpoints(folder.work), processes, step)
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
     try:
-        _fit(folder)
+        yield
     except RuntimeError as error:
         # The CPU's allocator has no error class of its own.
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -52,62 +110,12 @@ def fit(folder: RunFolder) -> None:
         ) from None
 
 
-def _fit(folder: RunFolder) -> None:
-    plan = folder.read_plan()
-    settings, config = plan.settings, AutoConfig.from_pretrained(folder.work, trust_remote_code=False)
-    tokenizer = AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
-    train, held_out = TokenFile.pair(folder.work, tokenizer)
-    set_seed(settings.seed)
-    model = build(config)
-    arguments = training_arguments(
-        folder.work,
-        settings.steps,
-        per_device_train_batch_size=settings.batch_size,
-        gradient_accumulation_steps=settings.accumulate,
-        save_steps=settings.save_every,
-        save_total_limit=2,
-        save_only_model=True,
-        seed=settings.seed,
-    )
-    checkpoint = latest_checkpoint(folder.work)
-    windows = Windows(train, settings.length, samples_needed(arguments), settings.seed)
-    optimizer = make_optimizer(settings.optimizer, model.to(arguments.device), settings.learning_rate)
-    trainer = Trainer(
-        model,
-        arguments,
-        train_dataset=windows,
-        callbacks=[OptimizerCheckpoints(checkpoint)],
-        optimizers=(optimizer, None),
-    )
-    losses = run_trainer(trainer, f"Training {config.variant}", checkpoint)
+def _stored_config(folder: RunFolder) -> Config:
+    return AutoConfig.from_pretrained(folder.work, trust_remote_code=False)
 
-    def score(label: str) -> float:
-        return count_bits(model.eval(), held_out, settings.length, label) / plan.held_out_bytes
 
-    bits_per_byte_per_nat = len(train) / plan.train_bytes / math.log(2)
-    metrics: dict[str, Any] = {
-        "variant": config.variant,
-        "parameters": model.num_parameters(),
-        "training_tokens": len(windows) * settings.length,
-        "held_out_bytes": plan.held_out_bytes,
-        "bits_per_byte": score("Scoring"),
-        "bits_per_byte_without_writes": None,
-        "training_bits_per_byte": [(step, loss * bits_per_byte_per_nat) for step, loss in losses],
-    }
-    # Training's own check sees the loss before each step, so it misses what the last step did.
-    if not math.isfinite(metrics["bits_per_byte"]):
-        raise InputError(
-            f"the held-out loss is {metrics['bits_per_byte']}; start anew with a lower --learning-rate"
-        )
-    if any(isinstance(module, Learner) and module.writes for module in model.modules()):
-        with writes_disabled(model):
-            metrics["bits_per_byte_without_writes"] = score("Scoring without writes")
-
-    config.use_cache = True  # Trainer turns it off.
-    model.save_pretrained(folder.path)
-    tokenizer.save_pretrained(folder.path)
-    plot_loss(metrics, folder.path / "loss.png")
-    folder.write_metrics(metrics)
+def _stored_tokenizer(folder: RunFolder) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
 
 
 def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Config:

@@ -23,7 +23,7 @@ _DEFAULT_RATES = {
     "m3": (3e-4, 0),
 }
 _WEIGHT_DECAY = 0.1
-# `Trainer`'s rule. Stored checkpoints depend on the groups that it makes.
+# The rule of transformers' `Trainer`. Stored checkpoints depend on the groups that it makes.
 _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 

@@ -1,52 +1,77 @@
-"""A training run from start to end, new or resumed."""
+"""A training run from start to end, new or resumed, in one process or under `torchrun`."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastweights._errors import InputError
 from fastweights.training._folder import RunFolder
 from fastweights.training._settings import Settings, option
 from fastweights.training._split import Split
 
+# Importing torch takes seconds, so bad files are reported before it.
+if TYPE_CHECKING:
+    from fastweights.training._processes import Processes
 
-def train(out: Path, options: dict[str, Any], resume: bool = False) -> dict[str, Any]:
-    """Trains a model into `out` and returns its metrics. `options` are the `Settings` given."""
-    folder, split = RunFolder(out), None
-    if resume and folder.plan_file.exists():
-        _check_unchanged(folder, options)
-        if not (folder.metrics_file.exists() or folder.work.exists()):
-            raise InputError(
-                f"{folder.work} is missing, so the run cannot go on; start anew in another --out"
-            )
-    elif "texts" in options:
-        folder.check_free()
-        split = Split.plan(Settings(**options), out)
-    elif resume:
-        raise InputError(f"{out} holds no run to resume; check --out, or give TEXT to start one")
-    else:
-        raise InputError("there is no text to train on; give one or more files or folders")
+
+def train(out: Path, options: dict[str, Any], resume: bool = False) -> dict[str, Any] | None:
+    """Trains a model into `out`. `options` are the `Settings` given. The first process gets its metrics."""
+    folder = RunFolder(out)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return _lead(folder, options, resume, None)
+
+    from fastweights.training._fit import follow
+    from fastweights.training._processes import joined
+
+    with joined() as processes:
+        if not processes.rank:
+            return _lead(folder, options, resume, processes)
+        if (step := processes.await_start()) is not None:
+            follow(folder, processes, step)
+    return None
+
+
+def _lead(
+    folder: RunFolder, options: dict[str, Any], resume: bool, processes: "Processes | None"
+) -> dict[str, Any]:
+    new = not (resume and folder.plan_file.exists())
+    settings = _new_settings(folder, options, resume) if new else _stored_settings(folder, options)
+    if processes:
+        settings.check_processes(processes.count)
+    split = Split.plan(settings, folder.path) if new and settings.texts else None
 
     with folder.claim():
         if not folder.metrics_file.exists():
-            # Importing torch takes seconds, so bad files are reported before it.
             from fastweights.training._fit import fit, prepare
+            from fastweights.training._processes import Processes
 
-            if split is not None:
-                prepare(split, folder)
+            if new:
+                prepare(settings, split, folder)
             try:
-                fit(folder)
+                fit(folder, processes or Processes())
             except InputError as error:
-                if split is None:
+                if not new:
                     raise
                 if any(folder.work.glob("checkpoint-*")):
-                    raise InputError(f"{error}, in another --out ({out} keeps its checkpoints)") from None
+                    raise InputError(
+                        f"{error}, in another --out ({folder.path} keeps its checkpoints)"
+                    ) from None
                 # Resuming would fail alike, and there is nothing to keep. Without a plan, `claim` clears up.
                 folder.plan_file.unlink()
                 raise
     return folder.read_metrics()
 
 
-def _check_unchanged(folder: RunFolder, options: dict[str, Any]) -> None:
+def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> Settings:
+    if "texts" in options or "dataset" in options:
+        folder.check_free()
+        return Settings(**options)
+    if resume:
+        raise InputError(f"{folder.path} holds no run to resume; check --out, or give TEXT to start one")
+    raise InputError("there is no text to train on; give one or more files or folders, or --dataset")
+
+
+def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> Settings:
     stored = folder.read_plan().settings
     for name, value in options.items():
         if value != (before := getattr(stored, name)):
@@ -54,3 +79,6 @@ def _check_unchanged(folder: RunFolder, options: dict[str, Any]) -> None:
                 f"the run in {folder.path} began with {option(name)} {before}, not {value}; "
                 f"leave {option(name)} out to resume it, or choose another --out"
             )
+    if not (folder.metrics_file.exists() or folder.work.exists()):
+        raise InputError(f"{folder.work} is missing, so the run cannot go on; start anew in another --out")
+    return stored

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import logging
@@ -14,6 +13,7 @@ from fastweights._errors import InputError, first_line
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
 from fastweights.training._folder import RunFolder
+from fastweights.training._processes import default_device
 
 
 def load_model(folder: Path) -> CausalLM:
@@ -33,7 +33,7 @@ def load_model(folder: Path) -> CausalLM:
         model, report = loaded
         if any(report.values()):
             raise ValueError("its weights are from another model than its config.json")
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    return model.to(default_device())
 
 
 def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
@@ -41,13 +41,17 @@ def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-@contextmanager
-def _loading(folder: Path, needed: str) -> Iterator[None]:
+def check_finished(folder: Path) -> None:
     run = RunFolder(folder)
     if run.plan_file.exists() and not run.metrics_file.exists():
         raise InputError(
             f"the run in {folder} has not finished; run: fastweights train --out {folder} --resume"
         )
+
+
+@contextmanager
+def _loading(folder: Path, needed: str) -> Iterator[None]:
+    check_finished(folder)
     if not (folder / needed).is_file():
         raise InputError(
             f"{folder} holds no model ({needed} is missing); give the --out of fastweights train"

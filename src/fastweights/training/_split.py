@@ -9,7 +9,7 @@ from fastweights.training._documents import Piece, find_files, read_pieces
 from fastweights.training._settings import Settings
 
 # More than this only makes scoring slow.
-_MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
+MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Split:
         size = _count_bytes(files, settings)
         if held_out:
             return cls(settings, files + held_out, size, size + _count_bytes(held_out, settings))
-        held_out_bytes = min(round(size * settings.held_out_share), _MAX_AUTOMATIC_HELD_OUT_BYTES)
+        held_out_bytes = min(round(size * settings.held_out_share), MAX_AUTOMATIC_HELD_OUT_BYTES)
         return cls(settings, files, size - held_out_bytes, size)
 
     def pieces(self) -> Iterator[tuple[bool, Piece]]:

@@ -1,0 +1,16 @@
+"""Parsing that several commands share."""
+
+import re
+
+from fastweights._errors import InputError
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20}
+
+
+def parse_lengths(option: str, text: str) -> list[int]:
+    """Numbers with commas between. K is 1,024 and M is 1,048,576."""
+    # A leading zero is most often a thousands separator, as in 4,096.
+    found = [re.fullmatch(r"([1-9][0-9]{0,17})([km]?)", part.strip()) for part in text.lower().split(",")]
+    if not all(found):
+        raise InputError(f"{option} is {text!r}; give positive whole numbers, as in 512,4096 or 512,4K")
+    return [int(match[1]) * _UNITS[match[2]] for match in found if match]

@@ -1,0 +1,56 @@
+"""What an evaluation was asked to do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+from fastweights._errors import InputError
+from fastweights.training._documents import Piece, find_files, read_pieces
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    name: str
+    writes: bool = True
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Users' files and folders, and how to read them."""
+
+    paths: list[str]
+    glob: str = "*"
+    encoding: str = "utf-8"
+    text_key: str = "text"
+
+    def pieces(self) -> Iterator[Piece]:
+        return read_pieces(find_files(self.paths, self.glob), self.encoding, self.text_key)
+
+    def documents(self) -> Iterator[Iterator[str]]:
+        """Each document's pieces of text. Taking the next document skips what is left of this one."""
+        started = 0
+
+        def document(piece: Piece) -> int:
+            nonlocal started
+            started += piece.starts_document
+            return started
+
+        return ((piece.text for piece in pieces) for _, pieces in groupby(self.pieces(), document))
+
+    def checked(self) -> Self:
+        """Reads every file, so that a bad one is reported before a model is loaded."""
+        if self.paths and not sum(not piece.text.isspace() for piece in self.pieces()):
+            raise InputError(f"{', '.join(self.paths)} is empty but for blank space; give some text")
+        return self
+
+
+@dataclass(frozen=True)
+class RecallSettings:
+    tasks: list[str]
+    lengths: list[int]
+    samples: int
+    haystack: Texts
+    batch_size: int | None
+    seed: int

@@ -1,0 +1,119 @@
+"""The processes that `torchrun` starts, and a model spread over them with DDP or FSDP2."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+from fastweights.models._causal_lm import CausalLM
+
+_NO_START = -1
+# The others wait while the first process tokenizes the text.
+_PREPARATION_TIME = timedelta(days=1)
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+class Processes:
+    """This process, alone. It is the first one, of rank 0, that prepares a run and writes its files."""
+
+    rank, count = 0, 1
+
+    def __init__(self) -> None:
+        self.device = default_device()
+
+    def announce_start(self, step: int) -> None:
+        """Lets the other processes begin, from the checkpoint of `step`."""
+
+    def spread(self, model: CausalLM, parallel: str) -> nn.Module:
+        """What to call in place of `model`. Make the optimizer afterwards."""
+        return model.to(self.device)
+
+    def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
+        """Holds one forward and backward pass. While `more_follow`, gradients may stay local."""
+        return nullcontext()
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+class LaunchedProcesses(Processes):
+    """One of several processes, with a device each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self.device.type != "cpu":
+            self.device = torch.device(self.device.type, int(os.environ["LOCAL_RANK"]))
+            torch.accelerator.set_device_index(self.device)
+        dist.init_process_group(dist.get_default_backend_for_device(self.device))
+        self.rank, self.count, self.announced = dist.get_rank(), dist.get_world_size(), False
+        self._patient = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
+
+    def announce_start(self, step: int) -> None:
+        self.announced = True
+        dist.broadcast(torch.tensor(step), 0, self._patient)
+
+    def await_start(self) -> int | None:
+        """The step to begin from, or None if the first process has found nothing to train."""
+        dist.broadcast(step := torch.tensor(0), 0, self._patient)
+        return None if step == _NO_START else int(step)
+
+    def spread(self, model: CausalLM, parallel: str) -> nn.Module:
+        # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
+        if parallel == "ddp":
+            return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
+        mesh = init_device_mesh(self.device.type, (self.count,))
+        for module in (*model.layers, model):
+            sharded = fully_shard(module, mesh=mesh)
+        sharded.set_reduce_scatter_unused_params(True)
+        return model
+
+    def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
+        # FSDP reduces after every batch, as local gradients would be whole ones.
+        local = more_follow and isinstance(model, DistributedDataParallel)
+        return model.no_sync() if local else nullcontext()  # type: ignore[operator]
+
+    def sum(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values := values.clone())
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        dist.all_gather_object(values := [None] * self.count, value)
+        return values
+
+
+@contextmanager
+def joined() -> Iterator[LaunchedProcesses]:
+    """Joins the other processes. If the first one leaves without a start, the others are sent home."""
+    processes = LaunchedProcesses()
+    try:
+        yield processes
+    finally:
+        if not processes.rank and not processes.announced:
+            processes.announce_start(_NO_START)
+        dist.destroy_process_group()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be sharded. Every process must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """This process's part of `tensor`, if it has the shape of a sharded `parameter`."""
+    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
+        return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return tensor

@@ -1,0 +1,75 @@
+"""Reading a long text a piece at a time, with one of our models or any other from transformers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
+
+from fastweights.models._causal_lm import CausalLM
+
+PIECE_TOKENS = 512
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The most tokens that `model` is made to see at once. Ours have no limit."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def _cache_name(model: PreTrainedModel) -> str | None:
+    """The argument that carries a cache. Without one, the text is read again for each piece."""
+    if isinstance(model, CausalLM):
+        return "cache"
+    # Some recurrent layers go on by single tokens only, and drop their state in silence when given more.
+    if not getattr(model, "_supports_default_dynamic_cache", bool)() or any(
+        isinstance(layer, LinearAttentionCacheLayerMixin)
+        for layer in DynamicCache(config=model.config).layers
+    ):
+        return None
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
+
+
+class Stream:
+    """What `model` has read of some rows of text.
+
+    With a `window`, it sees at most that many tokens: when they are full, it starts again on their later
+    half. Pieces must be no longer than `piece_tokens`.
+    """
+
+    def __init__(self, model: PreTrainedModel, window: int | None = None) -> None:
+        self.model, self.window = model, window
+        self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
+        self._cache_name = _cache_name(model)
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._cache: Any = None
+        self._context: Tensor | None = None  # the tokens that may yet be needed
+        self._cached = 0  # how many of them the cache has read
+
+    @torch.inference_mode()
+    def read(self, ids: Tensor, keep: int) -> Tensor | None:
+        """Takes `ids` `[rows, time]`, and gives the logits of the last `keep` of them, if any."""
+        ids = ids.to(self.model.device)
+        context = ids if self._context is None else torch.cat([self._context, ids], 1)
+        if self.window and context.shape[1] > self.window:
+            size = self.window // 2 + ids.shape[1] if self._cached else self.window
+            context, self._cache, self._cached = context[:, -size:], None, 0
+        self._context = context
+        if not keep and (self.window or not self._cache_name):
+            return None  # These tokens may yet fall out of the window, unread.
+        if not self._cache_name:
+            return self._call(context, keep, use_cache=False).logits[:, -keep:].float()
+
+        earlier = context[:, self._cached : -ids.shape[1]]
+        for piece in (*(earlier.split(PIECE_TOKENS, 1) if earlier.numel() else ()), ids):
+            wanted = keep if piece is ids else 0
+            output = self._call(piece, wanted, use_cache=True, **{self._cache_name: self._cache})
+            self._cache = output[self._cache_name]
+        self._context, self._cached = (context, context.shape[1]) if self.window else (None, 0)
+        return output.logits[:, -keep:].float() if keep else None
+
+    def _call(self, ids: Tensor, keep: int, **options: Any) -> Any:
+        return self.model(ids, **options, **({"logits_to_keep": max(keep, 1)} if self._trims_logits else {}))
