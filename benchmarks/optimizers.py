@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from experiments import BODY
 from matplotlib.figure import Figure
-from real_text import BODY
 from transformers import get_wsd_schedule
 
 from fastweights.models import TitansForCausalLM, preset

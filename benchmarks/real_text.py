@@ -1,17 +1,16 @@
 """Held-out bits per byte on Project Gutenberg books, for Titans, Hope and controls trained alike.
 
-    python benchmarks/real_text.py BOOKS --held-out katrine.txt --out runs/books
+    python benchmarks/real_text.py DATA --out runs/books
 
 Other options, such as --steps, go to `fastweights train`. Run it again to resume.
 """
 
 import argparse
 import json
-import re
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
+
+from experiments import TEST_BOOK, copy_books, fastweights
 
 MODELS = {
     "mag": "--variant mag",
@@ -30,35 +29,30 @@ MODELS = {
     "hope-one-level": "--model hope --set continuum_periods=[64]",
     "hope-two-levels": "--model hope --set continuum_periods=[64,128]",
     "hope-attention": "--model hope --variant attention",
+    # The paper's ablation, which is of the memory alone.
+    "lmm-linear": "--variant lmm --set memory_depth=1",
+    "lmm-without-momentum": "--variant lmm --set memory_momentum=false",
+    "lmm-without-decay": "--variant lmm --set memory_decay=false",
+    "lmm-without-convolution": "--variant lmm --set convolution_size=0",
+    "lmm-without-persistent-memory": "--variant lmm --set persistent_tokens=0",
 }
-# The licence before and after a book is the same in all of them, so it would leak into the held-out one.
-BODY = re.compile(r"^\*\*\* ?START OF .*?\*\*\*$(.*?)^\*\*\* ?END OF", re.DOTALL | re.MULTILINE)
-
-
-def copy_bodies(books: Path, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for book in books.glob("*.txt"):
-        if body := BODY.search(book.read_text("utf-8")):
-            (folder / book.name).write_text(body[1].strip() + "\n", "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("books", type=Path, help="a folder of Project Gutenberg text files")
-    parser.add_argument("--held-out", required=True, help="the file name of the book to score")
+    parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:3])
     parser.add_argument("--seeds", nargs="+", default=["0"])
     arguments, options = parser.parse_known_args()
     text = arguments.out / "books"
-    copy_bodies(arguments.books, text)
+    held_out = copy_books(arguments.data, text)[TEST_BOOK]
 
     def train(name: str, seed: str) -> dict:
         run = arguments.out / f"{name}-{seed}"
         if not (run / "metrics.json").exists():
-            command = ["train", text, "--held-out", text / arguments.held_out, "--out", run, "--resume"]
-            command += ["--seed", seed, *MODELS[name].split(), *options]
-            subprocess.run([sys.executable, "-m", "fastweights", *command], check=True)
+            command = ["train", text, "--held-out", held_out, "--out", run, "--resume"]
+            fastweights(*command, "--seed", seed, *MODELS[name].split(), *options)
         return json.loads((run / "metrics.json").read_bytes())
 
     rows = [f"{'model':32}{'parameters':>12}{'tokens':>12}{'bits/byte':>11}{'spread':>8}{'writes off':>12}"]

@@ -1,0 +1,34 @@
+"""The forecasting example, on a made-up series."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+forecast = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/forecast.py")))
+
+
+def test_the_split_is_the_standard_one_and_its_futures_do_not_meet():
+    hours = torch.arange(17420)[None]
+    futures = [forecast.windows(hours, part, 96)[1] for part in ("train", "validation", "test")]
+    assert [len(future) for future in futures] == [8449, 2785, 2785]
+    assert [(future.min(), future.max()) for future in futures] == [(96, 8639), (8640, 11519), (11520, 14399)]
+
+
+def test_every_model_learns_a_daily_cycle(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(forecast.PARTS, "validation", (8640, 8800))
+    monkeypatch.setitem(forecast.PARTS, "test", (8800, 9000))
+    readings = np.sin(np.arange(9000)[:, None] * np.pi / 12 + np.arange(8))
+    readings += 0.1 * np.random.default_rng(0).normal(size=readings.shape)
+    np.savetxt(tmp_path / "a.csv", readings, delimiter=",", header="date")
+    forecast.main([str(tmp_path / "a.csv"), "--horizons", "96", "--steps", "21"])
+    linear, *networks = map(float, capsys.readouterr().out.splitlines()[2].split()[1:])
+    assert linear == pytest.approx(0.02, abs=0.003) and max(networks) < 0.2
+
+
+def test_a_missing_file_is_named_with_its_public_copy(tmp_path):
+    with pytest.raises(SystemExit, match="a public copy is at https://"):
+        forecast.main([str(tmp_path / "ETTh1.csv")])
