@@ -5,6 +5,7 @@ DATA is a folder that holds `gutenberg/`, and `babi/`, `lambada/` and `piqa/` wh
 
 import argparse
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -57,11 +58,15 @@ def settings(**values: object) -> str:
     return " ".join(f"--set {name}={value}" for name, value in values.items())
 
 
-def fastweights(*arguments: object) -> None:
+def fastweights(*arguments: object) -> int:
+    """Runs the command, and returns its peak memory in MB (on Linux)."""
     command = list(map(str, arguments))
     print("fastweights", shlex.join(command), file=sys.stderr, flush=True)
-    if status := subprocess.run([sys.executable, "-m", "fastweights", *command]).returncode:
-        sys.exit(status)
+    with subprocess.Popen([sys.executable, "-m", "fastweights", *command]) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(1)
+    return usage.ru_maxrss // 1024
 
 
 class Experiments:
@@ -74,16 +79,13 @@ class Experiments:
 
     def train(self, name: str, options: str) -> dict:
         """The run's metrics, with its `seconds` if it was never interrupted."""
-        run = self.out / name
-        if not (run / "metrics.json").exists():
-            start, fresh = time.perf_counter(), not run.exists()
-            texts = [self.books[book] for book in TRAINING_BOOKS]
-            held_out = self.books[VALIDATION_BOOK]
-            fastweights(
-                "train", *texts, "--held-out", held_out, "--out", run, "--resume", *shlex.split(options)
-            )
-            if fresh:
-                (run / "seconds.txt").write_text(f"{time.perf_counter() - start:.0f}")
+        run, texts = self.out / name, [self.books[book] for book in TRAINING_BOOKS]
+        start, fresh = time.perf_counter(), not run.exists()
+        # A finished run returns at once, or refuses options that have changed.
+        held_out = self.books[VALIDATION_BOOK]
+        fastweights("train", *texts, "--held-out", held_out, "--out", run, "--resume", *shlex.split(options))
+        if fresh:
+            (run / "seconds.txt").write_text(f"{time.perf_counter() - start:.0f}")
         seconds = int((run / "seconds.txt").read_text()) if (run / "seconds.txt").exists() else None
         return json.loads((run / "metrics.json").read_bytes()) | {"seconds": seconds}
 
@@ -93,7 +95,10 @@ class Experiments:
         if not (file := out / f"{task}.json").exists():
             book = [self.scored_book] if task == "perplexity" else ["--haystack", self.scored_book]
             seed = [] if task == "perplexity" else ["--seed", int(self.validating)]
-            fastweights("eval", task, self.out / name, *book, *seed, "--out", out, *shlex.split(options))
+            peak = fastweights(
+                "eval", task, self.out / name, *book, *seed, "--out", out, *shlex.split(options)
+            )
+            print(f"Peak memory: {peak} MB")
         return json.loads(file.read_bytes())
 
 

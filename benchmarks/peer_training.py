@@ -3,7 +3,8 @@
     pip install titans-pytorch==0.5.5
     python benchmarks/peer_training.py DATA --out runs/evidence
 
-The peer gets two set-ups and two rates, and we get one of each. The table has every run.
+The peer gets two set-ups and two rates, and we get one of each. The table has every run. Only
+`mag-guided` has the guide on its gates.
 """
 
 import json
@@ -32,7 +33,12 @@ SHAPES = {"recall": (1, 12, 160), "books": (2, 8, 256)}
 RECALL_LENGTHS, RECALL_SAMPLES, SCORED_BYTES = (160, 2048), 50, 2**16
 PEER_RUNS = [(model, rate) for model in ("peer-readme", "peer-script") for rate in (1e-3, 5e-3)]
 RUNS = {
-    "recall": [("mag", 5e-3), ("mag-without-guide", 5e-3), ("mac", 5e-3), *PEER_RUNS],
+    "recall": [
+        *((name, 5e-3) for name in ("mag-guided", "mag", "mac")),
+        *PEER_RUNS,
+        # Its lookahead stops at a chunk's end, so longer chunks lose fewer pairs.
+        ("peer-script-long-chunks", 5e-3),
+    ],
     "books": [("mag", 5e-3), ("mac", 5e-3), *PEER_RUNS],
 }
 
@@ -42,7 +48,7 @@ class Peer(nn.Module):
 
     device = torch.device("cpu")
 
-    def __init__(self, blocks: int, script: bool, lookahead: bool) -> None:
+    def __init__(self, blocks: int, script: bool, lookahead: bool, chunk: int) -> None:
         super().__init__()
         size = WIDTH // HEADS
         memory = dict(dim_head=size, heads=HEADS)
@@ -59,7 +65,7 @@ class Peer(nn.Module):
             )
             options = dict(
                 neural_memory_model=MemoryMLP(size, depth=2),
-                neural_memory_segment_len=4,
+                neural_memory_segment_len=chunk,
                 neural_memory_batch_size=128,
                 neural_mem_weight_residual=True,
                 neural_memory_qkv_receives_diff_views=True,
@@ -85,7 +91,7 @@ class Peer(nn.Module):
 def make_model(name: str, task: str) -> nn.Module:
     blocks = SHAPES[task][0]
     if name.startswith("peer"):
-        return Peer(blocks, script=name == "peer-script", lookahead=task == "recall")
+        return Peer(blocks, "script" in name, lookahead=task == "recall", chunk=32 if "long" in name else 4)
     sizes = dict(hidden_size=WIDTH, num_hidden_layers=blocks, num_attention_heads=HEADS, window_size=WINDOW)
     convolution = 10 if task == "recall" else 4
     config = fw.TitansConfig(variant=name[:3], chunk_size=32, convolution_size=convolution, **sizes)
@@ -149,7 +155,7 @@ if __name__ == "__main__":
             file = runs.out / f"peer-{task}-{name}-{rate}-{arguments.seconds}-{runs.scored_book.stem}.json"
             if not file.exists():
                 torch.manual_seed(0)
-                model, guided = make_model(name, task), task == "recall" and name in ("mag", "mac")
+                model, guided = make_model(name, task), name.endswith("guided")
                 steps = train(model, task, books, rate, guided, arguments.seconds)
                 result = score(model.eval(), task, np.fromfile(runs.scored_book, np.uint8))
                 size = sum(parameter.numel() for parameter in model.parameters())

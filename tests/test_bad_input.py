@@ -71,7 +71,7 @@ def test_bad_files(refused, name, content, phrases):
         ("--learning-rate nan", "--learning-rate is nan"),
         ("--held-out a.txt", "every file is held out"),
         ("--task needle", "--task is 'needle'; choose from text, passkey"),
-        ("--task uuid", "32 tokens is too short for the task; use 1"),
+        ("--task uuid", "32 tokens is too short for uuid; use 1"),
         ("--task qa1", "a public copy of bAbI"),
         ("--babi .", "no task reads --babi"),
         ("--guide -1", "--guide is -1"),

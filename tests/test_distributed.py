@@ -84,8 +84,9 @@ def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
             process.kill()
     assert not (killed / "metrics.json").exists()
 
-    printed = subprocess.run(command, check=True, timeout=300, capture_output=True, text=True).stdout
-    assert printed.count("memory writing") == 1
+    printed = subprocess.run(command, check=True, timeout=300, capture_output=True, text=True)
+    assert printed.stdout.count("memory writing") == 1
+    assert "step 5/48" not in printed.stderr and printed.stderr.count("step 48/48") == 1
     assert main(["train", *options, "--out", str(whole)]) == 0
     resumed, alone = (read_json(run / "metrics.json") for run in (killed, whole))
     for name in ("training_bits_per_byte", "bits_per_byte"):

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from helpers import SMALL_RUN, TEXT
+from helpers import SMALL_RUN, TEXT, write_babi
 
 from fastweights.cli import main
 from fastweights.models._presets import _PRESETS, _count_parameters, preset
@@ -16,8 +16,10 @@ from fastweights.models._presets import _PRESETS, _count_parameters, preset
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SHORTER = {
-    "train": SMALL_RUN,
+    "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
+    "needle": ["--lengths", "200", "--samples", "1"],
+    "babilong": ["--lengths", "200", "--samples", "1"],
     "bench": ["--lengths", "64", "--width", "64", "--heads", "2", "--repeats", "1"],
 }
 
@@ -36,17 +38,20 @@ def test_python_examples(page, tmp_path, monkeypatch):
     exec("\n".join(blocks(page, "python")), {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "commands.md"])
+@pytest.mark.parametrize("page", ["README.md", "commands.md", "training.md", "evaluation.md"])
 def test_commands(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
-    commands = re.findall(r"^fastweights (.*)", "\n".join(blocks(page, "sh")), re.MULTILINE)
+    write_babi(Path("babi"))
+    commands = re.findall(
+        r"^fastweights (.*)", "\n".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE
+    )
     assert commands
     for command in commands:
         arguments = shlex.split(command, comments=True)
-        assert main(arguments + SHORTER.get(arguments[0], [])) == 0, command
+        assert main(arguments + SHORTER.get(arguments[arguments[0] == "eval"], [])) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -115,6 +115,13 @@ def test_a_window_slides_by_halves(models, name):
         torch.testing.assert_close(stream.read(piece, piece.shape[1]), expected, rtol=1e-3, atol=1e-4)
 
 
+def test_a_window_keeps_the_start_token(models):
+    model, ids = models["llama"][1], torch.randint(256, (1, 192))
+    ids[0, 0], stream = model.config.bos_token_id, Stream(model, window=128)
+    *_, logits = (stream.read(piece, 1) for piece in ids.split(64, 1))
+    torch.testing.assert_close(logits, model(torch.cat([ids[:, :1], ids[:, -127:]], 1)).logits[:, -1:])
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mag"])
 def test_a_model_with_a_cache_reads_each_token_once(models, name):
     model, sizes = models[name][1], []

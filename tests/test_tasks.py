@@ -137,6 +137,30 @@ def test_a_model_that_is_given_the_answer_scores_all_and_one_slip_scores_none(ta
     assert not any(any(score(Oracle(slip), task, 1030, 2)) for slip in (-1, -4, -8))
 
 
+def test_the_babi_scorer_passes_a_reader_of_the_story_and_fails_a_guess(tmp_path):
+    class Reader:
+        device = "cpu"
+
+        def __init__(self, guess):
+            self.guess = guess
+
+        def forward(self, ids, use_cache):
+            text = as_bytes(ids[0])
+            asked = re.search(rb"Where is (\w+)\? Answer:", text)
+            place = self.guess or re.findall(asked[1] + rb" \w+ to the( \w+)", text)[-1]
+            following = (text[1 : asked.end()] + place).ljust(len(text))[: len(text)]
+            return SimpleNamespace(logits=F.one_hot(torch.tensor([list(following)]), 257))
+
+        __call__ = forward
+
+    stories = Stories.read(write_babi(tmp_path), "qa1", "test")
+    right, guessed = (
+        np.mean(Scorer(Reader(guess), HAYSTACK, 0, 1, lambda tokens: None).score(stories, 600, 90))
+        for guess in (None, b" attic")
+    )
+    assert right == 1 and guessed == pytest.approx(stories.chance(), abs=0.12)
+
+
 def test_a_window_hides_the_early_facts():
     assert score(Oracle(), "number", 2000, 5, window=700) == [False, False, False, True, True]
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SMALL_RUN, TEXT, read_json, write_babi
+from helpers import BABI, SMALL_RUN, TEXT, read_json, write_babi
 from safetensors.torch import load_file
 
 from fastweights.cli import main
@@ -82,10 +82,13 @@ def test_the_curriculum_and_the_tasks_take_their_turns():
     [
         "book.txt --task text --task qa1 --babi babi --curriculum 28 --carry 3 --accumulate 2",
         "--dataset dataset --carry 2 --length 80",
+        "--dataset long --held-out book.txt --carry 2",  # One document outlasts several checkpoints.
     ],
 )
 def test_a_stopped_run_resumes_bit_for_bit(options, monkeypatch, capsys):
     write_babi(Path("babi"))
+    Path("long").mkdir()
+    Path("long/train.jsonl").write_text("\n".join(json.dumps({"text": text * 50}) for text in DOCUMENTS[:4]))
     command = ["train", *SMALL_RUN, *options.split(), "--steps", "21", "--save-every", "5", "--out"]
     assert main([*command, "whole"]) == 0
     save = Checkpoints.save
@@ -105,6 +108,12 @@ def test_a_stopped_run_resumes_bit_for_bit(options, monkeypatch, capsys):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert read_json(Path("stopped/metrics.json")) == read_json(Path("whole/metrics.json"))
     assert ("Exact answers to qa1" in capsys.readouterr().out) == ("qa1" in options)
+
+
+def test_a_length_that_no_held_out_question_fits_is_refused_before_training(refused):
+    write_babi(Path("babi"), BABI + 20 * "3 Cy ran to the shed.\n" + "4 Where is Cy?\tshed")
+    command = "train book.txt --out new --task qa1 --babi babi --length 200"
+    refused(command.split(), "200 tokens is too short for qa1")
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -152,7 +161,7 @@ def test_the_recipes_have_the_papers_sizes_and_budgets(chosen, name, billions):
 
 
 def test_a_recipe_runs_on_other_data_at_another_size():
-    small = "--dataset dataset --subset default --tokenizer bytes --preset tiny --batch-size 2"
+    small = "book.txt --tokenizer bytes --preset tiny --batch-size 2"
     assert (
         main(["train", "--recipe", str(RECIPES / "760m.toml"), "--out", "new", *small.split(), *SMALL_RUN])
         == 0

@@ -116,13 +116,20 @@ def train(
 
 def _chosen_settings(context: typer.Context) -> dict[str, Any]:
     """A resumed run takes what was not chosen from its folder, so defaults must not count as choices."""
-    options = {
-        name: value
-        for name, value in context.params.items()
-        if name not in ("out", "resume", "recipe")
-        and getattr(context.get_parameter_source(name), "name", None) in ("COMMANDLINE", "DEFAULT_MAP")
-        and value not in (None, ())
-    }
+
+    def given_by(source: str) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in context.params.items()
+            if name not in ("out", "resume", "recipe")
+            and getattr(context.get_parameter_source(name), "name", None) == source
+            and value not in (None, ())
+        }
+
+    typed, recipe = given_by("COMMANDLINE"), given_by("DEFAULT_MAP")
+    if "texts" in typed or "dataset" in typed:
+        recipe = {name: value for name, value in recipe.items() if name not in ("dataset", "subset")}
+    options = recipe | typed
 
     def absolute(path: str) -> str:
         return str(Path(path).absolute())

@@ -63,8 +63,8 @@ class Score:
 
 def score_recall(subject: Subject, tasks: dict[str, Task], settings: RecallSettings) -> list[Score]:
     haystack = Haystack(_haystack_ids(subject, settings.haystack), subject.tokenizer)
-    for task in tasks.values():
-        haystack.check_fits(task, min(settings.lengths))
+    for name, task in tasks.items():
+        haystack.check_fits(name, task, min(settings.lengths))
     config = subject.model.config
     rows = settings.batch_size or (_ROWS if isinstance(config, Config) and config._state_is_bounded() else 1)
     with progress_bars() as bars:

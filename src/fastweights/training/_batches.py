@@ -53,7 +53,10 @@ class Batches:
         settings, rows = self.settings, self.settings.batch_size // self.processes.count
         for number in count(step * settings.accumulate // settings.carry):
             length = settings.length_at(number * settings.carry)
-            first = number * settings.batch_size + self.processes.rank * rows
+            # Rows go round the processes, so that each meets every task and reads its share of a dataset.
+            first = (
+                number * settings.batch_size + (self.processes.rank + number) % self.processes.count * rows
+            )
             samples = [self._sample(first + row, length * settings.carry) for row in range(rows)]
             fields = (torch.stack(field).split(length, 1) for field in zip(*samples, strict=True))
             for batch in zip(*fields, strict=True):

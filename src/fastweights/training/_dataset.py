@@ -57,24 +57,26 @@ class DatasetText:
         self.share = _open(settings, processes.rank, processes.count)
         self.documents = self._documents()
         self.unused = np.empty(0, np.int64)
+        # A dataset takes up a loaded place only when it is next read, and until then reports its start.
+        self.pending_place: dict[str, Any] | None = None
 
     def __call__(self, number: int, length: int) -> Tensor:
         parts, size = [self.unused], len(self.unused)
         while size < length:
             parts.append(next(self.documents))
-            size += len(parts[-1])
+            size, self.pending_place = size + len(parts[-1]), None
         ids, self.unused = np.split(np.concatenate(parts), [length])
         return torch.from_numpy(ids)
 
     def place(self) -> dict[str, Any]:
         """Where the stream stands, as JSON values."""
-        return {"dataset": self.share.state_dict(), "unused": self.unused.tolist()}
+        return {"dataset": self.pending_place or self.share.state_dict(), "unused": self.unused.tolist()}
 
     def resume(self, places: list[dict[str, Any]]) -> None:
         """Goes on from this process's entry in `places`."""
         place = places[self.processes.rank]
         self.share.load_state_dict(place["dataset"])
-        self.unused = np.array(place["unused"], np.int64)
+        self.pending_place, self.unused = place["dataset"], np.array(place["unused"], np.int64)
 
     def _documents(self) -> Iterator[np.ndarray]:
         # The first pass may be the empty rest of a resumed one, so only a second proves the share empty.
@@ -101,7 +103,7 @@ def _open(settings: Settings, rank: int = 0, count: int = 1) -> Any:
         raise InputError("--dataset needs the package datasets; run: pip install datasets") from None
     try:
         dataset = load_dataset(settings.dataset, settings.subset, split="train", streaming=True)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"cannot open the dataset {settings.dataset} ({first_line(error)}); check --dataset and --subset"
         ) from None
@@ -115,5 +117,7 @@ def _texts(dataset: Any, settings: Settings) -> Iterator[str]:
                 yield text
     except InputError:
         raise
-    except ValueError as error:
-        raise InputError(f"cannot read {settings.dataset} ({first_line(error)}); fix that file") from None
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {settings.dataset} ({first_line(error)}); check its files and the connection"
+        ) from None

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
-from fastweights._errors import InputError
+from fastweights._errors import FailedRun, InputError
 from fastweights.models._config import Config
 from fastweights.models._presets import CONFIGS, build, preset
 from fastweights.training._batches import Batches, TextSource
@@ -39,8 +39,10 @@ def prepare(settings: Settings, split: Split | None, folder: RunFolder) -> None:
             "raise --length, or lower continuum_periods with --set",
             file=sys.stderr,
         )
-    for task in training_tasks(settings.recall_tasks, settings.babi).values():
-        Haystack(np.zeros(1, int), tokenizer).check_fits(task, settings.length_at(0) * settings.carry)
+    blank = Haystack(np.zeros(1, int), tokenizer)
+    for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
+        for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out).items():
+            blank.check_fits(name, task, shortest * settings.carry)
     for name in settings.babi_tasks:
         file = find_babi_file(settings.babi, name, "train")
         shutil.copyfile(file, folder.work / file.name)
@@ -104,7 +106,7 @@ def _explaining_memory() -> Iterator[None]:
         # The CPU's allocator has no error class of its own.
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
-        raise InputError(
+        raise FailedRun(
             "the run does not fit in memory; start anew with a lower --batch-size (--accumulate makes "
             "up for it), a lower --length or a smaller model"
         ) from None

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedTokenizerBase
 
-from fastweights._errors import InputError
+from fastweights._errors import FailedRun
 from fastweights._progress import progress_bars
 from fastweights.layers._learner import has_writes, writes_disabled
 from fastweights.models._causal_lm import CausalLM
@@ -56,7 +56,7 @@ def measure(
         probe = held_out.read(0, settings.length)[None].to(model.device)
         loss = metrics["bits_per_byte"] or model(probe, labels=probe).loss.item()
     if not math.isfinite(loss):
-        raise InputError(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
+        raise FailedRun(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
     return metrics
 
 

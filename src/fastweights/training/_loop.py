@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import get_wsd_schedule
 
-from fastweights._errors import InputError
+from fastweights._errors import FailedRun
 from fastweights._progress import progress_bars
 from fastweights.models._cache import MemoryCache
 from fastweights.models._causal_lm import CausalLM
@@ -27,7 +27,7 @@ _LOG_POINTS = 200
 _MAX_GRADIENT_NORM = 1.0
 
 
-class Diverged(InputError):
+class Diverged(FailedRun):
     """Raised by all processes at the same step."""
 
 

@@ -1,6 +1,7 @@
 """The processes that `torchrun` starts, and a model spread over them with DDP or FSDP2."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from fastweights._errors import InputError
 from fastweights.models._causal_lm import CausalLM
 
 _NO_START = -1
@@ -75,6 +77,10 @@ class LaunchedProcesses(Processes):
         # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
         if parallel == "ddp":
             return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
+        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            raise InputError(f"--parallel fsdp needs a later torch than {torch.__version__}; install 2.13")
+        # The warning is of changing a block's state in place, which nothing does.
+        warnings.filterwarnings("ignore", ".*returned a view tensor")
         mesh = init_device_mesh(self.device.type, (self.count,))
         for module in (*model.layers, model):
             sharded = fully_shard(module, mesh=mesh)
@@ -104,7 +110,8 @@ def joined() -> Iterator[LaunchedProcesses]:
     finally:
         if not processes.rank and not processes.announced:
             processes.announce_start(_NO_START)
-        dist.destroy_process_group()
+    # Not after an error: the others may be waiting in a collective, and this would wait for them.
+    dist.destroy_process_group()
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastweights._errors import InputError
+from fastweights._errors import FailedRun, InputError
 from fastweights.training._folder import RunFolder
 from fastweights.training._settings import Settings, option
 from fastweights.training._split import Split
@@ -50,14 +50,12 @@ def _lead(
             try:
                 fit(folder, processes or Processes())
             except InputError as error:
-                if not new:
-                    raise
-                if any(folder.work.glob("checkpoint-*")):
-                    raise InputError(
+                if new and not any(folder.work.glob("checkpoint-*")):
+                    folder.plan_file.unlink()  # There is nothing to keep. Without a plan, `claim` clears up.
+                elif isinstance(error, FailedRun):
+                    raise FailedRun(
                         f"{error}, in another --out ({folder.path} keeps its checkpoints)"
                     ) from None
-                # Resuming would fail alike, and there is nothing to keep. Without a plan, `claim` clears up.
-                folder.plan_file.unlink()
                 raise
     return folder.read_metrics()
 

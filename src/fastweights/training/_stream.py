@@ -56,7 +56,10 @@ class Stream:
         context = ids if self._context is None else torch.cat([self._context, ids], 1)
         if self.window and context.shape[1] > self.window:
             size = self.window // 2 + ids.shape[1] if self._cached else self.window
-            context, self._cache, self._cached = context[:, -size:], None, 0
+            # Some models lean on their start token, so it stays.
+            start = int(context[0, 0].item() == getattr(self.model.config, "bos_token_id", None))
+            context = torch.cat([context[:, :start], context[:, start - size :]], 1)
+            self._cache, self._cached = None, 0
         self._context = context
         if not keep and (self.window or not self._cache_name):
             return None  # These tokens may yet fall out of the window, unread.

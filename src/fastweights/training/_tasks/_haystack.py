@@ -15,7 +15,8 @@ from fastweights.training._tasks._problem import Problem, Task
 from fastweights.training._tokenizer import encode
 
 _NOISE = " The tide comes in. The tide goes out. The gulls fly by. All is as it was. On it goes."
-_RUN_TOKENS, _LONGEST_WORD, _ATTEMPTS = 4096, 24, 1000
+_RUN_TOKENS, _LONGEST_WORD = 4096, 24
+_FEWEST_FITTING, _TRIALS = 10, 500
 
 
 class Role(IntEnum):
@@ -49,26 +50,32 @@ class Haystack:
         names = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
         self._starts_word = np.array([str(name).startswith((" ", "Ġ", "▁")) for name in names])
 
-    def sample(self, task: Task, rng: Generator, length: int, depth: float) -> Iterator[Run]:
-        """Runs of `length` tokens in all. The last is the answer. A problem too long to fit is redrawn."""
-        sizes = []
-        for _ in range(_ATTEMPTS):
-            problem = task(rng, depth)
-            facts = [
-                [Run(self._encode(fact.before)), *self._value(fact.value), Run(self._encode(fact.after))]
-                for fact in problem.facts
-            ]
-            ending = [Run(self._encode(problem.question)), Run(self._encode(problem.answer), Role.ANSWER)]
-            sizes.append(sum(len(run.ids) for runs in ([self._start], *facts, ending) for run in runs))
-            if sizes[-1] <= length:
-                return chain([self._start], self._spread(problem, facts, ending, length - sizes[-1], rng))
-        raise InputError(
-            f"a sample of {length} tokens is too short for the task; use {int(np.median(sizes))} or more"
-        )
+    def check_fits(self, name: str, task: Task, length: int) -> None:
+        """Refuses a length that hardly any of the task's problems fit."""
+        rng, sizes, fitting = np.random.default_rng(0), [], 0
+        while fitting < _FEWEST_FITTING:
+            if len(sizes) == _TRIALS:
+                raise InputError(
+                    f"a sample of {length} tokens is too short for {name}; use {np.median(sizes):.0f} or more"
+                )
+            sizes.append(self._tokenized(task(rng, 0))[2])
+            fitting += sizes[-1] <= length
 
-    def check_fits(self, task: Task, length: int) -> None:
-        """Refuses a length that is too short, before any work is done."""
-        self.sample(task, np.random.default_rng(0), length, depth=0)
+    def sample(self, task: Task, rng: Generator, length: int, depth: float) -> Iterator[Run]:
+        """Runs of `length` tokens in all, ending with the answer. The length must pass `check_fits`."""
+        while True:
+            facts, ending, size = self._tokenized(problem := task(rng, depth))
+            if size <= length:
+                return chain([self._start], self._spread(problem, facts, ending, length - size, rng))
+
+    def _tokenized(self, problem: Problem) -> tuple[list[list[Run]], list[Run], int]:
+        """Each fact, the question and answer, and the size of a sample without filler."""
+        facts = [
+            [Run(self._encode(fact.before)), *self._value(fact.value), Run(self._encode(fact.after))]
+            for fact in problem.facts
+        ]
+        ending = [Run(self._encode(problem.question)), Run(self._encode(problem.answer), Role.ANSWER)]
+        return facts, ending, sum(len(run.ids) for runs in ([self._start], *facts, ending) for run in runs)
 
     def _value(self, text: str) -> list[Run]:
         """A space that is a token of its own tells nothing, so it counts as filler."""
