@@ -83,6 +83,8 @@ class Peer(nn.Module):
             neural_memory_kwargs=memory,
             **options,
         )
+        for parameter in self.parameters():  # Its heads' weights start as views of one, which AdamW refuses.
+            parameter.data = parameter.data.contiguous()
 
     def forward(self, ids: torch.Tensor, **ignored: object) -> SimpleNamespace:
         return SimpleNamespace(logits=self.model(ids), traces=None)
@@ -145,7 +147,7 @@ def score(model: nn.Module, task: str, text: np.ndarray) -> str:
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--tasks", nargs="+", choices=RUNS, default=list(RUNS))
-    options.add_argument("--seconds", type=int, default=90)
+    options.add_argument("--seconds", type=int, default=60)
     arguments = options.parse_args()
     torch.set_num_threads(1)
     runs, table = Experiments(arguments), []

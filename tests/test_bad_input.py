@@ -95,6 +95,8 @@ def test_bad_options(refused, options, phrase):
     [
         ("step = 3", "unknown option 'step'"),
         ("seed = 1.5", "--seed"),
+        ('dataset = ""', "no text to train on"),
+        ('dataset = "a"\nparallel = ""', "--parallel is ''"),
         ('dataset = "empty"', "cannot open the dataset"),
     ],
 )

@@ -30,7 +30,8 @@ def load_recipe(context: typer.Context, file: Path | None) -> Path | None:
         if isinstance(value, dict):
             value = [f"{name}={_as_typed(setting)}" for name, setting in value.items()]
         parts = list(map(_as_typed, value if isinstance(value, list) else [value]))
-        defaults[str(parameter.name)] = parts if parameter.multiple else ",".join(parts) or None
+        if parts:
+            defaults[str(parameter.name)] = parts if parameter.multiple else ",".join(parts)
     return file
 
 

@@ -140,7 +140,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         "texts": lambda paths: list(map(absolute, paths)),
         "held_out": lambda paths: list(map(absolute, paths)),
         "babi": absolute,
-        "dataset": lambda name: absolute(name) if Path(name).is_dir() else name,
+        "dataset": lambda name: absolute(name) if name and Path(name).is_dir() else name,
         "tasks": list,
         "curriculum": partial(parse_lengths, "--curriculum"),
         "changes": lambda changes: dict(map(_parse_change, [*inherited, *changes])),

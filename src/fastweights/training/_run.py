@@ -61,7 +61,7 @@ def _lead(
 
 
 def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> Settings:
-    if "texts" in options or "dataset" in options:
+    if options.get("texts") or options.get("dataset"):
         folder.check_free()
         return Settings(**options)
     if resume:
