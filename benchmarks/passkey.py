@@ -23,7 +23,6 @@ MODELS = {
     "without-guide": f"{BEST} --guide 0",
     "minibatch": f"{BEST} --set memory_rule=minibatch",
     "with-language": f"{LANGUAGE} --task text {TASK} --batch-size 16",
-    "language-alone": f"{LANGUAGE} --batch-size 8",  # as much text as with-language
 }
 SAMPLES = {"16K": 100, "256K": 20, "2M": 20, "10M": 5}
 
