@@ -52,7 +52,8 @@ class Haystack:
 
     def check_fits(self, name: str, task: Task, length: int) -> None:
         """Refuses a length that hardly any of the task's problems fit."""
-        rng, sizes, fitting = np.random.default_rng(0), [], 0
+        rng, fitting = np.random.default_rng(0), 0
+        sizes: list[int] = []
         while fitting < _FEWEST_FITTING:
             if len(sizes) == _TRIALS:
                 raise InputError(
