@@ -107,7 +107,7 @@ def test_a_failure_is_a_result(build, timeout, failure):
 @pytest.mark.parametrize(
     "options",
     [
-        *(["--lengths", text] for text in ("", "0", "-5", "4k", "4,096", "64,,128")),
+        *(["--lengths", text] for text in ("", "0", "-5", "4x", "4,096", "64,,128")),
         ["--heads", "3"],
         ["--dtype", "int8"],
         ["--backend", "fast"],

@@ -109,7 +109,7 @@ def test_a_babi_question_gets_its_storys_facts_so_far_in_order(tmp_path, saved):
 class Oracle:
     """Reads the answer off the text that it has seen. `slip` is a place in the answer that it gets wrong."""
 
-    device = "cpu"
+    device, config = "cpu", None
 
     def __init__(self, slip=None):
         self.slip = slip
