@@ -10,10 +10,11 @@ from helpers import TEXT
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastweights.models._pretrained import encode
 from fastweights.training._corpus import TokenFile, Windows, document_positions, write_corpus
 from fastweights.training._settings import Settings
 from fastweights.training._split import Split
-from fastweights.training._tokenizer import byte_tokenizer, encode
+from fastweights.training._tokenizer import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 SEPARATOR = 256

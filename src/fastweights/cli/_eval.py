@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights.cli._options import parse_lengths
+from fastweights.cli._options import Encoding, Glob, TextKey, parse_lengths
 from fastweights.evals._settings import ModelChoice, RecallSettings, Texts
 from fastweights.training._settings import check_option
 from fastweights.training._tasks import BABI_TASKS
@@ -21,9 +21,6 @@ Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is 
 Window = Annotated[
     int | None, Option(min=128, help="The most tokens that the model sees.", show_default="its own limit")
 ]
-Encoding = Annotated[str, Option(help="The text's encoding.")]
-TextKey = Annotated[str, Option(help="The key of the text in JSON Lines.")]
-Glob = Annotated[str, Option(help="Which files to take from folders.")]
 Haystack = Annotated[
     list[str] | None,
     Option(help="A file or folder of filler. May repeat.", metavar="PATH", show_default="Python's help"),

@@ -17,7 +17,7 @@ from fastweights.evals._results import Z_95, result_folder, write_results
 from fastweights.evals._settings import ModelChoice, Texts
 from fastweights.evals._subject import Subject
 from fastweights.evals._token_losses import token_losses
-from fastweights.training._tokenizer import encode
+from fastweights.models._pretrained import encode
 
 # Neighbouring losses are correlated, so intervals come from the means of blocks.
 _BLOCK_TOKENS = 128

@@ -15,10 +15,10 @@ from fastweights.evals._results import Z_95
 from fastweights.evals._settings import RecallSettings, Texts
 from fastweights.evals._subject import Subject
 from fastweights.models._config import Config
+from fastweights.models._pretrained import encode
 from fastweights.training._tasks._haystack import Haystack
 from fastweights.training._tasks._problem import Task
 from fastweights.training._tasks._scoring import Scorer
-from fastweights.training._tokenizer import encode
 
 DEPTH_BANDS = 5
 _ROWS = 10

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fastweights._errors import InputError
 from fastweights._progress import progress_bars
+from fastweights.models._pretrained import encode
 from fastweights.training._documents import Piece
 from fastweights.training._settings import BYTES, TEXT, Settings
-from fastweights.training._tokenizer import encode
 
 _MIN_HELD_OUT_TOKENS = 16
 _MAX_UNKNOWN_SHARE = 0.01

@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from fastweights._errors import InputError, first_line
+from fastweights.models._pretrained import encode
 from fastweights.training._corpus import TokenFile
 from fastweights.training._documents import Piece, find_files, read_pieces, record_text
 from fastweights.training._processes import Processes
 from fastweights.training._settings import Settings
 from fastweights.training._split import MAX_AUTOMATIC_HELD_OUT_BYTES
-from fastweights.training._tokenizer import encode
 
 _OPENING_BYTES = 20_000_000
 

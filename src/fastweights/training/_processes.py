@@ -16,14 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastweights._errors import InputError
 from fastweights.models._causal_lm import CausalLM
+from fastweights.models._pretrained import default_device
 
 _NO_START = -1
 # The others wait while the first process tokenizes the text.
 _PREPARATION_TIME = timedelta(days=1)
-
-
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 class Processes:

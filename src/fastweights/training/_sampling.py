@@ -3,24 +3,25 @@
 from pathlib import Path
 
 import torch
-from transformers import (
-    TextStreamer,
-    set_seed,
-)
+from transformers import TextStreamer, set_seed
 
 from fastweights._errors import InputError
+from fastweights.models._pretrained import encode
 from fastweights.training._saved import load_model, load_saved_tokenizer
-from fastweights.training._tokenizer import encode
 
 _GREEDY_BELOW = 1e-6
 
 
-def print_continuation(folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None) -> None:
-    """Prints `prompt`, then up to `tokens` more as they are made."""
+def check_prompt(prompt: str) -> None:
     try:
         prompt.encode()
     except UnicodeError:
         raise InputError("the prompt is not UTF-8 text; set the terminal to UTF-8") from None
+
+
+def print_continuation(folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None) -> None:
+    """Prints `prompt`, then up to `tokens` more as they are made."""
+    check_prompt(prompt)
     model, tokenizer = load_model(folder), load_saved_tokenizer(folder)
     if seed is not None:
         set_seed(seed)

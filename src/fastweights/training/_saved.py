@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from fastweights._errors import InputError, first_line
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
+from fastweights.models._pretrained import LOADING_ERRORS, load_pretrained, load_weights
 from fastweights.training._folder import RunFolder
-from fastweights.training._processes import default_device
 
 
 def load_model(folder: Path) -> CausalLM:
@@ -22,18 +20,19 @@ def load_model(folder: Path) -> CausalLM:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not isinstance(config, Config):
             raise ValueError(f"it is a {config.model_type} model")
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-        model, report = loaded
-        if any(report.values()):
-            raise ValueError("its weights are from another model than its config.json")
-    return model.to(default_device())
+        return load_weights(str(folder), config)
+
+
+def load_named(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Any causal model and its tokenizer, for a command."""
+    check_finished(Path(name))
+    quiet_loading()
+    return load_pretrained(name)
+
+
+def quiet_loading() -> None:
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
 
 
 def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
@@ -56,11 +55,10 @@ def _loading(folder: Path, needed: str) -> Iterator[None]:
         raise InputError(
             f"{folder} holds no model ({needed} is missing); give the --out of fastweights train"
         )
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
+    quiet_loading()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except LOADING_ERRORS as error:
         raise InputError(
             f"cannot load {folder} ({first_line(error)}); give a whole folder from fastweights train"
         ) from None

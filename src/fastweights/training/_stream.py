@@ -5,32 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from transformers import PreTrainedModel
 
-from fastweights.models._causal_lm import CausalLM
+from fastweights.models._pretrained import cache_name
 
 PIECE_TOKENS = 512
-
-
-def position_limit(model: PreTrainedModel) -> int | None:
-    """The most tokens that `model` is made to see at once. Ours have no limit."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None
-
-
-def _cache_name(model: PreTrainedModel) -> str | None:
-    """The argument that carries a cache. Without one, the text is read again for each piece."""
-    if isinstance(model, CausalLM):
-        return "cache"
-    # Some recurrent layers go on by single tokens only, and drop their state in silence when given more.
-    if not getattr(model, "_supports_default_dynamic_cache", bool)() or any(
-        isinstance(layer, LinearAttentionCacheLayerMixin)
-        for layer in DynamicCache(config=model.config).layers
-    ):
-        return None
-    accepted = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
 class Stream:
@@ -43,7 +22,7 @@ class Stream:
     def __init__(self, model: PreTrainedModel, window: int | None = None) -> None:
         self.model, self.window = model, window
         self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
-        self._cache_name = _cache_name(model)
+        self._cache_name = cache_name(model)  # Without one, the text is read again for each piece.
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._cache: Any = None
         self._context: Tensor | None = None  # the tokens that may yet be needed

@@ -42,8 +42,3 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": _SEPARATOR})
     return tokenizer
-
-
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """The ids of `text` alone. Text that spells a special token stays text."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

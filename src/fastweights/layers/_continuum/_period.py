@@ -54,12 +54,14 @@ class Schedule(NamedTuple):
     transfer: Tensor | None  # the share of a cycle's change that a nested level starts the next one with
 
 
-def step(weights: Weights, pending: Weights, initial: Weights, retention: Tensor) -> Weights:
+def step(
+    weights: Weights, pending: Weights, initial: Weights, retention: Tensor, limit: float = _MAX_CHANGE
+) -> Weights:
     """Equation 71, with decay. The step is capped, so the weights stay bounded at any learned rate."""
     moved = []
     for W, total, R in zip(weights, pending, initial, strict=True):
         size = torch.linalg.vecdot(total.flatten(1), total.flatten(1))[:, None, None]
-        scale = torch.rsqrt(1 + size / (_MAX_CHANGE**2 * W.shape[-1]))
+        scale = torch.rsqrt(1 + size / (limit**2 * W.shape[-1]))
         moved.append(torch.addcmul(torch.lerp(R, W, retention.to(W.dtype)), total, -scale))
     return tuple(moved)
 

@@ -11,8 +11,8 @@ from numpy.random import Generator
 from transformers import PreTrainedTokenizerBase
 
 from fastweights._errors import InputError
+from fastweights.models._pretrained import encode
 from fastweights.training._tasks._problem import Problem, Task
-from fastweights.training._tokenizer import encode
 
 _NOISE = " The tide comes in. The tide goes out. The gulls fly by. All is as it was. On it goes."
 _RUN_TOKENS, _LONGEST_WORD = 4096, 24
