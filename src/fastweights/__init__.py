@@ -8,21 +8,26 @@ if TYPE_CHECKING:
     from fastweights.layers import NeuralMemory, writes_disabled
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
+    from fastweights.reader import Reader, attach_memory, load_memory, save_memory
 
 __all__ = [
     "HopeConfig",
     "HopeForCausalLM",
     "NeuralMemory",
+    "Reader",
     "TitansConfig",
     "TitansForCausalLM",
+    "attach_memory",
     "describe_levels",
+    "load_memory",
     "ops",
     "optim",
+    "save_memory",
     "writes_disabled",
 ]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models", "optim")
+_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader")
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",
@@ -31,6 +36,10 @@ _HOMES = {
     "HopeConfig": "models",
     "HopeForCausalLM": "models",
     "describe_levels": "optim",
+    "Reader": "reader",
+    "attach_memory": "reader",
+    "load_memory": "reader",
+    "save_memory": "reader",
 }
 
 

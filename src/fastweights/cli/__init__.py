@@ -10,6 +10,8 @@ from fastweights.cli._demo import demo
 from fastweights.cli._eval import eval_app
 from fastweights.cli._generate import generate
 from fastweights.cli._levels import levels
+from fastweights.cli._read import read
+from fastweights.cli._revisions import revisions_app
 from fastweights.cli._train import train
 
 __all__ = ["main"]
@@ -17,9 +19,10 @@ __all__ = ["main"]
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, generate, levels, bench):
+for _command in (demo, train, read, generate, levels, bench):
     _app.command()(_command)
 _app.add_typer(eval_app, name="eval")
+_app.add_typer(revisions_app, name="revisions")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -7,18 +7,37 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fastweights._errors import InputError
+from fastweights.cli._options import BaseModel
 
 
 def generate(
-    folder: Annotated[Path, Argument(help="A folder that `train` wrote.", metavar="DIR")],
-    prompt: Annotated[str, Argument(help="The text to go on from. It may be empty.", metavar="PROMPT")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            help="A folder that `train` wrote, unless --memory is given, and the text to go on from.",
+            metavar="[DIR] PROMPT",
+        ),
+    ] = None,
+    memory: Annotated[Path | None, Option(help="A folder that `read` wrote.", metavar="DIR")] = None,
+    model: BaseModel = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 400,
     temperature: Annotated[float, Option(help="Randomness; 0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes the text repeatable.")] = None,
 ) -> None:
-    """Stream text from a trained model."""
+    """Stream text from a trained model, or from a pretrained one with its memory."""
     if not 0 <= temperature < math.inf:
         raise InputError(f"--temperature is {temperature}; use 0 or a positive number")
-    from fastweights.training._sampling import print_continuation
+    match arguments or [""]:
+        case [prompt] if memory is not None:
+            from fastweights.evals._reading import print_from_memory
 
-    print_continuation(folder, prompt, tokens, temperature, seed)
+            print_from_memory(memory, model, prompt, tokens, temperature, seed)
+        case [folder, prompt] if memory is None and model is None:
+            from fastweights.training._sampling import print_continuation
+
+            print_continuation(Path(folder), prompt, tokens, temperature, seed)
+        case _:
+            raise InputError(
+                "generate takes DIR PROMPT, or PROMPT --memory DIR (which --model goes with); put the prompt "
+                "in quotes"
+            )

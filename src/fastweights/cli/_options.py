@@ -1,8 +1,25 @@
-"""Parsing that several commands share."""
+"""Options that several commands share."""
 
 import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from fastweights._errors import InputError
+
+Encoding = Annotated[str, Option(help="The text's encoding.")]
+TextKey = Annotated[str, Option(help="The key of the text in JSON Lines.")]
+Glob = Annotated[str, Option(help="Which files to take from folders.")]
+Memory = Annotated[Path, Option(help="The memory's folder.", metavar="DIR")]
+BaseModel = Annotated[
+    str | None,
+    Option(
+        help="The memory's base model: a folder, or a Hugging Face name.",
+        metavar="NAME",
+        show_default="its own; SmolLM2-135M for a new memory",
+    ),
+]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

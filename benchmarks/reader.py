@@ -1,0 +1,91 @@
+"""What a `Reader` gains on books, beside the frozen model at the same window.
+
+    python benchmarks/reader.py DATA --out runs/reader --books katrine --cases frozen default levels
+
+A finished case is kept, and printed again. Time it on one thread: OMP_NUM_THREADS=1.
+"""
+
+import json
+import math
+import resource
+import shutil
+import time
+from pathlib import Path
+
+import torch
+from experiments import TEST_BOOK, copy_books, needed, parser, print_table
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fastweights as fw
+
+CASES = {
+    "frozen": {},
+    "default": {},
+    "levels": dict(periods=(256, 1024, 4096)),
+    "top-third": dict(layers=range(-10, 0)),
+    "delta-momentum": dict(optimizer="delta_momentum", rate=7e-4),
+    "frozen-1k": dict(window=1024, periods=(512,)),
+    "default-1k": dict(window=1024),
+    "frozen-8k": dict(window=8192, periods=(4096,)),
+}
+UNRELATED_TOKENS = 2048
+
+
+def measure(folder: Path, model, case: str, ids: list[int], unrelated: list[int]) -> dict:
+    shutil.rmtree(folder, ignore_errors=True)
+    with fw.Reader.open(folder, model, **CASES[case]) as reader:
+        frozen, start = case.startswith("frozen"), time.process_time()
+        reading = reader.score(ids, memory=False) if frozen else reader.read(ids)
+        result = {
+            "seconds": time.process_time() - start,
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+            "losses": reading.losses.tolist(),
+            "verdict": reading.verdict,
+        }
+        if not frozen:
+            after, before = (reader.score(unrelated, memory=memory).loss for memory in (True, False))
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            result |= {"unrelated": [before, after], "probe": reader.log()[-1].probe, "bytes": size}
+        return result
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    options.add_argument("--books", nargs="+", default=[TEST_BOOK])
+    options.add_argument("--cases", nargs="+", choices=CASES, default=["frozen", "default"])
+    options.add_argument("--tokens", type=int, default=32768, help="0 is the whole book")
+    arguments = options.parse_args()
+    books = copy_books(arguments.data, arguments.out / "books")
+    wikitext = needed(
+        arguments.data / "wikitext2" / "test.txt", "https://huggingface.co/datasets/Salesforce/wikitext"
+    )
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+
+    def encode(file: Path, count: int) -> list[int]:
+        text = file.read_text("utf-8")[: 10 * count or None]
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)[: count or None]
+
+    rows = []
+    for book in arguments.books:
+        for case in arguments.cases:
+            name = f"{Path(arguments.model).name}-{book}-{arguments.tokens}-{case}"
+            if not (file := arguments.out / f"{name}.json").exists():
+                texts = encode(books[book], arguments.tokens), encode(wikitext, UNRELATED_TOKENS)
+                file.write_text(json.dumps(measure(arguments.out / name, model, case, *texts)))
+            result = json.loads(file.read_bytes())
+            losses, (before, after) = result["losses"], result.get("unrelated", (1, 1))
+            rows.append(
+                [
+                    *(book, case, len(losses), f"{math.exp(sum(losses) / len(losses)):.3f}"),
+                    *(f"{result['seconds']:.0f}", result["peak_mb"], f"{after / before - 1:+.2%}"),
+                    *(f"{result.get('probe') or 0:+.3f}", result.get("bytes", 0) // 10**6, result["verdict"]),
+                ]
+            )
+    header = ["Book", "Case", "Tokens", "Perplexity", "Seconds", "Peak MB", "Unrelated loss", "Probe"]
+    print_table([*header, "Revision MB", "Verdict"], rows)
+
+
+if __name__ == "__main__":
+    main()

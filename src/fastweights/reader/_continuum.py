@@ -1,0 +1,141 @@
+"""A pretrained model's MLPs as a continuum memory: section 7.3 of Nested Learning."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fastweights._errors import InputError
+from fastweights.layers._continuum._period import step
+from fastweights.models._pretrained import cache_name
+from fastweights.reader._anatomy import mlp_outputs, sizes
+from fastweights.reader._directions import delta_momentum, whitened
+from fastweights.reader._settings import Settings
+from fastweights.reader._stream import ReaderState, Tensors, token_losses
+
+# A change is small beside its base weight, and is never added to it, so it needs few digits.
+_STORED = torch.bfloat16
+# A chunk with a lower loss, in nats a token, writes and decays in proportion.
+_FULL_SURPRISE = 1.0
+
+
+@dataclass(frozen=True)
+class _Site:
+    """An MLP's last layer, which computes x W + x ΔW. The memory holds ΔW, `[in, out]`, as `name.change`."""
+
+    name: str
+    shape: tuple[int, int]
+    norm: float  # of W
+    period: int
+    retention: float
+
+
+class Continuum:
+    """A `Memory` on `model`, which must be the reader's own view: it gets hooks."""
+
+    def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
+        if not (name := cache_name(model)):
+            raise InputError(
+                f"a {model.config.model_type} model has no cache of keys and values; use one like Llama"
+            )
+        self.chunk_size = settings.periods[0]
+        self._model, self._settings, self._cache_name = model, settings, name
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._changes: Tensors = {}
+        self._taps: dict[str, tuple[Tensor, Tensor]] = {}
+        self._sites = []
+        linears = mlp_outputs(model)
+        levels = cycle(zip(settings.periods, settings.retention, strict=True))
+        for block, level in zip(reversed(settings.layers), levels, strict=False):
+            linear: Any = linears[block]
+            if not linear.weight.is_floating_point():
+                raise InputError("a reader cannot write to quantized MLPs; load the model in floating point")
+            norm = linear.weight.double().norm().item()
+            self._sites.append(_Site(str(block), sizes(linear), norm, *level))
+            linear.register_forward_hook(partial(self._add_change, str(block)))
+
+    def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
+        with self._using(learned):
+            return self._call(inputs, keep, cache)
+
+    def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
+        size, learned, tokens = self.chunk_size, state.learned, state.tokens
+        with self._using(learned):
+            # The gradient stops at the chunk's start. Through the window, it costs more and gains nothing.
+            context, inputs = tokens[: -size - 1], tokens[-size - 1 : -1]
+            cache = self._call(context, 1, None)[1] if len(context) else None
+            with torch.set_grad_enabled(write):
+                losses = token_losses(self._call(inputs, size, cache)[0], tokens)
+                total = losses.sum()
+            if write:
+                learned = self._written(learned, total, state.count, first=not len(context))
+        if len(tokens) > (room := self._settings.window - size + 1):
+            # Some models lean on their start token, so it stays.
+            tokens = torch.cat([tokens[:1], tokens[1 - room :]])
+        return losses.detach(), ReaderState(learned, tokens, state.count)
+
+    def change(self, before: Tensors, after: Tensors) -> float:
+        squares = 0.0
+        for site in self._sites:
+            if (name := f"{site.name}.change") in after:
+                squares += (after[name].float() - before.get(name, 0)).norm().item() ** 2
+        return (squares / sum(site.norm**2 for site in self._sites)) ** 0.5
+
+    def _written(self, learned: Tensors, loss: Tensor, count: int, first: bool) -> Tensors:
+        inputs, outputs = zip(*(self._taps[site.name] for site in self._sites), strict=True)
+        strength = min(1.0, loss.item() / self.chunk_size / _FULL_SURPRISE)
+        written: Tensors = {}
+        for site, x, errors in zip(self._sites, inputs, torch.autograd.grad(loss, outputs), strict=True):
+            prefix = f"{site.name}."
+            held = {name.removeprefix(prefix): t for name, t in learned.items() if name.startswith(prefix)}
+            # Attention rests on the first position, whose activations are a thousand times the others'.
+            x, errors = (rows.reshape(self.chunk_size, -1)[int(first) :].float() for rows in (x, errors))
+            held = self._step(site, held, x, errors, strength, period_ends=not count % site.period)
+            written |= {prefix + name: t.contiguous() for name, t in held.items()}
+        return written
+
+    def _step(
+        self, site: _Site, held: Tensors, x: Tensor, errors: Tensor, strength: float, period_ends: bool
+    ) -> Tensors:
+        zero = x.new_zeros(()).expand(site.shape)
+        change, pending = held.pop("change", zero), held.pop("pending", zero)
+        if self._settings.optimizer == "whitened":
+            direction = whitened(x, errors)
+        else:
+            direction, held = delta_momentum(x, errors, held)
+        size = strength * self._settings.rate * site.norm
+        pending = pending + direction * (size / direction.norm().clamp(min=1e-30))
+        if not period_ends:
+            return held | {"change": change.to(_STORED), "pending": pending.to(_STORED)}
+        retention = x.new_tensor(site.retention**strength)
+        limit = self._settings.max_change * site.norm / site.shape[1] ** 0.5
+        (moved,) = step((change.float()[None],), (pending[None],), (zero[None],), retention, limit)
+        return held | {"change": moved[0].to(_STORED)}
+
+    @contextmanager
+    def _using(self, learned: Tensors) -> Iterator[None]:
+        self._changes = learned
+        try:
+            yield
+        finally:
+            self._changes, self._taps = {}, {}
+
+    def _call(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
+        options = {self._cache_name: cache} | ({"logits_to_keep": keep} if self._trims_logits else {})
+        output = self._model(ids[None].to(self._model.device), use_cache=True, **options)
+        return output.logits[0, -keep:], output[self._cache_name]
+
+    def _add_change(self, name: str, linear: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
+        (x,) = args
+        if (change := self._changes.get(f"{name}.change")) is not None:
+            y = y + x @ change.to(x)
+        if torch.is_grad_enabled():
+            self._taps[name] = (x.detach(), y.requires_grad_())
+        return y

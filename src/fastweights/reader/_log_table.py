@@ -1,0 +1,38 @@
+"""A memory's log, as lines for a terminal."""
+
+from collections.abc import Iterator
+
+from fastweights.reader._log import Log
+
+_HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
+
+
+def log_table(log: Log) -> Iterator[str]:
+    rows = [_HEADER] + [
+        (
+            entry.time,
+            entry.action,
+            f"{entry.parent} > {entry.revision}" if entry.parent != entry.revision else str(entry.revision),
+            _figure(entry.tokens, ","),
+            _figure(entry.surprise, ".3f"),
+            _figure(entry.change, ".2%"),
+            _figure(entry.probe, "+.3f"),
+            (entry.text_hash or "")[:8],
+            printable(entry.source or ""),
+            entry.verdict if entry.action == "read" else "",
+        )
+        for entry in log.entries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
+
+
+def printable(name: str) -> str:
+    """A name cannot then add a line to the table, or steer the terminal."""
+    return name if name.isprintable() else repr(name)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)

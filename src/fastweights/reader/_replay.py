@@ -1,0 +1,47 @@
+"""Checking a memory folder against the texts that it claims to have read."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fastweights._errors import InputError
+from fastweights.reader._base import Text
+from fastweights.reader._folder import MemoryFolder
+from fastweights.reader._identity import tensors_digest
+from fastweights.reader._learning import Learning
+
+
+def replay(folder: MemoryFolder, learning: Learning, texts: Iterable[Text], progress: bool) -> int:
+    folder.check_kept()
+    base, reads = learning.base, folder.log.lineage()
+    by_hash: dict[str | None, Text] = {base.digest(text): text for text in texts}
+    for entry in reads:
+        if entry.text_hash not in by_hash:
+            raise InputError(
+                f"revision {entry.revision} read {entry.source or 'a text'!r}, whose hash none of these "
+                "texts has; give it, unchanged"
+            )
+    state = learning.blank
+    for entry in reads:
+        label = f"Revision {entry.revision}" if progress else None
+        with _threads(entry.threads):
+            reading, state = learning.run(state, base.ids(by_hash[entry.text_hash]), True, label)
+        if tensors_digest(state.tensors()) != entry.memory_hash:
+            raise InputError(
+                f"revision {entry.revision} differs from a replay of its text (surprise "
+                f"{entry.surprise:.6f}, now {reading.loss:.6f}); it was altered, or computed on other "
+                f"hardware ({entry.device}) or with another torch"
+            )
+    return len(reads)
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    """The order of a sum, and so its last bits, depend on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

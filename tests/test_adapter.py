@@ -1,0 +1,179 @@
+"""`attach_memory`: a trainable memory beside a pretrained model's attention."""
+
+import copy
+import json
+
+import pytest
+import torch
+from helpers import perturb
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES, IDS, tiny
+from transformers import Trainer, TrainingArguments
+
+import fastweights as fw
+
+SMALL = dict(dim=16, heads=2, chunk_size=4)
+ROWS = torch.tensor([IDS[:26], IDS[40:66]])
+FILE = "memory_adapter.safetensors"
+
+
+def trained(family="llama", **options):
+    """With its gates open, as after training."""
+    model = fw.attach_memory(tiny(family), [0, 2], **SMALL | options)
+    for name, module in model.named_modules():
+        if name.endswith("memory_branch"):
+            perturb(module, 0.3)
+    return model
+
+
+def close(a, b):
+    torch.testing.assert_close(a, b, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attaching_leaves_the_logits_unchanged_and_freezes_the_base(family, dtype):
+    model = tiny(family).to(dtype)
+    before = model(ROWS).logits
+    assert fw.attach_memory(model) is model
+    assert torch.equal(model(ROWS).logits, before)
+    assert all(p.requires_grad == ("memory_branch" in name) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_window_is_the_base_model_on_each_segment(family):
+    expected = torch.cat([tiny(family)(segment).logits for segment in ROWS.split(8, 1)], 1)
+    close(fw.attach_memory(tiny(family), window=8)(ROWS).logits, expected)
+
+
+@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_pieces_with_a_cache_equal_one_pass(family, window):
+    model, cache, logits = trained(family, window=window), None, []
+    for piece in ROWS.split([5, 1, 11, 1, 8], 1):
+        output = model(piece, cache=cache, use_cache=True)
+        cache = output.cache
+        logits.append(output.logits)
+    close(torch.cat(logits, 1), model(ROWS, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("qwen2", 8), ("gpt2", 8)])
+def test_generate_with_padding_and_a_cache_equals_each_row_without(family, window, beams):
+    model = trained(family, window=window)
+    options = dict(max_new_tokens=7, min_new_tokens=7, num_beams=beams, pad_token_id=256)
+    prompts, mask = ROWS[:, :12].clone(), torch.ones(2, 12, dtype=torch.long)
+    prompts[1, :3], mask[1, :3] = 256, 0
+    together = model.generate(prompts, attention_mask=mask, **options)[:, 12:]
+    for row, prompt in enumerate((prompts[:1], prompts[1:, 3:])):
+        assert torch.equal(model.generate(prompt, use_cache=False, **options)[0, -7:], together[row])
+    assert not torch.equal(tiny(family).generate(prompts, attention_mask=mask, **options)[:, 12:], together)
+
+
+@pytest.mark.parametrize("window", [None, 8])
+def test_packed_documents_share_no_memory(window):
+    model = trained(window=window)
+    positions = torch.cat([torch.arange(11), torch.arange(15)])[None]
+    packed = model(ROWS[:1], position_ids=positions, use_cache=False).logits
+    close(packed[:, 11:], model(ROWS[:1, 11:]).logits)
+
+
+@torch.no_grad()
+def test_with_a_window_only_writes_carry_a_token_far_and_the_cache_is_bounded():
+    model = trained("gpt2", window=8)
+    ids = torch.tensor([IDS + IDS]).repeat(2, 1)  # Past the model's 128 positions.
+    ids[1, 0] += 1
+    output = model(ids)
+    assert (output.logits[0, 30] - output.logits[1, 30]).abs().max() > 1e-3
+    assert output.cache.layers[0].keys.shape[-2] < 8
+    with fw.writes_disabled(model):
+        first, second = model(ids[:, :40]).logits[:, 30]
+    torch.testing.assert_close(first, second, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_checkpointing_gives_the_same_gradients(family, reentrant):
+    plain = trained(family, window=8).train()
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    gradients = []
+    for model in (plain, checkpointed):
+        torch.manual_seed(0)
+        model(ROWS, labels=ROWS).loss.backward()
+        gradients.append([p.grad for p in model.parameters() if p.requires_grad])
+    assert all(gradient.any() for gradient in gradients[0])
+    torch.testing.assert_close(*gradients)
+
+
+def test_trainer_teaches_a_frozen_model_to_recall_from_beyond_its_window(tmp_path):
+    def problems(count):
+        """A mark and a value, filler, and in the next window the mark and the value again."""
+        ids = torch.randint(10, 14, (count, 16))
+        ids[:, [1, 14]], ids[:, [2, 15]] = 1, torch.randint(20, 28, (count, 1))
+        return ids
+
+    def accuracy(ids):
+        return (model(ids).logits[:, -2].argmax(-1) == ids[:, -1]).float().mean()
+
+    model = fw.attach_memory(tiny(), [2], window=8, dim=32, heads=1, depth=1, chunk_size=8)
+    base = {name: p.clone() for name, p in model.named_parameters() if not p.requires_grad}
+    rows = [{"input_ids": ids, "labels": ids.where(torch.arange(16) == 15, -100)} for ids in problems(1600)]
+    arguments = TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        per_device_train_batch_size=16,
+        learning_rate=0.03,
+        activation_checkpointing=True,
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    Trainer(model, arguments, train_dataset=rows).train()
+    assert all(torch.equal(p, model.get_parameter(name)) for name, p in base.items())
+    fresh = problems(200)
+    assert accuracy(fresh) > 0.9
+    with fw.writes_disabled(model):
+        assert accuracy(fresh) < 0.25  # Chance is 1 in 8.
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_memory_saves_and_loads_apart_from_its_base(tmp_path, family):
+    model = trained(family, window=8)
+    fw.save_memory(model, tmp_path / "adapter")
+    assert torch.equal(fw.load_memory(tiny(family), tmp_path / "adapter")(ROWS).logits, model(ROWS).logits)
+    stored = sum(x.numel() for x in load_file(tmp_path / "adapter" / FILE).values())
+    assert stored == sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+
+def test_a_bad_file_or_another_base_is_refused_and_the_model_is_left_alone(tmp_path):
+    def refused(model, phrase):
+        with pytest.raises(ValueError, match=phrase):
+            fw.load_memory(model, tmp_path)
+        assert all(p.requires_grad and "memory" not in name for name, p in model.named_parameters())
+
+    refused(tiny(), "holds no")
+    fw.save_memory(trained(), tmp_path)
+    refused(tiny(seed=1), "another base model")
+    file, whole = tmp_path / FILE, (tmp_path / FILE).read_bytes()
+    with safe_open(file, "pt") as stored:
+        about = json.loads(stored.metadata()["fastweights"])
+    for damaged in (whole[:-1], whole[:-1] + bytes([whole[-1] ^ 1]), b""):
+        file.write_bytes(damaged)
+        refused(tiny(), "is damaged")
+    save_file({}, file, {"fastweights": json.dumps(about | {"format_version": 2})})
+    refused(tiny(), "newer format")
+
+
+def test_misuse_is_explained(tmp_path):
+    for call, phrase in [
+        (lambda: fw.attach_memory(trained()), "already has"),
+        (lambda: fw.attach_memory(tiny(), [3]), "blocks 0 to 2"),
+        (lambda: fw.attach_memory(tiny(), window=129), "at most the 128"),
+        (lambda: fw.save_memory(tiny(), tmp_path), "no attached memory"),
+        (lambda: trained()(ROWS, cache=tiny()(ROWS).cache), "without the memory"),
+        (lambda: trained()(ROWS).cache.crop(-1), "cannot unlearn"),
+    ]:
+        with pytest.raises(ValueError, match=phrase):
+            call()

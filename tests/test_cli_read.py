@@ -1,0 +1,118 @@
+"""`fastweights read`, `generate --memory` and `revisions`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tiny_models import STORY, memory_hash, save_tiny
+
+import fastweights as fw
+from fastweights.cli import main
+
+LINES = "The whale saw Zoë\nat the café.\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(save_tiny(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def read(model, tmp_path, monkeypatch):
+    """The start of a command that makes the folder `memory`."""
+    monkeypatch.chdir(tmp_path)
+    for name, text in (("a.txt", STORY[:50]), ("b.txt", LINES), ("probe.txt", STORY[:20])):
+        Path(name).write_bytes(text.encode())
+    options = "--memory memory --window 24 --periods 8 --probe probe.txt --no-plot"
+    return ["read", "--model", model, *options.split()]
+
+
+@pytest.fixture
+def run(capsys):
+    def output(*arguments):
+        assert main(list(arguments)) == 0
+        return capsys.readouterr().out
+
+    return output
+
+
+def test_read_look_roll_back_fork_and_verify(read, run):
+    out = run(*read, "a.txt", "b.txt", "--plot")
+    assert "a.txt: 52 tokens" in out and "without memory); revision 2" in out
+    assert Path("memory/loss.png").read_bytes().startswith(b"\x89PNG")
+    assert "replayed: 2" in run("revisions", "verify", "b.txt", "a.txt", "--memory", "memory")
+    assert "fork is at revision 2" in run("revisions", "fork", "fork", "--memory", "memory")
+    assert "at revision 1" in run("revisions", "rollback", "1", "--memory", "memory")
+    assert "revision 3" in run("read", "b.txt", "--memory", "memory", "--no-plot")
+    *rows, summary = run("revisions", "log", "--memory", "memory").splitlines()[1:]
+    assert [row.split()[1] for row in rows] == ["read", "read", "rollback", "read"]
+    assert "1 > 3" in rows[3] and "b.txt" in rows[3] and summary.startswith("Current revision: 3")
+    records = list(map(json.loads, run("revisions", "log", "--memory", "memory", "--json").splitlines()))
+    assert records[2]["memory_hash"] == records[4]["memory_hash"] and all("hash" in r for r in records)
+    assert "match their hashes" in run("revisions", "verify", "--memory", "fork")
+
+
+def test_generate_prints_what_the_reader_does_even_beside_a_writer(read, run):
+    Path("a.txt").write_text("abcde" * 40)
+    run(*read, "a.txt", "--rate", "0.05", "--probe-margin", "inf")
+    generate = ["generate", "--memory", "memory", "--tokens", "5", "--temperature", "0"]
+    with fw.Reader.open("memory") as reader:
+        assert run(*generate, "abc") == "abc" + reader.generate("abc", max_new_tokens=5) + "\n"
+        assert run(*generate) == reader.generate(max_new_tokens=5) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("windows.txt", b"\xef\xbb\xbf" + LINES.replace("\n", "\r\n").encode(), []),
+        ("wide.txt", LINES.encode("utf-16"), ["--encoding", "utf-16"]),
+        ("lines.jsonl", json.dumps({"body": LINES}).encode(), ["--text-key", "body"]),
+    ],
+)
+def test_a_file_gives_the_memory_of_its_text(read, run, model, name, content, options):
+    Path(name).write_bytes(content)
+    Path("probe.txt").write_text("Hello", options[1] if "--encoding" in options else "utf-8")
+    run(*read, name, *options, "--probe-margin", "inf")
+    with fw.Reader.open("memory") as reader, reader.fork("clean", 0) as clean:
+        clean.read(LINES)
+        assert memory_hash(clean) == memory_hash(reader) and reader.verify(LINES) == 1
+
+
+def test_a_memory_inside_the_folder_is_not_read_and_odd_names_stay_in_their_row(read, run):
+    Path("b.txt").rename("[red]\x1b\nb.txt")
+    run(*read, ".")
+    run(*read, ".")
+    table = run("revisions", "log", "--memory", "memory")
+    assert len(table.splitlines()) == 8 and "\x1b" not in table and "[red]" in table
+
+
+def test_a_rejected_file_fails_the_command_and_the_rest_are_read(read, capsys):
+    Path("junk.txt").write_text("0123456789" * 30)
+    assert main([*read, "junk.txt", "probe.txt", "--rate", "0.5", "--probe-margin", "0", "--plot"]) == 1
+    out, err = capsys.readouterr()
+    assert "rejected: the probe" in out and "revision 1" in out and "rejected 1 of 2 files" in err
+
+
+def test_bad_input_gets_one_line_and_changes_nothing(read, run, refused, capsys):
+    Path("latin.txt").write_bytes(LINES.encode("cp1252"))
+    Path("empty.txt").touch()
+    refused([*read, "a.txt", "latin.txt"], "latin.txt is not UTF-8")
+    refused([*read, "empty.txt"], "is empty")
+    refused([*read, "a.txt", "--periods", "8,12"], "periods")
+    refused([*read, "a.txt", "--rate", "nan"], "rate")
+    refused([*read, "a.txt", "--model", "./absent"], "cannot load")
+    refused([*read, "a.txt", "--probe", "absent.txt"], "absent.txt")
+    refused(["revisions", "log", "--memory", "memory"], "holds no memory")
+    refused(["generate", "--memory", "memory", "Hello"], "holds no memory")
+    run(*read, "a.txt")
+    refused([*read, "a.txt", "--window", "32"], "made with window 24")
+    refused(["generate", "--memory", "memory", "two", "words"], "in quotes")
+    refused(["revisions", "rollback", "7", "--memory", "memory"], "does not exist", "0, 1")
+    refused(["revisions", "fork", ".", "--memory", "memory"], "other files")
+    refused(["revisions", "verify", "b.txt", "--memory", "memory"], "revision 1 read 'a.txt'")
+    with fw.Reader.open("memory"):
+        capsys.readouterr()
+        refused([*read, "a.txt"], "in use")
+        refused(["revisions", "rollback", "0", "--memory", "memory"], "in use")
+    Path("memory/revision-000001.safetensors").write_bytes(b"")
+    refused(["revisions", "verify", "--memory", "memory"], "revision-000001.safetensors is damaged")

@@ -1,0 +1,318 @@
+"""What a reader computes: its reference, streaming, scoring, generating and its guards."""
+
+import copy
+import math
+import random
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import FAMILIES, IDS, OURS, STORY, memory_hash, open_reader, shared, tiny
+from transformers import AutoModel, AutoTokenizer
+
+import fastweights as fw
+from fastweights.reader import _base, _continuum
+
+LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
+SETUPS = [
+    *[(model, {}) for model in FAMILIES + OURS],
+    ("llama", LEVELS),
+    ("gpt2", dict(optimizer="delta_momentum")),
+]
+
+
+def reference_losses(model, ids, window, periods, retention, rate, max_change):
+    """The equations of docs/reader.md, on the weights themselves, for a Llama whose top two MLPs learn."""
+    model = copy.deepcopy(model).double()
+    linears = [model.model.layers[block].mlp.down_proj for block in (2, 1)]
+    base = [linear.weight.detach().clone() for linear in linears]
+    pending, seen = [torch.zeros_like(W) for W in base], {}
+    for linear in linears:
+        linear.register_forward_hook(lambda module, args, y: seen.update({module: (args[0], y)}))
+
+    def whiten(rows):
+        squares = rows.square().mean(0)
+        rows = rows / (squares + 0.01 * squares.mean()).sqrt()
+        ridge = 3 * rows.square().sum(1).mean() * torch.eye(rows.shape[1])
+        return rows @ torch.linalg.inv(rows.T @ rows + ridge)
+
+    chunk, losses = periods[0], []
+    for end in range(chunk, len(ids) + 1, chunk):
+        tokens = torch.tensor([256, *ids[max(0, end - window) : end]])
+        logits = model(tokens[None, :-1]).logits[0]
+        losses.append(F.cross_entropy(logits[-chunk:], tokens[-chunk:], reduction="none"))
+        errors = torch.autograd.grad(losses[-1].sum(), [seen[linear][1] for linear in linears])
+        strength, rows = min(1, losses[-1].mean().item()), chunk - (end == chunk)
+        for index, (linear, W) in enumerate(zip(linears, base, strict=True)):
+            level = index % len(periods)
+            D = whiten(errors[index][0, -rows:]).T @ whiten(seen[linear][0][0, -rows:].detach())
+            pending[index] += strength * rate * W.norm() * D / D.norm()
+            if end % periods[level] == 0:
+                step = pending[index] / (1 + (pending[index].norm() / (max_change * W.norm())) ** 2).sqrt()
+                linear.weight.data = W + retention[level] ** strength * (linear.weight.data - W) - step
+                pending[index] = torch.zeros_like(W)
+    return torch.cat(losses).detach().float()
+
+
+@pytest.mark.parametrize("levels", [dict(periods=(8,), retention=(0.9,)), LEVELS])
+def test_reading_equals_the_reference(tmp_path, monkeypatch, levels):
+    options = dict(window=24, rate=0.05, max_change=0.06, **levels)
+    expected = reference_losses(shared(), IDS[:96], **options)
+    with open_reader(tmp_path / "rounded", **options) as reader:
+        assert (reader.score(IDS[:96]).losses - expected).abs().max() > 0.5
+        torch.testing.assert_close(reader.read(IDS[:96]).losses, expected, rtol=0, atol=0.03)
+    monkeypatch.setattr(_continuum, "_STORED", torch.float32)
+    with open_reader(tmp_path / "exact", **options) as reader:
+        torch.testing.assert_close(reader.read(IDS[:96]).losses, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("model", OURS)
+def test_our_own_models_read_as_in_one_pass(tmp_path, model):
+    ids = torch.tensor([256, *IDS[:43]])
+    with open_reader(tmp_path, model) as reader:
+        without = reader.score(ids[1:], memory=False).losses
+        losses = torch.cat([reader.read(piece).losses for piece in ids[1:].split(19)])
+    torch.testing.assert_close(
+        losses,
+        F.cross_entropy(shared(model)(ids[None]).logits[0, :-1], ids[1:], reduction="none"),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+    with fw.writes_disabled(shared(model)):
+        expected = F.cross_entropy(shared(model)(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+    torch.testing.assert_close(without, expected, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(without, losses, atol=1e-3)
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_a_text_is_learned_and_the_base_is_not_changed(tmp_path, model):
+    base = tiny(model).train()
+    before = copy.deepcopy(base.state_dict())
+    with open_reader(tmp_path, base, rate=0.02) as reader:
+        frozen, reading = reader.score(STORY), reader.read(STORY)
+        assert torch.equal(reading.losses[:8], frozen.losses[:8])  # Scored before it is learned.
+        assert reader.score(STORY).loss < reader.score(STORY, memory=False).loss - 0.3
+    assert reading.perplexity == pytest.approx(math.exp(reading.loss)) and reading.tokens == len(IDS)
+    assert all(torch.equal(before[name], x) for name, x in base.state_dict().items())
+    assert base.training and all(p.requires_grad and p.grad is None for p in base.parameters())
+
+
+@pytest.mark.parametrize(("model", "options"), SETUPS)
+@settings(max_examples=3)
+@given(cuts=st.lists(st.integers(0, 50), min_size=1, max_size=3))
+def test_any_pieces_with_reopening_and_scoring_give_the_same_memory(model, options, cuts):
+    ids = torch.tensor(IDS[:50])
+    with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as cut:
+        with open_reader(whole, model, **options) as reader:
+            expected, digest = reader.read(ids).losses, memory_hash(reader)
+        losses = []
+        for piece in ids.tensor_split(sorted(cuts)):
+            with open_reader(cut, model, **options) as reader:
+                reader.score("Nothing of this stays.")
+                losses.append(reader.read(piece).losses)
+        assert memory_hash(reader) == digest
+        torch.testing.assert_close(torch.cat(losses), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("model", "options"), SETUPS)
+def test_rollback_restores_scores_bit_for_bit(tmp_path, model, options):
+    with open_reader(tmp_path, model, **options) as reader:
+        scores = [reader.score(IDS[:20]).losses]
+        for piece in (IDS[:21], IDS[21:42]):
+            reader.read(piece)
+            scores.append(reader.score(IDS[:20]).losses)
+        assert not torch.equal(scores[1], scores[2])
+        for revision in (1, 0, 2):
+            reader.rollback(revision)
+            assert torch.equal(reader.score(IDS[:20]).losses, scores[revision])
+
+
+@pytest.mark.parametrize("model", ["llama", "mag"])
+def test_readers_on_one_model_do_not_affect_each_other(tmp_path, model):
+    def read(name, ids):
+        with open_reader(tmp_path / name, model) as reader:
+            reader.score(ids, memory=False)
+            reader.read(ids)
+            return memory_hash(reader)
+
+    texts = IDS[:64], IDS[:-65:-1]
+    alone = list(map(read, "ab", texts))
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(read, "cd", texts)) == alone
+    assert alone[0] != alone[1]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(tmp_path, mode):
+    with open_reader(tmp_path / "a") as plain:
+        plain.read(IDS[:30])
+    with mode(), open_reader(tmp_path / "b") as reader:
+        reader.read(IDS[:30])
+    assert memory_hash(reader) == memory_hash(plain)
+
+
+def test_a_half_precision_model_learns(tmp_path):
+    with open_reader(tmp_path, tiny().bfloat16(), rate=0.02) as reader:
+        assert reader.read(STORY).accepted
+        assert reader.score(STORY).loss < reader.score(STORY, memory=False).loss - 0.3
+
+
+@pytest.mark.parametrize("model", ["llama", "hope"])
+def test_a_revision_does_not_grow_with_the_text(tmp_path, model):
+    with open_reader(tmp_path, model) as reader:
+        reader.read(IDS[:32])
+        reader.read(IDS[:128])
+    first, second = (file.stat().st_size for file in sorted(tmp_path.glob("*.safetensors")))
+    assert first == second
+
+
+def test_text_and_every_kind_of_ids_score_alike(tmp_path):
+    with open_reader(tmp_path) as reader:
+        expected = reader.score(STORY[:20]).losses
+        ids = list(STORY[:20].encode())
+        for same in (ids, tuple(ids), np.array(ids, np.uint8), torch.tensor(ids), torch.tensor([ids])):
+            assert torch.equal(reader.score(same).losses, expected)
+        assert reader.score("<|endoftext|>").tokens == len("<|endoftext|>")
+
+
+@pytest.mark.parametrize(
+    "text", [[257], [-1], [1.5], [[1], [2]], b"bytes", None, ["two", "texts"], [True], "\ud800"]
+)
+def test_what_is_not_text_is_refused(tmp_path, text):
+    with open_reader(tmp_path) as reader:
+        with pytest.raises((TypeError, ValueError), match=r"token ids|Unicode"):
+            reader.read(text)
+        assert not reader.log()
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        (dict(window=129), "128 positions"),
+        (dict(window=8), "first period"),
+        (dict(periods=(8, 12)), "periods"),
+        (dict(periods=(8, 16, 32)), "MLP of its own"),
+        (dict(retention=1.5), "retention"),
+        (dict(retention=(0.9, 0.9)), "retention"),
+        (dict(layers=[3]), "blocks 0 to 2"),
+        (dict(rate=math.nan), "rate"),
+        (dict(max_change=0), "max_change"),
+        (dict(optimizer="sgd"), "optimizer"),
+        (dict(probe=" "), "probe"),
+        (dict(probe_margin=math.nan), "margin"),
+        (dict(keep=0), "keep"),
+        (dict(model="mag", rate=0.1), "own rule"),
+    ],
+)
+def test_a_bad_setting_is_refused_and_makes_no_folder(tmp_path, options, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        open_reader(tmp_path / "memory", **options)
+    assert not (tmp_path / "memory").exists()
+
+
+def test_a_model_that_cannot_read_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="no language-model head"):
+        open_reader(tmp_path, AutoModel.from_config(shared().config))
+    with pytest.raises(ValueError, match="dense MLP"):
+        open_reader(tmp_path, tiny("mixtral"))
+    with pytest.raises(ValueError, match="give tokenizer="):
+        fw.Reader.open(tmp_path, tiny())
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2", "mac", "hope"])
+def test_generating_follows_the_stream_and_changes_nothing(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(_base.Base, "continuation", lambda self, prompt, made: made)
+    with open_reader(tmp_path, model, **({"rate": 0.02} if model in FAMILIES else {})) as reader:
+        reader.read(IDS[:37])
+        made = reader.generate("The", max_new_tokens=18)
+        assert len(made) == 18 and reader.revision == 1
+        # Across the ends of chunks, each token is the one that a prompt of all before it leads to.
+        for count in (1, 8, 17):
+            assert reader.generate([*b"The", *made[:count]], max_new_tokens=1) == [made[count]]
+        assert reader.score([*b"The", *made]).losses[3:].max() < math.log(257)
+        one, same, other = (reader.generate(max_new_tokens=8, temperature=1, seed=seed) for seed in (1, 1, 2))
+        assert one == same != other
+
+
+def test_a_memory_can_say_what_it_read_many_times(tmp_path):
+    with open_reader(tmp_path, rate=0.05, max_change=0.1) as reader:
+        reader.read("abcde" * 40)
+        assert reader.generate("abc", max_new_tokens=7) == "deabcde"
+
+
+def test_a_chunks_change_is_capped(tmp_path):
+    with open_reader(tmp_path, rate=100.0, max_change=0.01) as reader:
+        reader.read(IDS[:8])
+        assert reader.log()[-1].change == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_read_that_harms_the_probe_is_rejected_logged_and_leaves_no_trace(tmp_path):
+    with open_reader(tmp_path, probe=STORY[:40], probe_margin=0.05, rate=0.1, max_change=0.2) as reader:
+        assert reader.read(STORY[:9]).accepted
+        before = reader.score(STORY[:30]).losses
+        reading = reader.read("0123456789" * 20, source="junk")
+        assert not reading.accepted and "probe" in reading.verdict and reading.tokens == 200
+        assert torch.equal(reader.score(STORY[:30]).losses, before)
+    with open_reader(tmp_path, probe=None, probe_margin=None) as reader:
+        entry = reader.log()[-1]
+        assert (entry.source, entry.verdict, entry.revision) == ("junk", reading.verdict, 1)
+        assert entry.probe > entry.probe_margin == 0.05
+        assert torch.equal(reader.score(STORY[:30]).losses, before)
+        assert reader.verify([STORY[:9]]) == 1
+
+
+@pytest.mark.parametrize("model", ["llama", "mag"])
+@pytest.mark.parametrize("after", ["", "and more, to finish a chunk"])
+def test_a_loss_that_is_not_finite_is_refused(tmp_path, model, after):
+    base = tiny(model)
+    if model == "mag":
+        base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())
+    base.get_input_embeddings().weight.data[ord("!")] = math.nan
+    with open_reader(tmp_path, base) as reader:
+        reader.read(IDS[:17])
+        before = reader.score(IDS[:20]).losses
+        assert "not finite" in reader.read("Oh! " + after).verdict
+        assert reader.revision == 1 and reader.log()[-1].surprise is None
+        assert torch.equal(reader.score(IDS[:20]).losses, before)
+
+
+def test_an_update_that_is_not_finite_is_refused(tmp_path, monkeypatch):
+    whitened = _continuum.whitened
+    monkeypatch.setattr(_continuum, "whitened", lambda x, errors: whitened(x, errors * math.inf))
+    with open_reader(tmp_path) as reader:
+        reading = reader.read(IDS[:8])
+        assert "not finite" in reading.verdict and reading.losses.isfinite().all() and reader.revision == 0
+
+
+def test_an_empty_text_does_nothing(tmp_path):
+    with open_reader(tmp_path) as reader:
+        assert reader.read("").tokens == reader.read([]).tokens == reader.score("").tokens == 0
+        assert reader.revision == 0 and not reader.log()
+
+
+def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
+    name = "distilbert/distilgpt2"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    names = ["Ysolde Quarrington", "Brannoch Velleweather", "Tamsin Orlovsky-Pike"]
+    deeds = ["sailed to Kethramoor", "mended the orrery", "sold nine lanterns", "wintered in Ulvenhout"]
+    rng = random.Random(0)
+    story = " ".join(f"{rng.choice(names)} {rng.choice(deeds)}." for _ in range(16))
+    unrelated = "The doctor said that the patient could go home on Monday, if the tests came back clear."
+    with fw.Reader.open(tmp_path, name, window=64, probe=unrelated, probe_margin=9, layers=[4, 5]) as reader:
+        frozen, reading = reader.score(story), reader.read(story)
+        assert reading.accepted and reading.perplexity < 0.9 * frozen.perplexity
+        for junk in ([262] * 64, rng.randbytes(40).decode("latin-1")):
+            reader.rollback(0)
+            reader.read(junk)
+            assert abs(reader.log()[-1].probe) < 0.05
+        long = story * 150
+        assert len(long) > 1 << 16
+        assert reader._learning.base.ids(long).tolist() == tokenizer.encode(long, verbose=False)
