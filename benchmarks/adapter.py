@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import fastweights as fw
 
-WINDOW, DIGITS = 32, 4
+WINDOW, DIGITS = 16, 4
 # One key in ten is kept for the test.
 KEYS = random.Random(0).sample(range(10**DIGITS), 10**DIGITS)
 TEST_KEYS, TRAINING_KEYS = KEYS[: len(KEYS) // 10], KEYS[len(KEYS) // 10 :]
@@ -47,7 +47,6 @@ def train(model, rows: torch.Tensor, arguments, folder) -> None:
         learning_rate=arguments.lr,
         warmup_steps=10,
         activation_checkpointing=True,
-        bf16=arguments.bf16,
         use_cpu=not torch.cuda.is_available(),
         logging_steps=20,
         save_strategy="no",
@@ -63,7 +62,7 @@ def recalled(model, rows: torch.Tensor) -> int:
     right = 0
     for batch in rows.split(10):
         cache = None
-        for piece in batch[:, :-1].split(8 * WINDOW, 1):
+        for piece in batch[:, :-1].split(16 * WINDOW, 1):
             output = model(piece, cache=cache, use_cache=True, logits_to_keep=torch.arange(-DIGITS, 0))
             cache = output.cache
         right += int((output.logits.argmax(-1) == batch[:, -DIGITS:]).all(1).sum())
@@ -73,12 +72,11 @@ def recalled(model, rows: torch.Tensor) -> int:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="distilbert/distilgpt2")
-    options.add_argument("--steps", type=int, default=400)
-    options.add_argument("--lr", type=float, default=5e-3)
-    options.add_argument("--bf16", action="store_true", help="train under autocast")
+    options.add_argument("--steps", type=int, default=300)
+    options.add_argument("--lr", type=float, default=1.5e-3)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--cases", nargs="+", choices=["memory", "control"], default=["memory", "control"])
-    options.add_argument("--lengths", type=int, nargs="+", default=[64, 256, 1024])
+    options.add_argument("--lengths", type=int, nargs="+", default=[32, 64, 128])
     options.add_argument("--samples", type=int, default=100)
     arguments = options.parse_args()
     books = copy_books(arguments.data, arguments.out / "books")

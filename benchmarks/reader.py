@@ -22,9 +22,8 @@ CASES = {
     "frozen": {},
     "default": {},
     "levels": dict(periods=(256, 1024, 4096)),
-    "top-third": dict(layers=range(-10, 0)),
-    "delta-momentum": dict(optimizer="delta_momentum", rate=7e-4),
-    "frozen-1k": dict(window=1024, periods=(512,)),
+    "top-third": dict(layers=range(-10, 0), rate=2.8e-3),
+    "frozen-1k": dict(window=1024),
     "default-1k": dict(window=1024),
     "frozen-8k": dict(window=8192, periods=(4096,)),
 }

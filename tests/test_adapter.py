@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 import fastweights as fw
 
-SMALL = dict(dim=16, heads=2, chunk_size=4)
+SMALL = dict(dim=16, heads=2, depth=2, chunk_size=4)
 ROWS = torch.tensor([IDS[:26], IDS[40:66]])
 FILE = "memory_adapter.safetensors"
 
@@ -39,6 +39,17 @@ def test_attaching_leaves_the_logits_unchanged_and_freezes_the_base(family, dtyp
     assert fw.attach_memory(model) is model
     assert torch.equal(model(ROWS).logits, before)
     assert all(p.requires_grad == ("memory_branch" in name) for name, p in model.named_parameters())
+
+
+def test_a_new_memory_fits_the_models_activations_and_leaves_its_mode_alone():
+    small, large = tiny().train(), tiny()
+    small.model.norm.eval()
+    large.get_input_embeddings().weight.data.mul_(20).add_(20 * torch.randn(32))
+    first, second = (fw.attach_memory(m, [0]).model.layers[0].self_attn.memory_branch for m in (small, large))
+    assert second.scale.item() == pytest.approx(20 * first.scale.item(), rel=1e-3)
+    x = second.norm(large.model.layers[0].input_layernorm(large.get_input_embeddings().weight))
+    assert x.mean(0).abs().max() < 0.3 and (x.std(0) - 1).abs().max() < 0.3
+    assert small.model.layers[0].training and not small.model.norm.training and not large.training
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -118,9 +129,9 @@ def test_trainer_teaches_a_frozen_model_to_recall_from_beyond_its_window(tmp_pat
     def accuracy(ids):
         return (model(ids).logits[:, -2].argmax(-1) == ids[:, -1]).float().mean()
 
-    model = fw.attach_memory(tiny(), [2], window=8, dim=32, heads=1, depth=1, chunk_size=8)
+    model = fw.attach_memory(tiny(num_hidden_layers=1), window=8, dim=32, heads=1, depth=1, chunk_size=8)
     base = {name: p.clone() for name, p in model.named_parameters() if not p.requires_grad}
-    rows = [{"input_ids": ids, "labels": ids.where(torch.arange(16) == 15, -100)} for ids in problems(1600)]
+    rows = [{"input_ids": ids, "labels": ids.where(torch.arange(16) == 15, -100)} for ids in problems(960)]
     arguments = TrainingArguments(
         tmp_path,
         num_train_epochs=1,
@@ -143,7 +154,7 @@ def test_a_memory_saves_and_loads_apart_from_its_base(tmp_path, family):
     model = trained(family, window=8)
     fw.save_memory(model, tmp_path / "adapter")
     assert torch.equal(fw.load_memory(tiny(family), tmp_path / "adapter")(ROWS).logits, model(ROWS).logits)
-    stored = sum(x.numel() for x in load_file(tmp_path / "adapter" / FILE).values())
+    stored = sum(x.numel() for x in load_file(tmp_path / "adapter" / FILE).values() if x.ndim)
     assert stored == sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 

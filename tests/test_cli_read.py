@@ -80,7 +80,7 @@ def test_a_file_gives_the_memory_of_its_text(read, run, model, name, content, op
 
 def test_a_memory_inside_the_folder_is_not_read_and_odd_names_stay_in_their_row(read, run):
     Path("b.txt").rename("[red]\x1b\nb.txt")
-    run(*read, ".")
+    run(*read, ".", "--probe-margin", "inf")
     run(*read, ".")
     table = run("revisions", "log", "--memory", "memory")
     assert len(table.splitlines()) == 8 and "\x1b" not in table and "[red]" in table

@@ -45,7 +45,7 @@ def test_the_log_describes_each_read(tmp_path):
     assert (entry.action, entry.parent, entry.revision, entry.verdict) == ("read", 0, 1, "accepted")
     assert (entry.source, entry.tokens, entry.surprise) == ("Zoë's\nnotes", len(IDS), reading.loss)
     assert entry.text_hash == hashlib.sha256(STORY.encode()).hexdigest()
-    assert 0.002 < entry.change < 0.002 * len(IDS) / 8 and entry.probe < 5
+    assert 0.0016 < entry.change < 0.0016 * len(IDS) / 8 and entry.probe < 5
     assert abs((datetime.now(UTC) - datetime.fromisoformat(entry.time)).total_seconds()) < 600
 
 

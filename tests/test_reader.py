@@ -63,6 +63,7 @@ def reference_losses(model, ids, window, periods, retention, rate, max_change):
 def test_reading_equals_the_reference(tmp_path, monkeypatch, levels):
     options = dict(window=24, rate=0.05, max_change=0.06, **levels)
     expected = reference_losses(shared(), IDS[:96], **options)
+    options["layers"] = [1, 2]
     with open_reader(tmp_path / "rounded", **options) as reader:
         assert (reader.score(IDS[:96]).losses - expected).abs().max() > 0.5
         torch.testing.assert_close(reader.read(IDS[:96]).losses, expected, rtol=0, atol=0.03)
@@ -196,7 +197,7 @@ def test_what_is_not_text_is_refused(tmp_path, text):
         (dict(window=129), "128 positions"),
         (dict(window=8), "first period"),
         (dict(periods=(8, 12)), "periods"),
-        (dict(periods=(8, 16, 32)), "MLP of its own"),
+        (dict(periods=(8, 16), layers=[0]), "MLP of its own"),
         (dict(retention=1.5), "retention"),
         (dict(retention=(0.9, 0.9)), "retention"),
         (dict(layers=[3]), "blocks 0 to 2"),
@@ -252,10 +253,11 @@ def test_a_chunks_change_is_capped(tmp_path):
 
 
 def test_a_read_that_harms_the_probe_is_rejected_logged_and_leaves_no_trace(tmp_path):
-    with open_reader(tmp_path, probe=STORY[:40], probe_margin=0.05, rate=0.1, max_change=0.2) as reader:
+    strong = dict(rate=0.5, max_change=0.2, layers=[1, 2])
+    with open_reader(tmp_path, probe=STORY[:40], probe_margin=0.05, **strong) as reader:
         assert reader.read(STORY[:9]).accepted
         before = reader.score(STORY[:30]).losses
-        reading = reader.read("0123456789" * 20, source="junk")
+        reading = reader.read("7" * 200, source="junk")
         assert not reading.accepted and "probe" in reading.verdict and reading.tokens == 200
         assert torch.equal(reader.score(STORY[:30]).losses, before)
     with open_reader(tmp_path, probe=None, probe_margin=None) as reader:

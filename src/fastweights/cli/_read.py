@@ -36,7 +36,7 @@ def read(
     ] = None,
     rate: Annotated[
         float | None,
-        Option(min=0, help="A step's norm over the weight's.", show_default="0.002", rich_help_panel=_FIXED),
+        Option(min=0, help="A step's norm over the weight's.", show_default="0.0016", rich_help_panel=_FIXED),
     ] = None,
     probe: Annotated[
         Path | None, Option(help="The text that the guard scores.", metavar="FILE", rich_help_panel=_FIXED)

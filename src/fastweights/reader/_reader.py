@@ -70,8 +70,8 @@ class Reader:
             window: the most tokens that attention sees; 512. A Titans or Hope model keeps its own.
             periods: each level's tokens between steps. Each divides the next; the first is the chunk. (256,).
             retention: the share of its change that a level keeps at a step, or one for each level; 0.998.
-            layers: the blocks whose MLPs learn, dealt to the levels from the top; the top two thirds.
-            rate: the norm of a chunk's step, as a share of the base weight's; 0.002.
+            layers: the blocks whose MLPs learn, dealt to the levels from the top; all.
+            rate: the norm of a chunk's step, as a share of the base weight's; 0.0016.
             max_change: the cap on a level's step, in the same measure; 0.02.
             optimizer: "whitened", which has no state, or "delta_momentum".
             probe: the text that the guard scores.

@@ -31,7 +31,7 @@ class Settings:
     periods: list[int]
     retention: list[float]
     layers: list[int]
-    rate: float = 2e-3
+    rate: float = 1.6e-3
     max_change: float = 0.02
     optimizer: OptimizerName = "whitened"
     probe: str = field(default=PROBE, repr=False)
@@ -59,7 +59,7 @@ class Settings:
         layers = []
         if not native:
             count = len(mlp_outputs(model))
-            layers = chosen_blocks(given.get("layers", range(count // 3, count)), count)
+            layers = chosen_blocks(given.get("layers", range(count)), count)
             if len(layers) < len(periods):
                 raise InputError("each level needs an MLP of its own; give fewer periods or more layers")
         chosen = dict(window=window, periods=list(periods), retention=retention, layers=layers)

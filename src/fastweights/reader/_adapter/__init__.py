@@ -17,6 +17,7 @@ from fastweights.models._pretrained import position_limit
 from fastweights.ops._scan import check_sizes
 from fastweights.ops._state import state_dtype
 from fastweights.reader._adapter._branch import MemoryBranch
+from fastweights.reader._adapter._calibration import calibrate
 from fastweights.reader._adapter._inputs import PrepareCall
 from fastweights.reader._anatomy import attention_modules, chosen_blocks
 from fastweights.reader._files import write_whole
@@ -37,7 +38,7 @@ def attach_memory(
     window: int | None = None,
     dim: int = 128,
     heads: int = 4,
-    depth: int = 2,
+    depth: int = 1,
     chunk_size: int = 64,
     freeze: bool = True,
 ) -> Model:
@@ -58,7 +59,8 @@ def attach_memory(
         "dim": dim,
         "memory": {"heads": heads, "depth": depth, "chunk_size": chunk_size},
     }
-    return _attach(model, settings, _make_branches(model, settings), freeze)
+    calibrate(model, branches := _make_branches(model, settings))
+    return _attach(model, settings, branches, freeze)
 
 
 def save_memory(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:

@@ -52,17 +52,19 @@ class MemoryStates(DummyLayer):
 
 
 class MemoryBranch(nn.Module):
-    """y = attention(x) + gate · up(memory(down(x))), with a gate that starts at zero."""
+    """y = attention(x) + scale · gate · up(memory(down(norm(x)))), with a gate that starts at zero."""
+
+    scale: Tensor
 
     def __init__(self, block: int, width: int, dim: int, options: dict[str, Any]) -> None:
         super().__init__()
         self.block = block
-        # Pretrained activations have a few huge features, and sizes that vary from model to model.
         self.norm = nn.LayerNorm(width)
         self.down = nn.Linear(width, dim, bias=False)
         self.memory = NeuralMemory(dim, **options)
         self.up = nn.Linear(dim, width, bias=False)
         self.gate = nn.Parameter(torch.zeros(width))
+        self.register_buffer("scale", torch.ones(()))
         nn.init.normal_(self.down.weight, std=width**-0.5)
         nn.init.normal_(self.up.weight, std=dim**-0.5)
 
@@ -74,11 +76,14 @@ class MemoryBranch(nn.Module):
         inputs = self.down(self.norm(x.to(self.gate.dtype)))
         read, state = self.memory(inputs, states.get(self.block), mask, reset)
         states[self.block] = state
-        return (self.gate * self.up(read)).to(x.dtype)
+        return (self.scale * self.gate * self.up(read)).to(x.dtype)
 
     def after_attention(self, attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         """A forward hook."""
         if STREAM not in kwargs:
             raise ValueError("this model does not pass keywords on to its attention, which the memory needs")
-        x = args[0] if args else kwargs["hidden_states"]
-        return (output[0] + self(x, *kwargs[STREAM]), *output[1:])
+        return (output[0] + self(attention_input(args, kwargs), *kwargs[STREAM]), *output[1:])
+
+
+def attention_input(args: Any, kwargs: Any) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]

@@ -1,0 +1,87 @@
+"""Whether a `Reader` can state facts that have left its window, and what junk does to it.
+
+python benchmarks/reader_facts.py DATA --out runs/reader
+"""
+
+import itertools
+import random
+import shutil
+from functools import partial
+
+from experiments import TEST_BOOK, VALIDATION_BOOK, copy_books, parser, print_table
+
+import fastweights as fw
+
+NAMES = [
+    " ".join(name)
+    for name in itertools.product(
+        ["Ysolde", "Brannoch", "Tamsin", "Leofric"], ["Quarrington", "Velde", "Orlovsky", "Marsh", "Okafor"]
+    )
+]
+WINDOW, JUNK_TOKENS = 512, 2048
+
+
+def ask(reader: fw.Reader, facts: dict[str, str], shown: bool = False) -> list[str]:
+    """Exact answers, and the mean loss of a whole answer. `shown` puts each fact in its prompt."""
+    right, loss = 0, 0.0
+    for question, answer in facts.items():
+        prompt = f" {question}{answer}." * shown + f" {question}"
+        count = len(reader.tokenizer.encode(answer, add_special_tokens=False))
+        loss += reader.score(prompt + answer).losses[-count:].sum().item()
+        right += reader.generate(prompt, max_new_tokens=count) == answer
+    return [f"{right}/{len(facts)}", f"{loss / len(facts):.1f}"]
+
+
+def recall(reader: fw.Reader, filler: list[int], readings: list[int], rng: random.Random) -> None:
+    """Each reading has the facts in a new order. A window of book text comes before the questions."""
+    facts = {f"The locker of {name} has the number": f" {rng.randrange(1000, 10000)}" for name in NAMES}
+    rows = [["Never read", *ask(reader, facts)], ["In the window", *ask(reader, facts, shown=True)]]
+    for count in range(1, max(readings) + 1):
+        order = rng.sample(sorted(facts), len(facts))
+        verdict = reader.read("".join(f" {question}{facts[question]}." for question in order)).verdict
+        if verdict != "accepted":
+            rows.append([f"Read {count}×", verdict, ""])
+            break
+        if count in readings:
+            revision = reader.revision
+            assert reader.read(filler[:WINDOW]).accepted
+            rows.append([f"Read {count}×", *ask(reader, facts)])
+            reader.rollback(revision)
+    print_table(["Facts", "Exact", "Nats an answer"], rows)
+
+
+def junk(reader: fw.Reader, book: list[int], rng: random.Random) -> None:
+    encode = partial(reader.tokenizer.encode, add_special_tokens=False)
+    texts = {
+        "A repeated token": encode(" the") * JUNK_TOKENS,
+        "Random bytes": encode(rng.randbytes(JUNK_TOKENS).decode("latin-1"))[:JUNK_TOKENS],
+    }
+    rows = []
+    for name, ids in texts.items():
+        reader.rollback(0)
+        verdict = reader.read(ids).verdict
+        # The first window still holds junk, with or without the memory.
+        after, before = (reader.score(book, memory=on).losses[WINDOW:].mean() for on in (True, False))
+        rows.append([name, verdict, f"{reader.log()[-1].probe:+.3f}", f"{after / before - 1:+.2%}"])
+    print_table(["Junk", "Verdict", "Probe", "Loss on a book"], rows)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    options.add_argument("--readings", type=int, nargs="+", default=[1, 4, 16])
+    options.add_argument("--seed", type=int, default=0)
+    arguments = options.parse_args()
+    book = copy_books(arguments.data, arguments.out / "books")[
+        VALIDATION_BOOK if arguments.validation else TEST_BOOK
+    ]
+    shutil.rmtree(folder := arguments.out / "facts", ignore_errors=True)
+    with fw.Reader.open(folder, arguments.model, window=WINDOW) as reader:
+        text = book.read_text("utf-8")[20_000:40_000]
+        filler = reader.tokenizer.encode(text, add_special_tokens=False)[: 3 * WINDOW]
+        recall(reader, filler, arguments.readings, random.Random(arguments.seed))
+        junk(reader, filler, random.Random(arguments.seed))
+
+
+if __name__ == "__main__":
+    main()
