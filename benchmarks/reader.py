@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import torch
-from experiments import TEST_BOOK, copy_books, needed, parser, print_table
+from experiments import TEST_BOOK, VALIDATION_BOOK, copy_books, needed, parser, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastweights as fw
@@ -51,13 +51,14 @@ def measure(folder: Path, model, case: str, ids: list[int], unrelated: list[int]
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    options.add_argument("--books", nargs="+", default=[TEST_BOOK])
+    options.add_argument("--books", nargs="+")
     options.add_argument("--cases", nargs="+", choices=CASES, default=["frozen", "default"])
     options.add_argument("--tokens", type=int, default=32768, help="0 is the whole book")
     arguments = options.parse_args()
     books = copy_books(arguments.data, arguments.out / "books")
     wikitext = needed(
-        arguments.data / "wikitext2" / "test.txt", "https://huggingface.co/datasets/Salesforce/wikitext"
+        arguments.data / "wikitext2" / ("valid.txt" if arguments.validation else "test.txt"),
+        "https://huggingface.co/datasets/Salesforce/wikitext",
     )
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -67,7 +68,7 @@ def main() -> None:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)[: count or None]
 
     rows = []
-    for book in arguments.books:
+    for book in arguments.books or [VALIDATION_BOOK if arguments.validation else TEST_BOOK]:
         for case in arguments.cases:
             name = f"{Path(arguments.model).name}-{book}-{arguments.tokens}-{case}"
             if not (file := arguments.out / f"{name}.json").exists():

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 from helpers import SMALL_RUN, TEXT, write_babi
+from tiny_models import save_tiny
 
 from fastweights.cli import main
 from fastweights.models._presets import _PRESETS, _count_parameters, preset
+from fastweights.reader._reader import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -20,6 +22,7 @@ SHORTER = {
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
     "babilong": ["--lengths", "200", "--samples", "1"],
+    "read": ["--probe-margin", "inf"],
     "bench": ["--lengths", "64", "--width", "64", "--heads", "2", "--repeats", "1"],
 }
 
@@ -32,15 +35,20 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_examples(page, tmp_path, monkeypatch):
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A folder of a model's name comes before the hub, so a tiny model stands in for the default one."""
     monkeypatch.chdir(tmp_path)
+    save_tiny(DEFAULT_MODEL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples(page, workplace):
     exec("\n".join(blocks(page, "python")), {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "commands.md", "training.md", "evaluation.md"])
-def test_commands(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize("page", ["README.md", "commands.md", "training.md", "evaluation.md", "reader.md"])
+def test_commands(page, workplace):
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
