@@ -2,10 +2,7 @@ import os
 
 import pytest
 import torch
-from helpers import run_files
 from hypothesis import settings
-
-from fastweights.cli import main
 
 # The tensors are tiny, so more threads only wait for each other.
 torch.set_num_threads(1)
@@ -25,6 +22,11 @@ def seeded():
 @pytest.fixture
 def refused(tmp_path, monkeypatch, capsys):
     """Checks that a command fails with one line that holds some phrases, and changes no file."""
+    # These bring in Triton, so they must wait for its setting above.
+    from helpers import run_files
+
+    from fastweights.cli import main
+
     monkeypatch.chdir(tmp_path)
 
     def check(arguments, *phrases):

@@ -175,6 +175,8 @@ def test_auto_chooses_only_kernels_that_have_run_on_a_gpu(proven, monkeypatch):
 @each_size
 @each_dtype
 def test_every_kernel_compiles_for_an_h100(sizes, dtype):
+    if not LONG_TESTS and (sizes, dtype) not in ((LINEAR, torch.float32), (DEEP, torch.bfloat16)):
+        pytest.skip("all the sizes take four minutes; set FASTWEIGHTS_LONG_TESTS=1")
     script = Path(__file__).parents[1] / "benchmarks" / "kernel_resources.py"
     options = ["--json", "--sizes", ",".join(map(str, sizes)), "--dtype", str(dtype).removeprefix("torch.")]
     environment = os.environ | dict(TRITON_INTERPRET="0")

@@ -91,8 +91,8 @@ def test_gradients_stay_finite(layer):
 def test_models_stay_finite(variant, trained):
     sizes = dict(vocab_size=32, hidden_size=DIM, num_hidden_layers=1, num_attention_heads=1, window_size=64)
     model = build(make_config(variant=variant, **sizes))
-    # Full attention over 64K tokens takes minutes.
-    time = 4096 if variant == "attention" and not LONG_TESTS else LONG
+    # Over 64K tokens, full attention takes minutes, and MAC and Hope a minute and a half between them.
+    time = LONG if LONG_TESTS else {"attention": 4096, "mac": 8192, "hope": 8192}.get(variant, LONG)
 
     def copying_loss():
         ids = torch.randint(32, (4, 8)).repeat(1, 10)
