@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
     from fastweights.reader import Reader, attach_memory, load_memory, save_memory
+    from fastweights.store import AgentMemory
 
 __all__ = [
+    "AgentMemory",
     "HopeConfig",
     "HopeForCausalLM",
     "NeuralMemory",
@@ -27,7 +29,7 @@ __all__ = [
 ]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader")
+_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "store")
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",
@@ -40,6 +42,7 @@ _HOMES = {
     "attach_memory": "reader",
     "load_memory": "reader",
     "save_memory": "reader",
+    "AgentMemory": "store",
 }
 
 

@@ -10,6 +10,7 @@ from fastweights.cli._demo import demo
 from fastweights.cli._eval import eval_app
 from fastweights.cli._generate import generate
 from fastweights.cli._levels import levels
+from fastweights.cli._memory import memory_app
 from fastweights.cli._read import read
 from fastweights.cli._revisions import revisions_app
 from fastweights.cli._train import train
@@ -23,6 +24,7 @@ for _command in (demo, train, read, generate, levels, bench):
     _app.command()(_command)
 _app.add_typer(eval_app, name="eval")
 _app.add_typer(revisions_app, name="revisions")
+_app.add_typer(memory_app, name="memory")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -12,7 +12,9 @@ from fastweights.training._settings import check_option
 from fastweights.training._tasks import BABI_TASKS
 from fastweights.training._tasks._needles import NEEDLES
 
-eval_app = typer.Typer(help="Measure one of our models, or any causal model from transformers.")
+eval_app = typer.Typer(
+    help="Measure one of our models, any causal model from transformers, or an agent's memory."
+)
 
 _OUT = Path("runs/eval")
 Model = Annotated[str, Argument(help="A model's folder, or its Hugging Face name.", metavar="MODEL")]
@@ -122,6 +124,26 @@ def surprise(
     from fastweights.evals._surprise import run_surprise
 
     run_surprise(ModelChoice(model), source, max_tokens, layer, out)
+
+
+@eval_app.command()
+def locomo(
+    data: Annotated[Path, Argument(help="LoCoMo's JSON file, or its folder.", metavar="DATA")],
+    out: Out = _OUT,
+    conversation: Annotated[
+        list[str] | None, Option(help="A sample_id. May repeat.", metavar="ID", show_default="all")
+    ] = None,
+    budget: Annotated[float, Option(help="The share of turns that the gate keeps.")] = 0.5,
+    ablate: Annotated[bool, Option(help="Also score each part of recall and of the gate.")] = True,
+    embedder: Annotated[
+        str | None, Option(help="A Hugging Face name or a folder.", show_default="all-MiniLM-L6-v2")
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """Write long conversations to an agent's memory, and count the evidence that it recalls."""
+    from fastweights.evals._locomo import run_locomo
+
+    run_locomo(data, conversation or [], embedder, budget, ablate, seed, out)
 
 
 def _tasks(names: list[str], known: tuple[str, ...]) -> list[str]:

@@ -46,7 +46,7 @@ def read(
     text_key: TextKey = Texts.text_key,
 ) -> None:
     """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
-    texts = Texts(files, glob, encoding, text_key).checked()
+    texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
     from fastweights.evals._reading import read_files
     from fastweights.training._documents import read_text
 

@@ -63,7 +63,7 @@ def verify(
     text_key: TextKey = Texts.text_key,
 ) -> None:
     """Check the log and the kept revisions against their hashes. With files, read them again and compare."""
-    texts = Texts(files or [], glob, encoding, text_key).checked()
+    texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
     folder = _open(memory, read_only=True)
     folder.check_kept()
     if files:

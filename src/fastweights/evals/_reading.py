@@ -8,17 +8,16 @@ import torch
 from transformers import TextStreamer
 
 from fastweights._errors import InputError
+from fastweights._terminal import printable
 from fastweights.evals._reading_plot import plot_reading
 from fastweights.evals._settings import Texts
 from fastweights.reader import Reader, Reading
-from fastweights.reader._log_table import printable
-from fastweights.training._documents import find_files
 from fastweights.training._sampling import check_prompt
 from fastweights.training._saved import check_finished, quiet_loading
 
 
 def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, options: dict[str, Any]) -> None:
-    files = _files(texts, memory)
+    files = list(map(Path, texts.paths))
     readings: list[Reading] = []
     controls: list[Reading] = []
     with _open(memory, model, **options) as reader:
@@ -47,7 +46,7 @@ def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, option
 
 
 def verify_files(texts: Texts, memory: Path, model: str | None) -> None:
-    given = [_text(file, texts) for file in _files(texts, memory)]
+    given = [_text(file, texts) for file in map(Path, texts.paths)]
     with _open(memory, model, read_only=True) as reader:
         count = reader.verify(given, progress=True)
         print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
@@ -73,14 +72,6 @@ def _open(memory: Path, model: str | None, **options: Any) -> Reader:
         raise
     except ValueError as error:
         raise InputError(f"{error}; see --help") from None
-
-
-def _files(texts: Texts, memory: Path) -> list[Path]:
-    """The memory may lie in a folder that it reads."""
-    found = find_files(texts.paths, texts.glob)
-    if files := [file for file in found if not file.resolve().is_relative_to(memory.resolve())]:
-        return files
-    raise InputError(f"every file lies in the memory's own folder, {memory}; give --memory another one")
 
 
 def _text(file: Path, texts: Texts) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from fastweights._files import write_whole
 from fastweights.evals._subject import Subject
 
 FORMAT_VERSION = 1
@@ -31,18 +32,22 @@ def result_folder(out: Path) -> Iterator[None]:
 
 
 def write_results(out: Path, task: str, subject: Subject, content: dict[str, Any], figure: Figure) -> None:
+    figure.suptitle(subject.name, parse_math=False)
+    save_results(
+        out, task, {"model": subject.describe(), "device": subject.model.device.type} | content, figure
+    )
+
+
+def save_results(out: Path, task: str, content: dict[str, Any], figure: Figure) -> None:
     """Writes `task.json` and `task.png` to the folder `out`."""
-    header = {
+    results = {
         "format_version": FORMAT_VERSION,
         "task": task,
-        "model": subject.describe(),
-        "device": subject.model.device.type,
         "threads": torch.get_num_threads(),
         "versions": {name: version(name) for name in ("fastweights", "torch", "transformers")},
+        **content,
     }
-    figure.suptitle(subject.name, parse_math=False)
     figure.savefig(out / f"{task}.png", dpi=130)
     # Whole or absent, so that a script can take the file as the mark of a finished run.
-    (draft := out / f"{task}.partial").write_text(json.dumps(header | content, indent=1) + "\n", "utf-8")
-    draft.replace(out / f"{task}.json")
+    write_whole(out / f"{task}.json", (json.dumps(results, indent=1) + "\n").encode())
     print(f"Results: {out / task}.json and {out / task}.png")

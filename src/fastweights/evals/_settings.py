@@ -1,8 +1,9 @@
 """What an evaluation was asked to do."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Self
 
 from fastweights._errors import InputError
@@ -38,6 +39,16 @@ class Texts:
             return started
 
         return ((piece.text for piece in pieces) for _, pieces in groupby(self.pieces(), document))
+
+    def outside(self, memory: Path) -> Self:
+        """With a path for each file. A memory may lie in a folder that it reads, so its own are left out."""
+        found = find_files(self.paths, self.glob)
+        files = [str(file) for file in found if not file.resolve().is_relative_to(memory.resolve())]
+        if found and not files:
+            raise InputError(
+                f"every file lies in the memory's own folder, {memory}; give --memory another one"
+            )
+        return replace(self, paths=files)
 
     def checked(self) -> Self:
         """Reads every file, so that a bad one is reported before a model is loaded."""

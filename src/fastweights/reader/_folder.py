@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from fastweights._errors import InputError
-from fastweights.reader._files import DRAFT, write_whole
+from fastweights._files import DRAFT, write_whole
 from fastweights.reader._identity import tensors_digest
 from fastweights.reader._log import Log, LogEntry, read_log
 from fastweights.reader._stream import Tensors

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fastweights._terminal import printable, table_lines
 from fastweights.reader._log import Log
 
 _HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
@@ -23,15 +24,8 @@ def log_table(log: Log) -> Iterator[str]:
         )
         for entry in log.entries
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield from table_lines(rows)
     yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
-
-
-def printable(name: str) -> str:
-    """A name cannot then add a line to the table, or steer the terminal."""
-    return name if name.isprintable() else repr(name)
 
 
 def _figure(value: float | None, form: str) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastweights._errors import InputError, first_line
+from fastweights._files import write_whole
 from fastweights.models._pretrained import position_limit
 from fastweights.ops._scan import check_sizes
 from fastweights.ops._state import state_dtype
@@ -20,7 +21,6 @@ from fastweights.reader._adapter._branch import MemoryBranch
 from fastweights.reader._adapter._calibration import calibrate
 from fastweights.reader._adapter._inputs import PrepareCall
 from fastweights.reader._anatomy import attention_modules, chosen_blocks
-from fastweights.reader._files import write_whole
 from fastweights.reader._identity import tensors_digest, weights_digest
 
 _FORMAT_VERSION = 1

@@ -1,0 +1,237 @@
+"""`fastweights memory`. Only the commands that embed text load a model."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from fastweights._errors import InputError
+from fastweights._terminal import printable, table_lines
+from fastweights.cli._options import Encoding
+
+if TYPE_CHECKING:
+    from fastweights.store import AgentMemory, Item
+
+memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
+
+_STORE, _TENANT = Path("memory.db"), "default"
+Store = Annotated[Path, Option(help="The store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE")]
+Tenant = Annotated[str, Option(help="Whose memory.", metavar="NAME", envvar="FASTWEIGHTS_TENANT")]
+Embedder = Annotated[
+    str | None,
+    Option(
+        help="A Hugging Face name or a folder.", show_default="the store's; all-MiniLM-L6-v2 for a new one"
+    ),
+]
+Trust = Annotated[str, Option(help="trusted, ordinary, or untrusted, which is quarantined.")]
+Source = Annotated[str, Option(help="Who or what said it.")]
+Budget = Annotated[float | None, Option(help="The share of new texts to keep.", show_default="all")]
+Json = Annotated[bool, Option("--json", help="Print JSON, with every field.")]
+_TIERS = "working, episodic, semantic or procedural"
+
+
+@memory_app.command()
+def add(
+    text: Annotated[str, Argument(help="What to remember.", metavar="TEXT")],
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    tier: Annotated[str | None, Option(help=f"{_TIERS}.", show_default="episodic")] = None,
+    source: Source = "cli",
+    trust: Trust = "trusted",
+    supersedes: Annotated[str | None, Option(help="The item that this corrects.", metavar="ID")] = None,
+    budget: Budget = None,
+    embedder: Embedder = None,
+    as_json: Json = False,
+) -> None:
+    """Offer a text to the write gate, and say what became of it."""
+    with _open(store, embedder, embeds=True, creates=True) as opened:
+        memory = opened.tenant(tenant, trust=trust, budget=budget)  # type: ignore[arg-type]
+        result = memory.remember(text, tier, source, supersedes)  # type: ignore[arg-type]
+    if as_json:
+        return _print_json(asdict(result))
+    verdict = "Stored" if result.stored else "Not stored"
+    print(f"{verdict} ({result.reason}, surprise {result.surprise:.2f}){f': {result.id}' * bool(result.id)}")
+    for item in result.conflicts:
+        print(f"May conflict with {printable(item.id)}: {printable(item.text or '')}")
+
+
+@memory_app.command()
+def search(
+    query: Annotated[str, Argument(help="Plain text.", metavar="QUERY")],
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    k: Annotated[int | None, Option("-k", "--k", min=1, help="The most hits.", show_default="10")] = None,
+    tier: Annotated[list[str] | None, Option(help=f"Only {_TIERS}. May repeat.")] = None,
+    source: Annotated[list[str] | None, Option(help="Only from this source. May repeat.")] = None,
+    since: Annotated[str | None, Option(help="Written at or after this.", metavar="TIME")] = None,
+    until: Annotated[str | None, Option(help="Written before this.", metavar="TIME")] = None,
+    as_of: Annotated[str | None, Option(help="As the memory stood then.", metavar="TIME")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in all the hits.")] = None,
+    embedder: Embedder = None,
+    as_json: Json = False,
+) -> None:
+    """Find items, best first. TIME is as in 2025-03-01 or 2025-03-01T09:30Z, and local unless it says."""
+    times: dict[str, Any] = dict(since=_time(since), until=_time(until), as_of=_time(as_of))
+    with _open(store, embedder, embeds=True) as opened:
+        memory = opened.tenant(tenant)
+        hits = memory.recall(
+            query, k, tier=tier or None, source=source or None, max_tokens=max_tokens, **times
+        )
+    _print_items(list(hits), "score", as_json)
+
+
+@memory_app.command()
+def forget(
+    ids: Annotated[list[str] | None, Argument(help="The items to erase.", metavar="[ID]...")] = None,
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    source: Annotated[str | None, Option(help="Erase all that this source wrote.")] = None,
+    everything: Annotated[bool, Option("--everything", help="Erase the tenant, and its log.")] = False,
+) -> None:
+    """Take texts out of the file's bytes, for good."""
+    if bool(ids) + (source is not None) + everything != 1:
+        raise InputError("forget takes ids, --source or --everything; give one of them")
+    with _open(store) as opened:
+        if ids:
+            opened.tenant(tenant).forget(*ids)
+            count = len(set(ids))
+        else:
+            count = opened.erase_tenant(tenant) if source is None else opened.tenant(tenant).revoke(source)
+    print(f"Items erased: {count:,}")
+
+
+@memory_app.command()
+def approve(
+    id: Annotated[str | None, Argument(help="An item in quarantine.", metavar="[ID]")] = None,
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    as_json: Json = False,
+) -> None:
+    """Let an item out of quarantine. Without an id, list the items that wait there."""
+    with _open(store) as opened:
+        memory = opened.tenant(tenant)
+        if id is not None:
+            memory.approve(id)
+        _print_items(memory.items("quarantined") if id is None else memory.history(id), "state", as_json)
+
+
+@memory_app.command()
+def history(
+    id: Annotated[str, Argument(help="Any version of an item.", metavar="ID")],
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    as_json: Json = False,
+) -> None:
+    """List an item's versions, oldest first."""
+    with _open(store) as opened:
+        _print_items(opened.tenant(tenant).history(id), "state", as_json)
+
+
+@memory_app.command()
+def stats(store: Store = _STORE, tenant: Tenant = _TENANT, as_json: Json = False) -> None:
+    """Show what each tier holds, and what it forgot or refused, and why."""
+    with _open(store) as opened:
+        tiers = opened.tenant(tenant).stats()
+    if as_json:
+        return _print_json(tiers)
+    counts, reasons = ("current", "capacity", "quarantined", "superseded"), ("forgot", "refused")
+    rows = [
+        [name, *(f"{tier[key]:,}" for key in counts)]
+        + [", ".join(f"{printable(reason)} {n:,}" for reason, n in tier[key].items()) for key in reasons]
+        for name, tier in tiers.items()
+    ]
+    print(*table_lines([[name.title() for name in ("tier", *counts, *reasons)], *rows]), sep="\n")
+
+
+@memory_app.command("import")
+def import_file(
+    file: Annotated[Path, Argument(help='An export, or lines such as {"text": "..."}.', metavar="FILE")],
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    embedder: Embedder = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Add the items of a JSON Lines file, all or none. Those that the tenant has or forgot are skipped."""
+    with _open(store, embedder, embeds=True, creates=True) as opened:
+        print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
+
+
+@memory_app.command()
+def export(
+    file: Annotated[Path, Argument(help="The JSON Lines file to write.", metavar="FILE")],
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+) -> None:
+    """Write a tenant's items, versions and log."""
+    with _open(store) as opened:
+        if tenant not in opened.tenants():
+            raise InputError(f"{store} has no tenant {tenant!r}; check --tenant")
+        print(f"Items exported: {opened.tenant(tenant).export_file(file):,}")
+
+
+@memory_app.command()
+def serve(
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    trust: Trust = "ordinary",
+    source: Source = "mcp",
+    budget: Budget = None,
+    embedder: Embedder = None,
+) -> None:
+    """Serve one tenant, at one level of trust, over MCP on standard input and output."""
+    if not find_spec("mcp"):
+        raise InputError("the server needs the MCP SDK; run pip install 'fastweights[mcp]'")
+    from fastweights.store._checks import check_name
+    from fastweights.store._server import make_server
+
+    check_name("--source", source)
+    with _open(store, embedder, creates=True) as opened:
+        make_server(opened.tenant(tenant, trust=trust, budget=budget), source).run()  # type: ignore[arg-type]
+
+
+@contextmanager
+def _open(
+    path: Path, embedder: str | None = None, embeds: bool = False, creates: bool = False
+) -> Iterator["AgentMemory"]:
+    if not (creates or path.expanduser().exists()):
+        raise InputError(f"{path} does not exist; name the store with --store")
+    from fastweights.store import AgentMemory
+
+    if embeds:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+    with AgentMemory(path, embedder=embedder) as store:
+        yield store
+
+
+def _time(text: str | None) -> datetime | None:
+    try:
+        return None if text is None else datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InputError(f"{text!r} is not a time; write it as 2025-03-01 or 2025-03-01T09:30Z") from None
+
+
+def _print_items(items: list["Item"], first: str, as_json: bool) -> None:
+    if as_json:
+        return _print_json(list(map(asdict, items)))
+    columns = (first, "id", "created", "tier", "source", "trust", "text")
+    rows = [[_cell(getattr(item, name)) for name in columns] for item in items]
+    print(*(table_lines([[name.title() for name in columns], *rows]) if rows else ["No items."]), sep="\n")
+
+
+def _cell(value: str | float | datetime | None) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M")
+    return f"{value:.3f}" if isinstance(value, float) else printable(value or "")
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, default=datetime.isoformat))

@@ -1,0 +1,167 @@
+"""An export: JSON Lines of a header, then items, then events. Reading checks all of it before any is used."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from fastweights._errors import InputError
+from fastweights.store._checks import (
+    check_choice,
+    check_count,
+    check_name,
+    check_number,
+    check_text,
+    moment,
+    seconds,
+)
+from fastweights.store._gate import GateState
+from fastweights.store._records import Record
+from fastweights.store._tiers import DEFAULT_TIERS, changed_tiers
+from fastweights.store._values import GONE, STATES, TIERS, TRUSTS
+
+FORMAT_VERSION = 1
+MARK = "fastweights_export"
+_TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
+_ITEM_KEYS = [each.name for each in fields(Record)]
+
+
+@dataclass
+class Export:
+    """`header` is None for plain lines of text, and otherwise has `settings`, `gate` and `refusals`."""
+
+    header: dict[str, Any] | None = None
+    items: list[Record] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    made_up_ids: set[str] = field(default_factory=set)
+
+    def to_bytes(self) -> bytes:
+        counts = {"items": len(self.items), "events": len(self.events)}
+        lines = [{MARK: True, "format_version": FORMAT_VERSION, **counts, **(self.header or {})}]
+        for line in (*map(asdict, self.items), *self.events):
+            lines.append(line | {k: moment(line[k]).isoformat() for k in _TIMES if line.get(k) is not None})
+        return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
+
+
+def read_export(path: Path, encoding: str, now: float) -> Export:
+    export = Export()
+    for number, line in _lines(path, encoding):
+        try:
+            _add(export, _parsed(line), now)
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        except (KeyError, TypeError, AttributeError, OverflowError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}, line {number}: {cause}; fix or remove the line") from None
+    if export.header is None and not export.items:
+        raise InputError(f'{path} is empty; give an export, or lines such as {{"text": "..."}}')
+    found = (len(export.items), len(export.events))
+    if export.header and found != (stated := (export.header["items"], export.header["events"])):
+        raise InputError(
+            f"{path} has {found[0]} items and {found[1]} events, but its first line says {stated[0]} and "
+            f"{stated[1]}; if it was edited and not cut short, correct or remove that line"
+        )
+    if len({record.id for record in export.items}) < len(export.items):
+        raise InputError(f"{path} has two items with one id; give each its own, or leave ids out")
+    return export
+
+
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                if line := line.removeprefix("\ufeff").strip():
+                    yield number, line
+    except (UnicodeError, LookupError):
+        raise InputError(
+            f"{path} is not {encoding} text; name its encoding, such as cp1252 or utf-16"
+        ) from None
+
+
+def _parsed(line: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        hint = "it has NUL bytes, as UTF-16 does" if "\0" in line else getattr(error, "msg", "too large")
+        raise InputError(f"not valid JSON ({hint}); put one whole object on each line") from None
+    if not isinstance(value, dict):
+        raise InputError('not a JSON object; write each line as {"text": "..."}')
+    return value
+
+
+def _add(export: Export, line: dict[str, Any], now: float) -> None:
+    if MARK in line:
+        if export.header or export.items:
+            raise InputError("a second export begins here; import each file apart")
+        export.header = _header(line)
+        return
+    line |= {name: _time(name, line[name]) for name in _TIMES if line.get(name) is not None}
+    if "action" in line and "text" not in line:
+        for name in ("action", "id", *["source"] * (line["source"] is not None)):
+            check_name(name, line[name])
+        export.events.append({"time": float(line["time"])} | {k: line[k] for k in ("action", "id", "source")})
+    else:
+        export.items.append(record := _item(line, now))
+        if "id" not in line:
+            export.made_up_ids.add(record.id)
+
+
+def _header(line: dict[str, Any]) -> dict[str, Any]:
+    if line["format_version"] > FORMAT_VERSION:
+        raise InputError(f"this export has a newer format than {FORMAT_VERSION}; upgrade fastweights")
+    changed_tiers(DEFAULT_TIERS, line["settings"]["tiers"])
+    for count in (line["items"], line["events"], line["settings"]["untrusted_per_hour"]):
+        check_count("a count", count, least=0)
+    gate = GateState(**line["gate"])
+    for number in (abs(gate.time), abs(gate.excess), gate.surprise, *gate.scores):
+        check_number("a value of the gate", number, math.inf)
+    for refusal in line["refusals"]:
+        check_choice("tier", refusal["tier"], TIERS)
+        check_name("reason", refusal["reason"])
+        check_count("count", refusal["count"])
+    return line
+
+
+def _item(line: dict[str, Any], now: float) -> Record:
+    if unknown := [key for key in line if key not in _ITEM_KEYS]:
+        raise InputError(
+            f"the key {unknown[0]!r:.40} is unknown; use text, and any of tier, source, trust, created"
+        )
+    defaults = Record.new(
+        line["text"], "episodic", "import", line.get("trust", "trusted"), line.get("created", now)
+    )
+    # An old note that is imported today has not been idle here.
+    defaults.written = defaults.last_used = now
+    record = replace(defaults, **line)
+    if "first_id" not in line:
+        if record.supersedes is not None:
+            raise InputError("only an export can hold a correction; remove supersedes")
+        record.first_id = record.id
+    for name, choices in (("tier", TIERS), ("trust", TRUSTS), ("state", STATES)):
+        check_choice(name, getattr(record, name), choices)
+    for name in ("id", "first_id", "source", *["supersedes"] * (record.supersedes is not None)):
+        check_name(name, getattr(record, name))
+    if record.state in GONE:
+        record.text = None
+    else:
+        check_text("the text", record.text)
+    check_number("surprise", record.surprise)
+    check_number("strength", record.strength, math.inf)
+    check_count("uses", record.uses, least=0)
+    if not record.strength or None in (record.created, record.written, record.last_used):
+        raise InputError("a strength is 0 or a time is null; leave that key out")
+    if record.tier == "procedural" and record.trust != "trusted":
+        raise InputError("only a trusted source can write a procedural item; choose another tier")
+    if record.state == "quarantined":
+        record.valid_from = None
+    return record
+
+
+def _time(name: str, value: Any) -> float:
+    try:
+        return seconds(name, datetime.fromisoformat(value) if isinstance(value, str) else value)
+    except ValueError:
+        raise InputError(f"{name} is {value!r:.40}; give a time such as 2025-03-01T09:30Z") from None

@@ -1,0 +1,102 @@
+"""A tenant's items as arrays in this process, so that a search is a few passes over memory."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from fastweights.store._records import VECTOR, Records
+from fastweights.store._tiers import Tier, ending
+from fastweights.store._values import TIERS, TRUSTS, WITH_TEXT
+from fastweights.store._words import terms
+
+CURRENT, QUARANTINED = WITH_TEXT.index("current"), WITH_TEXT.index("quarantined")
+_GONE = -1
+_CHANGES = """
+SELECT number, change, state, tier, trust, source, length, created, written, last_used, strength,
+    valid_from, valid_until, vector
+FROM items INDEXED BY items_by_change LEFT JOIN contents USING (number)
+WHERE tenant = :tenant AND change > :seen
+"""
+_TYPES = {
+    "number": np.int64,
+    **dict.fromkeys(("state", "tier", "trust"), np.int8),
+    **dict.fromkeys(("source", "length"), np.int32),
+    **dict.fromkeys(
+        ("created", "written", "last_used", "strength", "valid_from", "valid_until", "end"), float
+    ),
+}
+
+
+class Mirror:
+    """Columns by name, with a slot for each item in the order of writing. `follow` brings it up to date.
+
+    `state`, `tier`, `trust` and `source` are codes, and `end` is when an item will expire or fade.
+    """
+
+    def __init__(self, tiers: dict[str, Tier]) -> None:
+        self.tiers, self.size, self._seen = tiers, 0, 0
+        self.sources: dict[str, int] = {}
+        self.sources_by_terms: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
+        self._columns["vector"] = np.empty((0, 0), VECTOR)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._columns[name][: self.size]
+
+    def follow(self, records: Records) -> None:
+        rows = sorted(records.run(_CHANGES, seen=self._seen), key=lambda row: row["number"])
+        last = self["number"][-1] if self.size else 0
+        for row in rows:
+            if row["number"] <= last and (slot := self["number"].searchsorted(row["number"])) < self.size:
+                if row["vector"] is not None:
+                    for name, value in zip(_TYPES, self._values(row), strict=True):
+                        self._columns[name][slot] = value
+                elif self["number"][slot] == row["number"]:
+                    self["state"][slot], self["end"][slot], self["vector"][slot] = _GONE, -math.inf, 0
+        if new := [row for row in rows if row["number"] > last and row["vector"] is not None]:
+            self._append(new)
+        self._seen = max((row["change"] for row in rows), default=self._seen)
+
+    def due(self, now: float) -> np.ndarray:
+        """The numbers of the items whose time is up."""
+        return self["number"][(self["end"] <= now) & (self["state"] != _GONE)]
+
+    def visible(self, now: float, as_of: float | None = None) -> np.ndarray:
+        """A mask of the items that recall can find."""
+        if as_of is None:
+            return (self["state"] == CURRENT) & (self["end"] > now)
+        return (self["valid_from"] <= as_of) & (as_of < self["valid_until"]) & (self["end"] > now)
+
+    def cosines(self, vector: np.ndarray) -> np.ndarray:
+        # BLAS's threads would fight with torch's, and its last bits depend on a row's place.
+        return np.einsum("nd,d->n", self["vector"], vector) if self.size else np.empty(0, VECTOR)
+
+    def _values(self, row: Any) -> tuple[Any, ...]:
+        """In the order of `_TYPES`."""
+        number, _, state, tier, trust, source, length, created, written, used, strength, *valid, _ = row
+        if source not in self.sources:
+            self.sources_by_terms[tuple(terms(source))].append(len(self.sources))
+            self.sources[source] = len(self.sources)
+        return (
+            *(number, WITH_TEXT.index(state), TIERS.index(tier), TRUSTS.index(trust), self.sources[source]),
+            *(length, created, written, used, strength, *(math.inf if x is None else x for x in valid)),
+            ending(state, strength, used, written, self.tiers[tier])[0],
+        )
+
+    def _append(self, rows: list[Any]) -> None:
+        new: dict[str, Any] = dict(zip(_TYPES, zip(*map(self._values, rows), strict=True), strict=True))
+        new["vector"] = np.frombuffer(b"".join(row["vector"] for row in rows), VECTOR).reshape(len(rows), -1)
+        if self.size + len(rows) > len(self._columns["number"]):
+            # Growing also drops the slots of items that are gone.
+            held = np.flatnonzero(self["state"] != _GONE)
+            room = (len(held) + len(rows)) * 5 // 4 + 16
+            for name, old in self._columns.items():
+                self._columns[name] = np.empty((room, *np.shape(new[name][0])), old.dtype)
+                if len(held):
+                    self._columns[name][: len(held)] = old[held]
+            self.size = len(held)
+        for name, values in new.items():
+            self._columns[name][self.size : self.size + len(rows)] = values
+        self.size += len(rows)

@@ -1,0 +1,209 @@
+"""One tenant's rows, inside a transaction. Every statement here is bound to that tenant."""
+
+import json
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from fastweights._errors import InputError
+from fastweights.store._checks import check_name, moment
+from fastweights.store._database import Database
+from fastweights.store._gate import GateState
+from fastweights.store._repeats import fingerprint
+from fastweights.store._tiers import Tier, ending, strength_at
+from fastweights.store._values import Item, State, TierName, Trust
+from fastweights.store._words import terms
+
+VECTOR = np.dtype("<f4")
+# BM25 gives little for more, and one text must not make a word look frequent.
+_MOST_REPEATS = 3
+_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
+_NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
+
+
+@dataclass(kw_only=True)
+class Record:
+    """An item as it is stored: times are seconds, and `strength` is as of `last_used`.
+
+    `first_id` is that of the oldest version. The time to live counts from `written`.
+    """
+
+    id: str
+    text: str | None
+    first_id: str
+    supersedes: str | None = None
+    tier: TierName
+    source: str
+    trust: Trust
+    state: State
+    surprise: float = 0.0
+    strength: float = 1.0
+    uses: int = 0
+    created: float
+    written: float
+    last_used: float
+    valid_from: float | None
+    valid_until: float | None = None
+
+    @classmethod
+    def new(cls, text: str, tier: TierName, source: str, trust: Trust, now: float) -> "Record":
+        held, id = trust == "untrusted", secrets.token_hex(8)
+        times: dict[str, Any] = dict(
+            created=now, written=now, last_used=now, valid_from=None if held else now
+        )
+        state: State = "quarantined" if held else "current"
+        return cls(id=id, text=text, first_id=id, tier=tier, source=source, trust=trust, state=state, **times)
+
+
+_COLUMNS = [field.name for field in fields(Record) if field.name != "text"]
+
+
+class Records:
+    """`tenant` is 0 for one that has written nothing. `now` is the time of the whole transaction."""
+
+    def __init__(self, database: Database, tenant: int, tiers: dict[str, Tier], now: float) -> None:
+        self.database, self.tenant, self.tiers, self.now = database, tenant, tiers, now
+
+    def run(self, statement: str, **parameters: Any) -> list[Any]:
+        return self.database.execute(statement, {"tenant": self.tenant, **parameters}).fetchall()
+
+    def where(self, condition: str = "1", **parameters: Any) -> list[Record]:
+        """In the order of writing."""
+        rows = self.run(
+            f"SELECT text, {', '.join(_COLUMNS)} FROM items LEFT JOIN contents USING (number) "
+            f"WHERE tenant = :tenant AND {condition} ORDER BY +number",
+            **parameters,
+        )
+        return [Record(**row) for row in rows]
+
+    def at(self, number: Any) -> Record:
+        return self.where("number = :number", number=int(number))[0]
+
+    def get(self, id: str) -> Record:
+        check_name("the id", id)
+        if found := self.where("id = :id", id=id):
+            return found[0]
+        raise InputError(f"this tenant has no item with the id {id!r:.40}; use an id that it gave out")
+
+    def versions(self, record: Record) -> list[Record]:
+        return self.where("first_id = :first", first=record.first_id)
+
+    def item(self, record: Record) -> Item:
+        """As of now. An item whose time is up shows as gone, even before a write removes it."""
+        shown = {field.name: getattr(record, field.name) for field in fields(Item)}
+        for name in ("created", "last_used", "valid_from", "valid_until"):
+            shown[name] = None if shown[name] is None else moment(shown[name])
+        end, reason = self.ending(record)
+        if record.text is not None and end <= self.now:
+            shown |= {"text": None, "state": reason}
+        shown["strength"] = self.strength(record)
+        return Item(**shown)
+
+    def strength(self, record: Record) -> float:
+        return float(strength_at(self.now, record.strength, record.last_used, self.tiers[record.tier]))
+
+    def ending(self, record: Record) -> tuple[float, Any]:
+        return ending(
+            record.state, record.strength, record.last_used, record.written, self.tiers[record.tier]
+        )
+
+    def insert(self, record: Record, vector: np.ndarray | None) -> None:
+        text = record.text
+        self.run(
+            f"INSERT INTO items (tenant, change, fingerprint, {', '.join(_COLUMNS)}) "
+            f"VALUES (:tenant, {_NEXT_CHANGE}, :fingerprint, :{', :'.join(_COLUMNS)})",
+            fingerprint=text and fingerprint(text),
+            **vars(record),
+        )
+        if text is None or vector is None:
+            return
+        # The month and year let a question such as "what happened in May?" find the item.
+        created = moment(record.created)
+        counts = Counter(terms(f"{text} {_MONTHS[created.month - 1]} {created.year}"))
+        indexed = [self._indexed(term) for term, n in counts.items() for _ in range(min(n, _MOST_REPEATS))]
+        number = self.database.value("SELECT last_insert_rowid()")
+        content = (number, counts.total(), text, vector.astype(VECTOR).tobytes())
+        self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
+        self.database.execute("INSERT INTO words (rowid, terms) VALUES (?, ?)", (number, " ".join(indexed)))
+
+    def update(self, record: Record, **values: Any) -> None:
+        assignments = ", ".join(f"{name} = :{name}" for name in values)
+        statement = (
+            f"UPDATE items SET change = {_NEXT_CHANGE}, {assignments} WHERE tenant = :tenant AND id = :id"
+        )
+        self.run(statement, id=record.id, **values)
+
+    def strengthen(self, record: Record, gain: float, **values: Any) -> None:
+        strength = self.strength(record) + gain
+        self.update(record, strength=strength, last_used=self.now, uses=record.uses + 1, **values)
+
+    def supersede(self, old: Record, new: Record) -> None:
+        self.update(old, state="superseded", valid_until=new.created)
+        self.log("superseded", old, new.source)
+
+    def remove(self, record: Record, reason: State) -> None:
+        number = "(SELECT number FROM items WHERE tenant = :tenant AND id = :id)"
+        for table in ("contents", "words"):
+            self.run(f"DELETE FROM {table} WHERE rowid = {number}", id=record.id)
+        until = self.now if record.valid_until is None else record.valid_until
+        self.update(record, state=reason, fingerprint=None, valid_until=until)
+        self.log(reason, record)
+
+    def remove_tenant(self) -> None:
+        for table in ("contents", "words"):
+            self.run(f"DELETE FROM {table} WHERE rowid IN (SELECT number FROM items WHERE tenant = :tenant)")
+        for table in ("items", "events", "refusals", "tenants"):
+            self.run(f"DELETE FROM {table} WHERE tenant = :tenant")
+
+    def postings(self, term: str, most: int) -> np.ndarray | None:
+        """An item's number for each time that it has `term`, or None if there are over `most`."""
+        ((count, numbers),) = self.run(
+            "SELECT count(*), group_concat(doc) "
+            "FROM (SELECT doc FROM postings WHERE term = :term LIMIT :most)",
+            term=self._indexed(term),
+            most=most + 1,
+        )
+        return None if count > most else np.fromstring(numbers or "", np.int64, sep=",")
+
+    def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
+        rows = self.run(
+            "SELECT terms FROM words WHERE rowid IN (SELECT value FROM json_each(:numbers))",
+            numbers=json.dumps(list(map(int, numbers))),
+        )
+        return [set(f" {row[0]}".split(f" {self._indexed('')}")[1:]) for row in rows]
+
+    def log(self, action: str, record: Record, source: str | None = None) -> None:
+        self.add_event(time=self.now, action=action, id=record.id, source=source)
+
+    def add_event(self, **event: Any) -> None:
+        self.run("INSERT INTO events VALUES (NULL, :tenant, :time, :action, :id, :source)", **event)
+
+    def events(self, condition: str = "1", **parameters: Any) -> list[dict[str, Any]]:
+        query = f"SELECT time, action, id, source FROM events WHERE tenant = :tenant AND {condition}"
+        return list(map(dict, self.run(f"{query} ORDER BY +event", **parameters)))
+
+    def count_refusal(self, tier: str, reason: str, count: int = 1) -> None:
+        self.run(
+            "INSERT INTO refusals VALUES (:tenant, :tier, :reason, :count) "
+            "ON CONFLICT DO UPDATE SET count = count + :count",
+            tier=tier,
+            reason=reason,
+            count=count,
+        )
+
+    def refusals(self) -> list[dict[str, Any]]:
+        return list(map(dict, self.run("SELECT tier, reason, count FROM refusals WHERE tenant = :tenant")))
+
+    def gate(self) -> GateState:
+        rows = self.run("SELECT gate FROM tenants WHERE tenant = :tenant")
+        return GateState(**json.loads(rows[0][0] if rows else "{}"))
+
+    def save_gate(self, state: GateState) -> None:
+        self.run("UPDATE tenants SET gate = :gate WHERE tenant = :tenant", gate=json.dumps(asdict(state)))
+
+    def _indexed(self, term: str) -> str:
+        return f"{self.tenant}x{term}"

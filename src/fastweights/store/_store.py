@@ -1,0 +1,103 @@
+"""The store: one file, with any number of tenants."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from fastweights.store._checks import Time, check_choice, check_count, check_name, check_number
+from fastweights.store._database import Database
+from fastweights.store._embedder import Embedder, EmbedderSource
+from fastweights.store._gate import Gate
+from fastweights.store._shared import Shared
+from fastweights.store._tenant import Tenant
+from fastweights.store._tiers import DEFAULT_TIERS, TierChanges, changed_tiers
+from fastweights.store._values import TRUSTS, Trust
+
+
+class AgentMemory:
+    """Opens the store at `path`, or makes one. Threads can share it, and processes can each open the file.
+
+    The file keeps its embedder, tiers and rate, so None is the file's own setting, or else the default.
+
+    Args:
+        embedder: a Hugging Face name or folder, whose model is mean-pooled, or a function from a list of
+            texts to `[texts, dim]`; all-MiniLM-L6-v2. One that differs from the file's is refused.
+        tiers: changes to the limits, for all tenants, as in `{"working": {"ttl": 600}}`. See `Tier`.
+        untrusted_per_hour: how many untrusted texts each tenant takes into quarantine; 60.
+        clock: gives the time, as a datetime or in seconds since 1970.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        embedder: EmbedderSource | None = None,
+        tiers: TierChanges | None = None,
+        untrusted_per_hour: int | None = None,
+        clock: Callable[[], Time] = time.time,
+    ) -> None:
+        # What can be refused without the file is, so that a mistake leaves none behind.
+        changed_tiers(DEFAULT_TIERS, tiers or {})
+        if untrusted_per_hour is not None:
+            check_count("untrusted_per_hour", untrusted_per_hour, least=0)
+        given = None if embedder is None else Embedder.of(embedder)
+        identity = given.identity() if given else {}
+
+        with ExitStack() as on_failure:
+            database = Database(Path(path).expanduser())
+            on_failure.callback(database.close)
+            self._shared = Shared(database, clock)
+            if given:
+                self._shared.adopt(given, identity)
+            with database.transaction(write=False):
+                unset, unfinished = not database.setting("tiers"), database.needs_scrub()
+            if unset or tiers or untrusted_per_hour is not None:
+                with database.transaction(write=True):
+                    self._shared.configure(tiers or {}, untrusted_per_hour)
+            if unfinished:
+                database.scrub()
+            on_failure.pop_all()
+
+    def tenant(self, name: str, *, trust: Trust = "trusted", budget: float | None = None) -> Tenant:
+        """The memory of one user, agent or customer. It shares nothing with the others.
+
+        Args:
+            trust: the most that calls through this object can claim.
+            budget: the share of new texts to keep, the most surprising first. None drops only repeats.
+        """
+        check_name("the tenant's name", name)
+        check_choice("trust", trust, TRUSTS)
+        if budget is not None:
+            check_number("budget", budget)
+        return Tenant(self._shared, name, trust, Gate(budget))
+
+    def tenants(self) -> list[str]:
+        """The names of those that have written."""
+        with (database := self._shared.database).transaction(write=False):
+            return [name for (name,) in database.execute("SELECT name FROM tenants ORDER BY name")]
+
+    def erase_tenant(self, name: str) -> int:
+        """Takes a tenant's items, log and name out of the file's bytes. Returns how many texts it held."""
+        check_name("the tenant's name", name)
+        with self._shared.records(name, write=True) as records:
+            count = sum(record.text is not None for record in records.where())
+            records.remove_tenant()
+            records.database.note_erasure()
+            self._shared.mirrors.pop(records.tenant, None)
+        self._shared.database.scrub()
+        return count
+
+    def close(self) -> None:
+        """Every write is already saved."""
+        with self._shared.database.turn:
+            self._shared.database.close()
+            self._shared.mirrors.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
