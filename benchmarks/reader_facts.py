@@ -22,32 +22,33 @@ WINDOW, JUNK_TOKENS = 512, 2048
 
 
 def ask(reader: fw.Reader, facts: dict[str, str], shown: bool = False) -> list[str]:
-    """Exact answers, and the mean loss of a whole answer. `shown` puts each fact in its prompt."""
-    right, loss = 0, 0.0
+    """Exact answers, and their mean loss with and without memory. `shown` puts each fact in its prompt."""
+    right, losses = 0, {True: 0.0, False: 0.0}
     for question, answer in facts.items():
         prompt = f" {question}{answer}." * shown + f" {question}"
         count = len(reader.tokenizer.encode(answer, add_special_tokens=False))
-        loss += reader.score(prompt + answer).losses[-count:].sum().item()
+        for memory in losses:
+            losses[memory] += reader.score(prompt + answer, memory=memory).losses[-count:].sum().item()
         right += reader.generate(prompt, max_new_tokens=count) == answer
-    return [f"{right}/{len(facts)}", f"{loss / len(facts):.1f}"]
+    return [f"{right}/{len(facts)}", *(f"{loss / len(facts):.1f}" for loss in losses.values())]
 
 
 def recall(reader: fw.Reader, filler: list[int], readings: list[int], rng: random.Random) -> None:
-    """Each reading has the facts in a new order. A window of book text comes before the questions."""
+    """Each reading has the facts in a new order, and then a window of book text, so none can be copied."""
     facts = {f"The locker of {name} has the number": f" {rng.randrange(1000, 10000)}" for name in NAMES}
-    rows = [["Never read", *ask(reader, facts)], ["In the window", *ask(reader, facts, shown=True)]]
+    rows = [["In the window", *ask(reader, facts, shown=True)]]
     for count in range(1, max(readings) + 1):
-        order = rng.sample(sorted(facts), len(facts))
-        verdict = reader.read("".join(f" {question}{facts[question]}." for question in order)).verdict
-        if verdict != "accepted":
-            rows.append([f"Read {count}×", verdict, ""])
+        text = "".join(f" {question}{facts[question]}." for question in rng.sample(sorted(facts), len(facts)))
+        ids = reader.tokenizer.encode(text, add_special_tokens=False)
+        reading = reader.read(ids + filler[(count - 1) * WINDOW : count * WINDOW])
+        if not reading.accepted:
+            rows.append([f"Read {count}×", reading.verdict])
             break
         if count in readings:
-            revision = reader.revision
-            assert reader.read(filler[:WINDOW]).accepted
-            rows.append([f"Read {count}×", *ask(reader, facts)])
-            reader.rollback(revision)
-    print_table(["Facts", "Exact", "Nats an answer"], rows)
+            # Numbers that it never read show how much of the gain is only the sentences' form.
+            others = {question: f" {rng.randrange(1000, 10000)}" for question in facts}
+            rows.append([f"Read {count}×", *ask(reader, facts), ask(reader, others)[1]])
+    print_table(["Facts", "Exact", "Nats an answer", "Without memory", "Other numbers"], rows)
 
 
 def junk(reader: fw.Reader, book: list[int], rng: random.Random) -> None:
@@ -77,10 +78,10 @@ def main() -> None:
     ]
     shutil.rmtree(folder := arguments.out / "facts", ignore_errors=True)
     with fw.Reader.open(folder, arguments.model, window=WINDOW) as reader:
-        text = book.read_text("utf-8")[20_000:40_000]
-        filler = reader.tokenizer.encode(text, add_special_tokens=False)[: 3 * WINDOW]
+        text = book.read_text("utf-8")[20_000:]
+        filler = reader.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         recall(reader, filler, arguments.readings, random.Random(arguments.seed))
-        junk(reader, filler, random.Random(arguments.seed))
+        junk(reader, filler[: 3 * WINDOW], random.Random(arguments.seed))
 
 
 if __name__ == "__main__":

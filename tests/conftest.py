@@ -39,3 +39,19 @@ def refused(tmp_path, monkeypatch, capsys):
         assert run_files(tmp_path) == before
 
     return check
+
+
+@pytest.fixture
+def clock():
+    from stores import Clock
+
+    return Clock()
+
+
+@pytest.fixture
+def store(tmp_path, clock):
+    """An `AgentMemory` in `store.db`."""
+    from stores import open_store
+
+    with open_store(tmp_path / "store.db", clock) as opened:
+        yield opened

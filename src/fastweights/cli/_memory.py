@@ -7,7 +7,7 @@ from dataclasses import asdict
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -15,9 +15,10 @@ from typer import Argument, Option
 from fastweights._errors import InputError
 from fastweights._terminal import printable, table_lines
 from fastweights.cli._options import Encoding
-
-if TYPE_CHECKING:
-    from fastweights.store import AgentMemory, Item
+from fastweights.store import AgentMemory, Item
+from fastweights.store._checks import check_name, check_text
+from fastweights.store._export_format import read_export
+from fastweights.store._values import TierName, Trust
 
 memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
 
@@ -30,11 +31,12 @@ Embedder = Annotated[
         help="A Hugging Face name or a folder.", show_default="the store's; all-MiniLM-L6-v2 for a new one"
     ),
 ]
-Trust = Annotated[str, Option(help="trusted, ordinary, or untrusted, which is quarantined.")]
+TrustLevel = Annotated[Trust, Option(help="Untrusted text is quarantined.")]
 Source = Annotated[str, Option(help="Who or what said it.")]
-Budget = Annotated[float | None, Option(help="The share of new texts to keep.", show_default="all")]
+Budget = Annotated[
+    float | None, Option(min=0, max=1, help="The share of new texts to keep.", show_default="all")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, with every field.")]
-_TIERS = "working, episodic, semantic or procedural"
 
 
 @memory_app.command()
@@ -42,18 +44,19 @@ def add(
     text: Annotated[str, Argument(help="What to remember.", metavar="TEXT")],
     store: Store = _STORE,
     tenant: Tenant = _TENANT,
-    tier: Annotated[str | None, Option(help=f"{_TIERS}.", show_default="episodic")] = None,
+    tier: Annotated[TierName | None, Option(help="How long it lasts.", show_default="episodic")] = None,
     source: Source = "cli",
-    trust: Trust = "trusted",
+    trust: TrustLevel = "trusted",
     supersedes: Annotated[str | None, Option(help="The item that this corrects.", metavar="ID")] = None,
     budget: Budget = None,
     embedder: Embedder = None,
     as_json: Json = False,
 ) -> None:
     """Offer a text to the write gate, and say what became of it."""
+    check_text("the text", text)
     with _open(store, embedder, embeds=True, creates=True) as opened:
-        memory = opened.tenant(tenant, trust=trust, budget=budget)  # type: ignore[arg-type]
-        result = memory.remember(text, tier, source, supersedes)  # type: ignore[arg-type]
+        memory = opened.tenant(tenant, trust=trust, budget=budget)
+        result = memory.remember(text, tier, source, supersedes)
     if as_json:
         return _print_json(asdict(result))
     verdict = "Stored" if result.stored else "Not stored"
@@ -68,7 +71,7 @@ def search(
     store: Store = _STORE,
     tenant: Tenant = _TENANT,
     k: Annotated[int | None, Option("-k", "--k", min=1, help="The most hits.", show_default="10")] = None,
-    tier: Annotated[list[str] | None, Option(help=f"Only {_TIERS}. May repeat.")] = None,
+    tier: Annotated[list[str] | None, Option(help="Only from this tier. May repeat.")] = None,
     source: Annotated[list[str] | None, Option(help="Only from this source. May repeat.")] = None,
     since: Annotated[str | None, Option(help="Written at or after this.", metavar="TIME")] = None,
     until: Annotated[str | None, Option(help="Written before this.", metavar="TIME")] = None,
@@ -159,6 +162,8 @@ def import_file(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Add the items of a JSON Lines file, all or none. Those that the tenant has or forgot are skipped."""
+    if not store.exists():
+        read_export(file, encoding, now=0)  # A bad file must not leave an empty store behind.
     with _open(store, embedder, embeds=True, creates=True) as opened:
         print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
 
@@ -180,7 +185,7 @@ def export(
 def serve(
     store: Store = _STORE,
     tenant: Tenant = _TENANT,
-    trust: Trust = "ordinary",
+    trust: TrustLevel = "ordinary",
     source: Source = "mcp",
     budget: Budget = None,
     embedder: Embedder = None,
@@ -188,21 +193,19 @@ def serve(
     """Serve one tenant, at one level of trust, over MCP on standard input and output."""
     if not find_spec("mcp"):
         raise InputError("the server needs the MCP SDK; run pip install 'fastweights[mcp]'")
-    from fastweights.store._checks import check_name
     from fastweights.store._server import make_server
 
     check_name("--source", source)
     with _open(store, embedder, creates=True) as opened:
-        make_server(opened.tenant(tenant, trust=trust, budget=budget), source).run()  # type: ignore[arg-type]
+        make_server(opened.tenant(tenant, trust=trust, budget=budget), source).run()
 
 
 @contextmanager
 def _open(
     path: Path, embedder: str | None = None, embeds: bool = False, creates: bool = False
-) -> Iterator["AgentMemory"]:
+) -> Iterator[AgentMemory]:
     if not (creates or path.expanduser().exists()):
         raise InputError(f"{path} does not exist; name the store with --store")
-    from fastweights.store import AgentMemory
 
     if embeds:
         from transformers.utils.logging import disable_progress_bar
@@ -219,7 +222,7 @@ def _time(text: str | None) -> datetime | None:
         raise InputError(f"{text!r} is not a time; write it as 2025-03-01 or 2025-03-01T09:30Z") from None
 
 
-def _print_items(items: list["Item"], first: str, as_json: bool) -> None:
+def _print_items(items: list[Item], first: str, as_json: bool) -> None:
     if as_json:
         return _print_json(list(map(asdict, items)))
     columns = (first, "id", "created", "tier", "source", "trust", "text")

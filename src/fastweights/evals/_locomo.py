@@ -29,12 +29,17 @@ _RANKINGS = {
     "both": Ranking(context=(), other_sources=1),
     "both, with neighbours": Ranking(other_sources=1),
 }
+_SIGNALS = Gate().weights
+
+
+def _without(signal: str) -> dict[str, float]:
+    return {name: weight / (1 - _SIGNALS[signal]) for name, weight in _SIGNALS.items() if name != signal}
+
+
 _GATES: dict[str, dict[str, Any]] = {
     "gate, no momentum": dict(momentum=0),
-    "gate, no words": dict(weights={"memory": 3 / 7, "details": 4 / 7}),
-    "gate, no memory": dict(weights={"words": 3 / 7, "details": 4 / 7}),
-    "gate, no details": dict(weights={"words": 0.5, "memory": 0.5}),
-    **{f"{name} alone": dict(weights={name: 1}, momentum=0) for name in ("words", "memory", "details")},
+    **{f"gate, no {name}": dict(weights=_without(name)) for name in _SIGNALS},
+    **{f"{name} alone": dict(weights={name: 1}, momentum=0) for name in _SIGNALS},
 }
 
 

@@ -11,7 +11,7 @@ WINDOW = 128
 # A longer pause than this, in seconds, ends an episode.
 PAUSE = 1800.0
 
-_WEIGHTS = {"words": 0.3, "memory": 0.3, "details": 0.4}
+_WEIGHTS = {"words": 0.15, "memory": 0.45, "details": 0.4}
 _RECENT_SCORES = 100
 _MOST_EXCESS = 10
 
@@ -54,7 +54,7 @@ class GateState:
         """Whether `surprise` is in the top `budget` of recent ones. What is `needed` is kept, and counts."""
         self.scores = [*self.scores, surprise][-_RECENT_SCORES:]
         share = np.clip(budget * (1 - self.excess / _MOST_EXCESS), 0, 1)
-        ranks = self.excess < _MOST_EXCESS and surprise >= np.quantile(self.scores, 1 - share)
+        ranks = share > 0 and surprise >= np.quantile(self.scores, 1 - share)
         kept = bool(needed or ranks or budget == 1)
         self.excess = float(np.clip(self.excess + kept - budget, -_MOST_EXCESS, _MOST_EXCESS))
         return kept

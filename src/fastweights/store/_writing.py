@@ -165,4 +165,16 @@ def _admit(
     if old:
         new.supersedes, new.first_id = old.id, old.first_id
         records.supersede(old, new)
+        _absorb_twin(records, new)
     return "correction" if old else "changed" if changed else "new"
+
+
+def _absorb_twin(records: Records, new: Record) -> None:
+    """A caller who learns of a conflict sends the text again as a correction. Its first copy gives way."""
+    condition = "fingerprint = :print AND state = 'current' AND first_id = id"
+    for twin in records.where(condition, print=fingerprint(new.text or "")):
+        if (twin.source, twin.trust) == (new.source, new.trust) and TIERS.index(twin.tier) <= TIERS.index(
+            new.tier
+        ):
+            records.update(twin, first_id=new.first_id)
+            records.supersede(twin, new)

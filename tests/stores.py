@@ -1,0 +1,86 @@
+"""A quick embedder and a clock, for tests of `AgentMemory`."""
+
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import fastweights as fw
+
+HOUR, DAY = 3600, 86400
+START = 1_750_000_000.0
+
+
+def bag_of_words(texts):
+    vectors = np.zeros((len(texts), 64))
+    for vector, text in zip(vectors, texts, strict=True):
+        for word in re.findall(r"\w+", text.lower()):
+            vector += np.random.RandomState(zlib.crc32(word.encode())).randn(64)
+    return vectors
+
+
+class Clock:
+    def __init__(self):
+        self.now = START
+
+    def __call__(self):
+        return self.now
+
+
+def open_store(path, clock=None, **options):
+    return fw.AgentMemory(path, **{"embedder": bag_of_words, "clock": clock or Clock()} | options)
+
+
+def texts(items):
+    return [item.text for item in items]
+
+
+def file_bytes(path):
+    """Of a store and its journal."""
+    return b"".join(file.read_bytes() for file in Path(path).parent.glob(f"{Path(path).name}*"))
+
+
+def everything(memory):
+    states = ("current", "quarantined", "superseded", "expired", "faded", "evicted", "forgotten", "revoked")
+    return [memory.items(state) for state in states], memory.log(), memory.stats()
+
+
+def save_embedder(folder, seed=0):
+    """A tiny random BERT."""
+    import torch
+    from transformers import BertConfig, BertModel
+
+    from fastweights.training._tokenizer import byte_tokenizer
+
+    torch.manual_seed(seed)
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16)
+    BertModel(BertConfig(vocab_size=257, **sizes)).save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def write_locomo(file):
+    """Two sessions in LoCoMo's layout. Three of the questions count."""
+    import json
+
+    said = ["I adopted a ferret in Oslo.", "Nice!", "My cello broke last week.", "Oh no.", "Bye then."]
+    talk = {}
+    for number, lines in ((10, said[2:]), (2, said[:2])):
+        talk[f"session_{number}_date_time"] = f"1:56 pm on {number} May, 2023"
+        talk[f"session_{number}"] = [
+            {"speaker": ["Ada", "Bo"][i % 2], "dia_id": f"D{number}:{i + 1}", "text": line}
+            for i, line in enumerate(lines)
+        ]
+    asked = [
+        ("What did Ada adopt?", ["D2:1"], 4),
+        ("What broke, and what was adopted?", ["D10:1; D2:1", "D7:7"], 1),
+        ("Who said nice?", ["D2:2"], 2),
+        ("What was never said?", ["D2:1"], 5),
+        ("What has no evidence?", [], 3),
+    ]
+    qa = [dict(question=question, evidence=ids, category=category) for question, ids, category in asked]
+    file.write_text(json.dumps([{"sample_id": "talk", "conversation": talk, "qa": qa}]))
+    return file
