@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 from helpers import SMALL_RUN, TEXT, write_babi
+from stores import save_embedder, write_locomo
 from tiny_models import save_tiny
 
 from fastweights.cli import main
 from fastweights.models._presets import _PRESETS, _count_parameters, preset
 from fastweights.reader._reader import DEFAULT_MODEL
+from fastweights.store._embedder import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -37,9 +39,10 @@ def blocks(page, language):
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    """A folder of a model's name comes before the hub, so a tiny model stands in for the default one."""
+    """A folder of a model's name comes before the hub, so tiny models stand in for the defaults."""
     monkeypatch.chdir(tmp_path)
     save_tiny(DEFAULT_MODEL)
+    save_embedder(DEFAULT_EMBEDDER)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
@@ -47,12 +50,15 @@ def test_python_examples(page, workplace):
     exec("\n".join(blocks(page, "python")), {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "commands.md", "training.md", "evaluation.md", "reader.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "commands.md", "training.md", "evaluation.md", "reader.md", "agent-memory.md"]
+)
 def test_commands(page, workplace):
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
     write_babi(Path("babi"))
+    write_locomo(Path("locomo10.json"))
     commands = re.findall(
         r"^fastweights (.*)", "\n".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE
     )

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from stores import DAY, everything, open_store, texts
+from tiny_models import IDS, TOKENIZER
 from transformers import AutoModelForCausalLM
 
+import fastweights as fw
 from fastweights.cli import main
 
 V1 = Path(__file__).parent / "formats" / "v1"
@@ -50,3 +53,39 @@ def test_a_run_from_a_later_release_is_refused(tmp_path, capsys):
     plan.write_text(json.dumps({**json.loads(plan.read_bytes()), "format_version": 99}))
     assert main(["train", "--out", str(plan.parent), "--resume"]) == 1
     assert "upgrade fastweights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "base"), [("whitened", "models/llama"), ("llama", "models/llama"), ("mag", "recall")]
+)
+def test_a_memory_folder_goes_on_as_it_would_have(tmp_path, name, base):
+    folder = shutil.copytree(V1 / "readers" / name, tmp_path / "memory")
+    with fw.Reader.open(folder, V1 / base, tokenizer=TOKENIZER) as reader:
+        assert [entry.revision for entry in reader.log()] == [1, 2, 1, 3] and reader.log()[
+            0
+        ].source == "first"
+        expected = load_file(V1 / "readers" / "losses.safetensors")[name]
+        torch.testing.assert_close(reader.read(IDS[:30]).losses, expected, rtol=0, atol=0.01)
+        reader.rollback(2)
+
+
+def test_a_saved_adapter_gives_the_logits_that_it_gave():
+    model = fw.load_memory(AutoModelForCausalLM.from_pretrained(V1 / "models" / "llama"), V1 / "adapter")
+    expected = load_file(V1 / "adapter" / "logits.safetensors")["logits"]
+    torch.testing.assert_close(model(torch.tensor([IDS[:30]])).logits[0, -1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_store_and_its_export_hold_what_they_held(tmp_path, clock):
+    clock.now += DAY + 1
+    file = shutil.copy(V1 / "store" / "store.db", tmp_path)
+    with open_store(file, clock) as store, open_store(tmp_path / "new.db", clock) as new:
+        memory, copy = store.tenant("a"), new.tenant("a")
+        assert copy.import_file(V1 / "store" / "export.jsonl") == 7 and everything(copy) == everything(memory)
+        assert store.tenants() == ["a", "b"] and len(memory.log()) == 11
+        assert memory.stats()["semantic"]["ttl"] == 99 * DAY and texts(memory.items("quarantined")) == [
+            "spam"
+        ]
+        hits = memory.recall("whales in 北京")
+        assert texts(hits) == ["北京", "Is it a whale?", "be kind"] and hits[0].score > 0.3
+        assert texts(memory.history(hits[0].id)) == ['Zoë said "hi"\u2028🐋\r\n', "北京"]
+        assert memory.remember("Be kind.", "procedural").reason == "repeat"
