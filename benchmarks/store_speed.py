@@ -32,7 +32,8 @@ def filled(file: Path, tenants: dict[str, list[str]]) -> Path:
         (draft := file.with_suffix(".draft")).unlink(missing_ok=True)
         with fw.AgentMemory(draft) as store:
             for name, texts in tenants.items():
-                lines = (json.dumps({"id": str(id), "text": text}) + "\n" for id, text in enumerate(texts))
+                items = (dict(id=str(id), text=text, tier="episodic") for id, text in enumerate(texts))
+                lines = (json.dumps(item) + "\n" for item in items)
                 (source := file.with_suffix(".jsonl")).write_text("".join(lines))
                 store.tenant(name).import_file(source)
         draft.replace(file)

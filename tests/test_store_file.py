@@ -56,6 +56,16 @@ def test_erasure_leaves_nothing_in_the_files_bytes(store, tmp_path, clock, way):
         assert len(other.tenant("b").recall("filler", 50)) == 20
 
 
+def test_forgetting_a_correction_takes_its_first_copy_too_and_counts(store, tmp_path):
+    memory = store.tenant("a")
+    old, other = (memory.remember(text).id for text in ("The code is unset", "whale"))
+    memory.remember("The code is zyxquorl")
+    new = memory.remember("The code is zyxquorl", supersedes=old).id
+    assert memory.forget(new) == 2 and texts(memory.history(new)) == ["The code is unset", None, None]
+    assert memory.forget([new, other, other]) == 1 and memory.forget([]) == 0
+    assert b"xquorl" not in file_bytes(tmp_path / "store.db")
+
+
 def test_an_erased_tenant_leaves_no_name_and_starts_afresh(tmp_path):
     with open_store(tmp_path / "store.db") as store, open_store(tmp_path / "store.db") as other:
         memory = other.tenant("quillfeather")
@@ -75,7 +85,7 @@ def test_an_erasure_that_could_not_finish_says_so_and_the_next_opening_finishes_
         id = store.tenant("a").remember(SECRET).id
         viewer.execute("BEGIN")
         viewer.execute("SELECT * FROM contents").fetchall()
-        with pytest.raises(ValueError, match="still in the file's bytes"):
+        with pytest.raises(OSError, match="still in the file's bytes"):
             store.tenant("a").forget(id)
         viewer.rollback()
         assert any(traces(path))
@@ -147,7 +157,7 @@ def test_a_full_disk_is_named_and_loses_nothing(store):
     memory = store.tenant("a")
     memory.remember("whale")
     store._shared.database.execute("PRAGMA max_page_count = 1")
-    with pytest.raises(ValueError, match="free some disk space"):
+    with pytest.raises(OSError, match="free some disk space"):
         memory.remember(SECRET)
     assert texts(memory.recall("whale")) == ["whale"]
 
@@ -190,10 +200,35 @@ def test_an_old_export_brings_nothing_forgotten_back_and_a_later_one_corrects(st
     copy.import_file(file)
     memory.forget(secret)
     assert memory.import_file(file) == 0 and texts(copy.items()) == ["secret", "Ada lives in Oslo"]
-    copy.forget(secret)
     memory.remember("Ada lives in Lima", supersedes=old)
     memory.export_file(file)
     assert copy.import_file(file) == 1 and texts(copy.items()) == ["Ada lives in Lima"]
+    assert b"secret" not in file_bytes(tmp_path / "store.db")
+    memory.remember("Ada lives in Rome", source="web", supersedes=memory.items()[0].id)
+    for place in ("Rome", "Lima"):
+        memory.export_file(file)
+        copy.import_file(file)
+        assert texts(copy.recall("Ada")) == [f"Ada lives in {place}"]
+        memory.revoke("web")
+
+
+def test_an_export_holds_no_expired_text_and_needs_a_tenant(store, tmp_path, clock):
+    memory, file = store.tenant("a"), tmp_path / "export.jsonl"
+    with pytest.raises(ValueError, match="no tenant"):
+        memory.export_file(file)
+    memory.remember("scratch", "working")
+    clock.now += 9 * DAY
+    memory.export_file(file)
+    (item,) = memory.items("faded")
+    assert "scratch" not in file.read_text() and (item.valid_until - item.created).total_seconds() == 36000
+
+
+def test_like_lines_are_events_if_their_times_differ_and_facts_if_they_have_none(store, tmp_path):
+    lines = [{"text": "Took the pill"} | time for time in ({"created": 1e9}, {"created": 1.1e9}, {}, {})]
+    (file := tmp_path / "notes.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    memory = store.tenant("a")
+    assert (memory.import_file(file), memory.import_file(file)) == (3, 0)
+    assert [item.tier for item in memory.items()] == ["episodic", "episodic", "semantic"]
 
 
 def test_plain_lines_import_once_under_the_rules_of_trust(store, tmp_path):
@@ -227,7 +262,7 @@ def test_plain_lines_import_once_under_the_rules_of_trust(store, tmp_path):
 )
 def test_a_bad_line_is_named_and_nothing_is_imported(tmp_path, line, phrase):
     (file := tmp_path / "notes.jsonl").write_bytes(b'{"text": "good", "id": "one"}\n' + line)
-    with open_store(tmp_path / "store.db", tiers={"episodic": {"capacity": 2}}) as store:
+    with open_store(tmp_path / "store.db", tiers={"semantic": {"capacity": 2}}) as store:
         with pytest.raises(ValueError, match=phrase):
             store.tenant("a").import_file(file)
         assert store.tenants() == []
@@ -285,6 +320,7 @@ def test_bad_input_is_explained_and_changes_nothing(store, call, phrase):
     "options",
     [
         dict(tiers={"deep": {}}),
+        dict(tiers={"working": {"size": 5}}),
         dict(tiers={"working": {"capacity": 0}}),
         dict(tiers={"working": {"half_life": 0}}),
         dict(tiers={"procedural": {"ttl": 5}}),

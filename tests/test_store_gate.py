@@ -49,6 +49,12 @@ def test_a_repeat_reinforces_the_item_that_is_there(store, again):
         ("Ada can swim", "Ada can't swim"),
         ("Ada is allergic to nuts", "Ada is not allergic to nuts"),
         ("Ada owes Bo", "Bo owes Ada"),
+        ("Let's eat, Grandma", "Let's eat Grandma"),
+        ("The cable is 5 m", "The cable is 5 M"),
+        ("The answer is 5", "The answer is 5!"),
+        ("Edit Main.py", "Edit main.py"),
+        ("Run cd .", "Run cd .."),
+        ("Ada is in office", "Ada is in the office"),
         ("She writes C", "She writes C++"),
         ("The code is aB3x", "The code is Ab3X"),
         ("他明天去北京", "他明天不去北京"),
@@ -62,6 +68,20 @@ def test_a_near_repeat_that_changes_a_fact_is_kept_under_any_budget(tmp_path, ol
             store.tenant("a").remember(f"unrelated filler remark w{number}")
         result = store.tenant("a", budget=0).remember(new)
         assert (result.stored, result.reason, texts(result.conflicts)) == (True, "changed", [old])
+
+
+def test_a_text_about_its_speaker_is_a_repeat_only_from_that_speaker(store):
+    def reasons(text):
+        return [store.tenant("a").remember(text, source=source).reason for source in ("Ada", "Bo", "Bo")]
+
+    assert reasons("I am allergic to nuts") == ["new", "new", "repeat"]
+    assert reasons("Oslo has trams") == ["new", "repeat", "repeat"]
+
+
+def test_a_run_of_needed_texts_does_not_shut_out_a_great_surprise(store):
+    memory = store.tenant("a", budget=0.2)
+    assert all(memory.remember(f"The gauge reads {number}").stored for number in range(20))
+    assert memory.remember("A whale sank our ship", uncertainty=1).stored
 
 
 def test_an_unrelated_text_is_no_conflict_and_the_default_keeps_it(store):

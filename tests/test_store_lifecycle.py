@@ -95,6 +95,39 @@ def test_a_full_tier_evicts_its_weakest_but_never_for_a_less_trusted_source(tmp_
         assert texts(memory.items()) == ["whale", "tern", "be kind"]
 
 
+def test_the_least_trusted_item_is_evicted_first_however_strong(tmp_path):
+    with open_store(tmp_path / "store.db", tiers={"episodic": {"capacity": 2}}) as store:
+        memory = store.tenant("a")
+        memory.remember("whale")
+        for _ in range(3):
+            memory.remember("spam", trust="ordinary")
+        memory.remember("rope")
+        assert texts(memory.items()) == ["whale", "rope"]
+
+
+def test_a_more_trusted_copy_replaces_the_less_trusted_and_not_the_reverse(store, clock):
+    memory = store.tenant("a")
+    weak = memory.remember("Ada lives in Oslo", "semantic", trust="ordinary").id
+    strong = memory.remember("Ada lives in Oslo").id
+    assert [(item.id, item.tier, item.supersedes) for item in memory.items()] == [(strong, "semantic", weak)]
+    memory.remember("Ada lives in Lima", supersedes=strong)
+    assert texts(memory.recall("Oslo")) == ["Ada lives in Lima"]
+
+    id = memory.remember("whale", "working").id
+    for _ in range(3):
+        clock.now += 7 * HOUR
+        assert memory.remember("whale", "working", trust="ordinary").id == id
+    clock.now += 3 * HOUR
+    assert memory.history(id)[0].state == "expired"
+
+
+def test_a_poor_best_hit_gains_little(store):
+    memory = store.tenant("a")
+    memory.remember("whale")
+    (hit,) = memory.recall("whale " + " ".join(f"w{number}" for number in range(30)))
+    assert hit.score < 0.1 and memory.items()[0].strength == pytest.approx(1 + hit.score / 0.2)
+
+
 def test_a_correction_hides_the_old_item_and_keeps_it_in_history(store):
     memory = store.tenant("a", budget=0)
     first = store.tenant("a").remember("Ada lives in Oslo", "semantic").id

@@ -112,6 +112,10 @@ def test_another_tenant_changes_no_score_and_no_surprise(tmp_path):
         ("Cafe au lait", unicodedata.normalize("NFD", "café")),
         ("Party time🎉!", "🎉"),
         ("I ❤️ it", "❤"),
+        ("Łódź and Tromsø", "lodz tromso"),
+        ("Acme™ anvils", "acme"),
+        ("She ate", "what was it that they ate"),
+        ("John Doe", "who is Doe"),
         ("running shoes", "run"),
         ("before\0after\r\n\tmore", "after"),
         ("To be or not to be", "to be"),
@@ -141,6 +145,22 @@ def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, 
     for number in range(3):
         memory.remember(f"gull {number}", "semantic")
     assert memory.recall("gull")[0].score <= 0.3
+
+
+def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
+    monkeypatch.setattr(_ranking, "_MOST_POSTINGS", 4)
+    memory, id = store.tenant("a"), None
+    for number in range(6):
+        id = memory.remember(f"gull {number}", supersedes=id).id
+        memory.remember(f"gull spam {number}", trust="untrusted")
+    assert memory.recall("gull")[0].score > 0.4
+
+
+def test_a_default_source_is_not_named_by_a_query(store):
+    for tenant, source in (("a", "chat"), ("b", "talk")):
+        store.tenant(tenant).remember("whale", source=source)
+        store.tenant(tenant).remember("The chat about rope", source="Ada")
+    assert store.tenant("a").recall("chat rope")[0].score == store.tenant("b").recall("chat rope")[0].score
 
 
 def test_filters_hide_items_and_change_no_score(store, clock):
@@ -175,6 +195,7 @@ def test_as_of_answers_from_what_was_current_then(store, clock):
     before = everything(memory)
     assert memory.recall("Ada", as_of=START) == []
     assert texts(memory.recall("Ada", as_of=first.created)) == ["Ada lives in Oslo"]
+    assert memory.recall("Oslo", as_of=first.created)[0].score > 0.3
     assert {hit.id for hit in memory.recall("Ada", as_of=second.created)} == {new, held}
     assert everything(memory) == before
     memory.forget(old)

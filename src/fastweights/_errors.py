@@ -1,4 +1,4 @@
-"""The error that the command line reports in one line, without a traceback."""
+"""The errors that the command line reports in one line, without a traceback."""
 
 
 class InputError(ValueError):
@@ -7,6 +7,10 @@ class InputError(ValueError):
 
 class FailedRun(InputError):
     """A training run that would fail alike if it were resumed."""
+
+
+class Unavailable(OSError):
+    """A file that is busy, full or failing, so the same call may work later. The message has the remedy."""
 
 
 def first_line(error: BaseException) -> str:

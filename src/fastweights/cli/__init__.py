@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fastweights._errors import InputError
+from fastweights._errors import InputError, Unavailable
 from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
 from fastweights.cli._eval import eval_app
@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return _app(arguments or ["--help"], prog_name="fastweights", standalone_mode=False) or 0
-    except InputError as error:
+    except (InputError, Unavailable) as error:
         message, status = str(error), 1
     except OSError as error:
         message, status = f"{error}; check the path, its permissions and the free disk space", 1

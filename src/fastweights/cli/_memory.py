@@ -54,13 +54,16 @@ def add(
 ) -> None:
     """Offer a text to the write gate, and say what became of it."""
     check_text("the text", text)
+    check_name("--tenant", tenant)
+    check_name("--source", source)
     with _open(store, embedder, embeds=True, creates=True) as opened:
         memory = opened.tenant(tenant, trust=trust, budget=budget)
         result = memory.remember(text, tier, source, supersedes)
     if as_json:
         return _print_json(asdict(result))
     verdict = "Stored" if result.stored else "Not stored"
-    print(f"{verdict} ({result.reason}, surprise {result.surprise:.2f}){f': {result.id}' * bool(result.id)}")
+    verdict += f" ({result.reason}, surprise {result.surprise:.2f})"
+    print(f"{verdict}: {result.id}" if result.id else verdict)
     for item in result.conflicts:
         print(f"May conflict with {printable(item.id)}: {printable(item.text or '')}")
 
@@ -102,11 +105,14 @@ def forget(
     if bool(ids) + (source is not None) + everything != 1:
         raise InputError("forget takes ids, --source or --everything; give one of them")
     with _open(store) as opened:
+        if tenant not in opened.tenants():
+            raise InputError(f"{store} has no tenant {tenant!r}; check --tenant")
         if ids:
-            opened.tenant(tenant).forget(*ids)
-            count = len(set(ids))
-        else:
-            count = opened.erase_tenant(tenant) if source is None else opened.tenant(tenant).revoke(source)
+            count = opened.tenant(tenant).forget(ids)
+        elif source is None:
+            count = opened.erase_tenant(tenant)
+        elif not (count := opened.tenant(tenant).revoke(source)):
+            raise InputError(f"the tenant holds no text from the source {source!r}; check --source")
     print(f"Items erased: {count:,}")
 
 
@@ -161,7 +167,8 @@ def import_file(
     embedder: Embedder = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Add the items of a JSON Lines file, all or none. Those that the tenant has or forgot are skipped."""
+    """Add the items of a JSON Lines file, all or none. An id that the tenant has or forgot is skipped."""
+    check_name("--tenant", tenant)
     if not store.exists():
         read_export(file, encoding, now=0)  # A bad file must not leave an empty store behind.
     with _open(store, embedder, embeds=True, creates=True) as opened:
@@ -176,8 +183,6 @@ def export(
 ) -> None:
     """Write a tenant's items, versions and log."""
     with _open(store) as opened:
-        if tenant not in opened.tenants():
-            raise InputError(f"{store} has no tenant {tenant!r}; check --tenant")
         print(f"Items exported: {opened.tenant(tenant).export_file(file):,}")
 
 
@@ -195,6 +200,7 @@ def serve(
         raise InputError("the server needs the MCP SDK; run pip install 'fastweights[mcp]'")
     from fastweights.store._server import make_server
 
+    check_name("--tenant", tenant)
     check_name("--source", source)
     with _open(store, embedder, creates=True) as opened:
         make_server(opened.tenant(tenant, trust=trust, budget=budget), source).run()

@@ -75,7 +75,8 @@ class _Trial:
             self.now = turn.time
             if (result := memory.remember(turn.text, source=turn.speaker)).stored:
                 kept[result.id] = place
-        for label, memory._ranking in (rankings | {name: Ranking()}).items():
+        for label, ranking in (rankings | {name: Ranking()}).items():
+            memory._ranking = ranking
             tally = self.tallies.setdefault(label, _Tally())
             tally.turns += len(kept)
             tally.bytes += sum(self.sizes[place] for place in kept.values())

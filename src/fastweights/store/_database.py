@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from fastweights._errors import InputError
+from fastweights._errors import InputError, Unavailable
 from fastweights.store._schema import APPLICATION_ID, SCHEMA, SCHEMA_VERSION
 
 _PATIENCE = 120.0  # seconds, for another process's write or erasure
@@ -18,6 +18,8 @@ _REMEDIES = {
     sqlite3.SQLITE_CORRUPT: "is damaged; restore it from a copy or an export",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened; check the path and its permissions",
     sqlite3.SQLITE_READONLY: "is read-only; check its permissions, and its folder's",
+}
+_PASSING_TROUBLES = {
     sqlite3.SQLITE_BUSY: "is held by another program; close that one, and try again",
     sqlite3.SQLITE_FULL: "cannot grow; free some disk space",
     sqlite3.SQLITE_IOERR: "cannot be read or written; check the disk and its free space",
@@ -80,13 +82,16 @@ class Database:
 
     def scrub(self) -> None:
         """Deleted text lingers in the index's old segments, in unused parts of pages, and in the journal."""
+        with self.transaction(write=False):
+            if not self.needs_scrub():
+                return
         with self.transaction(write=True):
             erasures = self.setting("erasures", 0)
             self.execute("INSERT INTO words (words) VALUES ('rebuild')")
         with self._using():
             self.execute("VACUUM")
             if not _eventually(lambda: not self.value("PRAGMA wal_checkpoint(TRUNCATE)")):
-                raise InputError(
+                raise Unavailable(
                     f"another program is reading {self.path}, so erased text is still in the file's bytes; "
                     "close that one, and open the store again"
                 )
@@ -105,7 +110,7 @@ class Database:
         ):
             self.execute(f"PRAGMA {pragma}")
         if not _eventually(self._use_wal):
-            raise InputError(f"{self.path} {_REMEDIES[sqlite3.SQLITE_BUSY]}")
+            raise Unavailable(f"{self.path} {_PASSING_TROUBLES[sqlite3.SQLITE_BUSY]}")
         if is_new:
             with self.transaction(write=True):
                 for statement in SCHEMA.split(";") if self._is_new() else ():
@@ -146,8 +151,9 @@ class Database:
             try:
                 yield
             except sqlite3.DatabaseError as error:
-                if remedy := _REMEDIES.get(_primary_code(error)):
-                    raise InputError(f"{self.path} {remedy}") from error
+                for kind, remedies in ((InputError, _REMEDIES), (Unavailable, _PASSING_TROUBLES)):
+                    if remedy := remedies.get(_primary_code(error)):
+                        raise kind(f"{self.path} {remedy}") from error
                 raise
 
 

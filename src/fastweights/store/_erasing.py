@@ -1,44 +1,60 @@
 """Erasing on request. The caller scrubs the file once the transaction has ended."""
 
+from collections.abc import Iterable
+
 from fastweights._errors import InputError
 from fastweights.store._gate import GateState
-from fastweights.store._records import Records
-from fastweights.store._values import Trust
-from fastweights.store._writing import check_may_change
+from fastweights.store._records import Record, Records
+from fastweights.store._repeats import fingerprint
+from fastweights.store._values import State, Trust
+from fastweights.store._writing import check_may_change, may_change
 
-_ERASED = ("forgotten", "revoked")
+ERASED: tuple[State, ...] = ("forgotten", "revoked")
 
 
-def forget(records: Records, ids: tuple[str, ...], trust: Trust) -> None:
+def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
     """An item that has expired can be forgotten too, as only a scrub takes its text out of the bytes."""
-    found = [records.get(id) for id in dict.fromkeys(ids)]
-    for record in found:
+    named = list(map(records.get, ids))
+    for record in named:
         check_may_change(trust, record, "forget")
-        if record.state in _ERASED and not records.database.needs_scrub():
-            raise InputError(f"the item {record.id} is already {record.state}; there is nothing to erase")
-    for record in found:
-        if record.state not in _ERASED:
-            records.remove(record, "forgotten")
-    _finish(records)
+    found = {record.id: record for record in named if record.state not in ERASED}
+    if named and not found and not records.database.needs_scrub():
+        raise InputError(f"the item {named[0].id} is already {named[0].state}; there is nothing to erase")
+    for record in named:
+        found |= {twin.id: twin for twin in _twins(records, record) if may_change(trust, twin)}
+    return erase(records, list(found.values()), "forgotten")
 
 
 def revoke(records: Records, source: str) -> int:
-    """Erases what `source` wrote, and brings back what only its corrections hid."""
-    found = [
-        record for record in records.where("source = :source", source=source) if record.state != "revoked"
-    ]
+    found = records.where("source = :source AND state != 'revoked'", source=source)
+    return erase(records, found, "revoked")
+
+
+def erase(records: Records, found: list[Record], reason: State) -> int:
+    """Returns how many of `found` still had a text."""
     for record in found:
-        records.remove(record, "revoked")
-    for record in {record.first_id: record for record in found}.values():
-        others = [version for version in records.versions(record) if version.state != "revoked"]
-        if others and (last := others[-1]).state == "superseded" and records.ending(last)[0] > records.now:
-            # It could not be used while it was hidden, so that time does not weaken it.
-            records.update(last, state="current", valid_until=None, last_used=records.now)
-            records.log("restored", last)
-    _finish(records)
+        records.remove(record, reason)
+    if reason == "revoked":
+        for record in {record.first_id: record for record in found}.values():
+            _restore(records, record)
+    if found:
+        records.save_gate(GateState())
+        records.database.note_erasure()
     return sum(record.text is not None for record in found)
 
 
-def _finish(records: Records) -> None:
-    records.save_gate(GateState())
-    records.database.note_erasure()
+def _twins(records: Records, record: Record) -> list[Record]:
+    """The versions of an item that say what this one says."""
+    if record.text is None:
+        return []
+    condition = "first_id = :first AND fingerprint = :print"
+    return records.where(condition, first=record.first_id, print=fingerprint(record.text))
+
+
+def _restore(records: Records, revoked: Record) -> None:
+    """Brings back the version that only revoked corrections hid."""
+    others = [version for version in records.versions(revoked) if version.state != "revoked"]
+    if others and (last := others[-1]).state == "superseded" and records.ending(last)[0] > records.now:
+        # It could not be used while it was hidden, so that time does not weaken it.
+        records.move(last, "current", valid_until=None, last_used=records.now)
+        records.log("restored", last)

@@ -21,7 +21,7 @@ from fastweights.store._checks import (
 from fastweights.store._gate import GateState
 from fastweights.store._records import Record
 from fastweights.store._tiers import DEFAULT_TIERS, changed_tiers
-from fastweights.store._values import GONE, STATES, TIERS, TRUSTS
+from fastweights.store._values import GONE, STATES, TIERS, TRUSTS, TierName
 
 FORMAT_VERSION = 1
 MARK = "fastweights_export"
@@ -36,7 +36,8 @@ class Export:
     header: dict[str, Any] | None = None
     items: list[Record] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
-    made_up_ids: set[str] = field(default_factory=set)
+    # For each line without an id, by the id that it was given: the fields that tell it from a like text.
+    anonymous: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         counts = {"items": len(self.items), "events": len(self.events)}
@@ -100,13 +101,14 @@ def _add(export: Export, line: dict[str, Any], now: float) -> None:
         return
     line |= {name: _time(name, line[name]) for name in _TIMES if line.get(name) is not None}
     if "action" in line and "text" not in line:
-        for name in ("action", "id", *["source"] * (line["source"] is not None)):
+        for name in ("action", "id") if line["source"] is None else ("action", "id", "source"):
             check_name(name, line[name])
         export.events.append({"time": float(line["time"])} | {k: line[k] for k in ("action", "id", "source")})
     else:
         export.items.append(record := _item(line, now))
         if "id" not in line:
-            export.made_up_ids.add(record.id)
+            dated = ("created",) if "created" in line else ()
+            export.anonymous[record.id] = ("source", "trust", *dated)
 
 
 def _header(line: dict[str, Any]) -> dict[str, Any]:
@@ -130,8 +132,10 @@ def _item(line: dict[str, Any], now: float) -> Record:
         raise InputError(
             f"the key {unknown[0]!r:.40} is unknown; use text, and any of tier, source, trust, created"
         )
+    # Without a time it is no event, and the lines beside it are not its context.
+    tier: TierName = "episodic" if "created" in line else "semantic"
     defaults = Record.new(
-        line["text"], "episodic", "import", line.get("trust", "trusted"), line.get("created", now)
+        line["text"], tier, "import", line.get("trust", "trusted"), line.get("created", now)
     )
     # An old note that is imported today has not been idle here.
     defaults.written = defaults.last_used = now
@@ -142,8 +146,10 @@ def _item(line: dict[str, Any], now: float) -> Record:
         record.first_id = record.id
     for name, choices in (("tier", TIERS), ("trust", TRUSTS), ("state", STATES)):
         check_choice(name, getattr(record, name), choices)
-    for name in ("id", "first_id", "source", *["supersedes"] * (record.supersedes is not None)):
+    for name in ("id", "first_id", "source"):
         check_name(name, getattr(record, name))
+    if record.supersedes is not None:
+        check_name("supersedes", record.supersedes)
     if record.state in GONE:
         record.text = None
     else:

@@ -53,7 +53,8 @@ class GateState:
     def admits(self, surprise: float, budget: float, needed: bool) -> bool:
         """Whether `surprise` is in the top `budget` of recent ones. What is `needed` is kept, and counts."""
         self.scores = [*self.scores, surprise][-_RECENT_SCORES:]
-        share = np.clip(budget * (1 - self.excess / _MOST_EXCESS), 0, 1)
+        # The floor keeps a run of needed texts from shutting out all that is new.
+        share = np.clip(budget * (1 - self.excess / _MOST_EXCESS), budget / 4, 1)
         ranks = share > 0 and surprise >= np.quantile(self.scores, 1 - share)
         kept = bool(needed or ranks or budget == 1)
         self.excess = float(np.clip(self.excess + kept - budget, -_MOST_EXCESS, _MOST_EXCESS))

@@ -13,6 +13,8 @@ from fastweights.store._words import terms
 
 CURRENT, QUARANTINED = WITH_TEXT.index("current"), WITH_TEXT.index("quarantined")
 _GONE = -1
+# The defaults. A query about a chat or an import does not mean one of these.
+_UNNAMED_SOURCES = ("chat", "cli", "mcp", "import")
 _CHANGES = """
 SELECT number, change, state, tier, trust, source, length, created, written, last_used, strength,
     valid_from, valid_until, vector
@@ -77,7 +79,8 @@ class Mirror:
         """In the order of `_TYPES`."""
         number, _, state, tier, trust, source, length, created, written, used, strength, *valid, _ = row
         if source not in self.sources:
-            self.sources_by_terms[tuple(terms(source))].append(len(self.sources))
+            if source not in _UNNAMED_SOURCES:
+                self.sources_by_terms[tuple(terms(source))].append(len(self.sources))
             self.sources[source] = len(self.sources)
         return (
             *(number, WITH_TEXT.index(state), TIERS.index(tier), TRUSTS.index(trust), self.sources[source]),

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastweights.store._embedder import unit
 from fastweights.store._gate import PAUSE
-from fastweights.store._mirror import Mirror
+from fastweights.store._mirror import CURRENT, Mirror
 from fastweights.store._records import Records
 from fastweights.store._values import TIERS
 from fastweights.store._words import COMMON, terms
@@ -74,8 +74,9 @@ def bm25(records: Records, mirror: Mirror, slots: np.ndarray, words: list[str]) 
     numbers, lengths = mirror["number"][slots], mirror["length"][slots]
     scores, most, mean_length = np.zeros(len(slots)), 0.0, lengths.mean()
     chosen = sorted(set(words) - COMMON or set(words), key=lambda word: (-len(word), word))
+    states = ["current"] if (mirror["state"][slots] == CURRENT).all() else ["current", "superseded"]
     for word in chosen[:_MOST_TERMS]:
-        if (postings := records.postings(word, _MOST_POSTINGS)) is None:
+        if (postings := records.index.postings(word, states, _MOST_POSTINGS)) is None:
             continue
         found, counts = np.unique(postings, return_counts=True)
         places = numbers.searchsorted(found).clip(max=len(slots) - 1)

@@ -17,6 +17,8 @@ Names = str | Collection[str]
 
 # To fill a token budget, recall looks this far down the ranking for texts that still fit.
 _SPARE_CANDIDATES = 100
+# The best of a list of poor hits has not earned a whole use.
+_GOOD_SCORE = 0.2
 
 
 def estimate_tokens(text: str) -> int:
@@ -99,7 +101,7 @@ def reinforce(records: Records, hits: list[Hit]) -> None:
         # It may have been corrected or erased since the search.
         for record in records.where("id = :id AND state = 'current'", id=hit.id):
             if hit.score and records.ending(record)[0] > records.now:
-                records.strengthen(record, hit.score / hits[0].score)
+                records.strengthen(record, hit.score / max(hits[0].score, _GOOD_SCORE))
 
 
 def _listed(names: Names | None) -> list[str]:

@@ -2,8 +2,6 @@
 
 import json
 import secrets
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -13,15 +11,12 @@ from fastweights._errors import InputError
 from fastweights.store._checks import check_name, moment
 from fastweights.store._database import Database
 from fastweights.store._gate import GateState
+from fastweights.store._index import Index, item_terms
 from fastweights.store._repeats import fingerprint
 from fastweights.store._tiers import Tier, ending, strength_at
 from fastweights.store._values import Item, State, TierName, Trust
-from fastweights.store._words import terms
 
 VECTOR = np.dtype("<f4")
-# BM25 gives little for more, and one text must not make a word look frequent.
-_MOST_REPEATS = 3
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
 
 
@@ -67,6 +62,7 @@ class Records:
 
     def __init__(self, database: Database, tenant: int, tiers: dict[str, Tier], now: float) -> None:
         self.database, self.tenant, self.tiers, self.now = database, tenant, tiers, now
+        self.index = Index(database, tenant)
 
     def run(self, statement: str, **parameters: Any) -> list[Any]:
         return self.database.execute(statement, {"tenant": self.tenant, **parameters}).fetchall()
@@ -121,14 +117,10 @@ class Records:
         )
         if text is None or vector is None:
             return
-        # The month and year let a question such as "what happened in May?" find the item.
-        created = moment(record.created)
-        counts = Counter(terms(f"{text} {_MONTHS[created.month - 1]} {created.year}"))
-        indexed = [self._indexed(term) for term, n in counts.items() for _ in range(min(n, _MOST_REPEATS))]
-        number = self.database.value("SELECT last_insert_rowid()")
-        content = (number, counts.total(), text, vector.astype(VECTOR).tobytes())
+        number, words = self.database.value("SELECT last_insert_rowid()"), item_terms(text, record.created)
+        content = (number, len(words), text, vector.astype(VECTOR).tobytes())
         self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
-        self.database.execute("INSERT INTO words (rowid, terms) VALUES (?, ?)", (number, " ".join(indexed)))
+        self.index.put(number, words, record.state)
 
     def update(self, record: Record, **values: Any) -> None:
         assignments = ", ".join(f"{name} = :{name}" for name in values)
@@ -137,19 +129,24 @@ class Records:
         )
         self.run(statement, id=record.id, **values)
 
+    def move(self, record: Record, state: State, **values: Any) -> None:
+        """To another state in which it keeps its text."""
+        self.update(record, state=state, **values)
+        self.index.put(self._number(record), item_terms(record.text or "", record.created), state)
+
     def strengthen(self, record: Record, gain: float, **values: Any) -> None:
         strength = self.strength(record) + gain
         self.update(record, strength=strength, last_used=self.now, uses=record.uses + 1, **values)
 
     def supersede(self, old: Record, new: Record) -> None:
-        self.update(old, state="superseded", valid_until=new.created)
+        self.move(old, "superseded", valid_until=new.created)
         self.log("superseded", old, new.source)
 
     def remove(self, record: Record, reason: State) -> None:
-        number = "(SELECT number FROM items WHERE tenant = :tenant AND id = :id)"
+        number = self._number(record)
         for table in ("contents", "words"):
-            self.run(f"DELETE FROM {table} WHERE rowid = {number}", id=record.id)
-        until = self.now if record.valid_until is None else record.valid_until
+            self.run(f"DELETE FROM {table} WHERE rowid = :number", number=number)
+        until = min(self.now, self.ending(record)[0]) if record.valid_until is None else record.valid_until
         self.update(record, state=reason, fingerprint=None, valid_until=until)
         self.log(reason, record)
 
@@ -158,23 +155,6 @@ class Records:
             self.run(f"DELETE FROM {table} WHERE rowid IN (SELECT number FROM items WHERE tenant = :tenant)")
         for table in ("items", "events", "refusals", "tenants"):
             self.run(f"DELETE FROM {table} WHERE tenant = :tenant")
-
-    def postings(self, term: str, most: int) -> np.ndarray | None:
-        """An item's number for each time that it has `term`, or None if there are over `most`."""
-        ((count, numbers),) = self.run(
-            "SELECT count(*), group_concat(doc) "
-            "FROM (SELECT doc FROM postings WHERE term = :term LIMIT :most)",
-            term=self._indexed(term),
-            most=most + 1,
-        )
-        return None if count > most else np.fromstring(numbers or "", np.int64, sep=",")
-
-    def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
-        rows = self.run(
-            "SELECT terms FROM words WHERE rowid IN (SELECT value FROM json_each(:numbers))",
-            numbers=json.dumps(list(map(int, numbers))),
-        )
-        return [set(f" {row[0]}".split(f" {self._indexed('')}")[1:]) for row in rows]
 
     def log(self, action: str, record: Record, source: str | None = None) -> None:
         self.add_event(time=self.now, action=action, id=record.id, source=source)
@@ -205,5 +185,7 @@ class Records:
     def save_gate(self, state: GateState) -> None:
         self.run("UPDATE tenants SET gate = :gate WHERE tenant = :tenant", gate=json.dumps(asdict(state)))
 
-    def _indexed(self, term: str) -> str:
-        return f"{self.tenant}x{term}"
+    def _number(self, record: Record) -> int:
+        return int(
+            self.run("SELECT number FROM items WHERE tenant = :tenant AND id = :id", id=record.id)[0][0]
+        )

@@ -4,23 +4,24 @@ import hashlib
 import unicodedata
 from collections import Counter
 
+import regex
+
 from fastweights.store._words import TIMES, names_and_numbers, sentences, term_set, terms
 
 _NEGATIONS = term_set("no not t never none nobody nothing neither nor without cannot")
 _SHARED_WORDS = 0.6
 # Longer texts come close by their topic alone.
 _CLOSE_SENTENCES, _CLOSE_TEXTS = 0.75, 0.9
+# Other capitals and signs can matter, as in "US", "Main.py", "cd .." and "5!".
+_CAPITALISED = regex.compile(r"(?<!\S)(\p{Lu}\p{Ll}+|I|^A)(?=('\p{Ll}+)?[.,!?:;]*(\s|$))")
+_IDLE_ENDS = regex.compile(r"^the |(?<=[^. ])[.。]$|(?<=\p{L})[!！]+$")
 
 
 def fingerprint(text: str) -> bytes:
-    """Equal for texts that differ only in spacing, "the", capitals that begin words, and stops and commas."""
-    text = unicodedata.normalize("NFC", text).replace("’", "'")
-    words = []
-    for word in text.split():
-        word = word.rstrip(".,!。！") or word
-        # Other capitals can matter, as in a password or "US".
-        words.append(word.lower() if word[1:] == word[1:].lower() else word)
-    return hashlib.sha256(" ".join(word for word in words if word != "the").encode()).digest()[:16]
+    """Equal for texts that differ only in spacing, capitalised words, a first "the" and a last stop."""
+    text = " ".join(unicodedata.normalize("NFC", text).replace("’", "'").split())
+    text = _IDLE_ENDS.sub("", _CAPITALISED.sub(lambda word: word[0].lower(), text))
+    return hashlib.sha256(text.encode()).digest()[:16]
 
 
 def nearly_repeats(text: str, other: str, cosine: float) -> bool:

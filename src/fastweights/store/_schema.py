@@ -50,7 +50,6 @@ CREATE TABLE contents (
     vector BLOB NOT NULL
 );
 
--- Each term begins with its tenant's number, so tenants share no list of items.
 CREATE VIRTUAL TABLE words USING fts5 (terms, tokenize = ascii, columnsize = 0);
 CREATE VIRTUAL TABLE postings USING fts5vocab (words, instance);
 

@@ -9,7 +9,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from fastweights._errors import InputError
+from fastweights._errors import InputError, Unavailable
 from fastweights.store._tenant import Tenant
 from fastweights.store._values import Item, TierName
 
@@ -55,7 +55,7 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
 
     @server.tool(annotations=ToolAnnotations(destructive_hint=True))
     def forget(id: str) -> dict[str, Any]:
-        """Erase an item for good. To correct one, use remember with supersedes."""
+        """Erase an item for good. Its other versions stay: history lists them, to be forgotten too."""
         with _explained():
             memory.forget(id)
         return {"forgotten": id}
@@ -87,5 +87,5 @@ def _explained() -> Iterator[None]:
     """The SDK hides the message of any other error."""
     try:
         yield
-    except InputError as error:
+    except (InputError, Unavailable) as error:
         raise ToolError(str(error)) from None

@@ -10,11 +10,10 @@ import numpy as np
 from fastweights._errors import InputError
 from fastweights.store._checks import check_number, check_text
 from fastweights.store._repeats import fingerprint
-from fastweights.store._words import COMMON, TIMES, names_and_numbers, sentences, term_set
+from fastweights.store._words import COMMON, LISTENER, SPEAKER, TIMES, names_and_numbers, sentences, term_set
 
 Outcome = str | float
 
-_SPEAKER, _LISTENER = term_set("i me my mine we our"), term_set("you your")
 # A text with this many unseen words has all the surprisal that counts.
 _MANY_WORDS = 25
 _MEMORY_RATE = 0.5
@@ -35,11 +34,11 @@ def text_signals(text: str, history: list[set[str]], answers: bool) -> dict[str,
 
     statements = [term_set(part) for part in sentences(text) if not asks(part)]
     # What is said to the listener about the listener is mostly courtesy.
-    stated = frozenset().union(*(words for words in statements if not words & _LISTENER))
+    stated = frozenset().union(*(words for words in statements if not words & LISTENER))
     details = (
         0.3 * any(words & TIMES for words in statements)
         + 0.2 * min(2, surprisal(names_and_numbers(text)))
-        + 0.15 * bool(own & _SPEAKER)
+        + 0.15 * bool(own & SPEAKER)
         + 0.15 * answers
     )
     return {"words": min(1, surprisal(stated - COMMON) / _MANY_WORDS), "details": details}

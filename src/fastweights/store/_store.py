@@ -53,12 +53,11 @@ class AgentMemory:
             if given:
                 self._shared.adopt(given, identity)
             with database.transaction(write=False):
-                unset, unfinished = not database.setting("tiers"), database.needs_scrub()
+                unset = not database.setting("tiers")
             if unset or tiers or untrusted_per_hour is not None:
                 with database.transaction(write=True):
                     self._shared.configure(tiers or {}, untrusted_per_hour)
-            if unfinished:
-                database.scrub()
+            database.scrub()  # An erasure may have been killed.
             on_failure.pop_all()
 
     def tenant(self, name: str, *, trust: Trust = "trusted", budget: float | None = None) -> Tenant:

@@ -1,6 +1,6 @@
 """One tenant's memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from fastweights.store._writing import Offer, write
 
 
 class Tenant:
-    """Get one from `AgentMemory.tenant`. A call that raises changes nothing."""
+    """Get one from `AgentMemory.tenant`. A call that raises a ValueError changes nothing."""
 
     def __init__(self, shared: Shared, name: str, trust: Trust, gate: Gate) -> None:
         self._shared, self._name, self._trust = shared, name, trust
@@ -105,14 +105,17 @@ class Tenant:
                 reinforce(records, hits)
         return hits
 
-    def forget(self, id: str, *more: str) -> None:
-        """Takes these items' texts out of the file's bytes. It rewrites the file, so give many ids at once.
+    def forget(self, id: str | Iterable[str], *more: str) -> int:
+        """Takes these items' texts out of the file's bytes, and returns how many went.
 
-        An item's other versions stay, and one that it superseded stays hidden.
+        It rewrites the file, so give many ids at once. An item's versions that say something else stay, and
+        one that it superseded stays hidden.
         """
+        ids = (id, *more) if isinstance(id, str) else (*id, *more)
         with self._shared.records(self._name, write=True) as records:
-            _erasing.forget(records, (id, *more), self._trust)
+            count = _erasing.forget(records, ids, self._trust)
         self._shared.database.scrub()
+        return count
 
     def revoke(self, source: str) -> int:
         """Forgets all that `source` wrote, restores what it superseded, and returns how many texts went."""
@@ -135,7 +138,7 @@ class Tenant:
             if not _upkeep.make_room(records, mirror, record.tier, record.trust):
                 raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
             now = records.now
-            records.update(record, state="current", valid_from=now, written=now, last_used=now)
+            records.move(record, "current", valid_from=now, written=now, last_used=now)
             records.log("approved", record)
 
     def history(self, id: str) -> list[Item]:
@@ -169,15 +172,16 @@ class Tenant:
     def export_file(self, path: str | PathLike[str]) -> int:
         """Writes all of this tenant as JSON Lines, and returns the number of items."""
         self._check_trusted("export")
-        return _transfer.export_file(self._shared, self._name, Path(path))
+        return _transfer.export_file(self._shared, self._name, Path(path).expanduser())
 
     def import_file(self, path: str | PathLike[str], *, encoding: str = "utf-8") -> int:
         """Adds an export, or lines such as `{"text": "..."}`, whole or not at all, and counts the items.
 
-        They do not pass the gate. An id that this tenant has or has forgotten is skipped.
+        They do not pass the gate. An id that this tenant has or has forgotten is skipped, and an item that
+        the export shows as forgotten or revoked is erased here too.
         """
         self._check_trusted("import")
-        return _transfer.import_file(self._shared, self._name, Path(path), encoding)
+        return _transfer.import_file(self._shared, self._name, Path(path).expanduser(), encoding)
 
     def _check_trusted(self, action: str) -> None:
         if self._trust != "trusted":

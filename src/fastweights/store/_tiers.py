@@ -56,6 +56,8 @@ def changed_tiers(tiers: dict[str, Tier], changes: TierChanges) -> dict[str, Tie
     tiers = dict(tiers)
     for name, change in changes.items():
         check_choice("tier", name, TIERS)
+        for limit in () if isinstance(change, Tier) else change:
+            check_choice("a tier's limit", limit, list(vars(tiers[name])))
         tiers[name] = change if isinstance(change, Tier) else replace(tiers[name], **change)
     if tiers["procedural"].half_life or tiers["procedural"].ttl:
         raise InputError("procedural items do not decay; set only that tier's capacity")

@@ -6,17 +6,24 @@ from pathlib import Path
 
 from fastweights._errors import InputError
 from fastweights._files import write_whole
+from fastweights.store._erasing import ERASED, erase
 from fastweights.store._export_format import MARK, Export, read_export
 from fastweights.store._gate import GateState
 from fastweights.store._records import Record, Records
 from fastweights.store._repeats import fingerprint
 from fastweights.store._shared import Shared
-from fastweights.store._values import TRUSTS
+from fastweights.store._upkeep import consolidate
+from fastweights.store._values import TIERS
+from fastweights.store._writing import may_change
 
 
 def export_file(shared: Shared, tenant: str, path: Path) -> int:
     if path.exists() and not _can_replace(path, shared.database.path):
         raise InputError(f"{path} exists, and is not an export; choose another name")
+    with shared.records(tenant, write=True) as records:
+        if not records.tenant:
+            raise InputError(f"{shared.database.path} has no tenant {tenant!r:.40}; check the name")
+        consolidate(records, shared.mirror(records))
     with shared.records(tenant, write=False) as records:
         settings = {name: records.database.setting(name) for name in ("tiers", "untrusted_per_hour")}
         header = {"settings": settings, "gate": asdict(records.gate()), "refusals": records.refusals()}
@@ -41,10 +48,14 @@ def import_file(shared: Shared, tenant: str, path: Path, encoding: str) -> int:
     with shared.records(tenant, write=True, create=True) as records:
         if export.header and not records.events():
             _take_header(shared, records, export.header)
-        known = {row["id"] for row in records.run("SELECT id FROM items WHERE tenant = :tenant")}
+        consolidate(records, shared.mirror(records))
+        known = dict(records.run("SELECT id, state FROM items WHERE tenant = :tenant"))
+        for reason in ERASED:
+            ids = [r.id for r in export.items if r.state == reason and known.get(r.id, reason) not in ERASED]
+            erase(records, list(map(records.get, ids)), reason)
         added, logged = set[str](), {event["id"] for event in export.events}
         for record in export.items:
-            if record.id not in known and not (record.id in export.made_up_ids and _is_held(records, record)):
+            if record.id not in known and not _is_held(records, record, export.anonymous.get(record.id)):
                 _hide_older(records, record, added)
                 records.insert(record, vectors.get(record.id))
                 added.add(record.id)
@@ -54,6 +65,7 @@ def import_file(shared: Shared, tenant: str, path: Path, encoding: str) -> int:
             if event["id"] in added:
                 records.add_event(**event)
         _check_room(records, {r.tier for r in export.items if r.id in added and r.state == "current"})
+    shared.database.scrub()
     return len(added)
 
 
@@ -67,11 +79,14 @@ def _take_header(shared: Shared, records: Records, header: dict) -> None:
         records.tiers = shared.tiers()
 
 
-def _is_held(records: Records, record: Record) -> bool:
-    same = records.where("fingerprint = :print", print=fingerprint(record.text or ""))
+def _is_held(records: Records, record: Record, names: tuple[str, ...] | None) -> bool:
+    """Whether a line without an id repeats an item, in its text and in the fields `names`."""
+    if names is None:
+        return False
     return any(
-        (other.tier, other.source, other.trust) == (record.tier, record.source, record.trust)
-        for other in same
+        all(getattr(other, name) == getattr(record, name) for name in names)
+        and TIERS.index(other.tier) >= TIERS.index(record.tier)
+        for other in records.where("fingerprint = :print", print=fingerprint(record.text or ""))
     )
 
 
@@ -79,7 +94,7 @@ def _hide_older(records: Records, record: Record, added: set[str]) -> None:
     """A later export may correct an item that an earlier one brought."""
     if record.supersedes is not None and record.state not in ("revoked", "quarantined"):
         for old in records.where("id = :id AND state = 'current'", id=record.supersedes):
-            if old.id not in added and TRUSTS.index(record.trust) >= max(1, TRUSTS.index(old.trust)):
+            if old.id not in added and may_change(record.trust, old):
                 records.supersede(old, record)
 
 

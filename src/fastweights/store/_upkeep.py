@@ -26,9 +26,8 @@ def consolidate(records: Records, mirror: Mirror) -> Counter[str]:
     for tier, higher in _PROMOTIONS.items():
         slots = strong[(mirror["tier"][strong] == TIERS.index(tier)) & (mirror["trust"][strong] > 0)]
         slots = slots[records.now - mirror["created"][slots] >= (records.tiers[tier].half_life or np.inf)]
-        for record in map(
-            records.at, mirror["number"][slots[strengths(mirror, slots, records.now) >= _LASTING_STRENGTH]]
-        ):
+        slots = slots[strengths(mirror, slots, records.now) >= _LASTING_STRENGTH]
+        for record in map(records.at, mirror["number"][slots]):
             if make_room(records, mirror, higher, record.trust):
                 # It must be used again before it can rise again.
                 records.update(record, tier=higher, written=records.now, last_used=records.now, strength=1.0)
@@ -39,14 +38,14 @@ def consolidate(records: Records, mirror: Mirror) -> Counter[str]:
 
 
 def make_room(records: Records, mirror: Mirror, tier: TierName, trust: Trust) -> bool:
-    """Evicts a full tier's weakest items of at most `trust`. If too few are, it changes nothing."""
+    """Evicts a full tier's least trusted, then weakest, items of at most `trust`, if there are enough."""
     held = (mirror["state"] == CURRENT) & (mirror["tier"] == TIERS.index(tier))
     if (excess := np.count_nonzero(held) + 1 - records.tiers[tier].capacity) <= 0:
         return True
     slots = np.flatnonzero(held & (mirror["trust"] <= TRUSTS.index(trust)))
     if tier == "procedural" or len(slots) < excess:
         return False
-    weakest = np.argsort(strengths(mirror, slots, records.now), kind="stable")[:excess]
+    weakest = np.lexsort((strengths(mirror, slots, records.now), mirror["trust"][slots]))[:excess]
     for number in mirror["number"][slots[weakest]]:
         records.remove(records.at(number), "evicted")
     mirror.follow(records)

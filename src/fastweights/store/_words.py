@@ -12,12 +12,22 @@ _PIECE = regex.compile(
 )
 # Accents, and the marks that choose an emoji's style. Other scripts' marks are parts of their letters.
 _DECORATION = regex.compile(r"[\u0300-\u036f\ufe00-\ufe0f]")
+# These would become letters or digits of the word beside them, as in "Acme™".
+_SYMBOL = regex.compile(r"[\p{So}\p{No}]")
+# Unicode does not count these as a letter with an accent.
+_PLAIN_LETTERS = str.maketrans(dict(zip("łøđðħı", "loddhi", strict=True)) | {"æ": "ae", "œ": "oe"})
 _LONGEST_WORD = 100
+COMMON = frozenset(
+    "a an the of to in on at for with and or as by from about that this is are was were "  # noqa: SIM905
+    "be been do does did has have had would will what when where who whom which why how "
+    "it its s he she they his her their".split()
+)
 
 
 def terms(text: str) -> list[str]:
     """Stems, without case or accents. A script without spaces gives each character and each pair of them."""
-    plain = _DECORATION.sub("", unicodedata.normalize("NFKD", text).casefold())
+    plain = unicodedata.normalize("NFKD", _SYMBOL.sub(r" \g<0> ", text)).casefold()
+    plain = _DECORATION.sub("", plain).translate(_PLAIN_LETTERS)
     found: list[str] = []
     for run, word in _PIECE.findall(unicodedata.normalize("NFC", plain)):
         found += [_stem(word[:_LONGEST_WORD])] if word else [*run, *map(str.__add__, run, run[1:])]
@@ -26,18 +36,18 @@ def terms(text: str) -> list[str]:
 
 @lru_cache(1 << 16)
 def _stem(word: str) -> str:
+    if len(word) <= 2 or word in COMMON:
+        return word
     # Porter's first algorithm never changes, so an old index stays right. A stemmer is for one thread.
-    return str(snowballstemmer.stemmer("porter").stemWord(word)) if len(word) > 2 else word
+    stem = str(snowballstemmer.stemmer("porter").stemWord(word))
+    return word if stem in COMMON else stem  # "ate" is not "at".
 
 
 def term_set(text: str) -> frozenset[str]:
     return frozenset(terms(text))
 
 
-COMMON = term_set(
-    "a an the of to in on at for with and or as by from about that this is are was were be been do does did "
-    "has have had would will what when where who whom which why how it its s he she they his her their"
-)
+SPEAKER, LISTENER = term_set("i me my mine we our"), term_set("you your")
 TIMES = term_set(
     "yesterday today tomorrow tonight ago last next recently week weekend month year monday tuesday "
     "wednesday thursday friday saturday sunday january february march april june july august september "

@@ -5,19 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastweights._errors import InputError
-from fastweights.store._gate import WINDOW, Gate, GateState
+from fastweights.store import _matching
+from fastweights.store._gate import WINDOW, Gate
 from fastweights.store._mirror import QUARANTINED, Mirror
-from fastweights.store._ranking import best, bm25
 from fastweights.store._records import Record, Records
-from fastweights.store._repeats import fingerprint, nearly_repeats
 from fastweights.store._signals import asks, memory_error, text_signals
 from fastweights.store._tiers import HOUR, QUARANTINE
 from fastweights.store._upkeep import consolidate, make_room
-from fastweights.store._values import TIERS, TRUSTS, Item, Remembered, TierName, Trust
-from fastweights.store._words import COMMON, terms
+from fastweights.store._values import TIERS, TRUSTS, Remembered, TierName, Trust
 
-_CANDIDATES, _MOST_CONFLICTS = 10, 5
-_LOOKUP_TERMS = 6
+_STORED = ("new", "correction", "changed", "quarantined")
 
 
 @dataclass(frozen=True)
@@ -43,20 +40,32 @@ def write(records: Records, mirror: Mirror, gate: Gate, offer: Offer) -> Remembe
 
     slots, state = np.flatnonzero(mirror.visible(records.now)), records.gate()
     state.resume(records.now)
-    conflicts = _conflicts(records, mirror, slots, offer)
-    if same := None if old else _repeated(records, mirror, new):
-        reason, signals = "repeat", {}
+    copies = _matching.copies(records, offer.text, offer.source)
+    conflicts = _matching.conflicts(records, mirror, slots, offer.text, offer.vector, offer.supersedes)
+    same = None if old else next((copy for copy in copies if _stands_in(copy, new)), None)
+    if same:
+        reason, signals = _reinforce(records, mirror, same, new), {}
     else:
         window = slots[-WINDOW:]
-        signals = text_signals(offer.text, records.terms_of(mirror["number"][window]), state.asked)
+        signals = text_signals(offer.text, records.index.terms_of(mirror["number"][window]), state.asked)
         signals["memory"] = memory_error(offer.vector, mirror["vector"][window])
         new.surprise = gate.surprise(signals, offer.signals, state.surprise)
+        if not old and (old := _less_trusted(copies, new)):
+            new.tier = max(new.tier, old.tier, key=TIERS.index)
+        needed = bool(old or conflicts) or tier == "procedural"
         if offer.trust == "untrusted":
             reason = _quarantine(records, mirror)
+        elif gate.budget is not None and not state.admits(new.surprise, gate.budget, needed):
+            reason = "budget"
+        # A correction within a tier takes the old item's place.
+        elif (old and old.tier == new.tier) or make_room(records, mirror, new.tier, new.trust):
+            reason = "correction" if old else "changed" if conflicts else "new"
         else:
-            reason = _admit(records, mirror, gate, state, new, old, bool(conflicts))
+            reason = "full"
 
-    if stored := reason in ("new", "correction", "changed", "quarantined"):
+    if stored := reason in _STORED:
+        if old:
+            _replace(records, old, new)
         records.insert(new, offer.vector)
         records.log("quarantined" if reason == "quarantined" else "stored", new, offer.source)
     else:
@@ -67,12 +76,23 @@ def write(records: Records, mirror: Mirror, gate: Gate, offer: Offer) -> Remembe
         records.save_gate(state)
     return Remembered(
         stored=stored,
-        id=new.id if stored else same.id if same else None,
+        id=new.id if stored else same.id if same and reason == "repeat" else None,
         reason=reason,
         surprise=new.surprise,
         signals=signals | offer.signals,
         conflicts=conflicts,
     )
+
+
+def may_change(trust: Trust, record: Record) -> bool:
+    return trust != "untrusted" and TRUSTS.index(trust) >= TRUSTS.index(record.trust)
+
+
+def check_may_change(trust: Trust, record: Record, verb: str) -> None:
+    if not may_change(trust, record):
+        raise InputError(
+            f"an {trust} source cannot {verb} the {record.trust} item {record.id}; ask a trusted one to"
+        )
 
 
 def _corrected(records: Records, offer: Offer) -> Record | None:
@@ -87,54 +107,36 @@ def _corrected(records: Records, offer: Offer) -> Record | None:
     return old
 
 
-def check_may_change(trust: Trust, record: Record, verb: str) -> None:
-    if trust == "untrusted" or TRUSTS.index(trust) < TRUSTS.index(record.trust):
-        raise InputError(
-            f"an {trust} source cannot {verb} the {record.trust} item {record.id}; ask a trusted one to"
-        )
+def _stands_in(copy: Record, new: Record) -> bool:
+    """Whether `new` only repeats `copy`."""
+    if new.trust == "untrusted":
+        # Each source has its own place in quarantine, so that revoking one leaves the others'.
+        return copy.state == "current" or copy.source == new.source
+    if copy.state != "current":
+        return False
+    # A writer who cannot change the copy, and asks for a longer life, needs an item of its own.
+    return copy.trust == new.trust or not (may_change(new.trust, copy) or _outlasts(new, copy))
 
 
-def _repeated(records: Records, mirror: Mirror, new: Record) -> Record | None:
-    """The item that already says this, which is reinforced. A less trusted one cannot stand in for it."""
-    for same in records.where(
-        "fingerprint = :print AND state != 'superseded'", print=fingerprint(new.text or "")
-    ):
-        if new.trust == "untrusted":
-            # Each source has its own place in quarantine, so that revoking one leaves the others'.
-            if same.state == "current" or same.source == new.source:
-                return same
-        elif TRUSTS.index(same.trust) >= TRUSTS.index(new.trust):
-            rises = same.trust == new.trust and TIERS.index(new.tier) > TIERS.index(same.tier)
-            if rises and not make_room(records, mirror, new.tier, new.trust):
-                return None
-            if TIERS.index(new.tier) > TIERS.index(same.tier) and not rises:
-                continue
-            records.strengthen(same, 1.0, written=records.now, tier=new.tier if rises else same.tier)
-            records.log("repeated", same, new.source)
-            return same
-    return None
+def _less_trusted(copies: list[Record], new: Record) -> Record | None:
+    """A copy that `new` replaces, or it would outlive a correction of `new`."""
+    return next((copy for copy in copies if copy.state == "current" and may_change(new.trust, copy)), None)
 
 
-def _conflicts(records: Records, mirror: Mirror, slots: np.ndarray, offer: Offer) -> tuple[Item, ...]:
-    if not len(slots):
-        return ()
-    cosines = mirror.cosines(offer.vector)[slots]
-    # An embedder may miss what differs by one word, so the index is asked too.
-    words = sorted(set(terms(offer.text)) - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
-    places = {*best(cosines + 1, _CANDIDATES), *best(bm25(records, mirror, slots, words), _CANDIDATES)}
-    own, found = fingerprint(offer.text), []
-    for place in sorted(places, key=lambda place: (-cosines[place], -place)):
-        record = records.at(mirror["number"][slots[place]])
-        text = record.text or ""
-        if (
-            record.id != offer.supersedes
-            and fingerprint(text) != own
-            and nearly_repeats(offer.text, text, cosines[place])
-        ):
-            found.append(records.item(record))
-        if len(found) == _MOST_CONFLICTS:
-            break
-    return tuple(found)
+def _outlasts(one: Record, other: Record) -> bool:
+    return TIERS.index(one.tier) > TIERS.index(other.tier)
+
+
+def _reinforce(records: Records, mirror: Mirror, same: Record, new: Record) -> str:
+    if new.trust == "untrusted":
+        return "repeat"
+    tier = max(new.tier, same.tier, key=TIERS.index)
+    if tier != same.tier and not make_room(records, mirror, tier, new.trust):
+        return "full"
+    written = records.now if may_change(new.trust, same) else same.written
+    records.strengthen(same, 1.0, written=written, tier=tier)
+    records.log("repeated", same, new.source)
+    return "repeat"
 
 
 def _quarantine(records: Records, mirror: Mirror) -> str:
@@ -142,39 +144,16 @@ def _quarantine(records: Records, mirror: Mirror) -> str:
     recent = records.events("action = 'quarantined' AND time > :start", start=records.now - HOUR)
     if len(recent) >= records.database.setting("untrusted_per_hour"):
         return "rate_limited"
-    return (
-        "full" if np.count_nonzero(mirror["state"] == QUARANTINED) >= QUARANTINE.capacity else "quarantined"
-    )
+    held = np.count_nonzero(mirror["state"] == QUARANTINED)
+    return "full" if held >= QUARANTINE.capacity else "quarantined"
 
 
-def _admit(
-    records: Records,
-    mirror: Mirror,
-    gate: Gate,
-    state: GateState,
-    new: Record,
-    old: Record | None,
-    changed: bool,
-) -> str:
-    needed = bool(old) or changed or new.tier == "procedural"
-    if gate.budget is not None and not state.admits(new.surprise, gate.budget, needed):
-        return "budget"
-    # A correction within a tier takes the old item's place.
-    if not (old and old.tier == new.tier) and not make_room(records, mirror, new.tier, new.trust):
-        return "full"
-    if old:
-        new.supersedes, new.first_id = old.id, old.first_id
-        records.supersede(old, new)
-        _absorb_twin(records, new)
-    return "correction" if old else "changed" if changed else "new"
-
-
-def _absorb_twin(records: Records, new: Record) -> None:
-    """A caller who learns of a conflict sends the text again as a correction. Its first copy gives way."""
-    condition = "fingerprint = :print AND state = 'current' AND first_id = id"
-    for twin in records.where(condition, print=fingerprint(new.text or "")):
-        if (twin.source, twin.trust) == (new.source, new.trust) and TIERS.index(twin.tier) <= TIERS.index(
-            new.tier
-        ):
+def _replace(records: Records, old: Record, new: Record) -> None:
+    new.supersedes, new.first_id = old.id, old.first_id
+    records.supersede(old, new)
+    # A caller who learns of a conflict sends the text again as a correction. Its first copy gives way.
+    for twin in _matching.copies(records, new.text or "", new.source):
+        own = (twin.source, twin.trust, twin.state) == (new.source, new.trust, "current")
+        if own and twin.first_id == twin.id and not _outlasts(twin, new):
             records.update(twin, first_id=new.first_id)
             records.supersede(twin, new)
