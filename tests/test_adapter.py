@@ -158,6 +158,15 @@ def test_a_memory_saves_and_loads_apart_from_its_base(tmp_path, family):
     assert stored == sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 
+def test_a_base_that_was_trained_too_is_saved_beside_its_memory(tmp_path):
+    model = trained("llama", freeze=False)
+    with pytest.warns(UserWarning, match="save it too"):
+        fw.save_memory(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    loaded = fw.load_memory(type(model).from_pretrained(tmp_path), tmp_path)
+    assert torch.equal(loaded(ROWS).logits, model(ROWS).logits)
+
+
 def test_a_bad_file_or_another_base_is_refused_and_the_model_is_left_alone(tmp_path):
     def refused(model, phrase):
         with pytest.raises(ValueError, match=phrase):

@@ -44,11 +44,12 @@ def test_read_look_roll_back_fork_and_verify(read, run):
     assert "fork is at revision 2" in run("revisions", "fork", "fork", "--memory", "memory")
     assert "at revision 1" in run("revisions", "rollback", "1", "--memory", "memory")
     assert "revision 3" in run("read", "b.txt", "--memory", "memory", "--no-plot")
-    *rows, summary = run("revisions", "log", "--memory", "memory").splitlines()[1:]
+    *rows, summary, limits, last = run("revisions", "log", "--memory", "memory").splitlines()[1:]
     assert [row.split()[1] for row in rows] == ["read", "read", "rollback", "read"]
     assert "1 > 3" in rows[3] and "b.txt" in rows[3] and summary.startswith("Current revision: 3")
     records = list(map(json.loads, run("revisions", "log", "--memory", "memory", "--json").splitlines()))
     assert records[2]["memory_hash"] == records[4]["memory_hash"] and all("hash" in r for r in records)
+    assert limits.endswith("8. Probe margin: 0.1.") and last.endswith(records[4]["hash"])
     assert "match their hashes" in run("revisions", "verify", "--memory", "fork")
 
 
@@ -81,9 +82,17 @@ def test_a_file_gives_the_memory_of_its_text(read, run, model, name, content, op
 def test_a_memory_inside_the_folder_is_not_read_and_odd_names_stay_in_their_row(read, run):
     Path("b.txt").rename("[red]\x1b\nb.txt")
     run(*read, ".", "--probe-margin", "inf")
+    run("revisions", "fork", "fork", "--memory", "memory")
     run(*read, ".")
     table = run("revisions", "log", "--memory", "memory")
-    assert len(table.splitlines()) == 8 and "\x1b" not in table and "[red]" in table
+    assert len(table.splitlines()) == 10 and "\x1b" not in table and "[red]" in table
+
+
+def test_a_text_shorter_than_a_chunk_and_a_model_that_moved_are_explained(read, run, refused):
+    Path("short.txt").write_text("Hi")
+    assert "once more text fills" in run(*read, "short.txt", "--model", str(save_tiny(Path("old"))))
+    Path("old").rename("new")
+    refused(["read", "a.txt", "--memory", "memory"], "no longer at")
 
 
 def test_a_rejected_file_fails_the_command_and_the_rest_are_read(read, capsys):

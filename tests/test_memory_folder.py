@@ -259,7 +259,7 @@ def test_a_folder_finds_its_model_from_anywhere_and_can_be_told_where_it_moved(t
         assert reader.revision == 1
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model").rename("moved")
-    with pytest.raises(ValueError, match="cannot load"):
+    with pytest.raises(ValueError, match="no longer at"):
         fw.Reader.open("memory")
     fw.Reader.open("memory", "moved").close()
 
@@ -271,3 +271,25 @@ def test_a_folder_of_other_files_or_without_its_log_is_left_alone(memory, tmp_pa
         with pytest.raises(ValueError, match=phrase):
             open_reader(folder)
     assert run_files(tmp_path) == before
+
+
+def test_keep_stays_with_the_folder_and_a_later_margin_with_its_reader(tmp_path):
+    open_reader(tmp_path, probe_margin=50).close()
+    with open_reader(tmp_path, keep=2, probe_margin=70) as reader:
+        pass
+    with open_reader(tmp_path, probe_margin=60) as reader:
+        reader.read(IDS[:9])
+        (first,) = reader.log()
+    with open_reader(tmp_path, probe_margin=None) as reader:
+        reader.read(IDS[:9])
+        reader.read(IDS[:9])
+    assert [entry.probe_margin for entry in reader.log()] == [60, 50, 50] and reader.kept == (0, 2, 3)
+    assert reader.log()[0] == first and first.hash in (tmp_path / "log.jsonl").read_text()
+
+
+def test_a_revision_that_a_writer_drops_is_no_damage_to_a_reader_beside_it(tmp_path):
+    with open_reader(tmp_path, keep=1) as writer:
+        writer.read(IDS[:9])
+        with open_reader(tmp_path, read_only=True) as reader:
+            writer.read(IDS[9:20])
+            assert reader.verify([IDS[:9]]) == reader.revision == 1

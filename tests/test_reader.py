@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import make_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import FAMILIES, IDS, OURS, STORY, memory_hash, open_reader, shared, tiny
@@ -208,6 +209,7 @@ def test_what_is_not_text_is_refused(tmp_path, text):
         (dict(probe_margin=math.nan), "margin"),
         (dict(keep=0), "keep"),
         (dict(model="mag", rate=0.1), "own rule"),
+        (dict(model="mag", window=64), "leave out window"),
     ],
 )
 def test_a_bad_setting_is_refused_and_makes_no_folder(tmp_path, options, phrase):
@@ -223,6 +225,26 @@ def test_a_model_that_cannot_read_is_refused(tmp_path):
         open_reader(tmp_path, tiny("mixtral"))
     with pytest.raises(ValueError, match="give tokenizer="):
         fw.Reader.open(tmp_path, tiny())
+    with pytest.raises(TypeError, match="not a Sequential around it"):
+        open_reader(tmp_path, torch.nn.Sequential(shared()))
+    with torch.inference_mode(), pytest.raises(ValueError, match="inference mode"):
+        open_reader(tmp_path, tiny())
+    for variant in ("window", "full", "attention"):
+        with pytest.raises(ValueError, match="no memory, or a cache that grows"):
+            open_reader(tmp_path, make_model(variant=variant, vocab_size=257))
+
+
+def test_numpy_numbers_are_settings_and_one_row_of_ids_is_a_text(tmp_path):
+    with open_reader(tmp_path, rate=np.float32(0.01), retention=np.float32(0.5)) as reader:
+        reader.read(IDS[:20])
+        assert reader.verify(IDS[:20]) == reader.verify(torch.tensor(IDS[:20])) == 1
+
+
+@pytest.mark.parametrize(("unit", "ending"), [("two words ", "o"), ("北京。\n", "\n"), ("北", "北")])
+def test_any_long_text_is_tokenized_in_bounded_pieces(monkeypatch, unit, ending):
+    monkeypatch.setattr(_base, "_PIECE_CHARACTERS", 10)
+    pieces = list(_base._cut(unit * 50))
+    assert "".join(pieces) == unit * 50 and max(map(len, pieces)) <= 20 and pieces[0].endswith(ending)
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "mac", "hope"])
@@ -315,6 +337,6 @@ def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
             reader.rollback(0)
             reader.read(junk)
             assert abs(reader.log()[-1].probe) < 0.05
-        long = story * 150
-        assert len(long) > 1 << 16
+        long = story * 300
+        assert len(long) > 1 << 17
         assert reader._learning.base.ids(long).tolist() == tokenizer.encode(long, verbose=False)

@@ -34,7 +34,9 @@ shared = cache(tiny)  # Readers never change a model.
 def open_reader(folder, model="llama", **options):
     """A random model finds any text unlike the probe, so that guard is off unless a test asks for it."""
     model = shared(model) if isinstance(model, str) else model
-    options = dict(window=24, periods=(8,), probe="Some plain words.", probe_margin=float("inf")) | options
+    if not isinstance(model, fw.TitansForCausalLM | fw.HopeForCausalLM):
+        options = {"window": 24} | options
+    options = dict(periods=(8,), probe="Some plain words.", probe_margin=float("inf")) | options
     return fw.Reader.open(folder, model, tokenizer=TOKENIZER, **options)
 
 

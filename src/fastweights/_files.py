@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 DRAFT = ".draft"
+# Every memory folder has one.
+MEMORY_LOCK = "memory.lock"
 
 
 def write_whole(file: Path, content: bytes) -> None:

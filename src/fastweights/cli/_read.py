@@ -18,11 +18,15 @@ def read(
     model: BaseModel = None,
     plot: Annotated[bool, Option(help="Also score without memory, and draw both in DIR/loss.png.")] = True,
     keep: Annotated[
-        int | None, Option(min=0, help="Revisions to keep; 0 keeps all.", show_default="8")
+        int | None, Option(min=0, help="Revisions to keep from now on; 0 keeps all.", show_default="8")
     ] = None,
     probe_margin: Annotated[
         float | None,
-        Option(min=0, help="Nats a token that the probe may worsen by; inf is any.", show_default="0.1"),
+        Option(
+            min=0,
+            help="Nats a token that the probe may worsen by; inf is any. A new memory keeps it.",
+            show_default="0.1",
+        ),
     ] = None,
     window: Annotated[
         int | None,

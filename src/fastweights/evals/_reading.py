@@ -17,31 +17,27 @@ from fastweights.training._saved import check_finished, quiet_loading
 
 
 def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, options: dict[str, Any]) -> None:
-    files = list(map(Path, texts.paths))
-    readings: list[Reading] = []
-    controls: list[Reading] = []
+    files, rejected = list(map(Path, texts.paths)), 0
+    learning: list[torch.Tensor] = []
+    frozen: list[torch.Tensor] = []
     with _open(memory, model, **options) as reader:
         for file in files:
             if not (text := _text(file, texts)):
                 continue
-            if plot:
-                controls.append(reader.score(text, memory=False, progress=True))
-            readings.append(reading := reader.read(text, source=str(file), progress=True))
-            without = f" ({controls[-1].perplexity:.2f} without memory)" if plot else ""
-            print(
-                f"{printable(str(file))}: {reading.tokens:,} tokens, perplexity {reading.perplexity:.2f}"
-                f"{without}; {f'revision {reader.revision}' if reading.accepted else reading.verdict}",
-                flush=True,
-            )
-    if controls:
-        # A read that met a value which is not finite has fewer losses than its control.
-        without_memory = [c.losses[: r.tokens] for r, c in zip(readings, controls, strict=True)]
-        plot_reading([r.losses for r in readings], torch.cat(without_memory), memory / "loss.png")
+            control = reader.score(text, memory=False, progress=True) if plot else None
+            reading = reader.read(text, source=str(file), progress=True)
+            print(f"{printable(str(file))}: {_outcome(reader, reading, control)}", flush=True)
+            rejected += not reading.accepted
+            if control and reading.accepted:
+                learning.append(reading.losses)
+                frozen.append(control.losses)
+    if learning:
+        plot_reading(learning, torch.cat(frozen), memory / "loss.png")
         print(f"Plot: {memory / 'loss.png'}")
-    if rejected := sum(not reading.accepted for reading in readings):
+    if rejected:
         raise InputError(
             f"the guards rejected {rejected} of {len(files)} files, so they were not learned; check "
-            "the text, or raise --probe-margin"
+            "their text, or if the probe rejected them, raise --probe-margin"
         )
 
 
@@ -77,3 +73,13 @@ def _open(memory: Path, model: str | None, **options: Any) -> Reader:
 def _text(file: Path, texts: Texts) -> str:
     """The documents of a JSON Lines file have a blank line between them."""
     return "\n\n".join(map("".join, replace(texts, paths=[str(file)]).documents()))
+
+
+def _outcome(reader: Reader, reading: Reading, control: Reading | None) -> str:
+    line = f"{reading.tokens:,} tokens, perplexity {reading.perplexity:.2f}"
+    if control:
+        line += f" ({control.perplexity:.2f} without memory)"
+    if not reading.accepted:
+        return f"{line}; {reading.verdict}"
+    waits = "" if reader.log()[-1].change else ", which learns it once more text fills the chunk"
+    return f"{line}; revision {reader.revision}{waits}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from fastweights._errors import InputError
+from fastweights._files import MEMORY_LOCK
 from fastweights.training._documents import Piece, find_files, read_pieces
 
 
@@ -41,13 +42,15 @@ class Texts:
         return ((piece.text for piece in pieces) for _, pieces in groupby(self.pieces(), document))
 
     def outside(self, memory: Path) -> Self:
-        """With a path for each file. A memory may lie in a folder that it reads, so its own are left out."""
+        """With a path for each file. A folder may have memories in it, whose files are left out."""
         found = find_files(self.paths, self.glob)
-        files = [str(file) for file in found if not file.resolve().is_relative_to(memory.resolve())]
+        memories = {
+            memory.resolve(),
+            *(f.resolve().parent for f in found if (f.parent / MEMORY_LOCK).exists()),
+        }
+        files = [str(file) for file in found if memories.isdisjoint(file.resolve().parents)]
         if found and not files:
-            raise InputError(
-                f"every file lies in the memory's own folder, {memory}; give --memory another one"
-            )
+            raise InputError("every file lies in a memory's own folder; keep the texts and --memory apart")
         return replace(self, paths=files)
 
     def checked(self) -> Self:

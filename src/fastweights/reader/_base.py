@@ -24,7 +24,7 @@ ModelSource = str | PathLike[str] | PreTrainedModel
 
 # A tokenizer needs about a hundred times a text's size, so a long one is cut where tokenizers cut anyway.
 _PIECE_CHARACTERS = 1 << 16
-_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+_GAPS = re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S\n)(?=\S)")
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,14 @@ class Base:
             name, model = source.name_or_path or "", source
             if model.get_output_embeddings() is None:
                 raise InputError("the model has no language-model head; load it with AutoModelForCausalLM")
+            if any(parameter.is_inference() for parameter in model.parameters()):
+                raise InputError("the model was made in inference mode, so it cannot learn; load it outside")
             if tokenizer is None and not name:
                 raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
             if tokenizer is None:
                 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        elif isinstance(source, nn.Module):
+            raise TypeError(f"give the transformers model itself, not a {type(source).__name__} around it")
         else:
             model, tokenizer = load_pretrained(name := fspath(source), tokenizer)
         check_tokenizer(tokenizer, model)
@@ -52,16 +56,20 @@ class Base:
     def identity(self) -> dict[str, str]:
         return {
             "name": self.name,
+            "commit": getattr(self.model.config, "_commit_hash", None) or "",
             "weights": weights_digest(self.model.parameters()),
             "vocabulary": text_digest(ascii(sorted(self.tokenizer.get_vocab().items()))),
         }
 
     def check_is(self, identity: dict[str, str], folder: Path) -> None:
+        own = identity["name"] or "the model that it was made with"
+        if identity["commit"]:
+            own += f" at commit {identity['commit']}"
         for part in ("weights", "vocabulary"):
             if identity[part] != self.identity[part]:
                 raise InputError(
                     f"{folder} belongs to another base model than {self.name or 'this one'} (the hash of the "
-                    f"{part} differs); open it with {identity['name'] or 'the model that it was made with'}"
+                    f"{part} differs); open it with {own}, in no lower precision"
                 )
 
     def view(self) -> Any:
@@ -112,6 +120,15 @@ class Base:
         return text_digest("ids:" + ",".join(map(str, self.ids(text).tolist())))
 
 
+def stored_name(identity: dict[str, str], folder: Path) -> str:
+    """What to load the base model of `folder` by."""
+    if not (name := identity["name"]):
+        raise InputError(f"{folder} was made with a model that has no name; give that model")
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise InputError(f"the model of {folder} is no longer at {name}; give its place as the model")
+    return name
+
+
 def _cut(text: str) -> Iterator[str]:
     try:
         text.encode()
@@ -120,7 +137,9 @@ def _cut(text: str) -> Iterator[str]:
             "the text is not valid Unicode (it has a lone surrogate); decode it as UTF-8"
         ) from None
     start = 0
-    while gap := _BETWEEN_WORDS.search(text, start + _PIECE_CHARACTERS):
-        yield text[start : gap.start()]
-        start = gap.start()
+    while (latest := start + 2 * _PIECE_CHARACTERS) < len(text):
+        gaps = (pattern.search(text, start + _PIECE_CHARACTERS, latest) for pattern in _GAPS)
+        end = next((gap.start() for gap in gaps if gap), latest)
+        yield text[start:end]
+        start = end
     yield text[start:]

@@ -14,13 +14,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from fastweights._errors import InputError
-from fastweights._files import DRAFT, write_whole
+from fastweights._files import DRAFT, MEMORY_LOCK, write_whole
 from fastweights.reader._identity import tensors_digest
 from fastweights.reader._log import Log, LogEntry, read_log
 from fastweights.reader._stream import Tensors
 
-_LOG, _LOCK = "log.jsonl", "memory.lock"
+_LOG = "log.jsonl"
 _REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
+
+
+class _Dropped(InputError):
+    """A revision that was kept when the folder was opened, and is no longer."""
 
 
 def holds_memory(path: Path) -> bool:
@@ -33,11 +37,17 @@ def check_vacant(path: Path) -> None:
         return
     if not path.is_dir():
         raise InputError(f"{path} is not a folder; choose another path for the memory")
-    names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {_LOCK, _LOG + DRAFT}
+    names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {
+        MEMORY_LOCK,
+        _LOG + DRAFT,
+    }
     if _LOG in names:
         raise InputError(f"{path} already holds a memory; choose another folder")
     if any(map(_REVISION.fullmatch, names)):
-        raise InputError(f"{path} has revisions but its {_LOG} is missing; restore the folder from a copy")
+        raise InputError(
+            f"{path} has revisions but its {_LOG} is missing; restore the folder from a copy, "
+            "or delete it if it is a fork that was cut short"
+        )
     if names:
         raise InputError(f"{path} holds other files, and no memory; choose a new or empty folder")
 
@@ -93,18 +103,30 @@ class MemoryFolder:
             fate = "is no longer kept" if revision in self.log.reads() else "does not exist"
             choices = ", ".join(map(str, (0, *self.log.kept)))
             raise InputError(f"revision {revision} {fate} in {self.path}; choose one of {choices}")
-        file, remedy = self._file(revision), "restore it from a copy, or roll back to another revision"
-        if not file.exists():
-            raise InputError(f"{file} is missing; {remedy}")
+        file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
+        try:
+            content = file.read_bytes()
+        except FileNotFoundError:
+            if revision not in read_log(self.path / _LOG).kept:
+                raise _Dropped(f"a writer has since dropped {file}; open the folder again") from None
+            raise InputError(f"{file} is missing; {remedy}") from None
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
-            tensors = load(file.read_bytes())
+            tensors = load(content)
             if tensors_digest(tensors) == self.log.reads()[revision].memory_hash:
                 return tensors
         raise InputError(f"{file} is damaged: it does not match its hash in the log; {remedy}")
 
     def check_kept(self) -> None:
         for revision in self.log.kept:
-            self.load(revision)
+            with suppress(_Dropped):
+                self.load(revision)
+
+    def set_keep(self, keep: int | None) -> None:
+        """Revisions past the limit go at the next read."""
+        if keep != self.log.policy.keep:
+            self.check_writable()
+            self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
+            self.log = log
 
     def record_read(self, tensors: Tensors | None, **facts: Any) -> None:
         """Logs a read, and makes `tensors` the next revision. A rejected read has none."""
@@ -142,7 +164,7 @@ class MemoryFolder:
             self.log = log
         except BaseException:
             # An interrupt may have come just after the log was replaced.
-            self.log = replace(read_log(self.path / _LOG), policy=log.policy)
+            self.log = read_log(self.path / _LOG)
             raise
         finally:
             self._remove_unkept()
@@ -166,7 +188,7 @@ class MemoryFolder:
 @contextmanager
 def _claimed(path: Path) -> Iterator[FileLock]:
     """The folder's lock. It stays held after the block, unless that fails."""
-    lock = FileLock(path.absolute() / _LOCK, thread_local=False)
+    lock = FileLock(path.absolute() / MEMORY_LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)
     except Timeout:

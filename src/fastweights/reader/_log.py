@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ ACCEPTED = "accepted"
 
 @dataclass(frozen=True, kw_only=True)
 class LogEntry:
-    """One event in a memory's life. The fields from `text_hash` on are None unless it is a read.
+    """One event in a memory's life. The fields from `text_hash` to `torch` are None unless it is a read.
 
     Attributes:
         time: in UTC, as ISO 8601.
@@ -29,7 +29,8 @@ class LogEntry:
         probe: how many nats a token worse the probe is than under the base model, if it was scored.
         probe_margin: the most that `probe` was allowed to be.
         memory_hash: SHA-256 of the revision's tensors.
-        device, threads: where it was computed.
+        device, threads, dtype, torch: how it was computed.
+        hash: of the log up to and with this entry. It never changes.
     """
 
     time: str
@@ -47,11 +48,14 @@ class LogEntry:
     memory_hash: str | None = None
     device: str | None = None
     threads: int | None = None
+    dtype: str | None = None
+    torch: str | None = None
+    hash: str | None = None
 
 
 @dataclass(frozen=True)
 class Policy:
-    """The settings that may change over a folder's life. None is no limit."""
+    """The settings that do not shape the memory. None is no limit."""
 
     keep: int | None
     probe_margin: float | None
@@ -95,10 +99,16 @@ class Log:
     def records(self) -> Iterator[dict[str, Any]]:
         """Each line's content. The last one closes the chain, so that a cut log is not a valid one."""
         header = {"format_version": FORMAT_VERSION, **self.header}
+        # Empty fields are left out, so that a release which adds one changes no old line's hash.
+        entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
         digest = ""
-        for record in (header, *map(asdict, self.entries), {"kept": self.kept, **asdict(self.policy)}):
+        for record in (header, *entries, {"kept": self.kept, **asdict(self.policy)}):
             digest = _chained(digest, record)
             yield {**record, "hash": digest}
+
+    def hashed_entries(self) -> list[LogEntry]:
+        _, *lines, _ = self.records()
+        return [replace(entry, hash=line["hash"]) for entry, line in zip(self.entries, lines, strict=True)]
 
     def to_bytes(self) -> bytes:
         return "".join(json.dumps(record, allow_nan=False) + "\n" for record in self.records()).encode()

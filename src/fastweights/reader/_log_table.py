@@ -26,6 +26,10 @@ def log_table(log: Log) -> Iterator[str]:
     ]
     yield from table_lines(rows)
     yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
+    keep, margin = ("none" if limit is None else limit for limit in vars(log.policy).values())
+    yield f"Limit on kept revisions: {keep}. Probe margin: {margin}."
+    if log.entries:
+        yield f"Hash of the last entry: {log.hashed_entries()[-1].hash}"
 
 
 def _figure(value: float | None, form: str) -> str:

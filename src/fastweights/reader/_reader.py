@@ -14,10 +14,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
-from fastweights._errors import InputError
 from fastweights.ops._scan import check_sizes
 from fastweights.optim._base import check_range
-from fastweights.reader._base import Base, ModelSource, Text
+from fastweights.reader._base import Base, ModelSource, Text, stored_name
 from fastweights.reader._folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader._learning import Learning, Reading
 from fastweights.reader._log import Log, LogEntry, Policy
@@ -37,6 +36,7 @@ class Reader:
 
     def __init__(self, folder: MemoryFolder, learning: Learning) -> None:
         self._folder, self._learning = folder, learning
+        self._probe_margin = folder.log.policy.probe_margin
         self._turn, self._closed = RLock(), False
         self._loaded = (0, learning.blank)
         self._state()
@@ -62,12 +62,12 @@ class Reader:
     ) -> Self:
         """Opens the memory in `folder`, or makes one. None is the folder's own setting, or else the default.
 
-        Only `probe_margin` and `keep` can change once the folder is made.
+        Once the folder is made, only `keep` can change, and a `probe_margin` holds for this reader alone.
 
         Args:
             model: a causal model's Hugging Face name or folder, or a loaded one, which readers can share.
             tokenizer: by default, the one saved with the model.
-            window: the most tokens that attention sees; 512. A Titans or Hope model keeps its own.
+            window: the most tokens that attention sees; 512. A Titans or Hope model has its own.
             periods: each level's tokens between steps. Each divides the next; the first is the chunk. (256,).
             retention: the share of its change that a level keeps at a step, or one for each level; 0.998.
             layers: the blocks whose MLPs learn, dealt to the levels from the top; all.
@@ -78,7 +78,8 @@ class Reader:
             probe_margin: how many nats a token worse than under the base model the probe may be; 0.1.
                 `math.inf` switches this guard off.
             keep: the revisions whose tensors are kept; 8. `math.inf` keeps all.
-            read_only: takes no lock, so it works beside a writer. It cannot `read` or `rollback`.
+            read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
+                and cannot `read` or `rollback`.
         """
         path = Path(folder)
         options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
@@ -97,13 +98,13 @@ class Reader:
             stored = MemoryFolder.open(path, read_only=read_only)
             on_failure.callback(stored.close)
             identity, settings = stored.log.header["model"], Settings(**stored.log.header["settings"])
-            if model is None and not identity["name"]:
-                raise InputError(f"{path} was made with a model that has no name; give that model")
-            base = Base.load(identity["name"] if model is None else model, tokenizer)
+            base = Base.load(stored_name(identity, path) if model is None else model, tokenizer)
             base.check_is(identity, path)
             settings.check_agrees(base.model, given)
-            stored.log = replace(stored.log, policy=replace(stored.log.policy, **changes))
-            reader = cls(stored, Learning(base, settings))
+            reader, policy = cls(stored, Learning(base, settings)), replace(stored.log.policy, **changes)
+            reader._probe_margin = policy.probe_margin
+            if not read_only:
+                stored.set_keep(policy.keep)
             on_failure.pop_all()
         return reader
 
@@ -111,6 +112,11 @@ class Reader:
     def revision(self) -> int:
         """The current revision. 0 is the empty memory."""
         return self._folder.log.revision
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        """The revisions that `rollback` and `fork` can go to."""
+        return (0, *self._folder.log.kept)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -125,7 +131,7 @@ class Reader:
         with self._using():
             self._folder.check_writable()
             source = None if source is None else str(source)
-            base, margin = self._learning.base, self._folder.log.policy.probe_margin
+            base, margin = self._learning.base, self._probe_margin
             if not len(ids := base.ids(text)):
                 return Reading(torch.empty(0))
             attempt = self._learning.attempt(self._state(), ids, margin, "Reading" if progress else None)
@@ -142,6 +148,8 @@ class Reader:
                 probe_margin=margin,
                 device=base.model.device.type,
                 threads=torch.get_num_threads(),
+                dtype=str(base.model.dtype).removeprefix("torch."),
+                torch=str(torch.__version__),
             )
             self._loaded = (self.revision, attempt.state)
             return reading
@@ -189,7 +197,7 @@ class Reader:
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback and fork, oldest first."""
-        return list(self._folder.log.entries)
+        return self._folder.log.hashed_entries()
 
     def rollback(self, revision: int) -> None:
         """Makes a kept revision, or 0, the current one. Later ones stay for as long as `keep` allows."""
@@ -208,8 +216,6 @@ class Reader:
         They may come in any order. Returns how many reads it replayed, or raises a ValueError that names
         the first revision which differs.
         """
-        if isinstance(texts, str):
-            texts = [texts]
         with self._using():
             return replay(self._folder, self._learning, texts, progress)
 

@@ -1,8 +1,11 @@
 """Checking a memory folder against the texts that it claims to have read."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
 from fastweights._errors import InputError
@@ -15,7 +18,10 @@ from fastweights.reader._learning import Learning
 def replay(folder: MemoryFolder, learning: Learning, texts: Iterable[Text], progress: bool) -> int:
     folder.check_kept()
     base, reads = learning.base, folder.log.lineage()
-    by_hash: dict[str | None, Text] = {base.digest(text): text for text in texts}
+    given: list[Any] = [texts] if isinstance(texts, str) else list(texts)
+    if given and not isinstance(given[0], str) and not np.ndim(given[0]):
+        given = [texts]  # One row of ids.
+    by_hash: dict[str | None, Text] = {base.digest(text): text for text in given}
     for entry in reads:
         if entry.text_hash not in by_hash:
             raise InputError(
@@ -27,11 +33,14 @@ def replay(folder: MemoryFolder, learning: Learning, texts: Iterable[Text], prog
         label = f"Revision {entry.revision}" if progress else None
         with _threads(entry.threads):
             reading, state = learning.run(state, base.ids(by_hash[entry.text_hash]), True, label)
-        if tensors_digest(state.tensors()) != entry.memory_hash:
+        logged = reading.tokens == entry.tokens and math.isclose(
+            reading.loss, entry.surprise or 0, rel_tol=1e-6
+        )
+        if not logged or tensors_digest(state.tensors()) != entry.memory_hash:
             raise InputError(
                 f"revision {entry.revision} differs from a replay of its text (surprise "
-                f"{entry.surprise:.6f}, now {reading.loss:.6f}); it was altered, or computed on other "
-                f"hardware ({entry.device}) or with another torch"
+                f"{entry.surprise:.6f}, now {reading.loss:.6f}); it was altered, or computed otherwise "
+                f"({entry.device}, {entry.dtype}, torch {entry.torch})"
             )
     return len(reads)
 

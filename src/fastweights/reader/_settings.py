@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from fastweights._errors import InputError
 from fastweights.layers._continuum import check_periods
+from fastweights.layers._learner import has_writes
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._pretrained import position_limit
 from fastweights.ops._scan import check_choice, check_sizes
@@ -40,8 +41,10 @@ class Settings:
     def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
         """`given`, checked and filled out with the defaults for `model`."""
         native, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
-        if native and (unused := sorted(given.keys() - {"window", "periods", "probe"})):
+        if native and (unused := sorted(given.keys() - {"periods", "probe"})):
             raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
+        if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
+            raise InputError("this variant has no memory, or a cache that grows with the text; use another")
         window = given.get("window", min(_WINDOW, limit))
         check_sizes(4, window=window)
         if window > limit:
@@ -62,7 +65,12 @@ class Settings:
             layers = chosen_blocks(given.get("layers", range(count)), count)
             if len(layers) < len(periods):
                 raise InputError("each level needs an MLP of its own; give fewer periods or more layers")
-        chosen = dict(window=window, periods=list(periods), retention=retention, layers=layers)
+        chosen = dict(
+            window=window, periods=list(periods), retention=list(map(float, retention)), layers=layers
+        )
+        chosen |= {
+            name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
+        }
         return cls(**given | chosen)
 
     def __post_init__(self) -> None:
@@ -75,9 +83,9 @@ class Settings:
 
     def check_agrees(self, model: PreTrainedModel, given: dict[str, Any]) -> None:
         """Raises if `given` asks for anything else than these settings."""
-        relied_on = {"window": self.window, "periods": self.periods}
+        relied_on: dict[str, Any] = {"periods": self.periods}
         if self.layers:
-            relied_on["layers"] = self.layers
+            relied_on |= {"window": self.window, "layers": self.layers}
         asked = self.choose(model, relied_on | given)
         for name in (each.name for each in fields(self) if each.name in given):
             if getattr(asked, name) != (own := getattr(self, name)):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,10 +68,12 @@ def save_memory(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """Writes the memory that `attach_memory` added to one file in `folder`, without the base model."""
     if not hasattr(model, _SETTINGS):
         raise ValueError("this model has no attached memory; call attach_memory first")
+    if any(parameter.requires_grad for parameter in _base_parameters(model)):
+        warnings.warn("the base is not frozen; save it too, as this memory loads into no other", stacklevel=2)
     tensors = _tensors([module for module in model.modules() if isinstance(module, MemoryBranch)])
     about = {
         "format_version": _FORMAT_VERSION,
-        "model": {"name": model.name_or_path, "weights": _base_digest(model)},
+        "model": {"name": model.name_or_path, "weights": weights_digest(_base_parameters(model))},
         "settings": getattr(model, _SETTINGS),
         "tensors": tensors_digest(tensors),
     }
@@ -96,8 +99,11 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
         raise
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged ({first_line(error)}); restore it from a copy") from None
-    if base["weights"] != _base_digest(model):
-        raise InputError(f"{file} belongs to another base model; load it into {base['name'] or 'that one'}")
+    if base["weights"] != weights_digest(_base_parameters(model)):
+        raise InputError(
+            f"{file} belongs to another base model; load it into {base['name'] or 'its own'}, "
+            "with the weights that it had when the memory was saved"
+        )
     branches = _make_branches(model, settings)
     for branch in branches:
         branch.load_state_dict({name: tensors[f"{branch.block}.{name}"] for name in branch.state_dict()})
@@ -146,5 +152,5 @@ def _tensors(branches: list[MemoryBranch]) -> dict[str, Tensor]:
     }
 
 
-def _base_digest(model: PreTrainedModel) -> str:
-    return weights_digest(p for name, p in model.named_parameters() if f".{_BRANCH}." not in name)
+def _base_parameters(model: PreTrainedModel) -> list[Tensor]:
+    return [p for name, p in model.named_parameters() if f".{_BRANCH}." not in name]
