@@ -170,3 +170,10 @@ def test_bad_locomo_data_is_named(refused):
     refused(["eval", "locomo", "."], "is missing", "github.com/snap-research/locomo")
     refused(["eval", "locomo", "other.json"], "not LoCoMo's")
     refused(["eval", "locomo", "data.json", "--conversation", "x"], "choose from talk")
+    good = Path("data.json").read_text()
+    for old, new, phrase in (
+        ('"category": 4', '"category": "4"', "category '4'"),
+        ('"Nice!"', "null", "None"),
+    ):
+        Path("other.json").write_text(good.replace(old, new))
+        refused(["eval", "locomo", "other.json"], "not LoCoMo's", phrase)

@@ -276,6 +276,7 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
     for content, phrase in (
         (whole.rsplit("\n", 2)[0], "cut short"),
         (whole.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (whole.replace('"format_version": 1', '"format_version": "1"'), "format_version is '1'"),
         ("\n", "is empty"),
     ):
         file.write_text(content)

@@ -60,12 +60,14 @@ def _conversation(sample: dict[str, Any]) -> Conversation:
             places[turn["dia_id"]] = len(turns)
             photo = f" [{turn['blip_caption']}]" if turn.get("blip_caption") else ""
             time = start.replace(tzinfo=UTC) + timedelta(seconds=index)
-            turns.append(Turn(f"{turn['speaker']}: {turn['text']}{photo}", turn["speaker"], time))
+            turns.append(Turn(turn["speaker"] + ": " + turn["text"] + photo, turn["speaker"], time))
     questions = []
     for asked in sample["qa"]:
         # Some entries hold several ids, and some ids match no turn.
         cited = re.findall(r"D\d+:\d+", " ".join(asked.get("evidence", ())))
         evidence = frozenset(places[id] for id in cited if id in places)
-        if evidence and asked["category"] in CATEGORIES:
-            questions.append(Question(asked["question"], asked["category"], evidence))
+        if (category := asked["category"]) not in (*CATEGORIES, 5):
+            raise ValueError(f"the category {category!r:.40} is not a number from 1 to 5")
+        if evidence and category in CATEGORIES:
+            questions.append(Question(asked["question"], category, evidence))
     return Conversation(str(sample["sample_id"]), turns, questions)

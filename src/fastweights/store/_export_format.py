@@ -112,6 +112,7 @@ def _add(export: Export, line: dict[str, Any], now: float) -> None:
 
 
 def _header(line: dict[str, Any]) -> dict[str, Any]:
+    check_count("format_version", line["format_version"])
     if line["format_version"] > FORMAT_VERSION:
         raise InputError(f"this export has a newer format than {FORMAT_VERSION}; upgrade fastweights")
     changed_tiers(DEFAULT_TIERS, line["settings"]["tiers"])
