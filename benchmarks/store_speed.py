@@ -16,6 +16,7 @@ import numpy as np
 from experiments import TEST_BOOK, TRAINING_BOOKS, copy_books, parser, print_table
 
 import fastweights as fw
+from fastweights.store._embedder import DEFAULT_EMBEDDER, Embedder
 
 SMALL = 1000
 
@@ -49,6 +50,10 @@ def milliseconds(call, arguments: list) -> list[float]:
     return times
 
 
+def percentiles(call, arguments: list) -> str:
+    return "{:.1f} / {:.1f}".format(*np.percentile(milliseconds(call, arguments), [50, 95]))
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--items", type=int, default=100_000)
@@ -69,14 +74,16 @@ def main() -> None:
             memory = store.tenant(name)
             row = [name, " and ".join(sorted({*store.tenants()} - {"warm-up"}))]
             row.append(f"{milliseconds(memory.recall, ['first'])[0]:.0f}")
-            for call, texts in ((memory.recall, queries), (memory.remember, new)):
-                row.append("{:.1f} / {:.1f}".format(*np.percentile(milliseconds(call, texts), [50, 95])))
+            row += [percentiles(memory.recall, queries), percentiles(memory.remember, new)]
             row.append(f"{milliseconds(memory.forget, ['0'])[0]:.0f}")
         rows.append(
             [*row, file.stat().st_size // 10**6, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024]
         )
     header = ["Tenant", "In the file", "First call, ms", "Recall, median / 95%", "Write, median / 95%"]
     print_table([*header, "Forget, ms", "File MB", "Peak MB"], rows)
+    embed = Embedder.of(DEFAULT_EMBEDDER)
+    alone = [percentiles(embed, [[text] for text in texts]) for texts in (queries, new)]
+    print("The embedder alone takes {} for a recall, and {} for a write.".format(*alone))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError, first_line
+from fastweights._errors import InputError
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 EmbedderSource = str | PathLike[str] | Callable[[list[str]], Any]
@@ -31,8 +31,10 @@ class Embedder:
         if callable(source):
             name = getattr(source, "name", None) or getattr(source, "__name__", type(source).__name__)
             return cls(str(name), False, source)
+        from fastweights.store._encoder import mean_pooled  # Importing torch takes seconds.
+
         name = str(Path(source).resolve()) if Path(source).is_dir() else fspath(source)
-        return cls(name, True, _mean_pooled(name))
+        return cls(name, True, mean_pooled(name))
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         """`[texts, dim]` in float32. Texts of like length go together, which saves padding."""
@@ -66,25 +68,3 @@ def same_embedder(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
-
-
-def _mean_pooled(name: str) -> Callable[[list[str]], np.ndarray]:
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = AutoModel.from_pretrained(name, trust_remote_code=False, use_safetensors=True).float().eval()
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot load the embedder {name} ({first_line(error)}); check its name and the network"
-        ) from None
-    # MiniLM was trained on 256 tokens, though its tokenizer allows more.
-    longest = min(256, tokenizer.model_max_length)
-
-    @torch.inference_mode()
-    def embed(texts: list[str]) -> np.ndarray:
-        batch = tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
-        return (model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1).float().numpy()
-
-    return embed

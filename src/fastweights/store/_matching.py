@@ -1,16 +1,20 @@
 """Finding the items that say what a new text says, or nearly."""
 
+from collections import Counter
+
 import numpy as np
 
 from fastweights.store._mirror import Mirror
 from fastweights.store._ranking import best, bm25
 from fastweights.store._records import Record, Records
-from fastweights.store._repeats import fingerprint, nearly_repeats
+from fastweights.store._repeats import differ_in_details, fingerprint, share_most_words
 from fastweights.store._values import Item
-from fastweights.store._words import COMMON, LISTENER, SPEAKER, term_set
+from fastweights.store._words import COMMON, LISTENER, SPEAKER, term_set, terms
 
 _CANDIDATES, _MOST_CONFLICTS = 10, 5
 _LOOKUP_TERMS = 6
+# Only this many items, chosen by their sketches, have their vectors compared.
+_SHORTLIST = 1000
 
 
 def copies(records: Records, text: str, source: str) -> list[Record]:
@@ -26,19 +30,22 @@ def conflicts(
     """The items in `slots` that nearly repeat `text`, but for the one whose id is `corrected`."""
     if not len(slots):
         return ()
-    cosines = mirror.cosines(vector)[slots]
+    near = mirror.near(vector, slots, _SHORTLIST)
     # An embedder may miss what differs by one word, so the index is asked too.
-    words = sorted(term_set(text) - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
-    places = {*best(cosines + 1, _CANDIDATES), *best(bm25(records, mirror, slots, words), _CANDIDATES)}
+    counts = Counter(terms(text))
+    words = sorted(counts.keys() - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
+    candidates = np.union1d(
+        near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
+        slots[best(bm25(records, mirror, slots, words), _CANDIDATES)],
+    )
     own, found = fingerprint(text), []
-    for place in sorted(places, key=lambda place: (-cosines[place], -place)):
-        record = records.at(mirror["number"][slots[place]])
+    for cosine, slot in sorted(
+        zip(mirror.cosines(vector, candidates), candidates, strict=True), reverse=True
+    ):
+        record = records.at(mirror["number"][slot])
         other = record.text or ""
-        if (
-            record.id != corrected
-            and fingerprint(other) != own
-            and nearly_repeats(text, other, cosines[place])
-        ):
+        nearly = share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, cosine)
+        if nearly and record.id != corrected and fingerprint(other) != own:
             found.append(records.item(record))
         if len(found) == _MOST_CONFLICTS:
             break

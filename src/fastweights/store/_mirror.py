@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastweights.store import _sketch
 from fastweights.store._records import VECTOR, Records
 from fastweights.store._tiers import Tier, ending
 from fastweights.store._values import TIERS, TRUSTS, WITH_TEXT
@@ -43,6 +44,7 @@ class Mirror:
         self.sources_by_terms: dict[tuple[str, ...], list[int]] = defaultdict(list)
         self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
         self._columns["vector"] = np.empty((0, 0), VECTOR)
+        self._columns["sketch"] = np.empty((0, _sketch.WORDS), np.uint64)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name][: self.size]
@@ -56,7 +58,8 @@ class Mirror:
                     for name, value in zip(_TYPES, self._values(row), strict=True):
                         self._columns[name][slot] = value
                 elif self["number"][slot] == row["number"]:
-                    self["state"][slot], self["end"][slot], self["vector"][slot] = _GONE, -math.inf, 0
+                    self["state"][slot], self["end"][slot] = _GONE, -math.inf
+                    self["vector"][slot], self["sketch"][slot] = 0, 0
         if new := [row for row in rows if row["number"] > last and row["vector"] is not None]:
             self._append(new)
         self._seen = max((row["change"] for row in rows), default=self._seen)
@@ -71,9 +74,16 @@ class Mirror:
             return (self["state"] == CURRENT) & (self["end"] > now)
         return (self["valid_from"] <= as_of) & (as_of < self["valid_until"]) & (self["end"] > now)
 
-    def cosines(self, vector: np.ndarray) -> np.ndarray:
+    def cosines(self, vector: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         # BLAS's threads would fight with torch's, and its last bits depend on a row's place.
-        return np.einsum("nd,d->n", self["vector"], vector) if self.size else np.empty(0, VECTOR)
+        return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
+
+    def near(self, vector: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
+        """The `count` of `slots` whose sketches are nearest to that of `vector`, and any that tie."""
+        if len(slots) <= count:
+            return slots
+        distances = _sketch.distances(self["sketch"], vector)[slots]
+        return slots[distances <= np.partition(distances, count - 1)[count - 1]]
 
     def _values(self, row: Any) -> tuple[Any, ...]:
         """In the order of `_TYPES`."""
@@ -91,6 +101,7 @@ class Mirror:
     def _append(self, rows: list[Any]) -> None:
         new: dict[str, Any] = dict(zip(_TYPES, zip(*map(self._values, rows), strict=True), strict=True))
         new["vector"] = np.frombuffer(b"".join(row["vector"] for row in rows), VECTOR).reshape(len(rows), -1)
+        new["sketch"] = _sketch.sketches(new["vector"])
         if self.size + len(rows) > len(self._columns["number"]):
             # Growing also drops the slots of items that are gone.
             held = np.flatnonzero(self["state"] != _GONE)

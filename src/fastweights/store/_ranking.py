@@ -91,6 +91,7 @@ def bm25(records: Records, mirror: Mirror, slots: np.ndarray, words: list[str]) 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores above 0, best first. Of equal ones, the later comes first."""
-    floor = -np.partition(-scores, count - 1)[count - 1] if count < len(scores) else 0
+    positive = scores[scores > 0]
+    floor = np.partition(positive, -count)[-count] if count < len(positive) else 0
     places = np.flatnonzero((scores >= floor) & (scores > 0))[::-1]
     return places[np.argsort(-scores[places], kind="stable")][:count]

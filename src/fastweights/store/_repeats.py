@@ -6,7 +6,7 @@ from collections import Counter
 
 import regex
 
-from fastweights.store._words import TIMES, names_and_numbers, sentences, term_set, terms
+from fastweights.store._words import TIMES, names_and_numbers, sentences, term_set
 
 _NEGATIONS = term_set("no not t never none nobody nothing neither nor without cannot")
 _SHARED_WORDS = 0.6
@@ -24,16 +24,18 @@ def fingerprint(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()[:16]
 
 
-def nearly_repeats(text: str, other: str, cosine: float) -> bool:
-    """Whether the two have most words in common, or have one meaning but not the same details."""
-    one, two = Counter(terms(text)), Counter(terms(other))
-    shared = (one & two).total()
-    if shared and (
-        2 * shared >= _SHARED_WORDS * (one + two).total() or max(one.total(), two.total()) == shared + 1
-    ):
-        return True
-    close = _CLOSE_SENTENCES if len(sentences(text)) == len(sentences(other)) == 1 else _CLOSE_TEXTS
-    return cosine >= close and _details(text) != _details(other)
+def share_most_words(one: Counter[str], two: Counter[str]) -> bool:
+    """Of two texts' terms."""
+    shared, totals = (one & two).total(), (one.total(), two.total())
+    return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)
+
+
+def differ_in_details(text: str, other: str, cosine: float) -> bool:
+    """Whether the two have one meaning, but not the same names, numbers, times and negations."""
+    close = cosine >= _CLOSE_TEXTS or (
+        cosine >= _CLOSE_SENTENCES and len(sentences(text)) == len(sentences(other)) == 1
+    )
+    return close and _details(text) != _details(other)
 
 
 def _details(text: str) -> frozenset[str]:

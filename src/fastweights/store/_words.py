@@ -4,7 +4,7 @@ import unicodedata
 from functools import lru_cache
 
 import regex
-import snowballstemmer
+from Stemmer import Stemmer
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _PIECE = regex.compile(
@@ -39,7 +39,7 @@ def _stem(word: str) -> str:
     if len(word) <= 2 or word in COMMON:
         return word
     # Porter's first algorithm never changes, so an old index stays right. A stemmer is for one thread.
-    stem = str(snowballstemmer.stemmer("porter").stemWord(word))
+    stem = str(Stemmer("porter", maxCacheSize=0).stemWord(word))
     return word if stem in COMMON else stem  # "ate" is not "at".
 
 
