@@ -28,17 +28,17 @@ def test_the_encoder_equals_the_plain_model_on_each_text_alone(tmp_path):
 
 
 @pytest.mark.parametrize("cosine", [-1, 0, 0.5, 0.75, 0.9, 1])
-@pytest.mark.parametrize("count", [50, 1500])
-def test_sketches_differ_as_their_vectors_angle_does(cosine, count):
-    rng = np.random.default_rng(0)
-    vector = unit(rng.standard_normal(384, np.float32))
-    others = at_cosine(np.tile(vector, (count, 1)), cosine, rng)
-    share = _sketch.distances(_sketch.sketches(others), vector).mean() / (64 * _sketch.WORDS)
-    assert share == pytest.approx(np.arccos(cosine) / np.pi, abs=0.02)
+def test_sketches_differ_as_their_vectors_angle_does(cosine):
+    rng = np.random.default_rng(1)
+    vectors = unit(rng.standard_normal((1200, 384), np.float32))
+    # One side is sketched in bulk, as on loading, and the other singly, as on a write.
+    others = _sketch.sketches(at_cosine(vectors, cosine, rng))
+    bits = [_sketch.distances(others[[i]], vectors[i]) for i in range(200)]
+    assert np.mean(bits) / (64 * _sketch.WORDS) == pytest.approx(np.arccos(cosine) / np.pi, abs=0.01)
 
 
 def test_a_shortlist_finds_the_conflicts_that_a_full_comparison_does(tmp_path, monkeypatch):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     old = unit(rng.standard_normal((600, 64), np.float32))
     # Each new text has the meaning of an old one, and none of its words.
     vectors = {f"fact {i}": vector for i, vector in enumerate(old)}
