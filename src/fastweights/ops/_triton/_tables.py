@@ -117,7 +117,7 @@ def unroll_backward(
     by_t = row_dots(dwrites * A, rate.T) + dc * c + db * b
     into_weights, into_momentum = _column_sums(dwrites * A), dmomentum_writes * _last_row(E)
     by_j, last_momentum = into_weights * rate, into_momentum * rate
-    to_the_end = tl.cumsum(last_momentum, 0) - last_momentum + dm * _last(m)
+    to_the_end = _sum_to(last_momentum) - last_momentum + dm * _last(m)
     store_rows(dgates.lr, rows, -into_weights - into_momentum)
     store_rows(dgates.log_momentum, rows, _sum_from(by_i - by_j) + to_the_end)
     store_rows(dgates.log_retention, rows, _sum_from(by_t - by_i))
@@ -127,7 +127,7 @@ def unroll_backward(
 def _unrolled(gates: Gates, rows: Data) -> Data:
     log_momentum = load_rows(gates.log_momentum, rows, 1)
     log_retention = load_rows(gates.log_retention, rows, 1)
-    m, b = tl.exp(tl.cumsum(log_momentum, 0)), tl.exp(tl.cumsum(log_retention, 0))
+    m, b = tl.exp(_sum_to(log_momentum)), tl.exp(_sum_to(log_retention))
     E = _running_products(log_momentum)
     B = tl.where(rows.T >= 0, _running_products(log_retention), 0.0)
     return fine_dot(B, E), B, E, b, row_dots(B, m.T), m, -load_rows(gates.lr, rows, 1)
@@ -152,6 +152,13 @@ def _last_row(table: Data) -> Data:
 @triton.jit
 def _last(column: Data) -> Data:
     return tl.sum(_last_row(column))
+
+
+@triton.jit
+def _sum_to(column: Data) -> Data:
+    """Σ_{s ≤ t}. Triton 3.6 cannot compile `tl.cumsum` of a column."""
+    t, s = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
+    return tl.sum(tl.where(s <= t, column.T, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
