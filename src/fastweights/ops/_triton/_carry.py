@@ -1,4 +1,4 @@
-"""What one chunk hands to the next: a layer's D and S, which stay on the chip in float32."""
+"""What one chunk hands to the next: a layer's D and S in float32, or their gradients."""
 
 from typing import NamedTuple
 
@@ -38,6 +38,12 @@ def store_edge(edge: Edge, layer: Layer, D: Data, S: Data, PARTS: tl.constexpr) 
 
 
 @triton.jit
+def copy_edge(source: Edge, target: Edge, layer: Layer) -> None:
+    D, S = load_edge(source, layer, 1)
+    store_edge(target, layer, D, S, 1)
+
+
+@triton.jit
 def own(matrices: Data, layer: Layer, PARTS: tl.constexpr) -> Data:
     """Pointers to this program's part of `[memories, IN, OUT]`."""
     return matrix(matrices, tl.program_id(0).to(tl.int64), layer.IN, layer.OUT, PARTS)
@@ -52,21 +58,23 @@ def events(layout: Layout, at: Data) -> Data:
 
 
 @triton.jit
-def open_chunk(
+def first_state(start: Edge, layer: Layer, PARTS: tl.constexpr) -> Data:
+    """D and S at the start of a document."""
+    D = tl.load(own(start.initial, layer, PARTS))
+    return D, tl.zeros_like(D)
+
+
+@triton.jit
+def record(
     layout: Layout, at: Data, layer: Layer, start: Edge, end: Edge, D: Data, S: Data, PARTS: tl.constexpr
-) -> Data:
-    """D, S and the anchor that the chunk starts from. It stores them for the other kernels."""
-    restarts, resumes, is_last = events(layout, at)
-    if restarts:
-        D, S = tl.load(own(start.initial, layer, PARTS)), tl.zeros_like(S)
-    anchor = D
-    if resumes:
-        anchor = tl.load(own(start.anchor, layer, PARTS))
-    if is_last:
-        tl.store(own(end.anchor, layer, PARTS), anchor)
+) -> None:
+    """Stores the D and S that the chunk starts from, for the other kernels; and the call's last anchor."""
     tl.store(matrix(layer.D, at, layer.IN, layer.OUT, PARTS), D)
     tl.store(matrix(layer.S, at, layer.IN, layer.OUT, PARTS), S)
-    return D, S, anchor
+    _, resumes, is_last = events(layout, at)
+    if is_last:
+        anchor = tl.where(resumes, tl.load(own(start.anchor, layer, PARTS)), D)
+        tl.store(own(end.anchor, layer, PARTS), anchor)
 
 
 @triton.jit
@@ -81,7 +89,7 @@ def open_chunk_backward(
     danchor: Data,
     PARTS: tl.constexpr,
 ) -> Data:
-    """`dstart` comes as zeros."""
+    """Sends the anchor's gradient to where the anchor came from. `dstart.initial` comes as zeros."""
     restarts, resumes, is_last = events(layout, at)
     if is_last:
         danchor += tl.load(own(dend.anchor, layer, PARTS))

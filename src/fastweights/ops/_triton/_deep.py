@@ -1,4 +1,9 @@
-"""The pass from chunk to chunk at depth 2. One program holds both layers of a memory."""
+"""The pass from chunk to chunk at depth 2. One program runs both layers of a memory.
+
+Their D and S would take half of a thread's registers. The assembler then spills, and runs the products one
+at a time. So the state runs in the buffers where it will end, and other tiles are stored and loaded again
+rather than held. A barrier stands between each store and its load, as another thread may do the load.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +11,8 @@ import triton
 import triton.language as tl
 
 from fastweights.ops._triton import _carry as carry
-from fastweights.ops._triton._solve import find_miss, invert, solve_gradients
+from fastweights.ops._triton._carry import Edge
+from fastweights.ops._triton._solve import find_miss, invert
 from fastweights.ops._triton._tables import Ending, Shares, load_ending, load_shares
 from fastweights.ops._triton._tiles import (
     SLOTS,
@@ -16,7 +22,6 @@ from fastweights.ops._triton._tiles import (
     dot,
     fine_dot,
     load_rows,
-    load_weights,
     matrix,
     program,
     rows_of,
@@ -46,92 +51,63 @@ def write(
     hidden: Hidden,
     hidden_rate: float,
 ) -> None:
-    D1, S1 = carry.load_edge(starts[0], lower, 1)
-    D2, S2 = carry.load_edge(starts[1], upper, 1)
+    carry.copy_edge(starts[0], ends[0], lower)
+    carry.copy_edge(starts[1], ends[1], upper)
     for chunk in tl.range(layout.chunks, disable_licm=True):
         at = program(0) * layout.chunks + chunk
-        rows, before = rows_of(layout, at), load_shares(shares, at, 1)
+        tl.debug_barrier()
+        if carry.events(layout, at)[0]:
+            _restart(starts[0], ends[0], lower)
+            _restart(starts[1], ends[1], upper)
+            tl.debug_barrier()
+        rows = rows_of(layout, at)
         k = load_rows(lower.x, rows, lower.IN)
-        D1, S1, anchor1 = carry.open_chunk(layout, at, lower, starts[0], ends[0], D1, S1, 1)
-        z = fine_dot(k, tl.load(carry.own(lower.R, lower, 1)) + anchor1)
-        x, slope, bend = silu(z)
+        x, slope, bend = silu(fine_dot(k, _anchor(layout, at, lower, starts[0], ends[0])))
         store_rows(upper.x, rows, x)
         store_rows(hidden.slope, rows, slope)
+        store_rows(hidden.bend, rows, bend)
 
-        D2, S2, anchor2 = carry.open_chunk(layout, at, upper, starts[1], ends[1], D2, S2, 1)
-        R2 = tl.load(carry.own(upper.R, upper, 1))
+        R = tl.load(carry.own(upper.R, upper, 1))
+        D, S = carry.load_edge(ends[1], upper, 1)
         target = load_rows(v, rows, upper.OUT).to(tl.float32) - k.to(tl.float32)
-        miss = find_miss(x, R2, D2, S2, before, target)
-        x = x.to(k.dtype)
-        inverse = invert(x, before)
+        miss = find_miss(x, R, D, S, load_shares(shares, at, 1), target)
+
+        tl.debug_barrier()
+        x = load_rows(upper.x, rows, upper.IN)
+        inverse = invert(x, load_shares(shares, at, 1))
         tl.store(matrix(inverses, at, SLOTS, SLOTS), inverse)
         error = dot(inverse, miss)
         store_rows(upper.delta, rows, error)
 
-        back = hidden_rate * dot(error.to(k.dtype), (R2 + anchor2).T)
-        store_rows(hidden.bend, rows, bend * back)
-        store_rows(lower.delta, rows, slope * back)
+        back = hidden_rate * dot(error.to(k.dtype), _anchor(layout, at, upper, starts[1], ends[1]).T)
+        store_rows(hidden.bend, rows, load_rows(hidden.bend, rows, upper.IN) * back)
+        delta = load_rows(hidden.slope, rows, upper.IN) * back
+        store_rows(lower.delta, rows, delta)
+
+        tl.debug_barrier()
         last = load_ending(ending, at)
-        D1, S1 = carry.advance(D1, S1, k, slope * back, last)
-        D2, S2 = carry.advance(D2, S2, x, error, last)
-    carry.store_edge(ends[0], lower, D1, S1, 1)
-    carry.store_edge(ends[1], upper, D2, S2, 1)
+        _advance(layout, at, upper, starts[1], ends[1], x, error, last)
+        _advance(layout, at, lower, starts[0], ends[0], k, delta, last)
 
 
-@triton.jit(do_not_specialize=["layout"])
-def write_backward(
-    layout: Layout,
-    lower: Layer,
-    upper: Layer,
-    readings: Data,
-    carried: Data,
-    starts: Data,
-    dstarts: Data,
-    dends: Data,
-    shares: Shares,
-    ending: Ending,
-    inverses: Data,
-    dmisses: Data,
-    hidden: Hidden,
-    hidden_rate: float,
-    dzs: Data,
-    dbacks: Data,
+@triton.jit
+def _restart(start: Edge, running: Edge, layer: Layer) -> None:
+    D, S = carry.first_state(start, layer, 1)
+    carry.store_edge(running, layer, D, S, 1)
+
+
+@triton.jit
+def _anchor(layout: Layout, at: Data, layer: Layer, start: Edge, running: Edge) -> Data:
+    """The weights at which the chunk takes its hidden errors."""
+    source = tl.where(carry.events(layout, at)[1], start.anchor, running.D)
+    return tl.load(carry.own(layer.R, layer, 1)) + tl.load(carry.own(source, layer, 1))
+
+
+@triton.jit
+def _advance(
+    layout: Layout, at: Data, layer: Layer, start: Edge, running: Edge, x: Data, delta: Data, last: Ending
 ) -> None:
-    dD1, dS1 = carry.load_edge(dends[0], lower, 1)
-    dD2, dS2 = carry.load_edge(dends[1], upper, 1)
-    for step in tl.range(layout.chunks, disable_licm=True):
-        at = (program(0) + 1) * layout.chunks - 1 - step
-        rows, last = rows_of(layout, at), load_ending(ending, at)
-        k, x = load_rows(lower.x, rows, lower.IN), load_rows(upper.x, rows, upper.IN)
-        slope = load_rows(hidden.slope, rows, upper.IN).to(tl.float32)
-        ddelta = carry.error_gradient(at, rows, lower, readings[0], carried[0], dD1, dS1, k, last, 1)
-        dback = (hidden_rate * ddelta * slope).to(k.dtype)
-        store_rows(dbacks, rows, dback)
-        dz = ddelta * load_rows(hidden.bend, rows, upper.IN).to(tl.float32)
-
-        weights = load_weights(upper, layout, at)
-        derror = carry.error_gradient(at, rows, upper, readings[1], carried[1], dD2, dS2, x, last, 1)
-        derror = dot(dback, carry.stored_anchor(layout, at, upper, starts[1]), dot(dback, weights[0], derror))
-        dmiss = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)).T, derror)
-        store_rows(dmisses, rows, dmiss)
-        dmiss = dmiss.to(k.dtype)
-
-        error, before = load_rows(upper.delta, rows, upper.OUT), load_shares(shares, at, 1)
-        dx = load_rows(readings[1].dx, rows, upper.IN).to(tl.float32)
-        dx += (
-            carry.input_gradient(dD2, dS2, error, last) + solve_gradients(weights, x, error, before, dmiss)[0]
-        )
-        dz = (dz + dx * slope).to(k.dtype)
-        store_rows(dzs, rows, dz)
-
-        after = load_shares(shares, at)
-        dD1, dS1 = carry.retreat(rows, lower, readings[0], dD1, dS1, after, last, 1)
-        dD1, dS1 = carry.open_chunk_backward(
-            layout, at, lower, dstarts[0], dends[0], dD1, dS1, dot(k.T, dz), 1
-        )
-        dD2, dS2 = carry.retreat(rows, upper, readings[1], dD2, dS2, after, last, 1)
-        dD2, dS2 = carry.add_read(dD2, dS2, x, dmiss, before)
-        danchor = dot(dback.T, error)
-        dD2, dS2 = carry.open_chunk_backward(layout, at, upper, dstarts[1], dends[1], dD2, dS2, danchor, 1)
-    carry.store_edge(dstarts[0], lower, dD1, dS1, 1)
-    carry.store_edge(dstarts[1], upper, dD2, dS2, 1)
+    D, S = carry.load_edge(running, layer, 1)
+    carry.record(layout, at, layer, start, running, D, S, 1)
+    D, S = carry.advance(D, S, x, delta, last)
+    carry.store_edge(running, layer, D, S, 1)

@@ -52,7 +52,9 @@ def write(
     for chunk in range(layout.chunks):
         at = program(0) * layout.chunks + chunk
         rows = rows_of(layout, at)
-        D, S, _ = carry.open_chunk(layout, at, layer, start, end, D, S, PARTS)
+        if carry.events(layout, at)[0]:
+            D, S = carry.first_state(start, layer, PARTS)
+        carry.record(layout, at, layer, start, end, D, S, PARTS)
         k, value = load_rows(layer.x, rows, layer.IN), load_rows(v, rows, layer.OUT, PARTS)
         miss = find_miss(k, R, D, S, load_shares(shares, at, 1), value.to(tl.float32))
         error = dot(tl.load(matrix(inverses, at, SLOTS, SLOTS)), miss)

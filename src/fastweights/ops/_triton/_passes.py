@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastweights.ops._layout import Blocks
 from fastweights.ops._network import End, Start, Tokens, Update
-from fastweights.ops._triton import _deep, _gradients, _linear, _reads, _tables
+from fastweights.ops._triton import _deep, _deep_backward, _gradients, _linear, _reads, _tables
 from fastweights.ops._triton._carry import Carried, Edge
 from fastweights.ops._triton._deep import Hidden
 from fastweights.ops._triton._launch import Launcher
@@ -51,6 +51,8 @@ def forward(
         x = launch.per_token(shape[0]) if tensors else k
         tensors.append((R, launch.per_chunk(*shape), launch.per_chunk(*shape), x, launch.per_token(shape[1])))
         starts += (Edge(*(w.contiguous() for w in (W - R, S, anchor - R, initial - R))),)
+    # Only the writes need R in float32.
+    rounded = [(R.to(dtype), *rest) for R, *rest in tensors]
     layers = _with_sizes(tensors)
     ends = tuple(Edge._make([*map(torch.empty_like, edge[:3]), None]) for edge in starts)
 
@@ -63,7 +65,7 @@ def forward(
         hidden = Hidden(*slopes)
         launch.each_memory(_deep.write, layers)(*layers, starts, ends, *common, hidden, update.hidden_rate)
     y, surprise = launch.result(v), launch.result(gates.lr)
-    launch.each_chunk(_reads.read, layers)(layers, shares, q, z, y, surprise)
+    launch.each_chunk(_reads.read, layers)(_with_sizes(rounded), shares, q, z, y, surprise)
 
     last = []
     for layer, first, end, W, anchor in zip(layers, starts, ends, start.weights, start.anchor, strict=True):
@@ -71,7 +73,7 @@ def forward(
         W = torch.where(end.D == first.D, W, layer.R + end.D)
         anchor = torch.where(end.anchor == first.anchor, anchor, layer.R + end.anchor)
         last.append((W, end.S, anchor))
-    saved = Saved(q, gates, shares, ending, tensors, starts, inverses, hidden, z)
+    saved = Saved(q, gates, shares, ending, rounded, starts, inverses, hidden, z)
     return y, surprise, End(*zip(*last, strict=True)), saved
 
 
@@ -102,7 +104,7 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
         write_backward(*layers, *readings, *carried, *dstarts, *dends, *common)
     else:
         dz, dback = torch.empty_like(z), torch.empty_like(z)
-        launch.each_memory(_deep.write_backward, layers)(
+        launch.each_memory(_deep_backward.write_backward, layers)(
             *layers, readings, carried, starts, dstarts, dends, *common, hidden, update.hidden_rate, dz, dback
         )
         uses[0].append((layers[0].x, dz))
@@ -113,7 +115,7 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
         layers[0], layers[-1], carried, starts[0], shares, ending, dmiss, dz, dbefore, dendings, dk, dv
     )
     dgates = Gates(*map(launch.result, gates))
-    launch.each_chunk(_tables.unroll_backward)(gates, dreads, dbefore, dendings, dgates)
+    launch.each_chunk(_tables.unroll_backward)(gates, shares, dreads, dbefore, dendings, dgates)
 
     dfirst = []
     for d, dlast, pairs in zip(dstarts, dends, uses, strict=True):

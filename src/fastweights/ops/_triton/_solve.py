@@ -40,8 +40,15 @@ def find_miss(x: Data, R: Data, D: Data, S: Data, before: Shares, target: Data) 
 
 
 @triton.jit
+def system_writes(x: Data, before: Shares) -> Data:
+    """To its gradients, the system is a read of x with W_{t−1}, if this is the table of its writes."""
+    t, j = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
+    return tl.where((t == j) & (row_dots(x, x) > 1), -1.0, before.writes)
+
+
+@triton.jit
 def solve_gradients(weights: Data, x: Data, error: Data, before: Shares, dmiss: Data) -> Data:
-    """The gradients of x and of the shares. Apart from the scale, the system is a read of x with W_{t−1}."""
-    as_query, as_key, _, dbefore = read_gradients(weights, x, error, before, x, dmiss)
-    dscale = tl.where(row_dots(x, x) > 1, -row_dots(dmiss, error), 0.0)
-    return as_query + as_key + 2 * dscale * x.to(tl.float32), dbefore
+    """The gradients of x and of the shares."""
+    shares = Shares(before.retention, before.carry, system_writes(x, before))
+    as_query, as_key, _, dbefore = read_gradients(weights, x, error, shares, x, dmiss)
+    return as_query + as_key, dbefore

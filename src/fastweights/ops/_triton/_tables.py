@@ -18,6 +18,8 @@ from fastweights.ops._triton._tiles import (
     store_rows,
 )
 
+_LOG_ZERO = tl.constexpr(-200.0)  # its exponential is zero in float32
+
 
 class Gates(NamedTuple):
     lr: Data
@@ -88,15 +90,23 @@ def store_ending(ending: Ending, at: Data, values: Ending) -> None:
 @triton.jit(do_not_specialize=["layout"])
 def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None:
     at = program(0)
-    A, _, E, b, c, m, rate = _unrolled(gates, rows_of(layout, at))
-    store_shares(shares, at, Shares(b, c, A * rate.T))
-    last = Ending(_last(b), _last(c), _last(m), _last_row(A) * rate, _last_row(E) * rate)
-    store_ending(ending, at, last)
+    rows = rows_of(layout, at)
+    log_m, log_b = _log_products(gates.log_momentum, rows), _log_products(gates.log_retention, rows)
+    m, rate = _exp(log_m), -load_rows(gates.lr, rows, 1)
+    B = tl.where(rows.T >= 0, _running_products(log_b), 0.0)
+    table = fine_dot(B, _running_products(log_m)) * rate.T
+    store_shares(shares, at, Shares(_exp(log_b), row_dots(B, m.T), table))
+
+    tl.debug_barrier()  # Loading the last row back costs less than picking it out of a tile.
+    last = (at + 1) * SLOTS - 1
+    b, c = tl.load(shares.retention + last), tl.load(shares.carry + last)
+    writes = tl.load(shares.writes + last * SLOTS + tl.arange(0, SLOTS)[:, None])
+    store_ending(ending, at, Ending(b, c, _last(m), writes, _exp(_last(log_m) - log_m) * rate))
 
 
 @triton.jit(do_not_specialize=["layout"])
 def unroll_backward(
-    layout: Layout, gates: Gates, dreads: Data, dmiss: Shares, dendings: Data, dgates: Gates
+    layout: Layout, gates: Gates, shares: Shares, dreads: Data, dmiss: Shares, dendings: Data, dgates: Gates
 ) -> None:
     """`dreads` and `dendings` have each layer's part of the gradient; `dmiss` is for W_{t−1}'s shares."""
     at = program(0)
@@ -110,59 +120,59 @@ def unroll_backward(
         dwrites += dread.writes + tl.where(is_last, dlast.writes.T, 0.0)
         dm += dlast.momentum
         dmomentum_writes += dlast.momentum_writes
+    b, c, writes = load_shares(shares, at)
+    by_t = row_dots(dwrites, writes) + dc * c + db * b
 
     rows = rows_of(layout, at)
-    A, B, E, b, c, m, rate = _unrolled(gates, rows)
-    by_i = row_dots(fine_dot(B.T, dwrites * rate.T), E) + _column_sums(B * dc) * m
-    by_t = row_dots(dwrites * A, rate.T) + dc * c + db * b
-    into_weights, into_momentum = _column_sums(dwrites * A), dmomentum_writes * _last_row(E)
+    log_m, log_b = _log_products(gates.log_momentum, rows), _log_products(gates.log_retention, rows)
+    m, rate = _exp(log_m), -load_rows(gates.lr, rows, 1)
+    B_T = tl.where(rows >= 0, _running_products(log_b).T, 0.0)
+    through_B = row_dots(B_T, dc.T)
+    paths = fine_dot(B_T, dwrites) * _running_products(log_m)
+    by_i = row_dots(paths, rate.T) + through_B * m
+    into_weights = tl.sum(paths, 0)[:, None]
+    into_momentum = dmomentum_writes * _exp(_last(log_m) - log_m)
     by_j, last_momentum = into_weights * rate, into_momentum * rate
-    to_the_end = _sum_to(last_momentum) - last_momentum + dm * _last(m)
+    to_the_end = _sum_to(last_momentum).to(tl.float32) - last_momentum + dm * _last(m)
     store_rows(dgates.lr, rows, -into_weights - into_momentum)
     store_rows(dgates.log_momentum, rows, _sum_from(by_i - by_j) + to_the_end)
     store_rows(dgates.log_retention, rows, _sum_from(by_t - by_i))
 
 
 @triton.jit
-def _unrolled(gates: Gates, rows: Data) -> Data:
-    log_momentum = load_rows(gates.log_momentum, rows, 1)
-    log_retention = load_rows(gates.log_retention, rows, 1)
-    m, b = tl.exp(_sum_to(log_momentum)), tl.exp(_sum_to(log_retention))
-    E = _running_products(log_momentum)
-    B = tl.where(rows.T >= 0, _running_products(log_retention), 0.0)
-    return fine_dot(B, E), B, E, b, row_dots(B, m.T), m, -load_rows(gates.lr, rows, 1)
+def _log_products(log_gates: Data, rows: Data) -> Data:
+    """log g_1…g_t, in float64 and finite, so that differences survive a gate of zero."""
+    log_gate = load_rows(log_gates, rows, 1)
+    return _sum_to(tl.where(log_gate < _LOG_ZERO, _LOG_ZERO, log_gate))
 
 
 @triton.jit
-def _running_products(log_gate: Data) -> Data:
+def _running_products(logs: Data) -> Data:
+    """g_{j+1}…g_t, and zero for j > t."""
     t, j = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
-    return tl.where(t >= j, tl.exp(tl.cumsum(tl.where(t > j, log_gate, 0.0), 0)), 0.0)
+    high = logs.to(tl.float32)
+    low = (logs - high).to(tl.float32)
+    return tl.exp(tl.where(t >= j, (high - high.T) + (low - low.T), _LOG_ZERO))
 
 
 @triton.jit
-def _column_sums(table: Data) -> Data:
-    return tl.sum(table, 0)[:, None]
-
-
-@triton.jit
-def _last_row(table: Data) -> Data:
-    return _column_sums(tl.where(tl.arange(0, SLOTS)[:, None] == SLOTS - 1, table, 0.0))
+def _exp(logs: Data) -> Data:
+    return tl.exp(logs.to(tl.float32))
 
 
 @triton.jit
 def _last(column: Data) -> Data:
-    return tl.sum(_last_row(column))
+    return tl.sum(tl.where(tl.arange(0, SLOTS)[:, None] == SLOTS - 1, column, 0.0))
 
 
 @triton.jit
 def _sum_to(column: Data) -> Data:
-    """Σ_{s ≤ t}. Triton 3.6 cannot compile `tl.cumsum` of a column."""
-    t, s = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
-    return tl.sum(tl.where(s <= t, column.T, 0.0), 1, keep_dims=True)
+    """Σ_{s ≤ t}, in float64. Triton 3.6 cannot compile the cumulative sum of a one-column tile."""
+    return tl.cumsum(tl.reshape(column, [SLOTS]).to(tl.float64), 0)[:, None]
 
 
 @triton.jit
 def _sum_from(column: Data) -> Data:
     """Σ_{s ≥ t}."""
-    t, s = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
-    return tl.sum(tl.where(s >= t, column.T, 0.0), 1, keep_dims=True)
+    sums = _sum_to(column)
+    return (_last(sums) - sums + column).to(tl.float32)

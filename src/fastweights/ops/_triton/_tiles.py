@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     A kernel must not assign one to a variable: that turns its sizes from constants into tensors.
     """
 
-    R: Data  # [memories, IN, OUT]
+    R: Data  # [memories, IN, OUT]; float32 for the writes, and otherwise of the inputs' type
     D: Data  # [memories, chunks, IN, OUT]
     S: Data
     x: Data  # its input for each key
@@ -101,19 +101,34 @@ def fine_dot(a: Data, b: Data, total: Data = None) -> Data:
 
     TF32 has only 10 bits, and the interpreter cannot show what that loses.
     """
-    a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
     if a.dtype == tl.float32:
-        total = _dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+        total = _dot(a_low, b_high, total)
     if b.dtype == tl.float32:
-        total = _dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
+        total = _dot(a_high, b_low, total)
     return _dot(a_high, b_high, total)
+
+
+@triton.jit
+def _halves(tile: Data) -> Data:
+    high = tile
+    if tile.dtype == tl.float32:
+        # Rounding the bits avoids a conversion to bfloat16 and back, which goes one number at a time.
+        high = ((tile.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (tile.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
 
 
 @triton.jit
 def _dot(a: Data, b: Data, total: Data) -> Data:
     if _INTERPRETED:  # It multiplies the bits of a bfloat16 as an integer.
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
+    # Triton shares out a chained product by rows, 16 to a warp. Eight warps would do 64 rows twice over.
+    if a.shape[0] <= SLOTS and b.shape[1] > SLOTS:
+        total = tl.dot(b.T, a.T, None if total is None else total.T).T
+    else:
+        total = tl.dot(a, b, total)
+    return total
 
 
 @triton.jit
