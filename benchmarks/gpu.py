@@ -1,6 +1,6 @@
 """Checks the kernels on a GPU, then times them beside their peers and against their floor.
 
-pip install pytest hypothesis fla-core titans-pytorch==0.5.5
+pip install pytest pytest-xdist hypothesis fla-core titans-pytorch==0.5.5
 python benchmarks/gpu.py
 python benchmarks/gpu.py --small    # tries this script on the CPU; its figures mean nothing
 
@@ -175,8 +175,9 @@ def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[
 
 
 def check_kernels(small: bool, timeout: float) -> str:
-    # On a CPU the tests run in Triton's interpreter, which is too slow for a trial.
-    command = [sys.executable, "-m", "pytest", "tests/test_kernels.py", *["--collect-only", "-q"] * small]
+    # Triton's interpreter is too slow for a trial. On a GPU, one process would spend minutes compiling.
+    options = ["--collect-only", "-q"] if small else ["--numprocesses=auto", "--maxprocesses=8"]
+    command = [sys.executable, "-m", "pytest", "tests/test_kernels.py", *options]
     try:
         status = subprocess.run(command, cwd=Path(__file__).parents[1], timeout=timeout).returncode
     except subprocess.TimeoutExpired:

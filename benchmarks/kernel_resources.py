@@ -12,16 +12,25 @@ import subprocess
 import tempfile
 from itertools import pairwise, product
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import Mock, patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 from fastweights.ops import MemoryState, _backends, memory_scan
 
-ROW = "{:22}{:>6}{:>9}{:>11}{:>9}"
+ROW = "{:22}{:>6}{:>9}{:>11}{:>9}{:>12}"
+
+
+class Resources(NamedTuple):
+    kernel: str
+    warps: int
+    shared: int  # bytes in a program
+    registers: int  # in a thread
+    spilled: int  # bytes in a thread
+    serialised: bool  # for want of registers, each matrix instruction waits for the one before
 
 
 def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
@@ -45,37 +54,30 @@ def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
     return list(dict.fromkeys(kernels))
 
 
-def resources(kernel: triton.compiler.CompiledKernel) -> tuple[int, int, int, int]:
-    """Warps and bytes of shared memory in a program; registers and spilled bytes in a thread."""
+def resources(kernel: triton.compiler.CompiledKernel) -> Resources:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     registers, spilled = (
         int(re.search(rf"(\d+) {unit}", report)[1]) for unit in ("registers", "bytes stack")
     )
-    return kernel.metadata.num_warps, kernel.metadata.shared, registers, spilled
+    warps, shared = kernel.metadata.num_warps, kernel.metadata.shared
+    return Resources(kernel.name, warps, shared, registers, spilled, "are serialized" in report)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--sizes", nargs="+", type=lambda text: tuple(map(int, text.split(","))))
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float32"])
-    parser.add_argument("--json", action="store_true", help="a line for each kernel, with shared memory only")
+    parser.add_argument("--json", action="store_true", help="a line for each kernel")
     options = parser.parse_args()
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     for sizes, dtype in product(options.sizes or _backends.KERNEL_SIZES, options.dtype):
-        kernels = compile_kernels(sizes, getattr(torch, dtype))
-        if options.json:
-            for kernel in kernels:
-                print(json.dumps(dict(kernel=kernel.name, shared=kernel.metadata.shared)))
-            continue
-        print(
-            "\n"
-            + ROW.format(f"{'→'.join(map(str, sizes))} {dtype}", "warps", "shared", "registers", "spilled")
-        )
-        for kernel in kernels:
-            print(ROW.format(kernel.name, *resources(kernel)), flush=True)
+        if not options.json:
+            print("\n" + ROW.format(f"{'→'.join(map(str, sizes))} {dtype}", *Resources._fields[1:]))
+        for row in map(resources, compile_kernels(sizes, getattr(torch, dtype))):
+            print(json.dumps(row._asdict()) if options.json else ROW.format(*map(str, row)), flush=True)
 
 
 if __name__ == "__main__":

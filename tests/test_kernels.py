@@ -66,6 +66,12 @@ def test_a_repeated_token_magnifies_no_rounding(seed):
         assert_accurate(draw_call(LINEAR, torch.bfloat16, 130, kind))
 
 
+def test_a_repeated_token_needs_the_hidden_layer_unrounded():
+    torch.manual_seed(3)  # With x in bfloat16, the momentum is 2% off here.
+    call = draw_call((64, 128, 64), torch.bfloat16, 260, "repeated token")
+    assert_accurate(call, exact_backend="chunked")
+
+
 @each_depth
 @pytest.mark.parametrize(
     ("time", "options"),
@@ -175,13 +181,13 @@ def test_auto_chooses_only_kernels_that_have_run_on_a_gpu(proven, monkeypatch):
 @each_size
 @each_dtype
 def test_every_kernel_compiles_for_an_h100(sizes, dtype):
-    if not LONG_TESTS and (sizes, dtype) not in ((LINEAR, torch.float32), (DEEP, torch.bfloat16)):
+    if not LONG_TESTS and (sizes, dtype) not in ((LINEAR, torch.float32), ((64, 128, 64), torch.bfloat16)):
         pytest.skip("all the sizes take four minutes; set FASTWEIGHTS_LONG_TESTS=1")
     script = Path(__file__).parents[1] / "benchmarks" / "kernel_resources.py"
     options = ["--json", "--sizes", ",".join(map(str, sizes)), "--dtype", str(dtype).removeprefix("torch.")]
     environment = os.environ | dict(TRITON_INTERPRET="0")
     run = subprocess.run([sys.executable, script, *options], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    shared = [(row["kernel"], row["shared"]) for row in map(json.loads, run.stdout.splitlines())]
-    assert {"write", "read", "write_backward", "read_backward", "decode"} <= dict(shared).keys()
-    assert [(kernel, size) for kernel, size in shared if size > 227 * 1024] == []
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
+    assert {"write", "read", "write_backward", "read_backward", "decode"} <= {row["kernel"] for row in rows}
+    assert [row for row in rows if row["shared"] > 227 * 1024 or row["serialised"]] == []

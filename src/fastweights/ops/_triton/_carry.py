@@ -144,12 +144,6 @@ def error_gradient(
 
 
 @triton.jit
-def input_gradient(dD: Data, dS: Data, delta: Data, last: Ending) -> Data:
-    """x's gradient, from the chunk's end."""
-    return last.writes * dot(delta, dD.T) + last.momentum_writes * dot(delta, dS.T)
-
-
-@triton.jit
 def retreat(
     rows: Data,
     layer: Layer,

@@ -70,7 +70,7 @@ def write(
         R = tl.load(carry.own(upper.R, upper, 1))
         D, S = carry.load_edge(ends[1], upper, 1)
         target = load_rows(v, rows, upper.OUT).to(tl.float32) - k.to(tl.float32)
-        miss = find_miss(x, R, D, S, load_shares(shares, at, 1), target)
+        miss = find_miss(x, R, D, S, load_shares(shares, at, 1), target)  # from x before it is rounded
 
         tl.debug_barrier()
         x = load_rows(upper.x, rows, upper.IN)

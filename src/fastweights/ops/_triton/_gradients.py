@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastweights.ops._triton._carry import Carried, Edge, input_gradient, stored_anchor
+from fastweights.ops._triton._carry import Carried, Edge, stored_anchor
 from fastweights.ops._triton._solve import solve_gradients
 from fastweights.ops._triton._tables import (
     Ending,
@@ -71,9 +71,11 @@ def _ending_gradients(
     dS = tl.load(matrix(carried.dS, at, layer.IN, layer.OUT))
     _, D, S = load_weights(layer, layout, at)
     scalars = tl.sum(row_dots(D, dD)), tl.sum(row_dots(S, dD)), tl.sum(row_dots(S, dS))
-    dwrites, dmomentum_writes = row_dots(dot(delta, dD.T), x), row_dots(dot(delta, dS.T), x)
+    through_D, through_S = dot(delta, dD.T), dot(delta, dS.T)
+    dwrites, dmomentum_writes = row_dots(through_D, x), row_dots(through_S, x)
     store_ending(dending, at, Ending(scalars[0], scalars[1], scalars[2], dwrites, dmomentum_writes))
-    return input_gradient(dD, dS, delta, load_ending(ending, at))
+    last = load_ending(ending, at)
+    return last.writes * through_D + last.momentum_writes * through_S
 
 
 @triton.jit(do_not_specialize=["layout"])

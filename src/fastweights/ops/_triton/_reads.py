@@ -61,32 +61,26 @@ def read_backward(
 ) -> None:
     """Fills `readings`, whose first h comes as q, and whose last dy comes as the gradient of y."""
     at = program(0)
-    rows, shares = rows_of(layout, at), load_shares(after, at)
-    dread = load_rows(readings[len(layers) - 1].dy, rows, layers[0].IN)
-    dy = dread
+    rows = rows_of(layout, at)
     if len(layers) == 2:
-        h, slope, _ = silu(load_rows(z, rows, layers[1].IN).to(tl.float32))
-        store_rows(readings[1].h, rows, h)
-        dh = _layer_backward(layers[1], readings[1], dshares[1], layout, at, shares, h.to(dy.dtype), dy)
-        dy = (dh * slope).to(dy.dtype)
-        store_rows(readings[0].dy, rows, dy)
-    query = load_rows(readings[0].h, rows, layers[0].IN)
-    dh = _layer_backward(layers[0], readings[0], dshares[0], layout, at, shares, query, dy)
-    store_rows(dq, rows, dh + dread.to(tl.float32) if len(layers) == 2 else dh)
+        store_rows(readings[1].h, rows, silu(load_rows(z, rows, layers[1].IN).to(tl.float32))[0])
+        tl.debug_barrier()
+        dh = _layer_backward(layout, at, layers[1], readings[1], after, dshares[1])
+        store_rows(readings[0].dy, rows, dh * silu(load_rows(z, rows, layers[1].IN).to(tl.float32))[1])
+        tl.debug_barrier()
+    dh = _layer_backward(layout, at, layers[0], readings[0], after, dshares[0])
+    if len(layers) == 2:
+        dh += load_rows(readings[1].dy, rows, layers[0].IN)
+    store_rows(dq, rows, dh)
 
 
 @triton.jit
 def _layer_backward(
-    layer: Layer,
-    reading: Reading,
-    dshares: Shares,
-    layout: Layout,
-    at: Data,
-    shares: Shares,
-    h: Data,
-    dy: Data,
+    layout: Layout, at: Data, layer: Layer, reading: Reading, after: Shares, dshares: Shares
 ) -> Data:
-    rows = rows_of(layout, at)
+    """It loads all its inputs, as what one layer left in the registers would spill during the other."""
+    rows, shares = rows_of(layout, at), load_shares(after, at)
+    h, dy = load_rows(reading.h, rows, layer.IN), load_rows(reading.dy, rows, layer.OUT)
     x, delta = load_rows(layer.x, rows, layer.IN), load_rows(layer.delta, rows, layer.OUT)
     dh, dx, ddelta, d = read_gradients(load_weights(layer, layout, at), x, delta, shares, h, dy)
     store_rows(reading.dx, rows, dx)
