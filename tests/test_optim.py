@@ -286,3 +286,26 @@ def test_sparse_gradients_are_refused(kind):
     model(torch.tensor([1])).sum().backward()
     with pytest.raises(ValueError, match="dense"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(DeltaMomentum, dict(precondition=True)), (M3, dict(eps=1e-8))], ids=["delta", "m3"]
+)
+def test_squared_gradients_survive_float16_and_a_reload(kind, options):
+    """Here a square is 10⁻⁸, which is zero in float16."""
+    gradients = (1e-4 * torch.randn(4, 3, 5).sign()).half()
+    lr = 1e-6 if kind is M3 else 1e-2  # M3 divides a unit direction by the gradient's size.
+
+    def weights(dtype):
+        weight, saved = nn.Parameter(torch.zeros(3, 5, dtype=dtype)), None
+        for gradient in gradients:
+            optimizer = kind([weight], lr=lr, **options)
+            if saved:
+                optimizer.load_state_dict(saved)
+            weight.grad = gradient.to(dtype)
+            optimizer.step()
+            saved = optimizer.state_dict()
+        return weight.detach().double()
+
+    exact = weights(torch.float64)
+    assert (weights(torch.float16) - exact).norm() < 0.02 * exact.norm()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastweights.layers._level import Level
+from fastweights.optim._matrices import widened
 
 Group = dict[str, Any]
 
@@ -22,6 +23,14 @@ class NestedOptimizer(torch.optim.Optimizer):
             check_range(math.inf, lr=group["lr"], weight_decay=group["weight_decay"])
             self._check(group)
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # torch casts each slot to its parameter's type, in which the squares can underflow.
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            for index, parameter in zip(saved["params"], group["params"], strict=True):
+                if (squares := state_dict["state"].get(index, {}).get("squares")) is not None:
+                    self.state[parameter]["squares"] = squares.to(widened(parameter.detach()))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

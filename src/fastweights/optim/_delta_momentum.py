@@ -90,7 +90,7 @@ class DeltaMomentum(NestedOptimizer):
 
 def _root_mean_square(state: dict[str, Tensor], grad: Tensor, decay: float) -> Tensor:
     if "squares" not in state:
-        state.update(step=torch.tensor(0), squares=grad.new_zeros(grad.shape))
+        state.update(step=torch.tensor(0), squares=widened(grad.new_zeros(grad.shape)))
     state["step"] += 1
-    state["squares"].lerp_(grad.square(), 1 - decay)
-    return (widened(state["squares"]) / (1 - decay ** int(state["step"]))).sqrt_()
+    state["squares"].lerp_(widened(grad).square(), 1 - decay)
+    return (state["squares"] / (1 - decay ** int(state["step"]))).sqrt_()

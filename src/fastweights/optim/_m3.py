@@ -92,6 +92,7 @@ class M3(NestedOptimizer):
             state.update(
                 {slot: parameter.new_zeros(parameter.shape) for slot in _SLOTS}, step=torch.tensor(0)
             )
+            state["squares"] = widened(state["squares"])
         step = int(state["step"].add_(1))
         fast, square, slow = group["betas"]
         iterations = group["newton_schulz_steps"]
@@ -103,7 +104,7 @@ class M3(NestedOptimizer):
         direction = newton_schulz(write("momentum", grad, fast), iterations)
         direction.add_(state["slow_direction"], alpha=group["slow_weight"])
         correction = 1 - square**step if group["averages"] else 1
-        root = (widened(write("squares", grad.square(), square)) / correction).sqrt_()
+        root = (write("squares", widened(grad).square(), square) / correction).sqrt_()
         parameter.addcdiv_(direction, root.add_(group["eps"]), value=-group["lr"])
 
         state["pending"].add_(grad)
