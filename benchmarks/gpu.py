@@ -176,7 +176,7 @@ def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[
 
 def check_kernels(small: bool, timeout: float) -> str:
     # Triton's interpreter is too slow for a trial. On a GPU, one process would spend minutes compiling.
-    options = ["--collect-only", "-q"] if small else ["--numprocesses=auto", "--maxprocesses=8"]
+    options = ["--collect-only", "-q"] if small else ["--numprocesses=auto", "--maxprocesses=16"]
     command = [sys.executable, "-m", "pytest", "tests/test_kernels.py", *options]
     try:
         status = subprocess.run(command, cwd=Path(__file__).parents[1], timeout=timeout).returncode

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from fastweights.ops import MemoryState, _backends, memory_scan
 
+HEADS = 16  # as in gpu.py; Triton makes a separate build for multiples of 16
 ROW = "{:22}{:>6}{:>9}{:>11}{:>9}{:>12}"
 
 
@@ -41,10 +42,10 @@ def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
         kernels.append(launch(self, *arguments, warmup=True, **options))
 
     def scan(time: int) -> torch.Tensor:
-        x = torch.zeros(2, time, 2, sizes[0], dtype=dtype, requires_grad=True)
-        state = MemoryState.initial([torch.zeros(2, 2, *shape) for shape in pairwise(sizes)])
+        x = torch.zeros(2, time, HEADS, sizes[0], dtype=dtype, requires_grad=True)
+        state = MemoryState.initial([torch.zeros(2, HEADS, *shape) for shape in pairwise(sizes)])
         flags = torch.ones(2, time, dtype=torch.bool)
-        lr = torch.zeros(2, time, 2)
+        lr = torch.zeros(2, time, HEADS)
         return memory_scan(x, x, x, state, lr=lr, rule="delta", mask=flags, reset=~flags, backend="triton")[0]
 
     with patch.object(triton.JITFunction, "run", compile_only), patch.object(_backends, "_runs_on"):

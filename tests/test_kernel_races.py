@@ -40,7 +40,7 @@ class Watcher:
         addresses = self._touch(tile)
         assert len(addresses) == len(tile), "two threads store to one address"
         assert addresses.isdisjoint(self.others_loaded), "another program loads this"
-        # An update in place waits for its own load. Any other load may still be under way.
+        # A store to the one tile loaded is taken for an update in place, which waits for that load.
         loads = [loaded for loaded, seen in self.recent_loads if not addresses.isdisjoint(seen)]
         assert len(loads) <= 1 and all(np.array_equal(x, tile) for x in loads), "no barrier after a load"
         self.stored |= addresses

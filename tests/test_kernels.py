@@ -21,6 +21,7 @@ LINEAR, DEEP = (32, 32), (32, 64, 32)
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 each_size = pytest.mark.parametrize("sizes", _backends.KERNEL_SIZES, ids=str)
 each_depth = pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
+heads_of_64 = pytest.mark.parametrize("sizes", [(64, 64), (64, 128, 64)], ids=str)
 long = pytest.mark.skipif(
     DEVICE == "cpu" and not LONG_TESTS,
     reason="minutes each in the interpreter; set FASTWEIGHTS_LONG_TESTS=1",
@@ -86,8 +87,21 @@ def test_awkward_lengths_and_other_options(sizes, time, options):
     assert_accurate(draw_call(sizes, torch.float32, time, **options))
 
 
+@pytest.mark.parametrize(("gate", "log"), [("log_momentum", -7), ("log_retention", -3)])
+def test_small_gates_have_accurate_gradients(gate, log):
+    call = draw_call(LINEAR, torch.float32, 100)
+    assert_accurate(call | {gate: torch.full_like(call[gate], log)})
+
+
 @long
-@pytest.mark.parametrize("sizes", [(64, 64), (64, 128, 64)], ids=str)
+@heads_of_64
+def test_the_builds_that_the_benchmark_times(sizes):
+    """Triton makes separate builds for one head, for a multiple of 16, and for the rest."""
+    assert_accurate(draw_call(sizes, torch.bfloat16, 1024, heads=16), exact_backend="chunked")
+
+
+@long
+@heads_of_64
 @each_dtype
 @pytest.mark.parametrize("kind", ["random", "repeated token"])
 def test_64k_tokens(sizes, dtype, kind):
@@ -115,6 +129,16 @@ def test_results_repeat_bit_for_bit(sizes):
     call = draw_call(sizes, torch.bfloat16, 100 if DEVICE == "cpu" else 4096, "ragged", heads=2)
     first, second = results(call, "triton"), results(call, "triton")
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+@each_depth
+def test_a_compiled_call_gives_the_same_results(sizes, monkeypatch):
+    call = draw_call(sizes, torch.bfloat16, 20, chunk_size=16)
+    expected = results(call, "triton")
+    monkeypatch.setattr(
+        "kernel_cases.memory_scan", torch.compile(memory_scan, fullgraph=True, backend="aot_eager")
+    )
+    torch.testing.assert_close(results(call, "triton"), expected)
 
 
 @each_depth

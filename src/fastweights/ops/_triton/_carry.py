@@ -100,7 +100,7 @@ def open_chunk_backward(
     if restarts:
         total = own(dstart.initial, layer, PARTS)
         tl.store(total, tl.load(total) + dD)
-        tl.debug_barrier()  # Another thread may be the next to load it.
+        tl.debug_barrier()  # Another thread may load it next, or still be loading the dS that is dropped.
         dD, dS = tl.zeros_like(dD), tl.zeros_like(dS)
     return dD, dS
 

@@ -2,7 +2,7 @@
 
 Their D and S would take half of a thread's registers. The assembler then spills, and runs the products one
 at a time. So the state runs in the buffers where it will end, and other tiles are stored and loaded again
-rather than held. A barrier stands between each store and its load, as another thread may do the load.
+rather than held. Any thread may do either, so barriers keep each load after its store, and before the next.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Hidden(NamedTuple):
     bend: Data  # SiLU″(z) ∘ back
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def write(
     layout: Layout,
     lower: Layer,
@@ -65,7 +65,7 @@ def write(
         x, slope, bend = silu(fine_dot(k, _anchor(layout, at, lower, starts[0], ends[0])))
         store_rows(upper.x, rows, x)
         store_rows(hidden.slope, rows, slope)
-        store_rows(hidden.bend, rows, bend)
+        store_rows(hidden.bend, rows, bend)  # `back` is multiplied in below.
 
         R = tl.load(carry.own(upper.R, upper, 1))
         D, S = carry.load_edge(ends[1], upper, 1)

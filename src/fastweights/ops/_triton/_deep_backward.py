@@ -24,7 +24,7 @@ from fastweights.ops._triton._tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def write_backward(
     layout: Layout,
     lower: Layer,
@@ -51,7 +51,7 @@ def write_backward(
         rows = rows_of(layout, at)
         ddelta = _error_gradient(at, rows, lower, readings[0], carried[0], dstarts[0], ending)
         store_rows(dbacks, rows, hidden_rate * ddelta * load_rows(hidden.slope, rows, upper.IN))
-        store_rows(dzs, rows, ddelta * load_rows(hidden.bend, rows, upper.IN))
+        store_rows(dzs, rows, ddelta * load_rows(hidden.bend, rows, upper.IN))  # dx adds its part below.
         derror = _error_gradient(at, rows, upper, readings[1], carried[1], dstarts[1], ending)
 
         tl.debug_barrier()

@@ -28,7 +28,7 @@ from fastweights.ops._triton._tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def finish(
     layout: Layout,
     first: Layer,
@@ -78,7 +78,7 @@ def _ending_gradients(
     return last.writes * through_D + last.momentum_writes * through_S
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def sum_outer_products(
     layout: Layout, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr
 ) -> None:

@@ -28,14 +28,14 @@ from fastweights.ops._triton._tiles import (
 COLUMNS = tl.constexpr(32)  # in each program
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def invert_all(layout: Layout, layer: Layer, shares: Shares, inverses: Data) -> None:
     at = program(0)
     k = load_rows(layer.x, rows_of(layout, at), layer.IN)
     tl.store(matrix(inverses, at, SLOTS, SLOTS), invert(k, load_shares(shares, at, 1)))
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def write(
     layout: Layout,
     layer: Layer,
@@ -63,7 +63,7 @@ def write(
     carry.store_edge(end, layer, D, S, PARTS)
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def write_backward(
     layout: Layout,
     layer: Layer,

@@ -91,7 +91,7 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
     launch.each_chunk(_reads.read_backward, layers)(layers, shares, z, readings, dreads, dq)
 
     carried = tuple(Carried(torch.empty_like(layer.D), torch.empty_like(layer.S)) for layer in layers)
-    dstarts = tuple(Edge(*edge.D.new_zeros(4, *edge.D.shape)) for edge in starts)
+    dstarts = tuple(Edge(*map(torch.zeros_like, edge)) for edge in starts)
     dends = tuple(Edge._make([*parts, None]) for parts in zip(*dend, strict=True))
     # On a repeated key, the rate's gradient is a small difference between the reads' part and this one.
     dmiss, dz = torch.empty_like(derror), None

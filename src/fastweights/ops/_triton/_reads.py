@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     ddelta: Data
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def read(layout: Layout, layers: Data, after: Shares, q: Data, z: Data, y: Data, surprise: Data) -> None:
     """At depth 2, `z` gets the first layer's output."""
     at = program(0)
@@ -55,7 +55,7 @@ def _read_layer(layer: Layer, layout: Layout, at: Data, rows: Data, shares: Shar
     return dot(dot(h, x.T) * shares.writes, delta, y), x, delta
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def read_backward(
     layout: Layout, layers: Data, after: Shares, z: Data, readings: Data, dshares: Data, dq: Data
 ) -> None:

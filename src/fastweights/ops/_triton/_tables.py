@@ -87,7 +87,7 @@ def store_ending(ending: Ending, at: Data, values: Ending) -> None:
     tl.store(ending.momentum_writes + rows, values.momentum_writes)
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None:
     at = program(0)
     rows = rows_of(layout, at)
@@ -104,7 +104,7 @@ def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None
     store_ending(ending, at, Ending(b, c, _last(m), writes, _exp(_last(log_m) - log_m) * rate))
 
 
-@triton.jit(do_not_specialize=["layout"])
+@triton.jit
 def unroll_backward(
     layout: Layout, gates: Gates, shares: Shares, dreads: Data, dmiss: Shares, dendings: Data, dgates: Gates
 ) -> None:

@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     A kernel must not assign one to a variable: that turns its sizes from constants into tensors.
     """
 
-    R: Data  # [memories, IN, OUT]; float32 for the writes, and otherwise of the inputs' type
+    R: Data  # [memories, IN, OUT]; float32 for the forward `write`, and otherwise in the inputs' type
     D: Data  # [memories, chunks, IN, OUT]
     S: Data
     x: Data  # its input for each key
