@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights._errors import InputError
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._pretrained import default_device
 
@@ -74,8 +73,6 @@ class LaunchedProcesses(Processes):
         # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
         if parallel == "ddp":
             return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
-        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-            raise InputError(f"--parallel fsdp needs a later torch than {torch.__version__}; install 2.13")
         # The warning is of changing a block's state in place, which nothing does.
         warnings.filterwarnings("ignore", ".*returned a view tensor")
         mesh = init_device_mesh(self.device.type, (self.count,))
