@@ -18,6 +18,7 @@ from fastweights.ops._triton._tiles import (
     load_rows,
     load_weights,
     matrix,
+    outer_products,
     program,
     rows_of,
     store_rows,
@@ -115,16 +116,11 @@ def _open_backward(
     restarts, resumes, is_last = carry.events(layout, at)
     # In all but a few chunks, the anchor is D and nothing else happens.
     plain = (restarts | resumes | is_last) == 0
-    dD = _add_outer_products(dD, tl.where(plain, rows, -1), layer, h, dy)
+    dD = outer_products(h, dy, tl.where(plain, rows, -1), layer.IN, layer.OUT, dD)
     carry.store_edge(running, layer, dD, dS, 1)
     if not plain:
         tl.debug_barrier()
-        danchor = _add_outer_products(None, rows, layer, h, dy)
+        danchor = outer_products(h, dy, rows, layer.IN, layer.OUT)
         dD, dS = carry.load_edge(running, layer, 1)
         dD, dS = carry.open_chunk_backward(layout, at, layer, running, dend, dD, dS, danchor, 1)
         carry.store_edge(running, layer, dD, dS, 1)
-
-
-@triton.jit
-def _add_outer_products(total: Data, rows: Data, layer: Layer, h: Data, dy: Data) -> Data:
-    return dot(load_rows(h, rows, layer.IN).T, load_rows(dy, rows, layer.OUT), total)

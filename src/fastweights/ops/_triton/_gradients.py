@@ -21,6 +21,7 @@ from fastweights.ops._triton._tiles import (
     load_rows,
     load_weights,
     matrix,
+    outer_products,
     program,
     row_dots,
     rows_of,
@@ -87,5 +88,5 @@ def sum_outer_products(
     for chunk in range(tl.program_id(1), layout.chunks, tl.num_programs(1)):
         rows = rows_of(layout, program(0) * layout.chunks + chunk)
         for i in tl.static_range(len(pairs)):
-            total = dot(load_rows(pairs[i][0], rows, IN).T, load_rows(pairs[i][1], rows, OUT), total)
+            total = outer_products(pairs[i][0], pairs[i][1], rows, IN, OUT, total)
     tl.store(matrix(totals, program(0) * tl.num_programs(1) + program(1), IN, OUT), total)

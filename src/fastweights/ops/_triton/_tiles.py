@@ -132,6 +132,14 @@ def _dot(a: Data, b: Data, total: Data) -> Data:
 
 
 @triton.jit
+def outer_products(
+    x: Data, y: Data, rows: Data, IN: tl.constexpr, OUT: tl.constexpr, total: Data = None
+) -> Data:
+    """total + Σ x_tᵀy_t, from the chunk's rows of two stored tensors."""
+    return dot(load_rows(x, rows, IN).T, load_rows(y, rows, OUT), total)
+
+
+@triton.jit
 def row_dots(a: Data, b: Data) -> Data:
     """a_t·b_t, `[SLOTS, 1]`."""
     return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1, keep_dims=True)
