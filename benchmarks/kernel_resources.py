@@ -19,7 +19,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastweights.ops import MemoryState, _backends, memory_scan
+from fastweights.ops import MemoryState, memory_scan
+from fastweights.ops._gpu import _fit
 
 HEADS = 16  # as in gpu.py; Triton makes a separate build for multiples of 16
 ROW = "{:22}{:>6}{:>9}{:>11}{:>9}{:>12}"
@@ -48,7 +49,7 @@ def compile_kernels(sizes: tuple[int, ...], dtype: torch.dtype) -> list:
         lr = torch.zeros(2, time, HEADS)
         return memory_scan(x, x, x, state, lr=lr, rule="delta", mask=flags, reset=~flags, backend="triton")[0]
 
-    with patch.object(triton.JITFunction, "run", compile_only), patch.object(_backends, "_runs_on"):
+    with patch.object(triton.JITFunction, "run", compile_only), patch.object(_fit, "_runs_on"):
         scan(130).sum().backward()
         with torch.no_grad():
             scan(1)
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="a line for each kernel")
     options = parser.parse_args()
     triton.runtime.driver.set_active(Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
-    for sizes, dtype in product(options.sizes or _backends.KERNEL_SIZES, options.dtype):
+    for sizes, dtype in product(options.sizes or _fit.KERNEL_SIZES, options.dtype):
         if not options.json:
             print("\n" + ROW.format(f"{'→'.join(map(str, sizes))} {dtype}", *Resources._fields[1:]))
         for row in map(resources, compile_kernels(sizes, getattr(torch, dtype))):
