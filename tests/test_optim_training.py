@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 import fastweights as fw
 from fastweights.models._presets import build
-from fastweights.optim import DeepMomentum, DeltaMomentum
+from fastweights.optim import DeepMomentum, DeltaMomentum, _muon
 from fastweights.training._checkpoints import Checkpoints, Progress
 from fastweights.training._optimizers import make_optimizer
 from fastweights.training._settings import OPTIMIZERS
@@ -106,7 +106,8 @@ def test_muon_takes_the_continuums_matrices():
     assert {level.up, level.down} < set(taken["params"])
 
 
-def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere():
+def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere(monkeypatch):
+    monkeypatch.setattr(_muon, "_CPU_HAS_BF16", True)
     model, reference = small_model(), small_model()
     optimizer = make_optimizer("muon", model, 0.01)
     parts = {
@@ -121,3 +122,24 @@ def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere():
             part.step()
         optimizer.step()
     assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24), (1, 8)])
+@pytest.mark.parametrize("rounds", [True, False])
+def test_muon_without_bfloat16_instructions_takes_torchs_steps(shape, rounds, monkeypatch):
+    monkeypatch.setattr(_muon, "_CPU_HAS_BF16", False)
+    if not rounds:  # With its one cast taken out, torch's is exact.
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    start = torch.randn(shape, dtype=torch.float64)
+    ours, theirs, unused = (torch.nn.Parameter(start.clone()) for _ in range(3))
+    optimizer = _muon.PortableMuon([ours, unused], lr=0.02, weight_decay=0.3)
+    reference = torch.optim.Muon([theirs], 0.02, weight_decay=0.3, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        ours.grad = theirs.grad = torch.randn_like(ours)
+        optimizer.step()
+        reference.step()
+    miss = (ours - theirs).norm() / (theirs - start).norm()
+    assert 1e-5 < miss < 0.03 if rounds else miss < 1e-9
+    assert torch.equal(unused, start)
+    assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    assert optimizer.defaults == reference.defaults

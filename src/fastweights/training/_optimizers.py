@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Muon, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import get_parameter_names
 
 from fastweights.layers import ContinuumMemory
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
+from fastweights.optim._muon import PortableMuon
 
 # A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
 _DEFAULT_RATES = {
@@ -60,7 +61,7 @@ def _adamw(model: nn.Module, parameters: list[nn.Parameter], lr: float) -> AdamW
 
 
 class _MuonWithAdamW(Optimizer):
-    """torch's Muon for hidden linear layers and continuum levels, in group 0, and its AdamW for the rest."""
+    """Muon for hidden linear layers and continuum levels, in group 0, and AdamW for the rest."""
 
     def __init__(self, model: PreTrainedModel, parameters: list[nn.Parameter], lr: float) -> None:
         head = model.get_output_embeddings()
@@ -71,12 +72,7 @@ class _MuonWithAdamW(Optimizer):
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
         # With its steps scaled to the size of AdamW's, one rate serves both.
-        self.muon = Muon(
-            [p for p in parameters if p in hidden],
-            lr=lr,
-            weight_decay=_WEIGHT_DECAY,
-            adjust_lr_fn="match_rms_adamw",
-        )
+        self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=_WEIGHT_DECAY)
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
 
