@@ -12,8 +12,25 @@ from fastweights.layers._norm import RMSNorm
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
 
+def remember(
+    memory: nn.Module,
+    x: Tensor,
+    state: Any,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    prefix: Tensor | None,
+    traced: bool,
+) -> Mixed:
+    """Calls a memory layer. Its trace costs operations, so it is None unless `traced`."""
+    result = memory(x, state, mask, reset, prefix=prefix, return_trace=traced)
+    return result if traced else (*result, None)
+
+
 class Block(GradientCheckpointingLayer):
-    """Maps `(x, state, mask, reset, embeddings)` to `(x, state, trace)`. Its first state is None."""
+    """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
+
+    Its first state is None. So is its trace, unless it has a memory and is `traced`.
+    """
 
     def add_feed_forward(self, dim: int, hidden_size: int) -> None:
         self.feed_forward_norm = RMSNorm(dim)

@@ -1,6 +1,6 @@
 """The state of a whole model, in the shape that `generate` expects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,15 +8,24 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from fastweights.ops._state import State
+from fastweights.ops._state import State, map_tensors
 
 
 @dataclass(frozen=True, eq=False)
 class CacheContent(State):
     blocks: tuple[Any, ...]  # each block's state
     rows: Tensor  # [batch], present for its length alone
-    columns: int
+    # One number, on the CPU. A compiled step would take an int for a constant, and compile for each value.
+    columns: Tensor
     architecture: dict[str, Any]  # the settings of the model that made it
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """`columns` belongs to no row, and stays where reading it waits for no device."""
+        blocks, rows = map_tensors(function, (self.blocks, self.rows))
+        return type(self)(blocks, rows, self.columns, self.architecture)
+
+
+NOTHING_READ = CacheContent((), torch.empty(0, device="cpu"), torch.tensor(0, device="cpu"), {})
 
 
 class MemoryCache(Cache):
@@ -30,11 +39,11 @@ class MemoryCache(Cache):
 
     def __init__(self) -> None:
         super().__init__(layers=[])
-        self._content = CacheContent((), torch.empty(0), 0, {})
+        self._content = NOTHING_READ
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Columns read so far, padding included."""
-        return self._content.columns
+        return int(self._content.columns)
 
     def detach(self) -> Self:
         """The same cache, cut from the autograd graph."""

@@ -13,9 +13,9 @@ from fastweights.layers import MemoryTrace
 from fastweights.layers._learner import Learner
 from fastweights.layers._norm import RMSNorm
 from fastweights.models._block import Block
-from fastweights.models._cache import CacheContent, MemoryCache
+from fastweights.models._cache import NOTHING_READ, CacheContent, MemoryCache
 from fastweights.models._config import Config
-from fastweights.ops._layout import checked_flags, zero_padding
+from fastweights.ops._layout import checked_flags, free_to_read, zero_padding
 
 _ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "format_version")
 # What other models and our layers call these arguments. `**kwargs` would drop them in silence.
@@ -104,29 +104,30 @@ class CausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError(
                 f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
             )
-        states, columns = self._open_cache(cache, len(x))
-        mask, reset = _flags(x, attention_mask, position_ids, columns)
+        batch, time, _ = x.shape
+        architecture = self._architecture()
+        earlier = _open_cache(cache, architecture, batch)
+        mask, reset = _flags(x, attention_mask, position_ids, earlier)
         x = embeddings = zero_padding(x, mask)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         hidden_states, new_states, traces = [], [], []
-        for block, state in zip(self.layers, states, strict=True):
+        for block, state in zip(self.layers, earlier.blocks or [None] * len(self.layers), strict=True):
             if output_hidden_states:
                 hidden_states.append(x)
-            x, state, trace = block(x, state, mask, reset, embeddings)
+            x, state, trace = block(x, state, mask, reset, embeddings, output_traces)
             new_states.append(state)
-            if output_traces and trace is not None:
+            if trace is not None:
                 traces.append(trace)
         x = self.norm(x)
-        logits = self.lm_head(x[:, -logits_to_keep:])
+        logits = self.lm_head(x if time == 1 else x[:, -logits_to_keep:])
 
         loss = (
             None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         )
-        content = CacheContent(
-            tuple(new_states), torch.empty(len(x), 0), columns + x.shape[1], self._architecture()
-        )
+        rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
+        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
         use_cache = self.config.use_cache if use_cache is None else use_cache
         return Output(
             loss=loss,
@@ -152,28 +153,20 @@ class CausalLM(PreTrainedModel, GenerationMixin):
         inherited: Any = super().prepare_inputs_for_generation
         return inherited(input_ids, next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
 
+    def _update_model_kwargs_for_generation(
+        self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        if "cache" in outputs:
+            # The cache knows the prompt's padding and documents, and a generated token is real and starts
+            # none. Without these two, a step has inputs of one shape, and need not look at their values.
+            model_kwargs.pop("attention_mask", None)
+            model_kwargs.pop("position_ids", None)
+        return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+
     def _architecture(self) -> dict[str, Any]:
         """The settings that give a cache its meaning."""
         settings = vars(self.config)
         return {name: settings[name] for name in self._architecture_names}
-
-    def _open_cache(self, cache: MemoryCache | None, batch: int) -> tuple[tuple[Any, ...], int]:
-        """Each block's state, and the columns read so far."""
-        remedy = "pass a cache that this model returned, or None to start afresh"
-        if cache is not None and not isinstance(cache, MemoryCache):
-            raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
-        if cache is None or not cache.get_seq_length():
-            return (None,) * len(self.layers), 0
-        content = cache._content
-        for name, ours in self._architecture().items():
-            if (theirs := content.architecture.get(name)) != ours:
-                raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
-        if len(content.rows) != batch:
-            raise ValueError(
-                f"the cache has {len(content.rows)} rows but the input has {batch}; "
-                "choose rows with cache.select(rows), once for each beam"
-            )
-        return content.blocks, content.columns
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -203,15 +196,42 @@ class CausalLM(PreTrainedModel, GenerationMixin):
         """Does nothing, like `Config.register_for_auto_class`."""
 
 
+def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: int) -> CacheContent:
+    """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
+    if cache is None:
+        return NOTHING_READ
+    remedy = "pass a cache that this model returned, or None to start afresh"
+    if not isinstance(cache, MemoryCache):
+        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
+    content = cache._content
+    if not content.blocks:
+        return content
+    for name, ours in architecture.items():
+        if (theirs := content.architecture.get(name)) != ours:
+            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
+    if content.rows.shape[0] != batch:
+        raise ValueError(
+            f"the cache has {len(content.rows)} rows but the input has {batch}; "
+            "choose rows with cache.select(rows), once for each beam"
+        )
+    return content
+
+
 def _flags(
-    x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, columns: int
+    x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, earlier: CacheContent
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The layers' `mask` and `reset`. Each is None where it would change nothing, which is faster."""
+    """The layers' `mask` and `reset`. Each is None where it is seen to change nothing, which is faster."""
     batch, time, _ = x.shape
-    if attention_mask is not None and attention_mask.shape[-1] == columns + time:
-        attention_mask = attention_mask[..., columns:]
+    if attention_mask is not None and earlier.blocks:
+        extra = attention_mask.shape[-1] - time
+        # A graph cannot branch on the cache's columns, so it takes the mask's word for them.
+        if extra > 0 and (torch.compiler.is_compiling() or extra == int(earlier.columns)):
+            attention_mask = attention_mask[..., extra:]
     starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
     mask, reset = checked_flags(x, attention_mask, starts)
-    if reset is not None and not reset[:, 0 if columns else 1 :].any():
+    # Looking may wait for the device or break a graph. That pays for many tokens, but not for one.
+    if time == 1 and not free_to_read(x):
+        return mask, reset
+    if reset is not None and not reset[:, 0 if earlier.blocks else 1 :].any():
         reset = None
     return None if mask is None or mask.all() else mask, reset

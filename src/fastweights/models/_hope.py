@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
-from fastweights.models._block import Block, Mixed
+from fastweights.models._block import Block, Mixed, remember
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._hope_config import HopeConfig
 
@@ -33,14 +33,20 @@ class HopeBlock(Block):
             self.add_feed_forward(dim, inner)
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, embeddings: Tensor
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        embeddings: Tensor,
+        traced: bool = False,
     ) -> Mixed:
         mixer_state, continuum_state = state or (None, None)
         inputs = self.mixer_norm(x), mixer_state, mask, reset
         if isinstance(self.mixer, WindowAttention):
             (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:
-            mixed, mixer_state, trace = self.mixer(*inputs, return_trace=True)
+            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, traced)
         x = x + mixed
         if self.continuum is None:
             added = self.feed_forward(x)

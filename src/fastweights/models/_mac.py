@@ -12,9 +12,9 @@ from fastweights.layers._attention import AttentionState
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._memory_layer import NeuralMemoryState, join_traces
 from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.models._block import Mixed
+from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
-from fastweights.ops._layout import Blocks, at_first_token, known
+from fastweights.ops._layout import Blocks, at_first_token, known, zero_padding
 from fastweights.ops._state import State, Weights, where_rows
 
 
@@ -44,58 +44,72 @@ class MemoryAsContext(nn.Module):
         self.gate = nn.Linear(dim, dim, bias=False)
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
     ) -> Mixed:
         if state is None:
             memory = self.memory._initial_state(len(x), prefix)
             state = SegmentState(memory, memory.memory.weights, None, None, memory.memory.position)
-        queries, query_history = self.query_convolution(self.query(x), state.query_history, mask, reset)
+        queries, history = self.query_convolution(self.query(x), state.query_history, mask, reset)
         queries = normalize(F.silu(queries).unflatten(-1, (self.heads, -1)))
+        if x.shape[1] == 1:  # One token lies in one segment, so there is nothing to deal.
+            restarts = None if reset is None else reset[:, 0]
+            y, state, trace = self._segment(x, queries, mask, restarts, state, history, prefix, traced)
+            return zero_padding(y, mask), state, trace
 
         segments = Blocks.deal(state.position, x.shape[1], self.segment_size, mask, reset)
-        restarts = [None] * segments.filled.shape[1] if segments.restarts is None else segments.restarts.T
-        pieces = (piece.unbind(1) for piece in (segments.split(x), segments.split(queries), segments.filled))
         outputs, traces = [], []
-        for tokens, their_queries, filled, restart in zip(*pieces, restarts, strict=True):
-            y, state, trace = self._segment(tokens, their_queries, filled, restart, state, prefix)
+        for filled, restarts, tokens, asking in segments.each(x, queries):
+            y, state, trace = self._segment(tokens, asking, filled, restarts, state, history, prefix, traced)
             outputs.append(y)
-            traces.append(trace)
+            if trace is not None:
+                traces.append(trace)
 
         def to_tokens(slots: Tensor) -> Tensor:
             return segments.join(slots.unflatten(1, segments.filled.shape[1:]))
 
-        y, trace = to_tokens(torch.cat(outputs, 1)), join_traces(traces)._map(to_tokens)
-        return y, replace(state, query_history=query_history), trace
+        return segments.gather(outputs), state, join_traces(traces)._map(to_tokens) if traced else None
 
     def _segment(
         self,
         x: Tensor,
         queries: Tensor,
-        filled: Tensor,
+        mask: Tensor | None,
         restarts: Tensor | None,
         state: SegmentState,
+        query_history: Tensor,
         prefix: Tensor | None,
-    ) -> tuple[Tensor, SegmentState, MemoryTrace]:
-        """Reads at most one segment of each row, or what remains of one."""
-        memory = state.memory.memory
-        opens = filled[:, 0] & (state.position == 0)
-        first_weights = where_rows(opens, memory.weights, state.first_weights)
-        if restarts is not None:
-            opens = opens | restarts
-            first_weights = where_rows(restarts, memory.initial_weights, first_weights)
-        mask = None if known(filled.all()) else filled
+        traced: bool,
+    ) -> tuple[Tensor, SegmentState, MemoryTrace | None]:
+        """Reads at most one segment of each row, or what remains of one. Padding comes last in `mask`."""
+        time, memory = x.shape[1], state.memory.memory
+        first_weights, earlier, position = state.first_weights, state.attention, state.position
+        opens = None  # the rows that begin a segment, if any may
+        if restarts is not None or not known(position.all()):
+            opens = position == 0 if mask is None else mask[:, 0] & (position == 0)
+            first_weights = where_rows(opens, memory.weights, first_weights)
+            if restarts is not None:
+                opens = opens | restarts
+                first_weights = where_rows(restarts, memory.initial_weights, first_weights)
+                position = position * ~restarts
+            if known(opens.all()):
+                earlier = opens = None
 
         recalled = self.memory._read(queries, replace(memory, weights=first_weights)).flatten(2)
-        earlier = None if known(opens.all()) else state.attention
         context = self.recall_norm(recalled).to(x.dtype)
         y, attention = self.attention(
-            x, earlier, mask, at_first_token(opens, x.shape[1]), prefix=prefix, context=context
+            x, earlier, mask, at_first_token(opens, time), prefix=prefix, context=context
         )
         written = self.write_norm(x + y)
-        read, memory_state, trace = self.memory(
-            written, state.memory, mask, at_first_token(restarts, x.shape[1]), return_trace=True
+        read, memory_state, trace = remember(
+            self.memory, written, state.memory, mask, at_first_token(restarts, time), None, traced
         )
         output = torch.lerp(y, read, torch.sigmoid(self.gate(written)))
 
-        position = (state.position * ~opens + filled.sum(1)) % self.segment_size
-        return output, SegmentState(memory_state, first_weights, attention, None, position), trace
+        position = (position + (time if mask is None else mask.sum(1))) % self.segment_size
+        return output, SegmentState(memory_state, first_weights, attention, query_history, position), trace

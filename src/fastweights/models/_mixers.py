@@ -1,6 +1,7 @@
 """How a block joins attention and memory: MAG, MAL, LMM and the two controls.
 
-A mixer maps `(x, state, mask, reset, prefix)` to `(y, state, trace)`. Its first state is None.
+A mixer maps `(x, state, mask, reset, prefix, traced)` to `(y, state, trace)`. Its first state is None, and
+so is its trace unless `traced`.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fastweights.layers import NeuralMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
-from fastweights.models._block import Mixed
+from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
 
 
@@ -22,7 +23,13 @@ class AttentionAlone(nn.Module):
         self.attention = attention
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
     ) -> Mixed:
         y, state = self.attention(x, state, mask, reset, prefix=prefix)
         return y, state, None
@@ -36,9 +43,15 @@ class MemoryAlone(nn.Module):
         self.memory = memory
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
     ) -> Mixed:
-        return self.memory(x, state, mask, reset, prefix=prefix, return_trace=True)
+        return remember(self.memory, x, state, mask, reset, prefix, traced)
 
 
 class MemoryAsGate(nn.Module):
@@ -53,11 +66,17 @@ class MemoryAsGate(nn.Module):
         self.gate = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
     ) -> Mixed:
         attention_state, memory_state = state or (None, None)
         near, attention_state = self.attention(x, attention_state, mask, reset, prefix=prefix)
-        far, memory_state, trace = self.memory(x, memory_state, mask, reset, prefix=prefix, return_trace=True)
+        far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
         return y, (attention_state, memory_state), trace
 
@@ -71,10 +90,16 @@ class MemoryAsLayer(nn.Module):
         self.norm = RMSNorm(config.hidden_size)
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, prefix: Tensor | None
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
     ) -> Mixed:
         attention_state, memory_state = state or (None, None)
-        far, memory_state, trace = self.memory(x, memory_state, mask, reset, prefix=prefix, return_trace=True)
+        far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         near, attention_state = self.attention(
             self.norm(x + far), attention_state, mask, reset, prefix=prefix
         )

@@ -38,10 +38,16 @@ class TitansBlock(Block):
         self.add_feed_forward(dim, config.intermediate_size or 3 * dim)
 
     def forward(
-        self, x: Tensor, state: Any, mask: Tensor | None, reset: Tensor | None, embeddings: Tensor
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        embeddings: Tensor,
+        traced: bool = False,
     ) -> Mixed:
         prefix = None if self.persistent is None else self.persistent()
-        mixed, state, trace = self.mixer(self.mixer_norm(x), state, mask, reset, prefix)
+        mixed, state, trace = self.mixer(self.mixer_norm(x), state, mask, reset, prefix, traced)
         x = x + mixed
         return x + self.feed_forward(x), state, trace
 

@@ -1,7 +1,7 @@
 """State as a value: nothing in the library changes a state that it was given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ class State:
     def to(self, target: torch.device | str | torch.dtype) -> Self:
         """The state on another device, or with its floating-point tensors in another type."""
         if isinstance(target, torch.dtype):
-            return self._map(lambda x: x.to(target) if x.is_floating_point() else x)
+            return self._map(lambda x: x.to(target) if x.dtype != target and x.is_floating_point() else x)
         return self._map(lambda x: x.to(target))
 
     def select(self, rows: Tensor | Sequence[int]) -> Self:
@@ -33,17 +33,24 @@ class State:
     def _wide_enough(self, dtype: torch.dtype) -> Self:
         """The state in no less than the precision that inputs of `dtype` need."""
         least = state_dtype(dtype)
-        return self._map(lambda x: x.to(torch.promote_types(x.dtype, least)) if x.is_floating_point() else x)
+
+        def widen(x: Tensor) -> Tensor:
+            narrow = x.dtype.is_floating_point and x.dtype.itemsize < least.itemsize
+            return x.to(least) if narrow else x
+
+        return self._map(widen)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        def visit(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return function(value)
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return value._map(function) if isinstance(value, State) else value
+        return type(self)(*[map_tensors(function, getattr(self, name)) for name in self.__dataclass_fields__])
 
-        return replace(self, **{field.name: visit(getattr(self, field.name)) for field in fields(self)})
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it, through tuples and states."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple([map_tensors(function, item) for item in value])
+    return value._map(function) if isinstance(value, State) else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +90,7 @@ class MemoryState(State):
 
 def state_dtype(activations: torch.dtype) -> torch.dtype:
     """Small writes vanish in half precision, so state is float32 or wider."""
-    return torch.promote_types(activations, torch.float32)
+    return torch.float64 if activations == torch.float64 else torch.float32
 
 
 def where_rows(rows: Tensor, chosen: Weights, others: Weights) -> Weights:
