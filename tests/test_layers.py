@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import fastweights as fw
 from fastweights.layers import WindowAttention
-from fastweights.layers._attention import _rotate
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._norm import normalize
+from fastweights.layers._rotary import rotate
 
 
 def close(actual, expected):
@@ -51,7 +51,7 @@ def attention_by_token(layer, x, context, prefix, mask, reset):
         sources = [x[seen]] if context is None else [x[seen], context[seen]]
         k, v = map(heads, layer.key_value(torch.cat([*sources, prefix])).chunk(2, -1))
         lags = torch.arange(len(seen)).repeat(len(sources))
-        rotated, persistent = _rotate(k[None, : len(lags)], -lags)[0], k[len(lags) :].clone()
+        rotated, persistent = rotate(k[None, : len(lags)], -lags)[0], k[len(lags) :].clone()
         persistent[..., : k.shape[-1] // 2] = 0
         scores = (heads(layer.query(x[t])) * torch.cat([rotated, persistent])).sum(-1) / k.shape[-1] ** 0.5
         y[t] = layer.output((scores.softmax(0)[..., None] * v).sum(0).flatten())
@@ -92,7 +92,7 @@ def test_rotary_positions_turn_each_pair_at_its_own_frequency():
     x = torch.tensor([1.0, 1, 0, 0, 5, 6, 7, 8]).view(1, 1, 1, 8)
     angles = torch.tensor([3.0, 0.03])
     torch.testing.assert_close(
-        _rotate(x, torch.tensor([3]))[0, 0, 0], torch.cat([angles.cos(), angles.sin(), x[0, 0, 0, 4:]])
+        rotate(x, torch.tensor([3]))[0, 0, 0], torch.cat([angles.cos(), angles.sin(), x[0, 0, 0, 4:]])
     )
 
 

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from fastweights.layers._history import Lookback
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._level import Level
+from fastweights.layers._rotary import Turns, rotate, still_channels, table, turns
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._scan import check_sizes
 from fastweights.ops._state import State, state_dtype
-
-_ROTARY_BASE = 10_000.0
 
 
 class PersistentMemory(nn.Module):
@@ -36,12 +35,14 @@ class PersistentMemory(nn.Module):
 class AttentionState(State):
     """What `WindowAttention` carries between calls."""
 
-    _history: Tensor  # [batch, tokens, sources, key and value, heads, head_dim], before rotation
+    # [batch, tokens, sources, key and value, heads, head_dim], zero before the document. A window's keys
+    # are not rotated, as their angles would grow without bound. Without a window, each is rotated by its age.
+    _history: Tensor
     _age: Tensor  # [batch]: tokens of the current document so far
     _owner: str
 
     def _rows(self) -> int:
-        return len(self._age)
+        return self._age.shape[0]
 
 
 class WindowAttention(nn.Module):
@@ -62,9 +63,10 @@ class WindowAttention(nn.Module):
         self.query = nn.Linear(dim, dim, bias=False)
         self.key_value = nn.Linear(dim, 2 * dim, bias=False)
         self.output = nn.Linear(dim, dim, bias=False)
+        self._description = f"{dim=}, {heads=}, {window_size=}"
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, heads={self.heads}, window_size={self.window_size}"
+        return self._description
 
     def memory_levels(self) -> list[Level]:
         """Attention is the level that keeps its pairs whole. See `describe_levels`."""
@@ -105,7 +107,9 @@ class WindowAttention(nn.Module):
         mask, reset = checked_flags(x, mask, reset)
         batch, time, _ = x.shape
         if state is not None:
-            check_state(state, self.extra_repr(), batch)
+            check_state(state, self._description, batch)
+            if time == 1:
+                return self._step(x, state, mask, reset, prefix, context)
         age = torch.zeros(batch, dtype=torch.long, device=x.device) if state is None else state._age
         lookback = Lookback(age, time, mask, reset)
 
@@ -113,22 +117,118 @@ class WindowAttention(nn.Module):
         sources = lookback.compact(zero_padding(sources, mask))
         q = self.query(sources[:, :, 0]).unflatten(-1, (self.heads, -1))
         stream = self._keys_and_values(sources)
+        afresh = state is None and reset is None
+        if self.window_size is None:
+            q, stream = _rotate_by_age(
+                q, stream, torch.arange(time, device=x.device) if afresh else lookback.ages
+            )
         if state is not None:
             stream = torch.cat([state._history.to(stream.dtype), stream], 1)
         persistent = self._keys_and_values(x.new_empty(0, self.dim) if prefix is None else prefix)
 
         window = self.window_size or stream.shape[1]
-        plainly_causal = state is None and reset is None and context is None and time <= window
-        y = _attend(q, stream, persistent, None if plainly_causal else lookback.ages, window) if time else q
+        ages = None if afresh and context is None and time <= window else lookback.ages
+        y = _attend(q, stream, persistent, ages, self.window_size) if time else q
         y = zero_padding(lookback.restore(self.output(y.flatten(2))), mask)
-        history = lookback.tail(stream, window).to(state_dtype(stream.dtype))
-        return y, AttentionState(history, lookback.end_age, self.extra_repr())
+        return y, self._state(lookback.tail(stream, window), lookback.end_age)
+
+    def _step(
+        self,
+        x: Tensor,
+        state: AttentionState,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        context: Tensor | None,
+    ) -> tuple[Tensor, AttentionState]:
+        """`forward` for one token, in few operations. One copy makes both the keys and the next history."""
+        batch, tokens, sources, _, heads, size = state._history.shape
+        window = self.window_size
+        x = zero_padding(x, mask)
+        q = self.query(x)
+        new = self.key_value(x if context is None else torch.cat([x, zero_padding(context, mask)], 1))
+        history, age = state._history.to(q.dtype), state._age
+        if reset is not None:
+            goes_on = ~reset[:, 0]
+            history, age = zero_padding(history, goes_on), age * goes_on
+        earlier = history.reshape(batch, tokens * sources, 2 * self.dim)
+        persistent = None if prefix is None else self.key_value(prefix)
+        count = 0 if prefix is None else prefix.shape[0]
+
+        if window is None:
+            q, new = _rotate_by_age(
+                q.view(batch, 1, heads, size), new.view(batch, 1, sources, 2, heads, size), age[:, None]
+            )
+            parts = [earlier, new.view(batch, sources, -1)]
+            if persistent is not None:
+                persistent = _without_position(persistent.view(count, 2, heads, size)).flatten(1)
+            tokens += 1
+            lags = _lags(tokens, sources, count, x.device)
+        else:
+            parts = [earlier[:, sources:], new]
+            lags, turn = _window_positions(q, window, sources, count, size)
+        if persistent is not None:
+            parts.append(persistent.expand(batch, -1, -1))
+        stream = torch.cat(parts, 1)
+
+        k, v = stream.view(batch, -1, 2, heads, size).permute(2, 0, 3, 1, 4).unbind()
+        y = F.scaled_dot_product_attention(
+            q.view(batch, heads, 1, size),
+            k if window is None else turn(k),
+            v,
+            lags <= age.view(batch, 1, 1, 1),
+        )
+        y = self.output(y.reshape(batch, 1, self.dim))
+
+        after = stream[:, : tokens * sources].view(batch, tokens, sources, 2, heads, size)
+        if mask is None:
+            return y, self._state(after, age + 1)
+        before = _pad_time(history, tokens - history.shape[1], 0)
+        after = torch.where(mask.view(batch, 1, 1, 1, 1, 1), after, before)
+        return zero_padding(y, mask), self._state(after, age + mask[:, 0])
 
     def _keys_and_values(self, x: Tensor) -> Tensor:
         return self.key_value(x).unflatten(-1, (2, self.heads, self.dim // self.heads))
 
+    def _state(self, history: Tensor, age: Tensor) -> AttentionState:
+        # Widening a history that grows with the text would only double the cost of each token.
+        if self.window_size is not None:
+            history = history.to(state_dtype(history.dtype))
+        return AttentionState(history, age, self._description)
 
-def _attend(q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, window: int) -> Tensor:
+
+def _lags(tokens: int, sources: int, persistent: int, device: torch.device) -> Tensor:
+    """How far back each of a step's keys stands. The persistent ones come last, and get less than 0."""
+    lags = torch.arange(tokens * sources - 1, -persistent - 1, -1, device=device)
+    return lags if sources == 1 else lags // sources
+
+
+@table
+def _window_positions(
+    dtype: torch.dtype, device: torch.device, window: int, sources: int, persistent: int, size: int
+) -> tuple[Tensor, Turns]:
+    """A step's lags, and what turns its keys back by them. The query stands at 0, so it is not turned."""
+    lags = _lags(window, sources, persistent, device)
+    like = torch.empty(0, dtype=dtype, device=device)
+    cos, sin = turns(like, -lags.clamp(min=0)[:, None], size)
+    return lags, Turns(torch.where(lags[:, None] < 0, still_channels(like, size), cos), sin)
+
+
+def _rotate_by_age(q: Tensor, stream: Tensor, ages: Tensor) -> tuple[Tensor, Tensor]:
+    """`q` and `stream` as in `_attend`, at the positions `ages`, `[time]` or `[batch, time]`."""
+    turn = turns(q, ages.view(*ages.shape, 1, 1, 1), q.shape[-1])
+    k, v = stream.unbind(3)
+    return turn(q[:, :, None])[:, :, 0], torch.stack([turn(k), v], 3)
+
+
+def _without_position(persistent: Tensor) -> Tensor:
+    k, v = persistent.unbind(1)
+    return torch.stack([k * still_channels(k, k.shape[-1]), v], 1)
+
+
+def _attend(
+    q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, window_size: int | None
+) -> Tensor:
     """Attention in blocks of queries, each with only the keys that it can reach.
 
     Args:
@@ -136,8 +236,10 @@ def _attend(q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, 
         stream: `[batch, history + time, sources, 2, heads, dim]`.
         persistent: `[tokens, 2, heads, dim]`.
         ages: `[batch, time]`, how far back each query may look. None is to the start of `q`.
+        window_size: None if there is no window, and then `q` and the keys are already rotated.
     """
     batch, time = q.shape[:2]
+    window = window_size or stream.shape[1]
     width = min(time, window)
     blocks = -(-time // width)
     history, spare = stream.shape[1] - time, blocks * width - time
@@ -150,12 +252,11 @@ def _attend(q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, 
     key_positions = torch.arange(reach + width, device=q.device).repeat_interleave(span.shape[2])
     query_positions = torch.arange(reach, reach + width, device=q.device)
     k, v = span.flatten(1, 2).unbind(2)
-    q, k = _rotate(q, query_positions), _rotate(k, key_positions)
+    if window_size is not None:
+        q, k = rotate(q, query_positions), rotate(k, key_positions)
 
-    # Persistent keys have no position, so they use only the channels that do not rotate.
-    rotating = 2 * _rotary_pairs(q)
-    persistent_k, persistent_v = persistent.expand(len(q), *persistent.shape).unbind(2)
-    k = torch.cat([F.pad(persistent_k[..., rotating:], (rotating, 0)), k], 1)
+    persistent_k, persistent_v = _without_position(persistent).expand(len(q), *persistent.shape).unbind(2)
+    k = torch.cat([persistent_k, k], 1)
     v = torch.cat([persistent_v, v], 1)
 
     visible, skipped = None, 0
@@ -175,18 +276,3 @@ def _attend(q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, 
 
 def _pad_time(x: Tensor, before: int, after: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after)) if before or after else x
-
-
-def _rotary_pairs(x: Tensor) -> int:
-    """Half of a head's channels rotate."""
-    return x.shape[-1] // 4
-
-
-def _rotate(x: Tensor, positions: Tensor) -> Tensor:
-    """Rotary positions for `x` `[batch, time, heads, dim]`."""
-    pairs = _rotary_pairs(x)
-    frequencies = _ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=state_dtype(x.dtype)) / pairs)
-    angles = positions[:, None, None] * frequencies
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b, still = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos, still], -1)
