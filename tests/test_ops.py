@@ -1,4 +1,4 @@
-"""`memory_scan`: the reference against autograd, and the chunked backend against the reference."""
+"""`memory_scan`: the reference against autograd, and the other backends against the reference."""
 
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fastweights.ops import MemoryState, memory_read, memory_scan
 
 RULES = ["minibatch", "delta"]
-BACKENDS = ["reference", "chunked"]
+BACKENDS = ["reference", "chunked", "cpu"]
 BATCH, HEADS, DIM = 3, 2, 4
 
 
@@ -117,7 +117,7 @@ def assert_backends_agree(time, depth, chunk_size, *, extreme_gates, ragged, **o
     leaves = [x.requires_grad_() for x in (*tokens.values(), *tensors(state)[:-1])]
 
     results = []
-    for backend in BACKENDS:
+    for backend in BACKENDS if depth <= 2 else BACKENDS[:2]:
         y, end, surprise = memory_scan(
             **tokens,
             state=state,
@@ -130,14 +130,15 @@ def assert_backends_agree(time, depth, chunk_size, *, extreme_gates, ragged, **o
         generator = torch.Generator().manual_seed(1)
         loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in (y, *tensors(end)[:-1]))
         results.append((y, tensors(end), surprise, torch.autograd.grad(loss, leaves, materialize_grads=True)))
-    close(results[1], results[0])
+    for result in results[1:]:
+        close(result, results[0])
 
 
 @pytest.mark.parametrize("extreme_gates", [False, True])
 @pytest.mark.parametrize("time", [1, 63, 64, 65, 131])
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])
 @pytest.mark.parametrize("rule", RULES)
-def test_chunked_equals_reference(rule, depth, time, extreme_gates):
+def test_backends_equal_reference(rule, depth, time, extreme_gates):
     assert_backends_agree(time, depth, 64, rule=rule, extreme_gates=extreme_gates, ragged=False)
 
 
@@ -151,7 +152,7 @@ def test_chunked_equals_reference(rule, depth, time, extreme_gates):
     objective=st.sampled_from(["squared_error", "squared_error", "dot_product"]),
     extreme_gates=st.booleans(),
 )
-def test_chunked_equals_reference_with_masks_resets_and_carried_state(seed, **case):
+def test_backends_equal_reference_with_masks_resets_and_carried_state(seed, **case):
     torch.manual_seed(seed)
     assert_backends_agree(ragged=True, **case)
 

@@ -23,48 +23,79 @@ def scan(
     reset: Tensor | None,
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
-    inputs = [*tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights]
+    inputs = flatten(tokens, state)
     options = backend, update.rule, update.decay_to, update.chunk_size, update.objective, update.reads
     call = state.position, mask, reset, *options
     outputs = _opaque_scan(inputs, *call) if torch.compiler.is_compiling() else _Scan.apply(call, *inputs)
+    return _unflatten(outputs, state)
+
+
+def unrecorded_scan(
+    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """The same on the CPU kernels, when no backward pass can follow."""
+    inputs = flatten(tokens, state)
+    run = import_module("fastweights.ops._cpu").Pass(inputs, state.position, mask, reset, update)
+    return _unflatten(run.forward(inputs, keep=False)[0], state)
+
+
+def flatten(tokens: Tokens, state: MemoryState) -> list[Tensor]:
+    return [*tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights]
+
+
+def _unflatten(outputs: Sequence[Tensor], state: MemoryState) -> tuple[Tensor, MemoryState, Tensor]:
     y, surprise, position, *end = outputs
     weights, momentum, anchor = _groups(end, 3)
     return y, MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise.detach()
 
 
-class _Pass:
-    """One call to a backend, on flat lists of tensors. Backends see batch and heads as one dimension."""
+def _make_pass(
+    inputs: Sequence[Tensor],
+    position: Tensor,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: str,
+    rule: str,
+    decay_to: str,
+    chunk_size: int,
+    objective: str,
+    reads: bool,
+) -> Any:
+    """One call to a backend, with a `forward` and a `backward` on flat lists of tensors."""
+    module = import_module(f"fastweights.ops._{backend}")
+    update = Update(
+        cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective), reads=reads
+    )
+    call = inputs, position, mask, reset, update
+    return module.Pass(*call) if backend == "cpu" else _BlockPass(module, *call)
+
+
+class _BlockPass:
+    """A call to a backend that takes tokens dealt into chunks, and batch and heads as one dimension."""
 
     def __init__(
         self,
+        backend: Any,
         inputs: Sequence[Tensor],
         position: Tensor,
         mask: Tensor | None,
         reset: Tensor | None,
-        backend: str,
-        rule: str,
-        decay_to: str,
-        chunk_size: int,
-        objective: str,
-        reads: bool,
+        update: Update,
     ) -> None:
-        self.backend = import_module(f"fastweights.ops._{backend}")
-        self.update = Update(
-            cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective), reads=reads
-        )
+        self.backend, self.update = backend, update
         batch, time, heads, _ = inputs[0].shape
-        self.chunks = chunks = Blocks.deal(position, time, chunk_size, mask, reset)
+        self.chunks = chunks = Blocks.deal(position, time, update.chunk_size, mask, reset)
         self.memories, self.dtypes = (batch, heads), [x.dtype for x in inputs]
         # A row that has just finished a chunk is anchored at its last weights.
         self.finished = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
 
-    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+    def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
         tokens, start = Tokens(*inputs[:6]), Start(*_groups([w.flatten(0, 1) for w in inputs[6:]], 4))
         with torch.autocast(tokens.q.device.type, enabled=False):
             y, surprise, end, saved = self.backend.forward(tokens, start, self.chunks, self.update)
         W, S, anchor = (tuple(w.unflatten(0, self.memories) for w in group) for group in end)
         end = *W, *S, *where_rows(self.finished, W, anchor)
-        return [y.to(tokens.q.dtype), surprise, self.chunks.end_position, *end], saved
+        return [y.to(tokens.q.dtype), surprise, self.chunks.end_position, *end], saved if keep else None
 
     def backward(self, saved: Any, doutputs: Sequence[Tensor]) -> list[Tensor]:
         dy, *dend = doutputs
@@ -86,7 +117,7 @@ def _groups(tensors: Sequence[Tensor], count: int) -> list[Weights]:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.run = _Pass(inputs, *call)
+        ctx.run = _make_pass(inputs, *call)
         outputs, saved = ctx.run.forward(inputs)
         if any(ctx.needs_input_grad):
             # Activation checkpointing can drop only what is saved this way.
@@ -117,8 +148,10 @@ def _opaque_scan(
     objective: str,
     reads: bool,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
-    return [x.contiguous() for x in run.forward(inputs)[0]]
+    run = _make_pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
+    outputs = run.forward(inputs, keep=False)[0]
+    # An operation may not return one of its inputs.
+    return [x.clone() if any(x is given for given in inputs) else x.contiguous() for x in outputs]
 
 
 @_opaque_scan.register_fake
@@ -142,7 +175,7 @@ def _opaque_scan_backward(
     objective: str,
     reads: bool,
 ) -> list[Tensor]:
-    run = _Pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
+    run = _make_pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
     return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
 
 

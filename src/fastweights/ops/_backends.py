@@ -8,36 +8,56 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fastweights.ops import _autograd, _gpu, _reference
+from fastweights.ops import _autograd, _gpu, _host, _reference
+from fastweights.ops._layout import join_time, span_size, split_time
 from fastweights.ops._network import Tokens, Update
 from fastweights.ops._state import MemoryState
 
-Backend = Literal["auto", "chunked", "reference", "triton"]
-Scan = Callable[
-    [Tokens, MemoryState, Update, Tensor | None, Tensor | None], tuple[Tensor, MemoryState, Tensor]
-]
+Backend = Literal["auto", "chunked", "cpu", "reference", "triton"]
+Scanned = tuple[Tensor, MemoryState, Tensor]
+Scan = Callable[[Tokens, MemoryState, Update, Tensor | None, Tensor | None], Scanned]
 
 
 def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
-    """The function for this call. Raises if "triton" cannot take it. `state` has the scan's precision."""
-    one_token = tokens.q.shape[1] == 1
+    """The function for this call. Raises if `backend` cannot take it. `state` has the scan's precision."""
+    one_token, recorded = tokens.q.shape[1] == 1, _host.is_recorded(*_autograd.flatten(tokens, state))
     if callable(update.objective):
         if backend not in ("auto", "reference"):
             raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')
         return _reference.scan
-    if backend == "triton" and (reason := _gpu.misfit(tokens, state, update)):
-        raise ValueError(f'the triton backend {reason}; use backend="auto" or "chunked"')
     if backend == "auto":
-        fused = _gpu.auto_takes(tokens, state, update)
-        backend = "triton" if fused else "reference" if one_token else "chunked"
+        if not (one_token and recorded) and not _cpu_misfit(tokens, state):
+            backend = "cpu"
+        elif _gpu.auto_takes(tokens, state, update):
+            backend = "triton"
+        else:
+            backend = "reference" if one_token else "chunked"
+    elif backend in ("cpu", "triton"):
+        reason = _cpu_misfit(tokens, state) if backend == "cpu" else _gpu.misfit(tokens, state, update)
+        if reason:
+            raise ValueError(f'the {backend} backend {reason}; use backend="auto" or "chunked"')
+
     if backend == "reference":
         return _reference.scan
-    if backend == "triton" and one_token and not _is_recorded(tokens, state):
+    if backend == "cpu":
+        return partial(_autograd.scan, backend) if recorded else _autograd.unrecorded_scan
+    if backend == "triton" and one_token and not recorded:
         return import_module("fastweights.ops._triton").step
-    return partial(_autograd.scan, backend)
+    return partial(_in_spans, partial(_autograd.scan, backend))
 
 
-def _is_recorded(tokens: Tokens, state: MemoryState) -> bool:
-    """Whether autograd or the compiler follows the call."""
-    inputs = *tokens, *state.weights, *state.momentum, *state.anchor, *state.initial_weights
-    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
+def _cpu_misfit(tokens: Tokens, state: MemoryState) -> str | None:
+    if len(state.weights) > 2:
+        return f"has kernels for depths 1 and 2, not {len(state.weights)}"
+    return _host.misfit(*tokens, state.weights[0])
+
+
+def _in_spans(
+    scan: Scan, tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+) -> Scanned:
+    reads, surprises = [], []
+    for real, first, *span in split_time(span_size(tokens.q, update.chunk_size), mask, reset, *tokens):
+        y, state, surprise = scan(Tokens(*span), state, update, real, first)
+        reads.append(y)
+        surprises.append(surprise)
+    return join_time(reads), state, join_time(surprises)

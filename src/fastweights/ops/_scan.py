@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastweights.ops import _network
 from fastweights.ops._backends import Backend, choose
-from fastweights.ops._layout import checked_flags, join_time, span_size, split_time
+from fastweights.ops._layout import checked_flags
 from fastweights.ops._network import DecayTo, NamedObjective, Objective, Rule, Tokens, Update
 from fastweights.ops._state import MemoryState, state_dtype
 
@@ -88,8 +88,8 @@ def memory_scan(
         chunk_size: real tokens in a chunk. It changes the result, so keep it for the whole stream.
         mask: `[batch, time]`, True for real tokens. Padding leaves the state alone and reads zero.
         reset: `[batch, time]`, True at a document's first token, which meets a fresh memory.
-        backend: "auto" is "chunked", except that a single token takes one plain step. "triton" runs
-            fused GPU kernels, and says why if they do not fit the call.
+        backend: "cpu" and "triton" run fused kernels, and say why if those do not fit the call. "auto"
+            takes them where it can, and "chunked" otherwise. "reference" goes token by token.
         return_surprise: also return each token's loss, `[batch, time, heads]`, without gradient.
 
     Returns:
@@ -113,15 +113,12 @@ def memory_scan(
 
     update = Update(rule, decay_to, chunk_size, objective)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
-    state = state.to(dtype)
-    scan = choose(backend, tokens, state, update)
-    reads, surprises = [], []
-    for real, first, *span in split_time(span_size(q, chunk_size), mask, reset, *tokens):
-        y, state, surprise = scan(Tokens(*span), state, update, real, first)
-        reads.append(y)
-        surprises.append(surprise)
-    y = join_time(reads)
-    return (y, state, join_time(surprises)) if return_surprise else (y, state)
+    if any(
+        w.dtype != dtype for w in (*state.weights, *state.momentum, *state.anchor, *state.initial_weights)
+    ):
+        state = state.to(dtype)
+    y, state, surprise = choose(backend, tokens, state, update)(tokens, state, update, mask, reset)
+    return (y, state, surprise) if return_surprise else (y, state)
 
 
 def memory_read(q: Tensor, state: MemoryState) -> Tensor:

@@ -1,0 +1,209 @@
+"""The forward kernel. It runs the recurrence itself, which takes less arithmetic than the chunked form."""
+
+from typing import Any
+
+from fastweights.ops._cpu._launch import flush_subnormals, restore_subnormals
+from fastweights.ops._cpu._matrices import add, clear, copy, multiply
+from fastweights.ops._cpu._pieces import (
+    CLOSES,
+    FIRST,
+    MOMENTUM,
+    RATE,
+    RESTARTS,
+    RETENTION,
+    SCALE,
+    SIZE,
+    Kept,
+    Layer,
+    Options,
+    Piece,
+    Plan,
+    Rows,
+    Streams,
+    activate,
+    find_hidden_errors,
+    find_last_inputs,
+    gather_tokens,
+    one_memory,
+    scatter,
+)
+from fastweights.ops._cpu._vectors import LANES, Array, jit, load, round_up, spread, store, total, zeros
+
+# Each row of a strip holds a vector of each of these.
+_W, _S, _R = 0, LANES, 2 * LANES
+STRIP_WIDTH = 3 * LANES
+
+
+def forward(
+    first: int,
+    stop: int,
+    piece: Piece,
+    plan: Plan,
+    options: Options,
+    tokens: Streams,
+    lowers: Layer,
+    uppers: Layer,
+    y: Array,
+    surprise: Array,
+    kept: Kept,
+) -> None:
+    """Takes memories `first` up to `stop` through their tokens, and changes their state in place."""
+    mode = flush_subnormals()
+    for memory in range(first, stop):
+        row, head = divmod(memory, y.shape[2])
+        lower, upper = one_memory(lowers, row, head), one_memory(uppers, row, head)
+        for p in range(plan.counts[row]):
+            start, size = plan.pieces[row, p, FIRST], plan.pieces[row, p, SIZE]
+            times = plan.tokens[row, start : start + size]
+            if plan.pieces[row, p, RESTARTS]:
+                restart(lower)
+                restart(upper)
+            if kept.errors.size:
+                keep(kept.lower[row, head, p], lower)
+                keep(kept.upper[row, head, p], upper)
+
+            gather_tokens(piece, tokens, row, head, times)
+            write_and_read(piece, lower, upper, size, options)
+            if options.reads:
+                scatter(y[row], piece.upper.y, times, head)
+                for t in range(size):
+                    surprise[row, times[t], head] = loss(piece, t, options)
+
+            if kept.errors.size:
+                copy(kept.errors[row, head, start:], piece.upper.delta, size)
+                copy(kept.hidden[row, head, start:], piece.lower.y, size if options.reads else 0)
+            if plan.pieces[row, p, CLOSES]:
+                copy(lower.anchor, lower.W, len(lower.W))
+                copy(upper.anchor, upper.W, len(upper.W))
+    restore_subnormals(mode)
+
+
+@jit
+def restart(layer: Layer) -> None:
+    copy(layer.W, layer.initial, len(layer.W))
+    copy(layer.anchor, layer.initial, len(layer.W))
+    clear(layer.S, 0, len(layer.S))
+
+
+@jit
+def keep(place: Array, layer: Layer) -> None:
+    copy(place[0], layer.W, len(layer.W))
+    copy(place[1], layer.S, len(layer.S))
+
+
+@jit
+def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
+    """Writes the piece's keys and values, and leaves the reads in `piece.upper.y`."""
+    find_last_inputs(piece, lower.anchor, size, options)
+    # The errors start as −target. A deep memory's own prediction starts as its key.
+    errors, reads = piece.upper.delta, options.reads
+    clear(errors, 0, round_up(size))
+    add(errors, piece.v, -1.0, size)
+    if options.deep and options.squared:
+        add(errors, piece.k, 1.0, size)
+    if not options.delta:
+        multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
+        if options.squared:
+            add(errors, piece.prediction, 1.0, size)
+
+    if not options.deep:
+        _sweep(piece, piece.upper, upper, size, options, options.delta, reads, True)
+        return
+    # The upper layer's reads wait for the lower one's, which wait for the upper one's errors.
+    if options.delta:
+        _sweep(piece, piece.upper, upper, size, options, True, False, not reads)
+    find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
+    _sweep(piece, piece.lower, lower, size, options, False, reads, True)
+    if reads:
+        activate(piece.upper.h, piece.lower.y, size)
+    if reads or not options.delta:
+        _sweep(piece, piece.upper, upper, size, options, False, reads, True)
+    if reads:
+        add(piece.upper.y, piece.q, 1.0, size)
+
+
+@jit
+def _sweep(
+    piece: Piece,
+    rows: Rows,
+    layer: Layer,
+    size: int,
+    options: Options,
+    predicts: bool,
+    reads: bool,
+    keeps: bool,
+) -> None:
+    """One layer's recurrence over the piece.
+
+    Columns are independent, so a strip of `LANES` of them goes through all the tokens while it is in the
+    first-level cache. One pass over the strip applies a write, reads it, and predicts the next value.
+
+    Args:
+        predicts: finish the errors by the rule "delta", and fill `piece.prediction`.
+        reads: fill `rows.y`.
+        keeps: move the layer's state on.
+    """
+    x, h, delta, gates, strip = rows.x, rows.h, rows.delta, piece.gates, piece.strip
+    inputs, nothing = len(layer.W), zeros(strip)
+    for column in range(0, layer.W.shape[1], LANES):
+        prediction = nothing
+        for i in range(inputs):
+            W = load(layer.W, i, column)
+            store(strip, i, _W, W)
+            store(strip, i, _S, load(layer.S, i, column))
+            store(strip, i, _R, load(layer.initial, i, column) if options.to_initial else nothing)
+            prediction += spread(x, 0, i) * W
+
+        for t in range(size):
+            error = load(delta, t, column)
+            if predicts:
+                store(piece.prediction, t, column, prediction)
+                error = (error + prediction if options.squared else error) * spread(gates, SCALE, t)
+                store(delta, t, column, error)
+            step = error * (0 - spread(gates, RATE, t))
+            eta, beta, following = (
+                spread(gates, MOMENTUM, t),
+                spread(gates, RETENTION, t),
+                min(t + 1, size - 1),
+            )
+            # Two sums of each kind, as one addition would have to wait for the last.
+            read = other_read = prediction = other_prediction = nothing
+            for i in range(0, inputs, 2):
+                W = _write_row(strip, i, spread(x, t, i) * step, eta, beta)
+                other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta)
+                if reads:
+                    read += spread(h, t, i) * W
+                    other_read += spread(h, t, i + 1) * other_W
+                if predicts:
+                    prediction += spread(x, following, i) * W
+                    other_prediction += spread(x, following, i + 1) * other_W
+            prediction += other_prediction
+            if reads:
+                store(rows.y, t, column, read + other_read)
+
+        if keeps:
+            for i in range(inputs):
+                store(layer.W, i, column, load(strip, i, _W))
+                store(layer.S, i, column, load(strip, i, _S))
+
+
+@jit
+def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any) -> Any:
+    S = eta * load(strip, i, _S) + step
+    # In this form, a retention of 1 leaves W exactly as it was.
+    W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + S)
+    store(strip, i, _S, S)
+    store(strip, i, _W, W)
+    return W
+
+
+@jit
+def loss(piece: Piece, t: int, options: Options) -> float:
+    """The objective on token t's key and value, where the rule took its error."""
+    sums = zeros(piece.v)
+    for j in range(0, piece.v.shape[1], LANES):
+        output, v = load(piece.prediction, t, j), load(piece.v, t, j)
+        if options.deep:
+            output += load(piece.k, t, j)
+        sums += 0.5 * (output - v) * (output - v) if options.squared else 0 - output * v
+    return total(sums)

@@ -1,0 +1,48 @@
+"""Whether the CPU kernels can take some tensors, and whether anything follows what is done to them."""
+
+from functools import cache
+from importlib import import_module
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastweights._errors import first_line
+
+_ORDINARY = Tensor, torch.nn.Parameter
+
+
+def misfit(*tensors: Tensor) -> str | None:
+    """Why the CPU kernels cannot take `tensors`, if they cannot."""
+    for x in tensors:
+        if not x.is_cpu:
+            return f"needs tensors on the CPU, not on {x.device.type}"
+    if not torch.compiler.is_compiling():
+        # The kernels read a tensor's memory, which a wrapper does not have.
+        for x in tensors:
+            if type(x) not in _ORDINARY:
+                return f"needs ordinary tensors, not a {type(x).__name__}"
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return "does not run under torch.func or forward-mode differentiation"
+    return _missing_compiler()
+
+
+def is_recorded(*tensors: Tensor) -> bool:
+    """Whether autograd, the compiler or the tracer follows an operation on `tensors`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+@torch.compiler.assume_constant_result
+def _missing_compiler() -> str | None:
+    return _try_numba()
+
+
+@cache
+def _try_numba() -> str | None:
+    try:
+        numba = import_module("numba")
+    except (ImportError, OSError) as error:  # It refuses a NumPy newer than itself, for one.
+        return f"cannot load Numba ({first_line(error)})"
+    return "needs Numba's compiler, which NUMBA_DISABLE_JIT turns off" if numba.config.DISABLE_JIT else None
