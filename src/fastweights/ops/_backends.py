@@ -26,10 +26,10 @@ def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update)
             raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')
         return _reference.scan
     if backend == "auto":
-        if not (one_token and recorded) and not _cpu_misfit(tokens, state):
-            backend = "cpu"
-        elif _gpu.auto_takes(tokens, state, update):
+        if _gpu.auto_takes(tokens, state, update):
             backend = "triton"
+        elif not (one_token and recorded) and not _cpu_misfit(tokens, state):
+            backend = "cpu"
         else:
             backend = "reference" if one_token else "chunked"
     elif backend in ("cpu", "triton"):

@@ -17,14 +17,19 @@ def misfit(*tensors: Tensor) -> str | None:
     for x in tensors:
         if not x.is_cpu:
             return f"needs tensors on the CPU, not on {x.device.type}"
-    if not torch.compiler.is_compiling():
-        # The kernels read a tensor's memory, which a wrapper does not have.
-        for x in tensors:
-            if type(x) not in _ORDINARY:
-                return f"needs ordinary tensors, not a {type(x).__name__}"
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return "does not run under torch.func or forward-mode differentiation"
-    return _missing_compiler()
+    return wrapper_misfit(*tensors) or _missing_compiler()
+
+
+def wrapper_misfit(*tensors: Tensor) -> str | None:
+    """Kernels read a tensor's memory, which a wrapper does not have."""
+    if torch.compiler.is_compiling():
+        return None
+    for x in tensors:
+        if type(x) not in _ORDINARY:
+            return f"needs ordinary tensors, not a {type(x).__name__}"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "does not run under torch.func or forward-mode differentiation"
+    return None
 
 
 def is_recorded(*tensors: Tensor) -> bool:
