@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights.cli._options import Encoding, Glob, TextKey, parse_lengths
+from fastweights.cli._options import Backend, Encoding, Glob, TextKey, parse_lengths
 from fastweights.evals._settings import ModelChoice, RecallSettings, Texts
 from fastweights.training._settings import check_option
 from fastweights.training._tasks import BABI_TASKS
@@ -46,12 +46,13 @@ def perplexity(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
 ) -> None:
     """Stream each document with its state carried, and report the loss in all and by position."""
     source = Texts(texts, glob, encoding, text_key).checked()
     from fastweights.evals._perplexity import run_perplexity
 
-    run_perplexity(ModelChoice(model, writes, window), source, max_tokens, out)
+    run_perplexity(ModelChoice(model, writes, window, backend), source, max_tokens, out)
 
 
 @eval_app.command()
@@ -72,6 +73,7 @@ def needle(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -79,7 +81,7 @@ def needle(
     settings = RecallSettings(names, _lengths(lengths), samples, filler, batch_size, seed)
     from fastweights.evals._needle import run_needle
 
-    run_needle(ModelChoice(model, writes, window), settings, out)
+    run_needle(ModelChoice(model, writes, window, backend), settings, out)
 
 
 @eval_app.command()
@@ -98,6 +100,7 @@ def babilong(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
 ) -> None:
     """Spread the facts of a bAbI story through a long text, and ask its question."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -106,7 +109,7 @@ def babilong(
     )
     from fastweights.evals._babilong import run_babilong
 
-    run_babilong(ModelChoice(model, writes, window), settings, babi, out)
+    run_babilong(ModelChoice(model, writes, window, backend), settings, babi, out)
 
 
 @eval_app.command()
@@ -118,12 +121,13 @@ def surprise(
     layer: Annotated[int | None, Option(min=0, help="Whose memory, from 0.", show_default="the last")] = None,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting."""
     source = Texts([text], Texts.glob, encoding, text_key).checked()
     from fastweights.evals._surprise import run_surprise
 
-    run_surprise(ModelChoice(model), source, max_tokens, layer, out)
+    run_surprise(ModelChoice(model, backend=backend), source, max_tokens, layer, out)
 
 
 @eval_app.command()

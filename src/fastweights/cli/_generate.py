@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fastweights._errors import InputError
-from fastweights.cli._options import BaseModel
+from fastweights.cli._options import Backend, BaseModel
 
 
 def generate(
@@ -23,6 +23,7 @@ def generate(
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 400,
     temperature: Annotated[float, Option(help="Randomness; 0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes the text repeatable.")] = None,
+    backend: Backend = "auto",
 ) -> None:
     """Stream text from a trained model, or from a pretrained one with its memory."""
     if not 0 <= temperature < math.inf:
@@ -31,11 +32,11 @@ def generate(
         case [prompt] if memory is not None:
             from fastweights.evals._reading import print_from_memory
 
-            print_from_memory(memory, model, prompt, tokens, temperature, seed)
+            print_from_memory(memory, model, prompt, tokens, temperature, seed, backend)
         case [folder, prompt] if memory is None and model is None:
             from fastweights.training._sampling import print_continuation
 
-            print_continuation(Path(folder), prompt, tokens, temperature, seed)
+            print_continuation(Path(folder), prompt, tokens, temperature, seed, backend)
         case _:
             raise InputError(
                 "generate takes DIR PROMPT, or PROMPT --memory DIR (which --model goes with); put the prompt "

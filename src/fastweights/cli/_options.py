@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -20,6 +20,9 @@ BaseModel = Annotated[
         show_default="its own; SmolLM2-135M for a new memory",
     ),
 ]
+# Spelled out, as importing the library's own list would import torch.
+BackendName = Literal["auto", "chunked", "cpu", "reference", "triton"]
+Backend = Annotated[BackendName, Option(help="How the memory runs. It does not change the model.")]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from fastweights._errors import InputError
-from fastweights.cli._options import parse_lengths
+from fastweights.cli._options import BackendName, parse_lengths
 from fastweights.cli._recipe import load_recipe
 from fastweights.training import _run
 from fastweights.training._folder import RunFolder
@@ -102,10 +102,13 @@ def train(
     gradient_checkpointing: Annotated[
         bool, _training("Save memory by running each block twice.")
     ] = Settings.gradient_checkpointing,
+    backend: Annotated[
+        BackendName, _training("How the memory runs. It is not saved, so --resume may change it.")
+    ] = "auto",
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
     try:
-        metrics = _run.train(out, _chosen_settings(context), resume)
+        metrics = _run.train(out, _chosen_settings(context), resume, backend)
     except KeyboardInterrupt:
         if RunFolder(out).plan_file.exists():
             print(f"Stopped. Next: fastweights train --out {shlex.quote(str(out))} --resume", file=sys.stderr)
@@ -121,7 +124,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         return {
             name: value
             for name, value in context.params.items()
-            if name not in ("out", "resume", "recipe")
+            if name not in ("out", "resume", "recipe", "backend")
             and getattr(context.get_parameter_source(name), "name", None) == source
             and value not in (None, ())
         }

@@ -1,19 +1,24 @@
 """A `Reader` on users' files, for the commands."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
 from fastweights._errors import InputError
 from fastweights._terminal import printable
 from fastweights.evals._reading_plot import plot_reading
 from fastweights.evals._settings import Texts
+from fastweights.ops._backends import Backend
 from fastweights.reader import Reader, Reading
+from fastweights.reader._base import stored_name
+from fastweights.reader._folder import MemoryFolder
+from fastweights.training._backend import use_backend
 from fastweights.training._sampling import check_prompt
-from fastweights.training._saved import check_finished, quiet_loading
+from fastweights.training._saved import check_finished, load_named, quiet_loading
 
 
 def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, options: dict[str, Any]) -> None:
@@ -49,17 +54,34 @@ def verify_files(texts: Texts, memory: Path, model: str | None) -> None:
 
 
 def print_from_memory(
-    memory: Path, model: str | None, prompt: str, tokens: int, temperature: float, seed: int | None
+    memory: Path,
+    model: str | None,
+    prompt: str,
+    tokens: int,
+    temperature: float,
+    seed: int | None,
+    backend: Backend = "auto",
 ) -> None:
     """Prints `prompt`, then up to `tokens` more as they are made."""
     check_prompt(prompt)
-    with _open(memory, model, read_only=True) as reader:
+    if backend == "auto":
+        reader = _open(memory, model, read_only=True)
+    else:
+        loaded, tokenizer = load_named(model or _own_model(memory))
+        use_backend(loaded, backend)
+        reader = _open(memory, loaded, tokenizer=tokenizer, read_only=True)
+    with reader:
         streamer = TextStreamer(reader.tokenizer, skip_special_tokens=True)
         reader.generate(prompt, max_new_tokens=tokens, temperature=temperature, seed=seed, streamer=streamer)
 
 
-def _open(memory: Path, model: str | None, **options: Any) -> Reader:
-    if model is not None:
+def _own_model(memory: Path) -> str:
+    with closing(MemoryFolder.open(memory, read_only=True)) as folder:
+        return stored_name(folder.log.header["model"], memory)
+
+
+def _open(memory: Path, model: str | PreTrainedModel | None, **options: Any) -> Reader:
+    if isinstance(model, str):
         check_finished(Path(model))
     quiet_loading()
     try:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from fastweights._errors import InputError
 from fastweights._files import MEMORY_LOCK
 from fastweights.training._documents import Piece, find_files, read_pieces
+
+if TYPE_CHECKING:
+    from fastweights.ops._backends import Backend
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class ModelChoice:
     name: str
     writes: bool = True
     window: int | None = None
+    backend: "Backend" = "auto"
 
 
 @dataclass(frozen=True)

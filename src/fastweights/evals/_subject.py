@@ -12,6 +12,7 @@ from fastweights._errors import InputError
 from fastweights.evals._settings import ModelChoice
 from fastweights.layers._learner import Learner, has_writes
 from fastweights.models._pretrained import position_limit
+from fastweights.training._backend import use_backend
 from fastweights.training._saved import load_named
 
 
@@ -27,6 +28,7 @@ class Subject:
     @classmethod
     def load(cls, choice: ModelChoice) -> "Subject":
         model, tokenizer = load_named(choice.name)
+        use_backend(model, choice.backend)
         if not choice.writes:
             if not has_writes(model):
                 raise InputError(f"{choice.name} has no memory that writes; leave out --no-writes")

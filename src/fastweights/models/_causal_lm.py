@@ -12,12 +12,14 @@ from transformers.utils import ModelOutput, can_return_tuple
 from fastweights.layers import MemoryTrace
 from fastweights.layers._learner import Learner
 from fastweights.layers._norm import RMSNorm
+from fastweights.models._backend import set_backend
 from fastweights.models._block import Block
 from fastweights.models._cache import NOTHING_READ, CacheContent, MemoryCache
 from fastweights.models._config import Config
+from fastweights.ops._backends import Backend
 from fastweights.ops._layout import checked_flags, free_to_read, zero_padding
 
-_ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "format_version")
+_ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "memory_backend", "format_version")
 # What other models and our layers call these arguments. `**kwargs` would drop them in silence.
 _OTHER_NAMES = {
     "past_key_values": "this model's state is called cache, not past_key_values; pass cache=output.cache",
@@ -65,7 +67,23 @@ class CausalLM(PreTrainedModel, GenerationMixin):
         self.layers = nn.ModuleList(make_block() for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._memory_backend: Backend = "auto"  # what the layers were last given
+        self._follow_config()
         self.post_init()
+
+    @property
+    def memory_backend(self) -> Backend:
+        """How every memory runs, as in `ops.memory_scan`. Setting it leaves earlier caches valid."""
+        return self.config.memory_backend
+
+    @memory_backend.setter
+    def memory_backend(self, backend: Backend) -> None:
+        set_backend(self, backend)
+        self.config.memory_backend = self._memory_backend = backend
+
+    def _follow_config(self) -> None:
+        if self.config.memory_backend != self._memory_backend:
+            self.memory_backend = self.config.memory_backend
 
     @can_return_tuple
     def forward(
@@ -105,6 +123,7 @@ class CausalLM(PreTrainedModel, GenerationMixin):
                 f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
             )
         batch, time, _ = x.shape
+        self._follow_config()
         architecture = self._architecture()
         earlier = _open_cache(cache, architecture, batch)
         mask, reset = _flags(x, attention_mask, position_ids, earlier)

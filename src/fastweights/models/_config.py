@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fastweights.layers._inputs import check_heads
-from fastweights.ops._scan import check_sizes
+from fastweights.ops._backends import Backend
+from fastweights.ops._scan import check_choice, check_sizes
 
 FORMAT_VERSION = 1
 
@@ -37,6 +38,7 @@ class Config(PreTrainedConfig):
     memory_depth: int = 2
     memory_expansion: int = 2
     memory_writes: bool = True
+    memory_backend: Backend = "auto"
     tie_word_embeddings: bool = True
     use_cache: bool = True
     bos_token_id: int | None = None
@@ -65,6 +67,10 @@ class Config(PreTrainedConfig):
         Path(save_directory, f"{_SHIM_MODULE}.py").write_text(_SHIM.format(family=self._family), "utf-8")
         super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
 
+    def to_dict(self) -> dict[str, Any]:
+        """What is saved. That leaves out `memory_backend`, which the next machine may not have."""
+        return {name: value for name, value in super().to_dict().items() if name != "memory_backend"}
+
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
         """Does nothing. Loading through the shim calls this, and saving would then copy our source."""
@@ -90,6 +96,7 @@ class Config(PreTrainedConfig):
         )
         check_sizes(1, **{name: getattr(self, name) for name in positive.split()})
         check_sizes(0, convolution_size=self.convolution_size)
+        check_choice("memory_backend", self.memory_backend, Backend)
         check_heads(self.hidden_size, self.num_attention_heads)
         for name, kind in self._settings().items():
             if kind is bool and not isinstance(getattr(self, name), bool):

@@ -25,7 +25,7 @@ class HopeConfig(Config):
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
         self_modifying_objective: the `objective` of `SelfModifyingMemory`.
         chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
-            `memory_writes` covers the continuum too.
+            `memory_writes` and `memory_backend` cover the continuum too. The second is not saved.
     """
 
     _family = "Hope"

@@ -20,7 +20,7 @@ class TitansConfig(Config):
         intermediate_size: the feed-forward width; three times `hidden_size` if None.
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
-        chunk_size, convolution_size, memory_*: as in `NeuralMemory`.
+        chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_backend` is not saved.
         custom_memory: describes the `memory` that the model was given. It cannot be built with another.
     """
 

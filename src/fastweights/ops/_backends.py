@@ -5,7 +5,6 @@ from functools import partial
 from importlib import import_module
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from fastweights.ops import _autograd, _gpu, _host, _reference
@@ -18,17 +17,17 @@ Scanned = tuple[Tensor, MemoryState, Tensor]
 Scan = Callable[[Tokens, MemoryState, Update, Tensor | None, Tensor | None], Scanned]
 
 
-def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
-    """The function for this call. Raises if `backend` cannot take it. `state` has the scan's precision."""
-    one_token, recorded = tokens.q.shape[1] == 1, _host.is_recorded(*_autograd.flatten(tokens, state))
+def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Backend:
+    """The backend for this call, never "auto". Raises if `backend` cannot take it."""
+    one_token = tokens.q.shape[1] == 1
     if callable(update.objective):
         if backend not in ("auto", "reference"):
             raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')
-        return _reference.scan
+        return "reference"
     if backend == "auto":
         if _gpu.auto_takes(tokens, state, update):
             backend = "triton"
-        elif not (one_token and recorded) and not _cpu_misfit(tokens, state):
+        elif not (one_token and _is_recorded(tokens, state)) and not _cpu_misfit(tokens, state):
             backend = "cpu"
         else:
             backend = "reference" if one_token else "chunked"
@@ -36,7 +35,13 @@ def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update)
         reason = _cpu_misfit(tokens, state) if backend == "cpu" else _gpu.misfit(tokens, state, update)
         if reason:
             raise ValueError(f'the {backend} backend {reason}; use backend="auto" or "chunked"')
+    return backend
 
+
+def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
+    """The function for this call. Raises if `backend` cannot take it. `state` has the scan's precision."""
+    backend = resolve(backend, tokens, state, update)
+    one_token, recorded = tokens.q.shape[1] == 1, _is_recorded(tokens, state)
     if backend == "reference":
         return _reference.scan
     if backend == "cpu":
@@ -44,6 +49,10 @@ def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update)
     if backend == "triton" and one_token and not recorded:
         return import_module("fastweights.ops._triton").step
     return partial(_in_spans, partial(_autograd.scan, backend))
+
+
+def _is_recorded(tokens: Tokens, state: MemoryState) -> bool:
+    return _host.is_recorded(*_autograd.flatten(tokens, state))
 
 
 def _cpu_misfit(tokens: Tokens, state: MemoryState) -> str | None:

@@ -1,5 +1,6 @@
 """The stages of a run that need torch: making the corpus and the config, then training and saving."""
 
+import copy
 import shutil
 import sys
 from collections.abc import Iterator
@@ -11,15 +12,20 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set
 from transformers.utils import logging
 
 from fastweights._errors import FailedRun, InputError
+from fastweights.models._backend import running_backend
+from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
 from fastweights.models._presets import CONFIGS, build, preset
+from fastweights.models._pretrained import default_device
+from fastweights.ops._backends import Backend
+from fastweights.training._backend import use_backend
 from fastweights.training._batches import Batches, TextSource
 from fastweights.training._checkpoints import Checkpoints, load_weights, whole_weights
 from fastweights.training._corpus import TokenFile, Windows, write_corpus
 from fastweights.training._dataset import DatasetOpening, DatasetText
 from fastweights.training._folder import Plan, RunFolder
 from fastweights.training._held_out import measure
-from fastweights.training._loop import Diverged, Loop
+from fastweights.training._loop import Diverged, Loop, trains_in_bfloat16
 from fastweights.training._loss_plot import plot_loss
 from fastweights.training._processes import Processes
 from fastweights.training._settings import TEXT, Settings
@@ -29,10 +35,11 @@ from fastweights.training._tasks._haystack import Haystack
 from fastweights.training._tokenizer import load_tokenizer
 
 
-def prepare(settings: Settings, split: Split | None, folder: RunFolder) -> None:
+def prepare(settings: Settings, split: Split | None, folder: RunFolder, backend: Backend = "auto") -> None:
     """Stores all that training needs but a streamed dataset, so that a run resumes from its folder."""
     tokenizer = load_tokenizer(settings.tokenizer)
     config, length = _make_config(settings, tokenizer), settings.length
+    _outline(config, backend, default_device())  # A refusal should not wait for the corpus.
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
         print(
             f"Warning: the level of period {longest} cannot learn its rate from samples of {length} tokens; "
@@ -52,7 +59,7 @@ def prepare(settings: Settings, split: Split | None, folder: RunFolder) -> None:
     folder.write_plan(Plan(settings, *sizes))
 
 
-def fit(folder: RunFolder, processes: Processes) -> None:
+def fit(folder: RunFolder, processes: Processes, backend: Backend) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
     checkpoints = Checkpoints(folder.work)
     step = checkpoints.latest()
@@ -61,13 +68,14 @@ def fit(folder: RunFolder, processes: Processes) -> None:
             f"the run streams its dataset in {before} shares, one for each process, and there are now "
             f"{processes.count}; resume it with {before}"
         )
+    _say_backend(_stored_config(folder), backend, processes.device)
     processes.announce_start(step)
     with _explaining_memory():
-        loop = make_loop(folder, processes, step)
+        loop = make_loop(folder, processes, step, backend)
         progress, weights = loop.run(), whole_weights(loop.model, wanted=True)
         # Scoring and saving take a model that needs no other process, and no optimizer beside it.
         del loop
-        model, tokenizer = build(_stored_config(folder)), _stored_tokenizer(folder)
+        model, tokenizer = _untrained_model(folder, backend), _stored_tokenizer(folder)
         load_weights(model, weights)
         metrics = measure(model.to(processes.device).eval(), tokenizer, folder, progress)
 
@@ -78,15 +86,15 @@ def fit(folder: RunFolder, processes: Processes) -> None:
     folder.write_metrics(metrics)
 
 
-def follow(folder: RunFolder, processes: Processes, step: int) -> None:
+def follow(folder: RunFolder, processes: Processes, step: int, backend: Backend) -> None:
     """The other processes' work. The first one speaks for all when they diverge."""
     with _explaining_memory(), suppress(Diverged):
-        loop = make_loop(folder, processes, step)
+        loop = make_loop(folder, processes, step, backend)
         loop.run()
         whole_weights(loop.model, wanted=False)
 
 
-def make_loop(folder: RunFolder, processes: Processes, step: int) -> Loop:
+def make_loop(folder: RunFolder, processes: Processes, step: int, backend: Backend = "auto") -> Loop:
     settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     text: TextSource = Windows(train, settings.seed)
@@ -95,7 +103,30 @@ def make_loop(folder: RunFolder, processes: Processes, step: int) -> Loop:
     tasks = training_tasks(settings.recall_tasks, folder.work)
     batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
     set_seed(settings.seed)
-    return Loop(build(_stored_config(folder)), settings, batches, Checkpoints(folder.work), processes, step)
+    return Loop(
+        _untrained_model(folder, backend), settings, batches, Checkpoints(folder.work), processes, step
+    )
+
+
+def _untrained_model(folder: RunFolder, backend: Backend) -> CausalLM:
+    model = build(_stored_config(folder))
+    model.memory_backend = backend
+    return model
+
+
+def _outline(config: Config, backend: Backend, device: torch.device) -> CausalLM:
+    """The model without its weights, on `backend`. Raises if it could not run so on `device`."""
+    with torch.device("meta"):
+        model = build(copy.deepcopy(config))
+    use_backend(model, backend, device)
+    return model
+
+
+def _say_backend(config: Config, backend: Backend, device: torch.device) -> None:
+    dtype = torch.bfloat16 if trains_in_bfloat16(device) else torch.float32
+    if running := running_backend(_outline(config, backend, device), device, dtype):
+        wait = ", whose kernels compile on first use" if running in ("cpu", "triton") else ""
+        print(f"The memory runs on the {running} backend{wait}.", file=sys.stderr)
 
 
 @contextmanager
@@ -128,10 +159,13 @@ def _make_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Conf
         "bos_token_id": separator,
         "eos_token_id": separator,
     }
+    if "memory_backend" in settings.changes:
+        raise InputError("--set cannot change 'memory_backend', which is not saved; use --backend")
     free = [
         name
         for name in kind._settings()
-        if name not in (*fixed, "use_cache", "pad_token_id", "format_version", "custom_memory")
+        if name
+        not in (*fixed, "use_cache", "pad_token_id", "format_version", "custom_memory", "memory_backend")
     ]
     for name in settings.changes:
         if name not in free:

@@ -31,6 +31,10 @@ class Diverged(FailedRun):
     """Raised by all processes at the same step."""
 
 
+def trains_in_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class Loop:
     """Trains `model` in place, from the checkpoint of `step`, or from its first weights if that is 0."""
 
@@ -62,9 +66,7 @@ class Loop:
             self.dataset.resume(self.progress.streams)
         self.batches: Iterator[Batch] = batches.from_step(step)
         self.cache: MemoryCache | None = None
-        self.bf16 = processes.device.type == "cuda" and torch.cuda.is_bf16_supported(
-            including_emulation=False
-        )
+        self.bf16 = trains_in_bfloat16(processes.device)
 
     def run(self) -> Progress:
         settings, progress, saved = self.settings, self.progress, self.progress.global_step

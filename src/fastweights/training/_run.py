@@ -11,28 +11,38 @@ from fastweights.training._split import Split
 
 # Importing torch takes seconds, so bad files are reported before it.
 if TYPE_CHECKING:
+    from fastweights.ops._backends import Backend
     from fastweights.training._processes import Processes
 
 
-def train(out: Path, options: dict[str, Any], resume: bool = False) -> dict[str, Any] | None:
-    """Trains a model into `out`. `options` are the `Settings` given. The first process gets its metrics."""
+def train(
+    out: Path, options: dict[str, Any], resume: bool = False, backend: "Backend" = "auto"
+) -> dict[str, Any] | None:
+    """Trains a model into `out`. `options` are the `Settings` given. The first process gets its metrics.
+
+    `backend` is not one of them, as it is not stored.
+    """
     folder = RunFolder(out)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return _lead(folder, options, resume, None)
+        return _lead(folder, options, resume, backend, None)
 
     from fastweights.training._fit import follow
     from fastweights.training._processes import joined
 
     with joined() as processes:
         if not processes.rank:
-            return _lead(folder, options, resume, processes)
+            return _lead(folder, options, resume, backend, processes)
         if (step := processes.await_start()) is not None:
-            follow(folder, processes, step)
+            follow(folder, processes, step, backend)
     return None
 
 
 def _lead(
-    folder: RunFolder, options: dict[str, Any], resume: bool, processes: "Processes | None"
+    folder: RunFolder,
+    options: dict[str, Any],
+    resume: bool,
+    backend: "Backend",
+    processes: "Processes | None",
 ) -> dict[str, Any]:
     new = not (resume and folder.plan_file.exists())
     settings = _new_settings(folder, options, resume) if new else _stored_settings(folder, options)
@@ -46,9 +56,9 @@ def _lead(
             from fastweights.training._processes import Processes
 
             if new:
-                prepare(settings, split, folder)
+                prepare(settings, split, folder, backend)
             try:
-                fit(folder, processes or Processes())
+                fit(folder, processes or Processes(), backend)
             except InputError as error:
                 if new and not any(folder.work.glob("checkpoint-*")):
                     folder.plan_file.unlink()  # There is nothing to keep. Without a plan, `claim` clears up.

@@ -7,6 +7,8 @@ from transformers import TextStreamer, set_seed
 
 from fastweights._errors import InputError
 from fastweights.models._pretrained import encode
+from fastweights.ops._backends import Backend
+from fastweights.training._backend import use_backend
 from fastweights.training._saved import load_model, load_saved_tokenizer
 
 _GREEDY_BELOW = 1e-6
@@ -19,10 +21,13 @@ def check_prompt(prompt: str) -> None:
         raise InputError("the prompt is not UTF-8 text; set the terminal to UTF-8") from None
 
 
-def print_continuation(folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None) -> None:
+def print_continuation(
+    folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None, backend: Backend = "auto"
+) -> None:
     """Prints `prompt`, then up to `tokens` more as they are made."""
     check_prompt(prompt)
     model, tokenizer = load_model(folder), load_saved_tokenizer(folder)
+    use_backend(model, backend)
     if seed is not None:
         set_seed(seed)
     start = [] if model.config.bos_token_id is None else [model.config.bos_token_id]
