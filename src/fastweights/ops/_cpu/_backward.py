@@ -24,6 +24,7 @@ from fastweights.ops._cpu._matrices import (
     multiply,
     multiply_to_diagonal,
     row_dot,
+    scale,
     transpose,
 )
 from fastweights.ops._cpu._pieces import (
@@ -210,7 +211,7 @@ def write_and_read_backward(
         if options.squared:
             add(below.d.x, above.d.delta, 1.0, rows)
         _finish(below.dD, dlower, options.to_initial)
-    add(above.d.delta, above.d.delta, -2.0, rows)  # The miss is the prediction less v.
+    scale(above.d.delta, above.d.delta, -1.0, rows)  # The miss is the prediction less v.
     _unroll_backward(tables, piece.gates, buffers.dgates, size)
 
 
@@ -411,9 +412,9 @@ def _last_errors_backward(
     if options.squared:
         _weigh(tables, x, work.xT, count, _BEFORE)
     for t in range(size - 1, -1, -1):
-        scale = spread(gates, SCALE, t)
+        factor = spread(gates, SCALE, t)
         for j in range(0, dmiss.shape[1], LANES):
-            done = scale * load(dmiss, t, j)
+            done = factor * load(dmiss, t, j)
             store(dmiss, t, j, done)
             # Each miss read the errors before it.
             for earlier in range(t if options.squared else 0):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastweights.ops._cpu._launch import flush_subnormals, restore_subnormals
-from fastweights.ops._cpu._matrices import add, clear, copy, multiply
+from fastweights.ops._cpu._matrices import add, clear, copy, multiply, scale
 from fastweights.ops._cpu._pieces import (
     CLOSES,
     FIRST,
@@ -24,10 +24,23 @@ from fastweights.ops._cpu._pieces import (
     find_hidden_errors,
     find_last_inputs,
     gather_tokens,
+    heads_among,
     one_memory,
+    rows_among,
     scatter,
 )
-from fastweights.ops._cpu._vectors import LANES, Array, jit, load, round_up, spread, store, total, zeros
+from fastweights.ops._cpu._vectors import (
+    LANES,
+    Array,
+    inlined,
+    jit,
+    load,
+    round_up,
+    spread,
+    store,
+    total,
+    zeros,
+)
 
 # Each row of a strip holds a vector of each of these.
 _W, _S, _R = 0, LANES, 2 * LANES
@@ -48,33 +61,32 @@ def forward(
     kept: Kept,
 ) -> None:
     """Takes memories `first` up to `stop` through their tokens, and changes their state in place."""
-    mode = flush_subnormals()
-    for memory in range(first, stop):
-        row, head = divmod(memory, y.shape[2])
-        lower, upper = one_memory(lowers, row, head), one_memory(uppers, row, head)
+    mode, heads = flush_subnormals(), y.shape[2]
+    for row in rows_among(first, stop, heads):
         for p in range(plan.counts[row]):
             start, size = plan.pieces[row, p, FIRST], plan.pieces[row, p, SIZE]
             times = plan.tokens[row, start : start + size]
-            if plan.pieces[row, p, RESTARTS]:
-                restart(lower)
-                restart(upper)
-            if kept.errors.size:
-                keep(kept.lower[row, head, p], lower)
-                keep(kept.upper[row, head, p], upper)
+            for head in heads_among(first, stop, heads, row):
+                lower, upper = one_memory(lowers, row, head), one_memory(uppers, row, head)
+                if plan.pieces[row, p, RESTARTS]:
+                    restart(lower)
+                    restart(upper)
+                if kept.errors.size:
+                    keep(kept.lower[row, head, p], lower)
+                    keep(kept.upper[row, head, p], upper)
 
-            gather_tokens(piece, tokens, row, head, times)
-            write_and_read(piece, lower, upper, size, options)
-            if options.reads:
-                scatter(y[row], piece.upper.y, times, head)
-                for t in range(size):
-                    surprise[row, times[t], head] = loss(piece, t, options)
+                gather_tokens(piece, tokens, row, head, times)
+                write_and_read(piece, lower, upper, size, options)
+                if options.reads:
+                    scatter(y[row], piece.upper.y, times, head)
+                    report_losses(surprise[row], piece, times, head, options)
 
-            if kept.errors.size:
-                copy(kept.errors[row, head, start:], piece.upper.delta, size)
-                copy(kept.hidden[row, head, start:], piece.lower.y, size if options.reads else 0)
-            if plan.pieces[row, p, CLOSES]:
-                copy(lower.anchor, lower.W, len(lower.W))
-                copy(upper.anchor, upper.W, len(upper.W))
+                if kept.errors.size:
+                    copy(kept.errors[row, head, start:], piece.upper.delta, size)
+                    copy(kept.hidden[row, head, start:], piece.lower.y, size if options.reads else 0)
+                if plan.pieces[row, p, CLOSES]:
+                    copy(lower.anchor, lower.W, len(lower.W))
+                    copy(upper.anchor, upper.W, len(upper.W))
     restore_subnormals(mode)
 
 
@@ -97,8 +109,7 @@ def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options:
     find_last_inputs(piece, lower.anchor, size, options)
     # The errors start as −target. A deep memory's own prediction starts as its key.
     errors, reads = piece.upper.delta, options.reads
-    clear(errors, 0, round_up(size))
-    add(errors, piece.v, -1.0, size)
+    scale(errors, piece.v, -1.0, round_up(size))
     if options.deep and options.squared:
         add(errors, piece.k, 1.0, size)
     if not options.delta:
@@ -160,31 +171,56 @@ def _sweep(
                 store(piece.prediction, t, column, prediction)
                 error = (error + prediction if options.squared else error) * spread(gates, SCALE, t)
                 store(delta, t, column, error)
-            step = error * (0 - spread(gates, RATE, t))
-            eta, beta, following = (
+            write = (
+                error * (0 - spread(gates, RATE, t)),
                 spread(gates, MOMENTUM, t),
                 spread(gates, RETENTION, t),
-                min(t + 1, size - 1),
             )
-            # Two sums of each kind, as one addition would have to wait for the last.
-            read = other_read = prediction = other_prediction = nothing
-            for i in range(0, inputs, 2):
-                W = _write_row(strip, i, spread(x, t, i) * step, eta, beta)
-                other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta)
-                if reads:
-                    read += spread(h, t, i) * W
-                    other_read += spread(h, t, i + 1) * other_W
-                if predicts:
-                    prediction += spread(x, following, i) * W
-                    other_prediction += spread(x, following, i + 1) * other_W
-            prediction += other_prediction
+            token = strip, inputs, x, h, t, min(t + 1, size - 1), write
+            # Each call is inlined with its flags as constants, which takes their tests out of its loop.
+            if reads and predicts:
+                read, prediction = _write_strip(*token, True, True)
+            elif reads:
+                read, _ = _write_strip(*token, True, False)
+            elif predicts:
+                read, prediction = _write_strip(*token, False, True)
+            else:
+                read, _ = _write_strip(*token, False, False)
             if reads:
-                store(rows.y, t, column, read + other_read)
+                store(rows.y, t, column, read)
 
         if keeps:
             for i in range(inputs):
                 store(layer.W, i, column, load(strip, i, _W))
                 store(layer.S, i, column, load(strip, i, _S))
+
+
+@inlined
+def _write_strip(
+    strip: Array,
+    inputs: int,
+    x: Array,
+    h: Array,
+    t: int,
+    following: int,
+    write: Any,
+    reads: bool,
+    predicts: bool,
+) -> tuple[Any, Any]:
+    """Applies token t's write. Returns its read, and the prediction for the `following` token."""
+    step, eta, beta = write
+    # Two sums of each kind, as one addition would have to wait for the last.
+    read = other_read = prediction = other_prediction = zeros(strip)
+    for i in range(0, inputs, 2):
+        W = _write_row(strip, i, spread(x, t, i) * step, eta, beta)
+        other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta)
+        if reads:
+            read += spread(h, t, i) * W
+            other_read += spread(h, t, i + 1) * other_W
+        if predicts:
+            prediction += spread(x, following, i) * W
+            other_prediction += spread(x, following, i + 1) * other_W
+    return read + other_read, prediction + other_prediction
 
 
 @jit
@@ -198,12 +234,13 @@ def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any) -> Any:
 
 
 @jit
-def loss(piece: Piece, t: int, options: Options) -> float:
-    """The objective on token t's key and value, where the rule took its error."""
-    sums = zeros(piece.v)
-    for j in range(0, piece.v.shape[1], LANES):
-        output, v = load(piece.prediction, t, j), load(piece.v, t, j)
-        if options.deep:
-            output += load(piece.k, t, j)
-        sums += 0.5 * (output - v) * (output - v) if options.squared else 0 - output * v
-    return total(sums)
+def report_losses(surprise: Array, piece: Piece, times: Array, head: int, options: Options) -> None:
+    """The objective on each token's key and value, where the rule took its error, into `[time, heads]`."""
+    for t in range(len(times)):
+        sums = zeros(piece.v)
+        for j in range(0, piece.v.shape[1], LANES):
+            output, v = load(piece.prediction, t, j), load(piece.v, t, j)
+            if options.deep:
+                output += load(piece.k, t, j)
+            sums += 0.5 * (output - v) * (output - v) if options.squared else 0 - output * v
+        surprise[times[t], head] = total(sums)

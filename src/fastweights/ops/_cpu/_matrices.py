@@ -165,6 +165,14 @@ def add(target: Array, source: Array, factor: float, rows: int) -> None:
 
 
 @jit
+def scale(target: Array, source: Array, factor: float, rows: int) -> None:
+    """target = factor × source."""
+    for i in range(rows):
+        for j in range(0, source.shape[1], LANES):
+            store(target, i, j, factor * load(source, i, j))
+
+
+@jit
 def row_dot(A: Array, B: Array, row: int) -> float:
     sums = zeros(A)
     for j in range(0, A.shape[1], LANES):

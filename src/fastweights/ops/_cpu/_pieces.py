@@ -1,7 +1,7 @@
 """What the forward and backward kernels share: a call cut into pieces, and the buffers of one piece.
 
-A piece is up to `PIECE` real tokens of one row, all in one chunk. A thread takes one memory at a time through
-its row's pieces, so all that a piece needs stays in that core's cache.
+A piece is up to `PIECE` real tokens of one row, all in one chunk. A thread takes one memory through a whole
+piece at a time, so all that a piece needs stays in that core's cache.
 """
 
 from typing import NamedTuple
@@ -113,6 +113,18 @@ def plan(
                 anchor = count
             is_open = position[row] != 0 and pieces[count - 1, SIZE] < PIECE
         made.counts[row] = count
+
+
+@jit
+def rows_among(first: int, stop: int, heads: int) -> range:
+    """The rows of memories `first` up to `stop`, which are numbered row by row."""
+    return range(first // heads, (stop + heads - 1) // heads)
+
+
+@jit
+def heads_among(first: int, stop: int, heads: int, row: int) -> range:
+    """Those memories' heads in one row. They take a piece in turn, as their tokens lie side by side."""
+    return range(max(first - row * heads, 0), min(stop - row * heads, heads))
 
 
 @jit

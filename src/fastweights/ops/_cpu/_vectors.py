@@ -32,6 +32,11 @@ def jit(function: Function) -> Function:
     return register_jitable(**OPTIONS)(function)
 
 
+def inlined(function: Function) -> Function:
+    """The same, and each call gets its own copy of the code."""
+    return register_jitable(forceinline=True, **OPTIONS)(function)
+
+
 class Vector(types.Type):
     def __init__(self, dtype: types.Float) -> None:
         self.dtype = dtype
