@@ -26,7 +26,7 @@ LINEAR, DEEP = (SIZE, SIZE), (SIZE, 2 * SIZE, SIZE)
 
 
 def multiply_adds(sizes: tuple[int, ...], backward: bool, chunk: int = CHUNK) -> float:
-    """For one token and head, by the kernels' method. Recomputation and all that is not a product are free."""
+    """For one token and head, by the kernels' method. What is recomputed, or is no product, is free."""
     weights = sizes[0] * sizes[1]  # in each layer
     # A write is four for each weight. A read, a prediction and each pass through the anchor are one.
     count = weights * (6 if len(sizes) == 2 else 2 * 4 + 2 + 1 + 2)

@@ -39,12 +39,12 @@ def self_modifying(**options):
     return perturb(SelfModifyingMemory(DIM, heads=2, **{"chunk_size": 4, **options})).double()
 
 
-def assert_backends_agree(layer, sizes):
+def assert_backends_agree(layer, sizes, backend="chunked"):
     """Outputs, last state and gradients, on a stream in pieces with padding and documents."""
     x = noise(3, sum(sizes), DIM).requires_grad_()
     mask, reset = torch.rand(x.shape[:2]) < 0.8, torch.rand(x.shape[:2]) < 0.06
     results = []
-    for layer.backend in ("reference", "chunked"):
+    for layer.backend in ("reference", backend):
         state, outputs = None, []
         for piece, real, first in zip(*(t.split(sizes, 1) for t in (x, mask, reset)), strict=True):
             y, state = layer(piece, state, real, first)
@@ -81,6 +81,19 @@ def test_the_chunked_continuum_equals_its_reference(seed, sizes, **options):
 def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
     torch.manual_seed(seed)
     assert_backends_agree(self_modifying(**options), sizes)
+
+
+@settings(max_examples=30)
+@given(
+    **STREAMS,
+    chunk_size=st.sampled_from([1, 4, 7]),
+    projection_chunk_size=st.sampled_from([None, 3, 8]),
+    objective=st.sampled_from(OBJECTIVES),
+    writes=st.sampled_from([True, True, True, False]),
+)
+def test_fused_self_modification_equals_its_reference(seed, sizes, **options):
+    torch.manual_seed(seed)
+    assert_backends_agree(self_modifying(**options), sizes, "cpu")
 
 
 @torch.no_grad()
@@ -200,7 +213,7 @@ def test_an_untrained_continuum_learns_a_repeated_phrase_in_each_row(form):
 
 def write_own_value(k, v, state, eta, alpha, objective, chunk_size):
     gates = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
-    value = main_value(k, v, state, Settings(chunk_size, chunk_size, objective, True, None, None, None))
+    value = main_value(k, v, state, Settings(chunk_size, chunk_size, objective, True, "auto", *[None] * 3))
     return _reference._write(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
 
 

@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fastweights.layers._history import Lookback
+from fastweights.layers._norm import EPSILON, normalize
+from fastweights.ops import _host
+from fastweights.ops._backends import Backend
 from fastweights.ops._layout import zero_padding
 from fastweights.ops._state import state_dtype
 
@@ -30,14 +34,52 @@ class CausalConvolution(nn.Module):
         """`x` `[batch, time, channels]` and `history` `[batch, size − 1, channels]` give the same two."""
         batch, time, _ = x.shape
         if history is None:
-            history = x.new_zeros(batch, self.reach, self.channels, dtype=state_dtype(x.dtype))
+            history = self._empty_history(x)
         if self.weight is None:
             return x, history
+        if time == 1 and mask is None and reset is None:  # A decoded token needs no bookkeeping.
+            stream = torch.cat([history.to(x.dtype), x], 1)
+            return (stream * self.weight.flip(0).to(x.dtype)).sum(1, keepdim=True), stream[:, 1:].to(
+                history.dtype
+            )
         # History is zero before its document's start, so all of it is safe to look at.
         lookback = Lookback(torch.full((batch,), self.reach, device=x.device), time, mask, reset)
         stream = torch.cat([history.to(x.dtype), lookback.compact(x)], 1)
         y = _Taps.apply(stream, self.weight.to(x.dtype), None if reset is None else lookback.ages)
         return lookback.restore(y), lookback.tail(stream, self.reach).to(history.dtype)
+
+    def activated(
+        self,
+        x: Tensor,
+        history: Tensor | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        backend: Backend,
+        heads: tuple[int, int] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """SiLU of `forward`'s result, and the history.
+
+        `heads` is (parts, heads in each). With it, the result is `[batch, time, parts, heads, size]`, and
+        each head has unit length.
+        """
+        parts, groups = (heads[0], heads[0] * heads[1]) if heads else (1, 1)
+        weight, size = self.weight, self.channels // groups
+        if history is None:
+            history = self._empty_history(x)
+        cpu = weight is not None and _host.kernels(backend, x, history, weight)
+        fits = history.shape == (len(x), self.reach, x.shape[2]) and x.shape[2] == self.channels
+        if cpu and fits and size % cpu.LANES == 0 and weight is not None and not _host.has_hooks(self):
+            dtype = state_dtype(x.dtype)
+            inputs = (each.to(dtype).unflatten(-1, (groups, size)) for each in (x, history, weight[None]))
+            y, tail = cpu.convolve(*inputs, mask, reset, parts, EPSILON if heads else None)
+            y = y.movedim(0, 2) if heads else y.view(x.shape)
+            return y.to(x.dtype), tail.flatten(2).to(history.dtype)
+        y, history = self(x, history, mask, reset)
+        y = F.silu(y)
+        return normalize(y.unflatten(-1, (*heads, size))).to(y.dtype) if heads else y, history
+
+    def _empty_history(self, x: Tensor) -> Tensor:
+        return x.new_zeros(len(x), self.reach, self.channels, dtype=state_dtype(x.dtype))
 
 
 class _Taps(torch.autograd.Function):

@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers._convolution import CausalConvolution
+from fastweights.ops._backends import Backend
 from fastweights.ops._state import state_dtype
 
 # A write made under low momentum is carried on under high momentum, so the rate's bound, 1 − η, has
 # to use the ceiling of η. A ceiling of 0.9 diverges on some inputs.
 MAX_MOMENTUM = 0.8
 # The share of the sigmoid's range that maps to a strength of exactly zero.
-_DEAD_ZONE = 0.05
-CLOSED_LOGIT = math.log(_DEAD_ZONE / (1 - _DEAD_ZONE))
+DEAD_ZONE = 0.05
+CLOSED_LOGIT = math.log(DEAD_ZONE / (1 - DEAD_ZONE))
 _FEATURES = 64
 STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
 
@@ -36,7 +37,7 @@ class GateValues(NamedTuple):
 
 def write_strength(logit: Tensor) -> Tensor:
     """From exactly 0 up to 1."""
-    return F.relu(torch.sigmoid(logit) - _DEAD_ZONE) / (1 - _DEAD_ZONE)
+    return F.relu(torch.sigmoid(logit) - DEAD_ZONE) / (1 - DEAD_ZONE)
 
 
 class Gates(nn.Module):
@@ -58,11 +59,15 @@ class Gates(nn.Module):
         self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
 
     def forward(
-        self, x: Tensor, history: Tensor | None, mask: Tensor | None, reset: Tensor | None
+        self,
+        x: Tensor,
+        history: Tensor | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        backend: Backend = "auto",
     ) -> tuple[GateValues, Tensor]:
         """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
-        features, history = self.convolution(self.features(x), history, mask, reset)
-        features = F.silu(features)
+        features, history = self.convolution.activated(self.features(x), history, mask, reset, backend)
         logit = self.strength(features)
         strength = write_strength(logit)
         log_momentum = log_retention = None

@@ -11,6 +11,7 @@ from fastweights.layers._gates import Gates
 from fastweights.layers._inputs import check_heads
 from fastweights.layers._level import Level
 from fastweights.layers._memory_layer import MemoryLayer, NeuralMemoryState, Scanned
+from fastweights.layers._memory_step import fused_step
 from fastweights.layers._structure import ModuleStructure, draw_mlp, mlp_weights
 from fastweights.ops import MemoryState, _reference, memory_read, memory_scan
 from fastweights.ops._backends import Backend
@@ -129,6 +130,11 @@ class NeuralMemory(MemoryLayer):
         q = q.transpose(1, 2).to(memory.weights[0].dtype)
         return self._update.structure(q, memory.weights).transpose(1, 2)
 
+    def _step(
+        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, NeuralMemoryState] | None:
+        return fused_step(self, self._update, x, state, mask, reset)
+
     def _write_and_read(
         self,
         x: Tensor,
@@ -138,7 +144,7 @@ class NeuralMemory(MemoryLayer):
         reset: Tensor | None,
         write: bool,
     ) -> Scanned:
-        gates, history = self.gates(x, state._gate_history, mask, reset)
+        gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
         gates, update = gates if write else gates.closed(), self._update
         q, k, v = qkv.unbind(2)
         if update.structure is not None and x.shape[1]:

@@ -12,8 +12,9 @@ from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import GateValues
 from fastweights.layers._inputs import check_input, check_state
 from fastweights.layers._learner import Learner
-from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.layers._norm import RMSNorm
 from fastweights.ops import MemoryState
+from fastweights.ops._backends import Backend
 from fastweights.ops._layout import checked_flags, join_time, span_size, split_time, zero_padding
 from fastweights.ops._state import State, Weights
 
@@ -60,6 +61,8 @@ Scanned = tuple[Tensor, NeuralMemoryState, GateValues, Tensor]
 
 class MemoryLayer(Learner):
     """A subclass gives the memory: its `initial_weights`, its `gates` and `_write_and_read`."""
+
+    backend: Backend
 
     def __init__(
         self,
@@ -124,6 +127,8 @@ class MemoryLayer(Learner):
             state = self._initial_state(len(x), prefix)
         check_state(state, self._description, len(x))
 
+        if x.shape[1] == 1 and not return_trace and (stepped := self._step(x, state, mask, reset)):
+            return stepped
         outputs, traces = [], []
         for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
             piece = zero_padding(piece, real)
@@ -135,6 +140,12 @@ class MemoryLayer(Learner):
                 traces.append(trace)
         y = join_time(outputs)
         return (y, state, join_traces(traces)) if return_trace else (y, state)
+
+    def _step(
+        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, NeuralMemoryState] | None:
+        """`forward` for one token by a faster way, if there is one."""
+        return None
 
     def _first_weights(self) -> list[Weights]:
         """The memory's initial weights, then each feeder's. Each tensor is `[heads, in, out]`."""
@@ -177,9 +188,10 @@ class MemoryLayer(Learner):
         write: bool,
         trace: bool,
     ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
-        qkv, history = self.convolution(self.qkv(x), state._qkv_history, mask, reset)
         # Values are unit length too: the bounds on the gates hold only for bounded targets.
-        qkv = normalize(F.silu(qkv).unflatten(-1, (3, self.heads, -1))).to(qkv.dtype)
+        qkv, history = self.convolution.activated(
+            self.qkv(x), state._qkv_history, mask, reset, self.backend, (3, self.heads)
+        )
         state = replace(state, _qkv_history=history)
         read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)
         if not trace:

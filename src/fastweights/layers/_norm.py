@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fastweights.ops._state import state_dtype
 
-_EPSILON = 1e-6
+EPSILON = 1e-6
 
 
 def normalize(x: Tensor, length: float = 1.0) -> Tensor:
@@ -22,7 +23,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, length: float) -> Tensor:
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
-        scale = torch.rsqrt(squares / length**2 + _EPSILON)
+        scale = torch.rsqrt(squares / length**2 + EPSILON)
         y = x * scale
         ctx.length = length
         ctx.save_for_backward(y, scale)
@@ -50,4 +51,9 @@ class RMSNorm(nn.Module):
         nn.init.constant_(self.weight, self.initial_scale)
 
     def forward(self, x: Tensor) -> Tensor:
+        # torch's own is one call, and one kernel on a GPU. On a CPU, its backward pass is the slower.
+        if x.dtype == self.weight.dtype == state_dtype(x.dtype) and not (
+            x.is_cpu and torch.is_grad_enabled()
+        ):
+            return F.rms_norm(x, self.weight.shape, self.weight, EPSILON)
         return (normalize(x, x.shape[-1] ** 0.5) * self.weight).to(x.dtype)

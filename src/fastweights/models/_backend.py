@@ -20,10 +20,10 @@ def set_backend(model: nn.Module, backend: Backend) -> None:
     if reason := _refusal(backend, memories, continuums):
         raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
     for memory in memories:
-        memory.backend = backend  # type: ignore[assignment]
+        memory.backend = backend
     for continuum in continuums:
         # It is a few large matrix products, which a kernel of ours would not improve on.
-        continuum.backend = "auto" if backend in _FUSED else backend
+        continuum.backend = "auto" if backend == "cpu" or backend == "triton" else backend
 
 
 def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Backend | None:

@@ -23,7 +23,7 @@ def remember(
 ) -> Mixed:
     """Calls a memory layer. Its trace costs operations, so it is None unless `traced`."""
     result = memory(x, state, mask, reset, prefix=prefix, return_trace=traced)
-    return result if traced else (*result, None)
+    return result if traced else (result[0], result[1], None)
 
 
 class Block(GradientCheckpointingLayer):

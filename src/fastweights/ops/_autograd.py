@@ -1,6 +1,6 @@
 """Joins a backend's hand-written forward and backward passes to autograd and to `torch.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, cast
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fastweights.ops._host import is_recorded
 from fastweights.ops._layout import Blocks, zero_padding
 from fastweights.ops._network import DecayTo, End, Objective, Rule, Start, Tokens, Update
 from fastweights.ops._state import MemoryState, Weights, where_rows
@@ -26,17 +27,16 @@ def scan(
     inputs = flatten(tokens, state)
     options = backend, update.rule, update.decay_to, update.chunk_size, update.objective, update.reads
     call = state.position, mask, reset, *options
-    outputs = _opaque_scan(inputs, *call) if torch.compiler.is_compiling() else _Scan.apply(call, *inputs)
-    return _unflatten(outputs, state)
+    if torch.compiler.is_compiling():
+        return _unflatten(_opaque_scan(inputs, *call), state)
+    return _unflatten(run_pass(_make_pass, inputs, *call), state)
 
 
-def unrecorded_scan(
-    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """The same on the CPU kernels, when no backward pass can follow."""
-    inputs = flatten(tokens, state)
-    run = import_module("fastweights.ops._cpu").Pass(inputs, state.position, mask, reset, update)
-    return _unflatten(run.forward(inputs, keep=False)[0], state)
+def run_pass(make_pass: Callable[..., Any], inputs: Sequence[Tensor], *arguments: Any) -> Sequence[Tensor]:
+    """The outputs of `make_pass(inputs, *arguments)`. All but the second and the third have gradients."""
+    if is_recorded(*inputs):
+        return _Scan.apply(make_pass, arguments, *inputs)
+    return make_pass(inputs, *arguments).forward(inputs, keep=False)[0]
 
 
 def flatten(tokens: Tokens, state: MemoryState) -> list[Tensor]:
@@ -45,7 +45,7 @@ def flatten(tokens: Tokens, state: MemoryState) -> list[Tensor]:
 
 def _unflatten(outputs: Sequence[Tensor], state: MemoryState) -> tuple[Tensor, MemoryState, Tensor]:
     y, surprise, position, *end = outputs
-    weights, momentum, anchor = _groups(end, 3)
+    weights, momentum, anchor = groups(end, 3)
     return y, MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise.detach()
 
 
@@ -90,7 +90,7 @@ class _BlockPass:
         self.finished = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
-        tokens, start = Tokens(*inputs[:6]), Start(*_groups([w.flatten(0, 1) for w in inputs[6:]], 4))
+        tokens, start = Tokens(*inputs[:6]), Start(*groups([w.flatten(0, 1) for w in inputs[6:]], 4))
         with torch.autocast(tokens.q.device.type, enabled=False):
             y, surprise, end, saved = self.backend.forward(tokens, start, self.chunks, self.update)
         W, S, anchor = (tuple(w.unflatten(0, self.memories) for w in group) for group in end)
@@ -99,7 +99,7 @@ class _BlockPass:
 
     def backward(self, saved: Any, doutputs: Sequence[Tensor]) -> list[Tensor]:
         dy, *dend = doutputs
-        dW, dS, danchor = _groups(dend, 3)
+        dW, dS, danchor = groups(dend, 3)
         dW = tuple(w + zero_padding(a, self.finished) for w, a in zip(dW, danchor, strict=True))
         danchor = tuple(zero_padding(a, ~self.finished) for a in danchor)
         flat = End(*(tuple(w.flatten(0, 1).contiguous() for w in group) for group in (dW, dS, danchor)))
@@ -109,15 +109,15 @@ class _BlockPass:
         return [d.to(dtype) for d, dtype in zip(dinputs, self.dtypes, strict=True)]
 
 
-def _groups(tensors: Sequence[Tensor], count: int) -> list[Weights]:
+def groups(tensors: Sequence[Tensor], count: int) -> list[Weights]:
     size = len(tensors) // count
     return [tuple(tensors[i : i + size]) for i in range(0, len(tensors), size)]
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.run = _make_pass(inputs, *call)
+    def forward(ctx: Any, make_pass: Any, arguments: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run = make_pass(inputs, *arguments)
         outputs, saved = ctx.run.forward(inputs)
         if any(ctx.needs_input_grad):
             # Activation checkpointing can drop only what is saved this way.
@@ -128,7 +128,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, _: Tensor, __: Tensor, *dend: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.run.backward(tree_unflatten(ctx.saved_tensors, ctx.structure), [dy, *dend])
+        return None, None, *ctx.run.backward(tree_unflatten(ctx.saved_tensors, ctx.structure), [dy, *dend])
 
 
 # The compiler sees a scan as one operation. The number of chunks depends on the data, and a graph cannot

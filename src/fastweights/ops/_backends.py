@@ -41,12 +41,11 @@ def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update
 def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
     """The function for this call. Raises if `backend` cannot take it. `state` has the scan's precision."""
     backend = resolve(backend, tokens, state, update)
-    one_token, recorded = tokens.q.shape[1] == 1, _is_recorded(tokens, state)
     if backend == "reference":
         return _reference.scan
     if backend == "cpu":
-        return partial(_autograd.scan, backend) if recorded else _autograd.unrecorded_scan
-    if backend == "triton" and one_token and not recorded:
+        return partial(_autograd.scan, backend)
+    if backend == "triton" and tokens.q.shape[1] == 1 and not _is_recorded(tokens, state):
         return import_module("fastweights.ops._triton").step
     return partial(_in_spans, partial(_autograd.scan, backend))
 

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,25 @@ def wrapper_misfit(*tensors: Tensor) -> str | None:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "does not run under torch.func or forward-mode differentiation"
     return None
+
+
+def kernels(backend: str, *tensors: Tensor) -> Any:
+    """The package of CPU kernels, if a layer under `backend` may fuse its work on `tensors`. Otherwise None.
+
+    Under `torch.compile` it may not: the compiler does that job.
+    """
+    if backend not in ("auto", "cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    return None if misfit(*tensors) else import_module("fastweights.ops._cpu")
+
+
+def has_hooks(*modules: torch.nn.Module | None) -> bool:
+    """Whether someone watches one of `modules`, so that a kernel must not take its place."""
+    return any(
+        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
+        for each in modules
+        if each is not None
+    )
 
 
 def is_recorded(*tensors: Tensor) -> bool:

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import FORGETTING_BIAS, STRENGTH_BIAS, GateValues
-from fastweights.layers._inputs import PlainBackend, check_heads
+from fastweights.layers._inputs import check_heads
 from fastweights.layers._level import Level
 from fastweights.layers._memory_layer import MemoryLayer, NeuralMemoryState, Scanned
-from fastweights.layers._self_modifying import _chunked, _reference
+from fastweights.layers._self_modifying import _chunked, _fused, _reference
 from fastweights.layers._self_modifying._terms import Inputs, Memories, Settings
 from fastweights.layers._structure import draw_mlp, mlp_weights
+from fastweights.ops._backends import Backend
 from fastweights.ops._network import NamedObjective
 from fastweights.ops._scan import check_choice, check_sizes
 from fastweights.ops._state import Weights
@@ -22,6 +23,7 @@ from fastweights.ops._state import Weights
 # The logit of the share of η at which the key, value and gate memories first learn. At the full rate,
 # keys drift away from the queries, which are fixed.
 _SHARE_BIAS = -3.0
+_Backend = Literal["auto", "chunked", "cpu", "reference"]
 
 
 class SelfModifyingMemory(MemoryLayer):
@@ -35,7 +37,7 @@ class SelfModifyingMemory(MemoryLayer):
         projection_chunk_size: the same for keys, values and gates. None is `chunk_size`.
         objective: what delta gradient descent descends: "dot_product" (equation 92) or "squared_error"
             (93). Under the second, a repeated pair swings from chunk to chunk.
-        backend: "reference" goes token by token. "auto" does so only for a single token.
+        backend: as in `ops.memory_scan`, but there is no "triton".
     """
 
     def __init__(
@@ -50,14 +52,14 @@ class SelfModifyingMemory(MemoryLayer):
         objective: NamedObjective = "dot_product",
         convolution_size: int = 4,
         writes: bool = True,
-        backend: PlainBackend = "auto",
+        backend: _Backend = "auto",
     ) -> None:
         projection_chunk_size = chunk_size if projection_chunk_size is None else projection_chunk_size
         check_heads(dim, heads)
         check_sizes(expansion=expansion, chunk_size=chunk_size)
         check_self_modifying(depth, projection_chunk_size, objective)
         check_sizes(0, convolution_size=convolution_size)
-        check_choice("backend", backend, PlainBackend)
+        check_choice("backend", backend, _Backend)
         size = dim // heads
         weights, gates = mlp_weights(heads, size, depth, expansion), _GateContext(dim, 2 * convolution_size)
         super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
@@ -113,17 +115,22 @@ class SelfModifyingMemory(MemoryLayer):
         reset: Tensor | None,
         write: bool,
     ) -> Scanned:
-        context, history = self.gates(x, state._gate_history, mask, reset)
-        inputs = Inputs(qkv[:, :, 0], qkv[:, :, 1:].flatten(2, 3), context.unflatten(-1, (self.heads, -1)))
+        context, history = self.gates(x, state._gate_history, mask, reset, self.backend)
+        q, for_key, for_value = qkv.unbind(2)
+        inputs = Inputs(q, for_key, for_value, context.unflatten(-1, (self.heads, -1)))
         if not x.shape[1]:
             nothing = inputs.q[..., 0].detach()
             return inputs.q, state, GateValues(nothing, nothing, nothing, None, None), nothing
         shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
         sizes = self.chunk_size, self.projection_chunk_size
-        settings = Settings(*sizes, self.objective, write, self.gate_bias, *shares)
-        by_token = self.backend == "reference" or (self.backend == "auto" and x.shape[1] == 1)
-        scan = _reference.scan if by_token else _chunked.scan
+        settings = Settings(*sizes, self.objective, write, self.backend, self.gate_bias, *shares)
         memories = Memories(*(memory._wide_enough(x.dtype) for memory in (state.memory, *state._feeders)))
+        if _fused.fits(inputs, memories, settings):
+            scan = _fused.scan
+        elif self.backend == "reference" or (self.backend == "auto" and x.shape[1] == 1):
+            scan = _reference.scan
+        else:
+            scan = _chunked.scan
         read, memories, gates, surprise = scan(inputs, memories, settings, mask, reset)
         state = replace(state, memory=memories.main, _feeders=memories[1:], _gate_history=history)
         return read, state, gates, surprise
@@ -137,10 +144,14 @@ class _GateContext(nn.Module):
         self.features, self.convolution = nn.Linear(dim, dim), CausalConvolution(dim, context)
 
     def forward(
-        self, x: Tensor, history: Tensor | None, mask: Tensor | None, reset: Tensor | None
+        self,
+        x: Tensor,
+        history: Tensor | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        backend: Backend = "auto",
     ) -> tuple[Tensor, Tensor]:
-        features, history = self.convolution(self.features(x), history, mask, reset)
-        return F.silu(features), history
+        return self.convolution.activated(self.features(x), history, mask, reset, backend)
 
 
 def check_self_modifying(depth: int, projection_chunk_size: object, objective: object) -> None:

@@ -21,11 +21,11 @@ def scan(
     time, size = inputs.q.shape[1], settings.projection_chunk_size
     chunks = Blocks.deal(memories.gates.position, time, size, mask, reset)
     generated = []
-    for real, restarts, key_value, context in chunks.each(inputs.key_value, inputs.context):
+    for real, restarts, for_key, for_value, context in chunks.each(*inputs[1:]):
         memories = Memories(memories.main, *(_restart(restarts, memory) for memory in memories[1:]))
-        k, v, gates = terms.generate(key_value, context, memories, settings)
+        k, v, gates = terms.generate(for_key, for_value, context, memories, settings)
         writes = terms.projection_writes(k, v, gates, memories, settings)
-        written = (_write(*pair, size, real) for pair in zip(writes, memories[1:], strict=True))
+        written = (_write(*pair, settings, real) for pair in zip(writes, memories[1:], strict=True))
         memories = Memories(memories.main, *written)
         generated.append((k, v, gates.strength_logit, gates.lr, gates.log_retention))
     keys, values, logit, lr, log_retention = map(chunks.gather, zip(*generated, strict=True))
@@ -35,7 +35,7 @@ def scan(
     for real, restarts, q, k, v, *their_gates in chunks.each(inputs.q, keys, values, lr, log_retention):
         main = _restart(restarts, main)
         write = Write(k, terms.main_value(k, v, main, settings), *their_gates)
-        y, main, surprise = _scan(q, write, main, settings.chunk_size, real)
+        y, main, surprise = _scan(q, write, main, settings, real)
         results.append((y, surprise))
     y, surprise = map(chunks.gather, zip(*results, strict=True))
     return y, memories._replace(main=main), GateValues(logit, lr, lr, None, log_retention), surprise
@@ -45,15 +45,17 @@ def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
     return memory if rows is None else choose_rows(rows, MemoryState.initial(memory.initial_weights), memory)
 
 
-def _write(write: Write, memory: MemoryState, chunk_size: int, mask: Tensor | None) -> MemoryState:
+def _write(write: Write, memory: MemoryState, settings: Settings, mask: Tensor | None) -> MemoryState:
     """`_scan` without its reads, which are a third of its work."""
     tokens = Tokens.of(write.k, write.k, write.value, write.lr, None, write.log_retention)
-    update = Update("delta", "initial", chunk_size, reads=False)
-    return _autograd.scan("chunked", tokens, memory, update, mask, None)[1]
+    update = Update("delta", "initial", settings.projection_chunk_size, reads=False)
+    return _autograd.scan(
+        "cpu" if settings.backend == "cpu" else "chunked", tokens, memory, update, mask, None
+    )[1]
 
 
 def _scan(
-    q: Tensor, write: Write, memory: MemoryState, chunk_size: int, mask: Tensor | None
+    q: Tensor, write: Write, memory: MemoryState, settings: Settings, mask: Tensor | None
 ) -> tuple[Tensor, MemoryState, Tensor]:
     return memory_scan(
         q,
@@ -63,7 +65,8 @@ def _scan(
         lr=write.lr,
         log_retention=write.log_retention,
         rule="delta",
-        chunk_size=chunk_size,
+        chunk_size=settings.chunk_size,
         mask=mask,
+        backend=settings.backend,
         return_surprise=True,
     )

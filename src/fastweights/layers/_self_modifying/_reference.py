@@ -1,4 +1,4 @@
-"""Self-modifying Titans token by token. The chunked form is held to this."""
+"""Self-modifying Titans token by token. The faster forms are held to this."""
 
 import torch
 from torch import Tensor
@@ -21,9 +21,9 @@ def scan(
         if reset is not None:
             fresh = Memories(*(MemoryState.initial(memory.initial_weights) for memory in memories))
             memories = _choose(reset[:, t], fresh, memories)
-        q, key_value, context = (x[:, t : t + 1] for x in inputs)
+        q, for_key, for_value, context = (x[:, t : t + 1] for x in inputs)
 
-        k, v, gates = terms.generate(key_value, context, memories, settings)  # 86
+        k, v, gates = terms.generate(for_key, for_value, context, memories, settings)  # 86
         assert gates.log_retention is not None
         for_main = Write(
             k, terms.main_value(k, v, memories.main, settings), gates.lr, gates.log_retention

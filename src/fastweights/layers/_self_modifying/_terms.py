@@ -10,21 +10,23 @@ from torch import Tensor
 from fastweights.layers._gates import GateValues, write_strength
 from fastweights.layers._norm import normalize
 from fastweights.ops import MemoryState, memory_read
+from fastweights.ops._backends import Backend
 from fastweights.ops._network import NamedObjective
 
 # A gate memory's own values are held below this.
-_GATE_BOUND = 4.0
+GATE_BOUND = 4.0
 
 
 class Inputs(NamedTuple):
     q: Tensor
-    key_value: Tensor  # what M_k reads in the first half of the heads, and M_v in the second
+    for_key: Tensor  # what M_k reads
+    for_value: Tensor  # what M_v reads
     context: Tensor  # what M_η and M_α read
 
 
 class Memories(NamedTuple):
     main: MemoryState
-    key_value: MemoryState  # M_k and M_v, laid out like their inputs
+    key_value: MemoryState  # M_k in the first half of the heads, and M_v in the second
     gates: MemoryState  # M_η and M_α, as the two columns of a matrix
 
 
@@ -33,6 +35,7 @@ class Settings(NamedTuple):
     projection_chunk_size: int
     objective: NamedObjective
     write: bool
+    backend: Backend
     gate_bias: Tensor  # [heads, 2]
     key_value_share: Tensor  # of η, [2 × heads]
     gate_share: Tensor  # of η, [heads]
@@ -48,10 +51,10 @@ class Write(NamedTuple):
 
 
 def generate(
-    key_value: Tensor, context: Tensor, memories: Memories, settings: Settings
+    for_key: Tensor, for_value: Tensor, context: Tensor, memories: Memories, settings: Settings
 ) -> tuple[Tensor, Tensor, GateValues]:
     """Equation 86: keys, values and gates are read from memories."""
-    k, v = normalize(_read_anchor(key_value, memories.key_value)).chunk(2, 2)
+    k, v = normalize(_read_anchor(torch.cat([for_key, for_value], 2), memories.key_value)).chunk(2, 2)
     rate, forgetting = (_read_anchor(context, memories.gates) + settings.gate_bias).unbind(-1)
     strength = write_strength(rate) * settings.write
     return k, v, GateValues(rate, strength, strength, None, -strength * F.softplus(forgetting))
@@ -64,7 +67,7 @@ def projection_writes(
     assert gates.log_retention is not None
     keys, values, lr, log_retention = (torch.cat([x, x], 2) for x in (k, v, gates.lr, gates.log_retention))
     own = _target(keys, normalize(_read_anchor(values, memories.key_value)), memories.key_value, settings)
-    own_gates = _GATE_BOUND * torch.tanh(_read_anchor(v, memories.gates) / _GATE_BOUND)
+    own_gates = GATE_BOUND * torch.tanh(_read_anchor(v, memories.gates) / GATE_BOUND)
     own_gates = _target(k, own_gates, memories.gates, settings)
     return (
         Write(keys, own, lr * settings.key_value_share, log_retention),

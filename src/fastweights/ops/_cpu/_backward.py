@@ -39,11 +39,10 @@ from fastweights.ops._cpu._pieces import (
     RETENTION,
     SCALE,
     SIZE,
-    Kept,
     Layer,
+    Memories,
     Options,
     Piece,
-    Plan,
     Rows,
     Streams,
     activate,
@@ -51,8 +50,11 @@ from fastweights.ops._cpu._pieces import (
     find_last_inputs,
     gather,
     gather_tokens,
+    heads_among,
     one_memory,
+    rows_among,
     scatter,
+    times_of,
 )
 from fastweights.ops._cpu._vectors import LANES, Array, jit, load, round_up, silu, spread, store, total, zeros
 
@@ -102,53 +104,73 @@ def backward(
     first: int,
     stop: int,
     buffers: Gradients,
-    plan: Plan,
-    options: Options,
+    memories: Memories,
+    dstate: tuple[Layer, Layer],
     tokens: Streams,
-    lowers: Layer,
-    uppers: Layer,
-    kept: Kept,
     dy: Array,
     dtokens: Streams,
-    dlowers: Layer,
-    duppers: Layer,
 ) -> None:
     """Fills `dtokens`, and turns the last state's gradients into the first one's, in place."""
-    mode, piece, dgates = flush_subnormals(), buffers.piece, buffers.dgates
-    for memory in range(first, stop):
-        row, head = divmod(memory, dy.shape[2])
-        dlower, dupper = one_memory(dlowers, row, head), one_memory(duppers, row, head)
-        for p in range(plan.counts[row] - 1, -1, -1):
-            start, size = plan.pieces[row, p, FIRST], plan.pieces[row, p, SIZE]
-            times, anchor = plan.tokens[row, start : start + size], plan.pieces[row, p, ANCHOR]
-            lower = as_it_started(one_memory(lowers, row, head), kept.lower[row, head], p, anchor)
-            upper = as_it_started(one_memory(uppers, row, head), kept.upper[row, head], p, anchor)
-            if plan.pieces[row, p, CLOSES]:
-                close_backward(dlower)
-                close_backward(dupper)
-
-            gather_tokens(piece, tokens, row, head, times)
-            copy(piece.upper.delta, kept.errors[row, head, start:], size)
-            if options.reads:
-                copy(piece.lower.y, kept.hidden[row, head, start:], size)
+    mode, heads, dgates = flush_subnormals(), dy.shape[2], buffers.dgates
+    for row in rows_among(first, stop, heads):
+        for p in range(memories.plan.counts[row] - 1, -1, -1):
+            times = times_of(memories.plan, row, p)
+            for head in heads_among(first, stop, heads, row):
+                gather_tokens(buffers.piece, tokens, row, head, times)
                 gather(buffers.upper.d.y, dy[row], times, head)
-            write_and_read_backward(buffers, lower, upper, dlower, dupper, size, options)
-            scatter(dtokens.q[row], buffers.dq, times, head)
-            scatter(dtokens.k[row], buffers.dk, times, head)
-            scatter(dtokens.v[row], buffers.upper.d.delta, times, head)
-            for t in range(size):
-                dtokens.lr[row, times[t], head] = dgates[RATE, t]
-                dtokens.log_momentum[row, times[t], head] = dgates[MOMENTUM, t]
-                dtokens.log_retention[row, times[t], head] = dgates[RETENTION, t]
-
-            if plan.pieces[row, p, RESTARTS]:
-                restart_backward(dlower)
-                restart_backward(dupper)
+                take_piece_backward(buffers, memories, dstate, row, head, p)
+                begin_piece_backward(memories, dstate, row, head, p)
+                scatter(dtokens.q[row], buffers.dq, times, head)
+                scatter(dtokens.k[row], buffers.dk, times, head)
+                scatter(dtokens.v[row], buffers.upper.d.delta, times, head)
+                for t in range(len(times)):
+                    dtokens.lr[row, times[t], head] = dgates[RATE, t]
+                    dtokens.log_momentum[row, times[t], head] = dgates[MOMENTUM, t]
+                    dtokens.log_retention[row, times[t], head] = dgates[RETENTION, t]
     restore_subnormals(mode)
 
 
 @jit
-def as_it_started(given: Layer, kept: Array, p: int, anchor: int) -> Layer:
+def take_piece_backward(
+    buffers: Gradients, memories: Memories, dstate: tuple[Layer, Layer], row: int, head: int, p: int
+) -> None:
+    """Takes one memory's `dstate` back over piece p, and fills dq, dk, dgates, and dv in `upper.d.delta`.
+
+    The buffers must hold the piece's queries, keys and gates, and in `upper.d.y` the reads' gradient.
+    """
+    dlower, dupper = one_memory(dstate[0], row, head), one_memory(dstate[1], row, head)
+    place, kept, piece = memories.plan.pieces[row, p], memories.kept, buffers.piece
+    if place[CLOSES]:
+        close_backward(dlower)
+        close_backward(dupper)
+    copy(piece.upper.delta, kept.errors[row, head, place[FIRST] :], place[SIZE])
+    if kept.hidden.size:
+        copy(piece.lower.y, kept.hidden[row, head, place[FIRST] :], place[SIZE])
+    lower, upper = as_it_started(memories, row, head, p)
+    write_and_read_backward(buffers, lower, upper, dlower, dupper, place[SIZE], memories.options)
+
+
+@jit
+def begin_piece_backward(
+    memories: Memories, dstate: tuple[Layer, Layer], row: int, head: int, p: int
+) -> None:
+    if memories.plan.pieces[row, p, RESTARTS]:
+        restart_backward(one_memory(dstate[0], row, head))
+        restart_backward(one_memory(dstate[1], row, head))
+
+
+@jit
+def as_it_started(memories: Memories, row: int, head: int, p: int) -> tuple[Layer, Layer]:
+    """One memory's two layers at piece p's start."""
+    anchor, kept = memories.plan.pieces[row, p, ANCHOR], memories.kept
+    return (
+        _from_kept(one_memory(memories.lower, row, head), kept.lower[row, head], p, anchor),
+        _from_kept(one_memory(memories.upper, row, head), kept.upper[row, head], p, anchor),
+    )
+
+
+@jit
+def _from_kept(given: Layer, kept: Array, p: int, anchor: int) -> Layer:
     return Layer(
         kept[p, 0], kept[p, 1], given.anchor if anchor == GIVEN_ANCHOR else kept[anchor, 0], given.initial
     )
@@ -173,10 +195,6 @@ def restart_backward(d: Layer) -> None:
 def write_and_read_backward(
     buffers: Gradients, lower: Layer, upper: Layer, dlower: Layer, dupper: Layer, size: int, options: Options
 ) -> None:
-    """Takes `dlower` and `dupper` back over the piece, and fills dq, dk, dgates, and dv in `upper.d.delta`.
-
-    The piece must hold its tokens, its last errors and its lower reads, and `upper.d.y` the reads' gradient.
-    """
     piece, tables, below, above = buffers.piece, buffers.tables, buffers.lower, buffers.upper
     rows = round_up(size)
     clear(piece.upper.delta, size, rows)
@@ -194,7 +212,7 @@ def write_and_read_backward(
     if options.deep:
         _ending_backward(below, piece.lower, lower, dlower, tables, size, carries, options.to_initial)
         if options.reads:
-            _times_slope(below.d.y, above.d.h, piece.lower.y, rows)
+            times_slope(below.d.y, above.d.h, piece.lower.y, rows)
             _query_backward(below, piece.lower, dlower, tables, rows, carries)
             add(below.d.h, above.d.y, 1.0, rows)
         _hidden_errors_backward(buffers, upper.anchor, dupper.anchor, rows, options.hidden_rate)
@@ -203,7 +221,7 @@ def write_and_read_backward(
     _finish(above.dD, dupper, options.to_initial)
     if options.deep:
         dz = below.d.y
-        _times_slope(dz, above.d.x, piece.z, rows)
+        times_slope(dz, above.d.x, piece.z, rows)
         add(dz, below.outputs, 1.0, rows)
         transpose(below.spareT, lower.anchor, len(lower.anchor))
         add_product(below.d.x, dz, below.spareT, rows)
@@ -372,7 +390,7 @@ def _read_backward(
 
 
 @jit
-def _times_slope(target: Array, source: Array, z: Array, count: int) -> None:
+def times_slope(target: Array, source: Array, z: Array, count: int) -> None:
     """target = source ∘ SiLU′(z)."""
     for t in range(count):
         for j in range(0, z.shape[1], LANES):
@@ -400,15 +418,19 @@ def _last_errors_backward(
     buffers: Gradients, anchor: Array, d: Layer, size: int, carries: bool, options: Options
 ) -> None:
     """For δ = scale × miss. It turns δ's gradient into the miss's, in place."""
+    work, rows = buffers.upper, buffers.piece.upper
+    if options.delta:
+        _delta_backward(buffers, d, size, carries, options)
+    if options.less_anchor or (options.squared and not options.delta):  # The miss holds x × anchor.
+        transpose(work.spareT, anchor, len(anchor))
+        add_product(work.d.x, work.d.delta, work.spareT, round_up(size))
+        add_outer_products(d.anchor, rows.x, work.d.delta, round_up(size))
+
+
+@jit
+def _delta_backward(buffers: Gradients, d: Layer, size: int, carries: bool, options: Options) -> None:
     work, rows, tables, gates = buffers.upper, buffers.piece.upper, buffers.tables, buffers.piece.gates
     x, dx, dmiss, count = rows.x, work.d.x, work.d.delta, round_up(size)
-    if not options.delta:
-        if options.squared:
-            transpose(work.spareT, anchor, len(anchor))
-            add_product(dx, dmiss, work.spareT, count)
-            add_outer_products(d.anchor, x, dmiss, count)
-        return
-
     if options.squared:
         _weigh(tables, x, work.xT, count, _BEFORE)
     for t in range(size - 1, -1, -1):

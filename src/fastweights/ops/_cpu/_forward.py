@@ -13,11 +13,10 @@ from fastweights.ops._cpu._pieces import (
     RETENTION,
     SCALE,
     SIZE,
-    Kept,
     Layer,
+    Memories,
     Options,
     Piece,
-    Plan,
     Rows,
     Streams,
     activate,
@@ -28,6 +27,7 @@ from fastweights.ops._cpu._pieces import (
     one_memory,
     rows_among,
     scatter,
+    times_of,
 )
 from fastweights.ops._cpu._vectors import (
     LANES,
@@ -48,46 +48,47 @@ STRIP_WIDTH = 3 * LANES
 
 
 def forward(
-    first: int,
-    stop: int,
-    piece: Piece,
-    plan: Plan,
-    options: Options,
-    tokens: Streams,
-    lowers: Layer,
-    uppers: Layer,
-    y: Array,
-    surprise: Array,
-    kept: Kept,
+    first: int, stop: int, piece: Piece, memories: Memories, tokens: Streams, y: Array, surprise: Array
 ) -> None:
     """Takes memories `first` up to `stop` through their tokens, and changes their state in place."""
     mode, heads = flush_subnormals(), y.shape[2]
     for row in rows_among(first, stop, heads):
-        for p in range(plan.counts[row]):
-            start, size = plan.pieces[row, p, FIRST], plan.pieces[row, p, SIZE]
-            times = plan.tokens[row, start : start + size]
+        for p in range(memories.plan.counts[row]):
+            times = times_of(memories.plan, row, p)
             for head in heads_among(first, stop, heads, row):
-                lower, upper = one_memory(lowers, row, head), one_memory(uppers, row, head)
-                if plan.pieces[row, p, RESTARTS]:
-                    restart(lower)
-                    restart(upper)
-                if kept.errors.size:
-                    keep(kept.lower[row, head, p], lower)
-                    keep(kept.upper[row, head, p], upper)
-
+                begin_piece(memories, row, head, p)
                 gather_tokens(piece, tokens, row, head, times)
-                write_and_read(piece, lower, upper, size, options)
-                if options.reads:
-                    scatter(y[row], piece.upper.y, times, head)
-                    report_losses(surprise[row], piece, times, head, options)
-
-                if kept.errors.size:
-                    copy(kept.errors[row, head, start:], piece.upper.delta, size)
-                    copy(kept.hidden[row, head, start:], piece.lower.y, size if options.reads else 0)
-                if plan.pieces[row, p, CLOSES]:
-                    copy(lower.anchor, lower.W, len(lower.W))
-                    copy(upper.anchor, upper.W, len(upper.W))
+                take_piece(piece, memories, row, head, p)
+                scatter(y[row], piece.upper.y, times, head)
+                report_losses(surprise[row], piece, times, head, memories.options)
     restore_subnormals(mode)
+
+
+@jit
+def begin_piece(memories: Memories, row: int, head: int, p: int) -> None:
+    """Gives one memory the state that piece p starts from."""
+    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
+    if memories.plan.pieces[row, p, RESTARTS]:
+        restart(lower)
+        restart(upper)
+    if memories.kept.errors.size:
+        keep(memories.kept.lower[row, head, p], lower)
+        keep(memories.kept.upper[row, head, p], upper)
+
+
+@jit
+def take_piece(piece: Piece, memories: Memories, row: int, head: int, p: int) -> None:
+    """Takes one memory through the tokens in `piece`, and leaves the reads in `piece.upper.y`."""
+    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
+    place, kept = memories.plan.pieces[row, p], memories.kept
+    write_and_read(piece, lower, upper, place[SIZE], memories.options)
+    if kept.errors.size:
+        copy(kept.errors[row, head, place[FIRST] :], piece.upper.delta, place[SIZE])
+    if kept.hidden.size:
+        copy(kept.hidden[row, head, place[FIRST] :], piece.lower.y, place[SIZE])
+    if place[CLOSES]:
+        copy(lower.anchor, lower.W, len(lower.W))
+        copy(upper.anchor, upper.W, len(upper.W))
 
 
 @jit
@@ -105,17 +106,18 @@ def keep(place: Array, layer: Layer) -> None:
 
 @jit
 def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
-    """Writes the piece's keys and values, and leaves the reads in `piece.upper.y`."""
     find_last_inputs(piece, lower.anchor, size, options)
+    if options.less_anchor or not options.delta:
+        multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
+    if options.less_anchor:
+        add(piece.v, piece.prediction, -1.0, size)
     # The errors start as −target. A deep memory's own prediction starts as its key.
     errors, reads = piece.upper.delta, options.reads
     scale(errors, piece.v, -1.0, round_up(size))
     if options.deep and options.squared:
         add(errors, piece.k, 1.0, size)
-    if not options.delta:
-        multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
-        if options.squared:
-            add(errors, piece.prediction, 1.0, size)
+    if options.squared and not options.delta:
+        add(errors, piece.prediction, 1.0, size)
 
     if not options.deep:
         _sweep(piece, piece.upper, upper, size, options, options.delta, reads, True)

@@ -5,7 +5,6 @@ A second pool of threads would compete with torch's, which keep spinning between
 
 import ctypes
 import hashlib
-import logging
 import platform
 import sys
 from collections.abc import Callable
@@ -15,25 +14,31 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core import cgutils, event
 from torch import Tensor
 
-from fastweights.ops._cpu._vectors import OPTIONS, Array
+from fastweights.ops._cpu._vectors import OPTIONS, Array, intrinsic
 
 # Waking the other threads costs about as much as this many multiplications.
 _WORK_FOR_A_THREAD = 1_000_000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH_SUBNORMALS = 0x8040  # in x86's MXCSR register: results, and operands
+_NO_FLAGS = np.zeros((0, 0), bool)
 _RANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
 def array(x: Tensor) -> Array:
     """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
     return x.contiguous().numpy(force=True)
+
+
+def flags(x: Tensor | None) -> Array:
+    """A `mask` or `reset` for a kernel. None is empty."""
+    return _NO_FLAGS if x is None else array(x)
 
 
 def launch(
@@ -95,9 +100,27 @@ def _source_digest() -> str:
 
 
 def _load_or_compile(compiled: Any, arguments: tuple[Any, ...]) -> None:
-    compiled(*arguments)
-    if compiled.stats.cache_misses:
-        logging.getLogger("fastweights").info("compiled %s for this processor", compiled.py_func.__name__)
+    with event.install_listener("numba:compile", _NOTICE):
+        compiled(*arguments)
+
+
+class _Notice(event.Listener):
+    """Explains the pause, once in a process. Loading a kernel from the cache raises no event."""
+
+    given = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.given:
+            self.given = True
+            print(
+                "fastweights: compiling CPU kernels for this machine; later runs reuse them", file=sys.stderr
+            )
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_NOTICE = _Notice()
 
 
 @intrinsic

@@ -4,16 +4,28 @@
 `LANES`, and the caller has put zeros in the rows that it added.
 """
 
+import math
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core.registry import cpu_target
 
-from fastweights.ops._cpu._vectors import LANES, Array, Emitter, jit, load, round_up, store, total, zeros
+from fastweights.ops._cpu._vectors import (
+    LANES,
+    Array,
+    Emitter,
+    intrinsic,
+    jit,
+    load,
+    round_up,
+    store,
+    total,
+    zeros,
+)
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # those that Numba compiles for
 # A tile of the result stays in registers, and takes half of them.
 _TILE_ROWS, _TILE_VECTORS = (8, 2) if "+avx512f" in _FEATURES else (4, 1)
 _FULL, _LOWER_RESULT, _LOWER_LEFT, _UPPER_LEFT = range(4)
@@ -170,6 +182,24 @@ def scale(target: Array, source: Array, factor: float, rows: int) -> None:
     for i in range(rows):
         for j in range(0, source.shape[1], LANES):
             store(target, i, j, factor * load(source, i, j))
+
+
+@jit
+def normalize_rows(matrix: Array, scales: Array, epsilon: float, rows: int) -> None:
+    """Scales each row to unit length, and keeps its factor in `scales`."""
+    for i in range(rows):
+        scales[i] = 1 / math.sqrt(row_dot(matrix, matrix, i) + epsilon)
+        for j in range(0, matrix.shape[1], LANES):
+            store(matrix, i, j, scales[i] * load(matrix, i, j))
+
+
+@jit
+def normalize_rows_backward(d: Array, normalized: Array, scales: Array, rows: int) -> None:
+    """Turns the result's gradient into the input's, in place."""
+    for i in range(rows):
+        along = row_dot(d, normalized, i)
+        for j in range(0, d.shape[1], LANES):
+            store(d, i, j, scales[i] * (load(d, i, j) - along * load(normalized, i, j)))
 
 
 @jit

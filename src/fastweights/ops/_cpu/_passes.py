@@ -12,12 +12,10 @@ from torch import Tensor
 
 from fastweights.ops._cpu import _backward, _forward, _pieces
 from fastweights.ops._cpu._backward import Gradients, Tables, Work
-from fastweights.ops._cpu._launch import array, launch
-from fastweights.ops._cpu._pieces import PIECE, Kept, Layer, Options, Piece, Plan, Rows, Streams
+from fastweights.ops._cpu._launch import array, flags, launch
+from fastweights.ops._cpu._pieces import PIECE, Kept, Layer, Memories, Options, Piece, Plan, Rows, Streams
 from fastweights.ops._cpu._vectors import LANES, Array, round_up
 from fastweights.ops._network import Update
-
-_NO_FLAGS = np.zeros((0, 0), bool)
 
 
 class Pass:
@@ -31,138 +29,173 @@ class Pass:
         reset: Tensor | None,
         update: Update,
     ) -> None:
-        batch, time, self.heads, size = inputs[0].shape
-        self.depth, self.dtype, self.padded = (len(inputs) - 6) // 4, inputs[6].dtype, mask is not None
-        self.like = [(x.shape, x.dtype) for x in inputs]
-        hidden = inputs[6].shape[-1] if self.depth == 2 else 0
-        self.sizes = round_up(size), round_up(hidden), round_up(inputs[2].shape[-1])
-        self.aligned = self.sizes == (size, hidden, inputs[2].shape[-1])
-        self.options = Options(
-            self.depth == 2,
-            update.rule == "delta",
-            update.objective == "squared_error",
-            update.decay_to == "initial",
-            update.reads,
-            update.hidden_rate,
-        )
-        self.plan, self.end_position = make_plan(position, time, update.chunk_size, mask, reset)
-        self.moves_anchor = reset is not None or bool(self.plan.pieces[:, :, _pieces.CLOSES].any())
-        self.memories = batch * self.heads
-        self.work = 8 * self.memories * time * (2 * hidden or size) * self.sizes[2]
+        time = inputs[0].shape[1]
+        plan, (self.end_position,) = make_plan([position], [update.chunk_size], time, mask, reset)
+        self.state = StatePass(inputs[6:], plan, update)
+        self.streams = Padding(inputs[:6], self.state.dtype)
+        self.skips_tokens = mask is not None
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
-        """Without `keep`, there can be no backward pass, and an anchor that stands still is not copied."""
-        tokens, state = self._widened(inputs)
-        moving = (3 if keep or self.moves_anchor else 2) * self.depth
-        end = [*map(_copy, state[:moving]), *state[moving:]]
-        y, surprise = (self._result(x, zero=not self.options.reads) for x in tokens[2:4])
-        kept = self._empty_kept(tokens[0].shape[1] if keep else 0)
-        launch(
-            _forward.forward,
-            self.dtype,
-            self.memories,
-            self.work,
-            self.plan,
-            self.options,
-            Streams(*map(array, tokens)),
-            *self._layers(end),
-            array(y),
-            array(surprise),
-            Kept(*map(array, kept)),
-            scratch=partial(_thread_buffers, _piece, self.sizes, self.dtype),
-        )
-        y = _narrowed(y, self.like[2][0], self.like[0][1])
-        last = [_narrowed(w, *like) for w, like in zip(end[: 3 * self.depth], self.like[6:], strict=False)]
-        return [y, surprise, self.end_position, *last], (tokens, state[2 * self.depth :], kept)
+        """Without `keep`, there can be no backward pass."""
+        state, tokens = self.state, self.streams.widen(inputs[:6])
+        memories, end, saved = state.start(inputs[6:], keep)
+        y, surprise = (result_like(x, self.skips_tokens) for x in tokens[2:4])
+        arrays = Streams(*map(array, tokens)), array(y), array(surprise)
+        scratch = partial(thread_buffers, make_piece, state.sizes, state.dtype)
+        launch(_forward.forward, state.dtype, state.count, state.work, memories, *arrays, scratch=scratch)
+        y = narrowed(y, inputs[2].shape, inputs[0].dtype)
+        return [y, surprise, self.end_position, *state.padding.narrow(end)], (tokens, saved)
 
     def backward(self, saved: Any, doutputs: Sequence[Tensor]) -> list[Tensor]:
-        tokens, anchors_and_initial, kept = saved
-        dy, *dend = doutputs
-        dtokens = [self._result(x) for x in tokens]
-        dstate = [_copy(self._widen(d, 2)) for d in dend] + [
-            _copy(w).zero_() for w in anchors_and_initial[self.depth :]
-        ]
+        state, (tokens, saved), (dy, *dend) = self.state, saved, doutputs
+        memories, dlayers, dstate = state.start_backward(saved, dend)
+        dtokens = [result_like(x, self.skips_tokens) for x in tokens]
         launch(
             _backward.backward,
-            self.dtype,
-            self.memories,
-            3 * self.work,
-            self.plan,
-            self.options,
+            state.dtype,
+            state.count,
+            3 * state.work,
+            memories,
+            dlayers,
             Streams(*map(array, tokens)),
-            *self._layers(2 * anchors_and_initial),  # The kernel takes W and S from `kept`.
-            Kept(*map(array, kept)),
-            array(self._widen(dy, 1)),
+            array(widened(dy, 1, state.dtype)),
             Streams(*map(array, dtokens)),
-            *self._layers(dstate),
-            scratch=partial(_thread_buffers, _gradients, self.sizes, self.dtype),
+            scratch=partial(thread_buffers, make_gradients, state.sizes, state.dtype),
         )
-        return [_narrowed(d, *like) for d, like in zip(dtokens + dstate, self.like, strict=True)]
+        return [*self.streams.narrow(dtokens), *state.padding.narrow(dstate)]
 
-    def _widened(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        tokens = [self._widen(x, x.ndim - 3) for x in inputs[:6]]
-        return tokens, [self._widen(w, 2) for w in inputs[6:]]
 
-    def _widen(self, x: Tensor, dimensions: int) -> Tensor:
-        """`x` in the state's type, with its last `dimensions` padded to whole vectors. Zeros stay zeros."""
-        x = x if x.dtype == self.dtype else x.to(self.dtype)
-        if self.aligned or not dimensions:
-            return x
-        return F.pad(x, [side for i in range(1, dimensions + 1) for side in (0, -x.shape[-i] % LANES)])
+class StatePass:
+    """One state's part in a call. A state is a list: each layer's W, each S, each anchor and each R."""
 
-    def _result(self, like: Tensor, zero: bool = False) -> Tensor:
-        """The kernels never touch padding, so it must start at zero."""
-        return like.new_zeros(like.shape) if zero or self.padded else like.new_empty(like.shape)
+    def __init__(
+        self, state: Sequence[Tensor], plan: Plan, update: Update, less_anchor: bool = False
+    ) -> None:
+        self.plan, self.depth, self.dtype = plan, len(state) // 4, state[0].dtype
+        self.padding = Padding(state, self.dtype, matrices=True)
+        batch, heads, size, width = state[0].shape
+        hidden, out = (width, size) if self.depth == 2 else (0, width)
+        # The kernels check no index.
+        layers = [(size, hidden), (hidden, out)] if self.depth == 2 else [(size, out)]
+        if [w.shape for w in state] != 4 * [(len(plan.counts), heads, *layer) for layer in layers]:
+            raise ValueError(
+                f"the state's tensors do not fit each other: {len(plan.counts)} positions, and shapes "
+                f"{[list(w.shape) for w in state]}; use MemoryState.initial"
+            )
+        self.sizes = round_up(size), round_up(hidden), round_up(out)
+        self.options = options_of(update, self.depth, less_anchor)
+        self.count = batch * heads
+        self.work = 8 * heads * plan.tokens.size * (2 * hidden or size) * out
 
-    def _layers(self, state: Sequence[Tensor]) -> tuple[Layer, Layer]:
-        upper = Layer(*map(array, state[self.depth - 1 :: self.depth]))
-        if self.depth == 1:
-            return Layer(*[np.empty((*upper.W.shape[:2], 0, 0), upper.W.dtype)] * 4), upper
-        return Layer(*map(array, state[::2])), upper
+    def start(self, state: Sequence[Tensor], keep: bool) -> tuple[Memories, list[Tensor], Any]:
+        """What the kernel takes, the W, S and anchors that it will change, and what going back needs."""
+        state, depth = self.padding.widen(state), self.depth
+        # An anchor that stands still is shared with the last state, unless autograd needs its own.
+        moves_anchor = keep or self.plan.pieces[:, :, [_pieces.RESTARTS, _pieces.CLOSES]].any()
+        moving = (3 if moves_anchor else 2) * depth
+        end = [*map(_copy, state[:moving]), *state[moving:]]
+        kept = self._empty_kept(state[0].shape[:2], keep)
+        return self._memories(end, kept), end[: 3 * depth], (state[2 * depth :], kept)
 
-    def _empty_kept(self, time: int) -> list[Tensor]:
+    def start_backward(
+        self, saved: Any, dend: Sequence[Tensor]
+    ) -> tuple[Memories, tuple[Layer, Layer], list[Tensor]]:
+        """What the kernel takes, and the state's gradients that it will change: as arrays, and as tensors."""
+        anchors_and_initial, kept = saved
+        dinitial = [w.new_zeros(w.shape) for w in anchors_and_initial[self.depth :]]
+        dstate = [*map(_copy, self.padding.widen(dend)), *dinitial]
+        # The kernel takes W and S from `kept`, so anything can stand in their places.
+        return self._memories(2 * anchors_and_initial, kept), layers_of(dstate), dstate
+
+    def _memories(self, state: Sequence[Tensor], kept: Sequence[Tensor]) -> Memories:
+        return Memories(self.plan, self.options, *layers_of(state), Kept(*map(array, kept)))
+
+    def _empty_kept(self, memories: Sequence[int], keep: bool) -> list[Tensor]:
         size, hidden, out = self.sizes
-        pieces = int(self.plan.counts.max(initial=0)) if time else 0
+        pieces, time = (int(self.plan.counts.max(initial=0)), self.plan.tokens.shape[1]) if keep else (0, 0)
         shapes = (
             (pieces, 2, size if hidden else 0, hidden),
             (pieces, 2, hidden or size, out),
             (time, out),
             (time, hidden if self.options.reads else 0),
         )
-        return [
-            torch.empty(len(self.end_position), self.heads, *shape, dtype=self.dtype, device="cpu")
-            for shape in shapes
-        ]
+        return [torch.empty(*memories, *shape, dtype=self.dtype, device="cpu") for shape in shapes]
+
+
+class Padding:
+    """Takes tensors to the kernels' type and to whole vectors, and results like them back."""
+
+    def __init__(self, tensors: Sequence[Tensor], dtype: torch.dtype, matrices: bool = False) -> None:
+        self.like, self.dtype, self.matrices = [(x.shape, x.dtype) for x in tensors], dtype, matrices
+
+    def widen(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each is `[batch, heads, in, out]` if `matrices`, and otherwise `[batch, time, heads(, dim)]`."""
+        return [widened(x, 2 if self.matrices else x.ndim - 3, self.dtype) for x in tensors]
+
+    def narrow(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [narrowed(x, *like) for x, like in zip(tensors, self.like, strict=False)]
+
+
+def options_of(update: Update, depth: int, less_anchor: bool = False) -> Options:
+    return Options(
+        deep=depth == 2,
+        delta=update.rule == "delta",
+        squared=update.objective == "squared_error",
+        to_initial=update.decay_to == "initial",
+        reads=update.reads,
+        hidden_rate=update.hidden_rate,
+        less_anchor=less_anchor,
+    )
+
+
+def layers_of(state: Sequence[Tensor]) -> tuple[Layer, Layer]:
+    """The lower and the upper layer of a state, or of its gradients."""
+    depth = len(state) // 4
+    upper = Layer(*map(array, state[depth - 1 :: depth]))
+    if depth == 1:
+        return Layer(*[np.empty((*upper.W.shape[:2], 0, 0), upper.W.dtype)] * 4), upper
+    return Layer(*map(array, state[::2])), upper
 
 
 def make_plan(
-    position: Tensor, time: int, chunk_size: int, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Plan, Tensor]:
-    """The call's pieces, and each row's position after them."""
-    batch, end = len(position), np.array(position.numpy(), np.int64)
-    most = time if reset is not None else min(time, time // chunk_size + time // PIECE + 2)
+    positions: Sequence[Tensor], sizes: Sequence[int], time: int, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Plan, list[Tensor]]:
+    """The pieces for chunks of `sizes[0]`, cut at the other sizes' too, and the positions after them."""
+    batch, ends = len(positions[0]), np.array([position.numpy() for position in positions], np.int64)
+    most = time if reset is not None else min(time, sum(time // size + 2 for size in (PIECE, *sizes)))
     plan = Plan(*(np.zeros(shape, np.int64) for shape in ((batch, time), (batch, most, 5), batch)))
-    flags = (_NO_FLAGS if x is None else array(x) for x in (mask, reset))
-    launch(_pieces.plan, torch.int64, batch, 0, plan, end, chunk_size, *flags)
-    return plan, torch.from_numpy(end)
+    launch(_pieces.plan, torch.int64, batch, 0, plan, ends, np.array(sizes), flags(mask), flags(reset))
+    return plan, [torch.from_numpy(end) for end in ends]
+
+
+def result_like(x: Tensor, skips_tokens: bool) -> Tensor:
+    """The kernels never touch a masked token, so it must start at zero."""
+    return x.new_zeros(x.shape) if skips_tokens else x.new_empty(x.shape)
+
+
+def widened(x: Tensor, dimensions: int, dtype: torch.dtype) -> Tensor:
+    """`x` with its last `dimensions` padded to whole vectors. The kernels leave those zeros at zero."""
+    x = x if x.dtype == dtype else x.to(dtype)
+    sides = [side for i in range(1, dimensions + 1) for side in (0, -x.shape[-i] % LANES)]
+    return F.pad(x, sides) if any(sides) else x
 
 
 def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _narrowed(x: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def narrowed(x: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if x.shape != shape:
         x = _copy(x[tuple(map(slice, shape))])
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def _thread_buffers(make: Any, sizes: tuple[int, ...], dtype: torch.dtype) -> Any:
+def thread_buffers(make: Any, sizes: tuple[Any, ...], dtype: torch.dtype) -> Any:
     return _buffers(get_ident(), make, sizes, dtype)
 
 
 @lru_cache(4 * (torch.get_num_threads() + 8))
-def _buffers(thread: int, make: Any, sizes: tuple[int, ...], dtype: torch.dtype) -> Any:
+def _buffers(thread: int, make: Any, sizes: tuple[Any, ...], dtype: torch.dtype) -> Any:
     """Kept from call to call, as fresh pages cost more than a short call's work."""
     # torch starts each buffer on a cache line, where NumPy does not.
     return make(lambda *shape: torch.zeros(shape, dtype=dtype, device="cpu").numpy(), *sizes)
@@ -172,7 +205,7 @@ def _rows(new: Any, inputs: int, outputs: int) -> Rows:
     return Rows(new(PIECE, inputs), new(PIECE, outputs), new(PIECE, inputs), new(PIECE, outputs))
 
 
-def _piece(new: Any, size: int, hidden: int, out: int) -> Piece:
+def make_piece(new: Any, size: int, hidden: int, out: int) -> Piece:
     lower, upper = _rows(new, size if hidden else 0, hidden), _rows(new, hidden or size, out)
     first: Rows = lower if hidden else upper
     return Piece(
@@ -205,8 +238,10 @@ def _work(new: Any, inputs: int, outputs: int) -> Work:
     )
 
 
-def _gradients(new: Any, size: int, hidden: int, out: int) -> Gradients:
+def make_gradients(new: Any, size: int, hidden: int, out: int) -> Gradients:
     lower, upper = _work(new, size if hidden else 0, hidden), _work(new, hidden or size, out)
     tables = Tables(*(new(*_backward.TABLE_SHAPE) for _ in range(4)), *(new(PIECE, PIECE) for _ in range(3)))
     first = lower.d if hidden else upper.d
-    return Gradients(_piece(new, size, hidden, out), lower, upper, tables, first.x, first.h, new(3, PIECE))
+    return Gradients(
+        make_piece(new, size, hidden, out), lower, upper, tables, first.x, first.h, new(3, PIECE)
+    )

@@ -7,7 +7,7 @@ piece at a time, so all that a piece needs stays in that core's cache.
 from typing import NamedTuple
 
 from fastweights.ops._cpu._matrices import clear, multiply, row_dot, transpose
-from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, round_up, silu, store
+from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, returns_view, round_up, silu, store
 
 PIECE = 64
 # The rows of a piece's `gates`. The scale is what the last layer's error is multiplied by.
@@ -32,6 +32,7 @@ class Options(NamedTuple):
     to_initial: bool
     reads: bool
     hidden_rate: float
+    less_anchor: bool  # the target is v less the last layer's output at the anchor
 
 
 class Layer(NamedTuple):
@@ -63,6 +64,16 @@ class Kept(NamedTuple):
     hidden: Array  # [time, hidden]: the lower layer's reads
 
 
+class Memories(NamedTuple):
+    """A call's memories of one shape, one for each row and head."""
+
+    plan: Plan
+    options: Options
+    lower: Layer
+    upper: Layer
+    kept: Kept
+
+
 class Rows(NamedTuple):
     """One layer's vectors for a piece's tokens, or their gradients. Each has `PIECE` rows."""
 
@@ -89,9 +100,12 @@ class Piece(NamedTuple):
 
 
 def plan(
-    _: int, batch: int, __: tuple, made: Plan, position: Array, size: int, mask: Array, reset: Array
+    _: int, batch: int, __: tuple, made: Plan, positions: Array, sizes: Array, mask: Array, reset: Array
 ) -> None:
-    """Fills `made`, and moves `position` to the call's end. An empty `mask` or `reset` is none."""
+    """Fills `made`, and moves `positions` `[levels, batch]` to the call's end. Empty flags are none.
+
+    The plan is for chunks of `sizes[0]`. Its pieces also end where the other levels' chunks do.
+    """
     for row in range(batch):
         pieces, count, real, anchor, is_open = made.pieces[row], 0, 0, GIVEN_ANCHOR, False
         for t in range(made.tokens.shape[1]):
@@ -99,20 +113,29 @@ def plan(
                 continue
             restarts = reset.size > 0 and reset[row, t]
             if restarts:
-                position[row], anchor = 0, count
+                anchor = count
             if restarts or not is_open:
                 pieces[count, FIRST], pieces[count, SIZE] = real, 0
                 pieces[count, RESTARTS], pieces[count, ANCHOR] = restarts, anchor
                 count += 1
             made.tokens[row, real] = t
             real += 1
-            position[row] = (position[row] + 1) % size
             pieces[count - 1, SIZE] += 1
-            pieces[count - 1, CLOSES] = position[row] == 0
-            if position[row] == 0:
+            is_open = pieces[count - 1, SIZE] < PIECE
+            for level in range(len(sizes)):
+                positions[level, row] = (1 if restarts else positions[level, row] + 1) % sizes[level]
+                is_open &= positions[level, row] != 0
+            pieces[count - 1, CLOSES] = positions[0, row] == 0
+            if positions[0, row] == 0:
                 anchor = count
-            is_open = position[row] != 0 and pieces[count - 1, SIZE] < PIECE
         made.counts[row] = count
+
+
+@returns_view
+def times_of(plan: Plan, row: int, p: int) -> Array:
+    """Where piece p's tokens are in the row."""
+    first = plan.pieces[row, p, FIRST]
+    return plan.tokens[row, first : first + plan.pieces[row, p, SIZE]]
 
 
 @jit

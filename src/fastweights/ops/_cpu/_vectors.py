@@ -11,11 +11,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
 
 LANES = 16
 Array = np.ndarray
@@ -32,9 +33,19 @@ def jit(function: Function) -> Function:
     return register_jitable(**OPTIONS)(function)
 
 
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """A function that writes its own instructions. Callers leave out its first argument."""
+    return extending.intrinsic(function)
+
+
 def inlined(function: Function) -> Function:
     """The same, and each call gets its own copy of the code."""
     return register_jitable(forceinline=True, **OPTIONS)(function)
+
+
+def returns_view(function: Function) -> Function:
+    """The same for a function that returns an array. Without reference counts, it must be inlined early."""
+    return numba.njit(inline="always", **OPTIONS)(function)
 
 
 class Vector(types.Type):
@@ -214,3 +225,21 @@ def silu(z: Any) -> tuple[Any, Any, Any]:
     value = z * sigmoid
     slope = sigmoid + (1 - sigmoid) * value
     return value, slope, (1 - sigmoid) * (2 * slope - value)
+
+
+# These three take single numbers.
+
+
+@jit
+def sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@jit
+def softplus(x: float) -> float:
+    return x if x > 20 else math.log1p(math.exp(x))  # as torch's does
+
+
+@jit
+def write_strength(logit: float, dead_zone: float) -> float:
+    return np.maximum(sigmoid(logit) - dead_zone, 0) / (1 - dead_zone)  # NaN stays NaN
