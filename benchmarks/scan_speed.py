@@ -10,9 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
+import numba
 import onnxruntime
 import torch
 import torch.nn.functional as F
+from numba.core import cgutils
 from onnx import TensorProto, helper
 from scaling import median_seconds
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
@@ -20,9 +22,12 @@ from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated
 from fastweights.evals._bench_layers import with_backward
 from fastweights.evals._bench_measure import _peak_bytes
 from fastweights.ops import MemoryState, memory_scan
+from fastweights.ops._cpu._vectors import LANES, Emitter, intrinsic
 
 TIME, HEADS, SIZE, CHUNK, REPEATS = 2048, 4, 64, 64, 31
 LINEAR, DEEP = (SIZE, SIZE), (SIZE, 2 * SIZE, SIZE)
+# Enough vectors to keep every unit busy, and few enough to stay in registers.
+CHAINS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
 
 
 def multiply_adds(sizes: tuple[int, ...], backward: bool, chunk: int = CHUNK) -> float:
@@ -39,10 +44,26 @@ def multiply_adds(sizes: tuple[int, ...], backward: bool, chunk: int = CHUNK) ->
     return count + sum(chunk / 2 * (3 * inputs + 2 * outputs) for inputs, outputs in reads)
 
 
-def matrix_product() -> tuple[Callable[[], object], int]:
-    """A job that runs at the processor's limit, and its multiply-adds."""
-    a, out = torch.randn(2, 1024, 1024)
-    return partial(torch.mm, a, a, out=out), 1024**3
+@intrinsic
+def _independent_multiply_adds(_, matrix, repeats):
+    def generate(context, builder, _, arguments):
+        emit, zero = Emitter(context, builder, matrix.dtype), arguments[1].type(0)
+        places = [emit.address(matrix, arguments[0], zero.type(i), zero) for i in range(CHAINS + 1)]
+        factor = emit.load(places.pop())
+        chains = [cgutils.alloca_once_value(builder, emit.load(place)) for place in places]
+        with cgutils.for_range(builder, arguments[1]):
+            for chain in chains:
+                builder.store(emit.multiply_add(builder.load(chain), factor, factor), chain)
+        for place, chain in zip(places, chains, strict=True):
+            emit.store(place, builder.load(chain))
+
+    return numba.types.none(matrix, numba.types.intp), generate
+
+
+def processor_limit(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
+    """A job of multiply-adds that touch no memory and never wait for each other, and their number."""
+    job = numba.njit(lambda matrix: _independent_multiply_adds(matrix, repeats))
+    return partial(job, torch.full((CHAINS + 1, LANES), 0.5).numpy()), repeats * CHAINS * LANES
 
 
 def onnx_rule(q, k, v, lr, log_retention) -> Callable[[], torch.Tensor]:
@@ -94,12 +115,12 @@ def main() -> None:
         ("depth 1, with backward", LINEAR, True, "transformers", trained),
         ("depth 2, with backward", DEEP, True, "transformers", trained),
     ]
-    product, product_count = matrix_product()
+    peak, peak_count = processor_limit()
     print(f"{torch.backends.cpu.get_cpu_capability()}, 1 thread, median of {REPEATS}")
     for name, sizes, backward, rival, rival_job in cases:
         jobs = [ours(sizes, backward, backend) for backend in ("auto", "chunked")]
-        fused, chunked, other, best = median_seconds([*jobs, rival_job, product], REPEATS)
-        limit = product_count / best
+        fused, chunked, other, best = median_seconds([*jobs, rival_job, peak], REPEATS)
+        limit = peak_count / best
         share = TIME * HEADS * multiply_adds(sizes, backward) / fused / limit
         peaks = [_peak_bytes(job) / 2**20 for job in jobs]
         print(

@@ -56,7 +56,19 @@ from fastweights.ops._cpu._pieces import (
     scatter,
     times_of,
 )
-from fastweights.ops._cpu._vectors import LANES, Array, jit, load, round_up, silu, spread, store, total, zeros
+from fastweights.ops._cpu._vectors import (
+    LANES,
+    Array,
+    inlined_early,
+    jit,
+    load,
+    round_up,
+    silu,
+    spread,
+    store,
+    total,
+    zeros,
+)
 
 _OF_S, _OF_D = PIECE, PIECE + 1
 TABLE_SHAPE = PIECE + 1, PIECE + LANES
@@ -130,7 +142,7 @@ def backward(
     restore_subnormals(mode)
 
 
-@jit
+@inlined_early
 def take_piece_backward(
     buffers: Gradients, memories: Memories, dstate: tuple[Layer, Layer], row: int, head: int, p: int
 ) -> None:
@@ -191,7 +203,7 @@ def restart_backward(d: Layer) -> None:
     clear(d.S, 0, len(d.W))
 
 
-@jit
+@inlined_early
 def write_and_read_backward(
     buffers: Gradients, lower: Layer, upper: Layer, dlower: Layer, dupper: Layer, size: int, options: Options
 ) -> None:
@@ -413,7 +425,7 @@ def _hidden_errors_backward(
     add_outer_products(danchor, dback, piece.upper.delta, count)
 
 
-@jit
+@inlined_early
 def _last_errors_backward(
     buffers: Gradients, anchor: Array, d: Layer, size: int, carries: bool, options: Options
 ) -> None:

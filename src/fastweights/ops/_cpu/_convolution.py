@@ -16,7 +16,7 @@ from fastweights.ops._cpu._launch import array, flags, launch
 from fastweights.ops._cpu._matrices import add, clear, copy, normalize_rows, normalize_rows_backward
 from fastweights.ops._cpu._passes import result_like
 from fastweights.ops._cpu._pieces import activate, heads_among, rows_among
-from fastweights.ops._cpu._vectors import LANES, Array, inlined, jit, load, returns_view, silu, store
+from fastweights.ops._cpu._vectors import LANES, Array, inlined, inlined_early, jit, load, silu, store
 
 # A token's place is its time, or −1 for the history's last, −2 for the one before, and so on.
 _NOWHERE = -(2**62)
@@ -184,7 +184,7 @@ def _before(previous: Array, place: int) -> int:
     return previous[place] if place >= 0 else place - 1
 
 
-@returns_view
+@inlined_early
 def _token(stream: Stream, row: int, place: int, groups: range) -> Array:
     return stream.x[row, place, groups.start :] if place >= 0 else stream.history[row, place, groups.start :]
 

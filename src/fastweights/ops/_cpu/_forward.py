@@ -33,6 +33,7 @@ from fastweights.ops._cpu._vectors import (
     LANES,
     Array,
     inlined,
+    inlined_early,
     jit,
     load,
     round_up,
@@ -76,7 +77,7 @@ def begin_piece(memories: Memories, row: int, head: int, p: int) -> None:
         keep(memories.kept.upper[row, head, p], upper)
 
 
-@jit
+@inlined_early
 def take_piece(piece: Piece, memories: Memories, row: int, head: int, p: int) -> None:
     """Takes one memory through the tokens in `piece`, and leaves the reads in `piece.upper.y`."""
     lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
@@ -104,7 +105,7 @@ def keep(place: Array, layer: Layer) -> None:
     copy(place[1], layer.S, len(layer.S))
 
 
-@jit
+@inlined_early
 def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
     find_last_inputs(piece, lower.anchor, size, options)
     if options.less_anchor or not options.delta:

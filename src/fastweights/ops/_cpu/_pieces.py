@@ -7,7 +7,7 @@ piece at a time, so all that a piece needs stays in that core's cache.
 from typing import NamedTuple
 
 from fastweights.ops._cpu._matrices import clear, multiply, row_dot, transpose
-from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, returns_view, round_up, silu, store
+from fastweights.ops._cpu._vectors import LANES, Array, exp, inlined_early, jit, load, round_up, silu, store
 
 PIECE = 64
 # The rows of a piece's `gates`. The scale is what the last layer's error is multiplied by.
@@ -131,7 +131,7 @@ def plan(
         made.counts[row] = count
 
 
-@returns_view
+@inlined_early
 def times_of(plan: Plan, row: int, p: int) -> Array:
     """Where piece p's tokens are in the row."""
     first = plan.pieces[row, p, FIRST]

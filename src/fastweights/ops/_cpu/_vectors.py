@@ -22,7 +22,7 @@ LANES = 16
 Array = np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Without reference counts, a view costs nothing. In return, a kernel cannot allocate.
-OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _INT32 = ir.IntType(32)
 _FUSE = ("contract",)  # a × b + c may be one instruction; nothing else is reordered
@@ -43,8 +43,12 @@ def inlined(function: Function) -> Function:
     return register_jitable(forceinline=True, **OPTIONS)(function)
 
 
-def returns_view(function: Function) -> Function:
-    """The same for a function that returns an array. Without reference counts, it must be inlined early."""
+def inlined_early(function: Function) -> Function:
+    """The same, before Numba compiles it.
+
+    Without reference counts, only such a function can return an array. It also shortens compilation, as LLVM
+    optimises a function again for each caller above it.
+    """
     return numba.njit(inline="always", **OPTIONS)(function)
 
 
