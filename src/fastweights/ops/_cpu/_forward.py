@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fastweights.ops._cpu._launch import flush_subnormals, restore_subnormals
 from fastweights.ops._cpu._matrices import add, clear, copy, multiply, scale
 from fastweights.ops._cpu._pieces import (
@@ -36,6 +38,7 @@ from fastweights.ops._cpu._vectors import (
     inlined_early,
     jit,
     load,
+    prefetch,
     round_up,
     spread,
     store,
@@ -56,13 +59,25 @@ def forward(
     for row in rows_among(first, stop, heads):
         for p in range(memories.plan.counts[row]):
             times = times_of(memories.plan, row, p)
-            for head in heads_among(first, stop, heads, row):
+            ours = heads_among(first, stop, heads, row)
+            for head in ours:
+                following = (times[0], head + 1) if head + 1 < ours.stop else (times[-1] + 1, ours.start)
+                look_ahead(piece.ahead, (tokens.q, tokens.k, tokens.v, y), row, *following)
                 begin_piece(memories, row, head, p)
                 gather_tokens(piece, tokens, row, head, times)
                 take_piece(piece, memories, row, head, p)
                 scatter(y[row], piece.upper.y, times, head)
                 report_losses(surprise[row], piece, times, head, memories.options)
     restore_subnormals(mode)
+
+
+@jit
+def look_ahead(ahead: Array, streams: tuple[Array, ...], row: int, time: int, head: int) -> None:
+    """Says what to fetch from main memory during this piece's arithmetic. A wrong guess does no harm."""
+    for i, stream in enumerate(streams):
+        per_row, per_token, per_head, _ = stream.strides
+        ahead[i, 0] = np.intp(stream.ctypes.data) + row * per_row + time * per_token + head * per_head
+        ahead[i, 1] = per_token
 
 
 @jit
@@ -158,7 +173,7 @@ def _sweep(
         keeps: move the layer's state on.
     """
     x, h, delta, gates, strip = rows.x, rows.h, rows.delta, piece.gates, piece.strip
-    inputs, nothing = len(layer.W), zeros(strip)
+    inputs, nothing, ahead = len(layer.W), zeros(strip), piece.ahead
     for column in range(0, layer.W.shape[1], LANES):
         prediction = nothing
         for i in range(inputs):
@@ -169,6 +184,8 @@ def _sweep(
             prediction += spread(x, 0, i) * W
 
         for t in range(size):
+            for stream in range(4):
+                prefetch(ahead[stream, 0] + t * ahead[stream, 1] + column * x.itemsize)
             error = load(delta, t, column)
             if predicts:
                 store(piece.prediction, t, column, prediction)
@@ -180,15 +197,10 @@ def _sweep(
                 spread(gates, RETENTION, t),
             )
             token = strip, inputs, x, h, t, min(t + 1, size - 1), write
-            # Each call is inlined with its flags as constants, which takes their tests out of its loop.
-            if reads and predicts:
-                read, prediction = _write_strip(*token, True, True)
-            elif reads:
-                read, _ = _write_strip(*token, True, False)
-            elif predicts:
-                read, prediction = _write_strip(*token, False, True)
+            if t + 1 < size and gates[MOMENTUM, t] == gates[MOMENTUM, t + 1] == 0:  # Nothing will read S.
+                read, prediction = _specialised(token, reads, predicts, False)
             else:
-                read, _ = _write_strip(*token, False, False)
+                read, prediction = _specialised(token, reads, predicts, True)
             if reads:
                 store(rows.y, t, column, read)
 
@@ -199,24 +211,27 @@ def _sweep(
 
 
 @inlined
-def _write_strip(
-    strip: Array,
-    inputs: int,
-    x: Array,
-    h: Array,
-    t: int,
-    following: int,
-    write: Any,
-    reads: bool,
-    predicts: bool,
-) -> tuple[Any, Any]:
+def _specialised(token: Any, reads: bool, predicts: bool, carries: bool) -> tuple[Any, Any]:
+    """Each call is inlined with its flags as constants, which takes their tests out of its loop."""
+    if reads and predicts:
+        return _write_strip(token, True, True, carries)
+    if reads:
+        return _write_strip(token, True, False, carries)
+    if predicts:
+        return _write_strip(token, False, True, carries)
+    return _write_strip(token, False, False, carries)
+
+
+@inlined
+def _write_strip(token: Any, reads: bool, predicts: bool, carries: bool) -> tuple[Any, Any]:
     """Applies token t's write. Returns its read, and the prediction for the `following` token."""
+    strip, inputs, x, h, t, following, write = token
     step, eta, beta = write
     # Two sums of each kind, as one addition would have to wait for the last.
     read = other_read = prediction = other_prediction = zeros(strip)
     for i in range(0, inputs, 2):
-        W = _write_row(strip, i, spread(x, t, i) * step, eta, beta)
-        other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta)
+        W = _write_row(strip, i, spread(x, t, i) * step, eta, beta, carries)
+        other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta, carries)
         if reads:
             read += spread(h, t, i) * W
             other_read += spread(h, t, i + 1) * other_W
@@ -226,12 +241,15 @@ def _write_strip(
     return read + other_read, prediction + other_prediction
 
 
-@jit
-def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any) -> Any:
-    S = eta * load(strip, i, _S) + step
-    # In this form, a retention of 1 leaves W exactly as it was.
-    W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + S)
-    store(strip, i, _S, S)
+@inlined
+def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any, carries: bool) -> Any:
+    # In these forms, a retention of 1 leaves W exactly as it was.
+    if carries:
+        S = eta * load(strip, i, _S) + step
+        store(strip, i, _S, S)
+        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + S)
+    else:
+        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + step)
     store(strip, i, _W, W)
     return W
 

@@ -220,6 +220,7 @@ def make_piece(new: Any, size: int, hidden: int, out: int) -> Piece:
         prediction=new(PIECE, out),
         flipped_anchor=new(out, hidden),
         strip=new(max(size, hidden), _forward.STRIP_WIDTH),
+        ahead=np.zeros((4, 2), np.intp),
     )
 
 

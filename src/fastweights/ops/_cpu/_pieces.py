@@ -97,6 +97,7 @@ class Piece(NamedTuple):
     prediction: Array  # the last layer's output for the key
     flipped_anchor: Array  # the upper layer's, transposed
     strip: Array  # see `_forward._sweep`
+    ahead: Array  # [4, 2]: for the next piece's q, k, v and y, an address and the bytes from token to token
 
 
 def plan(

@@ -139,6 +139,20 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts to bring a line into the second-level cache. Any address is safe."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, *[_INT32] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, level, of_data = _INT32(0), _INT32(2), _INT32(1)
+        builder.call(function, [pointer, for_reading, level, of_data])
+
+    return types.none(types.intp), generate
+
+
+@intrinsic
 def zeros(_: Any, like: Any) -> Any:
     """A vector of zeros, in the type of the array `like`."""
     return Vector(like.dtype)(like), lambda context, builder, *_: Emitter(
