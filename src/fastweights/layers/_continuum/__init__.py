@@ -1,7 +1,9 @@
 """The continuum memory system, equations 70–74 of Nested Learning."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -16,7 +18,7 @@ from fastweights.layers._level import Level
 from fastweights.layers._norm import RMSNorm, normalize
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._scan import check_choice, check_sizes
-from fastweights.ops._state import State
+from fastweights.ops._state import State, state_dtype
 
 Form = Literal["sequential", "nested", "independent"]
 
@@ -112,6 +114,7 @@ class ContinuumMemory(Learner):
         if target.shape != x.shape:
             raise ValueError(f"target must have the input's shape {list(x.shape)}, got {list(target.shape)}")
         mask, reset = checked_flags(x, mask, reset)
+        fresh = state is None
         if state is None:
             state = ContinuumState(
                 tuple(mlp.initial_state(len(x)) for mlp in self._mlps()), self._description
@@ -122,17 +125,32 @@ class ContinuumMemory(Learner):
 
         x = zero_padding(x, mask)
         target = self.target(normalize(zero_padding(target, mask), self.dim**0.5).to(x.dtype))
-        scan = _reference.scan if self.backend == "reference" else _chunked.scan
-        retention = _MAX_RETENTION * torch.sigmoid(self.retention_bias)
-        total, states = torch.zeros_like(x), []
-        for i, (mlp, level) in enumerate(zip(self._mlps(), state._wide_enough(x.dtype).levels, strict=True)):
-            normal = mlp.norm(x + total if self.shares is None else x)
-            key, value, lr = (t.to(level.weights[0].dtype) for t in (normal, target, mlp.lr(normal)))
-            with torch.autocast(x.device.type, enabled=False):
-                y, level = scan(key, value, lr, level, mlp.schedule(self.writes, retention), mask, reset)
-            total = total + (y if self.shares is None else y * self.shares[i]).to(x.dtype)
+        if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
+            state = state._wide_enough(x.dtype)
+        dtype = state.levels[0].weights[0].dtype
+        scan = _reference.scan if self.backend == "reference" else partial(_chunked.scan, fresh=fresh)
+        decoding = not fresh and mask is None and reset is None and self._decodes(x)
+        value, total, states = target.to(dtype), None, []
+        for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
+            key = mlp.norm(x if total is None or self.shares is not None else x + total)
+            tokens = key.to(dtype), value, mlp.lr(key).to(dtype)
+            with _without_autocast(x.device.type):
+                if decoding and _chunked.can_wait(level, mlp.period):
+                    y, level = _chunked.read_and_wait(*tokens, level)
+                else:
+                    y, level = scan(
+                        *tokens, level, mlp.schedule(self.writes, self.retention_bias), mask, reset
+                    )
+            y = (y if self.shares is None else y * self.shares[i]).to(x.dtype)
+            total = y if total is None else total + y
             states.append(level)
+        assert total is not None
         return total, ContinuumState(tuple(states), self._description)
+
+    def _decodes(self, x: Tensor) -> bool:
+        """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""
+        followed = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        return x.shape[1] == 1 and self.writes and self.backend != "reference" and not followed
 
     def _mlps(self) -> list["_MLP"]:
         return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
@@ -165,13 +183,16 @@ class _MLP(nn.Module):
             nn.init.zeros_(self.transfer_bias)
 
     def initial_state(self, batch: int) -> LevelState:
-        return LevelState._starting_at((self.up.repeat(batch, 1, 1), self.down.repeat(batch, 1, 1)))
+        # A copy, or an optimizer's step would change the state. One serves every row.
+        copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
+        return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
 
     def lr(self, x: Tensor) -> Tensor:
         # An input's squared length is its size, and a period's steps add up somewhat like noise.
         return torch.sigmoid(self.rate(x)) * (_RATE / max(self.up.shape) / self.period**0.5)
 
-    def schedule(self, write: bool, retention: Tensor) -> Schedule:
+    def schedule(self, write: bool, retention_bias: Tensor) -> Schedule:
+        retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
         transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
         return Schedule(self.period, self.cycle, write, retention, transfer)
 
@@ -190,6 +211,12 @@ class _MLP(nn.Module):
         yield level(f"MLP of period {self.period}", "inputs → the next token", self.period)
         if self.transfer_bias is not None:
             yield level(f"start of the MLP of period {self.period}", "where its cycles ended", self.cycle)
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    """Entering `autocast` costs as much as a few operations, so this does so only where it is on."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
 
 
 def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:

@@ -1,15 +1,21 @@
 """A continuum level a period at a time. Inside a period the weights stand still, so tokens go in parallel."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.layers._continuum._period import LevelState, Schedule, next_restart, step
-from fastweights.ops import _network as network
-from fastweights.ops._layout import Blocks, known, take
+from fastweights.layers._continuum._passes import Decay, Period, last_input, learn, step_rows
+from fastweights.layers._continuum._period import LevelState, Schedule, next_restart
+from fastweights.ops._layout import Blocks, free_to_read, join_time, known
 from fastweights.ops._state import Weights, where_rows
+
+# Some rows, `[batch]`; or a bool, where Python knows that they are all or none.
+_Rows = Tensor | bool
+# Enough tokens for their products to be efficient. A limit keeps the state's size free of the period.
+_MOST_WAITING = 64
 
 
 def scan(
@@ -20,50 +26,199 @@ def scan(
     schedule: Schedule,
     mask: Tensor | None,
     reset: Tensor | None,
+    *,
+    fresh: bool,
 ) -> tuple[Tensor, LevelState]:
-    """Outputs and the last state. `x` and `target` are `[batch, time, dim]`, and `lr` `[batch, time, 1]`."""
-    periods = Blocks.deal(state._position % schedule.period, x.shape[1], schedule.period, mask, reset)
+    """Outputs and the last state. `x` and `target` are `[batch, time, dim]`, and `lr` `[batch, time, 1]`.
+
+    `fresh` says that `state` has read nothing, which off the CPU cannot be seen without waiting for it.
+    """
+    start = 0 if fresh else _shared_position(state)
+    level, whole = _Level(state._settled(), schedule, fresh), Period(x, target, lr)
+    if mask is None and reset is None and start is not None:
+        y = _in_step(level, whole, start)
+    elif x.shape[1] == 1:
+        y = _one_token(level, whole, mask, reset)
+    else:
+        y = _row_by_row(level, whole, mask, reset)
+    return y, level.state()
+
+
+def can_wait(state: LevelState, period: int) -> bool:
+    """Whether one more token is known to end no row's period, and there is room for it to wait."""
+    if state._known_position is not None:
+        furthest = state._known_position % period
+    elif free_to_read(state._position):
+        furthest = max((position % period for position in state._position.tolist()), default=0)
+    else:
+        return False
+    return len(state._waiting) < min(period - 1 - furthest, _MOST_WAITING)
+
+
+def read_and_wait(x: Tensor, target: Tensor, lr: Tensor, state: LevelState) -> tuple[Tensor, LevelState]:
+    """`scan` for one token that `can_wait`, without gradient.
+
+    No read depends on its step until the period ends. Adding that step now would copy both matrices of
+    sums, and cost more than the read. So it waits, to be added with others in one product.
+    """
+    return _read(x, state.weights), replace(state, _waiting=(*state._waiting, (x, target, lr)))
+
+
+class _Level:
+    """A level on its way through one call. It replaces its tensors, and never writes to them."""
+
+    def __init__(self, state: LevelState, schedule: Schedule, fresh: bool) -> None:
+        self.schedule, self.initial = schedule, state._initial
+        self.weights, self.restart = state.weights, state._restart
+        self.pending = None if fresh else state._pending  # None is zero.
+        self.previous, self.position = state._previous, state._position
+        self.known_position: int | None = None
+        self._fresh = fresh
+        self._known_decay: Decay | None = None
+
+    def state(self) -> LevelState:
+        # Rows share their first weights. What moves gets one layout, so that a step compiles only once.
+        weights = _dense(self.weights)
+        restart = self.restart if self.schedule.transfer is None else _dense(self.restart)
+        pending = self.pending or tuple(map(torch.zeros_like, weights))
+        tensors = weights, pending, restart, self.initial, self.previous, self.position
+        return LevelState(*tensors, _known_position=self.known_position)
+
+    def start_documents(self, rows: Tensor) -> None:
+        self.weights = where_rows(rows, self.initial, self.weights)
+        if self.schedule.transfer is not None:
+            self.restart = where_rows(rows, self.initial, self.restart)
+        if self.pending is not None:
+            self.pending = tuple(torch.where(rows[:, None, None], 0, total) for total in self.pending)
+        self.previous = torch.where(rows[:, None], 0, self.previous)
+        self.position = torch.where(rows, 0, self.position)
+
+    def advance(self, period: Period, goes_on: bool = False) -> Tensor:
+        """`read`, for rows that may each be at a position of their own.
+
+        `goes_on` says that every row has more tokens in this call. Then each has ended its period, or is
+        about to start a document and lose its weights, so all can step.
+        """
+        tokens = period.x.shape[1] if period.counts is None else period.counts
+        self.position = (self.position + tokens) % self.schedule.cycle
+
+        def at_end_of(size: int) -> _Rows:
+            rows = self.position % size == 0
+            return _all_or_none(rows if period.counts is None else rows & (period.counts > 0))
+
+        nested = self.schedule.transfer is not None
+        return self.read(
+            period, goes_on or at_end_of(self.schedule.period), nested and at_end_of(self.schedule.cycle)
+        )
+
+    def read(self, period: Period, period_ends: _Rows, cycle_ends: _Rows) -> Tensor:
+        """The outputs `[batch, width, dim]`. The level steps in the rows whose period ends."""
+        if not self.schedule.write:
+            self.previous = last_input(torch.cat([self.previous[:, None], period.x], 1), period.counts)
+            return _read(period.x, self.weights)
+
+        inputs = period, self.previous, self.weights, self.pending
+        if period_ends is True:
+            y, self.previous, self.weights = learn(*inputs, self._decay())
+            self.pending = None
+        else:
+            y, self.previous, self.pending = learn(*inputs, None)
+            if period_ends is not False:
+                self._step_in_rows(period_ends, self.pending)
+        if cycle_ends is not False and (transfer := self.schedule.transfer) is not None:
+            moved = next_restart(self.restart, self.weights, transfer)
+            self.restart = _where(cycle_ends, moved, self.restart)
+            self.weights = _where(cycle_ends, self.restart, self.weights)
+        return y
+
+    def _decay(self) -> Decay:
+        if self._known_decay is None:
+            retention = self.schedule.retention.to(self.initial[0].dtype)
+            initial = (R[:1] if self._fresh else R for R in self.initial)  # Fresh rows are all alike.
+            self._known_decay = Decay(retention, tuple(R * (1 - retention) for R in initial))
+        return self._known_decay
+
+    def _step_in_rows(self, rows: Tensor, pending: Weights) -> None:
+        rows = rows.view(-1, 1, 1)
+        self.weights = step_rows(rows, self.weights, pending, self.initial, self.schedule.retention)
+        self.pending = tuple(torch.where(rows, 0, total) for total in pending)
+
+
+def _read(x: Tensor, weights: Weights) -> Tensor:
+    return torch.bmm(F.silu(torch.bmm(x, weights[0])), weights[1])
+
+
+def _in_step(level: _Level, whole: Period, position: int) -> Tensor:
+    """Rows that are all at `position`, with no padding or reset. Python knows where each period ends."""
+    size, cycle = level.schedule.period, level.schedule.cycle
     outputs = []
-    for counts, (_, restarts, *tokens) in zip(
-        periods.filled.sum(2).T, periods.each(x, target, lr), strict=True
-    ):
+    for period in _cut(whole, size - position % size, size):
+        position = (position + period.x.shape[1]) % cycle
+        outputs.append(level.read(period, position % size == 0, position == 0))
+    level.position = torch.full_like(level.position, position)
+    level.known_position = None if torch.compiler.is_compiling() else position
+    return join_time(outputs)
+
+
+def _one_token(level: _Level, token: Period, mask: Tensor | None, reset: Tensor | None) -> Tensor:
+    """It cannot cross the end of a period, so there is nothing to deal out."""
+    if reset is not None and not known(~reset.any()):
+        level.start_documents(reset[:, 0])
+    if mask is not None:
+        token = Period(token.x, token.target, token.lr * mask[..., None], mask[:, 0].long())
+    return level.advance(token)
+
+
+def _row_by_row(level: _Level, whole: Period, mask: Tensor | None, reset: Tensor | None) -> Tensor:
+    """Rows whose periods may end at different tokens."""
+    size = level.schedule.period
+    blocks = Blocks.deal(level.position % size, whole.x.shape[1], size, mask, reset)
+    # With resets, dealing has waited for the device already.
+    readable = free_to_read(blocks.last) or (reset is not None and not torch.compiler.is_compiling())
+    first_to_end, outputs = int(blocks.last.min()) if readable else 0, []
+    for i, (filled, restarts, x, target, lr) in enumerate(blocks.each(whole.x, whole.target, whole.lr)):
         if restarts is not None:
-            state = LevelState._starting_at(state._initial)._in_rows(restarts, state)
-        y, state = _period(*tokens, counts=counts, state=state, schedule=schedule)
-        outputs.append(y)
-    return periods.gather(outputs), state
+            level.start_documents(restarts)
+        period = Period(x, target, lr, None if filled is None else filled.sum(1))
+        outputs.append(level.advance(period, goes_on=i < first_to_end))
+    return blocks.gather(outputs)
 
 
-def _period(
-    x: Tensor, target: Tensor, lr: Tensor, *, counts: Tensor, state: LevelState, schedule: Schedule
-) -> tuple[Tensor, LevelState]:
-    """At most one period of each row: its first `counts` `[batch]` slots are tokens, and the rest zeros."""
-    # One pass serves both purposes, as the output that a token reads is the next token's prediction.
-    stream = torch.cat([state._previous[:, None], x], 1)
-    inputs, preactivations = network.layer_inputs(stream, state.weights)
-    outputs = inputs[-1] @ state.weights[-1]
-    position = (state._position + counts) % schedule.cycle
-    state = replace(state, _previous=take(stream, counts[:, None])[:, 0], _position=position)
-    if not schedule.write:
-        return outputs[:, 1:], state
-
-    # The last slot has no target yet. An error of zero there spares slicing the wide tensors.
-    error = F.pad(lr * (outputs[:, :-1] - target), (0, 0, 0, 1))
-    errors = *network.hidden_errors(error, preactivations, state.weights), error
-    steps = zip(state._pending, inputs, errors, strict=True)
-    pending = tuple(torch.baddbmm(total, h.mT, delta) for total, h, delta in steps)
-
-    weights, restart = state.weights, state._restart
-    due = (counts > 0) & (position % schedule.period == 0)
-    if not known(~due.any()):
-        weights = _where(due, step(weights, pending, state._initial, schedule.retention), weights)
-        pending = _where(due, tuple(map(torch.zeros_like, pending)), pending)
-    due = due & (position == 0)
-    if schedule.transfer is not None and not known(~due.any()):
-        restart = _where(due, next_restart(restart, weights, schedule.transfer), restart)
-        weights = _where(due, restart, weights)
-    return outputs[:, 1:], replace(state, weights=weights, _pending=pending, _restart=restart)
+def _cut(whole: Period, first: int, size: int) -> Iterator[Period]:
+    """`whole` in pieces of `size` tokens, after one of `first`."""
+    time = whole.x.shape[1]
+    if time <= first:  # Splitting into one piece would copy every gradient.
+        return iter([whole])
+    sizes = [first, *(min(size, time - start) for start in range(first, time, size))]
+    return map(Period, whole.x.split(sizes, 1), whole.target.split(sizes, 1), whole.lr.split(sizes, 1))
 
 
-def _where(rows: Tensor, chosen: Weights, others: Weights) -> Weights:
-    return chosen if known(rows.all()) else where_rows(rows, chosen, others)
+def _shared_position(state: LevelState) -> int | None:
+    """The position of every row, waiting tokens included, if they have one that Python can know."""
+    # The compiler would take the number for a constant, and compile again for each position.
+    if torch.compiler.is_compiling():
+        return None
+    position = _shared(state._position) if state._known_position is None else state._known_position
+    return None if position is None else position + len(state._waiting)
+
+
+def _shared(values: Tensor) -> int | None:
+    """The one value in `values` `[batch]`, if it is free to read and every row has it."""
+    found = set(values.tolist()) if free_to_read(values) else set()
+    return found.pop() if len(found) == 1 else None
+
+
+def _all_or_none(rows: Tensor) -> _Rows:
+    """`rows`, or a bool if they are known to be all or none."""
+    found = _shared(rows)
+    return rows if found is None else bool(found)
+
+
+def _where(rows: _Rows, chosen: Weights, others: Weights) -> Weights:
+    if isinstance(rows, Tensor):
+        return where_rows(rows, chosen, others)
+    return chosen if rows else others
+
+
+def _dense(weights: Weights) -> Weights:
+    return tuple(W.contiguous() for W in weights)

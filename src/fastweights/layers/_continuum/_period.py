@@ -1,15 +1,17 @@
 """One level of a continuum: its state, its gradient, and what happens when its period ends."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from fastweights.ops import _network as network
 from fastweights.ops._state import State, Weights, state_dtype, where_rows
 
 # The largest change to a matrix in one period, as a root mean square over its columns' lengths.
-_MAX_CHANGE = 0.1
+MAX_CHANGE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,10 @@ class LevelState(State):
     _initial: Weights
     _previous: Tensor  # [batch, dim]: the last input, which waits for its target
     _position: Tensor  # [batch]: tokens into the cycle
+    # Decoded tokens, as (input, target, rate), that the tensors above do not count yet. None ends a period.
+    _waiting: tuple[tuple[Tensor, Tensor, Tensor], ...] = ()
+    # The `_position` of every row, if Python knows it. Reading that would wait for a GPU.
+    _known_position: int | None = None
 
     @staticmethod
     def _starting_at(weights: Weights) -> "LevelState":
@@ -33,16 +39,37 @@ class LevelState(State):
         batch, dim, _ = start[0].shape
         # A zero input has no gradient, so a document's first token writes nothing.
         previous, position = start[0].new_zeros(batch, dim), start[0].new_zeros(batch, dtype=torch.long)
-        return LevelState(start, tuple(map(torch.zeros_like, start)), start, start, previous, position)
+        pending = tuple(w.new_zeros(()).expand_as(w) for w in start)
+        return LevelState(start, pending, start, start, previous, position)
+
+    def _settled(self) -> Self:
+        """The same state, in its tensors alone."""
+        if not self._waiting:
+            return replace(self, _known_position=None)
+        # The tokens were read without gradient, whatever the mode is now.
+        with torch.no_grad(), torch.autocast(self._previous.device.type, enabled=False):
+            x, target, lr = (torch.cat(part, 1) for part in zip(*self._waiting, strict=True))
+            previous = torch.cat([self._previous[:, None], x[:, :-1]], 1)
+            pending = add_steps(self._pending, self.weights, previous, target, lr)
+        last, position = self._waiting[-1][0][:, 0], self._position + len(self._waiting)
+        return type(self)(self.weights, pending, self._restart, self._initial, last, position)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Whatever copies, moves or stores a state sees the same tensors, however its tokens arrived."""
+        return State._map(self._settled(), function)
 
     def _in_rows(self, rows: Tensor, others: "LevelState") -> "LevelState":
         """This state in `rows` `[batch]`, and `others` in the rest."""
+        previous, position = where_rows(
+            rows, (self._previous, self._position), (others._previous, others._position)
+        )
         return LevelState(
             where_rows(rows, self.weights, others.weights),
             where_rows(rows, self._pending, others._pending),
             where_rows(rows, self._restart, others._restart),
             others._initial,
-            *where_rows(rows, (self._previous, self._position), (others._previous, others._position)),
+            previous,
+            position,
         )
 
 
@@ -54,8 +81,16 @@ class Schedule(NamedTuple):
     transfer: Tensor | None  # the share of a cycle's change that a nested level starts the next one with
 
 
+def add_steps(pending: Weights, weights: Weights, previous: Tensor, target: Tensor, lr: Tensor) -> Weights:
+    """`pending` plus the gradients of `lr` ½‖MLP(previous) − target‖², for tokens `[batch, time, ...]`."""
+    inputs, preactivations = network.layer_inputs(previous, weights)
+    error = lr * (inputs[-1] @ weights[-1] - target)
+    errors = *network.hidden_errors(error, preactivations, weights), error
+    return tuple(torch.baddbmm(total, h.mT, d) for total, h, d in zip(pending, inputs, errors, strict=True))
+
+
 def step(
-    weights: Weights, pending: Weights, initial: Weights, retention: Tensor, limit: float = _MAX_CHANGE
+    weights: Weights, pending: Weights, initial: Weights, retention: Tensor, limit: float = MAX_CHANGE
 ) -> Weights:
     """Equation 71, with decay. The step is capped, so the weights stay bounded at any learned rate."""
     moved = []

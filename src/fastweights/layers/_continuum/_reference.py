@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastweights.layers._continuum._period import LevelState, Schedule, next_restart, step
+from fastweights.layers._continuum._period import LevelState, Schedule, add_steps, next_restart, step
 from fastweights.ops import _network as network
 from fastweights.ops._layout import zero_padding
 
@@ -20,7 +20,7 @@ def scan(
     reset: Tensor | None,
 ) -> tuple[Tensor, LevelState]:
     """Outputs and the last state. `x` and `target` are `[batch, time, dim]`, and `lr` `[batch, time, 1]`."""
-    outputs = []
+    state, outputs = state._settled(), []
     for t in range(x.shape[1]):
         if reset is not None:
             state = LevelState._starting_at(state._initial)._in_rows(reset[:, t], state)
@@ -37,13 +37,7 @@ def _write(x: Tensor, target: Tensor, lr: Tensor, state: LevelState, schedule: S
     if not schedule.write:
         return state
 
-    # The loss is ½‖MLP(x_{t−1}) − target_t‖².
-    inputs, preactivations = network.layer_inputs(previous, state.weights)
-    error = lr * (inputs[-1] @ state.weights[-1] - target)
-    errors = *network.hidden_errors(error, preactivations, state.weights), error
-    steps = zip(state._pending, inputs, errors, strict=True)
-    state = replace(state, _pending=tuple(total + h.mT * delta for total, h, delta in steps))
-
+    state = replace(state, _pending=add_steps(state._pending, state.weights, previous, target, lr))
     weights = step(state.weights, state._pending, state._initial, schedule.retention)
     moved = replace(state, weights=weights, _pending=tuple(map(torch.zeros_like, weights)))
     state = moved._in_rows(position % schedule.period == 0, state)

@@ -1,0 +1,171 @@
+"""The continuum's shortcuts, each against the reference: rows in step, decoding, and unread positions."""
+
+import pytest
+import torch
+from helpers import perturb, state_tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from fastweights.layers import ContinuumMemory
+from fastweights.layers._continuum import _chunked
+from fastweights.ops import _layout
+
+DIM, ROWS = 8, 3
+FORMS = ["sequential", "nested", "independent"]
+# Pieces that end inside a period and on its edge, that span several, and single tokens across a cycle's end.
+SIZES = [3, 1, 1, 13, 4, 1, 1, 1, 1, 1, 5]
+
+
+def continuum(**options):
+    return perturb(ContinuumMemory(DIM, 6, (2, 4, 12), **options)).double()
+
+
+def noise(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def stream(layer, x, target, flags):
+    """Each piece's output, and the tensors of the state after each."""
+    state, outputs, states = None, [], []
+    for piece, taught, *their_flags in zip(*(t.split(SIZES, 1) for t in (x, target, *flags)), strict=True):
+        y, state = layer(piece, state, *their_flags, target=taught)
+        outputs.append(y)
+        states += state_tensors(state)
+    return outputs, states
+
+
+def make_flags(flagged):
+    shape = ROWS, sum(SIZES)
+    return (torch.rand(shape) < 0.75, torch.rand(shape) < 0.1) if flagged else ()
+
+
+def hide_values(monkeypatch):
+    """As on a GPU, or under the compiler, where Python does not look at a position."""
+    for module in (_chunked, _layout):
+        monkeypatch.setattr(module, "free_to_read", lambda x: False)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("flagged", [False, True])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_every_path_equals_the_reference(form, flagged, hidden, monkeypatch):
+    layer, flags = continuum(form=form), make_flags(flagged)
+    x, target = (noise(ROWS, sum(SIZES), DIM).requires_grad_() for _ in range(2))
+    if hidden:
+        hide_values(monkeypatch)
+
+    def gradients(tensors):
+        generator = torch.Generator().manual_seed(1)
+        loss = sum((t * torch.randn(t.shape, generator=generator)).sum() for t in tensors)
+        inputs = [x, target, *layer.parameters()]
+        return torch.autograd.grad(loss, inputs, retain_graph=True, materialize_grads=True)
+
+    results = []
+    for layer.backend in ("reference", "chunked"):
+        outputs, states = stream(layer, x, target, flags)
+        # The backward pass skips what has no gradient, so the outputs and the states go separately.
+        results.append((outputs, states, gradients(outputs), gradients(states)))
+    close(results[1], results[0])
+    with torch.no_grad():
+        close(stream(layer, x, target, flags), results[0][:2])
+
+
+def test_a_state_does_not_follow_the_parameters():
+    layer = continuum()
+    with torch.no_grad():
+        state = layer(noise(1, 1, DIM))[1]
+    before = [t.clone() for t in state_tensors(state)]
+    perturb(layer)
+    close(state_tensors(state), before)
+
+
+@pytest.mark.parametrize("form", ["sequential", "nested"])
+@torch.no_grad()
+def test_a_decoding_step_compiles_once(form):
+    torch.compiler.reset()
+    layer, x, graphs = continuum(form=form), noise(ROWS, 14, DIM), []
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    outputs, state = [], layer(x[:, :1])[1]
+    for token in x[:, 1:].split(1, 1):
+        y, state = compiled(token.contiguous(), state)
+        outputs.append(y)
+    assert len(graphs) == 1
+    close(torch.cat(outputs, 1), layer(x)[0][:, 1:])
+
+
+def test_a_new_stream_has_no_empty_period_where_positions_are_not_read(monkeypatch):
+    def arithmetic():
+        with FlopCounterMode(display=False) as counter:
+            continuum()(noise(ROWS, 24, DIM))
+        return counter.get_total_flops()
+
+    seen = arithmetic()
+    hide_values(monkeypatch)
+    assert arithmetic() == seen > 0
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@torch.no_grad()
+def test_a_token_inside_a_period_reads_each_matrix_once_and_copies_none(hidden, monkeypatch):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            uses.extend(x for x in args if torch.is_tensor(x) and x.shape[1:] in ((DIM, 6), (6, DIM)))
+            return function(*args, **kwargs or {})
+
+    if hidden:
+        hide_values(monkeypatch)
+    layer, uses = ContinuumMemory(DIM, 6, (4, 8)).double(), []
+    state = layer(noise(1, 5, DIM))[1]
+    with Recorder():
+        layer(noise(1, 1, DIM), state)
+    weights = {id(W) for level in state.levels for W in level.weights}
+    assert {id(x) for x in uses} <= weights and len(uses) <= len(weights)
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["rows in step", "rows apart"])
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_decoded_tokens_that_wait_are_learned_all_the_same(form, padded, monkeypatch):
+    monkeypatch.setattr(_chunked, "_MOST_WAITING", 4)
+    layer, x, results = continuum(form=form), noise(ROWS, 28, DIM), []
+    mask = torch.arange(3) >= torch.tensor([[0], [1], [1]]) if padded else None
+    for layer.backend in ("reference", "auto"):
+        state, outputs, waiting = layer(x[:, :3], None, mask)[1], [], []
+        for t in range(3, 28):
+            layer(noise(ROWS, 1, DIM), state)  # a fork, which must leave no mark
+            layer.writes = t != 17
+            y, state = layer(x[:, t, None], state)
+            outputs.append(y)
+            waiting.append(len(state.levels[-1]._waiting))
+        results.append(
+            (outputs, state_tensors(state.select([2, 0])), [level.weights for level in state.levels])
+        )
+    close(results[1], results[0])
+    assert max(waiting) == 4 and waiting[-1]
+    layer.backend = "reference"
+    close(layer(x, state)[0], layer(x, state.detach())[0])
+
+
+def test_tokens_decoded_without_gradient_get_none_later():
+    layer = continuum()
+    state = layer(noise(1, 4, DIM))[1]
+    with torch.no_grad():
+        state = layer(noise(1, 1, DIM), state)[1]
+    assert not any(total.requires_grad for level in state.select([0]).levels for total in level._pending)
+
+
+def test_second_derivatives_of_the_last_level_equal_the_references():
+    layer, x, results = continuum(), noise(ROWS, 29, DIM), []
+    weights = [layer.levels[-1].up, layer.levels[-1].down]
+    for layer.backend in ("reference", "chunked"):
+        first, state = layer(x[:, :5])
+        loss = first.square().sum() + layer(x[:, 5:], state)[0].square().sum()
+        gradients = torch.autograd.grad(loss, weights, create_graph=True)
+        results.append((gradients, torch.autograd.grad(sum(g.square().sum() for g in gradients), weights)))
+    close(results[1], results[0])
