@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastweights as fw
+from fastweights._measure import Step
 from fastweights.evals._bench import describe_device, versions
 from fastweights.evals._bench_layers import (
     CHUNK_SIZE,
@@ -37,7 +38,7 @@ from fastweights.evals._bench_layers import (
     layer_step,
     with_backward,
 )
-from fastweights.evals._bench_measure import Measurement, Step, measure
+from fastweights.evals._bench_measure import Measurement, measure
 
 
 class Sizes(NamedTuple):

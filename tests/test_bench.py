@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fastweights._measure import OUT_OF_MEMORY
 from fastweights.cli import main
 from fastweights.evals import _bench
 from fastweights.evals._bench_layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, Settings, layer_step
-from fastweights.evals._bench_measure import OUT_OF_MEMORY, Measurement, measure
+from fastweights.evals._bench_measure import Measurement, measure
 
 MB = 2**20
 

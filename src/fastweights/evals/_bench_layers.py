@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.evals._bench_measure import Step
+from fastweights._measure import Step
 from fastweights.layers import NeuralMemory
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import Gates

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
@@ -17,10 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastweights._errors import first_line
-
-Step = Callable[[], object]
-OUT_OF_MEMORY = "out of memory"
+from fastweights._measure import OUT_OF_MEMORY, Step, failure_of, seconds_of
 
 
 class Measurement(NamedTuple):
@@ -62,22 +58,10 @@ def _work(sender: Connection, build: Callable[[], Step], repeats: int, threads: 
     try:
         step = build()
         step()  # compiles, tunes and fills caches
-        seconds = statistics.median(_seconds(step) for _ in range(repeats))
+        seconds = statistics.median(seconds_of(step) for _ in range(repeats))
         sender.send(Measurement(seconds, _peak_bytes(step)))
     except Exception as error:
-        # On the CPU, a refused allocation is a plain RuntimeError.
-        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
-        reason = OUT_OF_MEMORY if full else f"{type(error).__name__}: {first_line(error)}"
-        sender.send(Measurement(failure=reason))
-
-
-def _seconds(step: Step) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return time.perf_counter() - start
+        sender.send(Measurement(failure=failure_of(error)))
 
 
 def _peak_bytes(step: Step) -> int:
