@@ -42,6 +42,28 @@ def refused(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
+def tuned_interpreter(monkeypatch):
+    """Triton's interpreter, rounding to bfloat16 as a GPU does, and at twice its speed."""
+    from triton.runtime import interpreter
+
+    def convert(x, source, target, _):
+        if target.is_bf16():  # The interpreter would truncate.
+            assert source.is_fp32()
+            return torch.tensor(x).bfloat16().view(torch.uint16).numpy()
+        assert source.is_bf16() and target.is_fp32()
+        return x.astype("uint32") << 16
+
+    def call(self, *arguments, first_call=interpreter.InterpretedFunction.__call__, **options):
+        # It patches the whole language on every call inside a kernel, though the first call is enough.
+        if self.fn in self.rewritten_fn:
+            return self.rewritten_fn[self.fn](*arguments, **options)
+        return first_call(self, *arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
+@pytest.fixture
 def clock():
     from stores import Clock
 

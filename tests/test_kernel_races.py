@@ -6,8 +6,10 @@ The interpreter runs one program at a time, and a whole tile at once. So these t
 import numpy as np
 import pytest
 import torch
-from kernel_cases import DEVICE, draw_call, results
+from kernel_cases import DEVICE, draw_call
 from torch.utils._pytree import tree_leaves
+
+from fastweights.ops._gpu._cases import results
 
 triton = pytest.importorskip("triton")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -56,7 +58,7 @@ class Watcher:
 
 
 @pytest.fixture(autouse=True)
-def watched(monkeypatch):
+def watched(monkeypatch, tuned_interpreter):
     def before(owner, name, hook):
         method = getattr(owner, name)
 

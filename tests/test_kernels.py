@@ -1,21 +1,19 @@
 """The Triton kernels against a float64 scan: on a GPU if there is one, and otherwise in the interpreter."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
 import torch
 from helpers import LONG_TESTS, perturb, state_tensors
-from kernel_cases import DEVICE, GATES, draw_call, relative_errors, results
+from kernel_cases import DEVICE, draw_call, relative_errors
 
 import fastweights as fw
 from fastweights.ops import memory_scan
-from fastweights.ops._gpu import _fit, _trust
+from fastweights.ops._gpu import _fit
+from fastweights.ops._gpu._cases import GATES, results
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("tuned_interpreter")
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-3}
 LINEAR, DEEP = (32, 32), (32, 64, 32)
@@ -27,20 +25,6 @@ long = pytest.mark.skipif(
     DEVICE == "cpu" and not LONG_TESTS,
     reason="minutes each in the interpreter; set FASTWEIGHTS_LONG_TESTS=1",
 )
-
-
-@pytest.fixture(autouse=True)
-def round_as_a_gpu_does(monkeypatch):
-    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
-
-    def convert(x, source, target, _):
-        if target.is_bf16():
-            assert source.is_fp32()
-            return torch.tensor(x).bfloat16().view(torch.uint16).numpy()
-        assert source.is_bf16() and target.is_fp32()
-        return x.astype("uint32") << 16
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 def assert_accurate(call, **options):
@@ -96,8 +80,7 @@ def test_small_gates_have_accurate_gradients(gate, log):
 
 @long
 @heads_of_64
-def test_the_builds_that_the_benchmark_times(sizes):
-    """Triton makes separate builds for one head, for a multiple of 16, and for the rest."""
+def test_many_heads(sizes):
     assert_accurate(draw_call(sizes, torch.bfloat16, 1024, heads=16), exact_backend="chunked")
 
 
@@ -136,9 +119,8 @@ def test_results_repeat_bit_for_bit(sizes):
 def test_a_compiled_call_gives_the_same_results(sizes, monkeypatch):
     call = draw_call(sizes, torch.bfloat16, 20, chunk_size=16)
     expected = results(call, "triton")
-    monkeypatch.setattr(
-        "kernel_cases.memory_scan", torch.compile(memory_scan, fullgraph=True, backend="aot_eager")
-    )
+    compiled = torch.compile(memory_scan, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr("fastweights.ops._gpu._cases.memory_scan", compiled)
     torch.testing.assert_close(results(call, "triton"), expected)
 
 
@@ -179,8 +161,8 @@ def test_a_call_that_does_not_fit_is_told_why_and_auto_takes_it(sizes, options, 
     call = draw_call(sizes, **dict(dtype=torch.float32, time=5) | options)
     with pytest.raises(ValueError, match=reason):
         memory_scan(**call, backend="triton")
-    monkeypatch.setattr(_trust, "_KERNELS_PROVEN", True)
-    monkeypatch.setattr(_trust, "_is_hopper", lambda _: True)
+    monkeypatch.setenv("FASTWEIGHTS_GPU_KERNELS", "trust")
+    monkeypatch.setattr("fastweights.ops._gpu._trust._is_on_gpu", lambda _: True)
     torch.testing.assert_close(memory_scan(**call)[0], memory_scan(**call, backend="chunked")[0])
 
 
@@ -192,27 +174,37 @@ def test_a_cpu_tensor_is_refused_outside_the_interpreter(monkeypatch):
         memory_scan(**call, backend="triton")
 
 
-@pytest.mark.parametrize("proven", [False, True])
-def test_auto_chooses_only_kernels_that_have_run_on_a_gpu(proven, monkeypatch):
-    monkeypatch.setattr(_trust, "_KERNELS_PROVEN", proven)
-    monkeypatch.setattr(_trust, "_is_hopper", lambda _: True)
-    call = draw_call(LINEAR, torch.float32, 20)
-    auto, fused, chunked = (memory_scan(**call, backend=name)[0] for name in ("auto", "triton", "chunked"))
-    assert not torch.equal(fused, chunked)
-    assert torch.equal(auto, fused) == proven
+def test_a_state_on_another_device_is_refused():
+    call = draw_call(LINEAR, torch.float32, 5)
+    with pytest.raises(ValueError, match="on one device"):
+        memory_scan(**call | dict(state=call["state"].to("meta")), backend="triton")
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="a launch checks the same")
-@each_size
-@each_dtype
-def test_every_kernel_compiles_for_an_h100(sizes, dtype):
-    if not LONG_TESTS and (sizes, dtype) not in ((LINEAR, torch.float32), ((64, 128, 64), torch.bfloat16)):
-        pytest.skip("all the sizes take four minutes; set FASTWEIGHTS_LONG_TESTS=1")
-    script = Path(__file__).parents[1] / "benchmarks" / "kernel_resources.py"
-    options = ["--json", "--sizes", ",".join(map(str, sizes)), "--dtype", str(dtype).removeprefix("torch.")]
-    environment = os.environ | dict(TRITON_INTERPRET="0")
-    run = subprocess.run([sys.executable, script, *options], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    rows = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {"write", "read", "write_backward", "read_backward", "decode"} <= {row["kernel"] for row in rows}
-    assert [row for row in rows if row["shared"] > 227 * 1024 or row["serialised"]] == []
+@pytest.mark.skipif(DEVICE != "cpu", reason="the next test has real devices")
+@each_depth
+def test_every_launch_is_on_its_tensors_device(sizes, monkeypatch):
+    current, launched = [], []
+
+    @contextmanager
+    def device_of(x):
+        current.append(x.device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    kernel = triton.runtime.interpreter.InterpretedFunction
+    monkeypatch.setattr(kernel, "run", lambda *_, **__: launched.append(current.copy()))
+    results(draw_call(sizes, torch.float32, 5), "triton")
+    results(draw_call(sizes, torch.float32, 1), "triton", gradients=False)
+    assert launched == [[torch.device("cpu")]] * 10
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one():
+    assert_accurate(draw_call(DEEP, torch.bfloat16, 150, "ragged", device="cuda:1"))
+    assert_accurate(draw_call(DEEP, torch.bfloat16, 1, device="cuda:1"), gradients=False)
+
+
+def test_the_narrow_programs_that_fit_tensor_memory(monkeypatch):
+    monkeypatch.setattr("fastweights.ops._triton._launch._linear_plan", lambda *_: (16, 1))
+    assert_accurate(draw_call(LINEAR, torch.float32, 20, "ragged", chunk_size=16))

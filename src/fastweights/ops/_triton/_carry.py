@@ -53,8 +53,8 @@ def own(matrices: Data, layer: Layer, PARTS: tl.constexpr) -> Data:
 def events(layout: Layout, at: Data) -> Data:
     """Whether the chunk starts a document, takes its anchor from the given state, and is its row's last."""
     row, chunk = at // layout.chunks // layout.heads, at % layout.chunks
-    restarts = tl.load(layout.restarts + row * layout.chunks + chunk) != 0
-    return restarts, (chunk == 0) & (restarts == 0), chunk == tl.load(layout.last + row)
+    restarts = tl.load(layout.places.restarts + row * layout.chunks + chunk) != 0
+    return restarts, (chunk == 0) & (restarts == 0), chunk == tl.load(layout.places.last + row)
 
 
 @triton.jit

@@ -3,6 +3,9 @@
 Their D and S would take half of a thread's registers. The assembler then spills, and runs the products one
 at a time. So the state runs in the buffers where it will end, and other tiles are stored and loaded again
 rather than held. Any thread may do either, so barriers keep each load after its store, and before the next.
+
+The loop is a `while`. On sm_100, Triton 3.7 moves every product's tensor memory out of a `for`, and together
+they need 1,120 of its 512 columns. The interpreter takes any `tl.condition` as true, so it gets a plain one.
 """
 
 from typing import NamedTuple
@@ -15,12 +18,15 @@ from fastweights.ops._triton._carry import Edge
 from fastweights.ops._triton._solve import find_miss, invert
 from fastweights.ops._triton._tables import Ending, Shares, load_ending, load_shares
 from fastweights.ops._triton._tiles import (
+    INTERPRETED,
     SLOTS,
     Data,
     Layer,
     Layout,
+    Places,
     dot,
     fine_dot,
+    kernel,
     load_rows,
     matrix,
     program,
@@ -37,9 +43,11 @@ class Hidden(NamedTuple):
     bend: Data  # SiLU″(z) ∘ back
 
 
-@triton.jit
+@kernel
 def write(
-    layout: Layout,
+    places: Places,
+    chunks: int,
+    heads: int,
     lower: Layer,
     upper: Layer,
     starts: Data,
@@ -51,10 +59,11 @@ def write(
     hidden: Hidden,
     hidden_rate: float,
 ) -> None:
+    layout = Layout(places, chunks, heads)
     carry.copy_edge(starts[0], ends[0], lower)
     carry.copy_edge(starts[1], ends[1], upper)
-    for chunk in tl.range(layout.chunks, disable_licm=True):
-        at = program(0) * layout.chunks + chunk
+    at, end = program(0) * chunks, (program(0) + 1) * chunks
+    while at < end if INTERPRETED else tl.condition(at < end, disable_licm=True):
         tl.debug_barrier()
         if carry.events(layout, at)[0]:
             _restart(starts[0], ends[0], lower)
@@ -88,6 +97,7 @@ def write(
         last = load_ending(ending, at)
         _advance(layout, at, upper, starts[1], ends[1], x, error, last)
         _advance(layout, at, lower, starts[0], ends[0], k, delta, last)
+        at += 1
 
 
 @triton.jit

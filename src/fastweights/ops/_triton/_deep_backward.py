@@ -1,4 +1,4 @@
-"""The backward pass from chunk to chunk at depth 2. As in `_deep.py`, what it carries stays in memory."""
+"""The backward pass from chunk to chunk at depth 2. It carries its state and loops as `_deep.py` does."""
 
 import triton
 import triton.language as tl
@@ -10,11 +10,14 @@ from fastweights.ops._triton._reads import Reading
 from fastweights.ops._triton._solve import system_writes
 from fastweights.ops._triton._tables import Ending, Shares, load_ending, load_shares
 from fastweights.ops._triton._tiles import (
+    INTERPRETED,
     SLOTS,
     Data,
     Layer,
     Layout,
+    Places,
     dot,
+    kernel,
     load_rows,
     load_weights,
     matrix,
@@ -25,9 +28,11 @@ from fastweights.ops._triton._tiles import (
 )
 
 
-@triton.jit
+@kernel
 def write_backward(
-    layout: Layout,
+    places: Places,
+    chunks: int,
+    heads: int,
     lower: Layer,
     upper: Layer,
     readings: Data,
@@ -44,11 +49,13 @@ def write_backward(
     dzs: Data,
     dbacks: Data,
 ) -> None:
+    layout = Layout(places, chunks, heads)
     carry.copy_edge(dends[0], dstarts[0], lower)
     carry.copy_edge(dends[1], dstarts[1], upper)
-    for step in tl.range(layout.chunks, disable_licm=True):
+    at, first = (program(0) + 1) * chunks, program(0) * chunks
+    while at > first if INTERPRETED else tl.condition(at > first, disable_licm=True):
+        at -= 1
         tl.debug_barrier()
-        at = (program(0) + 1) * layout.chunks - 1 - step
         rows = rows_of(layout, at)
         ddelta = _error_gradient(at, rows, lower, readings[0], carried[0], dstarts[0], ending)
         store_rows(dbacks, rows, hidden_rate * ddelta * load_rows(hidden.slope, rows, upper.IN))

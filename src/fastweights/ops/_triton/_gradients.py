@@ -17,7 +17,9 @@ from fastweights.ops._triton._tiles import (
     Data,
     Layer,
     Layout,
+    Places,
     dot,
+    kernel,
     load_rows,
     load_weights,
     matrix,
@@ -26,12 +28,15 @@ from fastweights.ops._triton._tiles import (
     row_dots,
     rows_of,
     store_rows,
+    weight_pointers,
 )
 
 
-@triton.jit
+@kernel
 def finish(
-    layout: Layout,
+    places: Places,
+    chunks: int,
+    heads: int,
     first: Layer,
     last: Layer,
     carried: Data,
@@ -46,12 +51,13 @@ def finish(
     dv: Data,
 ) -> None:
     """Adds to `dk`, which holds the reads' part. `start` is the first layer's, which may be the last."""
+    layout = Layout(places, chunks, heads)
     at = program(0)
     rows = rows_of(layout, at)
     dmiss = load_rows(dmisses, rows, last.OUT)
     store_rows(dv, rows, -dmiss)
     x, error = load_rows(last.x, rows, last.IN), load_rows(last.delta, rows, last.OUT)
-    dkey, d = solve_gradients(load_weights(last, layout, at), x, error, load_shares(shares, at, 1), dmiss)
+    dkey, d = solve_gradients(weight_pointers(last, layout, at), x, error, load_shares(shares, at, 1), dmiss)
     store_shares(dbefore, at, d)
     if len(carried) == 2:
         _ending_gradients(layout, at, last, carried[1], ending, dendings[1])
@@ -79,14 +85,17 @@ def _ending_gradients(
     return last.writes * through_D + last.momentum_writes * through_S
 
 
-@triton.jit
+@kernel
 def sum_outer_products(
-    layout: Layout, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr
+    places: Places, chunks: int, heads: int, pairs: Data, totals: Data, IN: tl.constexpr, OUT: tl.constexpr
 ) -> None:
     """Σ xᵀy over tokens and `pairs`. Programs on the second axis share out a memory's chunks."""
+    layout = Layout(places, chunks, heads)
     total = tl.zeros([IN, OUT], tl.float32)
-    for chunk in range(tl.program_id(1), layout.chunks, tl.num_programs(1)):
+    chunk = tl.program_id(1)
+    while chunk < chunks:  # In a `for`, each product would keep tensor memory of its own.
         rows = rows_of(layout, program(0) * layout.chunks + chunk)
         for i in tl.static_range(len(pairs)):
             total = outer_products(pairs[i][0], pairs[i][1], rows, IN, OUT, total)
+        chunk += tl.num_programs(1)
     tl.store(matrix(totals, program(0) * tl.num_programs(1) + program(1), IN, OUT), total)

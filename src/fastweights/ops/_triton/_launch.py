@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweights.ops._gpu._fit import chip_of
 from fastweights.ops._layout import Blocks
-from fastweights.ops._triton._linear import COLUMNS
 from fastweights.ops._triton._tables import Ending, Shares
-from fastweights.ops._triton._tiles import SLOTS, Layer, Layout
+from fastweights.ops._triton._tiles import SLOTS, Layer, Layout, Places
 
 
 class Launcher:
@@ -22,7 +22,7 @@ class Launcher:
         tokens = torch.where(chunks.filled, (chunks.token_of_slot + first).view(batch, count, width), -1)
         tokens = F.pad(tokens, (0, SLOTS.value - width), value=-1)
         restarts = chunks.filled.new_zeros(batch, count) if chunks.restarts is None else chunks.restarts
-        self.layout = Layout(tokens, restarts.contiguous(), chunks.last.contiguous(), count, heads)
+        self.layout = Layout(Places(*map(kernel_input, (tokens, restarts, chunks.last))), count, heads)
         self.q, self.memories, self.padded = q, batch * heads, chunks.mask is not None
 
     def per_token(self, size: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -45,13 +45,41 @@ class Launcher:
     def ending(self) -> Ending:
         return Ending(*map(self.slots, (0, 0, 0, 1, 1)))
 
+    def over(self, grid: tuple[int, ...], kernel: Any, **options: int) -> Callable[..., None]:
+        return partial(launch_beside, self.q, kernel, grid, *self.layout, **options)
+
     def each_chunk(self, kernel: Any, layers: Sequence[Layer] = ()) -> Callable[..., None]:
         wide = any(layer.IN.value * layer.OUT.value > 64 * 64 for layer in layers)
         grid = (self.memories * self.layout.chunks,)
-        return partial(kernel[grid], self.layout, num_warps=8 if wide else 4, num_stages=1)
+        return self.over(grid, kernel, num_warps=8 if wide else 4, num_stages=1)
 
     def each_memory(self, kernel: Any, layers: Sequence[Layer]) -> Callable[..., None]:
         if len(layers) == 2:
-            return partial(kernel[self.memories,], self.layout, num_warps=8, num_stages=1)
-        grid = self.memories, layers[0].OUT.value // COLUMNS.value
-        return partial(kernel[grid], self.layout, num_warps=4, num_stages=2)
+            return self.over((self.memories,), kernel, num_warps=8, num_stages=1)
+        size = layers[0].IN.value
+        columns, stages = _linear_plan(chip_of(self.q.device).capability, size, self.q.dtype)
+        parts = size // columns
+        return self.over((self.memories, parts), kernel, PARTS=parts, num_warps=4, num_stages=stages)
+
+
+def _linear_plan(capability: int | None, size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The columns in each program at depth 1, and its stages. With two, it loads a chunk ahead."""
+    largest = size == 128 and dtype == torch.float32
+    if capability in range(100, 120):
+        # Triton 3.7 cannot pipeline products in tensor memory that feed each other, as D's and S's do.
+        # With 32 columns, the largest would take 608 of that memory's 512.
+        return 16 if largest else 32, 1
+    # Two stages of the largest take 113 KB of shared memory, and most GPUs have 99.
+    return 32, 1 if largest and capability not in (80, 90) else 2
+
+
+def kernel_input(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`x`, contiguous and aligned. Triton would make another build for a view that starts off 16 bytes."""
+    x = x.to(dtype or x.dtype).contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+def launch_beside(x: Tensor, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Runs the kernel on x's GPU. Triton would take the current one, wherever the tensors are."""
+    with torch.cuda.device_of(x):
+        kernel[grid](*arguments, **options)

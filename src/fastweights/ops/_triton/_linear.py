@@ -1,10 +1,9 @@
 """The pass from chunk to chunk at depth 1.
 
 The system does not depend on the state, so all chunks invert it beforehand. Value columns are
-independent, so several programs share a memory.
+independent, so `PARTS` programs share a memory.
 """
 
-import triton
 import triton.language as tl
 
 from fastweights.ops._triton import _carry as carry
@@ -17,7 +16,9 @@ from fastweights.ops._triton._tiles import (
     Data,
     Layer,
     Layout,
+    Places,
     dot,
+    kernel,
     load_rows,
     matrix,
     program,
@@ -25,19 +26,20 @@ from fastweights.ops._triton._tiles import (
     store_rows,
 )
 
-COLUMNS = tl.constexpr(32)  # in each program
 
-
-@triton.jit
-def invert_all(layout: Layout, layer: Layer, shares: Shares, inverses: Data) -> None:
+@kernel
+def invert_all(places: Places, chunks: int, heads: int, layer: Layer, shares: Shares, inverses: Data) -> None:
+    layout = Layout(places, chunks, heads)
     at = program(0)
     k = load_rows(layer.x, rows_of(layout, at), layer.IN)
     tl.store(matrix(inverses, at, SLOTS, SLOTS), invert(k, load_shares(shares, at, 1)))
 
 
-@triton.jit
+@kernel
 def write(
-    layout: Layout,
+    places: Places,
+    chunks: int,
+    heads: int,
     layer: Layer,
     start: Edge,
     end: Edge,
@@ -45,8 +47,9 @@ def write(
     ending: Ending,
     inverses: Data,
     v: Data,
+    PARTS: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = layer.OUT // COLUMNS
+    layout = Layout(places, chunks, heads)
     R = tl.load(carry.own(layer.R, layer, PARTS))
     D, S = carry.load_edge(start, layer, PARTS)
     for chunk in range(layout.chunks):
@@ -63,9 +66,11 @@ def write(
     carry.store_edge(end, layer, D, S, PARTS)
 
 
-@triton.jit
+@kernel
 def write_backward(
-    layout: Layout,
+    places: Places,
+    chunks: int,
+    heads: int,
     layer: Layer,
     reading: Reading,
     carried: Carried,
@@ -75,8 +80,9 @@ def write_backward(
     ending: Ending,
     inverses: Data,
     dmisses: Data,
+    PARTS: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = layer.OUT // COLUMNS
+    layout = Layout(places, chunks, heads)
     dD, dS = carry.load_edge(dend, layer, PARTS)
     for step in range(layout.chunks):
         at = (program(0) + 1) * layout.chunks - 1 - step

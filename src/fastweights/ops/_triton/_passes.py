@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastweights.ops._gpu._fit import kernel_dtype
 from fastweights.ops._layout import Blocks
 from fastweights.ops._network import End, Start, Tokens, Update
 from fastweights.ops._triton import _deep, _deep_backward, _gradients, _linear, _reads, _tables
 from fastweights.ops._triton._carry import Carried, Edge
 from fastweights.ops._triton._deep import Hidden
-from fastweights.ops._triton._launch import Launcher
+from fastweights.ops._triton._launch import Launcher, kernel_input
 from fastweights.ops._triton._reads import Reading
 from fastweights.ops._triton._tables import Ending, Gates, Shares
 from fastweights.ops._triton._tiles import Layer
@@ -36,9 +37,9 @@ class Saved(NamedTuple):
 def forward(
     tokens: Tokens, start: Start, chunks: Blocks, update: Update
 ) -> tuple[Tensor, Tensor, End, Saved]:
-    dtype = torch.bfloat16 if all(x.dtype == torch.bfloat16 for x in tokens[:3]) else torch.float32
-    q, k, v = (x.to(dtype).contiguous() for x in tokens[:3])
-    gates = Gates(*(gate.float().contiguous() for gate in tokens[3:]))
+    dtype = kernel_dtype(tokens)
+    q, k, v = (kernel_input(x, dtype) for x in tokens[:3])
+    gates = Gates(*(kernel_input(gate, torch.float32) for gate in tokens[3:]))
     launch = Launcher(q, chunks)
     shares, ending, inverses = launch.shares(), launch.ending(), launch.slots(2)
     launch.each_chunk(_tables.unroll)(gates, shares, ending)
@@ -46,11 +47,11 @@ def forward(
     tensors: list[tuple[Tensor, ...]] = []
     starts: tuple[Edge, ...] = ()
     for W, S, anchor, initial in zip(*start, strict=True):
-        R = initial.contiguous() if update.decay_to == "initial" else initial.new_zeros(initial.shape)
+        R = kernel_input(initial) if update.decay_to == "initial" else initial.new_zeros(initial.shape)
         _, *shape = R.shape
         x = launch.per_token(shape[0]) if tensors else k
         tensors.append((R, launch.per_chunk(*shape), launch.per_chunk(*shape), x, launch.per_token(shape[1])))
-        starts += (Edge(*(w.contiguous() for w in (W - R, S, anchor - R, initial - R))),)
+        starts += (Edge(*map(kernel_input, (W - R, S, anchor - R, initial - R))),)
     # Only the writes need R in float32.
     rounded = [(R.to(dtype), *rest) for R, *rest in tensors]
     layers = _with_sizes(tensors)
@@ -79,7 +80,7 @@ def forward(
 
 def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update) -> tuple[Tokens, Start]:
     q, gates, shares, ending, tensors, starts, inverses, hidden, z = saved
-    launch, layers, dy = Launcher(q, chunks), _with_sizes(tensors), dy.to(q.dtype).contiguous()
+    launch, layers, dy = Launcher(q, chunks), _with_sizes(tensors), kernel_input(dy, q.dtype)
     dq, dk, dv = (launch.result(q) for _ in range(3))
     derror = torch.empty_like(dy, dtype=torch.float32)
     if z is None:
@@ -92,7 +93,7 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
 
     carried = tuple(Carried(torch.empty_like(layer.D), torch.empty_like(layer.S)) for layer in layers)
     dstarts = tuple(Edge(*map(torch.zeros_like, edge)) for edge in starts)
-    dends = tuple(Edge._make([*parts, None]) for parts in zip(*dend, strict=True))
+    dends = tuple(Edge._make([*map(kernel_input, parts), None]) for parts in zip(*dend, strict=True))
     # On a repeated key, the rate's gradient is a small difference between the reads' part and this one.
     dmiss, dz = torch.empty_like(derror), None
     common = shares, ending, inverses, dmiss
@@ -134,5 +135,5 @@ def _sum_outer_products(launch: Launcher, pairs: list[tuple[Tensor, Tensor]]) ->
     grid = launch.memories, triton.cdiv(launch.layout.chunks, _CHUNKS_PER_SUM)
     shape = [x.shape[-1] for x in pairs[0]]
     totals = launch.q.new_empty(*grid, *shape, dtype=torch.float32)
-    _gradients.sum_outer_products[grid](launch.layout, tuple(pairs), totals, *shape, num_stages=1)
+    launch.over(grid, _gradients.sum_outer_products, num_stages=1)(tuple(pairs), totals, *shape)
     return totals.sum(1)

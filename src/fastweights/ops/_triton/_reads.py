@@ -10,8 +10,10 @@ from fastweights.ops._triton._tiles import (
     Data,
     Layer,
     Layout,
+    Places,
     dot,
     fine_dot,
+    kernel,
     load_rows,
     load_weights,
     program,
@@ -19,6 +21,7 @@ from fastweights.ops._triton._tiles import (
     rows_of,
     silu,
     store_rows,
+    weight_pointers,
 )
 
 
@@ -31,9 +34,20 @@ class Reading(NamedTuple):
     ddelta: Data
 
 
-@triton.jit
-def read(layout: Layout, layers: Data, after: Shares, q: Data, z: Data, y: Data, surprise: Data) -> None:
+@kernel
+def read(
+    places: Places,
+    chunks: int,
+    heads: int,
+    layers: Data,
+    after: Shares,
+    q: Data,
+    z: Data,
+    y: Data,
+    surprise: Data,
+) -> None:
     """At depth 2, `z` gets the first layer's output."""
+    layout = Layout(places, chunks, heads)
     at = program(0)
     rows, shares = rows_of(layout, at), load_shares(after, at)
     query = load_rows(q, rows, layers[0].IN)
@@ -55,11 +69,20 @@ def _read_layer(layer: Layer, layout: Layout, at: Data, rows: Data, shares: Shar
     return dot(dot(h, x.T) * shares.writes, delta, y), x, delta
 
 
-@triton.jit
+@kernel
 def read_backward(
-    layout: Layout, layers: Data, after: Shares, z: Data, readings: Data, dshares: Data, dq: Data
+    places: Places,
+    chunks: int,
+    heads: int,
+    layers: Data,
+    after: Shares,
+    z: Data,
+    readings: Data,
+    dshares: Data,
+    dq: Data,
 ) -> None:
     """Fills `readings`, whose first h comes as q, and whose last dy comes as the gradient of y."""
+    layout = Layout(places, chunks, heads)
     at = program(0)
     rows = rows_of(layout, at)
     if len(layers) == 2:
@@ -82,7 +105,7 @@ def _layer_backward(
     rows, shares = rows_of(layout, at), load_shares(after, at)
     h, dy = load_rows(reading.h, rows, layer.IN), load_rows(reading.dy, rows, layer.OUT)
     x, delta = load_rows(layer.x, rows, layer.IN), load_rows(layer.delta, rows, layer.OUT)
-    dh, dx, ddelta, d = read_gradients(load_weights(layer, layout, at), x, delta, shares, h, dy)
+    dh, dx, ddelta, d = read_gradients(weight_pointers(layer, layout, at), x, delta, shares, h, dy)
     store_rows(reading.dx, rows, dx)
     store_rows(reading.ddelta, rows, ddelta)
     store_shares(dshares, at, d)
@@ -92,9 +115,11 @@ def _layer_backward(
 @triton.jit
 def read_gradients(weights: Data, x: Data, delta: Data, shares: Shares, h: Data, dy: Data) -> Data:
     """The gradients of h, x, δ and the shares in y_t = h_t W_t. The compiler drops those that go unused."""
+    # A tile waits in shared memory from its load to its product, and at 128 × 128 each takes 32 KB.
     R, D, S = weights
-    through_D, through_S = dot(dy, D.T), dot(dy, S.T)
-    dh = dot(dy, R.T, shares.retention * through_D + shares.carry * through_S)
+    through_D = dot(dy, tl.load(D).T)
+    through_S = dot(dy, tl.load(S).T)
+    dh = dot(dy, tl.load(R).T, shares.retention * through_D + shares.carry * through_S)
     dretention, dcarry = row_dots(through_D, h), row_dots(through_S, h)
     scores, dweighted = dot(h, x.T), fine_dot(dy, delta.T)
     dscores = (dweighted * shares.writes).to(h.dtype)

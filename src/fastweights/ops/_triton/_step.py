@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastweights.ops._gpu._fit import kernel_dtype
 from fastweights.ops._network import Tokens, Update
 from fastweights.ops._state import MemoryState
-from fastweights.ops._triton._tiles import Data, matrix, program, silu
+from fastweights.ops._triton._launch import kernel_input, launch_beside
+from fastweights.ops._triton._tiles import Data, kernel, matrix, program, silu
 
 
 class Matrices(NamedTuple):
@@ -36,15 +38,19 @@ def step(
     tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """The read `[batch, 1, heads, dim]`, the new state, and surprise `[batch, 1, heads]`."""
-    tokens = Tokens(*(x.contiguous() for x in tokens))
+    given, dtypes = tokens.q.dtype, [kernel_dtype(tokens)] * 3 + [torch.float32] * 3
+    tokens = Tokens(*map(kernel_input, tokens, dtypes))
     batch, _, heads, size = tokens.q.shape
     parts = zip(state.weights, state.momentum, state.anchor, state.initial_weights, strict=True)
-    old = tuple(Matrices(*(w.contiguous() for w in layer)) for layer in parts)
+    old = tuple(Matrices(*map(kernel_input, layer)) for layer in parts)
     new = tuple(Matrices._make([*map(torch.empty_like, layer[:3]), None]) for layer in old)
-    rows = tuple(None if x is None else x.contiguous() for x in (state.position, mask, reset))
-    y, surprise = torch.empty_like(tokens.q), torch.empty_like(tokens.lr, dtype=torch.float32)
+    rows = tuple(None if x is None else kernel_input(x) for x in (state.position, mask, reset))
+    y, surprise = torch.empty_like(tokens.q), torch.empty_like(tokens.lr)
     position = state.position.new_empty(batch)
-    decode[batch * heads,](
+    launch_beside(
+        y,
+        decode,
+        (batch * heads,),
         tokens,
         old,
         *rows,
@@ -61,10 +67,10 @@ def step(
         num_warps=8,
     )
     weights, momentum, anchor, _ = zip(*new, strict=True)
-    return y, MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise
+    return y.to(given), MemoryState(weights, momentum, anchor, state.initial_weights, position), surprise
 
 
-@triton.jit
+@kernel
 def decode(
     tokens: Tokens,
     old: Data,

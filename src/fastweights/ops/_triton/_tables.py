@@ -9,7 +9,9 @@ from fastweights.ops._triton._tiles import (
     SLOTS,
     Data,
     Layout,
+    Places,
     fine_dot,
+    kernel,
     load_rows,
     matrix,
     program,
@@ -87,8 +89,9 @@ def store_ending(ending: Ending, at: Data, values: Ending) -> None:
     tl.store(ending.momentum_writes + rows, values.momentum_writes)
 
 
-@triton.jit
-def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None:
+@kernel
+def unroll(places: Places, chunks: int, heads: int, gates: Gates, shares: Shares, ending: Ending) -> None:
+    layout = Layout(places, chunks, heads)
     at = program(0)
     rows = rows_of(layout, at)
     log_m, log_b = _log_products(gates.log_momentum, rows), _log_products(gates.log_retention, rows)
@@ -104,11 +107,20 @@ def unroll(layout: Layout, gates: Gates, shares: Shares, ending: Ending) -> None
     store_ending(ending, at, Ending(b, c, _last(m), writes, _exp(_last(log_m) - log_m) * rate))
 
 
-@triton.jit
+@kernel
 def unroll_backward(
-    layout: Layout, gates: Gates, shares: Shares, dreads: Data, dmiss: Shares, dendings: Data, dgates: Gates
+    places: Places,
+    chunks: int,
+    heads: int,
+    gates: Gates,
+    shares: Shares,
+    dreads: Data,
+    dmiss: Shares,
+    dendings: Data,
+    dgates: Gates,
 ) -> None:
     """`dreads` and `dendings` have each layer's part of the gradient; `dmiss` is for W_{t−1}'s shares."""
+    layout = Layout(places, chunks, heads)
     at = program(0)
     is_last = tl.arange(0, SLOTS)[:, None] == SLOTS - 1
     db, dc, dwrites = load_shares(dmiss, at, -1)

@@ -13,13 +13,24 @@ import triton.language as tl
 Data: TypeAlias = tl.tensor
 
 SLOTS = tl.constexpr(64)  # rows in a tile; a shorter chunk leaves the last ones empty
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-class Layout(NamedTuple):
+# A kernel that the host launches. Left alone, Triton makes one build for a count of 1, one for a multiple
+# of 16 and one for the rest. With a single build, what was checked on a GPU is what every call runs.
+kernel = triton.jit(do_not_specialize=["chunks", "heads", "chunk_size"])
+
+
+class Places(NamedTuple):
     tokens: Data  # [batch, chunks, SLOTS]: batch × time + t, or −1 in an empty slot
     restarts: Data  # [batch, chunks]: the chunk starts a document
     last: Data  # [batch]: the chunk of the row's last token
+
+
+class Layout(NamedTuple):
+    """Each kernel makes its own, as Triton specialises on any number that it is given inside a tuple."""
+
+    places: Places
     chunks: int
     heads: int
 
@@ -44,7 +55,7 @@ def rows_of(layout: Layout, at: Data) -> Data:
     """The chunk's rows in any `[batch × time × heads, dim]` tensor, `[SLOTS, 1]`; negative if empty."""
     memory, chunk = at // layout.chunks, at % layout.chunks
     slots = (memory // layout.heads * layout.chunks + chunk) * SLOTS + tl.arange(0, SLOTS)
-    return (tl.load(layout.tokens + slots) * layout.heads + memory % layout.heads)[:, None]
+    return (tl.load(layout.places.tokens + slots) * layout.heads + memory % layout.heads)[:, None]
 
 
 @triton.jit
@@ -77,12 +88,16 @@ def matrix(matrices: Data, index: Data, IN: tl.constexpr, OUT: tl.constexpr, PAR
 
 
 @triton.jit
+def weight_pointers(layer: Layer, layout: Layout, at: Data) -> Data:
+    """To R, D and S at a chunk's start."""
+    R = matrix(layer.R, at // layout.chunks, layer.IN, layer.OUT)
+    return R, matrix(layer.D, at, layer.IN, layer.OUT), matrix(layer.S, at, layer.IN, layer.OUT)
+
+
+@triton.jit
 def load_weights(layer: Layer, layout: Layout, at: Data) -> Data:
-    """R, D and S at a chunk's start."""
-    R = tl.load(matrix(layer.R, at // layout.chunks, layer.IN, layer.OUT))
-    D = tl.load(matrix(layer.D, at, layer.IN, layer.OUT))
-    S = tl.load(matrix(layer.S, at, layer.IN, layer.OUT))
-    return R, D, S
+    R, D, S = weight_pointers(layer, layout, at)
+    return tl.load(R), tl.load(D), tl.load(S)
 
 
 @triton.jit
@@ -121,7 +136,7 @@ def _halves(tile: Data) -> Data:
 
 @triton.jit
 def _dot(a: Data, b: Data, total: Data) -> Data:
-    if _INTERPRETED:  # It multiplies the bits of a bfloat16 as an integer.
+    if INTERPRETED:  # It multiplies the bits of a bfloat16 as an integer.
         a, b = a.to(tl.float32), b.to(tl.float32)
     # Triton shares out a chained product by rows, 16 to a warp. Eight warps would do 64 rows twice over.
     if a.shape[0] <= SLOTS and b.shape[1] > SLOTS:
