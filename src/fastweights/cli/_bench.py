@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Context, Exit, Option
 
 from fastweights._errors import InputError
 from fastweights.cli._options import parse_lengths
 
+_USED_BY_CHECK = ("check", "width", "heads", "dtype")
+
 
 def bench(
+    context: Context,
     out: Annotated[Path, Option(help="The folder for bench.png and bench.json.", metavar="DIR")] = Path(
         "runs/bench"
     ),
@@ -24,13 +27,31 @@ def bench(
     backend: Annotated[str, Option(help="NeuralMemory's backend.")] = "auto",
     repeats: Annotated[int, Option(min=1, help="Timed steps in each case; the median counts.")] = 5,
     forward_only: Annotated[bool, Option("--forward-only", help="Time reading, without gradients.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Instead, check that the GPU kernels are right and faster on this GPU.")
+    ] = False,
 ) -> None:
     """Measure tokens a second and peak memory against length, beside attention and any installed peers."""
     sizes = sorted(set(parse_lengths("--lengths", lengths)))
     if width % heads:
         raise InputError(f"--width {width} does not divide into {heads} heads; use a multiple of {heads}")
+    if check:
+        _refuse_unused(context)
     from fastweights.evals._bench import run_bench
+    from fastweights.evals._bench_check import run_check
     from fastweights.evals._bench_layers import Settings, default_dtype
 
+    if check:
+        raise Exit(0 if run_check(width // heads, dtype or default_dtype()) else 1)
     settings = Settings(batch_size, width, heads, dtype or default_dtype(), backend, forward_only)
     run_bench(out, sizes, settings, repeats)
+
+
+def _refuse_unused(context: Context) -> None:
+    unused = [
+        "--" + name.replace("_", "-")
+        for name in context.params
+        if name not in _USED_BY_CHECK and getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+    ]
+    if unused:
+        raise InputError(f"--check does not use {', '.join(unused)}; give only --width, --heads and --dtype")

@@ -1,0 +1,78 @@
+"""`fastweights bench --check`: the check that `backend="auto"` runs, with all its figures."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from fastweights._errors import InputError
+from fastweights._progress import progress_bars
+from fastweights._terminal import table_lines
+from fastweights.evals._bench_layers import EXPANSION
+from fastweights.ops._gpu._fit import arrows, device_misfit, interpreting, size_misfit
+from fastweights.ops._gpu._trust import SETTING_VARIABLE, Finding, find_verdict, setting
+from fastweights.ops._gpu._verdict import RIVALS, TOLERANCE
+
+
+def run_check(head_size: int, dtype: str) -> bool:
+    """Checks both depths anew, keeps the verdicts and prints them. Returns whether the kernels are right."""
+    chosen, device = setting(), _device()
+    if interpreting() and dtype == "bfloat16":
+        raise InputError("Triton's interpreter rounds bfloat16 worse than a GPU does; use --dtype float32")
+    depths = [(head_size, head_size), (head_size, EXPANSION * head_size, head_size)]
+    if all(map(size_misfit, depths)):
+        raise InputError(f"the triton backend {size_misfit(depths[0])}; change --width or --heads")
+    right = True
+    for sizes in depths:
+        if reason := size_misfit(sizes):
+            print(f"Not checked: the triton backend {reason}\n")
+            continue
+        with progress_bars(transient=True) as bars:
+            bars.add_task(f"Compiling and checking {arrows(sizes)}", total=None)
+            finding = find_verdict(device, sizes, dtype, again=True)
+        print(*_report(finding), "", sep="\n", flush=True)
+        right &= finding.verdict.right
+    if chosen != "check":
+        print(f'{SETTING_VARIABLE} is {chosen}, so "auto" does not look at these verdicts.')
+    return right
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available() and not interpreting():
+        raise InputError(
+            f'torch {torch.__version__} sees no GPU, so "auto" never takes the Triton kernels here; '
+            "set TRITON_INTERPRET=1 to try the check in Triton's interpreter"
+        )
+    device = torch.device("cpu") if interpreting() else torch.device("cuda", torch.cuda.current_device())
+    if reason := device_misfit(device):
+        raise InputError(f'the triton backend {reason}; "auto" never takes it here')
+    return device
+
+
+def _report(finding: Finding) -> Iterator[str]:
+    verdict, subject = finding.verdict, finding.verdict.subject
+    yield str(subject)
+    yield (
+        f"Architecture {subject.architecture}, torch {subject.torch}, triton {subject.triton}, "
+        f"source {subject.source[:12]}"
+    )
+    if verdict.errors:
+        yield "Batch {}, {:,} tokens, heads {}".format(*verdict.shape)
+        yield f"\nRelative error against chunked in float64; the limit is {TOLERANCE[subject.dtype]:g}"
+        names = dict.fromkeys(name for errors in verdict.errors.values() for name in errors)
+        rows = [[name, *(_error(errors.get(name)) for errors in verdict.errors.values())] for name in names]
+        yield from table_lines([["", *verdict.errors], *rows])
+    if verdict.seconds:
+        rows = [
+            [use, f"{ours * 1e3:,.3f}", f"{theirs * 1e3:,.3f} ({RIVALS[use]})", f"{theirs / ours:.3g}×"]
+            for use, (ours, theirs) in verdict.seconds.items()
+        ]
+        yield ""
+        yield from table_lines([["Milliseconds", "triton", "PyTorch", "speed"], *rows])
+    yield f"\nVerdict: {verdict}"
+    not_kept = "another try may go better" if verdict.temporary else finding.not_kept
+    yield f"Not kept: {not_kept}" if not_kept else f"Kept in {subject.file}"
+
+
+def _error(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}" if math.isfinite(error) else "WRONG"

@@ -1,0 +1,20 @@
+"""A rank under `torchrun` whose first scan meets a kernel that crashes."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from fastweights.ops import memory_scan
+from fastweights.ops._gpu import _child, _trust
+from fastweights.ops._gpu._cases import draw_call
+
+if __name__ == "__main__":
+    os.environ["NUMBA_DISABLE_JIT"] = "1"  # As on a GPU, "chunked" is then the alternative.
+    _child._PROGRAM, _trust._is_on_gpu = "faulty_kernels", lambda _: True
+    dist.init_process_group("gloo")
+    call = draw_call((32, 32), torch.float32, 5, device="cpu")
+    dist.barrier()
+    assert torch.equal(memory_scan(**call)[0], memory_scan(**call, backend="chunked")[0])
+    dist.barrier()
+    dist.destroy_process_group()
