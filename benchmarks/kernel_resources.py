@@ -119,9 +119,7 @@ def main() -> int:
         with compiling_for(architecture, options.kernel) as kernels:
             launch_all(sizes, getattr(torch, dtype))
         if not kernels:
-            parser.error(
-                f"{title} has no such kernel; leave out --kernel to list them"
-            )
+            parser.error(f"{title} has no such kernel; leave out --kernel to list them")
         for row in map(resources, dict.fromkeys(kernels)):
             line = dict(architecture=architecture, sizes=sizes, dtype=dtype) | row._asdict()
             print(json.dumps(line) if options.json else ROW.format(*map(str, row)), flush=True)
