@@ -26,7 +26,7 @@ def scan(
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
     inputs = flatten(tokens, state)
     options = backend, update.rule, update.decay_to, update.chunk_size, update.objective, update.reads
-    call = state.position, mask, reset, *options
+    call = state.position, mask, reset, *options, update.one_chunk
     if torch.compiler.is_compiling():
         return _unflatten(_opaque_scan(inputs, *call), state)
     return _unflatten(run_pass(_make_pass, inputs, *call), state)
@@ -60,11 +60,17 @@ def _make_pass(
     chunk_size: int,
     objective: str,
     reads: bool,
+    one_chunk: bool,
 ) -> Any:
     """One call to a backend, with a `forward` and a `backward` on flat lists of tensors."""
     module = import_module(f"fastweights.ops._{backend}")
     update = Update(
-        cast(Rule, rule), cast(DecayTo, decay_to), chunk_size, cast(Objective, objective), reads=reads
+        cast(Rule, rule),
+        cast(DecayTo, decay_to),
+        chunk_size,
+        cast(Objective, objective),
+        reads=reads,
+        one_chunk=one_chunk,
     )
     call = inputs, position, mask, reset, update
     return module.Pass(*call) if backend == "cpu" else _BlockPass(module, *call)
@@ -84,7 +90,7 @@ class _BlockPass:
     ) -> None:
         self.backend, self.update = backend, update
         batch, time, heads, _ = inputs[0].shape
-        self.chunks = chunks = Blocks.deal(position, time, update.chunk_size, mask, reset)
+        self.chunks = chunks = Blocks.deal(position, time, update.chunk_size, mask, reset, update.one_chunk)
         self.memories, self.dtypes = (batch, heads), [x.dtype for x in inputs]
         # A row that has just finished a chunk is anchored at its last weights.
         self.finished = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
@@ -147,8 +153,11 @@ def _opaque_scan(
     chunk_size: int,
     objective: str,
     reads: bool,
+    one_chunk: bool,
 ) -> list[Tensor]:
-    run = _make_pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
+    run = _make_pass(
+        inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads, one_chunk
+    )
     outputs = run.forward(inputs, keep=False)[0]
     # An operation may not return one of its inputs.
     return [x.clone() if any(x is given for given in inputs) else x.contiguous() for x in outputs]
@@ -174,8 +183,11 @@ def _opaque_scan_backward(
     chunk_size: int,
     objective: str,
     reads: bool,
+    one_chunk: bool,
 ) -> list[Tensor]:
-    run = _make_pass(inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads)
+    run = _make_pass(
+        inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads, one_chunk
+    )
     return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
 
 
@@ -192,7 +204,7 @@ def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
 def _differentiate(ctx: Any, doutputs: list[Tensor]) -> tuple[Any, ...]:
     *inputs, position, mask, reset = ctx.saved_tensors
     dy, _, _, *dend = doutputs
-    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 9
+    return _opaque_scan_backward([dy, *dend], inputs, position, mask, reset, *ctx.options), *[None] * 10
 
 
 _opaque_scan.register_autograd(_differentiate, setup_context=_keep_arguments)

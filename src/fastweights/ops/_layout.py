@@ -8,6 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+# For a position on a device: the value in all its rows, and the tensor's version when that was noted.
+_NOTED = WeakTensorKeyDictionary()
 
 
 def checked_flags(
@@ -36,6 +40,26 @@ def free_to_read(x: Tensor) -> bool:
 def known(condition: Tensor) -> bool:
     """True only if `condition` holds and is free to read. It guards shortcuts."""
     return free_to_read(condition) and bool(condition)
+
+
+def note_position(position: Tensor, value: int) -> Tensor:
+    """Notes that all of `position` `[batch]` equals `value`, so that nobody need wait for it. Returns it."""
+    # An inference tensor has no version, so a change to it would go unnoticed.
+    if not (torch.compiler.is_compiling() or free_to_read(position) or position.is_inference()):
+        _NOTED[position] = value, position._version
+    return position
+
+
+def noted_position(position: Tensor) -> int | None:
+    if torch.compiler.is_compiling() or position not in _NOTED:
+        return None
+    value, version = _NOTED[position]
+    return value if version == position._version else None
+
+
+def first_position(batch: int, device: torch.device) -> Tensor:
+    """The position `[batch]` of rows that have read nothing."""
+    return note_position(torch.zeros(batch, dtype=torch.long, device=device), 0)
 
 
 def span_size(x: Tensor, chunk_size: int) -> int:
@@ -102,19 +126,30 @@ class Blocks:
 
     @classmethod
     def deal(
-        cls, position: Tensor, time: int, size: int, mask: Tensor | None, reset: Tensor | None
+        cls,
+        position: Tensor,
+        time: int,
+        size: int,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        single: bool = False,
     ) -> "Blocks":
-        """Blocks of `size` for `time` tokens, in rows that are `position` `[batch]` tokens into a block."""
+        """Blocks of `size` for `time` tokens, in rows that are `position` `[batch]` tokens into a block.
+
+        `single` promises that no row's real tokens go past the end of its first block.
+        """
         batch, steps = len(position), torch.arange(time, device=position.device)
         real = torch.ones(batch, time, dtype=torch.bool, device=position.device) if mask is None else mask
         ages, end_age = token_ages(position, time, mask, reset)
         seen = real.cumsum(1) - real.long()
         block = (real & (ages % size == 0) & (seen > 0)).cumsum(1)
         slot = torch.where(block == 0, seen, ages % size) * real
+        start = noted_position(position)
         if free_to_read(position) or (reset is not None and time > 1):
             count, width = int(block.max()) + 1, int(slot.max()) + 1
-        else:  # the most that any position and padding can need
-            count, width = (time + 2 * size - 2) // size, min(size, time)
+        else:  # the most that the rows can need
+            furthest = size - 1 if start is None else start % size
+            count, width = 1 if single else (furthest + time + size - 1) // size, min(size, time)
         slot_of_token = block * width + slot
 
         # Padding lands in one spare slot, which is dropped.
@@ -127,6 +162,9 @@ class Blocks:
         restarts = None if reset is None else filled[:, :, 0] & take(reset, token_of_slot[:, ::width])
         in_place = known((real & (slot_of_token == steps)).all())
         ends = end_age % size, block[:, -1]
+        if start is not None and mask is None and reset is None:
+            in_place = start % size == 0 or count == 1
+            note_position(ends[0], (start + time) % size)
         return cls(time, mask, filled, restarts, *ends, token_of_slot, slot_of_token, in_place)
 
     def split(self, x: Tensor) -> Tensor:
@@ -144,8 +182,11 @@ class Blocks:
         """
         restarts = repeat(None) if self.restarts is None else self.restarts.unbind(1)
         pieces = (self.split(x).unbind(1) for x in xs)
-        for filled, rows, *parts in zip(self.filled.unbind(1), restarts, *pieces, strict=False):
-            mask = None if known(filled.all()) else filled
+        known_full = self.time // self.filled.shape[2] if self.in_place else 0
+        for i, (filled, rows, *parts) in enumerate(
+            zip(self.filled.unbind(1), restarts, *pieces, strict=False)
+        ):
+            mask = None if i < known_full or known(filled.all()) else filled
             yield mask, None if rows is None or known(~rows.any()) else rows, *parts
 
     def gather(self, pieces: Sequence[Tensor]) -> Tensor:

@@ -29,6 +29,7 @@ class Update:
     objective: Objective = "squared_error"
     structure: Structure | None = None  # None is `forward`
     reads: bool = True  # False lets a backend return zeros for the reads and the surprise
+    one_chunk: bool = False  # promises that no row goes past the end of its unfinished chunk
 
     @property
     def hidden_rate(self) -> float:

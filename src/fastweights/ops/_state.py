@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fastweights.ops._layout import first_position
+
 Weights = tuple[Tensor, ...]
 
 
@@ -17,7 +19,7 @@ class State:
 
     def detach(self) -> Self:
         """The same values, cut from the autograd graph."""
-        return self._map(Tensor.detach)
+        return self._map(lambda x: x.detach() if x.is_floating_point() else x)
 
     def to(self, target: torch.device | str | torch.dtype) -> Self:
         """The state on another device, or with its floating-point tensors in another type."""
@@ -84,7 +86,7 @@ class MemoryState(State):
         if len(shapes) > 1 and shapes[0][2] != shapes[-1][3]:
             raise ValueError(f"a deep memory is residual, so it must end at its input size, got {shapes}")
         start = tuple(w.to(state_dtype(w.dtype)) for w in weights)
-        position = torch.zeros(shapes[0][0], dtype=torch.long, device=start[0].device)
+        position = first_position(shapes[0][0], start[0].device)
         return cls(start, tuple(map(torch.zeros_like, start)), start, start, position)
 
 

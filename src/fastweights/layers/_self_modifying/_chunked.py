@@ -8,7 +8,8 @@ from torch import Tensor
 from fastweights.layers._gates import GateValues
 from fastweights.layers._self_modifying import _terms as terms
 from fastweights.layers._self_modifying._terms import Inputs, Memories, Settings, Write
-from fastweights.ops import MemoryState, _autograd, memory_scan
+from fastweights.ops import MemoryState, _autograd
+from fastweights.ops._backends import choose
 from fastweights.ops._layout import Blocks
 from fastweights.ops._network import Tokens, Update
 from fastweights.ops._reference import choose_rows
@@ -48,7 +49,7 @@ def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
 def _write(write: Write, memory: MemoryState, settings: Settings, mask: Tensor | None) -> MemoryState:
     """`_scan` without its reads, which are a third of its work."""
     tokens = Tokens.of(write.k, write.k, write.value, write.lr, None, write.log_retention)
-    update = Update("delta", "initial", settings.projection_chunk_size, reads=False)
+    update = Update("delta", "initial", settings.projection_chunk_size, reads=False, one_chunk=True)
     return _autograd.scan(
         "cpu" if settings.backend == "cpu" else "chunked", tokens, memory, update, mask, None
     )[1]
@@ -57,16 +58,6 @@ def _write(write: Write, memory: MemoryState, settings: Settings, mask: Tensor |
 def _scan(
     q: Tensor, write: Write, memory: MemoryState, settings: Settings, mask: Tensor | None
 ) -> tuple[Tensor, MemoryState, Tensor]:
-    return memory_scan(
-        q,
-        write.k,
-        write.value,
-        memory,
-        lr=write.lr,
-        log_retention=write.log_retention,
-        rule="delta",
-        chunk_size=settings.chunk_size,
-        mask=mask,
-        backend=settings.backend,
-        return_surprise=True,
-    )
+    tokens = Tokens.of(q, write.k, write.value, write.lr, None, write.log_retention)
+    update = Update("delta", "initial", settings.chunk_size, one_chunk=True)
+    return choose(settings.backend, tokens, memory, update)(tokens, memory, update, mask, None)
