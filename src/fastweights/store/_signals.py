@@ -63,6 +63,7 @@ def memory_error(vector: np.ndarray, history: np.ndarray) -> float:
             log_momentum=gate - math.inf,
             log_retention=gate,
             rule="delta",
+            backend="chunked",  # The scan is too short to repay loading or compiling a kernel.
         )
         return min(1.0, (memory_read(new, state) - new).norm().item())
 
