@@ -99,10 +99,12 @@ def test_a_decoding_step_compiles_once(form):
     close(torch.cat(outputs, 1), layer(x)[0][:, 1:])
 
 
-def test_a_new_stream_has_no_empty_period_where_positions_are_not_read(monkeypatch):
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_stream_has_no_empty_period_where_positions_are_not_read(masked, monkeypatch):
     def arithmetic():
+        layer, x = continuum(), noise(ROWS, 12, DIM)
         with FlopCounterMode(display=False) as counter:
-            continuum()(noise(ROWS, 24, DIM))
+            layer(x, layer(x)[1].detach(), torch.ones(ROWS, 12) if masked else None)
         return counter.get_total_flops()
 
     seen = arithmetic()
@@ -121,7 +123,9 @@ def test_a_token_inside_a_period_reads_each_matrix_once_and_copies_none(hidden, 
     if hidden:
         hide_values(monkeypatch)
     layer, uses = ContinuumMemory(DIM, 6, (4, 8)).double(), []
-    state = layer(noise(1, 5, DIM))[1]
+    state = layer(noise(1, 3, DIM))[1]
+    for _ in range(3):  # across the end of a period
+        state = layer(noise(1, 1, DIM), state)[1].detach()
     with Recorder():
         layer(noise(1, 1, DIM), state)
     weights = {id(W) for level in state.levels for W in level.weights}
@@ -150,6 +154,22 @@ def test_decoded_tokens_that_wait_are_learned_all_the_same(form, padded, monkeyp
     assert max(waiting) == 4 and waiting[-1]
     layer.backend = "reference"
     close(layer(x, state)[0], layer(x, state.detach())[0])
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bf16 weights"])
+@torch.no_grad()
+def test_waiting_tokens_are_learned_in_float32(autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    layer, x, states = continuum().to(dtype), noise(ROWS, 7, DIM).to(dtype), []
+    for layer.backend in ("reference", "auto"):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            state = None
+            for token in x.split(1, 1):
+                y, state = layer(token, state)
+            states.append(state_tensors(state.levels[0]))
+        assert y.dtype == dtype
+    assert state.levels[0]._waiting
+    torch.testing.assert_close(states[1], states[0])
 
 
 def test_tokens_decoded_without_gradient_get_none_later():

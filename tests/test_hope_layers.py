@@ -135,7 +135,8 @@ def test_a_level_follows_equations_71_and_72(form):
     weights = initial = start = [mlp.up, mlp.down]
     for end in range(3, 16, 3):
         t, (up, down) = torch.arange(max(1, end - 3), end), weights
-        loss = (mlp.lr(keys[t]) * (F.silu(keys[t - 1] @ up) @ down - values[t]).square()).sum() / 2
+        lr = mlp.max_lr * mlp.rate(keys[t]).sigmoid()
+        loss = (lr * (F.silu(keys[t - 1] @ up) @ down - values[t]).square()).sum() / 2
         gradients = torch.autograd.grad(loss, weights, retain_graph=True)
         steps = [g / (1 + g.square().sum() / (0.1**2 * g.shape[1])).sqrt() for g in gradients]
         weights = [R + retention * (W - R) - step for R, W, step in zip(initial, weights, steps, strict=True)]

@@ -1,21 +1,22 @@
 """The continuum memory system, equations 70–74 of Nested Learning."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers._continuum import _chunked, _reference
-from fastweights.layers._continuum._period import LevelState, Schedule
+from fastweights.layers._continuum._period import LevelState, Schedule, Waiting
 from fastweights.layers._inputs import PlainBackend, check_input, check_state
 from fastweights.layers._learner import Learner
 from fastweights.layers._level import Level
-from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.layers._norm import EPSILON, RMSNorm, normalize
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._scan import check_choice, check_sizes
 from fastweights.ops._state import State, state_dtype
@@ -123,25 +124,31 @@ class ContinuumMemory(Learner):
         if not x.shape[1]:
             return x, state
 
-        x = zero_padding(x, mask)
-        target = self.target(normalize(zero_padding(target, mask), self.dim**0.5).to(x.dtype))
         if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
             state = state._wide_enough(x.dtype)
         dtype = state.levels[0].weights[0].dtype
-        scan = _reference.scan if self.backend == "reference" else partial(_chunked.scan, fresh=fresh)
         decoding = not fresh and mask is None and reset is None and self._decodes(x)
-        value, total, states = target.to(dtype), None, []
+        x, target = zero_padding(x, mask), zero_padding(target, mask)
+        if decoding and target.dtype.itemsize >= 4:  # the same function, in one call
+            target = F.rms_norm(target, (self.dim,), eps=EPSILON)
+        else:
+            target = normalize(target, self.dim**0.5)
+        value, total, states = _cast(self.target(_cast(target, x.dtype)), dtype), None, []
+
+        scan = _reference.scan if self.backend == "reference" else partial(_chunked.scan, fresh=fresh)
+        shares, autocast = self.shares, _autocast_is_on(x.device.type)
         for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
-            key = mlp.norm(x if total is None or self.shares is not None else x + total)
-            tokens = key.to(dtype), value, mlp.lr(key).to(dtype)
-            with _without_autocast(x.device.type):
+            normal = mlp.norm(x if total is None or shares is not None else x + total)
+            key, logit = _cast(normal, dtype), mlp.rate(normal)
+            with torch.autocast(x.device.type, enabled=False) if autocast else nullcontext():
                 if decoding and _chunked.can_wait(level, mlp.period):
-                    y, level = _chunked.read_and_wait(*tokens, level)
+                    y, level = _chunked.read_and_wait(Waiting(key, value, logit, mlp.max_lr), level)
                 else:
+                    lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
                     y, level = scan(
-                        *tokens, level, mlp.schedule(self.writes, self.retention_bias), mask, reset
+                        key, value, lr, level, mlp.schedule(self.writes, self.retention_bias), mask, reset
                     )
-            y = (y if self.shares is None else y * self.shares[i]).to(x.dtype)
+            y = _cast(y if shares is None else y * shares[i], x.dtype)
             total = y if total is None else total + y
             states.append(level)
         assert total is not None
@@ -169,6 +176,8 @@ class _MLP(nn.Module):
     def __init__(self, dim: int, hidden_size: int, period: int, cycle: int) -> None:
         super().__init__()
         self.period, self.cycle = period, cycle
+        # An input's squared length is its size, and a period's steps add up somewhat like noise.
+        self.max_lr = _RATE / max(dim, hidden_size) / period**0.5
         self.norm = RMSNorm(dim)
         self.up = nn.Parameter(torch.empty(dim, hidden_size))
         self.down = nn.Parameter(torch.empty(hidden_size, dim))
@@ -186,10 +195,6 @@ class _MLP(nn.Module):
         # A copy, or an optimizer's step would change the state. One serves every row.
         copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
         return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
-
-    def lr(self, x: Tensor) -> Tensor:
-        # An input's squared length is its size, and a period's steps add up somewhat like noise.
-        return torch.sigmoid(self.rate(x)) * (_RATE / max(self.up.shape) / self.period**0.5)
 
     def schedule(self, write: bool, retention_bias: Tensor) -> Schedule:
         retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
@@ -213,10 +218,13 @@ class _MLP(nn.Module):
             yield level(f"start of the MLP of period {self.period}", "where its cycles ended", self.cycle)
 
 
-def _without_autocast(device: str) -> AbstractContextManager[object]:
-    """Entering `autocast` costs as much as a few operations, so this does so only where it is on."""
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else nullcontext()
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a call to `to` that changes nothing is a cost that shows in a decoded token."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _autocast_is_on(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:

@@ -1,15 +1,14 @@
 """A continuum level a period at a time. Inside a period the weights stand still, so tokens go in parallel."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.layers._continuum._passes import Decay, Period, last_input, learn, step_rows
-from fastweights.layers._continuum._period import LevelState, Schedule, next_restart
-from fastweights.ops._layout import Blocks, free_to_read, join_time, known
+from fastweights.layers._continuum._period import LevelState, Schedule, Waiting, next_restart
+from fastweights.ops._layout import Blocks, free_to_read, join_time, known, note_position, noted_position
 from fastweights.ops._state import Weights, where_rows
 
 # Some rows, `[batch]`; or a bool, where Python knows that they are all or none.
@@ -33,35 +32,35 @@ def scan(
 
     `fresh` says that `state` has read nothing, which off the CPU cannot be seen without waiting for it.
     """
-    start = 0 if fresh else _shared_position(state)
     level, whole = _Level(state._settled(), schedule, fresh), Period(x, target, lr)
+    start = 0 if fresh else _shared_position(level.position)
     if mask is None and reset is None and start is not None:
         y = _in_step(level, whole, start)
     elif x.shape[1] == 1:
         y = _one_token(level, whole, mask, reset)
     else:
-        y = _row_by_row(level, whole, mask, reset)
+        y = _row_by_row(level, whole, start, mask, reset)
     return y, level.state()
 
 
 def can_wait(state: LevelState, period: int) -> bool:
     """Whether one more token is known to end no row's period, and there is room for it to wait."""
-    if state._known_position is not None:
-        furthest = state._known_position % period
-    elif free_to_read(state._position):
-        furthest = max((position % period for position in state._position.tolist()), default=0)
+    if free_to_read(state._position):
+        furthest = max([position % period for position in state._position.tolist()], default=0)
+    elif (start := noted_position(state._position)) is not None:
+        furthest = start % period
     else:
         return False
     return len(state._waiting) < min(period - 1 - furthest, _MOST_WAITING)
 
 
-def read_and_wait(x: Tensor, target: Tensor, lr: Tensor, state: LevelState) -> tuple[Tensor, LevelState]:
+def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState]:
     """`scan` for one token that `can_wait`, without gradient.
 
     No read depends on its step until the period ends. Adding that step now would copy both matrices of
     sums, and cost more than the read. So it waits, to be added with others in one product.
     """
-    return _read(x, state.weights), replace(state, _waiting=(*state._waiting, (x, target, lr)))
+    return _read(token.x, state.weights), state._with_waiting(token)
 
 
 class _Level:
@@ -72,7 +71,6 @@ class _Level:
         self.weights, self.restart = state.weights, state._restart
         self.pending = None if fresh else state._pending  # None is zero.
         self.previous, self.position = state._previous, state._position
-        self.known_position: int | None = None
         self._fresh = fresh
         self._known_decay: Decay | None = None
 
@@ -81,8 +79,7 @@ class _Level:
         weights = _dense(self.weights)
         restart = self.restart if self.schedule.transfer is None else _dense(self.restart)
         pending = self.pending or tuple(map(torch.zeros_like, weights))
-        tensors = weights, pending, restart, self.initial, self.previous, self.position
-        return LevelState(*tensors, _known_position=self.known_position)
+        return LevelState(weights, pending, restart, self.initial, self.previous, self.position)
 
     def start_documents(self, rows: Tensor) -> None:
         self.weights = where_rows(rows, self.initial, self.weights)
@@ -155,8 +152,7 @@ def _in_step(level: _Level, whole: Period, position: int) -> Tensor:
     for period in _cut(whole, size - position % size, size):
         position = (position + period.x.shape[1]) % cycle
         outputs.append(level.read(period, position % size == 0, position == 0))
-    level.position = torch.full_like(level.position, position)
-    level.known_position = None if torch.compiler.is_compiling() else position
+    level.position = note_position(torch.full_like(level.position, position), position)
     return join_time(outputs)
 
 
@@ -169,10 +165,15 @@ def _one_token(level: _Level, token: Period, mask: Tensor | None, reset: Tensor 
     return level.advance(token)
 
 
-def _row_by_row(level: _Level, whole: Period, mask: Tensor | None, reset: Tensor | None) -> Tensor:
-    """Rows whose periods may end at different tokens."""
+def _row_by_row(
+    level: _Level, whole: Period, start: int | None, mask: Tensor | None, reset: Tensor | None
+) -> Tensor:
+    """Rows whose periods may end at different tokens. All are at `start` now, unless that is None."""
     size = level.schedule.period
-    blocks = Blocks.deal(level.position % size, whole.x.shape[1], size, mask, reset)
+    position = level.position % size
+    if start is not None:
+        note_position(position, start % size)
+    blocks = Blocks.deal(position, whole.x.shape[1], size, mask, reset)
     # With resets, dealing has waited for the device already.
     readable = free_to_read(blocks.last) or (reset is not None and not torch.compiler.is_compiling())
     first_to_end, outputs = int(blocks.last.min()) if readable else 0, []
@@ -193,13 +194,9 @@ def _cut(whole: Period, first: int, size: int) -> Iterator[Period]:
     return map(Period, whole.x.split(sizes, 1), whole.target.split(sizes, 1), whole.lr.split(sizes, 1))
 
 
-def _shared_position(state: LevelState) -> int | None:
-    """The position of every row, waiting tokens included, if they have one that Python can know."""
-    # The compiler would take the number for a constant, and compile again for each position.
-    if torch.compiler.is_compiling():
-        return None
-    position = _shared(state._position) if state._known_position is None else state._known_position
-    return None if position is None else position + len(state._waiting)
+def _shared_position(position: Tensor) -> int | None:
+    """The position of every row, if they have one, and Python knows it without waiting for a device."""
+    return _shared(position) if free_to_read(position) else noted_position(position)
 
 
 def _shared(values: Tensor) -> int | None:

@@ -1,17 +1,27 @@
 """One level of a continuum: its state, its gradient, and what happens when its period ends."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from fastweights.ops import _network as network
+from fastweights.ops._layout import note_position, noted_position
 from fastweights.ops._state import State, Weights, state_dtype, where_rows
 
 # The largest change to a matrix in one period, as a root mean square over its columns' lengths.
 MAX_CHANGE = 0.1
+
+
+class Waiting(NamedTuple):
+    """A decoded token that a level has read, and has yet to learn. Tensors are `[batch, 1, ...]`."""
+
+    x: Tensor
+    target: Tensor
+    logit: Tensor
+    max_lr: float  # Its rate is this times σ(logit), which costs less to find for many tokens at once.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +38,8 @@ class LevelState(State):
     _initial: Weights
     _previous: Tensor  # [batch, dim]: the last input, which waits for its target
     _position: Tensor  # [batch]: tokens into the cycle
-    # Decoded tokens, as (input, target, rate), that the tensors above do not count yet. None ends a period.
-    _waiting: tuple[tuple[Tensor, Tensor, Tensor], ...] = ()
-    # The `_position` of every row, if Python knows it. Reading that would wait for a GPU.
-    _known_position: int | None = None
+    # The tensors above do not count these tokens yet. No period ends among them.
+    _waiting: tuple[Waiting, ...] = ()
 
     @staticmethod
     def _starting_at(weights: Weights) -> "LevelState":
@@ -42,16 +50,24 @@ class LevelState(State):
         pending = tuple(w.new_zeros(()).expand_as(w) for w in start)
         return LevelState(start, pending, start, start, previous, position)
 
+    def _with_waiting(self, token: Waiting) -> "LevelState":
+        tensors = self.weights, self._pending, self._restart, self._initial, self._previous, self._position
+        return LevelState(*tensors, (*self._waiting, token))
+
     def _settled(self) -> Self:
         """The same state, in its tensors alone."""
         if not self._waiting:
-            return replace(self, _known_position=None)
+            return self
         # The tokens were read without gradient, whatever the mode is now.
         with torch.no_grad(), torch.autocast(self._previous.device.type, enabled=False):
-            x, target, lr = (torch.cat(part, 1) for part in zip(*self._waiting, strict=True))
+            *parts, (max_lr, *_) = zip(*self._waiting, strict=True)
+            x, target, logit = (torch.cat(part, 1) for part in parts)
+            lr = (torch.sigmoid(logit) * max_lr).to(x.dtype)
             previous = torch.cat([self._previous[:, None], x[:, :-1]], 1)
             pending = add_steps(self._pending, self.weights, previous, target, lr)
-        last, position = self._waiting[-1][0][:, 0], self._position + len(self._waiting)
+        last, position = self._waiting[-1].x[:, 0], self._position + len(self._waiting)
+        if (start := noted_position(self._position)) is not None:
+            note_position(position, start + len(self._waiting))
         return type(self)(self.weights, pending, self._restart, self._initial, last, position)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
