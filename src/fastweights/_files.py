@@ -1,26 +1,173 @@
-"""Writing a file so that a kill or a full disk leaves the old one or the new one."""
+"""Writing a file or a folder so that a kill, a power cut or a full disk leaves the old one or the new one.
 
+Each writer works in a hidden folder of its own beside the target, and renames the result into place.
+"""
+
+import errno
 import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+if sys.platform != "win32":
+    import fcntl
+
 DRAFT = ".draft"
+_DRAFT_PREFIX = ".fastweights-"
 # Every memory folder has one.
 MEMORY_LOCK = "memory.lock"
 
 
 def write_whole(file: Path, content: bytes) -> None:
-    draft = file.with_name(file.name + DRAFT)
+    """Makes `content` the content of `file`, as `replacing` does. A pipe or a device is simply written to."""
+    if file.exists() and not file.is_file():
+        file.write_bytes(content)
+        return
+    with replacing(file) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `file` unless the block fails.
+
+    The file is on the disk when the block is over. An existing file keeps its mode, a new one gets the
+    umask's, and a link is written through. Of two writers at once both succeed, and the later one stays.
+    """
+    with _drafts(_behind_links(file).parent, file) as drafts:
+        yield (draft := drafts / file.name)
+        _move(draft, file, _new_mode(drafts))
+
+
+@contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, whose files go to `folder` unless the block fails.
+
+    A new folder appears whole, by one rename. In an existing one, each file is replaced as by `replacing`,
+    one after another, and the other files stay.
+    """
+    target = _behind_links(folder)
+    with _drafts(target if target.exists() else target.parent, folder) as drafts:
+        (draft := drafts / "folder").mkdir()
+        yield draft
+        _move(draft, target, _new_mode(drafts))
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    if sys.platform == "win32" and path.is_dir():  # Windows cannot open a folder.
+        return
+    with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR) as descriptor:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":
+            # Its fsync stops at the drive's cache. Network volumes have no full sync.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                    raise
+
+
+def _move(draft: Path, target: Path, new_mode: int) -> None:
+    target = _behind_links(target)
+    if not draft.is_dir():
+        _set_mode(draft, new_mode)
+        sync(draft)
+        if target.exists():
+            _inherit(draft, target)
+    elif target.is_dir():
+        for child in sorted(draft.iterdir()):
+            _move(child, target / child.name, new_mode)
+        return
+    else:
+        for path in (*draft.rglob("*"), draft):
+            if path.is_file():
+                _set_mode(path, new_mode)
+            sync(path)
     try:
-        with draft.open("wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
+        draft.replace(target)
+    except OSError:
+        if not (draft.is_dir() and target.is_dir()):
+            raise
+        _move(draft, target, new_mode)  # Another writer made the folder meanwhile.
+    sync(target.parent)  # Without this, a power cut could undo the rename.
+
+
+def _inherit(draft: Path, file: Path) -> None:
+    """Gives `draft` the mode of the file that it replaces, and the owner too where that is allowed."""
+    if not file.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(file))
+    old = file.stat()
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(draft, -1, old.st_gid)
+            os.chown(draft, old.st_uid, -1)
+    _set_mode(draft, stat.S_IMODE(old.st_mode))
+
+
+def _set_mode(file: Path, mode: int) -> None:
+    if stat.S_IMODE(file.stat().st_mode) != mode:  # File systems that have one mode for all refuse a chmod.
+        file.chmod(mode)
+
+
+def _new_mode(drafts: Path) -> int:
+    """The mode that a new file gets here. The umask cannot be read without changing it for every thread."""
+    (probe := drafts / drafts.name).touch()
+    mode = stat.S_IMODE(probe.stat().st_mode)
+    probe.unlink()
+    return mode
+
+
+def _behind_links(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if target.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
+    return target
+
+
+@contextmanager
+def _drafts(parent: Path, target: Path) -> Iterator[Path]:
+    """A private folder in `parent`, removed afterwards. Errors name `target`, which the user knows."""
+    try:
+        _remove_abandoned(parent)
+        while True:
+            drafts = Path(tempfile.mkdtemp(DRAFT, _DRAFT_PREFIX, parent))
+            with ExitStack() as stack:
+                stack.callback(shutil.rmtree, drafts, ignore_errors=True)
+                with suppress(OSError):  # Where there are no locks, nobody can take it for abandoned.
+                    stack.enter_context(_locked(drafts, wait=True))
+                if drafts.exists():  # Another writer may have removed it before it was locked.
+                    yield drafts
+                    return
+    except OSError as error:
+        if error.errno and (error.filename is None or _DRAFT_PREFIX in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from error
+        raise
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Removes what killed writers left. A living one holds the lock on its folder."""
+    for drafts in parent.glob(f"{_DRAFT_PREFIX}*{DRAFT}"):
+        with suppress(OSError), _locked(drafts, wait=False):
+            shutil.rmtree(drafts)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    # Windows cannot open a folder, so nothing is locked or removed there.
+    with _opened(folder, os.O_RDONLY) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
     finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":  # Without this, a power cut could undo the rename.
-        folder = os.open(file.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        os.close(descriptor)
