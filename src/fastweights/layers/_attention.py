@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweights.layers._decoding import Decoder, array, kernels, project
 from fastweights.layers._history import Lookback
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._level import Level
-from fastweights.layers._rotary import Turns, rotate, still_channels, table, turns
+from fastweights.layers._rotary import Turns, frequencies, rotate, still_channels, table, turns
 from fastweights.ops._layout import checked_flags, zero_padding
 from fastweights.ops._scan import check_sizes
 from fastweights.ops._state import State, state_dtype
@@ -45,7 +47,7 @@ class AttentionState(State):
         return self._age.shape[0]
 
 
-class WindowAttention(nn.Module):
+class WindowAttention(Decoder):
     """Causal attention with rotary positions, at a cost of O(time × window).
 
     Args:
@@ -109,6 +111,8 @@ class WindowAttention(nn.Module):
         if state is not None:
             check_state(state, self._description, batch)
             if time == 1:
+                if mask is None and reset is None and self._can_fuse(x, state._history, prefix, context):
+                    return self._fused_step(x, state, prefix, context)
                 return self._step(x, state, mask, reset, prefix, context)
         age = torch.zeros(batch, dtype=torch.long, device=x.device) if state is None else state._age
         lookback = Lookback(age, time, mask, reset)
@@ -141,51 +145,43 @@ class WindowAttention(nn.Module):
         prefix: Tensor | None,
         context: Tensor | None,
     ) -> tuple[Tensor, AttentionState]:
-        """`forward` for one token, in few operations. One copy makes both the keys and the next history."""
-        batch, tokens, sources, _, heads, size = state._history.shape
-        window = self.window_size
+        """`forward` for one token, in few operations."""
         x = zero_padding(x, mask)
         q = self.query(x)
         new = self.key_value(x if context is None else torch.cat([x, zero_padding(context, mask)], 1))
+        persistent = None if prefix is None else self.key_value(prefix)
         history, age = state._history.to(q.dtype), state._age
         if reset is not None:
             goes_on = ~reset[:, 0]
             history, age = zero_padding(history, goes_on), age * goes_on
-        earlier = history.reshape(batch, tokens * sources, 2 * self.dim)
-        persistent = None if prefix is None else self.key_value(prefix)
-        count = 0 if prefix is None else prefix.shape[0]
 
-        if window is None:
-            q, new = _rotate_by_age(
-                q.view(batch, 1, heads, size), new.view(batch, 1, sources, 2, heads, size), age[:, None]
-            )
-            parts = [earlier, new.view(batch, sources, -1)]
-            if persistent is not None:
-                persistent = _without_position(persistent.view(count, 2, heads, size)).flatten(1)
-            tokens += 1
-            lags = _lags(tokens, sources, count, x.device)
-        else:
-            parts = [earlier[:, sources:], new]
-            lags, turn = _window_positions(q, window, sources, count, size)
-        if persistent is not None:
-            parts.append(persistent.expand(batch, -1, -1))
-        stream = torch.cat(parts, 1)
-
-        k, v = stream.view(batch, -1, 2, heads, size).permute(2, 0, 3, 1, 4).unbind()
-        y = F.scaled_dot_product_attention(
-            q.view(batch, heads, 1, size),
-            k if window is None else turn(k),
-            v,
-            lags <= age.view(batch, 1, 1, 1),
-        )
-        y = self.output(y.reshape(batch, 1, self.dim))
-
-        after = stream[:, : tokens * sources].view(batch, tokens, sources, 2, heads, size)
+        y, after = _attend_once(q, new, persistent, history, age, self.window_size)
+        y = self.output(y)
         if mask is None:
             return y, self._state(after, age + 1)
-        before = _pad_time(history, tokens - history.shape[1], 0)
-        after = torch.where(mask.view(batch, 1, 1, 1, 1, 1), after, before)
+        before = _pad_time(history, after.shape[1] - history.shape[1], 0)
+        after = torch.where(mask.view(-1, 1, 1, 1, 1, 1), after, before)
         return zero_padding(y, mask), self._state(after, age + mask[:, 0])
+
+    def _can_fuse(self, x: Tensor, history: Tensor, prefix: Tensor | None, context: Tensor | None) -> bool:
+        given = [each for each in (prefix, context) if each is not None]
+        return self._fuses(x, history, *given) and self.dim // self.heads % kernels("_vectors").LANES == 0
+
+    def _fused_step(
+        self, x: Tensor, state: AttentionState, prefix: Tensor | None, context: Tensor | None
+    ) -> tuple[Tensor, AttentionState]:
+        """`_step` for a real token on a CPU."""
+        token, window, size = array(x), self.window_size, self.dim // self.heads
+        sources = token if context is None else np.concatenate([token, array(context)], 1)
+        y, history, age = kernels("_attention").run(
+            project(self.query, token),
+            project(self.key_value, sources),
+            None if prefix is None else project(self.key_value, array(prefix)),
+            array(state._history),
+            array(state._age),
+            *_kernel_tables(x, window or 0, sources.shape[1], size),
+        )
+        return torch.from_numpy(project(self.output, y)), AttentionState(history, age, self._description)
 
     def _keys_and_values(self, x: Tensor) -> Tensor:
         return self.key_value(x).unflatten(-1, (2, self.heads, self.dim // self.heads))
@@ -195,6 +191,46 @@ class WindowAttention(nn.Module):
         if self.window_size is not None:
             history = history.to(state_dtype(history.dtype))
         return AttentionState(history, age, self._description)
+
+
+def _attend_once(
+    q: Tensor, new: Tensor, persistent: Tensor | None, history: Tensor, age: Tensor, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """One token's attention, shaped like `q`, and the next history. One copy makes both that and the keys.
+
+    Args:
+        q: `[batch, 1, dim]`.
+        new: `[batch, sources, 2 × dim]`, the token's keys and values.
+        persistent: `[tokens, 2 × dim]`.
+        history, age: as in `AttentionState`.
+    """
+    batch, tokens, sources, _, heads, size = history.shape
+    earlier = history.reshape(batch, tokens * sources, 2 * heads * size)
+    count = 0 if persistent is None else persistent.shape[0]
+    if window is None:
+        q, new = _rotate_by_age(
+            q.view(batch, 1, heads, size), new.view(batch, 1, sources, 2, heads, size), age[:, None]
+        )
+        parts = [earlier, new.view(batch, sources, -1)]
+        if persistent is not None:
+            persistent = _without_position(persistent.view(count, 2, heads, size)).flatten(1)
+        tokens += 1
+        lags = _lags(tokens, sources, count, q.device)
+    else:
+        parts = [earlier[:, sources:], new]
+        lags, turn = _window_positions(q, window, sources, count, size)
+    if persistent is not None:
+        parts.append(persistent.expand(batch, -1, -1))
+    stream = torch.cat(parts, 1)
+
+    k, v = stream.view(batch, -1, 2, heads, size).permute(2, 0, 3, 1, 4).unbind()
+    y = F.scaled_dot_product_attention(
+        q.view(batch, heads, 1, size), k if window is None else turn(k), v, lags <= age.view(batch, 1, 1, 1)
+    )
+    after = stream[:, : tokens * sources].view(batch, tokens, sources, 2, heads, size)
+    if torch.compiler.is_compiling():  # With other strides than it was given, it would compile again.
+        after = after.clone(memory_format=torch.contiguous_format)
+    return y.reshape(batch, 1, heads * size), after
 
 
 def _lags(tokens: int, sources: int, persistent: int, device: torch.device) -> Tensor:
@@ -212,6 +248,16 @@ def _window_positions(
     like = torch.empty(0, dtype=dtype, device=device)
     cos, sin = turns(like, -lags.clamp(min=0)[:, None], size)
     return lags, Turns(torch.where(lags[:, None] < 0, still_channels(like, size), cos), sin)
+
+
+@table
+def _kernel_tables(
+    dtype: torch.dtype, device: torch.device, window: int, sources: int, size: int
+) -> tuple[np.ndarray, ...]:
+    """The frequencies, and the cosines and sines of a window's keys. A `window` of 0 is none."""
+    like = torch.empty(0, dtype=dtype, device=device)
+    turn = _window_positions(like, window, sources, 0, size)[1]
+    return array(frequencies(like, size)), array(turn.cos), array(turn.sin)
 
 
 def _rotate_by_age(q: Tensor, stream: Tensor, ages: Tensor) -> tuple[Tensor, Tensor]:

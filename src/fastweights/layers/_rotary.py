@@ -47,7 +47,7 @@ def table(make: Callable[..., T]) -> Callable[..., T]:
 
 
 @table
-def _frequencies(dtype: torch.dtype, device: torch.device, size: int) -> Tensor:
+def frequencies(dtype: torch.dtype, device: torch.device, size: int) -> Tensor:
     """`[size]`. The sign gives the two channels of a pair their opposite sines."""
     pairs = size // 4
     each = _BASE ** -(torch.arange(pairs, device=device, dtype=state_dtype(dtype)) / pairs)
@@ -62,7 +62,7 @@ def still_channels(dtype: torch.dtype, device: torch.device, size: int) -> Tenso
 
 def turns(like: Tensor, positions: Tensor, size: int) -> Turns:
     """For heads of `size`, in the type of `like`. `positions` is `[..., 1]`."""
-    angles = positions * _frequencies(like, size)
+    angles = positions * frequencies(like, size)
     return Turns(angles.cos().to(like.dtype), angles.sin().to(like.dtype))
 
 

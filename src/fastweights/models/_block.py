@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from fastweights.layers import MemoryTrace
+from fastweights.layers._decoding import Decoder, array, normed, project, swiglu
 from fastweights.layers._norm import RMSNorm
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
@@ -26,7 +28,7 @@ def remember(
     return result if traced else (result[0], result[1], None)
 
 
-class Block(GradientCheckpointingLayer):
+class Block(GradientCheckpointingLayer, Decoder):
     """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
 
     Its first state is None. So is its trace, unless it has a memory and is `traced`.
@@ -38,5 +40,8 @@ class Block(GradientCheckpointingLayer):
         self.down = nn.Linear(hidden_size, dim, bias=False)
 
     def feed_forward(self, x: Tensor) -> Tensor:
+        if self._fuses(x):
+            hidden = swiglu(project(self.up, normed(self.feed_forward_norm, array(x))))
+            return torch.from_numpy(project(self.down, hidden))
         gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
         return self.down(F.silu(gate) * value)

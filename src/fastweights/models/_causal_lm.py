@@ -10,6 +10,7 @@ from transformers import GenerationMixin, PreTrainedModel, initialization
 from transformers.utils import ModelOutput, can_return_tuple
 
 from fastweights.layers import MemoryTrace
+from fastweights.layers._decoding import Decoder, array, normed, project
 from fastweights.layers._learner import Learner
 from fastweights.layers._norm import RMSNorm
 from fastweights.models._backend import set_backend
@@ -48,7 +49,7 @@ class Output(ModelOutput):
     traces: tuple[MemoryTrace, ...] | None = None
 
 
-class CausalLM(PreTrainedModel, GenerationMixin):
+class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
     """Embeddings, blocks that carry a state, and a language-model head."""
 
     config: Config
@@ -79,6 +80,9 @@ class CausalLM(PreTrainedModel, GenerationMixin):
     @memory_backend.setter
     def memory_backend(self, backend: Backend) -> None:
         set_backend(self, backend)
+        for module in self.modules():
+            if isinstance(module, Decoder):
+                module._backend = backend
         self.config.memory_backend = self._memory_backend = backend
 
     def _follow_config(self) -> None:
@@ -139,8 +143,12 @@ class CausalLM(PreTrainedModel, GenerationMixin):
             new_states.append(state)
             if trace is not None:
                 traces.append(trace)
-        x = self.norm(x)
-        logits = self.lm_head(x if time == 1 else x[:, -logits_to_keep:])
+        if self._fuses(x):
+            final = normed(self.norm, array(x))
+            x, logits = torch.from_numpy(final), torch.from_numpy(project(self.lm_head, final))
+        else:
+            x = self.norm(x)
+            logits = self.lm_head(x if time == 1 else x[:, -logits_to_keep:])
 
         loss = (
             None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)

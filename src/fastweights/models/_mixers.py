@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweights.layers import NeuralMemory, WindowAttention
+from fastweights.layers._decoding import Decoder, array, blend, normed, project
 from fastweights.layers._norm import RMSNorm
 from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
@@ -54,7 +55,7 @@ class MemoryAlone(nn.Module):
         return remember(self.memory, x, state, mask, reset, prefix, traced)
 
 
-class MemoryAsGate(nn.Module):
+class MemoryAsGate(Decoder):
     """MAG, equations 26–28: the two side by side, each normalised, joined channel by channel by a gate."""
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
@@ -77,11 +78,15 @@ class MemoryAsGate(nn.Module):
         attention_state, memory_state = state or (None, None)
         near, attention_state = self.attention(x, attention_state, mask, reset, prefix=prefix)
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
-        y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
+        if self._fuses(x, near, far):
+            both = normed(self.attention_norm, array(near)), normed(self.memory_norm, array(far))
+            y = torch.from_numpy(blend(*both, project(self.gate, array(x))))
+        else:
+            y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
         return y, (attention_state, memory_state), trace
 
 
-class MemoryAsLayer(nn.Module):
+class MemoryAsLayer(Decoder):
     """MAL, equations 29–31: memory, then attention over its result, each on a residual path."""
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
@@ -101,6 +106,6 @@ class MemoryAsLayer(nn.Module):
         attention_state, memory_state = state or (None, None)
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         near, attention_state = self.attention(
-            self.norm(x + far), attention_state, mask, reset, prefix=prefix
+            self._normed(self.norm, x + far), attention_state, mask, reset, prefix=prefix
         )
         return far + near, (attention_state, memory_state), trace

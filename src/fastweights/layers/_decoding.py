@@ -1,0 +1,135 @@
+"""A decoded token's small operations on a CPU, without torch's dispatcher.
+
+A token's weights pass through the cache and push the code out of it, so each of torch's operations costs many
+times its arithmetic. These functions take and return NumPy arrays, and run small kernels. One that is given
+a module does that module's work only if nobody could tell. Otherwise it calls the module, so hooks, adapters,
+quantisation and offloading apply.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+from fastweights.layers._norm import EPSILON, RMSNorm
+from fastweights.ops import _host
+from fastweights.ops._backends import Backend
+
+Array = np.ndarray
+
+_TYPES = {np.dtype("float32"): torch.float32, np.dtype("float64"): torch.float64}
+# With more rows, or with more weights and several threads, torch's matrix product is the faster.
+_MOST_ROWS, _MOST_WEIGHTS = 4, 2**17
+
+
+class Decoder(nn.Module):
+    """A module with a path of its own for a decoded token on a CPU."""
+
+    _backend: Backend = "auto"  # A model passes on its own, which may rule out the kernels.
+
+    def _fuses(self, x: Tensor, *others: Tensor) -> bool:
+        """Whether `x` is one token, and the kernels can take it and `others`. They have no backward pass."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.shape[1] != 1:
+            return False
+        if self._backend not in ("auto", "cpu") or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
+            return False
+        dtype = x.dtype
+        for other in others:
+            if other.dtype != dtype:
+                return False
+        return dtype in (torch.float32, torch.float64) and not _host.misfit(x, *others)
+
+    def _normed(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """`norm(x)`, by the kernel if it fits."""
+        return torch.from_numpy(normed(norm, array(x))) if self._fuses(x) else norm(x)
+
+
+@cache
+def kernels(name: str) -> Any:
+    """A module of `ops._cpu`. Numba is slow to import, so it waits for the first call."""
+    return import_module(f"fastweights.ops._cpu.{name}")
+
+
+def array(x: Tensor) -> Array:
+    return x.contiguous().numpy()
+
+
+def project(linear: nn.Module, x: Array) -> Array:
+    """`linear(x)`."""
+    *lead, width = x.shape
+    if x.size <= _MOST_ROWS * width and is_plain(linear, nn.Linear):
+        weight, bias = _parameter(linear, "weight", x), _parameter(linear, "bias", x)
+        if (
+            weight is not None
+            and bias is not None
+            and weight.shape[1:] == (width,)
+            and bias.shape in ((0,), weight.shape[:1])
+            and (weight.size <= _MOST_WEIGHTS or torch.get_num_threads() == 1)
+        ):
+            y = np.empty((x.size // width, len(weight)), x.dtype)
+            _run("project", len(weight), y, x.reshape(-1, width), weight, bias)
+            return y.reshape(*lead, len(weight))
+    return _call(linear, x)
+
+
+def normed(norm: nn.Module, x: Array) -> Array:
+    """`norm(x)`."""
+    weight = _parameter(norm, "weight", x) if is_plain(norm, RMSNorm) else None
+    if weight is None or weight.shape != x.shape[-1:]:
+        return _call(norm, x)
+    rows = x.reshape(-1, len(weight))
+    y = np.empty_like(rows)
+    _run("rms_norm", len(y), y, rows, weight, EPSILON)
+    return y.reshape(x.shape)
+
+
+def swiglu(x: Array) -> Array:
+    """SiLU of the first half of the last dimension, times the second."""
+    rows = x.reshape(-1, x.shape[-1])
+    y = np.empty((len(rows), rows.shape[1] // 2), x.dtype)
+    _run("swiglu", len(y), y, rows)
+    return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def blend(start: Array, end: Array, logit: Array) -> Array:
+    """`lerp(start, end, sigmoid(logit))`."""
+    if not start.shape == end.shape == logit.shape:  # A hook may return anything that broadcasts.
+        start, end, logit = (np.array(x, order="C") for x in np.broadcast_arrays(start, end, logit))
+    shape = -1, start.shape[-1]
+    y = np.empty_like(start).reshape(shape)
+    _run("blend", len(y), y, start.reshape(shape), end.reshape(shape), logit.reshape(shape))
+    return y.reshape(start.shape)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or "forward" in module.__dict__  # Accelerate's way of hooking
+    )
+
+
+def _parameter(module: nn.Module, name: str, like: Array) -> Array | None:
+    """Its memory, or None unless that is laid out as the kernels need. A bias that is off is empty."""
+    if name not in module._parameters:
+        return None
+    if (x := module._parameters[name]) is None:
+        return np.empty(0, like.dtype)
+    plain = type(x) is nn.Parameter and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
+    return x.numpy() if plain and x.dtype is _TYPES[like.dtype] else None
+
+
+def _call(module: nn.Module, x: Array) -> Array:
+    return array(module(torch.from_numpy(x)).to(_TYPES[x.dtype]))
+
+
+def _run(kernel: str, count: int, y: Array, *arguments: Any) -> None:
+    """On this thread: the work is too small to share."""
+    kernels("_launch").launch(getattr(kernels("_rows"), kernel), _TYPES[y.dtype], count, 0, y, *arguments)
