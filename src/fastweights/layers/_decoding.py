@@ -55,6 +55,7 @@ def kernels(name: str) -> Any:
 
 
 def array(x: Tensor) -> Array:
+    """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
     return x.contiguous().numpy()
 
 

@@ -28,6 +28,7 @@ _OTHER_NAMES = {
     "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
     "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
 }
+_STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
 
 
 @dataclass
@@ -177,6 +178,11 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
                 f"generate got no token beyond the {kwargs['cache'].get_seq_length()} that the cache has "
                 "read; give the whole text, or the new tokens with an attention_mask for the whole text"
             )
+        # A decoded token has only these arguments, and the inherited method takes long to find that out.
+        if next_sequence_length == 1 and inputs_embeds is None and kwargs.keys() <= _STEP_ARGUMENTS:
+            # A copy, as a compiled step would notice the strides of a view growing with the text.
+            last = input_ids[:, -1:].to(self.device, memory_format=torch.contiguous_format, copy=True)
+            return {"input_ids": last, **kwargs}
         inherited: Any = super().prepare_inputs_for_generation
         return inherited(input_ids, next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers import MemoryTrace, NeuralMemory, WindowAttention
 from fastweights.layers._attention import AttentionState
 from fastweights.layers._convolution import CausalConvolution
+from fastweights.layers._decoding import Decoder, array, blend, is_plain, kernels, normed, project
 from fastweights.layers._memory_layer import NeuralMemoryState, join_traces
-from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.layers._norm import EPSILON, RMSNorm
 from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
 from fastweights.ops._layout import Blocks, at_first_token, known, zero_padding
@@ -27,7 +27,7 @@ class SegmentState(State):
     position: Tensor  # [batch]: its tokens so far
 
 
-class MemoryAsContext(nn.Module):
+class MemoryAsContext(Decoder):
     """MAC, equations 21–25: recall from memory, attend over that and the segment, write the result back."""
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
@@ -55,8 +55,12 @@ class MemoryAsContext(nn.Module):
         if state is None:
             memory = self.memory._initial_state(len(x), prefix)
             state = SegmentState(memory, memory.memory.weights, None, None, memory.memory.position)
-        queries, history = self.query_convolution(self.query(x), state.query_history, mask, reset)
-        queries = normalize(F.silu(queries).unflatten(-1, (self.heads, -1)))
+        elif mask is None and reset is None and self._can_fuse(x, state):
+            return self._fused_step(x, state, prefix, traced)
+        queries, history = self.query_convolution.activated(
+            self.query(x), state.query_history, mask, reset, self.memory.backend, (1, self.heads)
+        )
+        queries = queries.squeeze(2)
         if x.shape[1] == 1:  # One token lies in one segment, so there is nothing to deal.
             restarts = None if reset is None else reset[:, 0]
             y, state, trace = self._segment(x, queries, mask, restarts, state, history, prefix, traced)
@@ -74,6 +78,42 @@ class MemoryAsContext(nn.Module):
             return segments.join(slots.unflatten(1, segments.filled.shape[1:]))
 
         return segments.gather(outputs), state, join_traces(traces)._map(to_tokens) if traced else None
+
+    def _can_fuse(self, x: Tensor, state: SegmentState) -> bool:
+        """A token that opens a segment takes the general path, as does a memory that the kernel lacks."""
+        convolution, history, weights = self.query_convolution, state.query_history, state.first_weights
+        taps = convolution.weight
+        return (
+            taps is not None
+            and history is not None
+            and self._fuses(x, taps, history, *weights)
+            and is_plain(convolution, CausalConvolution)
+            and self.memory._update.structure is None
+            and all(state.position.tolist())
+            and kernels("_recall").fits(x.shape, taps.shape, history.shape, [w.shape for w in weights])
+        )
+
+    def _fused_step(self, x: Tensor, state: Any, prefix: Tensor | None, traced: bool) -> Mixed:
+        """`_segment` for a real token on a CPU."""
+        token, taps = array(x), self.query_convolution.weight
+        assert taps is not None
+        recalled, history = kernels("_recall").run(
+            project(self.query, token),
+            array(taps),
+            array(state.query_history),
+            [array(w) for w in state.first_weights],
+            EPSILON,
+        )
+        context = torch.from_numpy(normed(self.recall_norm, recalled))
+        y, attention = self.attention(x, state.attention, None, None, prefix=prefix, context=context)
+        near = array(y.to(x.dtype))  # A hook may have changed the type, and the kernels take one.
+        written = normed(self.write_norm, token + near)
+        read, memory, trace = remember(
+            self.memory, torch.from_numpy(written), state.memory, None, None, None, traced
+        )
+        output = torch.from_numpy(blend(near, array(read.to(x.dtype)), project(self.gate, written)))
+        position = torch.from_numpy((array(state.position) + 1) % self.segment_size)
+        return output, SegmentState(memory, state.first_weights, attention, history, position), trace
 
     def _segment(
         self,
