@@ -228,8 +228,6 @@ def _attend_once(
         q.view(batch, heads, 1, size), k if window is None else turn(k), v, lags <= age.view(batch, 1, 1, 1)
     )
     after = stream[:, : tokens * sources].view(batch, tokens, sources, 2, heads, size)
-    if torch.compiler.is_compiling():  # With other strides than it was given, it would compile again.
-        after = after.clone(memory_format=torch.contiguous_format)
     return y.reshape(batch, 1, heads * size), after
 
 

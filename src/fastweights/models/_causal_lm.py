@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel, initialization
+from transformers import CompileConfig, GenerationConfig, GenerationMixin, PreTrainedModel, initialization
 from transformers.utils import ModelOutput, can_return_tuple
 
 from fastweights.layers import MemoryTrace
@@ -157,6 +157,8 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
         rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
         content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
         use_cache = self.config.use_cache if use_cache is None else use_cache
+        if use_cache and (time > 1 or torch.compiler.is_compiling()):
+            content = content._dense()  # A compiled step would compile again for a cache with other strides.
         return Output(
             loss=loss,
             logits=logits,
@@ -195,6 +197,27 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
             model_kwargs.pop("attention_mask", None)
             model_kwargs.pop("position_ids", None)
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+
+    def _valid_auto_compile_criteria(
+        self, model_kwargs: dict[str, Any], generation_config: GenerationConfig
+    ) -> bool:
+        """`generate` compiles when it is given a `compile_config`, on any device, and never unasked."""
+        return generation_config.compile_config is not None and not generation_config.disable_compile
+
+    def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
+        """The model, with its decoding step compiled. A prompt's shapes vary, so it runs as it is."""
+        compiled = super().get_compiled_call(compile_config)
+
+        def call(**inputs: Any) -> Any:
+            ids, cache = inputs.get("input_ids"), inputs.get("cache")
+            if ids is None or ids.shape[1] != 1 or cache is None or not cache._content.blocks:
+                return self(**inputs)
+            output = compiled(**inputs)
+            if ids.is_cuda and "cache" in output:  # A CUDA graph's next run overwrites what it returned.
+                output["cache"] = MemoryCache._holding(output["cache"]._content._map(Tensor.clone))
+            return output
+
+        return call
 
     def _architecture(self) -> dict[str, Any]:
         """The settings that give a cache its meaning."""

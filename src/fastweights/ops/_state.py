@@ -42,8 +42,22 @@ class State:
 
         return self._map(widen)
 
+    def _dense(self) -> Self:
+        """The state with the strides that new tensors of its shapes would have."""
+        return self._map(_dense)
+
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(*[map_tensors(function, getattr(self, name)) for name in self.__dataclass_fields__])
+
+
+def _dense(x: Tensor) -> Tensor:
+    # `is_contiguous` overlooks the stride of a dimension of size 1, but the compiler's guards do not.
+    expected = 1
+    for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+        if stride != expected:
+            return x.clone(memory_format=torch.contiguous_format)
+        expected = expected * max(size, 1)
+    return x
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -181,7 +181,13 @@ def run(
     persistent = np.empty((0, line), q.dtype) if persistent is None else persistent
     # The kernel checks no index.
     given = q.shape, new.shape, persistent.shape[1:], age.shape, cos.shape
-    needed = (batch, 1, line // 2), (batch, sources, line), (line,), (batch,), (len(cos) and tokens * sources, size)
+    needed = (
+        (batch, 1, line // 2),
+        (batch, sources, line),
+        (line,),
+        (batch,),
+        (len(cos) and tokens * sources, size),
+    )
     if given != needed or not lasting:
         raise ValueError(
             f"the state, {list(history.shape)}, does not fit this token's keys and values, "
