@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
+from transformers.generation import BaseStreamer
 
 from fastweights.models._presets import build, preset
 
@@ -24,7 +25,7 @@ MODELS = {
 
 
 class Operations(TorchDispatchMode):
-    """Counts the operations that torch dispatches, views included."""
+    """Counts the operations that torch dispatches, views included. Our CPU kernels are not among them."""
 
     count = 0
 
@@ -34,7 +35,10 @@ class Operations(TorchDispatchMode):
 
 
 def llama(size: str) -> PreTrainedModel:
-    """With the preset's width, depth, heads and vocabulary. Its feed-forward width evens the parameters."""
+    """With the preset's width, depth, heads and vocabulary. Its feed-forward width evens the parameters.
+
+    It runs as transformers would for a user: with torch's fused attention and its default cache.
+    """
     ours = preset(size)
     shared = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
     settings = {name: getattr(ours, name) for name in shared} | dict(bos_token_id=None, eos_token_id=None)
@@ -42,19 +46,30 @@ def llama(size: str) -> PreTrainedModel:
         narrowest = LlamaForCausalLM(LlamaConfig(**settings, intermediate_size=8))
         missing = build(ours).num_parameters() - narrowest.num_parameters()
     width = 8 + 8 * round(missing / (8 * 3 * ours.hidden_size * ours.num_hidden_layers))
-    return LlamaForCausalLM(LlamaConfig(**settings, intermediate_size=width, max_position_embeddings=2**20))
+    settings |= dict(intermediate_size=width, max_position_embeddings=2**20, attn_implementation="sdpa")
+    return LlamaForCausalLM(LlamaConfig(**settings))
+
+
+class Readings(BaseStreamer):
+    """Reads a meter at each token. As a logits processor, it would add its own cost to every model's."""
+
+    def __init__(self, meter: Callable[[], float]) -> None:
+        self.meter = meter
+        self.values: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.values.append(self.meter())
+
+    def end(self) -> None:
+        pass
 
 
 def per_token(model: Any, prompt: torch.Tensor, tokens: int, meter: Callable[[], float]) -> float:
-    """How far `meter` moves in a mean token. It is first read after the prompt, which so costs nothing."""
-    readings = []
-
-    def read(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        readings.append(meter())
-        return scores
-
-    model.generate(prompt, max_new_tokens=tokens + 1, do_sample=False, logits_processor=[read])
-    return (readings[-1] - readings[0]) / tokens
+    """How far `meter` moves in a mean token, without the prompt."""
+    readings = Readings(meter)
+    model.generate(prompt, max_new_tokens=tokens + 1, do_sample=False, streamer=readings)
+    # The first reading comes before the prompt is read, and the second after it.
+    return (readings.values[-1] - readings.values[1]) / tokens
 
 
 def operations(model: Any, prompt: torch.Tensor, tokens: int) -> float:
