@@ -211,9 +211,9 @@ def test_hooks_on_a_convolution_and_on_all_modules_see_a_decoded_token():
 
 
 def test_a_backend_without_kernels_autocast_and_gradients_each_take_torch(launches):
-    model, ids = model_for("mac").float(), torch.randint(32, (1, 5))
+    model, ids = model_for("mac"), torch.randint(32, (1, 5))
     with torch.autocast("cpu", torch.bfloat16):
-        assert decode(model, ids).dtype == torch.bfloat16
+        assert decode(model_for("window").float(), ids).dtype == torch.bfloat16
     with torch.enable_grad():
         assert decode(model, ids).requires_grad
     model.memory_backend = "chunked"

@@ -27,7 +27,7 @@ _MOST_ROWS, _MOST_WEIGHTS = 4, 2**17
 
 
 class Decoder(nn.Module):
-    """A module with a path of its own for a decoded token on a CPU."""
+    """A module that may have a path of its own for a decoded token on a CPU."""
 
     _backend: Backend = "auto"  # A model passes on its own, which may rule out the kernels.
 

@@ -16,7 +16,7 @@ from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
 
 
-class AttentionAlone(nn.Module):
+class AttentionAlone(Decoder):
     """The controls."""
 
     def __init__(self, attention: WindowAttention) -> None:
@@ -36,7 +36,7 @@ class AttentionAlone(nn.Module):
         return y, state, None
 
 
-class MemoryAlone(nn.Module):
+class MemoryAlone(Decoder):
     """LMM."""
 
     def __init__(self, memory: NeuralMemory) -> None:
