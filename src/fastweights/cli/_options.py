@@ -23,6 +23,17 @@ BaseModel = Annotated[
 # Spelled out, as importing the library's own list would import torch.
 BackendName = Literal["auto", "chunked", "cpu", "reference", "triton"]
 Backend = Annotated[BackendName, Option(help="How the memory runs. It does not change the model.")]
+Device = Annotated[
+    str,
+    Option(
+        help="Where the model runs: cpu, cuda, cuda:1, mps and so on. auto takes a GPU if there is one.",
+        metavar="NAME",
+    ),
+]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+Dtype = Annotated[
+    DtypeName, Option(help="The weights' type. auto is float32 on a CPU, and as they were saved on a GPU.")
+]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

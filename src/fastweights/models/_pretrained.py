@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import (
+    AddedToken,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -26,14 +27,32 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def find_device(name: str = "auto") -> torch.device:
+    """The device that `--device` names, if this machine has it. "auto" is the GPU if there is one."""
+    best = default_device()
+    if name == "auto":
+        return best
+    present = ["cpu"]
+    if best.type != "cpu":
+        present += [best.type, *(f"{best.type}:{index}" for index in range(torch.accelerator.device_count()))]
+    if name not in present:
+        raise InputError(
+            f"--device is {name!r}, which torch {torch.__version__} does not see here; "
+            f"choose from auto, {', '.join(present)}"
+        )
+    return torch.device(name)
+
+
 def load_pretrained(
-    name: str, tokenizer: PreTrainedTokenizerBase | None = None
+    name: str, tokenizer: PreTrainedTokenizerBase | None = None, device: str = "auto", dtype: str = "auto"
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model in a folder or on the hub, on the GPU if there is one, and its tokenizer."""
+    """The model in a folder or on the hub, and its tokenizer. `device` and `dtype` are as the options."""
+    place = find_device(device)
     try:
-        model = load_weights(name, AutoConfig.from_pretrained(name, trust_remote_code=False))
+        model = load_weights(name, AutoConfig.from_pretrained(name, trust_remote_code=False), place, dtype)
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            _spell_out_unembedded(tokenizer, model)
         check_tokenizer(tokenizer, model)
         if _sees_ahead(model):
             raise ValueError("it is not causal")
@@ -45,12 +64,14 @@ def load_pretrained(
     return model, tokenizer
 
 
-def load_weights(name: str, config: PreTrainedConfig) -> Any:
-    device = default_device()
+def load_weights(name: str, config: PreTrainedConfig, device: torch.device, dtype: str) -> Any:
+    # A CPU is slow in half precision, and Apple's GPUs lack float64.
+    if dtype == "auto" and (device.type == "cpu" or config.dtype == torch.float64):
+        dtype = "float32"
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name,
         config=config,
-        dtype=torch.float32 if device.type == "cpu" else "auto",
+        dtype=dtype,
         trust_remote_code=False,
         use_safetensors=True,
         output_loading_info=True,
@@ -65,8 +86,20 @@ def load_weights(name: str, config: PreTrainedConfig) -> Any:
 
 
 def check_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
-    if not len(tokenizer.all_special_ids) < len(tokenizer) <= vocabulary_size(model):
+    """Every id that a text can give needs an embedding. Gemma 3's token for images has none."""
+    size = vocabulary_size(model)
+    unembedded = {token for token in tokenizer.get_vocab().values() if token >= size}
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    never_given = special - {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
+    if len(tokenizer) <= len(tokenizer.all_special_ids) or unembedded - never_given:
         raise InputError("the tokenizer is missing, or is another model's")
+
+
+def _spell_out_unembedded(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+    """Makes special the added tokens that the model lacks, so that `encode` leaves them as text."""
+    size, added = vocabulary_size(model), tokenizer.added_tokens_decoder
+    if lacking := [added[token].content for token in added if token >= size and not added[token].special]:
+        tokenizer.add_tokens([AddedToken(text, special=True) for text in lacking], special_tokens=True)
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:

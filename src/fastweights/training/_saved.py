@@ -10,24 +10,27 @@ from transformers.utils import logging
 from fastweights._errors import InputError, first_line
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
-from fastweights.models._pretrained import LOADING_ERRORS, load_pretrained, load_weights
+from fastweights.models._pretrained import LOADING_ERRORS, find_device, load_pretrained, load_weights
 from fastweights.training._folder import RunFolder
 
 
-def load_model(folder: Path) -> CausalLM:
-    """The folder's model, on the GPU if there is one."""
+def load_model(folder: Path, device: str = "auto", dtype: str = "auto") -> CausalLM:
+    """The folder's model. `device` and `dtype` are as the options of those names."""
+    place = find_device(device)
     with _loading(folder, "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not isinstance(config, Config):
             raise ValueError(f"it is a {config.model_type} model")
-        return load_weights(str(folder), config)
+        return load_weights(str(folder), config, place, dtype)
 
 
-def load_named(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load_named(
+    name: str, device: str = "auto", dtype: str = "auto"
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Any causal model and its tokenizer, for a command."""
     check_finished(Path(name))
     quiet_loading()
-    return load_pretrained(name)
+    return load_pretrained(name, device=device, dtype=dtype)
 
 
 def quiet_loading() -> None:
