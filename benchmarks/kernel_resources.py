@@ -117,6 +117,9 @@ def main() -> int:
         if not options.json:
             print("\n" + ROW.format(title, *Resources._fields[1:]))
         with compiling_for(architecture, options.kernel) as kernels:
+            if reason := _fit.build_misfit(torch.device("cpu"), sizes, getattr(torch, dtype)):
+                print(f"Declined: the triton backend {reason}", file=sys.stderr)
+                continue
             launch_all(sizes, getattr(torch, dtype))
         if not kernels:
             parser.error(f"{title} has no such kernel; leave out --kernel to list them")

@@ -44,16 +44,16 @@ def test_every_kernel_of_the_default_memory_compiles_for_an_h100():
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param("--architecture sm_86 sm_100 --sizes 128,128 --dtype float32", id="the largest"),
+        pytest.param("--architecture sm_86 --sizes 128,128 --dtype bfloat16", id="shared memory"),
         pytest.param("--architecture sm_100 --sizes 64,128,64 --dtype bfloat16", id="tensor memory"),
-        pytest.param("--architecture sm_80 sm_120 --sizes 32,32 --dtype bfloat16", id="the other GPUs"),
+        pytest.param("--architecture sm_80 sm_100 sm_120 --sizes 32,32 --dtype bfloat16", id="the rest"),
     ],
 )
 def test_the_kernel_that_is_hardest_to_fit_compiles(options):
     assert compiled_kernels(f"{options} --kernel write") == {"write"}
 
 
-@pytest.mark.skipif(not LONG_TESTS, reason="about 20 minutes in all; set FASTWEIGHTS_LONG_TESTS=1")
+@pytest.mark.skipif(not LONG_TESTS, reason="about a minute each; set FASTWEIGHTS_LONG_TESTS=1")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("sizes", [",".join(map(str, sizes)) for sizes in KERNEL_SIZES])
 def test_every_kernel_compiles_for_every_architecture(architecture, sizes):

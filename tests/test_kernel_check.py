@@ -414,6 +414,22 @@ def test_a_gpu_that_cannot_run_the_kernels_is_declined_by_name(name, major, mino
 
 
 @pytest.mark.parametrize(
+    ("architecture", "declined"),
+    [("sm_80", True), ("sm_86", True), ("sm_90", False), ("sm_100", False), ("sm_120", True)],
+)
+def test_the_largest_build_is_declined_by_name_where_it_spills(
+    architecture, declined, child, refused, monkeypatch
+):
+    monkeypatch.setattr(_fit, "INTERPRETER", _fit.Chip("A GPU", architecture, 1, ""))
+    assert auto_takes(sizes=(128, 128)) != declined and len(child.asked) == (not declined)
+    assert auto_takes(sizes=(128, 128), dtype=torch.bfloat16) and auto_takes(sizes=(64, 128, 64))
+    if declined:
+        with pytest.raises(ValueError, match=rf"only in bfloat16 on A GPU \({architecture}\)"):
+            memory_scan(**draw_call((128, 128), torch.float32, 5), backend="triton")
+        refused(["bench", "--check", "--width", "128", "--heads", "1"], architecture)
+
+
+@pytest.mark.parametrize(
     ("options", "phrase"),
     [
         (["--lengths", "64"], "does not use --lengths"),

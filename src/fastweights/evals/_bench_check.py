@@ -9,7 +9,7 @@ from fastweights._errors import InputError
 from fastweights._progress import progress_bars
 from fastweights._terminal import table_lines
 from fastweights.evals._bench_layers import EXPANSION
-from fastweights.ops._gpu._fit import arrows, device_misfit, interpreting, size_misfit
+from fastweights.ops._gpu._fit import arrows, build_misfit, device_misfit, interpreting, size_misfit
 from fastweights.ops._gpu._trust import SETTING_VARIABLE, Finding, find_verdict, setting
 from fastweights.ops._gpu._verdict import RIVALS, TOLERANCE
 
@@ -20,11 +20,12 @@ def run_check(head_size: int, dtype: str) -> bool:
     if interpreting() and dtype == "bfloat16":
         raise InputError("Triton's interpreter rounds bfloat16 worse than a GPU does; use --dtype float32")
     depths = [(head_size, head_size), (head_size, EXPANSION * head_size, head_size)]
-    if all(map(size_misfit, depths)):
-        raise InputError(f"the triton backend {size_misfit(depths[0])}; change --width or --heads")
+    reasons = [size_misfit(sizes) or build_misfit(device, sizes, getattr(torch, dtype)) for sizes in depths]
+    if all(reasons):
+        raise InputError(f"the triton backend {reasons[0]}; change --width, --heads or --dtype")
     right = True
-    for sizes in depths:
-        if reason := size_misfit(sizes):
+    for sizes, reason in zip(depths, reasons, strict=True):
+        if reason:
             print(f"Not checked: the triton backend {reason}\n")
             continue
         with progress_bars(transient=True) as bars:

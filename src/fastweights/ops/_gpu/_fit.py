@@ -17,6 +17,7 @@ Sizes = tuple[int, ...]
 KERNEL_SIZES: tuple[Sizes, ...] = ((32, 32), (64, 64), (128, 128), (32, 64, 32), (64, 128, 64))
 KERNEL_CHUNK = 64
 _OLDEST_CAPABILITY = 80  # the first whose tensor cores take bfloat16
+_SHARED_OPERANDS = range(90, 120)  # Their products read shared memory. The others' read only registers.
 _HAS_TRITON = find_spec("triton") is not None
 
 
@@ -41,7 +42,8 @@ def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
         return f'has only the rule "delta", not "{update.rule}"'
     if update.objective != "squared_error":
         return f'has only the objective "squared_error", not "{update.objective}"'
-    if reason := size_misfit(sizes_of(tokens, state)):
+    sizes = sizes_of(tokens, state)
+    if reason := size_misfit(sizes):
         return reason
     if update.chunk_size > KERNEL_CHUNK:
         return f"needs a chunk_size of at most {KERNEL_CHUNK}, not {update.chunk_size}"
@@ -51,7 +53,9 @@ def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
     for x in tensors:
         if x.device != device:  # A kernel would follow the pointer, and fault the GPU.
             return f"needs the tokens and the state on one device, not on {device} and {x.device}"
-    return wrapper_misfit(*tensors) or device_misfit(device)
+    return (
+        wrapper_misfit(*tensors) or device_misfit(device) or build_misfit(device, sizes, kernel_dtype(tokens))
+    )
 
 
 def size_misfit(sizes: Sizes) -> str | None:
@@ -78,6 +82,18 @@ def device_misfit(device: torch.device) -> str | None:
             f"and {chip.name} is {chip.architecture}"
         )
     return None
+
+
+@torch.compiler.assume_constant_result
+def build_misfit(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> str | None:
+    """For a size that has kernels, on a device that can run some."""
+    chip = chip_of(device)
+    if sizes != (128, 128) or dtype != torch.float32 or chip.capability in (None, *_SHARED_OPERANDS):
+        return None
+    # On sm_86, three of these kernels spill 15 KB a thread or more, and they take minutes to compile.
+    return (
+        f"takes {arrows(sizes)} only in bfloat16 on {chip.name} ({chip.architecture}), for want of registers"
+    )
 
 
 def interpreting() -> bool:

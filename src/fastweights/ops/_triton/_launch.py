@@ -64,13 +64,11 @@ class Launcher:
 
 def _linear_plan(capability: int | None, size: int, dtype: torch.dtype) -> tuple[int, int]:
     """The columns in each program at depth 1, and its stages. With two, it loads a chunk ahead."""
-    largest = size == 128 and dtype == torch.float32
     if capability in range(100, 120):
         # Triton 3.7 cannot pipeline products in tensor memory that feed each other, as D's and S's do.
         # With 32 columns, the largest would take 608 of that memory's 512.
-        return 16 if largest else 32, 1
-    # Two stages of the largest take 113 KB of shared memory, and most GPUs have 99.
-    return 32, 1 if largest and capability not in (80, 90) else 2
+        return 16 if size == 128 and dtype == torch.float32 else 32, 1
+    return 32, 2
 
 
 def kernel_input(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
