@@ -110,7 +110,7 @@ class WindowAttention(Decoder):
         batch, time, _ = x.shape
         if state is not None:
             check_state(state, self._description, batch)
-            if time == 1:
+            if time == 1 and batch:
                 if mask is None and reset is None and self._can_fuse(x, state._history, prefix, context):
                     return self._fused_step(x, state, prefix, context)
                 return self._step(x, state, mask, reset, prefix, context)

@@ -30,6 +30,8 @@ class Lookback:
 
     def tail(self, stream: Tensor, keep: int) -> Tensor:
         """The last `keep` real tokens of `stream` (history, then this call), zero before the document."""
+        if not stream.shape[1]:
+            return stream.new_zeros(len(stream), keep, *stream.shape[2:])
         time = self.ages.shape[1]
         end = stream.shape[1] - time + (time if self._counts is None else self._counts)
         back = torch.arange(keep, 0, -1, device=stream.device).expand(len(stream), -1)

@@ -147,7 +147,7 @@ class NeuralMemory(MemoryLayer):
         gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
         gates, update = gates if write else gates.closed(), self._update
         q, k, v = qkv.unbind(2)
-        if update.structure is not None and x.shape[1]:
+        if update.structure is not None and x.numel():
             tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
             read, memory, surprise = _reference.scan(
                 tokens, state.memory._wide_enough(q.dtype), update, mask, reset

@@ -55,11 +55,37 @@ class MemoryCache(Cache):
 
     def select(self, rows: Tensor | Sequence[int]) -> Self:
         """The given rows, in the given order. A row may repeat."""
-        return self._holding(self._content.select(rows))
+        return self._holding(self._content.select(rows) if self._content.blocks else self._content)
+
+    # transformers' own methods change a cache in place. Inherited, they would find no layers, and do nothing.
+
+    def reset(self) -> None:
+        """Forgets all that was read."""
+        self._content = NOTHING_READ
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        """`select` in place."""
+        self._content = self.select(indices)._content
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """`select` in place, for beam search."""
-        self._content = self._content.select(beam_idx)
+        """The same, for beam search."""
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        """Repeats each row in place."""
+        self.batch_select_indices(torch.arange(len(self._content.rows)).repeat_interleave(repeats))
+
+    @property
+    def batch_size(self) -> int:
+        """Its rows, or −1 before it has read anything."""
+        return len(self._content.rows) if self._content.blocks else -1
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self._content.blocks)
+
+    def offload(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError('a memory\'s cache is not offloaded by layer; move all of it with cache.to("cpu")')
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("a memory cannot unlearn tokens; keep the earlier cache and go on from it")

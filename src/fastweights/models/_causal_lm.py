@@ -1,33 +1,19 @@
-"""A stack of blocks as a transformers causal language model."""
+"""A backbone with a head, as a transformers causal language model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import CompileConfig, GenerationConfig, GenerationMixin, PreTrainedModel, initialization
+from transformers import CompileConfig, GenerationConfig, GenerationMixin
 from transformers.utils import ModelOutput, can_return_tuple
 
 from fastweights.layers import MemoryTrace
-from fastweights.layers._decoding import Decoder, array, normed, project
-from fastweights.layers._learner import Learner
-from fastweights.layers._norm import RMSNorm
-from fastweights.models._backend import set_backend
-from fastweights.models._block import Block
-from fastweights.models._cache import NOTHING_READ, CacheContent, MemoryCache
-from fastweights.models._config import Config
-from fastweights.ops._backends import Backend
-from fastweights.ops._layout import checked_flags, free_to_read, zero_padding
+from fastweights.layers._decoding import array, project
+from fastweights.models._backbone import Backbone
+from fastweights.models._cache import MemoryCache
 
-_ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "memory_backend", "format_version")
-# What other models and our layers call these arguments. `**kwargs` would drop them in silence.
-_OTHER_NAMES = {
-    "past_key_values": "this model's state is called cache, not past_key_values; pass cache=output.cache",
-    "state": "this model's state is called cache; pass cache=output.cache",
-    "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
-    "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
-}
 _STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
 
 
@@ -50,45 +36,23 @@ class Output(ModelOutput):
     traces: tuple[MemoryTrace, ...] | None = None
 
 
-class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
+class CausalLM(Backbone, GenerationMixin):
     """Embeddings, blocks that carry a state, and a language-model head."""
 
-    config: Config
-    supports_gradient_checkpointing = True
+    base_model_prefix = "model"
+    _backbone_class: ClassVar[type[Backbone]]
     _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
 
-    def __init__(self, config: Config, make_block: Callable[[], Block]) -> None:
-        super().__init__(config)
-        config._check()
-        self._architecture_names = [
-            name
-            for name in config._settings()
-            if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
-        ]
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(make_block() for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self._memory_backend: Backend = "auto"  # what the layers were last given
-        self._follow_config()
-        self.post_init()
+    def _add_head(self) -> None:
+        self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
 
     @property
-    def memory_backend(self) -> Backend:
-        """How every memory runs, as in `ops.memory_scan`. Setting it leaves earlier caches valid."""
-        return self.config.memory_backend
+    def model(self) -> Backbone:
+        """This model without its head, as `base_model` is. It shares all of its modules.
 
-    @memory_backend.setter
-    def memory_backend(self, backend: Backend) -> None:
-        set_backend(self, backend)
-        for module in self.modules():
-            if isinstance(module, Decoder):
-                module._backend = backend
-        self.config.memory_backend = self._memory_backend = backend
-
-    def _follow_config(self) -> None:
-        if self.config.memory_backend != self._memory_backend:
-            self.memory_backend = self.config.memory_backend
+        It is no submodule, as that would rename the parameters in every checkpoint and PEFT adapter.
+        """
+        return self._backbone_class._inside(self)
 
     @can_return_tuple
     def forward(
@@ -101,7 +65,7 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         output_traces: bool = False,
         **kwargs: Any,
@@ -115,57 +79,22 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
             use_cache: return the new cache. The default is the config's.
             position_ids: `[batch, time]`. A 0 starts a new document; no other value matters.
             labels: `[batch, time]`, unshifted; −100 is left out of the loss.
-            logits_to_keep: compute logits for this many last tokens; 0 is all.
+            logits_to_keep: compute logits for this many last tokens, or at these `[n]` times. 0 is all.
+            kwargs: `cu_seqlens`, `cu_seq_lens_q` or `seq_idx` mark packed documents. The rest go to the loss.
         """
-        for name, message in _OTHER_NAMES.items():
-            if kwargs.get(name) is not None:
-                raise ValueError(message)
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give either input_ids or inputs_embeds")
-        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.ndim != 3 or not x.shape[1]:
-            raise ValueError(
-                f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
-            )
-        batch, time, _ = x.shape
-        self._follow_config()
-        architecture = self._architecture()
-        earlier = _open_cache(cache, architecture, batch)
-        mask, reset = _flags(x, attention_mask, position_ids, earlier)
-        x = embeddings = zero_padding(x, mask)
-
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
-        hidden_states, new_states, traces = [], [], []
-        for block, state in zip(self.layers, earlier.blocks or [None] * len(self.layers), strict=True):
-            if output_hidden_states:
-                hidden_states.append(x)
-            x, state, trace = block(x, state, mask, reset, embeddings, output_traces)
-            new_states.append(state)
-            if trace is not None:
-                traces.append(trace)
-        if self._fuses(x):
-            final = normed(self.norm, array(x))
-            x, logits = torch.from_numpy(final), torch.from_numpy(project(self.lm_head, final))
-        else:
-            x = self.norm(x)
-            logits = self.lm_head(x if time == 1 else x[:, -logits_to_keep:])
-
+        inputs = input_ids, inputs_embeds, attention_mask, position_ids
+        x, *others = self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs)
+        if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim:
+            x = x[:, logits_to_keep]
+        elif logits_to_keep < 0:
+            raise ValueError(f"logits_to_keep must be 0 or more, got {logits_to_keep}")
+        elif x.shape[1] > 1:
+            x = x[:, -logits_to_keep:]
+        logits = torch.from_numpy(project(self.lm_head, array(x))) if self._fuses(x) else self.lm_head(x)
         loss = (
             None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         )
-        rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
-        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
-        use_cache = self.config.use_cache if use_cache is None else use_cache
-        if use_cache and (time > 1 or torch.compiler.is_compiling()):
-            content = content._dense()  # A compiled step would compile again for a cache with other strides.
-        return Output(
-            loss=loss,
-            logits=logits,
-            cache=MemoryCache._holding(content) if use_cache else None,
-            hidden_states=(*hidden_states, x) if output_hidden_states else None,
-            traces=tuple(traces) if output_traces else None,
-        )
+        return Output(loss, logits, *others)
 
     def prepare_inputs_for_generation(
         self,
@@ -219,75 +148,6 @@ class CausalLM(PreTrainedModel, GenerationMixin, Decoder):
 
         return call
 
-    def _architecture(self) -> dict[str, Any]:
-        """The settings that give a cache its meaning."""
-        settings = vars(self.config)
-        return {name: settings[name] for name in self._architecture_names}
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
-            if isinstance(module, nn.Linear) and module.bias is not None:
-                nn.init.zeros_(module.bias)
-        elif not isinstance(module, Learner) and (reset := getattr(module, "reset_parameters", None)):
-            reset()
-
-    @torch.no_grad()
-    def initialize_weights(self) -> None:
-        """Draws every parameter that was not loaded from a checkpoint."""
-        super().initialize_weights()
-        # A memory chooses values for its submodules' parameters too, so it goes after them.
-        for module in self.modules():
-            if isinstance(module, Learner):
-                for parameter, value in module._draw_parameters():
-                    initialization.copy_(parameter, value)  # spares loaded tensors
-
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        """Does nothing, like `Config.register_for_auto_class`."""
-
-
-def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: int) -> CacheContent:
-    """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
-    if cache is None:
-        return NOTHING_READ
-    remedy = "pass a cache that this model returned, or None to start afresh"
-    if not isinstance(cache, MemoryCache):
-        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
-    content = cache._content
-    if not content.blocks:
-        return content
-    for name, ours in architecture.items():
-        if (theirs := content.architecture.get(name)) != ours:
-            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
-    if content.rows.shape[0] != batch:
-        raise ValueError(
-            f"the cache has {len(content.rows)} rows but the input has {batch}; "
-            "choose rows with cache.select(rows), once for each beam"
-        )
-    return content
-
-
-def _flags(
-    x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, earlier: CacheContent
-) -> tuple[Tensor | None, Tensor | None]:
-    """The layers' `mask` and `reset`. Each is None where it is seen to change nothing, which is faster."""
-    batch, time, _ = x.shape
-    if attention_mask is not None and earlier.blocks:
-        extra = attention_mask.shape[-1] - time
-        # A graph cannot branch on the cache's columns, so it takes the mask's word for them.
-        if extra > 0 and (torch.compiler.is_compiling() or extra == int(earlier.columns)):
-            attention_mask = attention_mask[..., extra:]
-    starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
-    mask, reset = checked_flags(x, attention_mask, starts)
-    # Looking may wait for the device or break a graph. That pays for many tokens, but not for one.
-    if time == 1 and not free_to_read(x):
-        return mask, reset
-    if reset is not None and not reset[:, 0 if earlier.blocks else 1 :].any():
-        reset = None
-    return None if mask is None or mask.all() else mask, reset

@@ -13,12 +13,28 @@ from fastweights.ops._scan import check_choice, check_sizes
 
 FORMAT_VERSION = 1
 
+# Settings of other architectures, which someone may expect ours to follow.
+_NOT_FOLLOWED = {
+    *("layer_types", "sliding_window", "use_sliding_window", "num_key_value_heads", "head_dim"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "rms_norm_eps", "layer_norm_eps"),
+    *("attention_bias", "mlp_bias", "attention_dropout", "hidden_dropout", "dropout", "initializer_range"),
+    *(
+        "num_experts",
+        "num_local_experts",
+        "n_embd",
+        "n_layer",
+        "n_head",
+        "d_model",
+        "num_layers",
+        "num_heads",
+    ),
+}
 _SHIM_MODULE = "modeling_fastweights"
 _SHIM = '''"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""
 
-from fastweights.models import {family}Config, {family}ForCausalLM
+from fastweights.models import {family}Config, {family}ForCausalLM, {family}Model
 
-__all__ = ["{family}Config", "{family}ForCausalLM"]
+__all__ = ["{family}Config", "{family}ForCausalLM", "{family}Model"]
 '''
 
 
@@ -61,6 +77,7 @@ class Config(PreTrainedConfig):
         """Writes `config.json`, and a shim for programs that load it without importing this package."""
         self.auto_map = {
             "AutoConfig": f"{_SHIM_MODULE}.{self._family}Config",
+            "AutoModel": f"{_SHIM_MODULE}.{self._family}Model",
             "AutoModelForCausalLM": f"{_SHIM_MODULE}.{self._family}ForCausalLM",
         }
         Path(save_directory).mkdir(parents=True, exist_ok=True)
@@ -81,6 +98,10 @@ class Config(PreTrainedConfig):
         ours = (base for base in reversed(cls.__mro__) if issubclass(base, Config))
         annotations = (pair for base in ours for pair in inspect.get_annotations(base).items())
         return {name: kind for name, kind in annotations if not name.startswith("_")}
+
+    @classmethod
+    def _no_such_setting(cls, name: str) -> str:
+        return f"{cls._family}Config has no setting {name!r}; choose from {', '.join(cls._settings())}"
 
     def _state_is_bounded(self) -> bool:
         return self.variant != self._full_attention
@@ -108,6 +129,9 @@ class Config(PreTrainedConfig):
         # A window alone is let through, so that one set of sizes can serve both families.
         theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
         for name in extras:
+            # A saved config, which has a version, must open whatever it holds.
+            if name in _NOT_FOLLOWED and self.transformers_version is None:
+                raise ValueError(self._no_such_setting(name))
             if name in theirs and name not in ours:
                 raise ValueError(f"{self._family}Config has no setting {name!r}; it belongs to another model")
             close = [known for known in ours if known in (f"memory_{name}", f"continuum_{name}")]

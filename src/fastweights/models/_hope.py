@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
+from fastweights.models._backbone import Backbone
 from fastweights.models._block import Block, Mixed, remember
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._hope_config import HopeConfig
@@ -55,14 +56,21 @@ class HopeBlock(Block):
         return x + added, (mixer_state, continuum_state), trace
 
 
-class HopeForCausalLM(CausalLM):
-    """A stack of Hope blocks with a language-model head. It is called like `TitansForCausalLM`."""
+class HopeModel(Backbone):
+    """A `HopeForCausalLM` without its head. `AutoModel` loads it."""
 
     config: HopeConfig
     _no_split_modules = ["HopeBlock"]  # noqa: RUF012
 
     def __init__(self, config: HopeConfig) -> None:
         super().__init__(config, lambda: HopeBlock(config))
+
+
+class HopeForCausalLM(CausalLM, HopeModel):
+    """A stack of Hope blocks with a language-model head. It is called like `TitansForCausalLM`."""
+
+    config: HopeConfig
+    _backbone_class = HopeModel
 
 
 def _make_mixer(config: HopeConfig) -> nn.Module:

@@ -1,5 +1,6 @@
 """Named model sizes."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ def preset(name: str, *, model: str = "titans", **changes: Any) -> Any:
     kind = CONFIGS[model]
     settings = {**_taken_by(kind, sizes), **changes}
     config = kind(**settings)
+    # A config stores any other name as a note. One set of sizes may serve both families, window and all.
+    known = {field.name for field in fields(kind)} | {"window_size"}
+    if unknown := sorted(changes.keys() - known):
+        raise ValueError(kind._no_such_setting(unknown[0]))
     if "intermediate_size" in changes:
         return config
 

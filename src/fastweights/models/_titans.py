@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastweights.layers import NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers._norm import RMSNorm
+from fastweights.models._backbone import Backbone
 from fastweights.models._block import Block, Mixed
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._mac import MemoryAsContext
@@ -52,14 +53,8 @@ class TitansBlock(Block):
         return x + self.feed_forward(x), state, trace
 
 
-class TitansForCausalLM(CausalLM):
-    """A stack of Titans blocks with a language-model head. `TitansConfig.variant` chooses the block.
-
-    Args:
-        memory: makes each block's memory from `NeuralMemory`'s arguments, as
-            `functools.partial(NeuralMemory, structure=...)` does. A checkpoint holds no code, so give
-            it to `from_pretrained` again.
-    """
+class TitansModel(Backbone):
+    """A `TitansForCausalLM` without its head, made from the same arguments. `AutoModel` loads it."""
 
     config: TitansConfig
     _no_split_modules = ["TitansBlock"]  # noqa: RUF012
@@ -90,6 +85,19 @@ class TitansForCausalLM(CausalLM):
         if self.config.custom_memory:
             gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=True)
         super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
+
+
+class TitansForCausalLM(CausalLM, TitansModel):
+    """A stack of Titans blocks with a language-model head. `TitansConfig.variant` chooses the block.
+
+    Args:
+        memory: makes each block's memory from `NeuralMemory`'s arguments, as
+            `functools.partial(NeuralMemory, structure=...)` does. A checkpoint holds no code, so give
+            it to `from_pretrained` again.
+    """
+
+    config: TitansConfig
+    _backbone_class = TitansModel
 
 
 def _make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:

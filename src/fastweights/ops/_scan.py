@@ -107,8 +107,7 @@ def memory_scan(
     tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
     _check_tokens(tokens, state)
     mask, reset = checked_flags(q, mask, reset)
-    time = q.shape[1]
-    if time == 0:
+    if 0 in q.shape[:2]:
         return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
 
     update = Update(rule, decay_to, chunk_size, objective)

@@ -118,7 +118,7 @@ class SelfModifyingMemory(MemoryLayer):
         context, history = self.gates(x, state._gate_history, mask, reset, self.backend)
         q, for_key, for_value = qkv.unbind(2)
         inputs = Inputs(q, for_key, for_value, context.unflatten(-1, (self.heads, -1)))
-        if not x.shape[1]:
+        if not x.numel():
             nothing = inputs.q[..., 0].detach()
             return inputs.q, state, GateValues(nothing, nothing, nothing, None, None), nothing
         shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
