@@ -40,7 +40,9 @@ def launches(monkeypatch):
 
     for module in (_attention, _launch, _recall):
         monkeypatch.setattr(module, "launch", spy)
-    return counts
+    _decoding._kernel.cache_clear()  # It keeps the `launch` that it met first.
+    yield counts
+    _decoding._kernel.cache_clear()
 
 
 def close(actual, expected):

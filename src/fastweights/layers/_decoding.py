@@ -6,7 +6,8 @@ a module does that module's work only if nobody could tell. Otherwise it calls t
 quantisation and offloading apply.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -22,6 +23,7 @@ from fastweights.ops._backends import Backend
 Array = np.ndarray
 
 _TYPES = {np.dtype("float32"): torch.float32, np.dtype("float64"): torch.float64}
+_NO_BIAS = {dtype: np.empty(0, kind) for kind, dtype in _TYPES.items()}
 # With more rows, or with more weights and several threads, torch's matrix product is the faster.
 _MOST_ROWS, _MOST_WEIGHTS = 4, 2**17
 
@@ -32,20 +34,24 @@ class Decoder(nn.Module):
     _backend: Backend = "auto"  # A model passes on its own, which may rule out the kernels.
 
     def _fuses(self, x: Tensor, *others: Tensor) -> bool:
-        """Whether `x` is one token, and the kernels can take it and `others`. They have no backward pass."""
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.shape[1] != 1:
-            return False
-        if self._backend not in ("auto", "cpu") or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
-            return False
-        dtype = x.dtype
-        for other in others:
-            if other.dtype != dtype:
-                return False
-        return dtype in (torch.float32, torch.float64) and not _host.misfit(x, *others)
+        return can_fuse(self._backend, x, *others)
 
     def _normed(self, norm: nn.Module, x: Tensor) -> Tensor:
         """`norm(x)`, by the kernel if it fits."""
         return torch.from_numpy(normed(norm, array(x))) if self._fuses(x) else norm(x)
+
+
+def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
+    """Whether `x` is one token, and the kernels can take it and `others`. They have no backward pass."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.shape[1] != 1:
+        return False
+    if backend not in ("auto", "cpu") or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
+        return False
+    dtype = x.dtype
+    for other in others:
+        if other.dtype != dtype:
+            return False
+    return dtype in (torch.float32, torch.float64) and not _host.misfit(x, *others)
 
 
 @cache
@@ -61,9 +67,10 @@ def array(x: Tensor) -> Array:
 
 def project(linear: nn.Module, x: Array) -> Array:
     """`linear(x)`."""
-    *lead, width = x.shape
+    width = x.shape[-1]
     if x.size <= _MOST_ROWS * width and is_plain(linear, nn.Linear):
-        weight, bias = _parameter(linear, "weight", x), _parameter(linear, "bias", x)
+        dtype = _TYPES[x.dtype]
+        weight, bias = _parameter(linear, "weight", dtype), _parameter(linear, "bias", dtype)
         if (
             weight is not None
             and bias is not None
@@ -71,20 +78,22 @@ def project(linear: nn.Module, x: Array) -> Array:
             and bias.shape in ((0,), weight.shape[:1])
             and (weight.size <= _MOST_WEIGHTS or torch.get_num_threads() == 1)
         ):
-            y = np.empty((x.size // width, len(weight)), x.dtype)
-            _run("project", len(weight), y, x.reshape(-1, width), weight, bias)
-            return y.reshape(*lead, len(weight))
+            count = len(weight)
+            y = np.empty((*x.shape[:-1], count), x.dtype)
+            _kernel("project", dtype)(count, 0, y.reshape(-1, count), x.reshape(-1, width), weight, bias)
+            return y
     return _call(linear, x)
 
 
 def normed(norm: nn.Module, x: Array) -> Array:
     """`norm(x)`."""
-    weight = _parameter(norm, "weight", x) if is_plain(norm, RMSNorm) else None
+    dtype = _TYPES[x.dtype]
+    weight = _parameter(norm, "weight", dtype) if is_plain(norm, RMSNorm) else None
     if weight is None or weight.shape != x.shape[-1:]:
         return _call(norm, x)
     rows = x.reshape(-1, len(weight))
     y = np.empty_like(rows)
-    _run("rms_norm", len(y), y, rows, weight, EPSILON)
+    _kernel("rms_norm", dtype)(len(y), 0, y, rows, weight, EPSILON)
     return y.reshape(x.shape)
 
 
@@ -92,7 +101,7 @@ def swiglu(x: Array) -> Array:
     """SiLU of the first half of the last dimension, times the second."""
     rows = x.reshape(-1, x.shape[-1])
     y = np.empty((len(rows), rows.shape[1] // 2), x.dtype)
-    _run("swiglu", len(y), y, rows)
+    _kernel("swiglu", _TYPES[x.dtype])(len(y), 0, y, rows)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
@@ -102,7 +111,9 @@ def blend(start: Array, end: Array, logit: Array) -> Array:
         start, end, logit = (np.array(x, order="C") for x in np.broadcast_arrays(start, end, logit))
     shape = -1, start.shape[-1]
     y = np.empty_like(start).reshape(shape)
-    _run("blend", len(y), y, start.reshape(shape), end.reshape(shape), logit.reshape(shape))
+    _kernel("blend", _TYPES[y.dtype])(
+        len(y), 0, y, start.reshape(shape), end.reshape(shape), logit.reshape(shape)
+    )
     return y.reshape(start.shape)
 
 
@@ -117,20 +128,21 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
-def _parameter(module: nn.Module, name: str, like: Array) -> Array | None:
+def _parameter(module: nn.Module, name: str, dtype: torch.dtype) -> Array | None:
     """Its memory, or None unless that is laid out as the kernels need. A bias that is off is empty."""
     if name not in module._parameters:
         return None
     if (x := module._parameters[name]) is None:
-        return np.empty(0, like.dtype)
+        return _NO_BIAS[dtype]
     plain = type(x) is nn.Parameter and x.is_cpu and x.layout is torch.strided and x.is_contiguous()
-    return x.numpy() if plain and x.dtype is _TYPES[like.dtype] else None
+    return x.numpy() if plain and x.dtype is dtype else None
 
 
 def _call(module: nn.Module, x: Array) -> Array:
     return array(module(torch.from_numpy(x)).to(_TYPES[x.dtype]))
 
 
-def _run(kernel: str, count: int, y: Array, *arguments: Any) -> None:
-    """On this thread: the work is too small to share."""
-    kernels("_launch").launch(getattr(kernels("_rows"), kernel), _TYPES[y.dtype], count, 0, y, *arguments)
+@cache
+def _kernel(name: str, dtype: torch.dtype) -> Callable[..., None]:
+    """`launch` for a kernel of `_rows`. Callers give it a `work` of 0, as theirs is too small to share."""
+    return partial(kernels("_launch").launch, getattr(kernels("_rows"), name), dtype)
