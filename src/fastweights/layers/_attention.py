@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.layers._decoding import Decoder, array, kernels, project
+from fastweights.layers._decoding import Decoder, array, kernels, parts, project
 from fastweights.layers._history import Lookback
 from fastweights.layers._inputs import check_heads, check_input, check_state
 from fastweights.layers._level import Level
@@ -171,17 +171,17 @@ class WindowAttention(Decoder):
         self, x: Tensor, state: AttentionState, prefix: Tensor | None, context: Tensor | None
     ) -> tuple[Tensor, AttentionState]:
         """`_step` for a real token on a CPU."""
-        token, window, size = array(x), self.window_size, self.dim // self.heads
+        linear, token, window, size = parts(self), array(x), self.window_size, self.dim // self.heads
         sources = token if context is None else np.concatenate([token, array(context)], 1)
         y, history, age = kernels("_attention").run(
-            project(self.query, token),
-            project(self.key_value, sources),
-            None if prefix is None else project(self.key_value, array(prefix)),
+            project(linear["query"], token),
+            project(linear["key_value"], sources),
+            None if prefix is None else project(linear["key_value"], array(prefix)),
             array(state._history),
             array(state._age),
             *_kernel_tables(x, window or 0, sources.shape[1], size),
         )
-        return torch.from_numpy(project(self.output, y)), AttentionState(history, age, self._description)
+        return torch.from_numpy(project(linear["output"], y)), AttentionState(history, age, self._description)
 
     def _keys_and_values(self, x: Tensor) -> Tensor:
         return self.key_value(x).unflatten(-1, (2, self.heads, self.dim // self.heads))
@@ -211,17 +211,17 @@ def _attend_once(
         q, new = _rotate_by_age(
             q.view(batch, 1, heads, size), new.view(batch, 1, sources, 2, heads, size), age[:, None]
         )
-        parts = [earlier, new.view(batch, sources, -1)]
+        pieces = [earlier, new.view(batch, sources, -1)]
         if persistent is not None:
             persistent = _without_position(persistent.view(count, 2, heads, size)).flatten(1)
         tokens += 1
         lags = _lags(tokens, sources, count, q.device)
     else:
-        parts = [earlier[:, sources:], new]
+        pieces = [earlier[:, sources:], new]
         lags, turn = _window_positions(q, window, sources, count, size)
     if persistent is not None:
-        parts.append(persistent.expand(batch, -1, -1))
-    stream = torch.cat(parts, 1)
+        pieces.append(persistent.expand(batch, -1, -1))
+    stream = torch.cat(pieces, 1)
 
     k, v = stream.view(batch, -1, 2, heads, size).permute(2, 0, 3, 1, 4).unbind()
     y = F.scaled_dot_product_attention(

@@ -54,6 +54,11 @@ def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
     return dtype in (torch.float32, torch.float64) and not _host.misfit(x, *others)
 
 
+def parts(module: nn.Module) -> dict[str, Any]:
+    """Its submodules by name. As attributes, each is found only after the usual lookup has raised."""
+    return module._modules
+
+
 @cache
 def kernels(name: str) -> Any:
     """A module of `ops._cpu`. Numba is slow to import, so it waits for the first call."""
@@ -92,7 +97,7 @@ def normed(norm: nn.Module, x: Array) -> Array:
     if weight is None or weight.shape != x.shape[-1:]:
         return _call(norm, x)
     rows = x.reshape(-1, len(weight))
-    y = np.empty_like(rows)
+    y = np.empty(rows.shape, x.dtype)
     _kernel("rms_norm", dtype)(len(y), 0, y, rows, weight, EPSILON)
     return y.reshape(x.shape)
 
@@ -110,7 +115,7 @@ def blend(start: Array, end: Array, logit: Array) -> Array:
     if not start.shape == end.shape == logit.shape:  # A hook may return anything that broadcasts.
         start, end, logit = (np.array(x, order="C") for x in np.broadcast_arrays(start, end, logit))
     shape = -1, start.shape[-1]
-    y = np.empty_like(start).reshape(shape)
+    y = np.empty(start.shape, start.dtype).reshape(shape)
     _kernel("blend", _TYPES[y.dtype])(
         len(y), 0, y, start.reshape(shape), end.reshape(shape), logit.reshape(shape)
     )

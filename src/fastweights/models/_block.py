@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from fastweights.layers import MemoryTrace
-from fastweights.layers._decoding import Decoder, array, normed, project, swiglu
+from fastweights.layers._decoding import Decoder, array, normed, parts, project, swiglu
 from fastweights.layers._norm import RMSNorm
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
@@ -41,7 +41,8 @@ class Block(GradientCheckpointingLayer, Decoder):
 
     def feed_forward(self, x: Tensor) -> Tensor:
         if self._fuses(x):
-            hidden = swiglu(project(self.up, normed(self.feed_forward_norm, array(x))))
-            return torch.from_numpy(project(self.down, hidden))
+            part = parts(self)
+            hidden = swiglu(project(part["up"], normed(part["feed_forward_norm"], array(x))))
+            return torch.from_numpy(project(part["down"], hidden))
         gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
         return self.down(F.silu(gate) * value)

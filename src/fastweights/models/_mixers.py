@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweights.layers import NeuralMemory, WindowAttention
-from fastweights.layers._decoding import Decoder, array, blend, normed, project
+from fastweights.layers._decoding import Decoder, array, blend, normed, parts, project
 from fastweights.layers._norm import RMSNorm
 from fastweights.models._block import Mixed, remember
 from fastweights.models._titans_config import TitansConfig
@@ -79,8 +79,9 @@ class MemoryAsGate(Decoder):
         near, attention_state = self.attention(x, attention_state, mask, reset, prefix=prefix)
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         if self._fuses(x, near, far):
-            both = normed(self.attention_norm, array(near)), normed(self.memory_norm, array(far))
-            y = torch.from_numpy(blend(*both, project(self.gate, array(x))))
+            part = parts(self)
+            both = normed(part["attention_norm"], array(near)), normed(part["memory_norm"], array(far))
+            y = torch.from_numpy(blend(*both, project(part["gate"], array(x))))
         else:
             y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
         return y, (attention_state, memory_state), trace

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastweights.ops._cpu._launch import flush_subnormals, launch, restore_subnormals
 from fastweights.ops._cpu._passes import thread_buffers
+from fastweights.ops._cpu._rows import fetch_ahead
 from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, spread, store, total, zeros
 
 
@@ -117,6 +118,8 @@ def _copy_lines(target: Array, source: Array, columns: tuple[int, int]) -> None:
     for line in range(len(source)):
         for half in (0, source.shape[1] // 2):
             for j in range(half + columns[0], half + columns[1], LANES):
+                fetch_ahead(source, line, j)
+                fetch_ahead(target, line, j)
                 store(target, line, j, load(source, line, j))
 
 
@@ -195,7 +198,7 @@ def run(
         )
     dtype = torch.float32 if q.itemsize == 4 else torch.float64
     after = torch.empty(batch, lasting, sources, 2, heads, size, dtype=dtype, device="cpu")
-    y, next_age = np.empty_like(q), torch.empty(batch, dtype=torch.long, device="cpu")
+    y, next_age = np.empty(q.shape, q.dtype), np.empty(batch, np.int64)
     launch(
         attend,
         dtype,
@@ -210,11 +213,11 @@ def run(
         cos,
         sin,
         after.numpy().reshape(batch, lasting * sources, line),
-        next_age.numpy(),
+        next_age,
         y,
         scratch=partial(thread_buffers, _scratch, (heads, size), dtype),
     )
-    return y, after, next_age
+    return y, after, torch.from_numpy(next_age)
 
 
 def _scratch(new: Any, heads: int, size: int) -> Scratch:

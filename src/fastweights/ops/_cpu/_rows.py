@@ -6,7 +6,9 @@ Each row of a matrix is a token. Widths are free here: what is left after the wh
 import math
 from typing import Any
 
-from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, sigmoid, store, total, zeros
+import numpy as np
+
+from fastweights.ops._cpu._vectors import LANES, Array, exp, jit, load, prefetch, sigmoid, store, total, zeros
 
 
 def project(first: int, stop: int, _: Any, y: Array, x: Array, W: Array, bias: Array) -> None:
@@ -19,6 +21,9 @@ def project(first: int, stop: int, _: Any, y: Array, x: Array, W: Array, bias: A
             a = b = c = d = zeros(x)
             for j in range(0, whole, LANES):
                 inputs = load(x, row, j)
+                if row == 0:
+                    for n in range(4):
+                        fetch_ahead(W, i + 4 + n, j)
                 a += inputs * load(W, outputs[0], j)
                 b += inputs * load(W, outputs[1], j)
                 c += inputs * load(W, outputs[2], j)
@@ -65,6 +70,12 @@ def blend(first: int, stop: int, _: Any, y: Array, start: Array, end: Array, log
             store(y, row, j, a + (b - a) / (1 + exp(0 - load(logit, row, j))))
         for j in range(whole, y.shape[1]):
             y[row, j] = start[row, j] + (end[row, j] - start[row, j]) * sigmoid(logit[row, j])
+
+
+@jit
+def fetch_ahead(matrix: Array, row: int, column: int) -> None:
+    """Asks for what lies half a page past an entry. The processor's own prefetcher stops at each page."""
+    prefetch(np.intp(matrix.ctypes.data) + (row * matrix.shape[1] + column) * matrix.itemsize + 2048)
 
 
 @jit
