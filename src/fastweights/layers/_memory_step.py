@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastweights.layers._decoding import Array, array, can_fuse, kernels, project
 from fastweights.layers._gates import DEAD_ZONE, MAX_MOMENTUM
 from fastweights.layers._memory_layer import NeuralMemoryState
 from fastweights.layers._norm import EPSILON
@@ -18,54 +20,54 @@ def fused_step(
 ) -> tuple[Tensor, NeuralMemoryState] | None:
     """`layer.forward` for `x` `[batch, 1, dim]`, or None if the kernel does not fit.
 
-    It calls the layer's `nn.Linear` modules, so their hooks, adapters and quantisation apply. Of the other
-    submodules it takes the parameters alone, so it stands aside if one has a hook.
+    Hooks, adapters and quantisation on the layer's `nn.Linear` modules apply, as `project` calls such a
+    module. Of the other submodules it takes the parameters alone, so it stands aside if one has a hook.
     """
-    if torch.is_grad_enabled() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+    if torch.is_grad_enabled() or not x.is_cpu or update.structure is not None or callable(update.objective):
         return None
-    if update.structure is not None or callable(update.objective):
-        return None
-    gates, memory = layer.gates, state.memory
-    taps = layer.convolution.weight, gates.convolution.weight
-    histories: tuple[Any, Any] = state._qkv_history, state._gate_history
-    if any(each is None for each in (*taps, *histories)):
-        return None
+    gates, norm, memory = layer.gates, layer.norm, state.memory
+    convolutions = layer.convolution, gates.convolution
     makers = gates.strength, gates.momentum, gates.forgetting
-    if _host.has_hooks(layer.convolution, layer.norm, gates, gates.convolution, *makers):
+    if _host.has_hooks(norm, gates, *convolutions, *makers):
+        return None
+    streams = [convolutions[0].weight, state._qkv_history, convolutions[1].weight, state._gate_history]
+    if any(each is None for each in streams):
         return None
     logits = [maker and (maker.weight, maker.bias) for maker in makers]
     matrices = [*memory.weights, *memory.momentum, *memory.anchor, *memory.initial_weights]
-    norm = layer.norm.weight
-    tensors = [x, *taps, *histories, norm, *matrices, *(each for pair in logits if pair for each in pair)]
-    cpu = _host.kernels(layer.backend, *tensors)
-    if not cpu or x.dtype.itemsize < 4 or any(each.dtype != x.dtype for each in tensors):
+    scale = norm.weight
+    if not can_fuse(
+        layer.backend, x, scale, *streams, *matrices, *[p for pair in logits for p in pair or ()]
+    ):
         return None
-    if not _fits(layer, len(x), cpu.LANES, matrices, taps, histories):
+    kernel, token, arrays = kernels("_step"), array(x), [array(each) for each in streams]
+    if not _fits(layer, len(token), kernel.LANES, matrices, arrays[::2], arrays[1::2]):
         return None
     if (mask is not None and not mask.all()) or (reset is not None and reset.any()):
         return None
 
-    kernel, convolutions = cpu.step, []
-    new_histories = [history.new_empty(history.shape) for history in histories]
-    for each in zip((layer.qkv(x), gates.features(x)), taps, histories, new_histories, strict=True):
-        convolutions.append(kernel.Convolution(*map(_array, each)))
-    strength, *others = (pair and kernel.Logit(*map(_array, pair)) for pair in logits)
+    qkv_history, gate_history = np.empty_like(arrays[1]), np.empty_like(arrays[3])
+    strength, *others = [pair and kernel.Logit(array(pair[0]), array(pair[1])) for pair in logits]
     off = kernel.Logit(strength.weight[:0], strength.bias)
     settings = gates.max_lr, MAX_MOMENTUM, DEAD_ZONE, bool(layer.writes)
-    y = x.new_empty(x.shape)
+    y = np.empty_like(token)
     written = kernel.run(
         update,
-        *convolutions,
-        kernel.Gates(strength, *(logit or off for logit in others), *settings),
+        kernel.Convolution(project(layer.qkv, token), *arrays[:2], qkv_history),
+        kernel.Convolution(project(gates.features, token), *arrays[2:], gate_history),
+        kernel.Gates(strength, others[0] or off, others[1] or off, *settings),
         matrices,
-        kernel.Output(_array(norm), _array(layer.output_gate(x)), y.numpy(), EPSILON),
+        kernel.Output(array(scale), project(layer.output_gate, token), y, EPSILON),
     )
     depth = len(memory.weights)
     memory = _moved_on(memory, tuple(written[:depth]), tuple(written[depth:]), update.chunk_size)
-    return layer.output(y), NeuralMemoryState(memory, (), new_histories[0], new_histories[1], state._owner)
+    histories = torch.from_numpy(qkv_history), torch.from_numpy(gate_history)
+    return torch.from_numpy(project(layer.output, y)), NeuralMemoryState(memory, (), *histories, state._owner)
 
 
-def _fits(layer: Any, batch: int, lanes: int, matrices: list[Tensor], taps: Any, histories: Any) -> bool:
+def _fits(
+    layer: Any, batch: int, lanes: int, matrices: list[Tensor], taps: list[Array], histories: list[Array]
+) -> bool:
     """The kernel checks no index, so every shape must be as it expects."""
     size, hidden = layer.dim // layer.heads, matrices[0].shape[-1]
     layers = [(size, size)] if len(matrices) == 4 else [(size, hidden), (hidden, size)]
@@ -78,10 +80,6 @@ def _fits(layer: Any, batch: int, lanes: int, matrices: list[Tensor], taps: Any,
 
 def _moved_on(memory: MemoryState, weights: Weights, momentum: Weights, chunk_size: int) -> MemoryState:
     ends = [(start + 1) % chunk_size for start in memory.position.tolist()]
-    position = memory.position.new_tensor(ends)
+    position = torch.from_numpy(np.array(ends, np.int64))
     anchor = memory.anchor if all(ends) else where_rows(position == 0, weights, memory.anchor)
     return MemoryState(weights, momentum, anchor, memory.initial_weights, position)
-
-
-def _array(x: Tensor) -> Any:
-    return x.contiguous().numpy()

@@ -43,7 +43,7 @@ class HopeBlock(Block):
         traced: bool = False,
     ) -> Mixed:
         mixer_state, continuum_state = state or (None, None)
-        inputs = self.mixer_norm(x), mixer_state, mask, reset
+        inputs = self._normed(self.mixer_norm, x), mixer_state, mask, reset
         if isinstance(self.mixer, WindowAttention):
             (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:

@@ -48,7 +48,7 @@ class TitansBlock(Block):
         traced: bool = False,
     ) -> Mixed:
         prefix = None if self.persistent is None else self.persistent()
-        mixed, state, trace = self.mixer(self.mixer_norm(x), state, mask, reset, prefix, traced)
+        mixed, state, trace = self.mixer(self._normed(self.mixer_norm, x), state, mask, reset, prefix, traced)
         x = x + mixed
         return x + self.feed_forward(x), state, trace
 
