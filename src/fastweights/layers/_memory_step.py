@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastweights.layers._decoding import Array, array, can_fuse, kernels, project
+from fastweights.layers._decoding import Array, array, can_fuse, kernels, parts, project
 from fastweights.layers._gates import DEAD_ZONE, MAX_MOMENTUM
 from fastweights.layers._memory_layer import NeuralMemoryState
 from fastweights.layers._norm import EPSILON
@@ -25,9 +25,10 @@ def fused_step(
     """
     if torch.is_grad_enabled() or not x.is_cpu or update.structure is not None or callable(update.objective):
         return None
-    gates, norm, memory = layer.gates, layer.norm, state.memory
-    convolutions = layer.convolution, gates.convolution
-    makers = gates.strength, gates.momentum, gates.forgetting
+    part, memory = parts(layer), state.memory
+    gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])
+    convolutions = part["convolution"], gate_part["convolution"]
+    makers = gate_part["strength"], gate_part.get("momentum"), gate_part.get("forgetting")
     if _host.has_hooks(norm, gates, *convolutions, *makers):
         return None
     streams = [convolutions[0].weight, state._qkv_history, convolutions[1].weight, state._gate_history]
@@ -53,16 +54,18 @@ def fused_step(
     y = np.empty_like(token)
     written = kernel.run(
         update,
-        kernel.Convolution(project(layer.qkv, token), *arrays[:2], qkv_history),
-        kernel.Convolution(project(gates.features, token), *arrays[2:], gate_history),
+        kernel.Convolution(project(part["qkv"], token), *arrays[:2], qkv_history),
+        kernel.Convolution(project(gate_part["features"], token), *arrays[2:], gate_history),
         kernel.Gates(strength, others[0] or off, others[1] or off, *settings),
         matrices,
-        kernel.Output(array(scale), project(layer.output_gate, token), y, EPSILON),
+        kernel.Output(array(scale), project(part["output_gate"], token), y, EPSILON),
     )
     depth = len(memory.weights)
     memory = _moved_on(memory, tuple(written[:depth]), tuple(written[depth:]), update.chunk_size)
     histories = torch.from_numpy(qkv_history), torch.from_numpy(gate_history)
-    return torch.from_numpy(project(layer.output, y)), NeuralMemoryState(memory, (), *histories, state._owner)
+    return torch.from_numpy(project(part["output"], y)), NeuralMemoryState(
+        memory, (), *histories, state._owner
+    )
 
 
 def _fits(

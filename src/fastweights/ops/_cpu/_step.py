@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastweights.ops._cpu._launch import flush_subnormals, launch, restore_subnormals
 from fastweights.ops._cpu._matrices import add, clear, normalize_rows, row_dot
 from fastweights.ops._cpu._passes import layers_of, options_of, thread_buffers
 from fastweights.ops._cpu._pieces import Layer, Options, activate, one_memory
+from fastweights.ops._cpu._rows import fetch_ahead
 from fastweights.ops._cpu._vectors import (
     LANES,
     Array,
@@ -172,6 +174,7 @@ def _find_errors(scratch: Scratch, lower: Layer, upper: Layer, options: Options)
     for i in range(back.shape[1]):
         sums = zeros(error)
         for j in range(0, error.shape[1], LANES):
+            fetch_ahead(upper.anchor, i, j)
             sums += load(error, 0, j) * load(upper.anchor, i, j)
         back[0, i] = total(sums)
     for j in range(0, back.shape[1], LANES):
@@ -182,6 +185,7 @@ def _find_errors(scratch: Scratch, lower: Layer, upper: Layer, options: Options)
 def _add_row_product(y: Array, x: Array, W: Array) -> None:
     for i in range(len(W)):
         for j in range(0, W.shape[1], LANES):
+            fetch_ahead(W, i, j)
             store(y, 0, j, load(y, 0, j) + spread(x, 0, i) * load(W, i, j))
 
 
@@ -202,6 +206,8 @@ def _write(
     for i in range(len(old.W)):
         step = theta * spread(x, 0, i)
         for j in range(0, y.shape[1], LANES):
+            for matrix in (old.S, old.W, old.initial, new.S, new.W):
+                fetch_ahead(matrix, i, j)
             S = eta * load(old.S, i, j) - step * load(delta, 0, j)
             R = load(old.initial, i, j) if options.to_initial else zeros(y)
             W = beta * load(old.W, i, j) + ((1 - beta) * R + S)
@@ -220,11 +226,11 @@ def run(
 ) -> list[Tensor]:
     """Fills the new histories and `output.y`. `state` is as in `StatePass`; returns its new W and S."""
     depth, dtype = len(state) // 4, state[0].dtype
-    written = [w.new_empty(w.shape) for w in state[: 2 * depth]]
+    written = [torch.empty_like(w, memory_format=torch.contiguous_format) for w in state[: 2 * depth]]
     lower, upper = old = layers_of(state)
     arrays = [w.numpy() for w in written]
-    new_upper = upper._replace(W=arrays[depth - 1], S=arrays[-1])
-    new_lower = lower._replace(W=arrays[0], S=arrays[2]) if depth == 2 else lower
+    new_upper = Layer(arrays[depth - 1], arrays[-1], upper.anchor, upper.initial)
+    new_lower = Layer(arrays[0], arrays[2], lower.anchor, lower.initial) if depth == 2 else lower
     batch, heads, _, size = upper.W.shape
     launch(
         step,
