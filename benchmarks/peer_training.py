@@ -22,7 +22,7 @@ from torch import nn
 import fastweights as fw
 from fastweights.training._loss import guide_loss
 from fastweights.training._settings import Settings
-from fastweights.training._tasks._haystack import Haystack, Role
+from fastweights.training._tasks._haystack import Haystack, Role, join
 from fastweights.training._tasks._needles import NEEDLES
 from fastweights.training._tasks._scoring import Scorer
 from fastweights.training._tokenizer import byte_tokenizer
@@ -112,7 +112,7 @@ def train(model: nn.Module, task: str, text: np.ndarray, rate: float, guided: bo
     while (done := (time.process_time() - start) / seconds) < 1:
         if task == "recall":
             samples = (haystack.sample(TASK, rng, length, rng.random()) for _ in range(rows))
-            joined = [np.concatenate([run.with_roles() for run in runs], 1) for runs in samples]
+            joined = list(map(join, samples))
             ids, roles = torch.from_numpy(np.stack(joined, 1))
             targets = ids.masked_fill(roles != Role.ANSWER, -100)
         else:

@@ -10,7 +10,7 @@ from helpers import make_model
 from fastweights.cli import main
 from fastweights.evals._demo import SIZES, TASK
 from fastweights.evals._help_text import help_text
-from fastweights.training._tasks._haystack import Haystack, Role
+from fastweights.training._tasks._haystack import Haystack, Role, join
 from fastweights.training._tasks._needles import NEEDLES
 from fastweights.training._tokenizer import byte_tokenizer
 
@@ -27,7 +27,7 @@ def test_only_a_memory_reaches_the_key_even_at_full_depth(variant, reaches):
     haystack = Haystack(np.array(list(help_text("test").encode())), byte_tokenizer())
     for seed in range(10):
         runs = haystack.sample(NEEDLES[TASK], np.random.default_rng(seed), 128, depth=1)
-        ids, roles = torch.from_numpy(np.concatenate([run.with_roles() for run in runs], 1))
+        ids, roles = torch.from_numpy(join(runs))
         logits = model(torch.stack([ids, ids.masked_fill(roles == Role.VALUE, ord("x"))])).logits[:, -9:]
         assert torch.allclose(*logits, rtol=0, atol=1e-6) != reaches
 

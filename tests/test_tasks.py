@@ -16,7 +16,7 @@ import fastweights as fw
 from fastweights.layers._gates import CLOSED_LOGIT, write_strength
 from fastweights.training._loss import guide_loss
 from fastweights.training._tasks._babi import Stories, training_tasks
-from fastweights.training._tasks._haystack import Haystack, Role
+from fastweights.training._tasks._haystack import Haystack, Role, join
 from fastweights.training._tasks._needles import NEEDLES
 from fastweights.training._tasks._scoring import Scorer, _pieces
 from fastweights.training._tokenizer import byte_tokenizer
@@ -30,7 +30,7 @@ def draw(task, seed, length, depth, haystack=HAYSTACK):
     runs = haystack.sample(
         NEEDLES.get(task, task) if isinstance(task, str) else task, np.random.default_rng(seed), length, depth
     )
-    return np.concatenate([run.with_roles() for run in runs], 1)
+    return join(runs)
 
 
 def as_bytes(ids):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.training._corpus import document_positions
 from fastweights.training._processes import Processes
 from fastweights.training._settings import TEXT, Settings
-from fastweights.training._tasks._haystack import Haystack, Role
+from fastweights.training._tasks._haystack import Haystack, Role, join
 from fastweights.training._tasks._problem import Task
 
 # Gives the tokens of a sample of text, from its number and its length.
@@ -57,23 +58,31 @@ class Batches:
             first = (
                 number * settings.batch_size + (self.processes.rank + number) % self.processes.count * rows
             )
-            samples = [self._sample(first + row, length * settings.carry) for row in range(rows)]
-            fields = (torch.stack(field).split(length, 1) for field in zip(*samples, strict=True))
+            whole = self._samples(range(first, first + rows), length * settings.carry)
+            fields = (field.split(length, 1) for field in whole)
             for batch in zip(*fields, strict=True):
                 yield Batch(*(field.to(self.processes.device) for field in batch))
 
-    def _sample(self, number: int, length: int) -> Batch:
-        """One row, without its batch dimension."""
-        name = self.settings.tasks[number % len(self.settings.tasks)]
-        if name == TEXT:
-            ids, scored, batches = self.text(number, length), Role.TEXT, self.settings.carry
-            positions, roles = document_positions(ids, self.separator), torch.full((length,), Role.TEXT)
-        else:
-            rng = np.random.default_rng([self.settings.seed, number])
-            runs = list(self.haystack.sample(self.tasks[name], rng, length, depth=rng.random()))
-            ids, roles = torch.from_numpy(np.concatenate([run.with_roles() for run in runs], 1))
-            positions, scored, batches = torch.arange(length), Role.ANSWER, 1
-        target_roles = torch.cat([roles[1:], torch.tensor([Role.FILLER])])
-        counts = target_roles == scored
+    def _samples(self, numbers: range, length: int) -> Batch:
+        """A row for each of `numbers`."""
+        names = [self.settings.tasks[number % len(self.settings.tasks)] for number in numbers]
+        rows = [self._sample(name, number, length) for name, number in zip(names, numbers, strict=True)]
+        ids, positions, roles = torch.from_numpy(np.stack(rows, 1))
+        is_text = torch.tensor([[name == TEXT] for name in names])
+        target_roles = F.pad(roles[:, 1:], (0, 1), value=Role.FILLER)
+        counts = target_roles == torch.where(is_text, Role.TEXT, Role.ANSWER)
         # Each batch of text weighs as much as one answer.
-        return Batch(ids, positions, roles, ids.roll(-1), target_roles, counts * batches / counts.sum())
+        weights = counts * torch.where(is_text, self.settings.carry, 1) / counts.sum(1, keepdim=True)
+        return Batch(ids, positions, roles, ids.roll(-1, 1), target_roles, weights)
+
+    def _sample(self, name: str, number: int, length: int) -> np.ndarray:
+        """The ids, positions and roles of one row, `[3, length]`."""
+        if name == TEXT:
+            text = self.text(number, length)
+            return np.array(
+                [text.numpy(), document_positions(text, self.separator).numpy(), np.full(length, Role.TEXT)],
+                np.int64,
+            )
+        rng = np.random.default_rng([self.settings.seed, number])
+        ids, roles = join(self.haystack.sample(self.tasks[name], rng, length, depth=rng.random()))
+        return np.array([ids, np.arange(length), roles], np.int64)

@@ -1,6 +1,6 @@
 """Hiding a problem in filler, as tokens. A sample comes in pieces, so its length is not bounded by memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache, partial
 from itertools import chain
@@ -32,9 +32,11 @@ class Run(NamedTuple):
     ids: np.ndarray
     role: Role = Role.FILLER
 
-    def with_roles(self) -> np.ndarray:
-        """The ids and each one's role, `[2, time]`."""
-        return np.stack([self.ids, np.full(len(self.ids), self.role)]).astype(np.int64)
+
+def join(runs: Iterable[Run]) -> np.ndarray:
+    """The ids of `runs`, and each one's role, `[2, time]`."""
+    ids, roles = zip(*runs, strict=True)
+    return np.array([np.concatenate(ids), np.repeat(np.array(roles), [len(each) for each in ids])], np.int64)
 
 
 class Haystack:
@@ -95,7 +97,7 @@ class Haystack:
                 spacing = rng.integers(2 * problem.spacing) if problem.distractor else _RUN_TOKENS
                 wanted = min(goal - used, int(spacing))
                 at_goal = used + wanted == goal
-                ids = text[np.arange(start, start + wanted + 1) % len(text)]
+                ids = _in_a_circle(text, start, wanted + 1)
                 # The last stretch may end inside a word, which makes the sample's length exact.
                 count = wanted if at_goal and runs is ending else self._whole_words(ids)
                 yield Run(ids[:count])
@@ -110,6 +112,13 @@ class Haystack:
     def _whole_words(self, ids: np.ndarray) -> int:
         """How many tokens come before the last word's start; all but one, in text without spaces."""
         return len(ids) - 1 - int(self._starts_word[ids[: -_LONGEST_WORD - 1 : -1]].argmax())
+
+
+def _in_a_circle(text: np.ndarray, start: int, count: int) -> np.ndarray:
+    start %= len(text)
+    if start + count <= len(text):
+        return text[start : start + count]
+    return text[np.arange(start, start + count) % len(text)]
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastweights.training._stream import Stream
-from fastweights.training._tasks._haystack import Haystack, Role, Run
+from fastweights.training._tasks._haystack import Haystack, Role, Run, join
 from fastweights.training._tasks._problem import Task
 
 # Keeps these samples apart from training's, whose seeds are two numbers long.
@@ -55,8 +55,13 @@ class Scorer:
 def _pieces(runs: Iterator[Run], length: int, size: int) -> Iterator[Tensor]:
     """Ids and roles, `[2, size + 1]`: a piece and the token after it. The short piece is the first."""
     unused, wanted = np.empty((2, 0), np.int64), (length - 2) % size + 1
+    gathered, count = [], 0
     for run in runs:
-        unused = np.concatenate([unused, run.with_roles()], 1)
-        while unused.shape[1] > wanted:
-            yield torch.from_numpy(unused[:, : wanted + 1])
-            unused, wanted = unused[:, wanted:], size
+        gathered.append(run)
+        count += len(run.ids)
+        if count > wanted:  # Runs are short, so they are joined a piece at a time.
+            unused, gathered = np.concatenate([unused, join(gathered)], 1), []
+            while unused.shape[1] > wanted:
+                yield torch.from_numpy(unused[:, : wanted + 1])
+                unused, wanted = unused[:, wanted:], size
+            count = unused.shape[1]
