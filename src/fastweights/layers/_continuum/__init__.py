@@ -121,7 +121,7 @@ class ContinuumMemory(Learner):
                 tuple(mlp.initial_state(len(x)) for mlp in self._mlps()), self._description
             )
         check_state(state, self._description, len(x))
-        if not x.shape[1]:
+        if not x.numel():
             return x, state
 
         if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
