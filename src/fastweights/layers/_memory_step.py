@@ -28,10 +28,15 @@ def fused_step(
     part, memory = parts(layer), state.memory
     gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])
     convolutions = part["convolution"], gate_part["convolution"]
-    makers = gate_part["strength"], gate_part.get("momentum"), gate_part.get("forgetting")
+    makers: list[Any] = [gate_part.get(name) for name in ("strength", "momentum", "forgetting")]
     if _host.has_hooks(norm, gates, *convolutions, *makers):
         return None
-    streams = [convolutions[0].weight, state._qkv_history, convolutions[1].weight, state._gate_history]
+    streams: list[Any] = [
+        convolutions[0].weight,
+        state._qkv_history,
+        convolutions[1].weight,
+        state._gate_history,
+    ]
     if any(each is None for each in streams):
         return None
     logits = [maker and (maker.weight, maker.bias) for maker in makers]

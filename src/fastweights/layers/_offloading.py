@@ -23,5 +23,5 @@ def weights_loaded(module: nn.Module) -> Iterator[None]:
             stack.enter_context(align_module_device(part))
             # Otherwise its hook would drop the weights again at the end of a call.
             stack.callback(setattr, part._hf_hook, "offload", True)
-            part._hf_hook.offload = False  # type: ignore[union-attr]
+            part._hf_hook.offload = False
         yield
