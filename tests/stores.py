@@ -1,5 +1,6 @@
 """A quick embedder and a clock, for tests of `AgentMemory`."""
 
+import json
 import re
 import zlib
 from pathlib import Path
@@ -36,6 +37,11 @@ def texts(items):
     return [item.text for item in items]
 
 
+def write_lines(file, lines):
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return file
+
+
 def file_bytes(path):
     """Of a store and its journal."""
     return b"".join(file.read_bytes() for file in Path(path).parent.glob(f"{Path(path).name}*"))
@@ -64,8 +70,6 @@ def save_embedder(folder, seed=0):
 
 def write_locomo(file):
     """Two sessions in LoCoMo's layout. Three of the questions count."""
-    import json
-
     said = ["I adopted a ferret in Oslo.", "Nice!", "My cello broke last week.", "Oh no.", "Bye then."]
     talk = {}
     for number, lines in ((10, said[2:]), (2, said[:2])):

@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 from helpers import read_json
-from stores import save_embedder, texts, write_locomo
+from stores import DAY, save_embedder, texts, write_lines, write_locomo
 
 import fastweights as fw
 from fastweights.cli import main
@@ -77,6 +79,12 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, refused, tmp_path, cap
         (["import", "absent.jsonl"], "absent.jsonl"),
         (["search", "x", "--store", "new.db"], "does not exist"),
         (["search", "x", "--since", "May"], "not a time"),
+        (["search", "x", "--since", "2026-04-01", "--until", "2026-03-31"], "swap them"),
+        (["add", "x", "--store", "~memory.db"], "starts with ~"),
+        (["search", "x", "--store", "~memory.db"], "starts with ~"),
+        (["import", "~notes.jsonl"], "starts with ~"),
+        (["export", "~out.jsonl"], "starts with ~"),
+        (["revive", "absent"], "no item"),
         (["forget"], "one of them"),
         (["forget", "absent"], "no item"),
         (["forget", "--everything", "--tenant", "typo"], "no tenant"),
@@ -87,6 +95,91 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, refused, tmp_path, cap
         (["serve", "--trust", "total", "--store", "new.db"], "is not one of"),
     ]:
         refused(["memory", *arguments], phrase)
+
+
+def test_what_faded_is_listed_found_and_revived(run):
+    with fw.AgentMemory("memory.db", clock=lambda: time.time() - 601 * DAY) as store:
+        id = store.tenant("default").remember("I am allergic to peanuts").id
+    assert run("search", "peanuts") == "No items.\n"
+    assert "faded" in run("search", "peanuts", "--include-faded") and id in run("revive")
+    assert "current" in run("revive", id) and id in run("search", "peanuts")
+
+
+def test_the_first_and_last_times_of_the_calendar_are_printed(run):
+    times = ("0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z")
+    write_lines(Path("notes.jsonl"), [{"text": "whale", "created": created} for created in times])
+    run("import", "notes.jsonl")
+    assert all(year in run("search", "whale") for year in ("0001-01-01", "9999-12-31"))
+
+
+def test_users_text_stays_text_in_every_message(run, capsys):
+    odd = "a\x1b[31m\u202e"
+    Path(f"{odd}.txt").write_text("Not a store, and not JSON")
+    write_lines(Path("notes.jsonl"), [{"text": odd, "id": odd, "source": odd}])
+    write_lines(Path("keys.jsonl"), [{"text": "x", odd: 1}])
+    for arguments in [
+        ["import", "notes.jsonl"],
+        ["add", odd, "--source", odd],
+        ["add", f"{odd} too"],
+        ["search", odd],
+        ["approve", odd],
+        ["add", "x", "--supersedes", odd, "--trust", "ordinary"],
+        ["forget", odd],
+        ["forget", odd],
+        ["revive", odd],
+        ["add", "x", "--supersedes", odd],
+        ["history", odd],
+        ["history", odd * 2],
+        ["forget", "--source", odd * 2],
+        ["forget", "--everything", "--tenant", odd],
+        ["search", "x", "--since", odd],
+        ["search", "x", "--tier", odd],
+        ["add", "x", "--tier", odd],
+        ["stats", "--store", odd],
+        ["stats", "--store", f"~{odd}"],
+        ["stats", "--store", f"{odd}.txt"],
+        ["import", odd],
+        ["import", f"{odd}.txt"],
+        ["import", "keys.jsonl"],
+        ["import", "notes.jsonl", "--encoding", odd],
+        ["export", f"{odd}.txt"],
+        ["export", f"{odd}/out.jsonl"],
+        ["add", "x", "--embedder", odd],
+    ]:
+        main(["memory", *arguments])
+        shown = "".join(capsys.readouterr())
+        assert shown and shown.replace("\n", "").isprintable(), arguments
+
+
+def test_the_server_takes_days_placeholders_and_its_own_times(store, clock):
+    mcp = pytest.importorskip("mcp")
+    from fastweights.store._server import make_server
+
+    async def talk():
+        async with mcp.Client(make_server(store.tenant("a", trust="ordinary"), "mcp")) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments)
+                assert not result.is_error, result.content
+                return result.structured_content.get("result", result.structured_content)
+
+            async def found(**arguments):
+                return sorted(hit["text"] for hit in await call("recall", query="note", **arguments))
+
+            for day, blank in ((30, ""), (31, None)):
+                clock.now = datetime(2026, 3, day, 15, 30, 10, 654321).timestamp()
+                id = (await call("remember", text=f"note {day}", tier=blank, supersedes=blank))["id"]
+            optional = ("k", "tier", "since", "until", "as_of", "max_tokens", "include_faded")
+            for blank in (None, "", " ", "null", "None", 0):
+                assert await found(**dict.fromkeys(optional, blank)) == ["note 30", "note 31"]
+            created = (await call("history", id=id))[0]["created"]
+            for bound in ("2026-03-31", "2026-03-31T15:30", created, 20260331, int(clock.now)):
+                assert await found(since=bound, until=bound, as_of=bound) == ["note 31"]
+            clock.now += 731 * DAY
+            assert await found() == [] and len(await found(include_faded=True)) == 2
+            assert (await call("revive", id=id))["state"] == "current" and await found() == ["note 31"]
+
+    asyncio.run(talk())
 
 
 def test_looking_and_erasing_load_no_model(run):

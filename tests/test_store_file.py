@@ -7,13 +7,14 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
-from stores import DAY, bag_of_words, everything, file_bytes, open_store, texts
+from stores import DAY, bag_of_words, everything, file_bytes, open_store, texts, write_lines
 
 import fastweights as fw
 from fastweights.store import _database
@@ -212,15 +213,52 @@ def test_an_old_export_brings_nothing_forgotten_back_and_a_later_one_corrects(st
         memory.revoke("web")
 
 
-def test_an_export_holds_no_expired_text_and_needs_a_tenant(store, tmp_path, clock):
-    memory, file = store.tenant("a"), tmp_path / "export.jsonl"
+def test_an_export_needs_a_tenant(store, tmp_path):
     with pytest.raises(ValueError, match="no tenant"):
-        memory.export_file(file)
-    memory.remember("scratch", "working")
-    clock.now += 9 * DAY
-    memory.export_file(file)
-    (item,) = memory.items("faded")
-    assert "scratch" not in file.read_text() and (item.valid_until - item.created).total_seconds() == 36000
+        store.tenant("a").export_file(tmp_path / "export.jsonl")
+
+
+def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(store, tmp_path):
+    steps = []
+    store._shared.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+
+    def work(count):
+        lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]
+        file, memory = write_lines(tmp_path / "notes.jsonl", lines), store.tenant(str(count))
+        steps.clear()
+        assert (memory.import_file(file), memory.import_file(file)) == (count, 0)
+        return len(steps)
+
+    assert 6 * work(100) > work(400)
+
+
+def test_a_long_line_is_refused_before_it_is_read_whole(store, tmp_path):
+    (file := tmp_path / "notes.jsonl").write_text(json.dumps({"text": "x" * 30_000_000}))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="line 1: over the limit of 1,000,000"):
+            store.tenant("a").import_file(file)
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_import_embeds_only_what_it_adds(tmp_path):
+    def embed(batch):
+        embedded.extend(text for text in batch if text.startswith("note"))
+        return bag_of_words(batch)
+
+    def notes(*numbers):
+        return write_lines(tmp_path / "notes.jsonl", [{"text": f"note {number}"} for number in numbers])
+
+    embedded = []
+    with open_store(tmp_path / "store.db", embedder=embed, tiers={"semantic": {"capacity": 3}}) as store:
+        memory = store.tenant("a")
+        assert memory.import_file(notes(1, 2, 2)) == 2
+        with pytest.raises(ValueError, match="would hold 4 items; raise its capacity from 3"):
+            memory.import_file(notes(3, 4))
+        assert memory.import_file(notes(1, 2, 5)) == 1
+    assert sorted(embedded) == ["note 1", "note 2", "note 5"]
 
 
 def test_like_lines_are_events_if_their_times_differ_and_facts_if_they_have_none(store, tmp_path):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from stores import HOUR, open_store, texts
+from stores import HOUR, open_store, texts, write_lines
 
 from fastweights.store._embedder import unit
 from fastweights.store._signals import memory_error
@@ -68,6 +68,26 @@ def test_a_near_repeat_that_changes_a_fact_is_kept_under_any_budget(tmp_path, ol
             store.tenant("a").remember(f"unrelated filler remark w{number}")
         result = store.tenant("a", budget=0).remember(new)
         assert (result.stored, result.reason, texts(result.conflicts)) == (True, "changed", [old])
+
+
+@pytest.mark.parametrize(
+    ("one", "two"),
+    [
+        ("if x:\n    a()\n    b()", "if x:\n    a()\nb()"),
+        ("all:\n\tmake", "all:\n    make"),
+        ("    return x", "        return x"),
+        ("a: 1\nb: 2", "a: 1 b: 2"),
+        ('sep = " "', 'sep = "  "'),
+        ("x = True", "x = true"),
+        ("split on ' '", "split on '  '"),
+    ],
+)
+def test_spaces_and_capitals_count_in_code(store, tmp_path, one, two):
+    memory = store.tenant("a")
+    assert [memory.remember(text).stored for text in (one, two, one, two)] == [True, True, False, False]
+    file = write_lines(tmp_path / "code.jsonl", [{"text": text} for text in (one, two, one)])
+    assert store.tenant("b").import_file(file) == 2
+    assert texts(store.tenant("b").items()) == texts(memory.items()) == [one, two]
 
 
 def test_a_text_about_its_speaker_is_a_repeat_only_from_that_speaker(store):

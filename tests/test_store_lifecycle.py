@@ -42,7 +42,7 @@ def test_items_fade_and_expire_and_procedures_stay(tmp_path, clock):
         assert memory.consolidate() == {"faded": 1, "expired": 1} and memory.stats() == before
         assert [tier["forgot"] for tier in before.values()] == [{"faded": 1}, {}, {"expired": 1}, {}]
         clock.now += 9999 * DAY
-        assert memory.recall("note")[0].strength >= 1 and texts(memory.items("expired")) == [None]
+        assert memory.recall("note")[0].strength >= 1 and texts(memory.items("expired")) == ["note semantic"]
 
 
 def test_a_repeat_renews_the_time_to_live_and_can_raise_the_tier(tmp_path, clock):

@@ -1,6 +1,8 @@
 """`fastweights memory`. Only the commands that embed text load a model."""
 
 import json
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,8 +18,10 @@ from fastweights._errors import InputError
 from fastweights._terminal import printable, table_lines
 from fastweights.cli._options import Encoding
 from fastweights.store import AgentMemory, Item
-from fastweights.store._checks import check_name, check_text
+from fastweights.store._checks import check_name, check_text, expanded
+from fastweights.store._database import UnfinishedErasure
 from fastweights.store._export_format import read_export
+from fastweights.store._times import local, span
 from fastweights.store._values import TierName, Trust
 
 memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
@@ -63,7 +67,7 @@ def add(
         return _print_json(asdict(result))
     verdict = "Stored" if result.stored else "Not stored"
     verdict += f" ({result.reason}, surprise {result.surprise:.2f})"
-    print(f"{verdict}: {result.id}" if result.id else verdict)
+    print(f"{verdict}: {printable(result.id)}" if result.id else verdict)
     for item in result.conflicts:
         print(f"May conflict with {printable(item.id)}: {printable(item.text or '')}")
 
@@ -76,21 +80,35 @@ def search(
     k: Annotated[int | None, Option("-k", "--k", min=1, help="The most hits.", show_default="10")] = None,
     tier: Annotated[list[str] | None, Option(help="Only from this tier. May repeat.")] = None,
     source: Annotated[list[str] | None, Option(help="Only from this source. May repeat.")] = None,
-    since: Annotated[str | None, Option(help="Written at or after this.", metavar="TIME")] = None,
-    until: Annotated[str | None, Option(help="Written before this.", metavar="TIME")] = None,
+    since: Annotated[
+        str | None, Option(help="Written in this day or time, or later.", metavar="TIME")
+    ] = None,
+    until: Annotated[
+        str | None, Option(help="Written in this day or time, or earlier.", metavar="TIME")
+    ] = None,
     as_of: Annotated[str | None, Option(help="As the memory stood then.", metavar="TIME")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in all the hits.")] = None,
+    include_faded: Annotated[bool, Option("--include-faded", help="Faded and expired items too.")] = False,
     embedder: Embedder = None,
     as_json: Json = False,
 ) -> None:
     """Find items, best first. TIME is as in 2025-03-01 or 2025-03-01T09:30Z, and local unless it says."""
-    times: dict[str, Any] = dict(since=_time(since), until=_time(until), as_of=_time(as_of))
+    times: dict[str, Any] = dict(since=since, until=until, as_of=as_of)
+    for name, time in times.items():
+        if time is not None:
+            span(f"--{name.replace('_', '-')}", time)  # Refused before a model is loaded.
     with _open(store, embedder, embeds=True) as opened:
         memory = opened.tenant(tenant)
         hits = memory.recall(
-            query, k, tier=tier or None, source=source or None, max_tokens=max_tokens, **times
+            query,
+            k,
+            tier=tier or None,
+            source=source or None,
+            max_tokens=max_tokens,
+            include_faded=include_faded,
+            **times,
         )
-    _print_items(list(hits), "score", as_json)
+    _print_items(list(hits), ["score", "state"] if include_faded else ["score"], as_json)
 
 
 @memory_app.command()
@@ -106,7 +124,7 @@ def forget(
         raise InputError("forget takes ids, --source or --everything; give one of them")
     with _open(store) as opened:
         if tenant not in opened.tenants():
-            raise InputError(f"{store} has no tenant {tenant!r}; check --tenant")
+            raise InputError(f"{printable(str(store))} has no tenant {tenant!r}; check --tenant")
         if ids:
             count = opened.tenant(tenant).forget(ids)
         elif source is None:
@@ -128,7 +146,21 @@ def approve(
         memory = opened.tenant(tenant)
         if id is not None:
             memory.approve(id)
-        _print_items(memory.items("quarantined") if id is None else memory.history(id), "state", as_json)
+        _print_items(memory.items("quarantined") if id is None else memory.history(id), ["state"], as_json)
+
+
+@memory_app.command()
+def revive(
+    id: Annotated[str | None, Argument(help="An item that has faded or expired.", metavar="[ID]")] = None,
+    store: Store = _STORE,
+    tenant: Tenant = _TENANT,
+    as_json: Json = False,
+) -> None:
+    """Bring back an item that time has hidden. Without an id, list those that can come back."""
+    with _open(store) as opened:
+        memory = opened.tenant(tenant)
+        items = [*memory.items("faded"), *memory.items("expired")] if id is None else [memory.revive(id)]
+    _print_items([item for item in items if item.text is not None], ["state"], as_json)
 
 
 @memory_app.command()
@@ -140,7 +172,7 @@ def history(
 ) -> None:
     """List an item's versions, oldest first."""
     with _open(store) as opened:
-        _print_items(opened.tenant(tenant).history(id), "state", as_json)
+        _print_items(opened.tenant(tenant).history(id), ["state"], as_json)
 
 
 @memory_app.command()
@@ -167,10 +199,10 @@ def import_file(
     embedder: Embedder = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Add the items of a JSON Lines file, all or none. An id that the tenant has or forgot is skipped."""
+    """Add the items of a JSON Lines file, all or none. What faded returns, and what was erased does not."""
     check_name("--tenant", tenant)
-    if not store.exists():
-        read_export(file, encoding, now=0)  # A bad file must not leave an empty store behind.
+    if not expanded(store).exists():
+        read_export(expanded(file), encoding, now=0)  # A bad file must not leave an empty store behind.
     with _open(store, embedder, embeds=True, creates=True) as opened:
         print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
 
@@ -210,35 +242,33 @@ def serve(
 def _open(
     path: Path, embedder: str | None = None, embeds: bool = False, creates: bool = False
 ) -> Iterator[AgentMemory]:
-    if not (creates or path.expanduser().exists()):
-        raise InputError(f"{path} does not exist; name the store with --store")
+    if not (creates or expanded(path).exists()):
+        raise InputError(f"{printable(str(path))} does not exist; name the store with --store")
 
     if embeds:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-    with AgentMemory(path, embedder=embedder) as store:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UnfinishedErasure)
+        store = AgentMemory(path, embedder=embedder)
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+    with store:
         yield store
 
 
-def _time(text: str | None) -> datetime | None:
-    try:
-        return None if text is None else datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise InputError(f"{text!r} is not a time; write it as 2025-03-01 or 2025-03-01T09:30Z") from None
-
-
-def _print_items(items: list[Item], first: str, as_json: bool) -> None:
+def _print_items(items: list[Item], first: list[str], as_json: bool) -> None:
     if as_json:
         return _print_json(list(map(asdict, items)))
-    columns = (first, "id", "created", "tier", "source", "trust", "text")
+    columns = (*first, "id", "created", "tier", "source", "trust", "text")
     rows = [[_cell(getattr(item, name)) for name in columns] for item in items]
     print(*(table_lines([[name.title() for name in columns], *rows]) if rows else ["No items."]), sep="\n")
 
 
 def _cell(value: str | float | datetime | None) -> str:
     if isinstance(value, datetime):
-        return value.astimezone().strftime("%Y-%m-%d %H:%M")
+        return local(value).replace(tzinfo=None).isoformat(" ", "minutes")
     return f"{value:.3f}" if isinstance(value, float) else printable(value or "")
 
 

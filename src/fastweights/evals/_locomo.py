@@ -17,7 +17,7 @@ from fastweights.evals._locomo_data import CATEGORIES, Conversation, read_conver
 from fastweights.evals._results import Z_95, result_folder, save_results
 from fastweights.store import AgentMemory
 from fastweights.store._checks import check_number
-from fastweights.store._embedder import DEFAULT_EMBEDDER, Embedder
+from fastweights.store._embedder import DEFAULT_EMBEDDER, Embed, Embedder
 from fastweights.store._gate import Gate
 from fastweights.store._ranking import Ranking
 from fastweights.training._saved import quiet_loading
@@ -50,6 +50,11 @@ class _Tally:
     bytes: int = 0
 
 
+def _cached(embedder: Embedder, texts: list[str], query: bool) -> Embed:
+    known = dict(zip(texts, embedder(texts, query), strict=True))
+    return lambda batch: [known[text] if text in known else embedder([text], query)[0] for text in batch]
+
+
 class _Trial:
     """One conversation. Each case writes it to a tenant of its own, turn by turn, at each turn's time."""
 
@@ -58,13 +63,10 @@ class _Trial:
     ) -> None:
         self.talk, self.tallies, self.now = talk, tallies, talk.turns[0].time
         self.sizes = [len(turn.text.encode()) for turn in talk.turns]
-        texts = [each.text for part in (talk.turns, talk.questions) for each in part]
-        known = dict(zip(texts, embedder(texts), strict=True))
-
-        def embed(texts: list[str]) -> list[np.ndarray]:
-            return [known[text] if text in known else embedder([text])[0] for text in texts]
-
-        self.store = AgentMemory(file, embedder=embed, clock=lambda: self.now)
+        for_items = _cached(embedder, [turn.text for turn in talk.turns], query=False)
+        for_queries = _cached(embedder, [question.text for question in talk.questions], query=True)
+        cached = Embedder(embedder.name, False, for_items, for_queries)
+        self.store = AgentMemory(file, embedder=cached, clock=lambda: self.now)
 
     def run(self, name: str, places: Iterable[int], gate: Gate, rankings: dict[str, Ranking]) -> list[int]:
         """Offers the turns at `places`, scores each ranking, and returns the places that were stored."""

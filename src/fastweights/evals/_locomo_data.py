@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastweights._errors import InputError, first_line
+from fastweights._terminal import printable
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The fifth asks about what was never said.
@@ -38,18 +39,21 @@ class Conversation:
 def read_conversations(path: Path, names: list[str]) -> list[Conversation]:
     """From the file, or a folder that holds it. No `names` is all."""
     file = next(iter(sorted(path.glob("locomo*.json"))), path / "locomo10.json") if path.is_dir() else path
+    shown = printable(str(file))
     if not file.is_file():
-        raise InputError(f"{file} is missing; {_SOURCE}")
+        raise InputError(f"{shown} is missing; {_SOURCE}")
     try:
         found = {each.name: each for each in map(_conversation, json.loads(file.read_bytes()))}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"{file} is not LoCoMo's JSON in UTF-8 ({cause}); {_SOURCE}") from None
+        cause = f"{error} is missing" if isinstance(error, KeyError) else printable(first_line(error))
+        raise InputError(f"{shown} is not LoCoMo's JSON in UTF-8 ({cause}); {_SOURCE}") from None
     if unknown := [name for name in names if name not in found]:
-        raise InputError(f"{file} has no conversation {unknown[0]!r}; choose from {', '.join(found)}")
+        raise InputError(
+            f"{shown} has no conversation {unknown[0]!r}; choose from {printable(', '.join(found))}"
+        )
     if chosen := [found[name] for name in dict.fromkeys(names or found) if found[name].questions]:
         return chosen
-    raise InputError(f"{file} has no question with evidence; {_SOURCE}")
+    raise InputError(f"{shown} has no question with evidence; {_SOURCE}")
 
 
 def _conversation(sample: dict[str, Any]) -> Conversation:

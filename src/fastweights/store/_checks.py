@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from fastweights._errors import InputError
+from fastweights._terminal import printable
 
 LONGEST_TEXT, _LONGEST_NAME = 20_000, 500
-
-Time = datetime | float
 
 
 def check_text(name: str, text: Any, longest: int = LONGEST_TEXT) -> None:
@@ -46,13 +46,14 @@ def check_number(name: str, value: Any, most: float = 1) -> None:
         raise InputError(f"{name} is {value!r:.40}; give a number from 0{limit}")
 
 
-def seconds(name: str, time: Time) -> float:
-    """Since 1970, in whole microseconds, so that a time which we hand out comes back equal."""
+def expanded(path: str | PathLike[str]) -> Path:
+    """With the home folder in place of a first ~."""
     try:
-        return (time.astimezone(UTC) if isinstance(time, datetime) else moment(time)).timestamp()
-    except (TypeError, ValueError, OverflowError, OSError):
-        raise InputError(f"{name} is {time!r:.40}; give a datetime, or seconds since 1970") from None
-
-
-def moment(time: float) -> datetime:
-    return datetime.fromtimestamp(time, UTC)
+        return Path(path).expanduser()
+    except RuntimeError:
+        if Path(path).exists():
+            return Path(path)
+        raise InputError(
+            f"{printable(str(path))} starts with ~, but names no user's home folder; "
+            "write ~/ for your own, or give the full path"
+        ) from None

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from fastweights._errors import InputError
+from fastweights._terminal import printable
 from fastweights.store._gate import GateState
 from fastweights.store._records import Record, Records
-from fastweights.store._repeats import fingerprint
 from fastweights.store._values import State, Trust
 from fastweights.store._writing import check_may_change, may_change
 
@@ -13,13 +13,15 @@ ERASED: tuple[State, ...] = ("forgotten", "revoked")
 
 
 def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
-    """An item that has expired can be forgotten too, as only a scrub takes its text out of the bytes."""
+    """An item that was evicted can be forgotten too, as only a scrub takes its text out of the bytes."""
     named = list(map(records.get, ids))
     for record in named:
         check_may_change(trust, record, "forget")
     found = {record.id: record for record in named if record.state not in ERASED}
     if named and not found and not records.database.needs_scrub():
-        raise InputError(f"the item {named[0].id} is already {named[0].state}; there is nothing to erase")
+        raise InputError(
+            f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
+        )
     for record in named:
         found |= {twin.id: twin for twin in _twins(records, record) if may_change(trust, twin)}
     return erase(records, list(found.values()), "forgotten")
@@ -45,16 +47,16 @@ def erase(records: Records, found: list[Record], reason: State) -> int:
 
 def _twins(records: Records, record: Record) -> list[Record]:
     """The versions of an item that say what this one says."""
-    if record.text is None:
-        return []
-    condition = "first_id = :first AND fingerprint = :print"
-    return records.where(condition, first=record.first_id, print=fingerprint(record.text))
+    return records.saying(record.text, "first_id = :first", first=record.first_id) if record.text else []
 
 
 def _restore(records: Records, revoked: Record) -> None:
-    """Brings back the version that only revoked corrections hid."""
+    """Brings back the version that only revoked corrections hid, and the occurrences hidden with it."""
     others = [version for version in records.versions(revoked) if version.state != "revoked"]
-    if others and (last := others[-1]).state == "superseded" and records.ending(last)[0] > records.now:
-        # It could not be used while it was hidden, so that time does not weaken it.
-        records.move(last, "current", valid_until=None, last_used=records.now)
-        records.log("restored", last)
+    if not others or (last := others[-1]).state != "superseded":
+        return
+    for twin in _twins(records, last):
+        if (twin.state, twin.valid_until) == ("superseded", last.valid_until):
+            # It could not be used while it was hidden, so that time does not weaken it.
+            records.move(twin, "current", valid_until=None, last_used=records.now)
+            records.log("restored", twin)

@@ -3,30 +3,31 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastweights._errors import InputError
+from fastweights._terminal import printable
 from fastweights.store._checks import (
     check_choice,
     check_count,
     check_name,
     check_number,
     check_text,
-    moment,
-    seconds,
 )
 from fastweights.store._gate import GateState
-from fastweights.store._records import Record
+from fastweights.store._records import STORED_FIELDS, Record
 from fastweights.store._tiers import DEFAULT_TIERS, changed_tiers
+from fastweights.store._times import imported_time, moment
 from fastweights.store._values import GONE, STATES, TIERS, TRUSTS, TierName
 
 FORMAT_VERSION = 1
 MARK = "fastweights_export"
 _TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
-_ITEM_KEYS = [each.name for each in fields(Record)]
+# In characters. The longest text, with every character escaped, takes a quarter of it.
+_LONGEST_LINE = 1_000_000
 
 
 @dataclass
@@ -36,49 +37,56 @@ class Export:
     header: dict[str, Any] | None = None
     items: list[Record] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
-    # For each line without an id, by the id that it was given: the fields that tell it from a like text.
-    anonymous: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # For each line without an id, by the id that it was given: whether it has a time.
+    anonymous: dict[str, bool] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         counts = {"items": len(self.items), "events": len(self.events)}
         lines = [{MARK: True, "format_version": FORMAT_VERSION, **counts, **(self.header or {})}]
-        for line in (*map(asdict, self.items), *self.events):
+        items = ({name: getattr(record, name) for name in STORED_FIELDS} for record in self.items)
+        for line in (*items, *self.events):
             lines.append(line | {k: moment(line[k]).isoformat() for k in _TIMES if line.get(k) is not None})
         return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
 
 
 def read_export(path: Path, encoding: str, now: float) -> Export:
-    export = Export()
+    export, name = Export(), printable(str(path))
     for number, line in _lines(path, encoding):
         try:
             _add(export, _parsed(line), now)
         except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
+            raise InputError(f"{name}, line {number}: {error}") from None
         except (KeyError, TypeError, AttributeError, OverflowError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(f"{path}, line {number}: {cause}; fix or remove the line") from None
+            cause = f"{error} is missing" if isinstance(error, KeyError) else printable(str(error))
+            raise InputError(f"{name}, line {number}: {cause}; fix or remove the line") from None
     if export.header is None and not export.items:
-        raise InputError(f'{path} is empty; give an export, or lines such as {{"text": "..."}}')
+        raise InputError(f'{name} is empty; give an export, or lines such as {{"text": "..."}}')
     found = (len(export.items), len(export.events))
     if export.header and found != (stated := (export.header["items"], export.header["events"])):
         raise InputError(
-            f"{path} has {found[0]} items and {found[1]} events, but its first line says {stated[0]} and "
+            f"{name} has {found[0]} items and {found[1]} events, but its first line says {stated[0]} and "
             f"{stated[1]}; if it was edited and not cut short, correct or remove that line"
         )
     if len({record.id for record in export.items}) < len(export.items):
-        raise InputError(f"{path} has two items with one id; give each its own, or leave ids out")
+        raise InputError(f"{name} has two items with one id; give each its own, or leave ids out")
     return export
 
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     try:
         with path.open(encoding=encoding) as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), 1):
+                if len(line) > _LONGEST_LINE:
+                    raise InputError(
+                        f"{printable(str(path))}, line {number}: over the limit of {_LONGEST_LINE:,} "
+                        "characters; put one item on each line"
+                    )
                 if line := line.removeprefix("\ufeff").strip():
                     yield number, line
     except (UnicodeError, LookupError):
         raise InputError(
-            f"{path} is not {encoding} text; name its encoding, such as cp1252 or utf-16"
+            f"{printable(str(path))} is not {printable(encoding)} text; "
+            "name its encoding, such as cp1252 or utf-16"
         ) from None
 
 
@@ -99,7 +107,7 @@ def _add(export: Export, line: dict[str, Any], now: float) -> None:
             raise InputError("a second export begins here; import each file apart")
         export.header = _header(line)
         return
-    line |= {name: _time(name, line[name]) for name in _TIMES if line.get(name) is not None}
+    line |= {name: imported_time(name, line[name]) for name in _TIMES if line.get(name) is not None}
     if "action" in line and "text" not in line:
         for name in ("action", "id") if line["source"] is None else ("action", "id", "source"):
             check_name(name, line[name])
@@ -107,8 +115,7 @@ def _add(export: Export, line: dict[str, Any], now: float) -> None:
     else:
         export.items.append(record := _item(line, now))
         if "id" not in line:
-            dated = ("created",) if "created" in line else ()
-            export.anonymous[record.id] = ("source", "trust", *dated)
+            export.anonymous[record.id] = "created" in line
 
 
 def _header(line: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +136,7 @@ def _header(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def _item(line: dict[str, Any], now: float) -> Record:
-    if unknown := [key for key in line if key not in _ITEM_KEYS]:
+    if unknown := [key for key in line if key not in STORED_FIELDS]:
         raise InputError(
             f"the key {unknown[0]!r:.40} is unknown; use text, and any of tier, source, trust, created"
         )
@@ -165,10 +172,3 @@ def _item(line: dict[str, Any], now: float) -> Record:
     if record.state == "quarantined":
         record.valid_from = None
     return record
-
-
-def _time(name: str, value: Any) -> float:
-    try:
-        return seconds(name, datetime.fromisoformat(value) if isinstance(value, str) else value)
-    except ValueError:
-        raise InputError(f"{name} is {value!r:.40}; give a time such as 2025-03-01T09:30Z") from None

@@ -4,14 +4,13 @@ A term is stored behind its tenant's number and a letter for its item's state. S
 that a search cannot see, and neither another tenant nor the quarantine can make a word look frequent.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
-from fastweights.store._checks import moment
 from fastweights.store._database import Database
+from fastweights.store._times import moment
 from fastweights.store._words import terms
 
 # BM25 gives little for more, and one text must not make a word look frequent.
@@ -49,10 +48,9 @@ class Index:
 
     def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
         """Of current items."""
-        rows = self._database.execute(
-            "SELECT terms FROM words WHERE rowid IN (SELECT value FROM json_each(?))",
-            (json.dumps(list(map(int, numbers))),),
-        )
+        chosen = list(map(int, numbers))
+        places = ", ".join("?" * len(chosen))
+        rows = self._database.execute(f"SELECT terms FROM words WHERE rowid IN ({places})", chosen)
         return [set(f" {stored}".split(f" {self._prefix('current')}")[1:]) for (stored,) in rows]
 
     def _prefix(self, state: str) -> str:

@@ -4,10 +4,11 @@ from collections import Counter
 
 import numpy as np
 
+from fastweights.store._background import Background
 from fastweights.store._mirror import Mirror
 from fastweights.store._ranking import best, bm25
 from fastweights.store._records import Record, Records
-from fastweights.store._repeats import differ_in_details, fingerprint, share_most_words
+from fastweights.store._repeats import differ_in_details, share_most_words, wording
 from fastweights.store._values import Item
 from fastweights.store._words import COMMON, LISTENER, SPEAKER, term_set, terms
 
@@ -19,15 +20,21 @@ _SHORTLIST = 1000
 
 def copies(records: Records, text: str, source: str) -> list[Record]:
     """The current and quarantined items that say the same. "I resign" is news from each new speaker."""
-    found = records.where("fingerprint = :print AND state != 'superseded'", print=fingerprint(text))
+    found = records.saying(text, "state != 'superseded'")
     personal = found and term_set(text) & (SPEAKER | LISTENER)
     return [record for record in found if not personal or record.source == source]
 
 
 def conflicts(
-    records: Records, mirror: Mirror, slots: np.ndarray, text: str, vector: np.ndarray, corrected: str | None
+    records: Records,
+    mirror: Mirror,
+    slots: np.ndarray,
+    text: str,
+    vector: np.ndarray,
+    background: Background,
+    corrected: str | None,
 ) -> tuple[Item, ...]:
-    """The items in `slots` that nearly repeat `text`, but for the one whose id is `corrected`."""
+    """The items in `slots` that nearly repeat `text`, one for each wording, but for the `corrected` text."""
     if not len(slots):
         return ()
     near = mirror.near(vector, slots, _SHORTLIST)
@@ -38,14 +45,16 @@ def conflicts(
         near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
         slots[best(bm25(records, mirror, slots, words), _CANDIDATES)],
     )
-    own, found = fingerprint(text), []
+    seen, found = {wording(text), wording(corrected or text)}, []
     for cosine, slot in sorted(
         zip(mirror.cosines(vector, candidates), candidates, strict=True), reverse=True
     ):
         record = records.at(mirror["number"][slot])
         other = record.text or ""
-        nearly = share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, cosine)
-        if nearly and record.id != corrected and fingerprint(other) != own:
+        similarity = background.similarity(cosine)
+        nearly = share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, similarity)
+        if nearly and wording(other) not in seen:
+            seen.add(wording(other))
             found.append(records.item(record))
         if len(found) == _MOST_CONFLICTS:
             break

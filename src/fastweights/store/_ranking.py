@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastweights.store._background import Background
 from fastweights.store._embedder import unit
 from fastweights.store._gate import PAUSE
 from fastweights.store._mirror import CURRENT, Mirror
@@ -36,14 +37,21 @@ class Ranking:
     other_sources: float = 0.75
 
     def scores(
-        self, records: Records, mirror: Mirror, slots: np.ndarray, query: str, vector: np.ndarray
+        self,
+        records: Records,
+        mirror: Mirror,
+        slots: np.ndarray,
+        query: str,
+        vector: np.ndarray,
+        background: Background,
     ) -> np.ndarray:
         """`[slots]`, from 0 to 1. The items in `slots` are all that any statistic counts."""
         words = terms(query)
         # What all of a tenant's items share says nothing about any one of them.
         latest = mirror["vector"][slots[-_CENTRE_ITEMS:]]
-        centred = unit(vector - latest.sum(0) / (len(latest) + _CENTRE_PRIOR))
-        scores = self.meaning * mirror.cosines(centred)[slots].clip(0, 1)
+        centre = (latest.sum(0) + _CENTRE_PRIOR * background.centre) / (len(latest) + _CENTRE_PRIOR)
+        centred = unit(vector - centre)
+        scores = self.meaning * background.products(mirror.cosines(centred)[slots], centred).clip(0, 1)
         scores = scores + (1 - self.meaning) * bm25(records, mirror, slots, words)
         scores = self._in_context(scores, mirror["created"][slots], mirror["tier"][slots])
         phrases = (words[i : i + n] for i in range(len(words)) for n in range(1, _LONGEST_SOURCE + 1))

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastweights.store._checks import Time, check_choice, check_count, check_name, check_number, seconds
+from fastweights._errors import InputError
+from fastweights.store._background import Background
+from fastweights.store._checks import check_choice, check_count, check_name, check_number
 from fastweights.store._mirror import Mirror
 from fastweights.store._ranking import Ranking, best
 from fastweights.store._records import Records
+from fastweights.store._times import MICROSECOND, Bound, is_written, seconds, span
 from fastweights.store._upkeep import strengths
 from fastweights.store._values import TIERS, Hit
 
@@ -33,19 +36,23 @@ class Search:
     k: int | None
     tier: Names | None
     source: Names | None
-    since: Time | None
-    until: Time | None
-    as_of: Time | None
+    since: Bound | None
+    until: Bound | None
+    as_of: Bound | None
     max_tokens: int | None
     count_tokens: Callable[[str], int]
     strength_weight: float
+    include_faded: bool
 
     def __post_init__(self) -> None:
         for name in ("k", "max_tokens"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least=0)
-        for name in ("since", "until", "as_of"):
-            self._seconds(name)
+        self._as_of()
+        start, end = self._period()
+        # Programs compute instants, and an empty period between them is no mistake.
+        if start >= end and is_written(self.until):
+            raise InputError(f"since ({self.since!r:.60}) is after until ({self.until!r:.60}); swap them")
         for tier in _listed(self.tier):
             check_choice("tier", tier, TIERS)
         for source in _listed(self.source):
@@ -53,12 +60,18 @@ class Search:
         check_number("strength_weight", self.strength_weight)
 
     def hits(
-        self, records: Records, mirror: Mirror, ranking: Ranking, query: str, vector: np.ndarray
+        self,
+        records: Records,
+        mirror: Mirror,
+        ranking: Ranking,
+        query: str,
+        vector: np.ndarray,
+        background: Background,
     ) -> list[Hit]:
-        if not len(slots := np.flatnonzero(mirror.visible(records.now, self._seconds("as_of")))):
+        if not len(slots := np.flatnonzero(mirror.visible(records.now, self._as_of(), self.include_faded))):
             return []
         # A filter hides items, and changes no score. What passes it is a hit, however poor.
-        scores = ranking.scores(records, mirror, slots, query, vector)
+        scores = ranking.scores(records, mirror, slots, query, vector, background)
         if self.strength_weight:
             scores *= 1 - self.strength_weight / (1 + strengths(mirror, slots, records.now))
         order = np.where(self._allowed(mirror)[slots], scores.clip(1e-300), 0)
@@ -80,19 +93,35 @@ class Search:
         return hits
 
     def _allowed(self, mirror: Mirror) -> np.ndarray:
-        allowed = np.ones(mirror.size, bool)
+        start, end = self._period()
+        allowed = (start <= mirror["created"]) & (mirror["created"] < end)
+        sources = _listed(self.source)
+        if self.source is not None:
+            allowed &= np.isin(mirror["source"], [mirror.sources.get(name, -1) for name in sources])
+        if mirror.repeats and not allowed.all():
+            # An item also passes by the time and source of any repeat.
+            repeated = [
+                number
+                for number, repeats in mirror.repeats.items()
+                if any(start <= time < end and (self.source is None or by in sources) for time, by in repeats)
+            ]
+            allowed |= np.isin(mirror["number"], repeated)
         if self.tier is not None:
             allowed &= np.isin(mirror["tier"], list(map(TIERS.index, _listed(self.tier))))
-        if self.source is not None:
-            allowed &= np.isin(mirror["source"], [mirror.sources.get(s, -1) for s in _listed(self.source)])
-        if self.since is not None:
-            allowed &= mirror["created"] >= self._seconds("since")
-        if self.until is not None:
-            allowed &= mirror["created"] < self._seconds("until")
         return allowed
 
-    def _seconds(self, name: str) -> float | None:
-        return None if (time := getattr(self, name)) is None else seconds(name, time)
+    def _period(self) -> tuple[float, float]:
+        """From its start, and up to but without its end. The same instant twice means that instant."""
+        start = -math.inf if self.since is None else span("since", self.since)[0]
+        end = math.inf if self.until is None else span("until", self.until)[1]
+        return start, math.nextafter(end, math.inf) if start == end and not is_written(self.until) else end
+
+    def _as_of(self) -> float | None:
+        """A day or a minute is taken at its last instant, so that what was written in it is found."""
+        if self.as_of is None:
+            return None
+        start, end = span("as_of", self.as_of)
+        return max(start, seconds("as_of", end - MICROSECOND))
 
 
 def reinforce(records: Records, hits: list[Hit]) -> None:
@@ -100,7 +129,7 @@ def reinforce(records: Records, hits: list[Hit]) -> None:
     for hit in hits:
         # It may have been corrected or erased since the search.
         for record in records.where("id = :id AND state = 'current'", id=hit.id):
-            if hit.score and records.ending(record)[0] > records.now:
+            if hit.score and not records.lapse(record):
                 records.strengthen(record, hit.score / max(hits[0].score, _GOOD_SCORE))
 
 

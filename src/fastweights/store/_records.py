@@ -8,23 +8,29 @@ from typing import Any
 import numpy as np
 
 from fastweights._errors import InputError
-from fastweights.store._checks import check_name, moment
+from fastweights.store._checks import check_name
 from fastweights.store._database import Database
 from fastweights.store._gate import GateState
 from fastweights.store._index import Index, item_terms
-from fastweights.store._repeats import fingerprint
-from fastweights.store._tiers import Tier, ending, strength_at
+from fastweights.store._repeats import fingerprint, wording
+from fastweights.store._tiers import Tier, aged_from, ending, strength_at
+from fastweights.store._times import moment
 from fastweights.store._values import Item, State, TierName, Trust
 
 VECTOR = np.dtype("<f4")
 _NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
+BACKDATED = (
+    "(SELECT max(time) FROM events WHERE events.tenant = items.tenant AND events.id = items.id "
+    "AND action = 'backdated') AS backdated"
+)
 
 
 @dataclass(kw_only=True)
 class Record:
     """An item as it is stored: times are seconds, and `strength` is as of `last_used`.
 
-    `first_id` is that of the oldest version. The time to live counts from `written`.
+    `first_id` is that of the oldest version. The time to live counts from `written`. Time changes no
+    row: an item that has faded or expired is still "current" here. `backdated` comes from the log.
     """
 
     id: str
@@ -43,6 +49,7 @@ class Record:
     last_used: float
     valid_from: float | None
     valid_until: float | None = None
+    backdated: float | None = None
 
     @classmethod
     def new(cls, text: str, tier: TierName, source: str, trust: Trust, now: float) -> "Record":
@@ -54,7 +61,8 @@ class Record:
         return cls(id=id, text=text, first_id=id, tier=tier, source=source, trust=trust, state=state, **times)
 
 
-_COLUMNS = [field.name for field in fields(Record) if field.name != "text"]
+STORED_FIELDS = [field.name for field in fields(Record) if field.name != "backdated"]
+_COLUMNS = [name for name in STORED_FIELDS if name != "text"]
 
 
 class Records:
@@ -70,11 +78,17 @@ class Records:
     def where(self, condition: str = "1", **parameters: Any) -> list[Record]:
         """In the order of writing."""
         rows = self.run(
-            f"SELECT text, {', '.join(_COLUMNS)} FROM items LEFT JOIN contents USING (number) "
+            f"SELECT text, {', '.join(_COLUMNS)}, {BACKDATED} FROM items LEFT JOIN contents USING (number) "
             f"WHERE tenant = :tenant AND {condition} ORDER BY +number",
             **parameters,
         )
         return [Record(**row) for row in rows]
+
+    def saying(self, text: str, condition: str = "1", **parameters: Any) -> list[Record]:
+        """The items that have the wording of `text`."""
+        found = self.where(f"fingerprint = :mark AND {condition}", mark=fingerprint(text), **parameters)
+        own = wording(text)
+        return [record for record in found if record.text == text or wording(record.text or "") == own]
 
     def at(self, number: Any) -> Record:
         return self.where("number = :number", number=int(number))[0]
@@ -89,23 +103,27 @@ class Records:
         return self.where("first_id = :first", first=record.first_id)
 
     def item(self, record: Record) -> Item:
-        """As of now. An item whose time is up shows as gone, even before a write removes it."""
+        """As of now."""
         shown = {field.name: getattr(record, field.name) for field in fields(Item)}
+        if reason := self.lapse(record):
+            shown |= {"state": reason, "valid_until": self._last_seen(record)}
         for name in ("created", "last_used", "valid_from", "valid_until"):
             shown[name] = None if shown[name] is None else moment(shown[name])
-        end, reason = self.ending(record)
-        if record.text is not None and end <= self.now:
-            shown |= {"text": None, "state": reason}
         shown["strength"] = self.strength(record)
         return Item(**shown)
 
     def strength(self, record: Record) -> float:
-        return float(strength_at(self.now, record.strength, record.last_used, self.tiers[record.tier]))
+        used = self._aged_from(record.last_used, record)
+        return float(strength_at(self.now, record.strength, used, self.tiers[record.tier]))
 
     def ending(self, record: Record) -> tuple[float, Any]:
-        return ending(
-            record.state, record.strength, record.last_used, record.written, self.tiers[record.tier]
-        )
+        used, written = (self._aged_from(time, record) for time in (record.last_used, record.written))
+        return ending(record.state, record.strength, used, written, self.tiers[record.tier])
+
+    def lapse(self, record: Record) -> State | None:
+        """Why time hides an item that still has its text, if it does."""
+        end, reason = self.ending(record)
+        return reason if record.text is not None and end <= self.now else None
 
     def insert(self, record: Record, vector: np.ndarray | None) -> None:
         text = record.text
@@ -115,14 +133,24 @@ class Records:
             fingerprint=text and fingerprint(text),
             **vars(record),
         )
-        if text is None or vector is None:
-            return
-        number, words = self.database.value("SELECT last_insert_rowid()"), item_terms(text, record.created)
-        content = (number, len(words), text, vector.astype(VECTOR).tobytes())
-        self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
-        self.index.put(number, words, record.state)
+        if text is not None and vector is not None:
+            self._put_content(self.database.value("SELECT last_insert_rowid()"), record, vector)
+
+    def refill(self, record: Record, vector: np.ndarray) -> None:
+        """Gives a row that has lost its text all that `record` has."""
+        values = {name: getattr(record, name) for name in _COLUMNS if name != "id"}
+        self.update(record, fingerprint=fingerprint(record.text or ""), **values)
+        self._put_content(self._number(record), record, vector)
+
+    def backdate(self, record: Record, reading: float | None) -> None:
+        """Notes a later time that the clock had read before `record` was written. See `aged_from`."""
+        if reading is not None:
+            self.add_event(time=reading, action="backdated", id=record.id, source=None)
 
     def update(self, record: Record, **values: Any) -> None:
+        """A clock that is behind must not age an item, so its times only move forward."""
+        for name in values.keys() & {"written", "last_used"}:
+            values[name] = max(values[name], getattr(record, name))
         assignments = ", ".join(f"{name} = :{name}" for name in values)
         statement = (
             f"UPDATE items SET change = {_NEXT_CHANGE}, {assignments} WHERE tenant = :tenant AND id = :id"
@@ -138,6 +166,10 @@ class Records:
         strength = self.strength(record) + gain
         self.update(record, strength=strength, last_used=self.now, uses=record.uses + 1, **values)
 
+    def revive(self, record: Record) -> None:
+        self.update(record, strength=max(1.0, self.strength(record)), written=self.now, last_used=self.now)
+        self.log("revived", record)
+
     def supersede(self, old: Record, new: Record) -> None:
         self.move(old, "superseded", valid_until=new.created)
         self.log("superseded", old, new.source)
@@ -146,8 +178,7 @@ class Records:
         number = self._number(record)
         for table in ("contents", "words"):
             self.run(f"DELETE FROM {table} WHERE rowid = :number", number=number)
-        until = min(self.now, self.ending(record)[0]) if record.valid_until is None else record.valid_until
-        self.update(record, state=reason, fingerprint=None, valid_until=until)
+        self.update(record, state=reason, fingerprint=None, valid_until=self._last_seen(record))
         self.log(reason, record)
 
     def remove_tenant(self) -> None:
@@ -166,10 +197,13 @@ class Records:
         query = f"SELECT time, action, id, source FROM events WHERE tenant = :tenant AND {condition}"
         return list(map(dict, self.run(f"{query} ORDER BY +event", **parameters)))
 
+    def has_history(self) -> bool:
+        return bool(self.run("SELECT 1 FROM events WHERE tenant = :tenant LIMIT 1"))
+
     def count_refusal(self, tier: str, reason: str, count: int = 1) -> None:
         self.run(
             "INSERT INTO refusals VALUES (:tenant, :tier, :reason, :count) "
-            "ON CONFLICT DO UPDATE SET count = count + :count",
+            "ON CONFLICT (tenant, tier, reason) DO UPDATE SET count = count + :count",
             tier=tier,
             reason=reason,
             count=count,
@@ -184,6 +218,18 @@ class Records:
 
     def save_gate(self, state: GateState) -> None:
         self.run("UPDATE tenants SET gate = :gate WHERE tenant = :tenant", gate=json.dumps(asdict(state)))
+
+    def _put_content(self, number: int, record: Record, vector: np.ndarray) -> None:
+        words = item_terms(record.text or "", record.created)
+        content = (number, len(words), record.text, vector.astype(VECTOR).tobytes())
+        self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
+        self.index.put(number, words, record.state)
+
+    def _aged_from(self, time: float, record: Record) -> float:
+        return time if record.backdated is None else float(aged_from(time, record.backdated, self.now))
+
+    def _last_seen(self, record: Record) -> float:
+        return min(self.now, self.ending(record)[0]) if record.valid_until is None else record.valid_until
 
     def _number(self, record: Record) -> int:
         return int(

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from pydantic import BeforeValidator
 
 from fastweights._errors import InputError, Unavailable
 from fastweights.store._tenant import Tenant
+from fastweights.store._times import local
 from fastweights.store._values import Item, TierName
 
 _INSTRUCTIONS = (
@@ -20,11 +21,29 @@ _INSTRUCTIONS = (
 _ADDS, _LOOKS = ToolAnnotations(destructive_hint=False), ToolAnnotations(read_only_hint=True)
 
 
+def _unless_placeholder(value: Any) -> Any:
+    """Models fill in arguments that they do not mean to give."""
+    if isinstance(value, str):
+        return None if value.strip().lower() in ("", "null", "none", "undefined", "n/a") else value
+    return value or None
+
+
+def _as_text(value: Any) -> Any:
+    """A number is read as a text of digits is: as seconds or milliseconds since 1970, or a day."""
+    return str(value).removesuffix(".0") if isinstance(value, int | float) else value
+
+
+_T = TypeVar("_T")
+Maybe = Annotated[_T | None, BeforeValidator(_unless_placeholder)]
+# The last validator runs first.
+When = Annotated[str | None, BeforeValidator(_as_text), BeforeValidator(_unless_placeholder)]
+
+
 def make_server(memory: Tenant, source: str) -> MCPServer:
     server = MCPServer("fastweights", instructions=_INSTRUCTIONS)
 
     @server.tool(annotations=_ADDS)
-    def remember(text: str, tier: TierName | None = None, supersedes: str | None = None) -> dict[str, Any]:
+    def remember(text: str, tier: Maybe[TierName] = None, supersedes: Maybe[str] = None) -> dict[str, Any]:
         """Save one fact or event, in words that stand alone. To correct an item, give its id as supersedes.
 
         tier: working (hours), episodic (events; the default), semantic (lasting facts) or procedural (rules).
@@ -39,19 +58,38 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
     @server.tool(annotations=_ADDS)
     def recall(
         query: str,
-        k: int = 10,
-        tier: TierName | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        as_of: datetime | None = None,
-        max_tokens: int | None = None,
+        k: Maybe[int] = 10,
+        tier: Maybe[TierName] = None,
+        since: When = None,
+        until: When = None,
+        as_of: When = None,
+        max_tokens: Maybe[int] = None,
+        include_faded: Maybe[bool] = False,
     ) -> list[dict[str, Any]]:
-        """Find items by their words and meaning, best first. as_of answers as the memory stood then."""
+        """Find items by their words and meaning, best first.
+
+        since, until and as_of are days or times, as in 2025-03-01 or 2025-03-01T09:30Z. since and until are
+        both included, and as_of answers as the memory stood then. Items that were long unused are hidden:
+        if an answer is missing, try again with include_faded, and revive what still matters.
+        """
         with _explained():
             hits = memory.recall(
-                query, k, tier=tier, since=since, until=until, as_of=as_of, max_tokens=max_tokens
+                query,
+                k or 10,
+                tier=tier,
+                since=since,
+                until=until,
+                as_of=as_of,
+                max_tokens=max_tokens,
+                include_faded=bool(include_faded),
             )
         return [_brief(hit) | {"score": round(hit.score, 4)} for hit in hits]
+
+    @server.tool(annotations=_ADDS)
+    def revive(id: str) -> dict[str, Any]:
+        """Bring back an item that has faded or expired."""
+        with _explained():
+            return _brief(memory.revive(id))
 
     @server.tool(annotations=ToolAnnotations(destructive_hint=True))
     def forget(id: str) -> dict[str, Any]:
@@ -76,10 +114,10 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
 
 
 def _brief(item: Item) -> dict[str, Any]:
-    """Text in quarantine must not reach a model."""
+    """Text that was never approved must not reach a model. The time is exact, and in the zone of a bound."""
     shown = {name: getattr(item, name) for name in ("id", "tier", "source", "trust", "state")}
-    text = None if item.state == "quarantined" else item.text
-    return shown | {"text": text, "created": item.created.isoformat(timespec="seconds")}
+    text = None if item.valid_from is None else item.text
+    return shown | {"text": text, "created": local(item.created).isoformat()}
 
 
 @contextmanager

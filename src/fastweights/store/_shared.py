@@ -1,18 +1,21 @@
 """What all of a store's tenants share in one process: the file, the clock, the embedder and the mirrors."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from fastweights._errors import InputError
-from fastweights.store._checks import Time, seconds
-from fastweights.store._database import Database
-from fastweights.store._embedder import DEFAULT_EMBEDDER, Embedder, same_embedder
+from fastweights._terminal import printable
+from fastweights.store._background import Background
+from fastweights.store._database import Database, ReadOnly
+from fastweights.store._embedder import DEFAULT_EMBEDDER, Embedder, EmbedderSource, same_embedder
 from fastweights.store._mirror import Mirror
 from fastweights.store._records import Records
 from fastweights.store._tiers import DEFAULT_TIERS, Tier, TierChanges, changed_tiers
+from fastweights.store._times import Time, seconds
 
 _UNTRUSTED_PER_HOUR = 60
 # Past either, the tenant that was used longest ago is dropped, and is read again when it is next needed.
@@ -36,9 +39,8 @@ class Shared:
                 with database.transaction(write):
                     tenant = database.value("SELECT tenant FROM tenants WHERE name = ?", name) or 0
                     if create and not tenant:
-                        tenant = database.value(
-                            "INSERT INTO tenants VALUES (NULL, ?, '{}') RETURNING tenant", name
-                        )
+                        database.execute("INSERT INTO tenants VALUES (NULL, ?, '{}')", (name,))
+                        tenant = database.value("SELECT last_insert_rowid()")
                     yield Records(database, tenant, self.tiers(), self.now())
             except BaseException as error:
                 # The mirror may hold changes that were rolled back, or be half updated.
@@ -62,11 +64,18 @@ class Shared:
 
     def configure(self, tiers: TierChanges, untrusted_per_hour: int | None) -> None:
         """Defaults are stored too, so that a later release's do not change what a file forgets."""
-        database = self.database
-        database.set("tiers", {name: vars(t) for name, t in changed_tiers(self.tiers(), tiers).items()})
+        for name, value in self.changes(tiers, untrusted_per_hour).items():
+            self.database.set(name, value)
+
+    def changes(self, tiers: TierChanges, untrusted_per_hour: int | None) -> dict[str, Any]:
+        """The settings that `configure` would write."""
         if untrusted_per_hour is None:
-            untrusted_per_hour = database.setting("untrusted_per_hour", _UNTRUSTED_PER_HOUR)
-        database.set("untrusted_per_hour", int(untrusted_per_hour))
+            untrusted_per_hour = self.database.setting("untrusted_per_hour", _UNTRUSTED_PER_HOUR)
+        wanted = {
+            "tiers": {name: vars(tier) for name, tier in changed_tiers(self.tiers(), tiers).items()},
+            "untrusted_per_hour": int(untrusted_per_hour),
+        }
+        return {name: value for name, value in wanted.items() if value != self.database.setting(name)}
 
     def has_defaults(self) -> bool:
         return (self.tiers(), self.database.setting("untrusted_per_hour")) == (
@@ -78,31 +87,46 @@ class Shared:
         stored = self.database.setting("tiers")
         return {name: Tier(**limits) for name, limits in stored.items()} if stored else DEFAULT_TIERS
 
-    def embed(self, texts: list[str]) -> np.ndarray:
-        """`[texts, dim]`. The embedder is loaded when it is first needed. Call it outside a transaction."""
+    def embedder(self) -> Embedder:
+        """It is loaded when it is first needed. Call this outside a transaction."""
         with self._embedding:
-            if self._embedder is None:
-                with self.database.transaction(write=False):
-                    own = self.database.setting("embedder", {"name": DEFAULT_EMBEDDER, "is_model": True})
-                if not own["is_model"]:
-                    raise InputError(
-                        f"{self.database.path} was made with the embedder {own['name']}, a Python function; "
-                        "open it with embedder= that function"
-                    )
-                embedder = Embedder.of(own["name"])
-                self.adopt(embedder, embedder.identity())
-                return embedder(texts)
-            return self._embedder(texts)
+            if self._embedder is not None:
+                return self._embedder
+            own = self._stored_embedder() or {"name": DEFAULT_EMBEDDER, "is_model": True}
+            if not own["is_model"]:
+                raise InputError(
+                    f"{self.database.name} was made with the embedder {printable(own['name'])}, a Python "
+                    "function; open it with embedder= that function"
+                )
+            return self.adopt(own["name"])
 
-    def adopt(self, embedder: Embedder, identity: dict[str, object]) -> None:
-        with self.database.transaction(write=False):
-            own = self.database.setting("embedder")
+    def embed(self, texts: list[str], query: bool = False) -> np.ndarray:
+        """`[texts, dim]`."""
+        embedder = self.embedder()
+        with self._embedding:
+            return embedder(texts, query)
+
+    def background(self) -> Background:
+        embedder = self.embedder()
+        with self._embedding:
+            return embedder.background
+
+    def adopt(self, source: EmbedderSource) -> Embedder:
+        embedder = Embedder.of(source, own := self._stored_embedder())
+        identity = embedder.identity
         if own is None:
-            with self.database.transaction(write=True):
+            # A store that cannot be written has no vectors either, and can still be searched.
+            with suppress(ReadOnly), self.database.transaction(write=True):
                 self.database.set("embedder", own := self.database.setting("embedder", identity))
-        if not same_embedder(own, identity):
+        if own is not None and not same_embedder(own, identity):
             raise InputError(
-                f"{self.database.path} was made with another embedder ({own['name']}), whose vectors differ "
-                f"from this one's ({embedder.name}); use that one, or export and import into a new store"
+                f"{self.database.name} was made with another embedder ({printable(own['name'])}), whose "
+                f"vectors differ from this one's ({printable(embedder.name)}); use that one, or export and "
+                "import into a new store"
             )
         self._embedder = embedder
+        return embedder
+
+    def _stored_embedder(self) -> Any:
+        with self.database.transaction(write=False):
+            return self.database.setting("embedder")

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from numbers import Real
 
 import numpy as np
 
 from fastweights._errors import InputError
 from fastweights.store._checks import check_number, check_text
-from fastweights.store._repeats import fingerprint
+from fastweights.store._repeats import wording
+from fastweights.store._shared import Shared
 from fastweights.store._words import COMMON, LISTENER, SPEAKER, TIMES, names_and_numbers, sentences, term_set
 
 Outcome = str | float
@@ -72,26 +72,25 @@ def caller_signals(
     prediction: Outcome | None,
     outcome: Outcome | None,
     uncertainty: float | None,
-    embed: Callable[[list[str]], np.ndarray],
+    shared: Shared,
 ) -> dict[str, float]:
     signals = {}
     if uncertainty is not None:
         check_number("uncertainty", uncertainty)
         signals["uncertainty"] = float(uncertainty)
     if prediction is not None or outcome is not None:
-        signals["prediction"] = _prediction_error(prediction, outcome, embed)
+        signals["prediction"] = _prediction_error(prediction, outcome, shared)
     return signals
 
 
-def _prediction_error(
-    prediction: Outcome | None, outcome: Outcome | None, embed: Callable[[list[str]], np.ndarray]
-) -> float:
+def _prediction_error(prediction: Outcome | None, outcome: Outcome | None, shared: Shared) -> float:
     if isinstance(prediction, str) and isinstance(outcome, str):
         check_text("prediction", prediction)
         check_text("outcome", outcome)
-        if fingerprint(prediction) == fingerprint(outcome):
+        if wording(prediction) == wording(outcome):
             return 0.0
-        return float(np.clip(1 - np.dot(*embed([prediction, outcome])), 0, 1))
+        cosine = np.dot(*shared.embed([prediction, outcome]))
+        return float(np.clip(1 - shared.background().similarity(cosine), 0, 1))
     if isinstance(prediction, Real) and isinstance(outcome, Real):
         one, two = float(prediction), float(outcome)
         if math.isfinite(one - two):

@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from os import PathLike
-from pathlib import Path
 from typing import Self
 
-from fastweights.store._checks import Time, check_choice, check_count, check_name, check_number
+from fastweights.store._checks import check_choice, check_count, check_name, check_number, expanded
 from fastweights.store._database import Database
 from fastweights.store._embedder import Embedder, EmbedderSource
 from fastweights.store._gate import Gate
 from fastweights.store._shared import Shared
 from fastweights.store._tenant import Tenant
 from fastweights.store._tiers import DEFAULT_TIERS, TierChanges, changed_tiers
+from fastweights.store._times import Time
 from fastweights.store._values import TRUSTS, Trust
 
 
@@ -23,8 +23,9 @@ class AgentMemory:
     The file keeps its embedder, tiers and rate, so None is the file's own setting, or else the default.
 
     Args:
-        embedder: a Hugging Face name or folder, whose model is mean-pooled, or a function from a list of
-            texts to `[texts, dim]`; all-MiniLM-L6-v2. One that differs from the file's is refused.
+        embedder: a Hugging Face name or folder, which is run with its own pooling, prompts and length, or a
+            function from a list of texts to `[texts, dim]`; all-MiniLM-L6-v2. One that differs from the
+            file's is refused.
         tiers: changes to the limits, for all tenants, as in `{"working": {"ttl": 600}}`. See `Tier`.
         untrusted_per_hour: how many untrusted texts each tenant takes into quarantine; 60.
         clock: gives the time, as a datetime or in seconds since 1970.
@@ -43,22 +44,30 @@ class AgentMemory:
         changed_tiers(DEFAULT_TIERS, tiers or {})
         if untrusted_per_hour is not None:
             check_count("untrusted_per_hour", untrusted_per_hour, least=0)
-        given = None if embedder is None else Embedder.of(embedder)
-        identity = given.identity() if given else {}
+        path = expanded(path)
+        if embedder is not None and not path.exists():
+            embedder = Embedder.of(embedder)
+            _ = embedder.identity
 
         with ExitStack() as on_failure:
-            database = Database(Path(path).expanduser())
+            database = Database(path)
             on_failure.callback(database.close)
             self._shared = Shared(database, clock)
-            if given:
-                self._shared.adopt(given, identity)
+            if embedder is not None:
+                self._shared.adopt(embedder)
             with database.transaction(write=False):
-                unset = not database.setting("tiers")
-            if unset or tiers or untrusted_per_hour is not None:
+                changes = self._shared.changes(tiers or {}, untrusted_per_hour)
+            if changes:
                 with database.transaction(write=True):
                     self._shared.configure(tiers or {}, untrusted_per_hour)
-            database.scrub()  # An erasure may have been killed.
+            database.resume_scrub()
             on_failure.pop_all()
+
+    @property
+    def erasure_unfinished(self) -> bool:
+        """Whether erased text may still be in the file's bytes. Each opening tries to finish, or warns."""
+        with (database := self._shared.database).transaction(write=False):
+            return database.needs_scrub()
 
     def tenant(self, name: str, *, trust: Trust = "trusted", budget: float | None = None) -> Tenant:
         """The memory of one user, agent or customer. It shares nothing with the others.

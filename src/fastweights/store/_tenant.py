@@ -1,18 +1,21 @@
 """One tenant's memory."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from fastweights._errors import InputError
+from fastweights._errors import InputError, Unavailable
+from fastweights._terminal import printable
 from fastweights.store import _erasing, _transfer, _upkeep
-from fastweights.store._checks import Time, check_choice, check_name, check_text, moment
+from fastweights.store._checks import check_choice, check_name, check_text, expanded
+from fastweights.store._database import ReadOnly
 from fastweights.store._gate import Gate
 from fastweights.store._ranking import Ranking
 from fastweights.store._recalling import Names, Search, estimate_tokens, reinforce
 from fastweights.store._shared import Shared
 from fastweights.store._signals import Outcome, caller_signals
+from fastweights.store._times import Bound, moment
 from fastweights.store._values import (
     STATES,
     TIERS,
@@ -25,7 +28,7 @@ from fastweights.store._values import (
     TierName,
     Trust,
 )
-from fastweights.store._writing import Offer, write
+from fastweights.store._writing import Offer, check_may_change, write
 
 
 class Tenant:
@@ -63,8 +66,9 @@ class Tenant:
             check_choice("tier", tier, TIERS)
         trust = self._trust if trust is None else trust
         check_choice("trust", trust, TRUSTS[: TRUSTS.index(self._trust) + 1])
-        signals = caller_signals(prediction, outcome, uncertainty, self._shared.embed)
-        offer = Offer(text, self._shared.embed([text])[0], tier, source, trust, supersedes, signals)
+        signals = caller_signals(prediction, outcome, uncertainty, self._shared)
+        vector, background = self._shared.embed([text])[0], self._shared.background()
+        offer = Offer(text, vector, background, tier, source, trust, supersedes, signals)
         with self._shared.records(self._name, write=True, create=True) as records:
             return write(records, self._shared.mirror(records), self._gate, offer)
 
@@ -75,41 +79,66 @@ class Tenant:
         *,
         tier: Names | None = None,
         source: Names | None = None,
-        since: Time | None = None,
-        until: Time | None = None,
-        as_of: Time | None = None,
+        since: Bound | None = None,
+        until: Bound | None = None,
+        as_of: Bound | None = None,
         max_tokens: int | None = None,
         count_tokens: Callable[[str], int] = estimate_tokens,
         strength_weight: float = 0.0,
         strengthen: bool = True,
+        include_faded: bool = False,
     ) -> list[Hit]:
         """The items that best match `query`, best first. The query is plain text, with no operators.
 
         Args:
             k: the most hits; 10, or as many as fit in `max_tokens`.
             tier, source: one name, or several.
-            since, until: when an item was created. `until` itself is outside.
+            since, until: when an item was created or repeated. A datetime or a number is an instant, which
+                `until` leaves out. A date, or a text such as "2025-03-01", is all of that day.
             as_of: answers from the items that were current then. What is gone stays gone.
             max_tokens: the most in all the hits' texts. One that does not fit is passed over.
             count_tokens: by default, a third of a text's UTF-8 bytes.
             strength_weight: from 0 to 1, the share of its score that an item loses as it fades.
-            strengthen: whether this counts as use. It never does with `as_of`, or for an untrusted caller.
+            strengthen: whether this counts as use. It never does with `as_of`, for an untrusted caller, or in
+                a store that cannot be written.
+            include_faded: finds items that have faded or expired too. They stay hidden until `revive`.
         """
         check_text("the query", query)
-        search = Search(k, tier, source, since, until, as_of, max_tokens, count_tokens, strength_weight)
-        vector = self._shared.embed([query])[0]
+        search = Search(
+            k, tier, source, since, until, as_of, max_tokens, count_tokens, strength_weight, include_faded
+        )
+        vector, background = self._shared.embed([query], query=True)[0], self._shared.background()
         with self._shared.records(self._name, write=False) as records:
-            hits = search.hits(records, self._shared.mirror(records), self._ranking, query, vector)
+            hits = search.hits(
+                records, self._shared.mirror(records), self._ranking, query, vector, background
+            )
         if hits and strengthen and as_of is None and self._trust != "untrusted":
-            with self._shared.records(self._name, write=True) as records:
+            with suppress(ReadOnly, Unavailable), self._shared.records(self._name, write=True) as records:
                 reinforce(records, hits)
         return hits
+
+    def revive(self, id: str) -> Item:
+        """Brings back an item that has faded or expired, as if it were written now, and returns it."""
+        with self._shared.records(self._name, write=True) as records:
+            record = records.get(id)
+            check_may_change(self._trust, record, "revive")
+            if record.text is None:
+                remedy = (
+                    "write it again" if record.state in _erasing.ERASED else "import a backup that has it"
+                )
+                raise InputError(
+                    f"the item {printable(id)} is {record.state}, and its text is gone; {remedy}"
+                )
+            if records.lapse(record):
+                records.revive(record)
+            return records.item(records.get(id))
 
     def forget(self, id: str | Iterable[str], *more: str) -> int:
         """Takes these items' texts out of the file's bytes, and returns how many went.
 
         It rewrites the file, so give many ids at once. An item's versions that say something else stay, and
-        one that it superseded stays hidden.
+        one that it superseded stays hidden. Without room for the rewrite it raises an OSError: the texts are
+        then out of every result, and `AgentMemory.erasure_unfinished` is true.
         """
         ids = (id, *more) if isinstance(id, str) else (*id, *more)
         with self._shared.records(self._name, write=True) as records:
@@ -130,10 +159,11 @@ class Tenant:
         """Lets recall find an item that is in quarantine. It is still marked as untrusted."""
         self._check_trusted("approve an item")
         with self._shared.records(self._name, write=True) as records:
-            _upkeep.consolidate(records, mirror := self._shared.mirror(records))
+            mirror = self._shared.mirror(records)
             if (record := records.get(id)).state != "quarantined":
                 raise InputError(
-                    f"the item {id} is {record.state}, not quarantined; there is nothing to approve"
+                    f"the item {printable(id)} is {record.state}, not quarantined; "
+                    "there is nothing to approve"
                 )
             if not _upkeep.make_room(records, mirror, record.tier, record.trust):
                 raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
@@ -165,23 +195,25 @@ class Tenant:
             return _upkeep.stats(records)
 
     def consolidate(self) -> dict[str, int]:
-        """Forgets what is due and promotes what has lasted, as each write does. Returns the counts."""
+        """Logs what has faded or expired, promotes what has lasted, and returns the counts."""
         with self._shared.records(self._name, write=True) as records:
-            return dict(_upkeep.consolidate(records, self._shared.mirror(records)))
+            mirror = self._shared.mirror(records)
+            return dict(_upkeep.log_lapses(records, mirror) + _upkeep.promote(records, mirror))
 
     def export_file(self, path: str | PathLike[str]) -> int:
         """Writes all of this tenant as JSON Lines, and returns the number of items."""
         self._check_trusted("export")
-        return _transfer.export_file(self._shared, self._name, Path(path).expanduser())
+        return _transfer.export_file(self._shared, self._name, expanded(path))
 
     def import_file(self, path: str | PathLike[str], *, encoding: str = "utf-8") -> int:
         """Adds an export, or lines such as `{"text": "..."}`, whole or not at all, and counts the items.
 
-        They do not pass the gate. An id that this tenant has or has forgotten is skipped, and an item that
-        the export shows as forgotten or revoked is erased here too.
+        They do not pass the gate. An item that has faded, expired or been evicted comes back, and counts.
+        One that this tenant has or has forgotten is skipped, and one that the export shows as forgotten or
+        revoked is erased here too.
         """
         self._check_trusted("import")
-        return _transfer.import_file(self._shared, self._name, Path(path).expanduser(), encoding)
+        return _transfer.import_file(self._shared, self._name, expanded(path), encoding)
 
     def _check_trusted(self, action: str) -> None:
         if self._trust != "trusted":

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+
 from fastweights._errors import InputError
 from fastweights.store._checks import check_choice, check_count, check_number
 from fastweights.store._values import TIERS
 
 HOUR, DAY = 3600.0, 86400.0
-# An item that is not used is forgotten after this many half-lives.
+# An item that is not used is hidden after this many half-lives.
 _FADES_AFTER = 10
 
 
@@ -21,8 +23,8 @@ class Tier:
 
     Attributes:
         half_life: the time in which an item's strength halves.
-        ttl: how long an item lives after it was last written, however much it is recalled.
-        capacity: the most current items in each tenant.
+        ttl: how long recall sees an item after it was last written, however much it is recalled.
+        capacity: the most items in each tenant, counting those that have faded or expired.
     """
 
     half_life: float | None
@@ -64,6 +66,15 @@ def changed_tiers(tiers: dict[str, Tier], changes: TierChanges) -> dict[str, Tie
     return tiers
 
 
+def aged_from(time: Any, backdated: Any, now: float) -> Any:
+    """When an item's age counts from, for numbers or arrays. `backdated` is -inf for most items.
+
+    If the clock steps back before a write, nothing tells which of its readings was wrong. So the item ages
+    from its own `time` until the clock gets to the other reading, `backdated`, and from that one afterwards.
+    """
+    return np.maximum(time, np.where(backdated <= now, backdated, -math.inf))
+
+
 def strength_at(now: float, strength: Any, last_used: Any, tier: Tier) -> Any:
     """For numbers or arrays. A clock that goes back strengthens nothing."""
     idle = (now - last_used) * (now > last_used)
@@ -71,9 +82,9 @@ def strength_at(now: float, strength: Any, last_used: Any, tier: Tier) -> Any:
 
 
 def ending(state: str, strength: float, last_used: float, written: float, tier: Tier) -> tuple[float, str]:
-    """When an item will go if nothing more happens to it, and why."""
+    """When an item will be hidden if nothing more happens to it, and why."""
     tier = QUARANTINE if state == "quarantined" else tier
     expires = (written + (tier.ttl or math.inf), "expired")
     if state != "current" or not tier.half_life:
         return expires
-    return min(expires, (last_used + tier.half_life * (_FADES_AFTER + math.log2(strength)), "faded"))
+    return min(expires, (last_used + tier.half_life * max(0, _FADES_AFTER + math.log2(strength)), "faded"))

@@ -20,8 +20,8 @@ class Item:
     """One text, and what became of it. Times are in UTC.
 
     Attributes:
-        text: None once the item is gone.
-        state: "current", "quarantined" or "superseded", or else why it is gone.
+        text: None once the item is erased, or has given up its room. One that faded or expired keeps it.
+        state: "current", "quarantined" or "superseded", or else why it is hidden or gone.
         surprise: the gate's score when it was written, from 0 to 1.
         strength: 1 when written. Use adds to it, and it halves with each half-life of its tier.
         uses: how often it was recalled or repeated.
@@ -79,8 +79,8 @@ class Event:
     """A line of the audit log. It holds no text.
 
     Attributes:
-        action: "stored", "repeated", "approved", "promoted", "restored" or "imported", or the state that
-            the item entered.
+        action: "stored", "repeated", "approved", "promoted", "restored", "revived" or "imported", or the
+            state that the item entered. "backdated" has the later time that the clock had read before.
         source: who wrote or repeated the item, or its correction.
     """
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastweights._errors import InputError
+from fastweights._terminal import printable
 from fastweights.store import _matching
-from fastweights.store._gate import WINDOW, Gate
+from fastweights.store._background import Background
+from fastweights.store._gate import PAUSE, WINDOW, Gate
 from fastweights.store._mirror import QUARANTINED, Mirror
 from fastweights.store._records import Record, Records
+from fastweights.store._repeats import wording
 from fastweights.store._signals import asks, memory_error, text_signals
 from fastweights.store._tiers import HOUR, QUARANTINE
-from fastweights.store._upkeep import consolidate, make_room
+from fastweights.store._upkeep import earlier_reading, make_room, promote
 from fastweights.store._values import TIERS, TRUSTS, Remembered, TierName, Trust
 
 _STORED = ("new", "correction", "changed", "quarantined")
@@ -23,6 +26,7 @@ class Offer:
 
     text: str
     vector: np.ndarray
+    background: Background
     tier: TierName | None
     source: str
     trust: Trust
@@ -31,7 +35,7 @@ class Offer:
 
 
 def write(records: Records, mirror: Mirror, gate: Gate, offer: Offer) -> Remembered:
-    consolidate(records, mirror)
+    promote(records, mirror)
     old = _corrected(records, offer)
     tier = offer.tier or (old.tier if old else "episodic")
     if tier == "procedural" and offer.trust != "trusted":
@@ -40,19 +44,26 @@ def write(records: Records, mirror: Mirror, gate: Gate, offer: Offer) -> Remembe
 
     slots, state = np.flatnonzero(mirror.visible(records.now)), records.gate()
     state.resume(records.now)
-    copies = _matching.copies(records, offer.text, offer.source)
-    conflicts = _matching.conflicts(records, mirror, slots, offer.text, offer.vector, offer.supersedes)
+    said = _matching.copies(records, offer.text, offer.source)
+    copies = [copy for copy in said if records.lapse(copy) != "expired" and not _recurs(records, copy, new)]
+    conflicts = _matching.conflicts(
+        records, mirror, slots, offer.text, offer.vector, offer.background, old.text if old else None
+    )
     same = None if old else next((copy for copy in copies if _stands_in(copy, new)), None)
     if same:
         reason, signals = _reinforce(records, mirror, same, new), {}
     else:
         window = slots[-WINDOW:]
         signals = text_signals(offer.text, records.index.terms_of(mirror["number"][window]), state.asked)
-        signals["memory"] = memory_error(offer.vector, mirror["vector"][window])
+        signals["memory"] = (
+            memory_error(*map(offer.background.removed, (offer.vector, mirror["vector"][window])))
+            if len(window)
+            else 1.0
+        )
         new.surprise = gate.surprise(signals, offer.signals, state.surprise)
         if not old and (old := _less_trusted(copies, new)):
             new.tier = max(new.tier, old.tier, key=TIERS.index)
-        needed = bool(old or conflicts) or tier == "procedural"
+        needed = bool(old or conflicts or said) or tier == "procedural"
         if offer.trust == "untrusted":
             reason = _quarantine(records, mirror)
         elif gate.budget is not None and not state.admits(new.surprise, gate.budget, needed):
@@ -66,6 +77,7 @@ def write(records: Records, mirror: Mirror, gate: Gate, offer: Offer) -> Remembe
     if stored := reason in _STORED:
         if old:
             _replace(records, old, new)
+        records.backdate(new, earlier_reading(records, mirror))
         records.insert(new, offer.vector)
         records.log("quarantined" if reason == "quarantined" else "stored", new, offer.source)
     else:
@@ -91,7 +103,8 @@ def may_change(trust: Trust, record: Record) -> bool:
 def check_may_change(trust: Trust, record: Record, verb: str) -> None:
     if not may_change(trust, record):
         raise InputError(
-            f"an {trust} source cannot {verb} the {record.trust} item {record.id}; ask a trusted one to"
+            f"an {trust} source cannot {verb} the {record.trust} item {printable(record.id)}; "
+            "ask a trusted one to"
         )
 
 
@@ -101,10 +114,22 @@ def _corrected(records: Records, offer: Offer) -> Record | None:
     old = records.get(offer.supersedes)
     check_may_change(offer.trust, old, "supersede")
     if old.state != "current":
-        current = [record.id for record in records.versions(old) if record.state == "current"]
+        current = [printable(record.id) for record in records.versions(old) if record.state == "current"]
         remedy = f"supersede {current[0]}, its current version" if current else "write the text as a new item"
-        raise InputError(f"the item {old.id} is {old.state}; {remedy}")
+        raise InputError(f"the item {printable(old.id)} is {old.state}; {remedy}")
+    if records.lapse(old) == "expired":
+        raise InputError(
+            f"the item {printable(old.id)} is expired; revive it, or write the text as a new item"
+        )
     return old
+
+
+def _recurs(records: Records, copy: Record, new: Record) -> bool:
+    """Whether `new` is another occurrence of the event `copy`, with a time and a source of its own."""
+    if new.tier != "episodic" or new.trust == "untrusted" or abs(new.created - copy.created) <= PAUSE:
+        return False
+    # An event that was recalled often may have been promoted.
+    return copy.tier == "episodic" or bool(records.events("id = :id AND action = 'promoted'", id=copy.id))
 
 
 def _stands_in(copy: Record, new: Record) -> bool:
@@ -141,19 +166,33 @@ def _reinforce(records: Records, mirror: Mirror, same: Record, new: Record) -> s
 
 def _quarantine(records: Records, mirror: Mirror) -> str:
     """The rate is the whole tenant's, as a writer can make up sources."""
-    recent = records.events("action = 'quarantined' AND time > :start", start=records.now - HOUR)
+    # Writes from a clock that was far ahead must not fill every hour until then.
+    condition = "action = 'quarantined' AND time > :start AND time < :end"
+    recent = records.events(condition, start=records.now - HOUR, end=records.now + HOUR)
     if len(recent) >= records.database.setting("untrusted_per_hour"):
         return "rate_limited"
-    held = np.count_nonzero(mirror["state"] == QUARANTINED)
-    return "full" if held >= QUARANTINE.capacity else "quarantined"
+    held = mirror["state"] == QUARANTINED
+    excess = max(0, int(held.sum()) + 1 - QUARANTINE.capacity)
+    if len(expired := mirror["number"][held & mirror.lapsed(records.now)]) < excess:
+        return "full"
+    for record in map(records.at, expired[:excess]):
+        records.remove(record, "expired")
+    return "quarantined"
 
 
 def _replace(records: Records, old: Record, new: Record) -> None:
     new.supersedes, new.first_id = old.id, old.first_id
     records.supersede(old, new)
+    # A fact that was said on several days is wrong on each of them.
+    if wording(old.text or "") != wording(new.text or ""):
+        for twin in _matching.copies(records, old.text or "", old.source):
+            if twin.state == "current" and may_change(new.trust, twin) and not _outlasts(twin, old):
+                for version in records.versions(twin) if twin.first_id != new.first_id else ():
+                    records.update(version, first_id=new.first_id)
+                records.supersede(twin, new)
     # A caller who learns of a conflict sends the text again as a correction. Its first copy gives way.
     for twin in _matching.copies(records, new.text or "", new.source):
         own = (twin.source, twin.trust, twin.state) == (new.source, new.trust, "current")
-        if own and twin.first_id == twin.id and not _outlasts(twin, new):
+        if own and twin.first_id == twin.id and not (_outlasts(twin, new) or _recurs(records, twin, new)):
             records.update(twin, first_id=new.first_id)
             records.supersede(twin, new)
