@@ -2,14 +2,16 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
+from accelerate import disk_offload
 from helpers import perturb
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, IDS, tiny
-from transformers import Trainer, TrainingArguments
+from tiny_models import FAMILIES, IDS, offloaded, tiny
+from transformers import DataCollatorWithFlattening, DynamicCache, Trainer, TrainingArguments
 
 import fastweights as fw
 
@@ -83,12 +85,99 @@ def test_generate_with_padding_and_a_cache_equals_each_row_without(family, windo
     assert not torch.equal(tiny(family).generate(prompts, attention_mask=mask, **options)[:, 12:], together)
 
 
+POSITIONS = torch.cat([torch.arange(11), torch.arange(1), torch.arange(14)])[None]
+BOUNDS, DOCUMENTS = torch.tensor([0, 11, 12, 26]), (POSITIONS == 0).cumsum(1)
+MARKS = [
+    dict(position_ids=POSITIONS),
+    dict(position_ids=POSITIONS, attention_mask=torch.ones(1, 26), use_cache=False),
+    dict(cu_seqlens=BOUNDS),
+    dict(cu_seq_lens_q=BOUNDS.int(), cu_seq_lens_k=BOUNDS.int()),
+    dict(seq_idx=DOCUMENTS),
+    dict(attention_mask=DOCUMENTS),
+    dict(seq_idx=DOCUMENTS, position_ids=torch.arange(26)[None]),
+]
+
+
 @pytest.mark.parametrize("window", [None, 8])
-def test_packed_documents_share_no_memory(window):
-    model = trained(window=window)
-    positions = torch.cat([torch.arange(11), torch.arange(15)])[None]
-    packed = model(ROWS[:1], position_ids=positions, use_cache=False).logits
-    close(packed[:, 11:], model(ROWS[:1, 11:]).logits)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@torch.no_grad()
+def test_packed_documents_are_as_each_alone(family, window):
+    model, documents = trained(family, window=window), ROWS[:1].split([11, 1, 14], 1)
+    alone = torch.cat([model(document).logits for document in documents], 1)
+    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    for marks in MARKS:
+        close(model(ROWS[:1], **marks).logits, alone)
+    close(model(**collator([{"input_ids": document[0]} for document in documents])).logits, alone)
+    close(model(ROWS[:1], position_ids=POSITIONS + 2).logits[:, 11:], alone[:, 11:])
+
+
+@pytest.mark.parametrize("window", [None, 8])
+@torch.no_grad()
+def test_packed_rows_may_have_padding(window):
+    model, mask = trained(window=window), torch.ones(2, 26, dtype=torch.bool)
+    mask[0, :3], mask[1, 20:] = False, False
+    alone = torch.cat([model(document[None]).logits[0] for document in ROWS[mask].split([8, 15, 5, 15])])
+    documents = (torch.arange(26) >= torch.tensor([[11], [5]])).where(mask, -1)
+    for marks in (
+        dict(seq_idx=documents),
+        dict(cu_seqlens=torch.tensor([0, 3, 11, 26, 31, 46, 52])),
+        dict(cu_seqlens=torch.tensor([0, 11, 26, 31, 52])),
+    ):
+        close(model(ROWS, attention_mask=mask, **marks).logits[mask], alone)
+
+
+@torch.no_grad()
+def test_a_document_may_start_with_padding():
+    model, mask = trained(), torch.arange(26)[None] // 2 != 5
+    packed = model(ROWS[:1], attention_mask=mask, cu_seqlens=torch.tensor([0, 10, 26])).logits
+    close(packed[:, 12:], model(ROWS[:1, 12:]).logits)
+
+
+def test_packing_that_cannot_be_kept_apart_is_refused():
+    model = trained()
+    for marks, phrase in [
+        (dict(seq_idx=DOCUMENTS, use_cache=True), "use_cache=False"),
+        (dict(position_ids=POSITIONS, cache=DynamicCache()), "use_cache=False"),
+        (dict(position_ids=torch.arange(26)[None], cache=model(ROWS[:1]).cache), "use_cache=False"),
+        (dict(seq_idx=DOCUMENTS, attention_mask=torch.arange(26)[None] != 4), "padding inside"),
+        (dict(seq_idx=DOCUMENTS[:, 1:]), "seq_idx must be"),
+        (dict(cu_seqlens=BOUNDS[:-1]), "cu_seqlens must be"),
+        (dict(cu_seq_lens_q=BOUNDS[1:]), "cu_seq_lens_q must be"),
+    ]:
+        with pytest.raises(ValueError, match=phrase):
+            model(ROWS[:1], **marks)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_model_with_a_memory_can_be_pickled(family):
+    model = trained(family, window=8)
+    expected = model(ROWS).logits
+    copied = pickle.loads(pickle.dumps(model))
+    perturb(model)
+    assert torch.equal(copied(ROWS).logits, expected)
+
+
+def test_a_memory_that_is_offloaded_with_its_base_runs_and_saves_but_does_not_train(tmp_path):
+    model, expected = disk_offload(trained(), tmp_path / "offload", "cpu"), trained()(ROWS).logits
+    close(model(ROWS).logits, expected)
+    assert torch.equal(model.generate(ROWS, max_new_tokens=3), trained().generate(ROWS, max_new_tokens=3))
+    fw.save_memory(model, tmp_path)
+    close(fw.load_memory(tiny(), tmp_path)(ROWS).logits, expected)
+    with pytest.raises(ValueError, match="an offloaded memory cannot train"):
+        model.train()(ROWS)
+
+
+@pytest.mark.parametrize("parts", [("layers.0", "layers.2"), ("embed_tokens", "layers.1")])
+def test_a_base_with_parts_on_the_disk_trains_saves_and_loads(tmp_path, parts):
+    reference = trained(window=8)
+    fw.save_memory(reference, tmp_path / "first")
+    model = fw.load_memory(offloaded(tmp_path / "base", parts=parts), tmp_path / "first")
+    assert torch.equal(model.generate(ROWS, max_new_tokens=3), reference.generate(ROWS, max_new_tokens=3))
+    for each in (model, reference):
+        each(ROWS, labels=ROWS).loss.backward()
+    close(*([p.grad for p in each.parameters() if p.requires_grad] for each in (model, reference)))
+    fw.save_memory(fw.attach_memory(offloaded(tmp_path / "other", parts=parts)), tmp_path / "second")
+    assert torch.equal(fw.load_memory(tiny(), tmp_path / "second")(ROWS).logits, tiny()(ROWS).logits)
 
 
 @torch.no_grad()
@@ -194,6 +283,9 @@ def test_misuse_is_explained(tmp_path):
         (lambda: fw.save_memory(tiny(), tmp_path), "no attached memory"),
         (lambda: trained()(ROWS, cache=tiny()(ROWS).cache), "without the memory"),
         (lambda: trained()(ROWS).cache.crop(-1), "cannot unlearn"),
+        (lambda: trained()(ROWS[:0]), r"shape \[0, 26\]"),
+        (lambda: trained(window=8)(ROWS[:, :0]), r"shape \[2, 0\]"),
+        (lambda: fw.attach_memory(tiny().to("meta")), "meta device"),
     ]:
         with pytest.raises(ValueError, match=phrase):
             call()

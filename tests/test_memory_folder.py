@@ -16,7 +16,9 @@ from itertools import count
 import pytest
 import torch
 from helpers import run_files
+from huggingface_hub import constants
 from tiny_models import IDS, STORY, TOKENIZER, memory_hash, open_reader, save_tiny, shared, tiny
+from transformers import AutoModelForCausalLM
 
 import fastweights as fw
 from fastweights.reader._folder import MemoryFolder
@@ -181,6 +183,77 @@ def test_a_full_disk_or_an_interrupt_leaves_the_reader_and_its_folder_alike(memo
         assert check_whole(folder) == revision
         found.add(revision)
     assert found == {3, 4}
+
+
+def test_a_disk_that_fills_during_a_revision_is_explained_and_the_read_can_be_repeated(memory):
+    resource = pytest.importorskip("resource")
+    before, limits = run_files(memory), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_reader(memory) as reader:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        try:
+            with pytest.raises(OSError, match=r"^cannot write to .*memory .*; free some space") as failure:
+                reader.read("The end.")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert failure.value.errno == errno.EFBIG and run_files(memory) == before
+        reader.read("The end.")
+    assert check_whole(memory) == 4
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_files_get_the_umasks_mode_and_a_private_log_keeps_revisions_private(tmp_path):
+    def modes():
+        return {file.name: stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()}
+
+    before = os.umask(0o002)
+    try:
+        with open_reader(tmp_path) as reader:
+            reader.read("One")
+            fw.save_memory(fw.attach_memory(tiny()), tmp_path)
+            assert set(modes().values()) == {0o664}
+            (tmp_path / "log.jsonl").chmod(0o600)
+            reader.read("Two")
+    finally:
+        os.umask(before)
+    assert modes()["log.jsonl"] == modes()["revision-000002.safetensors"] == 0o600
+
+
+def test_the_hubs_commit_is_recorded_and_is_still_used_when_main_moves_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, old, new = tmp_path / "models--some--model", "a" * 40, "b" * 40
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(commit, seed):
+        save_tiny(repository / "snapshots" / commit, seed=seed)
+        (repository / "refs" / "main").write_text(commit)
+
+    def recorded(folder, model):
+        fw.Reader.open(tmp_path / folder, model, window=16).close()
+        about = MemoryFolder.open(tmp_path / folder, read_only=True).log.header["model"]
+        assert about["name"] == "some/model"
+        return about["commit"]
+
+    publish(old, 0)
+    assert recorded("first", "some/model") == old
+    publish("0" * 40, 1)
+    publish(new, 1)
+    assert recorded("second", "some/model") == new
+    assert recorded("third", AutoModelForCausalLM.from_pretrained("some/model", revision=old)) == old
+    assert recorded("first", None) == recorded("first", "some/model") == old
+    shutil.rmtree(repository / "snapshots" / old)
+    with pytest.raises(ValueError, match=f"some/model at commit {old}"):
+        fw.Reader.open(tmp_path / "first")
+
+
+def test_a_replay_in_another_dtype_says_so(tmp_path):
+    with open_reader(tmp_path, tiny().bfloat16()) as reader:
+        reader.read(IDS[:16])
+    with (
+        open_reader(tmp_path, tiny().bfloat16().float()) as reader,
+        pytest.raises(ValueError, match=r"read on cpu in bfloat16 .* replayed on cpu in float32"),
+    ):
+        reader.verify(IDS[:16])
 
 
 def flip_last_byte(data):

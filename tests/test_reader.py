@@ -13,11 +13,22 @@ import torch.nn.functional as F
 from helpers import make_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import FAMILIES, IDS, OURS, STORY, memory_hash, open_reader, shared, tiny
+from tiny_models import (
+    FAMILIES,
+    IDS,
+    OURS,
+    STORY,
+    TOKENIZER,
+    memory_hash,
+    offloaded,
+    open_reader,
+    shared,
+    tiny,
+)
 from transformers import AutoModel, AutoTokenizer
 
 import fastweights as fw
-from fastweights.reader import _base, _continuum
+from fastweights.reader import _base, _continuum, _devices, _learning
 
 LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
 SETUPS = [
@@ -182,6 +193,78 @@ def test_text_and_every_kind_of_ids_score_alike(tmp_path):
         assert reader.score("<|endoftext|>").tokens == len("<|endoftext|>")
 
 
+def test_a_chat_templates_special_tokens_are_passed_when_asked_for(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    messages = [{"role": "user", "content": "Who is Zoë?"}, {"role": "assistant", "content": "A whale."}]
+    chat = TOKENIZER.apply_chat_template(messages, chat_template=template, tokenize=False)
+    ids = [*"Who is Zoë?".encode(), 256, *b"A whale.", 256]
+    with open_reader(tmp_path) as reader:
+        expected = reader.score(ids).losses
+        assert torch.equal(reader.score(chat, special_tokens=True).losses, expected)
+        assert torch.equal(reader.score({"input_ids": torch.tensor([ids])}).losses, expected)
+        with pytest.raises(ValueError, match="padding"):
+            reader.score(TOKENIZER("Hi", padding="max_length", max_length=4))
+        made = reader.generate(chat, special_tokens=True, max_new_tokens=9)
+        assert made == reader.generate(ids, max_new_tokens=9) != reader.generate(chat, max_new_tokens=9)
+        assert reader.read(chat, special_tokens=True).tokens == len(ids)
+        assert reader.read(chat).tokens == len(chat.encode())
+        assert reader.verify(chat) == reader.verify([ids, chat]) == 2
+
+
+def test_a_special_token_without_an_embedding_is_text_or_is_refused(tmp_path):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    with fw.Reader.open(tmp_path, shared(), tokenizer=tokenizer, window=24) as reader:
+        assert reader.score("<image>").tokens == len("<image>")
+        with pytest.raises(ValueError, match="no embedding"):
+            reader.score("<image>", special_tokens=True)
+
+
+def test_no_float64_is_asked_of_the_models_device(tmp_path):
+    class WithoutFloat64(torch.Tensor):
+        """As on Apple's GPUs. What is computed from such a tensor is one too, until it goes to the CPU."""
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            if function is torch.Tensor.cpu:
+                return result.as_subclass(torch.Tensor)
+            assert not isinstance(result, cls) or result.dtype != torch.float64
+            return result
+
+    model = tiny()
+    for linear in (block.mlp.down_proj for block in model.model.layers):
+        linear.weight = torch.nn.Parameter(linear.weight.detach().as_subclass(WithoutFloat64))
+    with open_reader(tmp_path, model, probe_margin=9) as reader:
+        assert reader.read(IDS[:20]).perplexity > 1 and reader.log()[-1].change
+        reader.generate(max_new_tokens=2, temperature=1)
+
+
+def test_on_a_gpu_reading_and_replaying_take_only_kernels_that_repeat(tmp_path, monkeypatch):
+    with open_reader(tmp_path / "cpu") as reader:
+        expected = reader.read(IDS[:24]).losses
+    fused, switches = F.scaled_dot_product_attention, []
+
+    def unrepeatable(query, *args, **kwargs):
+        switches.append(torch.are_deterministic_algorithms_enabled())
+        if query.requires_grad:
+            query.register_hook(lambda gradient: gradient * (1 + 0.1 * torch.randn_like(gradient)))
+        return fused(query, *args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", unrepeatable)
+    with open_reader(tmp_path / "unguarded") as reader, pytest.raises(ValueError, match="differs"):
+        reader.read(IDS[:24])
+        reader.verify(IDS[:24])
+    switches.clear()
+    for module in (_continuum, _learning):
+        monkeypatch.setattr(module, "repeats_itself", lambda device: False)
+    with open_reader(tmp_path / "gpu") as reader:
+        torch.testing.assert_close(reader.read(IDS[:24]).losses, expected, rtol=0, atol=1e-3)
+        assert reader.verify(IDS[:24]) == 1
+    assert switches and all(switches) and not torch.are_deterministic_algorithms_enabled()
+    assert not _devices.repeats_itself(torch.device("cuda"))
+
+
 @pytest.mark.parametrize(
     "text", [[257], [-1], [1.5], [[1], [2]], b"bytes", None, ["two", "texts"], [True], "\ud800"]
 )
@@ -218,11 +301,19 @@ def test_a_bad_setting_is_refused_and_makes_no_folder(tmp_path, options, phrase)
     assert not (tmp_path / "memory").exists()
 
 
-def test_a_model_that_cannot_read_is_refused(tmp_path):
+def test_a_model_that_cannot_read_is_refused(tmp_path, tmp_path_factory):
     with pytest.raises(ValueError, match="no language-model head"):
         open_reader(tmp_path, AutoModel.from_config(shared().config))
-    with pytest.raises(ValueError, match="dense MLP"):
-        open_reader(tmp_path, tiny("mixtral"))
+    with pytest.raises(ValueError, match=r"dense MLP .* this mamba model"):
+        open_reader(tmp_path, tiny("mamba"))
+    with pytest.raises(ValueError, match=r"offloaded model.*device_map"):
+        open_reader(tmp_path, offloaded(tmp_path_factory.mktemp("model")))
+    with pytest.raises(ValueError, match="meta device"):
+        open_reader(tmp_path, tiny().to("meta"))
+    with pytest.raises(ValueError, match="a loaded model has its own device and dtype"):
+        open_reader(tmp_path, device="cpu", dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="choose from float32"):
+        fw.Reader.open(tmp_path, dtype=torch.float64)
     with pytest.raises(ValueError, match="give tokenizer="):
         fw.Reader.open(tmp_path, tiny())
     with pytest.raises(TypeError, match="not a Sequential around it"):
@@ -316,6 +407,9 @@ def test_an_update_that_is_not_finite_is_refused(tmp_path, monkeypatch):
 def test_an_empty_text_does_nothing(tmp_path):
     with open_reader(tmp_path) as reader:
         assert reader.read("").tokens == reader.read([]).tokens == reader.score("").tokens == 0
+        assert reader.read(torch.zeros(1, 0, dtype=torch.long)).tokens == reader.verify([]) == 0
+        with pytest.raises(TypeError, match="one row of token ids"):
+            reader.read(torch.zeros(0, 5, dtype=torch.long))
         assert reader.revision == 0 and not reader.log()
 
 

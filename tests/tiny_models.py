@@ -10,6 +10,29 @@ import fastweights as fw
 from fastweights.training._tokenizer import byte_tokenizer
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+_HYBRID = dict(
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=2,
+)
+_SLIDING = dict(
+    sliding_window=10,
+    layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    query_pre_attn_scalar=16,
+)
+# The other families that the manual names, each with the settings that make it tiny.
+MORE_FAMILIES = {
+    "mistral": dict(sliding_window=10),
+    "mixtral": dict(num_local_experts=4),
+    "qwen3_moe": _EXPERTS | dict(mlp_only_layers=[0]),
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | dict(shared_expert_intermediate_size=16),
+    "gemma3_text": _SLIDING,
+    "gemma3": _SLIDING,
+}
 OURS = ["mac", "mag", "hope"]
 TOKENIZER = byte_tokenizer()
 STORY = "The whale saw Zoë at the café and swam home. " * 3
@@ -24,8 +47,21 @@ def tiny(family="llama", seed=0, **changes):
     if family != "gpt2":
         sizes |= dict(intermediate_size=48, num_key_value_heads=1, head_dim=16)
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **tokens | sizes | {"initializer_range": 0.15} | changes)
-    return AutoModelForCausalLM.from_config(config).eval()
+    settings = tokens | sizes | {"initializer_range": 0.15} | MORE_FAMILIES.get(family, {}) | changes
+    if family == "gemma3":  # The larger sizes see images too.
+        vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=3, num_attention_heads=1)
+        vision |= dict(image_size=8, patch_size=4)
+        settings = dict(text_config=settings, vision_config=vision, mm_tokens_per_image=1)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
+
+
+def offloaded(folder, family="llama", parts=("layers.0", "layers.2")):
+    """Loaded with some `parts` left on the disk."""
+    names = ["embed_tokens", "layers.0", "layers.1", "layers.2", "norm", "rotary_emb"]
+    places = {f"model.{name}": "disk" if name in parts else "cpu" for name in names} | {"lm_head": "cpu"}
+    return AutoModelForCausalLM.from_pretrained(
+        save_tiny(folder, family), device_map=places, offload_folder=folder / "offload"
+    )
 
 
 shared = cache(tiny)  # Readers never change a model.

@@ -1,26 +1,43 @@
 """Where the parts of a transformers model are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.pytorch_utils import Conv1D
 
 from fastweights._errors import InputError
 
-_ATTENTION = ("self_attn", "attn", "attention")
+_ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
 _MLP_OUTPUT = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2")
+_ATTENTION_OUTPUT = ("self_attn.o_proj", "linear_attn.out_proj")
+
+Parts = dict[str, nn.Module]
 
 
-def attention_modules(model: PreTrainedModel) -> list[nn.Module]:
-    """Each block's attention."""
-    return _in_each_block(model, _ATTENTION, "attention")
+def attention_modules(model: PreTrainedModel) -> dict[nn.Module, nn.Module]:
+    """Each block, in order, and its attention, which may be linear attention."""
+    return _in_each_block(model, lambda parts: _ATTENTION, "attention")
 
 
-def mlp_outputs(model: PreTrainedModel) -> list[nn.Module]:
-    """The last linear layer of each block's MLP."""
-    return _in_each_block(model, _MLP_OUTPUT, "a dense MLP")
+def learning_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The linear layer that a reader writes to in each block: the last of its MLP.
+
+    An expert sees only a few of a chunk's tokens, so a block of experts learns in the last of its attention.
+    """
+
+    def paths(parts: Parts) -> tuple[str, ...]:
+        return _ATTENTION_OUTPUT if "mlp.experts" in parts else _MLP_OUTPUT
+
+    return list(_in_each_block(model, paths, "a dense MLP or experts").values())
+
+
+def has_recurrent_layers(model: PreTrainedModel) -> bool:
+    """Whether some layers carry a state from token to token, which no attention mask can cut."""
+    layers = DynamicCache(config=model.config).layers
+    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
 
 
 def chosen_blocks(layers: Sequence[int], count: int) -> list[int]:
@@ -35,17 +52,24 @@ def sizes(linear: Any) -> tuple[int, int]:
     return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
 
 
-def _in_each_block(model: PreTrainedModel, paths: tuple[str, ...], part: str) -> list[nn.Module]:
+def _in_each_block(
+    model: PreTrainedModel, paths: Callable[[Parts], tuple[str, ...]], part: str
+) -> dict[nn.Module, nn.Module]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+
+    def find(block: nn.Module) -> nn.Module | None:
+        parts = dict(block.named_modules())
+        return next((parts[path] for path in paths(parts) if path in parts), None)
+
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    for blocks in model.modules():
+    # The decoder comes first, as a vision tower may have as many blocks.
+    for blocks in (*model.get_decoder().modules(), *model.modules()):
         if isinstance(blocks, nn.ModuleList) and len(blocks) == count:
-            inside = [dict(block.named_modules()) for block in blocks]
-            for path in paths:
-                if all(path in modules for modules in inside):
-                    return [modules[path] for modules in inside]
+            found = {block: module for block in blocks if (module := find(block)) is not None}
+            if len(found) == count:
+                return found
     raise InputError(
         f"cannot find {part} in each block of this {model.config.model_type} model; "
-        "use one that is laid out like Llama, Qwen or GPT-2"
+        "use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
     )

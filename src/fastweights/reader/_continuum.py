@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from fastweights._errors import InputError
 from fastweights.layers._continuum._period import step
-from fastweights.models._pretrained import cache_name
-from fastweights.reader._anatomy import mlp_outputs, sizes
+from fastweights.reader._anatomy import has_recurrent_layers, learning_layers, sizes
+from fastweights.reader._devices import plain_attention, repeats_itself
 from fastweights.reader._directions import delta_momentum, whitened
 from fastweights.reader._settings import Settings
 from fastweights.reader._stream import ReaderState, Tensors, token_losses
@@ -28,7 +28,7 @@ _FULL_SURPRISE = 1.0
 
 @dataclass(frozen=True)
 class _Site:
-    """An MLP's last layer, which computes x W + x ΔW. The memory holds ΔW, `[in, out]`, as `name.change`."""
+    """A linear layer, which computes x W + x ΔW. The memory holds ΔW, `[in, out]`, as `name.change`."""
 
     name: str
     shape: tuple[int, int]
@@ -41,23 +41,26 @@ class Continuum:
     """A `Memory` on `model`, which must be the reader's own view: it gets hooks."""
 
     def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
-        if not (name := cache_name(model)):
+        accepted = inspect.signature(model.forward).parameters
+        name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+        if name is None or not getattr(model, "_supports_default_dynamic_cache", bool)():
             raise InputError(
                 f"a {model.config.model_type} model has no cache of keys and values; use one like Llama"
             )
         self.chunk_size = settings.periods[0]
         self._model, self._settings, self._cache_name = model, settings, name
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._trims_logits = "logits_to_keep" in accepted
+        self._recurrent = has_recurrent_layers(model)
         self._changes: Tensors = {}
         self._taps: dict[str, tuple[Tensor, Tensor]] = {}
         self._sites = []
-        linears = mlp_outputs(model)
+        linears = learning_layers(model)
         levels = cycle(zip(settings.periods, settings.retention, strict=True))
         for block, level in zip(reversed(settings.layers), levels, strict=False):
             linear: Any = linears[block]
             if not linear.weight.is_floating_point():
                 raise InputError("a reader cannot write to quantized MLPs; load the model in floating point")
-            norm = linear.weight.double().norm().item()
+            norm = linear.weight.cpu().double().norm().item()  # Apple's GPUs have no float64.
             self._sites.append(_Site(str(block), sizes(linear), norm, *level))
             linear.register_forward_hook(partial(self._add_change, str(block)))
 
@@ -68,14 +71,11 @@ class Continuum:
     def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
         size, learned, tokens = self.chunk_size, state.learned, state.tokens
         with self._using(learned):
-            # The gradient stops at the chunk's start. Through the window, it costs more and gains nothing.
-            context, inputs = tokens[: -size - 1], tokens[-size - 1 : -1]
-            cache = self._call(context, 1, None)[1] if len(context) else None
             with torch.set_grad_enabled(write):
-                losses = token_losses(self._call(inputs, size, cache)[0], tokens)
+                losses = token_losses(self._chunk_logits(tokens[:-1]), tokens)
                 total = losses.sum()
             if write:
-                learned = self._written(learned, total, state.count, first=not len(context))
+                learned = self._written(learned, total, state.count, first=len(tokens) == size + 1)
         if len(tokens) > (room := self._settings.window - size + 1):
             # Some models lean on their start token, so it stays.
             tokens = torch.cat([tokens[:1], tokens[1 - room :]])
@@ -88,15 +88,30 @@ class Continuum:
                 squares += (after[name].float() - before.get(name, 0)).norm().item() ** 2
         return (squares / sum(site.norm**2 for site in self._sites)) ** 0.5
 
+    def _chunk_logits(self, inputs: Tensor) -> Tensor:
+        """`[chunk, vocabulary]`, for the chunk that ends `inputs`."""
+        size, cache = self.chunk_size, None
+        # The gradient stops at the chunk's start. Through the window, it costs more and gains nothing.
+        # But a cache overwrites a recurrent state in place, which a backward pass cannot go through.
+        if len(inputs) > size and not self._recurrent:
+            with torch.no_grad():
+                cache, inputs = self._call(inputs[:-size], 1, None)[1], inputs[-size:]
+        with nullcontext() if repeats_itself(self._model.device) else plain_attention(self._model):
+            return self._call(inputs, size, cache)[0]
+
     def _written(self, learned: Tensors, loss: Tensor, count: int, first: bool) -> Tensors:
         inputs, outputs = zip(*(self._taps[site.name] for site in self._sites), strict=True)
         strength = min(1.0, loss.item() / self.chunk_size / _FULL_SURPRISE)
+        # Attention rests on the first position, whose activations are a thousand times the others'.
+        kept = self.chunk_size - int(first)
         written: Tensors = {}
         for site, x, errors in zip(self._sites, inputs, torch.autograd.grad(loss, outputs), strict=True):
             prefix = f"{site.name}."
             held = {name.removeprefix(prefix): t for name, t in learned.items() if name.startswith(prefix)}
-            # Attention rests on the first position, whose activations are a thousand times the others'.
-            x, errors = (rows.reshape(self.chunk_size, -1)[int(first) :].float() for rows in (x, errors))
+            # A device_map may spread the blocks over several GPUs. The memory stays on the first.
+            x, errors = (
+                rows.flatten(0, -2)[-kept:].to(self._model.device, torch.float32) for rows in (x, errors)
+            )
             held = self._step(site, held, x, errors, strength, period_ends=not count % site.period)
             written |= {prefix + name: t.contiguous() for name, t in held.items()}
         return written

@@ -1,6 +1,7 @@
 """A memory folder. Replacing its log is the one moment at which anything in it takes effect."""
 
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,10 +14,11 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from fastweights._errors import InputError
-from fastweights._files import DRAFT, MEMORY_LOCK, write_whole
+from fastweights._errors import InputError, Unavailable
+from fastweights._files import DRAFT, MEMORY_LOCK, sync, write_whole
 from fastweights.reader._identity import tensors_digest
 from fastweights.reader._log import Log, LogEntry, read_log
+from fastweights.reader._messages import shown
 from fastweights.reader._stream import Tensors
 
 _LOG = "log.jsonl"
@@ -36,20 +38,20 @@ def check_vacant(path: Path) -> None:
     if not path.exists():
         return
     if not path.is_dir():
-        raise InputError(f"{path} is not a folder; choose another path for the memory")
+        raise InputError(f"{shown(path)} is not a folder; choose another path for the memory")
     names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {
         MEMORY_LOCK,
         _LOG + DRAFT,
     }
     if _LOG in names:
-        raise InputError(f"{path} already holds a memory; choose another folder")
+        raise InputError(f"{shown(path)} already holds a memory; choose another folder")
     if any(map(_REVISION.fullmatch, names)):
         raise InputError(
-            f"{path} has revisions but its {_LOG} is missing; restore the folder from a copy, "
+            f"{shown(path)} has revisions but its {_LOG} is missing; restore the folder from a copy, "
             "or delete it if it is a fork that was cut short"
         )
     if names:
-        raise InputError(f"{path} holds other files, and no memory; choose a new or empty folder")
+        raise InputError(f"{shown(path)} holds other files, and no memory; choose a new or empty folder")
 
 
 class MemoryFolder:
@@ -61,7 +63,9 @@ class MemoryFolder:
     @classmethod
     def open(cls, path: Path, *, read_only: bool) -> Self:
         if not holds_memory(path):
-            raise InputError(f"{path} holds no memory ({_LOG} is missing); give a folder that a reader wrote")
+            raise InputError(
+                f"{shown(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
+            )
         log = read_log(path / _LOG)  # A folder that is not ours gets no lock file.
         if read_only:
             return cls(path, log, None)
@@ -73,6 +77,7 @@ class MemoryFolder:
         """A new folder, with the `tensors` of the log's current revision."""
         check_vacant(path)
         path.mkdir(parents=True, exist_ok=True)
+        sync(path.absolute().parent)
         with _claimed(path) as lock:
             check_vacant(path)
             folder = cls(path, log, lock)
@@ -91,7 +96,7 @@ class MemoryFolder:
 
     def check_writable(self) -> None:
         if self._lock is None:
-            raise InputError(f"{self.path} is open read-only; open it without read_only to change it")
+            raise InputError(f"{shown(self.path)} is open read-only; open it without read_only to change it")
 
     def load(self, revision: int) -> Tensors | None:
         """The tensors of a kept revision, checked against the log. Revision 0 has none."""
@@ -102,19 +107,19 @@ class MemoryFolder:
         if revision not in self.log.kept:
             fate = "is no longer kept" if revision in self.log.reads() else "does not exist"
             choices = ", ".join(map(str, (0, *self.log.kept)))
-            raise InputError(f"revision {revision} {fate} in {self.path}; choose one of {choices}")
+            raise InputError(f"revision {revision} {fate} in {shown(self.path)}; choose one of {choices}")
         file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
         try:
             content = file.read_bytes()
         except FileNotFoundError:
             if revision not in read_log(self.path / _LOG).kept:
-                raise _Dropped(f"a writer has since dropped {file}; open the folder again") from None
-            raise InputError(f"{file} is missing; {remedy}") from None
+                raise _Dropped(f"a writer has since dropped {shown(file)}; open the folder again") from None
+            raise InputError(f"{shown(file)} is missing; {remedy}") from None
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
             tensors = load(content)
             if tensors_digest(tensors) == self.log.reads()[revision].memory_hash:
                 return tensors
-        raise InputError(f"{file} is damaged: it does not match its hash in the log; {remedy}")
+        raise InputError(f"{shown(file)} is damaged: it does not match its hash in the log; {remedy}")
 
     def check_kept(self) -> None:
         for revision in self.log.kept:
@@ -170,9 +175,25 @@ class MemoryFolder:
             self._remove_unkept()
 
     def _write(self, log: Log, tensors: Tensors | None) -> None:
-        if tensors is not None:
-            write_whole(self._file(log.revision), save(tensors))
-        write_whole(self.path / _LOG, log.to_bytes())
+        try:
+            if tensors is not None:
+                write_whole(self._file(log.revision), save(tensors))
+                self._restrict(self._file(log.revision))
+            write_whole(self.path / _LOG, log.to_bytes())
+        except OSError as error:
+            failure = Unavailable(
+                f"cannot write to {shown(self.path)} ({error.strerror or error}), where all that was saved "
+                "before is whole; free some space or check its permissions, and try again"
+            )
+            failure.errno = error.errno
+            raise failure from error
+
+    def _restrict(self, file: Path) -> None:
+        """A revision holds the end of a text, so it is as private as its owner has made the log."""
+        if holds_memory(self.path):
+            own, allowed = (stat.S_IMODE(each.stat().st_mode) for each in (file, self.path / _LOG))
+            if own & ~allowed:
+                file.chmod(own & allowed)
 
     def _remove_unkept(self) -> None:
         """Old revisions, and what a killed writer left. What cannot go now goes at the next write."""
@@ -192,7 +213,9 @@ def _claimed(path: Path) -> Iterator[FileLock]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(f"{path} is in use by another writer; close that one, or fork the folder") from None
+        raise InputError(
+            f"{shown(path)} is in use by another writer; close that one, or fork the folder"
+        ) from None
     try:
         yield lock
     except BaseException:

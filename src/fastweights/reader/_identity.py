@@ -13,6 +13,10 @@ def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def ids_digest(ids: Iterable[int]) -> str:
+    return text_digest("ids:" + ",".join(map(str, ids)))
+
+
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     """Of names, types, shapes and values."""
     digest = hashlib.sha256()
@@ -23,12 +27,14 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def values_digest(tensor: Tensor) -> str:
+    """Of values alone, so loading in a wider type changes nothing."""
+    digest = hashlib.sha256()
+    for part in tensor.detach().flatten().split(_SLICE):
+        digest.update(part.to("cpu", torch.float32).numpy().data)
+    return digest.hexdigest()
+
+
 def weights_digest(parameters: Iterable[Tensor]) -> str:
-    """Of values alone. Loading in a wider type changes nothing, nor does transformers renaming or tying."""
-    digests = set()
-    for parameter in parameters:
-        digest = hashlib.sha256()
-        for part in parameter.detach().flatten().split(_SLICE):
-            digest.update(part.to("cpu", torch.float32).numpy().data)
-        digests.add(digest.hexdigest())
-    return text_digest(" ".join(sorted(digests)))
+    """Of the set of values, which transformers' renaming and tying do not change."""
+    return text_digest(" ".join(sorted(set(map(values_digest, parameters)))))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from fastweights.layers import writes_disabled
 from fastweights.models._causal_lm import CausalLM
 from fastweights.reader._base import Base
 from fastweights.reader._continuum import Continuum
+from fastweights.reader._devices import DETERMINISTIC_ALGORITHMS, repeats_itself
 from fastweights.reader._log import ACCEPTED
 from fastweights.reader._native import Native
 from fastweights.reader._settings import Settings
@@ -81,11 +82,12 @@ class Learning:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The same arithmetic, whatever modes the caller has switched on."""
+        """The same arithmetic, whatever modes the caller has switched on, and each time."""
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(self._view.device.type, enabled=False),
+            nullcontext() if repeats_itself(self._view.device) else DETERMINISTIC_ALGORITHMS,
         ):
             yield
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from fastweights._errors import InputError
 from fastweights.reader._identity import text_digest
+from fastweights.reader._messages import shown
 
 FORMAT_VERSION = 1
 ACCEPTED = "accepted"
@@ -23,7 +24,8 @@ class LogEntry:
         parent, revision: the current revision before and after. A rejected read leaves them equal.
         source: what the caller named the text; for a fork, the folder that it came from.
         verdict: "accepted", or "rejected: " and the reason.
-        text_hash: SHA-256 of the text's UTF-8, or of "ids:" and the ids with commas between.
+        text_hash: SHA-256 of the text's UTF-8, or of "ids:" and the ids with commas between, if it was
+            given as ids or read with special tokens in it.
         surprise: the mean loss in nats, each chunk's from before it was learned.
         change: the norm of the change to the memory, as a share of the norm of what it changes.
         probe: how many nats a token worse the probe is than under the base model, if it was scored.
@@ -96,6 +98,9 @@ class Log:
             revision = reads[revision].parent
         return found[::-1]
 
+    def last_dtype(self) -> str | None:
+        return next((entry.dtype for entry in reversed(self.entries) if entry.dtype), None)
+
     def records(self) -> Iterator[dict[str, Any]]:
         """Each line's content. The last one closes the chain, so that a cut log is not a valid one."""
         header = {"format_version": FORMAT_VERSION, **self.header}
@@ -121,7 +126,9 @@ def read_log(file: Path) -> Log:
         for number, line in enumerate(file.read_text("utf-8-sig", "replace").rstrip().split("\n"), 1):
             record = json.loads(line)
             if number == 1 and record["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{file} has a newer format than {FORMAT_VERSION}; upgrade fastweights")
+                raise InputError(
+                    f"{shown(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights"
+                )
             if record.pop("hash") != (digest := _chained(digest, record)):
                 raise ValueError
             records.append(record)
@@ -133,7 +140,7 @@ def read_log(file: Path) -> Log:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(
-            f"the log {file} was edited or damaged: its hash chain breaks at line {number}; "
+            f"the log {shown(file)} was edited or damaged: its hash chain breaks at line {number}; "
             "restore the folder from a copy"
         ) from None
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from fastweights._terminal import printable, table_lines
+from fastweights._terminal import table_lines
 from fastweights.reader._log import Log
+from fastweights.reader._messages import shown
 
 _HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
 
@@ -19,12 +20,12 @@ def log_table(log: Log) -> Iterator[str]:
             _figure(entry.change, ".2%"),
             _figure(entry.probe, "+.3f"),
             (entry.text_hash or "")[:8],
-            printable(entry.source or ""),
+            entry.source or "",
             entry.verdict if entry.action == "read" else "",
         )
         for entry in log.entries
     ]
-    yield from table_lines(rows)
+    yield from table_lines([list(map(shown, row)) for row in rows])
     yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
     keep, margin = ("none" if limit is None else limit for limit in vars(log.policy).values())
     yield f"Limit on kept revisions: {keep}. Probe margin: {margin}."

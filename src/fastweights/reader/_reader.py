@@ -16,7 +16,7 @@ from transformers.generation import BaseStreamer
 
 from fastweights.ops._scan import check_sizes
 from fastweights.optim._base import check_range
-from fastweights.reader._base import Base, ModelSource, Text, stored_name
+from fastweights.reader._base import DTYPES, Base, ModelSource, Text, loading_options, stored_name
 from fastweights.reader._folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader._learning import Learning, Reading
 from fastweights.reader._log import Log, LogEntry, Policy
@@ -48,6 +48,8 @@ class Reader:
         model: ModelSource | None = None,
         *,
         tokenizer: PreTrainedTokenizerBase | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
         window: int | None = None,
         periods: Sequence[int] | None = None,
         retention: float | Sequence[float] | None = None,
@@ -67,6 +69,9 @@ class Reader:
         Args:
             model: a causal model's Hugging Face name or folder, or a loaded one, which readers can share.
             tokenizer: by default, the one saved with the model.
+            device: where to load a named model: "cpu", "cuda:1" and so on. By default, a GPU if there is one.
+            dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
+                last read, or else float32 on a CPU and the saved type on a GPU.
             window: the most tokens that attention sees; 512. A Titans or Hope model has its own.
             periods: each level's tokens between steps. Each divides the next; the first is the chunk. (256,).
             retention: the share of its change that a level keeps at a step, or one for each level; 0.998.
@@ -86,19 +91,24 @@ class Reader:
         options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe)
         given = {name: value for name, value in options.items() if value is not None}
         changes = Policy.changes(keep, probe_margin)
+        loading = loading_options(model, device, dtype)
 
         if not (read_only or holds_memory(path)):
             check_vacant(path)
-            base = Base.load(DEFAULT_MODEL if model is None else model, tokenizer)
+            base = Base.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
             learning = Learning(base, Settings.choose(base.model, given))
-            header = {"model": base.identity, "settings": asdict(learning.settings)}
+            header = {"model": base.identity(), "settings": asdict(learning.settings)}
             return cls(MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), learning)
 
         with ExitStack() as on_failure:
             stored = MemoryFolder.open(path, read_only=read_only)
             on_failure.callback(stored.close)
             identity, settings = stored.log.header["model"], Settings(**stored.log.header["settings"])
-            base = Base.load(stored_name(identity, path) if model is None else model, tokenizer)
+            # Weights that were rounded to another type would be another model.
+            if (last_dtype := stored.log.last_dtype()) in DTYPES:
+                loading.setdefault("dtype", last_dtype)
+            source = stored_name(identity, path) if model is None else model
+            base = Base.load(source, tokenizer, commit=identity["commit"], **loading)
             base.check_is(identity, path)
             settings.check_agrees(base.model, given)
             reader, policy = cls(stored, Learning(base, settings)), replace(stored.log.policy, **changes)
@@ -122,45 +132,52 @@ class Reader:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._learning.base.tokenizer
 
-    def read(self, text: Text, *, source: str | None = None, progress: bool = False) -> Reading:
+    def read(
+        self, text: Text, *, source: str | None = None, special_tokens: bool = False, progress: bool = False
+    ) -> Reading:
         """Scores each chunk of `text` (a str, or token ids `[time]`), then learns it, and saves a revision.
 
         If a guard rejects the read, the result and the log say why, and the memory stays as it was. An
         empty text does nothing. `source` names the text in the log.
+
+        A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
+        own markup, such as a chat template's. The log then knows it by its ids.
         """
         with self._using():
             self._folder.check_writable()
             source = None if source is None else str(source)
             base, margin = self._learning.base, self._probe_margin
-            if not len(ids := base.ids(text)):
+            if not len(ids := base.ids(text, special_tokens)):
                 return Reading(torch.empty(0))
             attempt = self._learning.attempt(self._state(), ids, margin, "Reading" if progress else None)
             reading = attempt.reading
+            marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
             self._folder.record_read(
                 attempt.state.tensors() if reading.accepted else None,
                 source=source,
                 verdict=reading.verdict,
-                text_hash=base.digest(text),
+                text_hash=base.digest(ids if marked else text),
                 tokens=len(ids),
                 surprise=reading.loss if math.isfinite(reading.loss) else None,
                 change=attempt.change,
                 probe=attempt.probe,
                 probe_margin=margin,
-                device=base.model.device.type,
                 threads=torch.get_num_threads(),
-                dtype=str(base.model.dtype).removeprefix("torch."),
-                torch=str(torch.__version__),
+                **base.arithmetic(),
             )
             self._loaded = (self.revision, attempt.state)
             return reading
 
-    def score(self, text: Text, *, memory: bool = True, progress: bool = False) -> Reading:
+    def score(
+        self, text: Text, *, memory: bool = True, special_tokens: bool = False, progress: bool = False
+    ) -> Reading:
         """The losses of `text` if it came next in the stream. Nothing changes.
 
         `memory=False` is the control: the base model with the same window, and with no writes.
+        `special_tokens` is as in `read`.
         """
         with self._using():
-            ids, state = self._learning.base.ids(text), self._state()
+            ids, state = self._learning.base.ids(text, special_tokens), self._state()
             if memory:
                 return self._learning.run(state, ids, False, "Scoring" if progress else None)[0]
             return self._learning.run_without_memory(state, ids, "Without memory" if progress else None)
@@ -172,18 +189,20 @@ class Reader:
         max_new_tokens: int = 100,
         temperature: float = 0.0,
         seed: int | None = None,
+        special_tokens: bool = False,
         streamer: BaseStreamer | None = None,
     ) -> str:
         """The text that follows the stream and `prompt`, up to the end of a document. Nothing changes.
 
-        A `temperature` of 0 takes the likeliest token. `streamer` is as in transformers' `generate`.
+        A `temperature` of 0 takes the likeliest token. `special_tokens` is as in `read`, and `streamer` as
+        in transformers' `generate`.
         """
         check_sizes(0, max_new_tokens=max_new_tokens)
         check_range(math.inf, temperature=temperature)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         with self._using(), self._learning.computing():
             base, made = self._learning.base, []
-            ids, stops = base.ids(prompt), base.stop_tokens()
+            ids, stops = base.ids(prompt, special_tokens), base.stop_tokens()
             tokens = sample(self._learning.memory, self._state(), ids, temperature, generator)
             if streamer is not None:
                 streamer.put(ids)

@@ -1,7 +1,7 @@
 """Checking a memory folder against the texts that it claims to have read."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,19 +9,18 @@ import numpy as np
 import torch
 
 from fastweights._errors import InputError
-from fastweights.reader._base import Text
+from fastweights.reader._base import Base, Text
 from fastweights.reader._folder import MemoryFolder
-from fastweights.reader._identity import tensors_digest
+from fastweights.reader._identity import ids_digest, tensors_digest
 from fastweights.reader._learning import Learning
+from fastweights.reader._log import LogEntry
+from fastweights.reader._messages import shown
 
 
 def replay(folder: MemoryFolder, learning: Learning, texts: Iterable[Text], progress: bool) -> int:
     folder.check_kept()
     base, reads = learning.base, folder.log.lineage()
-    given: list[Any] = [texts] if isinstance(texts, str) else list(texts)
-    if given and not isinstance(given[0], str) and not np.ndim(given[0]):
-        given = [texts]  # One row of ids.
-    by_hash: dict[str | None, Text] = {base.digest(text): text for text in given}
+    by_hash = _by_hash(base, texts, {entry.text_hash for entry in reads})
     for entry in reads:
         if entry.text_hash not in by_hash:
             raise InputError(
@@ -39,10 +38,32 @@ def replay(folder: MemoryFolder, learning: Learning, texts: Iterable[Text], prog
         if not logged or tensors_digest(state.tensors()) != entry.memory_hash:
             raise InputError(
                 f"revision {entry.revision} differs from a replay of its text (surprise "
-                f"{entry.surprise:.6f}, now {reading.loss:.6f}); it was altered, or computed otherwise "
-                f"({entry.device}, {entry.dtype}, torch {entry.torch})"
+                f"{entry.surprise:.6f}, now {reading.loss:.6f}); {_explanation(entry, base)}"
             )
     return len(reads)
+
+
+def _by_hash(base: Base, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
+    given = [texts] if isinstance(texts, str | Mapping) else list(texts)
+    if given and not isinstance(given[0], str | Mapping) and not np.ndim(given[0]):
+        given = [texts]  # One row of ids.
+    found: dict[str | None, Text] = {base.digest(text): text for text in given}
+    # A str that was read with its special tokens is logged by its ids.
+    for text in given:
+        if isinstance(text, str) and not wanted <= found.keys() and base.has_special_tokens(text):
+            ids = base.marked_ids(text)
+            found[ids_digest(ids)] = ids
+    return found
+
+
+def _explanation(entry: LogEntry, base: Base) -> str:
+    then, now = (
+        "on {device} in {dtype} with torch {torch}".format_map(facts)
+        for facts in (vars(entry), base.arithmetic())
+    )
+    if then == now:
+        return "it was altered, or read on another kind of processor"
+    return f"it was read {shown(then)} and replayed {now}, so verify it as it was read"
 
 
 @contextmanager

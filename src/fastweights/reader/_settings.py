@@ -15,7 +15,7 @@ from fastweights.models._causal_lm import CausalLM
 from fastweights.models._pretrained import position_limit
 from fastweights.ops._scan import check_choice, check_sizes
 from fastweights.optim._base import check_range
-from fastweights.reader._anatomy import chosen_blocks, mlp_outputs
+from fastweights.reader._anatomy import chosen_blocks, learning_layers
 from fastweights.reader._probe import PROBE
 
 OptimizerName = Literal["whitened", "delta_momentum"]
@@ -61,7 +61,7 @@ class Settings:
             raise InputError(f"retention is {retention}; give a number from 0 to 1, or one for each period")
         layers = []
         if not native:
-            count = len(mlp_outputs(model))
+            count = len(learning_layers(model))
             layers = chosen_blocks(given.get("layers", range(count)), count)
             if len(layers) < len(periods):
                 raise InputError("each level needs an MLP of its own; give fewer periods or more layers")

@@ -1,5 +1,6 @@
 """The memory beside one attention module, and its place in the model's cache."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import NeuralMemory
 from fastweights.layers._memory_layer import NeuralMemoryState
+from fastweights.layers._offloading import weights_loaded
 
 # The keyword under which a call's mask, resets and states travel down to each attention module. As an
 # argument, it is still there when gradient checkpointing runs a block again.
 STREAM = "fastweights_stream"
+# A branch's name in its attention module.
+BRANCH = "memory_branch"
 
 
 class MemoryStates(DummyLayer):
@@ -73,16 +77,26 @@ class MemoryBranch(nn.Module):
     ) -> Tensor:
         """`x` and the result are `[batch, time, width]`. `carried` is brought up to date."""
         states = {} if carried is None else carried.states
-        inputs = self.down(self.norm(x.to(self.gate.dtype)))
+        # A forward hook sees its input from before a device_map moved it.
+        device = self.gate.device
+        mask, reset = (None if flags is None else flags.to(device) for flags in (mask, reset))
+        inputs = self.down(self.norm(x.to(device, self.gate.dtype)))
         read, state = self.memory(inputs, states.get(self.block), mask, reset)
         states[self.block] = state
         return (self.scale * self.gate * self.up(read)).to(x.dtype)
 
-    def after_attention(self, attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        """A forward hook."""
-        if STREAM not in kwargs:
-            raise ValueError("this model does not pass keywords on to its attention, which the memory needs")
-        return (output[0] + self(attention_input(args, kwargs), *kwargs[STREAM]), *output[1:])
+
+def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """A forward hook. It looks the branch up at each call, as peft may have wrapped it."""
+    if STREAM not in kwargs:
+        raise ValueError("this model does not pass keywords on to its attention, which the memory needs")
+    branch = attention.get_submodule(BRANCH)
+    offloaded = next(branch.parameters()).is_meta
+    if offloaded and branch.training and torch.is_grad_enabled():
+        raise ValueError("an offloaded memory cannot train; attach it after the model has its device_map")
+    with weights_loaded(branch) if offloaded else nullcontext():
+        read = branch(attention_input(args, kwargs), *kwargs[STREAM])
+    return output + read if isinstance(output, Tensor) else (output[0] + read, *output[1:])
 
 
 def attention_input(args: Any, kwargs: Any) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from fastweights.models._pretrained import position_limit, vocabulary_size
 from fastweights.reader._adapter._branch import MemoryBranch, attention_input
 from fastweights.reader._anatomy import attention_modules
+from fastweights.reader._devices import running_device
 
 _ROWS, _TOKENS = 8, 32
 # The branch's scale over the residual stream's. At 1, recall had not begun where at 5 it was learned.
@@ -27,6 +28,7 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
     shape = (_ROWS, min(_TOKENS, position_limit(model) or _TOKENS))
     ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
     attention, inputs = attention_modules(model), {}
+    blocks = list(attention)
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs[module] = attention_input(args, kwargs)
@@ -34,16 +36,18 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-        for module in attention:
+        # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
+        for module in (*blocks, *attention.values()):
             undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        output = model.eval().base_model(ids.to(model.device), use_cache=False, output_hidden_states=True)
+        model.eval().base_model(ids.to(running_device(model.get_input_embeddings())), use_cache=False)
 
     for branch in branches:
-        x = F.layer_norm(_rows(inputs[attention[branch.block]]), branch.gate.shape)
+        block = blocks[branch.block]
+        x = F.layer_norm(_rows(inputs[attention[block]]), branch.gate.shape)
         spread = x.std(0).clamp(min=0.01)
         branch.norm.weight.copy_(1 / spread)
         branch.norm.bias.copy_(-x.mean(0) / spread)
-        branch.scale.copy_(_GAIN * _rows(output.hidden_states[branch.block]).std(0).median())
+        branch.scale.copy_(_GAIN * _rows(inputs[block]).std(0).median())
 
 
 def _rows(activations: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fastweights.reader._adapter._branch import STREAM, MemoryStates
+from fastweights.reader._adapter._documents import documents_apart, forgo_cache, later_starts, positions_from
+from fastweights.reader._anatomy import has_recurrent_layers
 
 
 @dataclass(frozen=True)
@@ -24,34 +26,43 @@ class PrepareCall:
         tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
         if tokens is None:
             return (), call  # The model says what is missing.
-        batch, time = tokens.shape[:2]
+        if tokens.ndim < 2 or not tokens.numel():
+            raise ValueError(f"the input has shape {list(tokens.shape)}; give [batch, time], each at least 1")
+        time = tokens.shape[1]
 
         cache = self._cache(model, call)
+        seen = 0 if cache is None else int(cache.get_seq_length())
+        history = _real_tokens(call.get("attention_mask"), tokens, seen)
+        real, positions = history[:, -time:], _text_positions(call.get("position_ids"), tokens)
+        reset = later_starts(call, history, time, positions)
+        if positions is None:
+            positions = (history.cumsum(1)[:, -time:] - 1).clamp(min=0)
+
+        if packed := bool(reset.any()):
+            if has_recurrent_layers(model):
+                raise ValueError(
+                    f"the recurrent layers of a {model.config.model_type} model do not keep packed documents "
+                    "apart; give each document a row"
+                )
+            positions = positions_from(reset, real, positions)
+            if not self.window or call.get("position_ids") is None:
+                forgo_cache(call)
+                cache = None
         if cache is not None:
             call.pop("past_key_values", None)
             call["cache" if "cache" in accepted else "past_key_values"] = cache
-        seen = 0 if cache is None else int(cache.get_seq_length())
-        real, positions = call.get("attention_mask"), call.get("position_ids")
-        if real is not None and (not isinstance(real, Tensor) or real.shape != (batch, seen + time)):
-            raise ValueError(
-                f"the memory needs an attention_mask of shape [{batch}, {seen + time}], or none, and a "
-                "dynamic cache"
-            )
-        mask = None if real is None or real[:, -time:].all() else real[:, -time:].bool()
-        starts = None if positions is None else (positions == 0).expand(batch, -1)
-        reset = starts if starts is not None and starts[:, 0 if seen else 1 :].any() else None
-        call[STREAM] = (mask, reset, None if cache is None else MemoryStates.of(cache))
+        states = None if cache is None else MemoryStates.of(cache)
+        call[STREAM] = (None if real.all() else real, reset if packed else None, states)
 
         if self.window:
-            real = tokens.new_ones(batch, seen + time, dtype=torch.bool) if real is None else real.bool()
-            if positions is None:
-                positions = (real.cumsum(1)[:, -time:] - 1).clamp(min=0)
-            call["position_ids"] = positions = (positions % self.window).expand(batch, -1)
+            call["position_ids"] = positions = positions % self.window
             keys = time if cache is None else cache.get_mask_sizes(time, 0)[0]
-            visible = _same_segment(positions, real[:, -keys:])[:, None]
+            visible = _same_segment(positions, history[:, -keys:])[:, None]
             call["attention_mask"] = torch.zeros_like(visible, dtype=model.dtype).masked_fill_(
                 ~visible, torch.finfo(model.dtype).min
             )
+        elif packed:
+            call |= documents_apart(model, reset, real)
         return (), call
 
     def _cache(self, model: Any, call: dict[str, Any]) -> Cache | None:
@@ -61,7 +72,7 @@ class PrepareCall:
         cache = call.get("cache", call.get("past_key_values"))
         if cache is None:
             use_cache = call.get("use_cache")
-            if not (model.config.use_cache if use_cache is None else use_cache):
+            if not (model.config.get_text_config().use_cache if use_cache is None else use_cache):
                 return None
             cache = DynamicCache()
         if not isinstance(cache, DynamicCache):
@@ -71,6 +82,25 @@ class PrepareCall:
             if self.window:
                 cache.layers = [DynamicSlidingWindowLayer(self.window) for _ in cache.layers]
         return cache
+
+
+def _real_tokens(mask: Any, tokens: Tensor, seen: int) -> Tensor:
+    """`[batch, seen + time]`, False at padding."""
+    shape = (len(tokens), seen + tokens.shape[1])
+    if mask is None:
+        return tokens.new_ones(shape, dtype=torch.bool)
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        raise ValueError(
+            f"the memory needs an attention_mask of shape {list(shape)}, or none, and a dynamic cache"
+        )
+    return mask.to(tokens.device, torch.bool)
+
+
+def _text_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """`[batch, time]`. Qwen3.5 takes a text's positions, then three kinds for images, or only those."""
+    if positions is not None and positions.ndim == 3:
+        positions = positions[0] if len(positions) == 4 else None
+    return None if positions is None else positions.to(tokens.device).expand(len(tokens), -1)
 
 
 def _same_segment(positions: Tensor, real: Tensor) -> Tensor:

@@ -1,0 +1,8 @@
+"""Paths and names in messages."""
+
+from fastweights._terminal import printable
+
+
+def shown(name: object) -> str:
+    """A path, or a name from a stored file, which may hold anything."""
+    return printable(str(name))
