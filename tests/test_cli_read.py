@@ -83,9 +83,65 @@ def test_a_memory_inside_the_folder_is_not_read_and_odd_names_stay_in_their_row(
     Path("b.txt").rename("[red]\x1b\nb.txt")
     run(*read, ".", "--probe-margin", "inf")
     run("revisions", "fork", "fork", "--memory", "memory")
-    run(*read, ".")
+    assert "\x1b" not in run(*read, ".") + run(*read, ".", "--again")
     table = run("revisions", "log", "--memory", "memory")
     assert len(table.splitlines()) == 10 and "\x1b" not in table and "[red]" in table
+
+
+def test_a_folders_odd_name_stays_text(read, run, refused):
+    odd = "[red]\x1b\nmemory"
+    refused(["revisions", "log", "--memory", odd], r"'[red]\x1b\nmemory' holds no")
+    out = run(*read, "a.txt", "--memory", odd, "--plot") + run("revisions", "rollback", "0", "--memory", odd)
+    out += run("revisions", "fork", odd + "2", "--memory", odd)
+    assert "\x1b" not in out and len(out.splitlines()) == 4
+    refused(["revisions", "rollback", "7", "--memory", odd], r"\x1b")
+
+
+def test_reading_again_after_an_interruption_learns_each_file_once(read, run, monkeypatch):
+    Path("books").mkdir()
+    for name, text in (("1.txt", STORY[:30]), ("2.txt", LINES), ("3.txt", STORY[:30])):
+        Path("books", name).write_text(text, "utf-8")
+    read = [*read, "--probe-margin", "inf"]
+    run(*read, "books", "--memory", "whole")
+    real = fw.Reader.read
+
+    def interrupted(reader, *args, **kwargs):
+        if reader.revision == 2:
+            raise KeyboardInterrupt
+        return real(reader, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fw.Reader, "read", interrupted)
+        assert main([*read, "books"]) != 0
+    Path("books").rename("moved")
+    assert run(*read, "moved").count("skipped") == 2
+    assert run(*read, "moved", "--plot").count("skipped") == 3
+    with fw.Reader.open("memory") as resumed, fw.Reader.open("whole") as whole:
+        assert resumed.revision == 3 and memory_hash(resumed) == memory_hash(whole)
+    assert "revision 4" in run(*read, "moved/2.txt", "--again")
+    # A file that was taken back, or has changed, is not finished.
+    run("revisions", "rollback", "1", "--memory", "memory")
+    assert "revision 5" in run(*read, "moved/2.txt")
+    Path("moved/2.txt").write_text(LINES + "More.", "utf-8")
+    assert "revision 6" in run(*read, "moved/2.txt")
+
+
+@pytest.mark.parametrize("family", ["llama", "mag"])
+def test_a_memory_goes_on_in_the_dtype_that_it_was_given(run, refused, family):
+    for name, text in (("a.txt", STORY[:30]), ("b.txt", LINES)):
+        Path(name).write_text(text, "utf-8")
+    read = ["read", "--memory", "memory", "--no-plot", "--probe-margin", "inf", "--periods", "8"]
+    first = [*read, "a.txt", "--model", str(save_tiny(Path("model"), family))]
+    refused([*first, "--device", "tpu"], "--device", "cpu")
+    run(*first, "--device", "cpu", "--dtype", "bfloat16")
+    run(*read, "b.txt")
+    with fw.Reader.open("memory") as reader:
+        assert [(entry.device, entry.dtype) for entry in reader.log()] == [("cpu", "bfloat16")] * 2
+    verify = ["revisions", "verify", "--memory", "memory"]
+    assert "replayed: 2" in run(*verify, "a.txt", "b.txt")
+    refused([*verify, "a.txt", "b.txt", "--dtype", "float32"], "the dtype that it was made in")
+    refused([*verify, "a.txt", "b.txt", "--device", "tpu"], "--device")
+    refused([*verify, "--device", "cpu"], "for a replay")
 
 
 def test_a_text_shorter_than_a_chunk_and_a_model_that_moved_are_explained(read, run, refused):

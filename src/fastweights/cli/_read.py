@@ -1,13 +1,20 @@
 """`fastweights read`."""
 
 import math
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fastweights.cli._options import BaseModel, Encoding, Glob, Memory, TextKey, parse_lengths
+from fastweights._errors import InputError
+from fastweights._files import replacing
+from fastweights._terminal import printable
+from fastweights.cli._options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey, parse_lengths
 from fastweights.evals._settings import Texts
+
+if TYPE_CHECKING:
+    from fastweights.reader import Reader
 
 _FIXED = "Fixed when the memory is made"
 
@@ -16,6 +23,9 @@ def read(
     files: Annotated[list[str], Argument(help="Text files, JSON Lines files or folders.", metavar="FILE...")],
     memory: Memory,
     model: BaseModel = None,
+    again: Annotated[
+        bool, Option("--again", help="Also read the files whose text the memory has already learned.")
+    ] = False,
     plot: Annotated[bool, Option(help="Also score without memory, and draw both in DIR/loss.png.")] = True,
     keep: Annotated[
         int | None, Option(min=0, help="Revisions to keep from now on; 0 keeps all.", show_default="8")
@@ -48,10 +58,12 @@ def read(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
     """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
     texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
-    from fastweights.evals._reading import read_files
+    from fastweights.evals._reading import _open
     from fastweights.training._documents import read_text
 
     options = dict(
@@ -62,4 +74,40 @@ def read(
         probe_margin=probe_margin,
         keep=math.inf if keep == 0 else keep,
     )
-    read_files(texts, memory, model, plot, options)
+    with _open(memory, model, device=device, dtype=dtype, **options) as reader:
+        _read_each(reader, texts, again, memory / "loss.png" if plot else None)
+
+
+def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -> None:
+    import torch
+
+    from fastweights.evals._reading import _outcome, _text
+    from fastweights.evals._reading_plot import plot_reading
+    from fastweights.reader._identity import text_digest
+
+    # Each earlier read stands for one file, so copies of a text are read as often as with no interruption.
+    finished = Counter(() if again else (entry.text_hash for entry in reader._folder.log.lineage()))
+    learning, frozen, rejected = [], [], 0
+    for file in map(Path, texts.paths):
+        if not (text := _text(file, texts)):
+            continue
+        if finished[digest := text_digest(text)]:
+            finished[digest] -= 1
+            print(f"{printable(str(file))}: skipped, as its text is already learned (--again reads it anew)")
+            continue
+        control = reader.score(text, memory=False, progress=True) if plot else None
+        reading = reader.read(text, source=str(file), progress=True)
+        print(f"{printable(str(file))}: {_outcome(reader, reading, control)}", flush=True)
+        rejected += not reading.accepted
+        if control and reading.accepted:
+            learning.append(reading.losses)
+            frozen.append(control.losses)
+    if plot and learning:
+        with replacing(plot) as draft:
+            plot_reading(learning, torch.cat(frozen), draft)
+        print(f"Plot: {printable(str(plot))}")
+    if rejected:
+        raise InputError(
+            f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "
+            "their text, or if the probe rejected them, raise --probe-margin"
+        )

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights.cli._options import BaseModel, Encoding, Glob, Memory, TextKey
+from fastweights._errors import InputError
+from fastweights._terminal import printable
+from fastweights.cli._options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey
 from fastweights.evals._settings import Texts
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def rollback(
     """Make another revision the current one. The log keeps all that happened."""
     with closing(_open(memory, read_only=False)) as folder:
         folder.rollback(revision)
-    print(f"{memory} is at revision {revision}")
+    print(f"{printable(str(memory))} is at revision {revision}")
 
 
 @revisions_app.command()
@@ -48,7 +50,7 @@ def fork(
 ) -> None:
     """Copy the log and one revision to a new folder, which then goes its own way."""
     with closing(_open(memory, read_only=True).fork(new, revision)) as forked:
-        print(f"{new} is at revision {forked.log.revision}")
+        print(f"{printable(str(new))} is at revision {forked.log.revision}")
 
 
 @revisions_app.command()
@@ -61,17 +63,36 @@ def verify(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
-    """Check the log and the kept revisions against their hashes. With files, read them again and compare."""
+    """Check the log and the kept revisions against their hashes. With files, read them again and compare.
+
+    Here, auto is the device and the dtype that they were read with.
+    """
+    if not files and (device, dtype) != ("auto", "auto"):
+        raise InputError("--device and --dtype are for a replay; give the files, or leave them out")
     texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
     folder = _open(memory, read_only=True)
     folder.check_kept()
     if files:
-        from fastweights.evals._reading import verify_files
-
-        verify_files(texts, memory, model)
+        _replay(folder, texts, model, device, dtype)
     else:
         print("The log and the kept revisions match their hashes. To replay the texts too, give their files.")
+
+
+def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str, dtype: str) -> None:
+    from fastweights.evals import _reading
+    from fastweights.reader._base import DTYPES
+
+    # Any other arithmetic gives other bits. "auto" finds the GPU, of whichever kind the machine has.
+    for entry in folder.log.lineage()[:1]:
+        device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
+        dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
+    given = [_reading._text(Path(file), texts) for file in texts.paths]
+    with _reading._open(folder.path, model, read_only=True, device=device, dtype=dtype) as reader:
+        count = reader.verify(given, progress=True)
+    print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
 
 
 def _open(path: Path, read_only: bool) -> "MemoryFolder":
