@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_adapter import FILE, ROWS, SMALL, close, trained
@@ -35,6 +35,17 @@ def add_adapter(model):
     return model
 
 
+def attach_inside(model):
+    attach(model.get_base_model())
+    return model
+
+
+def with_another(model, config):
+    model.add_adapter("another", config)
+    model.set_adapter("another")
+    return model
+
+
 ORDERS = {
     "memory, lora": lambda: get_peft_model(attach(tiny()), lora()),
     "lora, memory": lambda: attach(get_peft_model(tiny(), lora())),
@@ -42,6 +53,10 @@ ORDERS = {
     "add_adapter, memory": lambda: attach(add_adapter(tiny())),
     "memory, prompt": lambda: get_peft_model(attach(tiny()), prompt()),
     "prompt, memory": lambda: attach(get_peft_model(tiny(), prompt())),
+    "lora, memory inside": lambda: attach_inside(get_peft_model(tiny(), lora())),
+    "memory, lora, lora": lambda: with_another(get_peft_model(attach(tiny()), lora()), lora()),
+    "lora, memory, lora": lambda: with_another(attach(get_peft_model(tiny(), lora())), lora()),
+    "lora, lora, memory": lambda: attach(with_another(get_peft_model(tiny(), lora()), lora())),
 }
 
 
@@ -104,6 +119,12 @@ def test_an_adapter_that_was_saved_without_a_memory_loads_beside_one(tmp_path):
     close(PeftModel.from_pretrained(attach(tiny()), tmp_path)(ROWS).logits, plain(ROWS).logits)
     moved = train(attach(PeftModel.from_pretrained(tiny(), tmp_path)))
     assert moved and all("memory_branch" in name for name in moved)
+
+
+def test_prefix_tuning_is_refused():
+    model = get_peft_model(attach(tiny()), PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+    with pytest.raises(ValueError, match="prefix tuning"):
+        model(ROWS)
 
 
 def test_a_file_whose_hash_covers_the_adapters_still_loads(tmp_path):

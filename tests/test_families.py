@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from test_adapter import DOCUMENTS, ROWS, close, trained
 from tiny_models import IDS, MORE_FAMILIES, open_reader, save_tiny, shared, tiny
+from transformers import FalconConfig, FalconForCausalLM
 
 import fastweights as fw
 from fastweights.reader import _base
@@ -32,6 +33,14 @@ def test_a_reader_scores_as_the_model_does_learns_and_replays(tmp_path, monkeypa
         assert reader.verify(text) == 1
         made = reader.generate(max_new_tokens=8)
         assert all(reader.generate(made[:count], max_new_tokens=1) == [made[count]] for count in (3, 7))
+
+
+def test_a_reader_learns_in_a_model_that_adds_to_its_mlps_output_in_place(tmp_path):
+    torch.manual_seed(0)
+    config = FalconConfig(vocab_size=257, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
+    with open_reader(tmp_path, FalconForCausalLM(config), rate=0.02) as reader:
+        reader.read(IDS[:10] * 5)
+        assert reader.score(IDS[:10]).loss < reader.score(IDS[:10], memory=False).loss
 
 
 def test_a_window_read_in_one_pass_teaches_what_one_read_through_a_cache_does(tmp_path):

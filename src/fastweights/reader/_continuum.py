@@ -153,4 +153,5 @@ class Continuum:
             y = y + x @ change.to(x)
         if torch.is_grad_enabled():
             self._taps[name] = (x.detach(), y.requires_grad_())
+            return y.clone()  # Some models go on to add to it in place.
         return y

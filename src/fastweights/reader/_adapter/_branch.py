@@ -32,7 +32,10 @@ class MemoryStates(DummyLayer):
     def of(cls, cache: Cache) -> "MemoryStates":
         if not isinstance(cache.layers[-1], cls):
             if cache.get_seq_length():
-                raise ValueError("this cache was filled without the memory; start again with an empty one")
+                raise ValueError(
+                    "this cache was filled without the memory, by another model or by prefix tuning; "
+                    "start again with an empty one"
+                )
             cache.layers.append(cls())
         last: Any = cache.layers[-1]
         return last

@@ -23,10 +23,12 @@ def unwrapped(model: Any) -> Any:
 
 def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
     """Hands new branches to the adapters that `model` already has, as if their configs had listed them."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
     first, *others = model.peft_config
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    # A prompt is in no layer, so only its `PeftModel` knows which one is active.
+    active = next((m for m in model.modules() if isinstance(m, BaseTunerLayer)), model).active_adapters
     for module in attention:
         wrapper = ModulesToSaveWrapper(module.get_submodule(BRANCH), first)
         for name in others:
@@ -35,6 +37,9 @@ def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
         module.add_module(BRANCH, wrapper.train(module.training))
     for config in model.peft_config.values():
         _list_branches(config)
+    for wrapper in model.modules():
+        for name, child in wrapper.named_children():
+            _on_wrapping(wrapper, name, child)  # For the adapters that are added later.
 
 
 def branch_in_use(holder: Any) -> MemoryBranch:
