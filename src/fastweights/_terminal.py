@@ -1,6 +1,12 @@
 """Users' text, and tables, as lines for a terminal."""
 
+import os
+import shlex
+import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
+
+_JOINERS = "\u200c\u200d"  # Emoji and Persian are spelled with them.
 
 
 def printable(text: str) -> str:
@@ -8,7 +14,32 @@ def printable(text: str) -> str:
     return text if text.replace("\u200d", "").isprintable() else repr(text)
 
 
+def escaped(text: object, keep: str = "") -> str:
+    """`text` without quotes, and with an escape for each character that could steer the terminal."""
+    return "".join(c if c in keep or _harmless(c) else ascii(c)[1:-1] for c in str(text))
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {escaped(message)}", file=sys.stderr)
+
+
+def shell_path(path: os.PathLike[str] | str) -> str:
+    """`path` as one word of a suggested command, which a shell reads back as that path."""
+    text = os.fspath(path)
+    if text.startswith("-"):  # It would be taken for an option.
+        text = f".{os.sep}{text}"
+    if all(map(_harmless, text)):
+        return shlex.quote(text)
+    # In this form, bash and zsh read escapes.
+    plain = set(range(32, 127)) - set(b"'\\")
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(text)) + "'"
+
+
 def table_lines(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _harmless(character: str) -> bool:
+    return character.isprintable() or character in _JOINERS or unicodedata.category(character) == "Zs"

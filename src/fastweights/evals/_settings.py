@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from fastweights._errors import InputError
 from fastweights._files import MEMORY_LOCK
-from fastweights.training._documents import Piece, find_files, read_pieces
+from fastweights.training._documents import Piece, read_pieces
+from fastweights.training._finding import find_files
 
 if TYPE_CHECKING:
     from fastweights.ops._backends import Backend
@@ -20,6 +22,8 @@ class ModelChoice:
     writes: bool = True
     window: int | None = None
     backend: "Backend" = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,13 @@ class Texts:
     encoding: str = "utf-8"
     text_key: str = "text"
 
+    @cached_property
+    def files(self) -> list[Path]:
+        """Found once, so that each pass reads the same files, and a warning is not repeated."""
+        return find_files(self.paths, self.glob)
+
     def pieces(self) -> Iterator[Piece]:
-        return read_pieces(find_files(self.paths, self.glob), self.encoding, self.text_key)
+        return read_pieces(self.files, self.encoding, self.text_key)
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document's pieces of text. Taking the next document skips what is left of this one."""
@@ -47,7 +56,7 @@ class Texts:
 
     def outside(self, memory: Path) -> Self:
         """With a path for each file. A folder may have memories in it, whose files are left out."""
-        found = find_files(self.paths, self.glob)
+        found = self.files
         memories = {
             memory.resolve(),
             *(f.resolve().parent for f in found if (f.parent / MEMORY_LOCK).exists()),
@@ -59,7 +68,7 @@ class Texts:
 
     def checked(self) -> Self:
         """Reads every file, so that a bad one is reported before a model is loaded."""
-        if self.paths and not sum(not piece.text.isspace() for piece in self.pieces()):
+        if self.files and not sum(not piece.text.isspace() for piece in self.pieces()):
             raise InputError(f"{', '.join(self.paths)} is empty but for blank space; give some text")
         return self
 

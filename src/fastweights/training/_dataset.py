@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from fastweights._errors import InputError, first_line
 from fastweights.models._pretrained import encode
 from fastweights.training._corpus import TokenFile
-from fastweights.training._documents import Piece, find_files, read_pieces, record_text
+from fastweights.training._documents import Piece, read_pieces, record_text
+from fastweights.training._finding import find_files
 from fastweights.training._processes import Processes
 from fastweights.training._settings import Settings
 from fastweights.training._split import MAX_AUTOMATIC_HELD_OUT_BYTES

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from fastweights._errors import InputError
-from fastweights.training._folder import RunFolder
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
@@ -18,42 +17,6 @@ class Piece(NamedTuple):
 
     text: str
     starts_document: bool
-
-
-def find_files(paths: Iterable[str], glob: str) -> list[Path]:
-    """The named files, and each folder's files that match `glob` and are not hidden, empty or a run's."""
-    files = []
-    for path in map(Path, paths):
-        if path.is_dir():
-            entries = sorted(path.rglob("*"))
-            runs = [
-                file.parent
-                for file in entries
-                if file.name == "run.json" and RunFolder(file.parent).holds_run()
-            ]
-            found = [
-                file
-                for file in entries
-                if file.is_file()
-                and file.match(glob or "*")
-                and file.stat().st_size
-                and not any(part.startswith(".") for part in file.relative_to(path).parts)
-                and not any(map(file.is_relative_to, runs))
-            ]
-            if not found:
-                raise InputError(
-                    f"{path} holds no text in files that match {glob!r}; check the folder and --glob"
-                )
-            files += found
-        elif not path.exists():
-            raise InputError(f"{path} does not exist; check the path")
-        elif not path.is_file():
-            raise InputError(f"{path} is not a regular file; save its text to one")
-        elif not path.stat().st_size:
-            raise InputError(f"{path} is empty; give a file with text in it")
-        else:
-            files.append(path)
-    return list(dict.fromkeys(files))
 
 
 def read_pieces(files: Iterable[Path], encoding: str, text_key: str) -> Iterator[Piece]:

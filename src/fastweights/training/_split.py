@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastweights._errors import InputError
-from fastweights.training._documents import Piece, find_files, read_pieces
+from fastweights.training._documents import Piece, read_pieces
+from fastweights.training._finding import find_files
 from fastweights.training._settings import Settings
 
 # More than this only makes scoring slow.
