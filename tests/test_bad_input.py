@@ -145,7 +145,8 @@ def test_a_config_that_does_not_fit(refused, change, phrase):
 def test_a_truncated_model(refused, name):
     file = shutil.copytree(FINISHED_RUN, Path("run")) / name
     file.write_bytes(file.read_bytes()[:200])
-    refused(["generate", "run", "a"], "cannot load run")
+    refused(["generate", "run", "a"], "cannot load run", f"{name} is damaged")
+    refused(["eval", "needle", "run"], f"{name} is damaged")
 
 
 @pytest.mark.parametrize(
@@ -165,15 +166,6 @@ def test_a_run_that_fails_leaves_only_checkpoints(tmp_path, capsys, options, phr
     assert phrase in message
     assert out.exists() == ("another --out" in message) == keeps_checkpoints
     assert not (out / "model.safetensors").exists()
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "trainer_state.json"])
-def test_a_truncated_checkpoint(refused, name):
-    work = shutil.copytree(UNFINISHED_RUN, Path("run")) / "unfinished-run"
-    (work / "lock").touch()
-    file = work / "checkpoint-70" / name
-    file.write_bytes(file.read_bytes()[:-200])
-    refused(["train", "--out", "run", "--resume"], "checkpoint-70 is damaged")
 
 
 def test_a_run_without_its_work_folder(refused):

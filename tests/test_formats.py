@@ -40,8 +40,9 @@ def test_a_finished_run_reports_and_generates(tmp_path, capsys):
     assert capsys.readouterr().out == "The whale \n"
 
 
-def test_an_unfinished_run_resumes_to_where_it_would_have_ended(tmp_path):
-    run = shutil.copytree(V1 / "unfinished", tmp_path / "run")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_unfinished_run_resumes_to_where_it_would_have_ended(tmp_path, version):
+    run = shutil.copytree(V1.with_name(version) / "unfinished", tmp_path / "run")
     assert main(["train", "--out", str(run), "--resume"]) == 0
     resumed, whole = (json.loads((folder / "metrics.json").read_bytes()) for folder in (run, V1 / "finished"))
     assert resumed["bits_per_byte"] == pytest.approx(whole["bits_per_byte"], rel=1e-3)

@@ -6,7 +6,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 def progress_bars(transient: bool = False, hidden: bool = False) -> Progress:
     """A display for bars. A `transient` one leaves nothing behind, so that an error stands alone."""
-    console = Console(stderr=True, quiet=hidden)
+    console = Console(stderr=True, quiet=hidden, markup=False, emoji=False)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

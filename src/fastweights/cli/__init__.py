@@ -1,10 +1,12 @@
 """The `fastweights` command. Each subcommand imports torch only when it runs."""
 
+import io
 import sys
 
 import typer
 
 from fastweights._errors import InputError, Unavailable
+from fastweights._terminal import escaped
 from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
 from fastweights.cli._eval import eval_app
@@ -30,6 +32,10 @@ _app.add_typer(memory_app, name="memory")
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A pipe on Windows is cp1252. What that lacks is printed as an escape, and the work goes on.
+            stream.reconfigure(errors="backslashreplace")
     try:
         return _app(arguments or ["--help"], prog_name="fastweights", standalone_mode=False) or 0
     except (InputError, Unavailable) as error:
@@ -37,6 +43,6 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         message, status = f"{error}; check the path, its permissions and the free disk space", 1
     except typer.TyperException as error:
-        message, status = f"{error.format_message().rstrip('.')}; see --help", 2
-    print("error:", *message.splitlines(), file=sys.stderr)
+        message, status = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
+    print("error:", escaped(message), file=sys.stderr)
     return status

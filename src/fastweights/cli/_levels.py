@@ -5,16 +5,19 @@ from typing import Annotated
 
 from typer import Argument
 
+from fastweights.cli._options import expand_home
 from fastweights.training._folder import RunFolder
 
 
-def levels(folder: Annotated[Path, Argument(help="A saved model's folder.", metavar="DIR")]) -> None:
+def levels(
+    folder: Annotated[Path, Argument(help="A saved model's folder.", metavar="DIR", callback=expand_home)],
+) -> None:
     """List the memories of a model and its optimizer, fastest first."""
     from fastweights.optim import describe_levels
     from fastweights.training._optimizers import make_optimizer
     from fastweights.training._saved import load_model
 
-    model, run, optimizer = load_model(folder), RunFolder(folder), None
+    model, run, optimizer = load_model(folder, "cpu"), RunFolder(folder), None
     if run.plan_file.exists():
         optimizer = make_optimizer(run.read_plan().settings.optimizer, model, None)
     print(describe_levels(model, optimizer))

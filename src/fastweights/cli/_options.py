@@ -1,23 +1,48 @@
 """Options that several commands share."""
 
+import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from fastweights._errors import InputError
 
+
+def expand_home(value: Any) -> Any:
+    """A parameter's path or paths with `~` spelled out, which no shell does in `--out=~/a` or in a recipe.
+
+    A name such as `~draft.txt` stays as it is, if that file exists or no user has the name.
+    """
+    if isinstance(value, list | tuple):
+        return type(value)(map(expand_home, value))
+    if value is None or os.path.lexists(value):
+        return value
+    return type(value)(os.path.expanduser(value))  # noqa: PTH111 (`Path`'s raises for an unknown user)
+
+
+def select_device(name: str) -> str:
+    """Refuses a device that is not here before any work is done, and makes a GPU the current one."""
+    if name != "auto":
+        from fastweights.models._pretrained import use_device
+
+        use_device(name)
+    return name
+
+
+Out = Annotated[Path, Option(help="The folder for the results.", metavar="DIR", callback=expand_home)]
 Encoding = Annotated[str, Option(help="The text's encoding.")]
 TextKey = Annotated[str, Option(help="The key of the text in JSON Lines.")]
-Glob = Annotated[str, Option(help="Which files to take from folders.")]
-Memory = Annotated[Path, Option(help="The memory's folder.", metavar="DIR")]
+Glob = Annotated[str, Option(help="Which files to take from folders. ** is any depth.")]
+Memory = Annotated[Path, Option(help="The memory's folder.", metavar="DIR", callback=expand_home)]
 BaseModel = Annotated[
     str | None,
     Option(
         help="The memory's base model: a folder, or a Hugging Face name.",
         metavar="NAME",
         show_default="its own; SmolLM2-135M for a new memory",
+        callback=expand_home,
     ),
 ]
 # Spelled out, as importing the library's own list would import torch.
@@ -28,12 +53,15 @@ Device = Annotated[
     Option(
         help="Where the model runs: cpu, cuda, cuda:1, mps and so on. auto takes a GPU if there is one.",
         metavar="NAME",
+        callback=select_device,
     ),
 ]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 Dtype = Annotated[
     DtypeName, Option(help="The weights' type. auto is float32 on a CPU, and as they were saved on a GPU.")
 ]
+# The weights stay float32. float16 would need its loss scaled.
+TrainingDtypeName = Literal["auto", "float32", "bfloat16"]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

@@ -8,12 +8,14 @@ from typing import Any
 import typer
 
 from fastweights._errors import InputError
+from fastweights.cli._options import expand_home
 
 
 def load_recipe(context: typer.Context, file: Path | None) -> Path | None:
     """Makes the file's values the command's defaults, so that they are checked like typed ones."""
     if file is None:
         return None
+    file = expand_home(file)
     try:
         recipe = tomllib.loads(Path(file).read_text("utf-8-sig"))
     except ValueError as error:
@@ -30,6 +32,8 @@ def load_recipe(context: typer.Context, file: Path | None) -> Path | None:
         if isinstance(value, dict):
             value = [f"{name}={_as_typed(setting)}" for name, setting in value.items()]
         parts = list(map(_as_typed, value if isinstance(value, list) else [value]))
+        if any("\0" in part for part in parts):
+            raise InputError(f"{file} has a NUL character in {key!r}; remove it")
         if parts:
             defaults[str(parameter.name)] = parts if parameter.multiple else ",".join(parts)
     return file

@@ -1,7 +1,6 @@
 """`fastweights train`."""
 
 import json
-import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +11,12 @@ import typer
 from typer import Argument, Option
 
 from fastweights._errors import InputError
-from fastweights.cli._options import BackendName, parse_lengths
+from fastweights._terminal import escaped, shell_path
+from fastweights.cli._options import BackendName, TrainingDtypeName, expand_home, parse_lengths, select_device
 from fastweights.cli._recipe import load_recipe
 from fastweights.training import _run
 from fastweights.training._folder import RunFolder
-from fastweights.training._settings import TASKS, Settings
+from fastweights.training._settings import TASKS, Compute, Settings
 from fastweights.training._tasks import BABI_TASKS
 
 
@@ -38,27 +38,35 @@ def _training(help: str, *names: str, **more: Any) -> Any:
 
 def train(
     context: typer.Context,
-    out: Annotated[Path, Option(help="A new folder for the model.", metavar="DIR")],
+    out: Annotated[Path, Option(help="A new folder for the model.", metavar="DIR", callback=expand_home)],
     texts: Annotated[
-        list[str] | None, Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...")
+        list[str] | None,
+        Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...", callback=expand_home),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in DIR.")] = False,
     recipe: Annotated[
         Path | None,
         Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=load_recipe),
     ] = None,
-    dataset: Annotated[str | None, _text("Stream this Hugging Face dataset, in place of TEXT.")] = None,
+    dataset: Annotated[
+        str | None, _text("Stream this Hugging Face dataset, in place of TEXT.", callback=expand_home)
+    ] = None,
     subset: Annotated[str | None, _text("The dataset's subset.")] = None,
     held_out: Annotated[
-        list[str] | None, _text("Score this file or folder; never train on it. May repeat.", metavar="PATH")
+        list[str] | None,
+        _text(
+            "Score this file or folder; never train on it. May repeat.", metavar="PATH", callback=expand_home
+        ),
     ] = None,
     held_out_share: Annotated[
         float, _text("Otherwise hold out this share of the end, up to 1 MB.")
     ] = Settings.held_out_share,
-    glob: Annotated[str, _text("Which files to take from folders.")] = Settings.glob,
+    glob: Annotated[str, _text("Which files to take from folders. ** is any depth.")] = Settings.glob,
     encoding: Annotated[str, _text("The files' encoding.")] = Settings.encoding,
     text_key: Annotated[str, _text("The key of the text in JSON Lines or a dataset.")] = Settings.text_key,
-    tokenizer: Annotated[str, _text("bytes, a Hugging Face name, or a folder.")] = Settings.tokenizer,
+    tokenizer: Annotated[
+        str, _text("bytes, a Hugging Face name, or a folder.", callback=expand_home)
+    ] = Settings.tokenizer,
     preset: Annotated[str, _model("tiny, small, base, 170m, 340m, 400m or 760m.")] = Settings.preset,
     model: Annotated[str, _model("titans or hope.")] = Settings.model,
     variant: Annotated[
@@ -76,7 +84,9 @@ def train(
         list[str] | None,
         _tasks(f"One of {', '.join(TASKS)}. May repeat.", "--task", metavar="NAME", show_default="text"),
     ] = None,
-    babi: Annotated[str | None, _tasks("bAbI's folder, for qa1 to qa5.", metavar="DIR")] = None,
+    babi: Annotated[
+        str | None, _tasks("bAbI's folder, for qa1 to qa5.", metavar="DIR", callback=expand_home)
+    ] = None,
     guide: Annotated[
         float, _tasks("The weight of the loss that makes the last memory write values alone.")
     ] = Settings.guide,
@@ -105,13 +115,24 @@ def train(
     backend: Annotated[
         BackendName, _training("How the memory runs. It is not saved, so --resume may change it.")
     ] = "auto",
+    device: Annotated[
+        str,
+        _training(
+            "cpu, cuda, cuda:1, mps and so on. auto takes a GPU if there is one.",
+            metavar="NAME",
+            callback=select_device,
+        ),
+    ] = "auto",
+    dtype: Annotated[
+        TrainingDtypeName, _training("The activations' type. auto is bfloat16 on a GPU that has it.")
+    ] = "auto",
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
     try:
-        metrics = _run.train(out, _chosen_settings(context), resume, backend)
+        metrics = _run.train(out, _chosen_settings(context), resume, Compute(backend, device, dtype))
     except KeyboardInterrupt:
-        if RunFolder(out).plan_file.exists():
-            print(f"Stopped. Next: fastweights train --out {shlex.quote(str(out))} --resume", file=sys.stderr)
+        if (folder := RunFolder(out)).plan_file.exists():
+            print(f"Stopped. Next: {folder.resume_command()}", file=sys.stderr)
         raise
     if metrics is not None:
         _report(metrics, out)
@@ -124,7 +145,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         return {
             name: value
             for name, value in context.params.items()
-            if name not in ("out", "resume", "recipe", "backend")
+            if name not in ("out", "resume", "recipe", "backend", "device", "dtype")
             and getattr(context.get_parameter_source(name), "name", None) == source
             and value not in (None, ())
         }
@@ -155,7 +176,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
 
 def _report(metrics: dict[str, Any], out: Path) -> None:
     print("{variant}: {parameters:,} parameters, {training_tokens:,} training tokens".format_map(metrics))
-    next_step = f'generate {shlex.quote(str(out))} "Once upon a time"'
+    next_step = f'generate {shell_path(out)} "Once upon a time"'
     if metrics["bits_per_byte"] is not None:
         print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")
         _print_with_control(metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"], ".4f")
@@ -163,8 +184,8 @@ def _report(metrics: dict[str, Any], out: Path) -> None:
         print(f"Exact answers to {task} in the held-out text, at the training length:")
         _print_with_control(share, (metrics["recall_without_writes"] or {}).get(task), ".0%")
         command = "babilong --babi DIR" if task in BABI_TASKS else "needle"
-        next_step = f"eval {command} {shlex.quote(str(out))} --task {task}"
-    print(f"Loss plot: {out / 'loss.png'}")
+        next_step = f"eval {command} {shell_path(out)} --task {task}"
+    print(f"Loss plot: {escaped(out / 'loss.png')}")
     print(f"Next: fastweights {next_step}")
 
 

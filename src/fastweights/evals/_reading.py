@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, TextStreamer
+from transformers import PreTrainedModel
 
 from fastweights._errors import InputError
 from fastweights._terminal import printable
 from fastweights.evals._reading_plot import plot_reading
 from fastweights.evals._settings import Texts
-from fastweights.ops._backends import Backend
 from fastweights.reader import Reader, Reading
 from fastweights.reader._base import stored_name
 from fastweights.reader._folder import MemoryFolder
 from fastweights.training._backend import use_backend
-from fastweights.training._sampling import check_prompt
+from fastweights.training._sampling import Printer, check_prompt
 from fastweights.training._saved import check_finished, load_named, quiet_loading
+from fastweights.training._settings import AUTOMATIC, Compute
 
 
 def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, options: dict[str, Any]) -> None:
@@ -60,18 +60,18 @@ def print_from_memory(
     tokens: int,
     temperature: float,
     seed: int | None,
-    backend: Backend = "auto",
+    compute: Compute,
 ) -> None:
     """Prints `prompt`, then up to `tokens` more as they are made."""
     check_prompt(prompt)
-    if backend == "auto":
+    if compute == AUTOMATIC:
         reader = _open(memory, model, read_only=True)
     else:
-        loaded, tokenizer = load_named(model or _own_model(memory))
-        use_backend(loaded, backend)
+        loaded, tokenizer = load_named(model or _own_model(memory), compute.device, compute.dtype)
+        use_backend(loaded, compute.backend)
         reader = _open(memory, loaded, tokenizer=tokenizer, read_only=True)
     with reader:
-        streamer = TextStreamer(reader.tokenizer, skip_special_tokens=True)
+        streamer = Printer(reader.tokenizer, skip_special_tokens=True)
         reader.generate(prompt, max_new_tokens=tokens, temperature=temperature, seed=seed, streamer=streamer)
 
 

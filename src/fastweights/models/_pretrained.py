@@ -1,10 +1,10 @@
 """Loading and calling any causal model from transformers, ours included. No pickle or code is loaded."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
     AddedToken,
     AutoConfig,
@@ -17,10 +17,9 @@ from transformers import (
 )
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from fastweights._damage import check_model_files
 from fastweights._errors import InputError, first_line
 from fastweights.models._causal_lm import CausalLM
-
-LOADING_ERRORS = (OSError, ValueError, SafetensorError)
 
 
 def default_device() -> torch.device:
@@ -43,6 +42,13 @@ def find_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
+def use_device(name: str) -> torch.device:
+    """`find_device` for a command. It also makes that GPU the current one, where Triton's kernels launch."""
+    if (device := find_device(name)).index is not None:
+        torch.accelerator.set_device_index(device)
+    return device
+
+
 def load_pretrained(
     name: str, tokenizer: PreTrainedTokenizerBase | None = None, device: str = "auto", dtype: str = "auto"
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -56,7 +62,8 @@ def load_pretrained(
         check_tokenizer(tokenizer, model)
         if _sees_ahead(model):
             raise ValueError("it is not causal")
-    except LOADING_ERRORS as error:
+    except Exception as error:  # A damaged file raises anything, and tokenizers has no class of its own.
+        check_model_files(Path(name), f"fastweights cannot load {name} until it is restored")
         raise InputError(
             f"cannot load {name} ({first_line(error)}); give the folder or Hugging Face name of a causal "
             "model with safetensors weights and a tokenizer"

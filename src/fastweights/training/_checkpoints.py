@@ -1,24 +1,28 @@
 """Checkpoints. They hold whole tensors, so a run can resume on another number of processes.
 
-The optimizer's file is written last and renamed into place, which marks a checkpoint as whole. There is no
-random state to keep: the models have no dropout, and samples depend on their number alone.
+There is no random state to keep: the models have no dropout, and samples depend on their number alone.
 """
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastweights._damage import UNREADABLE, checksums, first_changed
 from fastweights._errors import InputError
+from fastweights.training._folder import saving
 from fastweights.training._processes import sharded_like, whole
 
-_WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
+_PARTS = _WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
+_CHECKSUMS = "checksums.json"  # Version 1 has none.
 _KEPT = 2
 
 
@@ -43,13 +47,14 @@ class Checkpoints:
     folder: Path
 
     def latest(self) -> int:
-        """The newest whole checkpoint's step, or 0. Any that a kill cut short is removed."""
-        for step in self._steps():
-            if not (self._path(step) / _OPTIMIZER).exists():
-                shutil.rmtree(self._path(step))
-        if step := max(self._steps(), default=0):
-            self._check_readable(step)
-        return step
+        """The newest checkpoint's step, or 0. Raises if it is damaged."""
+        for step in reversed(self._steps()):
+            if any((self._path(step) / name).exists() for name in (_OPTIMIZER, _CHECKSUMS)):
+                self._check(step)
+                return step
+            # Version 1 wrote in place, with the optimizer's file last. A kill cut this one short.
+            shutil.rmtree(self._path(step))
+        return 0
 
     def save(self, progress: Progress, model: nn.Module, optimizer: Optimizer, writing: bool) -> None:
         """Every process calls this, and one of them is `writing`."""
@@ -58,19 +63,23 @@ class Checkpoints:
         slots = _gathered(slots, writing)
         if not writing:
             return
-        (path := self._path(progress.global_step)).mkdir()
-        save_file(weights, path / _WEIGHTS)
-        (path / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
-        save_file(slots, path / "optimizer.partial", metadata={"groups": json.dumps(state["param_groups"])})
-        (path / "optimizer.partial").replace(path / _OPTIMIZER)
+        with saving(self._path(progress.global_step)) as draft:
+            save_file(weights, draft / _WEIGHTS)
+            save_file(slots, draft / _OPTIMIZER, metadata={"groups": json.dumps(state["param_groups"])})
+            (draft / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
+            listed = json.dumps(checksums(draft / name for name in _PARTS), indent=2)
+            (draft / _CHECKSUMS).write_text(listed + "\n", "utf-8")
         for step in self._steps()[:-_KEPT]:
-            (self._path(step) / _OPTIMIZER).unlink()
             shutil.rmtree(self._path(step))
 
     def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
         """Loads the checkpoint of `step` into `model` and `optimizer`."""
         path = self._path(step)
-        load_weights(model, load_file(path / _WEIGHTS))
+        weights = load_file(path / _WEIGHTS)
+        if any(name not in weights or weights[name].shape != x.shape for name, x in model.named_parameters()):
+            raise _damaged(path / _WEIGHTS)
+        load_weights(model, weights)
+        del weights
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         slots: dict[int, dict[str, Tensor]] = {}
         with safe_open(path / _OPTIMIZER, "pt") as file:
@@ -93,16 +102,37 @@ class Checkpoints:
         endings = (path.name.removeprefix("checkpoint-") for path in self.folder.glob("checkpoint-*"))
         return sorted(int(ending) for ending in endings if ending.isdecimal())
 
-    def _check_readable(self, step: int) -> None:
-        """A power cut or an interrupted copy can truncate the files of a checkpoint that was whole."""
+    def _check(self, step: int) -> None:
         path = self._path(step)
-        try:
-            self.progress(step)
-            for name in (_WEIGHTS, _OPTIMIZER):
-                with safe_open(path / name, "pt"):
-                    pass
-        except (FileNotFoundError, ValueError, KeyError, SafetensorError):
-            raise InputError(f"{path} is damaged; remove it to resume from an earlier step") from None
+        if (path / _CHECKSUMS).exists():
+            with _reading(path / _CHECKSUMS):
+                listed = json.loads((path / _CHECKSUMS).read_bytes())
+                expected = {name: listed[name] for name in _PARTS}
+            if changed := first_changed(path, expected):
+                raise _damaged(changed)
+        with _reading(path / _PROGRESS):
+            stored = json.loads((path / _PROGRESS).read_bytes())
+            if stored["global_step"] != step or any(entry["step"] > step for entry in stored["log_history"]):
+                raise ValueError
+        with _reading(path / _WEIGHTS), safe_open(path / _WEIGHTS, "pt"):
+            pass
+        with _reading(path / _OPTIMIZER), safe_open(path / _OPTIMIZER, "pt") as file:
+            json.loads(file.metadata()["groups"])
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UNREADABLE:
+        raise _damaged(file) from None
+
+
+def _damaged(file: Path) -> InputError:
+    return InputError(
+        f"{file.parent} is damaged ({file.name} is not as it was written); remove that folder to resume "
+        "from an earlier step"
+    )
 
 
 def whole_weights(model: nn.Module, wanted: bool) -> dict[str, Tensor]:

@@ -11,55 +11,61 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
+from fastweights._damage import checksums
 from fastweights._errors import FailedRun, InputError
+from fastweights._terminal import warn
 from fastweights.models._backend import running_backend
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
 from fastweights.models._presets import CONFIGS, build, preset
-from fastweights.models._pretrained import default_device
+from fastweights.models._pretrained import find_device
 from fastweights.ops._backends import Backend
 from fastweights.training._backend import use_backend
 from fastweights.training._batches import Batches, TextSource
 from fastweights.training._checkpoints import Checkpoints, load_weights, whole_weights
 from fastweights.training._corpus import TokenFile, Windows, write_corpus
 from fastweights.training._dataset import DatasetOpening, DatasetText
-from fastweights.training._folder import Plan, RunFolder
+from fastweights.training._folder import Plan, RunFolder, saving
 from fastweights.training._held_out import measure
-from fastweights.training._loop import Diverged, Loop, trains_in_bfloat16
+from fastweights.training._loop import Diverged, Loop, NotSaved, training_dtype
 from fastweights.training._loss_plot import plot_loss
 from fastweights.training._processes import Processes
-from fastweights.training._settings import TEXT, Settings
+from fastweights.training._settings import AUTOMATIC, TEXT, Compute, Settings
 from fastweights.training._split import Split
 from fastweights.training._tasks._babi import find_babi_file, training_tasks
 from fastweights.training._tasks._haystack import Haystack
 from fastweights.training._tokenizer import load_tokenizer
 
 
-def prepare(settings: Settings, split: Split | None, folder: RunFolder, backend: Backend = "auto") -> None:
+def prepare(settings: Settings, split: Split | None, folder: RunFolder, compute: Compute = AUTOMATIC) -> None:
     """Stores all that training needs but a streamed dataset, so that a run resumes from its folder."""
     tokenizer = load_tokenizer(settings.tokenizer)
     config, length = _make_config(settings, tokenizer), settings.length
-    _outline(config, backend, default_device())  # A refusal should not wait for the corpus.
+    # A refusal should not wait for the corpus.
+    _outline(config, compute.backend, device := find_device(compute.device))
+    training_dtype(compute.dtype, device)
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
-        print(
-            f"Warning: the level of period {longest} cannot learn its rate from samples of {length} tokens; "
-            "raise --length, or lower continuum_periods with --set",
-            file=sys.stderr,
+        warn(
+            f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "
+            "raise --length, or lower continuum_periods with --set"
         )
     blank = Haystack(np.zeros(1, int), tokenizer)
     for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
         for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out).items():
             blank.check_fits(name, task, shortest * settings.carry)
-    for name in settings.babi_tasks:
-        file = find_babi_file(settings.babi, name, "train")
-        shutil.copyfile(file, folder.work / file.name)
-    config.save_pretrained(folder.work)
-    tokenizer.save_pretrained(folder.work)
-    sizes = write_corpus(split or DatasetOpening(settings), tokenizer, folder.work)
-    folder.write_plan(Plan(settings, *sizes))
+    with saving(folder.work) as draft:
+        for name in settings.babi_tasks:
+            file = find_babi_file(settings.babi, name, "train")
+            shutil.copyfile(file, draft / file.name)
+        config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        sizes = write_corpus(split or DatasetOpening(settings), tokenizer, draft)
+        # The config's shim is never loaded from here.
+        sums = checksums(file for file in draft.iterdir() if file.is_file() and file.suffix != ".py")
+    folder.write_plan(Plan(settings, *sizes, compute.dtype, sums))
 
 
-def fit(folder: RunFolder, processes: Processes, backend: Backend) -> None:
+def fit(folder: RunFolder, processes: Processes, compute: Compute) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
     checkpoints = Checkpoints(folder.work)
     step = checkpoints.latest()
@@ -68,33 +74,35 @@ def fit(folder: RunFolder, processes: Processes, backend: Backend) -> None:
             f"the run streams its dataset in {before} shares, one for each process, and there are now "
             f"{processes.count}; resume it with {before}"
         )
-    _say_backend(_stored_config(folder), backend, processes.device)
+    device = processes.device
+    _say_backend(_stored_config(folder), compute.backend, device, _dtype(folder, compute, device))
     processes.announce_start(step)
     with _explaining_memory():
-        loop = make_loop(folder, processes, step, backend)
+        loop = make_loop(folder, processes, step, compute)
         progress, weights = loop.run(), whole_weights(loop.model, wanted=True)
         # Scoring and saving take a model that needs no other process, and no optimizer beside it.
         del loop
-        model, tokenizer = _untrained_model(folder, backend), _stored_tokenizer(folder)
+        model, tokenizer = _untrained_model(folder, compute.backend), _stored_tokenizer(folder)
         load_weights(model, weights)
-        metrics = measure(model.to(processes.device).eval(), tokenizer, folder, progress)
+        metrics = measure(model.to(device).eval(), tokenizer, folder, progress)
 
     logging.disable_progress_bar()
-    model.save_pretrained(folder.path)
-    tokenizer.save_pretrained(folder.path)
-    plot_loss(metrics, folder.path / "loss.png")
+    with saving(folder.path) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        plot_loss(metrics, draft / "loss.png")
     folder.write_metrics(metrics)
 
 
-def follow(folder: RunFolder, processes: Processes, step: int, backend: Backend) -> None:
-    """The other processes' work. The first one speaks for all when they diverge."""
-    with _explaining_memory(), suppress(Diverged):
-        loop = make_loop(folder, processes, step, backend)
+def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute) -> None:
+    """The other processes' work. The first one speaks for all when they have to stop."""
+    with _explaining_memory(), suppress(Diverged, NotSaved):
+        loop = make_loop(folder, processes, step, compute)
         loop.run()
         whole_weights(loop.model, wanted=False)
 
 
-def make_loop(folder: RunFolder, processes: Processes, step: int, backend: Backend = "auto") -> Loop:
+def make_loop(folder: RunFolder, processes: Processes, step: int, compute: Compute = AUTOMATIC) -> Loop:
     settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     text: TextSource = Windows(train, settings.seed)
@@ -103,9 +111,13 @@ def make_loop(folder: RunFolder, processes: Processes, step: int, backend: Backe
     tasks = training_tasks(settings.recall_tasks, folder.work)
     batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
     set_seed(settings.seed)
-    return Loop(
-        _untrained_model(folder, backend), settings, batches, Checkpoints(folder.work), processes, step
-    )
+    model, dtype = _untrained_model(folder, compute.backend), _dtype(folder, compute, processes.device)
+    return Loop(model, settings, batches, Checkpoints(folder.work), processes, step, dtype)
+
+
+def _dtype(folder: RunFolder, compute: Compute, device: torch.device) -> torch.dtype:
+    """A resumed run keeps the type that it was given, unless it is given another."""
+    return training_dtype(folder.read_plan().dtype if compute.dtype == "auto" else compute.dtype, device)
 
 
 def _untrained_model(folder: RunFolder, backend: Backend) -> CausalLM:
@@ -122,8 +134,7 @@ def _outline(config: Config, backend: Backend, device: torch.device) -> CausalLM
     return model
 
 
-def _say_backend(config: Config, backend: Backend, device: torch.device) -> None:
-    dtype = torch.bfloat16 if trains_in_bfloat16(device) else torch.float32
+def _say_backend(config: Config, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
     if running := running_backend(_outline(config, backend, device), device, dtype):
         wait = ", whose kernels compile on first use" if running in ("cpu", "triton") else ""
         print(f"The memory runs on the {running} backend{wait}.", file=sys.stderr)

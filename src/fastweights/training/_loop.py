@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import get_wsd_schedule
 
-from fastweights._errors import FailedRun
+from fastweights._errors import FailedRun, InputError
 from fastweights._progress import progress_bars
 from fastweights.models._cache import MemoryCache
 from fastweights.models._causal_lm import CausalLM
@@ -31,8 +31,18 @@ class Diverged(FailedRun):
     """Raised by all processes at the same step."""
 
 
-def trains_in_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+class NotSaved(Exception):
+    """Raised by the other processes when the first cannot write a checkpoint."""
+
+
+def training_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The activations' type, from `--dtype`. The weights stay float32."""
+    if name == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise InputError("this GPU has no bfloat16; use --dtype float32")
+    return getattr(torch, name)
 
 
 class Loop:
@@ -46,6 +56,7 @@ class Loop:
         checkpoints: Checkpoints,
         processes: Processes,
         step: int,
+        dtype: torch.dtype,
     ) -> None:
         self.model, self.settings, self.checkpoints, self.processes = model, settings, checkpoints, processes
         if settings.gradient_checkpointing:
@@ -66,7 +77,7 @@ class Loop:
             self.dataset.resume(self.progress.streams)
         self.batches: Iterator[Batch] = batches.from_step(step)
         self.cache: MemoryCache | None = None
-        self.bf16 = trains_in_bfloat16(processes.device)
+        self.bf16 = dtype == torch.bfloat16
 
     def run(self) -> Progress:
         settings, progress, saved = self.settings, self.progress, self.progress.global_step
@@ -140,4 +151,10 @@ class Loop:
     def _save(self) -> None:
         if self.dataset:
             self.progress.streams = self.processes.gather(self.dataset.place())
-        self.checkpoints.save(self.progress, self.model, self.optimizer, writing=not self.processes.rank)
+        try:
+            self.checkpoints.save(self.progress, self.model, self.optimizer, writing=not self.processes.rank)
+        except OSError:
+            self.processes.gather(False)
+            raise
+        if not all(self.processes.gather(True)):
+            raise NotSaved

@@ -14,8 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from fastweights._errors import InputError
 from fastweights.models._causal_lm import CausalLM
-from fastweights.models._pretrained import default_device
+from fastweights.models._pretrained import default_device, find_device
 
 _NO_START = -1
 # The others wait while the first process tokenizes the text.
@@ -27,8 +28,8 @@ class Processes:
 
     rank, count = 0, 1
 
-    def __init__(self) -> None:
-        self.device = default_device()
+    def __init__(self, device: str = "auto") -> None:
+        self.device: torch.device = default_device() if device == "auto" else find_device(device)
 
     def announce_start(self, step: int) -> None:
         """Lets the other processes begin, from the checkpoint of `step`."""
@@ -51,14 +52,20 @@ class Processes:
 class LaunchedProcesses(Processes):
     """One of several processes, with a device each."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device: str = "auto") -> None:
+        super().__init__(device)
+        if self.device.index is not None:
+            raise InputError(
+                f"--device {device} is one GPU, and each process takes its own; "
+                f"use --device {self.device.type}"
+            )
         if self.device.type != "cpu":
             self.device = torch.device(self.device.type, int(os.environ["LOCAL_RANK"]))
             torch.accelerator.set_device_index(self.device)
         dist.init_process_group(dist.get_default_backend_for_device(self.device))
-        self.rank, self.count, self.announced = dist.get_rank(), dist.get_world_size(), False
-        self._patient = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
+        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self.announced: bool = False
+        self._patient: Any = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
 
     def announce_start(self, step: int) -> None:
         self.announced = True
@@ -96,9 +103,9 @@ class LaunchedProcesses(Processes):
 
 
 @contextmanager
-def joined() -> Iterator[LaunchedProcesses]:
+def joined(device: str = "auto") -> Iterator[LaunchedProcesses]:
     """Joins the other processes. If the first one leaves without a start, the others are sent home."""
-    processes = LaunchedProcesses()
+    processes = LaunchedProcesses(device)
     try:
         yield processes
     finally:

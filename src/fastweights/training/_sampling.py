@@ -1,17 +1,26 @@
 """Text from the model in a run's folder."""
 
+import sys
 from pathlib import Path
 
 import torch
 from transformers import TextStreamer, set_seed
 
 from fastweights._errors import InputError
+from fastweights._terminal import escaped
 from fastweights.models._pretrained import encode
-from fastweights.ops._backends import Backend
 from fastweights.training._backend import use_backend
 from fastweights.training._saved import load_model, load_saved_tokenizer
+from fastweights.training._settings import Compute
 
 _GREEDY_BELOW = 1e-6
+
+
+class Printer(TextStreamer):
+    """Prints text as it is made. A pipe gets it exactly, and a terminal gets nothing that could steer it."""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(escaped(text, keep="\n\t") if sys.stdout.isatty() else text, stream_end)
 
 
 def check_prompt(prompt: str) -> None:
@@ -22,12 +31,12 @@ def check_prompt(prompt: str) -> None:
 
 
 def print_continuation(
-    folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None, backend: Backend = "auto"
+    folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None, compute: Compute
 ) -> None:
     """Prints `prompt`, then up to `tokens` more as they are made."""
     check_prompt(prompt)
-    model, tokenizer = load_model(folder), load_saved_tokenizer(folder)
-    use_backend(model, backend)
+    model, tokenizer = load_model(folder, compute.device, compute.dtype), load_saved_tokenizer(folder)
+    use_backend(model, compute.backend)
     if seed is not None:
         set_seed(seed)
     start = [] if model.config.bos_token_id is None else [model.config.bos_token_id]
@@ -43,6 +52,6 @@ def print_continuation(
         max_new_tokens=tokens,
         pad_token_id=tokenizer.eos_token_id,
         use_cache=True,
-        streamer=TextStreamer(tokenizer, skip_special_tokens=True),
+        streamer=Printer(tokenizer, skip_special_tokens=True),
         **sampling,
     )

@@ -7,10 +7,11 @@ from pathlib import Path
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from fastweights._damage import check_model_files
 from fastweights._errors import InputError, first_line
 from fastweights.models._causal_lm import CausalLM
 from fastweights.models._config import Config
-from fastweights.models._pretrained import LOADING_ERRORS, find_device, load_pretrained, load_weights
+from fastweights.models._pretrained import find_device, load_pretrained, load_weights
 from fastweights.training._folder import RunFolder
 
 
@@ -46,9 +47,7 @@ def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
 def check_finished(folder: Path) -> None:
     run = RunFolder(folder)
     if run.plan_file.exists() and not run.metrics_file.exists():
-        raise InputError(
-            f"the run in {folder} has not finished; run: fastweights train --out {folder} --resume"
-        )
+        raise InputError(f"the run in {folder} has not finished; run: {run.resume_command()}")
 
 
 @contextmanager
@@ -61,7 +60,8 @@ def _loading(folder: Path, needed: str) -> Iterator[None]:
     quiet_loading()
     try:
         yield
-    except LOADING_ERRORS as error:
+    except Exception as error:  # A damaged file raises anything, and tokenizers has no class of its own.
+        check_model_files(folder, f"fastweights cannot load {folder} until it is restored")
         raise InputError(
             f"cannot load {folder} ({first_line(error)}); give a whole folder from fastweights train"
         ) from None

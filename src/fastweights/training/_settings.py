@@ -3,17 +3,32 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastweights._errors import InputError
 from fastweights.training._tasks import BABI_TASKS
 from fastweights.training._tasks._needles import NEEDLES
+
+if TYPE_CHECKING:
+    from fastweights.ops._backends import Backend
 
 BYTES = "bytes"
 TEXT = "text"
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The options that a resumed run may change, as it may be on another machine."""
+
+    backend: "Backend" = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+
+
+AUTOMATIC = Compute()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
         return byte_tokenizer()
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # tokenizers has no error class of its own.
         raise InputError(
             f"cannot load the tokenizer {name} ({first_line(error)}); "
             "give --tokenizer a Hugging Face name, a tokenizer's folder, or bytes"
