@@ -104,6 +104,32 @@ def test_perplexity_without_writes_and_of_a_start(models):
     assert result["model"]["writes"] is False
 
 
+def test_no_result_is_lost_to_a_later_one(models):
+    Path("b.txt").write_text(SHORT[::-1], "utf-8")
+    options = ["", "--no-writes", "--max-tokens 99", "--window 128", "--dtype bfloat16", "b.txt"]
+    results = [evaluate("perplexity", models["mag"][0], "a.txt", *each.split()) for each in options]
+    assert len({result["loss"] for result in results}) == len(options)
+    names = [*(f"perplexity-{number}" for number in range(1, 6)), "perplexity"]
+    assert [read_json(Path(f"runs/eval/{name}.json")) for name in names] == results
+    # A result that is repeated, or is kept already, makes no more files.
+    evaluate("perplexity", models["mag"][0], "a.txt", "b.txt")
+    assert len({file.read_bytes() for file in Path("runs/eval").iterdir()}) == 2 * len(options)
+    for each in ("", "--no-writes", ""):
+        evaluate("perplexity", models["mag"][0], "a.txt", *each.split())
+    assert len(list(Path("runs/eval").iterdir())) == 2 * (len(options) + 1)
+
+
+def test_an_earlier_page_is_kept_with_its_result(models):
+    evaluate("surprise", models["mag"][0], "a.txt", "--layer", "0")
+    first = Path("runs/eval/surprise.html").read_bytes()
+    evaluate("surprise", models["mag"][0], "a.txt", "--layer", "1")
+    assert (
+        Path("runs/eval/surprise-1.html").read_bytes()
+        == first
+        != Path("runs/eval/surprise.html").read_bytes()
+    )
+
+
 @pytest.mark.parametrize("name", ["gpt2", "mag", "mamba"])
 def test_a_window_slides_by_halves(models, name):
     model, ids = models[name][1], torch.randint(256, (2, 230))

@@ -57,6 +57,15 @@ def publishing(folder: Path) -> Iterator[Path]:
         _move(draft, target, _new_mode(drafts))
 
 
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Makes others who call this on `folder` wait, where folders can be locked."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(_locked(folder, wait=True))
+        yield
+
+
 def sync(path: Path) -> None:
     """Waits until a file's content, or a folder's list of names, is on the disk."""
     if sys.platform == "win32" and path.is_dir():  # Windows cannot open a folder.

@@ -1,29 +1,29 @@
 """`fastweights bench`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Context, Exit, Option
 
 from fastweights._errors import InputError
-from fastweights.cli._options import parse_lengths
+from fastweights.cli._options import Out, TrainingDtypeName, parse_lengths
 
-_USED_BY_CHECK = ("check", "width", "heads", "dtype")
+_USED_BY_CHECK = ("check", "width", "heads", "dtype", "device")
 
 
 def bench(
     context: Context,
-    out: Annotated[Path, Option(help="The folder for bench.png and bench.json.", metavar="DIR")] = Path(
-        "runs/bench"
-    ),
+    out: Out = Path("runs/bench"),
     lengths: Annotated[str, Option(help="Tokens in a sample, with commas between.")] = "1024,4096,16384",
     batch_size: Annotated[int, Option(min=1, help="Samples in a batch.")] = 1,
     width: Annotated[int, Option(min=1, help="The size of a layer's input and output.")] = 256,
     heads: Annotated[int, Option(min=1, help="Heads in a layer.")] = 4,
     dtype: Annotated[
-        Literal["float32", "bfloat16"] | None,
-        Option(help="The activations' type.", show_default="bfloat16 on a GPU"),
-    ] = None,
+        TrainingDtypeName, Option(help="The activations' type. auto is bfloat16 on a GPU that has it.")
+    ] = "auto",
+    device: Annotated[
+        str, Option(help="cpu, cuda or cuda:1 and so on. auto is cuda if it is there.", metavar="NAME")
+    ] = "auto",
     backend: Annotated[str, Option(help="NeuralMemory's backend.")] = "auto",
     repeats: Annotated[int, Option(min=1, help="Timed steps in each case; the median counts.")] = 5,
     forward_only: Annotated[bool, Option("--forward-only", help="Time reading, without gradients.")] = False,
@@ -39,11 +39,13 @@ def bench(
         _refuse_unused(context)
     from fastweights.evals._bench import run_bench
     from fastweights.evals._bench_check import run_check
-    from fastweights.evals._bench_layers import Settings, default_dtype
+    from fastweights.evals._bench_layers import Settings, bench_device, default_dtype
 
+    place = bench_device(device)
+    kind = default_dtype(place) if dtype == "auto" else dtype
     if check:
-        raise Exit(0 if run_check(width // heads, dtype or default_dtype()) else 1)
-    settings = Settings(batch_size, width, heads, dtype or default_dtype(), backend, forward_only)
+        raise Exit(0 if run_check(width // heads, kind, device) else 1)
+    settings = Settings(batch_size, width, heads, kind, backend, forward_only, place)
     run_bench(out, sizes, settings, repeats)
 
 
@@ -54,4 +56,6 @@ def _refuse_unused(context: Context) -> None:
         if name not in _USED_BY_CHECK and getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
     ]
     if unused:
-        raise InputError(f"--check does not use {', '.join(unused)}; give only --width, --heads and --dtype")
+        raise InputError(
+            f"--check does not use {', '.join(unused)}; give only --width, --heads, --dtype and --device"
+        )

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights.cli._options import Backend, Encoding, Glob, TextKey, parse_lengths
+from fastweights.cli._options import (
+    Backend,
+    Device,
+    Dtype,
+    Encoding,
+    Glob,
+    Out,
+    TextKey,
+    expand_home,
+    parse_lengths,
+)
 from fastweights.evals._settings import ModelChoice, RecallSettings, Texts
 from fastweights.training._settings import check_option
 from fastweights.training._tasks import BABI_TASKS
@@ -17,15 +27,21 @@ eval_app = typer.Typer(
 )
 
 _OUT = Path("runs/eval")
-Model = Annotated[str, Argument(help="A model's folder, or its Hugging Face name.", metavar="MODEL")]
-Out = Annotated[Path, Option(help="The folder for the results, which are named by task.", metavar="DIR")]
+Model = Annotated[
+    str, Argument(help="A model's folder, or its Hugging Face name.", metavar="MODEL", callback=expand_home)
+]
 Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is the control.")]
 Window = Annotated[
     int | None, Option(min=128, help="The most tokens that the model sees.", show_default="its own limit")
 ]
 Haystack = Annotated[
     list[str] | None,
-    Option(help="A file or folder of filler. May repeat.", metavar="PATH", show_default="Python's help"),
+    Option(
+        help="A file or folder of filler. May repeat.",
+        metavar="PATH",
+        show_default="Python's help",
+        callback=expand_home,
+    ),
 ]
 Lengths = Annotated[str, Option(help="Tokens in a sample, with commas between.")]
 Samples = Annotated[int, Option(min=1, help="Samples of each task at each length.")]
@@ -38,7 +54,10 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the samples.")]
 @eval_app.command()
 def perplexity(
     model: Model,
-    texts: Annotated[list[str], Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...")],
+    texts: Annotated[
+        list[str],
+        Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...", callback=expand_home),
+    ],
     out: Out = _OUT,
     max_tokens: Annotated[int | None, Option(min=2, help="Read only this much of each document.")] = None,
     writes: Writes = True,
@@ -47,12 +66,14 @@ def perplexity(
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
     backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
     """Stream each document with its state carried, and report the loss in all and by position."""
     source = Texts(texts, glob, encoding, text_key).checked()
     from fastweights.evals._perplexity import run_perplexity
 
-    run_perplexity(ModelChoice(model, writes, window, backend), source, max_tokens, out)
+    run_perplexity(ModelChoice(model, writes, window, backend, device, dtype), source, max_tokens, out)
 
 
 @eval_app.command()
@@ -74,6 +95,8 @@ def needle(
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
     backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -81,13 +104,15 @@ def needle(
     settings = RecallSettings(names, _lengths(lengths), samples, filler, batch_size, seed)
     from fastweights.evals._needle import run_needle
 
-    run_needle(ModelChoice(model, writes, window, backend), settings, out)
+    run_needle(ModelChoice(model, writes, window, backend, device, dtype), settings, out)
 
 
 @eval_app.command()
 def babilong(
     model: Model,
-    babi: Annotated[Path | None, Option(help="bAbI's folder. It is needed.", metavar="DIR")] = None,
+    babi: Annotated[
+        Path | None, Option(help="bAbI's folder. It is needed.", metavar="DIR", callback=expand_home)
+    ] = None,
     out: Out = _OUT,
     task: Annotated[list[str] | None, Option(help="qa1 to qa5. May repeat.", show_default="all")] = None,
     lengths: Lengths = "4K,16K,64K",
@@ -101,6 +126,8 @@ def babilong(
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
     backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
     """Spread the facts of a bAbI story through a long text, and ask its question."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -109,30 +136,38 @@ def babilong(
     )
     from fastweights.evals._babilong import run_babilong
 
-    run_babilong(ModelChoice(model, writes, window, backend), settings, babi, out)
+    run_babilong(ModelChoice(model, writes, window, backend, device, dtype), settings, babi, out)
 
 
 @eval_app.command()
 def surprise(
     model: Model,
-    text: Annotated[str, Argument(help="A file. Its first document is read.", metavar="TEXT")],
+    text: Annotated[
+        str, Argument(help="A file. Its first document is read.", metavar="TEXT", callback=expand_home)
+    ],
     out: Out = _OUT,
     max_tokens: Annotated[int, Option(min=2, max=2**18, help="Read only this much.")] = 8192,
     layer: Annotated[int | None, Option(min=0, help="Whose memory, from 0.", show_default="the last")] = None,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
     backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting."""
     source = Texts([text], Texts.glob, encoding, text_key).checked()
     from fastweights.evals._surprise import run_surprise
 
-    run_surprise(ModelChoice(model, backend=backend), source, max_tokens, layer, out)
+    run_surprise(
+        ModelChoice(model, backend=backend, device=device, dtype=dtype), source, max_tokens, layer, out
+    )
 
 
 @eval_app.command()
 def locomo(
-    data: Annotated[Path, Argument(help="LoCoMo's JSON file, or its folder.", metavar="DATA")],
+    data: Annotated[
+        Path, Argument(help="LoCoMo's JSON file, or its folder.", metavar="DATA", callback=expand_home)
+    ],
     out: Out = _OUT,
     conversation: Annotated[
         list[str] | None, Option(help="A sample_id. May repeat.", metavar="ID", show_default="all")
@@ -140,7 +175,10 @@ def locomo(
     budget: Annotated[float, Option(help="The share of turns that the gate keeps.")] = 0.5,
     ablate: Annotated[bool, Option(help="Also score each part of recall and of the gate.")] = True,
     embedder: Annotated[
-        str | None, Option(help="A Hugging Face name or a folder.", show_default="all-MiniLM-L6-v2")
+        str | None,
+        Option(
+            help="A Hugging Face name or a folder.", show_default="all-MiniLM-L6-v2", callback=expand_home
+        ),
     ] = None,
     seed: Seed = 0,
 ) -> None:

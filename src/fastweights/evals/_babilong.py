@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from fastweights.evals._recall import Score, recall_table, score_recall
-from fastweights.evals._results import result_folder, write_results
+from fastweights.evals._result_files import result_folder
+from fastweights.evals._results import write_results
 from fastweights.evals._settings import ModelChoice, RecallSettings
 from fastweights.evals._subject import Subject
 from fastweights.training._tasks._babi import Stories

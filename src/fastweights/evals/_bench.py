@@ -1,6 +1,5 @@
 """The benchmark: each layer at each length, and a record of where it ran."""
 
-import json
 import platform
 import re
 from contextlib import suppress
@@ -17,6 +16,7 @@ from fastweights._progress import progress_bars
 from fastweights.evals._bench_layers import DEPTH_1, DEPTH_2, LAYERS, Settings, absent_peers, layer_step
 from fastweights.evals._bench_measure import measure
 from fastweights.evals._bench_report import bench_table, plot_bench
+from fastweights.evals._result_files import result_folder, write_result_files
 from fastweights.ops._backends import Backend
 
 
@@ -24,10 +24,9 @@ def run_bench(out: Path, lengths: list[int], settings: Settings, repeats: int) -
     """Prints speed and memory by length, and writes `bench.png` and `bench.json` to `out`."""
     if settings.backend not in get_args(Backend):
         raise InputError(f"--backend is {settings.backend!r}; use one of {', '.join(get_args(Backend))}")
-    out.mkdir(parents=True, exist_ok=True)
     absent = absent_peers(settings.device)
     cases: dict[str, list[dict[str, Any]]] = {name: [] for name in LAYERS if name not in absent}
-    with progress_bars(transient=True) as bars:
+    with result_folder(out), progress_bars(transient=True) as bars:
         task = bars.add_task("", total=len(cases) * sum(lengths))
         for length in lengths:
             for name, row in cases.items():
@@ -48,15 +47,13 @@ def run_bench(out: Path, lengths: list[int], settings: Settings, repeats: int) -
         "absent": absent,
         "cases": cases,
     }
-    print(bench_table(results))
-    (out / "bench.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
-    plot_bench(results, out / "bench.png")
-    print(f"\nPlot: {out / 'bench.png'}")
+    print(bench_table(results), end="\n\n")
+    write_result_files(out, "bench", results, plot_bench(results))
 
 
 def describe_device(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
     name = platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]

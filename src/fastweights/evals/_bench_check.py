@@ -14,9 +14,9 @@ from fastweights.ops._gpu._trust import SETTING_VARIABLE, Finding, find_verdict,
 from fastweights.ops._gpu._verdict import RIVALS, TOLERANCE
 
 
-def run_check(head_size: int, dtype: str) -> bool:
+def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
     """Checks both depths anew, keeps the verdicts and prints them. Returns whether the kernels are right."""
-    chosen, device = setting(), _device()
+    chosen, device = setting(), _device(device_name)
     if interpreting() and dtype == "bfloat16":
         raise InputError("Triton's interpreter rounds bfloat16 worse than a GPU does; use --dtype float32")
     depths = [(head_size, head_size), (head_size, EXPANSION * head_size, head_size)]
@@ -38,7 +38,13 @@ def run_check(head_size: int, dtype: str) -> bool:
     return right
 
 
-def _device() -> torch.device:
+def _device(name: str) -> torch.device:
+    """`name` is from `--device`. If that is a GPU, it is the current one by now."""
+    if name != "auto" and (name == "cpu") != interpreting():
+        raise InputError(
+            f"the check cannot run on {name}, as it takes the CPU with TRITON_INTERPRET=1 and a GPU without; "
+            "leave out --device"
+        )
     if not torch.cuda.is_available() and not interpreting():
         raise InputError(
             f'torch {torch.__version__} sees no GPU, so "auto" never takes the Triton kernels here; '

@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweights._errors import InputError
 from fastweights._measure import Step
 from fastweights.layers import NeuralMemory
 from fastweights.layers._convolution import CausalConvolution
 from fastweights.layers._gates import Gates
 from fastweights.layers._norm import RMSNorm, normalize
+from fastweights.models._pretrained import use_device
 from fastweights.ops._backends import Backend
 
 CHUNK_SIZE, EXPANSION = 64, 2
@@ -27,8 +29,17 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def default_dtype() -> str:
-    fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+def bench_device(name: str) -> str:
+    """The device that `--device` names. Peak memory is known only on the two kinds that it may."""
+    if name == "auto":
+        return default_device()
+    if use_device(name).type not in ("cpu", "cuda"):
+        raise InputError(f"bench cannot measure memory on {name}; use --device cpu or cuda")
+    return name
+
+
+def default_dtype(device: str) -> str:
+    fast = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if fast else "float32"
 
 
@@ -49,15 +60,16 @@ def absent_peers(device: str) -> dict[str, str]:
     """The peers that cannot run here, and why."""
     modules = {TITANS: "titans_pytorch", FLA: "fla"}
     absent = {name: "not installed" for name, module in modules.items() if find_spec(module) is None}
-    return absent if device == "cuda" else {**absent, FLA: "needs a GPU"}
+    return absent if device != "cpu" else {**absent, FLA: "needs a GPU"}
 
 
 def layer_step(name: str, length: int, settings: Settings) -> Step:
     """One pass of the named layer over random input. As in training, weights stay float32."""
-    layer, dtype = LAYERS[name](settings).to(settings.device), getattr(torch, settings.dtype)
-    x = torch.randn(settings.batch_size, length, settings.width, dtype=dtype, device=settings.device)
+    device = use_device(settings.device)
+    layer, dtype = LAYERS[name](settings).to(device), getattr(torch, settings.dtype)
+    x = torch.randn(settings.batch_size, length, settings.width, dtype=dtype, device=device)
 
-    @torch.autocast(settings.device, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
+    @torch.autocast(device.type, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
     def forward() -> Tensor:
         return layer(x)[0]
 

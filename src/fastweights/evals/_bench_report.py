@@ -1,7 +1,6 @@
 """The content of `bench.json` as a table and as a plot."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -39,7 +38,7 @@ def bench_table(results: dict[str, Any]) -> str:
     return "\n".join([*lines, "", *dict.fromkeys(notes)]).rstrip()
 
 
-def plot_bench(results: dict[str, Any], file: Path) -> None:
+def plot_bench(results: dict[str, Any]) -> Figure:
     lengths = results["settings"]["lengths"]
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     for axes, (field, title, unit, _) in zip(figure.subplots(1, 2), _FIGURES, strict=True):
@@ -59,7 +58,7 @@ def plot_bench(results: dict[str, Any], file: Path) -> None:
         axes.set(title=title, xlabel="length in tokens")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(LAYERS))
     figure.suptitle(_title(results), fontsize="medium")
-    figure.savefig(file, dpi=130)
+    return figure
 
 
 def _title(results: dict[str, Any]) -> str:

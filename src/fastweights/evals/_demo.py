@@ -1,6 +1,5 @@
 """The demo: a tiny Titans and a window-only control, trained alike and tested on far longer texts."""
 
-import json
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,10 +8,12 @@ from typing import Any
 from fastweights.evals._help_text import help_text
 from fastweights.evals._needle import heat_maps
 from fastweights.evals._recall import DEPTH_BANDS, Score, recall_table, score_recall
+from fastweights.evals._result_files import result_folder, write_result_files
 from fastweights.evals._results import FORMAT_VERSION
 from fastweights.evals._settings import ModelChoice, RecallSettings, Texts
 from fastweights.evals._subject import Subject
 from fastweights.training._run import train
+from fastweights.training._settings import Compute
 from fastweights.training._tasks._needles import NEEDLES
 
 TASK = "passkey-text"
@@ -34,35 +35,39 @@ RECIPE: dict[str, Any] = {
 _MODELS = {"Titans (MAG)": "mag", "Window attention only": "window"}
 
 
-def run_demo(out: Path, steps: int, max_length: int, samples: int, seed: int) -> None:
+def run_demo(
+    out: Path, steps: int, max_length: int, samples: int, seed: int, device: str, dtype: str
+) -> None:
     """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`."""
     lengths = [128]
     while lengths[-1] < max_length:
         lengths.append(min(8 * lengths[-1], max_length))
     test = RecallSettings([TASK], lengths, DEPTH_BANDS * samples, Texts([]), None, seed)
-    print(f"Each model learns to recall a seven-digit key from {RECIPE['length']} bytes of text.", flush=True)
 
     scores: dict[str, list[Score]] = {}
     seconds = {}
-    with TemporaryDirectory() as folder:
+    with result_folder(out), TemporaryDirectory() as folder:
+        print(
+            f"Each model learns to recall a seven-digit key from {RECIPE['length']} bytes of text.",
+            flush=True,
+        )
         (text := Path(folder, "help.txt")).write_text(help_text("train"), "utf-8")
         for name, variant in _MODELS.items():
             start, run = time.perf_counter(), Path(folder, variant)
-            train(
-                run, dict(RECIPE, texts=[str(text)], variant=variant, changes=SIZES, steps=steps, seed=seed)
-            )
+            options = dict(RECIPE, texts=[str(text)], variant=variant, changes=SIZES, steps=steps, seed=seed)
+            train(run, options, compute=Compute(device=device, dtype=dtype))
             seconds[name] = round(time.perf_counter() - start, 1)
-            subject = Subject.load(ModelChoice(str(run)))
+            subject = Subject.load(ModelChoice(str(run), device=device, dtype=dtype))
             scores[name] = score_recall(subject, {TASK: NEEDLES[TASK]}, test)
             print(f"\n{name}", recall_table(scores[name], subject, by_depth=True), "", sep="\n", flush=True)
 
-    heat_maps(scores).savefig(out / "recall.png", dpi=130)
     results = {
         "format_version": FORMAT_VERSION,
         "seed": seed,
         "steps": steps,
+        "device": subject.model.device.type,
+        "dtype": dtype,
         "training_seconds": seconds,
         "scores": {name: [score.as_json() for score in theirs] for name, theirs in scores.items()},
     }
-    (out / "recall.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
-    print(f"Plot: {out / 'recall.png'}")
+    write_result_files(out, "recall", results, heat_maps(scores))

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from fastweights._progress import progress_bars
 from fastweights._terminal import table_lines
 from fastweights.evals._locomo_data import CATEGORIES, Conversation, read_conversations
-from fastweights.evals._results import Z_95, result_folder, save_results
+from fastweights.evals._result_files import result_folder
+from fastweights.evals._results import Z_95, save_results
 from fastweights.store import AgentMemory
 from fastweights.store._checks import check_number
 from fastweights.store._embedder import DEFAULT_EMBEDDER, Embed, Embedder

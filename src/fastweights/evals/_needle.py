@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastweights.evals._recall import DEPTH_BANDS, Score, recall_table, score_recall
-from fastweights.evals._results import result_folder, write_results
+from fastweights.evals._result_files import result_folder
+from fastweights.evals._results import write_results
 from fastweights.evals._settings import ModelChoice, RecallSettings
 from fastweights.evals._subject import Subject
 from fastweights.training._tasks._needles import NEEDLES

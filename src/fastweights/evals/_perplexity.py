@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fastweights._errors import InputError
 from fastweights._progress import progress_bars
-from fastweights.evals._results import Z_95, result_folder, write_results
+from fastweights.evals._result_files import result_folder
+from fastweights.evals._results import Z_95, write_results
 from fastweights.evals._settings import ModelChoice, Texts
 from fastweights.evals._subject import Subject
 from fastweights.evals._token_losses import token_losses

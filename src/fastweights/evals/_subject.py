@@ -24,10 +24,11 @@ class Subject:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     window: int | None
+    backend: str = "auto"
 
     @classmethod
     def load(cls, choice: ModelChoice) -> "Subject":
-        model, tokenizer = load_named(choice.name)
+        model, tokenizer = load_named(choice.name, choice.device, choice.dtype)
         use_backend(model, choice.backend)
         if not choice.writes:
             if not has_writes(model):
@@ -38,7 +39,7 @@ class Subject:
         limit = position_limit(model)
         if limit and choice.window and choice.window > limit:
             raise InputError(f"{choice.name} has only {limit} positions; lower --window")
-        return cls(choice.name, model, tokenizer, choice.window or limit)
+        return cls(choice.name, model, tokenizer, choice.window or limit, choice.backend)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -47,6 +48,8 @@ class Subject:
             "parameters": self.model.num_parameters(),
             "writes": has_writes(self.model),
             "window": self.window,
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "backend": self.backend,
         }
 
     def start(self) -> list[int]:

@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 
 from fastweights._errors import InputError
 from fastweights._progress import progress_bars
-from fastweights.evals._results import result_folder, write_results
+from fastweights._terminal import escaped
+from fastweights.evals._result_files import result_folder
+from fastweights.evals._results import write_results
 from fastweights.evals._settings import ModelChoice, Texts
 from fastweights.evals._subject import Subject
 from fastweights.evals._surprise_page import surprise_page
@@ -34,15 +36,14 @@ def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int 
             values, about = {"loss": _losses(subject, ids)}, "no memory, so its next-token loss is shown"
         if not all(np.isfinite(series).all() for series in values.values()):
             raise InputError(f"some values are not finite; check the weights of {subject.name}")
-    title = f"{subject.name}: {about}. {'The first ' * cut}{len(ids):,} tokens."
-    (out / "surprise.html").write_text(surprise_page(title, pieces, values), "utf-8")
-    print(title, f"Page: {out / 'surprise.html'}", sep="\n")
+    title = f"{escaped(subject.name)}: {about}. {'The first ' * cut}{len(ids):,} tokens."
+    print(title)
     content = {
         "settings": {"texts": asdict(texts), "max_tokens": max_tokens, "layer": layer},
         "tokens": pieces,
         "values": {name: series.tolist() for name, series in values.items()},
     }
-    write_results(out, "surprise", subject, content, _plot(values))
+    write_results(out, "surprise", subject, content, _plot(values), surprise_page(title, pieces, values))
 
 
 def _first_tokens(subject: Subject, texts: Texts, limit: int) -> tuple[list[int], list[str], bool]:

@@ -1,0 +1,73 @@
+"""Where results go. The latest has the plain name, and no earlier one is lost."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from fastweights._files import alone_in, publishing
+from fastweights._terminal import escaped
+
+
+@contextmanager
+def result_folder(out: Path) -> Iterator[None]:
+    """Makes `out` before the work, so that a bad path costs no time, and takes it back if the work fails."""
+    created = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+        raise
+
+
+def write_result_files(
+    out: Path, name: str, results: dict[str, Any], figure: Figure, page: str | None = None
+) -> None:
+    """Writes `name.json`, `name.png` and any `name.html`, and says so.
+
+    An earlier result that differs, for whatever reason, is kept as `name-1`, `name-2` and so on.
+    """
+    suffixes = [".json", ".png", *[".html"] * (page is not None)]
+    content = (json.dumps(results, indent=1) + "\n").encode()
+    with alone_in(out):
+        number = _number_to_keep_under(out, name, content)
+        kept = {
+            out / f"{name}{suffix}": out / f"{name}-{number}{suffix}"
+            for suffix in suffixes
+            if number and (out / f"{name}{suffix}").exists()
+        }
+        # Files are published in the order of their names, so the copies are safe before any is replaced.
+        with publishing(out) as draft:
+            for file, copy in kept.items():
+                shutil.copyfile(file, draft / copy.name)
+            (draft / f"{name}.json").write_bytes(content)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # in a model's name
+                figure.savefig(draft / f"{name}.png", dpi=130)
+            if page is not None:
+                (draft / f"{name}.html").write_text(page, "utf-8")
+        for file, copy in kept.items():
+            with suppress(OSError):  # Some file systems have one mode for all.
+                shutil.copymode(file, copy)
+    print("Results:", ", ".join(escaped(out / f"{name}{suffix}") for suffix in suffixes))
+    if kept:
+        print(f"The result before this one is kept as {escaped(out / f'{name}-{number}.json')}")
+
+
+def _number_to_keep_under(out: Path, name: str, new_content: bytes) -> int | None:
+    """None if nothing would be lost."""
+    if not (latest := out / f"{name}.json").is_file():
+        return None
+    content = latest.read_bytes()
+    if content == new_content or any(file.read_bytes() == content for file in out.glob(f"{name}-*.json")):
+        return None
+    return next(number for number in count(1) if not any(out.glob(f"{name}-{number}.*")))
