@@ -97,6 +97,16 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, refused, tmp_path, cap
         refused(["memory", *arguments], phrase)
 
 
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="it needs a pipe with a name")
+def test_a_pipe_is_imported_into_a_new_store(run, embedder):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"text": "whale"}\n')
+    os.close(writing)
+    with os.fdopen(reading):
+        shown = run("import", f"/dev/fd/{reading}", "--store", "new.db", "--embedder", embedder)
+    assert shown == "Items imported: 1\n"
+
+
 def test_what_faded_is_listed_found_and_revived(run):
     with fw.AgentMemory("memory.db", clock=lambda: time.time() - 601 * DAY) as store:
         id = store.tenant("default").remember("I am allergic to peanuts").id

@@ -232,6 +232,31 @@ def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(s
     assert 6 * work(100) > work(400)
 
 
+def test_forgetting_many_occurrences_of_a_corrected_event_is_not_quadratic(store, tmp_path):
+    steps = []
+    store._shared.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+
+    def work(count):
+        lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]
+        memory = store.tenant(str(count))
+        memory.import_file(write_lines(tmp_path / "notes.jsonl", lines))
+        ids = [item.id for item in memory.items()]
+        memory.remember("Skipped the pill", supersedes=ids[0])
+        steps.clear()
+        assert memory.forget(ids) == count and texts(memory.items()) == ["Skipped the pill"]
+        return len(steps)
+
+    assert 6 * work(50) > work(200)
+
+
+@pytest.mark.parametrize("blank", [None, ""])
+def test_a_blank_key_of_a_plain_line_counts_as_absent(store, tmp_path, blank):
+    line = {"text": "whale"} | dict.fromkeys(("id", "tier", "source", "trust", "created"), blank)
+    memory, file = store.tenant("a"), write_lines(tmp_path / "notes.jsonl", [line])
+    assert (memory.import_file(file), memory.import_file(file)) == (1, 0)
+    assert [(item.tier, item.source) for item in memory.items()] == [("semantic", "import")]
+
+
 def test_a_long_line_is_refused_before_it_is_read_whole(store, tmp_path):
     (file := tmp_path / "notes.jsonl").write_text(json.dumps({"text": "x" * 30_000_000}))
     tracemalloc.start()

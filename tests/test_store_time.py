@@ -199,6 +199,8 @@ def test_a_correction_hides_every_occurrence_and_revoking_it_restores_them(store
         ("2025-03-01t09:30:00.25z", "2025-03-01T09:30:00.25Z"),
         ("2025-03-01 10:30:00 +0100", "2025-03-01T09:30Z"),
         ("2025-03", "2025-03-01T00:00Z"),
+        ("2025/3/1", "2025-03-01T00:00Z"),
+        ("2025.03.01 09:30:00 UTC", "2025-03-01T09:30Z"),
         (1740821400, "2025-03-01T09:30Z"),
         ("1740821400", "2025-03-01T09:30Z"),
         (1740821400000, "2025-03-01T09:30Z"),
@@ -221,7 +223,10 @@ def test_an_imported_time_is_understood(store, tmp_path, zone, created, expected
 
 @pytest.mark.parametrize(
     "created",
-    [0, -5, 2025, 45717, 250301, 20251301, 202503010930, 20250301093000, 1e300, True, "", "01/02/2025", [1]],
+    [
+        *(0, -5, 2025, 45717, 250301, 20251301, 2025030109, 202503010930, 20250301093000, 1e300),
+        *(True, "01/02/2025", "2025/13/04", [1]),
+    ],
 )
 def test_an_imported_time_that_could_be_misread_is_refused(store, tmp_path, created):
     file = write_lines(tmp_path / "notes.jsonl", [{"text": "whale", "created": created}])

@@ -201,8 +201,10 @@ def import_file(
 ) -> None:
     """Add the items of a JSON Lines file, all or none. What faded returns, and what was erased does not."""
     check_name("--tenant", tenant)
-    if not expanded(store).exists():
-        read_export(expanded(file), encoding, now=0)  # A bad file must not leave an empty store behind.
+    file = expanded(file)
+    # A bad file must not leave an empty store behind. But a pipe can be read only once.
+    if not (expanded(store).exists() or file.is_fifo() or file.is_char_device()):
+        read_export(file, encoding, now=datetime.now().timestamp())
     with _open(store, embedder, embeds=True, creates=True) as opened:
         print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
 

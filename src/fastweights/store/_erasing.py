@@ -6,6 +6,7 @@ from fastweights._errors import InputError
 from fastweights._terminal import printable
 from fastweights.store._gate import GateState
 from fastweights.store._records import Record, Records
+from fastweights.store._repeats import wording
 from fastweights.store._values import State, Trust
 from fastweights.store._writing import check_may_change, may_change
 
@@ -22,8 +23,12 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
         raise InputError(
             f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
         )
-    for record in named:
-        found |= {twin.id: twin for twin in _twins(records, record) if may_change(trust, twin)}
+    # Versions that say what a named item says go with it.
+    said = {(record.first_id, wording(record.text)) for record in named if record.text}
+    for record in {record.first_id: record for record in named}.values():
+        for version in records.versions(record):
+            if (version.first_id, wording(version.text or "")) in said and may_change(trust, version):
+                found[version.id] = version
     return erase(records, list(found.values()), "forgotten")
 
 
@@ -45,18 +50,14 @@ def erase(records: Records, found: list[Record], reason: State) -> int:
     return sum(record.text is not None for record in found)
 
 
-def _twins(records: Records, record: Record) -> list[Record]:
-    """The versions of an item that say what this one says."""
-    return records.saying(record.text, "first_id = :first", first=record.first_id) if record.text else []
-
-
 def _restore(records: Records, revoked: Record) -> None:
     """Brings back the version that only revoked corrections hid, and the occurrences hidden with it."""
     others = [version for version in records.versions(revoked) if version.state != "revoked"]
     if not others or (last := others[-1]).state != "superseded":
         return
-    for twin in _twins(records, last):
-        if (twin.state, twin.valid_until) == ("superseded", last.valid_until):
+    for twin in others:
+        hidden_with_it = (twin.state, twin.valid_until) == ("superseded", last.valid_until)
+        if hidden_with_it and wording(twin.text or "") == wording(last.text or ""):
             # It could not be used while it was hidden, so that time does not weaken it.
             records.move(twin, "current", valid_until=None, last_used=records.now)
             records.log("restored", twin)

@@ -107,7 +107,10 @@ def _add(export: Export, line: dict[str, Any], now: float) -> None:
             raise InputError("a second export begins here; import each file apart")
         export.header = _header(line)
         return
-    line |= {name: imported_time(name, line[name]) for name in _TIMES if line.get(name) is not None}
+    if "action" not in line and "first_id" not in line:
+        # Tables are saved with every key on every line.
+        line = {key: value for key, value in line.items() if key == "text" or value not in (None, "")}
+    line |= {name: imported_time(name, line[name], now) for name in _TIMES if line.get(name) is not None}
     if "action" in line and "text" not in line:
         for name in ("action", "id") if line["source"] is None else ("action", "id", "source"):
             check_name(name, line[name])

@@ -93,7 +93,7 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
 
     @server.tool(annotations=ToolAnnotations(destructive_hint=True))
     def forget(id: str) -> dict[str, Any]:
-        """Erase an item for good. Its other versions stay: history lists them, to be forgotten too."""
+        """Erase an item for good. Its other versions and occurrences stay: history and recall find them."""
         with _explained():
             memory.forget(id)
         return {"forgotten": id}

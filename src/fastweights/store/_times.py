@@ -22,7 +22,10 @@ _ISO = re.compile(
     r"([T ](?P<hour>\d\d)(:?(?P<minute>\d\d)(:?(?P<second>\d\d)([.,](?P<fraction>\d+))?)?)?"
     r" ?(Z|[+-][\d:]+)?)?"
 )
+# With the year first, other separators and missing zeros leave no doubt.
+_LOOSE_DAY = re.compile(r"^(\d{4})([-/.])(\d\d?)\2(\d\d?)(?=[T ]|$)")
 _YEAR_OR_MONTH = re.compile(r"(\d{4})(?:-(\d\d))?")
+_HOUR_WITHOUT_DASHES = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
 _NUMBER = re.compile(r"\d{9,}(\.\d+)?")
 
 
@@ -61,7 +64,7 @@ def span(name: str, bound: Bound) -> tuple[float, float]:
     if not is_written(bound):
         return (instant := seconds(name, bound)), instant
     try:
-        return _written_span(name, str(bound).strip().upper())
+        return _written_span(name, _tidied(str(bound)))
     except ValueError:
         raise InputError(
             f"{name} is {bound!r:.40}, which is not a time; "
@@ -69,12 +72,20 @@ def span(name: str, bound: Bound) -> tuple[float, float]:
         ) from None
 
 
-def imported_time(name: str, value: Any) -> float:
+def imported_time(name: str, value: Any, now: float) -> float:
     """Of a value in JSON. A number must show by its size what it counts, so 20250301 is a day."""
     with suppress(ValueError):
         if isinstance(value, str) or (isinstance(value, int | float) and value >= 10**7):
-            return span(name, str(value).removesuffix(".0"))[0]
+            time = span(name, text := str(value).removesuffix(".0"))[0]
+            # As seconds, 2025030109 is in 2034. Before then, it more likely means 9:00 on a day in 2025.
+            if time <= now or not _HOUR_WITHOUT_DASHES.fullmatch(text):
+                return time
     raise InputError(f"{name} is {value!r:.40}; give a time such as 2025-03-01T09:30Z")
+
+
+def _tidied(text: str) -> str:
+    text = re.sub(r" ?(UTC|GMT)$", "Z", text.strip().upper())
+    return _LOOSE_DAY.sub(lambda day: f"{day[1]}-{day[3]:0>2}-{day[4]:0>2}", text)
 
 
 def _written_span(name: str, text: str) -> tuple[float, float]:

@@ -30,8 +30,13 @@ def export_file(shared: Shared, tenant: str, path: Path) -> int:
 def _can_write(path: Path, store: Path) -> bool:
     # Closing any handle on the store's own files would drop SQLite's locks on them.
     own = [f"{store}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
-    if os.path.realpath(path) in own or not path.is_file():
-        return not path.exists() and os.path.realpath(path) not in own
+    if os.path.realpath(path) in own:
+        return False
+    # This comes first, as another export may make the file at any moment.
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return not (start := file.read(40)) or MARK.encode() in start
 
