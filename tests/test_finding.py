@@ -46,6 +46,14 @@ def test_patterns(glob, expected):
     assert found(glob.format(here=Path.cwd())) == expected
 
 
+def test_a_hidden_name_is_found_only_by_its_dot():
+    Path("books/x").rename("books/.x")
+    Path("books/a.txt").rename("books/.x/.a.txt")
+    assert found("**/*.txt") == "g"
+    assert found(".x/**/*.txt") == "cde"
+    assert found(".x/.*.txt") == ".a"
+
+
 def test_a_folder_above_matches_only_if_none_inside_does():
     Path("x").mkdir()
     Path("books").rename("x/books")

@@ -44,6 +44,11 @@ class _Glob:
     def matches(self, places: _Places) -> bool:
         return len(self._parts) in places
 
+    def hides(self, name: str) -> bool:
+        """As in a shell, a name that starts with a dot is found only by a pattern that spells the dot."""
+        asked_for = any(part.startswith(".") and fnmatch(name, part) for part in self._parts)
+        return name.startswith(".") and not asked_for
+
 
 def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     """The named files, and each folder's files that match `glob` and are not hidden, empty or a run's.
@@ -106,7 +111,7 @@ def _walk(top: Path, glob: _Glob, start: _Places, left_out: dict[Path, str]) -> 
                 left_out[path] = f"it leads to a folder that holds {top}"
             elif not RunFolder(path).holds_run():
                 for entry in sorted(path.iterdir(), reverse=True):
-                    if not entry.name.startswith("."):
+                    if not glob.hides(entry.name):
                         pending = linked if entry.is_symlink() else plain
                         pending.append((entry, glob.step(places, entry.name)))
         except OSError as error:
