@@ -94,6 +94,22 @@ def test_an_unknown_users_name_is_a_missing_file(command, refused):
     refused(command.split(), "~no-one")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Its names are not bytes.")
+def test_a_run_is_refused_a_name_that_is_not_utf_8(refused):
+    refused(["train", "a.txt", "--out", os.fsdecode(b"caf\xe9")], r"caf\udce9 is not UTF-8")
+
+
+def test_a_memory_generates_in_the_type_that_it_is_given_or_else_was_read_in(products):
+    Path("b.txt").write_text(TEXT[:300], "utf-8")
+    assert main(["read", "b.txt", "--memory", "memory", "--model", "run", "--dtype", "bfloat16"]) == 0
+    for options in ([], ["--dtype", "bfloat16"]):
+        products.clear()
+        assert (
+            main(["generate", "The", "--memory", "memory", "--tokens", "2", "--device", "cpu", *options]) == 0
+        )
+        assert torch.bfloat16 in products
+
+
 def test_output_that_cannot_spell_a_word_gets_escapes(monkeypatch):
     for name in ("stdout", "stderr"):
         monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))

@@ -54,7 +54,9 @@ def run_perplexity(choice: ModelChoice, texts: Texts, max_tokens: int | None, ou
         result = _measure(subject, texts, max_tokens)
     spread = result["interval"] and " (95% interval {:.3f} to {:.3f})".format(*map(_exp, result["interval"]))
     print(f"Perplexity {result['perplexity']:.3f}{spread or ''}, {result['bits_per_byte']:.4f} bits per byte")
-    print("on {tokens:,} tokens of {documents:,} documents".format_map(result))
+    print(
+        "on {tokens:,} tokens of {documents:,} document".format_map(result) + "s" * (result["documents"] > 1)
+    )
     if subject.window:
         print(f"The model saw at most {subject.window:,} tokens at once.")
     settings = {"texts": asdict(texts), "max_tokens": max_tokens}

@@ -5,12 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from fastweights._errors import InputError
-from fastweights._terminal import printable
-from fastweights.evals._reading_plot import plot_reading
 from fastweights.evals._settings import Texts
 from fastweights.reader import Reader, Reading
 from fastweights.reader._base import stored_name
@@ -18,39 +15,7 @@ from fastweights.reader._folder import MemoryFolder
 from fastweights.training._backend import use_backend
 from fastweights.training._sampling import Printer, check_prompt
 from fastweights.training._saved import check_finished, load_named, quiet_loading
-from fastweights.training._settings import AUTOMATIC, Compute
-
-
-def read_files(texts: Texts, memory: Path, model: str | None, plot: bool, options: dict[str, Any]) -> None:
-    files, rejected = list(map(Path, texts.paths)), 0
-    learning: list[torch.Tensor] = []
-    frozen: list[torch.Tensor] = []
-    with _open(memory, model, **options) as reader:
-        for file in files:
-            if not (text := _text(file, texts)):
-                continue
-            control = reader.score(text, memory=False, progress=True) if plot else None
-            reading = reader.read(text, source=str(file), progress=True)
-            print(f"{printable(str(file))}: {_outcome(reader, reading, control)}", flush=True)
-            rejected += not reading.accepted
-            if control and reading.accepted:
-                learning.append(reading.losses)
-                frozen.append(control.losses)
-    if learning:
-        plot_reading(learning, torch.cat(frozen), memory / "loss.png")
-        print(f"Plot: {memory / 'loss.png'}")
-    if rejected:
-        raise InputError(
-            f"the guards rejected {rejected} of {len(files)} files, so they were not learned; check "
-            "their text, or if the probe rejected them, raise --probe-margin"
-        )
-
-
-def verify_files(texts: Texts, memory: Path, model: str | None) -> None:
-    given = [_text(file, texts) for file in map(Path, texts.paths)]
-    with _open(memory, model, read_only=True) as reader:
-        count = reader.verify(given, progress=True)
-        print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
+from fastweights.training._settings import Compute
 
 
 def print_from_memory(
@@ -64,8 +29,8 @@ def print_from_memory(
 ) -> None:
     """Prints `prompt`, then up to `tokens` more as they are made."""
     check_prompt(prompt)
-    if compute == AUTOMATIC:
-        reader = _open(memory, model, read_only=True)
+    if compute.backend == "auto":
+        reader = _open(memory, model, read_only=True, device=compute.device, dtype=compute.dtype)
     else:
         loaded, tokenizer = load_named(model or _own_model(memory), compute.device, compute.dtype)
         use_backend(loaded, compute.backend)

@@ -66,6 +66,13 @@ class RunFolder:
     def has_checkpoints(self) -> bool:
         return any(self.work.glob("checkpoint-*"))
 
+    def check_name(self) -> None:
+        """tokenizers and safetensors take only paths in UTF-8."""
+        try:
+            (path := os.path.realpath(self.path)).encode()
+        except UnicodeError:
+            raise InputError(f"the path {path} is not UTF-8; rename it, or choose another --out") from None
+
     def check_free(self) -> None:
         if self.plan_file.exists():
             raise InputError(

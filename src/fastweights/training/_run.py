@@ -21,6 +21,7 @@ def train(
 ) -> dict[str, Any] | None:
     """Trains a model into `out`. `options` are the `Settings` given. The first process gets its metrics."""
     folder = RunFolder(out)
+    folder.check_name()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return _lead(folder, options, resume, compute, None)
 
