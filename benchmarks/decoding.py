@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from fastweights.models._presets import build, preset
+from fastweights.models.presets import build, preset
 
 MODELS = {
     **{variant: dict(variant=variant) for variant in ("window", "full", "mag", "mal", "mac", "lmm")},

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastweights as fw
-from fastweights._measure import Step
+from fastweights.common.devices import Step
 from fastweights.evals._bench import describe_device, versions
 from fastweights.evals._bench_layers import (
     CHUNK_SIZE,

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from scaling import median_seconds
 
-from fastweights.models._presets import build, preset
+from fastweights.models.presets import build, preset
 
 MODELS = {
     "MAG": {},

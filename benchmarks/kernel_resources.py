@@ -25,7 +25,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastweights.ops import MemoryState, memory_scan
-from fastweights.ops._gpu import _fit
+from fastweights.ops.triton import fit
 
 # The most shared memory that a program can have. sm_89 has as much as sm_86.
 SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
@@ -46,7 +46,7 @@ class Resources(NamedTuple):
 @contextmanager
 def compiling_for(architecture: str, only: Collection[str] | None = None) -> Iterator[list]:
     """Turns each launch into a compilation, and collects the kernels. `only` names those to compile."""
-    chip = _fit.Chip(architecture, architecture, 1, "")
+    chip = fit.Chip(architecture, architecture, 1, "")
     kernels, launch = [], triton.JITFunction.run
 
     def compile_only(self: triton.JITFunction, *arguments: object, warmup: bool, **options: object) -> None:
@@ -59,8 +59,8 @@ def compiling_for(architecture: str, only: Collection[str] | None = None) -> Ite
     triton.runtime.driver.set_active(driver)
     with (
         patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(_fit, "INTERPRETER", chip),
-        patch.object(_fit, "device_misfit", lambda _: None),
+        patch.object(fit, "INTERPRETER", chip),
+        patch.object(fit, "device_misfit", lambda _: None),
     ):
         yield kernels
 
@@ -111,13 +111,13 @@ def main() -> int:
         parser.error("the interpreter compiles nothing; unset TRITON_INTERPRET")
     too_large = []
     for architecture, sizes, dtype in product(
-        options.architecture, options.sizes or _fit.KERNEL_SIZES, options.dtype
+        options.architecture, options.sizes or fit.KERNEL_SIZES, options.dtype
     ):
-        title = f"{architecture}, {_fit.arrows(sizes)}, {dtype}"
+        title = f"{architecture}, {fit.arrows(sizes)}, {dtype}"
         if not options.json:
             print("\n" + ROW.format(title, *Resources._fields[1:]))
         with compiling_for(architecture, options.kernel) as kernels:
-            if reason := _fit.build_misfit(torch.device("cpu"), sizes, getattr(torch, dtype)):
+            if reason := fit.build_misfit(torch.device("cpu"), sizes, getattr(torch, dtype)):
                 print(f"Declined: the triton backend {reason}", file=sys.stderr)
                 continue
             launch_all(sizes, getattr(torch, dtype))

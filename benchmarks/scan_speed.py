@@ -22,7 +22,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated
 from fastweights.evals._bench_layers import with_backward
 from fastweights.evals._bench_measure import _peak_bytes
 from fastweights.ops import MemoryState, memory_scan
-from fastweights.ops._cpu._vectors import LANES, Emitter, intrinsic
+from fastweights.ops.cpu.vectors import LANES, Emitter, intrinsic
 
 TIME, HEADS, SIZE, CHUNK, REPEATS = 2048, 4, 64, 64, 31
 LINEAR, DEEP = (SIZE, SIZE), (SIZE, 2 * SIZE, SIZE)

@@ -8,10 +8,9 @@ import sys
 import triton
 import triton.language as tl
 
-from fastweights.ops._gpu import _check
-from fastweights.ops._triton import _carry, _reads, _step, _tables
-from fastweights.ops._triton._carry import retreat
-from fastweights.ops._triton._tiles import store_rows
+from fastweights.ops.triton import carry, check, reads, step, tables
+from fastweights.ops.triton.carry import retreat
+from fastweights.ops.triton.tiles import store_rows
 
 
 @triton.jit
@@ -35,13 +34,13 @@ def store_far_away(places, chunks, heads, gates, shares, ending):
 
 
 # Each as the arguments of `setattr`.
-WRONG_GRADIENT = _carry, "retreat", retreat_without_momentum
-WRONG_STEP = _step, "_times", times_a_little_more
-NAN = _reads, "store_rows", store_nan_in_one_row
+WRONG_GRADIENT = carry, "retreat", retreat_without_momentum
+WRONG_STEP = step, "_times", times_a_little_more
+NAN = reads, "store_rows", store_nan_in_one_row
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with open("children.jsonl", "a") as log:  # noqa: PTH123
         print(json.dumps(list(os.environ)), file=log)
-    _tables.unroll = store_far_away
-    _check.main(*sys.argv[1:])
+    tables.unroll = store_far_away
+    check.main(*sys.argv[1:])

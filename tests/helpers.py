@@ -7,7 +7,7 @@ import random
 import torch
 
 import fastweights as fw
-from fastweights.models._presets import build
+from fastweights.models.presets import build
 
 VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
 LONG_TESTS = bool(os.environ.get("FASTWEIGHTS_LONG_TESTS"))

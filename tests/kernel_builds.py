@@ -6,9 +6,8 @@ import torch
 import triton
 from kernel_resources import compiling_for
 
-from fastweights.ops._gpu._cases import TOKENS, draw_call, results
-from fastweights.ops._gpu._check import Check, Plan
-from fastweights.ops._gpu._verdict import Subject
+from fastweights.ops.triton.check import TOKENS, Check, Plan, draw_call, results
+from fastweights.ops.triton.verdict import Setup
 
 CPU = torch.device("cpu")
 
@@ -38,6 +37,6 @@ def awkward_calls(sizes, dtype):
 
 if __name__ == "__main__":
     for sizes, dtype in ((32, 32), "float32"), ((32, 64, 32), "bfloat16"):
-        check = Check(CPU, Subject.of(CPU, sizes, dtype), Plan(1, time=20, heads=3, chunk_size=7, repeats=1))
+        check = Check(CPU, Setup.of(CPU, sizes, dtype), Plan(1, time=20, heads=3, chunk_size=7, repeats=1))
         for build in builds_of(awkward_calls, sizes, getattr(torch, dtype)) - builds_of(check._errors):
             print(*build)

@@ -4,16 +4,16 @@ from functools import partial
 
 import torch
 
-from fastweights.ops._gpu import _cases
+from fastweights.ops.triton import check
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-draw_call = partial(_cases.draw_call, device=DEVICE)
+draw_call = partial(check.draw_call, device=DEVICE)
 
 
 def relative_errors(call, exact_backend="reference", gradients=True):
     """‖ours − exact‖ / ‖exact‖ for each result."""
-    ours = _cases.results(call, "triton", gradients=gradients)
-    exact = _cases.results(call, exact_backend, torch.float64, gradients)
+    ours = check.results(call, "triton", gradients=gradients)
+    exact = check.results(call, exact_backend, torch.float64, gradients)
     return {
         name: float((ours[name] - x).double().norm() / x.double().norm().clamp(min=1e-30))
         for name, x in exact.items()

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 from fastweights.ops import memory_scan
-from fastweights.ops._gpu import _child, _trust
-from fastweights.ops._gpu._cases import draw_call
+from fastweights.ops.triton import trust
+from fastweights.ops.triton.check import draw_call
 
 if __name__ == "__main__":
     os.environ["NUMBA_DISABLE_JIT"] = "1"  # As on a GPU, "chunked" is then the alternative.
-    _child._PROGRAM, _trust._is_on_gpu = "faulty_kernels", lambda _: True
+    trust._PROGRAM, trust._is_on_gpu = "faulty_kernels", lambda _: True
     dist.init_process_group("gloo")
     call = draw_call((32, 32), torch.float32, 5, device="cpu")
     dist.barrier()

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.cli._options import BackendName
-from fastweights.layers._continuum import _reference as continuum_reference
-from fastweights.layers._learner import Learner
-from fastweights.models._presets import build, preset
-from fastweights.ops import _backends
-from fastweights.ops._backends import Backend
+from fastweights.layers.base import FastWeightLayer
+from fastweights.models.presets import build, preset
+from fastweights.ops import backends
+from fastweights.ops import continuum as continuum_reference
+from fastweights.ops.backends import Backend
 
 IDS = torch.arange(11)[None]
 
@@ -25,13 +25,13 @@ IDS = torch.arange(11)[None]
 @pytest.fixture
 def ran(monkeypatch):
     """The backends that have taken a call to `memory_scan`."""
-    names, resolve = set(), _backends.resolve
+    names, resolve = set(), backends.resolve
 
     def recording(*arguments):
         names.add(name := resolve(*arguments))
         return name
 
-    monkeypatch.setattr(_backends, "resolve", recording)
+    monkeypatch.setattr(backends, "resolve", recording)
     return names
 
 
@@ -48,7 +48,7 @@ def saved(tmp_path_factory):
 
 
 def layer_backends(model):
-    return [module.backend for module in model.modules() if isinstance(module, Learner)]
+    return [module.backend for module in model.modules() if isinstance(module, FastWeightLayer)]
 
 
 def test_the_commands_offer_the_librarys_backends():
@@ -156,7 +156,7 @@ def test_a_run_names_what_auto_takes(option, expected, saved, tmp_path, monkeypa
     ],
 )
 def test_a_command_runs_on_the_backend(command, saved, tmp_path, monkeypatch, ran):
-    monkeypatch.setattr("fastweights.models._pretrained._sees_ahead", lambda model: False)  # It runs first.
+    monkeypatch.setattr("fastweights.pretrained.loading._sees_ahead", lambda model: False)  # It runs first.
     assert main([*(word.format(saved, tmp_path) for word in command.split()), "--backend", "chunked"]) == 0
     assert ran == {"chunked"}
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastweights._measure import OUT_OF_MEMORY
 from fastweights.cli import main
+from fastweights.common.devices import OUT_OF_MEMORY
 from fastweights.evals import _bench
 from fastweights.evals._bench_layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, Settings, layer_step
 from fastweights.evals._bench_measure import Measurement, measure

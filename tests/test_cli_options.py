@@ -13,7 +13,7 @@ import torch
 from helpers import SMALL_RUN, TEXT, read_json, write_babi
 
 from fastweights.cli import main
-from fastweights.models._causal_lm import CausalLM
+from fastweights.models.base import CausalLM
 
 FINISHED = Path(__file__).parent / "formats/v1/finished"
 COMMANDS = [

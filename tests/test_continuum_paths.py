@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastweights.layers import ContinuumMemory
-from fastweights.layers._continuum import _chunked
-from fastweights.ops import _layout
+from fastweights.ops import layout
+from fastweights.ops.chunked import continuum as chunked
 
 DIM, ROWS = 8, 3
 FORMS = ["sequential", "nested", "independent"]
@@ -45,7 +45,7 @@ def make_flags(flagged):
 
 def hide_values(monkeypatch):
     """As on a GPU, or under the compiler, where Python does not look at a position."""
-    for module in (_chunked, _layout):
+    for module in (chunked, layout):
         monkeypatch.setattr(module, "free_to_read", lambda x: False)
 
 
@@ -136,7 +136,7 @@ def test_a_token_inside_a_period_reads_each_matrix_once_and_copies_none(hidden, 
 @pytest.mark.parametrize("form", FORMS)
 @torch.no_grad()
 def test_decoded_tokens_that_wait_are_learned_all_the_same(form, padded, monkeypatch):
-    monkeypatch.setattr(_chunked, "_MOST_WAITING", 4)
+    monkeypatch.setattr(chunked, "_MOST_WAITING", 4)
     layer, x, results = continuum(form=form), noise(ROWS, 28, DIM), []
     mask = torch.arange(3) >= torch.tensor([[0], [1], [1]]) if padded else None
     for layer.backend in ("reference", "auto"):

@@ -10,7 +10,7 @@ from helpers import TEXT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweights.models._pretrained import encode
+from fastweights.pretrained.loading import encode
 from fastweights.training._corpus import TokenFile, Windows, document_positions, write_corpus
 from fastweights.training._settings import Settings
 from fastweights.training._split import Split

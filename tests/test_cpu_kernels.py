@@ -19,11 +19,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastweights.evals._bench_measure import _peak_bytes
-from fastweights.layers import NeuralMemory, SelfModifyingMemory, _memory
-from fastweights.layers._convolution import CausalConvolution
+from fastweights.layers import NeuralMemory, SelfModifyingMemory, neural_memory
+from fastweights.layers.convolution import CausalConvolution
 from fastweights.ops import MemoryState, memory_scan
-from fastweights.ops._backends import resolve
-from fastweights.ops._network import Tokens, Update
+from fastweights.ops.backends import resolve
+from fastweights.ops.network import Tokens, Update
 
 RULES = ["minibatch", "delta"]
 
@@ -240,14 +240,14 @@ def test_a_whole_layer_in_float32_is_near_its_float64_reference(kind):
 @pytest.fixture
 def fused_steps(monkeypatch):
     """For each call with one token, whether the step's kernel took it."""
-    taken, step = [], _memory.fused_step
+    taken, step = [], neural_memory.fused_step
 
     def spy(*arguments):
         result = step(*arguments)
         taken.append(result is not None)
         return result
 
-    monkeypatch.setattr(_memory, "fused_step", spy)
+    monkeypatch.setattr(neural_memory, "fused_step", spy)
     return taken
 
 

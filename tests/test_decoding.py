@@ -10,9 +10,10 @@ from helpers import HOPES, VARIANTS, make_model, perturb, state_tensors
 from torch import nn
 from transformers import CompileConfig
 
-from fastweights.layers import WindowAttention, _decoding
-from fastweights.layers._norm import RMSNorm
-from fastweights.ops._cpu import _attention, _launch, _recall
+from fastweights.layers import WindowAttention, decoding
+from fastweights.layers.norm import RMSNorm
+from fastweights.ops.cpu import attention, step
+from fastweights.ops.cpu import launch as launcher
 
 # Heads of 16 fill the kernels' vectors. The feed-forward width leaves a remainder.
 SIZES = dict(hidden_size=32, intermediate_size=42, num_hidden_layers=1)
@@ -32,17 +33,17 @@ def no_gradients():
 @pytest.fixture
 def launches(monkeypatch):
     """How often each kernel of a decoded token has run."""
-    counts, launch = Counter(), _launch.launch
+    counts, launch = Counter(), launcher.launch
 
     def spy(kernel, *arguments, **options):
         counts[kernel.__name__] += 1
         launch(kernel, *arguments, **options)
 
-    for module in (_attention, _launch, _recall):
+    for module in (attention, launcher, step):
         monkeypatch.setattr(module, "launch", spy)
-    _decoding._kernel.cache_clear()  # It keeps the `launch` that it met first.
+    decoding._kernel.cache_clear()  # It keeps the `launch` that it met first.
     yield counts
-    _decoding._kernel.cache_clear()
+    decoding._kernel.cache_clear()
 
 
 def close(actual, expected):
@@ -102,10 +103,10 @@ def test_the_attention_kernel_equals_torch(size, window, persistent, with_contex
     def in_shares(kernel, dtype, count, work, *arguments, scratch):
         """As threads would take it: one share ends inside a row, and the next spans two."""
         for share in ((4, count), (0, 1), (1, 4)):
-            _launch._compiled(kernel, dtype)(*share, scratch(), *arguments)
+            launcher._compiled(kernel, dtype)(*share, scratch(), *arguments)
         launches["shared"] += 1
 
-    monkeypatch.setattr(_attention, "launch", in_shares)
+    monkeypatch.setattr(attention, "launch", in_shares)
     layer = perturb(WindowAttention(3 * size, 3, window)).double()
     x, context = torch.randn(2, 2, 40, 3 * size, dtype=torch.float64)
     prefix = torch.randn(persistent, 3 * size, dtype=torch.float64)
@@ -146,10 +147,10 @@ def test_the_small_kernels_equal_torch_at_any_width(width, dtype, launches):
     x, y, z = torch.randn(3, 2, 1, width, dtype=dtype)
     z[0, 0, :2] = torch.tensor([-1e4, 1e4])
     for found, expected in [
-        (_decoding.project(linear, x.numpy()), linear(x)),
-        (_decoding.normed(norm, x.numpy()), norm(x)),
-        (_decoding.swiglu(torch.cat([z, x], -1).numpy()), F.silu(z) * x),
-        (_decoding.blend(x.numpy(), y.numpy(), z.numpy()), torch.lerp(x, y, z.sigmoid())),
+        (decoding.project(linear, x.numpy()), linear(x)),
+        (decoding.normed(norm, x.numpy()), norm(x)),
+        (decoding.swiglu(torch.cat([z, x], -1).numpy()), F.silu(z) * x),
+        (decoding.blend(x.numpy(), y.numpy(), z.numpy()), torch.lerp(x, y, z.sigmoid())),
     ]:
         torch.testing.assert_close(torch.from_numpy(found), expected)
     assert launches == dict(project=1, rms_norm=1, swiglu=1, blend=1)

@@ -1,5 +1,6 @@
 """The manual's examples run, and the names and links in it exist."""
 
+import doctest
 import json
 import re
 import shlex
@@ -8,16 +9,19 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import SMALL_RUN, TEXT, write_babi
 from stores import save_embedder, write_locomo
 from tiny_models import save_tiny
 
+import fastweights as fw
 from fastweights.cli import main
-from fastweights.models._presets import _PRESETS, _count_parameters, preset
+from fastweights.models.presets import _PRESETS, _count_parameters, preset
 from fastweights.reader._reader import DEFAULT_MODEL
 from fastweights.store._embedder import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "fastweights"
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SHORTER = {
     "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
@@ -66,6 +70,15 @@ def test_commands(page, workplace):
     for command in commands:
         arguments = shlex.split(command, comments=True)
         assert main(arguments + SHORTER.get(arguments[arguments[0] == "eval"], [])) == 0, command
+
+
+@pytest.mark.parametrize(
+    "module", [p for p in sorted(SOURCE.rglob("*.py")) if ">>>" in p.read_text("utf-8")], ids=lambda p: p.stem
+)
+def test_examples_in_docstrings(module, workplace):
+    module = import_module(".".join(module.relative_to(SOURCE.parent).with_suffix("").parts))
+    failed, tried = doctest.testmod(module, globs={"fw": fw, "torch": torch})
+    assert tried and not failed
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fastweights._files import publishing, replacing, write_whole
+from fastweights.common.files import publishing, replacing, write_whole
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes and links")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.training._finding import find_files
 
 FILES = ["a.txt", "b.md", "x/c.txt", "x/y/d.txt", "x/y/z/e.txt", "x/y/z/f.md", "w/g.txt"]

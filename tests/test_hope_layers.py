@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 import fastweights as fw
 from fastweights.layers import ContinuumMemory, SelfModifyingMemory
-from fastweights.layers._gates import write_strength
-from fastweights.layers._norm import normalize
-from fastweights.layers._self_modifying import _reference
-from fastweights.layers._self_modifying._terms import Settings, Write, main_value
+from fastweights.layers.gates import write_strength
+from fastweights.layers.norm import normalize
+from fastweights.layers.self_modifying import ScanOptions, Write, _write_token, main_value
 from fastweights.ops import MemoryState, memory_read
 
 DIM = 8
@@ -214,8 +213,8 @@ def test_an_untrained_continuum_learns_a_repeated_phrase_in_each_row(form):
 
 def write_own_value(k, v, state, eta, alpha, objective, chunk_size):
     gates = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
-    value = main_value(k, v, state, Settings(chunk_size, chunk_size, objective, True, "auto", *[None] * 3))
-    return _reference._write(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
+    value = main_value(k, v, state, ScanOptions(chunk_size, chunk_size, objective, True, "auto", *[None] * 3))
+    return _write_token(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import LONG_TESTS
 
-from fastweights.ops._gpu._fit import KERNEL_SIZES
+from fastweights.ops.triton.fit import KERNEL_SIZES
 
 pytest.importorskip("triton")
 

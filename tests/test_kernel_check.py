@@ -24,9 +24,11 @@ from torch.autograd import forward_ad
 
 from fastweights.cli import main
 from fastweights.ops import memory_scan
-from fastweights.ops._gpu import _check, _child, _fit, _trust, _verdict
-from fastweights.ops._gpu._cases import results
-from fastweights.ops._gpu._verdict import RIVALS, Race, Subject, Verdict
+from fastweights.ops.triton import check as kernel_check
+from fastweights.ops.triton import fit, trust
+from fastweights.ops.triton import verdict as verdicts
+from fastweights.ops.triton.check import results
+from fastweights.ops.triton.verdict import RIVALS, Race, Setup, Verdict
 
 triton = pytest.importorskip("triton")
 faulty_kernels = pytest.importorskip("faulty_kernels")
@@ -43,9 +45,9 @@ NO_MEMORY = dict(failure="out of memory", temporary=True)
 def new_machine(tmp_path, monkeypatch, tuned_interpreter):
     monkeypatch.setenv("FASTWEIGHTS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("FASTWEIGHTS_GPU_KERNELS", raising=False)
-    monkeypatch.setattr(_trust, "_decided", {})
-    monkeypatch.setattr(_trust, "_is_on_gpu", lambda _: True)
-    monkeypatch.setattr("fastweights.ops._backends._cpu_misfit", lambda *_: "is not for a GPU")
+    monkeypatch.setattr(trust, "_decided", {})
+    monkeypatch.setattr(trust, "_is_on_gpu", lambda _: True)
+    monkeypatch.setattr("fastweights.ops.backends._cpu_misfit", lambda *_: "is not for a GPU")
 
 
 @pytest.fixture
@@ -53,11 +55,11 @@ def child(monkeypatch):
     """In place of the child process: it finds `found`, and notes what it was `asked`."""
     fake = SimpleNamespace(found=GOOD, asked=[])
 
-    def check(_, subject):
-        fake.asked.append(subject)
-        return Verdict(subject, **fake.found)
+    def check(_, setup):
+        fake.asked.append(setup)
+        return Verdict(setup, **fake.found)
 
-    monkeypatch.setattr(_child, "check", check)
+    monkeypatch.setattr(trust, "check_in_child", check)
     return fake
 
 
@@ -70,19 +72,19 @@ def launches(monkeypatch):
     return names
 
 
-def subject_of(sizes=LINEAR, dtype="float32"):
-    return Subject.of(CPU, sizes, dtype)
+def setup_of(sizes=LINEAR, dtype="float32"):
+    return Setup.of(CPU, sizes, dtype)
 
 
 def auto_takes(time=5, sizes=LINEAR, dtype=torch.float32):
     call = draw_call(sizes, dtype, time)
-    tokens = _fit.Tokens(*(call[name] for name in _fit.Tokens._fields))
-    return _trust.auto_takes(tokens, call["state"], _fit.Update("delta", "initial", 64))
+    tokens = fit.Tokens(*(call[name] for name in fit.Tokens._fields))
+    return trust.auto_takes(tokens, call["state"], fit.Update("delta", "initial", 64))
 
 
 def restart():
     """What a new process remembers."""
-    _trust._decided.clear()
+    trust._decided.clear()
 
 
 def warnings(caplog):
@@ -93,21 +95,21 @@ def warnings(caplog):
 
 
 def check():
-    return _check.Check(CPU, subject_of(), _check.plan_for(CPU)).verdict()
+    return kernel_check.Check(CPU, setup_of(), kernel_check.plan_for(CPU)).verdict()
 
 
 def test_the_command_checks_in_a_child_and_auto_follows_its_verdict(capsys, monkeypatch):
-    monkeypatch.setattr(_fit, "KERNEL_SIZES", [LINEAR])  # As at heads of 128, only depth 1 has kernels.
+    monkeypatch.setattr(fit, "KERNEL_SIZES", [LINEAR])  # As at heads of 128, only depth 1 has kernels.
     assert main(["bench", "--check", "--width", "64", "--heads", "2"]) == 0
-    report, subject = capsys.readouterr().out, subject_of()
-    verdict = Verdict.load(subject)
+    report, setup = capsys.readouterr().out, setup_of()
+    verdict = Verdict.load(setup)
     assert verdict.right and list(verdict.seconds) == list(RIVALS)
     inputs = ["q", "k", "v", "lr", "log_momentum", "log_retention", "weights 0", "initial_weights 0"]
     for name in ["y", "weights 0", "momentum 0", *(f"d {name}" for name in inputs)]:
         assert 0 < verdict.errors["padding and resets"][name] < 1e-3 and f"\n{name}  " in report
-    assert f"Verdict: {verdict}\nKept in {subject.file}\n" in report and "forward and backward  " in report
+    assert f"Verdict: {verdict}\nKept in {setup.file}\n" in report and "forward and backward  " in report
     assert "Not checked" in report and "not 32→64→32" in report
-    monkeypatch.delattr(_child, "check")
+    monkeypatch.delattr(trust, "check_in_child")
     assert auto_takes() == verdict.takes_scans
 
 
@@ -115,22 +117,22 @@ def test_the_command_checks_in_a_child_and_auto_follows_its_verdict(capsys, monk
 @pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_right_kernels_pass_at_the_length_that_a_gpu_gets(sizes, dtype):
-    plan = _check.Plan(batch=2, time=1100, heads=1, chunk_size=64, repeats=1)
-    errors = _check.Check(CPU, subject_of(sizes, dtype), plan)._errors()
-    worst = Verdict(subject_of(sizes, dtype), errors=errors).worst()
-    assert worst[0] < _verdict.TOLERANCE[dtype] / 2, worst
+    plan = kernel_check.Plan(batch=2, time=1100, heads=1, chunk_size=64, repeats=1)
+    errors = kernel_check.Check(CPU, setup_of(sizes, dtype), plan)._errors()
+    worst = Verdict(setup_of(sizes, dtype), errors=errors).worst()
+    assert worst[0] < verdicts.TOLERANCE[dtype] / 2, worst
 
 
 def test_each_row_is_held_to_its_own_exact_results():
-    errors = _check.row_errors(draw_call(LINEAR, torch.float32, 5, "ragged", batch=2))
+    errors = kernel_check.row_errors(draw_call(LINEAR, torch.float32, 5, "ragged", batch=2))
     assert max(errors.values()) < 1e-3
 
 
 def test_a_wrong_gradient_is_found_and_auto_avoids_it(monkeypatch, launches, caplog):
     monkeypatch.setattr(*faulty_kernels.WRONG_GRADIENT)
-    monkeypatch.setattr(_child, "check", lambda *_: check())
+    monkeypatch.setattr(trust, "check_in_child", lambda *_: check())
     assert not auto_takes() and not auto_takes(time=1)
-    verdict = Verdict.load(subject_of())
+    verdict = Verdict.load(setup_of())
     assert verdict.errors["decay to zero"]["y"] < 1e-4 and not verdict.seconds
     (line,) = warnings(caplog)
     assert "are wrong" in line and ": d " in line and line.endswith('"auto" does not take them')
@@ -147,21 +149,21 @@ def test_a_wrong_decoding_step_is_found(monkeypatch):
 
 def test_one_token_of_nan_is_found_and_survives_the_file(monkeypatch):
     monkeypatch.setattr(*faulty_kernels.NAN)
-    errors = _check.row_errors(draw_call(LINEAR, torch.float32, 5, batch=2), gradients=False)
+    errors = kernel_check.row_errors(draw_call(LINEAR, torch.float32, 5, batch=2), gradients=False)
     assert errors["y"] == math.inf and errors["weights 0"] < 1e-4
-    verdict = Verdict(subject_of(), **GOOD | dict(errors={"a case": errors}))
+    verdict = Verdict(setup_of(), **GOOD | dict(errors={"a case": errors}))
     assert Verdict.from_json(verdict.to_json()) == verdict and not verdict.takes_scans
 
 
 def test_results_that_do_not_repeat_are_a_failure(monkeypatch):
-    from fastweights.ops import _triton
+    from fastweights.ops.triton import passes
 
-    def racing(*arguments, forward=_triton.forward, runs=count()):  # noqa: B008
+    def racing(*arguments, forward=passes.forward, runs=count()):  # noqa: B008
         y, *rest = forward(*arguments)
         return y * (1 + 1e-6 * next(runs)), *rest
 
-    monkeypatch.setattr(_triton, "forward", racing)
-    monkeypatch.setattr(_check.Check, "_errors", lambda _: GOOD["errors"])
+    monkeypatch.setattr(passes, "forward", racing)
+    monkeypatch.setattr(kernel_check.Check, "_errors", lambda _: GOOD["errors"])
     assert check().failure == "two runs of one call differ in y"
 
 
@@ -171,8 +173,8 @@ def test_each_time_is_its_own_backends(monkeypatch, launches):
         step()
         return len(launches) or 0.5
 
-    monkeypatch.setattr(_check, "seconds_of", seconds_of)
-    races = _check.Check(CPU, subject_of(), _check.plan_for(CPU))._race
+    monkeypatch.setattr(kernel_check, "seconds_of", seconds_of)
+    races = kernel_check.Check(CPU, setup_of(), kernel_check.plan_for(CPU))._race
     assert [races(use) for use in RIVALS] == [(4, 0.5), (9, 0.5), (1, 0.5)]
 
 
@@ -190,9 +192,9 @@ def test_an_error_in_the_check_is_a_verdict(error, temporary, tmp_path, monkeypa
     def fail(_):
         raise error
 
-    monkeypatch.setattr(_check.Check, "verdict", fail)
-    monkeypatch.setattr(_check.faulthandler, "dump_traceback_later", lambda *_, **__: None)
-    _check.main(str(answer := tmp_path / "answer"), "", "float32", "1", "32", "32")
+    monkeypatch.setattr(kernel_check.Check, "verdict", fail)
+    monkeypatch.setattr(kernel_check.faulthandler, "dump_traceback_later", lambda *_, **__: None)
+    kernel_check.main(str(answer := tmp_path / "answer"), "", "float32", "1", "32", "32")
     verdict = Verdict.from_json(answer.read_text())
     assert verdict.failure and verdict.temporary == temporary
 
@@ -207,7 +209,7 @@ def test_under_torchrun_one_child_crashes_and_every_rank_goes_on(tmp_path):
     assert run.returncode == 0, run.stderr
     (line,) = (line for line in run.stderr.splitlines() if "fastweights" in line)
     assert "failed (the child process ended with SIGSEGV" in line
-    assert not Verdict.load(subject_of()).temporary
+    assert not Verdict.load(setup_of()).temporary
     (variables,) = map(json.loads, (tmp_path / "children.jsonl").read_text().splitlines())
     assert "TRITON_INTERPRET" in variables
     assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID"} & set(variables)
@@ -229,10 +231,10 @@ def test_the_kernels_are_blamed_only_for_what_they_can_cause(
     opening = "import os, pathlib, sys, time\nstart = pathlib.Path(sys.argv[1]).touch\n"
     (tmp_path / "failing.py").write_text(opening + program)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_child, "_PROGRAM", "failing")
+    monkeypatch.setattr(trust, "_PROGRAM", "failing")
     if "sleep" in program:
-        monkeypatch.setattr(_child, "TIMEOUT_SECONDS", 0.5)
-    verdict = _child.check(CPU, subject_of())
+        monkeypatch.setattr(trust, "TIMEOUT_SECONDS", 0.5)
+    verdict = trust.check_in_child(CPU, setup_of())
     assert failure in verdict.failure and verdict.temporary == temporary
 
 
@@ -259,21 +261,21 @@ def test_a_verdict_is_reached_and_said_once(child, caplog, monkeypatch):
     assert auto_takes()
     restart()
     assert auto_takes()
-    monkeypatch.delattr(_trust, "find_verdict")  # Later calls look at no file.
+    monkeypatch.delattr(trust, "find_verdict")  # Later calls look at no file.
     assert auto_takes() and auto_takes(time=1)
     (line,) = warnings(caplog)
     assert len(child.asked) == 1 and "32→32 in float32" in line and line.endswith('"auto" takes them')
 
 
-def test_a_verdict_holds_only_for_its_subject(child, monkeypatch, tmp_path):
+def test_a_verdict_holds_only_for_its_setup(child, monkeypatch, tmp_path):
     assert auto_takes() and auto_takes(sizes=DEEP) and auto_takes(dtype=torch.bfloat16)
     assert auto_takes(dtype=torch.float16)  # It runs as float32.
     (tmp_path / "kernel.py").write_text("another kernel")
     for change in [
-        (_fit, "INTERPRETER", _fit.Chip("Another", "none", 1, "")),
+        (fit, "INTERPRETER", fit.Chip("Another", "none", 1, "")),
         (torch, "__version__", "9"),
         (triton, "__version__", "9"),
-        (_verdict, "_SOURCE", tmp_path),
+        (verdicts, "_SOURCE", tmp_path),
     ]:
         with monkeypatch.context() as changed:
             changed.setattr(*change)
@@ -295,7 +297,7 @@ def test_a_temporary_failure_replaces_no_verdict(child, capsys):
     assert auto_takes()
     child.found = NO_MEMORY
     assert main(["bench", "--check", "--width", "32", "--heads", "1"]) == 1
-    assert capsys.readouterr().out.count("Not kept") == 2 and Verdict.load(subject_of()).right
+    assert capsys.readouterr().out.count("Not kept") == 2 and Verdict.load(setup_of()).right
 
 
 @pytest.mark.parametrize("found", [GOOD, NO_MEMORY], ids=["right", "temporary"])
@@ -306,17 +308,17 @@ def test_those_who_ask_at_once_share_one_check(found, child, monkeypatch):
         all_asked.wait()
         return FileLock(*arguments, **options)
 
-    monkeypatch.setattr(_trust, "FileLock", lock)
+    monkeypatch.setattr(trust, "FileLock", lock)
     with ThreadPoolExecutor(3) as pool:
-        findings = list(pool.map(lambda _: _trust.find_verdict(CPU, LINEAR, "float32"), range(3)))
+        findings = list(pool.map(lambda _: trust.find_verdict(CPU, LINEAR, "float32"), range(3)))
     assert len(child.asked) == sum(finding.news for finding in findings) == 1
     assert all(finding.verdict == findings[0].verdict for finding in findings)
 
 
 def test_a_lock_that_is_never_released_only_delays_a_call(child, monkeypatch, caplog):
-    monkeypatch.setattr(_child, "TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr(_trust, "_LOCK_GRACE_SECONDS", 0)
-    with FileLock(subject_of().file.with_suffix(".lock")):
+    monkeypatch.setattr(trust, "TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(trust, "_LOCK_GRACE_SECONDS", 0)
+    with FileLock(setup_of().file.with_suffix(".lock")):
         assert not auto_takes()
     assert "another process holds" in warnings(caplog)[0] and not child.asked
 
@@ -339,16 +341,16 @@ def test_a_cache_that_cannot_be_written_costs_only_another_check(child, tmp_path
 )
 def test_a_file_that_cannot_be_used_is_replaced(damage, child):
     assert auto_takes()
-    file = subject_of().file
+    file = setup_of().file
     file.write_text(damage(file.read_text()))
     restart()
-    assert auto_takes() and len(child.asked) == 2 and Verdict.load(subject_of())
+    assert auto_takes() and len(child.asked) == 2 and Verdict.load(setup_of())
 
 
 def test_a_verdict_of_the_first_format_is_read_and_written_alike():
     text = (TESTS / "formats" / "v1" / "kernel-verdict.json").read_text("utf-8")
     verdict = Verdict.from_json(text)
-    assert verdict.subject.sizes == LINEAR and verdict.right and not verdict.takes_scans
+    assert verdict.setup.sizes == LINEAR and verdict.right and not verdict.takes_scans
     assert replace(verdict, seconds=GOOD["seconds"]).takes_scans
     assert json.loads(verdict.to_json()) == json.loads(text)
 
@@ -408,8 +410,8 @@ def test_a_gpu_that_cannot_run_the_kernels_is_declined_by_name(name, major, mino
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", {1: gpu}.get)
-    monkeypatch.setattr(_fit, "_describe_gpu", _fit._describe_gpu.__wrapped__)
-    found = _fit.device_misfit(torch.device("cuda:1"))
+    monkeypatch.setattr(fit, "_describe_gpu", fit._describe_gpu.__wrapped__)
+    found = fit.device_misfit(torch.device("cuda:1"))
     assert reason in found if reason else found is None
 
 
@@ -420,7 +422,7 @@ def test_a_gpu_that_cannot_run_the_kernels_is_declined_by_name(name, major, mino
 def test_the_largest_build_is_declined_by_name_where_it_spills(
     architecture, declined, child, refused, monkeypatch
 ):
-    monkeypatch.setattr(_fit, "INTERPRETER", _fit.Chip("A GPU", architecture, 1, ""))
+    monkeypatch.setattr(fit, "INTERPRETER", fit.Chip("A GPU", architecture, 1, ""))
     assert auto_takes(sizes=(128, 128)) != declined and len(child.asked) == (not declined)
     assert auto_takes(sizes=(128, 128), dtype=torch.bfloat16) and auto_takes(sizes=(64, 128, 64))
     if declined:

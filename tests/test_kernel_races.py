@@ -9,7 +9,7 @@ import torch
 from kernel_cases import DEVICE, draw_call
 from torch.utils._pytree import tree_leaves
 
-from fastweights.ops._gpu._cases import results
+from fastweights.ops.triton.check import results
 
 triton = pytest.importorskip("triton")
 interpreter = pytest.importorskip("triton.runtime.interpreter")

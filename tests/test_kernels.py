@@ -9,8 +9,8 @@ from kernel_cases import DEVICE, draw_call, relative_errors
 
 import fastweights as fw
 from fastweights.ops import memory_scan
-from fastweights.ops._gpu import _fit
-from fastweights.ops._gpu._cases import GATES, results
+from fastweights.ops.triton import fit
+from fastweights.ops.triton.check import GATES, results
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("tuned_interpreter")
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("tuned_interpreter")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-3}
 LINEAR, DEEP = (32, 32), (32, 64, 32)
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-each_size = pytest.mark.parametrize("sizes", _fit.KERNEL_SIZES, ids=str)
+each_size = pytest.mark.parametrize("sizes", fit.KERNEL_SIZES, ids=str)
 each_depth = pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
 heads_of_64 = pytest.mark.parametrize("sizes", [(64, 64), (64, 128, 64)], ids=str)
 long = pytest.mark.skipif(
@@ -120,7 +120,7 @@ def test_a_compiled_call_gives_the_same_results(sizes, monkeypatch):
     call = draw_call(sizes, torch.bfloat16, 20, chunk_size=16)
     expected = results(call, "triton")
     compiled = torch.compile(memory_scan, fullgraph=True, backend="aot_eager")
-    monkeypatch.setattr("fastweights.ops._gpu._cases.memory_scan", compiled)
+    monkeypatch.setattr("fastweights.ops.triton.check.memory_scan", compiled)
     torch.testing.assert_close(results(call, "triton"), expected)
 
 
@@ -162,8 +162,8 @@ def test_a_call_that_does_not_fit_is_told_why_and_auto_takes_it(sizes, options, 
     with pytest.raises(ValueError, match=reason):
         memory_scan(**call, backend="triton")
     monkeypatch.setenv("FASTWEIGHTS_GPU_KERNELS", "trust")
-    monkeypatch.setattr("fastweights.ops._gpu._trust._is_on_gpu", lambda _: True)
-    monkeypatch.setattr("fastweights.ops._backends._cpu_misfit", lambda *_: "is not for a GPU")
+    monkeypatch.setattr("fastweights.ops.triton.trust._is_on_gpu", lambda _: True)
+    monkeypatch.setattr("fastweights.ops.backends._cpu_misfit", lambda *_: "is not for a GPU")
     torch.testing.assert_close(memory_scan(**call)[0], memory_scan(**call, backend="chunked")[0])
 
 
@@ -207,5 +207,5 @@ def test_a_gpu_that_is_not_the_current_one():
 
 
 def test_the_narrow_programs_that_fit_tensor_memory(monkeypatch):
-    monkeypatch.setattr("fastweights.ops._triton._launch._linear_plan", lambda *_: (16, 1))
+    monkeypatch.setattr("fastweights.ops.triton.passes._linear_plan", lambda *_: (16, 1))
     assert_accurate(draw_call(LINEAR, torch.float32, 20, "ragged", chunk_size=16))

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import fastweights as fw
 from fastweights.layers import WindowAttention
-from fastweights.layers._convolution import CausalConvolution
-from fastweights.layers._norm import normalize
-from fastweights.layers._rotary import rotate
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.norm import normalize
+from fastweights.layers.rotary import rotate
 
 
 def close(actual, expected):

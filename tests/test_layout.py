@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastweights.layers import NeuralMemory, SelfModifyingMemory
-from fastweights.ops import _layout
-from fastweights.ops._layout import Blocks, first_position
+from fastweights.ops import layout
+from fastweights.ops.layout import Blocks, first_position
 
 KINDS = [NeuralMemory, SelfModifyingMemory]
 
@@ -56,7 +56,7 @@ def test_results_are_the_same_when_no_value_is_read(seed, kind, calls):
 
     expected = run()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_layout, "free_to_read", lambda _: False)
+        patch.setattr(layout, "free_to_read", lambda _: False)
         torch.testing.assert_close(run(), expected, rtol=1e-9, atol=1e-9)
 
 

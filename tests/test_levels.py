@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from fastweights.cli._levels import levels as print_levels
-from fastweights.layers._level import Level
+from fastweights.layers.base import Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum, describe_levels
+from fastweights.optim.levels import _TORCH_SLOTS, optimizer_levels
+from fastweights.optim.probe import probe_levels
 from fastweights.training._optimizers import make_optimizer
 
 GRADIENTS, SQUARES = "gradients", "squared gradients"
@@ -95,6 +98,15 @@ def test_other_optimizers_are_read_from_their_state(kind, options, expected):
     optimizer = kind(model.parameters(), **options)
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)  # The rate is now 0.
     assert found(model, optimizer) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"amsgrad": True}])
+def test_the_declared_levels_of_torchs_optimizers_are_what_stepping_them_shows(options):
+    kinds = [kind for kind in _TORCH_SLOTS if options.keys() <= signature(kind).parameters.keys()]
+    assert kinds
+    for kind in kinds:
+        optimizer = kind([torch.ones(3, 4, requires_grad=True)], lr=0.1, weight_decay=0, **options)
+        assert set(optimizer_levels(optimizer)) == set(probe_levels(optimizer)), kind
 
 
 def test_nothing_is_changed():

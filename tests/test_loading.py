@@ -4,8 +4,9 @@ import pytest
 import torch
 from tiny_models import save_tiny, tiny
 
-from fastweights._errors import InputError
-from fastweights.models._pretrained import check_tokenizer, encode, find_device
+from fastweights.common.devices import find_device
+from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import check_tokenizer, encode
 from fastweights.training._saved import load_named
 from fastweights.training._tokenizer import byte_tokenizer
 

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
 import fastweights as fw
-from fastweights.models._presets import build
-from fastweights.optim import DeepMomentum, DeltaMomentum, _muon
+from fastweights.models.presets import build
+from fastweights.optim import DeepMomentum, DeltaMomentum, muon
 from fastweights.training._checkpoints import Checkpoints, Progress
 from fastweights.training._optimizers import make_optimizer
 from fastweights.training._settings import OPTIMIZERS
@@ -107,7 +107,7 @@ def test_muon_takes_the_continuums_matrices():
 
 
 def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere(monkeypatch):
-    monkeypatch.setattr(_muon, "_CPU_HAS_BF16", True)
+    monkeypatch.setattr(muon, "_CPU_HAS_BF16", True)
     model, reference = small_model(), small_model()
     optimizer = make_optimizer("muon", model, 0.01)
     parts = {
@@ -127,12 +127,12 @@ def test_muon_is_torchs_on_hidden_layers_and_adamw_elsewhere(monkeypatch):
 @pytest.mark.parametrize("shape", [(24, 8), (8, 24), (1, 8)])
 @pytest.mark.parametrize("rounds", [True, False])
 def test_muon_without_bfloat16_instructions_takes_torchs_steps(shape, rounds, monkeypatch):
-    monkeypatch.setattr(_muon, "_CPU_HAS_BF16", False)
+    monkeypatch.setattr(muon, "_CPU_HAS_BF16", False)
     if not rounds:  # With its one cast taken out, torch's is exact.
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     start = torch.randn(shape, dtype=torch.float64)
     ours, theirs, unused = (torch.nn.Parameter(start.clone()) for _ in range(3))
-    optimizer = _muon.PortableMuon([ours, unused], lr=0.02, weight_decay=0.3)
+    optimizer = muon.PortableMuon([ours, unused], lr=0.02, weight_decay=0.3)
     reference = torch.optim.Muon([theirs], 0.02, weight_decay=0.3, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
         ours.grad = theirs.grad = torch.randn_like(ours)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import fastweights as fw
-from fastweights.layers._norm import normalize
+from fastweights.layers.norm import normalize
 from fastweights.ops import MemoryState, memory_scan
 
 DIM = 8

@@ -9,8 +9,8 @@ from helpers import HOPES, LONG_TESTS, make_config, state_tensors
 from torch import nn
 
 import fastweights as fw
-from fastweights.layers._gates import MAX_MOMENTUM
-from fastweights.models._presets import build
+from fastweights.layers.gates import MAX_MOMENTUM
+from fastweights.models.presets import build
 from fastweights.ops import MemoryState, memory_read, memory_scan
 
 LONG, DIM = 65_536, 32

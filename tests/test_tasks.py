@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweights as fw
-from fastweights.layers._gates import CLOSED_LOGIT, write_strength
+from fastweights.layers.gates import CLOSED_LOGIT, write_strength
 from fastweights.training._loss import guide_loss
 from fastweights.training._tasks._babi import Stories, training_tasks
 from fastweights.training._tasks._haystack import Haystack, Role, join

@@ -13,7 +13,7 @@ from helpers import BABI, SMALL_RUN, TEXT, read_json, write_babi
 from safetensors.torch import load_file
 
 from fastweights.cli import main
-from fastweights.models._presets import _count_parameters, preset
+from fastweights.models.presets import _count_parameters, preset
 from fastweights.training._checkpoints import Checkpoints
 from fastweights.training._fit import make_loop, prepare
 from fastweights.training._folder import RunFolder

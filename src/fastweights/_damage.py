@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 
 # What reading a file raises if it is missing, or is not what it should be.
 UNREADABLE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)

@@ -5,8 +5,6 @@ import sys
 
 import typer
 
-from fastweights._errors import InputError, Unavailable
-from fastweights._terminal import escaped
 from fastweights.cli._bench import bench
 from fastweights.cli._demo import demo
 from fastweights.cli._eval import eval_app
@@ -16,6 +14,8 @@ from fastweights.cli._memory import memory_app
 from fastweights.cli._read import read
 from fastweights.cli._revisions import revisions_app
 from fastweights.cli._train import train
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.terminal import escaped
 
 __all__ = ["main"]
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Context, Exit, Option
 
-from fastweights._errors import InputError
 from fastweights.cli._options import Out, TrainingDtypeName, parse_lengths
+from fastweights.common.errors import InputError
 
 _USED_BY_CHECK = ("check", "width", "heads", "dtype", "device")
 

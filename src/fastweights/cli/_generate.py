@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fastweights._errors import InputError
 from fastweights.cli._options import Backend, BaseModel, Device, Dtype, expand_home
+from fastweights.common.errors import InputError
 from fastweights.training._settings import Compute
 
 

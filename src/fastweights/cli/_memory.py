@@ -14,9 +14,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable, table_lines
 from fastweights.cli._options import Encoding
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable, table_lines
 from fastweights.store import AgentMemory, Item
 from fastweights.store._checks import check_name, check_text, expanded
 from fastweights.store._database import UnfinishedErasure

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 
 
 def expand_home(value: Any) -> Any:
@@ -25,7 +25,7 @@ def expand_home(value: Any) -> Any:
 def select_device(name: str) -> str:
     """Refuses a device that is not here before any work is done, and makes a GPU the current one."""
     if name != "auto":
-        from fastweights.models._pretrained import use_device
+        from fastweights.common.devices import use_device
 
         use_device(name)
     return name

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fastweights._errors import InputError
-from fastweights._files import replacing
-from fastweights._terminal import printable
 from fastweights.cli._options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey, parse_lengths
+from fastweights.common.errors import InputError
+from fastweights.common.files import replacing
+from fastweights.common.terminal import printable
 from fastweights.evals._settings import Texts
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 
 import typer
 
-from fastweights._errors import InputError
 from fastweights.cli._options import expand_home
+from fastweights.common.errors import InputError
 
 
 def load_recipe(context: typer.Context, file: Path | None) -> Path | None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
 from fastweights.cli._options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.evals._settings import Texts
 
 if TYPE_CHECKING:

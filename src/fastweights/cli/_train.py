@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from fastweights._errors import InputError
-from fastweights._terminal import escaped, shell_path
 from fastweights.cli._options import BackendName, TrainingDtypeName, expand_home, parse_lengths, select_device
 from fastweights.cli._recipe import load_recipe
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped, shell_path
 from fastweights.training import _run
 from fastweights.training._folder import RunFolder
 from fastweights.training._settings import TASKS, Compute, Settings

@@ -11,13 +11,13 @@ from typing import Any, get_args
 
 import torch
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import progress_bars
 from fastweights.evals._bench_layers import DEPTH_1, DEPTH_2, LAYERS, Settings, absent_peers, layer_step
 from fastweights.evals._bench_measure import measure
 from fastweights.evals._bench_report import bench_table, plot_bench
 from fastweights.evals._result_files import result_folder, write_result_files
-from fastweights.ops._backends import Backend
+from fastweights.ops.backends import Backend
 
 
 def run_bench(out: Path, lengths: list[int], settings: Settings, repeats: int) -> None:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
-from fastweights._terminal import table_lines
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.evals._bench_layers import EXPANSION
-from fastweights.ops._gpu._fit import arrows, build_misfit, device_misfit, interpreting, size_misfit
-from fastweights.ops._gpu._trust import SETTING_VARIABLE, Finding, find_verdict, setting
-from fastweights.ops._gpu._verdict import RIVALS, TOLERANCE
+from fastweights.ops.triton.fit import arrows, build_misfit, device_misfit, interpreting, size_misfit
+from fastweights.ops.triton.trust import SETTING_VARIABLE, Finding, find_verdict, setting
+from fastweights.ops.triton.verdict import RIVALS, TOLERANCE
 
 
 def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
@@ -57,15 +56,15 @@ def _device(name: str) -> torch.device:
 
 
 def _report(finding: Finding) -> Iterator[str]:
-    verdict, subject = finding.verdict, finding.verdict.subject
-    yield str(subject)
+    verdict, setup = finding.verdict, finding.verdict.setup
+    yield str(setup)
     yield (
-        f"Architecture {subject.architecture}, torch {subject.torch}, triton {subject.triton}, "
-        f"source {subject.source[:12]}"
+        f"Architecture {setup.architecture}, torch {setup.torch}, triton {setup.triton}, "
+        f"source {setup.source[:12]}"
     )
     if verdict.errors:
         yield "Batch {}, {:,} tokens, heads {}".format(*verdict.shape)
-        yield f"\nRelative error against chunked in float64; the limit is {TOLERANCE[subject.dtype]:g}"
+        yield f"\nRelative error against chunked in float64; the limit is {TOLERANCE[setup.dtype]:g}"
         names = dict.fromkeys(name for errors in verdict.errors.values() for name in errors)
         rows = [[name, *(_error(errors.get(name)) for errors in verdict.errors.values())] for name in names]
         yield from table_lines([["", *verdict.errors], *rows])
@@ -78,7 +77,7 @@ def _report(finding: Finding) -> Iterator[str]:
         yield from table_lines([["Milliseconds", "triton", "PyTorch", "speed"], *rows])
     yield f"\nVerdict: {verdict}"
     not_kept = "another try may go better" if verdict.temporary else finding.not_kept
-    yield f"Not kept: {not_kept}" if not_kept else f"Kept in {subject.file}"
+    yield f"Not kept: {not_kept}" if not_kept else f"Kept in {setup.file}"
 
 
 def _error(error: float | None) -> str:

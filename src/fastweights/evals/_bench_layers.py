@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights._errors import InputError
-from fastweights._measure import Step
+from fastweights.common.devices import Step, use_device
+from fastweights.common.errors import InputError
 from fastweights.layers import NeuralMemory
-from fastweights.layers._convolution import CausalConvolution
-from fastweights.layers._gates import Gates
-from fastweights.layers._norm import RMSNorm, normalize
-from fastweights.models._pretrained import use_device
-from fastweights.ops._backends import Backend
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.gates import Gates
+from fastweights.layers.norm import RMSNorm, normalize
+from fastweights.ops.backends import Backend
 
 CHUNK_SIZE, EXPANSION = 64, 2
 DEPTH_1, DEPTH_2 = "fastweights depth 1", "fastweights depth 2"

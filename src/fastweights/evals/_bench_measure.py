@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastweights._measure import OUT_OF_MEMORY, Step, failure_of, seconds_of
+from fastweights.common.devices import OUT_OF_MEMORY, Step, failure_of, seconds_of
 
 
 class Measurement(NamedTuple):

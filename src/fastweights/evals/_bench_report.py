@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from fastweights._measure import OUT_OF_MEMORY
+from fastweights.common.devices import OUT_OF_MEMORY
 from fastweights.evals._bench_layers import LAYERS
 
 # A case's field, its title, the divisor that gives its unit, and its format in the table.

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastweights._progress import progress_bars
-from fastweights._terminal import table_lines
+from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.evals._locomo_data import CATEGORIES, Conversation, read_conversations
 from fastweights.evals._result_files import result_folder
 from fastweights.evals._results import Z_95, save_results

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from fastweights._errors import InputError, first_line
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.terminal import printable
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The fifth asks about what was never said.

@@ -11,14 +11,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import progress_bars
 from fastweights.evals._result_files import result_folder
 from fastweights.evals._results import Z_95, write_results
 from fastweights.evals._settings import ModelChoice, Texts
 from fastweights.evals._subject import Subject
 from fastweights.evals._token_losses import token_losses
-from fastweights.models._pretrained import encode
+from fastweights.pretrained.loading import encode
 
 # Neighbouring losses are correlated, so intervals come from the means of blocks.
 _BLOCK_TOKENS = 128

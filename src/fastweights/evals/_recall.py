@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import progress_bars
 from fastweights.evals._help_text import help_text
 from fastweights.evals._results import Z_95
 from fastweights.evals._settings import RecallSettings, Texts
 from fastweights.evals._subject import Subject
-from fastweights.models._config import Config
-from fastweights.models._pretrained import encode
+from fastweights.models.config import Config
+from fastweights.pretrained.loading import encode
 from fastweights.training._tasks._haystack import Haystack
 from fastweights.training._tasks._problem import Task
 from fastweights.training._tasks._scoring import Scorer

@@ -11,8 +11,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fastweights._files import alone_in, publishing
-from fastweights._terminal import escaped
+from fastweights.common.files import alone_in, publishing
+from fastweights.common.terminal import escaped
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from fastweights._terminal import escaped
+from fastweights.common.terminal import escaped
 from fastweights.evals._result_files import write_result_files
 from fastweights.evals._subject import Subject
 

@@ -7,13 +7,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from fastweights._errors import InputError
-from fastweights._files import MEMORY_LOCK
+from fastweights.common.errors import InputError
+from fastweights.common.files import MEMORY_LOCK
 from fastweights.training._documents import Piece, read_pieces
 from fastweights.training._finding import find_files
 
 if TYPE_CHECKING:
-    from fastweights.ops._backends import Backend
+    from fastweights.ops.backends import Backend
 
 
 @dataclass(frozen=True)

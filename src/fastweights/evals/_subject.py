@@ -8,10 +8,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.evals._settings import ModelChoice
-from fastweights.layers._learner import Learner, has_writes
-from fastweights.models._pretrained import position_limit
+from fastweights.layers.base import FastWeightLayer, has_writes
+from fastweights.pretrained.loading import position_limit
 from fastweights.training._backend import use_backend
 from fastweights.training._saved import load_named
 
@@ -34,7 +34,7 @@ class Subject:
             if not has_writes(model):
                 raise InputError(f"{choice.name} has no memory that writes; leave out --no-writes")
             for module in model.modules():
-                if isinstance(module, Learner):
+                if isinstance(module, FastWeightLayer):
                     module.writes = False
         limit = position_limit(model)
         if limit and choice.window and choice.window > limit:

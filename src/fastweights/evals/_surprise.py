@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
-from fastweights._terminal import escaped
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped, progress_bars
 from fastweights.evals._result_files import result_folder
 from fastweights.evals._results import write_results
 from fastweights.evals._settings import ModelChoice, Texts
 from fastweights.evals._subject import Subject
 from fastweights.evals._surprise_page import surprise_page
 from fastweights.evals._token_losses import token_losses
-from fastweights.layers._memory_layer import MemoryLayer
+from fastweights.layers.neural_memory import MemoryLayer
 from fastweights.training._stream import PIECE_TOKENS
 
 _TRACED = {"surprise": "surprise", "rate": "lr", "forgetting": "forgetting"}

@@ -1,12 +1,10 @@
 """Sequence layers with explicit state. They need torch alone."""
 
-from fastweights.layers._attention import PersistentMemory, WindowAttention
-from fastweights.layers._continuum import ContinuumMemory
-from fastweights.layers._learner import writes_disabled
-from fastweights.layers._level import Level
-from fastweights.layers._memory import NeuralMemory
-from fastweights.layers._memory_layer import MemoryTrace
-from fastweights.layers._self_modifying import SelfModifyingMemory
+from fastweights.layers.attention import PersistentMemory, WindowAttention
+from fastweights.layers.base import Level, writes_disabled
+from fastweights.layers.continuum import ContinuumMemory
+from fastweights.layers.neural_memory import MemoryTrace, NeuralMemory
+from fastweights.layers.self_modifying import SelfModifyingMemory
 
 __all__ = [
     "ContinuumMemory",

@@ -1,13 +1,9 @@
 """Titans and Hope as transformers models. Importing this package registers them with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
-
-from fastweights.models._cache import MemoryCache
-from fastweights.models._hope import HopeForCausalLM, HopeModel
-from fastweights.models._hope_config import HopeConfig
-from fastweights.models._presets import preset
-from fastweights.models._titans import TitansForCausalLM, TitansModel
-from fastweights.models._titans_config import TitansConfig
+from fastweights.models.cache import MemoryCache
+from fastweights.models.hope import HopeConfig, HopeForCausalLM, HopeModel
+from fastweights.models.presets import preset
+from fastweights.models.titans import TitansConfig, TitansForCausalLM, TitansModel
 
 __all__ = [
     "HopeConfig",
@@ -19,8 +15,3 @@ __all__ = [
     "TitansModel",
     "preset",
 ]
-
-for _config, _model in ((TitansConfig, TitansForCausalLM), (HopeConfig, HopeForCausalLM)):
-    AutoConfig.register(_config.model_type, _config)
-    AutoModel.register(_config, _model._backbone_class)
-    AutoModelForCausalLM.register(_config, _model)

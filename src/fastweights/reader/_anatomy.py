@@ -8,7 +8,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.pytorch_utils import Conv1D
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 
 _ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
 _MLP_OUTPUT = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2")

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from fastweights._errors import InputError
-from fastweights.models._pretrained import check_tokenizer, encode, load_pretrained, vocabulary_size
+from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, vocabulary_size
 from fastweights.reader._devices import check_resident
 from fastweights.reader._hub import at_commit, commit_of
 from fastweights.reader._identity import ids_digest, text_digest, weights_digest

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights._errors import InputError
-from fastweights.layers._continuum._period import step
+from fastweights.common.errors import InputError
+from fastweights.ops.continuum import step
 from fastweights.reader._anatomy import has_recurrent_layers, learning_layers, sizes
 from fastweights.reader._devices import plain_attention, repeats_itself
 from fastweights.reader._directions import delta_momentum, whitened

@@ -9,7 +9,7 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 
 
 def running_device(module: nn.Module) -> torch.device:

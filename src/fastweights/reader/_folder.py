@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from fastweights._errors import InputError, Unavailable
-from fastweights._files import DRAFT, MEMORY_LOCK, sync, write_whole
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.files import DRAFT, MEMORY_LOCK, sync, write_whole
 from fastweights.reader._identity import tensors_digest
 from fastweights.reader._log import Log, LogEntry, read_log
 from fastweights.reader._messages import shown

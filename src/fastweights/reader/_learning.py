@@ -9,9 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastweights._progress import progress_bars
+from fastweights.common.terminal import progress_bars
 from fastweights.layers import writes_disabled
-from fastweights.models._causal_lm import CausalLM
+from fastweights.models.base import CausalLM
 from fastweights.reader._base import Base
 from fastweights.reader._continuum import Continuum
 from fastweights.reader._devices import DETERMINISTIC_ALGORITHMS, repeats_itself

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.reader._identity import text_digest
 from fastweights.reader._messages import shown
 

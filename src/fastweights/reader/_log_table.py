@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fastweights._terminal import table_lines
+from fastweights.common.terminal import table_lines
 from fastweights.reader._log import Log
 from fastweights.reader._messages import shown
 

@@ -1,6 +1,6 @@
 """Paths and names in messages."""
 
-from fastweights._terminal import printable
+from fastweights.common.terminal import printable
 
 
 def shown(name: object) -> str:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastweights.layers import writes_disabled
-from fastweights.models._cache import MemoryCache
-from fastweights.models._causal_lm import CausalLM
-from fastweights.ops._state import State
+from fastweights.models.base import CausalLM
+from fastweights.models.cache import MemoryCache
+from fastweights.ops.state import State
 from fastweights.reader._stream import ReaderState, Tensors, token_losses
 
 

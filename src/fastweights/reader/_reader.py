@@ -14,8 +14,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
-from fastweights.ops._scan import check_sizes
-from fastweights.optim._base import check_range
+from fastweights.common.checks import check_range, check_sizes
 from fastweights.reader._base import DTYPES, Base, ModelSource, Text, loading_options, stored_name
 from fastweights.reader._folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader._learning import Learning, Reading

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.reader._base import Base, Text
 from fastweights.reader._folder import MemoryFolder
 from fastweights.reader._identity import ids_digest, tensors_digest

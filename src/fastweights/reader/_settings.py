@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 
 from transformers import PreTrainedModel
 
-from fastweights._errors import InputError
-from fastweights.layers._continuum import check_periods
-from fastweights.layers._learner import has_writes
-from fastweights.models._causal_lm import CausalLM
-from fastweights.models._pretrained import position_limit
-from fastweights.ops._scan import check_choice, check_sizes
-from fastweights.optim._base import check_range
+from fastweights.common.checks import check_range, check_sizes
+from fastweights.common.errors import InputError
+from fastweights.layers.base import has_writes
+from fastweights.layers.continuum import check_periods
+from fastweights.models.base import CausalLM
+from fastweights.ops.scan import check_choice
+from fastweights.pretrained.loading import position_limit
 from fastweights.reader._anatomy import chosen_blocks, learning_layers
 from fastweights.reader._probe import PROBE
 

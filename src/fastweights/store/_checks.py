@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 
 LONGEST_TEXT, _LONGEST_NAME = 20_000, 500
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from fastweights._errors import InputError, Unavailable
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.terminal import printable
 from fastweights.store._schema import APPLICATION_ID, SCHEMA, SCHEMA_VERSION
 
 _PATIENCE = 120.0  # seconds, for another process's write or erasure

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.store._background import UNRELATED, Background
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
-from fastweights._errors import InputError, first_line
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.terminal import printable
 from fastweights.store._recipe import Recipe, model_file, read_json, read_recipe
 
 Encode = Callable[[list[str]], np.ndarray]

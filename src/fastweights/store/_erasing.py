@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.store._gate import GateState
 from fastweights.store._records import Record, Records
 from fastweights.store._repeats import wording

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.store._checks import (
     check_choice,
     check_count,

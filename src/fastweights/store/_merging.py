@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.store._erasing import ERASED, erase
 from fastweights.store._export_format import Export
 from fastweights.store._gate import GateState

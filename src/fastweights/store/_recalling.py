@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.store._background import Background
 from fastweights.store._checks import check_choice, check_count, check_name, check_number
 from fastweights.store._mirror import Mirror

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.store._checks import check_name
 from fastweights.store._database import Database
 from fastweights.store._gate import GateState

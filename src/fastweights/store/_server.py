@@ -9,7 +9,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BeforeValidator
 
-from fastweights._errors import InputError, Unavailable
+from fastweights.common.errors import InputError, Unavailable
 from fastweights.store._tenant import Tenant
 from fastweights.store._times import local
 from fastweights.store._values import Item, TierName

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.store._background import Background
 from fastweights.store._database import Database, ReadOnly
 from fastweights.store._embedder import DEFAULT_EMBEDDER, Embedder, EmbedderSource, same_embedder

@@ -6,7 +6,7 @@ from numbers import Real
 
 import numpy as np
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.store._checks import check_number, check_text
 from fastweights.store._repeats import wording
 from fastweights.store._shared import Shared

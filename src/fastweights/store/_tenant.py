@@ -5,8 +5,8 @@ from contextlib import suppress
 from os import PathLike
 from typing import Any
 
-from fastweights._errors import InputError, Unavailable
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.terminal import printable
 from fastweights.store import _erasing, _transfer, _upkeep
 from fastweights.store._checks import check_choice, check_name, check_text, expanded
 from fastweights.store._database import ReadOnly

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.store._checks import check_choice, check_count, check_number
 from fastweights.store._values import TIERS
 

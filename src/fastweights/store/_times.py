@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 from numbers import Real
 from typing import Any, cast
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 
 Time = datetime | float
 Bound = Time | date | str

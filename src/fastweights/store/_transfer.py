@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastweights._errors import InputError
-from fastweights._files import write_whole
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.files import write_whole
+from fastweights.common.terminal import printable
 from fastweights.store._export_format import MARK, Export, read_export
 from fastweights.store._merging import Merge
 from fastweights.store._shared import Shared

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastweights._errors import InputError
-from fastweights._terminal import printable
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
 from fastweights.store import _matching
 from fastweights.store._background import Background
 from fastweights.store._gate import PAUSE, WINDOW, Gate

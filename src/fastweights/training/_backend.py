@@ -5,10 +5,10 @@ import re
 import torch
 from transformers import PreTrainedModel
 
-from fastweights._errors import InputError
-from fastweights.models._backend import running_backend, set_backend
-from fastweights.models._causal_lm import CausalLM
-from fastweights.ops._backends import Backend
+from fastweights.common.errors import InputError
+from fastweights.models.backend import running_backend, set_backend
+from fastweights.models.base import CausalLM
+from fastweights.ops.backends import Backend
 
 
 def use_backend(model: PreTrainedModel, backend: Backend, device: torch.device | None = None) -> None:

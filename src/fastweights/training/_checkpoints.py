@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastweights._damage import UNREADABLE, checksums, first_changed
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.training._folder import saving
 from fastweights.training._processes import sharded_like, whole
 

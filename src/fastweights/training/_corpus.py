@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from fastweights._errors import InputError
-from fastweights._progress import progress_bars
-from fastweights.models._pretrained import encode
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import progress_bars
+from fastweights.pretrained.loading import encode
 from fastweights.training._documents import Piece
 from fastweights.training._settings import BYTES, TEXT, Settings
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from fastweights._errors import InputError, first_line
-from fastweights.models._pretrained import encode
+from fastweights.common.errors import InputError, first_line
+from fastweights.pretrained.loading import encode
 from fastweights.training._corpus import TokenFile
 from fastweights.training._documents import Piece, read_pieces, record_text
 from fastweights.training._finding import find_files

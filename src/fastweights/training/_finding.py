@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 from functools import reduce
 from pathlib import Path
 
-from fastweights._errors import InputError
-from fastweights._terminal import warn
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import warn
 from fastweights.training._folder import RunFolder
 
 _ANY_DEPTH = "**"

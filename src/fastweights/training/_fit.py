@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set
 from transformers.utils import logging
 
 from fastweights._damage import checksums
-from fastweights._errors import FailedRun, InputError
-from fastweights._terminal import warn
-from fastweights.models._backend import running_backend
-from fastweights.models._causal_lm import CausalLM
-from fastweights.models._config import Config
-from fastweights.models._presets import CONFIGS, build, preset
-from fastweights.models._pretrained import find_device
-from fastweights.ops._backends import Backend
+from fastweights.common.devices import find_device
+from fastweights.common.errors import FailedRun, InputError
+from fastweights.common.terminal import warn
+from fastweights.models.backend import running_backend
+from fastweights.models.base import CausalLM
+from fastweights.models.config import Config
+from fastweights.models.presets import CONFIGS, build, preset
+from fastweights.ops.backends import Backend
 from fastweights.training._backend import use_backend
 from fastweights.training._batches import Batches, TextSource
 from fastweights.training._checkpoints import Checkpoints, load_weights, whole_weights

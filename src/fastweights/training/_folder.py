@@ -14,9 +14,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fastweights._damage import UNREADABLE, Damaged, check_model_files
-from fastweights._errors import InputError
-from fastweights._files import DRAFT, publishing, write_whole
-from fastweights._terminal import shell_path
+from fastweights.common.errors import InputError
+from fastweights.common.files import DRAFT, publishing, write_whole
+from fastweights.common.terminal import shell_path
 from fastweights.training._settings import Settings
 
 RESTORE = "restore it from a copy, or start anew in another --out"

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedTokenizerBase
 
-from fastweights._errors import FailedRun
-from fastweights._progress import progress_bars
-from fastweights.layers._learner import has_writes, writes_disabled
-from fastweights.models._causal_lm import CausalLM
+from fastweights.common.errors import FailedRun
+from fastweights.common.terminal import progress_bars
+from fastweights.layers.base import has_writes, writes_disabled
+from fastweights.models.base import CausalLM
 from fastweights.training._checkpoints import Progress
 from fastweights.training._corpus import TokenFile, document_positions
 from fastweights.training._folder import RunFolder

@@ -6,9 +6,9 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from fastweights._damage import Damaged, check_model_files, first_changed
-from fastweights._errors import InputError
-from fastweights._terminal import warn
-from fastweights.models._pretrained import encode
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import warn
+from fastweights.pretrained.loading import encode
 from fastweights.training._corpus import TokenFile
 from fastweights.training._folder import RESTORE, RunFolder
 from fastweights.training._settings import BYTES

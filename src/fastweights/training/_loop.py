@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import get_wsd_schedule
 
-from fastweights._errors import FailedRun, InputError
-from fastweights._progress import progress_bars
-from fastweights.models._cache import MemoryCache
-from fastweights.models._causal_lm import CausalLM
+from fastweights.common.errors import FailedRun, InputError
+from fastweights.common.terminal import progress_bars
+from fastweights.models.base import CausalLM
+from fastweights.models.cache import MemoryCache
 from fastweights.training._batches import Batch, Batches
 from fastweights.training._checkpoints import Checkpoints, Progress
 from fastweights.training._dataset import DatasetText

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.layers import MemoryTrace
-from fastweights.layers._gates import CLOSED_LOGIT
-from fastweights.models._causal_lm import Output
+from fastweights.layers.gates import CLOSED_LOGIT
+from fastweights.models.base import Output
 from fastweights.training._batches import Batch
 from fastweights.training._tasks._haystack import Role
 

@@ -9,9 +9,10 @@ from torch.optim import SGD, AdamW, Optimizer
 from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import get_parameter_names
 
-from fastweights.layers import ContinuumMemory
+from fastweights.layers import ContinuumMemory, Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
-from fastweights.optim._muon import PortableMuon
+from fastweights.optim.levels import optimizer_levels
+from fastweights.optim.muon import PortableMuon
 
 # A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
 _DEFAULT_RATES = {
@@ -75,6 +76,9 @@ class _MuonWithAdamW(Optimizer):
         self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=_WEIGHT_DECAY)
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
+
+    def memory_levels(self) -> list[Level]:
+        return [*optimizer_levels(self.muon), *optimizer_levels(self.adamw)]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights._damage import Damaged
-from fastweights._errors import FailedRun, InputError, Unavailable
+from fastweights.common.errors import FailedRun, InputError, Unavailable
 from fastweights.training._folder import RESTORE, RunFolder
 from fastweights.training._settings import AUTOMATIC, Compute, Settings, option
 from fastweights.training._split import Split

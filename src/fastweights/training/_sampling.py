@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from transformers import TextStreamer, set_seed
 
-from fastweights._errors import InputError
-from fastweights._terminal import escaped
-from fastweights.models._pretrained import encode
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped
+from fastweights.pretrained.loading import encode
 from fastweights.training._backend import use_backend
 from fastweights.training._saved import load_model, load_saved_tokenizer
 from fastweights.training._settings import Compute

@@ -8,10 +8,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedT
 from transformers.utils import logging
 
 from fastweights._damage import check_model_files
-from fastweights._errors import InputError, first_line
-from fastweights.models._causal_lm import CausalLM
-from fastweights.models._config import Config
-from fastweights.models._pretrained import find_device, load_pretrained, load_weights
+from fastweights.common.devices import find_device
+from fastweights.common.errors import InputError, first_line
+from fastweights.models.base import CausalLM
+from fastweights.models.config import Config
+from fastweights.pretrained.loading import load_pretrained, load_weights
 from fastweights.training._folder import RunFolder
 
 

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.training._tasks import BABI_TASKS
 from fastweights.training._tasks._needles import NEEDLES
 
 if TYPE_CHECKING:
-    from fastweights.ops._backends import Backend
+    from fastweights.ops.backends import Backend
 
 BYTES = "bytes"
 TEXT = "text"

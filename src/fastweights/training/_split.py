@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.training._documents import Piece, read_pieces
 from fastweights.training._finding import find_files
 from fastweights.training._settings import Settings

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastweights.models._pretrained import cache_name
+from fastweights.pretrained.loading import cache_name
 
 PIECE_TOKENS = 512
 

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from fastweights._errors import InputError, first_line
+from fastweights.common.errors import InputError, first_line
 from fastweights.training._settings import BYTES
 
 _SEPARATOR = "<|endoftext|>"

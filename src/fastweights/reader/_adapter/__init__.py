@@ -13,12 +13,12 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights._errors import InputError, first_line
-from fastweights._files import write_whole
-from fastweights.layers._offloading import weights_loaded
-from fastweights.models._pretrained import position_limit
-from fastweights.ops._scan import check_sizes
-from fastweights.ops._state import state_dtype
+from fastweights.common.checks import check_sizes
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.files import write_whole
+from fastweights.models.offloading import weights_loaded
+from fastweights.ops.state import state_dtype
+from fastweights.pretrained.loading import position_limit
 from fastweights.reader._adapter._branch import BRANCH, MemoryBranch, add_memory
 from fastweights.reader._adapter._calibration import calibrate
 from fastweights.reader._adapter._inputs import PrepareCall

@@ -9,8 +9,8 @@ from transformers import Cache
 from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import NeuralMemory
-from fastweights.layers._memory_layer import NeuralMemoryState
-from fastweights.layers._offloading import weights_loaded
+from fastweights.layers.neural_memory import NeuralMemoryState
+from fastweights.models.offloading import weights_loaded
 
 # The keyword under which a call's mask, resets and states travel down to each attention module. As an
 # argument, it is still there when gradient checkpointing runs a block again.

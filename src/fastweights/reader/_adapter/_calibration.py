@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights.models._pretrained import position_limit, vocabulary_size
+from fastweights.pretrained.loading import position_limit, vocabulary_size
 from fastweights.reader._adapter._branch import MemoryBranch, attention_input
 from fastweights.reader._anatomy import attention_modules
 from fastweights.reader._devices import running_device

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.layers._packing import packed_starts
+from fastweights.models.packing import packed_starts
 
 
 def later_starts(call: dict[str, Any], history: Tensor, time: int, positions: Tensor | None) -> Tensor:

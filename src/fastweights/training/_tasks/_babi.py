@@ -8,7 +8,7 @@ from typing import Literal
 
 from numpy.random import Generator
 
-from fastweights._errors import InputError
+from fastweights.common.errors import InputError
 from fastweights.training._documents import read_text
 from fastweights.training._tasks._needles import NEEDLES
 from fastweights.training._tasks._problem import Fact, Problem, Task

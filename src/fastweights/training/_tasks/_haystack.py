@@ -10,8 +10,8 @@ import numpy as np
 from numpy.random import Generator
 from transformers import PreTrainedTokenizerBase
 
-from fastweights._errors import InputError
-from fastweights.models._pretrained import encode
+from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import encode
 from fastweights.training._tasks._problem import Problem, Task
 
 _NOISE = " The tide comes in. The tide goes out. The gulls fly by. All is as it was. On it goes."

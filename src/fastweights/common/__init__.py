@@ -1,0 +1,1 @@
+"""What every package may use: argument checks, errors, files, devices and the terminal."""

@@ -1,0 +1,56 @@
+"""Choosing a device, timing a step on it, and saying why one failed."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from fastweights.common.errors import InputError, first_line
+
+Step = Callable[[], object]
+OUT_OF_MEMORY = "out of memory"
+
+
+def seconds_of(step: Step) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def failure_of(error: BaseException) -> str:
+    """`OUT_OF_MEMORY`, or else the error in one line."""
+    # Only torch's GPU allocator has an error class. Its CPU allocator, CUDA and cuBLAS say it in words.
+    signs = "DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
+        return OUT_OF_MEMORY
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def find_device(name: str = "auto") -> torch.device:
+    """The device that `--device` names, if this machine has it. "auto" is the GPU if there is one."""
+    best = default_device()
+    if name == "auto":
+        return best
+    present = ["cpu"]
+    if best.type != "cpu":
+        present += [best.type, *(f"{best.type}:{index}" for index in range(torch.accelerator.device_count()))]
+    if name not in present:
+        raise InputError(
+            f"--device is {name!r}, which torch {torch.__version__} does not see here; "
+            f"choose from auto, {', '.join(present)}"
+        )
+    return torch.device(name)
+
+
+def use_device(name: str) -> torch.device:
+    """`find_device` for a command. It also makes that GPU the current one, where Triton's kernels launch."""
+    if (device := find_device(name)).index is not None:
+        torch.accelerator.set_device_index(device)
+    return device

@@ -1,0 +1,110 @@
+"""What the layers have in common: switching writes off, describing their levels, and checking their inputs.
+
+Every layer is called as `y, state = layer(x, state, mask, reset)`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastweights.common.checks import check_sizes
+
+
+class FastWeightLayer(nn.Module):
+    """A layer whose weights change as it reads, unless its `writes` is False.
+
+    Such a layer learns well only from particular starting values, some of which are in its submodules.
+    `_draw_parameters` yields each of those parameters with its value.
+    """
+
+    writes: bool
+    _description: str  # the settings that give a state its meaning
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws the parameters that this layer chooses. Other submodules reset themselves."""
+        for parameter, value in self._draw_parameters():
+            parameter.copy_(value)
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return self._description
+
+
+def has_writes(module: nn.Module) -> bool:
+    return any(isinstance(m, FastWeightLayer) and m.writes for m in module.modules())
+
+
+@contextmanager
+def writes_disabled(module: nn.Module) -> Iterator[None]:
+    """Inside the block, no memory in `module` writes or decays. Reads go on.
+
+    Example:
+        >>> layer, x = fw.NeuralMemory(dim=32, heads=2), torch.randn(1, 10, 32)
+        >>> with fw.writes_disabled(layer):
+        ...     _, state = layer(x)
+        >>> torch.equal(state.memory.weights[0][0], layer.initial_weights[0])
+        True
+    """
+    memories = [(m, m.writes) for m in module.modules() if isinstance(m, FastWeightLayer)]
+    for memory, _ in memories:
+        memory.writes = False
+    try:
+        yield
+    finally:
+        for memory, writes in memories:
+            memory.writes = writes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """One memory of a nested system. A module or an optimizer lists its own in `memory_levels()`.
+
+    Attributes:
+        name: its place in the model or the optimizer.
+        parameters: the numbers that it holds; for a memory in a model, those of one row.
+        compresses: the stream that it learns from.
+        objective: what an update improves.
+        period: the tokens, or the optimizer steps, from one update to the next.
+    """
+
+    name: str
+    parameters: int
+    compresses: str
+    objective: str
+    period: int
+    unit: Literal["token", "step"]
+
+
+PlainBackend = Literal["auto", "chunked", "reference"]
+
+
+def check_heads(dim: int, heads: int) -> None:
+    check_sizes(dim=dim, heads=heads)
+    if dim % heads:
+        raise ValueError(f"the width {dim} does not divide into {heads} heads; use a multiple of {heads}")
+
+
+def check_input(x: Tensor, dim: int) -> None:
+    if x.ndim != 3 or x.shape[-1] != dim:
+        raise ValueError(f"the input must be [batch, time, {dim}], got {list(x.shape)}")
+
+
+def check_state(state: Any, owner: str, rows: int) -> None:
+    """Raises unless `state` has `rows` rows, and is from a layer with the settings that `owner` lists."""
+    if getattr(state, "_owner", None) != owner:
+        maker = getattr(state, "_owner", type(state).__name__)
+        raise ValueError(
+            f"the state is from another model ({maker}), not this one ({owner}); "
+            "pass a state that this model returned, or None to start afresh"
+        )
+    if state._rows() != rows:
+        raise ValueError(
+            f"the state has {state._rows()} rows but the input has {rows}; choose rows with state.select"
+        )

@@ -1,0 +1,241 @@
+"""The continuum memory system, equations 70–74 of Nested Learning."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.common.checks import check_sizes
+from fastweights.layers.base import FastWeightLayer, Level, PlainBackend, check_input, check_state
+from fastweights.layers.norm import EPSILON, RMSNorm, normalize
+from fastweights.ops.chunked import continuum as chunked
+from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
+from fastweights.ops.layout import checked_flags, zero_padding
+from fastweights.ops.scan import check_choice
+from fastweights.ops.state import State, state_dtype
+
+Form = Literal["sequential", "nested", "independent"]
+
+# Each step is capped, and with a retention below 1 their sum is bounded too.
+_MAX_RETENTION = 0.999
+# A level's largest rate is this / (its width × √period).
+_RATE = 4.0
+# The projection that makes the levels' targets starts as this multiple of the identity.
+_TARGET = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class ContinuumState(State):
+    """What `ContinuumMemory` carries between calls: the state of each of its `levels`, fastest first."""
+
+    levels: tuple[LevelState, ...]
+    _owner: str
+
+    def _rows(self) -> int:
+        return len(self.levels[0]._position)
+
+
+class ContinuumMemory(FastWeightLayer):
+    """MLPs that go on learning as they read, each at its own period. It replaces a feed-forward network.
+
+    Each level's output at one token predicts a projection of the next token's target. When a period
+    ends, the level takes one step on the sum of those errors. Every row has its own weights.
+
+    Args:
+        dim: the size of the input and the output.
+        hidden_size: the hidden width of each level. None is `dim`.
+        periods: each level's tokens between steps, in rising order.
+        form: "sequential" chains the levels. "nested" also restarts each level whenever the next slower
+            one steps, from weights that it learns at that slower rate. "independent" runs the levels
+            side by side, and takes a learned sum.
+        writes: False leaves the levels at their initial weights. See also `writes_disabled`.
+        backend: "reference" goes token by token; the others a period at a time.
+
+    Example:
+        >>> layer, x = fw.layers.ContinuumMemory(dim=32, periods=(4, 16)), torch.randn(1, 20, 32)
+        >>> added, state = layer(x)
+        >>> (x + added).shape, len(state.levels)
+        (torch.Size([1, 20, 32]), 2)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_size: int | None = None,
+        periods: Sequence[int] = (64, 128, 256),
+        *,
+        form: Form = "sequential",
+        writes: bool = True,
+        backend: PlainBackend = "auto",
+    ) -> None:
+        super().__init__()
+        hidden_size = dim if hidden_size is None else hidden_size
+        check_sizes(dim=dim, hidden_size=hidden_size)
+        check_periods("periods", periods, form)
+        check_choice("backend", backend, PlainBackend)
+        self.dim, self.form, self.writes, self.backend = dim, form, writes, backend
+        periods = tuple(periods)
+        self._description = f"{dim=}, {hidden_size=}, {periods=}, {form=}"
+        cycles = (*periods[1:], periods[-1]) if form == "nested" else periods
+        self.levels = nn.ModuleList(
+            _MLP(dim, hidden_size, *each) for each in zip(periods, cycles, strict=True)
+        )
+        self.target = nn.Linear(dim, dim, bias=False)
+        # Each level keeps the same share from period to period, so its reach is in proportion to its period.
+        self.retention_bias = nn.Parameter(torch.empty(1))  # FSDP takes no scalars.
+        self.shares = nn.Parameter(torch.empty(len(periods))) if form == "independent" else None
+        self.reset_parameters()
+
+    def memory_levels(self) -> list[Level]:
+        """Each level's weights, and a nested level's starting weights. See `describe_levels`."""
+        return [level for mlp in self._mlps() for level in mlp.describe() if self.writes]
+
+    def forward(
+        self,
+        x: Tensor,
+        state: ContinuumState | None = None,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        *,
+        target: Tensor | None = None,
+    ) -> tuple[Tensor, ContinuumState]:
+        """Runs each token through the levels, and teaches them the token.
+
+        Args:
+            x: `[batch, time, dim]`. Each level normalises its own input.
+            state, mask, reset: as in `NeuralMemory`.
+            target: `[batch, time, dim]`, what each token teaches, such as its embedding. None is `x`.
+
+        Returns:
+            What the levels add to `x`, `[batch, time, dim]`, and the state after the last token.
+        """
+        target = x if target is None else target
+        check_input(x, self.dim)
+        if target.shape != x.shape:
+            raise ValueError(f"target must have the input's shape {list(x.shape)}, got {list(target.shape)}")
+        mask, reset = checked_flags(x, mask, reset)
+        fresh = state is None
+        if state is None:
+            state = ContinuumState(
+                tuple(mlp.initial_state(len(x)) for mlp in self._mlps()), self._description
+            )
+        check_state(state, self._description, len(x))
+        if not x.numel():
+            return x, state
+
+        if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
+            state = state._wide_enough(x.dtype)
+        dtype = state.levels[0].weights[0].dtype
+        decoding = not fresh and mask is None and reset is None and self._decodes(x)
+        x, target = zero_padding(x, mask), zero_padding(target, mask)
+        if decoding and target.dtype.itemsize >= 4:  # the same function, in one call
+            target = F.rms_norm(target, (self.dim,), eps=EPSILON)
+        else:
+            target = normalize(target, self.dim**0.5)
+        value, total, states = _cast(self.target(_cast(target, x.dtype)), dtype), None, []
+
+        scan = reference_scan if self.backend == "reference" else partial(chunked.scan, fresh=fresh)
+        shares, autocast = self.shares, _autocast_is_on(x.device.type)
+        for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
+            normal = mlp.norm(x if total is None or shares is not None else x + total)
+            key, logit = _cast(normal, dtype), mlp.rate(normal)
+            with torch.autocast(x.device.type, enabled=False) if autocast else nullcontext():
+                if decoding and chunked.can_wait(level, mlp.period):
+                    y, level = chunked.read_and_wait(Waiting(key, value, logit, mlp.max_lr), level)
+                else:
+                    lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
+                    y, level = scan(
+                        key, value, lr, level, mlp.schedule(self.writes, self.retention_bias), mask, reset
+                    )
+            y = _cast(y if shares is None else y * shares[i], x.dtype)
+            total = y if total is None else total + y
+            states.append(level)
+        assert total is not None
+        return total, ContinuumState(tuple(states), self._description)
+
+    def _decodes(self, x: Tensor) -> bool:
+        """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""
+        followed = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        return x.shape[1] == 1 and self.writes and self.backend != "reference" and not followed
+
+    def _mlps(self) -> list["_MLP"]:
+        return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        # Where the output layer shares the embeddings, a step then makes the tokens just seen likelier.
+        yield self.target.weight, _TARGET * torch.eye(self.dim, device=self.target.weight.device)
+        yield self.retention_bias, torch.full_like(self.retention_bias, 2.0)
+        if self.shares is not None:
+            yield self.shares, torch.ones_like(self.shares)
+
+
+class _MLP(nn.Module):
+    """One level's initial weights, and how it learns."""
+
+    def __init__(self, dim: int, hidden_size: int, period: int, cycle: int) -> None:
+        super().__init__()
+        self.period, self.cycle = period, cycle
+        # An input's squared length is its size, and a period's steps add up somewhat like noise.
+        self.max_lr = _RATE / max(dim, hidden_size) / period**0.5
+        self.norm = RMSNorm(dim)
+        self.up = nn.Parameter(torch.empty(dim, hidden_size))
+        self.down = nn.Parameter(torch.empty(hidden_size, dim))
+        self.rate = nn.Linear(dim, 1)
+        self.transfer_bias = nn.Parameter(torch.empty(1)) if cycle > period else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.up, self.down):
+            nn.init.normal_(weight, std=0.5 * len(weight) ** -0.5)
+        if self.transfer_bias is not None:
+            nn.init.zeros_(self.transfer_bias)
+
+    def initial_state(self, batch: int) -> LevelState:
+        # A copy, or an optimizer's step would change the state. One serves every row.
+        copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
+        return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
+
+    def schedule(self, write: bool, retention_bias: Tensor) -> Schedule:
+        retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
+        transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
+        return Schedule(self.period, self.cycle, write, retention, transfer)
+
+    def describe(self) -> Iterator[Level]:
+        def level(name: str, compresses: str, period: int) -> Level:
+            size = self.up.numel() + self.down.numel()
+            return Level(
+                name=name,
+                parameters=size,
+                compresses=compresses,
+                objective="squared error",
+                period=period,
+                unit="token",
+            )
+
+        yield level(f"MLP of period {self.period}", "inputs → the next token", self.period)
+        if self.transfer_bias is not None:
+            yield level(f"start of the MLP of period {self.period}", "where its cycles ended", self.cycle)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a call to `to` that changes nothing is a cost that shows in a decoded token."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _autocast_is_on(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:
+    check_choice("the continuum's form", form, Form)
+    whole = isinstance(periods, Sequence) and all(type(period) is int and period > 0 for period in periods)
+    if not whole or not periods or any(a >= b for a, b in pairwise(periods)):
+        raise ValueError(f"{name} must be a list of rising whole numbers, such as [16, 64], got {periods!r}")
+    if form == "nested" and any(b % a for a, b in pairwise(periods)):
+        raise ValueError(f"in the nested form, each of {name} must divide the next, got {periods!r}")

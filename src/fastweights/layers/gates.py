@@ -1,0 +1,98 @@
+"""How hard each token writes, how much momentum it keeps and how much it forgets."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.ops.backends import Backend
+from fastweights.ops.state import state_dtype
+
+# Momentum η repeats a write 1 / (1 − η) times in all, so the rate is bounded by 1 − η. A later token may
+# raise η, so the bound uses this ceiling. A ceiling of 0.9 diverges on some inputs.
+MAX_MOMENTUM = 0.8
+# The share of the sigmoid's range that maps to a strength of exactly zero.
+DEAD_ZONE = 0.05
+CLOSED_LOGIT = math.log(DEAD_ZONE / (1 - DEAD_ZONE))
+_FEATURES = 64
+STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
+
+
+class GateValues(NamedTuple):
+    """Each is `[batch, time, heads]`; None where the gate is switched off."""
+
+    strength_logit: Tensor
+    strength: Tensor
+    lr: Tensor
+    log_momentum: Tensor | None
+    log_retention: Tensor | None
+
+    def closed(self) -> "GateValues":
+        """Gates under which nothing is written, carried on or forgotten."""
+        return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None)
+
+
+def write_strength(logit: Tensor) -> Tensor:
+    """max(0, σ(logit) − 0.05) / 0.95: from exactly 0 up to 1."""
+    return F.relu(torch.sigmoid(logit) - DEAD_ZONE) / (1 - DEAD_ZONE)
+
+
+class Gates(nn.Module):
+    """Gates for each token and head, from the last `context` tokens, bounded so that writes stay stable.
+
+        θ = s · max_lr        η = 0.8 σ(·)        log β = −s · softplus(·)
+
+    The strength s can be exactly zero. Such a token neither writes nor decays the memory, which is what lets
+    a value outlast any amount of filler.
+    """
+
+    def __init__(
+        self, dim: int, heads: int, *, context: int, max_lr: float, momentum: bool, decay: bool
+    ) -> None:
+        super().__init__()
+        self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
+        self.features = nn.Linear(dim, _FEATURES)
+        self.convolution = CausalConvolution(_FEATURES, context)
+        self.strength = _Logit(heads, bias=STRENGTH_BIAS)
+        self.momentum = _Logit(heads, bias=-2.0) if momentum else None
+        self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
+
+    def forward(
+        self,
+        x: Tensor,
+        history: Tensor | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        backend: Backend = "auto",
+    ) -> tuple[GateValues, Tensor]:
+        """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
+        features, history = self.convolution.activated(self.features(x), history, mask, reset, backend)
+        logit = self.strength(features)
+        strength = write_strength(logit)
+        log_momentum = log_retention = None
+        if self.momentum is not None:
+            log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)
+        if self.forgetting is not None:
+            log_retention = -strength * F.softplus(self.forgetting(features))
+        return GateValues(logit, strength, self.max_lr * strength, log_momentum, log_retention), history
+
+
+class _Logit(nn.Module):
+    """A linear map that starts near a chosen value, and whose result is never in half precision."""
+
+    def __init__(self, heads: int, bias: float) -> None:
+        super().__init__()
+        self.initial_bias = bias
+        self.weight = nn.Parameter(torch.empty(heads, _FEATURES))
+        self.bias = nn.Parameter(torch.empty(heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.5 * _FEATURES**-0.5)
+        nn.init.constant_(self.bias, self.initial_bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight).to(state_dtype(features.dtype)) + self.bias

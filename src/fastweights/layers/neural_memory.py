@@ -1,0 +1,470 @@
+"""The neural long-term memory of Titans, as a layer.
+
+    x ─ projection, convolution, SiLU, unit length ─ q, k, v ─┐
+    x ─ `Gates` ─ θ, η, β ────────────────────────────────────┴ `ops.memory_scan` ─ norm, output gate ─ y
+
+`MemoryLayer` is everything around the scan, which Hope's memory shares. `NeuralMemory` adds the gates and the
+scan. `_fused_step`, at the end, is the same layer for one decoded token on a CPU.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.common.checks import check_sizes
+from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.decoding import array, can_fuse, parts, project
+from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, Gates, GateValues
+from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.layers.structure import ModuleStructure, draw_mlp, mlp_weights
+from fastweights.ops import MemoryState, fusing, memory_read, memory_scan, reference
+from fastweights.ops.backends import Backend
+from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, zero_padding
+from fastweights.ops.network import DecayTo, Objective, Rule, Start, Tokens, Update, flat
+from fastweights.ops.scan import check_choice, check_objective
+from fastweights.ops.state import State, Weights, where_rows
+
+
+@dataclass(frozen=True, eq=False)
+class NeuralMemoryState(State):
+    """What a memory layer carries between calls: its `memory`, and the convolutions' last inputs."""
+
+    memory: MemoryState
+    _feeders: tuple[MemoryState, ...]  # the memories that make its keys, values and gates, if any
+    _qkv_history: Tensor | None
+    _gate_history: Tensor | None
+    _owner: str
+
+    def _rows(self) -> int:
+        return len(self.memory.position)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryTrace(State):
+    """What a memory did at each token. Every field is `[batch, time, heads]`, and zero at padding.
+
+    Attributes:
+        surprise: the memory's loss on the token's key and value, before writing them. No gradient.
+        strength: the write's size, from 0 (no write, no decay) to 1. Training can penalise it.
+        lr: θ, the strength times the largest stable rate.
+        momentum: η.
+        forgetting: α = 1 − β.
+        strength_logit: what the strength is made from. The gate is closed below −2.94, where only this has
+            a gradient, so a loss on it can keep a margin or open the gate again.
+    """
+
+    surprise: Tensor
+    strength: Tensor
+    lr: Tensor
+    momentum: Tensor
+    forgetting: Tensor
+    strength_logit: Tensor
+
+
+# The reads, the state after them, the gates, and each token's surprise.
+Scanned = tuple[Tensor, NeuralMemoryState, GateValues, Tensor]
+
+
+class MemoryLayer(FastWeightLayer):
+    """What surrounds a memory: queries, keys and values before it, and a norm, a gate and a projection after.
+
+    A subclass gives the memory itself: its `initial_weights`, its `gates` and `_write_and_read`.
+    """
+
+    backend: Backend
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        chunk_size: int,
+        convolution_size: int,
+        initial_weights: nn.ParameterList,
+        gates: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.dim, self.heads, self.chunk_size = dim, heads, chunk_size
+        self.initial_weights = initial_weights
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.convolution = CausalConvolution(3 * dim, convolution_size)
+        self.gates = gates
+        self.norm = RMSNorm(dim // heads)
+        self.output_gate = nn.Linear(dim, dim)
+        self.output = nn.Linear(dim, dim, bias=False)
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parameters, with values that make the untrained layer recall what last followed this context."""
+        # The gate starts open. On an input with zero mean, a gate around zero would scramble every read.
+        yield self.output_gate.bias, torch.ones_like(self.output_gate.bias)
+
+        # A key is the query of one token earlier, and a value is the token itself. From random
+        # values, training often settles on recalling which tokens it saw, but not their order.
+        query, _, value = 0.5 * self.dim**-0.5 * torch.randn_like(self.qkv.weight).unflatten(0, (3, -1))
+        yield self.qkv.weight, torch.cat([query, query, value])
+        if (taps := self.convolution.weight) is not None:
+            lags = torch.arange(self.dim, device=taps.device) % (len(taps) - 1)
+            lags = torch.cat([lags, lags + 1, 0 * lags])
+            yield taps, torch.arange(len(taps), device=taps.device)[:, None] == lags
+
+    def forward(
+        self,
+        x: Tensor,
+        state: NeuralMemoryState | None = None,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        *,
+        prefix: Tensor | None = None,
+        return_trace: bool = False,
+    ) -> tuple[Any, ...]:
+        """Writes each token to the memory, and reads it.
+
+        Args:
+            x: `[batch, time, dim]`.
+            state: from an earlier call, to go on with its stream. It is not changed.
+            mask: `[batch, time]`, True for real tokens. Padding is skipped, and its output is zero.
+            reset: `[batch, time]`, True at the first token of a document.
+            prefix: `[tokens, dim]`, persistent tokens that every document finds already written.
+                It is used when `state` is None; a state remembers it.
+            return_trace: also return a `MemoryTrace`.
+
+        Returns:
+            y `[batch, time, dim]`, and the state after the last token.
+        """
+        check_input(x, self.dim)
+        mask, reset = checked_flags(x, mask, reset)
+        if state is None:
+            state = self._initial_state(len(x), prefix)
+        check_state(state, self._description, len(x))
+
+        if x.shape[1] == 1 and not return_trace and (stepped := self._step(x, state, mask, reset)):
+            return stepped
+        outputs, traces = [], []
+        for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
+            piece = zero_padding(piece, real)
+            read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
+            outputs.append(
+                self.output(self.norm(read).flatten(2).to(piece.dtype) * F.silu(self.output_gate(piece)))
+            )
+            if trace is not None:
+                traces.append(trace)
+        y = join_time(outputs)
+        return (y, state, join_traces(traces)) if return_trace else (y, state)
+
+    def _step(
+        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, NeuralMemoryState] | None:
+        """`forward` for one token by a faster way, if there is one."""
+        return None
+
+    def _first_weights(self) -> list[Weights]:
+        """The memory's initial weights, then each feeder's. Each tensor is `[heads, in, out]`."""
+        return [tuple(self.initial_weights)]
+
+    def _write_and_read(
+        self,
+        x: Tensor,
+        qkv: Tensor,
+        state: NeuralMemoryState,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        write: bool,
+    ) -> Scanned:
+        """`qkv` is `[batch, time, 3, heads, head_dim]`, of unit length."""
+        raise NotImplementedError
+
+    def _initial_state(self, batch: int, prefix: Tensor | None) -> NeuralMemoryState:
+        def starting_at(memories: "list[Weights]", rows: int) -> NeuralMemoryState:
+            memory, *feeders = (MemoryState.initial([w.repeat(rows, 1, 1, 1) for w in m]) for m in memories)
+            return NeuralMemoryState(memory, tuple(feeders), None, None, self._description)
+
+        weights = self._first_weights()
+        if prefix is not None:
+            # The prefix is the same for every document and row, so it is written once. It holds no
+            # input, so it is written even when writes are off.
+            _, state, _ = self._scan(
+                prefix[None], starting_at(weights, 1), None, None, write=True, trace=False
+            )
+            weights = [memory.weights for memory in (state.memory, *state._feeders)]
+        return starting_at(weights, batch)
+
+    def _scan(
+        self,
+        x: Tensor,
+        state: NeuralMemoryState,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        *,
+        write: bool,
+        trace: bool,
+    ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
+        # Values are unit length too: the bounds on the gates hold only for bounded targets.
+        qkv, history = self.convolution.activated(
+            self.qkv(x), state._qkv_history, mask, reset, self.backend, (3, self.heads)
+        )
+        state = replace(state, _qkv_history=history)
+        read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)
+        if not trace:
+            return read, state, None
+        off = torch.zeros_like(gates.lr)
+        momentum = off if gates.log_momentum is None else gates.log_momentum.exp()
+        forgetting = off if gates.log_retention is None else -gates.log_retention.expm1()
+        report = MemoryTrace(surprise, gates.strength, gates.lr, momentum, forgetting, gates.strength_logit)
+        return read, state, report._map(lambda field: zero_padding(field, mask))
+
+
+def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
+    """Traces of consecutive pieces, as one."""
+    return MemoryTrace(*(join_time(field) for field in zip(*(vars(t).values() for t in traces), strict=True)))
+
+
+class NeuralMemory(MemoryLayer):
+    """A long-term memory for any `[batch, time, dim]` input: a small network, trained as it reads.
+
+    Args:
+        dim: the size of the input and the output.
+        heads: independent memories, each of size `dim / heads`.
+        depth: layers in each memory; 1 is a matrix.
+        expansion: the size of its hidden layers, in head sizes.
+        chunk_size: tokens that share an anchor. It is part of the model.
+        structure: makes a head's network from the head's size, in place of `depth` and `expansion`. The
+            module maps `[..., size]` to the same shape. It runs a token at a time, which is slow.
+        objective, rule, decay_to, backend: as in `ops.memory_scan`.
+        rate: scales the bound on θ. 1 is stable for the built-in structures under the squared error.
+        momentum, decay: False removes that gate.
+        convolution_size: tokens that a query, key or value sees; gates see twice as many. 0 removes both.
+        writes: False leaves the memory at its initial weights. See also `writes_disabled`.
+
+    Example:
+        >>> layer = fw.NeuralMemory(dim=64, heads=2)
+        >>> y, state = layer(torch.randn(1, 100, 64))
+        >>> y, state = layer(torch.randn(1, 1, 64), state)  # the next token of the same stream
+        >>> y.shape, state.memory.weights[0].shape
+        (torch.Size([1, 1, 64]), torch.Size([1, 2, 32, 64]))
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 4,
+        depth: int = 2,
+        expansion: int = 2,
+        chunk_size: int = 64,
+        *,
+        structure: Callable[[int], nn.Module] | None = None,
+        objective: Objective = "squared_error",
+        rule: Rule = "delta",
+        decay_to: DecayTo = "initial",
+        momentum: bool = True,
+        decay: bool = True,
+        rate: float = 1.0,
+        convolution_size: int = 4,
+        writes: bool = True,
+        backend: Backend = "auto",
+    ) -> None:
+        check_heads(dim, heads)
+        check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
+        check_sizes(0, convolution_size=convolution_size)
+        check_objective(objective)
+        check_choice("rule", rule, Rule)
+        check_choice("decay_to", decay_to, DecayTo)
+        check_choice("backend", backend, Backend)
+        if not 0 < rate < math.inf:
+            raise ValueError(f"rate must be a positive number, got {rate!r}")
+        if isinstance(objective, nn.Module) and objective.state_dict():
+            raise ValueError(
+                "the objective must have no parameters or buffers, as nothing would train or save them"
+            )
+        if (structure is not None or callable(objective)) and backend not in ("auto", "reference"):
+            raise ValueError(f'the {backend} backend takes only the built-in parts; use backend="auto"')
+
+        module = None if structure is None else ModuleStructure(structure, dim // heads)
+        if module is None:
+            weights, shape = mlp_weights(heads, dim // heads, depth, expansion), f"{depth=}, {expansion=}"
+        else:
+            weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
+            shape = f"structure={module.name} of {sum(module.counts)}"
+        # Under "minibatch", a chunk of equal keys takes chunk_size steps from one anchor.
+        max_lr = rate / chunk_size if rule == "minibatch" else rate
+        gates = Gates(dim, heads, context=2 * convolution_size, max_lr=max_lr, momentum=momentum, decay=decay)
+        super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
+        self._update = Update(rule, decay_to, chunk_size, objective, module)
+        self.backend, self.writes = backend, writes
+        # What a checkpoint's weights do not reveal about a memory from parts.
+        self._parts = {
+            "structure": module and module.name,
+            "objective": _name(objective),
+            "rule": rule,
+            "decay_to": decay_to,
+            "rate": rate,
+            "chunk_size": chunk_size,
+        }
+        self._description = (
+            f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, {rule=}, {decay_to=}, "
+            f"{momentum=}, {decay=}, {convolution_size=}"
+        )
+        self.reset_parameters()
+
+    def memory_levels(self) -> list[Level]:
+        """The weights, and their momentum if there is one. See `describe_levels`."""
+        if not self.writes:
+            return []
+        weights = Level(
+            name="weights",
+            parameters=sum(w.numel() for w in self.initial_weights),
+            compresses="keys → values",
+            objective=_name(self._update.objective).replace("_", " "),
+            period=1,
+            unit="token",
+        )
+        momentum = replace(
+            weights, name="momentum", compresses="the memory's gradients", objective="dot product"
+        )
+        return [weights] if self.gates.momentum is None else [momentum, weights]
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        if isinstance(structure := self._update.structure, ModuleStructure):
+            yield self.initial_weights[0], structure.draw(self.heads)
+        else:
+            yield from draw_mlp(self.initial_weights)
+        yield from super()._draw_parameters()
+
+    def _read(self, q: Tensor, memory: MemoryState) -> Tensor:
+        """`ops.memory_read`, for any structure."""
+        if self._update.structure is None:
+            return memory_read(q, memory)
+        q = q.transpose(1, 2).to(memory.weights[0].dtype)
+        return self._update.structure(q, memory.weights).transpose(1, 2)
+
+    def _step(
+        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, NeuralMemoryState] | None:
+        return _fused_step(self, x, state, mask, reset)
+
+    def _write_and_read(
+        self,
+        x: Tensor,
+        qkv: Tensor,
+        state: NeuralMemoryState,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        write: bool,
+    ) -> Scanned:
+        gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
+        gates, update = gates if write else gates.closed(), self._update
+        q, k, v = qkv.unbind(2)
+        if update.structure is not None and x.numel():
+            tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
+            read, memory, surprise = reference.scan(
+                tokens, state.memory._wide_enough(q.dtype), update, mask, reset
+            )
+        elif update.structure is not None:
+            read, memory, surprise = q, state.memory, gates.lr.detach()
+        else:
+            read, memory, surprise = memory_scan(
+                q,
+                k,
+                v,
+                state.memory,
+                lr=gates.lr,
+                log_momentum=gates.log_momentum,
+                log_retention=gates.log_retention,
+                objective=update.objective,
+                rule=update.rule,
+                decay_to=update.decay_to,
+                chunk_size=update.chunk_size,
+                mask=mask,
+                reset=reset,
+                backend=self.backend,
+                return_surprise=True,
+            )
+        return read, replace(state, memory=memory, _gate_history=history), gates, surprise
+
+
+def _name(objective: Objective) -> str:
+    return (
+        objective if isinstance(objective, str) else getattr(objective, "__name__", type(objective).__name__)
+    )
+
+
+def _fused_step(
+    layer: NeuralMemory, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, NeuralMemoryState] | None:
+    """`layer.forward` for `x` `[batch, 1, dim]` on a CPU, or None if the kernel does not fit.
+
+    Four projections and one kernel replace about two hundred operations. Hooks, adapters and quantisation on
+    the layer's `nn.Linear` modules apply, as `project` calls such a module. Of the other submodules it takes
+    the parameters alone, so it stands aside if one has a hook.
+    """
+    update = layer._update
+    if torch.is_grad_enabled() or not x.is_cpu or update.structure is not None or callable(update.objective):
+        return None
+    part, start = parts(layer), Start.of(state.memory)
+    gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])
+    convolutions = part["convolution"], gate_part["convolution"]
+    makers: list[Any] = [gate_part.get(name) for name in ("strength", "momentum", "forgetting")]
+    if fusing.has_hooks(norm, gates, *convolutions, *makers):
+        return None
+    taps = [convolution.weight for convolution in convolutions]
+    histories: list[Any] = [state._qkv_history, state._gate_history]
+    if any(each is None for each in (*taps, *histories)):
+        return None
+    logits = [maker and (maker.weight, maker.bias) for maker in makers]
+    parameters = [norm.weight, *taps, *[p for pair in logits for p in pair or ()]]
+    if not can_fuse(layer.backend, x, *parameters, *histories, *flat(start)):
+        return None
+    kernel = fusing.kernels("step")
+    if not _kernel_fits(layer, len(x), kernel.LANES, start, taps, histories):
+        return None
+    if (mask is not None and not mask.all()) or (reset is not None and reset.any()):
+        return None
+
+    token, (qkv_taps, gate_taps), (qkv_before, gate_before) = (
+        array(x),
+        map(array, taps),
+        map(array, histories),
+    )
+    y, qkv_after, gate_after = np.empty_like(token), np.empty_like(qkv_before), np.empty_like(gate_before)
+    strength, momentum, forgetting = [pair and kernel.Logit(*map(array, pair)) for pair in logits]
+    off = kernel.Logit(strength.weight[:0], strength.bias)
+    bounds = gates.max_lr, MAX_MOMENTUM, DEAD_ZONE, bool(layer.writes)
+    W, S = kernel.run(
+        update,
+        kernel.Convolution(project(part["qkv"], token), qkv_taps, qkv_before, qkv_after),
+        kernel.Convolution(project(gate_part["features"], token), gate_taps, gate_before, gate_after),
+        kernel.Gates(strength, momentum or off, forgetting or off, *bounds),
+        start,
+        kernel.Output(array(norm.weight), project(part["output_gate"], token), y, EPSILON),
+    )
+    memory = _moved_on(state.memory, W, S, update.chunk_size)
+    after = NeuralMemoryState(
+        memory, (), torch.from_numpy(qkv_after), torch.from_numpy(gate_after), state._owner
+    )
+    return torch.from_numpy(project(part["output"], y)), after
+
+
+def _kernel_fits(
+    layer: NeuralMemory, batch: int, lanes: int, start: Start, taps: list[Tensor], histories: list[Tensor]
+) -> bool:
+    """The kernel checks no index, so every shape must be as it expects."""
+    size, hidden = layer.dim // layer.heads, start.weights[0].shape[-1]
+    layers = [(size, size)] if len(start.weights) == 1 else [(size, hidden), (hidden, size)]
+    shapes = [(batch, layer.heads, *each) for each in layers]
+    return (
+        size % lanes == hidden % lanes == 0
+        and all([w.shape for w in matrices] == shapes for matrices in start)
+        and [h.shape for h in histories] == [(batch, w.shape[0] - 1, w.shape[1]) for w in taps]
+    )
+
+
+def _moved_on(memory: MemoryState, weights: Weights, momentum: Weights, chunk_size: int) -> MemoryState:
+    ends = [(start + 1) % chunk_size for start in memory.position.tolist()]
+    position = torch.from_numpy(np.array(ends, np.int64))
+    anchor = memory.anchor if all(ends) else where_rows(position == 0, weights, memory.anchor)
+    return MemoryState(weights, momentum, anchor, memory.initial_weights, position)

@@ -1,0 +1,73 @@
+"""A model's `memory_backend`: handing it to the layers, and finding what they will then run on."""
+
+import torch
+from torch import nn
+
+from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory
+from fastweights.ops.backends import Backend, resolve
+from fastweights.ops.network import Tokens, Update
+from fastweights.ops.scan import check_choice
+from fastweights.ops.state import MemoryState
+
+_FUSED = ("cpu", "triton")
+_Memory = NeuralMemory | SelfModifyingMemory
+
+
+def set_backend(model: nn.Module, backend: Backend) -> None:
+    """Gives `backend` to every memory in `model`. If one has no such backend, it raises and changes none."""
+    check_choice("memory_backend", backend, Backend)
+    memories, continuums = _layers(model)
+    if reason := _refusal(backend, memories, continuums):
+        raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
+    for memory in memories:
+        memory.backend = backend
+    for continuum in continuums:
+        # It is a few large matrix products, which a kernel of ours would not improve on.
+        continuum.backend = "auto" if backend == "cpu" or backend == "triton" else backend
+
+
+def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Backend | None:
+    """What the memories of `model` run a text on, given activations of `dtype` on `device`.
+
+    It is None without a memory, and never "auto". It raises as a forward pass would if the backend does
+    not fit. Only shapes are read, so `model` may be on the meta device.
+    """
+    memories, continuums = _layers(model)
+    if not memories:
+        return next(("reference" if c.backend == "reference" else "chunked" for c in continuums), None)
+    memory = memories[0]  # All blocks are alike.
+    if _has_own_parts(memory):
+        return "reference"
+    weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory.initial_weights]
+    x = weights[0].new_zeros(1, 2, memory.heads, memory.dim // memory.heads)
+    update = (
+        memory._update if isinstance(memory, NeuralMemory) else Update("delta", "initial", memory.chunk_size)
+    )
+    return resolve(
+        memory.backend, Tokens.of(x, x, x, x[..., 0], None, None), MemoryState.initial(weights), update
+    )
+
+
+def _layers(model: nn.Module) -> tuple[list[_Memory], list[ContinuumMemory]]:
+    modules = list(model.modules())
+    memories = [m for m in modules if isinstance(m, _Memory)]
+    return memories, [m for m in modules if isinstance(m, ContinuumMemory)]
+
+
+def _refusal(backend: Backend, memories: list[_Memory], continuums: list[ContinuumMemory]) -> str | None:
+    """Why no call could run on `backend`. What depends on the call, such as its device, is checked then."""
+    if backend != "auto" and not (memories or continuums):
+        return "is for a Titans or Hope memory, and this model has none"
+    if backend in _FUSED and not memories:
+        return "has no kernels for a continuum, which is this model's only memory"
+    if backend == "triton" and any(isinstance(memory, SelfModifyingMemory) for memory in memories):
+        return "has no kernels for a self-modifying memory"
+    if backend not in ("auto", "reference") and any(map(_has_own_parts, memories)):
+        return "takes only the built-in parts"
+    return None
+
+
+def _has_own_parts(memory: _Memory) -> bool:
+    return isinstance(memory, NeuralMemory) and (
+        memory._update.structure is not None or callable(memory._update.objective)
+    )

@@ -1,0 +1,464 @@
+"""What Titans and Hope share as transformers models.
+
+A `Block` maps tokens and its state to new ones. A `Backbone` is embeddings and a stack of blocks, with all
+their states in one `MemoryCache`. `CausalLM` adds the head, the loss and what `generate` needs.
+"""
+
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    CompileConfig,
+    GenerationConfig,
+    GenerationMixin,
+    GradientCheckpointingLayer,
+    PreTrainedModel,
+    initialization,
+)
+from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
+
+from fastweights.layers import MemoryTrace
+from fastweights.layers.base import FastWeightLayer
+from fastweights.layers.decoding import Decoder, array, normed, parts, project, swiglu
+from fastweights.layers.norm import RMSNorm
+from fastweights.models.backend import set_backend
+from fastweights.models.cache import NOTHING_READ, CacheContent, MemoryCache
+from fastweights.models.config import Config
+from fastweights.models.offloading import is_dispatched, weights_loaded
+from fastweights.models.packing import packed_starts
+from fastweights.ops.backends import Backend
+from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
+
+Mixed = tuple[Tensor, Any, MemoryTrace | None]
+
+
+def remember(
+    memory: nn.Module,
+    x: Tensor,
+    state: Any,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    prefix: Tensor | None,
+    traced: bool,
+) -> Mixed:
+    """Calls a memory layer. Its trace costs operations, so it is None unless `traced`."""
+    result = memory(x, state, mask, reset, prefix=prefix, return_trace=traced)
+    return result if traced else (result[0], result[1], None)
+
+
+class Block(GradientCheckpointingLayer, Decoder):
+    """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
+
+    Its first state is None. So is its trace, unless it has a memory and is `traced`.
+    """
+
+    def add_feed_forward(self, dim: int, hidden_size: int) -> None:
+        self.feed_forward_norm = RMSNorm(dim)
+        self.up = nn.Linear(dim, 2 * hidden_size, bias=False)
+        self.down = nn.Linear(hidden_size, dim, bias=False)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        if self._fuses(x):
+            part = parts(self)
+            hidden = swiglu(project(part["up"], normed(part["feed_forward_norm"], array(x))))
+            return torch.from_numpy(project(part["down"], hidden))
+        gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
+        return self.down(F.silu(gate) * value)
+
+
+_ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "memory_backend", "format_version")
+# What other models and our layers call these arguments. `**kwargs` would drop them in silence.
+_OTHER_NAMES = {
+    "past_key_values": "this model's state is called cache, not past_key_values; pass cache=output.cache",
+    "state": "this model's state is called cache; pass cache=output.cache",
+    "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
+    "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
+}
+
+
+@dataclass
+class BackboneOutput(ModelOutput):
+    """`last_hidden_state` is `[batch, time, hidden_size]`. The rest is as in a language model's output."""
+
+    last_hidden_state: Tensor | None = None
+    cache: MemoryCache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    traces: tuple[MemoryTrace, ...] | None = None
+
+
+class Backbone(PreTrainedModel, Decoder):
+    """A model without its language-model head. Its parameters have the same names with the head."""
+
+    config: Config
+    supports_gradient_checkpointing = True
+
+    def __init__(self, config: Config, make_block: Callable[[], Block]) -> None:
+        super().__init__(config)
+        config._check()
+        self._architecture_names = [
+            name
+            for name in config._settings()
+            if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
+        ]
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(make_block() for _ in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size)
+        self._add_head()
+        self._memory_backend: Backend = "auto"  # what the layers were last given
+        self._follow_config()
+        self.post_init()
+
+    def _add_head(self) -> None:
+        pass
+
+    @classmethod
+    def _inside(cls, whole: "Backbone") -> Self:
+        """A backbone on the modules of `whole`. A module that is assigned to it is assigned to both."""
+        whole._follow_config()
+        part = cls.__new__(cls)
+        PreTrainedModel.__init__(part, whole.config)
+        part.embed_tokens, part.layers, part.norm = whole.embed_tokens, whole.layers, whole.norm
+        shared = "training", "_backend", "_memory_backend", "_architecture_names"
+        vars(part).update(
+            {name: getattr(whole, name) for name in shared}, _whole=whole, all_tied_weights_keys={}
+        )
+        return part
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and "_whole" in vars(self):
+            setattr(self._whole, name, value)
+
+    @property
+    def memory_backend(self) -> Backend:
+        """How every memory runs, as in `ops.memory_scan`. Setting it leaves earlier caches valid."""
+        return self.config.memory_backend
+
+    @memory_backend.setter
+    def memory_backend(self, backend: Backend) -> None:
+        set_backend(self, backend)
+        for module in self.modules():
+            if isinstance(module, Decoder):
+                module._backend = backend
+        self.config.memory_backend = self._memory_backend = backend
+
+    def _follow_config(self) -> None:
+        if self.config.memory_backend != self._memory_backend:
+            self.memory_backend = self.config.memory_backend
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: MemoryCache | None = None,
+        use_cache: bool | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_traces: bool = False,
+        **kwargs: Any,
+    ) -> BackboneOutput:
+        """Reads tokens, learning as it goes. The arguments are those of the model with the head."""
+        if kwargs.get("labels") is not None:
+            raise ValueError(f"a model without a head takes no labels; use {self.config._family}ForCausalLM")
+        inputs = input_ids, inputs_embeds, attention_mask, position_ids
+        return BackboneOutput(
+            *self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs)
+        )
+
+    def _read(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: MemoryCache | None,
+        use_cache: bool | None,
+        output_hidden_states: bool | None,
+        output_traces: bool,
+        kwargs: dict[str, Any],
+    ) -> tuple[Any, ...]:
+        """The fields of `BackboneOutput`."""
+        for name, message in _OTHER_NAMES.items():
+            if kwargs.get(name) is not None:
+                raise ValueError(message)
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give either input_ids or inputs_embeds")
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if x.ndim != 3 or not x.shape[0] or not x.shape[1]:
+            raise ValueError(
+                f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
+            )
+        batch, time, _ = x.shape
+        self._follow_config()
+        architecture = self._architecture()
+        earlier = _open_cache(cache, architecture, batch)
+        mask, reset = _flags(x, attention_mask, position_ids, earlier, kwargs)
+        x = embeddings = zero_padding(x, mask)
+
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        dispatched = is_dispatched(vars(self).get("_whole", self))
+        hidden_states, new_states, traces = [], [], []
+        for block, state in zip(self.layers, earlier.blocks or [None] * len(self.layers), strict=True):
+            if output_hidden_states:
+                hidden_states.append(x)
+            with weights_loaded(block) if dispatched else nullcontext():
+                x, state, trace = block(x, state, mask, reset, embeddings, output_traces)
+            new_states.append(state)
+            if trace is not None:
+                traces.append(trace)
+        x = torch.from_numpy(normed(self.norm, array(x))) if self._fuses(x) else self.norm(x)
+
+        rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
+        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
+        use_cache = self.config.use_cache if use_cache is None else use_cache
+        if use_cache and (time > 1 or torch.compiler.is_compiling()):
+            content = content._dense()  # A compiled step would compile again for a cache with other strides.
+        return (
+            x,
+            MemoryCache._holding(content) if use_cache else None,
+            (*hidden_states, x) if output_hidden_states else None,
+            tuple(traces) if output_traces else None,
+        )
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """As transformers' own. Whoever may read `config.json` may read the weights too."""
+        super().save_pretrained(save_directory, *args, **kwargs)
+        # safetensors makes files that only their owner can read. Under torchrun, only one process writes.
+        if (config := Path(save_directory, CONFIG_NAME)).exists():
+            for weights in Path(save_directory).glob("model*.safetensors"):
+                shutil.copymode(config, weights)
+
+    def _architecture(self) -> dict[str, Any]:
+        """The settings that give a cache its meaning."""
+        settings = vars(self.config)
+        return {name: settings[name] for name in self._architecture_names}
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=0.5 * module.weight.shape[1] ** -0.5)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+        elif not isinstance(module, FastWeightLayer) and (reset := getattr(module, "reset_parameters", None)):
+            reset()
+
+    @torch.no_grad()
+    def initialize_weights(self) -> None:
+        """Draws every parameter that was not loaded from a checkpoint."""
+        super().initialize_weights()
+        # A memory chooses values for its submodules' parameters too, so it goes after them.
+        for module in self.modules():
+            if isinstance(module, FastWeightLayer):
+                for parameter, value in module._draw_parameters():
+                    initialization.copy_(parameter, value)  # spares loaded tensors
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """Does nothing, like `Config.register_for_auto_class`."""
+
+
+def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: int) -> CacheContent:
+    """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
+    if cache is None:
+        return NOTHING_READ
+    remedy = "pass a cache that this model returned, or None to start afresh"
+    if not isinstance(cache, MemoryCache):
+        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
+    content = cache._content
+    if not content.blocks:
+        return content
+    for name, ours in architecture.items():
+        if (theirs := content.architecture.get(name)) != ours:
+            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
+    if content.rows.shape[0] != batch:
+        raise ValueError(
+            f"the cache has {len(content.rows)} rows but the input has {batch}; "
+            "choose rows with cache.select(rows), once for each beam"
+        )
+    return content
+
+
+def _flags(
+    x: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    earlier: CacheContent,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The layers' `mask` and `reset`. Each is None where it is seen to change nothing, which is faster."""
+    batch, time, _ = x.shape
+    if attention_mask is not None and earlier.blocks:
+        extra = attention_mask.shape[-1] - time
+        # A graph cannot branch on the cache's columns, so it takes the mask's word for them.
+        if extra > 0 and (torch.compiler.is_compiling() or extra == int(earlier.columns)):
+            attention_mask = attention_mask[..., extra:]
+    starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
+    if (packed := packed_starts(x, attention_mask, kwargs, continues=bool(earlier.blocks))) is not None:
+        starts = packed if starts is None else starts | packed
+    mask, reset = checked_flags(x, attention_mask, starts)
+    # Looking may wait for the device or break a graph. That pays for many tokens, but not for one.
+    if torch.compiler.is_exporting() or (time == 1 and not free_to_read(x)):
+        return mask, reset
+    if reset is not None and not reset[:, 0 if earlier.blocks else 1 :].any():
+        reset = None
+    return None if mask is None or mask.all() else mask, reset
+
+
+_STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
+
+
+@dataclass
+class Output(ModelOutput):
+    """The result of a forward pass. A field that was not asked for is None.
+
+    Attributes:
+        loss: the mean next-token loss.
+        logits: `[batch, time, vocab_size]`.
+        cache: pass it to the next call to go on with the stream.
+        hidden_states: `[batch, time, hidden_size]` before each block, then after the final norm.
+        traces: a `MemoryTrace` for each block that has a memory.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    cache: MemoryCache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    traces: tuple[MemoryTrace, ...] | None = None
+
+
+class CausalLM(Backbone, GenerationMixin):
+    """Embeddings, blocks that carry a state, and a language-model head."""
+
+    base_model_prefix = "model"
+    _backbone_class: ClassVar[type[Backbone]]
+    _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
+
+    def _add_head(self) -> None:
+        self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
+
+    @property
+    def model(self) -> Backbone:
+        """This model without its head, as `base_model` is. It shares all of its modules.
+
+        It is no submodule, as that would rename the parameters in every checkpoint and PEFT adapter.
+        """
+        return self._backbone_class._inside(self)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: MemoryCache | None = None,
+        use_cache: bool | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_hidden_states: bool | None = None,
+        output_traces: bool = False,
+        **kwargs: Any,
+    ) -> Output:
+        """Reads tokens, learning as it goes, and predicts each next one.
+
+        Args:
+            input_ids: `[batch, time]`; or give `inputs_embeds`, `[batch, time, hidden_size]`.
+            attention_mask: 1 for real tokens. `[batch, time]`, or with the cache's columns before those.
+            cache: from an earlier call, to go on with its stream. It is not changed.
+            use_cache: return the new cache. The default is the config's.
+            position_ids: `[batch, time]`. A 0 starts a new document; no other value matters.
+            labels: `[batch, time]`, unshifted; −100 is left out of the loss.
+            logits_to_keep: compute logits for this many last tokens, or at these `[n]` times. 0 is all.
+            kwargs: `cu_seqlens`, `cu_seq_lens_q` or `seq_idx` mark packed documents. The rest go to the loss.
+        """
+        inputs = input_ids, inputs_embeds, attention_mask, position_ids
+        x, *others = self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs)
+        if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim:
+            x = x[:, logits_to_keep]
+        elif logits_to_keep < 0:
+            raise ValueError(f"logits_to_keep must be 0 or more, got {logits_to_keep}")
+        elif x.shape[1] > 1:
+            x = x[:, -logits_to_keep:]
+        logits = torch.from_numpy(project(self.lm_head, array(x))) if self._fuses(x) else self.lm_head(x)
+        loss = (
+            None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        )
+        return Output(loss, logits, *others)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        next_sequence_length: int | None = None,
+        inputs_embeds: Tensor | None = None,  # `generate` looks for this name.
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        # `generate` skips as many ids as the cache has read. With none left, it would read some twice.
+        if next_sequence_length is not None and next_sequence_length < 1:
+            raise ValueError(
+                f"generate got no token beyond the {kwargs['cache'].get_seq_length()} that the cache has "
+                "read; give the whole text, or the new tokens with an attention_mask for the whole text"
+            )
+        # A decoded token has only these arguments, and the inherited method takes long to find that out.
+        if next_sequence_length == 1 and inputs_embeds is None and kwargs.keys() <= _STEP_ARGUMENTS:
+            # A copy, as a compiled step would notice the strides of a view growing with the text.
+            last = input_ids[:, -1:].to(self.device, memory_format=torch.contiguous_format, copy=True)
+            return {"input_ids": last, **kwargs}
+        inherited: Any = super().prepare_inputs_for_generation
+        return inherited(input_ids, next_sequence_length, inputs_embeds=inputs_embeds, **kwargs)
+
+    def _update_model_kwargs_for_generation(
+        self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        if "cache" in outputs:
+            # The cache knows the prompt's padding and documents, and a generated token is real and starts
+            # none. Without these two, a step has inputs of one shape, and need not look at their values.
+            model_kwargs.pop("attention_mask", None)
+            model_kwargs.pop("position_ids", None)
+        return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+
+    def _valid_auto_compile_criteria(
+        self, model_kwargs: dict[str, Any], generation_config: GenerationConfig
+    ) -> bool:
+        """`generate` compiles when it is given a `compile_config`, on any device, and never unasked."""
+        return generation_config.compile_config is not None and not generation_config.disable_compile
+
+    def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
+        """The model, with its decoding step compiled. A prompt's shapes vary, so it runs as it is."""
+        compiled = super().get_compiled_call(compile_config)
+
+        def call(**inputs: Any) -> Any:
+            ids, cache = inputs.get("input_ids"), inputs.get("cache")
+            if ids is None or ids.shape[1] != 1 or cache is None or not cache._content.blocks:
+                return self(**inputs)
+            output = compiled(**inputs)
+            if ids.is_cuda and "cache" in output:  # A CUDA graph's next run overwrites what it returned.
+                output["cache"] = MemoryCache._holding(output["cache"]._content._map(Tensor.clone))
+            return output
+
+        return call
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+
+def register(config: type[Config], model: type[CausalLM]) -> None:
+    """Lets transformers' Auto classes load a model, with its head or without."""
+    AutoConfig.register(config.model_type, config)
+    AutoModel.register(config, model._backbone_class)
+    AutoModelForCausalLM.register(config, model)

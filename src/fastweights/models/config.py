@@ -1,0 +1,140 @@
+"""The settings that all our models have, and how a config is checked and saved."""
+
+import difflib
+import inspect
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+from fastweights.common.checks import check_sizes
+from fastweights.layers.base import check_heads
+from fastweights.ops.backends import Backend
+from fastweights.ops.scan import check_choice
+
+FORMAT_VERSION = 1
+
+# Settings of other architectures, which someone may expect ours to follow.
+_NOT_FOLLOWED = {
+    *("layer_types", "sliding_window", "use_sliding_window", "num_key_value_heads", "head_dim"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "rms_norm_eps", "layer_norm_eps"),
+    *("attention_bias", "mlp_bias", "attention_dropout", "hidden_dropout", "dropout", "initializer_range"),
+    *(
+        "num_experts",
+        "num_local_experts",
+        "n_embd",
+        "n_layer",
+        "n_head",
+        "d_model",
+        "num_layers",
+        "num_heads",
+    ),
+}
+_SHIM_MODULE = "modeling_fastweights"
+_SHIM = '''"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""
+
+from fastweights.models import {family}Config, {family}ForCausalLM, {family}Model
+
+__all__ = ["{family}Config", "{family}ForCausalLM", "{family}Model"]
+'''
+
+
+class Config(PreTrainedConfig):
+    _family: ClassVar[str]
+    _full_attention: ClassVar[str]  # the variant whose cache grows with the text
+    keys_to_ignore_at_inference = ["cache", "traces"]  # noqa: RUF012
+
+    variant: str = ""
+    vocab_size: int = 257
+    hidden_size: int = 256
+    num_hidden_layers: int = 4
+    num_attention_heads: int = 4
+    intermediate_size: int | None = None
+    chunk_size: int = 64
+    convolution_size: int = 4
+    memory_depth: int = 2
+    memory_expansion: int = 2
+    memory_writes: bool = True
+    memory_backend: Backend = "auto"
+    tie_word_embeddings: bool = True
+    use_cache: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"the checkpoint has format {self.format_version}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade fastweights"
+            )
+        self._refuse_misspellings(kwargs)
+        self._fill_defaults()
+        self._check()
+        super().__post_init__(**kwargs)
+
+    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """Writes `config.json`, and a shim for programs that load it without importing this package."""
+        self.auto_map = {
+            "AutoConfig": f"{_SHIM_MODULE}.{self._family}Config",
+            "AutoModel": f"{_SHIM_MODULE}.{self._family}Model",
+            "AutoModelForCausalLM": f"{_SHIM_MODULE}.{self._family}ForCausalLM",
+        }
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        Path(save_directory, f"{_SHIM_MODULE}.py").write_text(_SHIM.format(family=self._family), "utf-8")
+        super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What is saved. That leaves out `memory_backend`, which the next machine may not have."""
+        return {name: value for name, value in super().to_dict().items() if name != "memory_backend"}
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        """Does nothing. Loading through the shim calls this, and saving would then copy our source."""
+
+    @classmethod
+    def _settings(cls) -> dict[str, Any]:
+        """Each of our settings, with its type."""
+        ours = (base for base in reversed(cls.__mro__) if issubclass(base, Config))
+        annotations = (pair for base in ours for pair in inspect.get_annotations(base).items())
+        return {name: kind for name, kind in annotations if not name.startswith("_")}
+
+    @classmethod
+    def _no_such_setting(cls, name: str) -> str:
+        return f"{cls._family}Config has no setting {name!r}; choose from {', '.join(cls._settings())}"
+
+    def _state_is_bounded(self) -> bool:
+        return self.variant != self._full_attention
+
+    def _fill_defaults(self) -> None:
+        if self.intermediate_size is None:
+            self.intermediate_size = 3 * self.hidden_size
+
+    def _check(self) -> None:
+        positive = (
+            "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size "
+            "chunk_size memory_depth memory_expansion"
+        )
+        check_sizes(1, **{name: getattr(self, name) for name in positive.split()})
+        check_sizes(0, convolution_size=self.convolution_size)
+        check_choice("memory_backend", self.memory_backend, Backend)
+        check_heads(self.hidden_size, self.num_attention_heads)
+        for name, kind in self._settings().items():
+            if kind is bool and not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, got {getattr(self, name)!r}")
+
+    def _refuse_misspellings(self, extras: dict[str, Any]) -> None:
+        """transformers stores any unknown setting in silence. One that resembles ours is a mistake."""
+        ours = list(self._settings())
+        # A window alone is let through, so that one set of sizes can serve both families.
+        theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
+        for name in extras:
+            # A saved config, which has a version, must open whatever it holds.
+            if name in _NOT_FOLLOWED and self.transformers_version is None:
+                raise ValueError(self._no_such_setting(name))
+            if name in theirs and name not in ours:
+                raise ValueError(f"{self._family}Config has no setting {name!r}; it belongs to another model")
+            close = [known for known in ours if known in (f"memory_{name}", f"continuum_{name}")]
+            if close := close or difflib.get_close_matches(name, ours, n=1, cutoff=0.85):
+                raise ValueError(f"{self._family}Config has no setting {name!r}; did you mean {close[0]!r}?")

@@ -1,0 +1,433 @@
+"""Titans (arXiv 2501.00663): the config, the four variants, and the model.
+
+A block is a mixer and a feed-forward network, each on a residual path. The variants differ only in the mixer:
+
+    "mac"   `MemoryAsContext`   attention sees its segment, and what the memory recalls for it
+    "mag"   `MemoryAsGate`      window attention and memory run side by side, and a gate blends them
+    "mal"   `MemoryAsLayer`     memory, and then window attention
+    "lmm"   `MemoryAlone`       no attention
+
+The controls "window" and "full" are `AttentionAlone`. A mixer maps `(x, state, mask, reset, prefix, traced)`
+to `(y, state, trace)`. Its first state is None, and so is its trace unless `traced`.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fastweights.common.checks import check_sizes
+from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
+from fastweights.layers.attention import AttentionState
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.decoding import Decoder, array, blend, is_plain, normed, parts, project
+from fastweights.layers.neural_memory import NeuralMemoryState, join_traces
+from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
+from fastweights.models.config import Config
+from fastweights.ops.fusing import kernels
+from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
+from fastweights.ops.network import DecayTo, NamedObjective, Rule
+from fastweights.ops.scan import check_choice
+from fastweights.ops.state import State, Weights, where_rows
+
+Variant = Literal["mac", "mag", "mal", "lmm", "window", "full"]
+
+
+class TitansConfig(Config):
+    """The architecture of a `TitansForCausalLM`.
+
+    Args:
+        variant: memory as a context ("mac"), as a gate ("mag"), as a layer ("mal") or alone ("lmm");
+            or a control without memory, with "window" or "full" attention.
+        hidden_size, num_hidden_layers: the width and the number of blocks.
+        num_attention_heads: heads of both attention and memory.
+        intermediate_size: the feed-forward width; three times `hidden_size` if None.
+        window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
+        persistent_tokens: learned prefix tokens in each block; 0 is none.
+        chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_backend` is not saved.
+        custom_memory: describes the `memory` that the model was given. It cannot be built with another.
+
+    Example:
+        >>> fw.TitansConfig(variant="mac", hidden_size=64).intermediate_size
+        192
+    """
+
+    _family = "Titans"
+    _full_attention = "full"
+    model_type = "fastweights_titans"
+
+    variant: Variant = "mag"
+    window_size: int = 128
+    persistent_tokens: int = 4
+    memory_objective: NamedObjective = "squared_error"
+    memory_rule: Rule = "delta"
+    memory_decay_to: DecayTo = "initial"
+    memory_momentum: bool = True
+    memory_decay: bool = True
+    custom_memory: dict[str, Any] | None = None
+
+    def _check(self) -> None:
+        check_choice("variant", self.variant, Variant)
+        check_choice("memory_objective", self.memory_objective, NamedObjective)
+        check_choice("memory_rule", self.memory_rule, Rule)
+        check_choice("memory_decay_to", self.memory_decay_to, DecayTo)
+        super()._check()
+        check_sizes(1, window_size=self.window_size)
+        check_sizes(0, persistent_tokens=self.persistent_tokens)
+        if self.variant == "mac" and self.window_size % self.chunk_size:
+            raise ValueError(
+                f"mac's window_size {self.window_size} does not divide into chunks of {self.chunk_size}; "
+                f"use a multiple of {self.chunk_size}"
+            )
+
+
+class AttentionAlone(Decoder):
+    """The controls, which have no memory."""
+
+    def __init__(self, attention: WindowAttention) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> Mixed:
+        y, state = self.attention(x, state, mask, reset, prefix=prefix)
+        return y, state, None
+
+
+class MemoryAlone(Decoder):
+    """LMM: the long-term memory, without attention."""
+
+    def __init__(self, memory: NeuralMemory) -> None:
+        super().__init__()
+        self.memory = memory
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> Mixed:
+        return remember(self.memory, x, state, mask, reset, prefix, traced)
+
+
+class MemoryAsGate(Decoder):
+    """MAG, equations 26–28: the two side by side, each normalised, joined channel by channel by a gate."""
+
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
+        super().__init__()
+        self.attention, self.memory = attention, memory
+        # Normalising undoes small initial weights, so the scales start small in their place.
+        self.attention_norm = RMSNorm(config.hidden_size, initial_scale=0.1)
+        self.memory_norm = RMSNorm(config.hidden_size, initial_scale=0.1)
+        self.gate = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> Mixed:
+        attention_state, memory_state = state or (None, None)
+        near, attention_state = self.attention(x, attention_state, mask, reset, prefix=prefix)
+        far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
+        if self._fuses(x, near, far):
+            part = parts(self)
+            both = normed(part["attention_norm"], array(near)), normed(part["memory_norm"], array(far))
+            y = torch.from_numpy(blend(*both, project(part["gate"], array(x))))
+        else:
+            y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
+        return y, (attention_state, memory_state), trace
+
+
+class MemoryAsLayer(Decoder):
+    """MAL, equations 29–31: memory, then attention over its result, each on a residual path."""
+
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
+        super().__init__()
+        self.attention, self.memory = attention, memory
+        self.norm = RMSNorm(config.hidden_size)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> Mixed:
+        attention_state, memory_state = state or (None, None)
+        far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
+        near, attention_state = self.attention(
+            self._normed(self.norm, x + far), attention_state, mask, reset, prefix=prefix
+        )
+        return far + near, (attention_state, memory_state), trace
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentState(State):
+    memory: NeuralMemoryState
+    first_weights: Weights  # the memory as it stood before the unfinished segment
+    attention: AttentionState | None  # that segment's keys and values
+    query_history: Tensor | None
+    position: Tensor  # [batch]: its tokens so far
+
+
+class MemoryAsContext(Decoder):
+    """MAC, equations 21–25: recall from memory, attend over that and the segment, write the result back.
+
+    A segment's recall needs the writes of the one before, so this variant runs a segment at a time.
+    """
+
+    def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
+        super().__init__()
+        dim, self.heads, self.segment_size = (
+            config.hidden_size,
+            config.num_attention_heads,
+            config.window_size,
+        )
+        self.attention, self.memory = attention, memory
+        self.query = nn.Linear(dim, dim, bias=False)
+        self.query_convolution = CausalConvolution(dim, config.convolution_size)
+        self.recall_norm, self.write_norm = RMSNorm(dim), RMSNorm(dim)
+        self.gate = nn.Linear(dim, dim, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> Mixed:
+        if state is None:
+            memory = self.memory._initial_state(len(x), prefix)
+            state = SegmentState(memory, memory.memory.weights, None, None, memory.memory.position)
+        elif mask is None and reset is None and self._can_fuse(x, state):
+            return self._fused_step(x, state, prefix, traced)
+        queries, history = self.query_convolution.activated(
+            self.query(x), state.query_history, mask, reset, self.memory.backend, (1, self.heads)
+        )
+        queries = queries.squeeze(2)
+        if x.shape[1] == 1:  # One token lies in one segment, so there is nothing to deal.
+            restarts = None if reset is None else reset[:, 0]
+            y, state, trace = self._segment(x, queries, mask, restarts, state, history, prefix, traced)
+            return zero_padding(y, mask), state, trace
+
+        segments = Blocks.deal(state.position, x.shape[1], self.segment_size, mask, reset)
+        outputs, traces = [], []
+        for filled, restarts, tokens, asking in segments.each(x, queries):
+            y, state, trace = self._segment(tokens, asking, filled, restarts, state, history, prefix, traced)
+            outputs.append(y)
+            if trace is not None:
+                traces.append(trace)
+
+        def to_tokens(slots: Tensor) -> Tensor:
+            return segments.join(slots.unflatten(1, segments.filled.shape[1:]))
+
+        return segments.gather(outputs), state, join_traces(traces)._map(to_tokens) if traced else None
+
+    def _can_fuse(self, x: Tensor, state: SegmentState) -> bool:
+        """A token that opens a segment takes the general path, as does a memory that the kernel lacks."""
+        convolution, history, weights = self.query_convolution, state.query_history, state.first_weights
+        taps = convolution.weight
+        return (
+            taps is not None
+            and history is not None
+            and self._fuses(x, taps, history, *weights)
+            and is_plain(convolution, CausalConvolution)
+            and self.memory._update.structure is None
+            and all(state.position.tolist())
+            and kernels("step").recall_fits(x.shape, taps.shape, history.shape, [w.shape for w in weights])
+        )
+
+    def _fused_step(self, x: Tensor, state: Any, prefix: Tensor | None, traced: bool) -> Mixed:
+        """`_segment` for a real token on a CPU."""
+        token, taps = array(x), self.query_convolution.weight
+        assert taps is not None
+        recalled, history = kernels("step").run_recall(
+            project(self.query, token),
+            array(taps),
+            array(state.query_history),
+            [array(w) for w in state.first_weights],
+            EPSILON,
+        )
+        context = torch.from_numpy(normed(self.recall_norm, recalled))
+        y, attention = self.attention(x, state.attention, None, None, prefix=prefix, context=context)
+        near = array(y.to(x.dtype))  # A hook may have changed the type, and the kernels take one.
+        written = normed(self.write_norm, token + near)
+        read, memory, trace = remember(
+            self.memory, torch.from_numpy(written), state.memory, None, None, None, traced
+        )
+        output = torch.from_numpy(blend(near, array(read.to(x.dtype)), project(self.gate, written)))
+        position = torch.from_numpy((array(state.position) + 1) % self.segment_size)
+        return output, SegmentState(memory, state.first_weights, attention, history, position), trace
+
+    def _segment(
+        self,
+        x: Tensor,
+        queries: Tensor,
+        mask: Tensor | None,
+        restarts: Tensor | None,
+        state: SegmentState,
+        query_history: Tensor,
+        prefix: Tensor | None,
+        traced: bool,
+    ) -> tuple[Tensor, SegmentState, MemoryTrace | None]:
+        """Reads at most one segment of each row, or what remains of one. Padding comes last in `mask`."""
+        time, memory = x.shape[1], state.memory.memory
+        first_weights, earlier, position = state.first_weights, state.attention, state.position
+        opens = None  # the rows that begin a segment, if any may
+        if restarts is not None or not known(position.all()):
+            opens = position == 0 if mask is None else mask[:, 0] & (position == 0)
+            first_weights = where_rows(opens, memory.weights, first_weights)
+            if restarts is not None:
+                opens = opens | restarts
+                first_weights = where_rows(restarts, memory.initial_weights, first_weights)
+                position = position * ~restarts
+            if known(opens.all()):
+                earlier = opens = None
+
+        recalled = self.memory._read(queries, replace(memory, weights=first_weights)).flatten(2)
+        context = self.recall_norm(recalled).to(x.dtype)
+        y, attention = self.attention(
+            x, earlier, mask, at_first_token(opens, time), prefix=prefix, context=context
+        )
+        written = self.write_norm(x + y)
+        read, memory_state, trace = remember(
+            self.memory, written, state.memory, mask, at_first_token(restarts, time), None, traced
+        )
+        output = torch.lerp(y, read, torch.sigmoid(self.gate(written)))
+
+        position = (position + (time if mask is None else mask.sum(1))) % self.segment_size
+        return output, SegmentState(memory_state, first_weights, attention, query_history, position), trace
+
+
+MakeMemory = Callable[..., NeuralMemory]
+
+_HYBRIDS = {"mac": MemoryAsContext, "mag": MemoryAsGate, "mal": MemoryAsLayer}
+
+
+class TitansBlock(Block):
+    def __init__(self, config: TitansConfig, memory: MakeMemory) -> None:
+        super().__init__()
+        dim, tokens, variant = config.hidden_size, config.persistent_tokens, config.variant
+        self.persistent = PersistentMemory(dim, tokens) if tokens else None
+        self.mixer_norm = RMSNorm(dim)
+        window_size = None if variant == "full" else config.window_size
+        attention = partial(WindowAttention, dim, config.num_attention_heads, window_size)
+        if variant in _HYBRIDS:
+            self.mixer = _HYBRIDS[variant](config, attention(), _make_memory(config, memory))
+        else:
+            self.mixer = (
+                MemoryAlone(_make_memory(config, memory)) if variant == "lmm" else AttentionAlone(attention())
+            )
+        self.add_feed_forward(dim, config.intermediate_size or 3 * dim)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        embeddings: Tensor,
+        traced: bool = False,
+    ) -> Mixed:
+        prefix = None if self.persistent is None else self.persistent()
+        mixed, state, trace = self.mixer(self._normed(self.mixer_norm, x), state, mask, reset, prefix, traced)
+        x = x + mixed
+        return x + self.feed_forward(x), state, trace
+
+
+class TitansModel(Backbone):
+    """A `TitansForCausalLM` without its head, made from the same arguments. `AutoModel` loads it."""
+
+    config: TitansConfig
+    _no_split_modules = ["TitansBlock"]  # noqa: RUF012
+
+    def __init__(self, config: TitansConfig, *, memory: MakeMemory | None = None) -> None:
+        stored = config.custom_memory
+        if memory is None and stored:
+            raise ValueError(f"this model has a memory of its author's making, {stored}; pass it as memory=")
+        if memory is not None:
+            config = copy.deepcopy(config)
+            config.custom_memory = given = _make_memory(config, memory)._parts
+            for name, value in (stored or {}).items():
+                if given[name] != value:
+                    raise ValueError(
+                        f"this model's memory has {name} {value!r}, not {given[name]!r}; pass the same "
+                        "memory, or set custom_memory=None to change it"
+                    )
+        super().__init__(config, lambda: TitansBlock(config, memory or NeuralMemory))
+
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable = checkpoint,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # A user's parts need `torch.func`, which runs only inside the reentrant kind.
+        if self.config.custom_memory:
+            gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=True)
+        super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
+
+
+class TitansForCausalLM(CausalLM, TitansModel):
+    """A stack of Titans blocks with a language-model head. `TitansConfig.variant` chooses the block.
+
+    Args:
+        memory: makes each block's memory from `NeuralMemory`'s arguments, as
+            `functools.partial(NeuralMemory, structure=...)` does. A checkpoint holds no code, so give
+            it to `from_pretrained` again.
+
+    Example:
+        >>> model = fw.TitansForCausalLM(fw.models.preset("tiny"))
+        >>> output = model(torch.tensor([list(b"Call me")]))
+        >>> model(torch.tensor([list(b" Ishmael")]), cache=output.cache).logits.shape
+        torch.Size([1, 8, 257])
+    """
+
+    config: TitansConfig
+    _backbone_class = TitansModel
+
+
+register(TitansConfig, TitansForCausalLM)
+
+
+def _make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:
+    settings = {
+        "depth": config.memory_depth,
+        "expansion": config.memory_expansion,
+        "chunk_size": config.chunk_size,
+        "objective": config.memory_objective,
+        "rule": config.memory_rule,
+        "decay_to": config.memory_decay_to,
+        "momentum": config.memory_momentum,
+        "decay": config.memory_decay,
+        "convolution_size": config.convolution_size,
+        "writes": config.memory_writes,
+    }
+    # A call's keywords would override those that a partial has bound.
+    bound = make.keywords if isinstance(make, partial) else {}
+    return make(config.hidden_size, config.num_attention_heads, **{**settings, **bound})

@@ -1,0 +1,488 @@
+"""A continuum level, a period at a time. Inside a period the weights stand still, so tokens go in parallel.
+
+The first half of this file is one period's arithmetic. The second half, from `scan`, cuts a call into
+periods.
+
+The MLP is y = SiLU(x U) D. With x′ the input one token earlier, and h′ = SiLU(x′ U), a period takes
+
+    error = lr (h′ D − target)
+    delta = (error Dᵀ) ∘ SiLU′(x′ U)
+    sums  = x′ᵀ delta for U, and h′ᵀ error for D
+
+That is five matrix products, and ten for their gradients. The backward pass is written by hand, as autograd
+adds much around them: SiLU's second derivative in pieces, zeros for each slice, and sums as large as the
+weights.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart
+from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
+from fastweights.ops.state import Weights, where_rows
+
+_ABSENT = None, None  # in place of the two matrices
+
+
+class Period(NamedTuple):
+    """At most one period of each row. Slots after a row's tokens hold zeros."""
+
+    x: Tensor  # [batch, width, dim]
+    target: Tensor  # [batch, width, dim]
+    lr: Tensor  # [batch, width, 1]
+    counts: Tensor | None = None  # [batch]: each row's tokens; None if every slot holds one
+
+
+class Decay(NamedTuple):
+    """Before its step, a matrix W becomes `retention` W + `floor`."""
+
+    retention: Tensor
+    floor: Weights  # (1 − retention) × the initial weights, which is the same in every period
+
+
+class _Activations(NamedTuple):
+    stream: Tensor  # [batch, 1 + width, dim]: the input before the period, then the period's
+    gate: Tensor  # [batch, 1 + width, hidden]: σ(x U)
+    hidden: Tensor  # [batch, 1 + width, hidden]: SiLU(x U)
+    miss: Tensor  # [batch, width, dim]: the prediction less the target
+    back: Tensor  # [batch, width, hidden]: the error, taken back through D
+
+
+def learn(
+    period: Period, previous: Tensor, weights: Weights, pending: Weights | None, decay: Decay | None
+) -> tuple[Tensor, Tensor, Weights]:
+    """Reads a period, and adds its steps to `pending`, for which None is zero.
+
+    Returns:
+        The outputs `[batch, width, dim]`, each row's last input `[batch, dim]`, and two matrices: without
+        `decay` the new pending sums, and with it the weights after their step on those sums.
+    """
+    # The compiler does better from the plain operations: it fuses them, and drops those that nobody uses.
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return _learn(period, previous, weights, pending, decay)[:3]
+    retention, floor = decay or (None, _ABSENT)
+    y, last, *result = _Learn.apply(*period, previous, retention, *weights, *(pending or _ABSENT), *floor)
+    return y, last, tuple(result)
+
+
+def step_rows(rows: Tensor, weights: Weights, sums: Weights, initial: Weights, retention: Tensor) -> Weights:
+    """The weights after a step in `rows` `[batch, 1, 1]`. The other rows' stay as they are, bit for bit."""
+    # Those keep all their weights and take none of their step, which spares a pass to choose afterwards.
+    kept = torch.where(rows, retention.to(weights[0].dtype), 1)
+    return tuple(
+        torch.addcmul(torch.lerp(R, W, kept), G, _step_scale(G) * rows, value=-1)
+        for W, G, R in zip(weights, sums, initial, strict=True)
+    )
+
+
+def last_input(stream: Tensor, counts: Tensor | None) -> Tensor:
+    """`[batch, dim]`. It is a copy, so that a state does not keep the whole of `stream` alive."""
+    return stream[:, -1].clone() if counts is None else take(stream, counts[:, None])[:, 0]
+
+
+def _learn(
+    period: Period, previous: Tensor, weights: Weights, pending: Weights | None, decay: Decay | None
+) -> tuple[Tensor, Tensor, Weights, _Activations, Weights]:
+    """What `learn` returns, then the activations and the scale of each step taken."""
+    y, last, sums, activations = _read_and_sum(period, previous, weights, pending)
+    if decay is None:
+        return y, last, sums, activations, ()
+    scales, moved = tuple(map(_step_scale, sums)), []
+    for floor, W, total, scale in zip(decay.floor, weights, sums, scales, strict=True):
+        # This is `ops.continuum.step`. The new weights take the place of the sum, unless autograd needs that.
+        place = None if torch.is_grad_enabled() else total
+        moved.append(torch.addcmul(floor, total, scale, value=-1, out=place).addcmul_(W, decay.retention))
+    return y, last, tuple(moved), activations, scales
+
+
+def _read_and_sum(
+    period: Period, previous: Tensor, weights: Weights, pending: Weights | None
+) -> tuple[Tensor, Tensor, Weights, _Activations]:
+    up, down = weights
+    # One pass serves both purposes, as the output that a token reads is the next token's prediction.
+    stream = torch.cat([previous[:, None], period.x], 1)
+    z = torch.bmm(stream, up)
+    gate = torch.sigmoid(z)
+    hidden = z * gate if torch.is_grad_enabled() else z.mul_(gate)
+    outputs = torch.bmm(hidden, down)
+
+    miss = outputs[:, :-1] - period.target
+    error = period.lr * miss
+    back = torch.bmm(error, down.mT)
+    keys = hidden[:, :-1]
+    delta = _slope(gate[:, :-1], keys).mul_(back)
+    totals = pending or _ABSENT
+    sums = _plus_product(totals[0], stream[:, :-1].mT, delta), _plus_product(totals[1], keys.mT, error)
+    last = last_input(stream, period.counts)
+    return outputs[:, 1:], last, sums, _Activations(stream, gate, hidden, miss, back)
+
+
+def _slope(gate: Tensor, hidden: Tensor) -> Tensor:
+    """SiLU′ = σ + SiLU (1 − σ), in one pass and without another exponential."""
+    return torch.lerp(gate, gate.new_ones(()), hidden)
+
+
+def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    if total is None:
+        return torch.bmm(a, b)
+    # For one token, this passes over `total` once, where `baddbmm` copies it first.
+    return torch.addcmul(total, a, b) if b.shape[1] == 1 else torch.baddbmm(total, a, b)
+
+
+def _step_scale(total: Tensor) -> Tensor:
+    """`[batch, 1, 1]`: what caps the step on the sum `total`."""
+    # In two stages, as one long norm in float32 loses digits.
+    squares = torch.linalg.vector_norm(total, dim=2, keepdim=True).square().sum(1, keepdim=True)
+    return torch.rsqrt(1 + squares / _longest_square(total))
+
+
+def _longest_square(W: Tensor) -> float:
+    """The squared norm that no step of a matrix like `W` exceeds."""
+    return MAX_CHANGE**2 * W.shape[2]
+
+
+def _unflatten(inputs: Sequence[Any]) -> tuple[Period, Tensor, Weights, Weights | None, Decay | None]:
+    """The arguments of `learn`, from those of `_Learn`."""
+    x, target, lr, counts, previous, retention, *matrices = inputs
+    weights, pending, floor = tuple(matrices[:2]), tuple(matrices[2:4]), tuple(matrices[4:])
+    decay = None if retention is None else Decay(retention, floor)
+    return Period(x, target, lr, counts), previous, weights, None if pending[0] is None else pending, decay
+
+
+class _Learn(torch.autograd.Function):
+    """`learn`, with its arguments flattened. Below, `dx` is the gradient of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        y, last, result, activations, scales = _learn(*_unflatten(inputs))
+        # Training seldom uses the state after the last period. Its gradient then comes as None, not zeros.
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs, *activations, *scales, *(result if scales else ()))
+        return y, last, *result
+
+    @staticmethod
+    def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.needs_input_grad)
+        with torch.autocast(saved[0].device.type, enabled=False):
+            if torch.is_grad_enabled():
+                return _differentiable_backward(doutputs, saved[:count], ctx.needs_input_grad)
+            return _backward(doutputs, saved[:count], saved[count:])
+
+
+def _differentiable_backward(
+    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Autograd's own backward pass, for a caller who will take a second derivative."""
+    # The inputs descend from one another. Views of them get only the gradient that comes from this period.
+    inputs = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, needed, strict=True)]
+    y, last, result, _, _ = _learn(*_unflatten(inputs))
+    pairs = zip((y, last, *result), doutputs, strict=True)
+    outputs, seeds = zip(*((x, d) for x, d in pairs if d is not None and x.requires_grad), strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, [*compress(inputs, needed)], seeds, create_graph=True, allow_unused=True)
+    )
+    return tuple(next(found) if wanted else None for wanted in needed)
+
+
+def _backward(
+    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], saved: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    (dy, dlast, *dresult), (period, _, weights, pending, decay) = doutputs, _unflatten(inputs)
+    stream, gate, hidden, miss, back, *of_step = saved
+    activations = _Activations(stream, gate, hidden, miss, back)
+    scales, moved = of_step[: len(weights)], of_step[len(weights) :]
+    dretention, dweights, dsums, dfloor = None, None, None, None
+    if any(d is not None for d in dresult):
+        dsums = tuple(torch.zeros_like(W) if d is None else d for d, W in zip(dresult, weights, strict=True))
+        if decay is not None:
+            (dretention, dfloor), dweights, dsums = _step_backward(dsums, weights, moved, scales, decay)
+    dstream, dtarget, dlr, dweights = _read_and_sum_backward(
+        dy, dsums, dweights, period.lr, weights, activations
+    )
+    if dlast is not None and period.counts is None:
+        dstream[:, -1].add_(dlast)
+    elif dlast is not None and period.counts is not None:
+        dstream.scatter_add_(1, period.counts[:, None, None].expand_as(dlast[:, None]), dlast[:, None])
+    dpending = None if pending is None else dsums
+    dmatrices = *dweights, *(dpending or _ABSENT), *(dfloor or _ABSENT)
+    return dstream[:, 1:], dtarget, dlr, None, dstream[:, 0], dretention, *dmatrices
+
+
+def _step_backward(
+    dmoved: Weights, weights: Weights, moved: Sequence[Tensor], scales: Sequence[Tensor], decay: Decay
+) -> tuple[Decay, Weights, Weights]:
+    """The gradients of the decay, the weights and the sums."""
+    dretention, dfloor, dweights, dsums = torch.zeros_like(decay.retention), [], [], []
+    for d, W, after, scale, floor in zip(dmoved, weights, moved, scales, decay.floor, strict=True):
+        dretention += torch.dot(d.flatten(), W.flatten())
+        dfloor.append(d.sum_to_size(floor.shape))
+        # The step is found again from the weights around it, which halves the matrices that are kept.
+        step = torch.addcmul(floor, W, decay.retention).sub_(after)
+        # A longer sum gets a smaller scale, which takes back some of the gradient that lies along it.
+        scratch = d * step
+        along = scratch.sum((1, 2), keepdim=True)
+        dsums.append(torch.addcmul(d, step, along, value=-1 / _longest_square(W), out=step).mul_(-scale))
+        dweights.append(torch.mul(d, decay.retention, out=scratch))
+    return Decay(dretention, tuple(dfloor)), tuple(dweights), tuple(dsums)
+
+
+def _read_and_sum_backward(
+    dy: Tensor | None,
+    dsums: Weights | None,
+    dweights: Weights | None,
+    lr: Tensor,
+    weights: Weights,
+    activations: _Activations,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Weights]:
+    """The gradients of the stream, the target, the rate and the weights. The last adds to `dweights`."""
+    (up, down), (stream, gate, hidden, miss, back) = weights, activations
+    dup, ddown = dweights or _ABSENT
+    slope = _slope(gate, hidden)
+    doutputs = torch.zeros_like(stream) if dy is None else torch.cat([torch.zeros_like(dy[:, :1]), dy], 1)
+    if dsums is None:
+        dz = torch.bmm(doutputs, down.mT).mul_(slope)
+        dweights = _accumulate(dup, stream.mT, dz), _accumulate(ddown, hidden.mT, doutputs)
+        return torch.bmm(dz, up.mT), None, None, dweights
+
+    error, delta = lr * miss, back * slope[:, :-1]
+    ddelta = torch.bmm(stream[:, :-1], dsums[0])
+    dback = ddelta * slope[:, :-1]
+    derror = torch.bmm(dback, down).baddbmm_(hidden[:, :-1], dsums[1])
+    dlr = torch.linalg.vecdot(derror, miss)[..., None]
+    dtarget = derror.mul_(-lr)
+    doutputs[:, :-1].sub_(dtarget)
+    ddown = _accumulate(ddown, hidden.mT, doutputs).baddbmm_(dback.mT, error)
+
+    dhidden = torch.bmm(doutputs, down.mT)
+    dhidden[:, :-1].baddbmm_(error, dsums[1].mT)
+    dz = dhidden.mul_(slope)
+    # SiLU″ = SiLU′ + σ (1 − 2 SiLU′), and `delta` is `back` SiLU′.
+    bend = torch.sub(back, delta, alpha=2, out=dback)
+    dz[:, :-1].addcmul_(ddelta, torch.addcmul(delta, gate[:, :-1], bend, out=bend))
+
+    dstream = torch.bmm(dz, up.mT)
+    dstream[:, :-1].baddbmm_(delta, dsums[0].mT)
+    return dstream, dtarget, dlr, (_accumulate(dup, stream.mT, dz), ddown)
+
+
+def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total` + `a` `b`, in place."""
+    return torch.bmm(a, b) if total is None else total.baddbmm_(a, b)
+
+
+# A whole call.
+
+
+# Some rows, `[batch]`; or a bool, where Python knows that they are all or none.
+_Rows = Tensor | bool
+# Enough tokens for their products to be efficient. A limit keeps the state's size free of the period.
+_MOST_WAITING = 64
+
+
+def scan(
+    x: Tensor,
+    target: Tensor,
+    lr: Tensor,
+    state: LevelState,
+    schedule: Schedule,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    *,
+    fresh: bool,
+) -> tuple[Tensor, LevelState]:
+    """Outputs and the last state. `x` and `target` are `[batch, time, dim]`, and `lr` `[batch, time, 1]`.
+
+    `fresh` says that `state` has read nothing, which off the CPU cannot be seen without waiting for it.
+    """
+    level, whole = _Level(state._settled(), schedule, fresh), Period(x, target, lr)
+    start = 0 if fresh else _shared_position(level.position)
+    if mask is None and reset is None and start is not None:
+        y = _in_step(level, whole, start)
+    elif x.shape[1] == 1:
+        y = _one_token(level, whole, mask, reset)
+    else:
+        y = _row_by_row(level, whole, start, mask, reset)
+    return y, level.state()
+
+
+def can_wait(state: LevelState, period: int) -> bool:
+    """Whether one more token is known to end no row's period, and there is room for it to wait."""
+    if free_to_read(state._position):
+        furthest = max([position % period for position in state._position.tolist()], default=0)
+    elif (start := noted_position(state._position)) is not None:
+        furthest = start % period
+    else:
+        return False
+    return len(state._waiting) < min(period - 1 - furthest, _MOST_WAITING)
+
+
+def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState]:
+    """`scan` for one token that `can_wait`, without gradient.
+
+    No read depends on its step until the period ends. Adding that step now would copy both matrices of
+    sums, and cost more than the read. So it waits, to be added with others in one product.
+    """
+    return _read(token.x, state.weights), state._with_waiting(token)
+
+
+class _Level:
+    """A level on its way through one call. It replaces its tensors, and never writes to them."""
+
+    def __init__(self, state: LevelState, schedule: Schedule, fresh: bool) -> None:
+        self.schedule, self.initial = schedule, state._initial
+        self.weights, self.restart = state.weights, state._restart
+        self.pending = None if fresh else state._pending  # None is zero.
+        self.previous, self.position = state._previous, state._position
+        self._fresh = fresh
+        self._known_decay: Decay | None = None
+
+    def state(self) -> LevelState:
+        # Rows share their first weights. What moves gets one layout, so that a step compiles only once.
+        weights = _dense(self.weights)
+        restart = self.restart if self.schedule.transfer is None else _dense(self.restart)
+        pending = self.pending or tuple(map(torch.zeros_like, weights))
+        return LevelState(weights, pending, restart, self.initial, self.previous, self.position)
+
+    def start_documents(self, rows: Tensor) -> None:
+        self.weights = where_rows(rows, self.initial, self.weights)
+        if self.schedule.transfer is not None:
+            self.restart = where_rows(rows, self.initial, self.restart)
+        if self.pending is not None:
+            self.pending = tuple(torch.where(rows[:, None, None], 0, total) for total in self.pending)
+        self.previous = torch.where(rows[:, None], 0, self.previous)
+        self.position = torch.where(rows, 0, self.position)
+
+    def advance(self, period: Period, goes_on: bool = False) -> Tensor:
+        """`read`, for rows that may each be at a position of their own.
+
+        `goes_on` says that every row has more tokens in this call. Then each has ended its period, or is
+        about to start a document and lose its weights, so all can step.
+        """
+        tokens = period.x.shape[1] if period.counts is None else period.counts
+        self.position = (self.position + tokens) % self.schedule.cycle
+
+        def at_end_of(size: int) -> _Rows:
+            rows = self.position % size == 0
+            return _all_or_none(rows if period.counts is None else rows & (period.counts > 0))
+
+        nested = self.schedule.transfer is not None
+        return self.read(
+            period, goes_on or at_end_of(self.schedule.period), nested and at_end_of(self.schedule.cycle)
+        )
+
+    def read(self, period: Period, period_ends: _Rows, cycle_ends: _Rows) -> Tensor:
+        """The outputs `[batch, width, dim]`. The level steps in the rows whose period ends."""
+        if not self.schedule.write:
+            self.previous = last_input(torch.cat([self.previous[:, None], period.x], 1), period.counts)
+            return _read(period.x, self.weights)
+
+        inputs = period, self.previous, self.weights, self.pending
+        if period_ends is True:
+            y, self.previous, self.weights = learn(*inputs, self._decay())
+            self.pending = None
+        else:
+            y, self.previous, self.pending = learn(*inputs, None)
+            if period_ends is not False:
+                self._step_in_rows(period_ends, self.pending)
+        if cycle_ends is not False and (transfer := self.schedule.transfer) is not None:
+            moved = next_restart(self.restart, self.weights, transfer)
+            self.restart = _where(cycle_ends, moved, self.restart)
+            self.weights = _where(cycle_ends, self.restart, self.weights)
+        return y
+
+    def _decay(self) -> Decay:
+        if self._known_decay is None:
+            retention = self.schedule.retention.to(self.initial[0].dtype)
+            initial = (R[:1] if self._fresh else R for R in self.initial)  # Fresh rows are all alike.
+            self._known_decay = Decay(retention, tuple(R * (1 - retention) for R in initial))
+        return self._known_decay
+
+    def _step_in_rows(self, rows: Tensor, pending: Weights) -> None:
+        rows = rows.view(-1, 1, 1)
+        self.weights = step_rows(rows, self.weights, pending, self.initial, self.schedule.retention)
+        self.pending = tuple(torch.where(rows, 0, total) for total in pending)
+
+
+def _read(x: Tensor, weights: Weights) -> Tensor:
+    return torch.bmm(F.silu(torch.bmm(x, weights[0])), weights[1])
+
+
+def _in_step(level: _Level, whole: Period, position: int) -> Tensor:
+    """Rows that are all at `position`, with no padding or reset. Python knows where each period ends."""
+    size, cycle = level.schedule.period, level.schedule.cycle
+    outputs = []
+    for period in _cut(whole, size - position % size, size):
+        position = (position + period.x.shape[1]) % cycle
+        outputs.append(level.read(period, position % size == 0, position == 0))
+    level.position = note_position(torch.full_like(level.position, position), position)
+    return join_time(outputs)
+
+
+def _one_token(level: _Level, token: Period, mask: Tensor | None, reset: Tensor | None) -> Tensor:
+    """It cannot cross the end of a period, so there is nothing to deal out."""
+    if reset is not None and not known(~reset.any()):
+        level.start_documents(reset[:, 0])
+    if mask is not None:
+        token = Period(token.x, token.target, token.lr * mask[..., None], mask[:, 0].long())
+    return level.advance(token)
+
+
+def _row_by_row(
+    level: _Level, whole: Period, start: int | None, mask: Tensor | None, reset: Tensor | None
+) -> Tensor:
+    """Rows whose periods may end at different tokens. All are at `start` now, unless that is None."""
+    size = level.schedule.period
+    position = level.position % size
+    if start is not None:
+        note_position(position, start % size)
+    blocks = Blocks.deal(position, whole.x.shape[1], size, mask, reset)
+    # With resets, dealing has waited for the device already.
+    readable = free_to_read(blocks.last) or (reset is not None and not torch.compiler.is_compiling())
+    first_to_end, outputs = int(blocks.last.min()) if readable else 0, []
+    for i, (filled, restarts, x, target, lr) in enumerate(blocks.each(whole.x, whole.target, whole.lr)):
+        if restarts is not None:
+            level.start_documents(restarts)
+        period = Period(x, target, lr, None if filled is None else filled.sum(1))
+        outputs.append(level.advance(period, goes_on=i < first_to_end))
+    return blocks.gather(outputs)
+
+
+def _cut(whole: Period, first: int, size: int) -> Iterator[Period]:
+    """`whole` in pieces of `size` tokens, after one of `first`."""
+    time = whole.x.shape[1]
+    if time <= first:  # Splitting into one piece would copy every gradient.
+        return iter([whole])
+    sizes = [first, *(min(size, time - start) for start in range(first, time, size))]
+    return map(Period, whole.x.split(sizes, 1), whole.target.split(sizes, 1), whole.lr.split(sizes, 1))
+
+
+def _shared_position(position: Tensor) -> int | None:
+    """The position of every row, if they have one, and Python knows it without waiting for a device."""
+    return _shared(position) if free_to_read(position) else noted_position(position)
+
+
+def _shared(values: Tensor) -> int | None:
+    """The one value in `values` `[batch]`, if it is free to read and every row has it."""
+    found = set(values.tolist()) if free_to_read(values) else set()
+    return found.pop() if len(found) == 1 else None
+
+
+def _all_or_none(rows: Tensor) -> _Rows:
+    """`rows`, or a bool if they are known to be all or none."""
+    found = _shared(rows)
+    return rows if found is None else bool(found)
+
+
+def _where(rows: _Rows, chosen: Weights, others: Weights) -> Weights:
+    if isinstance(rows, Tensor):
+        return where_rows(rows, chosen, others)
+    return chosen if rows else others
+
+
+def _dense(weights: Weights) -> Weights:
+    return tuple(W.contiguous() for W in weights)

@@ -1,0 +1,267 @@
+"""The forward kernel. It runs the recurrence itself, which takes less arithmetic than the chunked form."""
+
+from typing import Any
+
+import numpy as np
+
+from fastweights.ops.cpu.launch import flush_subnormals, restore_subnormals
+from fastweights.ops.cpu.matrices import add, clear, copy, multiply, scale
+from fastweights.ops.cpu.pieces import (
+    CLOSES,
+    FIRST,
+    MOMENTUM,
+    RATE,
+    RESTARTS,
+    RETENTION,
+    SCALE,
+    SIZE,
+    Layer,
+    Memories,
+    Options,
+    Piece,
+    Rows,
+    Streams,
+    activate,
+    find_hidden_errors,
+    find_last_inputs,
+    gather_tokens,
+    heads_among,
+    one_memory,
+    rows_among,
+    scatter,
+    times_of,
+)
+from fastweights.ops.cpu.vectors import (
+    LANES,
+    Array,
+    inlined,
+    inlined_early,
+    jit,
+    load,
+    prefetch,
+    round_up,
+    spread,
+    store,
+    total,
+    zeros,
+)
+
+# Each row of a strip holds a vector of each of these.
+_W, _S, _R = 0, LANES, 2 * LANES
+STRIP_WIDTH = 3 * LANES
+
+
+def forward(
+    first: int, stop: int, piece: Piece, memories: Memories, tokens: Streams, y: Array, surprise: Array
+) -> None:
+    """Takes memories `first` up to `stop` through their tokens, and changes their state in place."""
+    mode, heads = flush_subnormals(), y.shape[2]
+    for row in rows_among(first, stop, heads):
+        for p in range(memories.plan.counts[row]):
+            times = times_of(memories.plan, row, p)
+            ours = heads_among(first, stop, heads, row)
+            for head in ours:
+                following = (times[0], head + 1) if head + 1 < ours.stop else (times[-1] + 1, ours.start)
+                look_ahead(piece.ahead, (tokens.q, tokens.k, tokens.v, y), row, *following)
+                begin_piece(memories, row, head, p)
+                gather_tokens(piece, tokens, row, head, times)
+                take_piece(piece, memories, row, head, p)
+                scatter(y[row], piece.upper.y, times, head)
+                report_losses(surprise[row], piece, times, head, memories.options)
+    restore_subnormals(mode)
+
+
+@jit
+def look_ahead(ahead: Array, streams: tuple[Array, ...], row: int, time: int, head: int) -> None:
+    """Says what to fetch from main memory during this piece's arithmetic. A wrong guess does no harm."""
+    for i, stream in enumerate(streams):
+        per_row, per_token, per_head, _ = stream.strides
+        ahead[i, 0] = np.intp(stream.ctypes.data) + row * per_row + time * per_token + head * per_head
+        ahead[i, 1] = per_token
+
+
+@jit
+def begin_piece(memories: Memories, row: int, head: int, p: int) -> None:
+    """Gives one memory the state that piece p starts from."""
+    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
+    if memories.plan.pieces[row, p, RESTARTS]:
+        restart(lower)
+        restart(upper)
+    if memories.kept.errors.size:
+        keep(memories.kept.lower[row, head, p], lower)
+        keep(memories.kept.upper[row, head, p], upper)
+
+
+@inlined_early
+def take_piece(piece: Piece, memories: Memories, row: int, head: int, p: int) -> None:
+    """Takes one memory through the tokens in `piece`, and leaves the reads in `piece.upper.y`."""
+    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
+    place, kept = memories.plan.pieces[row, p], memories.kept
+    write_and_read(piece, lower, upper, place[SIZE], memories.options)
+    if kept.errors.size:
+        copy(kept.errors[row, head, place[FIRST] :], piece.upper.delta, place[SIZE])
+    if kept.hidden.size:
+        copy(kept.hidden[row, head, place[FIRST] :], piece.lower.y, place[SIZE])
+    if place[CLOSES]:
+        copy(lower.anchor, lower.W, len(lower.W))
+        copy(upper.anchor, upper.W, len(upper.W))
+
+
+@jit
+def restart(layer: Layer) -> None:
+    copy(layer.W, layer.initial, len(layer.W))
+    copy(layer.anchor, layer.initial, len(layer.W))
+    clear(layer.S, 0, len(layer.S))
+
+
+@jit
+def keep(place: Array, layer: Layer) -> None:
+    copy(place[0], layer.W, len(layer.W))
+    copy(place[1], layer.S, len(layer.S))
+
+
+@inlined_early
+def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
+    find_last_inputs(piece, lower.anchor, size, options)
+    if options.less_anchor or not options.delta:
+        multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
+    if options.less_anchor:
+        add(piece.v, piece.prediction, -1.0, size)
+    # The errors start as −target. A deep memory's own prediction starts as its key.
+    errors, reads = piece.upper.delta, options.reads
+    scale(errors, piece.v, -1.0, round_up(size))
+    if options.deep and options.squared:
+        add(errors, piece.k, 1.0, size)
+    if options.squared and not options.delta:
+        add(errors, piece.prediction, 1.0, size)
+
+    if not options.deep:
+        _sweep(piece, piece.upper, upper, size, options, options.delta, reads, True)
+        return
+    # The upper layer's reads wait for the lower one's, which wait for the upper one's errors.
+    if options.delta:
+        _sweep(piece, piece.upper, upper, size, options, True, False, not reads)
+    find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
+    _sweep(piece, piece.lower, lower, size, options, False, reads, True)
+    if reads:
+        activate(piece.upper.h, piece.lower.y, size)
+    if reads or not options.delta:
+        _sweep(piece, piece.upper, upper, size, options, False, reads, True)
+    if reads:
+        add(piece.upper.y, piece.q, 1.0, size)
+
+
+@jit
+def _sweep(
+    piece: Piece,
+    rows: Rows,
+    layer: Layer,
+    size: int,
+    options: Options,
+    predicts: bool,
+    reads: bool,
+    keeps: bool,
+) -> None:
+    """One layer's recurrence over the piece.
+
+    Columns are independent, so a strip of `LANES` of them goes through all the tokens while it is in the
+    first-level cache. One pass over the strip applies a write, reads it, and predicts the next value.
+
+    Args:
+        predicts: finish the errors by the rule "delta", and fill `piece.prediction`.
+        reads: fill `rows.y`.
+        keeps: move the layer's state on.
+    """
+    x, h, delta, gates, strip = rows.x, rows.h, rows.delta, piece.gates, piece.strip
+    inputs, nothing, ahead = len(layer.W), zeros(strip), piece.ahead
+    for column in range(0, layer.W.shape[1], LANES):
+        prediction = nothing
+        for i in range(inputs):
+            W = load(layer.W, i, column)
+            store(strip, i, _W, W)
+            store(strip, i, _S, load(layer.S, i, column))
+            store(strip, i, _R, load(layer.initial, i, column) if options.to_initial else nothing)
+            prediction += spread(x, 0, i) * W
+
+        for t in range(size):
+            for stream in range(4):
+                prefetch(ahead[stream, 0] + t * ahead[stream, 1] + column * x.itemsize)
+            error = load(delta, t, column)
+            if predicts:
+                store(piece.prediction, t, column, prediction)
+                error = (error + prediction if options.squared else error) * spread(gates, SCALE, t)
+                store(delta, t, column, error)
+            write = (
+                error * (0 - spread(gates, RATE, t)),
+                spread(gates, MOMENTUM, t),
+                spread(gates, RETENTION, t),
+            )
+            token = strip, inputs, x, h, t, min(t + 1, size - 1), write
+            if t + 1 < size and gates[MOMENTUM, t] == gates[MOMENTUM, t + 1] == 0:  # Nothing will read S.
+                read, prediction = _specialised(token, reads, predicts, False)
+            else:
+                read, prediction = _specialised(token, reads, predicts, True)
+            if reads:
+                store(rows.y, t, column, read)
+
+        if keeps:
+            for i in range(inputs):
+                store(layer.W, i, column, load(strip, i, _W))
+                store(layer.S, i, column, load(strip, i, _S))
+
+
+@inlined
+def _specialised(token: Any, reads: bool, predicts: bool, carries: bool) -> tuple[Any, Any]:
+    """Each call is inlined with its flags as constants, which takes their tests out of its loop."""
+    if reads and predicts:
+        return _write_strip(token, True, True, carries)
+    if reads:
+        return _write_strip(token, True, False, carries)
+    if predicts:
+        return _write_strip(token, False, True, carries)
+    return _write_strip(token, False, False, carries)
+
+
+@inlined
+def _write_strip(token: Any, reads: bool, predicts: bool, carries: bool) -> tuple[Any, Any]:
+    """Applies token t's write. Returns its read, and the prediction for the `following` token."""
+    strip, inputs, x, h, t, following, write = token
+    step, eta, beta = write
+    # Two sums of each kind, as one addition would have to wait for the last.
+    read = other_read = prediction = other_prediction = zeros(strip)
+    for i in range(0, inputs, 2):
+        W = _write_row(strip, i, spread(x, t, i) * step, eta, beta, carries)
+        other_W = _write_row(strip, i + 1, spread(x, t, i + 1) * step, eta, beta, carries)
+        if reads:
+            read += spread(h, t, i) * W
+            other_read += spread(h, t, i + 1) * other_W
+        if predicts:
+            prediction += spread(x, following, i) * W
+            other_prediction += spread(x, following, i + 1) * other_W
+    return read + other_read, prediction + other_prediction
+
+
+@inlined
+def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any, carries: bool) -> Any:
+    # In these forms, a retention of 1 leaves W exactly as it was.
+    if carries:
+        S = eta * load(strip, i, _S) + step
+        store(strip, i, _S, S)
+        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + S)
+    else:
+        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + step)
+    store(strip, i, _W, W)
+    return W
+
+
+@jit
+def report_losses(surprise: Array, piece: Piece, times: Array, head: int, options: Options) -> None:
+    """The objective on each token's key and value, where the rule took its error, into `[time, heads]`."""
+    for t in range(len(times)):
+        sums = zeros(piece.v)
+        for j in range(0, piece.v.shape[1], LANES):
+            output, v = load(piece.prediction, t, j), load(piece.v, t, j)
+            if options.deep:
+                output += load(piece.k, t, j)
+            sums += 0.5 * (output - v) * (output - v) if options.squared else 0 - output * v
+        surprise[times[t], head] = total(sums)

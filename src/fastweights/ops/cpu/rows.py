@@ -1,0 +1,84 @@
+"""A block's small operations on the few rows of a decoded token.
+
+Each row of a matrix is a token. Widths are free here: what is left after the whole vectors goes one by one.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastweights.ops.cpu.vectors import LANES, Array, exp, jit, load, prefetch, sigmoid, store, total, zeros
+
+
+def project(first: int, stop: int, _: Any, y: Array, x: Array, W: Array, bias: Array) -> None:
+    """y = xWᵀ + bias, for outputs `first` up to `stop`. The bias may be empty."""
+    whole, last = _whole(x), stop - 1
+    for i in range(first, stop, 4):
+        # The time goes into fetching W, and four rows at once keep more of it on its way.
+        outputs = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        for row in range(len(x)):
+            a = b = c = d = zeros(x)
+            for j in range(0, whole, LANES):
+                inputs = load(x, row, j)
+                if row == 0:
+                    for n in range(4):
+                        fetch_ahead(W, i + 4 + n, j)
+                a += inputs * load(W, outputs[0], j)
+                b += inputs * load(W, outputs[1], j)
+                c += inputs * load(W, outputs[2], j)
+                d += inputs * load(W, outputs[3], j)
+            sums = total(a), total(b), total(c), total(d)
+            for n in range(4):
+                value = sums[n] + bias[outputs[n]] if len(bias) else sums[n]
+                for j in range(whole, x.shape[1]):
+                    value += x[row, j] * W[outputs[n], j]
+                y[row, outputs[n]] = value
+
+
+def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight: Array, epsilon: float) -> None:
+    whole, width = _whole(x), x.shape[1]
+    for row in range(first, stop):
+        sums = zeros(x)
+        for j in range(0, whole, LANES):
+            sums += load(x, row, j) * load(x, row, j)
+        squares = total(sums)
+        for j in range(whole, width):
+            squares += x[row, j] * x[row, j]
+        scale = 1 / math.sqrt(squares / width + epsilon)
+        for j in range(width):
+            y[row, j] = x[row, j] * scale * weight[j]
+
+
+def swiglu(first: int, stop: int, _: Any, y: Array, x: Array) -> None:
+    """SiLU of x's first half, times its second."""
+    whole, width = _whole(y), y.shape[1]
+    for row in range(first, stop):
+        for j in range(0, whole, LANES):
+            gate = load(x, row, j)
+            store(y, row, j, gate / (1 + exp(0 - gate)) * load(x, row, width + j))
+        for j in range(whole, width):
+            y[row, j] = x[row, j] * sigmoid(x[row, j]) * x[row, width + j]
+
+
+def blend(first: int, stop: int, _: Any, y: Array, start: Array, end: Array, logit: Array) -> None:
+    """From `start` toward `end`, by the sigmoid of `logit`."""
+    whole = _whole(y)
+    for row in range(first, stop):
+        for j in range(0, whole, LANES):
+            a, b = load(start, row, j), load(end, row, j)
+            store(y, row, j, a + (b - a) / (1 + exp(0 - load(logit, row, j))))
+        for j in range(whole, y.shape[1]):
+            y[row, j] = start[row, j] + (end[row, j] - start[row, j]) * sigmoid(logit[row, j])
+
+
+@jit
+def fetch_ahead(matrix: Array, row: int, column: int) -> None:
+    """Asks for what lies half a page past an entry. The processor's own prefetcher stops at each page."""
+    prefetch(np.intp(matrix.ctypes.data) + (row * matrix.shape[1] + column) * matrix.itemsize + 2048)
+
+
+@jit
+def _whole(x: Array) -> int:
+    """The columns that fill whole vectors."""
+    return x.shape[1] // LANES * LANES

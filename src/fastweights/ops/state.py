@@ -1,0 +1,116 @@
+"""State as a value: nothing in the library changes a state that it was given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fastweights.ops.layout import first_position
+
+Weights = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A tree of tensors whose first dimension is the batch."""
+
+    def detach(self) -> Self:
+        """The same values, cut from the autograd graph."""
+        return self._map(lambda x: x.detach() if x.is_floating_point() else x)
+
+    def to(self, target: torch.device | str | torch.dtype) -> Self:
+        """The state on another device, or with its floating-point tensors in another type."""
+        if isinstance(target, torch.dtype):
+            return self._map(lambda x: x.to(target) if x.dtype != target and x.is_floating_point() else x)
+        return self._map(lambda x: x.to(target))
+
+    def select(self, rows: Tensor | Sequence[int]) -> Self:
+        """The given rows, in the given order. A row may repeat."""
+        index = torch.as_tensor(rows)
+        return self._map(lambda x: x[index.reshape(-1).to(x.device)])
+
+    def _wide_enough(self, dtype: torch.dtype) -> Self:
+        """The state in no less than the precision that inputs of `dtype` need."""
+        least = state_dtype(dtype)
+
+        def widen(x: Tensor) -> Tensor:
+            narrow = x.dtype.is_floating_point and x.dtype.itemsize < least.itemsize
+            return x.to(least) if narrow else x
+
+        return self._map(widen)
+
+    def _dense(self) -> Self:
+        """The state with the strides that new tensors of its shapes would have."""
+        return self._map(_dense)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*[map_tensors(function, getattr(self, name)) for name in self.__dataclass_fields__])
+
+
+def _dense(x: Tensor) -> Tensor:
+    # `is_contiguous` overlooks the stride of a dimension of size 1, but the compiler's guards do not.
+    expected = 1
+    for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+        if stride != expected:
+            return x.clone(memory_format=torch.contiguous_format)
+        expected = expected * max(size, 1)
+    return x
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it, through tuples and states."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple([map_tensors(function, item) for item in value])
+    return value._map(function) if isinstance(value, State) else value
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryState(State):
+    """All that a memory carries between calls. Make one with `MemoryState.initial`.
+
+    The four tuples hold one `[batch, heads, in, out]` tensor for each layer of the memory.
+
+    Attributes:
+        weights: W, after the last token.
+        momentum: S, after the last token.
+        anchor: the weights at the start of the unfinished chunk.
+        initial_weights: where a reset returns to, and where decay leads by default.
+        position: `[batch]`, the real tokens in the unfinished chunk.
+    """
+
+    weights: Weights
+    momentum: Weights
+    anchor: Weights
+    initial_weights: Weights
+    position: Tensor
+
+    @classmethod
+    def initial(cls, weights: Sequence[Tensor]) -> Self:
+        """The state of a memory that has read nothing, from one `[batch, heads, in, out]` tensor a layer."""
+        shapes = [tuple(w.shape) for w in weights]
+        if not shapes or any(len(shape) != 4 or shape[:2] != shapes[0][:2] for shape in shapes):
+            raise ValueError(f"weights must be a list of [batch, heads, in, out] tensors, got {shapes}")
+        if any(a[3] != b[2] for a, b in pairwise(shapes)):
+            raise ValueError(f"each layer's output size must be the next one's input size, got {shapes}")
+        if len(shapes) > 1 and shapes[0][2] != shapes[-1][3]:
+            raise ValueError(f"a deep memory is residual, so it must end at its input size, got {shapes}")
+        start = tuple(w.to(state_dtype(w.dtype)) for w in weights)
+        position = first_position(shapes[0][0], start[0].device)
+        return cls(start, tuple(map(torch.zeros_like, start)), start, start, position)
+
+
+def state_dtype(activations: torch.dtype) -> torch.dtype:
+    """Small writes vanish in half precision, so state is float32 or wider."""
+    return torch.float64 if activations == torch.float64 else torch.float32
+
+
+def where_rows(rows: Tensor, chosen: Weights, others: Weights) -> Weights:
+    """`chosen` in the rows flagged by `rows` `[batch]`, and `others` in the rest."""
+    return tuple(
+        torch.where(rows.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(chosen, others, strict=True)
+    )

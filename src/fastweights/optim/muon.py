@@ -1,0 +1,45 @@
+"""torch's Muon, in the precision that the processor is fast at."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Muon
+from torch.optim.optimizer import ParamsT
+
+from fastweights.optim.base import Group, newton_schulz
+
+_CPU_HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+class PortableMuon(Muon):
+    """Muon with Nesterov's momentum, and steps scaled to the size of AdamW's. Its state is torch's.
+
+    torch runs Newton–Schulz in bfloat16. A CPU without those instructions emulates them, several times
+    slower than it works in float32, so there this takes the same step in float32.
+    """
+
+    def __init__(self, params: ParamsT, *, lr: float, weight_decay: float) -> None:
+        super().__init__(params, lr=lr, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        work = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
+        if _CPU_HAS_BF16 or not all(parameter.is_cpu for parameter, _ in work):
+            return super().step(closure)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for parameter, group in work:
+            if parameter.grad is not None:
+                self._update(parameter, parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        state, lr = self.state[parameter], group["lr"]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(grad)
+        momentum = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
+        direction = newton_schulz(grad.lerp(momentum, group["momentum"]), group["ns_steps"])
+        parameter.mul_(1 - lr * group["weight_decay"])
+        parameter.add_(direction, alpha=-lr * 0.2 * max(parameter.shape) ** 0.5)

@@ -1,0 +1,1 @@
+"""Other people's models: loading them, finding their parts, and reading a long text with them."""
