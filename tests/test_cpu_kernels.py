@@ -240,14 +240,14 @@ def test_a_whole_layer_in_float32_is_near_its_float64_reference(kind):
 @pytest.fixture
 def fused_steps(monkeypatch):
     """For each call with one token, whether the step's kernel took it."""
-    taken, step = [], neural_memory.fused_step
+    taken, step = [], neural_memory._fused_step
 
     def spy(*arguments):
         result = step(*arguments)
         taken.append(result is not None)
         return result
 
-    monkeypatch.setattr(neural_memory, "fused_step", spy)
+    monkeypatch.setattr(neural_memory, "_fused_step", spy)
     return taken
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import HOPES, VARIANTS, make_model, perturb, state_tensors
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 from transformers import CompileConfig
 
 from fastweights.layers import WindowAttention, decoding
@@ -222,6 +223,28 @@ def test_a_backend_without_kernels_autocast_and_gradients_each_take_torch(launch
     model.memory_backend = "chunked"
     decode(model, ids)
     assert not launches
+
+
+@pytest.fixture
+def one_process_group():
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("case", ["mag", "mac", "hope"])
+@torch.no_grad()
+def test_fsdp_can_free_its_parameters_after_a_prompt_and_its_tokens(case, one_process_group):
+    model, ids = model_for(case), torch.randint(32, (1, 5))
+    expected = model(ids).logits[:, -1]
+    mesh = distributed.init_device_mesh("cpu", (1,))
+    for part in (*model.layers, model):
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    cache = None
+    for piece in ids.split([3, 1, 1], 1):
+        output = model(piece, cache=cache)
+        cache = output.cache
+    torch.testing.assert_close(output.logits[:, -1], expected)
 
 
 @pytest.mark.parametrize("case", VARIANTS + HOPES)

@@ -34,7 +34,7 @@ class Decoder(nn.Module):
     _backend: Backend = "auto"  # A model passes on its own, which may rule out the kernels.
 
     def _fuses(self, x: Tensor, *others: Tensor) -> bool:
-        return can_fuse(self._backend, x, *others)
+        return can_fuse(self._backend, x, *others) and not is_sharded(self)
 
     def _normed(self, norm: nn.Module, x: Tensor) -> Tensor:
         """`norm(x)`, by the kernel if it fits."""
@@ -52,6 +52,11 @@ def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
         if other.dtype != dtype:
             return False
     return dtype in (torch.float32, torch.float64) and not fusing.misfit(x, *others)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages `module`. It frees parameters by resizing them, which `array` would forbid."""
+    return "_is_fsdp_managed_module" in module.__dict__
 
 
 def parts(module: nn.Module) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.decoding import array, can_fuse, parts, project
+from fastweights.layers.decoding import array, can_fuse, is_sharded, parts, project
 from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, Gates, GateValues
 from fastweights.layers.norm import EPSILON, RMSNorm
 from fastweights.layers.structure import ModuleStructure, draw_mlp, mlp_weights
@@ -409,7 +409,7 @@ def _fused_step(
     gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])
     convolutions = part["convolution"], gate_part["convolution"]
     makers: list[Any] = [gate_part.get(name) for name in ("strength", "momentum", "forgetting")]
-    if fusing.has_hooks(norm, gates, *convolutions, *makers):
+    if is_sharded(layer) or fusing.has_hooks(norm, gates, *convolutions, *makers):
         return None
     taps = [convolution.weight for convolution in convolutions]
     histories: list[Any] = [state._qkv_history, state._gate_history]

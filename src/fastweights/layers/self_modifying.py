@@ -382,7 +382,7 @@ def fused_scan(
     kernel = fusing.kernels("self_modifying")
     shares = torch.cat([torch.ones_like(options.gate_share), options.key_value_share, options.gate_share])
     states = [w for m in memories for w in flat(Start.of(m))]
-    y, surprise, positions, gates, *last = autograd.run_pass(
+    y, surprise, both_positions, gates, *last = autograd.run_pass(
         kernel.Pass,
         [*inputs, options.gate_bias, shares.view(4, -1), *states],
         (memories.main.position, memories.gates.position),
@@ -392,12 +392,12 @@ def fused_scan(
         options.objective == "squared_error",
         kernel.Constants(float(options.write), DEAD_ZONE, GATE_BOUND, EPSILON),
     )
-    (main_position, other_position), ends = positions, kernel.split_states(last, len(End._fields))
+    # Each state gets a tensor of its own. A compiled step would compile again once they stopped sharing one.
+    positions = [both_positions[i] for i in (0, 1, 1)]
+    ends = kernel.split_states(last, len(End._fields))
     written = [
         MemoryState(*End.from_flat(end), memory.initial_weights, position)
-        for memory, end, position in zip(
-            memories, ends, (main_position, other_position, other_position), strict=True
-        )
+        for memory, end, position in zip(memories, ends, positions, strict=True)
     ]
     logit, strength, log_retention = gates.unbind()
     values = GateValues(logit, strength, strength, None, log_retention)

@@ -14,10 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights.common.devices import find_device
+from fastweights.common.devices import default_device, find_device
 from fastweights.common.errors import InputError
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.loading import default_device
 
 _NO_START = -1
 # The others wait while the first process tokenizes the text.

@@ -33,7 +33,8 @@ _RANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 def array(x: Tensor) -> Array:
     """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
-    return x.contiguous().numpy(force=True)
+    # `numpy()` is quicker, but it forbids resizing x's storage for good, and FSDP frees parameters that way.
+    return np.from_dlpack(x.detach().contiguous())
 
 
 def flags(x: Tensor | None) -> Array:

@@ -231,7 +231,7 @@ def run(
         tuple([torch.empty_like(w, memory_format=torch.contiguous_format) for w in matrices])
         for matrices in (state.weights, state.momentum)
     )
-    lower, upper = old = layers_of(state)
+    lower, upper = old = layers_of(state, lambda w: w.contiguous().numpy(force=True))
     new_upper = Layer(W[-1].numpy(), S[-1].numpy(), upper.anchor, upper.initial)
     new_lower = Layer(W[0].numpy(), S[0].numpy(), lower.anchor, lower.initial) if depth == 2 else lower
     batch, heads, _, size = upper.W.shape
