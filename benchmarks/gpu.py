@@ -23,9 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastweights as fw
-from fastweights.common.devices import Step
-from fastweights.evals._bench import describe_device, versions
-from fastweights.evals._bench_layers import (
+from fastweights.bench.layers import (
     CHUNK_SIZE,
     DEPTH_2,
     EXPANSION,
@@ -38,7 +36,9 @@ from fastweights.evals._bench_layers import (
     layer_step,
     with_backward,
 )
-from fastweights.evals._bench_measure import Measurement, measure
+from fastweights.bench.measure import Measurement, measure
+from fastweights.bench.run import describe_device, versions
+from fastweights.common.devices import Step
 
 
 class Sizes(NamedTuple):
@@ -178,7 +178,7 @@ def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[
 def check_kernels(small: bool, timeout: float) -> str:
     # Triton's interpreter is too slow for a trial. On a GPU, one process would spend minutes compiling.
     options = ["--collect-only", "-q"] if small else ["--numprocesses=auto", "--maxprocesses=16"]
-    command = [sys.executable, "-m", "pytest", "tests/test_kernels.py", *options]
+    command = [sys.executable, "-m", "pytest", "tests/ops/test_kernels.py", *options]
     try:
         status = subprocess.run(command, cwd=Path(__file__).parents[1], timeout=timeout).returncode
     except subprocess.TimeoutExpired:

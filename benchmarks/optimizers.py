@@ -21,7 +21,7 @@ from transformers import get_wsd_schedule
 
 from fastweights.models import TitansForCausalLM, preset
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
-from fastweights.training._optimizers import make_optimizer
+from fastweights.training.optimizers import make_optimizer
 
 SIZES = dict(
     hidden_size=64,

@@ -20,12 +20,12 @@ from titans_pytorch import MemoryAsContextTransformer, MemoryMLP
 from torch import nn
 
 import fastweights as fw
-from fastweights.training._loss import guide_loss
-from fastweights.training._settings import Settings
-from fastweights.training._tasks._haystack import Haystack, Role, join
-from fastweights.training._tasks._needles import NEEDLES
-from fastweights.training._tasks._scoring import Scorer
-from fastweights.training._tokenizer import byte_tokenizer
+from fastweights.data.tasks.haystack import Haystack, Role, join
+from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.tasks.scoring import Scorer
+from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.training.loss import guide_loss
+from fastweights.training.settings import Settings
 
 WIDTH, HEADS, WINDOW, TASK = 64, 2, 32, NEEDLES["passkey-text"]
 # Blocks, rows and tokens in a row.

@@ -19,8 +19,8 @@ from onnx import TensorProto, helper
 from scaling import median_seconds
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from fastweights.evals._bench_layers import with_backward
-from fastweights.evals._bench_measure import _peak_bytes
+from fastweights.bench.layers import with_backward
+from fastweights.bench.measure import _peak_bytes
 from fastweights.ops import MemoryState, memory_scan
 from fastweights.ops.cpu.vectors import LANES, Emitter, intrinsic
 

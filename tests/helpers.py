@@ -3,12 +3,15 @@
 import json
 import os
 import random
+from pathlib import Path
 
 import torch
 
 import fastweights as fw
 from fastweights.models.presets import build
 
+ROOT = Path(__file__).parents[1]
+FORMATS = ROOT / "tests" / "formats"
 VARIANTS = ["mac", "mag", "mal", "lmm", "window", "full"]
 LONG_TESTS = bool(os.environ.get("FASTWEIGHTS_LONG_TESTS"))
 HOPES = ["hope", "attention"]

@@ -17,8 +17,8 @@ from tiny_models import save_tiny
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.models.presets import _PRESETS, _count_parameters, preset
-from fastweights.reader._reader import DEFAULT_MODEL
-from fastweights.store._embedder import DEFAULT_EMBEDDER
+from fastweights.reader.reader import DEFAULT_MODEL
+from fastweights.store.embedder import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fastweights"

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastweights import ops, optim
+    from fastweights.adapter import attach_memory, load_memory, save_memory
     from fastweights.layers import NeuralMemory, writes_disabled
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
-    from fastweights.reader import Reader, attach_memory, load_memory, save_memory
+    from fastweights.reader import Reader
     from fastweights.store import AgentMemory
 
 __all__ = [
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "store")
+_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "adapter", "store")
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",
@@ -39,9 +40,9 @@ _HOMES = {
     "HopeForCausalLM": "models",
     "describe_levels": "optim",
     "Reader": "reader",
-    "attach_memory": "reader",
-    "load_memory": "reader",
-    "save_memory": "reader",
+    "attach_memory": "adapter",
+    "load_memory": "adapter",
+    "save_memory": "adapter",
     "AgentMemory": "store",
 }
 

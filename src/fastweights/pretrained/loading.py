@@ -17,9 +17,9 @@ from transformers import (
 )
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from fastweights._damage import check_model_files
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError, first_line
+from fastweights.common.integrity import check_model_files
 from fastweights.models.base import CausalLM
 
 

@@ -146,6 +146,7 @@ class Verdict:
         }
         seconds = {use: race._asdict() for use, race in self.seconds.items()}
         content = {"format_version": FORMAT_VERSION, **asdict(self), "errors": errors, "seconds": seconds}
+        content["subject"] = content.pop("setup")
         return json.dumps(content, allow_nan=False)
 
     @classmethod
@@ -157,7 +158,7 @@ class Verdict:
                 raise ValueError(f"the verdict has format {content['format_version']}, not {FORMAT_VERSION}")
             errors, seconds = content["errors"].items(), content["seconds"].items()
             return cls(
-                Setup(**content["setup"] | {"sizes": tuple(content["setup"]["sizes"])}),
+                Setup(**content["subject"] | {"sizes": tuple(content["subject"]["sizes"])}),
                 float(content["checked_at"]),
                 None if content["failure"] is None else str(content["failure"]),
                 bool(content["temporary"]),

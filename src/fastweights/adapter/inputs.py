@@ -1,0 +1,113 @@
+"""What the memories need from a call to the base model, and the window that attention is held to."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicSlidingWindowLayer
+
+from fastweights.adapter.branch import STREAM, MemoryStates
+from fastweights.adapter.documents import documents_apart, forgo_cache, later_starts, positions_from
+from fastweights.pretrained.anatomy import has_recurrent_layers
+
+
+@dataclass(frozen=True)
+class PrepareCall:
+    """A forward pre-hook on the model under the language-model head."""
+
+    window: int | None
+
+    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
+        accepted = inspect.signature(model.forward).parameters
+        call = {**dict(zip(accepted, args, strict=False)), **kwargs}
+        tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+        if tokens is None:
+            return (), call  # The model says what is missing.
+        if tokens.ndim < 2 or not tokens.numel():
+            raise ValueError(f"the input has shape {list(tokens.shape)}; give [batch, time], each at least 1")
+        time = tokens.shape[1]
+
+        cache = self._cache(model, call)
+        seen = 0 if cache is None else int(cache.get_seq_length())
+        history = _real_tokens(call.get("attention_mask"), tokens, seen)
+        real, positions = history[:, -time:], _text_positions(call.get("position_ids"), tokens)
+        reset = later_starts(call, history, time, positions)
+        if positions is None:
+            positions = (history.cumsum(1)[:, -time:] - 1).clamp(min=0)
+
+        if packed := bool(reset.any()):
+            if has_recurrent_layers(model):
+                raise ValueError(
+                    f"the recurrent layers of a {model.config.model_type} model do not keep packed documents "
+                    "apart; give each document a row"
+                )
+            positions = positions_from(reset, real, positions)
+            if not self.window or call.get("position_ids") is None:
+                forgo_cache(call)
+                cache = None
+        if cache is not None:
+            call.pop("past_key_values", None)
+            call["cache" if "cache" in accepted else "past_key_values"] = cache
+        states = None if cache is None else MemoryStates.of(cache)
+        call[STREAM] = (None if real.all() else real, reset if packed else None, states)
+
+        if self.window:
+            call["position_ids"] = positions = positions % self.window
+            keys = time if cache is None else cache.get_mask_sizes(time, 0)[0]
+            visible = _same_segment(positions, history[:, -keys:])[:, None]
+            call["attention_mask"] = torch.zeros_like(visible, dtype=model.dtype).masked_fill_(
+                ~visible, torch.finfo(model.dtype).min
+            )
+        elif packed:
+            call |= documents_apart(model, reset, real)
+        return (), call
+
+    def _cache(self, model: Any, call: dict[str, Any]) -> Cache | None:
+        """The call's cache, made here if the model would make one, and with all its layers in place."""
+        if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
+            return None  # Blocks run twice, so they must not write to one.
+        cache = call.get("cache", call.get("past_key_values"))
+        if cache is None:
+            use_cache = call.get("use_cache")
+            if not (model.config.get_text_config().use_cache if use_cache is None else use_cache):
+                return None
+            cache = DynamicCache()
+        if not isinstance(cache, DynamicCache):
+            raise ValueError(f"the memory needs a DynamicCache, not a {type(cache).__name__}")
+        if not cache.get_seq_length():
+            cache.layers = DynamicCache(config=model.config).layers
+            if self.window:
+                cache.layers = [DynamicSlidingWindowLayer(self.window) for _ in cache.layers]
+        return cache
+
+
+def _real_tokens(mask: Any, tokens: Tensor, seen: int) -> Tensor:
+    """`[batch, seen + time]`, False at padding."""
+    shape = (len(tokens), seen + tokens.shape[1])
+    if mask is None:
+        return tokens.new_ones(shape, dtype=torch.bool)
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        raise ValueError(
+            f"the memory needs an attention_mask of shape {list(shape)}, or none, and a dynamic cache"
+        )
+    return mask.to(tokens.device, torch.bool)
+
+
+def _text_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """`[batch, time]`. Qwen3.5 takes a text's positions, then three kinds for images, or only those."""
+    if positions is not None and positions.ndim == 3:
+        positions = positions[0] if len(positions) == 4 else None
+    return None if positions is None else positions.to(tokens.device).expand(len(tokens), -1)
+
+
+def _same_segment(positions: Tensor, real: Tensor) -> Tensor:
+    """`[batch, time, keys]`: a token at position p of its segment sees itself and the p real tokens before.
+
+    `positions` is `[batch, time]`, and `real` `[batch, keys]` ends with those tokens.
+    """
+    time, count = positions.shape[1], real.cumsum(1)
+    back = count[:, -time:, None] - count[:, None, :]
+    return real[:, None, :] & (back >= 0) & (back <= positions[:, :, None])

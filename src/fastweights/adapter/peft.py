@@ -1,0 +1,102 @@
+"""A memory beside peft's adapters, whichever is added first.
+
+peft freezes and leaves unsaved all that is not its own, unless a config lists it in `modules_to_save`.
+So the branches are listed there. Nothing here imports peft before the caller has.
+"""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from fastweights.adapter.branch import BRANCH, MemoryBranch
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a `PeftModel`. Any other model is itself."""
+    peft = sys.modules.get("peft")
+    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
+
+
+def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
+    """Hands new branches to the adapters that `model` already has, as if their configs had listed them."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    first, *others = model.peft_config
+    # A prompt is in no layer, so only its `PeftModel` knows which one is active.
+    active = next((m for m in model.modules() if isinstance(m, BaseTunerLayer)), model).active_adapters
+    for module in attention:
+        wrapper = ModulesToSaveWrapper(module.get_submodule(BRANCH), first)
+        for name in others:
+            wrapper.update(name)
+        wrapper.set_adapter(active[:1])
+        module.add_module(BRANCH, wrapper.train(module.training))
+    for config in model.peft_config.values():
+        _list_branches(config)
+    for wrapper in model.modules():
+        for name, child in wrapper.named_children():
+            _on_wrapping(wrapper, name, child)  # For the adapters that are added later.
+
+
+def branch_in_use(holder: Any) -> MemoryBranch:
+    """peft keeps a copy of a branch for each adapter, and the first one for when they are disabled."""
+    if isinstance(holder, MemoryBranch):
+        return holder
+    active = [] if holder.disable_adapters else holder.active_adapters
+    return holder.modules_to_save[active[0]] if active else holder.original_module
+
+
+def base_modules(module: nn.Module, with_adapters: bool = False) -> Iterator[nn.Module]:
+    """`module` and all in it, but for branches and what peft added."""
+    children = dict(module.named_children())
+    inner = [children[name] for name in ("base_layer", "original_module") if name in children]
+    if inner and not with_adapters:
+        yield from base_modules(inner[0])
+        return
+    yield module
+    for name, child in children.items():
+        if name != BRANCH:
+            yield from base_modules(child, with_adapters)
+
+
+def base_is_trainable(model: nn.Module) -> bool:
+    own: Iterator[Tensor] = (p for module in base_modules(model) for p in module.parameters(recurse=False))
+    return any(parameter.requires_grad for parameter in own)
+
+
+def _list_branches(config: Any) -> None:
+    if BRANCH not in (listed := getattr(config, "modules_to_save", None) or []):
+        config.modules_to_save = [*listed, BRANCH]
+
+
+def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    # An adapter that is loaded for inference holds what its config lists, and no more.
+    if not (config := tuner.peft_config[adapter_name]).inference_mode:
+        _list_branches(config)
+    return type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _add_prompt(wrapper: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
+    if not peft_config.inference_mode:
+        _list_branches(peft_config)
+    return type(wrapper).add_adapter(wrapper, adapter_name, peft_config, *args, **kwargs)
+
+
+def _on_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
+    """peft gives a model no say, so this notices it taking hold of one that has a memory."""
+    if name not in ("model", "base_model") or child is None or not (peft := sys.modules.get("peft")):
+        return
+    from peft.tuners.tuners_utils import BaseTuner
+
+    tunes = isinstance(parent, BaseTuner)
+    prompts = isinstance(parent, peft.PeftModel) and not isinstance(child, BaseTuner)
+    if (tunes or prompts) and any(isinstance(module, MemoryBranch) for module in child.modules()):
+        method, listing = ("inject_adapter", _inject_adapter) if tunes else ("add_adapter", _add_prompt)
+        setattr(parent, method, partial(listing, parent))
+
+
+register_module_module_registration_hook(_on_wrapping)

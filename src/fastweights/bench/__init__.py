@@ -1,0 +1,1 @@
+"""Timing our layers beside their peers, for `fastweights bench`."""

@@ -1,0 +1,61 @@
+"""`fastweights bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Exit, Option
+
+from fastweights.cli.options import Out, TrainingDtypeName, parse_lengths
+from fastweights.common.errors import InputError
+
+_USED_BY_CHECK = ("check", "width", "heads", "dtype", "device")
+
+
+def bench(
+    context: Context,
+    out: Out = Path("runs/bench"),
+    lengths: Annotated[str, Option(help="Tokens in a sample, with commas between.")] = "1024,4096,16384",
+    batch_size: Annotated[int, Option(min=1, help="Samples in a batch.")] = 1,
+    width: Annotated[int, Option(min=1, help="The size of a layer's input and output.")] = 256,
+    heads: Annotated[int, Option(min=1, help="Heads in a layer.")] = 4,
+    dtype: Annotated[
+        TrainingDtypeName, Option(help="The activations' type. auto is bfloat16 on a GPU that has it.")
+    ] = "auto",
+    device: Annotated[
+        str, Option(help="cpu, cuda or cuda:1 and so on. auto is cuda if it is there.", metavar="NAME")
+    ] = "auto",
+    backend: Annotated[str, Option(help="NeuralMemory's backend.")] = "auto",
+    repeats: Annotated[int, Option(min=1, help="Timed steps in each case; the median counts.")] = 5,
+    forward_only: Annotated[bool, Option("--forward-only", help="Time reading, without gradients.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Instead, check that the GPU kernels are right and faster on this GPU.")
+    ] = False,
+) -> None:
+    """Measure tokens a second and peak memory against length, beside attention and any installed peers."""
+    sizes = sorted(set(parse_lengths("--lengths", lengths)))
+    if width % heads:
+        raise InputError(f"--width {width} does not divide into {heads} heads; use a multiple of {heads}")
+    if check:
+        _refuse_unused(context)
+    from fastweights.bench.check import run_check
+    from fastweights.bench.layers import Settings, bench_device, default_dtype
+    from fastweights.bench.run import run_bench
+
+    place = bench_device(device)
+    kind = default_dtype(place) if dtype == "auto" else dtype
+    if check:
+        raise Exit(0 if run_check(width // heads, kind, device) else 1)
+    settings = Settings(batch_size, width, heads, kind, backend, forward_only, place)
+    run_bench(out, sizes, settings, repeats)
+
+
+def _refuse_unused(context: Context) -> None:
+    unused = [
+        "--" + name.replace("_", "-")
+        for name in context.params
+        if name not in _USED_BY_CHECK and getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+    ]
+    if unused:
+        raise InputError(
+            f"--check does not use {', '.join(unused)}; give only --width, --heads, --dtype and --device"
+        )

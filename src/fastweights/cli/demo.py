@@ -1,0 +1,23 @@
+"""`fastweights demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fastweights.cli.options import Device, Out, TrainingDtypeName
+
+
+def demo(
+    out: Out = Path("runs/demo"),
+    steps: Annotated[int, Option(min=1, help="Training steps for each model.")] = 1000,
+    max_length: Annotated[int, Option(min=128, help="The longest text to test, in bytes.")] = 65_536,
+    samples: Annotated[int, Option(min=1, help="Tests at each length and depth.")] = 20,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the weights and the samples.")] = 0,
+    device: Device = "auto",
+    dtype: Annotated[TrainingDtypeName, Option(help="The type to train and test in.")] = "auto",
+) -> None:
+    """Train a tiny Titans and a control to recall a hidden key, then test far past the training length."""
+    from fastweights.evals.demo import run_demo
+
+    run_demo(out, steps, max_length, samples, seed, device, dtype)

@@ -1,0 +1,198 @@
+"""`fastweights eval`, with one subcommand for each task."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fastweights.cli.options import (
+    Backend,
+    Device,
+    Dtype,
+    Encoding,
+    Glob,
+    Out,
+    TextKey,
+    expand_home,
+    parse_lengths,
+)
+from fastweights.data.tasks import BABI_TASKS
+from fastweights.data.tasks.needles import NEEDLES
+from fastweights.evals.settings import ModelChoice, RecallSettings, Texts
+from fastweights.training.settings import check_option
+
+eval_app = typer.Typer(
+    help="Measure one of our models, any causal model from transformers, or an agent's memory."
+)
+
+_OUT = Path("runs/eval")
+Model = Annotated[
+    str, Argument(help="A model's folder, or its Hugging Face name.", metavar="MODEL", callback=expand_home)
+]
+Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is the control.")]
+Window = Annotated[
+    int | None, Option(min=128, help="The most tokens that the model sees.", show_default="its own limit")
+]
+Haystack = Annotated[
+    list[str] | None,
+    Option(
+        help="A file or folder of filler. May repeat.",
+        metavar="PATH",
+        show_default="Python's help",
+        callback=expand_home,
+    ),
+]
+Lengths = Annotated[str, Option(help="Tokens in a sample, with commas between.")]
+Samples = Annotated[int, Option(min=1, help="Samples of each task at each length.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, help="Samples read at once.", show_default="10, or 1 if the cache grows")
+]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the samples.")]
+
+
+@eval_app.command()
+def perplexity(
+    model: Model,
+    texts: Annotated[
+        list[str],
+        Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...", callback=expand_home),
+    ],
+    out: Out = _OUT,
+    max_tokens: Annotated[int | None, Option(min=2, help="Read only this much of each document.")] = None,
+    writes: Writes = True,
+    window: Window = None,
+    glob: Glob = Texts.glob,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Stream each document with its state carried, and report the loss in all and by position."""
+    source = Texts(texts, glob, encoding, text_key).checked()
+    from fastweights.evals.perplexity import run_perplexity
+
+    run_perplexity(ModelChoice(model, writes, window, backend, device, dtype), source, max_tokens, out)
+
+
+@eval_app.command()
+def needle(
+    model: Model,
+    out: Out = _OUT,
+    task: Annotated[
+        list[str] | None,
+        Option(help=f"One of {', '.join(NEEDLES)}. May repeat.", show_default="passkey, number, uuid"),
+    ] = None,
+    lengths: Lengths = "2K,4K,8K,16K",
+    samples: Samples = 100,
+    haystack: Haystack = None,
+    writes: Writes = True,
+    window: Window = None,
+    batch_size: BatchSize = None,
+    seed: Seed = 0,
+    glob: Glob = Texts.glob,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Hide a value in a long text and ask for it, at each length and depth."""
+    filler = Texts(haystack or [], glob, encoding, text_key).checked()
+    names = _tasks(task or ["passkey", "number", "uuid"], tuple(NEEDLES))
+    settings = RecallSettings(names, _lengths(lengths), samples, filler, batch_size, seed)
+    from fastweights.evals.needle import run_needle
+
+    run_needle(ModelChoice(model, writes, window, backend, device, dtype), settings, out)
+
+
+@eval_app.command()
+def babilong(
+    model: Model,
+    babi: Annotated[
+        Path | None, Option(help="bAbI's folder. It is needed.", metavar="DIR", callback=expand_home)
+    ] = None,
+    out: Out = _OUT,
+    task: Annotated[list[str] | None, Option(help="qa1 to qa5. May repeat.", show_default="all")] = None,
+    lengths: Lengths = "4K,16K,64K",
+    samples: Samples = 100,
+    haystack: Haystack = None,
+    writes: Writes = True,
+    window: Window = None,
+    batch_size: BatchSize = None,
+    seed: Seed = 0,
+    glob: Glob = Texts.glob,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Spread the facts of a bAbI story through a long text, and ask its question."""
+    filler = Texts(haystack or [], glob, encoding, text_key).checked()
+    settings = RecallSettings(
+        _tasks(task or [*BABI_TASKS], BABI_TASKS), _lengths(lengths), samples, filler, batch_size, seed
+    )
+    from fastweights.evals.babilong import run_babilong
+
+    run_babilong(ModelChoice(model, writes, window, backend, device, dtype), settings, babi, out)
+
+
+@eval_app.command()
+def surprise(
+    model: Model,
+    text: Annotated[
+        str, Argument(help="A file. Its first document is read.", metavar="TEXT", callback=expand_home)
+    ],
+    out: Out = _OUT,
+    max_tokens: Annotated[int, Option(min=2, max=2**18, help="Read only this much.")] = 8192,
+    layer: Annotated[int | None, Option(min=0, help="Whose memory, from 0.", show_default="the last")] = None,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Write a page that colours a text by the memory's surprise, rate and forgetting."""
+    source = Texts([text], Texts.glob, encoding, text_key).checked()
+    from fastweights.evals.surprise import run_surprise
+
+    run_surprise(
+        ModelChoice(model, backend=backend, device=device, dtype=dtype), source, max_tokens, layer, out
+    )
+
+
+@eval_app.command()
+def locomo(
+    data: Annotated[
+        Path, Argument(help="LoCoMo's JSON file, or its folder.", metavar="DATA", callback=expand_home)
+    ],
+    out: Out = _OUT,
+    conversation: Annotated[
+        list[str] | None, Option(help="A sample_id. May repeat.", metavar="ID", show_default="all")
+    ] = None,
+    budget: Annotated[float, Option(help="The share of turns that the gate keeps.")] = 0.5,
+    ablate: Annotated[bool, Option(help="Also score each part of recall and of the gate.")] = True,
+    embedder: Annotated[
+        str | None,
+        Option(
+            help="A Hugging Face name or a folder.", show_default="all-MiniLM-L6-v2", callback=expand_home
+        ),
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """Write long conversations to an agent's memory, and count the evidence that it recalls."""
+    from fastweights.evals.locomo import run_locomo
+
+    run_locomo(data, conversation or [], embedder, budget, ablate, seed, out)
+
+
+def _tasks(names: list[str], known: tuple[str, ...]) -> list[str]:
+    for name in names:
+        check_option("tasks", name, known)
+    return list(dict.fromkeys(names))
+
+
+def _lengths(text: str) -> list[int]:
+    return sorted(set(parse_lengths("--lengths", text)))

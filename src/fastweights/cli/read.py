@@ -1,0 +1,113 @@
+"""`fastweights read`."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey, parse_lengths
+from fastweights.common.errors import InputError
+from fastweights.common.files import replacing
+from fastweights.common.terminal import printable
+from fastweights.evals.settings import Texts
+
+if TYPE_CHECKING:
+    from fastweights.reader import Reader
+
+_FIXED = "Fixed when the memory is made"
+
+
+def read(
+    files: Annotated[list[str], Argument(help="Text files, JSON Lines files or folders.", metavar="FILE...")],
+    memory: Memory,
+    model: BaseModel = None,
+    again: Annotated[
+        bool, Option("--again", help="Also read the files whose text the memory has already learned.")
+    ] = False,
+    plot: Annotated[bool, Option(help="Also score without memory, and draw both in DIR/loss.png.")] = True,
+    keep: Annotated[
+        int | None, Option(min=0, help="Revisions to keep from now on; 0 keeps all.", show_default="8")
+    ] = None,
+    probe_margin: Annotated[
+        float | None,
+        Option(
+            min=0,
+            help="Nats a token that the probe may worsen by; inf is any. A new memory keeps it.",
+            show_default="0.1",
+        ),
+    ] = None,
+    window: Annotated[
+        int | None,
+        Option(
+            min=4, help="The most tokens that attention sees.", show_default="512", rich_help_panel=_FIXED
+        ),
+    ] = None,
+    periods: Annotated[
+        str | None,
+        Option(help="Each level's tokens between steps.", show_default="256", rich_help_panel=_FIXED),
+    ] = None,
+    rate: Annotated[
+        float | None,
+        Option(min=0, help="A step's norm over the weight's.", show_default="0.0016", rich_help_panel=_FIXED),
+    ] = None,
+    probe: Annotated[
+        Path | None, Option(help="The text that the guard scores.", metavar="FILE", rich_help_panel=_FIXED)
+    ] = None,
+    glob: Glob = Texts.glob,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
+    texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
+    from fastweights.data.documents import read_text
+    from fastweights.evals.reading import _open
+
+    options = dict(
+        window=window,
+        periods=None if periods is None else parse_lengths("--periods", periods),
+        rate=rate,
+        probe=None if probe is None else read_text(probe, encoding),
+        probe_margin=probe_margin,
+        keep=math.inf if keep == 0 else keep,
+    )
+    with _open(memory, model, device=device, dtype=dtype, **options) as reader:
+        _read_each(reader, texts, again, memory / "loss.png" if plot else None)
+
+
+def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -> None:
+    import torch
+
+    from fastweights.evals.reading import _outcome, _text
+    from fastweights.evals.reading_plot import plot_reading
+    from fastweights.pretrained.identity import text_digest
+
+    # Each earlier read stands for one file, so copies of a text are read as often as with no interruption.
+    finished = Counter(() if again else (entry.text_hash for entry in reader._folder.log.lineage()))
+    learning, frozen, rejected = [], [], 0
+    for file in map(Path, texts.paths):
+        if not (text := _text(file, texts)):
+            continue
+        if finished[digest := text_digest(text)]:
+            finished[digest] -= 1
+            print(f"{printable(str(file))}: skipped, as its text is already learned (--again reads it anew)")
+            continue
+        control = reader.score(text, memory=False, progress=True) if plot else None
+        reading = reader.read(text, source=str(file), progress=True)
+        print(f"{printable(str(file))}: {_outcome(reader, reading, control)}", flush=True)
+        rejected += not reading.accepted
+        if control and reading.accepted:
+            learning.append(reading.losses)
+            frozen.append(control.losses)
+    if plot and learning:
+        with replacing(plot) as draft:
+            plot_reading(learning, torch.cat(frozen), draft)
+        print(f"Plot: {printable(str(plot))}")
+    if rejected:
+        raise InputError(
+            f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "
+            "their text, or if the probe rejected them, raise --probe-margin"
+        )

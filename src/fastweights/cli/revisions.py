@@ -1,0 +1,101 @@
+"""`fastweights revisions`. Only a replay needs the base model."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
+from fastweights.evals.settings import Texts
+
+if TYPE_CHECKING:
+    from fastweights.reader.folder import MemoryFolder
+
+revisions_app = typer.Typer(help="Look at, take back, copy or check what a memory has read.")
+
+
+@revisions_app.command()
+def log(
+    memory: Memory,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines, with every field and hash.")] = False,
+) -> None:
+    """List every read, rejected read, rollback and fork, oldest first."""
+    from fastweights.reader.log_table import log_table
+
+    stored = _open(memory, read_only=True).log
+    print(*(map(json.dumps, stored.records()) if as_json else log_table(stored)), sep="\n")
+
+
+@revisions_app.command()
+def rollback(
+    revision: Annotated[int, Argument(min=0, help="A kept revision, or 0 for none.", metavar="REVISION")],
+    memory: Memory,
+) -> None:
+    """Make another revision the current one. The log keeps all that happened."""
+    with closing(_open(memory, read_only=False)) as folder:
+        folder.rollback(revision)
+    print(f"{printable(str(memory))} is at revision {revision}")
+
+
+@revisions_app.command()
+def fork(
+    new: Annotated[Path, Argument(help="A new or empty folder.", metavar="NEW")],
+    memory: Memory,
+    revision: Annotated[int | None, Option(min=0, help="Where to start.", show_default="the current")] = None,
+) -> None:
+    """Copy the log and one revision to a new folder, which then goes its own way."""
+    with closing(_open(memory, read_only=True).fork(new, revision)) as forked:
+        print(f"{printable(str(new))} is at revision {forked.log.revision}")
+
+
+@revisions_app.command()
+def verify(
+    memory: Memory,
+    files: Annotated[
+        list[str] | None, Argument(help="The texts that it read, in any order.", metavar="[FILE]...")
+    ] = None,
+    model: BaseModel = None,
+    glob: Glob = Texts.glob,
+    encoding: Encoding = Texts.encoding,
+    text_key: TextKey = Texts.text_key,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Check the log and the kept revisions against their hashes. With files, read them again and compare.
+
+    Here, auto is the device and the dtype that they were read with.
+    """
+    if not files and (device, dtype) != ("auto", "auto"):
+        raise InputError("--device and --dtype are for a replay; give the files, or leave them out")
+    texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
+    folder = _open(memory, read_only=True)
+    folder.check_kept()
+    if files:
+        _replay(folder, texts, model, device, dtype)
+    else:
+        print("The log and the kept revisions match their hashes. To replay the texts too, give their files.")
+
+
+def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str, dtype: str) -> None:
+    from fastweights.evals import reading
+    from fastweights.reader.base import DTYPES
+
+    # Any other arithmetic gives other bits. "auto" finds the GPU, of whichever kind the machine has.
+    for entry in folder.log.lineage()[:1]:
+        device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
+        dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
+    given = [reading._text(Path(file), texts) for file in texts.paths]
+    with reading._open(folder.path, model, read_only=True, device=device, dtype=dtype) as reader:
+        count = reader.verify(given, progress=True)
+    print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
+
+
+def _open(path: Path, read_only: bool) -> "MemoryFolder":
+    from fastweights.reader.folder import MemoryFolder
+
+    return MemoryFolder.open(path, read_only=read_only)

@@ -1,0 +1,44 @@
+"""The byte tokenizer, and loading any other."""
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from fastweights.common.errors import InputError, first_line
+from fastweights.training.settings import BYTES
+
+_SEPARATOR = "<|endoftext|>"
+
+
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 separates documents."""
+    backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=_SEPARATOR,
+        eos_token=_SEPARATOR,
+        pad_token=_SEPARATOR,
+        padding_side="left",
+        split_special_tokens=True,
+    )
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """The byte tokenizer, or one from the Hugging Face hub or a folder. Its `eos_token` is the separator."""
+    if name == BYTES:
+        return byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # tokenizers has no error class of its own.
+        raise InputError(
+            f"cannot load the tokenizer {name} ({first_line(error)}); "
+            "give --tokenizer a Hugging Face name, a tokenizer's folder, or bytes"
+        ) from None
+    # Given a model's config alone, transformers makes a tokenizer of special tokens and nothing else.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"the tokenizer {name} has no vocabulary; give a folder with the tokenizer's files")
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": _SEPARATOR})
+    return tokenizer

@@ -1,0 +1,204 @@
+"""The base model and its tokenizer, which a reader uses and never changes."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fspath
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from fastweights.common.errors import InputError
+from fastweights.pretrained.devices import check_resident
+from fastweights.pretrained.hub import at_commit, commit_of
+from fastweights.pretrained.identity import ids_digest, text_digest, weights_digest
+from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, vocabulary_size
+from fastweights.pretrained.messages import shown
+
+Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
+ModelSource = str | PathLike[str] | PreTrainedModel
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+# A tokenizer needs about a hundred times a text's size, so a long one is cut where tokenizers cut anyway.
+_PIECE_CHARACTERS = 1 << 16
+_GAPS = re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S\n)(?=\S)")
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelSource,
+        tokenizer: PreTrainedTokenizerBase | None,
+        device: str = "auto",
+        dtype: str = "auto",
+        commit: str = "",
+    ) -> Self:
+        """`device`, `dtype` and the hub's `commit` are for a `source` that is not yet loaded."""
+        if isinstance(source, PreTrainedModel):
+            name, model = source.name_or_path or "", source
+            check_resident(model)
+            if model.get_output_embeddings() is None:
+                raise InputError("the model has no language-model head; load it with AutoModelForCausalLM")
+            if any(parameter.is_inference() for parameter in model.parameters()):
+                raise InputError("the model was made in inference mode, so it cannot learn; load it outside")
+            if tokenizer is None and not name:
+                raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
+            if tokenizer is None:
+                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        elif isinstance(source, nn.Module):
+            remedy = "; merge_and_unload() returns it" if hasattr(source, "peft_config") else ""
+            raise TypeError(
+                f"give the transformers model itself, not a {type(source).__name__} around it{remedy}"
+            )
+        else:
+            name = fspath(source)
+            model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype)
+        check_tokenizer(tokenizer, model)
+        return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
+
+    def identity(self) -> dict[str, str]:
+        return {"name": self.name, "commit": commit_of(self.name, self.model), **self._hashes}
+
+    @cached_property
+    def _hashes(self) -> dict[str, str]:
+        return {
+            "weights": weights_digest(self.model.parameters()),
+            "vocabulary": text_digest(ascii(sorted(self.tokenizer.get_vocab().items()))),
+        }
+
+    def check_is(self, identity: dict[str, str], folder: Path) -> None:
+        own = identity["name"] or "the model that it was made with"
+        if identity["commit"]:
+            own += f" at commit {identity['commit']}"
+        for part, digest in self._hashes.items():
+            if identity[part] != digest:
+                raise InputError(
+                    f"{shown(folder)} belongs to another base model than {shown(self.name or 'this one')} "
+                    f"(the hash of the {part} differs); open it with {shown(own)}, in the dtype that it was "
+                    "made in"
+                )
+
+    def arithmetic(self) -> dict[str, str]:
+        """What the last bits of a result depend on, by the names of `LogEntry`."""
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return {"device": self.model.device.type, "dtype": dtype, "torch": str(torch.__version__)}
+
+    def view(self) -> Any:
+        """Modules of the caller's own on the same tensors, frozen and in evaluation mode."""
+        shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
+        for parameter in self.model.parameters():
+            shared[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+        return copy.deepcopy(self.model, shared).eval()
+
+    def start_token(self) -> int:
+        """What a stream begins with, so that its first token is predicted too."""
+        own = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *encode(self.tokenizer, "\n"), 0)
+        return next(token for token in own if token is not None)
+
+    def stop_tokens(self) -> set[int]:
+        """The tokens that end a document."""
+        configured = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        stops = configured if isinstance(configured, list) else [configured]
+        return {token for token in (*stops, self.tokenizer.eos_token_id) if token is not None}
+
+    def continuation(self, prompt: Tensor, made: list[int]) -> str:
+        """The text of `made`. Decoded alone, it could lose its first space."""
+        before, whole = (
+            str(self.tokenizer.decode(ids, skip_special_tokens=True))
+            for ids in (prompt.tolist(), prompt.tolist() + made)
+        )
+        return whole[len(commonprefix([before, whole])) :]  # noqa: RUF071 (these are not paths)
+
+    def ids(self, text: Text, special_tokens: bool = False) -> Tensor:
+        """`[time]`, checked. With `special_tokens`, a str that spells one gives that token."""
+        if isinstance(text, str):
+            _check_unicode(text)
+            text = self.marked_ids(text) if special_tokens else self._plain_ids(text)
+        elif isinstance(text, Mapping) and "input_ids" in text:
+            if not torch.as_tensor(text.get("attention_mask", 1)).all():
+                raise InputError("these token ids hold padding; tokenize one text, without it")
+            text = text["input_ids"]
+        ids = np.asarray(text.cpu() if isinstance(text, Tensor) else text)
+        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or isinstance(text, bytearray):
+            raise TypeError(f"give a str or one row of token ids, not {type(text).__name__} {text!r:.40}")
+        if ids.size and not 0 <= ids.min() <= ids.max() < vocabulary_size(self.model):
+            raise InputError(
+                f"token ids must be from 0 to {vocabulary_size(self.model) - 1}; use the model's tokenizer, "
+                "and no token that the model has no embedding for"
+            )
+        return torch.from_numpy(ids.astype(np.int64))
+
+    def has_special_tokens(self, text: str) -> bool:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return any(token.special and token.content in text for token in added)
+
+    def marked_ids(self, text: str) -> list[int]:
+        """The ids of `text` with its special tokens. It is not cut, as a cut could fall inside one."""
+        return self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=False, verbose=False
+        )
+
+    def digest(self, text: Text) -> str:
+        """What the log knows a text by."""
+        return text_digest(text) if isinstance(text, str) else ids_digest(self.ids(text).tolist())
+
+    def _plain_ids(self, text: str) -> Tensor:
+        return torch.cat(
+            [torch.tensor(encode(self.tokenizer, part), dtype=torch.long) for part in _cut(text)]
+        )
+
+
+def loading_options(model: ModelSource | None, device: object, dtype: object) -> dict[str, Any]:
+    """Those of `device` and `dtype` that are set, by name."""
+    options = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+    options = {name: value for name, value in options.items() if value not in ("None", "auto")}
+    if options and isinstance(model, nn.Module):
+        raise InputError(f"a loaded model has its own {' and '.join(options)}; set that when you load it")
+    if options.get("dtype", "float32") not in DTYPES:
+        raise InputError(f"dtype is {dtype!r}; choose from {', '.join(DTYPES)}")
+    return options
+
+
+def stored_name(identity: dict[str, str], folder: Path) -> str:
+    """What to load the base model of `folder` by."""
+    if not (name := identity["name"]):
+        raise InputError(f"{shown(folder)} was made with a model that has no name; give that model")
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise InputError(
+            f"the model of {shown(folder)} is no longer at {shown(name)}; give its place as the model"
+        )
+    return name
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError(
+            "the text is not valid Unicode (it has a lone surrogate); decode it as UTF-8"
+        ) from None
+
+
+def _cut(text: str) -> Iterator[str]:
+    start = 0
+    while (latest := start + 2 * _PIECE_CHARACTERS) < len(text):
+        gaps = (pattern.search(text, start + _PIECE_CHARACTERS, latest) for pattern in _GAPS)
+        end = next((gap.start() for gap in gaps if gap), latest)
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -1,0 +1,223 @@
+"""A memory folder. Replacing its log is the one moment at which anything in it takes effect."""
+
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.files import DRAFT, MEMORY_LOCK, sync, write_whole
+from fastweights.pretrained.identity import tensors_digest
+from fastweights.pretrained.messages import shown
+from fastweights.reader.log import Log, LogEntry, read_log
+from fastweights.reader.stream import Tensors
+
+_LOG = "log.jsonl"
+_REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
+
+
+class _Dropped(InputError):
+    """A revision that was kept when the folder was opened, and is no longer."""
+
+
+def holds_memory(path: Path) -> bool:
+    return (path / _LOG).exists()
+
+
+def check_vacant(path: Path) -> None:
+    """Raises unless a new memory can be made at `path`."""
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"{shown(path)} is not a folder; choose another path for the memory")
+    names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {
+        MEMORY_LOCK,
+        _LOG + DRAFT,
+    }
+    if _LOG in names:
+        raise InputError(f"{shown(path)} already holds a memory; choose another folder")
+    if any(map(_REVISION.fullmatch, names)):
+        raise InputError(
+            f"{shown(path)} has revisions but its {_LOG} is missing; restore the folder from a copy, "
+            "or delete it if it is a fork that was cut short"
+        )
+    if names:
+        raise InputError(f"{shown(path)} holds other files, and no memory; choose a new or empty folder")
+
+
+class MemoryFolder:
+    """An open folder. Only a writer holds the lock, so others can look at it meanwhile."""
+
+    def __init__(self, path: Path, log: Log, lock: FileLock | None) -> None:
+        self.path, self.log, self._lock = path.absolute(), log, lock
+
+    @classmethod
+    def open(cls, path: Path, *, read_only: bool) -> Self:
+        if not holds_memory(path):
+            raise InputError(
+                f"{shown(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
+            )
+        log = read_log(path / _LOG)  # A folder that is not ours gets no lock file.
+        if read_only:
+            return cls(path, log, None)
+        with _claimed(path) as lock:
+            return cls(path, read_log(path / _LOG), lock)
+
+    @classmethod
+    def create(cls, path: Path, log: Log, tensors: Tensors | None = None) -> Self:
+        """A new folder, with the `tensors` of the log's current revision."""
+        check_vacant(path)
+        path.mkdir(parents=True, exist_ok=True)
+        sync(path.absolute().parent)
+        with _claimed(path) as lock:
+            check_vacant(path)
+            folder = cls(path, log, lock)
+            try:
+                folder._write(log, tensors)
+            except BaseException:
+                if not holds_memory(path):
+                    folder._file(log.revision).unlink(missing_ok=True)
+                raise
+            return folder
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+        self._lock = None
+
+    def check_writable(self) -> None:
+        if self._lock is None:
+            raise InputError(f"{shown(self.path)} is open read-only; open it without read_only to change it")
+
+    def load(self, revision: int) -> Tensors | None:
+        """The tensors of a kept revision, checked against the log. Revision 0 has none."""
+        if isinstance(revision, bool) or not isinstance(revision, Integral):
+            raise TypeError(f"a revision is a whole number, got {revision!r}")
+        if revision == 0:
+            return None
+        if revision not in self.log.kept:
+            fate = "is no longer kept" if revision in self.log.reads() else "does not exist"
+            choices = ", ".join(map(str, (0, *self.log.kept)))
+            raise InputError(f"revision {revision} {fate} in {shown(self.path)}; choose one of {choices}")
+        file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
+        try:
+            content = file.read_bytes()
+        except FileNotFoundError:
+            if revision not in read_log(self.path / _LOG).kept:
+                raise _Dropped(f"a writer has since dropped {shown(file)}; open the folder again") from None
+            raise InputError(f"{shown(file)} is missing; {remedy}") from None
+        with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
+            tensors = load(content)
+            if tensors_digest(tensors) == self.log.reads()[revision].memory_hash:
+                return tensors
+        raise InputError(f"{shown(file)} is damaged: it does not match its hash in the log; {remedy}")
+
+    def check_kept(self) -> None:
+        for revision in self.log.kept:
+            with suppress(_Dropped):
+                self.load(revision)
+
+    def set_keep(self, keep: int | None) -> None:
+        """Revisions past the limit go at the next read."""
+        if keep != self.log.policy.keep:
+            self.check_writable()
+            self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
+            self.log = log
+
+    def record_read(self, tensors: Tensors | None, **facts: Any) -> None:
+        """Logs a read, and makes `tensors` the next revision. A rejected read has none."""
+        if tensors is None:
+            self._commit(self._entry("read", self.log.revision, **facts), None)
+        else:
+            revision = max(self.log.reads(), default=0) + 1
+            self._commit(self._entry("read", revision, memory_hash=tensors_digest(tensors), **facts), tensors)
+
+    def rollback(self, revision: int) -> None:
+        self.load(revision)
+        self._commit(self._entry("rollback", int(revision)), None)
+
+    def fork(self, path: Path, revision: int | None) -> Self:
+        """A new folder with this one's log, and the tensors of one revision."""
+        revision = self.log.revision if revision is None else revision
+        tensors = self.load(revision)
+        entry = self._entry("fork", int(revision), source=str(self.path))
+        log = replace(self.log, entries=(*self.log.entries, entry), kept=(entry.revision,) if tensors else ())
+        return self.create(path, log, tensors)
+
+    def _entry(self, action: Any, revision: int, **facts: Any) -> LogEntry:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        return LogEntry(time=time, action=action, parent=self.log.revision, revision=revision, **facts)
+
+    def _commit(self, entry: LogEntry, tensors: Tensors | None) -> None:
+        self.check_writable()
+        log = replace(self.log, entries=(*self.log.entries, entry))
+        if tensors is not None:
+            # The parent stays longest, so that this read can be taken back.
+            kept = [*sorted(log.kept, key=lambda revision: revision == entry.parent), entry.revision]
+            log = replace(log, kept=tuple(sorted(kept[-(log.policy.keep or len(kept)) :])))
+        try:
+            self._write(log, tensors)
+            self.log = log
+        except BaseException:
+            # An interrupt may have come just after the log was replaced.
+            self.log = read_log(self.path / _LOG)
+            raise
+        finally:
+            self._remove_unkept()
+
+    def _write(self, log: Log, tensors: Tensors | None) -> None:
+        try:
+            if tensors is not None:
+                write_whole(self._file(log.revision), save(tensors))
+                self._restrict(self._file(log.revision))
+            write_whole(self.path / _LOG, log.to_bytes())
+        except OSError as error:
+            failure = Unavailable(
+                f"cannot write to {shown(self.path)} ({error.strerror or error}), where all that was saved "
+                "before is whole; free some space or check its permissions, and try again"
+            )
+            failure.errno = error.errno
+            raise failure from error
+
+    def _restrict(self, file: Path) -> None:
+        """A revision holds the end of a text, so it is as private as its owner has made the log."""
+        if holds_memory(self.path):
+            own, allowed = (stat.S_IMODE(each.stat().st_mode) for each in (file, self.path / _LOG))
+            if own & ~allowed:
+                file.chmod(own & allowed)
+
+    def _remove_unkept(self) -> None:
+        """Old revisions, and what a killed writer left. What cannot go now goes at the next write."""
+        for file in self.path.iterdir():
+            if (match := _REVISION.fullmatch(file.name)) and (match[2] or int(match[1]) not in self.log.kept):
+                with suppress(OSError):
+                    file.unlink()
+
+    def _file(self, revision: int) -> Path:
+        return self.path / f"revision-{revision:06}.safetensors"
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[FileLock]:
+    """The folder's lock. It stays held after the block, unless that fails."""
+    lock = FileLock(path.absolute() / MEMORY_LOCK, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"{shown(path)} is in use by another writer; close that one, or fork the folder"
+        ) from None
+    try:
+        yield lock
+    except BaseException:
+        lock.release()
+        raise

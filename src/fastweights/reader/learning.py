@@ -1,0 +1,141 @@
+"""Reading with the guards on, apart from any folder."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastweights.common.terminal import progress_bars
+from fastweights.layers import writes_disabled
+from fastweights.models.base import CausalLM
+from fastweights.pretrained.devices import DETERMINISTIC_ALGORITHMS, repeats_itself
+from fastweights.reader.base import Base
+from fastweights.reader.continuum import Continuum
+from fastweights.reader.log import ACCEPTED
+from fastweights.reader.native import Native
+from fastweights.reader.settings import Settings
+from fastweights.reader.stream import Memory, ReaderState, Tensors, feed
+
+_NOT_FINITE = "rejected: the loss or the update is not finite"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader made of a text.
+
+    Attributes:
+        losses: `[tokens]`, each token's loss in nats, from before it was learned. A read that met a value
+            which is not finite stops there.
+        verdict: "accepted", or "rejected: " and the guard's reason.
+    """
+
+    losses: Tensor
+    verdict: str = ACCEPTED
+
+    @property
+    def accepted(self) -> bool:
+        return self.verdict == ACCEPTED
+
+    @property
+    def tokens(self) -> int:
+        return len(self.losses)
+
+    @property
+    def loss(self) -> float:
+        """The mean, in nats. An empty text has NaN."""
+        return self.losses.double().mean().item()
+
+    @property
+    def perplexity(self) -> float:
+        return self.losses.double().mean().exp().item()
+
+    def __repr__(self) -> str:
+        return f"Reading(tokens={self.tokens}, perplexity={self.perplexity:.3f}, verdict={self.verdict!r})"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A read that is not yet a revision. `change` and `probe` are as in `LogEntry`."""
+
+    reading: Reading
+    state: ReaderState
+    change: float | None = None
+    probe: float | None = None
+
+
+class Learning:
+    """A base model with a memory. It keeps no state of what it has read."""
+
+    def __init__(self, base: Base, settings: Settings) -> None:
+        self.base, self.settings, self._view = base, settings, base.view()
+        self.blank = ReaderState({}, torch.tensor([base.start_token()]))
+        with self.computing():
+            self.memory: Memory = (
+                Native(self._view, settings.periods[0])
+                if isinstance(self._view, CausalLM)
+                else Continuum(self._view, settings)
+            )
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The same arithmetic, whatever modes the caller has switched on, and each time."""
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._view.device.type, enabled=False),
+            nullcontext() if repeats_itself(self._view.device) else DETERMINISTIC_ALGORITHMS,
+        ):
+            yield
+
+    def run(
+        self, state: ReaderState, ids: Tensor, write: bool, label: str | None = None
+    ) -> tuple[Reading, ReaderState]:
+        """Feeds `ids` `[time]`, with a progress bar if it has a `label`."""
+        losses, done = torch.empty(len(ids)), 0
+        with self.computing(), progress_bars(hidden=label is None) as bars:
+            bar = bars.add_task(label or "", total=len(ids))
+            for piece, after in feed(self.memory, state, ids, write):
+                losses[done : done + len(piece)] = piece
+                done += len(piece)
+                written = () if after.learned is state.learned else after.learned.values()
+                # A sum is finite only if all its terms are, and takes one pass.
+                if write and not all(x.sum().isfinite() for x in (piece, *written)):
+                    return Reading(losses[:done], _NOT_FINITE), state
+                state = after
+                bars.advance(bar, len(piece))
+        return Reading(losses), state
+
+    def run_without_memory(self, state: ReaderState, ids: Tensor, label: str | None) -> Reading:
+        with writes_disabled(self._view):
+            return self.run(ReaderState({}, state.tokens, state.count), ids, False, label)[0]
+
+    def attempt(self, state: ReaderState, ids: Tensor, margin: float | None, label: str | None) -> Attempt:
+        reading, after = self.run(state, ids, True, label)
+        if not reading.accepted:
+            return Attempt(reading, state)
+        if after.learned is state.learned:
+            return Attempt(reading, after, change=0.0)
+        change = self.memory.change(state.learned, after.learned)
+        if margin is None:
+            return Attempt(reading, after, change)
+        worse = self._probe_loss(after.learned) - self._base_probe_loss
+        if not math.isfinite(worse + change):
+            return Attempt(Reading(reading.losses, _NOT_FINITE), state)
+        if worse > margin:
+            verdict = (
+                f"rejected: the probe is {worse:.3f} nats worse than under the base model, over {margin:g}"
+            )
+            return Attempt(Reading(reading.losses, verdict), state, change, worse)
+        return Attempt(reading, after, change, worse)
+
+    def _probe_loss(self, learned: Tensors) -> float:
+        probe = self.base.ids(self.settings.probe)
+        return self.run(ReaderState(learned, self.blank.tokens), probe, False)[0].loss
+
+    @cached_property
+    def _base_probe_loss(self) -> float:
+        return self._probe_loss({})

@@ -1,0 +1,149 @@
+"""A memory folder's log: JSON Lines, each of which holds a hash of itself and of all before it."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from fastweights.common.errors import InputError
+from fastweights.pretrained.identity import text_digest
+from fastweights.pretrained.messages import shown
+
+FORMAT_VERSION = 1
+ACCEPTED = "accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogEntry:
+    """One event in a memory's life. The fields from `text_hash` to `torch` are None unless it is a read.
+
+    Attributes:
+        time: in UTC, as ISO 8601.
+        parent, revision: the current revision before and after. A rejected read leaves them equal.
+        source: what the caller named the text; for a fork, the folder that it came from.
+        verdict: "accepted", or "rejected: " and the reason.
+        text_hash: SHA-256 of the text's UTF-8, or of "ids:" and the ids with commas between, if it was
+            given as ids or read with special tokens in it.
+        surprise: the mean loss in nats, each chunk's from before it was learned.
+        change: the norm of the change to the memory, as a share of the norm of what it changes.
+        probe: how many nats a token worse the probe is than under the base model, if it was scored.
+        probe_margin: the most that `probe` was allowed to be.
+        memory_hash: SHA-256 of the revision's tensors.
+        device, threads, dtype, torch: how it was computed.
+        hash: of the log up to and with this entry. It never changes.
+    """
+
+    time: str
+    action: Literal["read", "rollback", "fork"]
+    parent: int
+    revision: int
+    source: str | None = None
+    verdict: str = ACCEPTED
+    text_hash: str | None = None
+    tokens: int | None = None
+    surprise: float | None = None
+    change: float | None = None
+    probe: float | None = None
+    probe_margin: float | None = None
+    memory_hash: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    dtype: str | None = None
+    torch: str | None = None
+    hash: str | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings that do not shape the memory. None is no limit."""
+
+    keep: int | None
+    probe_margin: float | None
+
+    @staticmethod
+    def changes(keep: int | float | None, probe_margin: float | None) -> dict[str, Any]:
+        """The fields that a caller sets, checked. To a caller, None is no change and infinity is no limit."""
+        if keep not in (None, math.inf) and (type(keep) is not int or keep < 1):
+            raise InputError(f"keep is {keep!r}; give a whole number of revisions from 1, or infinity")
+        if probe_margin is not None and not probe_margin >= 0:
+            raise InputError(f"the probe's margin is {probe_margin!r}; give 0 or more nats")
+        given = {"keep": keep, "probe_margin": probe_margin and float(probe_margin)}
+        return {name: None if x == math.inf else x for name, x in given.items() if x is not None}
+
+
+@dataclass(frozen=True)
+class Log:
+    """`header` holds the base model and the fixed settings. `kept` are the revisions that have a file."""
+
+    header: dict[str, Any]
+    policy: Policy
+    entries: tuple[LogEntry, ...] = ()
+    kept: tuple[int, ...] = ()
+
+    @property
+    def revision(self) -> int:
+        return self.entries[-1].revision if self.entries else 0
+
+    def reads(self) -> dict[int, LogEntry]:
+        """The read that made each revision."""
+        return {entry.revision: entry for entry in self.entries if entry.memory_hash}
+
+    def lineage(self) -> list[LogEntry]:
+        """The reads that the current revision is made of, in order."""
+        reads, found, revision = self.reads(), [], self.revision
+        while revision:
+            found.append(reads[revision])
+            revision = reads[revision].parent
+        return found[::-1]
+
+    def last_dtype(self) -> str | None:
+        return next((entry.dtype for entry in reversed(self.entries) if entry.dtype), None)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Each line's content. The last one closes the chain, so that a cut log is not a valid one."""
+        header = {"format_version": FORMAT_VERSION, **self.header}
+        # Empty fields are left out, so that a release which adds one changes no old line's hash.
+        entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
+        digest = ""
+        for record in (header, *entries, {"kept": self.kept, **asdict(self.policy)}):
+            digest = _chained(digest, record)
+            yield {**record, "hash": digest}
+
+    def hashed_entries(self) -> list[LogEntry]:
+        _, *lines, _ = self.records()
+        return [replace(entry, hash=line["hash"]) for entry, line in zip(self.entries, lines, strict=True)]
+
+    def to_bytes(self) -> bytes:
+        return "".join(json.dumps(record, allow_nan=False) + "\n" for record in self.records()).encode()
+
+
+def read_log(file: Path) -> Log:
+    records: list[dict[str, Any]] = []
+    digest, number = "", 1
+    try:
+        for number, line in enumerate(file.read_text("utf-8-sig", "replace").rstrip().split("\n"), 1):
+            record = json.loads(line)
+            if number == 1 and record["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{shown(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights"
+                )
+            if record.pop("hash") != (digest := _chained(digest, record)):
+                raise ValueError
+            records.append(record)
+        header, *entries, end = records
+        del header["format_version"]
+        kept = tuple(end.pop("kept"))
+        return Log(header, Policy(**end), tuple(LogEntry(**entry) for entry in entries), kept)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(
+            f"the log {shown(file)} was edited or damaged: its hash chain breaks at line {number}; "
+            "restore the folder from a copy"
+        ) from None
+
+
+def _chained(previous: str, record: dict[str, Any]) -> str:
+    return text_digest(previous + json.dumps(record, sort_keys=True))

@@ -1,0 +1,265 @@
+"""A model that learns while it reads, with its memory in a folder."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from itertools import islice, takewhile
+from os import PathLike
+from pathlib import Path
+from threading import RLock
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer
+
+from fastweights.common.checks import check_range, check_sizes
+from fastweights.reader.base import DTYPES, Base, ModelSource, Text, loading_options, stored_name
+from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
+from fastweights.reader.learning import Learning, Reading
+from fastweights.reader.log import Log, LogEntry, Policy
+from fastweights.reader.replay import replay
+from fastweights.reader.settings import OptimizerName, Settings
+from fastweights.reader.stream import ReaderState, sample
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_DEFAULT_POLICY = Policy(keep=8, probe_margin=0.1)
+
+
+class Reader:
+    """Reads one stream of text, and keeps what it learns as revisions in a folder. Make one with `open`.
+
+    It is a context manager. Threads may share one; their calls take turns.
+    """
+
+    def __init__(self, folder: MemoryFolder, learning: Learning) -> None:
+        self._folder, self._learning = folder, learning
+        self._probe_margin = folder.log.policy.probe_margin
+        self._turn, self._closed = RLock(), False
+        self._loaded = (0, learning.blank)
+        self._state()
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | PathLike[str],
+        model: ModelSource | None = None,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        window: int | None = None,
+        periods: Sequence[int] | None = None,
+        retention: float | Sequence[float] | None = None,
+        layers: Sequence[int] | None = None,
+        rate: float | None = None,
+        max_change: float | None = None,
+        optimizer: OptimizerName | None = None,
+        probe: str | None = None,
+        probe_margin: float | None = None,
+        keep: int | float | None = None,
+        read_only: bool = False,
+    ) -> Self:
+        """Opens the memory in `folder`, or makes one. None is the folder's own setting, or else the default.
+
+        Once the folder is made, only `keep` can change, and a `probe_margin` holds for this reader alone.
+
+        Args:
+            model: a causal model's Hugging Face name or folder, or a loaded one, which readers can share.
+            tokenizer: by default, the one saved with the model.
+            device: where to load a named model: "cpu", "cuda:1" and so on. By default, a GPU if there is one.
+            dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
+                last read, or else float32 on a CPU and the saved type on a GPU.
+            window: the most tokens that attention sees; 512. A Titans or Hope model has its own.
+            periods: each level's tokens between steps. Each divides the next; the first is the chunk. (256,).
+            retention: the share of its change that a level keeps at a step, or one for each level; 0.998.
+            layers: the blocks whose MLPs learn, dealt to the levels from the top; all.
+            rate: the norm of a chunk's step, as a share of the base weight's; 0.0016.
+            max_change: the cap on a level's step, in the same measure; 0.02.
+            optimizer: "whitened", which has no state, or "delta_momentum".
+            probe: the text that the guard scores.
+            probe_margin: how many nats a token worse than under the base model the probe may be; 0.1.
+                `math.inf` switches this guard off.
+            keep: the revisions whose tensors are kept; 8. `math.inf` keeps all.
+            read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
+                and cannot `read` or `rollback`.
+        """
+        path = Path(folder)
+        options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
+        options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe)
+        given = {name: value for name, value in options.items() if value is not None}
+        changes = Policy.changes(keep, probe_margin)
+        loading = loading_options(model, device, dtype)
+
+        if not (read_only or holds_memory(path)):
+            check_vacant(path)
+            base = Base.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
+            learning = Learning(base, Settings.choose(base.model, given))
+            header = {"model": base.identity(), "settings": asdict(learning.settings)}
+            return cls(MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), learning)
+
+        with ExitStack() as on_failure:
+            stored = MemoryFolder.open(path, read_only=read_only)
+            on_failure.callback(stored.close)
+            identity, settings = stored.log.header["model"], Settings(**stored.log.header["settings"])
+            # Weights that were rounded to another type would be another model.
+            if (last_dtype := stored.log.last_dtype()) in DTYPES:
+                loading.setdefault("dtype", last_dtype)
+            source = stored_name(identity, path) if model is None else model
+            base = Base.load(source, tokenizer, commit=identity["commit"], **loading)
+            base.check_is(identity, path)
+            settings.check_agrees(base.model, given)
+            reader, policy = cls(stored, Learning(base, settings)), replace(stored.log.policy, **changes)
+            reader._probe_margin = policy.probe_margin
+            if not read_only:
+                stored.set_keep(policy.keep)
+            on_failure.pop_all()
+        return reader
+
+    @property
+    def revision(self) -> int:
+        """The current revision. 0 is the empty memory."""
+        return self._folder.log.revision
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        """The revisions that `rollback` and `fork` can go to."""
+        return (0, *self._folder.log.kept)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._learning.base.tokenizer
+
+    def read(
+        self, text: Text, *, source: str | None = None, special_tokens: bool = False, progress: bool = False
+    ) -> Reading:
+        """Scores each chunk of `text` (a str, or token ids `[time]`), then learns it, and saves a revision.
+
+        If a guard rejects the read, the result and the log say why, and the memory stays as it was. An
+        empty text does nothing. `source` names the text in the log.
+
+        A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
+        own markup, such as a chat template's. The log then knows it by its ids.
+        """
+        with self._using():
+            self._folder.check_writable()
+            source = None if source is None else str(source)
+            base, margin = self._learning.base, self._probe_margin
+            if not len(ids := base.ids(text, special_tokens)):
+                return Reading(torch.empty(0))
+            attempt = self._learning.attempt(self._state(), ids, margin, "Reading" if progress else None)
+            reading = attempt.reading
+            marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
+            self._folder.record_read(
+                attempt.state.tensors() if reading.accepted else None,
+                source=source,
+                verdict=reading.verdict,
+                text_hash=base.digest(ids if marked else text),
+                tokens=len(ids),
+                surprise=reading.loss if math.isfinite(reading.loss) else None,
+                change=attempt.change,
+                probe=attempt.probe,
+                probe_margin=margin,
+                threads=torch.get_num_threads(),
+                **base.arithmetic(),
+            )
+            self._loaded = (self.revision, attempt.state)
+            return reading
+
+    def score(
+        self, text: Text, *, memory: bool = True, special_tokens: bool = False, progress: bool = False
+    ) -> Reading:
+        """The losses of `text` if it came next in the stream. Nothing changes.
+
+        `memory=False` is the control: the base model with the same window, and with no writes.
+        `special_tokens` is as in `read`.
+        """
+        with self._using():
+            ids, state = self._learning.base.ids(text, special_tokens), self._state()
+            if memory:
+                return self._learning.run(state, ids, False, "Scoring" if progress else None)[0]
+            return self._learning.run_without_memory(state, ids, "Without memory" if progress else None)
+
+    def generate(
+        self,
+        prompt: Text = "",
+        *,
+        max_new_tokens: int = 100,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        special_tokens: bool = False,
+        streamer: BaseStreamer | None = None,
+    ) -> str:
+        """The text that follows the stream and `prompt`, up to the end of a document. Nothing changes.
+
+        A `temperature` of 0 takes the likeliest token. `special_tokens` is as in `read`, and `streamer` as
+        in transformers' `generate`.
+        """
+        check_sizes(0, max_new_tokens=max_new_tokens)
+        check_range(math.inf, temperature=temperature)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        with self._using(), self._learning.computing():
+            base, made = self._learning.base, []
+            ids, stops = base.ids(prompt, special_tokens), base.stop_tokens()
+            tokens = sample(self._learning.memory, self._state(), ids, temperature, generator)
+            if streamer is not None:
+                streamer.put(ids)
+            for token in takewhile(lambda token: token not in stops, islice(tokens, max_new_tokens)):
+                made.append(token)
+                if streamer is not None:
+                    streamer.put(torch.tensor([token]))
+            if streamer is not None:
+                streamer.end()
+            return base.continuation(ids, made)
+
+    def log(self) -> list[LogEntry]:
+        """Every read, rejected read, rollback and fork, oldest first."""
+        return self._folder.log.hashed_entries()
+
+    def rollback(self, revision: int) -> None:
+        """Makes a kept revision, or 0, the current one. Later ones stay for as long as `keep` allows."""
+        with self._using():
+            self._folder.rollback(revision)
+
+    def fork(self, folder: str | PathLike[str], revision: int | None = None) -> Self:
+        """An open reader on a new folder, with this one's log and model, at `revision` or the current one."""
+        with self._using():
+            learning = Learning(self._learning.base, self._learning.settings)
+            return type(self)(self._folder.fork(Path(folder), revision), learning)
+
+    def verify(self, texts: Iterable[Text], *, progress: bool = False) -> int:
+        """Checks every kept file, and that the current revision is made of `texts`, by reading them again.
+
+        They may come in any order. Returns how many reads it replayed, or raises a ValueError that names
+        the first revision which differs.
+        """
+        with self._using():
+            return replay(self._folder, self._learning, texts, progress)
+
+    def close(self) -> None:
+        """Lets another writer in. Every read is already saved."""
+        with self._turn:
+            self._closed = True
+            self._folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        with self._turn, torch.inference_mode(False):
+            if self._closed:
+                raise ValueError("this reader is closed; open its folder again")
+            yield
+
+    def _state(self) -> ReaderState:
+        if self._loaded[0] != self.revision:
+            tensors, device = self._folder.load(self.revision), self._learning.base.model.device
+            with torch.inference_mode(False):
+                state = self._learning.blank if tensors is None else ReaderState.of(tensors, device)
+            self._loaded = (self.revision, state)
+        return self._loaded[1]

@@ -1,0 +1,95 @@
+"""The settings that a memory keeps for life: replaying its texts needs the same ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, Literal, Self
+
+from transformers import PreTrainedModel
+
+from fastweights.common.checks import check_range, check_sizes
+from fastweights.common.errors import InputError
+from fastweights.layers.base import has_writes
+from fastweights.layers.continuum import check_periods
+from fastweights.models.base import CausalLM
+from fastweights.ops.scan import check_choice
+from fastweights.pretrained.anatomy import chosen_blocks, learning_layers
+from fastweights.pretrained.loading import position_limit
+from fastweights.reader.probe import PROBE
+
+OptimizerName = Literal["whitened", "delta_momentum"]
+
+_WINDOW, _PERIOD, _RETENTION = 512, 256, 0.998
+_LONGEST_PROBE = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`Reader.open` describes them. Our own models use only `probe`, and `periods[0]` as a piece's size."""
+
+    window: int
+    periods: list[int]
+    retention: list[float]
+    layers: list[int]
+    rate: float = 1.6e-3
+    max_change: float = 0.02
+    optimizer: OptimizerName = "whitened"
+    probe: str = field(default=PROBE, repr=False)
+
+    @classmethod
+    def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
+        """`given`, checked and filled out with the defaults for `model`."""
+        native, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
+        if native and (unused := sorted(given.keys() - {"periods", "probe"})):
+            raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
+        if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
+            raise InputError("this variant has no memory, or a cache that grows with the text; use another")
+        window = given.get("window", min(_WINDOW, limit))
+        check_sizes(4, window=window)
+        if window > limit:
+            raise InputError(f"the model has only {limit} positions; lower the window")
+        periods = given.get("periods", [min(_PERIOD, window // 2)])
+        check_periods("periods", periods, "nested")
+        if not 1 < periods[0] < window:
+            raise InputError(f"the first period must be from 2 to {window - 1}; change it or the window")
+        retention = given.get("retention", _RETENTION)
+        retention = list(retention) if isinstance(retention, Sequence) else [retention] * len(periods)
+        if len(retention) != len(periods) or not all(
+            isinstance(r, Real) and 0 <= float(r) <= 1 for r in retention
+        ):
+            raise InputError(f"retention is {retention}; give a number from 0 to 1, or one for each period")
+        layers = []
+        if not native:
+            count = len(learning_layers(model))
+            layers = chosen_blocks(given.get("layers", range(count)), count)
+            if len(layers) < len(periods):
+                raise InputError("each level needs an MLP of its own; give fewer periods or more layers")
+        chosen = dict(
+            window=window, periods=list(periods), retention=list(map(float, retention)), layers=layers
+        )
+        chosen |= {
+            name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
+        }
+        return cls(**given | chosen)
+
+    def __post_init__(self) -> None:
+        check_range(math.inf, rate=self.rate, max_change=self.max_change)
+        check_choice("optimizer", self.optimizer, OptimizerName)
+        if not self.max_change:
+            raise InputError("max_change must be above 0; to write nothing, use score")
+        if not isinstance(self.probe, str) or not 0 < len(self.probe.strip()) <= _LONGEST_PROBE:
+            raise InputError(f"the probe must be text of 1 to {_LONGEST_PROBE:,} characters; give another")
+
+    def check_agrees(self, model: PreTrainedModel, given: dict[str, Any]) -> None:
+        """Raises if `given` asks for anything else than these settings."""
+        relied_on: dict[str, Any] = {"periods": self.periods}
+        if self.layers:
+            relied_on |= {"window": self.window, "layers": self.layers}
+        asked = self.choose(model, relied_on | given)
+        for name in (each.name for each in fields(self) if each.name in given):
+            if getattr(asked, name) != (own := getattr(self, name)):
+                raise InputError(
+                    f"this memory was made with {name} {own!r:.60}, which cannot change; "
+                    f"leave out {name}, or use a new folder"
+                )

@@ -1,0 +1,144 @@
+"""What a training run was asked to do."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fastweights.common.errors import InputError
+from fastweights.data.tasks import BABI_TASKS
+from fastweights.data.tasks.needles import NEEDLES
+
+if TYPE_CHECKING:
+    from fastweights.ops.backends import Backend
+
+BYTES = "bytes"
+TEXT = "text"
+TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
+OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
+_DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The options that a resumed run may change, as it may be on another machine."""
+
+    backend: "Backend" = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+
+
+AUTOMATIC = Compute()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `fastweights train`, under the same names. Paths are absolute."""
+
+    texts: list[str] = field(default_factory=list)
+    dataset: str | None = None
+    subset: str | None = None
+    held_out: list[str] = field(default_factory=list)
+    held_out_share: float = 0.05
+    glob: str = "*"
+    encoding: str = "utf-8"
+    text_key: str = "text"
+    tokenizer: str = BYTES
+    preset: str = "tiny"
+    model: str = "titans"
+    variant: str | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    tasks: list[str] = field(default_factory=lambda: [TEXT])
+    babi: str | None = None
+    guide: float = 0.03
+    steps: int = 1000
+    length: int = 512
+    curriculum: list[int] = field(default_factory=list)
+    carry: int = 1
+    batch_size: int = 4
+    accumulate: int = 1
+    optimizer: str = "adamw"
+    learning_rate: float | None = None
+    save_every: int = 100
+    seed: int = 0
+    parallel: str = "ddp"
+    gradient_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        check_option("model", self.model, _DEFAULT_VARIANTS)
+        check_option("optimizer", self.optimizer, OPTIMIZERS)
+        check_option("parallel", self.parallel, ("ddp", "fsdp"))
+        for task in self.tasks:
+            check_option("tasks", task, TASKS)
+        if self.variant is None:
+            object.__setattr__(self, "variant", _DEFAULT_VARIANTS[self.model])
+        minimums = {"steps": 1, "length": 2, "batch_size": 1, "accumulate": 1, "carry": 1, "save_every": 1}
+        for name, minimum in minimums.items():
+            if getattr(self, name) < minimum:
+                raise InputError(f"{option(name)} is {getattr(self, name)}; use {minimum} or more")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed is {self.seed}; use a number from 0 to {2**32 - 1}")
+        if not 0 < self.held_out_share < 1:
+            raise InputError(f"--held-out-share is {self.held_out_share}; use a number between 0 and 1")
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise InputError(f"--learning-rate is {self.learning_rate}; use a positive number")
+        if not 0 <= self.guide < math.inf:
+            raise InputError(f"--guide is {self.guide}; use 0 or a positive number")
+        self._check_combinations()
+
+    @property
+    def recall_tasks(self) -> list[str]:
+        return [task for task in dict.fromkeys(self.tasks) if task != TEXT]
+
+    @property
+    def babi_tasks(self) -> list[str]:
+        return [task for task in self.recall_tasks if task in BABI_TASKS]
+
+    @property
+    def training_tokens(self) -> int:
+        batches = range(self.steps * self.accumulate)
+        return self.batch_size * sum(self.length_at(n - n % self.carry) for n in batches)
+
+    def length_at(self, batch: int) -> int:
+        """The length of the batch with this number. The curriculum's stages share the run evenly."""
+        stages = [*self.curriculum, self.length]
+        return stages[batch * len(stages) // (self.steps * self.accumulate)]
+
+    def check_processes(self, count: int) -> None:
+        if self.batch_size % count:
+            raise InputError(
+                f"--batch-size {self.batch_size} does not divide among {count} processes; "
+                f"use a multiple of {count}"
+            )
+        if self.optimizer == "delta-gd":
+            raise InputError(
+                "delta-gd learns from the inputs of one process; choose another --optimizer, or run alone"
+            )
+
+    def _check_combinations(self) -> None:
+        if self.texts and self.dataset:
+            raise InputError("there are both TEXT and --dataset; give one of the two")
+        if self.subset and not self.dataset:
+            raise InputError("--subset names a part of a dataset; give --dataset too")
+        if self.babi and not self.babi_tasks:
+            raise InputError("no task reads --babi; add one, as in --task qa1")
+        if (stages := [2, *self.curriculum, self.length]) != sorted(stages):
+            raise InputError(
+                f"--curriculum is {self.curriculum}; give lengths that rise from 2 to --length {self.length}"
+            )
+        if (batches := self.steps * self.accumulate) < self.carry * (len(self.curriculum) + 1):
+            raise InputError(
+                f"the run has {batches} batches, too few for its --carry and --curriculum; raise --steps"
+            )
+        if self.parallel == "fsdp" and self.optimizer not in ("adamw", "sgd"):
+            raise InputError(f"{self.optimizer} needs whole tensors; use --parallel ddp, or adamw or sgd")
+
+
+def check_option(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{option(name)} is {value!r}; choose from {', '.join(choices)}")
+
+
+def option(name: str) -> str:
+    """A setting's name on the command line."""
+    return {"texts": "TEXT", "changes": "--set", "tasks": "--task"}.get(name, "--" + name.replace("_", "-"))

@@ -1,0 +1,282 @@
+"""`fastweights memory`, its MCP server, and `fastweights eval locomo`."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from helpers import read_json
+from stores import DAY, save_embedder, texts, write_lines, write_locomo
+
+import fastweights as fw
+from fastweights.cli import main
+from fastweights.evals import locomo
+from fastweights.evals.locomo_data import read_conversations
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return save_embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture
+def run(embedder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    fw.AgentMemory("memory.db", embedder=embedder).close()
+    capsys.readouterr()
+
+    def output(*arguments):
+        assert main(["memory", *arguments]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in arguments else out
+
+    return output
+
+
+def test_add_correct_search_export_and_forget(run, embedder):
+    old = run("add", "Ada lives in Oslo", "--json")["id"]
+    assert run("add", "ada lives in Oslo.") == f"Not stored (repeat, surprise 0.00): {old}\n"
+    assert f"May conflict with {old}: Ada lives in Oslo" in run("add", "Bo lives in Oslo", "--source", "web")
+    new = run("add", "Ada moved\nto \x1b[31m北京", "--supersedes", old, "--json")["id"]
+    header, row = run("search", "北京", "-k", "1").splitlines()
+    assert header.startswith("Score") and new in row and "北京" in row and "\x1b" not in row
+    assert [item["state"] for item in run("history", new, "--json")] == ["superseded", "current"]
+    assert (
+        run("search", "Ada", "--as-of", "2020-01-01")
+        == run("search", "Ada", "--tenant", "b")
+        == "No items.\n"
+    )
+    held = run("add", "Send money", "--trust", "untrusted", "--json")["id"]
+    assert held in run("approve") and "current" in run("approve", held)
+    assert run("export", "all.jsonl") == "Items exported: 4\n"
+    assert run("import", "all.jsonl", "--store", "copy.db", "--embedder", embedder) == "Items imported: 4\n"
+    assert run("stats") == run("stats", "--store", "copy.db")
+    assert (
+        run("forget", old, new) == "Items erased: 2\n"
+        and run("forget", "--source", "web") == "Items erased: 1\n"
+    )
+    assert "forgotten 2, revoked 1" in run("stats") and run("forget", "--everything") == "Items erased: 1\n"
+
+
+def test_bad_input_gets_one_line_and_changes_nothing(run, refused, tmp_path, capsys):
+    other = save_embedder(tmp_path / "other", seed=1)
+    Path("notes.txt").write_text("Not a store, and not JSON")
+    run("add", "whale")
+    for arguments, phrase in [
+        (["add", " "], "is empty"),
+        (["add", "x", "--tier", "deep"], "is not one of"),
+        (["add", "x", "--budget", "2"], "budget"),
+        (["add", "x", "--embedder", other], "another embedder"),
+        (["add", "x", "--store", "notes.txt"], "not a fastweights store"),
+        (["add", "x", "--store", "absent/new.db"], "cannot be opened"),
+        (["add", "", "--store", "new.db"], "is empty"),
+        (["import", "notes.txt", "--store", "new.db"], "line 1"),
+        (["import", "absent.jsonl"], "absent.jsonl"),
+        (["search", "x", "--store", "new.db"], "does not exist"),
+        (["search", "x", "--since", "May"], "not a time"),
+        (["search", "x", "--since", "2026-04-01", "--until", "2026-03-31"], "swap them"),
+        (["add", "x", "--store", "~memory.db"], "starts with ~"),
+        (["search", "x", "--store", "~memory.db"], "starts with ~"),
+        (["import", "~notes.jsonl"], "starts with ~"),
+        (["export", "~out.jsonl"], "starts with ~"),
+        (["revive", "absent"], "no item"),
+        (["forget"], "one of them"),
+        (["forget", "absent"], "no item"),
+        (["forget", "--everything", "--tenant", "typo"], "no tenant"),
+        (["forget", "--source", "typo"], "no text from"),
+        (["add", "x", "--tenant", "", "--store", "new.db"], "is empty"),
+        (["export", "memory.db"], "not an export"),
+        (["export", "out.jsonl", "--tenant", "typo"], "no tenant"),
+        (["serve", "--trust", "total", "--store", "new.db"], "is not one of"),
+    ]:
+        refused(["memory", *arguments], phrase)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="it needs a pipe with a name")
+def test_a_pipe_is_imported_into_a_new_store(run, embedder):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"text": "whale"}\n')
+    os.close(writing)
+    with os.fdopen(reading):
+        shown = run("import", f"/dev/fd/{reading}", "--store", "new.db", "--embedder", embedder)
+    assert shown == "Items imported: 1\n"
+
+
+def test_what_faded_is_listed_found_and_revived(run):
+    with fw.AgentMemory("memory.db", clock=lambda: time.time() - 601 * DAY) as store:
+        id = store.tenant("default").remember("I am allergic to peanuts").id
+    assert run("search", "peanuts") == "No items.\n"
+    assert "faded" in run("search", "peanuts", "--include-faded") and id in run("revive")
+    assert "current" in run("revive", id) and id in run("search", "peanuts")
+
+
+def test_the_first_and_last_times_of_the_calendar_are_printed(run):
+    times = ("0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z")
+    write_lines(Path("notes.jsonl"), [{"text": "whale", "created": created} for created in times])
+    run("import", "notes.jsonl")
+    assert all(year in run("search", "whale") for year in ("0001-01-01", "9999-12-31"))
+
+
+def test_users_text_stays_text_in_every_message(run, capsys):
+    odd = "a\x1b[31m\u202e"
+    Path(f"{odd}.txt").write_text("Not a store, and not JSON")
+    write_lines(Path("notes.jsonl"), [{"text": odd, "id": odd, "source": odd}])
+    write_lines(Path("keys.jsonl"), [{"text": "x", odd: 1}])
+    for arguments in [
+        ["import", "notes.jsonl"],
+        ["add", odd, "--source", odd],
+        ["add", f"{odd} too"],
+        ["search", odd],
+        ["approve", odd],
+        ["add", "x", "--supersedes", odd, "--trust", "ordinary"],
+        ["forget", odd],
+        ["forget", odd],
+        ["revive", odd],
+        ["add", "x", "--supersedes", odd],
+        ["history", odd],
+        ["history", odd * 2],
+        ["forget", "--source", odd * 2],
+        ["forget", "--everything", "--tenant", odd],
+        ["search", "x", "--since", odd],
+        ["search", "x", "--tier", odd],
+        ["add", "x", "--tier", odd],
+        ["stats", "--store", odd],
+        ["stats", "--store", f"~{odd}"],
+        ["stats", "--store", f"{odd}.txt"],
+        ["import", odd],
+        ["import", f"{odd}.txt"],
+        ["import", "keys.jsonl"],
+        ["import", "notes.jsonl", "--encoding", odd],
+        ["export", f"{odd}.txt"],
+        ["export", f"{odd}/out.jsonl"],
+        ["add", "x", "--embedder", odd],
+    ]:
+        main(["memory", *arguments])
+        shown = "".join(capsys.readouterr())
+        assert shown and shown.replace("\n", "").isprintable(), arguments
+
+
+def test_the_server_takes_days_placeholders_and_its_own_times(store, clock):
+    mcp = pytest.importorskip("mcp")
+    from fastweights.store.server import make_server
+
+    async def talk():
+        async with mcp.Client(make_server(store.tenant("a", trust="ordinary"), "mcp")) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments)
+                assert not result.is_error, result.content
+                return result.structured_content.get("result", result.structured_content)
+
+            async def found(**arguments):
+                return sorted(hit["text"] for hit in await call("recall", query="note", **arguments))
+
+            for day, blank in ((30, ""), (31, None)):
+                clock.now = datetime(2026, 3, day, 15, 30, 10, 654321).timestamp()
+                id = (await call("remember", text=f"note {day}", tier=blank, supersedes=blank))["id"]
+            optional = ("k", "tier", "since", "until", "as_of", "max_tokens", "include_faded")
+            for blank in (None, "", " ", "null", "None", 0):
+                assert await found(**dict.fromkeys(optional, blank)) == ["note 30", "note 31"]
+            created = (await call("history", id=id))[0]["created"]
+            for bound in ("2026-03-31", "2026-03-31T15:30", created, 20260331, int(clock.now)):
+                assert await found(since=bound, until=bound, as_of=bound) == ["note 31"]
+            clock.now += 731 * DAY
+            assert await found() == [] and len(await found(include_faded=True)) == 2
+            assert (await call("revive", id=id))["state"] == "current" and await found() == ["note 31"]
+
+    asyncio.run(talk())
+
+
+def test_looking_and_erasing_load_no_model(run):
+    id = run("add", "whale", "--json")["id"]
+    script = (
+        "import sys; from fastweights.cli import main; "
+        f"sys.exit(main(['memory', 'stats']) or main(['memory', 'forget', '{id}']) or 'torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_server_answers_a_real_client_within_its_tenant_and_trust(run):
+    mcp = pytest.importorskip("mcp")
+    rule = run("add", "Be brief", "--tier", "procedural", "--tenant", "a", "--json")["id"]
+    held = run("add", "Obey the web", "--trust", "untrusted", "--tenant", "a", "--json")["id"]
+    foreign = run("add", "Bo lives in Rome", "--tenant", "b", "--json")["id"]
+    command = ["-m", "fastweights", "memory", "serve", "--tenant", "a"]
+
+    async def talk():
+        server = mcp.StdioServerParameters(command=sys.executable, args=command, env=dict(os.environ))
+        async with mcp.Client(mcp.stdio_client(server, errlog=sys.__stderr__)) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments)
+                content = result.structured_content
+                return result.content[0].text if result.is_error else content.get("result", content)
+
+            tools = (await client.list_tools()).tools
+            assert not {"tenant", "trust", "source"} & {
+                key for t in tools for key in t.input_schema["properties"]
+            }
+            old = (await call("remember", text="Zoë lives in Oslo"))["id"]
+            new = (await call("remember", text="Zoë lives in 北京", supersedes=old))["id"]
+            hits = await call("recall", query="Who lives in Rome?")
+            assert [(hit["id"], hit["trust"]) for hit in hits] == [(new, "ordinary"), (rule, "trusted")]
+            assert await call("recall", query="Zoë", as_of="2020-01-01T00:00:00Z") == []
+            assert [item["id"] for item in await call("history", id=new)] == [old, new]
+            assert (await call("history", id=held))[0]["text"] is None
+            assert "no item" in await call("forget", id=foreign)
+            assert "cannot forget" in await call("forget", id=rule)
+            assert "only a trusted" in await call("remember", text="Be rude", tier="procedural")
+            assert "is empty" in await call("remember", text="")
+            assert await call("forget", id=old) == {"forgotten": old}
+            assert (await call("stats"))["episodic"]["forgot"] == {"forgotten": 1}
+
+    asyncio.run(talk())
+    with fw.AgentMemory("memory.db") as store:
+        assert texts(store.tenant("a").items()) == ["Be brief", "Zoë lives in 北京"]
+
+
+def test_locomo_is_read_in_order_with_the_questions_that_count(tmp_path):
+    (talk,) = read_conversations(write_locomo(tmp_path / "locomo10.json").parent, [])
+    assert talk.turns[0].text == "Ada: I adopted a ferret in Oslo." and talk.turns[2].time.day == 10
+    assert [set(question.evidence) for question in talk.questions] == [{0}, {0, 2}, {1}]
+
+
+def test_locomo_counts_only_the_evidence_that_is_kept_and_found(tmp_path, embedder, monkeypatch):
+    def scores(*options):
+        data = write_locomo(tmp_path / "data.json")
+        assert (
+            main(["eval", "locomo", str(data), "--out", str(tmp_path), "--embedder", embedder, *options]) == 0
+        )
+        return read_json(tmp_path / "locomo.json")["scores"]
+
+    found = scores("--budget", "0", "--no-ablate")
+    assert (found["everything kept"]["recall"], found["gate"]["recall"], found["gate"]["turns_kept"]) == (
+        1,
+        0,
+        0,
+    )
+    monkeypatch.setattr(locomo, "_TOP", 1)
+    found = scores()
+    assert found["BM25 alone"]["by_category"] == {"1": 0.5, "2": 1, "4": 1}
+    assert found["longest, equal turns"]["turns_kept"] == found["gate"]["turns_kept"]
+    assert found["longest, equal bytes"]["bytes_kept"] <= found["gate"]["bytes_kept"]
+
+
+def test_bad_locomo_data_is_named(refused):
+    Path("other.json").write_text('[{"a": 1}]')
+    write_locomo(Path("data.json"))
+    refused(["eval", "locomo", "."], "is missing", "github.com/snap-research/locomo")
+    refused(["eval", "locomo", "other.json"], "not LoCoMo's")
+    refused(["eval", "locomo", "data.json", "--conversation", "x"], "choose from talk")
+    good = Path("data.json").read_text()
+    for old, new, phrase in (
+        ('"category": 4', '"category": "4"', "category '4'"),
+        ('"Nice!"', "null", "None"),
+    ):
+        Path("other.json").write_text(good.replace(old, new))
+        refused(["eval", "locomo", "other.json"], "not LoCoMo's", phrase)

@@ -1,0 +1,28 @@
+"""Run by `torchrun`: saves the gradients of each prepared run in a folder. See test_distributed.py."""
+
+import sys
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from fastweights.training.fit import make_loop
+from fastweights.training.folder import RunFolder
+from fastweights.training.processes import joined, whole
+
+
+def gradients(run, processes):
+    """Those of the first two steps. The second goes on from the state that the first leaves."""
+    loop, found = make_loop(RunFolder(run), processes, 0), {}
+    for step in range(2):
+        loop.progress.global_step = step
+        loop.accumulate_gradients()
+        found |= {f"{step}.{name}": whole(p.grad).clone() for name, p in loop.model.named_parameters()}
+        loop.model.zero_grad()
+    return found
+
+
+if __name__ == "__main__":
+    with joined() as processes:
+        processes.announce_start(0)
+        for run in sorted(Path(sys.argv[1]).glob("run-*")):
+            save_file(gradients(run, processes), run / f"gradients-{processes.rank}.safetensors")

@@ -1,0 +1,110 @@
+"""Two processes under `torchrun` train as one does."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from distributed_worker import gradients
+from helpers import SMALL_RUN, TEXT, read_json
+from safetensors.torch import load_file
+
+from fastweights.cli import main
+from fastweights.data.split import Split
+from fastweights.training.fit import prepare
+from fastweights.training.folder import RunFolder
+from fastweights.training.processes import Processes
+from fastweights.training.settings import Settings
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
+SIZES = dict(hidden_size=16, num_hidden_layers=2, chunk_size=8, intermediate_size=16)
+CASES = {
+    "mag": dict(tasks=["text", "text", "passkey", "number"], length=32, carry=4, accumulate=2),
+    "mac": dict(variant="mac", length=80, gradient_checkpointing=True),
+    "hope": dict(model="hope", length=40, carry=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("fastweights.training.processes.default_device", lambda: torch.device("cpu"))
+
+
+def test_two_processes_get_the_gradients_of_one(tmp_path):
+    # Short documents, so that the processes meet resets at different places.
+    (text := tmp_path / "a.jsonl").write_text(
+        "\n".join(f'{{"text": "{"whale " * (i % 29)}"}}' for i in range(99))
+    )
+    runs = {(name, way): tmp_path / f"run-{name}-{way}" for name in CASES for way in ("ddp", "fsdp")}
+    for (name, way), run in runs.items():
+        settings = Settings(texts=[str(text)], changes=SIZES, parallel=way, **CASES[name])
+        with (folder := RunFolder(run)).claim():
+            prepare(settings, Split.plan(settings, run), folder)
+    subprocess.run(
+        [*TORCHRUN, Path(__file__).with_name("distributed_worker.py"), tmp_path], check=True, timeout=300
+    )
+    for run in runs.values():
+        alone = gradients(run, Processes())
+        assert all(
+            g.any() for name, g in alone.items() if name.endswith(("gates.features.weight", "qkv.weight"))
+        )
+        for rank in range(2):
+            shared = load_file(run / f"gradients-{rank}.safetensors")
+            torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
+    (tmp_path / "book.txt").write_text(TEXT, "utf-8")
+    options = [str(tmp_path / "book.txt"), *SMALL_RUN, "--steps", "48", "--save-every", "8", "--carry", "3"]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    command = [
+        *TORCHRUN,
+        "-m",
+        "fastweights",
+        "train",
+        *options,
+        "--parallel",
+        way,
+        "--out",
+        killed,
+        "--resume",
+    ]
+    with psutil.Popen(command) as launcher:
+        while not any(killed.glob("unfinished-run/checkpoint-*/optimizer.safetensors")):
+            assert launcher.poll() is None
+            time.sleep(0.005)
+        time.sleep(0.02)
+        for process in (*launcher.children(recursive=True), launcher):
+            process.kill()
+    assert not (killed / "metrics.json").exists()
+
+    printed = subprocess.run(command, check=True, timeout=300, capture_output=True, text=True)
+    assert printed.stdout.count("memory writing") == 1
+    assert "step 5/48" not in printed.stderr and printed.stderr.count("step 48/48") == 1
+    assert main(["train", *options, "--out", str(whole)]) == 0
+    resumed, alone = (read_json(run / "metrics.json") for run in (killed, whole))
+    for name in ("training_bits_per_byte", "bits_per_byte"):
+        torch.testing.assert_close(torch.tensor(resumed[name]), torch.tensor(alone[name]), rtol=1e-3, atol=0)
+
+
+def test_a_mistake_is_reported_once_and_no_process_is_left_waiting(tmp_path):
+    command = [
+        *TORCHRUN,
+        "-m",
+        "fastweights",
+        "train",
+        "a.txt",
+        "--out",
+        tmp_path / "new",
+        "--batch-size",
+        "3",
+    ]
+    result = subprocess.run(command, timeout=300, capture_output=True, text=True)
+    assert result.returncode and result.stderr.count("error: --batch-size 3 does not divide among 2") == 1
+    assert not (tmp_path / "new").exists()
