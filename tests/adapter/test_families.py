@@ -8,14 +8,14 @@ from tiny_models import IDS, MORE_FAMILIES, open_reader, save_tiny, shared, tiny
 from transformers import FalconConfig, FalconForCausalLM
 
 import fastweights as fw
-from fastweights.reader import base
+from fastweights.reader.frozen_model import FrozenModel
 
 RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text"]
 
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_a_reader_scores_as_the_model_does_learns_and_replays(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(base.Base, "continuation", lambda self, prompt, made: made)
+    monkeypatch.setattr(FrozenModel, "continuation", lambda self, prompt, made: made)
     ids, text = torch.tensor([256, *IDS[:22]]), IDS[:10] * 5
     with fw.Reader.open(
         tmp_path / "memory",

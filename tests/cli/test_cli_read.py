@@ -90,7 +90,7 @@ def test_a_memory_inside_the_folder_is_not_read_and_odd_names_stay_in_their_row(
 
 def test_a_folders_odd_name_stays_text(read, run, refused):
     odd = "[red]\x1b\nmemory"
-    refused(["revisions", "log", "--memory", odd], r"'[red]\x1b\nmemory' holds no")
+    refused(["revisions", "log", "--memory", odd], r"[red]\x1b\nmemory holds no")
     out = run(*read, "a.txt", "--memory", odd, "--plot") + run("revisions", "rollback", "0", "--memory", odd)
     out += run("revisions", "fork", odd + "2", "--memory", odd)
     assert "\x1b" not in out and len(out.splitlines()) == 4

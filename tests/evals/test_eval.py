@@ -16,7 +16,7 @@ from fastweights.cli import main
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.evals.perplexity import Mean
 from fastweights.evals.recall import Score
-from fastweights.pretrained.stream import Stream
+from fastweights.pretrained.context import CachedContext
 
 SIZES = dict(vocab_size=257, hidden_size=16, num_hidden_layers=1)
 ATTENTION = dict(SIZES, num_attention_heads=2, intermediate_size=16)
@@ -133,7 +133,7 @@ def test_an_earlier_page_is_kept_with_its_result(models):
 @pytest.mark.parametrize("name", ["gpt2", "mag", "mamba"])
 def test_a_window_slides_by_halves(models, name):
     model, ids = models[name][1], torch.randint(256, (2, 230))
-    stream = Stream(model, window=128)
+    stream = CachedContext(model, window=128)
     for start in range(0, 230, 64):
         piece = ids[:, start : start + 64]
         seen = ids[:, max(0, start + (piece.shape[1] - 128 if name == "mamba" else -64)) : start + 64]
@@ -143,7 +143,7 @@ def test_a_window_slides_by_halves(models, name):
 
 def test_a_window_keeps_the_start_token(models):
     model, ids = models["llama"][1], torch.randint(256, (1, 192))
-    ids[0, 0], stream = model.config.bos_token_id, Stream(model, window=128)
+    ids[0, 0], stream = model.config.bos_token_id, CachedContext(model, window=128)
     *_, logits = (stream.read(piece, 1) for piece in ids.split(64, 1))
     torch.testing.assert_close(logits, model(torch.cat([ids[:, :1], ids[:, -127:]], 1)).logits[:, -1:])
 
@@ -152,7 +152,7 @@ def test_a_window_keeps_the_start_token(models):
 def test_a_model_with_a_cache_reads_each_token_once(models, name):
     model, sizes = models[name][1], []
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, x: sizes.append(x.shape[1])):
-        stream = Stream(model)
+        stream = CachedContext(model)
         for keep in (0, 3, 0, 1):
             stream.read(torch.randint(256, (1, 20)), keep)
     assert sizes == [20] * 4

@@ -7,8 +7,7 @@ from tiny_models import save_tiny, tiny
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.pretrained.loading import check_tokenizer, encode
-from fastweights.pretrained.saved import load_named
+from fastweights.pretrained.loading import check_tokenizer, encode, load_named
 
 
 @pytest.fixture

@@ -28,9 +28,8 @@ from tiny_models import (
 from transformers import AutoModel, AutoTokenizer
 
 import fastweights as fw
-from fastweights.pretrained import devices
-from fastweights.reader import base as _base
-from fastweights.reader import continuum, learning
+from fastweights.reader import continuum, frozen_model, learning
+from fastweights.reader.memory import repeats_itself
 
 LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
 SETUPS = [
@@ -264,7 +263,7 @@ def test_on_a_gpu_reading_and_replaying_take_only_kernels_that_repeat(tmp_path, 
         torch.testing.assert_close(reader.read(IDS[:24]).losses, expected, rtol=0, atol=1e-3)
         assert reader.verify(IDS[:24]) == 1
     assert switches and all(switches) and not torch.are_deterministic_algorithms_enabled()
-    assert not devices.repeats_itself(torch.device("cuda"))
+    assert not repeats_itself(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -335,14 +334,14 @@ def test_numpy_numbers_are_settings_and_one_row_of_ids_is_a_text(tmp_path):
 
 @pytest.mark.parametrize(("unit", "ending"), [("two words ", "o"), ("北京。\n", "\n"), ("北", "北")])
 def test_any_long_text_is_tokenized_in_bounded_pieces(monkeypatch, unit, ending):
-    monkeypatch.setattr(_base, "_PIECE_CHARACTERS", 10)
-    pieces = list(_base._cut(unit * 50))
+    monkeypatch.setattr(frozen_model, "_PIECE_CHARACTERS", 10)
+    pieces = list(frozen_model._cut(unit * 50))
     assert "".join(pieces) == unit * 50 and max(map(len, pieces)) <= 20 and pieces[0].endswith(ending)
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "mac", "hope"])
 def test_generating_follows_the_stream_and_changes_nothing(tmp_path, monkeypatch, model):
-    monkeypatch.setattr(_base.Base, "continuation", lambda self, prompt, made: made)
+    monkeypatch.setattr(frozen_model.FrozenModel, "continuation", lambda self, prompt, made: made)
     with open_reader(tmp_path, model, **({"rate": 0.02} if model in FAMILIES else {})) as reader:
         reader.read(IDS[:37])
         made = reader.generate("The", max_new_tokens=18)

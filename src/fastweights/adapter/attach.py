@@ -13,8 +13,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights.adapter.branch import BRANCH, MemoryBranch, add_memory
-from fastweights.adapter.calibration import calibrate
+from fastweights.adapter.branch import BRANCH, MemoryBranch, add_memory, calibrate
 from fastweights.adapter.inputs import PrepareCall
 from fastweights.adapter.peft import (
     base_is_trainable,
@@ -26,13 +25,18 @@ from fastweights.adapter.peft import (
 from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.files import write_whole
+from fastweights.common.terminal import escaped
 from fastweights.models.offloading import weights_loaded
 from fastweights.ops.state import state_dtype
-from fastweights.pretrained.anatomy import attention_modules, chosen_blocks, has_recurrent_layers
-from fastweights.pretrained.devices import loaded_parameters, running_device
+from fastweights.pretrained.anatomy import (
+    attention_modules,
+    chosen_blocks,
+    has_recurrent_layers,
+    loaded_parameters,
+    position_limit,
+    running_device,
+)
 from fastweights.pretrained.identity import tensors_digest, weights_digest
-from fastweights.pretrained.loading import position_limit
-from fastweights.pretrained.messages import shown
 
 _FORMAT_VERSION = 1
 _FILE = "memory_adapter.safetensors"
@@ -96,13 +100,13 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
     """Attaches what `save_memory` wrote to the same base model, in place, and returns the model."""
     file, base = Path(folder) / _FILE, unwrapped(model)
     if not file.is_file():
-        raise InputError(f"{shown(folder)} holds no {_FILE}; give a folder that save_memory wrote")
+        raise InputError(f"{escaped(folder)} holds no {_FILE}; give a folder that save_memory wrote")
     try:
         with safe_open(file, "pt") as stored:
             about = json.loads(stored.metadata()["fastweights"])
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
         if about["format_version"] > _FORMAT_VERSION:
-            raise InputError(f"{shown(file)} has a newer format; upgrade fastweights")
+            raise InputError(f"{escaped(file)} has a newer format; upgrade fastweights")
         if about["tensors"] != tensors_digest(tensors):
             raise ValueError("its tensors do not match their hash")
         name, weights, settings = about["model"]["name"], about["model"]["weights"], about["settings"]
@@ -110,14 +114,14 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
         raise
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{shown(file)} is damaged ({shown(first_line(error))}); restore it from a copy"
+            f"{escaped(file)} is damaged ({escaped(first_line(error))}); restore it from a copy"
         ) from None
     # An older file's hash covers peft's adapters too.
     if weights != _base_digest(base) and not (
         hasattr(base, "peft_config") and weights == _base_digest(base, with_adapters=True)
     ):
         raise InputError(
-            f"{shown(file)} belongs to another base model; load it into {shown(name or 'its own')}, "
+            f"{escaped(file)} belongs to another base model; load it into {escaped(name or 'its own')}, "
             "with the weights that it had when the memory was saved"
         )
     branches = _make_branches(base, settings)

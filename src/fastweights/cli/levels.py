@@ -14,7 +14,7 @@ def levels(
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
     from fastweights.optim import describe_levels
-    from fastweights.pretrained.saved import load_model
+    from fastweights.pretrained.loading import load_model
     from fastweights.training.optimizers import make_optimizer
 
     model, run, optimizer = load_model(folder, "cpu"), RunFolder(folder), None

@@ -2,19 +2,22 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey, parse_lengths
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
-from fastweights.common.terminal import printable
+from fastweights.common.terminal import escaped
 from fastweights.evals.settings import Texts
 
 if TYPE_CHECKING:
-    from fastweights.reader import Reader
+    from transformers import PreTrainedModel
+
+    from fastweights.reader import Reader, Reading
 
 _FIXED = "Fixed when the memory is made"
 
@@ -64,7 +67,6 @@ def read(
     """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
     texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
     from fastweights.data.documents import read_text
-    from fastweights.evals.reading import _open
 
     options = dict(
         window=window,
@@ -74,30 +76,29 @@ def read(
         probe_margin=probe_margin,
         keep=math.inf if keep == 0 else keep,
     )
-    with _open(memory, model, device=device, dtype=dtype, **options) as reader:
+    with open_reader(memory, model, device=device, dtype=dtype, **options) as reader:
         _read_each(reader, texts, again, memory / "loss.png" if plot else None)
 
 
 def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -> None:
     import torch
 
-    from fastweights.evals.reading import _outcome, _text
-    from fastweights.evals.reading_plot import plot_reading
     from fastweights.pretrained.identity import text_digest
+    from fastweights.reader.plot import plot_reading
 
     # Each earlier read stands for one file, so copies of a text are read as often as with no interruption.
     finished = Counter(() if again else (entry.text_hash for entry in reader._folder.log.lineage()))
     learning, frozen, rejected = [], [], 0
     for file in map(Path, texts.paths):
-        if not (text := _text(file, texts)):
+        if not (text := file_text(file, texts)):
             continue
         if finished[digest := text_digest(text)]:
             finished[digest] -= 1
-            print(f"{printable(str(file))}: skipped, as its text is already learned (--again reads it anew)")
+            print(f"{escaped(file)}: skipped, as its text is already learned (--again reads it anew)")
             continue
         control = reader.score(text, memory=False, progress=True) if plot else None
         reading = reader.read(text, source=str(file), progress=True)
-        print(f"{printable(str(file))}: {_outcome(reader, reading, control)}", flush=True)
+        print(f"{escaped(file)}: {_outcome(reader, reading, control)}", flush=True)
         rejected += not reading.accepted
         if control and reading.accepted:
             learning.append(reading.losses)
@@ -105,9 +106,50 @@ def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -
     if plot and learning:
         with replacing(plot) as draft:
             plot_reading(learning, torch.cat(frozen), draft)
-        print(f"Plot: {printable(str(plot))}")
+        print(f"Plot: {escaped(plot)}")
     if rejected:
         raise InputError(
             f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "
             "their text, or if the probe rejected them, raise --probe-margin"
         )
+
+
+def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") -> str:
+    line = f"{reading.tokens:,} tokens, perplexity {reading.perplexity:.2f}"
+    if control:
+        line += f" ({control.perplexity:.2f} without memory)"
+    if not reading.accepted:
+        return f"{line}; {reading.verdict}"
+    waits = "" if reader.log()[-1].change else ", which learns it once more text fills the chunk"
+    return f"{line}; revision {reader.revision}{waits}"
+
+
+# `generate` and `revisions` use the rest too.
+
+
+def open_reader(memory: Path, model: "str | PreTrainedModel | None", **options: Any) -> "Reader":
+    """`Reader.open` for a command, where a bad setting is one line and no traceback."""
+    from fastweights.reader import Reader
+
+    prepare_loading(model)
+    try:
+        return Reader.open(memory, model, **options)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{error}; see --help") from None
+
+
+def prepare_loading(model: object) -> None:
+    """Refuses a `--model` that is an unfinished training run, and silences transformers' notes."""
+    from fastweights.common.integrity import check_finished
+    from fastweights.pretrained.loading import quiet_loading
+
+    if isinstance(model, str):
+        check_finished(Path(model))
+    quiet_loading()
+
+
+def file_text(file: Path, texts: Texts) -> str:
+    """One file, decoded as `texts` says. The documents of a JSON Lines file get a blank line between them."""
+    return "\n\n".join(map("".join, replace(texts, paths=[str(file)]).documents()))

@@ -9,8 +9,9 @@ import typer
 from typer import Argument, Option
 
 from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey
+from fastweights.cli.read import file_text, open_reader
 from fastweights.common.errors import InputError
-from fastweights.common.terminal import printable
+from fastweights.common.terminal import escaped
 from fastweights.evals.settings import Texts
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def log(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines, with every field and hash.")] = False,
 ) -> None:
     """List every read, rejected read, rollback and fork, oldest first."""
-    from fastweights.reader.log_table import log_table
+    from fastweights.reader.log import log_table
 
     stored = _open(memory, read_only=True).log
     print(*(map(json.dumps, stored.records()) if as_json else log_table(stored)), sep="\n")
@@ -39,7 +40,7 @@ def rollback(
     """Make another revision the current one. The log keeps all that happened."""
     with closing(_open(memory, read_only=False)) as folder:
         folder.rollback(revision)
-    print(f"{printable(str(memory))} is at revision {revision}")
+    print(f"{escaped(memory)} is at revision {revision}")
 
 
 @revisions_app.command()
@@ -50,7 +51,7 @@ def fork(
 ) -> None:
     """Copy the log and one revision to a new folder, which then goes its own way."""
     with closing(_open(memory, read_only=True).fork(new, revision)) as forked:
-        print(f"{printable(str(new))} is at revision {forked.log.revision}")
+        print(f"{escaped(new)} is at revision {forked.log.revision}")
 
 
 @revisions_app.command()
@@ -82,15 +83,14 @@ def verify(
 
 
 def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str, dtype: str) -> None:
-    from fastweights.evals import reading
-    from fastweights.reader.base import DTYPES
+    from fastweights.reader.frozen_model import DTYPES
 
     # Any other arithmetic gives other bits. "auto" finds the GPU, of whichever kind the machine has.
     for entry in folder.log.lineage()[:1]:
         device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
         dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
-    given = [reading._text(Path(file), texts) for file in texts.paths]
-    with reading._open(folder.path, model, read_only=True, device=device, dtype=dtype) as reader:
+    given = [file_text(Path(file), texts) for file in texts.paths]
+    with open_reader(folder.path, model, read_only=True, device=device, dtype=dtype) as reader:
         count = reader.verify(given, progress=True)
     print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
 

@@ -8,10 +8,13 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fastweights.common.errors import InputError
+from fastweights.common.terminal import shell_path
 
 # What reading a file raises if it is missing, or is not what it should be.
 UNREADABLE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
 _MODEL_PARTS = ("*config.json", "tokenizer.json", "vocab.json", "*.index.json", "*.safetensors")
+# A training run writes its plan before the first step, and its metrics after the model is saved.
+RUN_PLAN, RUN_METRICS = "run.json", "metrics.json"
 
 
 class Damaged(InputError):
@@ -44,6 +47,16 @@ def check_model_files(folder: Path, remedy: str, needed: Iterable[str] = ()) -> 
                 raise TypeError
         except UNREADABLE:
             raise Damaged(file, remedy) from None
+
+
+def check_finished(folder: Path) -> None:
+    """Raises if `folder` holds a training run that has not yet saved its model."""
+    if (folder / RUN_PLAN).exists() and not (folder / RUN_METRICS).exists():
+        raise InputError(f"the run in {folder} has not finished; run: {resume_command(folder)}")
+
+
+def resume_command(folder: Path) -> str:
+    return f"fastweights train --out {shell_path(folder)} --resume"
 
 
 def _checksum(file: Path) -> str:

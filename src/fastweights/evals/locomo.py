@@ -15,7 +15,7 @@ from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.evals.locomo_data import CATEGORIES, Conversation, read_conversations
 from fastweights.evals.result_files import result_folder
 from fastweights.evals.results import Z_95, save_results
-from fastweights.pretrained.saved import quiet_loading
+from fastweights.pretrained.loading import quiet_loading
 from fastweights.store import AgentMemory
 from fastweights.store.checks import check_number
 from fastweights.store.embedder import DEFAULT_EMBEDDER, Embed, Embedder

@@ -11,9 +11,8 @@ from transformers import (
 from fastweights.common.errors import InputError
 from fastweights.evals.settings import ModelChoice
 from fastweights.layers.base import FastWeightLayer, has_writes
-from fastweights.pretrained.loading import position_limit
-from fastweights.pretrained.saved import load_named
-from fastweights.training.backend import use_backend
+from fastweights.pretrained.anatomy import position_limit
+from fastweights.pretrained.loading import load_named, use_backend
 
 
 @dataclass(frozen=True)

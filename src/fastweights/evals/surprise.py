@@ -16,7 +16,7 @@ from fastweights.evals.subject import Subject
 from fastweights.evals.surprise_page import surprise_page
 from fastweights.evals.token_losses import token_losses
 from fastweights.layers.neural_memory import MemoryLayer
-from fastweights.pretrained.stream import PIECE_TOKENS
+from fastweights.pretrained.context import PIECE_TOKENS
 
 _TRACED = {"surprise": "surprise", "rate": "lr", "forgetting": "forgetting"}
 

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.evals.subject import Subject
-from fastweights.pretrained.stream import Stream
+from fastweights.pretrained.context import CachedContext
 
 
 def token_losses(subject: Subject, pieces: Iterable[list[int]]) -> Iterator[Tensor]:
     """Nats for the tokens of `pieces`, some at a time. Without a start token, the first has no loss."""
-    stream, unread = Stream(subject.model, subject.window), subject.start()
+    stream, unread = CachedContext(subject.model, subject.window), subject.start()
 
     def losses(ids: list[int]) -> Tensor:
         tokens = torch.tensor([ids])

@@ -1,42 +1,39 @@
-"""Text from the model in a run's folder."""
+"""Sampling text from a model, and printing it to the terminal as it is made."""
 
 import sys
-from pathlib import Path
 
 import torch
-from transformers import TextStreamer, set_seed
+from transformers import PreTrainedTokenizerBase, TextStreamer, set_seed
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
+from fastweights.models.base import CausalLM
 from fastweights.pretrained.loading import encode
-from fastweights.pretrained.saved import load_model, load_saved_tokenizer
-from fastweights.training.backend import use_backend
-from fastweights.training.settings import Compute
 
+# Dividing the logits by a smaller temperature could overflow, so the likeliest token is taken instead.
 _GREEDY_BELOW = 1e-6
 
 
-class Printer(TextStreamer):
-    """Prints text as it is made. A pipe gets it exactly, and a terminal gets nothing that could steer it."""
+class TerminalStreamer(TextStreamer):
+    """Prints text as it is made. A terminal gets control characters as escapes; a pipe gets them as is."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(escaped(text, keep="\n\t") if sys.stdout.isatty() else text, stream_end)
 
 
-def check_prompt(prompt: str) -> None:
-    try:
-        prompt.encode()
-    except UnicodeError:
-        raise InputError("the prompt is not UTF-8 text; set the terminal to UTF-8") from None
-
-
 def print_continuation(
-    folder: Path, prompt: str, tokens: int, temperature: float, seed: int | None, compute: Compute
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str,
+    *,
+    max_new_tokens: int,
+    temperature: float,
+    seed: int | None,
 ) -> None:
-    """Prints `prompt`, then up to `tokens` more as they are made."""
-    check_prompt(prompt)
-    model, tokenizer = load_model(folder, compute.device, compute.dtype), load_saved_tokenizer(folder)
-    use_backend(model, compute.backend)
+    """Prints `prompt`, then each new token as it is sampled from the model's whole distribution."""
     if seed is not None:
         set_seed(seed)
     start = [] if model.config.bos_token_id is None else [model.config.bos_token_id]
@@ -49,9 +46,9 @@ def print_continuation(
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=tokens,
+        max_new_tokens=max_new_tokens,
         pad_token_id=tokenizer.eos_token_id,
         use_cache=True,
-        streamer=Printer(tokenizer, skip_special_tokens=True),
+        streamer=TerminalStreamer(tokenizer),
         **sampling,
     )

@@ -14,11 +14,10 @@ from transformers import PreTrainedModel
 
 from fastweights.common.errors import InputError
 from fastweights.ops.continuum import step
+from fastweights.optim import DeltaMomentum
 from fastweights.pretrained.anatomy import has_recurrent_layers, learning_layers, sizes
-from fastweights.pretrained.devices import plain_attention, repeats_itself
-from fastweights.reader.directions import delta_momentum, whitened
-from fastweights.reader.settings import Settings
-from fastweights.reader.stream import ReaderState, Tensors, token_losses
+from fastweights.reader.memory import ReaderState, Tensors, repeats_itself, token_losses
+from fastweights.reader.settings import ReaderSettings
 
 # A change is small beside its base weight, and is never added to it, so it needs few digits.
 _STORED = torch.bfloat16
@@ -37,10 +36,10 @@ class _Site:
     retention: float
 
 
-class Continuum:
+class MlpMemory:
     """A `Memory` on `model`, which must be the reader's own view: it gets hooks."""
 
-    def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
+    def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
         accepted = inspect.signature(model.forward).parameters
         name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
         if name is None or not getattr(model, "_supports_default_dynamic_cache", bool)():
@@ -155,3 +154,56 @@ class Continuum:
             self._taps[name] = (x.detach(), y.requires_grad_())
             return y.clone()  # Some models go on to add to it in place.
         return y
+
+
+@contextmanager
+def plain_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Attention as matrix products. The backward passes of the fused kernels do not repeat their bits."""
+    before = model.config.get_text_config()._attn_implementation
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(before)
+
+
+# MERGED: Which way a chunk moves a linear layer. `inputs` is `[time, in]`, and `errors` is `[time, out]`.
+
+
+# The ridge, in squared lengths of a token. A direction that fewer tokens than this share passes whole.
+_RIDGE = 3.0
+# Keeps a feature that is silent in this chunk from being scaled up without bound.
+_FLOOR = 0.01
+_TINY = 1e-30
+
+
+def whitened(inputs: Tensor, errors: Tensor) -> Tensor:
+    """(XᵀX + λI)⁻¹ XᵀE (EᵀE + μI)⁻¹, `[in, out]`, where X and E have each feature scaled to unit size.
+
+    The plain gradient XᵀE is mostly what all tokens share, so a step that is safe for that is too small
+    for what is new. Solving among the chunk's tokens is cheaper than among the features, and equal.
+    """
+    x, e = _balanced(inputs), _balanced(errors)
+    return x.T @ _solve(x, _solve(e, e))
+
+
+def delta_momentum(inputs: Tensor, errors: Tensor, slots: Tensors) -> tuple[Tensor, Tensors]:
+    """`DeltaMomentum`'s preconditioned direction `[in, out]`, and its new state. `slots` is not changed."""
+    weights = inputs.new_zeros(inputs.shape[1], errors.shape[1])
+    weights.grad = inputs.T @ errors
+    optimizer = DeltaMomentum([weights], lr=1.0, momentum=0.0, erasure=0.0, precondition=True)
+    optimizer.state[weights] = {name: slot.clone() for name, slot in slots.items()}
+    optimizer.step()
+    return -weights, optimizer.state[weights]
+
+
+def _balanced(rows: Tensor) -> Tensor:
+    squares = rows.square().mean(0)
+    return rows * (squares + _FLOOR * squares.mean() + _TINY).rsqrt()
+
+
+def _solve(rows: Tensor, right: Tensor) -> Tensor:
+    gram = rows @ rows.T
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + _TINY**0.5)
+    # Rows that are not finite give a result that is not, which the reader refuses.
+    return torch.cholesky_solve(right, torch.linalg.cholesky_ex(gram).L)

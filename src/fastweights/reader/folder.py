@@ -16,10 +16,10 @@ from safetensors.torch import load, save
 
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import DRAFT, MEMORY_LOCK, sync, write_whole
+from fastweights.common.terminal import escaped
 from fastweights.pretrained.identity import tensors_digest
-from fastweights.pretrained.messages import shown
 from fastweights.reader.log import Log, LogEntry, read_log
-from fastweights.reader.stream import Tensors
+from fastweights.reader.memory import Tensors
 
 _LOG = "log.jsonl"
 _REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
@@ -38,20 +38,20 @@ def check_vacant(path: Path) -> None:
     if not path.exists():
         return
     if not path.is_dir():
-        raise InputError(f"{shown(path)} is not a folder; choose another path for the memory")
+        raise InputError(f"{escaped(path)} is not a folder; choose another path for the memory")
     names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {
         MEMORY_LOCK,
         _LOG + DRAFT,
     }
     if _LOG in names:
-        raise InputError(f"{shown(path)} already holds a memory; choose another folder")
+        raise InputError(f"{escaped(path)} already holds a memory; choose another folder")
     if any(map(_REVISION.fullmatch, names)):
         raise InputError(
-            f"{shown(path)} has revisions but its {_LOG} is missing; restore the folder from a copy, "
+            f"{escaped(path)} has revisions but its {_LOG} is missing; restore the folder from a copy, "
             "or delete it if it is a fork that was cut short"
         )
     if names:
-        raise InputError(f"{shown(path)} holds other files, and no memory; choose a new or empty folder")
+        raise InputError(f"{escaped(path)} holds other files, and no memory; choose a new or empty folder")
 
 
 class MemoryFolder:
@@ -64,7 +64,7 @@ class MemoryFolder:
     def open(cls, path: Path, *, read_only: bool) -> Self:
         if not holds_memory(path):
             raise InputError(
-                f"{shown(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
+                f"{escaped(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
             )
         log = read_log(path / _LOG)  # A folder that is not ours gets no lock file.
         if read_only:
@@ -96,7 +96,9 @@ class MemoryFolder:
 
     def check_writable(self) -> None:
         if self._lock is None:
-            raise InputError(f"{shown(self.path)} is open read-only; open it without read_only to change it")
+            raise InputError(
+                f"{escaped(self.path)} is open read-only; open it without read_only to change it"
+            )
 
     def load(self, revision: int) -> Tensors | None:
         """The tensors of a kept revision, checked against the log. Revision 0 has none."""
@@ -107,19 +109,19 @@ class MemoryFolder:
         if revision not in self.log.kept:
             fate = "is no longer kept" if revision in self.log.reads() else "does not exist"
             choices = ", ".join(map(str, (0, *self.log.kept)))
-            raise InputError(f"revision {revision} {fate} in {shown(self.path)}; choose one of {choices}")
+            raise InputError(f"revision {revision} {fate} in {escaped(self.path)}; choose one of {choices}")
         file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
         try:
             content = file.read_bytes()
         except FileNotFoundError:
             if revision not in read_log(self.path / _LOG).kept:
-                raise _Dropped(f"a writer has since dropped {shown(file)}; open the folder again") from None
-            raise InputError(f"{shown(file)} is missing; {remedy}") from None
+                raise _Dropped(f"a writer has since dropped {escaped(file)}; open the folder again") from None
+            raise InputError(f"{escaped(file)} is missing; {remedy}") from None
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
             tensors = load(content)
             if tensors_digest(tensors) == self.log.reads()[revision].memory_hash:
                 return tensors
-        raise InputError(f"{shown(file)} is damaged: it does not match its hash in the log; {remedy}")
+        raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
 
     def check_kept(self) -> None:
         for revision in self.log.kept:
@@ -182,7 +184,7 @@ class MemoryFolder:
             write_whole(self.path / _LOG, log.to_bytes())
         except OSError as error:
             failure = Unavailable(
-                f"cannot write to {shown(self.path)} ({error.strerror or error}), where all that was saved "
+                f"cannot write to {escaped(self.path)} ({error.strerror or error}), where all that was saved "
                 "before is whole; free some space or check its permissions, and try again"
             )
             failure.errno = error.errno
@@ -214,7 +216,7 @@ def _claimed(path: Path) -> Iterator[FileLock]:
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(
-            f"{shown(path)} is in use by another writer; close that one, or fork the folder"
+            f"{escaped(path)} is in use by another writer; close that one, or fork the folder"
         ) from None
     try:
         yield lock

@@ -12,13 +12,19 @@ from torch import Tensor
 from fastweights.common.terminal import progress_bars
 from fastweights.layers import writes_disabled
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.devices import DETERMINISTIC_ALGORITHMS, repeats_itself
-from fastweights.reader.base import Base
-from fastweights.reader.continuum import Continuum
+from fastweights.reader.continuum import MlpMemory
+from fastweights.reader.frozen_model import FrozenModel
 from fastweights.reader.log import ACCEPTED
-from fastweights.reader.native import Native
-from fastweights.reader.settings import Settings
-from fastweights.reader.stream import Memory, ReaderState, Tensors, feed
+from fastweights.reader.memory import (
+    DETERMINISTIC_ALGORITHMS,
+    CacheMemory,
+    Memory,
+    ReaderState,
+    Tensors,
+    feed,
+    repeats_itself,
+)
+from fastweights.reader.settings import ReaderSettings
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
 
@@ -67,17 +73,17 @@ class Attempt:
     probe: float | None = None
 
 
-class Learning:
+class ModelWithMemory:
     """A base model with a memory. It keeps no state of what it has read."""
 
-    def __init__(self, base: Base, settings: Settings) -> None:
+    def __init__(self, base: FrozenModel, settings: ReaderSettings) -> None:
         self.base, self.settings, self._view = base, settings, base.view()
         self.blank = ReaderState({}, torch.tensor([base.start_token()]))
         with self.computing():
             self.memory: Memory = (
-                Native(self._view, settings.periods[0])
+                CacheMemory(self._view, settings.periods[0])
                 if isinstance(self._view, CausalLM)
-                else Continuum(self._view, settings)
+                else MlpMemory(self._view, settings)
             )
 
     @contextmanager

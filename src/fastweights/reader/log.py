@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped, table_lines
 from fastweights.pretrained.identity import text_digest
-from fastweights.pretrained.messages import shown
 
 FORMAT_VERSION = 1
 ACCEPTED = "accepted"
@@ -56,7 +56,7 @@ class LogEntry:
 
 
 @dataclass(frozen=True)
-class Policy:
+class FolderPolicy:
     """The settings that do not shape the memory. None is no limit."""
 
     keep: int | None
@@ -78,7 +78,7 @@ class Log:
     """`header` holds the base model and the fixed settings. `kept` are the revisions that have a file."""
 
     header: dict[str, Any]
-    policy: Policy
+    policy: FolderPolicy
     entries: tuple[LogEntry, ...] = ()
     kept: tuple[int, ...] = ()
 
@@ -127,7 +127,7 @@ def read_log(file: Path) -> Log:
             record = json.loads(line)
             if number == 1 and record["format_version"] > FORMAT_VERSION:
                 raise InputError(
-                    f"{shown(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights"
+                    f"{escaped(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights"
                 )
             if record.pop("hash") != (digest := _chained(digest, record)):
                 raise ValueError
@@ -135,15 +135,49 @@ def read_log(file: Path) -> Log:
         header, *entries, end = records
         del header["format_version"]
         kept = tuple(end.pop("kept"))
-        return Log(header, Policy(**end), tuple(LogEntry(**entry) for entry in entries), kept)
+        return Log(header, FolderPolicy(**end), tuple(LogEntry(**entry) for entry in entries), kept)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(
-            f"the log {shown(file)} was edited or damaged: its hash chain breaks at line {number}; "
+            f"the log {escaped(file)} was edited or damaged: its hash chain breaks at line {number}; "
             "restore the folder from a copy"
         ) from None
 
 
 def _chained(previous: str, record: dict[str, Any]) -> str:
     return text_digest(previous + json.dumps(record, sort_keys=True))
+
+
+# MERGED: A memory's log, as lines for a terminal.
+
+
+_HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
+
+
+def log_table(log: Log) -> Iterator[str]:
+    rows = [_HEADER] + [
+        (
+            entry.time,
+            entry.action,
+            f"{entry.parent} > {entry.revision}" if entry.parent != entry.revision else str(entry.revision),
+            _figure(entry.tokens, ","),
+            _figure(entry.surprise, ".3f"),
+            _figure(entry.change, ".2%"),
+            _figure(entry.probe, "+.3f"),
+            (entry.text_hash or "")[:8],
+            entry.source or "",
+            entry.verdict if entry.action == "read" else "",
+        )
+        for entry in log.entries
+    ]
+    yield from table_lines([list(map(escaped, row)) for row in rows])
+    yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
+    keep, margin = ("none" if limit is None else limit for limit in vars(log.policy).values())
+    yield f"Limit on kept revisions: {keep}. Probe margin: {margin}."
+    if log.entries:
+        yield f"Hash of the last entry: {log.hashed_entries()[-1].hash}"
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)

@@ -1,7 +1,7 @@
 """A model that learns while it reads, with its memory in a folder."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from itertools import islice, takewhile
@@ -10,21 +10,29 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
 from fastweights.common.checks import check_range, check_sizes
-from fastweights.reader.base import DTYPES, Base, ModelSource, Text, loading_options, stored_name
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped
+from fastweights.pretrained.identity import ids_digest, tensors_digest
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
-from fastweights.reader.learning import Learning, Reading
-from fastweights.reader.log import Log, LogEntry, Policy
-from fastweights.reader.replay import replay
-from fastweights.reader.settings import OptimizerName, Settings
-from fastweights.reader.stream import ReaderState, sample
+from fastweights.reader.frozen_model import (
+    FrozenModel,
+    ModelSource,
+    Text,
+    loading_options,
+)
+from fastweights.reader.learning import ModelWithMemory, Reading
+from fastweights.reader.log import FolderPolicy, Log, LogEntry
+from fastweights.reader.memory import ReaderState, sample
+from fastweights.reader.settings import OptimizerName, ReaderSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_DEFAULT_POLICY = Policy(keep=8, probe_margin=0.1)
+_DEFAULT_POLICY = FolderPolicy(keep=8, probe_margin=0.1)
 
 
 class Reader:
@@ -33,7 +41,7 @@ class Reader:
     It is a context manager. Threads may share one; their calls take turns.
     """
 
-    def __init__(self, folder: MemoryFolder, learning: Learning) -> None:
+    def __init__(self, folder: MemoryFolder, learning: ModelWithMemory) -> None:
         self._folder, self._learning = folder, learning
         self._probe_margin = folder.log.policy.probe_margin
         self._turn, self._closed = RLock(), False
@@ -89,28 +97,27 @@ class Reader:
         options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
         options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe)
         given = {name: value for name, value in options.items() if value is not None}
-        changes = Policy.changes(keep, probe_margin)
+        changes = FolderPolicy.changes(keep, probe_margin)
         loading = loading_options(model, device, dtype)
 
         if not (read_only or holds_memory(path)):
             check_vacant(path)
-            base = Base.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
-            learning = Learning(base, Settings.choose(base.model, given))
+            base = FrozenModel.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
+            learning = ModelWithMemory(base, ReaderSettings.choose(base.model, given))
             header = {"model": base.identity(), "settings": asdict(learning.settings)}
             return cls(MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), learning)
 
         with ExitStack() as on_failure:
             stored = MemoryFolder.open(path, read_only=read_only)
             on_failure.callback(stored.close)
-            identity, settings = stored.log.header["model"], Settings(**stored.log.header["settings"])
-            # Weights that were rounded to another type would be another model.
-            if (last_dtype := stored.log.last_dtype()) in DTYPES:
-                loading.setdefault("dtype", last_dtype)
-            source = stored_name(identity, path) if model is None else model
-            base = Base.load(source, tokenizer, commit=identity["commit"], **loading)
+            identity, settings = stored.log.header["model"], ReaderSettings(**stored.log.header["settings"])
+            base = FrozenModel.of_folder(path, stored.log, model, tokenizer, **loading)
             base.check_is(identity, path)
             settings.check_agrees(base.model, given)
-            reader, policy = cls(stored, Learning(base, settings)), replace(stored.log.policy, **changes)
+            reader, policy = (
+                cls(stored, ModelWithMemory(base, settings)),
+                replace(stored.log.policy, **changes),
+            )
             reader._probe_margin = policy.probe_margin
             if not read_only:
                 stored.set_keep(policy.keep)
@@ -225,7 +232,7 @@ class Reader:
     def fork(self, folder: str | PathLike[str], revision: int | None = None) -> Self:
         """An open reader on a new folder, with this one's log and model, at `revision` or the current one."""
         with self._using():
-            learning = Learning(self._learning.base, self._learning.settings)
+            learning = ModelWithMemory(self._learning.base, self._learning.settings)
             return type(self)(self._folder.fork(Path(folder), revision), learning)
 
     def verify(self, texts: Iterable[Text], *, progress: bool = False) -> int:
@@ -263,3 +270,66 @@ class Reader:
                 state = self._learning.blank if tensors is None else ReaderState.of(tensors, device)
             self._loaded = (self.revision, state)
         return self._loaded[1]
+
+
+# MERGED: Checking a memory folder against the texts that it claims to have read.
+
+
+def replay(folder: MemoryFolder, learning: ModelWithMemory, texts: Iterable[Text], progress: bool) -> int:
+    folder.check_kept()
+    base, reads = learning.base, folder.log.lineage()
+    by_hash = _by_hash(base, texts, {entry.text_hash for entry in reads})
+    for entry in reads:
+        if entry.text_hash not in by_hash:
+            raise InputError(
+                f"revision {entry.revision} read {entry.source or 'a text'!r}, whose hash none of these "
+                "texts has; give it, unchanged"
+            )
+    state = learning.blank
+    for entry in reads:
+        label = f"Revision {entry.revision}" if progress else None
+        with _threads(entry.threads):
+            reading, state = learning.run(state, base.ids(by_hash[entry.text_hash]), True, label)
+        logged = reading.tokens == entry.tokens and math.isclose(
+            reading.loss, entry.surprise or 0, rel_tol=1e-6
+        )
+        if not logged or tensors_digest(state.tensors()) != entry.memory_hash:
+            raise InputError(
+                f"revision {entry.revision} differs from a replay of its text (surprise "
+                f"{entry.surprise:.6f}, now {reading.loss:.6f}); {_explanation(entry, base)}"
+            )
+    return len(reads)
+
+
+def _by_hash(base: FrozenModel, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
+    given = [texts] if isinstance(texts, str | Mapping) else list(texts)
+    if given and not isinstance(given[0], str | Mapping) and not np.ndim(given[0]):
+        given = [texts]  # One row of ids.
+    found: dict[str | None, Text] = {base.digest(text): text for text in given}
+    # A str that was read with its special tokens is logged by its ids.
+    for text in given:
+        if isinstance(text, str) and not wanted <= found.keys() and base.has_special_tokens(text):
+            ids = base.marked_ids(text)
+            found[ids_digest(ids)] = ids
+    return found
+
+
+def _explanation(entry: LogEntry, base: FrozenModel) -> str:
+    then, now = (
+        "on {device} in {dtype} with torch {torch}".format_map(facts)
+        for facts in (vars(entry), base.arithmetic())
+    )
+    if then == now:
+        return "it was altered, or read on another kind of processor"
+    return f"it was read {escaped(then)} and replayed {now}, so verify it as it was read"
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    """The order of a sum, and so its last bits, depend on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,4 +1,4 @@
-"""The settings that a memory keeps for life: replaying its texts needs the same ones."""
+"""The default probe: plain prose on several subjects, which no memory should make less likely."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,30 @@ from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
 from fastweights.ops.scan import check_choice
-from fastweights.pretrained.anatomy import chosen_blocks, learning_layers
-from fastweights.pretrained.loading import position_limit
-from fastweights.reader.probe import PROBE
+from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit
+
+PROBE = """\
+Bread rises because yeast feeds on the sugars in flour and gives off carbon dioxide. The gas is trapped by \
+gluten, a stretchy network of proteins that forms when dough is kneaded. A cool kitchen slows the process, \
+which many bakers prefer, since a longer rise gives the loaf more flavor.
+
+The city council voted on Tuesday to repair the old railway bridge rather than replace it. Officials said \
+the work would take about eighteen months, and that one lane would stay open to traffic. Several residents \
+asked how the project would be paid for.
+
+To find a name in a sorted list, look at the middle entry first. If the name comes before it, throw away \
+the second half and repeat. Each step cuts the list in two, so even a million entries need only twenty \
+comparisons.
+
+"Did you remember to lock the door?" she asked.
+"I think so," he said, "but I can go back and check if it would make you feel better."
+
+Most of the water on Earth is in the oceans. Heat from the sun turns some of it into vapor, which cools as \
+it rises and falls again as rain or snow."""
+
+
+# MERGED: The settings that a memory keeps for life: replaying its texts needs the same ones.
+
 
 OptimizerName = Literal["whitened", "delta_momentum"]
 
@@ -25,7 +46,7 @@ _LONGEST_PROBE = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ReaderSettings:
     """`Reader.open` describes them. Our own models use only `probe`, and `periods[0]` as a piece's size."""
 
     window: int

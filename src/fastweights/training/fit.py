@@ -26,7 +26,7 @@ from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.ops.backends import Backend
-from fastweights.training.backend import use_backend
+from fastweights.pretrained.loading import use_backend
 from fastweights.training.batches import Batches, TextSource
 from fastweights.training.checkpoints import Checkpoints, load_weights, whole_weights
 from fastweights.training.folder import Plan, RunFolder, saving

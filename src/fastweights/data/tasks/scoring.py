@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from fastweights.data.tasks.haystack import Haystack, Role, Run, join
 from fastweights.data.tasks.problem import Task
-from fastweights.pretrained.stream import Stream
+from fastweights.pretrained.context import CachedContext
 
 # Keeps these samples apart from training's, whose seeds are two numbers long.
 _FOR_SCORING = 1
@@ -40,7 +40,7 @@ class Scorer:
 
     def _answered(self, samples: list[Iterator[Run]], length: int) -> list[bool]:
         """Greedy decoding is right exactly when each true token is the likeliest after those before it."""
-        stream, right = Stream(self.model, self.window), torch.ones(len(samples), dtype=torch.bool)
+        stream, right = CachedContext(self.model, self.window), torch.ones(len(samples), dtype=torch.bool)
         for rows in zip(*(_pieces(runs, length, stream.piece_tokens) for runs in samples), strict=True):
             ids, roles = torch.stack(rows, 1)
             asked = roles[:, 1:] == Role.ANSWER

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
-from fastweights.pretrained.devices import check_resident
-from fastweights.pretrained.hub import at_commit, commit_of
-from fastweights.pretrained.identity import ids_digest, text_digest, weights_digest
-from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, vocabulary_size
-from fastweights.pretrained.messages import shown
+from fastweights.common.terminal import escaped
+from fastweights.pretrained.anatomy import check_resident, vocabulary_size
+from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
+from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained
+from fastweights.reader.log import Log
 
 Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
 ModelSource = str | PathLike[str] | PreTrainedModel
@@ -33,7 +33,7 @@ _GAPS = re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S\n)(?=\S)")
 
 
 @dataclass(frozen=True)
-class Base:
+class FrozenModel:
     name: str
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -70,6 +70,24 @@ class Base:
         check_tokenizer(tokenizer, model)
         return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
 
+    @classmethod
+    def of_folder(
+        cls,
+        folder: Path,
+        log: Log,
+        source: ModelSource | None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+    ) -> Self:
+        """The model that a memory was made with, by the name in its `log` unless a `source` is given."""
+        identity = log.header["model"]
+        # Weights that were rounded to another type would be another model.
+        if dtype == "auto" and (last_dtype := log.last_dtype()) in DTYPES:
+            dtype = last_dtype
+        source = stored_name(identity, folder) if source is None else source
+        return cls.load(source, tokenizer, device, dtype, identity["commit"])
+
     def identity(self) -> dict[str, str]:
         return {"name": self.name, "commit": commit_of(self.name, self.model), **self._hashes}
 
@@ -87,9 +105,9 @@ class Base:
         for part, digest in self._hashes.items():
             if identity[part] != digest:
                 raise InputError(
-                    f"{shown(folder)} belongs to another base model than {shown(self.name or 'this one')} "
-                    f"(the hash of the {part} differs); open it with {shown(own)}, in the dtype that it was "
-                    "made in"
+                    f"{escaped(folder)} belongs to another base model than "
+                    f"{escaped(self.name or 'this one')} (the hash of the {part} differs); "
+                    f"open it with {escaped(own)}, in the dtype that it was made in"
                 )
 
     def arithmetic(self) -> dict[str, str]:
@@ -177,10 +195,10 @@ def loading_options(model: ModelSource | None, device: object, dtype: object) ->
 def stored_name(identity: dict[str, str], folder: Path) -> str:
     """What to load the base model of `folder` by."""
     if not (name := identity["name"]):
-        raise InputError(f"{shown(folder)} was made with a model that has no name; give that model")
+        raise InputError(f"{escaped(folder)} was made with a model that has no name; give that model")
     if Path(name).is_absolute() and not Path(name).exists():
         raise InputError(
-            f"the model of {shown(folder)} is no longer at {shown(name)}; give its place as the model"
+            f"the model of {escaped(folder)} is no longer at {escaped(name)}; give its place as the model"
         )
     return name
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastweights.pretrained.loading import cache_name
+from fastweights.pretrained.anatomy import cache_name
 
 PIECE_TOKENS = 512
 
 
-class Stream:
+class CachedContext:
     """What `model` has read of some rows of text.
 
     With a `window`, it sees at most that many tokens: when they are full, it starts again on their later
