@@ -20,12 +20,11 @@ from titans_pytorch import MemoryAsContextTransformer, MemoryMLP
 from torch import nn
 
 import fastweights as fw
-from fastweights.data.tasks.haystack import Haystack, Role, join
-from fastweights.data.tasks.needles import NEEDLES
-from fastweights.data.tasks.scoring import Scorer
+from fastweights.data.haystack import Haystack, Role, Scorer, join
+from fastweights.data.tasks import NEEDLES
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.training.loss import guide_loss
-from fastweights.training.settings import Settings
+from fastweights.training.batches import guide_loss
+from fastweights.training.settings import TrainingSettings
 
 WIDTH, HEADS, WINDOW, TASK = 64, 2, 32, NEEDLES["passkey-text"]
 # Blocks, rows and tokens in a row.
@@ -121,7 +120,7 @@ def train(model: nn.Module, task: str, text: np.ndarray, rate: float, guided: bo
         output = model(ids, output_traces=guided)
         loss = F.cross_entropy(output.logits[:, :-1].flatten(0, 1), targets[:, 1:].flatten())
         if guided and output.traces:
-            loss = loss + Settings.guide * guide_loss(output.traces, roles) / rows
+            loss = loss + TrainingSettings.guide * guide_loss(output.traces, roles) / rows
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = rate * min(20 * done, 1, 2 * (1 - done))

@@ -8,8 +8,8 @@ import torch
 from helpers import make_model
 
 from fastweights.cli import main
-from fastweights.data.tasks.haystack import Haystack, Role, join
-from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.haystack import Haystack, Role, join
+from fastweights.data.tasks import NEEDLES
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.evals.demo import SIZES, TASK
 from fastweights.evals.help_text import help_text

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastweights.data.corpus import TokenFile, Windows, document_positions, write_corpus
-from fastweights.data.split import Split
+from fastweights.data.documents import FileSplit, Texts
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.pretrained.loading import encode
-from fastweights.training.settings import Settings
 
 TOKENIZER = byte_tokenizer()
 SEPARATOR = 256
@@ -21,13 +20,14 @@ LINES = TEXT.splitlines()[:60]
 JSON_LINES = "".join(json.dumps({"text": line}, ensure_ascii=False) + "\n" for line in LINES)
 
 
-def write(folder, files, **options):
+def write(folder, files, held_out_share=0.05, **options):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     out = folder / "out"
     out.mkdir(exist_ok=True)
-    write_corpus(Split.plan(Settings(texts=[str(folder)], length=8, **options), out), TOKENIZER, out)
+    split = FileSplit.plan(Texts([str(folder)], **options), Texts([]), held_out_share, out)
+    write_corpus(split, TOKENIZER, out, as_bytes=True)
     return TokenFile.pair(out, TOKENIZER)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fastweights.common.errors import InputError
-from fastweights.data.finding import find_files
+from fastweights.data.documents import find_files
 
 FILES = ["a.txt", "b.md", "x/c.txt", "x/y/d.txt", "x/y/z/e.txt", "x/y/z/f.md", "w/g.txt"]
 

@@ -13,13 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweights as fw
-from fastweights.data.tasks.babi import Stories, training_tasks
-from fastweights.data.tasks.haystack import Haystack, Role, join
-from fastweights.data.tasks.needles import NEEDLES
-from fastweights.data.tasks.scoring import Scorer, _pieces
+from fastweights.data.haystack import Haystack, Role, Scorer, _pieces, join
+from fastweights.data.tasks import NEEDLES, Stories, training_tasks
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.layers.gates import CLOSED_LOGIT, write_strength
-from fastweights.training.loss import guide_loss
+from fastweights.training.batches import guide_loss
 
 TOKENIZER = byte_tokenizer()
 HAYSTACK = Haystack(np.array(list(TEXT.encode())), TOKENIZER)

@@ -4,10 +4,15 @@ import sys
 from pathlib import Path
 
 from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
 
-from fastweights.training.fit import make_loop
 from fastweights.training.folder import RunFolder
-from fastweights.training.processes import joined, whole
+from fastweights.training.processes import joined
+from fastweights.training.stages import make_loop
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def gradients(run, processes):

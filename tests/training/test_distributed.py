@@ -13,11 +13,10 @@ from helpers import SMALL_RUN, TEXT, read_json
 from safetensors.torch import load_file
 
 from fastweights.cli import main
-from fastweights.data.split import Split
-from fastweights.training.fit import prepare
 from fastweights.training.folder import RunFolder
 from fastweights.training.processes import Processes
-from fastweights.training.settings import Settings
+from fastweights.training.settings import TrainingSettings
+from fastweights.training.stages import prepare
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
@@ -32,7 +31,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("fastweights.training.processes.default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("fastweights.common.devices.default_device", lambda: torch.device("cpu"))
 
 
 def test_two_processes_get_the_gradients_of_one(tmp_path):
@@ -42,9 +41,9 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
     )
     runs = {(name, way): tmp_path / f"run-{name}-{way}" for name in CASES for way in ("ddp", "fsdp")}
     for (name, way), run in runs.items():
-        settings = Settings(texts=[str(text)], changes=SIZES, parallel=way, **CASES[name])
+        settings = TrainingSettings(texts=[str(text)], changes=SIZES, parallel=way, **CASES[name])
         with (folder := RunFolder(run)).claim():
-            prepare(settings, Split.plan(settings, run), folder)
+            prepare(settings, settings.split_texts(run), folder)
     subprocess.run(
         [*TORCHRUN, Path(__file__).with_name("distributed_worker.py"), tmp_path], check=True, timeout=300
     )

@@ -13,14 +13,13 @@ from helpers import BABI, ROOT, SMALL_RUN, TEXT, read_json, write_babi
 from safetensors.torch import load_file
 
 from fastweights.cli import main
-from fastweights.data.split import Split
-from fastweights.data.tasks.haystack import Role
+from fastweights.data.haystack import Role
 from fastweights.models.presets import _count_parameters, preset
 from fastweights.training.checkpoints import Checkpoints
-from fastweights.training.fit import make_loop, prepare
 from fastweights.training.folder import RunFolder
 from fastweights.training.processes import Processes
-from fastweights.training.settings import Settings
+from fastweights.training.settings import TrainingSettings
+from fastweights.training.stages import make_loop, prepare
 
 SIZES = dict(hidden_size=16, num_hidden_layers=1, chunk_size=8, intermediate_size=16)
 RECIPES = ROOT / "recipes"
@@ -39,9 +38,9 @@ def files(tmp_path, monkeypatch):
 
 
 def prepared(**options):
-    settings, folder = Settings(changes=SIZES, **options), RunFolder(Path("run"))
+    settings, folder = TrainingSettings(changes=SIZES, **options), RunFolder(Path("run"))
     with folder.claim():
-        prepare(settings, Split.plan(settings, folder.path) if settings.texts else None, folder)
+        prepare(settings, settings.split_texts(folder.path) if settings.texts else None, folder)
     return folder
 
 
@@ -135,7 +134,7 @@ def chosen(monkeypatch):
     def settings(*arguments):
         monkeypatch.setattr("fastweights.training.run.train", train := Mock(return_value=None))
         assert main(["train", "--out", "new", *map(str, arguments)]) == 0
-        return Settings(**train.call_args.args[1])
+        return TrainingSettings(**train.call_args.args[1])
 
     return settings
 

@@ -17,8 +17,7 @@ from fastweights.cli.options import (
     expand_home,
     parse_lengths,
 )
-from fastweights.data.tasks import BABI_TASKS
-from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.tasks import BABI_TASKS, NEEDLES
 from fastweights.evals.settings import ModelChoice, RecallSettings, Texts
 from fastweights.training.settings import check_option
 

@@ -1,4 +1,4 @@
-"""`fastweights levels`."""
+"""`fastweights levels`. A training run's folder also names its optimizer, whose levels are listed too."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +18,6 @@ def levels(
     from fastweights.training.optimizers import make_optimizer
 
     model, run, optimizer = load_model(folder, "cpu"), RunFolder(folder), None
-    if run.plan_file.exists():
+    if run.has_plan():
         optimizer = make_optimizer(run.read_plan().settings.optimizer, model, None)
     print(describe_levels(model, optimizer))

@@ -1,7 +1,12 @@
-"""`fastweights train`."""
+"""`fastweights train`: its options, recipes, and the report at the end.
+
+A recipe is a TOML file of options, under the names that they are typed with. An option that is typed wins
+over the recipe, and the recipe wins over the defaults.
+"""
 
 import json
 import sys
+import tomllib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,29 +16,49 @@ import typer
 from typer import Argument, Option
 
 from fastweights.cli.options import BackendName, TrainingDtypeName, expand_home, parse_lengths, select_device
-from fastweights.cli.recipe import load_recipe
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, shell_path
 from fastweights.data.tasks import BABI_TASKS
 from fastweights.training import run
 from fastweights.training.folder import RunFolder
-from fastweights.training.settings import TASKS, Compute, Settings
+from fastweights.training.settings import TASKS, Compute, TrainingSettings
+
+# Options, by their panel in --help.
+_text, _model, _tasks, _training = (
+    partial(Option, rich_help_panel=panel) for panel in ("Text", "Model", "Tasks", "Training")
+)
 
 
-def _text(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Text", **more)
+def _load_recipe(context: typer.Context, file: Path | None) -> Path | None:
+    """Makes the recipe's values the command's defaults, so that they are checked like typed ones."""
+    if file is None:
+        return None
+    file = expand_home(file)
+    try:
+        recipe = tomllib.loads(Path(file).read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{file} is not TOML in UTF-8 ({error}); fix the recipe") from None
+    options = {
+        parameter.opts[0].removeprefix("--"): parameter
+        for parameter in context.command.params
+        if parameter.opts[0].startswith("--") and parameter.name not in ("recipe", "resume")
+    }
+    defaults = context.default_map = {}
+    for key, value in recipe.items():
+        if (parameter := options.get(key.replace("_", "-"))) is None:
+            raise InputError(f"{file} has an unknown option {key!r}; choose from {', '.join(options)}")
+        if isinstance(value, dict):
+            value = [f"{name}={_as_typed(setting)}" for name, setting in value.items()]
+        parts = list(map(_as_typed, value if isinstance(value, list) else [value]))
+        if any("\0" in part for part in parts):
+            raise InputError(f"{file} has a NUL character in {key!r}; remove it")
+        if parts:
+            defaults[str(parameter.name)] = parts if parameter.multiple else ",".join(parts)
+    return file
 
 
-def _model(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Model", **more)
-
-
-def _tasks(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Tasks", **more)
-
-
-def _training(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Training", **more)
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def train(
@@ -46,92 +71,107 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on with the run in DIR.")] = False,
     recipe: Annotated[
         Path | None,
-        Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=load_recipe),
+        Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=_load_recipe),
     ] = None,
     dataset: Annotated[
-        str | None, _text("Stream this Hugging Face dataset, in place of TEXT.", callback=expand_home)
+        str | None, _text(help="Stream this Hugging Face dataset, in place of TEXT.", callback=expand_home)
     ] = None,
-    subset: Annotated[str | None, _text("The dataset's subset.")] = None,
+    subset: Annotated[str | None, _text(help="The dataset's subset.")] = None,
     held_out: Annotated[
         list[str] | None,
         _text(
-            "Score this file or folder; never train on it. May repeat.", metavar="PATH", callback=expand_home
+            help="Score this file or folder; never train on it. May repeat.",
+            metavar="PATH",
+            callback=expand_home,
         ),
     ] = None,
     held_out_share: Annotated[
-        float, _text("Otherwise hold out this share of the end, up to 1 MB.")
-    ] = Settings.held_out_share,
-    glob: Annotated[str, _text("Which files to take from folders. ** is any depth.")] = Settings.glob,
-    encoding: Annotated[str, _text("The files' encoding.")] = Settings.encoding,
-    text_key: Annotated[str, _text("The key of the text in JSON Lines or a dataset.")] = Settings.text_key,
+        float, _text(help="Otherwise hold out this share of the end, up to 1 MB.")
+    ] = TrainingSettings.held_out_share,
+    glob: Annotated[
+        str, _text(help="Which files to take from folders. ** is any depth.")
+    ] = TrainingSettings.glob,
+    encoding: Annotated[str, _text(help="The files' encoding.")] = TrainingSettings.encoding,
+    text_key: Annotated[
+        str, _text(help="The key of the text in JSON Lines or a dataset.")
+    ] = TrainingSettings.text_key,
     tokenizer: Annotated[
-        str, _text("bytes, a Hugging Face name, or a folder.", callback=expand_home)
-    ] = Settings.tokenizer,
-    preset: Annotated[str, _model("tiny, small, base, 170m, 340m, 400m or 760m.")] = Settings.preset,
-    model: Annotated[str, _model("titans or hope.")] = Settings.model,
+        str, _text(help="bytes, a Hugging Face name, or a folder.", callback=expand_home)
+    ] = TrainingSettings.tokenizer,
+    preset: Annotated[
+        str, _model(help="tiny, small, base, 170m, 340m, 400m or 760m.")
+    ] = TrainingSettings.preset,
+    model: Annotated[str, _model(help="titans or hope.")] = TrainingSettings.model,
     variant: Annotated[
         str | None,
         _model(
-            "Titans: mac, mag, mal or lmm; or a control, window or full. Hope: hope or attention.",
+            help="Titans: mac, mag, mal or lmm; or a control, window or full. Hope: hope or attention.",
             show_default="mag, or hope",
         ),
     ] = None,
     changes: Annotated[
         list[str] | None,
-        _model("Change a setting, as in memory_depth=3. May repeat.", "--set", metavar="NAME=VALUE"),
+        _model("--set", help="Change a setting, as in memory_depth=3. May repeat.", metavar="NAME=VALUE"),
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        _tasks(f"One of {', '.join(TASKS)}. May repeat.", "--task", metavar="NAME", show_default="text"),
+        _tasks("--task", help=f"One of {', '.join(TASKS)}. May repeat.", metavar="NAME", show_default="text"),
     ] = None,
     babi: Annotated[
-        str | None, _tasks("bAbI's folder, for qa1 to qa5.", metavar="DIR", callback=expand_home)
+        str | None, _tasks(help="bAbI's folder, for qa1 to qa5.", metavar="DIR", callback=expand_home)
     ] = None,
     guide: Annotated[
-        float, _tasks("The weight of the loss that makes the last memory write values alone.")
-    ] = Settings.guide,
-    steps: Annotated[int, _training("Optimizer steps.")] = Settings.steps,
-    length: Annotated[int, _training("Tokens in a row of a batch.")] = Settings.length,
+        float, _tasks(help="The weight of a loss that teaches the last memory to write only a task's values.")
+    ] = TrainingSettings.guide,
+    steps: Annotated[int, _training(help="Optimizer steps.")] = TrainingSettings.steps,
+    length: Annotated[int, _training(help="Tokens in a row of a batch.")] = TrainingSettings.length,
     curriculum: Annotated[
-        str | None, _training("Shorter lengths to train at first, as in 128,256.", metavar="LENGTHS")
+        str | None, _training(help="Shorter lengths to train at first, as in 128,256.", metavar="LENGTHS")
     ] = None,
     carry: Annotated[
-        int, _training("Batches that a sample lasts. State is carried between them, and gradients are not.")
-    ] = Settings.carry,
-    batch_size: Annotated[int, _training("Rows in a batch, over all processes.")] = Settings.batch_size,
-    accumulate: Annotated[int, _training("Batches in a step.")] = Settings.accumulate,
+        int,
+        _training(
+            help="Make each sample this many batches long. State passes between them, and gradients do not."
+        ),
+    ] = TrainingSettings.carry,
+    batch_size: Annotated[
+        int, _training(help="Rows in a batch, over all processes.")
+    ] = TrainingSettings.batch_size,
+    accumulate: Annotated[int, _training(help="Batches in a step.")] = TrainingSettings.accumulate,
     optimizer: Annotated[
-        str, _training("adamw, sgd, muon, delta-gd, delta-momentum, deep-momentum or m3.")
-    ] = Settings.optimizer,
+        str, _training(help="adamw, sgd, muon, delta-gd, delta-momentum, deep-momentum or m3.")
+    ] = TrainingSettings.optimizer,
     learning_rate: Annotated[
-        float | None, _training("The peak rate.", show_default="by optimizer and width")
+        float | None, _training(help="The peak rate.", show_default="by optimizer and width")
     ] = None,
-    save_every: Annotated[int, _training("Steps between checkpoints.")] = Settings.save_every,
-    seed: Annotated[int, _training("Seeds the weights and the order of samples.")] = Settings.seed,
-    parallel: Annotated[str, _training("Under torchrun: ddp or fsdp.")] = Settings.parallel,
+    save_every: Annotated[int, _training(help="Steps between checkpoints.")] = TrainingSettings.save_every,
+    seed: Annotated[
+        int, _training(help="Seeds the weights and the order of samples.")
+    ] = TrainingSettings.seed,
+    parallel: Annotated[str, _training(help="Under torchrun: ddp or fsdp.")] = TrainingSettings.parallel,
     gradient_checkpointing: Annotated[
-        bool, _training("Save memory by running each block twice.")
-    ] = Settings.gradient_checkpointing,
+        bool, _training(help="Save memory by running each block twice.")
+    ] = TrainingSettings.gradient_checkpointing,
     backend: Annotated[
-        BackendName, _training("How the memory runs. It is not saved, so --resume may change it.")
+        BackendName, _training(help="How the memory runs. It is not saved, so --resume may change it.")
     ] = "auto",
     device: Annotated[
         str,
         _training(
-            "cpu, cuda, cuda:1, mps and so on. auto takes a GPU if there is one.",
+            help="cpu, cuda, cuda:1, mps and so on. auto takes a GPU if there is one.",
             metavar="NAME",
             callback=select_device,
         ),
     ] = "auto",
     dtype: Annotated[
-        TrainingDtypeName, _training("The activations' type. auto is bfloat16 on a GPU that has it.")
+        TrainingDtypeName, _training(help="The activations' type. auto is bfloat16 on a GPU that has it.")
     ] = "auto",
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
     try:
         metrics = run.train(out, _chosen_settings(context), resume, Compute(backend, device, dtype))
     except KeyboardInterrupt:
-        if (folder := RunFolder(out)).plan_file.exists():
+        if (folder := RunFolder(out)).has_plan():
             print(f"Stopped. Next: {folder.resume_command()}", file=sys.stderr)
         raise
     if metrics is not None:
@@ -139,7 +179,7 @@ def train(
 
 
 def _chosen_settings(context: typer.Context) -> dict[str, Any]:
-    """A resumed run takes what was not chosen from its folder, so defaults must not count as choices."""
+    """The settings that were typed or in the recipe. A resumed run has its own in place of the defaults."""
 
     def given_by(source: str) -> dict[str, Any]:
         return {

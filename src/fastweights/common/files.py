@@ -1,6 +1,11 @@
 """Writing a file or a folder so that a kill, a power cut or a full disk leaves the old one or the new one.
 
-Each writer works in a hidden folder of its own beside the target, and renames the result into place.
+Each writer makes a draft in a hidden folder of its own beside the target, syncs it to the disk, and renames
+it into place. It locks that folder meanwhile, so a later writer can tell an abandoned draft and remove it.
+
+    `write_whole`   one file, from bytes
+    `replacing`     one file, which the caller writes
+    `publishing`    a folder, which the caller fills
 """
 
 import errno
@@ -18,7 +23,7 @@ if sys.platform != "win32":
 
 DRAFT = ".draft"
 _DRAFT_PREFIX = ".fastweights-"
-# Every memory folder has one.
+# The lock file of a `Reader`'s folder. A search for text knows such a folder by it.
 MEMORY_LOCK = "memory.lock"
 
 
@@ -59,7 +64,7 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def alone_in(folder: Path) -> Iterator[None]:
-    """Makes others who call this on `folder` wait, where folders can be locked."""
+    """Holds a lock on `folder`, so other callers wait. Where folders cannot be locked, nobody waits."""
     with ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(_locked(folder, wait=True))
@@ -73,7 +78,7 @@ def sync(path: Path) -> None:
     with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR) as descriptor:
         os.fsync(descriptor)
         if sys.platform == "darwin":
-            # Its fsync stops at the drive's cache. Network volumes have no full sync.
+            # macOS's fsync stops at the drive's cache. F_FULLFSYNC goes on, but network volumes lack it.
             try:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             except OSError as error:
@@ -82,6 +87,7 @@ def sync(path: Path) -> None:
 
 
 def _move(draft: Path, target: Path, new_mode: int) -> None:
+    """Syncs a file or a folder, and renames it to `target`. Two folders are merged file by file."""
     target = _behind_links(target)
     if not draft.is_dir():
         _set_mode(draft, new_mode)
@@ -124,7 +130,7 @@ def _set_mode(file: Path, mode: int) -> None:
 
 
 def _new_mode(drafts: Path) -> int:
-    """The mode that a new file gets here. The umask cannot be read without changing it for every thread."""
+    """The mode that a new file gets here. We make one to see, as `os.umask` reads only by changing it."""
     (probe := drafts / drafts.name).touch()
     mode = stat.S_IMODE(probe.stat().st_mode)
     probe.unlink()
@@ -147,7 +153,7 @@ def _drafts(parent: Path, target: Path) -> Iterator[Path]:
             drafts = Path(tempfile.mkdtemp(DRAFT, _DRAFT_PREFIX, parent))
             with ExitStack() as stack:
                 stack.callback(shutil.rmtree, drafts, ignore_errors=True)
-                with suppress(OSError):  # Where there are no locks, nobody can take it for abandoned.
+                with suppress(OSError):  # Without locks, no other writer will remove it as abandoned.
                     stack.enter_context(_locked(drafts, wait=True))
                 if drafts.exists():  # Another writer may have removed it before it was locked.
                     yield drafts
@@ -159,7 +165,7 @@ def _drafts(parent: Path, target: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Removes what killed writers left. A living one holds the lock on its folder."""
+    """Removes the drafts of killed writers. A live writer's folder is locked, and stays."""
     for drafts in parent.glob(f"{_DRAFT_PREFIX}*{DRAFT}"):
         with suppress(OSError), _locked(drafts, wait=False):
             shutil.rmtree(drafts)

@@ -1,4 +1,8 @@
-"""Finding the file of a saved folder that is no longer as it was written."""
+"""Whether a saved folder is finished and whole, and if not, which file is at fault.
+
+Training writes these folders, but loading a model and searching for text must recognise them too. That is why
+this module sits below all three.
+"""
 
 import hashlib
 import json
@@ -13,11 +17,35 @@ from fastweights.common.terminal import shell_path
 # What reading a file raises if it is missing, or is not what it should be.
 UNREADABLE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
 _MODEL_PARTS = ("*config.json", "tokenizer.json", "vocab.json", "*.index.json", "*.safetensors")
-# A training run writes its plan before the first step, and its metrics after the model is saved.
-RUN_PLAN, RUN_METRICS = "run.json", "metrics.json"
+
+
+class RunPaths:
+    """Where a training run keeps its files. Which of them exist says how far it has come."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.plan_file = path / "run.json"  # written once the corpus is whole
+        self.metrics_file = path / "metrics.json"  # written once the model is saved
+        self.work = path / "unfinished-run"  # tokens and checkpoints, removed at the end
+
+    def has_plan(self) -> bool:
+        try:
+            return self.plan_file.exists()
+        except PermissionError as error:
+            # It is the folder that cannot be entered. It may hold no run.json, and the user named none.
+            raise PermissionError(error.errno, error.strerror, str(self.path)) from None
+
+    def holds_run(self) -> bool:
+        """Whether this is a run's folder. `run.json` is not proof, as other programs use that name too."""
+        return self.has_plan() and (self.work.exists() or (self.path / "modeling_fastweights.py").exists())
+
+    def resume_command(self) -> str:
+        return f"fastweights train --out {shell_path(self.path)} --resume"
 
 
 class Damaged(InputError):
+    """A stored file is missing, or is not as it was written."""
+
     def __init__(self, file: Path, remedy: str) -> None:
         super().__init__(f"{file} is {'damaged' if file.exists() else 'missing'}; {remedy}")
 
@@ -28,7 +56,7 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
 
 
 def first_changed(folder: Path, expected: dict[str, str]) -> Path | None:
-    """A file that is missing, or has another checksum than `expected`."""
+    """The first file in `expected` that is missing from `folder`, or has another checksum."""
     files = (folder / name for name in expected)
     return next(
         (file for file in files if not file.is_file() or _checksum(file) != expected[file.name]), None
@@ -36,7 +64,10 @@ def first_changed(folder: Path, expected: dict[str, str]) -> Path | None:
 
 
 def check_model_files(folder: Path, remedy: str, needed: Iterable[str] = ()) -> None:
-    """What can be told without checksums: the `needed` files are there, and none is cut or emptied."""
+    """Raises `Damaged` if a `needed` file is missing, or if a model's or tokenizer's file does not parse.
+
+    That finds a file that was cut short or emptied. Finding a changed byte takes checksums.
+    """
     present = (file for pattern in _MODEL_PARTS for file in folder.glob(pattern))
     for file in sorted({*present, *(folder / name for name in needed)}):
         try:
@@ -51,12 +82,9 @@ def check_model_files(folder: Path, remedy: str, needed: Iterable[str] = ()) -> 
 
 def check_finished(folder: Path) -> None:
     """Raises if `folder` holds a training run that has not yet saved its model."""
-    if (folder / RUN_PLAN).exists() and not (folder / RUN_METRICS).exists():
-        raise InputError(f"the run in {folder} has not finished; run: {resume_command(folder)}")
-
-
-def resume_command(folder: Path) -> str:
-    return f"fastweights train --out {shell_path(folder)} --resume"
+    run = RunPaths(folder)
+    if run.has_plan() and not run.metrics_file.exists():
+        raise InputError(f"the run in {folder} has not finished; run: {run.resume_command()}")
 
 
 def _checksum(file: Path) -> str:

@@ -1,24 +1,29 @@
-"""Tokens on disk, and the training windows cut from them."""
+"""Training text as tokens, and the samples that are cut from it.
+
+`write_corpus` tokenizes a text once, into two flat files: one to train on and one to score on. Samples then
+come from one of two sources. Both are called with a sample's number and length, and return its ids.
+
+    `Windows`         cuts samples from the training file, so RAM does not grow with the corpus
+    `DatasetStream`   tokenizes a Hugging Face dataset as it arrives; only the dataset's start is stored
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, first_line
 from fastweights.common.terminal import progress_bars
-from fastweights.data.documents import Piece
+from fastweights.data.documents import MAX_AUTOMATIC_HELD_OUT_BYTES, FileSplit, Piece, Texts, record_text
 from fastweights.pretrained.loading import encode
-from fastweights.training.settings import BYTES, TEXT, Settings
 
-_MIN_HELD_OUT_TOKENS = 16
-_MAX_UNKNOWN_SHARE = 0.01
-_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
+_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15  # 0.618... × 2⁶⁴
+_STORED_DATASET_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class TokenFile:
     separator: int
 
     @classmethod
-    def pair(cls, folder: Path, tokenizer: PreTrainedTokenizerBase) -> tuple["TokenFile", "TokenFile"]:
-        """The training and held-out files in `folder`."""
+    def pair(cls, folder: Path, tokenizer: PreTrainedTokenizerBase) -> tuple[Self, Self]:
+        """The training file and the held-out file in `folder`."""
         dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
         return (
             cls(folder / "train.tokens", dtype, tokenizer.eos_token_id),
@@ -45,34 +50,35 @@ class TokenFile:
         return np.memmap(self.path, self.dtype, "r")
 
     def read(self, start: int, length: int) -> Tensor:
-        """Up to `length` ids."""
-        # A map that stayed open would keep every page that it had touched resident.
+        """`length` ids from `start` on, or fewer at the end of the file."""
+        # The file is mapped anew each time. A map that stayed open would keep every page it had read in RAM.
         return torch.from_numpy(np.array(self.mapped()[start : start + length], np.int64))
 
 
-class Source(Protocol):
-    """A run's text: a `Split` of files, or the opening of a dataset."""
-
-    @property
-    def settings(self) -> Settings: ...
-
-    @property
-    def total_bytes(self) -> int | None: ...
-
-    def pieces(self) -> Iterator[tuple[bool, Piece]]: ...
-
-
 def document_positions(ids: Tensor, separator: int) -> Tensor:
-    """`position_ids` for `ids` `[time]`, which are 0 where a document starts."""
+    """`position_ids` for `ids` `[time]`. They are 0 at each separator, and nowhere else."""
     steps = torch.arange(len(ids), device=ids.device)
     return steps - torch.where(ids == separator, steps, -1).cummax(0).values
 
 
-def write_corpus(split: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) -> tuple[int, int]:
-    """Tokenizes the text into `TokenFile.pair(folder)`, and returns the bytes of text in each."""
+class CorpusCounts(NamedTuple):
+    """The bytes of text in each file of a corpus, and how many tokens of both are the `unk_token`."""
+
+    train_bytes: int
+    held_out_bytes: int
+    unknown_tokens: int
+
+
+def write_corpus(
+    split: "FileSplit | DatasetSplit", tokenizer: PreTrainedTokenizerBase, folder: Path, *, as_bytes: bool
+) -> CorpusCounts:
+    """Tokenizes the text of `split` into the files `TokenFile.pair(folder, tokenizer)`.
+
+    `as_bytes` says that `tokenizer` is the byte tokenizer, whose ids can be had without running it.
+    """
     train, held_out = TokenFile.pair(folder, tokenizer)
-    sizes, unknown = [0, 0], 0
     separator = np.array([train.separator], train.dtype).tobytes()
+    total_bytes = held_out_bytes = unknown_tokens = 0
     with (
         train.path.open("wb") as train_file,
         held_out.path.open("wb") as held_out_file,
@@ -81,47 +87,147 @@ def write_corpus(split: Source, tokenizer: PreTrainedTokenizerBase, folder: Path
         task = bars.add_task("Tokenizing", total=split.total_bytes)
         for is_held_out, (text, starts_document) in split.pieces():
             data = text.encode()
-            if split.settings.tokenizer == BYTES:
+            if as_bytes:
                 ids = np.frombuffer(data, np.uint8).astype(train.dtype)
             else:
                 ids = np.array(encode(tokenizer, text), train.dtype)
-                unknown += int(np.count_nonzero(ids == tokenizer.unk_token_id))
+                unknown_tokens += int(np.count_nonzero(ids == tokenizer.unk_token_id))
             file = held_out_file if is_held_out else train_file
             file.write(separator * starts_document + ids.tobytes())
-            sizes[is_held_out] += len(data)
+            total_bytes += len(data)
+            held_out_bytes += len(data) if is_held_out else 0
             bars.advance(task, len(data))
-
-    # A haystack or a dataset is read in a circle, so only windows need a file as long as their samples.
-    windows = TEXT in split.settings.tasks and not split.settings.dataset
-    if len(train) <= (sample := split.settings.length * (split.settings.carry if windows else 1)):
-        raise InputError(
-            f"the text is too short to train on: {len(train)} tokens, and one sample takes "
-            f"{sample}; add text or lower --length"
-        )
-    if len(held_out) < _MIN_HELD_OUT_TOKENS:
-        remedy = (
-            "give --held-out more text" if split.settings.held_out else "add text or raise --held-out-share"
-        )
-        raise InputError(
-            f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
-            f"{_MIN_HELD_OUT_TOKENS}; {remedy}"
-        )
-    # Text that the tokenizer drops costs no bits, so the score would flatter the model.
-    if (share := unknown / (len(train) + len(held_out))) > _MAX_UNKNOWN_SHARE:
-        raise InputError(
-            f"the tokenizer {split.settings.tokenizer} cannot spell this text ({share:.0%} of its tokens are "
-            f"{tokenizer.unk_token}); choose another --tokenizer, such as bytes"
-        )
-    return sizes[0], sizes[1]
+    return CorpusCounts(total_bytes - held_out_bytes, held_out_bytes, unknown_tokens)
 
 
 class Windows:
-    """A `TextSource` that cuts samples from a file of tokens."""
+    """Samples cut from a file of tokens.
+
+    Sample n starts at the fraction (phase + 0.618... × n) mod 1 of the file, where the seed sets the phase.
+    Steps of the golden ratio cover a text evenly, and need no shuffled index in memory.
+    """
 
     def __init__(self, tokens: TokenFile, seed: int) -> None:
         self.tokens, self._phase = tokens, int(np.random.default_rng(seed).integers(2**63))
 
     def __call__(self, number: int, length: int) -> Tensor:
-        # Steps of the golden ratio cover the text evenly, with no shuffled index to hold in memory.
-        fraction = (self._phase + number * _GOLDEN_RATIO_64) % 2**64
+        fraction = (self._phase + number * _GOLDEN_RATIO_64) % 2**64  # in units of 2⁻⁶⁴
         return self.tokens.read(fraction * (len(self.tokens) - length + 1) >> 64, length)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The `train` split of a Hugging Face dataset. Each record holds a document under `text_key`."""
+
+    name: str
+    subset: str | None
+    text_key: str
+
+    def open(self, rank: int = 0, count: int = 1) -> Any:
+        """A stream of the records that fall to process `rank` of `count`."""
+        try:
+            from datasets import load_dataset
+            from datasets.distributed import split_dataset_by_node
+        except ImportError:
+            raise InputError("--dataset needs the package datasets; run: pip install datasets") from None
+        try:
+            records = load_dataset(self.name, self.subset, split="train", streaming=True)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"cannot open the dataset {self.name} ({first_line(error)}); check --dataset and --subset"
+            ) from None
+        return split_dataset_by_node(records, rank, count)
+
+    def texts(self, records: Any) -> Iterator[str]:
+        """The documents in a stream from `open`, without the empty ones."""
+        try:
+            for record in records:
+                if text := record_text(record, self.text_key, f"a record of {self.name}"):
+                    yield text
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"cannot read {self.name} ({first_line(error)}); check its files and the connection"
+            ) from None
+
+
+@dataclass(frozen=True)
+class DatasetSplit:
+    """The start of a dataset, cut in two like a `FileSplit`. Recall tasks take their haystack from it.
+
+    It holds out the files of `held_out` or, if there are none, one in every 1 / `held_out_share` documents.
+    """
+
+    dataset: Dataset
+    held_out: Texts
+    held_out_share: float
+    total_bytes = None  # not known in advance
+
+    def pieces(self) -> Iterator[tuple[bool, Piece]]:
+        """Yields `(is_held_out, piece)`, until either part is large enough."""
+        for piece in self.held_out.pieces():
+            yield True, piece
+        period, train_bytes, held_out_bytes = max(2, round(1 / self.held_out_share)), 0, 0
+        for number, text in enumerate(self.dataset.texts(self.dataset.open()), 1):
+            is_held_out = not self.held_out.files and number % period == 0
+            yield is_held_out, Piece(text, True)
+            if is_held_out:
+                held_out_bytes += len(text.encode())
+            else:
+                train_bytes += len(text.encode())
+            if train_bytes > _STORED_DATASET_BYTES or held_out_bytes > MAX_AUTOMATIC_HELD_OUT_BYTES:
+                return
+
+
+class DatasetStream:
+    """Samples from the share of a dataset that falls to process `rank` of `count`.
+
+    Documents are packed end to end in the dataset's order, starting over at its end. Any document that equals
+    one in `held_out` is skipped. A sample's number is not used, so a checkpoint has to store `place()`.
+    """
+
+    def __init__(
+        self, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, held_out: TokenFile, rank: int, count: int
+    ) -> None:
+        self.dataset, self.tokenizer, self.rank, self.count = dataset, tokenizer, rank, count
+        ids = held_out.read(0, len(held_out)).numpy()
+        self._held_out = {part.tobytes() for part in np.split(ids, np.flatnonzero(ids == held_out.separator))}
+        self._records = dataset.open(rank, count)
+        self._documents = self._read_forever()
+        self._unused = np.empty(0, np.int64)  # the rest of the document in which the last sample ended
+        # After `load_state_dict`, a dataset's `state_dict` still gives its start until it is next read.
+        self._loaded_state: dict[str, Any] | None = None
+
+    def __call__(self, number: int, length: int) -> Tensor:
+        parts, size = [self._unused], len(self._unused)
+        while size < length:
+            parts.append(next(self._documents))
+            size, self._loaded_state = size + len(parts[-1]), None
+        ids, self._unused = np.split(np.concatenate(parts), [length])
+        return torch.from_numpy(ids)
+
+    def place(self) -> dict[str, Any]:
+        """Where the stream stands, as JSON values."""
+        return {"dataset": self._loaded_state or self._records.state_dict(), "unused": self._unused.tolist()}
+
+    def resume(self, place: dict[str, Any]) -> None:
+        """Goes on from an earlier result of `place`."""
+        self._records.load_state_dict(place["dataset"])
+        self._loaded_state, self._unused = place["dataset"], np.array(place["unused"], np.int64)
+
+    def _read_forever(self) -> Iterator[np.ndarray]:
+        # A resumed pass may have nothing left, so it takes two empty passes to prove that the share is empty.
+        empty_passes = 0
+        while empty_passes < 2:
+            empty_passes += 1
+            for text in self.dataset.texts(self._records):
+                ids = np.array([self.tokenizer.eos_token_id, *encode(self.tokenizer, text)], np.int64)
+                if ids.tobytes() not in self._held_out:
+                    empty_passes = 0
+                    yield ids
+            self._records = self.dataset.open(self.rank, self.count)
+        raise InputError(
+            f"{self.dataset.name} has no training text for process {self.rank}; "
+            "use a larger dataset or fewer processes"
+        )

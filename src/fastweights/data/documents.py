@@ -1,15 +1,157 @@
-"""Users' files as documents: a text file is one, and so is each line of a JSON Lines file."""
+"""Users' files and folders, read as documents.
+
+A text file is one document, and so is each line of a JSON Lines file. A document is read in pieces, so its
+size does not matter.
+
+    `find_files`    turns the paths on a command line into files
+    `read_pieces`   turns files into text
+    `Texts`         holds some paths, with the options for both steps
+    `FileSplit`     divides the text into a part to train on and a part to hold out
+
+Importing torch takes seconds. This module does without it, so a command can refuse a bad file at once.
+"""
 
 import json
+import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cached_property, reduce
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
 from fastweights.common.errors import InputError
+from fastweights.common.files import MEMORY_LOCK
+from fastweights.common.integrity import RunPaths
+from fastweights.common.terminal import warn
 
+# The most text that is held out when the user names none. More would only make scoring slow.
+MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
 _LEAVE_OUT = "leave it out (in a folder, choose files with --glob '*.txt')"
+_ANY_DEPTH = "**"
+# For each way in which a path can match a pattern so far, the number of the pattern's parts that it has used.
+_Places = frozenset[int]
+
+
+def find_files(paths: Iterable[str], glob: str) -> list[Path]:
+    """The files in `paths`, and the files that match `glob` at any depth in the folders in `paths`.
+
+    A search skips hidden files, empty files and the folders of training runs. It follows links, and returns
+    a file once however many names it has.
+    """
+    pattern, files = _Glob(glob), []
+    for path in map(Path, paths):
+        if path.is_dir():
+            if not (found := _search(path, pattern)):
+                raise InputError(
+                    f"{path} holds no text in files that match {glob!r}; check the folder and --glob"
+                )
+            files += found
+        elif not path.exists():
+            raise InputError(f"{path} does not exist; check the path")
+        elif not path.is_file():
+            raise InputError(f"{path} is not a regular file; save its text to one")
+        elif not path.stat().st_size:
+            raise InputError(f"{path} is empty; give a file with text in it")
+        else:
+            files.append(path)
+    return _distinct(files)
+
+
+class _Glob:
+    """A pattern for the end of a path. It is matched one name at a time, while a search descends.
+
+    `Path.match` will not do: before Python 3.13, it takes `**` for exactly one folder.
+    """
+
+    def __init__(self, glob: str) -> None:
+        parts = []
+        for part in Path(glob or "*").parts:
+            # "**.txt" means "**/*.txt".
+            parts += [_ANY_DEPTH, part] if part.startswith(_ANY_DEPTH) and part != _ANY_DEPTH else [part]
+        if not parts:
+            raise InputError(f"--glob is {glob!r}, which names no file; give a pattern such as '*.txt'")
+        self.any_depth = _ANY_DEPTH in parts
+        self._parts = [_ANY_DEPTH, *parts, *["*"] * (parts[-1] == _ANY_DEPTH)]
+
+    def after(self, names: Iterable[str]) -> _Places:
+        """Where a path that starts with `names` stands in the pattern."""
+        return reduce(self.step, names, frozenset([0]))
+
+    def step(self, places: _Places, name: str) -> _Places:
+        """Where a path that stood at `places` stands after one more name."""
+        before, after = set(places), set()
+        for place, part in enumerate(self._parts):
+            if place in before and part == _ANY_DEPTH:
+                before.add(place + 1)  # `**` may stand for no folder at all.
+                after.add(place)
+            elif place in before and fnmatch(name, part):
+                after.add(place + 1)
+        return frozenset(after)
+
+    def matches(self, places: _Places) -> bool:
+        return len(self._parts) in places
+
+    def hides(self, name: str) -> bool:
+        """As in a shell, a name that starts with a dot is found only by a pattern that spells the dot."""
+        asked_for = any(part.startswith(".") and fnmatch(name, part) for part in self._parts)
+        return name.startswith(".") and not asked_for
+
+
+def _search(folder: Path, glob: _Glob) -> list[Path]:
+    # A pattern may begin above the folder: `books/*.txt` finds files in the folder /x/books. With `**`, names
+    # above the folder count only if nothing matches without them. Otherwise `x/**/*` would match all of
+    # /x/books, and not just /x/books/x.
+    names, left_out = folder.absolute().parts, dict[Path, str]()
+    for start in dict.fromkeys([glob.after(names[-1:] if glob.any_depth else names), glob.after(names)]):
+        if found := sorted(_distinct(_walk(folder, glob, start, left_out))):
+            break
+    for path, reason in sorted(left_out.items()):
+        warn(f"{path} is left out, as {reason}")
+    return found
+
+
+def _walk(top: Path, glob: _Glob, start: _Places, left_out: dict[Path, str]) -> Iterator[Path]:
+    """Yields the matching files below `top`, and adds to `left_out` what it cannot search, with the reason.
+
+    Links are followed last, so that a file is met under its real name first.
+    """
+    plain, linked = [(top, start)], deque[tuple[Path, _Places]]()
+    above, entered = top.resolve().parents, set()
+    while plain or linked:
+        path, places = plain.pop() if plain else linked.popleft()
+        try:
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode) and status.st_size and glob.matches(places):
+                yield path
+            # Links can form a cycle. A folder is entered again only from a new place in the pattern, as
+            # other files may match from there.
+            if not stat.S_ISDIR(status.st_mode) or (real := path.resolve(), places) in entered:
+                continue
+            entered.add((real, places))
+            if real in above:
+                left_out[path] = f"it leads to a folder that holds {top}"
+            elif not RunPaths(path).holds_run():
+                for entry in sorted(path.iterdir(), reverse=True):
+                    if not glob.hides(entry.name):
+                        pending = linked if entry.is_symlink() else plain
+                        pending.append((entry, glob.step(places, entry.name)))
+        except OSError as error:
+            if path == top:
+                raise
+            left_out[path] = f"it cannot be read ({error.strerror})"
+
+
+def _distinct(files: Iterable[Path]) -> list[Path]:
+    """Each file under the first of its names."""
+    first_names: dict[Path, Path] = {}
+    for file in files:
+        first_names.setdefault(file.resolve(), file)
+    return list(first_names.values())
 
 
 class Piece(NamedTuple):
@@ -95,3 +237,109 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
 def _refuse_binary(path: Path, text: str) -> None:
     if "\0" in text:
         raise InputError(f"{path} is binary (it holds NUL bytes); {_LEAVE_OUT}, or try --encoding utf-16")
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The files and folders that a user named, and the options for reading them."""
+
+    paths: list[str]
+    glob: str = "*"
+    encoding: str = "utf-8"
+    text_key: str = "text"
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The search runs once, so that every pass reads the same files and no warning is repeated."""
+        return find_files(self.paths, self.glob)
+
+    def pieces(self) -> Iterator[Piece]:
+        return read_pieces(self.files, self.encoding, self.text_key)
+
+    def documents(self) -> Iterator[Iterator[str]]:
+        """Each document, as an iterator of its pieces. Taking the next one skips the rest of this one."""
+        started = 0
+
+        def document(piece: Piece) -> int:
+            nonlocal started
+            started += piece.starts_document
+            return started
+
+        return ((piece.text for piece in pieces) for _, pieces in groupby(self.pieces(), document))
+
+    def outside(self, memory: Path) -> Self:
+        """These texts as a list of files, less the files in `memory` or in any other memory folder."""
+        found = self.files
+        memories = {
+            memory.resolve(),
+            *(f.resolve().parent for f in found if (f.parent / MEMORY_LOCK).exists()),
+        }
+        files = [str(file) for file in found if memories.isdisjoint(file.resolve().parents)]
+        if found and not files:
+            raise InputError("every file lies in a memory's own folder; keep the texts and --memory apart")
+        return replace(self, paths=files)
+
+    def checked(self) -> Self:
+        """Reads every file, so that a bad one is reported before a model is loaded."""
+        if self.files and not sum(not piece.text.isspace() for piece in self.pieces()):
+            raise InputError(f"{', '.join(self.paths)} is empty but for blank space; give some text")
+        return self
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    """The text of `files`, cut in two. Its first `train_bytes`, in UTF-8, are for training."""
+
+    files: list[Path]
+    encoding: str
+    text_key: str
+    train_bytes: int
+    total_bytes: int
+
+    @classmethod
+    def plan(cls, texts: Texts, held_out: Texts, held_out_share: float, out: Path) -> Self:
+        """Holds out the files of `held_out` or, if there are none, the last `held_out_share` of `texts`.
+
+        Files in the folder `out` are skipped. Every other file is read, so bad input is refused here.
+        """
+        excluded, out = {file.resolve() for file in held_out.files}, out.resolve()
+        files = [
+            file
+            for file in texts.files
+            if file.resolve() not in excluded and not file.resolve().is_relative_to(out)
+        ]
+        if not files:
+            raise InputError("every file is held out or inside --out; give other text to train on")
+        train_bytes = _count_bytes(files, texts)
+        total_bytes = train_bytes + _count_bytes(held_out.files, held_out)
+        if not held_out.files:
+            train_bytes -= min(round(total_bytes * held_out_share), MAX_AUTOMATIC_HELD_OUT_BYTES)
+        return cls(files + held_out.files, texts.encoding, texts.text_key, train_bytes, total_bytes)
+
+    def pieces(self) -> Iterator[tuple[bool, Piece]]:
+        """Yields `(is_held_out, piece)`. The held-out text starts a new document, wherever the cut falls."""
+        remaining, holding_out = self.train_bytes, False
+        for piece in read_pieces(self.files, self.encoding, self.text_key):
+            if holding_out:
+                yield True, piece
+                continue
+            data = piece.text.encode()
+            # If the cut falls inside a character, ignoring the error moves it back to the character's start.
+            if head := data[:remaining].decode(errors="ignore"):
+                yield False, Piece(head, piece.starts_document)
+            if holding_out := len(data) > remaining:
+                yield True, Piece(piece.text[len(head) :], True)
+            remaining -= len(data)
+
+
+def _count_bytes(files: list[Path], texts: Texts) -> int:
+    """The size of the text in `files`, which are some of `texts`. A blank file is refused if it was named."""
+    total, named = 0, set(map(Path, texts.paths))
+    for file in files:
+        blank = True
+        for piece in read_pieces([file], texts.encoding, texts.text_key):
+            total += len(piece.text.encode())
+            blank = blank and piece.text.isspace()
+        if blank and file in named:
+            raise InputError(f"{file} is empty but for blank space; give a file with text in it")
+    return total

@@ -1,11 +1,10 @@
-"""The byte tokenizer, and loading any other."""
+"""The tokenizers that a model can be trained with. In each, `eos_token` separates documents."""
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fastweights.common.errors import InputError, first_line
-from fastweights.training.settings import BYTES
 
 _SEPARATOR = "<|endoftext|>"
 
@@ -26,9 +25,7 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    """The byte tokenizer, or one from the Hugging Face hub or a folder. Its `eos_token` is the separator."""
-    if name == BYTES:
-        return byte_tokenizer()
+    """The tokenizer of a Hugging Face name or a folder. It is given an `eos_token` if it has none."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # tokenizers has no error class of its own.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fastweights.data.tasks.babi import Stories
+from fastweights.data.tasks import Stories
 from fastweights.evals.recall import Score, recall_table, score_recall
 from fastweights.evals.result_files import result_folder
 from fastweights.evals.results import write_results

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.tasks import NEEDLES
 from fastweights.evals.help_text import help_text
 from fastweights.evals.needle import heat_maps
 from fastweights.evals.recall import DEPTH_BANDS, Score, recall_table, score_recall

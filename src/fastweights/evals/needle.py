@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.tasks import NEEDLES
 from fastweights.evals.recall import DEPTH_BANDS, Score, recall_table, score_recall
 from fastweights.evals.result_files import result_folder
 from fastweights.evals.results import write_results

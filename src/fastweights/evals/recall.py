@@ -10,9 +10,8 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import progress_bars
-from fastweights.data.tasks.haystack import Haystack
-from fastweights.data.tasks.problem import Task
-from fastweights.data.tasks.scoring import Scorer
+from fastweights.data.haystack import Haystack, Scorer
+from fastweights.data.tasks import Task
 from fastweights.evals.help_text import help_text
 from fastweights.evals.results import Z_95
 from fastweights.evals.settings import RecallSettings, Texts

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import MEMORY_LOCK
-from fastweights.data.documents import Piece, read_pieces
-from fastweights.data.finding import find_files
+from fastweights.data.documents import Piece, find_files, read_pieces
 
 if TYPE_CHECKING:
     from fastweights.ops.backends import Backend

@@ -1,6 +1,13 @@
-"""What each process trains on. A sample depends on its number alone, unless it is from a streamed dataset."""
+"""What a step trains on, and its loss.
 
-from collections.abc import Callable, Iterator
+Samples are numbered, and take the run's tasks in turn. A sample depends only on the seed and its number,
+unless it is from a streamed dataset. So a resumed run, or one on more processes, meets the same samples.
+
+A sample fills one row of `carry` consecutive batches. Its loss is the mean cross-entropy of all its tokens if
+it is text, and of its answer if it is a recall task. Runs with recall tasks add `guide_loss`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -10,17 +17,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.data.corpus import document_positions
-from fastweights.data.tasks.haystack import Haystack, Role, join
-from fastweights.data.tasks.problem import Task
+from fastweights.data.haystack import Haystack, Role, join
+from fastweights.data.tasks import Task
+from fastweights.layers import MemoryTrace
+from fastweights.layers.gates import CLOSED_LOGIT
+from fastweights.models.base import Output
 from fastweights.training.processes import Processes
-from fastweights.training.settings import TEXT, Settings
+from fastweights.training.settings import TEXT, TrainingSettings
 
-# Gives the tokens of a sample of text, from its number and its length.
+# The guide pushes a write gate's logit this far below the point at which the gate closes. The margin is for
+# long texts, which hold contexts that training never met.
+_MARGIN = 4.0
+# The share that a short-term memory must forget at each token, on average.
+_LEAST_FORGETTING = 0.05
+
+# Gives the ids of a sample of text, from its number and its length: `Windows` or `DatasetStream`.
 TextSource = Callable[[int, int], Tensor]
 
 
 class Batch(NamedTuple):
-    """Each is `[rows, time]`. The loss of a row is the sum of `weights` times the losses on `targets`."""
+    """Some rows of tokens. Each field is `[rows, time]`.
+
+    Attributes:
+        roles: the `Role` of each of `ids`.
+        targets, target_roles: the token that follows each of `ids`, and its `Role`.
+        weights: a row's loss is Σ weights × the cross-entropy of its targets.
+    """
 
     ids: Tensor
     position_ids: Tensor
@@ -30,16 +52,16 @@ class Batch(NamedTuple):
     weights: Tensor
 
     def logits_needed(self) -> int:
-        """How many last tokens hold all that are scored; at least one."""
+        """How many tokens need logits, counted from the end: all from the first scored one, and 1 or more."""
         return max(1, int((self.weights.any(0).cumsum(0) > 0).sum()))
 
 
 class Batches:
-    """Samples of the run's tasks in turn. A sample is `carry` batches long, and keeps to one row."""
+    """Makes a run's batches. `text` gives the samples of text, and `haystack` those of the recall `tasks`."""
 
     def __init__(
         self,
-        settings: Settings,
+        settings: TrainingSettings,
         text: TextSource,
         separator: int,
         haystack: Haystack,
@@ -50,11 +72,12 @@ class Batches:
         self.haystack, self.tasks, self.processes = haystack, tasks, processes
 
     def from_step(self, step: int) -> Iterator[Batch]:
-        """This process's rows of every batch from `step` on. Samples must start at that step."""
+        """This process's rows of every batch from `step` on. That step must begin new samples."""
         settings, rows = self.settings, self.settings.batch_size // self.processes.count
         for number in count(step * settings.accumulate // settings.carry):
             length = settings.length_at(number * settings.carry)
-            # Rows go round the processes, so that each meets every task and reads its share of a dataset.
+            # The processes swap blocks of rows at each sample. Otherwise one might never get a row of text,
+            # and its share of a streamed dataset would go unread.
             first = (
                 number * settings.batch_size + (self.processes.rank + number) % self.processes.count * rows
             )
@@ -64,15 +87,15 @@ class Batches:
                 yield Batch(*(field.to(self.processes.device) for field in batch))
 
     def _samples(self, numbers: range, length: int) -> Batch:
-        """A row for each of `numbers`."""
+        """Whole samples of `length` tokens, with a row for each of `numbers`."""
         names = [self.settings.tasks[number % len(self.settings.tasks)] for number in numbers]
         rows = [self._sample(name, number, length) for name, number in zip(names, numbers, strict=True)]
         ids, positions, roles = torch.from_numpy(np.stack(rows, 1))
         is_text = torch.tensor([[name == TEXT] for name in names])
         target_roles = F.pad(roles[:, 1:], (0, 1), value=Role.FILLER)
-        counts = target_roles == torch.where(is_text, Role.TEXT, Role.ANSWER)
-        # Each batch of text weighs as much as one answer.
-        weights = counts * torch.where(is_text, self.settings.carry, 1) / counts.sum(1, keepdim=True)
+        scored = target_roles == torch.where(is_text, Role.TEXT, Role.ANSWER)
+        # The weights of an answer sum to 1, and those of a text to 1 for each batch that it spans.
+        weights = scored * torch.where(is_text, self.settings.carry, 1) / scored.sum(1, keepdim=True)
         return Batch(ids, positions, roles, ids.roll(-1, 1), target_roles, weights)
 
     def _sample(self, name: str, number: int, length: int) -> np.ndarray:
@@ -86,3 +109,47 @@ class Batches:
         rng = np.random.default_rng([self.settings.seed, number])
         ids, roles = join(self.haystack.sample(self.tasks[name], rng, length, depth=rng.random()))
         return np.array([ids, np.arange(length), roles], np.int64)
+
+
+def batch_loss(output: Output, batch: Batch, guide: float) -> tuple[Tensor, Tensor]:
+    """The loss to train on, as a mean over rows, and a tally to log. `guide` is the weight of `guide_loss`.
+
+    The tally is `[[text loss, text weight], [answer loss, answer weight]]`. These are sums without the guide,
+    so tallies can be added over batches and processes before a loss is divided by its weight.
+    """
+    assert output.logits is not None
+    last = slice(-output.logits.shape[1], None)
+    targets, roles, weights = (
+        x[:, last].flatten() for x in (batch.targets, batch.target_roles, batch.weights)
+    )
+    losses = F.cross_entropy(output.logits.flatten(0, 1).float(), targets, reduction="none")
+    terms = torch.stack([losses * weights, weights])
+    loss = terms[0].sum()
+    if guide and output.traces:
+        loss = loss + guide * guide_loss(output.traces, batch.roles)
+    tally = [(terms.detach() * (roles == role)).sum(1) for role in (Role.TEXT, Role.ANSWER)]
+    return loss / len(batch.ids), torch.stack(tally)
+
+
+def guide_loss(traces: Sequence[MemoryTrace], roles: Tensor) -> Tensor:
+    """A loss on the gates that makes the last block's memory long-term, and the others short-term.
+
+    A stray write costs nothing in a short text, so prediction alone leaves the write gates slightly open. In
+    a long text, thousands of such writes then bury the value. So each token of `roles` `[rows, time]` adds,
+    as a mean over heads:
+
+        for the last memory, with write logit z
+            softplus(−z)                      on a value, which opens the gate
+            0                                 on an answer, which looks just like its value
+            softplus(z − CLOSED_LOGIT + 4)    on anything else, which closes the gate
+        for each other memory, with mean forgetting f over the row
+            max(0, log(0.05 / f))             or recall would rely on a memory that stray writes reach
+    """
+    *short_term, long_term = traces
+    logits = long_term.strength_logit
+    too_open, too_closed = F.softplus(logits - CLOSED_LOGIT + _MARGIN), F.softplus(-logits)
+    errors = torch.where(roles == Role.VALUE, too_closed.mean(-1), too_open.mean(-1)) * (roles != Role.ANSWER)
+    for trace in short_term:
+        shortfall = -(trace.forgetting.mean(1) / _LEAST_FORGETTING + 1e-6).log()
+        errors = errors + F.relu(shortfall).mean(-1, keepdim=True)
+    return errors.sum()

@@ -1,6 +1,10 @@
-"""Checkpoints. They hold whole tensors, so a run can resume on another number of processes.
+"""Saving a run part of the way through, and going on from there.
 
-There is no random state to keep: the models have no dropout, and samples depend on their number alone.
+A checkpoint is a folder `checkpoint-STEP`, which holds the weights, the optimizer's state, the `Progress` and
+their checksums. Its tensors are whole even if the model is sharded, so a run can resume on another number of
+processes. `torch.distributed.checkpoint.state_dict` gathers and shards them, and safetensors stores them.
+
+There is no random state to keep: the models have no dropout, and a sample depends only on its number.
 """
 
 import json
@@ -14,16 +18,25 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import UNREADABLE, checksums, first_changed
 from fastweights.training.folder import saving
-from fastweights.training.processes import sharded_like, whole
 
 _PARTS = _WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
 _CHECKSUMS = "checksums.json"  # Version 1 has none.
 _KEPT = 2
+# The first process gets whole tensors on its CPU, and the others get an empty dict.
+_GATHER = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
 @dataclass
@@ -31,7 +44,8 @@ class Progress:
     """How far a run has come.
 
     Attributes:
-        log_history: at some steps, `step`, and the mean `loss` on text and `answer_loss` where there is any.
+        log_history: an entry for each logged `step`, with the mean `loss` on text and the mean `answer_loss`
+            since the entry before. A loss is left out if those steps had no sample of its kind.
         streams: where each process stands in a streamed dataset.
     """
 
@@ -42,12 +56,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The checkpoints in `folder`, by step."""
+    """The checkpoints in `folder`, by step. The newest two are kept."""
 
     folder: Path
 
     def latest(self) -> int:
-        """The newest checkpoint's step, or 0. Raises if it is damaged."""
+        """The newest checkpoint's step, or 0 if there is none. Raises if that checkpoint is damaged."""
         for step in reversed(self._steps()):
             if any((self._path(step) / name).exists() for name in (_OPTIMIZER, _CHECKSUMS)):
                 self._check(step)
@@ -57,15 +71,16 @@ class Checkpoints:
         return 0
 
     def save(self, progress: Progress, model: nn.Module, optimizer: Optimizer, writing: bool) -> None:
-        """Every process calls this, and one of them is `writing`."""
-        weights, state = whole_weights(model, writing), optimizer.state_dict()
-        slots = {f"{i}.{name}": x for i, theirs in state["state"].items() for name, x in theirs.items()}
-        slots = _gathered(slots, writing)
+        """Every process must call this, to give its shards. Only the first is `writing`."""
+        weights = gather_weights(model)
+        optimizer_state = get_optimizer_state_dict(model, optimizer, options=_GATHER)
         if not writing:
             return
         with saving(self._path(progress.global_step)) as draft:
-            save_file(weights, draft / _WEIGHTS)
-            save_file(slots, draft / _OPTIMIZER, metadata={"groups": json.dumps(state["param_groups"])})
+            # A tied weight has two names in a state dict, and is stored under the first.
+            distinct = {name: weights[name].contiguous() for name, _ in model.named_parameters()}
+            save_file(distinct, draft / _WEIGHTS)
+            _write_optimizer(draft / _OPTIMIZER, optimizer_state, _parameter_names(model, optimizer))
             (draft / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
             listed = json.dumps(checksums(draft / name for name in _PARTS), indent=2)
             (draft / _CHECKSUMS).write_text(listed + "\n", "utf-8")
@@ -73,22 +88,18 @@ class Checkpoints:
             shutil.rmtree(self._path(step))
 
     def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
-        """Loads the checkpoint of `step` into `model` and `optimizer`."""
+        """Loads the checkpoint of `step` into `model` and `optimizer`. Every process must call this."""
         path = self._path(step)
-        weights = load_file(path / _WEIGHTS)
+        weights: dict[str, Any] = load_file(path / _WEIGHTS)
         if any(name not in weights or weights[name].shape != x.shape for name, x in model.named_parameters()):
             raise _damaged(path / _WEIGHTS)
-        load_weights(model, weights)
+        # `full_state_dict` shards whole tensors, and fails on an optimizer without state, such as DeltaGD.
+        # `strict` would ask for a tied weight's second name.
+        options = StateDictOptions(full_state_dict=isinstance(model, FSDPModule), strict=False)
+        set_model_state_dict(model, weights, options=options)
         del weights
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        slots: dict[int, dict[str, Tensor]] = {}
-        with safe_open(path / _OPTIMIZER, "pt") as file:
-            groups = json.loads(file.metadata()["groups"])
-            for key in file.keys():  # noqa: SIM118
-                index, name = key.split(".", 1)
-                slot = sharded_like(parameters[int(index)], file.get_tensor(key).clone())
-                slots.setdefault(int(index), {})[name] = slot
-        optimizer.load_state_dict({"state": slots, "param_groups": groups})
+        optimizer_state = _read_optimizer(path / _OPTIMIZER, _parameter_names(model, optimizer))
+        set_optimizer_state_dict(model, optimizer, optimizer_state, options=options)
         return self.progress(step)
 
     def progress(self, step: int) -> Progress:
@@ -103,6 +114,7 @@ class Checkpoints:
         return sorted(int(ending) for ending in endings if ending.isdecimal())
 
     def _check(self, step: int) -> None:
+        """Compares the files with their checksums. Version 1 has none, so they are also parsed."""
         path = self._path(step)
         if (path / _CHECKSUMS).exists():
             with _reading(path / _CHECKSUMS):
@@ -120,6 +132,44 @@ class Checkpoints:
             json.loads(file.metadata()["groups"])
 
 
+def gather_weights(model: nn.Module) -> dict[str, Any]:
+    """The model's whole state dict on the CPU. Every process must call this, and only the first gets it."""
+    return get_model_state_dict(model, options=_GATHER)
+
+
+def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    """In the optimizer's order. torch's state dicts name the parameters, and our file numbers them."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _write_optimizer(file: Path, state_dict: dict[str, Any], names: list[str]) -> None:
+    """Stores each tensor under a key such as "3.exp_avg", and the parameter groups as JSON metadata."""
+    numbers = {name: number for number, name in enumerate(names)}
+    tensors = {
+        f"{numbers[name]}.{slot}": tensor.contiguous()
+        for name, slots in state_dict["state"].items()
+        for slot, tensor in slots.items()
+    }
+    groups = [
+        {**group, "params": [numbers[name] for name in group["params"]]}
+        for group in state_dict["param_groups"]
+    ]
+    save_file(tensors, file, metadata={"groups": json.dumps(groups)})
+
+
+def _read_optimizer(file: Path, names: list[str]) -> dict[str, Any]:
+    state: dict[str, dict[str, Tensor]] = {}
+    with safe_open(file, "pt") as stored:
+        groups = json.loads(stored.metadata()["groups"])
+        for key in stored.keys():  # noqa: SIM118
+            number, slot = key.split(".", 1)
+            # The optimizer keeps the tensor that it is given, which must not be a map of the file.
+            state.setdefault(names[int(number)], {})[slot] = stored.get_tensor(key).clone()
+    groups = [{**group, "params": [names[number] for number in group["params"]]} for group in groups]
+    return {"state": state, "param_groups": groups}
+
+
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
     try:
@@ -133,19 +183,3 @@ def _damaged(file: Path) -> InputError:
         f"{file.parent} is damaged ({file.name} is not as it was written); remove that folder to resume "
         "from an earlier step"
     )
-
-
-def whole_weights(model: nn.Module, wanted: bool) -> dict[str, Tensor]:
-    """Each parameter once, on the CPU, in the process where they are `wanted`. Every process must call it."""
-    return _gathered(dict(model.named_parameters()), wanted)
-
-
-def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    for name, parameter in model.named_parameters():
-        parameter.detach().copy_(sharded_like(parameter, weights[name]))
-
-
-def _gathered(tensors: dict[str, Tensor], wanted: bool) -> dict[str, Tensor]:
-    # One at a time, so that no device has to hold them all.
-    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu().contiguous() for name, tensor in wholes if wanted}

@@ -1,4 +1,11 @@
-"""A run's folder. Each stage ends with one atomic write, so a kill at any moment can be resumed."""
+"""A run's folder: who may write to it, and the two files that record its stages.
+
+    run.json       the `Plan`. It appears once the corpus and the config are stored.
+    metrics.json   the results. It appears once the trained model is saved.
+
+Each is written atomically, as the last act of its stage. So a run that is killed at any moment is either
+before a stage or after it, and can go on from there.
+"""
 
 import hashlib
 import json
@@ -15,10 +22,10 @@ from filelock import FileLock, Timeout
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import DRAFT, publishing, write_whole
-from fastweights.common.integrity import UNREADABLE, Damaged, check_model_files
-from fastweights.common.terminal import shell_path
-from fastweights.training.settings import Settings
+from fastweights.common.integrity import UNREADABLE, Damaged, RunPaths, check_model_files
+from fastweights.training.settings import TrainingSettings
 
+# The remedy for a damaged run.
 RESTORE = "restore it from a copy, or start anew in another --out"
 _PLAN_VERSION, _METRICS_VERSION = 2, 1
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer_config.json")
@@ -26,9 +33,15 @@ _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer_config.json")
 
 @dataclass(frozen=True)
 class Plan:
-    """The content of `run.json`. Version 1 has neither `dtype` nor the `checksums` of the prepared files."""
+    """The content of `run.json`.
 
-    settings: Settings
+    Attributes:
+        train_bytes, held_out_bytes: the size of the text in each file of tokens.
+        dtype: the `--dtype` that the run began with. Version 1 lacks it.
+        checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
+    """
+
+    settings: TrainingSettings
     train_bytes: int
     held_out_bytes: int
     dtype: str = "auto"
@@ -37,7 +50,10 @@ class Plan:
 
 @contextmanager
 def saving(folder: Path) -> Iterator[Path]:
-    """`publishing`, for libraries written in Rust, which report a full disk in an error's text alone."""
+    """Like `publishing`, but a full disk always raises `OSError`.
+
+    safetensors and tokenizers raise errors of their own, with "(os error 28)" in the text.
+    """
     with publishing(folder) as draft:
         try:
             yield draft
@@ -47,34 +63,22 @@ def saving(folder: Path) -> Iterator[Path]:
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.plan_file = path / "run.json"  # written once the corpus is whole
-        self.metrics_file = path / "metrics.json"  # written once the model is saved
-        self.work = path / "unfinished-run"  # tokens and checkpoints, removed at the end
-
-    def holds_run(self) -> bool:
-        """Whether this is a run's folder. Other programs write a `run.json` too."""
-        return self.plan_file.exists() and (
-            self.work.exists() or (self.path / "modeling_fastweights.py").exists()
-        )
-
-    def resume_command(self) -> str:
-        return f"fastweights train --out {shell_path(self.path)} --resume"
+class RunFolder(RunPaths):
+    """Reads and writes the files of one run."""
 
     def has_checkpoints(self) -> bool:
         return any(self.work.glob("checkpoint-*"))
 
     def check_name(self) -> None:
-        """tokenizers and safetensors take only paths in UTF-8."""
+        """Refuses a path that is not UTF-8, as tokenizers and safetensors could not write to it."""
         try:
             (path := os.path.realpath(self.path)).encode()
         except UnicodeError:
             raise InputError(f"the path {path} is not UTF-8; rename it, or choose another --out") from None
 
     def check_free(self) -> None:
-        if self.plan_file.exists():
+        """Refuses a folder that holds anything but what a run leaves if it is killed before its plan."""
+        if self.has_plan():
             raise InputError(
                 f"{self.path} already holds a run; add --resume to go on with it, or choose another --out"
             )
@@ -87,7 +91,11 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Keeps other processes out. If the block fails before it has written a plan, nothing is left."""
+        """Makes the folder, and locks it against other runs.
+
+        At the end, the tokens and checkpoints are removed if the run has finished. If the block has written
+        no plan, everything that was made here is removed.
+        """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.work.mkdir(parents=True, exist_ok=True)
         try:
@@ -113,13 +121,13 @@ class RunFolder:
     def read_plan(self) -> Plan:
         version, content = _read(self.plan_file, _PLAN_VERSION)
         try:
-            # A finished run's plan is only a record, from which its owner may have struck the paths.
+            # A finished run's plan may be edited, say to remove private paths before it is shared.
             stored = content.pop("checksum", None)
             if version > 1 and stored != _checksum(content) and not self.metrics_file.exists():
                 raise ValueError
             if not min(content["train_bytes"], content["held_out_bytes"]) > 0:
                 raise ValueError
-            return Plan(**{**content, "settings": Settings(**content["settings"])})
+            return Plan(**{**content, "settings": TrainingSettings(**content["settings"])})
         except UNREADABLE:
             raise Damaged(self.plan_file, RESTORE) from None
 
@@ -127,7 +135,7 @@ class RunFolder:
         _write(self.metrics_file, _METRICS_VERSION, metrics)
 
     def read_metrics(self) -> dict[str, Any]:
-        """Those of a finished run whose model is whole."""
+        """A finished run's metrics. Raises if they, or the model's files, are damaged."""
         remedy = (
             "remove metrics.json, and --resume saves the model again" if self.has_checkpoints() else RESTORE
         )

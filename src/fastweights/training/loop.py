@@ -1,5 +1,8 @@
 """The training loop, for one process or many.
 
+A step sums the gradients of `accumulate` batches, clips them, and calls the optimizer. The learning rate
+warms up over the first 5% of the steps, holds, and falls linearly over the second half.
+
 transformers' `Trainer` does not serve here: it carries no state from batch to batch, pickles its
 checkpoints, and falls back from FSDP2 to DDP on a CPU, where we test both.
 """
@@ -13,22 +16,21 @@ from transformers import get_wsd_schedule
 
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import progress_bars
-from fastweights.data.dataset import DatasetText
+from fastweights.data.corpus import DatasetStream
 from fastweights.models.base import CausalLM
 from fastweights.models.cache import MemoryCache
-from fastweights.training.batches import Batch, Batches
+from fastweights.training.batches import Batch, Batches, batch_loss
 from fastweights.training.checkpoints import Checkpoints, Progress
-from fastweights.training.loss import batch_loss
 from fastweights.training.optimizers import make_optimizer
 from fastweights.training.processes import Processes
-from fastweights.training.settings import Settings
+from fastweights.training.settings import TrainingSettings
 
 _LOG_POINTS = 200
 _MAX_GRADIENT_NORM = 1.0
 
 
 class Diverged(FailedRun):
-    """Raised by all processes at the same step."""
+    """The loss is not finite. All processes raise this at the same step."""
 
 
 class NotSaved(Exception):
@@ -51,7 +53,7 @@ class Loop:
     def __init__(
         self,
         model: CausalLM,
-        settings: Settings,
+        settings: TrainingSettings,
         batches: Batches,
         checkpoints: Checkpoints,
         processes: Processes,
@@ -72,14 +74,15 @@ class Loop:
             decay_type="linear",
             last_epoch=step - 1,
         )
-        self.dataset = batches.text if isinstance(batches.text, DatasetText) else None
+        self.dataset = batches.text if isinstance(batches.text, DatasetStream) else None
         if self.dataset and step:
-            self.dataset.resume(self.progress.streams)
+            self.dataset.resume(self.progress.streams[processes.rank])
         self.batches: Iterator[Batch] = batches.from_step(step)
         self.cache: MemoryCache | None = None
         self.bf16 = dtype == torch.bfloat16
 
     def run(self) -> Progress:
+        """Takes the remaining steps, logging and saving on the way."""
         settings, progress, saved = self.settings, self.progress, self.progress.global_step
         label = f"Training {self.model.config.variant}"
         tallies: list[Tensor] = []
@@ -89,7 +92,7 @@ class Loop:
             for step in range(saved + 1, settings.steps + 1):
                 tallies.append(self._step())
                 bars.update(bar, completed=step)
-                # Between samples there is no carried state to store.
+                # A checkpoint holds no cache, so one that is due waits for a step at which the samples end.
                 saving = step * settings.accumulate % settings.carry == 0 and (
                     step // settings.save_every > saved // settings.save_every or step == settings.steps
                 )
@@ -97,7 +100,7 @@ class Loop:
                 if saving or tenth or step % max(1, settings.steps // _LOG_POINTS) == 0:
                     losses, tallies = self._log(tallies), []
                     bars.update(bar, description=f"{label} on {where}{losses}")
-                    # A log file gets no live bar, so it gets a line at each tenth.
+                    # A log file cannot show a live bar, so it gets a line after each tenth of the run.
                     if tenth and not bars.console.is_terminal:
                         bars.console.print(f"{label}: step {step}/{settings.steps}{losses}")
                 if saving:
@@ -106,7 +109,7 @@ class Loop:
         return progress
 
     def accumulate_gradients(self) -> Tensor:
-        """The forward and backward passes of one step. Returns the sum of their tallies."""
+        """The forward and backward passes of one step. Returns the sum of `batch_loss`'s tallies."""
         settings, tallies = self.settings, []
         for index in range(settings.accumulate):
             batch, number = next(self.batches), self.progress.global_step * settings.accumulate + index
@@ -125,7 +128,8 @@ class Loop:
             self.cache = None if output.cache is None else output.cache.detach()
             tallies.append(tally)
         for parameter in self.model.parameters():
-            if parameter.grad is None:  # FSDP gives zeros here, and all ways should take the same step.
+            # FSDP gives an unused parameter a gradient of zero. Doing so too makes every engine step alike.
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         return torch.stack(tallies).sum(0)
 
@@ -149,6 +153,7 @@ class Loop:
         return "".join(f", {name.replace('_', ' ')} {loss:.3f}" for name, loss in losses.items())
 
     def _save(self) -> None:
+        """Saves a checkpoint. If the first process cannot write it, the others stop too."""
         if self.dataset:
             self.progress.streams = self.processes.gather(self.dataset.place())
         try:

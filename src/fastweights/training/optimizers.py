@@ -1,4 +1,8 @@
-"""The optimizers of `fastweights train`, by name."""
+"""The optimizers of `fastweights train`, by name.
+
+A checkpoint numbers the parameters in the order of their groups. So the groups that are made here must stay
+as they are, or stored runs will not resume.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +18,7 @@ from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 from fastweights.optim.levels import optimizer_levels
 from fastweights.optim.muon import PortableMuon
 
-# A default rate is `rate * width**power`. benchmarks/optimizers.py searches for them.
+# Each is (rate, power), for a default of `rate * width**power`. benchmarks/optimizers.py searches for them.
 _DEFAULT_RATES = {
     "adamw": (0.512, -1),  # 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4)
     "sgd": (0.1, 0),
@@ -25,7 +29,7 @@ _DEFAULT_RATES = {
     "m3": (3e-4, 0),
 }
 _WEIGHT_DECAY = 0.1
-# The rule of transformers' `Trainer`. Stored checkpoints depend on the groups that it makes.
+# Patterns for the names of parameters without weight decay, as in transformers' `Trainer`.
 _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 
@@ -72,7 +76,7 @@ class _MuonWithAdamW(Optimizer):
         for module in model.modules():
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
-        # With its steps scaled to the size of AdamW's, one rate serves both.
+        # Muon's steps are scaled to the size of AdamW's, so one rate serves both.
         self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=_WEIGHT_DECAY)
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
@@ -83,7 +87,7 @@ class _MuonWithAdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # `load_state_dict` replaces our groups and state, so the two get them anew each time.
+        # `load_state_dict` replaces `param_groups` and `state`, so both parts are handed them at each step.
         for part, groups in ((self.muon, self.param_groups[:1]), (self.adamw, self.param_groups[1:])):
             part.param_groups, part.state = groups, self.state
             part.step()

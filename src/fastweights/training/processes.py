@@ -1,4 +1,11 @@
-"""The processes that `torchrun` starts, and a model spread over them with DDP or FSDP2."""
+"""Training in one process, or in the several that `torchrun` starts.
+
+`Processes` is the case of one process, where every operation is trivial. `LaunchedProcesses` does the same
+operations with `torch.distributed`, so the training loop is written once for both.
+
+The first process, of rank 0, prepares the run and writes all its files. The others wait in `await_start`
+until it tells them which step to train from.
+"""
 
 import os
 import warnings
@@ -11,10 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights.common.devices import default_device, find_device
+from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.models.base import CausalLM
 
@@ -24,28 +31,30 @@ _PREPARATION_TIME = timedelta(days=1)
 
 
 class Processes:
-    """This process, alone. It is the first one, of rank 0, that prepares a run and writes its files."""
+    """A run in this process alone."""
 
     rank, count = 0, 1
 
     def __init__(self, device: str = "auto") -> None:
-        self.device: torch.device = default_device() if device == "auto" else find_device(device)
+        self.device: torch.device = find_device(device)
 
     def announce_start(self, step: int) -> None:
         """Lets the other processes begin, from the checkpoint of `step`."""
 
     def spread(self, model: CausalLM, parallel: str) -> nn.Module:
-        """What to call in place of `model`. Make the optimizer afterwards."""
+        """Puts `model` on the devices, and returns the module to call. Make the optimizer afterwards."""
         return model.to(self.device)
 
     def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
-        """Holds one forward and backward pass. While `more_follow`, gradients may stay local."""
+        """Wraps one forward and backward pass. If `more_follow` in this step, DDP skips its all-reduce."""
         return nullcontext()
 
     def sum(self, values: Tensor) -> Tensor:
+        """The sum of `values` over the processes."""
         return values
 
     def gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, by rank."""
         return [value]
 
 
@@ -65,22 +74,22 @@ class LaunchedProcesses(Processes):
         dist.init_process_group(dist.get_default_backend_for_device(self.device))
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self.announced: bool = False
-        self._patient: Any = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
+        self._start_group: Any = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
 
     def announce_start(self, step: int) -> None:
         self.announced = True
-        dist.broadcast(torch.tensor(step), 0, self._patient)
+        dist.broadcast(torch.tensor(step), 0, self._start_group)
 
     def await_start(self) -> int | None:
         """The step to begin from, or None if the first process has found nothing to train."""
-        dist.broadcast(step := torch.tensor(0), 0, self._patient)
+        dist.broadcast(step := torch.tensor(0), 0, self._start_group)
         return None if step == _NO_START else int(step)
 
     def spread(self, model: CausalLM, parallel: str) -> nn.Module:
         # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
         if parallel == "ddp":
             return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
-        # The warning is of changing a block's state in place, which nothing does.
+        # FSDP warns that changing a block's output in place would be unsafe. Nothing here does so.
         warnings.filterwarnings("ignore", ".*returned a view tensor")
         mesh = init_device_mesh(self.device.type, (self.count,))
         for module in (*model.layers, model):
@@ -89,7 +98,7 @@ class LaunchedProcesses(Processes):
         return model
 
     def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
-        # FSDP reduces after every batch, as local gradients would be whole ones.
+        # FSDP reduces after every batch: to wait, each process would have to hold unsharded gradients.
         local = more_follow and isinstance(model, DistributedDataParallel)
         return model.no_sync() if local else nullcontext()  # type: ignore[operator]
 
@@ -104,7 +113,7 @@ class LaunchedProcesses(Processes):
 
 @contextmanager
 def joined(device: str = "auto") -> Iterator[LaunchedProcesses]:
-    """Joins the other processes. If the first one leaves without a start, the others are sent home."""
+    """Joins the process group. If the first process ends without starting a run, the others end too."""
     processes = LaunchedProcesses(device)
     try:
         yield processes
@@ -113,15 +122,3 @@ def joined(device: str = "auto") -> Iterator[LaunchedProcesses]:
             processes.announce_start(_NO_START)
     # Not after an error: the others may be waiting in a collective, and this would wait for them.
     dist.destroy_process_group()
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded. Every process must call it."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def sharded_like(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """This process's part of `tensor`, if it has the shape of a sharded `parameter`."""
-    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
-        return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return tensor

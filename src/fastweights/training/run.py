@@ -1,4 +1,13 @@
-"""A training run from start to end, new or resumed, in one process or under `torchrun`."""
+"""A training run from start to end.
+
+What is done depends on what the run's folder holds:
+
+    nothing                 check the options and the text, `prepare`, then `fit`
+    run.json                `check_prepared`, then `fit` from the latest checkpoint
+    run.json and metrics    only read the metrics
+
+Under `torchrun` the first process does all of that, and the others only `follow` its training steps.
+"""
 
 import errno
 import os
@@ -7,11 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import FailedRun, InputError, Unavailable
 from fastweights.common.integrity import Damaged
-from fastweights.data.split import Split
 from fastweights.training.folder import RESTORE, RunFolder
-from fastweights.training.settings import AUTOMATIC, Compute, Settings, option
+from fastweights.training.settings import AUTOMATIC, Compute, TrainingSettings, option
 
-# Importing torch takes seconds, so bad files are reported before it.
+# Importing torch takes seconds. Modules that need it are imported late, so that bad input is refused at once.
 if TYPE_CHECKING:
     from fastweights.training.processes import Processes
 
@@ -19,14 +27,18 @@ if TYPE_CHECKING:
 def train(
     out: Path, options: dict[str, Any], resume: bool = False, compute: Compute = AUTOMATIC
 ) -> dict[str, Any] | None:
-    """Trains a model into `out`. `options` are the `Settings` given. The first process gets its metrics."""
+    """Trains a model into `out`, and returns its metrics. Under `torchrun`, other processes return None.
+
+    `options` holds only those fields of `TrainingSettings` that the user gave. A new run takes the defaults
+    for the rest, and a resumed run takes what it stored.
+    """
     folder = RunFolder(out)
     folder.check_name()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return _lead(folder, options, resume, compute, None)
 
-    from fastweights.training.fit import follow
     from fastweights.training.processes import joined
+    from fastweights.training.stages import follow
 
     with joined(compute.device) as processes:
         if not processes.rank:
@@ -43,11 +55,12 @@ def _lead(
     compute: Compute,
     processes: "Processes | None",
 ) -> dict[str, Any]:
-    new = not (resume and folder.plan_file.exists())
+    """The work of the first process, or of the only one if `processes` is None."""
+    new = not (folder.has_plan() and resume)
     settings = _new_settings(folder, options, resume) if new else _stored_settings(folder, options)
     if processes:
         settings.check_processes(processes.count)
-    split = Split.plan(settings, folder.path) if new and settings.texts else None
+    split = settings.split_texts(folder.path) if new and settings.texts else None
 
     if folder.metrics_file.exists():
         metrics = folder.read_metrics()  # before `claim`, which clears a finished run's checkpoints away
@@ -56,9 +69,8 @@ def _lead(
 
     with folder.claim():
         if not folder.metrics_file.exists():
-            from fastweights.training.fit import prepare
-            from fastweights.training.integrity import check_prepared
             from fastweights.training.processes import Processes
+            from fastweights.training.stages import check_prepared, prepare
 
             if new:
                 prepare(settings, split, folder, compute)
@@ -69,8 +81,8 @@ def _lead(
 
 
 def _fit(folder: RunFolder, processes: "Processes", compute: Compute, new: bool) -> None:
-    """Trains, and after a failure says what is left."""
-    from fastweights.training.fit import fit
+    """Calls `fit`. If that fails, clears up a run with nothing to keep, or else says how to go on."""
+    from fastweights.training.stages import fit
 
     try:
         fit(folder, processes, compute)
@@ -89,12 +101,12 @@ def _fit(folder: RunFolder, processes: "Processes", compute: Compute, new: bool)
         ) from None
 
 
-def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> Settings:
-    if folder.has_checkpoints() and not folder.plan_file.exists():
+def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> TrainingSettings:
+    if folder.has_checkpoints() and not folder.has_plan():
         raise Damaged(folder.plan_file, RESTORE)  # A new run would take these checkpoints for its own.
     if options.get("texts") or options.get("dataset"):
         folder.check_free()
-        return Settings(**options)
+        return TrainingSettings(**options)
     if resume:
         raise InputError(
             f"{folder.path} holds no run to resume (run.json is missing); "
@@ -103,7 +115,7 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> S
     raise InputError("there is no text to train on; give one or more files or folders, or --dataset")
 
 
-def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> Settings:
+def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSettings:
     stored = folder.read_plan().settings
     for name, value in options.items():
         if value != (before := getattr(stored, name)):

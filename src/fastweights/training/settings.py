@@ -1,19 +1,24 @@
-"""What a training run was asked to do."""
+"""What a training run was asked to do.
+
+`TrainingSettings` is stored in `run.json` under its field names, so those cannot change. This module imports
+no torch, as the command line takes its defaults from here.
+"""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import InputError
-from fastweights.data.tasks import BABI_TASKS
-from fastweights.data.tasks.needles import NEEDLES
+from fastweights.data.documents import FileSplit, Texts
+from fastweights.data.tasks import BABI_TASKS, NEEDLES
 
 if TYPE_CHECKING:
     from fastweights.ops.backends import Backend
 
-BYTES = "bytes"
-TEXT = "text"
+BYTES = "bytes"  # the name of the byte tokenizer
+TEXT = "text"  # the name of the language-modelling task
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
@@ -32,8 +37,12 @@ AUTOMATIC = Compute()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The options of `fastweights train`, under the same names. Paths are absolute."""
+class TrainingSettings:
+    """The options of `fastweights train` that stay fixed for a whole run. docs/training.md explains each.
+
+    A field has its option's name, but for `texts` (TEXT), `changes` (`--set`) and `tasks` (`--task`). Paths
+    are absolute.
+    """
 
     texts: list[str] = field(default_factory=list)
     dataset: str | None = None
@@ -87,6 +96,15 @@ class Settings:
         self._check_combinations()
 
     @property
+    def held_out_texts(self) -> Texts:
+        return Texts(self.held_out, self.glob, self.encoding, self.text_key)
+
+    def split_texts(self, out: Path) -> FileSplit:
+        """Reads `texts`, without any files in the folder `out`, and decides which part is held out."""
+        texts = Texts(self.texts, self.glob, self.encoding, self.text_key)
+        return FileSplit.plan(texts, self.held_out_texts, self.held_out_share, out)
+
+    @property
     def recall_tasks(self) -> list[str]:
         return [task for task in dict.fromkeys(self.tasks) if task != TEXT]
 
@@ -96,15 +114,17 @@ class Settings:
 
     @property
     def training_tokens(self) -> int:
+        # All `carry` batches of a sample have the length of its first.
         batches = range(self.steps * self.accumulate)
         return self.batch_size * sum(self.length_at(n - n % self.carry) for n in batches)
 
     def length_at(self, batch: int) -> int:
-        """The length of the batch with this number. The curriculum's stages share the run evenly."""
+        """The tokens in a row of batch number `batch`. Each stage of the curriculum lasts equally long."""
         stages = [*self.curriculum, self.length]
         return stages[batch * len(stages) // (self.steps * self.accumulate)]
 
     def check_processes(self, count: int) -> None:
+        """Refuses settings that cannot run in `count` processes under `torchrun`."""
         if self.batch_size % count:
             raise InputError(
                 f"--batch-size {self.batch_size} does not divide among {count} processes; "
@@ -135,6 +155,7 @@ class Settings:
 
 
 def check_option(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuses a `value` that is not among `choices`, and calls the setting by its command-line name."""
     if value not in choices:
         raise InputError(f"{option(name)} is {value!r}; choose from {', '.join(choices)}")
 

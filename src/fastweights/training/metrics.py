@@ -1,29 +1,34 @@
-"""A run's metrics: its losses in training, and its scores on the held-out text."""
+"""A run's results: its scores on the held-out text, its training losses, and a plot of both.
+
+Text is scored in bits per byte, which is comparable across tokenizers, and a recall task by its share of
+exact answers. Each score is taken twice: as the model is, and with its memory's writes turned off.
+"""
 
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.errors import FailedRun
 from fastweights.common.terminal import progress_bars
 from fastweights.data.corpus import TokenFile, document_positions
-from fastweights.data.tasks.babi import training_tasks
-from fastweights.data.tasks.haystack import Haystack
-from fastweights.data.tasks.problem import Task
-from fastweights.data.tasks.scoring import Scorer
+from fastweights.data.haystack import Haystack, Scorer
+from fastweights.data.tasks import Task, training_tasks
 from fastweights.layers.base import has_writes, writes_disabled
 from fastweights.models.base import CausalLM
 from fastweights.training.checkpoints import Progress
 from fastweights.training.folder import RunFolder
-from fastweights.training.settings import TEXT, Settings
+from fastweights.training.settings import TEXT, TrainingSettings
 
 _PIECE_TOKENS = 2048
 _RECALL_SAMPLES, _RECALL_ROWS = 50, 10
+_CURVES = {"training_bits_per_byte": "bits per byte", "training_answer_loss": "nats per token of an answer"}
 
 
 def measure(
@@ -51,7 +56,7 @@ def measure(
         "training_bits_per_byte": curve("loss", len(train) / plan.train_bytes / math.log(2)),
         "training_answer_loss": curve("answer_loss", 1),
     }
-    # Training's own check sees the loss before each step, so it misses what the last step did.
+    # The loop checks the loss before each update, so it cannot see if the last update diverged.
     with torch.no_grad():
         probe = held_out.read(0, settings.length)[None].to(model.device)
         loss = metrics["bits_per_byte"] or model(probe, labels=probe).loss.item()
@@ -83,7 +88,7 @@ def count_bits(model: CausalLM, tokens: TokenFile, training_length: int) -> floa
 
 
 def _recall(
-    model: CausalLM, haystack: Haystack, tasks: dict[str, Task], settings: Settings
+    model: CausalLM, haystack: Haystack, tasks: dict[str, Task], settings: TrainingSettings
 ) -> dict[str, float]:
     """Each task's share of exact answers, at the length of the longest training samples."""
     length, rows = settings.length * settings.carry, min(_RECALL_ROWS, settings.batch_size)
@@ -97,6 +102,32 @@ def _recall(
 
 
 def _with_control(name: str, score: Callable[[], Any] | None, model: CausalLM) -> dict[str, Any]:
-    writing, controlled = score and score(), score is not None and has_writes(model)
-    with writes_disabled(model):
-        return {name: writing, f"{name}_without_writes": score() if score and controlled else None}
+    """The entries `name` and `name_without_writes`. Each is None where there is nothing to score."""
+    writing = not_writing = None
+    if score is not None:
+        writing = score()
+        if has_writes(model):
+            with writes_disabled(model):
+                not_writing = score()
+    return {name: writing, f"{name}_without_writes": not_writing}
+
+
+def plot_loss(metrics: dict[str, Any], file: Path) -> None:
+    """Draws the training losses by step, with the held-out bits per byte as horizontal lines."""
+    curves = {label: metrics[name] for name, label in _CURVES.items() if metrics[name]}
+    figure = Figure(figsize=(7, 1 + 3 * len(curves)), layout="constrained")
+    figure.suptitle(f"{metrics['variant']}, {metrics['parameters']:,} parameters")
+    for row, (label, points) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(len(curves), 1, row, xlabel="step", ylabel=label)
+        axes.plot(*zip(*points, strict=True), color="0.45", linewidth=1, label="training")
+
+    writing, not_writing = metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"]
+    if writing is not None:
+        axes = figure.axes[0]
+        if not_writing is not None:
+            label = f"held out, memory not writing: {not_writing:.3f}"
+            axes.axhline(not_writing, color="C1", linestyle="--", label=label)
+        label = "held out" if not_writing is None else "held out, memory writing"
+        axes.axhline(writing, color="C0", label=f"{label}: {writing:.3f}")
+        axes.legend()
+    figure.savefig(file, dpi=130)

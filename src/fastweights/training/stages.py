@@ -1,0 +1,321 @@
+"""The stages of a run. `run.py` decides which of them are due.
+
+    `prepare`          stores the config, the tokenizer and the corpus of a new run
+    `check_prepared`   checks that those are still whole, when a run is resumed
+    `fit`              trains, scores the model and saves it
+    `follow`           takes the same training steps in the other processes
+
+After `prepare`, everything is read from the run's folder. So a new run and a resumed one take the same path.
+"""
+
+import copy
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from transformers.utils import logging
+
+from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
+from fastweights.common.errors import FailedRun, InputError
+from fastweights.common.integrity import Damaged, check_model_files, checksums, first_changed
+from fastweights.common.terminal import warn
+from fastweights.data.corpus import Dataset, DatasetSplit, DatasetStream, TokenFile, Windows, write_corpus
+from fastweights.data.documents import FileSplit
+from fastweights.data.haystack import Haystack
+from fastweights.data.tasks import find_babi_file, training_tasks
+from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer
+from fastweights.models.backend import running_backend
+from fastweights.models.base import CausalLM
+from fastweights.models.config import Config
+from fastweights.models.presets import CONFIGS, build, preset
+from fastweights.ops.backends import Backend
+from fastweights.pretrained.loading import encode, use_backend
+from fastweights.training.batches import Batches, TextSource
+from fastweights.training.checkpoints import Checkpoints, gather_weights
+from fastweights.training.folder import RESTORE, Plan, RunFolder, saving
+from fastweights.training.loop import Diverged, Loop, NotSaved, training_dtype
+from fastweights.training.metrics import measure, plot_loss
+from fastweights.training.processes import Processes
+from fastweights.training.settings import AUTOMATIC, BYTES, TEXT, Compute, TrainingSettings
+
+_MIN_HELD_OUT_TOKENS = 16
+_MAX_UNKNOWN_SHARE = 0.01
+# These serve the checks of a version 1 run.
+_PIECE_TOKENS = 1 << 20
+_SECTOR_TOKENS = 256
+_NORMALIZING_PROBE = "A  b .\n\n\te\u0301 \u9be8\uff01"  # A tokenizer that normalizes text would change this.
+_LEAST_SHARE_IF_NORMALIZED = 0.9
+
+
+def prepare(
+    settings: TrainingSettings, split: FileSplit | None, folder: RunFolder, compute: Compute = AUTOMATIC
+) -> None:
+    """Stores what training needs in the run's folder, and then its plan. `split` is None for a dataset."""
+    as_bytes = settings.tokenizer == BYTES
+    tokenizer = byte_tokenizer() if as_bytes else load_tokenizer(settings.tokenizer)
+    config = _make_config(settings, tokenizer)
+    _check_trainable(settings, config, tokenizer, compute)  # before tokenizing, which can take hours
+    with saving(folder.work) as draft:
+        for name in settings.babi_tasks:
+            file = find_babi_file(settings.babi, name, "train")
+            shutil.copyfile(file, draft / file.name)
+        config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        text = split or DatasetSplit(_dataset(settings), settings.held_out_texts, settings.held_out_share)
+        counts = write_corpus(text, tokenizer, draft, as_bytes=as_bytes)
+        _check_corpus(settings, tokenizer, draft, counts.unknown_tokens)
+        # A config saves modeling_fastweights.py beside it. That copy is never loaded, so it may change.
+        sums = checksums(file for file in draft.iterdir() if file.is_file() and file.suffix != ".py")
+    folder.write_plan(Plan(settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums))
+
+
+def check_prepared(folder: RunFolder) -> None:
+    """Raises `Damaged` if a file that `prepare` stored has changed. `Checkpoints` checks its own files."""
+    plan = folder.read_plan()
+    if plan.checksums is None:
+        _check_without_checksums(folder, plan)
+    elif changed := first_changed(folder.work, plan.checksums):
+        raise Damaged(changed, RESTORE)
+
+
+def fit(folder: RunFolder, processes: Processes, compute: Compute) -> None:
+    """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
+    checkpoints = Checkpoints(folder.work)
+    step = checkpoints.latest()
+    if step and (before := len(checkpoints.progress(step).streams)) not in (0, processes.count):
+        raise InputError(
+            f"the run streams its dataset in {before} shares, one for each process, and there are now "
+            f"{processes.count}; resume it with {before}"
+        )
+    device = processes.device
+    _say_backend(_stored_config(folder), compute.backend, device, _dtype(folder, compute, device))
+    processes.announce_start(step)
+    with _reporting_out_of_memory():
+        loop = make_loop(folder, processes, step, compute)
+        progress, weights = loop.run(), gather_weights(loop.model)
+        # Score and save a plain copy, which needs no other process. Deleting the loop frees the optimizer.
+        del loop
+        model, tokenizer = _untrained_model(folder, compute.backend), _stored_tokenizer(folder)
+        model.load_state_dict(weights)
+        metrics = measure(model.to(device).eval(), tokenizer, folder, progress)
+
+    logging.disable_progress_bar()
+    with saving(folder.path) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        plot_loss(metrics, draft / "loss.png")
+    folder.write_metrics(metrics)
+
+
+def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute) -> None:
+    """The other processes' work. If training has to stop they end quietly, as the first one says why."""
+    with _reporting_out_of_memory(), suppress(Diverged, NotSaved):
+        loop = make_loop(folder, processes, step, compute)
+        loop.run()
+        gather_weights(loop.model)
+
+
+def make_loop(folder: RunFolder, processes: Processes, step: int, compute: Compute = AUTOMATIC) -> Loop:
+    """The loop of a prepared run, at the checkpoint of `step`, or with new weights if `step` is 0."""
+    settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder)
+    train, held_out = TokenFile.pair(folder.work, tokenizer)
+    text: TextSource = Windows(train, settings.seed)
+    if settings.dataset and TEXT in settings.tasks:
+        text = DatasetStream(_dataset(settings), tokenizer, held_out, processes.rank, processes.count)
+    tasks = training_tasks(settings.recall_tasks, folder.work)
+    batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
+    set_seed(settings.seed)
+    model, dtype = _untrained_model(folder, compute.backend), _dtype(folder, compute, processes.device)
+    return Loop(model, settings, batches, Checkpoints(folder.work), processes, step, dtype)
+
+
+def _dataset(settings: TrainingSettings) -> Dataset:
+    assert settings.dataset is not None
+    return Dataset(settings.dataset, settings.subset, settings.text_key)
+
+
+def _dtype(folder: RunFolder, compute: Compute, device: torch.device) -> torch.dtype:
+    """A resumed run keeps the type that it was given, unless it is given another."""
+    return training_dtype(folder.read_plan().dtype if compute.dtype == "auto" else compute.dtype, device)
+
+
+def _untrained_model(folder: RunFolder, backend: Backend) -> CausalLM:
+    model = build(_stored_config(folder))
+    model.memory_backend = backend
+    return model
+
+
+def _weightless_model(config: Config, backend: Backend, device: torch.device) -> CausalLM:
+    """The model on the meta device, which costs nothing. Raises if `backend` cannot run it on `device`."""
+    with torch.device("meta"):
+        model = build(copy.deepcopy(config))
+    use_backend(model, backend, device)
+    return model
+
+
+def _say_backend(config: Config, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+    if running := running_backend(_weightless_model(config, backend, device), device, dtype):
+        wait = ", whose kernels compile on first use" if running in ("cpu", "triton") else ""
+        print(f"The memory runs on the {running} backend{wait}.", file=sys.stderr)
+
+
+@contextmanager
+def _reporting_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if failure_of(error) != OUT_OF_MEMORY:
+            raise
+        raise FailedRun(
+            "the run does not fit in memory; start anew with a lower --batch-size (--accumulate makes "
+            "up for it), a lower --length or a smaller model"
+        ) from None
+
+
+def _stored_config(folder: RunFolder) -> Config:
+    return AutoConfig.from_pretrained(folder.work, trust_remote_code=False)
+
+
+def _stored_tokenizer(folder: RunFolder) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
+
+
+def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase) -> Config:
+    """The preset with the changes from `--set`. The tokenizer fixes the vocabulary and special tokens."""
+    kind, separator = CONFIGS[settings.model], tokenizer.eos_token_id
+    fixed = {
+        "variant": settings.variant,
+        "vocab_size": len(tokenizer),
+        "bos_token_id": separator,
+        "eos_token_id": separator,
+    }
+    if "memory_backend" in settings.changes:
+        raise InputError("--set cannot change 'memory_backend', which is not saved; use --backend")
+    free = [
+        name
+        for name in kind._settings()
+        if name
+        not in (*fixed, "use_cache", "pad_token_id", "format_version", "custom_memory", "memory_backend")
+    ]
+    for name in settings.changes:
+        if name not in free:
+            raise InputError(f"--set cannot change {name!r}; choose from {', '.join(free)}")
+    try:
+        return preset(settings.preset, model=settings.model, **fixed, **settings.changes)
+    except ValueError as error:
+        raise InputError(f"{error}; see --model, --preset, --variant and --set") from None
+
+
+def _check_trainable(
+    settings: TrainingSettings, config: Config, tokenizer: PreTrainedTokenizerBase, compute: Compute
+) -> None:
+    """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
+    device, length = find_device(compute.device), settings.length
+    _weightless_model(config, compute.backend, device)
+    training_dtype(compute.dtype, device)
+    if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
+        warn(
+            f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "
+            "raise --length, or lower continuum_periods with --set"
+        )
+    blank = Haystack(np.zeros(1, int), tokenizer)
+    for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
+        for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out).items():
+            blank.check_fits(name, task, shortest * settings.carry)
+
+
+def _check_corpus(
+    settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, folder: Path, unknown_tokens: int
+) -> None:
+    """Refuses a corpus that is too short to train on or to score, or that the tokenizer has mangled."""
+    train, held_out = TokenFile.pair(folder, tokenizer)
+    # Haystacks and datasets wrap around, so only `Windows` needs a file that is longer than a whole sample.
+    windows = TEXT in settings.tasks and not settings.dataset
+    if len(train) <= (sample := settings.length * (settings.carry if windows else 1)):
+        raise InputError(
+            f"the text is too short to train on: {len(train)} tokens, and one sample takes "
+            f"{sample}; add text or lower --length"
+        )
+    if len(held_out) < _MIN_HELD_OUT_TOKENS:
+        remedy = "give --held-out more text" if settings.held_out else "add text or raise --held-out-share"
+        raise InputError(
+            f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
+            f"{_MIN_HELD_OUT_TOKENS}; {remedy}"
+        )
+    # Text that becomes the unknown token costs almost no bits, so the score would flatter the model.
+    if (share := unknown_tokens / (len(train) + len(held_out))) > _MAX_UNKNOWN_SHARE:
+        raise InputError(
+            f"the tokenizer {settings.tokenizer} cannot spell this text ({share:.0%} of its tokens are "
+            f"{tokenizer.unk_token}); choose another --tokenizer, such as bytes"
+        )
+
+
+def _check_without_checksums(folder: RunFolder, plan: Plan) -> None:
+    """For a version 1 run: its files must parse and agree with each other, and its tokens with `run.json`."""
+    tokenizer = _checked_tokenizer(folder.work)
+    sizes = plan.train_bytes, plan.held_out_bytes
+    for tokens, size in zip(TokenFile.pair(folder.work, tokenizer), sizes, strict=True):
+        if not tokens.path.is_file() or not len(tokens) or tokens.path.stat().st_size % tokens.dtype.itemsize:
+            raise Damaged(tokens.path, RESTORE)
+        if plan.settings.tokenizer == BYTES:
+            _check_bytes(tokens, size)
+        else:
+            _check_spelling(tokens, size, tokenizer)
+
+
+def _checked_tokenizer(work: Path) -> PreTrainedTokenizerBase:
+    check_model_files(work, RESTORE, needed=["config.json", "tokenizer_config.json"])
+    try:
+        config = AutoConfig.from_pretrained(work, trust_remote_code=False)
+    except Exception:
+        raise Damaged(work / "config.json", RESTORE) from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(work, trust_remote_code=False)
+    except Exception:  # tokenizers has no error class of its own.
+        raise Damaged(work / "tokenizer.json", RESTORE) from None
+    if (len(tokenizer), tokenizer.eos_token_id) != (config.vocab_size, config.eos_token_id):
+        raise InputError(
+            f"{work / 'tokenizer.json'}, tokenizer_config.json and config.json do not fit together; {RESTORE}"
+        )
+    return tokenizer
+
+
+def _check_bytes(tokens: TokenFile, size: int) -> None:
+    """Byte tokens must number exactly `size`, without the separators."""
+    found = 0
+    for start in range(0, len(tokens), _PIECE_TOKENS):
+        ids = tokens.read(start, _PIECE_TOKENS).numpy()
+        # After a power cut, what had not reached the disk reads as whole sectors of zeros.
+        sectors = np.maximum.reduceat(ids, np.arange(0, max(1, len(ids) - _SECTOR_TOKENS), _SECTOR_TOKENS))
+        if sectors.max() > tokens.separator or not sectors.all():
+            raise Damaged(tokens.path, RESTORE)
+        found += int(np.count_nonzero(ids != tokens.separator))
+    if found != size:
+        raise Damaged(tokens.path, RESTORE)
+
+
+def _check_spelling(tokens: TokenFile, size: int, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Other tokens must decode to `size` bytes. If the tokenizer normalizes text, a shortfall only warns."""
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    found = 0
+    for start in range(0, len(tokens), _PIECE_TOKENS):
+        ids = tokens.read(start, _PIECE_TOKENS).numpy()
+        if ids.max() >= len(tokenizer):
+            raise Damaged(tokens.path, RESTORE)
+        # A decoder may drop a space at the start.
+        found += 1 + len(decode(ids[ids != tokens.separator].tolist()).encode())
+    if found < 0.999 * size and decode(encode(tokenizer, _NORMALIZING_PROBE)) == _NORMALIZING_PROBE:
+        raise Damaged(tokens.path, RESTORE)
+    if found < _LEAST_SHARE_IF_NORMALIZED * size:
+        warn(
+            f"{tokens.path} spells {found / size:.0%} of its text; unless the tokenizer drops that much, "
+            "the file was cut, and bits per byte will be wrong"
+        )
