@@ -49,7 +49,9 @@ def workplace(tmp_path, monkeypatch):
     save_embedder(DEFAULT_EMBEDDER)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != "guide-research.md"]
+)
 def test_python_examples(page, workplace):
     exec("\n".join(blocks(page, "python")), {})
 
@@ -58,6 +60,16 @@ def test_python_examples(page, workplace):
     "page", ["README.md", "commands.md", "training.md", "evaluation.md", "reader.md", "agent-memory.md"]
 )
 def test_commands(page, workplace):
+    run_commands(page)
+
+
+def test_the_research_guide(workplace):
+    """Its Python opens what its commands made."""
+    run_commands("guide-research.md")
+    exec("\n".join(blocks("guide-research.md", "python")), {})
+
+
+def run_commands(page):
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))

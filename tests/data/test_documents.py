@@ -1,10 +1,12 @@
 """Every file of a folder that matches `--glob` is read, or reported."""
 
 import errno
+import os
 from pathlib import Path
 
 import pytest
 
+from fastweights.cli import main
 from fastweights.common.errors import InputError
 from fastweights.data.documents import find_files
 
@@ -95,3 +97,18 @@ def test_what_cannot_be_read_is_reported(monkeypatch, capsys):
     assert found("*.txt") == "acg"
     warned = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
     assert warned == ["books/gone", "books/knot", "books/up", "books/x/y"]
+
+
+@pytest.mark.parametrize(
+    "command", ["train books --out new", "train third --out books", "eval perplexity a books", "levels books"]
+)
+def test_a_folder_that_cannot_be_entered_is_named(command, monkeypatch, capsys):
+    def stat(path, original=os.stat, **options):  # Modes would not stop root.
+        if Path(str(path)).parent.name == "books":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return original(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat)
+        assert main(command.split()) == 1
+    assert "books'; check the path, its permissions" in capsys.readouterr().err
