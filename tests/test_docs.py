@@ -57,7 +57,16 @@ def test_python_examples(page, workplace):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "commands.md", "training.md", "evaluation.md", "reader.md", "agent-memory.md"]
+    "page",
+    [
+        "README.md",
+        "commands.md",
+        "training.md",
+        "evaluation.md",
+        "reader.md",
+        "guide-pretrained.md",
+        "agent-memory.md",
+    ],
 )
 def test_commands(page, workplace):
     run_commands(page)

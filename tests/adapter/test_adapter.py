@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from accelerate import disk_offload
+from adapter_cases import BOUNDS, DOCUMENTS, FILE, POSITIONS, ROWS, close, trained
 from helpers import perturb
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -14,23 +15,6 @@ from tiny_models import FAMILIES, IDS, offloaded, tiny
 from transformers import DataCollatorWithFlattening, DynamicCache, Trainer, TrainingArguments
 
 import fastweights as fw
-
-SMALL = dict(dim=16, heads=2, depth=2, chunk_size=4)
-ROWS = torch.tensor([IDS[:26], IDS[40:66]])
-FILE = "memory_adapter.safetensors"
-
-
-def trained(family="llama", **options):
-    """With its gates open, as after training."""
-    model = fw.attach_memory(tiny(family), [0, 2], **SMALL | options)
-    for name, module in model.named_modules():
-        if name.endswith("memory_branch"):
-            perturb(module, 0.3)
-    return model
-
-
-def close(a, b):
-    torch.testing.assert_close(a, b, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -85,8 +69,6 @@ def test_generate_with_padding_and_a_cache_equals_each_row_without(family, windo
     assert not torch.equal(tiny(family).generate(prompts, attention_mask=mask, **options)[:, 12:], together)
 
 
-POSITIONS = torch.cat([torch.arange(11), torch.arange(1), torch.arange(14)])[None]
-BOUNDS, DOCUMENTS = torch.tensor([0, 11, 12, 26]), (POSITIONS == 0).cumsum(1)
 MARKS = [
     dict(position_ids=POSITIONS),
     dict(position_ids=POSITIONS, attention_mask=torch.ones(1, 26), use_cache=False),
@@ -289,3 +271,21 @@ def test_misuse_is_explained(tmp_path):
     ]:
         with pytest.raises(ValueError, match=phrase):
             call()
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("opt", dict(ffn_dim=48, word_embed_proj_dim=32)),
+        ("gpt_neo", dict(attention_types=[[["global"], 3]], num_layers=3)),
+    ],
+)
+def test_a_model_that_drops_keywords_is_refused_at_once_and_left_alone(family, sizes):
+    model = tiny(family, **sizes).train()
+    with pytest.raises(ValueError, match=f"{family} model does not pass keywords"):
+        fw.attach_memory(model)
+    assert all(p.requires_grad and "memory" not in name for name, p in model.named_parameters())
+    assert all(module.training for module in model.modules())
+    assert torch.equal(
+        pickle.loads(pickle.dumps(model)).eval()(ROWS).logits, tiny(family, **sizes)(ROWS).logits
+    )

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
+from adapter_cases import FILE, ROWS, SMALL, close, trained
 from peft import LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from test_adapter import FILE, ROWS, SMALL, close, trained
 from tiny_models import shared, tiny
 from transformers import Trainer, TrainingArguments
 

@@ -144,6 +144,17 @@ def test_a_memory_goes_on_in_the_dtype_that_it_was_given(run, refused, family):
     refused([*verify, "--device", "cpu"], "for a replay")
 
 
+def test_generate_on_a_chosen_backend_takes_the_folders_dtype(run, refused):
+    Path("a.txt").write_text(STORY[:30], "utf-8")
+    model = str(save_tiny(Path("model"), "mag"))
+    options = "--memory memory --no-plot --probe-margin inf --periods 8 --device cpu --dtype bfloat16"
+    run("read", "a.txt", "--model", model, *options.split())
+    generate = ["generate", "The", "--memory", "memory", "--tokens", "3", "--temperature", "0"]
+    generate += ["--device", "cpu", "--backend", "chunked"]
+    assert run(*generate) == run(*generate, "--model", model) == run(*generate, "--dtype", "bfloat16")
+    refused([*generate, "--dtype", "float32"], "the dtype that it was made in")
+
+
 def test_a_text_shorter_than_a_chunk_and_a_model_that_moved_are_explained(read, run, refused):
     Path("short.txt").write_text("Hi")
     assert "once more text fills" in run(*read, "short.txt", "--model", str(save_tiny(Path("old"))))

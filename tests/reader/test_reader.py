@@ -29,7 +29,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import fastweights as fw
 from fastweights.reader import continuum, frozen_model, learning
-from fastweights.reader.memory import repeats_itself
+from fastweights.reader.memory import is_deterministic
 
 LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
 SETUPS = [
@@ -258,12 +258,12 @@ def test_on_a_gpu_reading_and_replaying_take_only_kernels_that_repeat(tmp_path, 
         reader.verify(IDS[:24])
     switches.clear()
     for module in (continuum, learning):
-        monkeypatch.setattr(module, "repeats_itself", lambda device: False)
+        monkeypatch.setattr(module, "is_deterministic", lambda device: False)
     with open_reader(tmp_path / "gpu") as reader:
         torch.testing.assert_close(reader.read(IDS[:24]).losses, expected, rtol=0, atol=1e-3)
         assert reader.verify(IDS[:24]) == 1
     assert switches and all(switches) and not torch.are_deterministic_algorithms_enabled()
-    assert not repeats_itself(torch.device("cuda"))
+    assert not is_deterministic(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -434,4 +434,4 @@ def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
             assert abs(reader.log()[-1].probe) < 0.05
         long = story * 300
         assert len(long) > 1 << 17
-        assert reader._learning.base.ids(long).tolist() == tokenizer.encode(long, verbose=False)
+        assert reader._model.base.ids(long).tolist() == tokenizer.encode(long, verbose=False)

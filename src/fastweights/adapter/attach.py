@@ -1,11 +1,16 @@
-"""A trainable Titans memory beside the attention of a pretrained model."""
+"""Adding a trainable Titans memory to a pretrained model, and saving and loading it apart from that model.
+
+The model keeps its class and its code. Each chosen attention module gets a `MemoryBranch` as a submodule, and
+a forward hook that adds the branch's output to its own. One more hook, `PrepareCall`, tells the branches of
+each call's padding, documents and cache.
+"""
 
 import json
 import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,7 +18,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastweights.adapter.branch import BRANCH, MemoryBranch, add_memory, calibrate
+from fastweights.adapter.branch import BRANCH, MemoryBranch, add_memory, calibrate, check_passes_keywords
 from fastweights.adapter.inputs import PrepareCall
 from fastweights.adapter.peft import (
     base_is_trainable,
@@ -29,6 +34,7 @@ from fastweights.common.terminal import escaped
 from fastweights.models.offloading import weights_loaded
 from fastweights.ops.state import state_dtype
 from fastweights.pretrained.anatomy import (
+    attention_implementation,
     attention_modules,
     chosen_blocks,
     has_recurrent_layers,
@@ -40,9 +46,19 @@ from fastweights.pretrained.identity import tensors_digest, weights_digest
 
 _FORMAT_VERSION = 1
 _FILE = "memory_adapter.safetensors"
+# The attribute of the base model that holds its `_AdapterSettings`, and so marks it as having a memory.
 _SETTINGS = "_memory_settings"
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+class _AdapterSettings(TypedDict):
+    """The arguments of `attach_memory`, as the file stores them."""
+
+    layers: list[int]
+    window: int | None
+    dim: int
+    memory: dict[str, int]  # further arguments of `NeuralMemory`
 
 
 def attach_memory(
@@ -60,21 +76,36 @@ def attach_memory(
 
     Args:
         model: a causal model laid out like Llama, Qwen3, Gemma 3 or GPT-2, or a `PeftModel` around one.
-        layers: the blocks that get a memory, from 0, or from −1 at the top. None is every fourth.
-        window: holds attention to segments of this many tokens, each with positions from 0. Only the memory
-            crosses from one to the next, so a text of any length fits, in a cache of fixed size.
-        dim, heads, depth, chunk_size: as in `NeuralMemory`. Projections lead to `dim` and back.
-        freeze: freezes the base model. What peft has made trainable stays so.
+        layers: the indices of the blocks that get a memory; −1 is the last. By default, the last block and
+            every fourth before it.
+        window: cuts the text into segments of this many tokens. Attention stays within a segment, whose
+            positions start at 0, and only the memory carries anything to the next. So a text of any length
+            fits in a cache of fixed size.
+        dim, heads, depth, chunk_size: as in `NeuralMemory`. Linear layers lead from the model's width to
+            `dim` and back.
+        freeze: freezes the base model's weights. What peft has made trainable stays so.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM
+        >>> model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+        >>> ids = torch.tensor([[72, 105, 33]])
+        >>> before = model(ids).logits
+        >>> torch.equal(fw.attach_memory(model)(ids).logits, before)
+        True
+        >>> all("memory_branch" in name for name, p in model.named_parameters() if p.requires_grad)
+        True
     """
     base = unwrapped(model)
     blocks = range(len(attention_modules(base)))
-    settings = {
+    settings: _AdapterSettings = {
         "layers": chosen_blocks(blocks[::-4] if layers is None else layers, len(blocks)),
         "window": window,
         "dim": dim,
         "memory": {"heads": heads, "depth": depth, "chunk_size": chunk_size},
     }
-    calibrate(base, branches := _make_branches(base, settings))
+    branches = _make_branches(base, settings)
+    check_passes_keywords(base)
+    calibrate(base, branches)
     return _attach(model, settings, branches, freeze)
 
 
@@ -116,7 +147,7 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
         raise InputError(
             f"{escaped(file)} is damaged ({escaped(first_line(error))}); restore it from a copy"
         ) from None
-    # An older file's hash covers peft's adapters too.
+    # In files from older releases, the base's hash covers peft's adapters too.
     if weights != _base_digest(base) and not (
         hasattr(base, "peft_config") and weights == _base_digest(base, with_adapters=True)
     ):
@@ -130,8 +161,8 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
     return _attach(model, settings, branches, freeze)
 
 
-def _make_branches(model: PreTrainedModel, settings: dict[str, Any]) -> list[MemoryBranch]:
-    """All that can be refused is refused here, before the model is changed."""
+def _make_branches(model: PreTrainedModel, settings: _AdapterSettings) -> list[MemoryBranch]:
+    """New branches, not yet attached. The settings are checked here, before the model is changed."""
     if hasattr(model, _SETTINGS):
         raise ValueError("this model already has an attached memory; start from a fresh copy of the base")
     check_sizes(dim=settings["dim"])
@@ -145,18 +176,18 @@ def _make_branches(model: PreTrainedModel, settings: dict[str, Any]) -> list[Mem
         limits = [n for n in (position_limit(model), getattr(config, "sliding_window", None)) if n]
         if limits and window > min(limits):
             raise ValueError(f"window must be at most the {min(limits)} tokens that this model sees")
-        if model.config._attn_implementation not in ("sdpa", "eager"):
+        if attention_implementation(model) not in ("sdpa", "eager"):
             raise ValueError('a window needs the model loaded with attn_implementation="sdpa" or "eager"')
     return [
         MemoryBranch(block, config.hidden_size, settings["dim"], settings["memory"])
-        # Small steps vanish in half precision.
+        # A branch is float32 even in a half-precision model, where small training steps would vanish.
         .to(running_device(attention[block]), state_dtype(model.dtype))
         .train(model.training)
         for block in settings["layers"]
     ]
 
 
-def _attach(model: Model, settings: dict[str, Any], branches: list[MemoryBranch], freeze: bool) -> Model:
+def _attach(model: Model, settings: _AdapterSettings, branches: list[MemoryBranch], freeze: bool) -> Model:
     base, has_adapters = unwrapped(model), hasattr(model, "peft_config")
     if freeze and not has_adapters:  # peft has frozen the base already.
         base.requires_grad_(False)
@@ -172,6 +203,7 @@ def _attach(model: Model, settings: dict[str, Any], branches: list[MemoryBranch]
 
 
 def _tensors(branches: list[MemoryBranch]) -> dict[str, Tensor]:
+    """Copies of the branches' weights on the CPU, named like "3.down.weight" for block 3."""
     tensors = {}
     for branch in branches:
         with weights_loaded(branch):

@@ -1,7 +1,16 @@
-"""The memory beside one attention module, and its place in the model's cache."""
+"""The memory that sits beside one attention module.
 
-from contextlib import ExitStack, nullcontext
-from typing import Any
+    x ─┬─ attention ──────────────────────────────────────────┬─ + ─ y
+       └─ norm ─ down ─ `NeuralMemory` ─ up ─ × scale · gate ─┘
+
+`MemoryBranch` is the lower path, and the forward hook `add_memory` adds it to attention's output. Between
+calls, the branches' states live in the model's own cache, as `MemoryStates`. `calibrate` sets `norm` and
+`scale` to suit the pretrained model's activations.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,20 +18,29 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DummyLayer
 
+from fastweights.common.errors import InputError
 from fastweights.layers import NeuralMemory
 from fastweights.layers.neural_memory import NeuralMemoryState
 from fastweights.models.offloading import weights_loaded
 from fastweights.pretrained.anatomy import attention_modules, position_limit, running_device, vocabulary_size
 
-# The keyword under which a call's mask, resets and states travel down to each attention module. As an
-# argument, it is still there when gradient checkpointing runs a block again.
-STREAM = "fastweights_stream"
+# The keyword under which `MemoryInputs` travel from the model's call down to each attention module. Unlike
+# an attribute, an argument is still there when gradient checkpointing runs a block again.
+INPUTS_KEYWORD = "fastweights_stream"
 # A branch's name in its attention module.
 BRANCH = "memory_branch"
 
+# The size of the batch of random tokens that `calibrate` measures.
+_ROWS, _TOKENS = 8, 32
+# `scale`, as a multiple of the residual stream's size. At 5, recall was learned before it had begun at 1.
+_GAIN = 5.0
+
 
 class MemoryStates(DummyLayer):
-    """One more layer at the end of a cache. It holds each branch's state, and follows beams."""
+    """An extra layer at the end of a transformers cache, which holds each branch's state by block.
+
+    A cache passes on every selection of rows to its layers, so the states follow a beam search.
+    """
 
     is_compileable = is_croppable = False
 
@@ -32,6 +50,7 @@ class MemoryStates(DummyLayer):
 
     @classmethod
     def of(cls, cache: Cache) -> "MemoryStates":
+        """The states in `cache`. An empty cache gets the extra layer here."""
         if not isinstance(cache.layers[-1], cls):
             if cache.get_seq_length():
                 raise ValueError(
@@ -57,11 +76,22 @@ class MemoryStates(DummyLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if state := next(iter(self.states.values()), None):
-            self.batch_select_indices(torch.arange(state._rows()).repeat_interleave(repeats))
+            self.batch_select_indices(torch.arange(len(state.memory.position)).repeat_interleave(repeats))
+
+
+class MemoryInputs(NamedTuple):
+    """What every branch needs from a call to the model, besides its activations."""
+
+    mask: Tensor | None  # `[batch, time]`, False at padding
+    reset: Tensor | None  # `[batch, time]`, True where a packed document starts
+    carried: MemoryStates | None  # None in a call without a cache
 
 
 class MemoryBranch(nn.Module):
-    """y = attention(x) + scale · gate · up(memory(down(norm(x)))), with a gate that starts at zero."""
+    """scale · gate · up(memory(down(norm(x)))). The gate starts at zero, so a new branch adds nothing.
+
+    `width` is the model's, and `dim` the memory's. `options` are further arguments of `NeuralMemory`.
+    """
 
     scale: Tensor
 
@@ -80,7 +110,7 @@ class MemoryBranch(nn.Module):
     def forward(
         self, x: Tensor, mask: Tensor | None, reset: Tensor | None, carried: MemoryStates | None
     ) -> Tensor:
-        """`x` and the result are `[batch, time, width]`. `carried` is brought up to date."""
+        """`x` and the result are `[batch, time, width]`. The new state is stored in `carried`."""
         states = {} if carried is None else carried.states
         # A forward hook sees its input from before a device_map moved it.
         device = self.gate.device
@@ -92,62 +122,94 @@ class MemoryBranch(nn.Module):
 
 
 def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    """A forward hook. It looks the branch up at each call, as peft may have wrapped it."""
-    if STREAM not in kwargs:
-        raise ValueError("this model does not pass keywords on to its attention, which the memory needs")
+    """A forward hook on attention. It looks the branch up at each call, as peft may have wrapped it."""
+    if INPUTS_KEYWORD not in kwargs:
+        raise ValueError("this call did not pass the memory's inputs on to attention; call the whole model")
     branch = attention.get_submodule(BRANCH)
     offloaded = next(branch.parameters()).is_meta
     if offloaded and branch.training and torch.is_grad_enabled():
         raise ValueError("an offloaded memory cannot train; attach it after the model has its device_map")
     with weights_loaded(branch) if offloaded else nullcontext():
-        read = branch(attention_input(args, kwargs), *kwargs[STREAM])
+        read = branch(_hidden_states(args, kwargs), *kwargs[INPUTS_KEYWORD])
     return output + read if isinstance(output, Tensor) else (output[0] + read, *output[1:])
 
 
-def attention_input(args: Any, kwargs: Any) -> Tensor:
+def _hidden_states(args: Any, kwargs: Any) -> Tensor:
     return args[0] if args else kwargs["hidden_states"]
 
 
-# MERGED: Fitting a new branch to the sizes of a pretrained model's activations.
+# Trial runs of the base model, before it is changed.
 
 
-_ROWS, _TOKENS = 8, 32
-# The branch's scale over the residual stream's. At 1, recall had not begun where at 5 it was learned.
-_GAIN = 5.0
+def check_passes_keywords(model: PreTrainedModel) -> None:
+    """Raises unless a keyword that a hook adds at `model.base_model` arrives at each attention module.
+
+    OPT's head calls its decoder directly, and so skips the hook. GPT-Neo's blocks drop unknown keywords.
+    """
+    attention, reached = list(attention_modules(model).values()), set()
+
+    def send(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, {**kwargs, INPUTS_KEYWORD: MemoryInputs(None, None, None)}
+
+    def receive(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if INPUTS_KEYWORD in kwargs:
+            reached.add(module)
+
+    with _trial(model, {model.base_model: send} | dict.fromkeys(attention, receive)):
+        model(_random_ids(model, 1, 2), use_cache=False)
+    if len(reached) < len(attention):
+        raise InputError(
+            f"this {model.config.model_type} model does not pass keywords on to its attention, which the "
+            "memory needs; use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
+        )
 
 
 @torch.no_grad()
 def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
-    """Centres and scales each branch's input, and scales its output, by one pass over random tokens.
+    """Sets each branch's `norm` and `scale` from one pass of `model` over random tokens.
 
-    Activations share a large common part, which would make all keys alike. And the residual stream grows
-    with depth, so that a gate would need thousands of steps to matter.
+    `norm` gives each feature zero mean and unit variance over tokens. A pretrained model's activations share
+    a large common part, which would otherwise make all the memory's keys alike.
+
+    `scale` follows the size of the residual stream at the branch's block. The stream grows with depth, so
+    that an unscaled gate would need thousands of steps to matter.
     """
-    shape = (_ROWS, min(_TOKENS, position_limit(model) or _TOKENS))
-    ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
     attention, inputs = attention_modules(model), {}
     blocks = list(attention)
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs[module] = attention_input(args, kwargs)
+        inputs[module] = _hidden_states(args, kwargs)
 
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
-        for module in (*blocks, *attention.values()):
-            undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        model.eval().base_model(ids.to(running_device(model.get_input_embeddings())), use_cache=False)
+    def rows(module: nn.Module) -> Tensor:
+        """`[tokens, width]`, without the first position, whose activations are far above the others'."""
+        return inputs[module][:, 1:].flatten(0, 1).float()
+
+    # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
+    with _trial(model, dict.fromkeys((*blocks, *attention.values()), record)):
+        model.base_model(_random_ids(model, _ROWS, _TOKENS), use_cache=False)
 
     for branch in branches:
         block = blocks[branch.block]
-        x = F.layer_norm(_rows(inputs[attention[block]]), branch.gate.shape)
+        x = F.layer_norm(rows(attention[block]), branch.gate.shape)
         spread = x.std(0).clamp(min=0.01)
         branch.norm.weight.copy_(1 / spread)
         branch.norm.bias.copy_(-x.mean(0) / spread)
-        branch.scale.copy_(_GAIN * _rows(inputs[block]).std(0).median())
+        branch.scale.copy_(_GAIN * rows(block).std(0).median())
 
 
-def _rows(activations: Tensor) -> Tensor:
-    """Without the first position, whose activations are far larger than the others'."""
-    return activations[:, 1:].flatten(0, 1).float()
+@contextmanager
+def _trial(model: PreTrainedModel, pre_hooks: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Evaluation mode without gradients, and a forward pre-hook on some modules. All is undone afterwards."""
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for module, hook in pre_hooks.items():
+            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        model.eval()
+        yield
+
+
+def _random_ids(model: PreTrainedModel, rows: int, time: int) -> Tensor:
+    shape = (rows, min(time, position_limit(model) or time))
+    ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
+    return ids.to(running_device(model.get_input_embeddings()))

@@ -1,4 +1,14 @@
-"""What the memories need from a call to the base model, and the window that attention is held to."""
+"""Preparing each call to a model that has an attached memory.
+
+The base model knows nothing of the memory. So before each forward pass, the hook `PrepareCall`
+
+1. makes the cache if the model would make one, so that the branches' states can be kept in it;
+2. finds the padding and the starts of packed documents, and sends both to the branches as `MemoryInputs`;
+3. rewrites the positions and the attention mask, so that attention stays within a document and, with a
+   window, within a segment.
+
+With a window of 4, a text's positions become 0 1 2 3 0 1 2 3 0 1, and a token attends back to the latest 0.
+"""
 
 import inspect
 from dataclasses import dataclass
@@ -10,14 +20,14 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from fastweights.adapter.branch import STREAM, MemoryStates
+from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
 from fastweights.models.packing import packed_starts
-from fastweights.pretrained.anatomy import has_recurrent_layers
+from fastweights.pretrained.anatomy import attention_implementation, has_recurrent_layers
 
 
 @dataclass(frozen=True)
 class PrepareCall:
-    """A forward pre-hook on the model under the language-model head."""
+    """A forward pre-hook on `base_model`, the part under the head. Unlike a closure, it can be pickled."""
 
     window: int | None
 
@@ -26,7 +36,7 @@ class PrepareCall:
         call = {**dict(zip(accepted, args, strict=False)), **kwargs}
         tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
         if tokens is None:
-            return (), call  # The model says what is missing.
+            return (), call  # The model raises its own error for this.
         if tokens.ndim < 2 or not tokens.numel():
             raise ValueError(f"the input has shape {list(tokens.shape)}; give [batch, time], each at least 1")
         time = tokens.shape[1]
@@ -35,7 +45,7 @@ class PrepareCall:
         seen = 0 if cache is None else int(cache.get_seq_length())
         history = _real_tokens(call.get("attention_mask"), tokens, seen)
         real, positions = history[:, -time:], _text_positions(call.get("position_ids"), tokens)
-        reset = later_starts(call, history, time, positions)
+        reset = _later_starts(call, history, time, positions)
         if positions is None:
             positions = (history.cumsum(1)[:, -time:] - 1).clamp(min=0)
 
@@ -45,15 +55,17 @@ class PrepareCall:
                     f"the recurrent layers of a {model.config.model_type} model do not keep packed documents "
                     "apart; give each document a row"
                 )
-            positions = positions_from(reset, real, positions)
+            positions = _positions_from(reset, real, positions)
             if not self.window or call.get("position_ids") is None:
-                forgo_cache(call)
+                _forgo_cache(call)
                 cache = None
         if cache is not None:
             call.pop("past_key_values", None)
             call["cache" if "cache" in accepted else "past_key_values"] = cache
         states = None if cache is None else MemoryStates.of(cache)
-        call[STREAM] = (None if real.all() else real, reset if packed else None, states)
+        call[INPUTS_KEYWORD] = MemoryInputs(
+            mask=None if real.all() else real, reset=reset if packed else None, carried=states
+        )
 
         if self.window:
             call["position_ids"] = positions = positions % self.window
@@ -63,13 +75,13 @@ class PrepareCall:
                 ~visible, torch.finfo(model.dtype).min
             )
         elif packed:
-            call |= documents_apart(model, reset, real)
+            call |= _documents_apart(model, reset, real)
         return (), call
 
     def _cache(self, model: Any, call: dict[str, Any]) -> Cache | None:
         """The call's cache, made here if the model would make one, and with all its layers in place."""
         if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
-            return None  # Blocks run twice, so they must not write to one.
+            return None  # Checkpointed blocks run twice, and would write to a cache twice.
         cache = call.get("cache", call.get("past_key_values"))
         if cache is None:
             use_cache = call.get("use_cache")
@@ -86,7 +98,7 @@ class PrepareCall:
 
 
 def _real_tokens(mask: Any, tokens: Tensor, seen: int) -> Tensor:
-    """`[batch, seen + time]`, False at padding."""
+    """`[batch, seen + time]`, False at padding. `seen` tokens are already in the cache."""
     shape = (len(tokens), seen + tokens.shape[1])
     if mask is None:
         return tokens.new_ones(shape, dtype=torch.bool)
@@ -98,27 +110,32 @@ def _real_tokens(mask: Any, tokens: Tensor, seen: int) -> Tensor:
 
 
 def _text_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None:
-    """`[batch, time]`. Qwen3.5 takes a text's positions, then three kinds for images, or only those."""
+    """The call's `position_ids` as `[batch, time]`, if it has any for the text.
+
+    Qwen3.5 takes `[4, batch, time]`: the text's positions, then three axes for images. It also takes
+    `[3, batch, time]`, without the text's.
+    """
     if positions is not None and positions.ndim == 3:
         positions = positions[0] if len(positions) == 4 else None
     return None if positions is None else positions.to(tokens.device).expand(len(tokens), -1)
 
 
 def _same_segment(positions: Tensor, real: Tensor) -> Tensor:
-    """`[batch, time, keys]`: a token at position p of its segment sees itself and the p real tokens before.
+    """`[batch, time, keys]`, True where a token may attend to a key.
 
-    `positions` is `[batch, time]`, and `real` `[batch, keys]` ends with those tokens.
+    A token at position p of its segment sees itself and the p real tokens before it. `positions` is
+    `[batch, time]`. `real` is `[batch, keys]`, and its last `time` columns are those same tokens.
     """
     time, count = positions.shape[1], real.cumsum(1)
     back = count[:, -time:, None] - count[:, None, :]
     return real[:, None, :] & (back >= 0) & (back <= positions[:, :, None])
 
 
-# MERGED: Keeping packed documents apart, in a base model that finds them only by their positions.
+# Packed documents: several in one row, which must not see each other.
 
 
-def later_starts(call: dict[str, Any], history: Tensor, time: int, positions: Tensor | None) -> Tensor:
-    """`[batch, time]`, True where a document starts after a row's first.
+def _later_starts(call: dict[str, Any], history: Tensor, time: int, positions: Tensor | None) -> Tensor:
+    """`[batch, time]`, True at the first token of each document but a row's first.
 
     Args:
         call: the model's arguments.
@@ -134,34 +151,39 @@ def later_starts(call: dict[str, Any], history: Tensor, time: int, positions: Te
         documents = marks.cumsum(1)
         starts |= (documents != _at_last_real(documents, real)) & _after_first(real)
     if positions is not None:
+        # A position that does not rise starts a document, as does a 0 after tokens in the cache.
         starts |= (positions <= _at_last_real(positions, real)) & _after_first(real)
         if continues:
             starts |= (positions == 0) & _after_first(history)[:, -time:]
     return starts
 
 
-def positions_from(starts: Tensor, real: Tensor, otherwise: Tensor) -> Tensor:
-    """`[batch, time]`, the real tokens since the last start, or `otherwise` before the first."""
+def _positions_from(starts: Tensor, real: Tensor, otherwise: Tensor) -> Tensor:
+    """`[batch, time]`, each token's position in its document. Before any of `starts`, it is `otherwise`."""
     count = real.cumsum(1)
     at_start = (count * starts).cummax(1).values
     return torch.where(at_start > 0, count - at_start, otherwise)
 
 
-def documents_apart(model: Any, starts: Tensor, real: Tensor) -> dict[str, Any]:
-    """Arguments for attention. transformers finds documents by position, if it has no mask and no cache."""
-    implementation = model.config._attn_implementation
+def _documents_apart(model: Any, starts: Tensor, real: Tensor) -> dict[str, Any]:
+    """The `position_ids` and `attention_mask` with which the base model keeps documents apart.
+
+    transformers starts a new document wherever the positions start again, but only in a call that has
+    neither a mask nor a cache.
+    """
+    implementation = attention_implementation(model)
     if len(real) > 1 and "flash" in implementation:
         raise ValueError(f"{implementation} keeps packed documents apart only in a batch of one row")
     starts = starts | (real & ~_after_first(real))
     if (real[:, 1:] & ~real[:, :-1] & ~starts[:, 1:]).any():
         raise ValueError("a packed document has padding inside it; pad only before or after a document")
     # Each token of padding becomes a document of its own.
-    positions = positions_from(starts, real, torch.zeros_like(real, dtype=torch.long)) * real
+    positions = _positions_from(starts, real, torch.zeros_like(real, dtype=torch.long)) * real
     return {"position_ids": positions, "attention_mask": None}
 
 
-def forgo_cache(call: dict[str, Any]) -> None:
-    """A later call could not tell where the documents in a cache end, and would see them all."""
+def _forgo_cache(call: dict[str, Any]) -> None:
+    """Turns the cache off, as a later call could not tell where its documents end, and would see all."""
     if call.get("use_cache") or any(call.get(name) is not None for name in ("cache", "past_key_values")):
         raise ValueError(
             "a cache would let packed documents see each other; give use_cache=False, or a row to each"
@@ -170,7 +192,7 @@ def forgo_cache(call: dict[str, Any]) -> None:
 
 
 def _after_first(real: Tensor) -> Tensor:
-    """The real tokens that have one before them."""
+    """`real` without each row's first real token."""
     return real & (real.cumsum(1) > 1)
 
 

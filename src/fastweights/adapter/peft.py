@@ -1,7 +1,13 @@
-"""A memory beside peft's adapters, whichever is added first.
+"""Making a memory and peft's adapters train and save together, whichever is added first.
 
-peft freezes and leaves unsaved all that is not its own, unless a config lists it in `modules_to_save`.
-So the branches are listed there. Nothing here imports peft before the caller has.
+peft freezes all that is not its own, and leaves it out of its checkpoints, unless a config lists it in
+`modules_to_save`. So the branches are listed there:
+
+- If peft came first, `attach_memory` calls `share_with_adapters`.
+- If the memory came first, `get_peft_model` calls nothing of ours. So `_on_wrapping`, a hook that torch calls
+  whenever any module gains a submodule, notices peft wrapping a model that has a memory.
+
+peft is optional, so nothing here imports it before the caller has.
 """
 
 import sys
@@ -27,7 +33,7 @@ def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
     from peft.utils import ModulesToSaveWrapper
 
     first, *others = model.peft_config
-    # A prompt is in no layer, so only its `PeftModel` knows which one is active.
+    # Prompt tuning adds no layer, so there only the `PeftModel` knows which adapter is active.
     active = next((m for m in model.modules() if isinstance(m, BaseTunerLayer)), model).active_adapters
     for module in attention:
         wrapper = ModulesToSaveWrapper(module.get_submodule(BRANCH), first)
@@ -43,7 +49,10 @@ def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
 
 
 def branch_in_use(holder: Any) -> MemoryBranch:
-    """peft keeps a copy of a branch for each adapter, and the first one for when they are disabled."""
+    """The branch that runs in `holder`, which is a branch or peft's wrapper around one.
+
+    The wrapper has a copy for each adapter, and the original for when the adapters are disabled.
+    """
     if isinstance(holder, MemoryBranch):
         return holder
     active = [] if holder.disable_adapters else holder.active_adapters
@@ -51,7 +60,7 @@ def branch_in_use(holder: Any) -> MemoryBranch:
 
 
 def base_modules(module: nn.Module, with_adapters: bool = False) -> Iterator[nn.Module]:
-    """`module` and all in it, but for branches and what peft added."""
+    """`module` and its submodules, without the branches and, by default, without what peft added."""
     children = dict(module.named_children())
     inner = [children[name] for name in ("base_layer", "original_module") if name in children]
     if inner and not with_adapters:
@@ -74,6 +83,7 @@ def _list_branches(config: Any) -> None:
 
 
 def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `BaseTuner.inject_adapter`, which adds LoRA and its like."""
     # An adapter that is loaded for inference holds what its config lists, and no more.
     if not (config := tuner.peft_config[adapter_name]).inference_mode:
         _list_branches(config)
@@ -81,13 +91,14 @@ def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any,
 
 
 def _add_prompt(wrapper: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `PeftModel.add_adapter`, which adds the prompts of prompt tuning."""
     if not peft_config.inference_mode:
         _list_branches(peft_config)
     return type(wrapper).add_adapter(wrapper, adapter_name, peft_config, *args, **kwargs)
 
 
 def _on_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
-    """peft gives a model no say, so this notices it taking hold of one that has a memory."""
+    """If `parent` is peft's and `child` has a memory, makes `parent` list the branches in new adapters."""
     if name not in ("model", "base_model") or child is None or not (peft := sys.modules.get("peft")):
         return
     from peft.tuners.tuners_utils import BaseTuner

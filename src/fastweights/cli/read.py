@@ -1,4 +1,4 @@
-"""`fastweights read`."""
+"""`fastweights read`: a `Reader` on the user's files."""
 
 import math
 from collections import Counter
@@ -37,7 +37,8 @@ def read(
         float | None,
         Option(
             min=0,
-            help="Nats a token that the probe may worsen by; inf is any. A new memory keeps it.",
+            help="Reject a file that raises the probe's loss by more nats than this; inf rejects none. "
+            "A new memory keeps it as its default.",
             show_default="0.1",
         ),
     ] = None,
@@ -49,14 +50,24 @@ def read(
     ] = None,
     periods: Annotated[
         str | None,
-        Option(help="Each level's tokens between steps.", show_default="256", rich_help_panel=_FIXED),
+        Option(help="Tokens between steps, for each level.", show_default="256", rich_help_panel=_FIXED),
     ] = None,
     rate: Annotated[
         float | None,
-        Option(min=0, help="A step's norm over the weight's.", show_default="0.0016", rich_help_panel=_FIXED),
+        Option(
+            min=0,
+            help="A step's norm divided by the weight's.",
+            show_default="0.0016",
+            rich_help_panel=_FIXED,
+        ),
     ] = None,
     probe: Annotated[
-        Path | None, Option(help="The text that the guard scores.", metavar="FILE", rich_help_panel=_FIXED)
+        Path | None,
+        Option(
+            help="A text to score after each file, to see if the memory harms the model.",
+            metavar="FILE",
+            rich_help_panel=_FIXED,
+        ),
     ] = None,
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
@@ -77,18 +88,21 @@ def read(
         keep=math.inf if keep == 0 else keep,
     )
     with open_reader(memory, model, device=device, dtype=dtype, **options) as reader:
-        _read_each(reader, texts, again, memory / "loss.png" if plot else None)
+        _read_each(reader, memory, texts, again=again, plot=plot)
 
 
-def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -> None:
+def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plot: bool) -> None:
     import torch
 
     from fastweights.pretrained.identity import text_digest
+    from fastweights.reader.folder import MemoryFolder
     from fastweights.reader.plot import plot_reading
 
-    # Each earlier read stands for one file, so copies of a text are read as often as with no interruption.
-    finished = Counter(() if again else (entry.text_hash for entry in reader._folder.log.lineage()))
-    learning, frozen, rejected = [], [], 0
+    # Each earlier read lets one file be skipped. So if two files have the same text, a command that is run
+    # again after an interruption still reads it twice in all.
+    earlier = [] if again else MemoryFolder.open(memory, read_only=True).log.lineage()
+    finished = Counter(entry.text_hash for entry in earlier)
+    with_memory, without_memory, rejected = [], [], 0
     for file in map(Path, texts.paths):
         if not (text := file_text(file, texts)):
             continue
@@ -101,12 +115,12 @@ def _read_each(reader: "Reader", texts: Texts, again: bool, plot: Path | None) -
         print(f"{escaped(file)}: {_outcome(reader, reading, control)}", flush=True)
         rejected += not reading.accepted
         if control and reading.accepted:
-            learning.append(reading.losses)
-            frozen.append(control.losses)
-    if plot and learning:
-        with replacing(plot) as draft:
-            plot_reading(learning, torch.cat(frozen), draft)
-        print(f"Plot: {escaped(plot)}")
+            with_memory.append(reading.losses)
+            without_memory.append(control.losses)
+    if plot and with_memory:
+        with replacing(picture := memory / "loss.png") as draft:
+            plot_reading(with_memory, torch.cat(without_memory), draft)
+        print(f"Plot: {escaped(picture)}")
     if rejected:
         raise InputError(
             f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "

@@ -1,4 +1,4 @@
-"""`fastweights revisions`. Only a replay needs the base model."""
+"""`fastweights revisions`: the log and the revisions of a memory. Only a replay loads the base model."""
 
 import json
 from contextlib import closing
@@ -28,7 +28,7 @@ def log(
     """List every read, rejected read, rollback and fork, oldest first."""
     from fastweights.reader.log import log_table
 
-    stored = _open(memory, read_only=True).log
+    stored = _open_folder(memory, read_only=True).log
     print(*(map(json.dumps, stored.records()) if as_json else log_table(stored)), sep="\n")
 
 
@@ -38,7 +38,7 @@ def rollback(
     memory: Memory,
 ) -> None:
     """Make another revision the current one. The log keeps all that happened."""
-    with closing(_open(memory, read_only=False)) as folder:
+    with closing(_open_folder(memory, read_only=False)) as folder:
         folder.rollback(revision)
     print(f"{escaped(memory)} is at revision {revision}")
 
@@ -50,7 +50,7 @@ def fork(
     revision: Annotated[int | None, Option(min=0, help="Where to start.", show_default="the current")] = None,
 ) -> None:
     """Copy the log and one revision to a new folder, which then goes its own way."""
-    with closing(_open(memory, read_only=True).fork(new, revision)) as forked:
+    with closing(_open_folder(memory, read_only=True).fork(new, revision)) as forked:
         print(f"{escaped(new)} is at revision {forked.log.revision}")
 
 
@@ -69,12 +69,12 @@ def verify(
 ) -> None:
     """Check the log and the kept revisions against their hashes. With files, read them again and compare.
 
-    Here, auto is the device and the dtype that they were read with.
+    Here --device and --dtype default to those that the texts were read with.
     """
     if not files and (device, dtype) != ("auto", "auto"):
         raise InputError("--device and --dtype are for a replay; give the files, or leave them out")
     texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
-    folder = _open(memory, read_only=True)
+    folder = _open_folder(memory, read_only=True)
     folder.check_kept()
     if files:
         _replay(folder, texts, model, device, dtype)
@@ -85,7 +85,8 @@ def verify(
 def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str, dtype: str) -> None:
     from fastweights.reader.frozen_model import DTYPES
 
-    # Any other arithmetic gives other bits. "auto" finds the GPU, of whichever kind the machine has.
+    # Another device or type would give other bits, so "auto" follows the first read. If that was on a GPU,
+    # the device stays "auto", which finds this machine's.
     for entry in folder.log.lineage()[:1]:
         device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
         dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
@@ -95,7 +96,7 @@ def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str
     print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
 
 
-def _open(path: Path, read_only: bool) -> "MemoryFolder":
+def _open_folder(path: Path, read_only: bool) -> "MemoryFolder":
     from fastweights.reader.folder import MemoryFolder
 
     return MemoryFolder.open(path, read_only=read_only)

@@ -1,76 +1,65 @@
-"""Where the parts of a transformers model are."""
+"""What we need to know about a transformers model of any family: its parts, its limits and its devices.
+
+transformers has no common interface to a model's blocks. They are found as the `ModuleList` that has
+`num_hidden_layers` entries, and their parts by the names that the well-known families use.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device, has_offloaded_params
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
-from transformers import (
-    DynamicCache,
-    PreTrainedModel,
-)
+from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.pytorch_utils import Conv1D
 
 from fastweights.common.errors import InputError
 from fastweights.models.base import CausalLM
 
+# Paths within a block. The first that exists is taken.
 _ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
 _MLP_OUTPUT = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2")
 _ATTENTION_OUTPUT = ("self_attn.o_proj", "linear_attn.out_proj")
 
-Parts = dict[str, nn.Module]
+_Submodules = dict[str, nn.Module]
+
+
+# The blocks and their parts.
 
 
 def attention_modules(model: PreTrainedModel) -> dict[nn.Module, nn.Module]:
-    """Each block, in order, and its attention, which may be linear attention."""
-    return _in_each_block(model, lambda parts: _ATTENTION, "attention")
+    """Maps each block, in order, to its attention module, which may be linear attention."""
+    return _in_each_block(model, lambda submodules: _ATTENTION, "attention")
 
 
 def learning_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The linear layer that a reader writes to in each block: the last of its MLP.
+    """The linear layer that a reader writes to in each block: the last layer of its MLP.
 
-    An expert sees only a few of a chunk's tokens, so a block of experts learns in the last of its attention.
+    In a mixture of experts, each expert sees only a few of a chunk's tokens. Such a block learns in its
+    attention's output projection instead.
     """
 
-    def paths(parts: Parts) -> tuple[str, ...]:
-        return _ATTENTION_OUTPUT if "mlp.experts" in parts else _MLP_OUTPUT
+    def paths(submodules: _Submodules) -> tuple[str, ...]:
+        return _ATTENTION_OUTPUT if "mlp.experts" in submodules else _MLP_OUTPUT
 
     return list(_in_each_block(model, paths, "a dense MLP or experts").values())
 
 
-def has_recurrent_layers(model: PreTrainedModel) -> bool:
-    """Whether some layers carry a state from token to token, which no attention mask can cut."""
-    layers = DynamicCache(config=model.config).layers
-    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
-
-
-def chosen_blocks(layers: Sequence[int], count: int) -> list[int]:
-    """`layers`, checked and in order. They count from 0, or from −1 at the top."""
-    if not isinstance(layers, Sequence) or not layers or not all(i in range(-count, count) for i in layers):
-        raise InputError(f"layers is {layers!r}; list some of the blocks 0 to {count - 1}")
-    return sorted({int(i) % count for i in layers})
-
-
-def sizes(linear: Any) -> tuple[int, int]:
-    """The widths of a linear layer's input and output."""
-    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
-
-
 def _in_each_block(
-    model: PreTrainedModel, paths: Callable[[Parts], tuple[str, ...]], part: str
+    model: PreTrainedModel, paths: Callable[[_Submodules], tuple[str, ...]], part: str
 ) -> dict[nn.Module, nn.Module]:
+    """Maps each block to its submodule at the first of `paths` that it has. `part` names it in an error."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
 
     def find(block: nn.Module) -> nn.Module | None:
-        parts = dict(block.named_modules())
-        return next((parts[path] for path in paths(parts) if path in parts), None)
+        submodules = dict(block.named_modules())
+        return next((submodules[path] for path in paths(submodules) if path in submodules), None)
 
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    # The decoder comes first, as a vision tower may have as many blocks.
+    # The decoder is searched first, as a vision tower may have the same number of blocks.
     for blocks in (*model.get_decoder().modules(), *model.modules()):
         if isinstance(blocks, nn.ModuleList) and len(blocks) == count:
             found = {block: module for block in blocks if (module := find(block)) is not None}
@@ -82,57 +71,81 @@ def _in_each_block(
     )
 
 
+def chosen_blocks(layers: Sequence[int], count: int) -> list[int]:
+    """A caller's `layers` as sorted indices into `count` blocks. As in a list, −1 is the last block."""
+    if not isinstance(layers, Sequence) or not layers or not all(i in range(-count, count) for i in layers):
+        raise InputError(f"layers is {layers!r}; list some of the blocks 0 to {count - 1}")
+    return sorted({int(i) % count for i in layers})
+
+
+# Sizes and limits.
+
+
+def linear_shape(linear: Any) -> tuple[int, int]:
+    """The widths of a linear layer's input and output. GPT-2's linear layers are called `Conv1D`."""
+    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
+
+
 def vocabulary_size(model: PreTrainedModel) -> int:
+    """The number of token embeddings, which may differ from the tokenizer's length."""
     embeddings: Any = model.get_input_embeddings()
     return len(embeddings.weight)
 
 
 def position_limit(model: PreTrainedModel) -> int | None:
-    """The most tokens that `model` is made to see at once. Ours have no limit."""
+    """The most tokens that `model` is made to see at once. Titans and Hope models have no limit."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else None
 
 
-def cache_name(model: PreTrainedModel) -> str | None:
-    """The argument that carries a cache from one piece of a text to the next, if there is one."""
+# How a model is called.
+
+
+def cache_argument(model: PreTrainedModel) -> str | None:
+    """The name under which `model` takes and returns a standard cache, or None if it has none."""
     if isinstance(model, CausalLM):
         return "cache"
-    # Some recurrent layers go on by single tokens only, and drop their state in silence when given more.
-    if not getattr(model, "_supports_default_dynamic_cache", bool)() or any(
-        isinstance(layer, LinearAttentionCacheLayerMixin)
-        for layer in DynamicCache(config=model.config).layers
-    ):
+    # transformers has no public way to tell which families, such as xLSTM, have a cache of their own kind.
+    if not getattr(model, "_supports_default_dynamic_cache", lambda: False)():
         return None
     accepted = inspect.signature(model.forward).parameters
     return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
-# MERGED: Where a model's weights are, and arithmetic that repeats bit for bit on a GPU.
+def takes_logits_to_keep(model: PreTrainedModel) -> bool:
+    """Whether `model` can be told to compute the logits of its last few positions only."""
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
+def has_recurrent_layers(model: PreTrainedModel) -> bool:
+    """Whether some layers carry a state from token to token, as Mamba's do. No attention mask cuts it."""
+    # `Cache.is_linear` would miss the layers that hold both a recurrent state and attention's keys.
+    layers = DynamicCache(config=model.config).layers
+    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+
+
+def attention_implementation(model: PreTrainedModel) -> str:
+    """The language model's attention: "sdpa", "eager" and so on. transformers has only a public setter."""
+    return model.config.get_text_config()._attn_implementation
+
+
+# Where the weights are. A `device_map` may have offloaded some, which are then on the meta device.
 
 
 def running_device(module: nn.Module) -> torch.device:
-    """Where `module` computes. The weights of an offloaded one are there only during a call."""
+    """Where `module` computes. The weights of an offloaded module are there only during a call."""
     return next(loaded_parameters(module.modules())).device
 
 
 def loaded_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
-    """Each module's own parameters. Offloaded ones are fetched, a module at a time."""
+    """Each module's own parameters, with their values. Offloaded ones are fetched, a module at a time."""
     for module in modules:
         with align_module_device(module):
             parameters = list(module.parameters(recurse=False))
-        _check_loaded(parameters)
+        check_loaded(parameters)
         yield from parameters
 
 
-def check_resident(model: PreTrainedModel) -> None:
-    if any(map(has_offloaded_params, model.modules())):
-        raise InputError(
-            "a reader cannot use an offloaded model, as its backward pass holds all the weights at once; "
-            "load it with a device_map that offloads nothing to the disk or the CPU"
-        )
-    _check_loaded(model.parameters())
-
-
-def _check_loaded(parameters: Iterable[Tensor]) -> None:
+def check_loaded(parameters: Iterable[Tensor]) -> None:
     if any(parameter.is_meta for parameter in parameters):
         raise InputError("some of the model's weights are on the meta device; load them first")

@@ -1,57 +1,75 @@
-"""Reading a long text a piece at a time, with one of our models or any other from transformers."""
+"""Running a frozen model over a text of any length, a piece at a time. The evaluations read this way.
 
-import inspect
+With a window, the model's cache grows until the window is full. It is then dropped, and built again from
+the later half of the tokens. So each token is computed about twice, and sees between half a window and a
+whole one.
+
+A `Reader` has a window too (see `reader/memory.py`), but cannot work this way. Its weights change after
+every chunk, which makes cached keys and values stale, so it computes its whole window for each chunk. It
+also reads one row only, and keeps its place as a value that can be saved.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastweights.pretrained.anatomy import cache_name
+from fastweights.models.base import CausalLM
+from fastweights.pretrained.anatomy import cache_argument, has_recurrent_layers, takes_logits_to_keep
 
 PIECE_TOKENS = 512
 
 
 class CachedContext:
-    """What `model` has read of some rows of text.
+    """What `model` has read so far of some rows of text, of which it sees at most `window` tokens.
 
-    With a `window`, it sees at most that many tokens: when they are full, it starts again on their later
-    half. Pieces must be no longer than `piece_tokens`.
+    Give `read` the text in pieces of at most `piece_tokens`.
     """
 
     def __init__(self, model: PreTrainedModel, window: int | None = None) -> None:
         self.model, self.window = model, window
         self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
-        self._cache_name = cache_name(model)  # Without one, the text is read again for each piece.
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        # Without a cache, the whole context is read again for each piece.
+        self._cache_argument = cache_argument(model)
+        if self._cache_argument and not isinstance(model, CausalLM) and has_recurrent_layers(model):
+            # Some go on from a cache by single tokens only, and silently drop their state when given more.
+            self._cache_argument = None
+        self._takes_logits_to_keep = takes_logits_to_keep(model)
         self._cache: Any = None
-        self._context: Tensor | None = None  # the tokens that may yet be needed
-        self._cached = 0  # how many of them the cache has read
+        self._context: Tensor | None = None  # `[rows, time]`, the tokens that may have to be read (again)
+        self._cached = 0  # how many of those are in the cache
 
     @torch.inference_mode()
     def read(self, ids: Tensor, keep: int) -> Tensor | None:
-        """Takes `ids` `[rows, time]`, and gives the logits of the last `keep` of them, if any."""
+        """Reads `ids` `[rows, time]`, and gives the last `keep` tokens' logits `[rows, keep, vocabulary]`.
+
+        With `keep=0` it gives None, and puts off the work where it can.
+        """
         ids = ids.to(self.model.device)
         context = ids if self._context is None else torch.cat([self._context, ids], 1)
         if self.window and context.shape[1] > self.window:
+            # If no logits were asked for since the last cut, nothing is computed twice: keep a whole window.
             size = self.window // 2 + ids.shape[1] if self._cached else self.window
-            # Some models lean on their start token, so it stays.
+            # Many models use their start token as an attention sink, so it stays.
             start = int(context[0, 0].item() == getattr(self.model.config, "bos_token_id", None))
             context = torch.cat([context[:, :start], context[:, start - size :]], 1)
             self._cache, self._cached = None, 0
         self._context = context
-        if not keep and (self.window or not self._cache_name):
-            return None  # These tokens may yet fall out of the window, unread.
-        if not self._cache_name:
+        if not keep and (self.window or not self._cache_argument):
+            return None  # These tokens may leave the window before any logits depend on them.
+        if not self._cache_argument:
             return self._call(context, keep, use_cache=False).logits[:, -keep:].float()
 
-        earlier = context[:, self._cached : -ids.shape[1]]
-        for piece in (*(earlier.split(PIECE_TOKENS, 1) if earlier.numel() else ()), ids):
+        put_off = context[:, self._cached : -ids.shape[1]]
+        for piece in (*(put_off.split(PIECE_TOKENS, 1) if put_off.numel() else ()), ids):
             wanted = keep if piece is ids else 0
-            output = self._call(piece, wanted, use_cache=True, **{self._cache_name: self._cache})
-            self._cache = output[self._cache_name]
+            output = self._call(piece, wanted, use_cache=True, **{self._cache_argument: self._cache})
+            self._cache = output[self._cache_argument]
         self._context, self._cached = (context, context.shape[1]) if self.window else (None, 0)
         return output.logits[:, -keep:].float() if keep else None
 
     def _call(self, ids: Tensor, keep: int, **options: Any) -> Any:
-        return self.model(ids, **options, **({"logits_to_keep": max(keep, 1)} if self._trims_logits else {}))
+        if self._takes_logits_to_keep:
+            options["logits_to_keep"] = max(keep, 1)  # To transformers, 0 means all.
+        return self.model(ids, **options)

@@ -1,4 +1,9 @@
-"""Hashes that say which tensors, and which base model, a file belongs to."""
+"""Telling which model and which tensors a stored file belongs to.
+
+A memory is meaningful only on the base model that it was made with. So its files hold SHA-256 digests of
+that model's weights and, for a model from the Hugging Face hub, the commit. The digests are part of the
+stored formats: changing how one is computed would lock users out of their files.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
+# A weight is hashed this many numbers at a time, so that its float32 copy stays small.
 _SLICE = 1 << 22
 
 
@@ -25,7 +31,7 @@ def ids_digest(ids: Iterable[int]) -> str:
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Of names, types, shapes and values."""
+    """A digest of the tensors' names, types, shapes and bytes."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
@@ -35,7 +41,7 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def values_digest(tensor: Tensor) -> str:
-    """Of values alone, so loading in a wider type changes nothing."""
+    """A digest of the values as float32, so a bfloat16 weight that is loaded in float32 has the same."""
     digest = hashlib.sha256()
     for part in tensor.detach().flatten().split(_SLICE):
         digest.update(part.to("cpu", torch.float32).numpy().data)
@@ -43,19 +49,22 @@ def values_digest(tensor: Tensor) -> str:
 
 
 def weights_digest(parameters: Iterable[Tensor]) -> str:
-    """Of the set of values, which transformers' renaming and tying do not change."""
+    """A digest of a model's weights as a set, so transformers may rename, reorder or tie them."""
     return text_digest(" ".join(sorted(set(map(values_digest, parameters)))))
 
 
-# MERGED: Which commit on the hub a model is from. transformers does not say, so the download cache is asked.
+# The hub's commit. A loaded model does not say which one it is from, so the download cache is asked.
 
 
 def commit_of(name: str, model: PreTrainedModel) -> str:
-    """Empty for a model from a folder, or from another cache than the default one."""
+    """The cached commit of `name` whose weights are most like those of `model`.
+
+    It is "" for a model from a folder, or from another cache than the default one.
+    """
     snapshots = _snapshots(name)
     if len(snapshots) < 2:
         return next(iter(snapshots), "")
-    # The model may have been loaded at any revision. Commits often share their weights; then it is `main`.
+    # The model may have been loaded at any revision. Commits often share their weights, and `main` wins ties.
     own = set(map(values_digest, model.parameters()))
     config = try_to_load_from_cache(name, "config.json")
     main = Path(config).parent.name if isinstance(config, str) else None
@@ -67,7 +76,7 @@ def commit_of(name: str, model: PreTrainedModel) -> str:
 
 
 def at_commit(name: str, commit: str) -> str:
-    """What to load `name` by: the cache's folder of `commit`, as `main` may have moved on, or else `name`."""
+    """The cache's folder of `name` at `commit`, as `main` may have moved on. Without one, `name` itself."""
     snapshot = _snapshots(name).get(commit)
     return str(snapshot) if snapshot and any(snapshot.glob("tokenizer*")) else name
 

@@ -1,4 +1,8 @@
-"""Memory for pretrained models: learning while reading, and a trainable adapter."""
+"""`Reader`: a pretrained model that learns while it reads, with no training beforehand.
+
+Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `fastweights.adapter`, and are
+public under both names.
+"""
 
 from fastweights.adapter.attach import attach_memory, load_memory, save_memory
 from fastweights.reader.learning import Reading

@@ -1,6 +1,21 @@
-"""A pretrained model's MLPs as a continuum memory: section 7.3 of Nested Learning."""
+"""A pretrained model's MLPs as a continuum memory: section 7.3 of Nested Learning.
 
-import inspect
+The last linear layer of each chosen MLP computes x (W + ΔW). W never changes, and ΔW is the memory. Each
+layer belongs to a level, which has a period and a retention. After each chunk, one backward pass gives every
+layer its inputs X and the loss's gradient E at its outputs, with a row for each token. Then
+
+    D  = a direction from X and E: `whitened` or `delta_momentum`
+    s  = min(1, the chunk's mean loss)                   a chunk that is already known writes less
+    P  ← P + s · rate · ‖W‖ · D / ‖D‖                    the pending step
+
+and, when the level's period ends,
+
+    ΔW ← retentionˢ · ΔW − P / √(1 + (‖P‖ / (max_change · ‖W‖))²),    P ← 0
+
+For block 3, the learned tensors are "3.change" (ΔW), "3.pending" (P, within a period), and any state of the
+optimizer under the same prefix.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,52 +30,65 @@ from transformers import PreTrainedModel
 from fastweights.common.errors import InputError
 from fastweights.ops.continuum import step
 from fastweights.optim import DeltaMomentum
-from fastweights.pretrained.anatomy import has_recurrent_layers, learning_layers, sizes
-from fastweights.reader.memory import ReaderState, Tensors, repeats_itself, token_losses
+from fastweights.pretrained.anatomy import (
+    attention_implementation,
+    cache_argument,
+    has_recurrent_layers,
+    learning_layers,
+    linear_shape,
+    takes_logits_to_keep,
+)
+from fastweights.reader.memory import ReaderState, Tensors, is_deterministic, token_losses
 from fastweights.reader.settings import ReaderSettings
 
-# A change is small beside its base weight, and is never added to it, so it needs few digits.
+# ΔW is small beside W, and is applied in a product of its own, so bfloat16 is precise enough.
 _STORED = torch.bfloat16
-# A chunk with a lower loss, in nats a token, writes and decays in proportion.
+# The mean loss, in nats, from which a chunk writes at full strength.
 _FULL_SURPRISE = 1.0
+# The ridge of `whitened`, as a multiple of a token's mean squared length. Only a direction that more tokens
+# than this share is scaled down much.
+_RIDGE = 3.0
+# Keeps a feature that is near zero in this chunk from being scaled up without bound.
+_FLOOR = 0.01
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class _Site:
-    """A linear layer, which computes x W + x ΔW. The memory holds ΔW, `[in, out]`, as `name.change`."""
+class _LearningLayer:
+    """A linear layer that has a ΔW, and the settings of its level."""
 
-    name: str
-    shape: tuple[int, int]
-    norm: float  # of W
+    name: str  # its block's index
+    shape: tuple[int, int]  # of ΔW: `[in, out]`
+    norm: float  # ‖W‖
     period: int
     retention: float
 
 
 class MlpMemory:
-    """A `Memory` on `model`, which must be the reader's own view: it gets hooks."""
+    """The `Memory` of a transformer. It puts hooks on `model`, which must be a `FrozenModel.view`."""
 
     def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
-        accepted = inspect.signature(model.forward).parameters
-        name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
-        if name is None or not getattr(model, "_supports_default_dynamic_cache", bool)():
+        if (argument := cache_argument(model)) is None:
             raise InputError(
                 f"a {model.config.model_type} model has no cache of keys and values; use one like Llama"
             )
         self.chunk_size = settings.periods[0]
-        self._model, self._settings, self._cache_name = model, settings, name
-        self._trims_logits = "logits_to_keep" in accepted
+        self._model, self._settings, self._cache_argument = model, settings, argument
+        self._takes_logits_to_keep = takes_logits_to_keep(model)
         self._recurrent = has_recurrent_layers(model)
-        self._changes: Tensors = {}
-        self._taps: dict[str, tuple[Tensor, Tensor]] = {}
-        self._sites = []
+        # During a call, the hooks take ΔW from `_learned`, and leave each layer's x and y in `_recorded`.
+        self._learned: Tensors = {}
+        self._recorded: dict[str, tuple[Tensor, Tensor]] = {}
+        self._layers = []
         linears = learning_layers(model)
+        # The top block gets the first level, the next block the second, and so on round.
         levels = cycle(zip(settings.periods, settings.retention, strict=True))
-        for block, level in zip(reversed(settings.layers), levels, strict=False):
+        for block, (period, retention) in zip(reversed(settings.layers), levels, strict=False):
             linear: Any = linears[block]
             if not linear.weight.is_floating_point():
                 raise InputError("a reader cannot write to quantized MLPs; load the model in floating point")
             norm = linear.weight.cpu().double().norm().item()  # Apple's GPUs have no float64.
-            self._sites.append(_Site(str(block), sizes(linear), norm, *level))
+            self._layers.append(_LearningLayer(str(block), linear_shape(linear), norm, period, retention))
             linear.register_forward_hook(partial(self._add_change, str(block)))
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
@@ -75,91 +103,106 @@ class MlpMemory:
                 total = losses.sum()
             if write:
                 learned = self._written(learned, total, state.count, first=len(tokens) == size + 1)
+        # Make room in the window for the next chunk, whose last token is only a target.
         if len(tokens) > (room := self._settings.window - size + 1):
-            # Some models lean on their start token, so it stays.
+            # Many models use their start token as an attention sink, so it stays.
             tokens = torch.cat([tokens[:1], tokens[1 - room :]])
         return losses.detach(), ReaderState(learned, tokens, state.count)
 
     def change(self, before: Tensors, after: Tensors) -> float:
         squares = 0.0
-        for site in self._sites:
-            if (name := f"{site.name}.change") in after:
+        for layer in self._layers:
+            if (name := f"{layer.name}.change") in after:
                 squares += (after[name].float() - before.get(name, 0)).norm().item() ** 2
-        return (squares / sum(site.norm**2 for site in self._sites)) ** 0.5
+        return (squares / sum(layer.norm**2 for layer in self._layers)) ** 0.5
 
     def _chunk_logits(self, inputs: Tensor) -> Tensor:
-        """`[chunk, vocabulary]`, for the chunk that ends `inputs`."""
+        """The logits `[chunk_size, vocabulary]` of the last `chunk_size` of `inputs`."""
         size, cache = self.chunk_size, None
-        # The gradient stops at the chunk's start. Through the window, it costs more and gains nothing.
-        # But a cache overwrites a recurrent state in place, which a backward pass cannot go through.
+        # The tokens before the chunk go into a cache without gradients: a backward pass through them costs
+        # more and gains nothing. Recurrent layers cannot do this, as they overwrite their cached state in
+        # place, which autograd refuses.
         if len(inputs) > size and not self._recurrent:
             with torch.no_grad():
                 cache, inputs = self._call(inputs[:-size], 1, None)[1], inputs[-size:]
-        with nullcontext() if repeats_itself(self._model.device) else plain_attention(self._model):
+        with nullcontext() if is_deterministic(self._model.device) else _eager_attention(self._model):
             return self._call(inputs, size, cache)[0]
 
     def _written(self, learned: Tensors, loss: Tensor, count: int, first: bool) -> Tensors:
-        inputs, outputs = zip(*(self._taps[site.name] for site in self._sites), strict=True)
+        """`learned` after the chunk whose summed loss is `loss`, and which ends at token `count`."""
+        inputs, outputs = zip(*(self._recorded[layer.name] for layer in self._layers), strict=True)
         strength = min(1.0, loss.item() / self.chunk_size / _FULL_SURPRISE)
-        # Attention rests on the first position, whose activations are a thousand times the others'.
+        # The stream's first position is left out. As the attention sink, its activations are about a
+        # thousand times the others'.
         kept = self.chunk_size - int(first)
         written: Tensors = {}
-        for site, x, errors in zip(self._sites, inputs, torch.autograd.grad(loss, outputs), strict=True):
-            prefix = f"{site.name}."
+        for layer, x, errors in zip(self._layers, inputs, torch.autograd.grad(loss, outputs), strict=True):
+            prefix = f"{layer.name}."
             held = {name.removeprefix(prefix): t for name, t in learned.items() if name.startswith(prefix)}
             # A device_map may spread the blocks over several GPUs. The memory stays on the first.
             x, errors = (
                 rows.flatten(0, -2)[-kept:].to(self._model.device, torch.float32) for rows in (x, errors)
             )
-            held = self._step(site, held, x, errors, strength, period_ends=not count % site.period)
+            held = self._step(layer, held, x, errors, strength, period_ends=not count % layer.period)
             written |= {prefix + name: t.contiguous() for name, t in held.items()}
         return written
 
     def _step(
-        self, site: _Site, held: Tensors, x: Tensor, errors: Tensor, strength: float, period_ends: bool
+        self,
+        layer: _LearningLayer,
+        held: Tensors,
+        x: Tensor,
+        errors: Tensor,
+        strength: float,
+        period_ends: bool,
     ) -> Tensors:
-        zero = x.new_zeros(()).expand(site.shape)
+        """The update at the top of this file, for one layer. `held` is its tensors, without the prefix."""
+        zero = x.new_zeros(()).expand(layer.shape)
         change, pending = held.pop("change", zero), held.pop("pending", zero)
         if self._settings.optimizer == "whitened":
             direction = whitened(x, errors)
         else:
             direction, held = delta_momentum(x, errors, held)
-        size = strength * self._settings.rate * site.norm
-        pending = pending + direction * (size / direction.norm().clamp(min=1e-30))
+        size = strength * self._settings.rate * layer.norm
+        pending = pending + direction * (size / direction.norm().clamp(min=_TINY))
         if not period_ends:
             return held | {"change": change.to(_STORED), "pending": pending.to(_STORED)}
-        retention = x.new_tensor(site.retention**strength)
-        limit = self._settings.max_change * site.norm / site.shape[1] ** 0.5
+        retention = x.new_tensor(layer.retention**strength)
+        # `step` caps the norm of a step at limit · √out.
+        limit = self._settings.max_change * layer.norm / layer.shape[1] ** 0.5
         (moved,) = step((change.float()[None],), (pending[None],), (zero[None],), retention, limit)
         return held | {"change": moved[0].to(_STORED)}
 
     @contextmanager
     def _using(self, learned: Tensors) -> Iterator[None]:
-        self._changes = learned
+        self._learned = learned
         try:
             yield
         finally:
-            self._changes, self._taps = {}, {}
+            self._learned, self._recorded = {}, {}
 
     def _call(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
-        options = {self._cache_name: cache} | ({"logits_to_keep": keep} if self._trims_logits else {})
+        options = {self._cache_argument: cache} | (
+            {"logits_to_keep": keep} if self._takes_logits_to_keep else {}
+        )
         output = self._model(ids[None].to(self._model.device), use_cache=True, **options)
-        return output.logits[0, -keep:], output[self._cache_name]
+        return output.logits[0, -keep:], output[self._cache_argument]
 
     def _add_change(self, name: str, linear: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
+        """A forward hook that adds x ΔW to the layer's output, and records what a write needs."""
         (x,) = args
-        if (change := self._changes.get(f"{name}.change")) is not None:
+        if (change := self._learned.get(f"{name}.change")) is not None:
             y = y + x @ change.to(x)
         if torch.is_grad_enabled():
-            self._taps[name] = (x.detach(), y.requires_grad_())
-            return y.clone()  # Some models go on to add to it in place.
+            self._recorded[name] = (x.detach(), y.requires_grad_())
+            return y.clone()  # Some models, such as Falcon, go on to add to it in place.
         return y
 
 
 @contextmanager
-def plain_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Attention as matrix products. The backward passes of the fused kernels do not repeat their bits."""
-    before = model.config.get_text_config()._attn_implementation
+def _eager_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Attention as plain matrix products. The fused kernels' backward passes are not deterministic."""
+    before = attention_implementation(model)
     model.set_attn_implementation("eager")
     try:
         yield
@@ -167,21 +210,15 @@ def plain_attention(model: PreTrainedModel) -> Iterator[None]:
         model.set_attn_implementation(before)
 
 
-# MERGED: Which way a chunk moves a linear layer. `inputs` is `[time, in]`, and `errors` is `[time, out]`.
-
-
-# The ridge, in squared lengths of a token. A direction that fewer tokens than this share passes whole.
-_RIDGE = 3.0
-# Keeps a feature that is silent in this chunk from being scaled up without bound.
-_FLOOR = 0.01
-_TINY = 1e-30
+# The direction of a step. `inputs` is X, `[time, in]`, and `errors` is E, `[time, out]`.
 
 
 def whitened(inputs: Tensor, errors: Tensor) -> Tensor:
     """(XᵀX + λI)⁻¹ XᵀE (EᵀE + μI)⁻¹, `[in, out]`, where X and E have each feature scaled to unit size.
 
-    The plain gradient XᵀE is mostly what all tokens share, so a step that is safe for that is too small
-    for what is new. Solving among the chunk's tokens is cheaper than among the features, and equal.
+    The plain gradient XᵀE is dominated by directions that all tokens share, so a step that is safe for those
+    is too small for what is new. This evens the directions out. It is computed in the equal form
+    Xᵀ (XXᵀ + λI)⁻¹ (EEᵀ + μI)⁻¹ E, whose matrices are only `[time, time]`.
     """
     x, e = _balanced(inputs), _balanced(errors)
     return x.T @ _solve(x, _solve(e, e))
@@ -198,12 +235,14 @@ def delta_momentum(inputs: Tensor, errors: Tensor, slots: Tensors) -> tuple[Tens
 
 
 def _balanced(rows: Tensor) -> Tensor:
+    """`rows` with each column divided by its root mean square."""
     squares = rows.square().mean(0)
     return rows * (squares + _FLOOR * squares.mean() + _TINY).rsqrt()
 
 
 def _solve(rows: Tensor, right: Tensor) -> Tensor:
+    """(rows rowsᵀ + ridge · I)⁻¹ right."""
     gram = rows @ rows.T
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + _TINY**0.5)
-    # Rows that are not finite give a result that is not, which the reader refuses.
+    # Unlike `cholesky`, this does not raise on NaN. It passes it on, and the reader rejects the read.
     return torch.cholesky_solve(right, torch.linalg.cholesky_ex(gram).L)

@@ -1,4 +1,9 @@
-"""A memory folder. Replacing its log is the one moment at which anything in it takes effect."""
+"""A memory's folder: a log, a file for each kept revision, and a lock for the one writer.
+
+A change takes three steps: write the new revision's file, replace the log by one rename, and remove the files
+that the log no longer lists. Only the rename makes anything take effect. So a kill or a full disk at any
+moment leaves the old revision or the new one, and a read-only user needs no lock.
+"""
 
 import re
 import stat
@@ -124,12 +129,13 @@ class MemoryFolder:
         raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
 
     def check_kept(self) -> None:
+        """Checks every kept revision's file against its hash in the log."""
         for revision in self.log.kept:
             with suppress(_Dropped):
                 self.load(revision)
 
     def set_keep(self, keep: int | None) -> None:
-        """Revisions past the limit go at the next read."""
+        """Sets how many revisions are kept. Those over the limit are removed at the next read."""
         if keep != self.log.policy.keep:
             self.check_writable()
             self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
@@ -160,10 +166,11 @@ class MemoryFolder:
         return LogEntry(time=time, action=action, parent=self.log.revision, revision=revision, **facts)
 
     def _commit(self, entry: LogEntry, tensors: Tensors | None) -> None:
+        """Adds `entry` to the log, with the `tensors` of the revision that it makes, if any."""
         self.check_writable()
         log = replace(self.log, entries=(*self.log.entries, entry))
         if tensors is not None:
-            # The parent stays longest, so that this read can be taken back.
+            # The oldest go first, except for the parent, so that this read can be rolled back.
             kept = [*sorted(log.kept, key=lambda revision: revision == entry.parent), entry.revision]
             log = replace(log, kept=tuple(sorted(kept[-(log.policy.keep or len(kept)) :])))
         try:
@@ -180,7 +187,7 @@ class MemoryFolder:
         try:
             if tensors is not None:
                 write_whole(self._file(log.revision), save(tensors))
-                self._restrict(self._file(log.revision))
+                self._make_as_private_as_log(self._file(log.revision))
             write_whole(self.path / _LOG, log.to_bytes())
         except OSError as error:
             failure = Unavailable(
@@ -190,15 +197,15 @@ class MemoryFolder:
             failure.errno = error.errno
             raise failure from error
 
-    def _restrict(self, file: Path) -> None:
-        """A revision holds the end of a text, so it is as private as its owner has made the log."""
+    def _make_as_private_as_log(self, file: Path) -> None:
+        """A revision holds the end of a text, so it gets no permission that the log does not have."""
         if holds_memory(self.path):
             own, allowed = (stat.S_IMODE(each.stat().st_mode) for each in (file, self.path / _LOG))
             if own & ~allowed:
                 file.chmod(own & allowed)
 
     def _remove_unkept(self) -> None:
-        """Old revisions, and what a killed writer left. What cannot go now goes at the next write."""
+        """Removes old revisions, and what a killed writer left. After a failure, the next write retries."""
         for file in self.path.iterdir():
             if (match := _REVISION.fullmatch(file.name)) and (match[2] or int(match[1]) not in self.log.kept):
                 with suppress(OSError):
@@ -210,7 +217,7 @@ class MemoryFolder:
 
 @contextmanager
 def _claimed(path: Path) -> Iterator[FileLock]:
-    """The folder's lock. It stays held after the block, unless that fails."""
+    """Takes the folder's lock. It stays held after the block, unless the block raises."""
     lock = FileLock(path.absolute() / MEMORY_LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)

@@ -1,4 +1,8 @@
-"""The base model and its tokenizer, which a reader uses and never changes."""
+"""The base model and its tokenizer, which a reader uses and never changes.
+
+`FrozenModel` loads and checks the pair, tells it from any other by its hashes, and turns a caller's text into
+token ids. Several readers can share one model's weights, as each works on a `view` of its own.
+"""
 
 import copy
 import re
@@ -12,12 +16,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
-from fastweights.pretrained.anatomy import check_resident, vocabulary_size
+from fastweights.pretrained.anatomy import check_loaded, vocabulary_size
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
 from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained
 from fastweights.reader.log import Log
@@ -27,13 +32,16 @@ ModelSource = str | PathLike[str] | PreTrainedModel
 
 DTYPES = ("float32", "bfloat16", "float16")
 
-# A tokenizer needs about a hundred times a text's size, so a long one is cut where tokenizers cut anyway.
+# Tokenizing takes about a hundred times a text's size in memory. So a long text is tokenized in pieces, cut
+# between two words or else after a line, where tokenizers start a new token anyway.
 _PIECE_CHARACTERS = 1 << 16
 _GAPS = re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S\n)(?=\S)")
 
 
 @dataclass(frozen=True)
 class FrozenModel:
+    """`name` is the hub's name or an absolute path. It is "" for a model that was built in memory."""
+
     name: str
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -47,14 +55,10 @@ class FrozenModel:
         dtype: str = "auto",
         commit: str = "",
     ) -> Self:
-        """`device`, `dtype` and the hub's `commit` are for a `source` that is not yet loaded."""
+        """Takes a loaded model, or loads one by name with the given `device`, `dtype` and hub `commit`."""
         if isinstance(source, PreTrainedModel):
             name, model = source.name_or_path or "", source
-            check_resident(model)
-            if model.get_output_embeddings() is None:
-                raise InputError("the model has no language-model head; load it with AutoModelForCausalLM")
-            if any(parameter.is_inference() for parameter in model.parameters()):
-                raise InputError("the model was made in inference mode, so it cannot learn; load it outside")
+            _check_can_learn(model)
             if tokenizer is None and not name:
                 raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
             if tokenizer is None:
@@ -85,10 +89,11 @@ class FrozenModel:
         # Weights that were rounded to another type would be another model.
         if dtype == "auto" and (last_dtype := log.last_dtype()) in DTYPES:
             dtype = last_dtype
-        source = stored_name(identity, folder) if source is None else source
+        source = _stored_name(identity, folder) if source is None else source
         return cls.load(source, tokenizer, device, dtype, identity["commit"])
 
     def identity(self) -> dict[str, str]:
+        """What a memory's log records about its model."""
         return {"name": self.name, "commit": commit_of(self.name, self.model), **self._hashes}
 
     @cached_property
@@ -99,6 +104,7 @@ class FrozenModel:
         }
 
     def check_is(self, identity: dict[str, str], folder: Path) -> None:
+        """Raises unless this model has the weights and the vocabulary that `identity` records."""
         own = identity["name"] or "the model that it was made with"
         if identity["commit"]:
             own += f" at commit {identity['commit']}"
@@ -111,19 +117,22 @@ class FrozenModel:
                 )
 
     def arithmetic(self) -> dict[str, str]:
-        """What the last bits of a result depend on, by the names of `LogEntry`."""
+        """The device, type and torch version, on which a result's last bits depend, as `LogEntry` fields."""
         dtype = str(self.model.dtype).removeprefix("torch.")
         return {"device": self.model.device.type, "dtype": dtype, "torch": str(torch.__version__)}
 
     def view(self) -> Any:
-        """Modules of the caller's own on the same tensors, frozen and in evaluation mode."""
+        """A copy of the model's modules that shares its tensors, frozen and in evaluation mode.
+
+        It takes almost no memory, and hooks or modes that are set on it do not reach the original.
+        """
         shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
         for parameter in self.model.parameters():
             shared[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
         return copy.deepcopy(self.model, shared).eval()
 
     def start_token(self) -> int:
-        """What a stream begins with, so that its first token is predicted too."""
+        """The token that a stream begins with, so that its first token is predicted too."""
         own = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *encode(self.tokenizer, "\n"), 0)
         return next(token for token in own if token is not None)
 
@@ -134,7 +143,7 @@ class FrozenModel:
         return {token for token in (*stops, self.tokenizer.eos_token_id) if token is not None}
 
     def continuation(self, prompt: Tensor, made: list[int]) -> str:
-        """The text of `made`. Decoded alone, it could lose its first space."""
+        """The text that the ids `made` add to `prompt`. Decoded alone, they could lose a leading space."""
         before, whole = (
             str(self.tokenizer.decode(ids, skip_special_tokens=True))
             for ids in (prompt.tolist(), prompt.tolist() + made)
@@ -142,7 +151,7 @@ class FrozenModel:
         return whole[len(commonprefix([before, whole])) :]  # noqa: RUF071 (these are not paths)
 
     def ids(self, text: Text, special_tokens: bool = False) -> Tensor:
-        """`[time]`, checked. With `special_tokens`, a str that spells one gives that token."""
+        """`text` as checked ids `[time]`. In a str, special tokens count only with `special_tokens`."""
         if isinstance(text, str):
             _check_unicode(text)
             text = self.marked_ids(text) if special_tokens else self._plain_ids(text)
@@ -172,7 +181,7 @@ class FrozenModel:
         )
 
     def digest(self, text: Text) -> str:
-        """What the log knows a text by."""
+        """The hash under which the log records `text`."""
         return text_digest(text) if isinstance(text, str) else ids_digest(self.ids(text).tolist())
 
     def _plain_ids(self, text: str) -> Tensor:
@@ -182,7 +191,7 @@ class FrozenModel:
 
 
 def loading_options(model: ModelSource | None, device: object, dtype: object) -> dict[str, Any]:
-    """Those of `device` and `dtype` that are set, by name."""
+    """The `device` and `dtype` that a caller has set, checked, as keywords for `FrozenModel.load`."""
     options = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
     options = {name: value for name, value in options.items() if value not in ("None", "auto")}
     if options and isinstance(model, nn.Module):
@@ -192,8 +201,8 @@ def loading_options(model: ModelSource | None, device: object, dtype: object) ->
     return options
 
 
-def stored_name(identity: dict[str, str], folder: Path) -> str:
-    """What to load the base model of `folder` by."""
+def _stored_name(identity: dict[str, str], folder: Path) -> str:
+    """The name or path that `folder` records for its base model, if the model can still be there."""
     if not (name := identity["name"]):
         raise InputError(f"{escaped(folder)} was made with a model that has no name; give that model")
     if Path(name).is_absolute() and not Path(name).exists():
@@ -201,6 +210,19 @@ def stored_name(identity: dict[str, str], folder: Path) -> str:
             f"the model of {escaped(folder)} is no longer at {escaped(name)}; give its place as the model"
         )
     return name
+
+
+def _check_can_learn(model: PreTrainedModel) -> None:
+    if any(map(has_offloaded_params, model.modules())):
+        raise InputError(
+            "a reader cannot use an offloaded model, as its backward pass holds all the weights at once; "
+            "load it with a device_map that offloads nothing to the disk or the CPU"
+        )
+    check_loaded(model.parameters())
+    if model.get_output_embeddings() is None:
+        raise InputError("the model has no language-model head; load it with AutoModelForCausalLM")
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise InputError("the model was made in inference mode, so it cannot learn; load it outside")
 
 
 def _check_unicode(text: str) -> None:
@@ -213,6 +235,7 @@ def _check_unicode(text: str) -> None:
 
 
 def _cut(text: str) -> Iterator[str]:
+    """`text` in pieces of at most twice `_PIECE_CHARACTERS`, each ending at one of `_GAPS` if it can."""
     start = 0
     while (latest := start + 2 * _PIECE_CHARACTERS) < len(text):
         gaps = (pattern.search(text, start + _PIECE_CHARACTERS, latest) for pattern in _GAPS)

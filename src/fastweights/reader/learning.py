@@ -1,4 +1,9 @@
-"""Reading with the guards on, apart from any folder."""
+"""Reading a text with the guards on, apart from any folder.
+
+`ModelWithMemory.attempt` reads a text from a given state, and judges the result. It rejects the read if a
+loss or an update is not finite, or if the memory has made the probe, a fixed text, too much harder to
+predict. States are values, so a rejected read needs no undoing: the caller keeps the state that it had.
+"""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +27,7 @@ from fastweights.reader.memory import (
     ReaderState,
     Tensors,
     feed,
-    repeats_itself,
+    is_deterministic,
 )
 from fastweights.reader.settings import ReaderSettings
 
@@ -31,12 +36,18 @@ _NOT_FINITE = "rejected: the loss or the update is not finite"
 
 @dataclass(frozen=True)
 class Reading:
-    """What a reader made of a text.
+    """How well a `Reader` predicted a text, and whether it kept what it learned.
 
     Attributes:
-        losses: `[tokens]`, each token's loss in nats, from before it was learned. A read that met a value
-            which is not finite stops there.
+        losses: `[tokens]`, each token's loss in nats, from before that token was learned. They end early
+            if a read met a value that is not finite.
         verdict: "accepted", or "rejected: " and the guard's reason.
+
+    Example:
+        >>> with fw.Reader.open("memory") as reader:
+        ...     reading = reader.score([72, 105, 33])
+        >>> reading.tokens, reading.losses.shape, reading.accepted
+        (3, torch.Size([3]), True)
     """
 
     losses: Tensor
@@ -52,7 +63,7 @@ class Reading:
 
     @property
     def loss(self) -> float:
-        """The mean, in nats. An empty text has NaN."""
+        """The mean loss in nats. It is NaN for an empty text."""
         return self.losses.double().mean().item()
 
     @property
@@ -74,7 +85,7 @@ class Attempt:
 
 
 class ModelWithMemory:
-    """A base model with a memory. It keeps no state of what it has read."""
+    """A base model and the kind of `Memory` that suits it. What it has read is in the states it is given."""
 
     def __init__(self, base: FrozenModel, settings: ReaderSettings) -> None:
         self.base, self.settings, self._view = base, settings, base.view()
@@ -88,19 +99,22 @@ class ModelWithMemory:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The same arithmetic, whatever modes the caller has switched on, and each time."""
+        """Makes results repeat bit for bit, whatever autograd or autocast modes the caller is in."""
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(self._view.device.type, enabled=False),
-            nullcontext() if repeats_itself(self._view.device) else DETERMINISTIC_ALGORITHMS,
+            nullcontext() if is_deterministic(self._view.device) else DETERMINISTIC_ALGORITHMS,
         ):
             yield
 
     def run(
         self, state: ReaderState, ids: Tensor, write: bool, label: str | None = None
     ) -> tuple[Reading, ReaderState]:
-        """Feeds `ids` `[time]`, with a progress bar if it has a `label`."""
+        """Scores `ids` `[time]` after `state`, and learns them if `write` is set.
+
+        Returns the losses and the new state. A `label` shows a progress bar.
+        """
         losses, done = torch.empty(len(ids)), 0
         with self.computing(), progress_bars(hidden=label is None) as bars:
             bar = bars.add_task(label or "", total=len(ids))
@@ -108,7 +122,7 @@ class ModelWithMemory:
                 losses[done : done + len(piece)] = piece
                 done += len(piece)
                 written = () if after.learned is state.learned else after.learned.values()
-                # A sum is finite only if all its terms are, and takes one pass.
+                # A sum is finite only if all its terms are, and is quicker than testing each.
                 if write and not all(x.sum().isfinite() for x in (piece, *written)):
                     return Reading(losses[:done], _NOT_FINITE), state
                 state = after
@@ -116,14 +130,16 @@ class ModelWithMemory:
         return Reading(losses), state
 
     def run_without_memory(self, state: ReaderState, ids: Tensor, label: str | None) -> Reading:
+        """Scores `ids` after the tokens of `state`, with nothing learned."""
         with writes_disabled(self._view):
             return self.run(ReaderState({}, state.tokens, state.count), ids, False, label)[0]
 
     def attempt(self, state: ReaderState, ids: Tensor, margin: float | None, label: str | None) -> Attempt:
+        """Reads `ids`, and applies the guards. `margin` is the probe's; None skips the probe."""
         reading, after = self.run(state, ids, True, label)
         if not reading.accepted:
             return Attempt(reading, state)
-        if after.learned is state.learned:
+        if after.learned is state.learned:  # No chunk was finished.
             return Attempt(reading, after, change=0.0)
         change = self.memory.change(state.learned, after.learned)
         if margin is None:

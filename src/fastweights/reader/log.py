@@ -1,4 +1,12 @@
-"""A memory folder's log: JSON Lines, each of which holds a hash of itself and of all before it."""
+"""A memory folder's log, as a value, as a file and as a table.
+
+The file is JSON Lines: a header with the base model and the settings, a line for each `LogEntry`, and a last
+line with the kept revisions and the `FolderPolicy`. The lines form a hash chain,
+
+    hash = SHA-256(the previous line's hash + this line's other fields)
+
+so a line that was changed, removed or cut off is noticed when the log is read.
+"""
 
 import json
 import math
@@ -17,22 +25,30 @@ ACCEPTED = "accepted"
 
 @dataclass(frozen=True, kw_only=True)
 class LogEntry:
-    """One event in a memory's life. The fields from `text_hash` to `torch` are None unless it is a read.
+    """A read, a rollback or a fork. The fields from `text_hash` to `torch` are None unless it is a read.
 
     Attributes:
         time: in UTC, as ISO 8601.
         parent, revision: the current revision before and after. A rejected read leaves them equal.
         source: what the caller named the text; for a fork, the folder that it came from.
         verdict: "accepted", or "rejected: " and the reason.
-        text_hash: SHA-256 of the text's UTF-8, or of "ids:" and the ids with commas between, if it was
-            given as ids or read with special tokens in it.
+        text_hash: SHA-256 of the text's UTF-8. A text that was given as ids, or read with special tokens in
+            it, is hashed as a string such as "ids:72,105,33".
+        tokens: the text's length.
         surprise: the mean loss in nats, each chunk's from before it was learned.
-        change: the norm of the change to the memory, as a share of the norm of what it changes.
-        probe: how many nats a token worse the probe is than under the base model, if it was scored.
+        change: ‖the memory after − before‖ / ‖the weights that it starts from‖.
+        probe: the probe's mean loss with this memory minus that with none, in nats, if it was scored.
         probe_margin: the most that `probe` was allowed to be.
         memory_hash: SHA-256 of the revision's tensors.
         device, threads, dtype, torch: how it was computed.
-        hash: of the log up to and with this entry. It never changes.
+        hash: of the log up to and including this entry. Later entries do not change it.
+
+    Example:
+        >>> with fw.Reader.open("memory") as reader:
+        ...     _ = reader.read([72, 105, 33], source="greeting")
+        ...     (entry,) = reader.log()
+        >>> entry.action, entry.source, entry.tokens, entry.parent, entry.revision
+        ('read', 'greeting', 3, 0, 1)
     """
 
     time: str
@@ -57,14 +73,14 @@ class LogEntry:
 
 @dataclass(frozen=True)
 class FolderPolicy:
-    """The settings that do not shape the memory. None is no limit."""
+    """How many revisions a folder keeps, and how much worse the probe may get. None is no limit."""
 
     keep: int | None
     probe_margin: float | None
 
     @staticmethod
     def changes(keep: int | float | None, probe_margin: float | None) -> dict[str, Any]:
-        """The fields that a caller sets, checked. To a caller, None is no change and infinity is no limit."""
+        """The fields that a caller changes, checked. A caller gives None for no change, inf for no limit."""
         if keep not in (None, math.inf) and (type(keep) is not int or keep < 1):
             raise InputError(f"keep is {keep!r}; give a whole number of revisions from 1, or infinity")
         if probe_margin is not None and not probe_margin >= 0:
@@ -91,7 +107,7 @@ class Log:
         return {entry.revision: entry for entry in self.entries if entry.memory_hash}
 
     def lineage(self) -> list[LogEntry]:
-        """The reads that the current revision is made of, in order."""
+        """The reads that led to the current revision, oldest first, without those that were rolled back."""
         reads, found, revision = self.reads(), [], self.revision
         while revision:
             found.append(reads[revision])
@@ -99,10 +115,11 @@ class Log:
         return found[::-1]
 
     def last_dtype(self) -> str | None:
+        """The type that the model had in the latest read."""
         return next((entry.dtype for entry in reversed(self.entries) if entry.dtype), None)
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Each line's content. The last one closes the chain, so that a cut log is not a valid one."""
+        """Each line's content. The last line is of its own kind, so a log that was cut short is invalid."""
         header = {"format_version": FORMAT_VERSION, **self.header}
         # Empty fields are left out, so that a release which adds one changes no old line's hash.
         entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
@@ -120,6 +137,7 @@ class Log:
 
 
 def read_log(file: Path) -> Log:
+    """The log in `file`, if its hash chain is whole."""
     records: list[dict[str, Any]] = []
     digest, number = "", 1
     try:
@@ -149,7 +167,7 @@ def _chained(previous: str, record: dict[str, Any]) -> str:
     return text_digest(previous + json.dumps(record, sort_keys=True))
 
 
-# MERGED: A memory's log, as lines for a terminal.
+# The table of `fastweights revisions log`.
 
 
 _HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
@@ -173,7 +191,9 @@ def log_table(log: Log) -> Iterator[str]:
     ]
     yield from table_lines([list(map(escaped, row)) for row in rows])
     yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
-    keep, margin = ("none" if limit is None else limit for limit in vars(log.policy).values())
+    keep, margin = (
+        "none" if limit is None else limit for limit in (log.policy.keep, log.policy.probe_margin)
+    )
     yield f"Limit on kept revisions: {keep}. Probe margin: {margin}."
     if log.entries:
         yield f"Hash of the last entry: {log.hashed_entries()[-1].hash}"

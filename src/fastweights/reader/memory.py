@@ -1,4 +1,16 @@
-"""A stream of tokens going through a memory. Chunks count from the stream's start, however it is cut."""
+"""What a reader's memory is, and how a stream of tokens goes through one.
+
+The stream is cut into chunks of equal size, counted from its start. Each chunk is first scored with what was
+learned before it, and then learned. The tokens of an unfinished chunk wait in the state, so the result does
+not depend on how the stream is divided among calls.
+
+    `ReaderState`      all that has been read, as a value; a revision is one of these on disk
+    `Memory`           what a kind of memory must do: predict, and learn a finished chunk
+    `feed`, `sample`   the loops over chunks, for reading and for generating
+
+There are two kinds of memory. `CacheMemory`, below, is for Titans and Hope models, which learn in their
+forward pass. `MlpMemory`, in continuum.py, is for all other models.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -19,12 +31,12 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class ReaderState:
-    """All that a revision holds. Nothing changes one in place.
+    """All that a reader has read, and that a revision stores. It is never changed in place.
 
     Attributes:
-        learned: what the memory made of the finished chunks. It is empty before the first.
-        tokens: `[time]`, the window's tokens from finished chunks, then those of the unfinished chunk.
-        count: the tokens read in all.
+        learned: the memory's tensors after the last finished chunk. It is empty before the first.
+        tokens: `[time]`, the earlier tokens that the next prediction sees, then the unfinished chunk's.
+        count: the number of tokens read since the stream began.
     """
 
     learned: Tensors
@@ -32,12 +44,14 @@ class ReaderState:
     count: int = 0
 
     def tensors(self) -> Tensors:
+        """The content of a revision's file."""
         learned = {f"learned.{name}": x.cpu() for name, x in self.learned.items()}
         return {**learned, "tokens": self.tokens, "count": torch.tensor(self.count)}
 
     @classmethod
-    def of(cls, tensors: Tensors, device: torch.device) -> "ReaderState":
-        # A copy is aligned as a computed tensor is, on which the last bits of a product can depend.
+    def from_tensors(cls, tensors: Tensors, device: torch.device) -> "ReaderState":
+        # The last bits of a matrix product can depend on its inputs' alignment in memory. A copy is aligned
+        # like a computed tensor, so a loaded revision goes on exactly as the reader that saved it would.
         learned = {
             name.removeprefix("learned."): x.to(device, copy=True)
             for name, x in tensors.items()
@@ -47,29 +61,35 @@ class ReaderState:
 
 
 class Memory(Protocol):
-    """What a reader reads with. Nothing here changes `learned` in place."""
+    """A model and a way for it to learn. What it has learned is passed in, and never changed in place."""
 
     chunk_size: int
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
-        """Logits `[keep, vocabulary]` for the last `inputs`, and a cache to go on from within the chunk."""
+        """The logits `[keep, vocabulary]` of the last `keep` of `inputs` `[time]`, and a cache.
+
+        With that cache, a later call in the same chunk needs to give only its new tokens.
+        """
 
     def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
-        """The losses of the whole chunk that ends `state.tokens`, and the state that the next starts from."""
+        """Scores the chunk at the end of `state.tokens`, and learns it if `write` is set.
+
+        Returns the chunk's losses `[chunk_size]`, and the state from which the next chunk starts.
+        """
 
     def change(self, before: Tensors, after: Tensors) -> float:
-        """The norm of a change, as a share of the norm of the weights that it changes."""
+        """‖after − before‖ / ‖W‖, where W are the weights that the memory starts from."""
 
 
 def token_losses(logits: Tensor, tokens: Tensor) -> Tensor:
-    """`logits` `[keep, vocabulary]` predict the last `keep` of `tokens`."""
+    """The losses `[keep]` of the last `keep` of `tokens`, which `logits` `[keep, vocabulary]` predict."""
     return F.cross_entropy(logits.float(), tokens[-len(logits) :].to(logits.device), reduction="none")
 
 
 def feed(
     memory: Memory, state: ReaderState, ids: Tensor, write: bool
 ) -> Iterator[tuple[Tensor, ReaderState]]:
-    """The losses of `ids` `[time]`, at most a chunk at a time, each with the state after it."""
+    """Reads `ids` `[time]` up to each chunk's end in turn, and yields those losses and the state then."""
     while len(ids):
         piece, ids = ids.tensor_split([memory.chunk_size - state.count % memory.chunk_size])
         state = _extended(state, piece)
@@ -84,12 +104,13 @@ def feed(
 def sample(
     memory: Memory, state: ReaderState, prompt: Tensor, temperature: float, generator: torch.Generator | None
 ) -> Iterator[int]:
-    """Tokens that follow the stream and `prompt`, without end. Each sees the window that `feed` gives it."""
+    """Yields tokens that follow the stream and `prompt`, without end. Each sees what it would in `feed`."""
     for _, after in feed(memory, state, prompt, write=False):
         state = after
     cache = None
     while True:
-        logits, cache = memory.predict(state.learned, state.tokens[0 if cache is None else -1 :], 1, cache)
+        unseen = state.tokens if cache is None else state.tokens[-1:]
+        logits, cache = memory.predict(state.learned, unseen, 1, cache)
         scores = logits[0].cpu().double()
         if temperature:
             token = torch.multinomial(((scores - scores.max()) / temperature).exp(), 1, generator=generator)
@@ -98,61 +119,32 @@ def sample(
         yield int(token)
         state = _extended(state, token)
         if not state.count % memory.chunk_size:
-            (_, state), cache = memory.finish_chunk(state, write=False), None
+            _, state = memory.finish_chunk(state, write=False)
+            cache = None  # The window has moved.
 
 
 def _extended(state: ReaderState, ids: Tensor) -> ReaderState:
     return ReaderState(state.learned, torch.cat([state.tokens, ids]), state.count + len(ids))
 
 
-def repeats_itself(device: torch.device) -> bool:
-    """Whether the default kernels add in a fixed order. A GPU's add in the order in which threads finish."""
-    return device.type == "cpu"
-
-
-class _DeterministicAlgorithms:
-    """torch's switch is one for the process, so it stays on until the last thread is done with it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = Lock(), 0
-        self._was_on = self._warned_only = False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._was_on = torch.are_deterministic_algorithms_enabled()
-                self._warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
-                if not self._was_on:
-                    # An operation with no such form should cost `verify`, and not the read.
-                    torch.use_deterministic_algorithms(True, warn_only=True)
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                torch.use_deterministic_algorithms(self._was_on, warn_only=self._warned_only)
-
-
-DETERMINISTIC_ALGORITHMS = _DeterministicAlgorithms()
-
-
-# MERGED: One of our own models as a reader's memory: its cache is all that it has learned.
-
-
 class CacheMemory:
-    """A `Memory`. The model always writes as it reads; a reader that only scores drops the result."""
+    """The `Memory` of a Titans or Hope model: what it has learned is its cache, as named tensors.
+
+    Such a model always writes as it reads, so `write` has no effect. A reader that only scores throws the
+    resulting state away.
+    """
 
     def __init__(self, model: CausalLM, chunk_size: int) -> None:
         self._model, self.chunk_size = model, chunk_size
         with torch.no_grad(), writes_disabled(model):
             _, cache = self.predict({}, torch.zeros(1, dtype=torch.long), 1)
+        # A cache's structure, which stored tensors are put back into, and the memories' initial weights.
         self._blank = cache._content
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
         if cache is None and learned:
             tensors = (learned[name] for name, _ in _named(self._blank.blocks))
-            # `rows` comes last, and is the same for every reader.
+            # `_map` visits the blocks' tensors and then `rows`, which is not stored and keeps its value.
             cache = MemoryCache._holding(self._blank._map(lambda own: next(tensors, own)))
         ids = inputs[None].to(self._model.device)
         output = self._model(ids, cache=cache, use_cache=True, logits_to_keep=keep)
@@ -160,7 +152,7 @@ class CacheMemory:
 
     def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
         logits, cache = self.predict(state.learned, state.tokens[:-1], self.chunk_size)
-        # Laid out as they will be when a revision is loaded, so that both go on alike.
+        # Contiguous, as they would be if loaded from a revision, so that both give the same bits from here.
         learned = {
             name: x.clone(memory_format=torch.contiguous_format) for name, x in _named(cache._content.blocks)
         }
@@ -173,7 +165,7 @@ class CacheMemory:
 
 
 def _named(value: Any, path: str = "blocks") -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a state, in the order in which `State._map` visits them."""
+    """A state's tensors, named by their paths of fields and indices, in the order of `State._map`."""
     if isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, tuple):
@@ -182,3 +174,41 @@ def _named(value: Any, path: str = "blocks") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, State):
         for field in fields(value):
             yield from _named(getattr(value, field.name), f"{path}.{field.name.lstrip('_')}")
+
+
+# Arithmetic that repeats bit for bit, which `Reader.verify` relies on.
+
+
+def is_deterministic(device: torch.device) -> bool:
+    """Whether torch's default kernels sum in a fixed order. On a GPU, some sum as their threads finish."""
+    return device.type == "cpu"
+
+
+class _DeterministicAlgorithms:
+    """Turns on `torch.use_deterministic_algorithms` inside a `with` block.
+
+    That switch is global, so it is turned back only when the last thread leaves its block.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = Lock(), 0
+        self._was_on = self._warned_only = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_on = torch.are_deterministic_algorithms_enabled()
+                self._warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+                if not self._was_on:
+                    # If an operation has no deterministic form, `verify` may fail, but reading still works.
+                    torch.use_deterministic_algorithms(True, warn_only=True)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.use_deterministic_algorithms(self._was_on, warn_only=self._warned_only)
+
+
+DETERMINISTIC_ALGORITHMS = _DeterministicAlgorithms()

@@ -11,7 +11,10 @@ _POINTS = 40
 
 
 def plot_reading(files: list[Tensor], without_memory: Tensor, out: Path) -> None:
-    """`files` are each file's losses `[tokens]`, and `without_memory` is as long as all of them."""
+    """Draws the loss with and without the memory, and below it the gain. Dotted lines part the files.
+
+    `files` holds each file's losses `[tokens]`, and `without_memory` those of all the files in a row.
+    """
     count = len(without_memory)
     middles, learning, frozen = (
         torch.stack([part.mean() for part in x.tensor_split(min(_POINTS, count))])
@@ -23,7 +26,7 @@ def plot_reading(files: list[Tensor], without_memory: Tensor, out: Path) -> None
     losses.plot(middles, learning, color="C0", label="with memory")
     losses.set(ylabel="loss (nats a token)")
     losses.legend()
-    # The text's own ups and downs are larger than the gap between the two.
+    # The text's own ups and downs dwarf the gap between the two curves, so the gap gets a panel of its own.
     gains.plot(middles, -100 * (learning - frozen).expm1(), color="C0")
     gains.axhline(0, color="0.55", linewidth=1)
     gains.set(xlabel="tokens read", ylabel="fall in perplexity (%)")

@@ -1,4 +1,10 @@
-"""A model that learns while it reads, with its memory in a folder."""
+"""`Reader`: a model that learns while it reads, with its memory in a folder.
+
+A reader joins two parts. `ModelWithMemory` computes: it takes a state and a text, and gives losses and a new
+state. `MemoryFolder` stores: it keeps states as numbered revisions, and logs how each was made. The reader
+holds the current revision's state, and passes it from one to the other. `_replay`, at the end, is the check
+behind `Reader.verify`.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,14 +45,23 @@ class Reader:
     """Reads one stream of text, and keeps what it learns as revisions in a folder. Make one with `open`.
 
     It is a context manager. Threads may share one; their calls take turns.
+
+    Example:
+        >>> text = "Ysolde Quarrington sailed to Kethramoor, where she mended the orrery. " * 8
+        >>> with fw.Reader.open("memory", "HuggingFaceTB/SmolLM2-135M", window=64) as reader:
+        ...     reader.read(text).accepted
+        True
+        >>> with fw.Reader.open("memory") as reader:  # later, or in another process
+        ...     reader.revision, reader.score(text).loss < reader.score(text, memory=False).loss
+        (1, True)
     """
 
-    def __init__(self, folder: MemoryFolder, learning: ModelWithMemory) -> None:
-        self._folder, self._learning = folder, learning
+    def __init__(self, folder: MemoryFolder, with_memory: ModelWithMemory) -> None:
+        self._folder, self._model = folder, with_memory
         self._probe_margin = folder.log.policy.probe_margin
-        self._turn, self._closed = RLock(), False
-        self._loaded = (0, learning.blank)
-        self._state()
+        self._lock, self._closed = RLock(), False
+        self._loaded_revision, self._loaded_state = 0, with_memory.blank
+        self._state()  # A damaged revision is reported now, and not at the first use.
 
     @classmethod
     def open(
@@ -69,9 +84,10 @@ class Reader:
         keep: int | float | None = None,
         read_only: bool = False,
     ) -> Self:
-        """Opens the memory in `folder`, or makes one. None is the folder's own setting, or else the default.
+        """Opens the memory in `folder`, or makes a new one there.
 
-        Once the folder is made, only `keep` can change, and a `probe_margin` holds for this reader alone.
+        An argument that is None takes the folder's recorded value or, for a new folder, the default. Once a
+        folder is made, only `keep` can change. Another `probe_margin` then holds for this reader alone.
 
         Args:
             model: a causal model's Hugging Face name or folder, or a loaded one, which readers can share.
@@ -79,17 +95,20 @@ class Reader:
             device: where to load a named model: "cpu", "cuda:1" and so on. By default, a GPU if there is one.
             dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
                 last read, or else float32 on a CPU and the saved type on a GPU.
-            window: the most tokens that attention sees; 512. A Titans or Hope model has its own.
-            periods: each level's tokens between steps. Each divides the next; the first is the chunk. (256,).
-            retention: the share of its change that a level keeps at a step, or one for each level; 0.998.
-            layers: the blocks whose MLPs learn, dealt to the levels from the top; all.
-            rate: the norm of a chunk's step, as a share of the base weight's; 0.0016.
-            max_change: the cap on a level's step, in the same measure; 0.02.
-            optimizer: "whitened", which has no state, or "delta_momentum".
-            probe: the text that the guard scores.
-            probe_margin: how many nats a token worse than under the base model the probe may be; 0.1.
-                `math.inf` switches this guard off.
-            keep: the revisions whose tensors are kept; 8. `math.inf` keeps all.
+            window: the most tokens that attention sees. Default 512. A Titans or Hope model has its own.
+            periods: for each level, the number of tokens between its steps. Each must divide the next. The
+                first is the size of a chunk. Default `(256,)`, or half the window if that is less.
+            retention: the factor by which a level's memory decays at each step, or one for each level.
+                Default 0.998.
+            layers: the indices of the blocks whose MLPs learn. From the top block down, they are assigned
+                to the levels in turn. Default all.
+            rate: ‖a chunk's step‖ / ‖the base weight‖, in each layer. Default 0.0016.
+            max_change: the cap on a level's step, in the same measure. Default 0.02.
+            optimizer: "whitened" (the default), which has no state, or "delta_momentum".
+            probe: a text that is scored after each read, to see whether the memory has harmed the model.
+            probe_margin: a read is rejected if the probe's mean loss is this many nats above the base
+                model's. Default 0.1. `math.inf` switches this guard off.
+            keep: how many revisions keep their tensors. Default 8. `math.inf` keeps all.
             read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
                 and cannot `read` or `rollback`.
         """
@@ -103,9 +122,11 @@ class Reader:
         if not (read_only or holds_memory(path)):
             check_vacant(path)
             base = FrozenModel.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
-            learning = ModelWithMemory(base, ReaderSettings.choose(base.model, given))
-            header = {"model": base.identity(), "settings": asdict(learning.settings)}
-            return cls(MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), learning)
+            with_memory = ModelWithMemory(base, ReaderSettings.choose(base.model, given))
+            header = {"model": base.identity(), "settings": asdict(with_memory.settings)}
+            return cls(
+                MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), with_memory
+            )
 
         with ExitStack() as on_failure:
             stored = MemoryFolder.open(path, read_only=read_only)
@@ -136,7 +157,7 @@ class Reader:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._learning.base.tokenizer
+        return self._model.base.tokenizer
 
     def read(
         self, text: Text, *, source: str | None = None, special_tokens: bool = False, progress: bool = False
@@ -147,15 +168,15 @@ class Reader:
         empty text does nothing. `source` names the text in the log.
 
         A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
-        own markup, such as a chat template's. The log then knows it by its ids.
+        own markup, such as a chat template's. The log then records the hash of its ids.
         """
         with self._using():
             self._folder.check_writable()
             source = None if source is None else str(source)
-            base, margin = self._learning.base, self._probe_margin
+            base, margin = self._model.base, self._probe_margin
             if not len(ids := base.ids(text, special_tokens)):
                 return Reading(torch.empty(0))
-            attempt = self._learning.attempt(self._state(), ids, margin, "Reading" if progress else None)
+            attempt = self._model.attempt(self._state(), ids, margin, "Reading" if progress else None)
             reading = attempt.reading
             marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
             self._folder.record_read(
@@ -171,22 +192,22 @@ class Reader:
                 threads=torch.get_num_threads(),
                 **base.arithmetic(),
             )
-            self._loaded = (self.revision, attempt.state)
+            self._loaded_revision, self._loaded_state = self.revision, attempt.state
             return reading
 
     def score(
         self, text: Text, *, memory: bool = True, special_tokens: bool = False, progress: bool = False
     ) -> Reading:
-        """The losses of `text` if it came next in the stream. Nothing changes.
+        """The losses that `text` would have if it came next in the stream. Nothing is learned or saved.
 
         `memory=False` is the control: the base model with the same window, and with no writes.
         `special_tokens` is as in `read`.
         """
         with self._using():
-            ids, state = self._learning.base.ids(text, special_tokens), self._state()
+            ids, state = self._model.base.ids(text, special_tokens), self._state()
             if memory:
-                return self._learning.run(state, ids, False, "Scoring" if progress else None)[0]
-            return self._learning.run_without_memory(state, ids, "Without memory" if progress else None)
+                return self._model.run(state, ids, False, "Scoring" if progress else None)[0]
+            return self._model.run_without_memory(state, ids, "Without memory" if progress else None)
 
     def generate(
         self,
@@ -198,18 +219,18 @@ class Reader:
         special_tokens: bool = False,
         streamer: BaseStreamer | None = None,
     ) -> str:
-        """The text that follows the stream and `prompt`, up to the end of a document. Nothing changes.
+        """Continues the stream and `prompt`, and returns the new text. Nothing is learned or saved.
 
-        A `temperature` of 0 takes the likeliest token. `special_tokens` is as in `read`, and `streamer` as
-        in transformers' `generate`.
+        It stops early at the end of a document. A `temperature` of 0 takes the likeliest token.
+        `special_tokens` is as in `read`, and `streamer` as in transformers' `generate`.
         """
         check_sizes(0, max_new_tokens=max_new_tokens)
         check_range(math.inf, temperature=temperature)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        with self._using(), self._learning.computing():
-            base, made = self._learning.base, []
+        with self._using(), self._model.computing():
+            base, made = self._model.base, []
             ids, stops = base.ids(prompt, special_tokens), base.stop_tokens()
-            tokens = sample(self._learning.memory, self._state(), ids, temperature, generator)
+            tokens = sample(self._model.memory, self._state(), ids, temperature, generator)
             if streamer is not None:
                 streamer.put(ids)
             for token in takewhile(lambda token: token not in stops, islice(tokens, max_new_tokens)):
@@ -225,28 +246,28 @@ class Reader:
         return self._folder.log.hashed_entries()
 
     def rollback(self, revision: int) -> None:
-        """Makes a kept revision, or 0, the current one. Later ones stay for as long as `keep` allows."""
+        """Makes one of `kept` the current revision. Later ones stay for as long as `keep` allows."""
         with self._using():
             self._folder.rollback(revision)
 
     def fork(self, folder: str | PathLike[str], revision: int | None = None) -> Self:
-        """An open reader on a new folder, with this one's log and model, at `revision` or the current one."""
+        """Copies the log and `revision` (by default the current one) to a new folder, and opens that."""
         with self._using():
-            learning = ModelWithMemory(self._learning.base, self._learning.settings)
-            return type(self)(self._folder.fork(Path(folder), revision), learning)
+            with_memory = ModelWithMemory(self._model.base, self._model.settings)
+            return type(self)(self._folder.fork(Path(folder), revision), with_memory)
 
     def verify(self, texts: Iterable[Text], *, progress: bool = False) -> int:
-        """Checks every kept file, and that the current revision is made of `texts`, by reading them again.
+        """Checks that the current revision was made from `texts`, by reading them again.
 
-        They may come in any order. Returns how many reads it replayed, or raises a ValueError that names
-        the first revision which differs.
+        The texts may come in any order. Every kept file is checked against its hash too. Returns the number
+        of reads that it replayed, or raises a ValueError that names the first revision which differs.
         """
         with self._using():
-            return replay(self._folder, self._learning, texts, progress)
+            return _replay(self._folder, self._model, texts, progress)
 
     def close(self) -> None:
-        """Lets another writer in. Every read is already saved."""
-        with self._turn:
+        """Releases the folder to other writers. Every read is already saved."""
+        with self._lock:
             self._closed = True
             self._folder.close()
 
@@ -258,26 +279,27 @@ class Reader:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
-        with self._turn, torch.inference_mode(False):
+        with self._lock, torch.inference_mode(False):
             if self._closed:
                 raise ValueError("this reader is closed; open its folder again")
             yield
 
     def _state(self) -> ReaderState:
-        if self._loaded[0] != self.revision:
-            tensors, device = self._folder.load(self.revision), self._learning.base.model.device
+        """The current revision's state. It is loaded from the folder after opening and after a rollback."""
+        if self._loaded_revision != self.revision:
+            tensors, device = self._folder.load(self.revision), self._model.base.model.device
             with torch.inference_mode(False):
-                state = self._learning.blank if tensors is None else ReaderState.of(tensors, device)
-            self._loaded = (self.revision, state)
-        return self._loaded[1]
+                state = self._model.blank if tensors is None else ReaderState.from_tensors(tensors, device)
+            self._loaded_revision, self._loaded_state = self.revision, state
+        return self._loaded_state
 
 
-# MERGED: Checking a memory folder against the texts that it claims to have read.
+# Checking a folder against the texts that it claims to have read.
 
 
-def replay(folder: MemoryFolder, learning: ModelWithMemory, texts: Iterable[Text], progress: bool) -> int:
+def _replay(folder: MemoryFolder, with_memory: ModelWithMemory, texts: Iterable[Text], progress: bool) -> int:
     folder.check_kept()
-    base, reads = learning.base, folder.log.lineage()
+    base, reads = with_memory.base, folder.log.lineage()
     by_hash = _by_hash(base, texts, {entry.text_hash for entry in reads})
     for entry in reads:
         if entry.text_hash not in by_hash:
@@ -285,11 +307,11 @@ def replay(folder: MemoryFolder, learning: ModelWithMemory, texts: Iterable[Text
                 f"revision {entry.revision} read {entry.source or 'a text'!r}, whose hash none of these "
                 "texts has; give it, unchanged"
             )
-    state = learning.blank
+    state = with_memory.blank
     for entry in reads:
         label = f"Revision {entry.revision}" if progress else None
         with _threads(entry.threads):
-            reading, state = learning.run(state, base.ids(by_hash[entry.text_hash]), True, label)
+            reading, state = with_memory.run(state, base.ids(by_hash[entry.text_hash]), True, label)
         logged = reading.tokens == entry.tokens and math.isclose(
             reading.loss, entry.surprise or 0, rel_tol=1e-6
         )
@@ -302,6 +324,7 @@ def replay(folder: MemoryFolder, learning: ModelWithMemory, texts: Iterable[Text
 
 
 def _by_hash(base: FrozenModel, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
+    """`texts`, which may also be a single text, under the hashes that the log would have for them."""
     given = [texts] if isinstance(texts, str | Mapping) else list(texts)
     if given and not isinstance(given[0], str | Mapping) and not np.ndim(given[0]):
         given = [texts]  # One row of ids.
@@ -326,7 +349,7 @@ def _explanation(entry: LogEntry, base: FrozenModel) -> str:
 
 @contextmanager
 def _threads(count: int | None) -> Iterator[None]:
-    """The order of a sum, and so its last bits, depend on the number of threads."""
+    """Uses `count` threads. The order of a sum, and so its last bits, depend on their number."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:

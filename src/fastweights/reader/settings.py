@@ -1,4 +1,8 @@
-"""The default probe: plain prose on several subjects, which no memory should make less likely."""
+"""The settings that shape a reader's memory, with their defaults and checks.
+
+A folder keeps them for life, as replaying its texts needs the same ones. The two settings that can change are
+`FolderPolicy`, in log.py.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +12,14 @@ from typing import Any, Literal, Self
 
 from transformers import PreTrainedModel
 
-from fastweights.common.checks import check_range, check_sizes
+from fastweights.common.checks import check_choice, check_range, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
-from fastweights.ops.scan import check_choice
 from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit
 
+# The default probe: plain prose on several subjects, which no memory should make less likely.
 PROBE = """\
 Bread rises because yeast feeds on the sugars in flour and gives off carbon dioxide. The gas is trapped by \
 gluten, a stretchy network of proteins that forms when dough is kneaded. A cool kitchen slows the process, \
@@ -36,9 +40,6 @@ Most of the water on Earth is in the oceans. Heat from the sun turns some of it 
 it rises and falls again as rain or snow."""
 
 
-# MERGED: The settings that a memory keeps for life: replaying its texts needs the same ones.
-
-
 OptimizerName = Literal["whitened", "delta_momentum"]
 
 _WINDOW, _PERIOD, _RETENTION = 512, 256, 0.998
@@ -47,7 +48,10 @@ _LONGEST_PROBE = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderSettings:
-    """`Reader.open` describes them. Our own models use only `probe`, and `periods[0]` as a piece's size."""
+    """`Reader.open` describes each. A Titans or Hope model uses only `probe` and `periods[0]`.
+
+    For such a model, `periods[0]` is merely the number of tokens in one forward pass, and `layers` is empty.
+    """
 
     window: int
     periods: list[int]
@@ -61,8 +65,8 @@ class ReaderSettings:
     @classmethod
     def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
         """`given`, checked and filled out with the defaults for `model`."""
-        native, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
-        if native and (unused := sorted(given.keys() - {"periods", "probe"})):
+        has_own_memory, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
+        if has_own_memory and (unused := sorted(given.keys() - {"periods", "probe"})):
             raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
         if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
             raise InputError("this variant has no memory, or a cache that grows with the text; use another")
@@ -81,7 +85,7 @@ class ReaderSettings:
         ):
             raise InputError(f"retention is {retention}; give a number from 0 to 1, or one for each period")
         layers = []
-        if not native:
+        if not has_own_memory:
             count = len(learning_layers(model))
             layers = chosen_blocks(given.get("layers", range(count)), count)
             if len(layers) < len(periods):
@@ -104,6 +108,7 @@ class ReaderSettings:
 
     def check_agrees(self, model: PreTrainedModel, given: dict[str, Any]) -> None:
         """Raises if `given` asks for anything else than these settings."""
+        # The defaults and checks of other settings depend on these, so they are this memory's own.
         relied_on: dict[str, Any] = {"periods": self.periods}
         if self.layers:
             relied_on |= {"window": self.window, "layers": self.layers}
