@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from fastweights.common.terminal import table_lines
 from fastweights.models.presets import build, preset
 
 MODELS = {
@@ -50,7 +51,7 @@ def llama(size: str) -> PreTrainedModel:
     return LlamaForCausalLM(LlamaConfig(**settings))
 
 
-class Readings(BaseStreamer):
+class MeterReadings(BaseStreamer):
     """Reads a meter at each token. As a logits processor, it would add its own cost to every model's."""
 
     def __init__(self, meter: Callable[[], float]) -> None:
@@ -66,7 +67,7 @@ class Readings(BaseStreamer):
 
 def per_token(model: Any, prompt: torch.Tensor, tokens: int, meter: Callable[[], float]) -> float:
     """How far `meter` moves in a mean token, without the prompt."""
-    readings = Readings(meter)
+    readings = MeterReadings(meter)
     model.generate(prompt, max_new_tokens=tokens + 1, do_sample=False, streamer=readings)
     # The first reading comes before the prompt is read, and the second after it.
     return (readings.values[-1] - readings.values[1]) / tokens
@@ -96,7 +97,7 @@ def main() -> None:
     # `generate` waits for the device after every token, so the wall clock is right on a GPU too.
     clock = time.thread_time if options.cpu_time else time.perf_counter
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, median of {options.repeats}")
-    print(f"{'prompt':>6}  {'model':15}{'parameters':>11}{'ms':>8}{'in Llamas':>11}{'operations':>12}")
+    rows = [["prompt", "model", "parameters", "ms", "in Llamas", "operations"]]
     for length in options.prompts:
         prompt = torch.randint(256, (options.batch, length), device=options.device)
         # Counting also warms up. Then the models take turns, so that a busy moment slows them alike.
@@ -108,10 +109,9 @@ def main() -> None:
         for index, (name, model) in enumerate(models.items()):
             seconds = statistics.median(each[index] for each in rounds)
             ratio = statistics.median(each[index] / each[0] for each in rounds)
-            print(
-                f"{length:6}  {name:15}{model.num_parameters():11,}{1000 * seconds:8.2f}{ratio:11.2f}"
-                f"{counts[index]:12.0f}"
-            )
+            figures = f"{1000 * seconds:.2f}", f"{ratio:.2f}", f"{counts[index]:.0f}"
+            rows.append([str(length), name, f"{model.num_parameters():,}", *figures])
+    print(*table_lines(rows, right=[0, 2, 3, 4, 5]), sep="\n")
 
 
 if __name__ == "__main__":

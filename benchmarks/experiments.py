@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 TRAINING_BOOKS = ("american_adventures", "moby_dick", "pride_and_prejudice", "war_and_peace")
-# Every choice is made on the first, and every published figure is from the second.
+# Settings are tuned on the validation book, and every published figure is from the test book.
 VALIDATION_BOOK, TEST_BOOK = "log_school_house", "katrine"
 _BOOK_NUMBERS = dict(
     zip((*TRAINING_BOOKS, VALIDATION_BOOK, TEST_BOOK), (18304, 2701, 1342, 2600, 14881, 14263), strict=True)
@@ -55,6 +55,7 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 
 def settings(**values: object) -> str:
+    """The `--set` options of `fastweights train` for these fields of a model's config."""
     return " ".join(f"--set {name}={value}" for name, value in values.items())
 
 
@@ -103,11 +104,12 @@ class Experiments:
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:
-    """As Markdown."""
+    """Prints a Markdown table, to paste into docs/results.md."""
     print(
         "", *(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)), sep="\n"
     )
 
 
 def correct(score: dict) -> str:
+    """One of the `scores` in `needle.json` or `babilong.json`, as in "97/100"."""
     return f"{score['answered'].count('1')}/{score['samples']}"

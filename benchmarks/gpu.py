@@ -1,4 +1,4 @@
-"""Checks the kernels on a GPU, then times them beside their peers and against their floor.
+"""Tests the kernels on a GPU, then times them beside other libraries and against the hardware's limits.
 
 pip install pytest pytest-xdist hypothesis fla-core titans-pytorch==0.5.5
 python benchmarks/gpu.py
@@ -29,7 +29,7 @@ from fastweights.bench.layers import (
     EXPANSION,
     FLA,
     TITANS,
-    Settings,
+    LayerSetup,
     absent_peers,
     causal_attention,
     gated_delta_rule,
@@ -39,6 +39,7 @@ from fastweights.bench.layers import (
 from fastweights.bench.measure import Measurement, measure
 from fastweights.bench.run import describe_device, versions
 from fastweights.common.devices import Step
+from fastweights.common.terminal import table_lines
 
 
 class Sizes(NamedTuple):
@@ -47,7 +48,7 @@ class Sizes(NamedTuple):
     shapes: list[tuple[int, int]]  # batch and length: many rows, then one long row
     preset: str
     model_shape: tuple[int, int]
-    matrix: int  # the side of the product that finds the ceiling
+    matrix: int  # the side of the matrix product that measures the GPU's peak rate
     repeats: int
 
 
@@ -68,53 +69,53 @@ class Row(NamedTuple):
     field: str = "seconds"
 
 
-def draw_tokens(length: int, settings: Settings) -> list[Tensor]:
+def draw_tokens(length: int, setup: LayerSetup) -> list[Tensor]:
     """q, k, v, lr, log momentum and log retention, in the ranges that the layer gives them."""
-    shape, device = (settings.batch_size, length, settings.heads), settings.device
-    qkv = F.normalize(torch.randn(3, *shape, settings.width // settings.heads, device=device), dim=-1)
+    shape, device = (setup.batch_size, length, setup.heads), setup.device
+    qkv = F.normalize(torch.randn(3, *shape, setup.width // setup.heads, device=device), dim=-1)
     lr, momentum, forgetting = 1 - torch.rand(3, *shape, device=device)
     gates = [0.2 * lr, torch.log(0.8 * momentum), -0.005 * forgetting]
-    return [x.clone().requires_grad_() for x in (*qkv.to(getattr(torch, settings.dtype)), *gates)]
+    return [x.clone().requires_grad_() for x in (*qkv.to(getattr(torch, setup.dtype)), *gates)]
 
 
-def scan_step(depth: int, length: int, settings: Settings) -> Step:
-    tokens = q, k, v, lr, log_momentum, log_retention = draw_tokens(length, settings)
-    layer = fw.NeuralMemory(settings.width, settings.heads, depth, EXPANSION).to(settings.device)
+def scan_step(depth: int, length: int, setup: LayerSetup) -> Step:
+    tokens = q, k, v, lr, log_momentum, log_retention = draw_tokens(length, setup)
+    layer = fw.NeuralMemory(setup.width, setup.heads, depth, EXPANSION).to(setup.device)
     weights = [w.detach().repeat(len(q), 1, 1, 1).requires_grad_() for w in layer.initial_weights]
     state = fw.ops.MemoryState.initial(weights)
     gates = dict(lr=lr, log_momentum=log_momentum, log_retention=log_retention)
-    options = dict(rule="delta", chunk_size=CHUNK_SIZE, backend=settings.backend)
+    options = dict(rule="delta", chunk_size=CHUNK_SIZE, backend=setup.backend)
 
     def forward() -> Tensor:
         return fw.ops.memory_scan(q, k, v, state, **gates, **options)[0]
 
-    if settings.forward_only:
+    if setup.forward_only:
         return torch.no_grad()(forward)
     return with_backward(forward, [*tokens, *weights], torch.randn_like(v))
 
 
-def fla_step(length: int, settings: Settings) -> Step:
-    q, k, v, lr, _, log_retention = draw_tokens(length, settings)
+def fla_step(length: int, setup: LayerSetup) -> Step:
+    q, k, v, lr, _, log_retention = draw_tokens(length, setup)
     inputs = [q, k, v, lr, log_retention]
     return with_backward(partial(gated_delta_rule, *inputs), inputs, torch.randn_like(v))
 
 
-def attention_step(length: int, settings: Settings) -> Step:
-    qkv = draw_tokens(length, settings)[:3]
+def attention_step(length: int, setup: LayerSetup) -> Step:
+    qkv = draw_tokens(length, setup)[:3]
     return with_backward(partial(causal_attention, *qkv), qkv, torch.randn_like(qkv[0]))
 
 
-def training_step(variant: str, sizes: Sizes, settings: Settings) -> Step:
-    with torch.device(settings.device):
+def training_step(variant: str, sizes: Sizes, setup: LayerSetup) -> Step:
+    with torch.device(setup.device):
         model = fw.TitansForCausalLM(fw.models.preset(sizes.preset, variant=variant))
         ids = torch.randint(model.config.vocab_size, sizes.model_shape)
     for module in model.modules():
         if isinstance(module, fw.NeuralMemory):
-            module.backend = settings.backend
+            module.backend = setup.backend
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> None:
-        with torch.autocast(settings.device, torch.bfloat16, enabled=settings.dtype == "bfloat16"):
+        with torch.autocast(setup.device, torch.bfloat16, enabled=setup.dtype == "bfloat16"):
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -131,24 +132,24 @@ def copy_step(size: int, device: str) -> Step:
     return partial(Tensor.copy_, *torch.randn(2, size // 4, device=device))
 
 
-def scan_counts(depth: int, length: int, settings: Settings) -> tuple[int, int]:
+def scan_counts(depth: int, length: int, setup: LayerSetup) -> tuple[int, int]:
     """The operations and the fewest bytes of a scan, forward and backward."""
-    c, d = CHUNK_SIZE, settings.width // settings.heads
-    h, memories = EXPANSION * d, settings.batch_size * settings.heads
+    c, d = CHUNK_SIZE, setup.width // setup.heads
+    h, memories = EXPANSION * d, setup.batch_size * setup.heads
     multiply_adds = 8 * c * d**2 + 5 * c**2 * d if depth == 1 else 15 * c * d * h + c**2 * (3 * h + 3 * d)
     # Each has a gradient: q, k, v, y and three float32 gates; the first weights, and the last W and S.
-    token_bytes = 4 * d * getattr(torch, settings.dtype).itemsize + 3 * 4
+    token_bytes = 4 * d * getattr(torch, setup.dtype).itemsize + 3 * 4
     state_bytes = 3 * 4 * (d * d if depth == 1 else 2 * d * h)
     operations = 2 * 3 * multiply_adds * math.ceil(length / c)  # The backward pass is twice the forward.
     return memories * operations, memories * 2 * (length * token_bytes + state_bytes)
 
 
-def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[int, int]]]:
+def plan(sizes: Sizes, setup: LayerSetup) -> tuple[list[Row], dict[Case, tuple[int, int]]]:
     """The table's rows, and the counts for each of our scans."""
     repeats, few = sizes.repeats, min(sizes.repeats, 3)
     rows, layer_rows, counts = [], [], {}
     for index, (batch, length) in enumerate(sizes.shapes):
-        at, shape, long = replace(settings, batch_size=batch), f"{batch}×{length}", index == 1
+        at, shape, long = replace(setup, batch_size=batch), f"{batch}×{length}", index == 1
         one, two = (Case(f"depth {n}, {shape}", partial(scan_step, n, length, at), repeats) for n in (1, 2))
         counts |= {one: scan_counts(1, length, at), two: scan_counts(2, length, at)}
         fla = Case(f"{FLA}, {shape}", partial(fla_step, length, at), repeats)
@@ -164,12 +165,12 @@ def plan(sizes: Sizes, settings: Settings) -> tuple[list[Row], dict[Case, tuple[
 
     shape = "{}×{}".format(*sizes.model_shape)
     mag, full = (
-        Case(f"{sizes.preset} {variant}, {shape}", partial(training_step, variant, sizes, settings), few)
+        Case(f"{sizes.preset} {variant}, {shape}", partial(training_step, variant, sizes, setup), few)
         for variant in ("mag", "full")
     )
     decoding = (
         Case(f"decode, {at.backend}", partial(scan_step, 2, 1, replace(at, forward_only=True)), 10 * repeats)
-        for at in (settings, replace(settings, backend="reference"))
+        for at in (setup, replace(setup, backend="reference"))
     )
     # titans-pytorch is the slowest, so it goes last, where running out of time loses the least.
     return [*rows, Row(mag, full, 1 / 0.7), Row(*decoding), *layer_rows], counts
@@ -193,27 +194,32 @@ def figure(result: Measurement, field: str = "seconds") -> str:
 
 
 def print_rows(rows: list[Row], results: dict[Case, Measurement]) -> None:
-    print(f"\n{'ours':39}{'beside':39}{'ratio':>7}  target")
+    table = [["ours", "", "beside", "", "ratio", "target"]]
     for row in rows:
-        ours, theirs = (getattr(results[case], row.field) for case in row[:2])
+        pair = row.ours, row.beside
+        ours, theirs = (getattr(results[case], row.field) for case in pair)
         ratio, target = "", f"≤ {row.limit:.3g}" if row.limit else ""
         if ours and theirs:
             ratio = f"{ours / theirs:.3f}"
             target += target and (" met" if ours / theirs <= row.limit else " MISSED")
-        sides = "".join(f"{case.name:24}{figure(results[case], row.field):>13}  " for case in row[:2])
-        print(f"{sides}{ratio:>7}  {target}".rstrip())
+        sides = [cell for case in pair for cell in (case.name, figure(results[case], row.field))]
+        table.append([*sides, ratio, target])
+    print("", *table_lines(table, right=[1, 3, 4]), sep="\n")
 
 
 def print_floors(
     counts: dict[Case, tuple[int, int]], results: dict[Case, Measurement], flops: float, bandwidth: float
 ) -> None:
+    """A scan's floor is the least time that it could take: max(operations / flops, bytes / bandwidth)."""
     print(f"\nCeilings: {flops / 1e12:,.4g} TFLOP/s (bf16 product), {bandwidth / 1e9:,.0f} GB/s (copy)")
-    print(f"{'':24}{'GFLOP':>9}{'MB':>9}{'floor, ms':>11}  {'set by':12}floor / time")
+    table = [["", "GFLOP", "MB", "floor, ms", "set by", "floor / time"]]
     for case, (operations, size) in counts.items():
         floor, bound = max((operations / flops, "operations"), (size / bandwidth, "bytes"))
         share = f"{floor / seconds:.1%}" if (seconds := results[case].seconds) else "none"
-        work = f"{operations / 1e9:9.2f}{size / 1e6:9.1f}"
-        print(f"{case.name:24}{work}{floor * 1e3:11.3f}  {bound:12}{share:>12}")
+        table.append(
+            [case.name, f"{operations / 1e9:.2f}", f"{size / 1e6:.1f}", f"{floor * 1e3:.3f}", bound, share]
+        )
+    print(*table_lines(table, right=[1, 2, 3, 5]), sep="\n")
 
 
 def main() -> int:
@@ -227,11 +233,18 @@ def main() -> int:
     sizes, device, dtype, backend = (
         (SMALL, "cpu", "float32", "chunked") if options.small else (FULL, "cuda", "bfloat16", "triton")
     )
-    settings = Settings(1, sizes.width, sizes.heads, dtype, options.backend or backend, device=device)
+    setup = LayerSetup(
+        batch_size=1,
+        width=sizes.width,
+        heads=sizes.heads,
+        dtype=dtype,
+        backend=options.backend or backend,
+        device=device,
+    )
     budget, start = 60 * options.minutes, time.monotonic()
     tests = check_kernels(options.small, budget / 2)
 
-    rows, counts = plan(sizes, settings)
+    rows, counts = plan(sizes, setup)
     copied = 32 * sizes.matrix**2  # far more than a cache holds
     product = Case("product", partial(product_step, sizes.matrix, device), sizes.repeats)
     copy = Case("copy", partial(copy_step, copied, device), sizes.repeats)
@@ -251,7 +264,7 @@ def main() -> int:
         )
 
     print(f"\n{describe_device(device)}; " + ", ".join(map(" ".join, versions().items())))
-    print(f"{dtype}, {sizes.heads} heads of {sizes.width // sizes.heads}, backend {settings.backend}")
+    print(f"{dtype}, {sizes.heads} heads of {sizes.width // sizes.heads}, backend {setup.backend}")
     print(f"Kernel tests: {tests}")
     print_rows(rows, results)
     if results[product].seconds and results[copy].seconds:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from scaling import median_seconds
 
+from fastweights.common.terminal import table_lines
 from fastweights.models.presets import build, preset
 
 MODELS = {
@@ -28,6 +29,7 @@ def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, ids: torch.Te
 if __name__ == "__main__":
     torch.manual_seed(0)
     ids = torch.randint(256, (4, 512))
+    rows = [["preset", "model", "seconds", "in MAGs"]]
     for size in ("tiny", "small"):
         models = [build(preset(size, **changes)) for changes in MODELS.values()]
         jobs = [
@@ -35,4 +37,5 @@ if __name__ == "__main__":
         ]
         seconds = median_seconds(jobs, 5)
         for name, each in zip(MODELS, seconds, strict=True):
-            print(f"{size:6}{name:32}{each:7.3f} s{each / seconds[0]:7.2f}×")
+            rows.append([size, name, f"{each:.3f}", f"{each / seconds[0]:.2f}×"])
+    print(*table_lines(rows, right=[2, 3]), sep="\n")

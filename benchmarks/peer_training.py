@@ -4,7 +4,7 @@
     python benchmarks/peer_training.py DATA --out runs/evidence
 
 The peer gets two set-ups and two rates, and we get one of each. The table has every run. Only
-`mag-guided` has the guide on its gates.
+`mag-guided` also trains its gates with the guide loss, as `fastweights train --guide` does.
 """
 
 import json

@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
-from experiments import TEST_BOOK, copy_books, fastweights
+from experiments import TEST_BOOK, copy_books, fastweights, print_table
 
 MODELS = {
     "mag": "--variant mag",
@@ -55,15 +55,14 @@ def main() -> None:
             fastweights(*command, "--seed", seed, *MODELS[name].split(), *options)
         return json.loads((run / "metrics.json").read_bytes())
 
-    rows = [f"{'model':32}{'parameters':>12}{'tokens':>12}{'bits/byte':>11}{'spread':>8}{'writes off':>12}"]
+    rows = []
     for name in arguments.models:
         runs = [train(name, seed) for seed in arguments.seeds]
         bits, off = ([run[key] for run in runs] for key in ("bits_per_byte", "bits_per_byte_without_writes"))
-        rows.append(
-            f"{name:32}{runs[0]['parameters']:12,}{runs[0]['training_tokens']:12,}{fmean(bits):11.4f}"
-            f"{max(bits) - min(bits):8.4f}{'' if None in off else f'{fmean(off):12.4f}'}"
-        )
-    print("", *rows, sep="\n")
+        sizes = f"{runs[0]['parameters']:,}", f"{runs[0]['training_tokens']:,}"
+        without_writes = "" if None in off else f"{fmean(off):.4f}"
+        rows.append([name, *sizes, f"{fmean(bits):.4f}", f"{max(bits) - min(bits):.4f}", without_writes])
+    print_table(["model", "parameters", "tokens", "bits/byte", "spread", "writes off"], rows)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from scaling import median_seconds
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 from fastweights.bench.layers import with_backward
-from fastweights.bench.measure import _peak_bytes
+from fastweights.bench.measure import peak_bytes_of
 from fastweights.ops import MemoryState, memory_scan
 from fastweights.ops.cpu.vectors import LANES, Emitter, intrinsic
 
@@ -31,7 +31,7 @@ CHAINS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
 
 
 def multiply_adds(sizes: tuple[int, ...], backward: bool, chunk: int = CHUNK) -> float:
-    """For one token and head, by the kernels' method. What is recomputed, or is no product, is free."""
+    """The kernels' multiply-adds for one token and head. Recomputed and pointwise work is not counted."""
     weights = sizes[0] * sizes[1]  # in each layer
     # A write is four for each weight. A read, a prediction and each pass through the anchor are one.
     count = weights * (6 if len(sizes) == 2 else 2 * 4 + 2 + 1 + 2)
@@ -122,7 +122,7 @@ def main() -> None:
         fused, chunked, other, best = median_seconds([*jobs, rival_job, peak], REPEATS)
         limit = peak_count / best
         share = TIME * HEADS * multiply_adds(sizes, backward) / fused / limit
-        peaks = [_peak_bytes(job) / 2**20 for job in jobs]
+        peaks = [peak_bytes_of(job) / 2**20 for job in jobs]
         print(
             f"{name}: {1000 * fused:.1f} ms, {share:.0%} of {2 * limit / 1e9:.0f} GFLOPS, {peaks[0]:.0f} MB; "
             f"chunked {1000 * chunked:.0f} ms, {peaks[1]:.0f} MB; "

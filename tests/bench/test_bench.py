@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from fastweights.bench import run
-from fastweights.bench.layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, Settings, layer_step
+from fastweights.bench.layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, LayerSetup, layer_step
 from fastweights.bench.measure import Measurement, measure
 from fastweights.cli import main
 from fastweights.common.devices import OUT_OF_MEMORY
@@ -39,7 +40,8 @@ def test_a_run_outlives_a_length_that_no_machine_can_hold(tmp_path, capsys):
     assert results["device"] in table and results["versions"]["torch"]
     assert list(results["cases"]) == [DEPTH_1, DEPTH_2, ATTENTION]
     for short, long in results["cases"].values():
-        assert f"{short['tokens_per_second']:,.0f}  out of memory" in table and short["peak_bytes"] > 0
+        assert re.search(f" {short['tokens_per_second']:,.0f} +out of memory\n", table)
+        assert short["peak_bytes"] > 0
         assert long == {"tokens_per_second": None, "peak_bytes": None, "failure": OUT_OF_MEMORY}
     assert "Left out: titans-pytorch (not installed), fla-core (needs a GPU)\n" in table
 
@@ -71,9 +73,9 @@ def test_a_step_computes_every_gradient_or_none(name, dtype, monkeypatch):
     monkeypatch.setitem(
         sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel)
     )
-    settings = partial(Settings, 2, 16, 2, dtype, "auto", device="cpu")
-    assert all(gradient.isfinite().all() for gradient in layer_step(name, 70, settings())())
-    y = layer_step(name, 70, settings(forward_only=True))()
+    setup = partial(LayerSetup, batch_size=2, width=16, heads=2, dtype=dtype, backend="auto", device="cpu")
+    assert all(gradient.isfinite().all() for gradient in layer_step(name, 70, setup())())
+    y = layer_step(name, 70, setup(forward_only=True))()
     assert y.shape == (2, 70, 16) and y.dtype == getattr(torch, dtype) and not y.requires_grad
 
 

@@ -16,7 +16,7 @@ from stores import DAY, save_embedder, texts, write_lines, write_locomo
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.evals import locomo
-from fastweights.evals.locomo_data import read_conversations
+from fastweights.evals.locomo import read_conversations
 
 
 @pytest.fixture(scope="module")

@@ -51,8 +51,7 @@ def products():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_device_and_the_type_are_honoured(command, products, monkeypatch):
     # If any part of the command took the default device, it would get one that cannot compute.
-    for module in ("models._pretrained", "training._processes"):
-        monkeypatch.setattr(f"fastweights.{module}.default_device", lambda: torch.device("meta"))
+    monkeypatch.setattr("fastweights.common.devices.default_device", lambda: torch.device("meta"))
     assert main([*shlex.split(command), "--device", "cpu", "--dtype", "bfloat16"]) == 0
     assert torch.bfloat16 in products
 

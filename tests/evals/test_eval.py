@@ -14,7 +14,7 @@ from helpers import FORMATS, TEXT, make_model, perturb, read_json, write_babi
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.evals.perplexity import Mean
+from fastweights.evals.perplexity import MeanLoss
 from fastweights.evals.recall import Score
 from fastweights.pretrained.context import CachedContext
 
@@ -167,7 +167,7 @@ def test_a_model_with_few_positions_reads_a_long_text_and_says_how(models, capsy
 def test_the_intervals():
     assert Score("a", 1, [True] * 81 + [False] * 182).interval() == pytest.approx((0.2553, 0.3662), abs=1e-4)
     assert Score("a", 1, [True] * 20).interval() == pytest.approx((0.8389, 1), abs=1e-4)
-    mean, blocks = Mean(), torch.rand(50, 7, dtype=torch.float64)
+    mean, blocks = MeanLoss(), torch.rand(50, 7, dtype=torch.float64)
     for block in blocks:
         mean.add(block)
     radius = 1.96 * blocks.mean(1).std() / 50**0.5

@@ -18,7 +18,7 @@ from helpers import perturb, state_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastweights.bench.measure import _peak_bytes
+from fastweights.bench.measure import peak_bytes_of
 from fastweights.layers import NeuralMemory, SelfModifyingMemory, neural_memory
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.ops import MemoryState, memory_scan
@@ -153,7 +153,9 @@ def test_inputs_may_be_strided_or_expanded():
 def test_it_needs_less_memory_than_the_chunked_form(sizes):
     inputs = make_inputs(sizes, time=512, batch=1)
     for run in (scan, train):
-        assert _peak_bytes(lambda f=run: f(inputs)) < _peak_bytes(lambda f=run: f(inputs, backend="chunked"))
+        assert peak_bytes_of(lambda f=run: f(inputs)) < peak_bytes_of(
+            lambda f=run: f(inputs, backend="chunked")
+        )
 
 
 def backend_of(sizes, device="cpu", backend="auto"):

@@ -1,4 +1,8 @@
-"""`fastweights bench --check`: the check that `backend="auto"` runs, with all its figures."""
+"""`fastweights bench --check`: are the Triton kernels right on this GPU, and are they faster?
+
+`backend="auto"` runs this check silently before it first uses the kernels, and caches the verdict (see
+`ops.triton.trust`). This command runs it again, replaces the cached verdict, and prints all of its figures.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +18,7 @@ from fastweights.ops.triton.verdict import RIVALS, TOLERANCE
 
 
 def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
-    """Checks both depths anew, keeps the verdicts and prints them. Returns whether the kernels are right."""
+    """Checks memories of depth 1 and 2, and reports on each. Returns whether the kernels are right."""
     chosen, device = setting(), _device(device_name)
     if interpreting() and dtype == "bfloat16":
         raise InputError("Triton's interpreter rounds bfloat16 worse than a GPU does; use --dtype float32")
@@ -38,7 +42,7 @@ def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
 
 
 def _device(name: str) -> torch.device:
-    """`name` is from `--device`. If that is a GPU, it is the current one by now."""
+    """Where to check. `name` is `--device`; if it names a GPU, the command has made that the current one."""
     if name != "auto" and (name == "cpu") != interpreting():
         raise InputError(
             f"the check cannot run on {name}, as it takes the CPU with TRITON_INTERPRET=1 and a GPU without; "

@@ -1,7 +1,11 @@
-"""The layers that `bench` compares, set up alike, and one step of each."""
+"""The layers that `bench` compares, all built to the same sizes, and one step of each.
+
+They are our `NeuralMemory` at depths 1 and 2, full attention, and two peers: the memory of titans-pytorch
+and the gated delta rule of fla-core. The peers are optional, so each is imported only when it is built.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,27 +28,26 @@ DEPTH_1, DEPTH_2 = "fastweights depth 1", "fastweights depth 2"
 TITANS, FLA, ATTENTION = "titans-pytorch", "fla-core", "full attention"
 
 
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def bench_device(name: str) -> str:
-    """The device that `--device` names. Peak memory is known only on the two kinds that it may."""
+    """The device that `--device` names. It must be a CPU or a CUDA GPU, where peak memory can be measured."""
     if name == "auto":
-        return default_device()
+        return "cuda" if torch.cuda.is_available() else "cpu"
     if use_device(name).type not in ("cpu", "cuda"):
         raise InputError(f"bench cannot measure memory on {name}; use --device cpu or cuda")
     return name
 
 
-def default_dtype(device: str) -> str:
+def bench_dtype(name: str, device: str) -> str:
+    """The type that `--dtype` names. "auto" is bfloat16 on a GPU that has it in hardware, or else float32."""
+    if name != "auto":
+        return name
     fast = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if fast else "float32"
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What every layer in a comparison shares."""
+@dataclass(frozen=True, kw_only=True)
+class LayerSetup:
+    """What every layer in a comparison shares. `bench.json` stores these fields under their names."""
 
     batch_size: int
     width: int
@@ -52,7 +55,7 @@ class Settings:
     dtype: str
     backend: str
     forward_only: bool = False
-    device: str = field(default_factory=default_device)
+    device: str
 
 
 def absent_peers(device: str) -> dict[str, str]:
@@ -62,23 +65,26 @@ def absent_peers(device: str) -> dict[str, str]:
     return absent if device != "cpu" else {**absent, FLA: "needs a GPU"}
 
 
-def layer_step(name: str, length: int, settings: Settings) -> Step:
+def layer_step(name: str, length: int, setup: LayerSetup) -> Step:
     """One pass of the named layer over random input. As in training, weights stay float32."""
-    device = use_device(settings.device)
-    layer, dtype = LAYERS[name](settings).to(device), getattr(torch, settings.dtype)
-    x = torch.randn(settings.batch_size, length, settings.width, dtype=dtype, device=device)
+    device = use_device(setup.device)
+    layer, dtype = LAYERS[name](setup).to(device), getattr(torch, setup.dtype)
+    x = torch.randn(setup.batch_size, length, setup.width, dtype=dtype, device=device)
 
     @torch.autocast(device.type, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
     def forward() -> Tensor:
         return layer(x)[0]
 
-    if settings.forward_only:
+    if setup.forward_only:
         return torch.no_grad()(forward)
     return with_backward(forward, [x.requires_grad_(), *layer.parameters()], torch.randn_like(x))
 
 
 def with_backward(forward: Callable[[], Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> Step:
-    """`forward`, then every gradient. None is kept, so each step starts from the same memory."""
+    """A step that runs `forward` and takes the gradients of `inputs`.
+
+    They are returned and not stored in `.grad`, so every step starts with the same memory in use.
+    """
     return lambda: torch.autograd.grad(forward(), inputs, gradient, allow_unused=True)
 
 
@@ -94,17 +100,18 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def _ours(depth: int, settings: Settings) -> nn.Module:
-    backend = cast(Backend, settings.backend)
-    return NeuralMemory(settings.width, settings.heads, depth, EXPANSION, CHUNK_SIZE, backend=backend)
+def _ours(depth: int, setup: LayerSetup) -> nn.Module:
+    backend = cast(Backend, setup.backend)
+    return NeuralMemory(setup.width, setup.heads, depth, EXPANSION, CHUNK_SIZE, backend=backend)
 
 
-def _titans(settings: Settings) -> nn.Module:
-    # batch_size is how often the peer refreshes its gradients; by default it never does.
+def titans_memory(setup: LayerSetup) -> nn.Module:
+    # Its batch_size is how many tokens take their gradients at the same weights. By default all do, whereas
+    # ours moves on to newer weights at each chunk.
     return import_module("titans_pytorch").NeuralMemory(
-        dim=settings.width,
-        heads=settings.heads,
-        dim_head=settings.width // settings.heads,
+        dim=setup.width,
+        heads=setup.heads,
+        dim_head=setup.width // setup.heads,
         chunk_size=CHUNK_SIZE,
         batch_size=CHUNK_SIZE,
         default_model_kwargs={"depth": 2, "expansion_factor": EXPANSION},
@@ -114,9 +121,9 @@ def _titans(settings: Settings) -> nn.Module:
 class _GatedDelta(nn.Module):
     """`NeuralMemory`'s projections, convolution, gates and norm, around fla-core's kernel."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, setup: LayerSetup) -> None:
         super().__init__()
-        dim, self.heads = settings.width, settings.heads
+        dim, self.heads = setup.width, setup.heads
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.convolution = CausalConvolution(3 * dim, 4)
         self.gates = Gates(dim, self.heads, context=8, max_lr=1.0, momentum=False, decay=True)
@@ -135,9 +142,9 @@ class _GatedDelta(nn.Module):
 class _Attention(nn.Module):
     """Causal attention with its projections, and nothing else."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, setup: LayerSetup) -> None:
         super().__init__()
-        dim, self.heads = settings.width, settings.heads
+        dim, self.heads = setup.width, setup.heads
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.output = nn.Linear(dim, dim, bias=False)
 
@@ -147,10 +154,10 @@ class _Attention(nn.Module):
 
 
 # Each layer returns a tuple that starts with its output.
-LAYERS: dict[str, Callable[[Settings], nn.Module]] = {
+LAYERS: dict[str, Callable[[LayerSetup], nn.Module]] = {
     DEPTH_1: partial(_ours, 1),
     DEPTH_2: partial(_ours, 2),
-    TITANS: _titans,
+    TITANS: titans_memory,
     FLA: _GatedDelta,
     ATTENTION: _Attention,
 }

@@ -20,7 +20,7 @@ from fastweights.common.devices import OUT_OF_MEMORY, Step, failure_of, seconds_
 
 
 class Measurement(NamedTuple):
-    """A step's median time and the most tensor memory that it added; or why there are no figures."""
+    """A step's median time and its `peak_bytes_of`, or else the `failure` that left it without figures."""
 
     seconds: float | None = None
     peak_bytes: int | None = None
@@ -30,10 +30,10 @@ class Measurement(NamedTuple):
 def measure(build: Callable[[], Step], repeats: int, timeout: float | None = None) -> Measurement:
     """Measures the step that `build` returns. `build` runs in the new process, so it must pickle."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    # Imported once, not for each case. The second is slow, and a first backward pass would import it.
+    # The fork server imports these once for all cases. A backward pass would import the slow second one.
     context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_work, args=(sender, build, repeats, torch.get_num_threads()))
+    child = context.Process(target=_measure_in_child, args=(sender, build, repeats, torch.get_num_threads()))
     child.start()
     sender.close()
     try:
@@ -48,7 +48,7 @@ def measure(build: Callable[[], Step], repeats: int, timeout: float | None = Non
         child.join()
 
 
-def _work(sender: Connection, build: Callable[[], Step], repeats: int, threads: int) -> None:
+def _measure_in_child(sender: Connection, build: Callable[[], Step], repeats: int, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     with suppress(OSError):  # If memory runs out, Linux should end this process and no other.
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -59,12 +59,13 @@ def _work(sender: Connection, build: Callable[[], Step], repeats: int, threads: 
         step = build()
         step()  # compiles, tunes and fills caches
         seconds = statistics.median(seconds_of(step) for _ in range(repeats))
-        sender.send(Measurement(seconds, _peak_bytes(step)))
+        sender.send(Measurement(seconds, peak_bytes_of(step)))
     except Exception as error:
         sender.send(Measurement(failure=failure_of(error)))
 
 
-def _peak_bytes(step: Step) -> int:
+def peak_bytes_of(step: Step) -> int:
+    """The most bytes that tensors hold at once during `step`, beyond what they held before it."""
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

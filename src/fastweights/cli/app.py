@@ -1,4 +1,7 @@
-"""The `fastweights` command. Each subcommand imports torch only when it runs."""
+"""The `fastweights` command: it gathers the subcommands, and turns a user's mistake into one line.
+
+A subcommand imports torch only inside its function, so that `--help` and usage errors come at once.
+"""
 
 import io
 import sys

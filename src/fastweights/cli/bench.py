@@ -1,4 +1,4 @@
-"""`fastweights bench`."""
+"""`fastweights bench`: its options. `fastweights.bench` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -38,18 +38,27 @@ def bench(
     if check:
         _refuse_unused(context)
     from fastweights.bench.check import run_check
-    from fastweights.bench.layers import Settings, bench_device, default_dtype
+    from fastweights.bench.layers import LayerSetup, bench_device, bench_dtype
     from fastweights.bench.run import run_bench
 
-    place = bench_device(device)
-    kind = default_dtype(place) if dtype == "auto" else dtype
+    device_name = bench_device(device)
+    dtype_name = bench_dtype(dtype, device_name)
     if check:
-        raise Exit(0 if run_check(width // heads, kind, device) else 1)
-    settings = Settings(batch_size, width, heads, kind, backend, forward_only, place)
-    run_bench(out, sizes, settings, repeats)
+        raise Exit(0 if run_check(width // heads, dtype_name, device) else 1)
+    setup = LayerSetup(
+        batch_size=batch_size,
+        width=width,
+        heads=heads,
+        dtype=dtype_name,
+        backend=backend,
+        forward_only=forward_only,
+        device=device_name,
+    )
+    run_bench(out, sizes, setup, repeats)
 
 
 def _refuse_unused(context: Context) -> None:
+    """Raises if the user gave an option that `--check` would ignore."""
     unused = [
         "--" + name.replace("_", "-")
         for name in context.params

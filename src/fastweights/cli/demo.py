@@ -1,4 +1,4 @@
-"""`fastweights demo`."""
+"""`fastweights demo`: its options. `fastweights.demo` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,12 +12,12 @@ def demo(
     out: Out = Path("runs/demo"),
     steps: Annotated[int, Option(min=1, help="Training steps for each model.")] = 1000,
     max_length: Annotated[int, Option(min=128, help="The longest text to test, in bytes.")] = 65_536,
-    samples: Annotated[int, Option(min=1, help="Tests at each length and depth.")] = 20,
+    samples: Annotated[int, Option(min=1, help="Tests at each length, in each fifth of the text.")] = 20,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the weights and the samples.")] = 0,
     device: Device = "auto",
     dtype: Annotated[TrainingDtypeName, Option(help="The type to train and test in.")] = "auto",
 ) -> None:
     """Train a tiny Titans and a control to recall a hidden key, then test far past the training length."""
-    from fastweights.evals.demo import run_demo
+    from fastweights.demo import run_demo
 
-    run_demo(out, steps, max_length, samples, seed, device, dtype)
+    run_demo(out, steps=steps, max_length=max_length, samples=samples, seed=seed, device=device, dtype=dtype)

@@ -1,4 +1,7 @@
-"""`fastweights eval`, with one subcommand for each task."""
+"""`fastweights eval`, with one subcommand for each evaluation in `fastweights.evals`.
+
+Each checks its options and reads its texts before it imports torch, so that a mistake is reported at once.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +20,8 @@ from fastweights.cli.options import (
     expand_home,
     parse_lengths,
 )
+from fastweights.data.documents import Texts
 from fastweights.data.tasks import BABI_TASKS, NEEDLES
-from fastweights.evals.settings import ModelChoice, RecallSettings, Texts
 from fastweights.training.settings import check_option
 
 eval_app = typer.Typer(
@@ -36,7 +39,7 @@ Window = Annotated[
 Haystack = Annotated[
     list[str] | None,
     Option(
-        help="A file or folder of filler. May repeat.",
+        help="A file or folder of text to hide the facts in. May repeat.",
         metavar="PATH",
         show_default="Python's help",
         callback=expand_home,
@@ -58,7 +61,9 @@ def perplexity(
         Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...", callback=expand_home),
     ],
     out: Out = _OUT,
-    max_tokens: Annotated[int | None, Option(min=2, help="Read only this much of each document.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=2, help="Read only this many tokens of each document.")
+    ] = None,
     writes: Writes = True,
     window: Window = None,
     glob: Glob = Texts.glob,
@@ -68,11 +73,13 @@ def perplexity(
     device: Device = "auto",
     dtype: Dtype = "auto",
 ) -> None:
-    """Stream each document with its state carried, and report the loss in all and by position."""
+    """Read each document as one stream, and report the loss overall and by position."""
     source = Texts(texts, glob, encoding, text_key).checked()
+    from fastweights.evals.model import ModelChoice
     from fastweights.evals.perplexity import run_perplexity
 
-    run_perplexity(ModelChoice(model, writes, window, backend, device, dtype), source, max_tokens, out)
+    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    run_perplexity(choice, source, max_tokens, out)
 
 
 @eval_app.command()
@@ -99,18 +106,23 @@ def needle(
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
-    names = _tasks(task or ["passkey", "number", "uuid"], tuple(NEEDLES))
-    settings = RecallSettings(names, _lengths(lengths), samples, filler, batch_size, seed)
-    from fastweights.evals.needle import run_needle
+    names, sizes = _tasks(task or ["passkey", "number", "uuid"], tuple(NEEDLES)), _lengths(lengths)
+    from fastweights.evals.model import ModelChoice
+    from fastweights.evals.recall import RecallSettings, run_needle
 
-    run_needle(ModelChoice(model, writes, window, backend, device, dtype), settings, out)
+    settings = RecallSettings(
+        tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
+    )
+    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    run_needle(choice, settings, out)
 
 
 @eval_app.command()
 def babilong(
     model: Model,
     babi: Annotated[
-        Path | None, Option(help="bAbI's folder. It is needed.", metavar="DIR", callback=expand_home)
+        Path | None,
+        Option(help="The folder of the bAbI data set. Required.", metavar="DIR", callback=expand_home),
     ] = None,
     out: Out = _OUT,
     task: Annotated[list[str] | None, Option(help="qa1 to qa5. May repeat.", show_default="all")] = None,
@@ -130,12 +142,15 @@ def babilong(
 ) -> None:
     """Spread the facts of a bAbI story through a long text, and ask its question."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
-    settings = RecallSettings(
-        _tasks(task or [*BABI_TASKS], BABI_TASKS), _lengths(lengths), samples, filler, batch_size, seed
-    )
-    from fastweights.evals.babilong import run_babilong
+    names, sizes = _tasks(task or [*BABI_TASKS], BABI_TASKS), _lengths(lengths)
+    from fastweights.evals.model import ModelChoice
+    from fastweights.evals.recall import RecallSettings, run_babilong
 
-    run_babilong(ModelChoice(model, writes, window, backend, device, dtype), settings, babi, out)
+    settings = RecallSettings(
+        tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
+    )
+    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    run_babilong(choice, settings, babi, out)
 
 
 @eval_app.command()
@@ -145,8 +160,11 @@ def surprise(
         str, Argument(help="A file. Its first document is read.", metavar="TEXT", callback=expand_home)
     ],
     out: Out = _OUT,
-    max_tokens: Annotated[int, Option(min=2, max=2**18, help="Read only this much.")] = 8192,
-    layer: Annotated[int | None, Option(min=0, help="Whose memory, from 0.", show_default="the last")] = None,
+    max_tokens: Annotated[int, Option(min=2, max=2**18, help="Read only this many tokens.")] = 8192,
+    layer: Annotated[
+        int | None,
+        Option(min=0, help="Which layer's memory to show, counting from 0.", show_default="the last"),
+    ] = None,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
     backend: Backend = "auto",
@@ -155,11 +173,11 @@ def surprise(
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting."""
     source = Texts([text], Texts.glob, encoding, text_key).checked()
+    from fastweights.evals.model import ModelChoice
     from fastweights.evals.surprise import run_surprise
 
-    run_surprise(
-        ModelChoice(model, backend=backend, device=device, dtype=dtype), source, max_tokens, layer, out
-    )
+    choice = ModelChoice(model, backend=backend, device=device, dtype=dtype)
+    run_surprise(choice, source, max_tokens, layer, out)
 
 
 @eval_app.command()
@@ -169,10 +187,11 @@ def locomo(
     ],
     out: Out = _OUT,
     conversation: Annotated[
-        list[str] | None, Option(help="A sample_id. May repeat.", metavar="ID", show_default="all")
+        list[str] | None,
+        Option(help="A conversation's sample_id. May repeat.", metavar="ID", show_default="all"),
     ] = None,
     budget: Annotated[float, Option(help="The share of turns that the gate keeps.")] = 0.5,
-    ablate: Annotated[bool, Option(help="Also score each part of recall and of the gate.")] = True,
+    ablate: Annotated[bool, Option(help="Also score variants of the ranking and the gate.")] = True,
     embedder: Annotated[
         str | None,
         Option(
@@ -184,7 +203,9 @@ def locomo(
     """Write long conversations to an agent's memory, and count the evidence that it recalls."""
     from fastweights.evals.locomo import run_locomo
 
-    run_locomo(data, conversation or [], embedder, budget, ablate, seed, out)
+    run_locomo(
+        data, out, names=conversation or [], embedder_name=embedder, budget=budget, ablate=ablate, seed=seed
+    )
 
 
 def _tasks(names: list[str], known: tuple[str, ...]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options that several commands share, as annotations for Typer, and the functions that read them."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from fastweights.common.errors import InputError
 
 
 def expand_home(value: Any) -> Any:
-    """A parameter's path or paths with `~` spelled out, which no shell does in `--out=~/a` or in a recipe.
+    """Expands `~` in a path, or in each of a list. The shell does not, in `--out=~/a` or in a recipe's file.
 
     A name such as `~draft.txt` stays as it is, if that file exists or no user has the name.
     """
@@ -60,15 +60,15 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 Dtype = Annotated[
     DtypeName, Option(help="The weights' type. auto is float32 on a CPU, and as they were saved on a GPU.")
 ]
-# The weights stay float32. float16 would need its loss scaled.
+# In training this is the activations' type, and the weights stay float32. float16 would need loss scaling.
 TrainingDtypeName = Literal["auto", "float32", "bfloat16"]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
 
 def parse_lengths(option: str, text: str) -> list[int]:
-    """Numbers with commas between. K is 1,024 and M is 1,048,576."""
-    # A leading zero is most often a thousands separator, as in 4,096.
+    """Reads "512,4K" as [512, 4096]. K is 1,024 and M is 1,048,576. `option` is named in an error."""
+    # A leading zero is refused, so that "4,096" is not read as the two lengths 4 and 96.
     found = [re.fullmatch(r"([1-9][0-9]{0,17})([km]?)", part.strip()) for part in text.lower().split(",")]
     if not all(found):
         raise InputError(f"{option} is {text!r}; give positive whole numbers, as in 512,4096 or 512,4K")

@@ -12,7 +12,7 @@ from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Me
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
 from fastweights.common.terminal import escaped
-from fastweights.evals.settings import Texts
+from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -1,24 +1,31 @@
-"""Text for a terminal: users' text made safe, tables, warnings and progress bars."""
+"""Text for a terminal: users' text made safe, tables, warnings and progress bars.
+
+A file's name or a stored text may hold line breaks or escape sequences, which could forge a line of output or
+send commands to the terminal. `printable`, `escaped` and `shell_path` are three ways to show such text.
+"""
 
 import os
 import shlex
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
-_JOINERS = "\u200c\u200d"  # Emoji and Persian are spelled with them.
+_COLUMN_GAP = 2
+_JOINERS = "\u200c\u200d"  # Zero-width, but harmless: emoji and Persian are spelled with them.
 
 
 def printable(text: str) -> str:
-    """A text cannot then add a line to a table, or steer the terminal. Emoji keep their joiners."""
+    """`text` as it is, or its `repr`, in quotes, if any character is not printable. Emoji stay whole."""
     return text if text.replace("\u200d", "").isprintable() else repr(text)
 
 
 def escaped(text: object, keep: str = "") -> str:
-    """`text` without quotes, and with an escape for each character that could steer the terminal."""
+    """`text` with each control character as a backslash escape, except those in `keep`. Adds no quotes."""
     return "".join(c if c in keep or _harmless(c) else ascii(c)[1:-1] for c in str(text))
 
 
@@ -33,15 +40,27 @@ def shell_path(path: os.PathLike[str] | str) -> str:
         text = f".{os.sep}{text}"
     if all(map(_harmless, text)):
         return shlex.quote(text)
-    # In this form, bash and zsh read escapes.
+    # Inside $'...', bash and zsh turn \xNN back into the byte.
     plain = set(range(32, 127)) - set(b"'\\")
     return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(text)) + "'"
 
 
-def table_lines(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+def table_lines(rows: Sequence[Sequence[str]], *, right: Container[int] = ()) -> Iterator[str]:
+    """`rows` as one line each, in columns two spaces apart. The columns numbered in `right` align right.
+
+    Cells are plain text: they are `escaped`, and never read as markup, wrapped or cut, whatever the
+    terminal's width. A wide character, as in Chinese, counts as two places.
+    """
+    cells = [[Text(escaped(cell)) for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    table = Table.grid(padding=(0, _COLUMN_GAP, 0, 0))
+    for number, width in enumerate(widths):
+        table.add_column(justify="right" if number in right else "left", width=width, no_wrap=True)
+    for row in cells:
+        table.add_row(*row)
+    console = Console(width=sum(widths) + _COLUMN_GAP * len(widths))
+    for segments in console.render_lines(table, pad=False):
+        yield "".join(segment.text for segment in segments).rstrip()
 
 
 def _harmless(character: str) -> bool:

@@ -1,4 +1,4 @@
-"""What every evaluation's files have in common."""
+"""The fields that every evaluation's `TASK.json` has, beside its own. docs/formats.md lists them all."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -7,31 +7,35 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from fastweights.common.result_files import write_result_files
 from fastweights.common.terminal import escaped
-from fastweights.evals.result_files import write_result_files
-from fastweights.evals.subject import Subject
+from fastweights.evals.model import EvaluatedModel
 
 FORMAT_VERSION = 1
+# Every interval in a result is at 95%, which is this many standard errors to each side.
 Z_95 = 1.959964
 
 
 def write_results(
-    out: Path, task: str, subject: Subject, content: dict[str, Any], figure: Figure, page: str | None = None
+    out: Path,
+    task: str,
+    content: dict[str, Any],
+    figure: Figure,
+    *,
+    evaluated: EvaluatedModel | None = None,
+    page: str | None = None,
 ) -> None:
-    figure.suptitle(escaped(subject.name), parse_math=False)
-    about = {"model": subject.describe(), "device": subject.model.device.type}
-    save_results(out, task, about | content, figure, page)
+    """Writes `content` as `TASK.json`, `figure` as `TASK.png` and any `page` as `TASK.html`, all in `out`.
 
-
-def save_results(
-    out: Path, task: str, content: dict[str, Any], figure: Figure, page: str | None = None
-) -> None:
-    """Writes `task.json`, `task.png` and any `task.html` to the folder `out`."""
-    results = {
+    If a model was `evaluated`, the JSON describes it, and its name is the figure's title.
+    """
+    results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "task": task,
         "threads": torch.get_num_threads(),
         "versions": {name: version(name) for name in ("fastweights", "torch", "transformers")},
-        **content,
     }
-    write_result_files(out, task, results, figure, page)
+    if evaluated is not None:
+        figure.suptitle(escaped(evaluated.name), parse_math=False)
+        results |= {"model": evaluated.describe(), "device": evaluated.model.device.type}
+    write_result_files(out, task, results | content, figure, page)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastweights.common.terminal import table_lines
 from fastweights.layers.base import Level
 from fastweights.optim.base import slot_level, trained
 from fastweights.optim.muon import PortableMuon
@@ -36,9 +37,7 @@ class Levels(tuple[Level, ...]):
     def __repr__(self) -> str:
         rows = [("level", "parameters", "updated", "compresses", "objective")]
         rows += [(x.name, f"{x.parameters:,}", _rate(x), x.compresses, x.objective) for x in self]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<><<<", widths, strict=True))
-        return "\n".join(line.format(*row).rstrip() for row in rows)
+        return "\n".join(table_lines(rows, right=[1]))
 
 
 def describe_levels(model: nn.Module, optimizer: Optimizer | None = None) -> Levels:

@@ -11,8 +11,8 @@ from fastweights.cli import main
 from fastweights.data.haystack import Haystack, Role, join
 from fastweights.data.tasks import NEEDLES
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.evals.demo import SIZES, TASK
-from fastweights.evals.help_text import help_text
+from fastweights.demo import SIZES, TASK
+from fastweights.evals.recall import help_text
 
 
 def test_the_test_filler_is_not_the_training_filler():

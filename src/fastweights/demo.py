@@ -1,18 +1,29 @@
-"""The demo: a tiny Titans and a window-only control, trained alike and tested on far longer texts."""
+"""`fastweights demo`: what a neural memory adds to attention, shown on two tiny models.
+
+Both learn, in the same way, to recall a pass key from a short text. One is a Titans (MAG). The other, the
+control, has the same sliding-window attention and no memory. The key always lies outside that window, so only
+a memory can carry it to the question. Both are then tested on texts far longer than any in their training.
+"""
 
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fastweights.common.result_files import result_folder, write_result_files
+from fastweights.data.documents import Texts
 from fastweights.data.tasks import NEEDLES
-from fastweights.evals.help_text import help_text
-from fastweights.evals.needle import heat_maps
-from fastweights.evals.recall import DEPTH_BANDS, Score, recall_table, score_recall
-from fastweights.evals.result_files import result_folder, write_result_files
+from fastweights.evals.model import EvaluatedModel, ModelChoice
+from fastweights.evals.recall import (
+    DEPTH_BANDS,
+    RecallSettings,
+    Score,
+    heat_maps,
+    help_text,
+    recall_table,
+    score_recall,
+)
 from fastweights.evals.results import FORMAT_VERSION
-from fastweights.evals.settings import ModelChoice, RecallSettings, Texts
-from fastweights.evals.subject import Subject
 from fastweights.training.run import train
 from fastweights.training.settings import Compute
 
@@ -23,7 +34,7 @@ SIZES = {
     "num_attention_heads": 1,
     "window_size": 16,  # less than the shortest question, so attention never sees the key
     "chunk_size": 32,
-    "convolution_size": 10,  # so that the gates see the label from the key's last digit
+    "convolution_size": 10,  # At the key's last digit, the gates can still see the words before the key.
 }
 RECIPE: dict[str, Any] = {
     "tasks": [TASK, "passkey-near-miss"],
@@ -36,13 +47,23 @@ _MODELS = {"Titans (MAG)": "mag", "Window attention only": "window"}
 
 
 def run_demo(
-    out: Path, steps: int, max_length: int, samples: int, seed: int, device: str, dtype: str
+    out: Path, *, steps: int, max_length: int, samples: int, seed: int, device: str, dtype: str
 ) -> None:
-    """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`."""
+    """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`.
+
+    The lengths grow eightfold from 128 bytes to `max_length`. Each has `samples` in every fifth of the depth.
+    """
     lengths = [128]
     while lengths[-1] < max_length:
         lengths.append(min(8 * lengths[-1], max_length))
-    test = RecallSettings([TASK], lengths, DEPTH_BANDS * samples, Texts([]), None, seed)
+    test = RecallSettings(
+        tasks=[TASK],
+        lengths=lengths,
+        samples=DEPTH_BANDS * samples,
+        haystack=Texts([]),
+        batch_size=None,
+        seed=seed,
+    )
 
     scores: dict[str, list[Score]] = {}
     seconds = {}
@@ -57,17 +78,18 @@ def run_demo(
             options = dict(RECIPE, texts=[str(text)], variant=variant, changes=SIZES, steps=steps, seed=seed)
             train(run, options, compute=Compute(device=device, dtype=dtype))
             seconds[name] = round(time.perf_counter() - start, 1)
-            subject = Subject.load(ModelChoice(str(run), device=device, dtype=dtype))
-            scores[name] = score_recall(subject, {TASK: NEEDLES[TASK]}, test)
-            print(f"\n{name}", recall_table(scores[name], subject, by_depth=True), "", sep="\n", flush=True)
+            evaluated = EvaluatedModel.load(ModelChoice(str(run), device=device, dtype=dtype))
+            scores[name] = score_recall(evaluated, {TASK: NEEDLES[TASK]}, test)
+            table = recall_table(scores[name], evaluated.window, by_depth=True)
+            print(f"\n{name}\n{table}\n", flush=True)
 
     results = {
         "format_version": FORMAT_VERSION,
         "seed": seed,
         "steps": steps,
-        "device": subject.model.device.type,
+        "device": evaluated.model.device.type,
         "dtype": dtype,
         "training_seconds": seconds,
-        "scores": {name: [score.as_json() for score in theirs] for name, theirs in scores.items()},
+        "scores": {name: [score.as_json() for score in scores[name]] for name in scores},
     }
     write_result_files(out, "recall", results, heat_maps(scores))

@@ -1,4 +1,8 @@
-"""Where results go. The latest has the plain name, and no earlier one is lost."""
+"""The files that `eval`, `bench` and `demo` leave in their `--out` folder: JSON, a plot, and perhaps a page.
+
+The latest result has the plain name, such as `needle.json`. No earlier one is lost: it is first copied to
+`needle-1.json`, `needle-2.json` and so on, unless a file with the same content is there already.
+"""
 
 import json
 import shutil
@@ -17,7 +21,10 @@ from fastweights.common.terminal import escaped
 
 @contextmanager
 def result_folder(out: Path) -> Iterator[None]:
-    """Makes `out` before the work, so that a bad path costs no time, and takes it back if the work fails."""
+    """Creates `out` before the block's work, so that a bad path is reported at once.
+
+    If the block fails, the folders that this created are removed again.
+    """
     created = [folder for folder in (out, *out.parents) if not folder.exists()]
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -32,11 +39,8 @@ def result_folder(out: Path) -> Iterator[None]:
 def write_result_files(
     out: Path, name: str, results: dict[str, Any], figure: Figure, page: str | None = None
 ) -> None:
-    """Writes `name.json`, `name.png` and any `name.html`, and says so.
-
-    An earlier result that differs, for whatever reason, is kept as `name-1`, `name-2` and so on.
-    """
-    suffixes = [".json", ".png", *[".html"] * (page is not None)]
+    """Writes `NAME.json`, `NAME.png` and any `NAME.html` in `out`, and prints their paths."""
+    suffixes = [".json", ".png"] if page is None else [".json", ".png", ".html"]
     content = (json.dumps(results, indent=1) + "\n").encode()
     with alone_in(out):
         number = _number_to_keep_under(out, name, content)
@@ -51,7 +55,7 @@ def write_result_files(
                 shutil.copyfile(file, draft / copy.name)
             (draft / f"{name}.json").write_bytes(content)
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")  # in a model's name
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # A model's name may be in any script.
                 figure.savefig(draft / f"{name}.png", dpi=130)
             if page is not None:
                 (draft / f"{name}.html").write_text(page, "utf-8")
@@ -64,7 +68,7 @@ def write_result_files(
 
 
 def _number_to_keep_under(out: Path, name: str, new_content: bytes) -> int | None:
-    """None if nothing would be lost."""
+    """The first free number for a copy of the latest result, or None if replacing it would lose nothing."""
     if not (latest := out / f"{name}.json").is_file():
         return None
     content = latest.read_bytes()
