@@ -16,7 +16,7 @@ import numpy as np
 from experiments import TEST_BOOK, TRAINING_BOOKS, copy_books, parser, print_table
 
 import fastweights as fw
-from fastweights.store.embedder import DEFAULT_EMBEDDER, Embedder
+from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
 
 SMALL = 1000
 

@@ -18,7 +18,7 @@ import fastweights as fw
 from fastweights.cli import main
 from fastweights.models.presets import _PRESETS, _count_parameters, preset
 from fastweights.reader.reader import DEFAULT_MODEL
-from fastweights.store.embedder import DEFAULT_EMBEDDER
+from fastweights.store.embedding import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fastweights"

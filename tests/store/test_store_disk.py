@@ -131,7 +131,7 @@ def test_exports_at_once_all_succeed(store, tmp_path):
 
 def test_a_write_asks_for_a_full_sync(store):
     pragmas = ("synchronous", "fullfsync", "checkpoint_fullfsync")
-    assert [store._shared.database.value(f"PRAGMA {name}") for name in pragmas] == [2, 1, 1]
+    assert [store._store.database.value(f"PRAGMA {name}") for name in pragmas] == [2, 1, 1]
 
 
 def test_too_old_an_sqlite_is_named_and_makes_no_file(tmp_path, monkeypatch):
@@ -143,6 +143,6 @@ def test_too_old_an_sqlite_is_named_and_makes_no_file(tmp_path, monkeypatch):
 
 def test_a_first_write_needs_no_returning_which_came_with_sqlite_3_35(store):
     statements = []
-    store._shared.database._connection.set_trace_callback(statements.append)
+    store._store.database._connection.set_trace_callback(statements.append)
     store.tenant("a").remember("whale")
     assert statements and not any("RETURNING" in statement.upper() for statement in statements)

@@ -12,8 +12,8 @@ from stores import bag_of_words, open_store, save_embedder, texts
 from transformers import AutoModel, AutoTokenizer
 
 from fastweights.store import encoder
-from fastweights.store.embedder import Embedder, unit
-from fastweights.store.recipe import FIRST_RECIPE
+from fastweights.store.embedding import Embedder, unit
+from fastweights.store.encoder import FIRST_RECIPE
 
 SENTENCES = ["A longer sentence, which pads the others.", "x"]
 FACTS = [

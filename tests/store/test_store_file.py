@@ -17,8 +17,8 @@ from helpers import ROOT
 from stores import DAY, bag_of_words, everything, file_bytes, open_store, texts, write_lines
 
 import fastweights as fw
-from fastweights.store import database
-from fastweights.store.records import Records
+from fastweights.store import sqlite
+from fastweights.store.lifecycle import Records
 
 SECRET = "zyxquorl 密码锁 " + "vexmarrow " * 900
 
@@ -80,7 +80,7 @@ def test_an_erased_tenant_leaves_no_name_and_starts_afresh(tmp_path):
 
 
 def test_an_erasure_that_could_not_finish_says_so_and_the_next_opening_finishes_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "_PATIENCE", 0.05)
+    monkeypatch.setattr(sqlite, "_PATIENCE", 0.05)
     path = tmp_path / "store.db"
     with open_store(path) as store, closing(sqlite3.connect(path)) as viewer:
         id = store.tenant("a").remember(SECRET).id
@@ -157,7 +157,7 @@ def test_a_write_that_fails_leaves_no_trace(tmp_path, monkeypatch, error):
 def test_a_full_disk_is_named_and_loses_nothing(store):
     memory = store.tenant("a")
     memory.remember("whale")
-    store._shared.database.execute("PRAGMA max_page_count = 1")
+    store._store.database.execute("PRAGMA max_page_count = 1")
     with pytest.raises(OSError, match="free some disk space"):
         memory.remember(SECRET)
     assert texts(memory.recall("whale")) == ["whale"]
@@ -220,7 +220,7 @@ def test_an_export_needs_a_tenant(store, tmp_path):
 
 def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(store, tmp_path):
     steps = []
-    store._shared.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+    store._store.database._connection.set_progress_handler(lambda: steps.append(1), 100)
 
     def work(count):
         lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]
@@ -234,7 +234,7 @@ def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(s
 
 def test_forgetting_many_occurrences_of_a_corrected_event_is_not_quadratic(store, tmp_path):
     steps = []
-    store._shared.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+    store._store.database._connection.set_progress_handler(lambda: steps.append(1), 100)
 
     def work(count):
         lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]
@@ -317,7 +317,14 @@ def test_plain_lines_import_once_under_the_rules_of_trust(store, tmp_path):
         (b'{"text": "x", "colour": 1}', "'colour' is unknown"),
         (b'{"text": "x", "tier": "deep"}', "choose one of"),
         (b'{"text": "x", "created": "soon"}', "give a time"),
+        (b'{"txet": "x"}', "'txet' is unknown"),
         (b'{"text": "x", "strength": NaN}', "strength"),
+        (b'{"text": "x", "strength": 0}', "line 2: strength is 0; give a number above 0"),
+        (b'{"text": "x", "surprise": "0.5"}', "line 2: surprise is '0.5'; give a number from 0 to 1"),
+        (b'{"text": "x", "uses": 1.5}', "line 2: uses is 1.5; give a whole number from 0"),
+        (b'{"text": "x", "source": 7}', "line 2: source must be a str"),
+        (b'{"text": "x", "first_id": "a", "created": null}', "line 2: created is None; give a time"),
+        (b'{"action": "stored", "id": "one", "source": null}', "line 2: 'time' is missing"),
         (b'{"text": "x", "tier": "procedural", "trust": "ordinary"}', "only a trusted"),
         (b'{"text": "x", "id": "one"}', "two items with one id"),
         (b'{"text": "x"}\n{"text": "y"}', "raise its capacity"),
@@ -340,6 +347,10 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
         (whole.rsplit("\n", 2)[0], "cut short"),
         (whole.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
         (whole.replace('"format_version": 1', '"format_version": "1"'), "format_version is '1'"),
+        (whole.replace('"format_version": 1, "items"', '"format_version": 2, "rows"'), "upgrade"),
+        (whole.replace('"scores": []', '"scores": [-1]'), r"line 1: gate\.scores\.0 is -1; give a number"),
+        (whole.replace('"scores"', '"marks"'), r"line 1: gate\.marks is not valid"),
+        (whole.replace('"capacity": 200,', '"capacity": 0,'), "line 1: capacity is 0"),
         ("\n", "is empty"),
     ):
         file.write_text(content)
@@ -357,14 +368,14 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
         (lambda m: m.remember("x" * 20_001), "limit of 20,000"),
         (lambda m: m.remember(b"bytes"), "must be a str"),
         (lambda m: m.remember("\ud800"), "surrogate"),
-        (lambda m: m.remember("x", "deep"), "choose one of"),
+        (lambda m: m.remember("x", "deep"), "must be one of"),
         (lambda m: m.remember("x", source=""), "source is empty"),
         (lambda m: m.remember("x", uncertainty=math.nan), "uncertainty"),
         (lambda m: m.remember("x", prediction=1), "go together"),
         (lambda m: m.remember("x", supersedes="absent"), "no item"),
         (lambda m: m.recall(""), "is empty"),
         (lambda m: m.recall("x", -1), "k is -1"),
-        (lambda m: m.recall("x", tier="deep"), "choose one of"),
+        (lambda m: m.recall("x", tier="deep"), "must be one of"),
         (lambda m: m.recall("x", as_of="yesterday"), "give a datetime"),
         (lambda m: m.forget(m.items()[0].id, "absent"), "no item"),
         (lambda m: m.history("absent"), "no item"),

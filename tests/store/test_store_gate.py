@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from stores import HOUR, open_store, texts, write_lines
 
-from fastweights.store.embedder import unit
-from fastweights.store.signals import memory_error
+from fastweights.store.embedding import unit
+from fastweights.store.gate import memory_error
 
 
 def chatter(rng):

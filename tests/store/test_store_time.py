@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime
 import pytest
 from stores import DAY, HOUR, START, everything, open_store, texts, write_lines
 
-from fastweights.store.values import TIERS
+from fastweights.store.items import TIERS
 
 PEANUTS = "I am allergic to peanuts"
 WRONG_READINGS = [0, 946_684_800, START - 700 * DAY, START + 700 * DAY, 4_102_444_800, 253_402_300_000]

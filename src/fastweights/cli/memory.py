@@ -1,4 +1,7 @@
-"""`fastweights memory`. Only the commands that embed text load a model."""
+"""`fastweights memory`: each command opens a store, calls a method of `Tenant`, and prints the result.
+
+Only the commands that embed text (add, search, import and serve) load a model, so the others start quickly.
+"""
 
 import json
 import sys
@@ -18,43 +21,42 @@ from fastweights.cli.options import Encoding
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable, table_lines
 from fastweights.store import AgentMemory, Item
-from fastweights.store.checks import check_name, check_text, expanded
-from fastweights.store.database import UnfinishedErasure
-from fastweights.store.export_format import read_export
-from fastweights.store.times import local, span
-from fastweights.store.values import TierName, Trust
+from fastweights.store.inputs import check_name, check_text, expanded, local, span
+from fastweights.store.items import TierName, Trust
+from fastweights.store.sqlite import UnfinishedErasure
+from fastweights.store.transfer import read_export
 
 memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
 
 _STORE, _TENANT = Path("memory.db"), "default"
-Store = Annotated[Path, Option(help="The store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE")]
-Tenant = Annotated[str, Option(help="Whose memory.", metavar="NAME", envvar="FASTWEIGHTS_TENANT")]
-Embedder = Annotated[
+StoreOption = Annotated[Path, Option(help="The store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE")]
+TenantOption = Annotated[str, Option(help="Whose memory.", metavar="NAME", envvar="FASTWEIGHTS_TENANT")]
+EmbedderOption = Annotated[
     str | None,
     Option(
         help="A Hugging Face name or a folder.", show_default="the store's; all-MiniLM-L6-v2 for a new one"
     ),
 ]
-TrustLevel = Annotated[Trust, Option(help="Untrusted text is quarantined.")]
-Source = Annotated[str, Option(help="Who or what said it.")]
-Budget = Annotated[
+TrustOption = Annotated[Trust, Option(help="Untrusted text is quarantined.")]
+SourceOption = Annotated[str, Option(help="Who or what said it.")]
+BudgetOption = Annotated[
     float | None, Option(min=0, max=1, help="The share of new texts to keep.", show_default="all")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON, with every field.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON, with every field.")]
 
 
 @memory_app.command()
 def add(
     text: Annotated[str, Argument(help="What to remember.", metavar="TEXT")],
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
     tier: Annotated[TierName | None, Option(help="How long it lasts.", show_default="episodic")] = None,
-    source: Source = "cli",
-    trust: TrustLevel = "trusted",
+    source: SourceOption = "cli",
+    trust: TrustOption = "trusted",
     supersedes: Annotated[str | None, Option(help="The item that this corrects.", metavar="ID")] = None,
-    budget: Budget = None,
-    embedder: Embedder = None,
-    as_json: Json = False,
+    budget: BudgetOption = None,
+    embedder: EmbedderOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Offer a text to the write gate, and say what became of it."""
     check_text("the text", text)
@@ -75,8 +77,8 @@ def add(
 @memory_app.command()
 def search(
     query: Annotated[str, Argument(help="Plain text.", metavar="QUERY")],
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
     k: Annotated[int | None, Option("-k", "--k", min=1, help="The most hits.", show_default="10")] = None,
     tier: Annotated[list[str] | None, Option(help="Only from this tier. May repeat.")] = None,
     source: Annotated[list[str] | None, Option(help="Only from this source. May repeat.")] = None,
@@ -89,8 +91,8 @@ def search(
     as_of: Annotated[str | None, Option(help="As the memory stood then.", metavar="TIME")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in all the hits.")] = None,
     include_faded: Annotated[bool, Option("--include-faded", help="Faded and expired items too.")] = False,
-    embedder: Embedder = None,
-    as_json: Json = False,
+    embedder: EmbedderOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Find items, best first. TIME is as in 2025-03-01 or 2025-03-01T09:30Z, and local unless it says."""
     times: dict[str, Any] = dict(since=since, until=until, as_of=as_of)
@@ -114,12 +116,12 @@ def search(
 @memory_app.command()
 def forget(
     ids: Annotated[list[str] | None, Argument(help="The items to erase.", metavar="[ID]...")] = None,
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
     source: Annotated[str | None, Option(help="Erase all that this source wrote.")] = None,
     everything: Annotated[bool, Option("--everything", help="Erase the tenant, and its log.")] = False,
 ) -> None:
-    """Take texts out of the file's bytes, for good."""
+    """Erase items for good, so that their texts are no longer in the file's bytes."""
     if bool(ids) + (source is not None) + everything != 1:
         raise InputError("forget takes ids, --source or --everything; give one of them")
     with _open(store) as opened:
@@ -137,9 +139,9 @@ def forget(
 @memory_app.command()
 def approve(
     id: Annotated[str | None, Argument(help="An item in quarantine.", metavar="[ID]")] = None,
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
-    as_json: Json = False,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    as_json: JsonOption = False,
 ) -> None:
     """Let an item out of quarantine. Without an id, list the items that wait there."""
     with _open(store) as opened:
@@ -152,9 +154,9 @@ def approve(
 @memory_app.command()
 def revive(
     id: Annotated[str | None, Argument(help="An item that has faded or expired.", metavar="[ID]")] = None,
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
-    as_json: Json = False,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    as_json: JsonOption = False,
 ) -> None:
     """Bring back an item that time has hidden. Without an id, list those that can come back."""
     with _open(store) as opened:
@@ -166,9 +168,9 @@ def revive(
 @memory_app.command()
 def history(
     id: Annotated[str, Argument(help="Any version of an item.", metavar="ID")],
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
-    as_json: Json = False,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    as_json: JsonOption = False,
 ) -> None:
     """List an item's versions, oldest first."""
     with _open(store) as opened:
@@ -176,7 +178,7 @@ def history(
 
 
 @memory_app.command()
-def stats(store: Store = _STORE, tenant: Tenant = _TENANT, as_json: Json = False) -> None:
+def stats(store: StoreOption = _STORE, tenant: TenantOption = _TENANT, as_json: JsonOption = False) -> None:
     """Show what each tier holds, and what it forgot or refused, and why."""
     with _open(store) as opened:
         tiers = opened.tenant(tenant).stats()
@@ -194,15 +196,16 @@ def stats(store: Store = _STORE, tenant: Tenant = _TENANT, as_json: Json = False
 @memory_app.command("import")
 def import_file(
     file: Annotated[Path, Argument(help='An export, or lines such as {"text": "..."}.', metavar="FILE")],
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
-    embedder: Embedder = None,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    embedder: EmbedderOption = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Add the items of a JSON Lines file, all or none. What faded returns, and what was erased does not."""
+    """Add the items of a JSON Lines file, all or none. Faded items come back, and erased ones do not."""
     check_name("--tenant", tenant)
     file = expanded(file)
-    # A bad file must not leave an empty store behind. But a pipe can be read only once.
+    # Check the file before making a store, so that a bad one leaves nothing behind. A pipe cannot be read
+    # twice, so it is not checked here.
     if not (expanded(store).exists() or file.is_fifo() or file.is_char_device()):
         read_export(file, encoding, now=datetime.now().timestamp())
     with _open(store, embedder, embeds=True, creates=True) as opened:
@@ -212,8 +215,8 @@ def import_file(
 @memory_app.command()
 def export(
     file: Annotated[Path, Argument(help="The JSON Lines file to write.", metavar="FILE")],
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
 ) -> None:
     """Write a tenant's items, versions and log."""
     with _open(store) as opened:
@@ -222,12 +225,12 @@ def export(
 
 @memory_app.command()
 def serve(
-    store: Store = _STORE,
-    tenant: Tenant = _TENANT,
-    trust: TrustLevel = "ordinary",
-    source: Source = "mcp",
-    budget: Budget = None,
-    embedder: Embedder = None,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    trust: TrustOption = "ordinary",
+    source: SourceOption = "mcp",
+    budget: BudgetOption = None,
+    embedder: EmbedderOption = None,
 ) -> None:
     """Serve one tenant, at one level of trust, over MCP on standard input and output."""
     if not find_spec("mcp"):
@@ -244,6 +247,7 @@ def serve(
 def _open(
     path: Path, embedder: str | None = None, embeds: bool = False, creates: bool = False
 ) -> Iterator[AgentMemory]:
+    """Opens the store. `embeds` says that a model will be loaded, and `creates` that it may be new."""
     if not (creates or expanded(path).exists()):
         raise InputError(f"{printable(str(path))} does not exist; name the store with --store")
 
@@ -261,6 +265,7 @@ def _open(
 
 
 def _print_items(items: list[Item], first: list[str], as_json: bool) -> None:
+    """As JSON, or as a table that begins with the columns `first`."""
     if as_json:
         return _print_json(list(map(asdict, items)))
     columns = (*first, "id", "created", "tier", "source", "trust", "text")

@@ -28,10 +28,10 @@ from fastweights.common.terminal import printable, progress_bars, table_lines
 from fastweights.evals.results import Z_95, write_results
 from fastweights.pretrained.loading import quiet_loading
 from fastweights.store import AgentMemory
-from fastweights.store.checks import check_number
-from fastweights.store.embedder import DEFAULT_EMBEDDER, Embed, Embedder
+from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
 from fastweights.store.gate import Gate
-from fastweights.store.ranking import Ranking
+from fastweights.store.inputs import check_number
+from fastweights.store.recall import Ranking
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, PlainBackend, check_input, check_state
 from fastweights.layers.norm import EPSILON, RMSNorm, normalize
 from fastweights.ops.chunked import continuum as chunked
 from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
 from fastweights.ops.layout import checked_flags, zero_padding
-from fastweights.ops.scan import check_choice
 from fastweights.ops.state import State, state_dtype
 
 Form = Literal["sequential", "nested", "independent"]

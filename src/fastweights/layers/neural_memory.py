@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import array, can_fuse, is_sharded, parts, project
@@ -28,7 +28,7 @@ from fastweights.ops import MemoryState, fusing, memory_read, memory_scan, refer
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, zero_padding
 from fastweights.ops.network import DecayTo, Objective, Rule, Start, Tokens, Update, flat
-from fastweights.ops.scan import check_choice, check_objective
+from fastweights.ops.scan import check_objective
 from fastweights.ops.state import State, Weights, where_rows
 
 

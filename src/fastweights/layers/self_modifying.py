@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import Level, check_heads
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.gates import DEAD_ZONE, FORGETTING_BIAS, STRENGTH_BIAS, GateValues, write_strength
@@ -25,7 +25,6 @@ from fastweights.ops.backends import Backend, choose
 from fastweights.ops.layout import Blocks, zero_padding
 from fastweights.ops.network import End, NamedObjective, Start, Tokens, Update, flat
 from fastweights.ops.reference import choose_rows, write
-from fastweights.ops.scan import check_choice
 from fastweights.ops.state import Weights
 
 # The key, value and gate memories learn at η σ(bias), and the bias starts here. At the full rate η, keys

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory
 from fastweights.ops.backends import Backend, resolve
 from fastweights.ops.network import Tokens, Update
-from fastweights.ops.scan import check_choice
 from fastweights.ops.state import MemoryState
 
 _FUSED = ("cpu", "triton")

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import check_heads
 from fastweights.ops.backends import Backend
-from fastweights.ops.scan import check_choice
 
 FORMAT_VERSION = 1
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers.continuum import Form, check_periods
 from fastweights.layers.norm import RMSNorm
@@ -15,7 +16,6 @@ from fastweights.layers.self_modifying import check_self_modifying
 from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
 from fastweights.models.config import Config
 from fastweights.ops.network import NamedObjective
-from fastweights.ops.scan import check_choice
 
 Variant = Literal["hope", "attention"]
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers.attention import AttentionState
 from fastweights.layers.convolution import CausalConvolution
@@ -33,7 +33,6 @@ from fastweights.models.config import Config
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
 from fastweights.ops.network import DecayTo, NamedObjective, Rule
-from fastweights.ops.scan import check_choice
 from fastweights.ops.state import State, Weights, where_rows
 
 Variant = Literal["mac", "mag", "mal", "lmm", "window", "full"]

@@ -1,27 +1,26 @@
-"""A tenant's items as arrays in this process, so that a search is a few passes over memory."""
+"""A copy of one tenant's items as NumPy arrays, so that a search is a few vector operations and not a query.
+
+The file stays the truth. Each write gives its row the tenant's next `change` number, and `Mirror.follow`
+reads the rows whose number it has not seen. So a mirror keeps up with other processes at little cost.
+"""
 
 import math
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fastweights.store import sketch
-from fastweights.store.records import BACKDATED, VECTOR, Records
-from fastweights.store.tiers import Tier, ending
-from fastweights.store.values import TIERS, TRUSTS, WITH_TEXT
-from fastweights.store.words import terms
+from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Tier, aged_from, ending, strength_at
+from fastweights.store.sqlite import VECTOR, ChangedRow, TenantTables
+from fastweights.store.text import terms
 
 CURRENT, QUARANTINED = WITH_TEXT.index("current"), WITH_TEXT.index("quarantined")
 _GONE = -1
-# The defaults. A query about a chat or an import does not mean one of these.
+# The default sources. A query that has the word "chat" or "import" is not asking for one of these.
 _UNNAMED_SOURCES = ("chat", "cli", "mcp", "import")
-_CHANGES = f"""
-SELECT number, change, state, tier, trust, source, length, created, written, last_used, strength,
-    valid_from, valid_until, {BACKDATED}, id, uses, vector
-FROM items INDEXED BY items_by_change LEFT JOIN contents USING (number)
-WHERE tenant = :tenant AND change > :seen
-"""
+_MOST_MIRRORS, _MOST_MIRRORED_ITEMS = 1000, 500_000
+SKETCH_WORDS = 4  # of 64 bits each
 _TYPES = {
     "number": np.int64,
     **dict.fromkeys(("state", "tier", "trust"), np.int8),
@@ -32,11 +31,15 @@ _TYPES = {
 
 
 class Mirror:
-    """Columns by name, with a slot for each item in the order of writing. `follow` brings it up to date.
+    """Arrays by name, as in `mirror["created"]`. An item's index in them is its *slot*, in order of writing.
 
-    `state`, `tier`, `trust` and `source` are codes. `end` is when an item will expire or fade, and
-    `later_end` is the same once the clock has got to `backdated`. `repeats` has, by an item's number, each
-    time at which it was said again, and by whom.
+    Most columns are a `Record`'s fields. `state`, `tier` and `trust` are indices into `WITH_TEXT`, `TIERS`
+    and `TRUSTS`, and `source` is a value of `sources`. `number` is the item's row in the file, and `length`
+    its count of terms. `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
+
+    Attributes:
+        sources_by_terms: the codes of the sources whose name has these terms.
+        repeats: by an item's number, the time and source of each repeat of it.
     """
 
     def __init__(self, tiers: dict[str, Tier]) -> None:
@@ -46,34 +49,33 @@ class Mirror:
         self.sources_by_terms: dict[tuple[str, ...], list[int]] = defaultdict(list)
         self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
         self._columns["vector"] = np.empty((0, 0), VECTOR)
-        self._columns["sketch"] = np.empty((0, sketch.WORDS), np.uint64)
+        self._columns["sketch"] = np.empty((0, SKETCH_WORDS), np.uint64)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name][: self.size]
 
-    def follow(self, records: Records) -> None:
-        rows = sorted(records.run(_CHANGES, seen=self._seen), key=lambda row: row["number"])
+    def follow(self, tables: TenantTables) -> None:
+        """Applies the rows that have changed since the last call."""
+        rows = tables.changed_since(self._seen)
         last = self["number"][-1] if self.size else 0
-        if any(row["number"] <= last and row["vector"] is not None and self._lacks(row) for row in rows):
+        if any(row.number <= last and row.vector is not None and self._lacks(row.number) for row in rows):
             # An import gave an item its text back. Slots are in the order of writing, so all are read again.
             self.size = self._seen = 0
-            return self.follow(records)
+            return self.follow(tables)
         for row in rows:
-            self.repeats.pop(row["number"], None)
-            if row["uses"] and row["vector"] is not None:
-                said = records.events("id = :id AND action = 'repeated'", id=row["id"])
-                if said:
-                    self.repeats[row["number"]] = [(event["time"], event["source"]) for event in said]
-            if row["number"] <= last and (slot := self["number"].searchsorted(row["number"])) < self.size:
-                if row["vector"] is not None:
+            self.repeats.pop(row.number, None)
+            if row.uses and row.vector is not None and (said := tables.events_of(row.id, "repeated")):
+                self.repeats[row.number] = [(event["time"], event["source"]) for event in said]
+            if row.number <= last and (slot := self["number"].searchsorted(row.number)) < self.size:
+                if row.vector is not None:
                     for name, value in zip(_TYPES, self._values(row), strict=True):
                         self._columns[name][slot] = value
-                elif self["number"][slot] == row["number"]:
+                elif self["number"][slot] == row.number:
                     self["state"][slot] = _GONE
                     self["vector"][slot], self["sketch"][slot] = 0, 0
-        if new := [row for row in rows if row["number"] > last and row["vector"] is not None]:
+        if new := [row for row in rows if row.number > last and row.vector is not None]:
             self._append(new)
-        self._seen = max((row["change"] for row in rows), default=self._seen)
+        self._seen = max((row.change for row in rows), default=self._seen)
 
     def lapsed(self, now: float) -> np.ndarray:
         """A mask of the items that have faded or expired."""
@@ -88,43 +90,65 @@ class Mirror:
             found = (self["valid_from"] <= as_of) & (as_of < self["valid_until"]) & (self["state"] != _GONE)
         return found if lapsed_too else found & ~self.lapsed(now)
 
+    def strengths(self, slots: np.ndarray, now: float) -> np.ndarray:
+        """`[slots]`: each item's strength at the time `now`."""
+        result = np.empty(len(slots))
+        for code, name in enumerate(TIERS):
+            own = slots[among := self["tier"][slots] == code]
+            used = aged_from(self["last_used"][own], self["backdated"][own], now)
+            result[among] = strength_at(now, self["strength"][own], used, self.tiers[name])
+        return result
+
     def cosines(self, vector: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        # BLAS's threads would fight with torch's, and its last bits depend on a row's place.
+        # Not `@`: BLAS's threads would compete with torch's, and its rounding depends on a row's position, so
+        # equal items would not tie.
         return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
 
     def near(self, vector: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
         """The `count` of `slots` whose sketches are nearest to that of `vector`, and any that tie."""
         if len(slots) <= count:
             return slots
-        distances = sketch.distances(self["sketch"], vector)[slots]
+        distances = sketch_distances(self["sketch"], vector)[slots]
         return slots[distances <= np.partition(distances, count - 1)[count - 1]]
 
-    def _lacks(self, row: Any) -> bool:
-        slot = self["number"].searchsorted(row["number"])
-        return bool(self["number"][slot] != row["number"] or self["state"][slot] == _GONE)
+    def _lacks(self, number: int) -> bool:
+        slot = self["number"].searchsorted(number)
+        return bool(self["number"][slot] != number or self["state"][slot] == _GONE)
 
-    def _values(self, row: Any) -> tuple[Any, ...]:
-        """In the order of `_TYPES`."""
-        number, _, state, tier, trust, source, length, created, written, used, strength, *valid = row[:13]
-        end = later_end = ending(state, strength, used, written, self.tiers[tier])[0]
-        if (backdated := row["backdated"]) is not None:
-            later_end = ending(
-                state, strength, max(used, backdated), max(written, backdated), self.tiers[tier]
-            )[0]
-        if source not in self.sources:
-            if source not in _UNNAMED_SOURCES:
-                self.sources_by_terms[tuple(terms(source))].append(len(self.sources))
-            self.sources[source] = len(self.sources)
+    def _values(self, row: ChangedRow) -> tuple[Any, ...]:
+        """One value for each column, in the order of `_TYPES`."""
+        tier = self.tiers[row.tier]
+        end = later_end = ending(row.state, row.strength, row.last_used, row.written, tier)[0]
+        if row.backdated is not None:
+            used, written = max(row.last_used, row.backdated), max(row.written, row.backdated)
+            later_end = ending(row.state, row.strength, used, written, tier)[0]
+        if row.source not in self.sources:
+            if row.source not in _UNNAMED_SOURCES:
+                self.sources_by_terms[tuple(terms(row.source))].append(len(self.sources))
+            self.sources[row.source] = len(self.sources)
         return (
-            *(number, WITH_TEXT.index(state), TIERS.index(tier), TRUSTS.index(trust), self.sources[source]),
-            *(length, created, written, used, strength, *(math.inf if x is None else x for x in valid)),
-            *(-math.inf if backdated is None else backdated, end, later_end),
+            row.number,
+            WITH_TEXT.index(row.state),
+            TIERS.index(row.tier),
+            TRUSTS.index(row.trust),
+            self.sources[row.source],
+            row.length,
+            row.created,
+            row.written,
+            row.last_used,
+            row.strength,
+            math.inf if row.valid_from is None else row.valid_from,
+            math.inf if row.valid_until is None else row.valid_until,
+            -math.inf if row.backdated is None else row.backdated,
+            end,
+            later_end,
         )
 
-    def _append(self, rows: list[Any]) -> None:
+    def _append(self, rows: list[ChangedRow]) -> None:
         new: dict[str, Any] = dict(zip(_TYPES, zip(*map(self._values, rows), strict=True), strict=True))
-        new["vector"] = np.frombuffer(b"".join(row["vector"] for row in rows), VECTOR).reshape(len(rows), -1)
-        new["sketch"] = sketch.sketches(new["vector"])
+        vectors = b"".join(row.vector for row in rows if row.vector)
+        new["vector"] = np.frombuffer(vectors, VECTOR).reshape(len(rows), -1)
+        new["sketch"] = sketches(new["vector"])
         if self.size + len(rows) > len(self._columns["number"]):
             # Growing also drops the slots of items that are gone.
             held = np.flatnonzero(self["state"] != _GONE)
@@ -137,3 +161,55 @@ class Mirror:
         for name, values in new.items():
             self._columns[name][self.size : self.size + len(rows)] = values
         self.size += len(rows)
+
+
+class MirrorCache:
+    """The mirrors of the tenants that were used most recently. One that was dropped is read again on need."""
+
+    def __init__(self) -> None:
+        self._mirrors: dict[int, Mirror] = {}  # the least recently used first
+
+    def get(self, tables: TenantTables, tiers: dict[str, Tier]) -> Mirror:
+        """The tenant's mirror, brought up to date."""
+        mirror = self._mirrors.pop(tables.tenant, None)
+        if mirror is None or mirror.tiers != tiers:
+            mirror = Mirror(tiers)
+            room = _MOST_MIRRORED_ITEMS - sum(other.size for other in self._mirrors.values())
+            while room < 0 or len(self._mirrors) >= _MOST_MIRRORS:
+                room += self._mirrors.pop(next(iter(self._mirrors))).size
+        mirror.follow(tables)
+        self._mirrors[tables.tenant] = mirror
+        return mirror
+
+    def drop(self, tenant: int) -> None:
+        self._mirrors.pop(tenant, None)
+
+    def clear(self) -> None:
+        self._mirrors.clear()
+
+
+# Sketches
+
+
+def sketches(vectors: np.ndarray) -> np.ndarray:
+    """`[vectors, SKETCH_WORDS]`: a 256-bit SimHash of each of `vectors` `[vectors, dim]`.
+
+    Each bit says on which side of a random hyperplane the vector lies. Two vectors at an angle θ differ in
+    about θ/π of their bits, so sketches find near neighbours without reading every vector.
+    """
+    # `optimize` hands the product to BLAS, whose threads compete with torch's. That pays only for many rows.
+    sides = np.einsum("nd,bd->nb", vectors, _planes(vectors.shape[1]), optimize=len(vectors) > 1000) > 0
+    return np.ascontiguousarray(np.packbits(sides, axis=1)).view(np.uint64)
+
+
+def sketch_distances(sketched: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """`[items]`: in how many bits each row of `sketched` differs from the sketch of `vector` `[dim]`."""
+    total = np.zeros(len(sketched), np.int16)
+    for column, word in zip(sketched.T, sketches(vector[None])[0], strict=True):
+        total += np.bitwise_count(column ^ word)
+    return total
+
+
+@cache
+def _planes(dim: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((64 * SKETCH_WORDS, dim), np.float32)

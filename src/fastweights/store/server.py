@@ -1,4 +1,8 @@
-"""One tenant as an MCP server. The model that calls it cannot choose its tenant, trust or source."""
+"""One tenant as an MCP server, whose tools are thin wrappers of `Tenant`'s methods.
+
+The tenant, the trust and the source are fixed when the server starts, so the model that calls it can choose
+none of them. The tools' docstrings are what that model reads.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +14,9 @@ from mcp.types import ToolAnnotations
 from pydantic import BeforeValidator
 
 from fastweights.common.errors import InputError, Unavailable
-from fastweights.store.tenant import Tenant
-from fastweights.store.times import local
-from fastweights.store.values import Item, TierName
+from fastweights.store.inputs import local
+from fastweights.store.interface import Tenant
+from fastweights.store.items import Item, TierName
 
 _INSTRUCTIONS = (
     "A long-term memory. Recall before you answer from the past, and remember what will matter later. "
@@ -22,28 +26,28 @@ _ADDS, _LOOKS = ToolAnnotations(destructive_hint=False), ToolAnnotations(read_on
 
 
 def _unless_placeholder(value: Any) -> Any:
-    """Models fill in arguments that they do not mean to give."""
+    """None for "", "null", 0 and the like, which models put in optional arguments that they do not need."""
     if isinstance(value, str):
         return None if value.strip().lower() in ("", "null", "none", "undefined", "n/a") else value
     return value or None
 
 
 def _as_text(value: Any) -> Any:
-    """A number is read as a text of digits is: as seconds or milliseconds since 1970, or a day."""
+    """A number as its digits, which are then read as seconds or milliseconds since 1970, or as a day."""
     return str(value).removesuffix(".0") if isinstance(value, int | float) else value
 
 
 _T = TypeVar("_T")
-Maybe = Annotated[_T | None, BeforeValidator(_unless_placeholder)]
+_Maybe = Annotated[_T | None, BeforeValidator(_unless_placeholder)]
 # The last validator runs first.
-When = Annotated[str | None, BeforeValidator(_as_text), BeforeValidator(_unless_placeholder)]
+_When = Annotated[str | None, BeforeValidator(_as_text), BeforeValidator(_unless_placeholder)]
 
 
 def make_server(memory: Tenant, source: str) -> MCPServer:
     server = MCPServer("fastweights", instructions=_INSTRUCTIONS)
 
     @server.tool(annotations=_ADDS)
-    def remember(text: str, tier: Maybe[TierName] = None, supersedes: Maybe[str] = None) -> dict[str, Any]:
+    def remember(text: str, tier: _Maybe[TierName] = None, supersedes: _Maybe[str] = None) -> dict[str, Any]:
         """Save one fact or event, in words that stand alone. To correct an item, give its id as supersedes.
 
         tier: working (hours), episodic (events; the default), semantic (lasting facts) or procedural (rules).
@@ -58,13 +62,13 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
     @server.tool(annotations=_ADDS)
     def recall(
         query: str,
-        k: Maybe[int] = 10,
-        tier: Maybe[TierName] = None,
-        since: When = None,
-        until: When = None,
-        as_of: When = None,
-        max_tokens: Maybe[int] = None,
-        include_faded: Maybe[bool] = False,
+        k: _Maybe[int] = 10,
+        tier: _Maybe[TierName] = None,
+        since: _When = None,
+        until: _When = None,
+        as_of: _When = None,
+        max_tokens: _Maybe[int] = None,
+        include_faded: _Maybe[bool] = False,
     ) -> list[dict[str, Any]]:
         """Find items by their words and meaning, best first.
 
@@ -114,15 +118,16 @@ def make_server(memory: Tenant, source: str) -> MCPServer:
 
 
 def _brief(item: Item) -> dict[str, Any]:
-    """Text that was never approved must not reach a model. The time is exact, and in the zone of a bound."""
+    """An item for a model to read. Text that never left quarantine is withheld."""
     shown = {name: getattr(item, name) for name in ("id", "tier", "source", "trust", "state")}
     text = None if item.valid_from is None else item.text
+    # The time is exact and local, so that the model can pass it back as `since` or `until`.
     return shown | {"text": text, "created": local(item.created).isoformat()}
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """The SDK hides the message of any other error."""
+    """Raises our errors as ToolErrors, as the SDK hides the message of any other kind."""
     try:
         yield
     except (InputError, Unavailable) as error:

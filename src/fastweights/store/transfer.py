@@ -1,61 +1,535 @@
-"""Moving a tenant out of a store, and into one."""
+"""Exporting a tenant to a JSON Lines file, and importing such a file.
 
+An export has a header line, a line for each item, and a line for each event of the log. An import also takes
+plain lines, such as `{"text": "..."}`. It goes in three steps, so that a bad file changes nothing:
+
+1. `read_export` checks every line against the pydantic schemas below.
+2. `Merge` compares the file with the tenant, and refuses it if a tier would overflow.
+3. The new texts are embedded, and `Merge.apply` writes everything in one transaction.
+"""
+
+import json
+import math
 import os
-from dataclasses import asdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Annotated, Any, Required
 
 import numpy as np
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    with_config,
+)
+from pydantic_core.core_schema import custom_error_schema
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in `typing`.
 
 from fastweights.common.errors import InputError
-from fastweights.common.files import write_whole
 from fastweights.common.terminal import printable
-from fastweights.store.export_format import MARK, Export, read_export
-from fastweights.store.merging import Merge
-from fastweights.store.shared import Shared
+from fastweights.store.gate import GateState
+from fastweights.store.inputs import as_datetime, check_name, check_text, imported_time
+from fastweights.store.items import (
+    DEFAULT_TIERS,
+    ERASED,
+    GONE,
+    STATES,
+    STORED_FIELDS,
+    TIERS,
+    TRUSTS,
+    Record,
+    State,
+    TierName,
+    Trust,
+    changed_tiers,
+    may_change,
+)
+from fastweights.store.lifecycle import (
+    Records,
+    erase,
+    has_default_limits,
+    reading_before_step_back,
+    save_limits,
+    trim,
+)
+from fastweights.store.text import fingerprint, wording
+
+_FORMAT_VERSION = 1
+_MARK = "fastweights_export"
+_TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
+# In characters. An item's longest text takes a quarter of this if every character is escaped.
+_LONGEST_LINE = 1_000_000
 
 
-def export_file(shared: Shared, tenant: str, path: Path) -> int:
-    if not _can_write(path, shared.database.path):
-        raise InputError(f"{printable(str(path))} exists, and is not an export; choose another name")
-    with shared.records(tenant, write=False) as records:
-        if not records.tenant:
-            raise InputError(f"{shared.database.name} has no tenant {tenant!r:.40}; check the name")
+@dataclass
+class Export:
+    """The content of an export, or of a file of plain lines.
+
+    Attributes:
+        header: None for plain lines. Otherwise it has `settings`, `gate` and `refusals`.
+        anonymous: the random ids that were given to lines without one, each with whether its line had a time.
+    """
+
+    header: dict[str, Any] | None = None
+    items: list[Record] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    anonymous: dict[str, bool] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, records: Records) -> "Export":
+        """All that a tenant holds."""
         settings = {name: records.database.setting(name) for name in ("tiers", "untrusted_per_hour")}
-        header = {"settings": settings, "gate": asdict(records.gate()), "refusals": records.refusals()}
-        export = Export(header, records.where(), records.events())
-    write_whole(path, export.to_bytes())
-    return len(export.items)
+        gate = asdict(GateState(**records.gate()))
+        header = {"settings": settings, "gate": gate, "refusals": records.refusals()}
+        return cls(header, records.all(), records.events())
+
+    def to_bytes(self) -> bytes:
+        counts = {"items": len(self.items), "events": len(self.events)}
+        lines = [{_MARK: True, "format_version": _FORMAT_VERSION, **counts, **(self.header or {})}]
+        items = ({name: getattr(record, name) for name in STORED_FIELDS} for record in self.items)
+        for line in (*items, *self.events):
+            lines.append(
+                line | {k: as_datetime(line[k]).isoformat() for k in _TIMES if line.get(k) is not None}
+            )
+        return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
 
 
-def _can_write(path: Path, store: Path) -> bool:
-    # Closing any handle on the store's own files would drop SQLite's locks on them.
+def can_export_to(path: Path, store: Path) -> bool:
+    """Whether `path` is absent, empty or an earlier export. Any other file must not be overwritten."""
+    # The store's own files are not even opened: closing any handle on them would drop SQLite's locks.
     own = [f"{store}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
     if os.path.realpath(path) in own:
         return False
-    # This comes first, as another export may make the file at any moment.
+    # This is tested before `is_file`, as another export may create the file between the two calls.
     if not path.exists():
         return True
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return not (start := file.read(40)) or MARK.encode() in start
+        return not (start := file.read(40)) or _MARK.encode() in start
 
 
-def import_file(shared: Shared, tenant: str, path: Path, encoding: str) -> int:
-    export = read_export(path, encoding, shared.now())
-    # Embedding is slow. So it comes after every refusal, is only of what is needed, and holds no lock.
-    with shared.records(tenant, write=False) as records:
-        missing = Merge(shared, records, export).texts()
-    vectors: dict[str, np.ndarray] = {}
-    while True:
-        if missing:
-            vectors |= zip(missing, shared.embed(missing), strict=True)
-        with shared.records(tenant, write=True, create=True) as records:
-            merge = Merge(shared, records, export)
-            # Another writer may have changed what is needed.
-            if not (missing := [text for text in merge.texts() if text not in vectors]):
-                count = merge.apply(vectors)
-                break
-    if merge.erased:
-        shared.database.scrub()
-    return count
+# The schema of each kind of line
+
+
+def _remedy(text: str) -> GetPydanticSchema:
+    """Replaces pydantic's message for a type, to give errors such as "uses is -1; give a whole number"."""
+    return GetPydanticSchema(
+        lambda kind, handler: custom_error_schema(handler(kind), "remedy", custom_error_message=text)
+    )
+
+
+def _name(value: Any, info: ValidationInfo) -> Any:
+    check_name(str(info.field_name), value)
+    return value
+
+
+def _time(value: Any, info: ValidationInfo) -> float:
+    return imported_time(str(info.field_name), value, (info.context or {})["now"])
+
+
+def _known_version(version: int) -> int:
+    if version > _FORMAT_VERSION:
+        raise InputError(f"this export has a newer format than {_FORMAT_VERSION}; upgrade fastweights")
+    return version
+
+
+def _possible_tiers(tiers: dict[str, Any]) -> dict[str, Any]:
+    changed_tiers(DEFAULT_TIERS, tiers)
+    return tiers
+
+
+# Names and times follow the same rules as a caller's arguments.
+_Name = Annotated[str, PlainValidator(_name)]
+_Time = Annotated[float, PlainValidator(_time)]
+_Tier = Annotated[TierName, _remedy(f"choose one of {', '.join(TIERS)}")]
+_Trust = Annotated[Trust, _remedy(f"choose one of {', '.join(TRUSTS)}")]
+_State = Annotated[State, _remedy(f"choose one of {', '.join(STATES)}")]
+_Count = Annotated[int, Field(strict=True, ge=0, lt=2**53), _remedy("give a whole number from 0")]
+_PositiveCount = Annotated[int, Field(strict=True, ge=1, lt=2**53), _remedy("give a whole number from 1")]
+# A number may be written as true or false, but not in quotes.
+_FLAG_AS_NUMBER = BeforeValidator(lambda value: float(value) if isinstance(value, bool) else value)
+_Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_Number = Annotated[_Finite, _remedy("give a finite number"), _FLAG_AS_NUMBER]
+_Score = Annotated[_Finite, Field(ge=0), _remedy("give a number from 0"), _FLAG_AS_NUMBER]
+_Share = Annotated[_Finite, Field(ge=0, le=1), _remedy("give a number from 0 to 1"), _FLAG_AS_NUMBER]
+_Strength = Annotated[_Finite, Field(gt=0), _remedy("give a number above 0"), _FLAG_AS_NUMBER]
+
+
+class _Limits(TypedDict):
+    tiers: Annotated[dict[str, Any], AfterValidator(_possible_tiers)]
+    untrusted_per_hour: _Count
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _GateFields(TypedDict, total=False):
+    time: _Number
+    surprise: _Score
+    asked: Annotated[bool, PlainValidator(bool)]
+    scores: list[_Score]
+    excess: _Number
+
+
+class _Refusal(TypedDict):
+    tier: _Tier
+    reason: _Name
+    count: _PositiveCount
+
+
+class _HeaderLine(TypedDict):
+    # Errors come in the order of the fields, so a newer format is named before whatever it has changed.
+    format_version: Annotated[_PositiveCount, AfterValidator(_known_version)]
+    items: _Count
+    events: _Count
+    settings: _Limits
+    gate: _GateFields
+    refusals: list[_Refusal]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _ItemLine(TypedDict, total=False):
+    """The fields of a `Record`. `_record` fills in those that are absent, and checks them as a whole."""
+
+    text: Required[Any]
+    id: _Name
+    first_id: _Name
+    supersedes: _Name | None
+    tier: _Tier
+    source: _Name
+    trust: _Trust
+    state: _State
+    surprise: _Share
+    strength: _Strength
+    uses: _Count
+    created: _Time
+    written: _Time
+    last_used: _Time
+    valid_from: _Time | None
+    valid_until: _Time | None
+
+
+class _EventLine(TypedDict):
+    time: _Time
+    action: _Name
+    id: _Name
+    source: _Name | None
+
+
+_HEADER, _ITEM, _EVENT = TypeAdapter(_HeaderLine), TypeAdapter(_ItemLine), TypeAdapter(_EventLine)
+
+
+# Reading a file
+
+
+def read_export(path: Path, encoding: str, now: float) -> Export:
+    """Reads and checks a whole file. An error names the line. Items without a time get `now`."""
+    export, name = Export(), printable(str(path))
+    for number, line in _lines(path, encoding):
+        try:
+            _add(export, _parsed(line), now)
+        except InputError as error:
+            raise InputError(f"{name}, line {number}: {error}") from None
+        except ValidationError as error:
+            raise InputError(f"{name}, line {number}: {_explained(error)}") from None
+        except (TypeError, OverflowError) as error:  # pydantic passes these on from our own checks.
+            cause = printable(str(error))
+            raise InputError(f"{name}, line {number}: {cause}; fix or remove the line") from None
+    if export.header is None and not export.items:
+        raise InputError(f'{name} is empty; give an export, or lines such as {{"text": "..."}}')
+    found = (len(export.items), len(export.events))
+    if export.header and found != (stated := (export.header["items"], export.header["events"])):
+        raise InputError(
+            f"{name} has {found[0]} items and {found[1]} events, but its first line says {stated[0]} and "
+            f"{stated[1]}; if it was edited and not cut short, correct or remove that line"
+        )
+    if len({record.id for record in export.items}) < len(export.items):
+        raise InputError(f"{name} has two items with one id; give each its own, or leave ids out")
+    return export
+
+
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. An overlong one is refused before it is read whole."""
+    try:
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), 1):
+                if len(line) > _LONGEST_LINE:
+                    raise InputError(
+                        f"{printable(str(path))}, line {number}: over the limit of {_LONGEST_LINE:,} "
+                        "characters; put one item on each line"
+                    )
+                if line := line.removeprefix("\ufeff").strip():
+                    yield number, line
+    except (UnicodeError, LookupError):
+        raise InputError(
+            f"{printable(str(path))} is not {printable(encoding)} text; "
+            "name its encoding, such as cp1252 or utf-16"
+        ) from None
+
+
+def _parsed(line: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        hint = "it has NUL bytes, as UTF-16 does" if "\0" in line else getattr(error, "msg", "too large")
+        raise InputError(f"not valid JSON ({hint}); put one whole object on each line") from None
+    if not isinstance(value, dict):
+        raise InputError('not a JSON object; write each line as {"text": "..."}')
+    return value
+
+
+def _add(export: Export, line: dict[str, Any], now: float) -> None:
+    """Checks a line as a header, an event or an item, and adds it to `export`."""
+    if _MARK in line:
+        if export.header or export.items:
+            raise InputError("a second export begins here; import each file apart")
+        export.header = dict(_HEADER.validate_python(line))
+    elif "action" in line and "text" not in line:
+        export.events.append(dict(_EVENT.validate_python(line, context={"now": now})))
+    else:
+        if "first_id" not in line:
+            # A plain line. Rows from a table have every key, with null or "" for the empty cells.
+            line = {k: v for k, v in line.items() if k == "text" or v not in (None, "")}
+        export.items.append(record := _record(_ITEM.validate_python(line, context={"now": now}), now))
+        if "id" not in line:
+            export.anonymous[record.id] = "created" in line
+
+
+def _record(line: _ItemLine, now: float) -> Record:
+    # A line without a time is a fact, not an event, so recall must not treat nearby lines as its context.
+    tier: TierName = "episodic" if "created" in line else "semantic"
+    record = Record.new(line["text"], tier, "import", line.get("trust", "trusted"), line.get("created", now))
+    # An item ages from its import, or an old note would fade at once.
+    record.written = record.last_used = now
+    record = replace(record, **line)
+    if "first_id" not in line:
+        if record.supersedes is not None:
+            raise InputError("only an export can hold a correction; remove supersedes")
+        record.first_id = record.id
+    if record.state in GONE:
+        record.text = None
+    else:
+        check_text("the text", record.text)
+    if record.tier == "procedural" and record.trust != "trusted":
+        raise InputError("only a trusted source can write a procedural item; choose another tier")
+    if record.state == "quarantined":
+        record.valid_from = None
+    return record
+
+
+def _explained(error: ValidationError) -> str:
+    """The first of a line's faults, as one sentence with a remedy."""
+    # A misspelt key is both unknown and missing, and naming the misspelling helps more.
+    fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden" or len(each["loc"]) > 1)
+    key = ".".join(map(str, fault["loc"]))
+    match fault["type"]:
+        case "extra_forbidden" if len(fault["loc"]) == 1:
+            return f"the key {key!r:.40} is unknown; use text, and any of tier, source, trust, created"
+        case "missing":
+            return f"{key!r} is missing; fix or remove the line"
+        case "value_error":
+            return str(fault["ctx"]["error"])
+        case "remedy":
+            return f"{key} is {fault['input']!r:.40}; {fault['msg']}"
+        case _:
+            return f"{printable(key[:40]) or 'a key'} is not valid ({fault['msg']}); fix or remove the line"
+
+
+# Merging a file into a tenant
+
+
+class Merge:
+    """The plan of an import. Making one only reads, and raises if the file does not fit. `apply` then writes.
+
+    Attributes:
+        added: the file's items that the tenant never had.
+        returned: items whose text the tenant has lost to a full tier, and the file still holds.
+        revived: by id, the tenant's lapsed items that were still visible when the file was exported.
+        erased: the tenant's items that the file shows as forgotten or revoked, each with that state.
+        corrected: by id, the tenant's current items that the file corrects, each with its correction.
+    """
+
+    def __init__(self, records: Records, export: Export) -> None:
+        self._records, self._export = records, export
+        # The gate's state and the counts of refusals are taken only by a tenant that is new.
+        self._header = None if records.has_events() else export.header
+        # Limits hold for every tenant, so only a store that nobody has used or set up takes the export's.
+        self._limits = None
+        if self._header and not records.has_other_tenants() and has_default_limits(records.database):
+            self._limits = self._header["settings"]
+            records.tiers = changed_tiers(records.tiers, self._limits["tiers"])
+        self._last_logged = export.events[-1]["time"] if export.events else -math.inf
+
+        self.added: list[Record] = []
+        self.returned: list[Record] = []
+        self.revived: dict[str, Record] = {}
+        self.erased: list[tuple[Record, State]] = []
+        self.corrected: dict[str, tuple[Record, Record]] = {}
+        self._own = self._counterparts()
+        self._classify()
+        self._find_corrected()
+        self._check_room()
+
+    def texts(self) -> list[str]:
+        """The texts that `apply` needs vectors for, each once."""
+        return list(dict.fromkeys(each.text for each in (*self.added, *self.returned) if each.text))
+
+    def apply(self, vectors: dict[str, np.ndarray]) -> int:
+        """Writes the plan, given each text's vector. Returns how many items came or came back."""
+        records = self._records
+        self._take_header()
+        reading = reading_before_step_back(records, records.mirror())
+        for reason in ERASED:
+            erase(records, [record for record, state in self.erased if state == reason], reason)
+        for record in self.revived.values():
+            records.revive(record)
+        for id, (_, correction) in self.corrected.items():
+            if (old := records.find(id)) and old.state == "current":
+                records.update(old, first_id=correction.first_id)
+                records.supersede(old, correction)
+        for record in self.returned:
+            records.restore_text(self._renewed(record), vectors[record.text or ""])
+            records.log("imported", record, record.source)
+        added, logged = {each.id for each in self.added}, {event["id"] for event in self._export.events}
+        for record in map(self._renewed, self.added):
+            if record.id not in logged:
+                records.backdate(record, reading)
+                records.log("imported", record, record.source)
+            records.insert(record, vectors.get(record.text or ""))
+        for event in self._export.events:
+            if event["id"] in added:
+                records.add_event(**event)
+        for tier in {each.tier for each in (*self.added, *self.returned) if each.state == "current"}:
+            trim(records, records.mirror(), tier)
+        return len(self.added) + len(self.returned) + len(self.revived)
+
+    def _counterparts(self) -> dict[str, Record]:
+        """By id, the tenant's items that the file names, or that a line without an id may repeat."""
+        export, found = self._export, list[Record]()
+        if not self._records.tenant:
+            return {}
+        named = [each for each in export.items if each.id not in export.anonymous]
+        for id in {each.id for each in named} | {each.supersedes for each in named if each.supersedes}:
+            if record := self._records.find(id):
+                found.append(record)
+        for mark in {fingerprint(each.text or "") for each in export.items if each.id in export.anonymous}:
+            found += self._records.with_fingerprint(mark, superseded_too=True)
+        return {record.id: record for record in found}
+
+    def _classify(self) -> None:
+        """Sorts the file's items into `added`, `erased`, `returned` and `revived`, and skips the rest."""
+        repeats = _Repeats(self._own.values() if self._export.anonymous else ())
+        for record in self._export.items:
+            own = self._own.get(record.id)
+            if record.id in self._export.anonymous:
+                own = repeats.find(record, dated=self._export.anonymous[record.id])
+            if own is None:
+                self.added.append(record)
+                if self._export.anonymous:
+                    repeats.add(record)
+            elif own.state in ERASED or own.id not in self._own:  # The latter repeats an earlier line.
+                continue
+            elif record.state in ERASED:
+                self.erased.append((own, record.state))
+            elif own.text is None and record.text is not None:
+                self.returned.append(self._with_text(record, own))
+            elif own.state == "current" and self._records.lapse(own) and self._was_visible(record):
+                self.revived[own.id] = own
+
+    def _with_text(self, record: Record, own: Record) -> Record:
+        """The tenant's `own` item with the file's text. It is superseded if it has been corrected since."""
+        later = self._records.later_corrections(own)
+        state, until = ("superseded", later[0].created) if later else (record.state, record.valid_until)
+        return replace(own, text=record.text, state=state, valid_until=until)
+
+    def _find_corrected(self) -> None:
+        """Fills `corrected`: the file may hold corrections of items that an earlier import brought."""
+        hidden = defaultdict(list)
+        for record in self._export.items:
+            if record.state == "superseded":
+                hidden[record.first_id, record.valid_until].append(record.id)
+        for new in self.added:
+            if new.supersedes is not None and new.state not in ("revoked", "quarantined"):
+                for id in (new.supersedes, *hidden.pop((new.first_id, new.created), ())):
+                    if (old := self._own.get(id)) and old.state == "current" and may_change(new.trust, old):
+                        self.corrected.setdefault(id, (old, new))
+                        self.revived.pop(id, None)
+
+    def _check_room(self) -> None:
+        """Raises unless all of `added` fit, and cuts `returned` down to the latest that fit beside them.
+
+        Lapsed items do not count, as `apply` removes them where their room is needed.
+        """
+        records, mirror = self._records, self._records.mirror()
+        held = Counter(TIERS[code] for code in mirror["tier"][mirror.visible(records.now)])
+        leaving = {old.id: old for old, _ in (*self.erased, *self.corrected.values())}
+        held.subtract(
+            old.tier for old in leaving.values() if old.state == "current" and not records.lapse(old)
+        )
+        held.update(record.tier for record in self.revived.values())
+        held.update(new := Counter(record.tier for record in self.added if record.state == "current"))
+        for tier in sorted(new):
+            if held[tier] > (capacity := records.tiers[tier].capacity):
+                raise InputError(
+                    f"the {tier} tier would hold {held[tier]:,} items; raise its capacity from {capacity:,}"
+                )
+        fitting = []
+        for record in reversed(self.returned):
+            held[record.tier] += record.state == "current"
+            if record.state != "current" or held[record.tier] <= records.tiers[record.tier].capacity:
+                fitting.append(record)
+        self.returned = fitting[::-1]
+
+    def _was_visible(self, record: Record) -> bool:
+        """Whether recall could find the file's `record` at the time of the file's last event."""
+        return record.state == "current" and self._records.ending(record)[0] > self._last_logged
+
+    def _renewed(self, record: Record) -> Record:
+        """Resets the age of an item that lapsed after the export, or an old backup would restore nothing."""
+        now = self._records.now
+        if self._records.lapse(record) and self._was_visible(record):
+            return replace(record, written=max(now, record.written), last_used=now, strength=1.0)
+        return record
+
+    def _take_header(self) -> None:
+        if self._header:
+            self._records.save_gate(self._header["gate"])
+            for refusal in self._header["refusals"]:
+                self._records.count_refusal(refusal["tier"], refusal["reason"], refusal["count"])
+        if self._limits:
+            save_limits(self._records.database, self._limits["tiers"], self._limits["untrusted_per_hour"])
+
+
+class _Repeats:
+    """Finds the item that a line without an id repeats, so that importing a file twice adds nothing.
+
+    The two must agree in wording, source and trust, and in time if the line has one. The item must also be in
+    a tier that lasts at least as long as the line's.
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._longest_lived: dict[tuple[Any, ...], Record] = {}
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        for key in self._keys(record) if record.text else ():
+            other = self._longest_lived.get(key, record)
+            self._longest_lived[key] = max(record, other, key=lambda each: TIERS.index(each.tier))
+
+    def find(self, record: Record, dated: bool) -> Record | None:
+        without_time, with_time = self._keys(record)
+        found = self._longest_lived.get(with_time if dated else without_time)
+        return found if found and TIERS.index(found.tier) >= TIERS.index(record.tier) else None
+
+    def _keys(self, record: Record) -> tuple[tuple[Any, ...], ...]:
+        key = (wording(record.text or ""), record.source, record.trust)
+        return key, (*key, record.created)

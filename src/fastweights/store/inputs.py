@@ -1,13 +1,69 @@
-"""Times as callers and files give them, and as the store keeps them: in seconds since 1970."""
+"""Checks of the texts, numbers, paths and times that callers and imported files give.
 
+Each function takes the argument's `name`, for its error message. The store keeps every time as seconds since
+1970: `seconds` and `span` convert to that, and `as_datetime` converts back.
+"""
+
+import math
 import re
 from calendar import monthrange
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
-from numbers import Real
+from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, cast
 
 from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
+
+_LONGEST_TEXT, _LONGEST_NAME = 20_000, 500
+
+
+def check_text(name: str, text: Any, longest: int = _LONGEST_TEXT) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a str, not {type(text).__name__}")
+    if len(text) > longest:
+        raise InputError(f"{name} has {len(text):,} characters, over the limit of {longest:,}; shorten it")
+    if not text.strip():
+        raise InputError(f"{name} is empty; give some text")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError(f"{name} is not valid Unicode (it has a lone surrogate); give it as UTF-8") from None
+
+
+def check_name(name: str, text: Any) -> None:
+    """For short texts: ids, sources and tenants' names."""
+    check_text(name, text, _LONGEST_NAME)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**53:
+        raise InputError(f"{name} is {value!r:.40}; give a whole number from {least}")
+
+
+def check_number(name: str, value: Any, most: float = 1) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= most or value == math.inf:
+        limit = "" if most == math.inf else f" to {most:g}"
+        raise InputError(f"{name} is {value!r:.40}; give a number from 0{limit}")
+
+
+def expanded(path: str | PathLike[str]) -> Path:
+    """`path` with a leading `~` expanded to the home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        if Path(path).exists():
+            return Path(path)
+        raise InputError(
+            f"{printable(str(path))} starts with ~, but names no user's home folder; "
+            "write ~/ for your own, or give the full path"
+        ) from None
+
+
+# Times
+
 
 Time = datetime | float
 Bound = Time | date | str
@@ -22,19 +78,20 @@ _ISO = re.compile(
     r"([T ](?P<hour>\d\d)(:?(?P<minute>\d\d)(:?(?P<second>\d\d)([.,](?P<fraction>\d+))?)?)?"
     r" ?(Z|[+-][\d:]+)?)?"
 )
-# With the year first, other separators and missing zeros leave no doubt.
+# A day such as "2025/3/1" is not ISO 8601, but is unambiguous, as the year comes first.
 _LOOSE_DAY = re.compile(r"^(\d{4})([-/.])(\d\d?)\2(\d\d?)(?=[T ]|$)")
 _YEAR_OR_MONTH = re.compile(r"(\d{4})(?:-(\d\d))?")
 _HOUR_WITHOUT_DASHES = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
 _NUMBER = re.compile(r"\d{9,}(\.\d+)?")
 
 
-def moment(time: float) -> datetime:
+def as_datetime(time: float) -> datetime:
+    """Seconds since 1970 as a datetime in UTC, clamped to the years 1 to 9999."""
     return _EPOCH + timedelta(seconds=min(max(time, _FIRST), _LAST))
 
 
 def local(time: datetime) -> datetime:
-    """In this machine's zone, or as it is where the calendar has no room for that."""
+    """`time` in this machine's zone, or unchanged if that would leave the years 1 to 9999."""
     try:
         return time.astimezone()
     except (ValueError, OverflowError, OSError):
@@ -42,17 +99,21 @@ def local(time: datetime) -> datetime:
 
 
 def seconds(name: str, time: object) -> float:
-    """In whole microseconds, so that a time which we hand out comes back equal. No zone is local time."""
+    """A datetime or a number, as seconds since 1970. A datetime without a zone is local time.
+
+    The result is rounded to microseconds, as datetimes are, so that a time which the store has returned
+    compares equal when the caller passes it back.
+    """
     if isinstance(time, datetime):
         zoned = time if time.tzinfo else local(time)
-        return moment((zoned if zoned.tzinfo else zoned.replace(tzinfo=UTC)).timestamp()).timestamp()
+        return as_datetime((zoned if zoned.tzinfo else zoned.replace(tzinfo=UTC)).timestamp()).timestamp()
     if isinstance(time, Real) and not isinstance(time, bool) and _FIRST <= cast(float, time) <= _LAST:
-        return moment(float(time)).timestamp()
+        return as_datetime(float(time)).timestamp()
     raise InputError(f"{name} is {time!r:.40}; give a datetime, or seconds since 1970")
 
 
-def is_written(bound: Bound | None) -> bool:
-    """Whether it is a date or a text, and not an instant."""
+def names_a_period(bound: Bound | None) -> bool:
+    """Whether `bound` is a date or a text, which names a period, and not an instant."""
     return isinstance(bound, date | str) and not isinstance(bound, datetime)
 
 
@@ -61,7 +122,7 @@ def span(name: str, bound: Bound) -> tuple[float, float]:
 
     A date or a text lasts as long as its last unit: "2025-03-01" is a day, and "2025-03-01T09:30" a minute.
     """
-    if not is_written(bound):
+    if not names_a_period(bound):
         return (instant := seconds(name, bound)), instant
     try:
         return _written_span(name, _tidied(str(bound)))
@@ -73,11 +134,16 @@ def span(name: str, bound: Bound) -> tuple[float, float]:
 
 
 def imported_time(name: str, value: Any, now: float) -> float:
-    """Of a value in JSON. A number must show by its size what it counts, so 20250301 is a day."""
+    """A time in an imported line, as seconds since 1970.
+
+    A number's size decides its unit: 20250301 is a date, 1740787200 is in seconds, and 1740787200000 is in
+    milliseconds. A small one, such as a spreadsheet's day number 45717, is refused.
+    """
     with suppress(ValueError):
         if isinstance(value, str) or (isinstance(value, int | float) and value >= 10**7):
             time = span(name, text := str(value).removesuffix(".0"))[0]
-            # As seconds, 2025030109 is in 2034. Before then, it more likely means 9:00 on a day in 2025.
+            # 2025030109 may be 9:00 on 2025-03-01, or seconds (in 2034). While that is in the future,
+            # the first is more likely, so it is refused rather than misread.
             if time <= now or not _HOUR_WITHOUT_DASHES.fullmatch(text):
                 return time
     raise InputError(f"{name} is {value!r:.40}; give a time such as 2025-03-01T09:30Z")
@@ -90,7 +156,7 @@ def _tidied(text: str) -> str:
 
 def _written_span(name: str, text: str) -> tuple[float, float]:
     if _NUMBER.fullmatch(text):
-        # Other sizes are more likely a date without its dashes.
+        # Seconds from 1973 to 2286, or milliseconds from 2001. Other sizes may be dates without dashes.
         for unit in (1, 1000):
             if 10**9 <= (count := float(text) / unit) < 10**10 or (unit == 1 and 10**8 <= count < 10**9):
                 return seconds(name, count), seconds(name, count + 1 / unit)

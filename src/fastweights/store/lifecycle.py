@@ -1,0 +1,302 @@
+"""What happens to an item after it is written: it ages, and may be promoted, evicted or erased.
+
+    quarantined ─ approve ─▶ current ─ correction ─▶ superseded
+                             current ◀─ revive ─ time ─▶ faded, expired      hidden; the text stays
+                             current ─ a full tier ─▶ evicted                the text is deleted
+                             any     ─ forget, revoke ─▶ forgotten, revoked  deleted, and scrubbed
+
+Time only hides an item, and never deletes it, because the clock may be wrong. `Records` is a tenant's items
+at one instant, with the changes of state that are logged. The functions below it decide which items change.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
+from fastweights.store.inputs import as_datetime, check_name, seconds
+from fastweights.store.items import (
+    DEFAULT_TIERS,
+    ERASED,
+    GONE,
+    TIERS,
+    TRUSTS,
+    WITH_TEXT,
+    Item,
+    Record,
+    State,
+    Tier,
+    TierChanges,
+    TierName,
+    Trust,
+    aged_from,
+    changed_tiers,
+    check_may_change,
+    ending,
+    may_change,
+    strength_at,
+)
+from fastweights.store.mirror import CURRENT, Mirror, MirrorCache
+from fastweights.store.sqlite import Database, TenantTables
+from fastweights.store.text import wording
+
+_UNTRUSTED_PER_HOUR = 60
+_PROMOTIONS: dict[TierName, TierName] = {"episodic": "semantic", "working": "episodic"}
+# An item is promoted if it is at least a half-life old, and still this strong.
+_LASTING_STRENGTH = 2.0
+# The clock has stepped back if one of the last 1,000 items was written over 60 seconds in the future.
+_CLOCK_JITTER, _RECENT_WRITES = 60, 1000
+
+
+class Records(TenantTables):
+    """A tenant's items during one transaction, all of which happens at the time `now`."""
+
+    def __init__(self, database: Database, tenant: int, now: float, mirrors: MirrorCache) -> None:
+        super().__init__(database, tenant)
+        self.now, self.tiers, self._mirrors = now, stored_tiers(database), mirrors
+
+    def mirror(self) -> Mirror:
+        """The tenant's mirror, brought up to date. It shows later changes only after `Mirror.follow`."""
+        return self._mirrors.get(self, self.tiers)
+
+    def get(self, id: str) -> Record:
+        """Like `find`, for an id that a caller gave: an unknown one is an error."""
+        check_name("the id", id)
+        if record := self.find(id):
+            return record
+        raise InputError(f"this tenant has no item with the id {id!r:.40}; use an id that it gave out")
+
+    def item(self, record: Record) -> Item:
+        """`record` as a caller sees it, with its state and strength at this time."""
+        shown = {field.name: getattr(record, field.name) for field in fields(Item)}
+        if reason := self.lapse(record):
+            shown |= {"state": reason, "valid_until": self._last_seen(record)}
+        for name in ("created", "last_used", "valid_from", "valid_until"):
+            shown[name] = None if shown[name] is None else as_datetime(shown[name])
+        shown["strength"] = self.strength(record)
+        return Item(**shown)
+
+    def strength(self, record: Record) -> float:
+        used = self._aged_from(record.last_used, record)
+        return float(strength_at(self.now, record.strength, used, self.tiers[record.tier]))
+
+    def ending(self, record: Record) -> tuple[float, State]:
+        """When `record` lapses if it is not used again, and whether it is then "faded" or "expired"."""
+        used, written = (self._aged_from(time, record) for time in (record.last_used, record.written))
+        return ending(record.state, record.strength, used, written, self.tiers[record.tier])
+
+    def lapse(self, record: Record) -> State | None:
+        """The state "faded" or "expired" if time now hides an item that has its text, and otherwise None."""
+        end, reason = self.ending(record)
+        return reason if record.text is not None and end <= self.now else None
+
+    def log(self, action: str, record: Record, source: str | None = None) -> None:
+        self.add_event(time=self.now, action=action, id=record.id, source=source)
+
+    def backdate(self, record: Record, reading: float | None) -> None:
+        """Logs the `reading_before_step_back`, if there is one, for a new item. See `aged_from`."""
+        if reading is not None:
+            self.add_event(time=reading, action="backdated", id=record.id, source=None)
+
+    def strengthen(self, record: Record, gain: float, **values: Any) -> None:
+        """Counts one use, which adds `gain` to its strength."""
+        strength = self.strength(record) + gain
+        self.update(record, strength=strength, last_used=self.now, uses=record.uses + 1, **values)
+
+    def revive(self, record: Record) -> None:
+        self.update(record, strength=max(1.0, self.strength(record)), written=self.now, last_used=self.now)
+        self.log("revived", record)
+
+    def supersede(self, old: Record, new: Record) -> None:
+        self.move(old, "superseded", valid_until=new.created)
+        self.log("superseded", old, new.source)
+
+    def remove(self, record: Record, reason: State) -> None:
+        self.delete_text(record, state=reason, valid_until=self._last_seen(record))
+        self.log(reason, record)
+
+    def _aged_from(self, time: float, record: Record) -> float:
+        return time if record.backdated is None else float(aged_from(time, record.backdated, self.now))
+
+    def _last_seen(self, record: Record) -> float:
+        """The last time at which recall could find it."""
+        return min(self.now, self.ending(record)[0]) if record.valid_until is None else record.valid_until
+
+
+# The limits, which the file keeps for all of its tenants
+
+
+def stored_tiers(database: Database) -> dict[str, Tier]:
+    stored = database.setting("tiers")
+    return {name: Tier(**limits) for name, limits in stored.items()} if stored else DEFAULT_TIERS
+
+
+def has_default_limits(database: Database) -> bool:
+    rate = database.setting("untrusted_per_hour")
+    return stored_tiers(database) == DEFAULT_TIERS and rate == _UNTRUSTED_PER_HOUR
+
+
+def changed_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> dict[str, Any]:
+    """The settings that `save_limits` would write: those that differ from the file's."""
+    if untrusted_per_hour is None:
+        untrusted_per_hour = database.setting("untrusted_per_hour", _UNTRUSTED_PER_HOUR)
+    wanted = {
+        "tiers": {name: vars(tier) for name, tier in changed_tiers(stored_tiers(database), tiers).items()},
+        "untrusted_per_hour": int(untrusted_per_hour),
+    }
+    return {name: value for name, value in wanted.items() if value != database.setting(name)}
+
+
+def save_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> None:
+    """Defaults are saved too, so that new defaults in a later release do not change what a file forgets."""
+    for name, value in changed_limits(database, tiers, untrusted_per_hour).items():
+        database.save_setting(name, value)
+
+
+# Ageing, promotion and eviction
+
+
+def reading_before_step_back(records: Records, mirror: Mirror) -> float | None:
+    """If the clock has stepped back, what it read at the last write before that. Otherwise None."""
+    written = mirror["written"][-_RECENT_WRITES:]
+    ahead = written[written > records.now + _CLOCK_JITTER]
+    return float(ahead[-1]) if len(ahead) else None
+
+
+def log_lapses(records: Records, mirror: Mirror) -> Counter[str]:
+    """Logs and counts the items that have faded or expired since this was last done."""
+    done: Counter[str] = Counter()
+    for record in map(records.at, mirror["number"][mirror.lapsed(records.now)]):
+        end, reason = records.ending(record)
+        event: dict[str, Any] = dict(time=seconds("the time", end), action=reason, id=record.id, source=None)
+        if event not in records.events_of(record.id):
+            records.add_event(**event)
+            done[reason] += 1
+    return done
+
+
+def promote(records: Records, mirror: Mirror) -> Counter[str]:
+    """Moves each item that is a half-life old and has a strength of 2 up one tier, and counts them."""
+    done: Counter[str] = Counter()
+    strong = np.flatnonzero((mirror["strength"] >= _LASTING_STRENGTH) & mirror.visible(records.now))
+    untrusted = TRUSTS.index("untrusted")
+    for tier, higher in _PROMOTIONS.items():
+        slots = strong[(mirror["tier"][strong] == TIERS.index(tier)) & (mirror["trust"][strong] > untrusted)]
+        slots = slots[records.now - mirror["created"][slots] >= (records.tiers[tier].half_life or np.inf)]
+        slots = slots[mirror.strengths(slots, records.now) >= _LASTING_STRENGTH]
+        for record in map(records.at, mirror["number"][slots]):
+            if make_room(records, mirror, higher, record.trust):
+                # Its strength starts again at 1, so that a second promotion takes further use.
+                records.update(record, tier=higher, written=records.now, last_used=records.now, strength=1.0)
+                records.log("promoted", record)
+                mirror.follow(records)
+                done["promoted"] += 1
+    return done
+
+
+def make_room(records: Records, mirror: Mirror, tier: TierName, trust: Trust) -> bool:
+    """Frees a place in `tier` for a writer with this `trust`, if it is full. Returns whether there is one.
+
+    Lapsed items go first, then the least trusted, then the weakest. A writer never evicts a visible item that
+    is more trusted than itself, and nobody evicts a procedural item.
+    """
+    return _shrink(records, mirror, tier, records.tiers[tier].capacity - 1, TRUSTS.index(trust))
+
+
+def trim(records: Records, mirror: Mirror, tier: TierName) -> None:
+    """Brings a tier back to its capacity, if removing lapsed items is enough for that."""
+    _shrink(records, mirror, tier, records.tiers[tier].capacity, most_trust=-1)
+
+
+def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_trust: int) -> bool:
+    """Removes items until `size` are left, or none if it cannot. `most_trust` is an index into `TRUSTS`."""
+    held = (mirror["state"] == CURRENT) & (mirror["tier"] == TIERS.index(tier))
+    if (excess := np.count_nonzero(held) - size) <= 0:
+        return True
+    lapsed = mirror.lapsed(records.now)
+    slots = np.flatnonzero(held & (lapsed | (mirror["trust"] <= most_trust)))
+    if tier == "procedural" or len(slots) < excess:
+        return False
+    order = np.lexsort((mirror.strengths(slots, records.now), mirror["trust"][slots], ~lapsed[slots]))
+    for record in map(records.at, mirror["number"][slots[order[:excess]]]):
+        records.remove(record, records.lapse(record) or "evicted")
+    mirror.follow(records)
+    return True
+
+
+def stats(records: Records) -> dict[str, dict[str, Any]]:
+    """See `Tenant.stats`."""
+    found: dict[str, dict[str, Any]] = {
+        tier: dict.fromkeys(WITH_TEXT, 0) | vars(records.tiers[tier]) | {"forgot": {}, "refused": {}}
+        for tier in TIERS
+    }
+    states: Counter[tuple[str, str]] = Counter()
+    for record in records.all():
+        states[record.tier, records.lapse(record) or record.state] += 1
+    for (tier, state), count in sorted(states.items()):
+        (found[tier]["forgot"] if state in GONE else found[tier])[state] = count
+    for refusal in records.refusals():
+        found[refusal["tier"]]["refused"][refusal["reason"]] = refusal["count"]
+    return found
+
+
+# Erasing on request. After the transaction, the caller must run `Database.scrub`.
+
+
+def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
+    """Erases these items, and returns how many texts went.
+
+    An evicted item can be forgotten too: its text is deleted, but stays in the file's bytes until a scrub.
+    """
+    named = list(map(records.get, ids))
+    for record in named:
+        check_may_change(trust, record, "forget")
+    found = {record.id: record for record in named if record.state not in ERASED}
+    if named and not found and not records.database.needs_scrub():
+        raise InputError(
+            f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
+        )
+    # Another version with the same wording would keep the text in the file, so it goes too.
+    said = {(record.first_id, wording(record.text)) for record in named if record.text}
+    for record in {record.first_id: record for record in named}.values():
+        for version in records.versions(record):
+            if (version.first_id, wording(version.text or "")) in said and may_change(trust, version):
+                found[version.id] = version
+    return erase(records, list(found.values()), "forgotten")
+
+
+def revoke(records: Records, source: str) -> int:
+    return erase(records, records.unrevoked_from(source), "revoked")
+
+
+def erase(records: Records, found: list[Record], reason: State) -> int:
+    """Deletes these items' texts, and notes that a scrub is due. Returns how many still had a text."""
+    for record in found:
+        records.remove(record, reason)
+    if reason == "revoked":
+        for record in {record.first_id: record for record in found}.values():
+            _restore(records, record)
+    if found:
+        records.save_gate({})  # The gate's state was computed from the erased texts.
+        records.database.note_erasure()
+    return sum(record.text is not None for record in found)
+
+
+def _restore(records: Records, revoked: Record) -> None:
+    """Undoes a revoked correction: the latest version that is not revoked becomes current again.
+
+    So do the other occurrences of that text, which the same correction superseded.
+    """
+    others = [version for version in records.versions(revoked) if version.state != "revoked"]
+    if not others or (last := others[-1]).state != "superseded":
+        return
+    for twin in others:
+        hidden_with_it = (twin.state, twin.valid_until) == ("superseded", last.valid_until)
+        if hidden_with_it and wording(twin.text or "") == wording(last.text or ""):
+            # It could not be used while it was hidden, so that time does not weaken it.
+            records.move(twin, "current", valid_until=None, last_used=records.now)
+            records.log("restored", twin)
