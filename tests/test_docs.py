@@ -66,6 +66,7 @@ def test_python_examples(page, workplace):
         "reader.md",
         "guide-pretrained.md",
         "agent-memory.md",
+        "guide-agents.md",
     ],
 )
 def test_commands(page, workplace):

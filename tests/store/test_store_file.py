@@ -350,7 +350,7 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
         (whole.replace('"format_version": 1, "items"', '"format_version": 2, "rows"'), "upgrade"),
         (whole.replace('"scores": []', '"scores": [-1]'), r"line 1: gate\.scores\.0 is -1; give a number"),
         (whole.replace('"scores"', '"marks"'), r"line 1: gate\.marks is not valid"),
-        (whole.replace('"capacity": 200,', '"capacity": 0,'), "line 1: capacity is 0"),
+        (whole.replace('"capacity": 200}', '"capacity": 0}'), "line 1: capacity is 0"),
         ("\n", "is empty"),
     ):
         file.write_text(content)

@@ -205,7 +205,7 @@ class Search:
         for place in best(order, most + _SPARE_CANDIDATES):
             if len(hits) == most or passed_over == _SPARE_CANDIDATES:
                 break
-            item = records.item(records.at(mirror["number"][slots[place]]))
+            item = records.item(records.at(int(mirror["number"][slots[place]])))
             hit = Hit(**vars(item), score=float(scores[place]))
             if (cost := 0 if self.max_tokens is None else self.count_tokens(hit.text)) <= room:
                 hits.append(hit)

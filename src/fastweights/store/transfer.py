@@ -156,6 +156,8 @@ _Trust = Annotated[Trust, _remedy(f"choose one of {', '.join(TRUSTS)}")]
 _State = Annotated[State, _remedy(f"choose one of {', '.join(STATES)}")]
 _Count = Annotated[int, Field(strict=True, ge=0, lt=2**53), _remedy("give a whole number from 0")]
 _PositiveCount = Annotated[int, Field(strict=True, ge=1, lt=2**53), _remedy("give a whole number from 1")]
+# Some JSON tools rewrite an empty list in another form.
+_BLANK_AS_EMPTY = BeforeValidator(lambda value: [] if value in ("", {}) else value)
 # A number may be written as true or false, but not in quotes.
 _FLAG_AS_NUMBER = BeforeValidator(lambda value: float(value) if isinstance(value, bool) else value)
 _Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
@@ -175,7 +177,7 @@ class _GateFields(TypedDict, total=False):
     time: _Number
     surprise: _Score
     asked: Annotated[bool, PlainValidator(bool)]
-    scores: list[_Score]
+    scores: Annotated[list[_Score], _BLANK_AS_EMPTY]
     excess: _Number
 
 
@@ -192,7 +194,7 @@ class _HeaderLine(TypedDict):
     events: _Count
     settings: _Limits
     gate: _GateFields
-    refusals: list[_Refusal]
+    refusals: Annotated[list[_Refusal], _BLANK_AS_EMPTY]
 
 
 @with_config(ConfigDict(extra="forbid"))
