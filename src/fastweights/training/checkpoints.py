@@ -99,6 +99,10 @@ class Checkpoints:
         set_model_state_dict(model, weights, options=options)
         del weights
         optimizer_state = _read_optimizer(path / _OPTIMIZER, _parameter_names(model, optimizer))
+        # While it shards, torch raises a KeyError for a stored setting that the optimizer lacks, such as the
+        # scheduler's `initial_lr`. So the groups get their settings first.
+        for group, stored in zip(optimizer.param_groups, optimizer_state["param_groups"], strict=True):
+            group.update({key: value for key, value in stored.items() if key != "params"})
         set_optimizer_state_dict(model, optimizer, optimizer_state, options=options)
         return self.progress(step)
 
