@@ -113,12 +113,12 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["paper-titans.md", "paper-nested-learning.md"])
+@pytest.mark.parametrize("page", ["architecture.md", "paper-titans.md", "paper-nested-learning.md"])
 def test_the_equations_point_to_real_functions(page):
     places = re.findall(r"`([\w/]+)\.py`: ((?:`[\w.]+`(?:, )?)+)", read(page))
     assert len(places) > 10
     for file, names in places:
-        module = import_module("fastweights." + file.removesuffix("/__init__").replace("/", "."))
+        module = import_module("fastweights." + file.replace("/", "."))
         assert all(
             callable(reduce(getattr, name.split("."), module)) for name in re.findall(r"[\w.]+", names)
         )
