@@ -225,6 +225,16 @@ def test_a_backend_without_kernels_autocast_and_gradients_each_take_torch(launch
     assert not launches
 
 
+def test_a_long_prompt_in_slices_equals_one_call_and_a_hook_sees_it_whole():
+    model, ids, seen = make_model(variant="window", intermediate_size=512), torch.randint(32, (3, 400)), []
+    expected = model(ids).logits
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, expected)
+        model.layers[0].up.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape))
+        model(ids)
+    assert seen == [(3, 400, 16)]
+
+
 @pytest.fixture
 def one_process_group():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)

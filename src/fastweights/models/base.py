@@ -29,7 +29,7 @@ from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
 from fastweights.layers import MemoryTrace
 from fastweights.layers.base import FastWeightLayer
-from fastweights.layers.decoding import Decoder, array, normed, parts, project, swiglu
+from fastweights.layers.decoding import Decoder, array, is_plain, normed, parts, project, swiglu
 from fastweights.layers.norm import RMSNorm
 from fastweights.models.backend import set_backend
 from fastweights.models.cache import NOTHING_READ, CacheContent, MemoryCache
@@ -38,6 +38,9 @@ from fastweights.models.offloading import is_dispatched, weights_loaded
 from fastweights.models.packing import packed_starts
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
+
+# 2 MB of float32, and enough tokens for a matrix product to be efficient.
+_HIDDEN_IN_CACHE, _FEWEST_TOKENS = 2**19, 512
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
@@ -72,6 +75,26 @@ class Block(GradientCheckpointingLayer, Decoder):
             part = parts(self)
             hidden = swiglu(project(part["up"], normed(part["feed_forward_norm"], array(x))))
             return torch.from_numpy(project(part["down"], hidden))
+        if not self._goes_in_slices(x):
+            return self._swiglu(x)
+        tokens = max(_HIDDEN_IN_CACHE // self.up.out_features, _FEWEST_TOKENS)
+        return torch.cat([self._swiglu(piece) for piece in x.flatten(0, 1).split(tokens)]).view(x.shape)
+
+    def _goes_in_slices(self, x: Tensor) -> bool:
+        """Whether to take a few tokens at a time, so that the hidden layer stays in a CPU's cache.
+
+        Autograd keeps all of that layer anyway, and a hook or an adapter should see one call.
+        """
+        if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        plain = (
+            is_plain(self.feed_forward_norm, RMSNorm)
+            and is_plain(self.up, nn.Linear)
+            and is_plain(self.down, nn.Linear)
+        )
+        return plain and x.shape[0] * x.shape[1] > _FEWEST_TOKENS
+
+    def _swiglu(self, x: Tensor) -> Tensor:
         gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
         return self.down(F.silu(gate) * value)
 
