@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,16 @@ HOUR, DAY = 3600, 86400
 START = 1_750_000_000.0
 
 
+@cache  # Seeding a generator is slow.
+def _word_vector(word):
+    return np.random.RandomState(zlib.crc32(word.encode())).randn(64)
+
+
 def bag_of_words(texts):
     vectors = np.zeros((len(texts), 64))
     for vector, text in zip(vectors, texts, strict=True):
         for word in re.findall(r"\w+", text.lower()):
-            vector += np.random.RandomState(zlib.crc32(word.encode())).randn(64)
+            vector += _word_vector(word)
     return vectors
 
 
