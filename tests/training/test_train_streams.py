@@ -151,6 +151,13 @@ def test_a_recipe_is_its_options_typed_and_yields_to_those_that_are(chosen, save
     assert chosen(*changed, "--recipe", "a.toml") == chosen(*typed.split(), *changed)
 
 
+def test_the_manuals_recipe(chosen):
+    manual = (ROOT / "docs/training.md").read_text("utf-8")
+    Path("a.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    typed = "--preset small --batch-size 16 --task text --task passkey-text --set convolution_size=10"
+    assert chosen("--recipe", "a.toml") == chosen(*typed.split())
+
+
 @pytest.mark.parametrize(("name", "billions"), [("170m", 15), ("340m", 15), ("400m", 15), ("760m", 30)])
 def test_the_recipes_have_the_papers_sizes_and_budgets(chosen, name, billions):
     settings = chosen("--recipe", RECIPES / f"{name}.toml")
