@@ -16,6 +16,7 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -78,7 +78,9 @@ def test_a_change_to_a_built_models_config_is_followed(ran):
 
 
 def test_both_of_hopes_layers_get_the_backend(monkeypatch):
-    monkeypatch.setattr(continuum_reference, "scan", scan := Mock(wraps=continuum_reference.scan))
+    monkeypatch.setattr(
+        "fastweights.layers.continuum.reference_scan", scan := Mock(wraps=continuum_reference.reference_scan)
+    )
     model = make_model(variant="hope", num_hidden_layers=1, memory_backend="reference")
     model(IDS)
     assert layer_backends(model) == ["reference", "reference"] and scan.called

@@ -92,7 +92,8 @@ def test_float32_is_near_the_float64_reference(sizes, chunk_size, rule):
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_the_number_of_threads_changes_no_bit(threads, count):
+def test_the_number_of_threads_changes_no_bit(threads, count, monkeypatch):
+    monkeypatch.setattr("fastweights.ops.cpu.launch._WORK_FOR_A_THREAD", 0)
     inputs, x = make_inputs((32, 64, 32), batch=3), torch.randn(3, 200, 96, requires_grad=True)
     convolution = CausalConvolution(96, 4)
 

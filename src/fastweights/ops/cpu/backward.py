@@ -6,8 +6,10 @@ W and S from the piece's start, and D = W − R:
     W_t = W + (b_t − 1) D + c_t S + Σ_j weights[t, j] x_jᵀδ_j
     S_t =                   m_t S + Σ_j momentum[t, j] x_jᵀδ_j
 
-Row t of a table is for the state after t tokens. b and c are two more columns of `weights`, and m is one
-of `momentum`, so the tables follow the memory's own recurrence.
+Row t of a table is for the state after t tokens. b and c are stored as two more columns of `weights`, and m
+as one of `momentum`. Each row then follows from the last by the memory's own recurrence.
+
+A name that starts with d is a gradient. The *miss* is M(k) − v, before the rule "delta" scales it.
 """
 
 from typing import NamedTuple
@@ -241,7 +243,7 @@ def write_and_read_backward(
         if options.squared:
             add(below.d.x, above.d.delta, 1.0, rows)
         _finish(below.dD, dlower, options.to_initial)
-    scale(above.d.delta, above.d.delta, -1.0, rows)  # The miss is the prediction less v.
+    scale(above.d.delta, above.d.delta, -1.0, rows)  # dv = −d(M(k) − v)
     _unroll_backward(tables, piece.gates, buffers.dgates, size)
 
 

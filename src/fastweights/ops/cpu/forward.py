@@ -127,7 +127,8 @@ def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options:
         multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
     if options.less_anchor:
         add(piece.v, piece.prediction, -1.0, size)
-    # The errors start as −target. A deep memory's own prediction starts as its key.
+    # The error is M(k) − v, and a deep M(k) is k + the last layer's output. These are the terms that no write
+    # changes. Under "delta", `_sweep` adds that output token by token.
     errors, reads = piece.upper.delta, options.reads
     scale(errors, piece.v, -1.0, round_up(size))
     if options.deep and options.squared:

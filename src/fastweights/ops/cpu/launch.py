@@ -23,8 +23,8 @@ from torch import Tensor
 
 from fastweights.ops.cpu.vectors import OPTIONS, Array, intrinsic
 
-# Waking the other threads costs about as much as this many multiplications.
-_WORK_FOR_A_THREAD = 1_000_000
+# Waking the other threads, which must each take Python's lock, costs about this many multiplications.
+_WORK_FOR_A_THREAD = 4_000_000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH_SUBNORMALS = 0x8040  # in x86's MXCSR register: results, and operands
 _NO_FLAGS = np.zeros((0, 0), bool)
@@ -33,8 +33,15 @@ _RANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 def array(x: Tensor) -> Array:
     """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
-    # `numpy()` is quicker, but it forbids resizing x's storage for good, and FSDP frees parameters that way.
     return np.from_dlpack(x.detach().contiguous())
+
+
+def quick_array(x: Tensor) -> Array:
+    """The same in a quarter of the time, for a tensor that shares no memory with a parameter.
+
+    It forbids resizing x's storage for good, and FSDP frees parameters by resizing them.
+    """
+    return x.contiguous().numpy(force=True)
 
 
 def flags(x: Tensor | None) -> Array:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastweights.ops.cpu import backward, forward, pieces
 from fastweights.ops.cpu.backward import Gradients, Tables, Work
-from fastweights.ops.cpu.launch import array, flags, launch
+from fastweights.ops.cpu.launch import array, flags, launch, quick_array
 from fastweights.ops.cpu.pieces import PIECE, Kept, Layer, Memories, Options, Piece, Plan, Rows, Streams
 from fastweights.ops.cpu.vectors import LANES, Array, round_up
 from fastweights.ops.network import End, Start, Tokens, Update, flat, unflatten_inputs
@@ -114,7 +114,7 @@ class StatePass:
         return self._memories(state, kept), layers_of(dstate), flat(dstate)
 
     def _memories(self, state: Start, kept: Sequence[Tensor]) -> Memories:
-        return Memories(self.plan, self.options, *layers_of(state), Kept(*map(array, kept)))
+        return Memories(self.plan, self.options, *layers_of(state), Kept(*map(quick_array, kept)))
 
     def _empty_kept(self, memories: Sequence[int], keep: bool) -> list[Tensor]:
         size, hidden, out = self.sizes

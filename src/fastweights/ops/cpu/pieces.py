@@ -19,8 +19,9 @@ GIVEN_ANCHOR = -1
 
 class Plan(NamedTuple):
     tokens: Array  # [batch, time]: the times of the row's real tokens, in order
-    # [batch, pieces, 5]: where it starts in `tokens`, its size, whether it starts a document, whether it
-    # ends a chunk, and the piece whose starting weights are its anchor
+    # [batch, pieces, 5]. FIRST is where the piece starts in `tokens`, and SIZE its length. RESTARTS says that
+    # it starts a document, and CLOSES that it ends a chunk. Its anchor is the W that piece ANCHOR started
+    # with.
     pieces: Array
     counts: Array  # [batch]: the row's pieces
 
@@ -32,7 +33,7 @@ class Options(NamedTuple):
     to_initial: bool
     reads: bool
     hidden_rate: float
-    less_anchor: bool  # the target is v less the last layer's output at the anchor
+    less_anchor: bool  # the target is v − (the last layer's output at the anchor), as in Hope's equation 93
 
 
 class Layer(NamedTuple):
@@ -96,16 +97,17 @@ class Piece(NamedTuple):
     back: Array  # the upper layer's error, carried back to its input
     prediction: Array  # the last layer's output for the key
     flipped_anchor: Array  # the upper layer's, transposed
-    strip: Array  # see `_forward._sweep`
+    strip: Array  # see `_sweep` in forward.py
     ahead: Array  # [4, 2]: for the next piece's q, k, v and y, an address and the bytes from token to token
 
 
 def plan(
     _: int, batch: int, __: tuple, made: Plan, positions: Array, sizes: Array, mask: Array, reset: Array
 ) -> None:
-    """Fills `made`, and moves `positions` `[levels, batch]` to the call's end. Empty flags are none.
+    """Fills `made`, and moves `positions` `[levels, batch]` to the call's end.
 
     The plan is for chunks of `sizes[0]`. Its pieces also end where the other levels' chunks do.
+    An empty `mask` or `reset` stands for None.
     """
     for row in range(batch):
         pieces, count, real, anchor, is_open = made.pieces[row], 0, 0, GIVEN_ANCHOR, False

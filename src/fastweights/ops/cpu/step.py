@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastweights.ops.cpu.launch import flush_subnormals, launch, restore_subnormals
+from fastweights.ops.cpu.launch import flush_subnormals, launch, quick_array, restore_subnormals
 from fastweights.ops.cpu.matrices import add, clear, copy, normalize_rows, row_dot
 from fastweights.ops.cpu.passes import layers_of, options_of, thread_buffers
 from fastweights.ops.cpu.pieces import Layer, Options, activate, one_memory
@@ -231,7 +231,7 @@ def run(
         tuple([torch.empty_like(w, memory_format=torch.contiguous_format) for w in matrices])
         for matrices in (state.weights, state.momentum)
     )
-    lower, upper = old = layers_of(state, lambda w: w.contiguous().numpy(force=True))
+    lower, upper = old = layers_of(state, quick_array)
     new_upper = Layer(W[-1].numpy(), S[-1].numpy(), upper.anchor, upper.initial)
     new_lower = Layer(W[0].numpy(), S[0].numpy(), lower.anchor, lower.initial) if depth == 2 else lower
     batch, heads, _, size = upper.W.shape
