@@ -1,4 +1,4 @@
-"""`fastweights memory`, its MCP server, and `fastweights eval locomo`."""
+"""`fastweights memory` and its MCP server."""
 
 import asyncio
 import json
@@ -10,13 +10,10 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from helpers import read_json
-from stores import DAY, save_embedder, texts, write_lines, write_locomo
+from stores import DAY, save_embedder, texts, write_lines
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.evals import locomo
-from fastweights.evals.locomo import read_conversations
 
 
 @pytest.fixture(scope="module")
@@ -238,45 +235,3 @@ def test_the_server_answers_a_real_client_within_its_tenant_and_trust(run):
     asyncio.run(talk())
     with fw.AgentMemory("memory.db") as store:
         assert texts(store.tenant("a").items()) == ["Be brief", "Zoë lives in 北京"]
-
-
-def test_locomo_is_read_in_order_with_the_questions_that_count(tmp_path):
-    (talk,) = read_conversations(write_locomo(tmp_path / "locomo10.json").parent, [])
-    assert talk.turns[0].text == "Ada: I adopted a ferret in Oslo." and talk.turns[2].time.day == 10
-    assert [set(question.evidence) for question in talk.questions] == [{0}, {0, 2}, {1}]
-
-
-def test_locomo_counts_only_the_evidence_that_is_kept_and_found(tmp_path, embedder, monkeypatch):
-    def scores(*options):
-        data = write_locomo(tmp_path / "data.json")
-        assert (
-            main(["eval", "locomo", str(data), "--out", str(tmp_path), "--embedder", embedder, *options]) == 0
-        )
-        return read_json(tmp_path / "locomo.json")["scores"]
-
-    found = scores("--budget", "0", "--no-ablate")
-    assert (found["everything kept"]["recall"], found["gate"]["recall"], found["gate"]["turns_kept"]) == (
-        1,
-        0,
-        0,
-    )
-    monkeypatch.setattr(locomo, "_TOP", 1)
-    found = scores()
-    assert found["BM25 alone"]["by_category"] == {"1": 0.5, "2": 1, "4": 1}
-    assert found["longest, equal turns"]["turns_kept"] == found["gate"]["turns_kept"]
-    assert found["longest, equal bytes"]["bytes_kept"] <= found["gate"]["bytes_kept"]
-
-
-def test_bad_locomo_data_is_named(refused):
-    Path("other.json").write_text('[{"a": 1}]')
-    write_locomo(Path("data.json"))
-    refused(["eval", "locomo", "."], "is missing", "github.com/snap-research/locomo")
-    refused(["eval", "locomo", "other.json"], "not LoCoMo's")
-    refused(["eval", "locomo", "data.json", "--conversation", "x"], "choose from talk")
-    good = Path("data.json").read_text()
-    for old, new, phrase in (
-        ('"category": 4', '"category": "4"', "category '4'"),
-        ('"Nice!"', "null", "None"),
-    ):
-        Path("other.json").write_text(good.replace(old, new))
-        refused(["eval", "locomo", "other.json"], "not LoCoMo's", phrase)

@@ -88,11 +88,8 @@ def _first_tokens(evaluated: EvaluatedModel, texts: Texts, limit: int) -> tuple[
 @torch.inference_mode()
 def _traced(evaluated: EvaluatedModel, ids: list[int], layer: int) -> dict[str, np.ndarray]:
     """Each series of `_TRACED` as `[tokens]`: the mean over the heads of that layer's memory."""
-    tokens, cache, parts = (
-        torch.tensor([evaluated.start_ids() + ids], device=evaluated.model.device),
-        None,
-        [],
-    )
+    tokens = torch.tensor([evaluated.start_ids() + ids], device=evaluated.model.device)
+    cache, parts = None, []
     with progress_bars() as bars:
         for piece in bars.track(tokens.split(PIECE_TOKENS, 1), description="Reading"):
             output = evaluated.model(piece, cache=cache, use_cache=True, logits_to_keep=1, output_traces=True)
