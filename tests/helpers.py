@@ -3,8 +3,11 @@
 import json
 import os
 import random
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 import fastweights as fw
@@ -82,6 +85,19 @@ def write_babi(folder, text=BABI):
         for split in ("train", "test"):
             (folder / "en" / f"qa{number}_made-up_{split}.txt").write_bytes(text.encode())
     return folder
+
+
+@contextmanager
+def room_for(size):
+    """Writes past `size` bytes of a file fail inside each library, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
 
 
 def read_json(file):

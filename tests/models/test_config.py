@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import fastweights as fw
 from fastweights.models import preset
+from fastweights.models.presets import CONFIGS
+from fastweights.training.settings import _DEFAULT_VARIANTS
 
 
 def count_parameters(config):
@@ -104,3 +106,7 @@ print(model(torch.arange(20)[None]).logits.sum().item())
     assert float(result.stdout) == pytest.approx(model(torch.arange(20)[None]).logits.sum().item(), rel=1e-4)
     saved, again = ({file.name for file in (tmp_path / name).iterdir()} for name in ("saved", "again"))
     assert again == saved
+
+
+def test_train_has_the_default_variants_of_the_configs():
+    assert {name: config().variant for name, config in CONFIGS.items()} == _DEFAULT_VARIANTS

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sqlite3
 import stat
 import tempfile
@@ -11,23 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from helpers import room_for
 from stores import file_bytes, open_store, texts, write_lines
 
 from fastweights.cli import main
 
 resource = pytest.importorskip("resource", reason="it needs POSIX's limits and modes")
 NOBODY = 65534
-
-
-@contextmanager
-def files_of_at_most(size):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 @contextmanager
@@ -56,7 +45,7 @@ def test_an_erasure_without_room_leaves_the_store_readable_and_says_so(tmp_path,
         lines = [{"text": f"filler w{number} " * 50} for number in range(600)]
         store.tenant("b").import_file(write_lines(tmp_path / "filler.jsonl", lines))
         id = store.tenant("a").remember("zyxquorl", source="leak").id
-    with files_of_at_most(path.stat().st_size // 2):
+    with room_for(path.stat().st_size // 2):
         with open_store(path) as store, pytest.raises(OSError, match="an erasure is unfinished"):
             memory = store.tenant("a")
             calls = {"revoke": lambda: memory.revoke("leak"), "erase_tenant": lambda: store.erase_tenant("a")}
@@ -75,7 +64,7 @@ def test_an_erasure_without_room_leaves_the_store_readable_and_says_so(tmp_path,
 def test_a_store_can_be_read_where_no_byte_can_be_written(tmp_path):
     with open_store(path := tmp_path / "store.db") as store:
         store.tenant("a").remember("whale")
-    with files_of_at_most(0):
+    with room_for(0):
         store = open_store(path)
         found = texts(store.tenant("a").recall("whale"))
         with pytest.raises(OSError, match="free space"):

@@ -3,14 +3,12 @@
 import json
 import os
 import shutil
-import signal
 import stat
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import FORMATS, SMALL_RUN, TEXT, read_json
+from helpers import FORMATS, SMALL_RUN, TEXT, read_json, room_for
 
 from fastweights.cli import main
 from fastweights.data.tokenizer import byte_tokenizer
@@ -130,19 +128,6 @@ def test_a_damaged_finished_run_keeps_its_checkpoints_and_is_saved_again(refused
     (run / "metrics.json").unlink()
     assert main(RESUME) == 0
     assert main(["generate", "run", "a", "--tokens", "1"]) == 0
-
-
-@contextmanager
-def room_for(size):
-    """Writes past `size` bytes of a file fail inside each library, as on a full disk."""
-    resource = pytest.importorskip("resource")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 def test_a_full_disk_at_a_checkpoint_is_one_line_and_the_run_goes_on_later(monkeypatch, capsys):

@@ -129,7 +129,7 @@ class ContinuumMemory(FastWeightLayer):
             return x, state
 
         if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
-            state = state._wide_enough(x.dtype)
+            state = state.to(state_dtype(x.dtype))
         dtype = state.levels[0].weights[0].dtype
         decoding = not fresh and mask is None and reset is None and self._decodes(x)
         x, target = zero_padding(x, mask), zero_padding(target, mask)

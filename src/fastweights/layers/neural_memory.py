@@ -24,11 +24,11 @@ from fastweights.layers.decoding import array, can_fuse, is_sharded, parts, proj
 from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, Gates, GateValues
 from fastweights.layers.norm import EPSILON, RMSNorm
 from fastweights.layers.structure import ModuleStructure, draw_mlp, mlp_weights
-from fastweights.ops import MemoryState, fusing, memory_read, memory_scan, reference
+from fastweights.ops import MemoryState, fusing, memory_read
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, zero_padding
 from fastweights.ops.network import DecayTo, Objective, Rule, Start, Tokens, Update, flat
-from fastweights.ops.scan import check_objective
+from fastweights.ops.scan import check_objective, run_scan
 from fastweights.ops.state import State, Weights, where_rows
 
 
@@ -357,33 +357,10 @@ class NeuralMemory(MemoryLayer):
         write: bool,
     ) -> Scanned:
         gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
-        gates, update = gates if write else gates.closed(), self._update
+        gates = gates if write else gates.closed()
         q, k, v = qkv.unbind(2)
-        if update.structure is not None and x.numel():
-            tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
-            read, memory, surprise = reference.scan(
-                tokens, state.memory._wide_enough(q.dtype), update, mask, reset
-            )
-        elif update.structure is not None:
-            read, memory, surprise = q, state.memory, gates.lr.detach()
-        else:
-            read, memory, surprise = memory_scan(
-                q,
-                k,
-                v,
-                state.memory,
-                lr=gates.lr,
-                log_momentum=gates.log_momentum,
-                log_retention=gates.log_retention,
-                objective=update.objective,
-                rule=update.rule,
-                decay_to=update.decay_to,
-                chunk_size=update.chunk_size,
-                mask=mask,
-                reset=reset,
-                backend=self.backend,
-                return_surprise=True,
-            )
+        tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
+        read, memory, surprise = run_scan(tokens, state.memory, self._update, mask, reset, self.backend)
         return read, replace(state, memory=memory, _gate_history=history), gates, surprise
 
 

@@ -103,6 +103,10 @@ class Config(PreTrainedConfig):
     def _no_such_setting(cls, name: str) -> str:
         return f"{cls._family}Config has no setting {name!r}; choose from {', '.join(cls._settings())}"
 
+    def _feed_forward_size(self) -> int:
+        assert self.intermediate_size is not None  # `_fill_defaults` has set it.
+        return self.intermediate_size
+
     def _state_is_bounded(self) -> bool:
         return self.variant != self._full_attention
 

@@ -77,7 +77,7 @@ class HopeBlock(Block):
     def __init__(self, config: HopeConfig) -> None:
         super().__init__()
         dim, periods = config.hidden_size, config.continuum_periods
-        inner = config.intermediate_size or 3 * dim
+        inner = config._feed_forward_size()
         self.mixer_norm = RMSNorm(dim)
         self.mixer = _make_mixer(config)
         self.continuum = None

@@ -341,7 +341,7 @@ class TitansBlock(Block):
             self.mixer = (
                 MemoryAlone(_make_memory(config, memory)) if variant == "lmm" else AttentionAlone(attention())
             )
-        self.add_feed_forward(dim, config.intermediate_size or 3 * dim)
+        self.add_feed_forward(dim, config._feed_forward_size())
 
     def forward(
         self,

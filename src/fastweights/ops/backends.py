@@ -21,6 +21,8 @@ Scan = Callable[[Tokens, MemoryState, Update, Tensor | None, Tensor | None], Sca
 def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Backend:
     """The backend for this call, never "auto". Raises if `backend` cannot take it."""
     one_token = tokens.q.shape[1] == 1
+    if update.structure is not None:
+        return "reference"
     if callable(update.objective):
         if backend not in ("auto", "reference"):
             raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')

@@ -105,29 +105,36 @@ def memory_scan(
         >>> y.flatten().tolist()
         [3.0, 4.0]
     """
-    for name, value, choices in (
-        ("rule", rule, Rule),
-        ("decay_to", decay_to, DecayTo),
-        ("backend", backend, Backend),
-    ):
-        check_choice(name, value, choices)
+    check_choice("rule", rule, Rule)
+    check_choice("decay_to", decay_to, DecayTo)
     check_objective(objective)
     check_sizes(chunk_size=chunk_size)
-    _check_queries(q, state)
-    tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
-    _check_tokens(tokens, state)
-    mask, reset = checked_flags(q, mask, reset)
-    if 0 in q.shape[:2]:
-        return (v.to(q.dtype), state, lr.detach()) if return_surprise else (v.to(q.dtype), state)
-
-    update = Update(rule, decay_to, chunk_size, objective)
-    dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
-    if any(
-        w.dtype != dtype for w in (*state.weights, *state.momentum, *state.anchor, *state.initial_weights)
-    ):
-        state = state.to(dtype)
-    y, state, surprise = choose(backend, tokens, state, update)(tokens, state, update, mask, reset)
+    tokens, update = (
+        Tokens.of(q, k, v, lr, log_momentum, log_retention),
+        Update(rule, decay_to, chunk_size, objective),
+    )
+    y, state, surprise = run_scan(tokens, state, update, mask, reset, backend)
     return (y, state, surprise) if return_surprise else (y, state)
+
+
+def run_scan(
+    tokens: Tokens,
+    state: MemoryState,
+    update: Update,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: Backend,
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """`memory_scan` with the surprise, for an `update` that is already checked. It may have a structure."""
+    check_choice("backend", backend, Backend)
+    if update.structure is None:
+        _check_queries(tokens.q, state)
+        _check_tokens(tokens, state)
+    mask, reset = checked_flags(tokens.q, mask, reset)
+    if 0 in tokens.q.shape[:2]:
+        return tokens.v.to(tokens.q.dtype), state, tokens.lr.detach()
+    state = state._wide_enough(tokens.q.dtype)
+    return choose(backend, tokens, state, update)(tokens, state, update, mask, reset)
 
 
 def memory_read(q: Tensor, state: MemoryState) -> Tensor:

@@ -32,16 +32,6 @@ class State:
         index = torch.as_tensor(rows)
         return self._map(lambda x: x[index.reshape(-1).to(x.device)])
 
-    def _wide_enough(self, dtype: torch.dtype) -> Self:
-        """The state in no less than the precision that inputs of `dtype` need."""
-        least = state_dtype(dtype)
-
-        def widen(x: Tensor) -> Tensor:
-            narrow = x.dtype.is_floating_point and x.dtype.itemsize < least.itemsize
-            return x.to(least) if narrow else x
-
-        return self._map(widen)
-
     def _dense(self) -> Self:
         """The state with the strides that new tensors of its shapes would have."""
         return self._map(_dense)
@@ -102,6 +92,12 @@ class MemoryState(State):
         start = tuple(w.to(state_dtype(w.dtype)) for w in weights)
         position = first_position(shapes[0][0], start[0].device)
         return cls(start, tuple(map(torch.zeros_like, start)), start, start, position)
+
+    def _wide_enough(self, activations: torch.dtype) -> Self:
+        """The state in one type, which is no narrower than its weights' or than `state_dtype(activations)`."""
+        dtype = torch.promote_types(state_dtype(activations), self.weights[0].dtype)
+        matrices = *self.weights, *self.momentum, *self.anchor, *self.initial_weights
+        return self if all(w.dtype == dtype for w in matrices) else self.to(dtype)
 
 
 def state_dtype(activations: torch.dtype) -> torch.dtype:

@@ -21,6 +21,7 @@ BYTES = "bytes"  # the name of the byte tokenizer
 TEXT = "text"  # the name of the language-modelling task
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
+# As in the configs, which cannot be imported without torch. A test holds the two together.
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
 
