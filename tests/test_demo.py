@@ -32,6 +32,7 @@ def test_only_a_memory_reaches_the_key_even_at_full_depth(variant, reaches):
         assert torch.allclose(*logits, rtol=0, atol=1e-6) != reaches
 
 
+@pytest.mark.slow
 def test_a_short_demo_recalls_past_its_training_length_and_the_control_does_not(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--steps", "300", "--max-length", "1024"]) == 0
     titans, control = json.loads((tmp_path / "recall.json").read_bytes())["scores"].values()

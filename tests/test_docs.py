@@ -52,6 +52,7 @@ def workplace(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python") and page != "guide-research.md"]
 )
+@pytest.mark.slow
 def test_python_examples(page, workplace):
     exec("\n".join(blocks(page, "python")), {})
 
@@ -69,10 +70,12 @@ def test_python_examples(page, workplace):
         "guide-agents.md",
     ],
 )
+@pytest.mark.slow
 def test_commands(page, workplace):
     run_commands(page)
 
 
+@pytest.mark.slow
 def test_the_research_guide(workplace):
     """Its Python opens what its commands made."""
     run_commands("guide-research.md")

@@ -33,6 +33,7 @@ def without_peers(monkeypatch):
     monkeypatch.setattr(run, "absent_peers", lambda _: {TITANS: "not installed", FLA: "needs a GPU"})
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_length_that_no_machine_can_hold(tmp_path, capsys):
     results = bench(tmp_path, "--lengths", f"{2**50}, 70")
     table = capsys.readouterr().out
@@ -90,6 +91,7 @@ def allocating():
     return step
 
 
+@pytest.mark.slow
 def test_the_peak_is_the_most_that_a_step_holds_at_once():
     assert measure(allocating, 1).peak_bytes == 5 * MB
 

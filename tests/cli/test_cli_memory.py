@@ -198,6 +198,7 @@ def test_looking_and_erasing_load_no_model(run):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_the_server_answers_a_real_client_within_its_tenant_and_trust(run):
     mcp = pytest.importorskip("mcp")
     rule = run("add", "Be brief", "--tier", "procedural", "--tenant", "a", "--json")["id"]

@@ -94,6 +94,7 @@ def test_resuming_a_finished_run_reports_it_and_changes_nothing(run, capsys):
     assert run_files(run) == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     command = [
@@ -170,6 +171,7 @@ def test_every_variant_trains_on_json_lines(variant, tmp_path):
         ("--model hope --variant attention --set continuum_periods=[4,12]", "MLP of period 12"),
     ],
 )
+@pytest.mark.slow
 def test_every_optimizer_and_hope_train_and_generate(options, level, tmp_path, capsys):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     out = str(tmp_path / "out")

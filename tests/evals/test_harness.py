@@ -25,6 +25,7 @@ def harness(data):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_its_command_line_gives_our_likelihoods(tmp_path):
     files = {
         "lambada/lambada_test.jsonl": [{"text": text} for text in PASSAGES],

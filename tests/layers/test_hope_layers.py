@@ -90,6 +90,7 @@ def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
     objective=st.sampled_from(OBJECTIVES),
     writes=st.sampled_from([True, True, True, False]),
 )
+@pytest.mark.slow
 def test_fused_self_modification_equals_its_reference(seed, sizes, **options):
     torch.manual_seed(seed)
     assert_backends_agree(self_modifying(**options), sizes, "cpu")

@@ -88,6 +88,7 @@ def test_gradients_stay_finite(layer):
 
 @pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm", *HOPES])
 @pytest.mark.parametrize("trained", [False, True], ids=["untrained", "trained"])
+@pytest.mark.slow
 def test_models_stay_finite(variant, trained):
     sizes = dict(vocab_size=32, hidden_size=DIM, num_hidden_layers=1, num_attention_heads=1, window_size=64)
     model = build(make_config(variant=variant, **sizes))

@@ -26,6 +26,7 @@ def stream(layer, x, prefix, mask, reset):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_a_layer_compiles_without_a_graph_break(name):
     torch.compiler.reset()
     layer = perturb(LAYERS[name]()).double()

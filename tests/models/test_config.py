@@ -86,6 +86,7 @@ def test_loading_draws_the_missing_weights_and_spares_the_rest(tmp_path):
     assert all(torch.equal(model.get_parameter(name), w) for name, w in kept.items())
 
 
+@pytest.mark.slow
 def test_a_program_that_never_imports_the_package_loads_a_checkpoint(tmp_path):
     model = make_model()
     model.save_pretrained(tmp_path / "saved")

@@ -258,6 +258,7 @@ def test_fsdp_can_free_its_parameters_after_a_prompt_and_its_tokens(case, one_pr
 
 
 @pytest.mark.parametrize("case", VARIANTS + HOPES)
+@pytest.mark.slow
 def test_generate_compiles_its_step_once(case):
     """Nine steps cross the ends of chunks, periods, a window and a segment."""
     torch.compiler.reset()

@@ -53,6 +53,7 @@ def test_a_change_to_the_backbone_is_a_change_to_the_model():
 @pytest.mark.parametrize(
     ("method", "variant"), [("SFT", "mag"), ("SFT", "hope"), ("DPO", "mac"), ("GRPO", "mag")]
 )
+@pytest.mark.slow
 def test_trl_trains_every_parameter_of_a_memory(method, variant, tmp_path):
     import datasets
     import trl
@@ -130,6 +131,7 @@ def test_offloaded_weights_give_the_same_text(variant, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["mag", "mac", "full", "hope"])
+@pytest.mark.slow
 def test_an_exported_model_follows_its_mask(variant):
     model, ids = make_model(variant=variant, num_hidden_layers=1), some_ids(time=6)
     exported = torch.export.export(model, (ids,), dict(attention_mask=torch.ones_like(ids), use_cache=False))

@@ -93,7 +93,7 @@ def test_float32_is_near_the_float64_reference(sizes, chunk_size, rule):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_the_number_of_threads_changes_no_bit(threads, count, monkeypatch):
-    monkeypatch.setattr("fastweights.ops.cpu.launch._WORK_FOR_A_THREAD", 0)
+    monkeypatch.setattr("fastweights.ops.cpu.launch._WORK_FOR_A_THREAD", 1)
     inputs, x = make_inputs((32, 64, 32), batch=3), torch.randn(3, 200, 96, requires_grad=True)
     convolution = CausalConvolution(96, 4)
 
@@ -183,6 +183,7 @@ def test_auto_takes_the_kernels_where_they_fit():
         ("os.environ['NUMBA_DISABLE_JIT'] = '1'", "NUMBA_DISABLE_JIT"),
     ],
 )
+@pytest.mark.slow
 def test_without_numbas_compiler_auto_runs_and_cpu_says_why_it_cannot(setup, reason):
     script = f"""
 import os, sys, torch

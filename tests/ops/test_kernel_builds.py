@@ -36,6 +36,7 @@ def compiled_kernels(options):
     return {row["kernel"] for row in rows}
 
 
+@pytest.mark.slow
 def test_every_kernel_of_the_default_memory_compiles_for_an_h100():
     kernels = compiled_kernels("--architecture sm_90 --sizes 64,128,64 --dtype bfloat16")
     assert {"write", "read", "write_backward", "read_backward", "decode"} <= kernels
@@ -49,6 +50,7 @@ def test_every_kernel_of_the_default_memory_compiles_for_an_h100():
         pytest.param("--architecture sm_80 sm_100 sm_120 --sizes 32,32 --dtype bfloat16", id="the rest"),
     ],
 )
+@pytest.mark.slow
 def test_the_kernel_that_is_hardest_to_fit_compiles(options):
     assert compiled_kernels(f"{options} --kernel write") == {"write"}
 
@@ -60,6 +62,7 @@ def test_every_kernel_compiles_for_every_architecture(architecture, sizes):
     assert len(compiled_kernels(f"--architecture {architecture} --sizes {sizes}")) >= 9
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_too_large_is_named():
     program = "import kernel_resources as k; k.SHARED_KB['sm_86'] = 1; exit(k.main())"
     options = "--architecture sm_86 --sizes 32,32 --dtype bfloat16 --kernel sum_outer_products"
@@ -67,6 +70,7 @@ def test_a_kernel_that_is_too_large_is_named():
     assert done.returncode == 1 and "Too large for the architecture: sum_outer_products (sm_86" in done.stderr
 
 
+@pytest.mark.slow
 def test_no_call_needs_a_build_that_the_check_has_not_run():
     done = run(TESTS / "kernel_builds.py")
     assert done.returncode == 0 and not done.stdout, done.stdout + done.stderr

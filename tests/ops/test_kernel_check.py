@@ -98,6 +98,7 @@ def check():
     return kernel_check.Check(CPU, setup_of(), kernel_check.plan_for(CPU)).verdict()
 
 
+@pytest.mark.slow
 def test_the_command_checks_in_a_child_and_auto_follows_its_verdict(capsys, monkeypatch):
     monkeypatch.setattr(fit, "KERNEL_SIZES", [LINEAR])  # As at heads of 128, only depth 1 has kernels.
     assert main(["bench", "--check", "--width", "64", "--heads", "2"]) == 0
@@ -202,6 +203,7 @@ def test_an_error_in_the_check_is_a_verdict(error, temporary, tmp_path, monkeypa
 # The child process
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_child_crashes_and_every_rank_goes_on(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
     command = [*torchrun, "--local-addr", "127.0.0.1", TESTS / "kernel_worker.py"]
@@ -380,6 +382,7 @@ def test_a_single_token_keeps_its_derivatives(child, launches):
 @pytest.mark.parametrize(
     ("sizes", "found", "taken"), [(LINEAR, GOOD, True), (LINEAR, NO_MEMORY, False), ((48, 48), GOOD, False)]
 )
+@pytest.mark.slow
 def test_the_first_call_may_be_compiled(sizes, found, taken, child, launches):
     torch.compiler.reset()
     child.found = found

@@ -82,6 +82,7 @@ def watched(monkeypatch, tuned_interpreter):
 
 @pytest.mark.parametrize("sizes", [(64, 64), (32, 64, 32)], ids=str)
 @pytest.mark.parametrize("time", [1, 20])
+@pytest.mark.slow
 def test_no_kernel_races_or_leaves_its_buffers(sizes, time, watched):
     """The first row resumes a document, and has plain chunks. The second starts two, and ends early."""
     call = draw_call(sizes, torch.float32, time, batch=2, chunk_size=8)

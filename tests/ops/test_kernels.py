@@ -34,6 +34,7 @@ def assert_accurate(call, **options):
 
 @each_size
 @each_dtype
+@pytest.mark.slow
 def test_padding_resets_and_a_carried_state(sizes, dtype):
     assert_accurate(draw_call(sizes, dtype, 150, "ragged", batch=2))
 
@@ -41,17 +42,20 @@ def test_padding_resets_and_a_carried_state(sizes, dtype):
 @each_depth
 @each_dtype
 @pytest.mark.parametrize("kind", ["random", "repeated token", "constant", "extreme gates"])
+@pytest.mark.slow
 def test_hard_streams(sizes, dtype, kind):
     assert_accurate(draw_call(sizes, dtype, 200, kind))
 
 
 @pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.slow
 def test_a_repeated_token_magnifies_no_rounding(seed):
     torch.manual_seed(seed)
     for kind in ("repeated token", "constant"):
         assert_accurate(draw_call(LINEAR, torch.bfloat16, 130, kind))
 
 
+@pytest.mark.slow
 def test_a_repeated_token_needs_the_hidden_layer_unrounded():
     torch.manual_seed(3)  # With x in bfloat16, the momentum is 2% off here.
     call = draw_call((64, 128, 64), torch.bfloat16, 260, "repeated token")
@@ -68,6 +72,7 @@ def test_a_repeated_token_needs_the_hidden_layer_unrounded():
         (40, dict(chunk_size=12, kind="ragged", batch=2, heads=2, decay_to="zero")),
     ],
 )
+@pytest.mark.slow
 def test_awkward_lengths_and_other_options(sizes, time, options):
     assert_accurate(draw_call(sizes, torch.float32, time, **options))
 
@@ -109,6 +114,7 @@ def test_the_decoding_step(sizes, dtype, decay_to):
 
 
 @each_depth
+@pytest.mark.slow
 def test_results_repeat_bit_for_bit(sizes):
     call = draw_call(sizes, torch.bfloat16, 100 if DEVICE == "cpu" else 4096, "ragged", heads=2)
     first, second = results(call, "triton"), results(call, "triton")
@@ -116,6 +122,7 @@ def test_results_repeat_bit_for_bit(sizes):
 
 
 @each_depth
+@pytest.mark.slow
 def test_a_compiled_call_gives_the_same_results(sizes, monkeypatch):
     call = draw_call(sizes, torch.bfloat16, 20, chunk_size=16)
     expected = results(call, "triton")

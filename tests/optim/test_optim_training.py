@@ -64,6 +64,7 @@ def test_trains_and_resumes(name, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["mag", "hope"])
+@pytest.mark.slow
 def test_transformers_trainer_accumulates_like_one_large_batch(variant, tmp_path):
     samples, losses = [{"input_ids": row, "labels": row} for row in torch.randint(32, (12, 12))], []
     for rows in (4, 1):

@@ -142,6 +142,7 @@ def check_whole(folder):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_revision(memory, tmp_path, monkeypatch):
     def die(file):
         if isinstance(file, int) and stat.S_ISREG(os.fstat(file).st_mode):

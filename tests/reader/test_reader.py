@@ -414,6 +414,7 @@ def test_an_empty_text_does_nothing(tmp_path):
         assert reader.revision == 0 and not reader.log()
 
 
+@pytest.mark.slow
 def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
     name = "distilbert/distilgpt2"
     try:

@@ -112,6 +112,7 @@ os.wait()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it forks")
+@pytest.mark.slow
 def test_eight_processes_and_a_kill_lose_no_acknowledged_write(tmp_path):
     command, lines = [sys.executable, "-c", WRITERS, tmp_path / "store.db"], []
     options = dict(cwd=ROOT / "tests", stdout=subprocess.PIPE, text=True, start_new_session=True)

@@ -34,6 +34,7 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setattr("fastweights.common.devices.default_device", lambda: torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_two_processes_get_the_gradients_of_one(tmp_path):
     # Short documents, so that the processes meet resets at different places.
     (text := tmp_path / "a.jsonl").write_text(
@@ -58,6 +59,7 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     options = [str(tmp_path / "book.txt"), *SMALL_RUN, "--steps", "48", "--save-every", "8", "--carry", "3"]
@@ -92,6 +94,7 @@ def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
         torch.testing.assert_close(torch.tensor(resumed[name]), torch.tensor(alone[name]), rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_a_mistake_is_reported_once_and_no_process_is_left_waiting(tmp_path):
     command = [
         *TORCHRUN,

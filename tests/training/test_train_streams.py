@@ -84,6 +84,7 @@ def test_the_curriculum_and_the_tasks_take_their_turns():
         "--dataset long --held-out book.txt --carry 2",  # One document outlasts several checkpoints.
     ],
 )
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit(options, monkeypatch, capsys):
     write_babi(Path("babi"))
     Path("long").mkdir()

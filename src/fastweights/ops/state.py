@@ -94,7 +94,7 @@ class MemoryState(State):
         return cls(start, tuple(map(torch.zeros_like, start)), start, start, position)
 
     def _wide_enough(self, activations: torch.dtype) -> Self:
-        """The state in one type, which is no narrower than its weights' or than `state_dtype(activations)`."""
+        """The state in the wider of its weights' type and `state_dtype(activations)`."""
         dtype = torch.promote_types(state_dtype(activations), self.weights[0].dtype)
         matrices = *self.weights, *self.momentum, *self.anchor, *self.initial_weights
         return self if all(w.dtype == dtype for w in matrices) else self.to(dtype)
