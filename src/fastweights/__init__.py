@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "adapter", "store")
+_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "adapter", "store", "data")
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",

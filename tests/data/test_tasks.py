@@ -13,14 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastweights as fw
+from fastweights.common.errors import InputError
 from fastweights.data.haystack import Haystack, Role, Scorer, _pieces, join
-from fastweights.data.tasks import NEEDLES, Stories, training_tasks
+from fastweights.data.tasks import LISTINGS, NEEDLES, Stories, needle_task, training_tasks
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.layers.gates import CLOSED_LOGIT, write_strength
 from fastweights.training.batches import guide_loss
 
 TOKENIZER = byte_tokenizer()
 HAYSTACK = Haystack(np.array(list(TEXT.encode())), TOKENIZER)
+EXACT = [name for name in NEEDLES if name not in LISTINGS]
 STATEMENT = re.compile(rb"(?:[Pp]ass key|magic \w+ (?:for|of) (\w+))(?: is|:| =| to| as) ([\da-f-]{7,})")
 
 
@@ -35,7 +37,7 @@ def as_bytes(ids):
     return bytes(ids.tolist())
 
 
-@given(st.sampled_from(list(NEEDLES)), st.integers(0, 2**32), st.integers(260, 3000), st.floats(0, 1))
+@given(st.sampled_from(EXACT), st.integers(0, 2**32), st.integers(260, 3000), st.floats(0, 1))
 def test_the_answer_is_the_last_value_stated_for_the_key(task, seed, length, depth):
     ids, roles = draw(task, seed, length, depth)
     *facts, (key, answer) = STATEMENT.findall(as_bytes(ids))
@@ -46,7 +48,7 @@ def test_the_answer_is_the_last_value_stated_for_the_key(task, seed, length, dep
     assert as_bytes(ids[roles == Role.VALUE]) == b"".join(value for _, value in facts)
 
 
-@pytest.mark.parametrize("task", NEEDLES)
+@pytest.mark.parametrize("task", EXACT)
 @pytest.mark.parametrize("depth", [0, 0.4, 1])
 def test_depth_places_the_deciding_fact(task, depth):
     text = as_bytes(draw(task, 0, 20_000, depth)[0])
@@ -129,7 +131,7 @@ def score(model, task, length, count, window=None, rows=3):
     return Scorer(model, HAYSTACK, 0, rows, lambda tokens: None, window).score(NEEDLES[task], length, count)
 
 
-@pytest.mark.parametrize("task", NEEDLES)
+@pytest.mark.parametrize("task", EXACT)
 def test_a_model_that_is_given_the_answer_scores_all_and_one_slip_scores_none(task):
     assert score(Oracle(), task, 1030, 5) == [True] * 5
     assert not any(any(score(Oracle(slip), task, 1030, 2)) for slip in (-1, -4, -8))
@@ -161,6 +163,102 @@ def test_the_babi_scorer_passes_a_reader_of_the_story_and_fails_a_guess(tmp_path
 
 def test_a_window_hides_the_early_facts():
     assert score(Oracle(), "number", 2000, 5, window=700) == [False, False, False, True, True]
+
+
+@given(st.integers(0, 2**32), st.integers(300, 3000), st.floats(0, 1))
+def test_multivalue_asks_for_the_four_numbers_of_one_key(seed, length, depth):
+    ids, roles = draw("multivalue", seed, length, depth)
+    keys, values = zip(*STATEMENT.findall(as_bytes(ids[roles != Role.ANSWER])), strict=True)
+    assert len(ids) == length and len(set(keys)) == 1 and len(set(values)) == 4
+    assert as_bytes(ids).count(keys[0]) == 5
+    assert as_bytes(ids[roles == Role.ANSWER]) == b" " + b", ".join(values) + b"."
+
+
+@given(st.integers(0, 2**32), st.integers(200, 3000), st.floats(0, 1))
+def test_variable_tracking_asks_for_a_chain_of_four_hops(seed, length, depth):
+    ids, roles = draw("variable-tracking", seed, length, depth)
+    text, values = as_bytes(ids[roles != Role.ANSWER]), {}
+    for name, source in re.findall(rb"([A-Z]{5}) = (\d{5}|[A-Z]{5})\.", text):
+        values[name] = source if source.isdigit() else values[source]
+    assert list(values.values()) == [re.findall(rb"\d{5}", text)[-1]] * 5 and b"whale" not in text
+    assert as_bytes(ids[roles == Role.ANSWER]) == b" " + b", ".join(values) + b"."
+
+
+class Lister:
+    """Replies to multivalue with `reply` of the numbers that it has seen. "$" is its end of text."""
+
+    device, config = "cpu", None
+
+    def __init__(self, reply):
+        self.reply = reply
+
+    def forward(self, ids, use_cache):
+        following = []
+        for text in map(as_bytes, ids % 256):
+            asked = re.search(rb"numbers for \w+ are|every magic number of \w+:", text)
+            reply = self.reply([value for _, value in STATEMENT.findall(text[: asked.start()])])
+            following.append(reply.ljust(200)[len(text) - asked.end()])
+        tokens = torch.tensor(following)[:, None]
+        return SimpleNamespace(logits=F.one_hot(tokens.masked_fill(tokens == ord("$"), 256), 257))
+
+    __call__ = forward
+
+
+@pytest.mark.parametrize(
+    ("reply", "share"),
+    [
+        (lambda values: b" I think " + b" and ".join(reversed(values)), 1),
+        (lambda values: b" ".join([values[2]] * 4), 0.25),
+        (lambda values: b" %b %b$ %b %b" % tuple(values), 0.5),
+        (lambda values: b" %b0 %b %b %b" % tuple(values), 0.75),
+        (lambda values: b" " * 80 + b" ".join(values), 0),
+    ],
+    ids=["any order", "a repeat", "the end of text", "a longer number", "too late"],
+)
+def test_a_listing_scores_the_share_of_its_values_in_the_reply(reply, share):
+    assert score(Lister(reply), "multivalue", 530, 2) == [share] * 2
+
+
+@pytest.mark.parametrize("piece", [8, 512])
+def test_rows_with_answers_of_different_lengths_get_the_replies_of_generate(piece, monkeypatch):
+    def task(rng, depth):
+        answer = " " + "x" * int(rng.integers(1, 12))
+        return fw.data.Problem([], [], "\nSay:", answer, expected=["x"])
+
+    model, replies = make_model(vocab_size=257, tie_word_embeddings=False), []
+    monkeypatch.setattr("fastweights.data.haystack._share_found", lambda _, reply: replies.append(reply))
+    monkeypatch.setattr("fastweights.pretrained.context.PIECE_TOKENS", piece)
+    Scorer(model, HAYSTACK, 0, 3, lambda tokens: None).score(task, 40, 3)
+    assert len(set(map(len, replies))) > 1
+    for number, reply in enumerate(replies):
+        ids, roles = torch.from_numpy(
+            join(HAYSTACK.sample(task, np.random.default_rng([0, 40, number, 1]), 40, 0))
+        )
+        prompt, size = ids[roles != Role.ANSWER], int((roles == Role.ANSWER).sum())
+        assert reply == TOKENIZER.decode(
+            model.generate(prompt[None], max_new_tokens=2 * size)[0, len(prompt) :]
+        )
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ("None", "returned NoneType"),
+        ("1 / 0", r"ZeroDivisionError at .*mine.py, line 4"),
+        ("Problem(['a'], [0], 'q', 'a')", "not a Fact"),
+        ("Problem([fact], [], 'q', 'a')", "a depth for each fact"),
+        ("Problem([fact, fact], [0.6, 0.5], 'q', 'a')", "rising"),
+        ("Problem([fact], [2], 'q', 'a')", "from 0 to 1"),
+        ("Problem([fact], [0], 'q', '')", "not empty"),
+        ("Problem([fact], [0], 'q', 'a', expected='abc')", "list of strings"),
+        ("Problem([fact], [0], 'q', 'a', spacing=0)", "spacing"),
+    ],
+)
+def test_a_fault_in_a_users_task_is_named(tmp_path, result, cause):
+    code = "from fastweights.data import Fact, Problem\nfact = Fact('a', ' b', '')"
+    (tmp_path / "mine.py").write_text(f"{code}\ndef task(rng, depth):\n    return {result}")
+    with pytest.raises(InputError, match=cause):
+        draw(needle_task(f"{tmp_path}/mine.py:task"), 0, 100, 0)
 
 
 def test_the_guide_moves_even_a_closed_gate_and_makes_other_memories_forget():

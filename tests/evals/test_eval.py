@@ -190,6 +190,24 @@ def test_a_trained_memory_finds_needles_and_scores_chance_with_its_writes_off():
     assert on["settings"]["seed"] == 3 and on["scores"][0]["interval"] == pytest.approx([0.722, 1], abs=1e-3)
 
 
+def test_listings_and_a_users_task_are_scored_beside_exact_tasks(models, capsys):
+    Path("mine.py").write_text(
+        "from fastweights.data import Problem\n"
+        "def task(rng, depth):\n"
+        "    return Problem([], [], ' Say:', ' yes or no', expected=['yes', 'no'])"
+    )
+    tasks = ["--task", "number", "--task", "variable-tracking", "--task", "mine.py:task"]
+    result = evaluate("needle", models["llama"][0], *tasks, "--lengths", "200", "--samples", "2")
+    assert [(s["task"], s.get("found")) for s in result["scores"]] == [
+        ("number", None),
+        ("variable-tracking", [0, 0]),
+        ("mine.py:task", [0, 0]),
+    ]
+    assert "found" in capsys.readouterr().out
+    partly = Score("a", 1, [1.0, 0.75, 0.25, 0.0]).as_json()
+    assert (partly["accuracy"], partly["answered"]) == (0.5, "1000")
+
+
 def test_babilong_reports_every_task_beside_chance(models):
     write_babi(Path("babi"))
     result = evaluate("babilong", models["llama"][0], "--babi", "babi", "--lengths", "200", "--samples", "2")

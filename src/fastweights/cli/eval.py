@@ -21,7 +21,7 @@ from fastweights.cli.options import (
     parse_lengths,
 )
 from fastweights.data.documents import Texts
-from fastweights.data.tasks import BABI_TASKS, NEEDLES
+from fastweights.data.tasks import BABI_TASKS, NEEDLES, needle_task
 from fastweights.training.settings import check_option
 
 eval_app = typer.Typer(
@@ -88,7 +88,10 @@ def needle(
     out: Out = _OUT,
     task: Annotated[
         list[str] | None,
-        Option(help=f"One of {', '.join(NEEDLES)}. May repeat.", show_default="passkey, number, uuid"),
+        Option(
+            help=f"One of {', '.join(NEEDLES)}; or your own, as FILE.py:NAME. May repeat.",
+            show_default="passkey, number, uuid",
+        ),
     ] = None,
     lengths: Lengths = "2K,4K,8K,16K",
     samples: Samples = 100,
@@ -106,7 +109,8 @@ def needle(
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
-    names, sizes = _tasks(task or ["passkey", "number", "uuid"], tuple(NEEDLES)), _lengths(lengths)
+    tasks = {name: needle_task(name) for name in task or ["passkey", "number", "uuid"]}
+    names, sizes = list(tasks), _lengths(lengths)
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.recall import RecallSettings, run_needle
 
@@ -114,7 +118,7 @@ def needle(
         tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
     )
     choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
-    run_needle(choice, settings, out)
+    run_needle(choice, tasks, settings, out)
 
 
 @eval_app.command()

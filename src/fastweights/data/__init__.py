@@ -1,4 +1,4 @@
-"""What models are trained and tested on. Nothing here is public.
+"""What models are trained and tested on. Only what it takes to write a recall task is public.
 
 documents   users' files and folders, read as text
 tokenizer   the byte tokenizer, and loading any other
@@ -6,3 +6,7 @@ corpus      that text as tokens on disk, and streamed datasets
 tasks       recall problems, as sentences
 haystack    a problem hidden in filler tokens, and scoring a model's answers
 """
+
+from fastweights.data.tasks import Fact, Problem, Task
+
+__all__ = ["Fact", "Problem", "Task"]

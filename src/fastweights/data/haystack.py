@@ -8,11 +8,12 @@ A sample is a given number of tokens, laid out as
 millions of tokens takes no more memory than a short one.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, groupby, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ _NOISE = " The tide comes in. The tide goes out. The gulls fly by. All is as it 
 _SPAN_TOKENS = 4096
 _LONGEST_WORD = 24  # in tokens
 _FEWEST_FITTING, _TRIALS = 10, 500
+_REPLY_ANSWERS = 2  # A reply may be this many times as long as the answer, which leaves room for other words.
 
 
 class Role(IntEnum):
@@ -62,10 +64,19 @@ class _Tokenized(NamedTuple):
     size: int
 
 
+class Sample(NamedTuple):
+    """A problem, the spans that hide it, and how many of their last tokens are its answer."""
+
+    problem: Problem
+    spans: Iterator[Span]
+    answer_tokens: int
+
+
 class Haystack:
     """Makes samples whose filler is the text `ids`. Each starts at a random place, and wraps around."""
 
     def __init__(self, ids: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
         self._encode = lru_cache(1024)(partial(_encode, tokenizer))
         self._text, self._noise = ids, self._encode(_NOISE)
         self._space = self._encode(" ")
@@ -89,10 +100,15 @@ class Haystack:
 
     def sample(self, task: Task, rng: Generator, length: int, depth: float) -> Iterator[Span]:
         """One sample of `length` tokens. Problems are drawn until one fits, so call `check_fits` first."""
+        return self.draw(task, rng, length, depth).spans
+
+    def draw(self, task: Task, rng: Generator, length: int, depth: float) -> Sample:
+        """As `sample`, with the problem that was drawn."""
         while True:
             facts, ending, size = self._tokenized(problem := task(rng, depth))
             if size <= length:
-                return chain([self._start], self._spread(problem, facts, ending, length - size, rng))
+                spans = chain([self._start], self._spread(problem, facts, ending, length - size, rng))
+                return Sample(problem, spans, len(ending[-1].ids))
 
     def _tokenized(self, problem: Problem) -> _Tokenized:
         facts = [
@@ -170,16 +186,58 @@ class Scorer:
     advance: Callable[[int], None]
     window: int | None = None
 
-    def score(self, task: Task, length: int, count: int) -> list[bool]:
-        """Whether each of `count` samples is answered exactly. Their depths rise evenly from 0 to 1."""
-        results = []
+    def score(self, task: Task, length: int, count: int) -> list[float]:
+        """The score of each of `count` samples, whose depths rise evenly from 0 to 1.
+
+        It is True or False for an exact answer, and the share that was found of any `expected` values.
+        """
+        results: list[float] = []
         for first in range(0, count, self.rows):
             samples = []
             for number in range(first, min(first + self.rows, count)):
                 rng = np.random.default_rng([self.seed, length, number, _FOR_SCORING])
-                samples.append(self.haystack.sample(task, rng, length, number / max(count - 1, 1)))
-            results += self._answered(samples, length)
+                samples.append(self.haystack.draw(task, rng, length, number / max(count - 1, 1)))
+            for listing, group in groupby(samples, lambda sample: bool(sample.problem.expected)):
+                if listing:
+                    results += self._found(list(group), length)
+                else:
+                    results += self._answered([sample.spans for sample in group], length)
         return results
+
+    def _found(self, samples: list[Sample], length: int) -> list[float]:
+        """The share of each sample's expected values in the reply that greedy decoding gives.
+
+        The questions end at different places. So the rows are read together up to the earliest end, and then
+        a token at a time: a row takes the rest of its question, and after that its own predictions.
+        """
+        stream, tail = CachedContext(self.model, self.window), max(sample.answer_tokens for sample in samples)
+        unread, endings = length - tail, torch.empty(len(samples), 0, dtype=torch.long)
+        for rows in zip(
+            *(_pieces(sample.spans, length, stream.piece_tokens) for sample in samples), strict=True
+        ):
+            ids = torch.stack(rows)[:, 0]
+            count = min(unread, ids.shape[1] - 1)
+            if count:
+                logits = stream.read(ids[:, :count], keep=int(count == unread))
+                unread -= count
+            endings = torch.cat([endings, ids[:, 1:]], 1)[:, -tail:]
+            self.advance(ids[:, 1:].numel())
+        self.advance(len(samples))
+
+        starts = torch.tensor([tail - sample.answer_tokens for sample in samples])
+        tokens = []
+        for place in range(_REPLY_ANSWERS * tail):
+            assert logits is not None
+            tokens.append(
+                torch.where(place < starts, endings[:, min(place, tail - 1)], logits[:, -1].argmax(-1).cpu())
+            )
+            logits = stream.read(tokens[-1][:, None], keep=1)
+        tokenizer, shares = self.haystack.tokenizer, []
+        for sample, row, start in zip(samples, torch.stack(tokens, 1).tolist(), starts.tolist(), strict=True):
+            reply = row[start : start + _REPLY_ANSWERS * sample.answer_tokens]
+            reply = list(takewhile(lambda token: token != tokenizer.eos_token_id, reply))
+            shares.append(_share_found(sample.problem.expected, str(tokenizer.decode(reply))))
+        return shares
 
     def _answered(self, samples: list[Iterator[Span]], length: int) -> list[bool]:
         """Whether greedy decoding would give each sample's answer.
@@ -197,6 +255,12 @@ class Scorer:
             self.advance(asked.numel())
         self.advance(len(samples))
         return right.tolist()
+
+
+def _share_found(expected: Sequence[str], reply: str) -> float:
+    """RULER's score: a value counts if it stands anywhere in the reply as a whole word, in either case."""
+    found = (re.search(rf"(?<!\w){re.escape(x.strip())}(?!\w)", reply, re.IGNORECASE) for x in expected)
+    return sum(map(bool, found)) / len(expected)
 
 
 def _pieces(spans: Iterator[Span], length: int, size: int) -> Iterator[Tensor]:

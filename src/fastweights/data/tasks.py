@@ -11,23 +11,25 @@ A `Task` draws a random `Problem`: some facts, a question and its answer, all as
     `NEEDLES`   the tasks of RULER (arXiv 2404.06654), in several wordings of our own
     `Stories`   questions on bAbI's stories, as in BABILong (arXiv 2406.10149)
 
-To add a needle task, write a function from `(rng, depth)` to a `Problem` and name it in `NEEDLES`. Both
-`train --task` and `eval needle --task` then offer it.
+A needle task is a function from `(rng, depth)` to a `Problem`. `train --task` and `eval needle --task` take
+one that is named in `NEEDLES`, or a user's own as `FILE.py:NAME`.
 """
 
 import re
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from string import ascii_letters
+from string import ascii_letters, ascii_uppercase
 from typing import Literal, NamedTuple
 from uuid import UUID
 
 from numpy.random import Generator
 
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.plugins import load_object
 from fastweights.data.documents import read_text
 
 BABI_TASKS = ("qa1", "qa2", "qa3", "qa4", "qa5")
@@ -51,10 +53,17 @@ class Problem(NamedTuple):
     """Facts in their order, and a question that the text `answer` completes.
 
     Attributes:
-        depths: where each fact stands in the haystack, from 0 to 1.
+        depths: where each fact stands in the haystack, rising from 0 to 1.
         in_noise: whether the haystack is a few sentences over and over, instead of real text.
         distractor: makes a sentence that resembles a fact, to be strewn through the haystack.
         spacing: the mean number of tokens between distractors.
+        expected: values that may come in any order. If there are any, the score is the share of them in the
+            model's reply, and `answer` is only trained on. Otherwise the reply must be `answer` exactly.
+
+    Example:
+        >>> def locker(rng, depth):
+        ...     fact = fw.data.Fact.of("My locker is number {value}.", str(rng.integers(100, 1000)))
+        ...     return fw.data.Problem([fact], [depth], "\\nMy locker is number", fact.value)
     """
 
     facts: list[Fact]
@@ -64,6 +73,7 @@ class Problem(NamedTuple):
     in_noise: bool = False
     distractor: Callable[[Generator], str] | None = None
     spacing: int = 150
+    expected: Sequence[str] = ()
 
 
 # Draws a problem, with the fact that answers it at the given depth. `Stories` places all facts at random.
@@ -107,7 +117,16 @@ _KEYED_QUESTIONS = (
     "\nAs stated above, the magic {kind} for {key} is",
     "\nGive the magic {kind} of {key}:",
 )
-_KEYS = 4
+_VALUES_QUESTIONS = (
+    "\nAs stated above, the magic numbers for {key} are",
+    "\nGive every magic number of {key}:",
+)
+_ASSIGNMENTS = ("Let {value}.", "Set {value}.", "Now {value}.")
+_VARIABLES_QUESTIONS = (
+    "\nThe {count} variables that equal {number} are",
+    "\nName all {count} variables that hold {number}:",
+)
+_KEYS, _VALUES, _HOPS = 4, 4, 4  # as in RULER
 _JUNK = ascii_letters + "      ,.;:/'-\n"
 _NEAR_MISS_SPACING = 15
 
@@ -133,11 +152,9 @@ def _keyed(rng: Generator, depth: float, kind: str) -> Problem:
 
 
 def _several_keys(rng: Generator, depth: float) -> Problem:
-    keys: dict[str, None] = {}
-    while len(keys) < _KEYS:
-        keys[_word(rng)] = None
+    keys = _distinct(rng, _word, _KEYS)
     facts = [_keyed_fact(rng, key, "number") for key in keys]
-    question = _pick(rng, _KEYED_QUESTIONS).format(kind="number", key=next(iter(keys)))
+    question = _pick(rng, _KEYED_QUESTIONS).format(kind="number", key=keys[0])
     placed = sorted(zip([depth, *rng.random(_KEYS - 1)], facts, strict=True))
     return Problem([fact for _, fact in placed], [place for place, _ in placed], question, facts[0].value)
 
@@ -147,6 +164,35 @@ def _overwritten_key(rng: Generator, depth: float) -> Problem:
     old, new = (_keyed_fact(rng, key, "number") for _ in range(2))
     question = f"\nAs last stated, the magic number for {key} is"
     return Problem([old, new], [depth * rng.random(), depth], question, new.value)
+
+
+def _several_values(rng: Generator, depth: float) -> Problem:
+    """RULER's multi-value needle: one key has four numbers, and all are asked for."""
+    key, values = _word(rng), _distinct(rng, _number, _VALUES)
+    facts = [Fact.of(_pick(rng, _KEYED_FACTS), value, kind="number", key=key) for value in values]
+    return _listing(rng, depth, facts, _pick(rng, _VALUES_QUESTIONS).format(key=key), values)
+
+
+def _variable_tracking(rng: Generator, depth: float) -> Problem:
+    """RULER's variable tracking: a number passes down a chain of variables, and all of them are asked for."""
+    number, names = str(rng.integers(10**4, 10**5)), _distinct(rng, _variable, _HOPS + 1)
+    wording, sources = _pick(rng, _ASSIGNMENTS), [number, *names[:-1]]
+    facts = [Fact.of(wording, f"{name} = {source}") for name, source in zip(names, sources, strict=True)]
+    question = _pick(rng, _VARIABLES_QUESTIONS).format(count=len(names), number=number)
+    return _listing(rng, depth, facts, question, names)._replace(in_noise=True)
+
+
+def _listing(rng: Generator, depth: float, facts: list[Fact], question: str, values: list[str]) -> Problem:
+    """Asks for all of `values`. One fact is at `depth` and the others anywhere, as RULER's are uniform."""
+    depths = sorted([depth, *rng.random(len(facts) - 1)])
+    return Problem(facts, depths, question, f" {', '.join(values)}.", expected=values)
+
+
+def _distinct(rng: Generator, draw: Callable[[Generator], str], count: int) -> list[str]:
+    drawn: dict[str, None] = {}
+    while len(drawn) < count:
+        drawn[draw(rng)] = None
+    return list(drawn)
 
 
 def _keyed_fact(rng: Generator, key: str, kind: str) -> Fact:
@@ -184,6 +230,12 @@ def _word(rng: Generator) -> str:
     return "".join(_pick(rng, "bdfgklmnprstvz") + _pick(rng, "aeiou") for _ in range(3))
 
 
+def _variable(rng: Generator) -> str:
+    return "".join(_pick(rng, ascii_uppercase) for _ in range(5))
+
+
+# These are scored by the share of their values that a reply holds.
+LISTINGS: dict[str, Task] = {"multivalue": _several_values, "variable-tracking": _variable_tracking}
 NEEDLES: dict[str, Task] = {
     "passkey": partial(_pass_key, in_noise=True),
     "passkey-text": partial(_pass_key, in_noise=False),
@@ -192,7 +244,64 @@ NEEDLES: dict[str, Task] = {
     "uuid": partial(_keyed, kind="uuid"),
     "multikey": _several_keys,
     "overwrite": _overwritten_key,
+    **LISTINGS,
 }
+
+
+def names_code(task: str) -> bool:
+    """Whether `task` is a user's own, as `FILE.py:NAME` or `package.module:NAME`."""
+    return ":" in task or task.endswith(".py")
+
+
+def needle_task(name: str) -> Task:
+    """The task of a `--task` option. This runs the code that `name` names, so never pass it a stored name."""
+    if names_code(name):
+        return _UsersTask(name, load_object(name))
+    if name not in NEEDLES:
+        raise InputError(f"--task is {name!r}; choose from {', '.join(NEEDLES)}, or give FILE.py:NAME")
+    return NEEDLES[name]
+
+
+@dataclass(frozen=True)
+class _UsersTask:
+    """Checks each problem that `draw` gives, as a faulty one would be laid out or scored wrongly."""
+
+    name: str
+    draw: Task
+
+    def __call__(self, rng: Generator, depth: float) -> Problem:
+        try:
+            problem = self.draw(rng, depth)
+            fault = _fault(problem)
+        except Exception as error:
+            frames = [
+                frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__
+            ]
+            place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+            fault = f"raised {type(error).__name__}{place} ({first_line(error)})"
+        if fault:
+            raise InputError(
+                f"the task {self.name} {fault}; it must map (rng, depth) to a fastweights.data.Problem"
+            )
+        return problem
+
+
+def _fault(problem: object) -> str | None:
+    if not isinstance(problem, Problem):
+        return f"returned {type(problem).__name__}"
+    if not all(isinstance(fact, Fact) and all(isinstance(x, str) for x in fact) for fact in problem.facts):
+        return "gave a fact that is not a Fact of three strings"
+    if len(problem.depths) != len(problem.facts) or (edges := [0, *problem.depths, 1]) != sorted(edges):
+        return "needs a depth for each fact, rising from 0 to 1"
+    if not all(isinstance(x, str) and x for x in (problem.question, problem.answer)):
+        return "needs a question and an answer that are text, and not empty"
+    if isinstance(problem.expected, str) or not all(
+        isinstance(x, str) and x.strip() for x in problem.expected
+    ):
+        return "needs its expected values as a list of strings that are not empty"
+    if not (isinstance(problem.spacing, int) and problem.spacing > 0):
+        return "needs a spacing of 1 or more"
+    return None
 
 
 _HELD_OUT_SHARE = 0.05

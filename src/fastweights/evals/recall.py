@@ -23,7 +23,7 @@ from fastweights.common.result_files import result_folder
 from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.data.documents import Texts
 from fastweights.data.haystack import Haystack, Scorer
-from fastweights.data.tasks import NEEDLES, Stories, Task
+from fastweights.data.tasks import Stories, Task
 from fastweights.evals.model import EvaluatedModel, ModelChoice
 from fastweights.evals.results import Z_95, write_results
 from fastweights.models.config import Config
@@ -51,18 +51,28 @@ class RecallSettings:
 
 @dataclass(frozen=True)
 class Score:
-    """Whether each sample of one task and length was answered exactly. The samples are in order of depth."""
+    """The samples of one task and length, in order of depth.
+
+    Each is True or False if its answer must be exact, and otherwise the share of its values that was found.
+    """
 
     task: str
     length: int
-    answered: list[bool]
+    answered: list[float]
+
+    @property
+    def is_exact(self) -> bool:
+        return all(isinstance(answer, bool) for answer in self.answered)
 
     @property
     def accuracy(self) -> float:
         return sum(self.answered) / len(self.answered)
 
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval. Unlike the normal approximation, it does not collapse at 0% or 100%."""
+        """Wilson's 95% interval. Unlike the normal approximation, it does not collapse at 0% or 100%.
+
+        Shares vary no more than right-or-wrong answers of the same mean, so for them it is on the wide side.
+        """
         n, p = len(self.answered), self.accuracy
         centre, radius = p + Z_95**2 / (2 * n), Z_95 * math.sqrt(p * (1 - p) / n + (Z_95 / (2 * n)) ** 2)
         low, high = ((centre + sign * radius) / (1 + Z_95**2 / n) for sign in (-1, 1))
@@ -83,14 +93,15 @@ class Score:
             "accuracy": self.accuracy,
             "interval": self.interval(),
             "answered": "".join(str(int(answer)) for answer in self.answered),
+            **({} if self.is_exact else {"found": self.answered}),
         }
 
 
-def run_needle(choice: ModelChoice, settings: RecallSettings, out: Path) -> None:
+def run_needle(choice: ModelChoice, tasks: Mapping[str, Task], settings: RecallSettings, out: Path) -> None:
     """Prints the accuracy by length and depth, and writes `needle.json` and `needle.png` to `out`."""
     evaluated = EvaluatedModel.load(choice)
     with result_folder(out):
-        scores = score_recall(evaluated, {name: NEEDLES[name] for name in settings.tasks}, settings)
+        scores = score_recall(evaluated, tasks, settings)
     print(recall_table(scores, evaluated.window, by_depth=True))
     content = {"settings": asdict(settings), "scores": [score.as_json() for score in scores]}
     write_results(out, "needle", content, heat_maps(_by_task(scores)), evaluated=evaluated)
@@ -160,7 +171,7 @@ def help_text(split: Literal["train", "validation", "test"]) -> str:
 
 def recall_table(scores: list[Score], window: int | None, *, by_depth: bool) -> str:
     """A line for each score, and a note if the model's `window` was shorter than some samples."""
-    rows = [["", "tokens", "exact", "95% interval"]]
+    rows = [["", "tokens", "exact" if all(score.is_exact for score in scores) else "found", "95% interval"]]
     if by_depth:
         rows[0] += ["depth " + _DEPTH_LABELS[0], *_DEPTH_LABELS[1:]]
     for score in scores:
