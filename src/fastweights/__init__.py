@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastweights import ops, optim
+    from fastweights import memories, ops, optim, testing
     from fastweights.adapter import attach_memory, load_memory, save_memory
     from fastweights.layers import NeuralMemory, writes_disabled
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
@@ -23,14 +23,27 @@ __all__ = [
     "attach_memory",
     "describe_levels",
     "load_memory",
+    "memories",
     "ops",
     "optim",
     "save_memory",
+    "testing",
     "writes_disabled",
 ]
 
 # Exports load on first use, so that the command line starts without torch.
-_SUBPACKAGES = ("ops", "layers", "models", "optim", "reader", "adapter", "store", "data")
+_SUBPACKAGES = (
+    "ops",
+    "layers",
+    "memories",
+    "models",
+    "optim",
+    "reader",
+    "adapter",
+    "store",
+    "testing",
+    "data",
+)
 _HOMES = {
     "NeuralMemory": "layers",
     "writes_disabled": "layers",

@@ -24,6 +24,7 @@ from fastweights.layers.convolution import CausalConvolution
 from fastweights.ops import MemoryState, memory_scan
 from fastweights.ops.backends import resolve
 from fastweights.ops.network import Tokens, Update
+from fastweights.ops.rules import DELTA
 
 RULES = ["minibatch", "delta"]
 
@@ -162,7 +163,7 @@ def test_it_needs_less_memory_than_the_chunked_form(sizes):
 def backend_of(sizes, device="cpu", backend="auto"):
     inputs = [x.to(device) for x in make_inputs(sizes, time=3)]
     state = MemoryState.initial(inputs[6:])
-    return resolve(backend, Tokens(*inputs[:6]), state, Update("delta", "initial", 64))
+    return resolve(backend, Tokens(*inputs[:6]), state, Update(DELTA, "initial", 64))
 
 
 def test_auto_takes_the_kernels_where_they_fit():

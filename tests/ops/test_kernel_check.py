@@ -24,6 +24,7 @@ from torch.autograd import forward_ad
 
 from fastweights.cli import main
 from fastweights.ops import memory_scan
+from fastweights.ops.rules import DELTA
 from fastweights.ops.triton import check as kernel_check
 from fastweights.ops.triton import fit, trust
 from fastweights.ops.triton import verdict as verdicts
@@ -79,7 +80,7 @@ def setup_of(sizes=LINEAR, dtype="float32"):
 def auto_takes(time=5, sizes=LINEAR, dtype=torch.float32):
     call = draw_call(sizes, dtype, time)
     tokens = fit.Tokens(*(call[name] for name in fit.Tokens._fields))
-    return trust.auto_takes(tokens, call["state"], fit.Update("delta", "initial", 64))
+    return trust.auto_takes(tokens, call["state"], fit.Update(DELTA, "initial", 64))
 
 
 def restart():

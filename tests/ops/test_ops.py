@@ -234,7 +234,7 @@ def test_state_is_float32_under_half_precision():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(rule="adam"), "rule must be one of minibatch, delta"),
+        (dict(rule="adam"), "rule, unless it is a Rule, must be one of minibatch, delta"),
         (dict(backend="fast"), "backend must be one of"),
         (dict(chunk_size=0), "chunk_size must be a whole number"),
         (dict(lr=torch.ones(BATCH, 5)), r"lr must have shape \[3, 5, 2\]"),

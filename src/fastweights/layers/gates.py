@@ -1,6 +1,7 @@
 """How hard each token writes, how much momentum it keeps and how much it forgets."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -29,10 +30,11 @@ class GateValues(NamedTuple):
     lr: Tensor
     log_momentum: Tensor | None
     log_retention: Tensor | None
+    extra: tuple[Tensor, ...] = ()  # a rule's own
 
     def closed(self) -> "GateValues":
         """Gates under which nothing is written, carried on or forgotten."""
-        return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None)
+        return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None, self.extra)
 
 
 def write_strength(logit: Tensor) -> Tensor:
@@ -46,11 +48,20 @@ class Gates(nn.Module):
         θ = s · max_lr        η = 0.8 σ(·)        log β = −s · softplus(·)
 
     The strength s can be exactly zero. Such a token neither writes nor decays the memory, which is what lets
-    a value outlast any amount of filler.
+    a value outlast any amount of filler. `extra` names more gates, which are unbounded, with the values
+    that they start near.
     """
 
     def __init__(
-        self, dim: int, heads: int, *, context: int, max_lr: float, momentum: bool, decay: bool
+        self,
+        dim: int,
+        heads: int,
+        *,
+        context: int,
+        max_lr: float,
+        momentum: bool,
+        decay: bool,
+        extra: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
@@ -59,6 +70,9 @@ class Gates(nn.Module):
         self.strength = _Logit(heads, bias=STRENGTH_BIAS)
         self.momentum = _Logit(heads, bias=-2.0) if momentum else None
         self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
+        self.extra = (
+            nn.ModuleDict({name: _Logit(heads, bias) for name, bias in extra.items()}) if extra else None
+        )
 
     def forward(
         self,
@@ -77,7 +91,10 @@ class Gates(nn.Module):
             log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)
         if self.forgetting is not None:
             log_retention = -strength * F.softplus(self.forgetting(features))
-        return GateValues(logit, strength, self.max_lr * strength, log_momentum, log_retention), history
+        extra = () if self.extra is None else tuple([gate(features) for gate in self.extra.values()])
+        return GateValues(
+            logit, strength, self.max_lr * strength, log_momentum, log_retention, extra
+        ), history
 
 
 class _Logit(nn.Module):

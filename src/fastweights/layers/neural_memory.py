@@ -23,13 +23,15 @@ from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import array, can_fuse, is_sharded, parts, project
 from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, Gates, GateValues
 from fastweights.layers.norm import EPSILON, RMSNorm
-from fastweights.layers.structure import ModuleStructure, draw_mlp, mlp_weights
+from fastweights.layers.structure import draw_mlp, mlp_weights
 from fastweights.ops import MemoryState, fusing, memory_read
-from fastweights.ops.backends import Backend
-from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, zero_padding
-from fastweights.ops.network import DecayTo, Objective, Rule, Start, Tokens, Update, flat
-from fastweights.ops.scan import check_objective, run_scan
+from fastweights.ops.backends import Backend, refusal
+from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
+from fastweights.ops.network import Objective, Start, Tokens, Update, flat
+from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule
+from fastweights.ops.scan import check_objective, read_only, run_scan
 from fastweights.ops.state import State, Weights, where_rows
+from fastweights.ops.structure import ModuleStructure
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,10 +236,10 @@ class NeuralMemory(MemoryLayer):
         expansion: the size of its hidden layers, in head sizes.
         chunk_size: tokens that share an anchor. It is part of the model.
         structure: makes a head's network from the head's size, in place of `depth` and `expansion`. The
-            module maps `[..., size]` to the same shape. It runs a token at a time, which is slow.
+            module maps `[..., size]` to the same shape. See docs/rules.md for which ones run fast.
         objective, rule, decay_to, backend: as in `ops.memory_scan`.
         rate: scales the bound on θ. 1 is stable for the built-in structures under the squared error.
-        momentum, decay: False removes that gate.
+        momentum, decay: False removes that gate. So does a rule that does not use it.
         convolution_size: tokens that a query, key or value sees; gates see twice as many. 0 removes both.
         writes: False leaves the memory at its initial weights. See also `writes_disabled`.
 
@@ -259,7 +261,7 @@ class NeuralMemory(MemoryLayer):
         *,
         structure: Callable[[int], nn.Module] | None = None,
         objective: Objective = "squared_error",
-        rule: Rule = "delta",
+        rule: RuleName | Rule = "delta",
         decay_to: DecayTo = "initial",
         momentum: bool = True,
         decay: bool = True,
@@ -272,7 +274,7 @@ class NeuralMemory(MemoryLayer):
         check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
         check_sizes(0, convolution_size=convolution_size)
         check_objective(objective)
-        check_choice("rule", rule, Rule)
+        rule = as_rule(rule)
         check_choice("decay_to", decay_to, DecayTo)
         check_choice("backend", backend, Backend)
         if not 0 < rate < math.inf:
@@ -281,8 +283,6 @@ class NeuralMemory(MemoryLayer):
             raise ValueError(
                 "the objective must have no parameters or buffers, as nothing would train or save them"
             )
-        if (structure is not None or callable(objective)) and backend not in ("auto", "reference"):
-            raise ValueError(f'the {backend} backend takes only the built-in parts; use backend="auto"')
 
         module = None if structure is None else ModuleStructure(structure, dim // heads)
         if module is None:
@@ -290,24 +290,37 @@ class NeuralMemory(MemoryLayer):
         else:
             weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
             shape = f"structure={module.name} of {sum(module.counts)}"
-        # Under "minibatch", a chunk of equal keys takes chunk_size steps from one anchor.
-        max_lr = rate / chunk_size if rule == "minibatch" else rate
-        gates = Gates(dim, heads, context=2 * convolution_size, max_lr=max_lr, momentum=momentum, decay=decay)
+        update = Update(rule, decay_to, chunk_size, objective, module)
+        if not update.is_built_in and (reason := refusal(backend, update, len(weights))):
+            raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
+        momentum, decay = momentum and rule.uses_momentum, decay and rule.uses_decay
+        gates = Gates(
+            dim,
+            heads,
+            context=2 * convolution_size,
+            max_lr=rate * rule.max_lr(chunk_size),
+            momentum=momentum,
+            decay=decay,
+            extra=rule.extra_gates,
+        )
         super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
-        self._update = Update(rule, decay_to, chunk_size, objective, module)
+        self.place_gates = (
+            nn.Parameter(torch.empty(len(rule.place_gates), chunk_size)) if rule.place_gates else None
+        )
+        self._update = update
         self.backend, self.writes = backend, writes
         # What a checkpoint's weights do not reveal about a memory from parts.
         self._parts = {
             "structure": module and module.name,
             "objective": _name(objective),
-            "rule": rule,
+            "rule": rule.name,
             "decay_to": decay_to,
             "rate": rate,
             "chunk_size": chunk_size,
         }
         self._description = (
-            f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, {rule=}, {decay_to=}, "
-            f"{momentum=}, {decay=}, {convolution_size=}"
+            f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, rule={rule.name!r}, "
+            f"{decay_to=}, {momentum=}, {decay=}, {convolution_size=}"
         )
         self.reset_parameters()
 
@@ -320,7 +333,7 @@ class NeuralMemory(MemoryLayer):
             parameters=sum(w.numel() for w in self.initial_weights),
             compresses="keys → values",
             objective=_name(self._update.objective).replace("_", " "),
-            period=1,
+            period=self.chunk_size if isinstance(self._update.rule, BlockRule) else 1,
             unit="token",
         )
         momentum = replace(
@@ -333,14 +346,16 @@ class NeuralMemory(MemoryLayer):
             yield self.initial_weights[0], structure.draw(self.heads)
         else:
             yield from draw_mlp(self.initial_weights)
+        if self.place_gates is not None:
+            yield self.place_gates, torch.zeros_like(self.place_gates)
         yield from super()._draw_parameters()
 
     def _read(self, q: Tensor, memory: MemoryState) -> Tensor:
         """`ops.memory_read`, for any structure."""
-        if self._update.structure is None:
+        if (structure := self._update.structure) is None:
             return memory_read(q, memory)
         q = q.transpose(1, 2).to(memory.weights[0].dtype)
-        return self._update.structure(q, memory.weights).transpose(1, 2)
+        return structure.apply(q, structure.split(memory.weights)).transpose(1, 2)
 
     def _step(
         self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
@@ -360,8 +375,22 @@ class NeuralMemory(MemoryLayer):
         gates = gates if write else gates.closed()
         q, k, v = qkv.unbind(2)
         tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
-        read, memory, surprise = run_scan(tokens, state.memory, self._update, mask, reset, self.backend)
+        update, memory = self._update, state.memory
+        if write or update.has_built_in_rule:
+            extra = *gates.extra, *self._gates_by_place(memory.position, x.shape[1], mask, reset)
+            read, memory, surprise = run_scan(tokens, memory, update, mask, reset, self.backend, *extra)
+        else:
+            read, memory, surprise = read_only(tokens, memory, update, mask, reset)
         return read, replace(state, memory=memory, _gate_history=history), gates, surprise
+
+    def _gates_by_place(
+        self, position: Tensor, time: int, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """The rule's `place_gates`, each `[batch, time, heads]`."""
+        if self.place_gates is None:
+            return ()
+        place = token_ages(position, time, mask, reset)[0] % self.chunk_size
+        return self.place_gates[:, place, None].expand(-1, -1, -1, self.heads).unbind()
 
 
 def _name(objective: Objective) -> str:
@@ -380,7 +409,7 @@ def _fused_step(
     the parameters alone, so it stands aside if one has a hook.
     """
     update = layer._update
-    if torch.is_grad_enabled() or not x.is_cpu or update.structure is not None or callable(update.objective):
+    if torch.is_grad_enabled() or not x.is_cpu or not update.is_built_in:
         return None
     part, start = parts(layer), Start.of(state.memory)
     gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])

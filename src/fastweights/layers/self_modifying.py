@@ -24,8 +24,10 @@ from fastweights.ops import MemoryState, autograd, fusing, memory_read
 from fastweights.ops.backends import Backend, choose
 from fastweights.ops.layout import Blocks, zero_padding
 from fastweights.ops.network import End, NamedObjective, Start, Tokens, Update, flat
-from fastweights.ops.reference import choose_rows, write
+from fastweights.ops.reference import write
+from fastweights.ops.rules import DELTA
 from fastweights.ops.state import Weights
+from fastweights.ops.stepping import choose_rows
 
 # The key, value and gate memories learn at η σ(bias), and the bias starts here. At the full rate η, keys
 # drift away from the queries, which are fixed.
@@ -296,12 +298,9 @@ def reference_scan(
 
 
 def _write_token(pair: Write, memory: MemoryState, chunk_size: int) -> tuple[MemoryState, Tensor]:
-    k, value = pair.k.transpose(1, 2), pair.value.transpose(1, 2)
-    eta, alpha = pair.lr[:, 0, :, None, None], pair.log_retention[:, 0, :, None, None].exp()
-    with torch.autocast(k.device.type, enabled=False):
-        return write(
-            k, value, eta, torch.zeros_like(eta), alpha, memory, Update("delta", "initial", chunk_size)
-        )
+    gates = pair.lr, torch.full_like(pair.lr, -torch.inf), pair.log_retention
+    with torch.autocast(pair.k.device.type, enabled=False):
+        return write(pair.k, pair.value, gates, memory, Update(DELTA, "initial", chunk_size))[1:]
 
 
 def _choose(rows: Tensor, chosen: Memories, others: Memories) -> Memories:
@@ -346,7 +345,7 @@ def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
 def _write_chunk(write: Write, memory: MemoryState, options: ScanOptions, mask: Tensor | None) -> MemoryState:
     """`_scan_chunk` without its reads, which are a third of its work."""
     tokens = Tokens.of(write.k, write.k, write.value, write.lr, None, write.log_retention)
-    update = Update("delta", "initial", options.projection_chunk_size, reads=False, one_chunk=True)
+    update = Update(DELTA, "initial", options.projection_chunk_size, reads=False, one_chunk=True)
     return autograd.scan(
         "cpu" if options.backend == "cpu" else "chunked", tokens, memory, update, mask, None
     )[1]
@@ -356,7 +355,7 @@ def _scan_chunk(
     q: Tensor, write: Write, memory: MemoryState, options: ScanOptions, mask: Tensor | None
 ) -> tuple[Tensor, MemoryState, Tensor]:
     tokens = Tokens.of(q, write.k, write.value, write.lr, None, write.log_retention)
-    update = Update("delta", "initial", options.chunk_size, one_chunk=True)
+    update = Update(DELTA, "initial", options.chunk_size, one_chunk=True)
     return choose(options.backend, tokens, memory, update)(tokens, memory, update, mask, None)
 
 

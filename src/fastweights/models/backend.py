@@ -5,8 +5,9 @@ from torch import nn
 
 from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory
-from fastweights.ops.backends import Backend, resolve
+from fastweights.ops.backends import Backend, refusal, resolve
 from fastweights.ops.network import Tokens, Update
+from fastweights.ops.rules import DELTA
 from fastweights.ops.state import MemoryState
 
 _FUSED = ("cpu", "triton")
@@ -36,12 +37,10 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     if not memories:
         return next(("reference" if c.backend == "reference" else "chunked" for c in continuums), None)
     memory = memories[0]  # All blocks are alike.
-    if _has_own_parts(memory):
-        return "reference"
     weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory.initial_weights]
     x = weights[0].new_zeros(1, 2, memory.heads, memory.dim // memory.heads)
     update = (
-        memory._update if isinstance(memory, NeuralMemory) else Update("delta", "initial", memory.chunk_size)
+        memory._update if isinstance(memory, NeuralMemory) else Update(DELTA, "initial", memory.chunk_size)
     )
     return resolve(
         memory.backend, Tokens.of(x, x, x, x[..., 0], None, None), MemoryState.initial(weights), update
@@ -62,12 +61,5 @@ def _refusal(backend: Backend, memories: list[_Memory], continuums: list[Continu
         return "has no kernels for a continuum, which is this model's only memory"
     if backend == "triton" and any(isinstance(memory, SelfModifyingMemory) for memory in memories):
         return "has no kernels for a self-modifying memory"
-    if backend not in ("auto", "reference") and any(map(_has_own_parts, memories)):
-        return "takes only the built-in parts"
-    return None
-
-
-def _has_own_parts(memory: _Memory) -> bool:
-    return isinstance(memory, NeuralMemory) and (
-        memory._update.structure is not None or callable(memory._update.objective)
-    )
+    own = (m for m in memories if isinstance(m, NeuralMemory) and not m._update.is_built_in)
+    return next(filter(None, (refusal(backend, m._update, len(m.initial_weights)) for m in own)), None)

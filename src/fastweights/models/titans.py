@@ -32,7 +32,8 @@ from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, 
 from fastweights.models.config import Config
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
-from fastweights.ops.network import DecayTo, NamedObjective, Rule
+from fastweights.ops.network import NamedObjective
+from fastweights.ops.rules import DecayTo, RuleName
 from fastweights.ops.state import State, Weights, where_rows
 
 Variant = Literal["mac", "mag", "mal", "lmm", "window", "full"]
@@ -65,7 +66,7 @@ class TitansConfig(Config):
     window_size: int = 128
     persistent_tokens: int = 4
     memory_objective: NamedObjective = "squared_error"
-    memory_rule: Rule = "delta"
+    memory_rule: RuleName = "delta"
     memory_decay_to: DecayTo = "initial"
     memory_momentum: bool = True
     memory_decay: bool = True
@@ -74,7 +75,7 @@ class TitansConfig(Config):
     def _check(self) -> None:
         check_choice("variant", self.variant, Variant)
         check_choice("memory_objective", self.memory_objective, NamedObjective)
-        check_choice("memory_rule", self.memory_rule, Rule)
+        check_choice("memory_rule", self.memory_rule, RuleName)
         check_choice("memory_decay_to", self.memory_decay_to, DecayTo)
         super()._check()
         check_sizes(1, window_size=self.window_size)

@@ -12,10 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten  # torch has no pub
 from fastweights.ops.fusing import is_recorded
 from fastweights.ops.layout import Blocks, zero_padding
 from fastweights.ops.network import (
-    DecayTo,
     End,
     Objective,
-    Rule,
     Start,
     Tokens,
     Update,
@@ -23,6 +21,7 @@ from fastweights.ops.network import (
     flatten_inputs,
     unflatten_inputs,
 )
+from fastweights.ops.rules import DecayTo, RuleName, as_rule
 from fastweights.ops.state import MemoryState, where_rows
 
 
@@ -36,7 +35,7 @@ def scan(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
     inputs = flatten_inputs(tokens, state)
-    options = backend, update.rule, update.decay_to, update.chunk_size, update.objective, update.reads
+    options = backend, update.rule.name, update.decay_to, update.chunk_size, update.objective, update.reads
     call = state.position, mask, reset, *options, update.one_chunk
     if torch.compiler.is_compiling():
         return _unflatten(_opaque_scan(inputs, *call), state)
@@ -75,7 +74,7 @@ def _make_pass(
     """One call to a backend, with a `forward` and a `backward` on flat lists of tensors."""
     module = import_module(f"fastweights.ops.{backend}.passes")
     update = Update(
-        cast(Rule, rule),
+        as_rule(cast(RuleName, rule)),
         cast(DecayTo, decay_to),
         chunk_size,
         cast(Objective, objective),

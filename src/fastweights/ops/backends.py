@@ -1,32 +1,55 @@
-"""Which backend takes a call."""
+"""Which backend takes a call.
 
+The built-in parts have kernels and a hand-written chunked form. A rule may bring a `scan` of its own. For
+other parts, "chunked" means `blockwise` under a block rule, and otherwise `layerwise`.
+"""
+
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Literal
 
+import torch
 from torch import Tensor
 
-from fastweights.ops import autograd, fusing, reference
+from fastweights.ops import autograd, blockwise, fusing, layerwise, reference, unrolling
 from fastweights.ops.layout import join_time, span_size, split_time
 from fastweights.ops.network import Tokens, Update, flatten_inputs
+from fastweights.ops.rules import DELTA, BlockRule
 from fastweights.ops.state import MemoryState
+from fastweights.ops.stepping import gate_names
 from fastweights.ops.triton import fit, trust
 
 Backend = Literal["auto", "chunked", "cpu", "reference", "triton"]
 Scanned = tuple[Tensor, MemoryState, Tensor]
-Scan = Callable[[Tokens, MemoryState, Update, Tensor | None, Tensor | None], Scanned]
+# From the tokens, the state, the update, the mask, the reset and then the rule's own gates.
+Scan = Callable[..., Scanned]
+
+
+def refusal(backend: Backend, update: Update, depth: int) -> str | None:
+    """Why no call with these parts could run on `backend`, to follow "the … backend"; or None."""
+    if backend in ("auto", "reference") or backend in _rules_backends(update, depth):
+        return None
+    if backend == "chunked":
+        reason = _why_not_chunked(update)
+        return reason and f"cannot take this memory: {reason}"
+    if update.structure is not None or callable(update.objective):
+        return "takes only the built-in parts"
+    return f"does not fit the rule {update.rule.name} with these options"
 
 
 def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Backend:
     """The backend for this call, never "auto". Raises if `backend` cannot take it."""
-    one_token = tokens.q.shape[1] == 1
-    if update.structure is not None:
-        return "reference"
-    if callable(update.objective):
-        if backend not in ("auto", "reference"):
-            raise ValueError(f'the {backend} backend takes no function as its objective; use backend="auto"')
-        return "reference"
+    one_token, depth = tokens.q.shape[1] == 1, len(state.weights)
+    if not update.is_built_in:
+        if reason := refusal(backend, update, depth):
+            raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
+        if backend != "auto":
+            return backend
+        if "cpu" in _rules_backends(update, depth):  # A rule's own scan decides as it runs. This is a guess.
+            return resolve(backend, tokens, state, Update(DELTA, update.decay_to, update.chunk_size))
+        return "reference" if one_token or refusal("chunked", update, depth) else "chunked"
     if backend == "auto":
         if trust.auto_takes(tokens, state, update):
             backend = "triton"
@@ -43,6 +66,8 @@ def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update
 
 def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
     """The function for this call. Raises if `backend` cannot take it. `state` has the scan's precision."""
+    if not update.is_built_in:
+        return _choose_for_parts(backend, tokens, state, update)
     backend = resolve(backend, tokens, state, update)
     if backend == "reference":
         return reference.scan
@@ -51,6 +76,64 @@ def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update)
     if backend == "triton" and tokens.q.shape[1] == 1 and not _is_recorded(tokens, state):
         return import_module("fastweights.ops.triton.step").step
     return partial(_in_spans, partial(autograd.scan, backend))
+
+
+def _choose_for_parts(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
+    offered = _rules_backends(update, len(state.weights))
+    if backend in offered or (offered and backend == "auto"):
+        return partial(_rules_scan, backend)
+    if resolve(backend, tokens, state, update) == "chunked":
+        return partial(_in_spans, blockwise.scan if isinstance(update.rule, BlockRule) else layerwise.scan)
+    if backend == "auto" and tokens.q.shape[1] > 1 and not torch.compiler.is_compiling():
+        _say_slow(_why_not_chunked(update))
+    return reference.scan
+
+
+def _rules_backends(update: Update, depth: int) -> tuple[str, ...]:
+    if update.structure is not None or callable(update.objective):
+        return ()
+    return update.rule.backends(depth, update.objective, update.decay_to)
+
+
+def _why_not_chunked(update: Update) -> str | None:
+    if isinstance(update.rule, BlockRule):
+        return None
+    if update.is_delta:
+        return 'the rule "delta" has a chunked form only for the built-in parts, and "minibatch" for any'
+    return (update.structure and update.structure.misfit) or unrolling.misfit(update)
+
+
+@cache
+def _say_slow(reason: str) -> None:
+    warnings.warn(
+        f'this memory runs a token at a time, which is slow: {reason}. backend="reference" silences this.',
+        stacklevel=1,
+    )
+
+
+def _rules_scan(
+    backend: Backend,
+    tokens: Tokens,
+    state: MemoryState,
+    update: Update,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    *extra: Tensor,
+) -> Scanned:
+    return update.rule.scan(
+        *tokens.vectors,
+        state,
+        lr=tokens.lr,
+        objective=update.objective,
+        log_momentum=tokens.log_momentum,
+        log_retention=tokens.log_retention,
+        extra_gates=dict(zip(gate_names(update.rule), extra, strict=True)),
+        decay_to=update.decay_to,
+        chunk_size=update.chunk_size,
+        mask=mask,
+        reset=reset,
+        backend=backend,
+    )
 
 
 def _is_recorded(tokens: Tokens, state: MemoryState) -> bool:
@@ -64,11 +147,18 @@ def _cpu_misfit(tokens: Tokens, state: MemoryState) -> str | None:
 
 
 def _in_spans(
-    scan: Scan, tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+    scan: Scan,
+    tokens: Tokens,
+    state: MemoryState,
+    update: Update,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    *extra: Tensor,
 ) -> Scanned:
-    reads, surprises = [], []
-    for real, first, *span in split_time(span_size(tokens.q, update.chunk_size), mask, reset, *tokens):
-        y, state, surprise = scan(Tokens(*span), state, update, real, first)
+    reads, surprises, count = [], [], len(tokens)
+    size = span_size(tokens.q, update.chunk_size)
+    for real, first, *span in split_time(size, mask, reset, *tokens, *extra):
+        y, state, surprise = scan(Tokens(*span[:count]), state, update, real, first, *span[count:])
         reads.append(y)
         surprises.append(surprise)
     return join_time(reads), state, join_time(surprises)

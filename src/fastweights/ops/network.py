@@ -11,15 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweights.ops.rules import DecayTo, Delta, Minibatch, Rule
 from fastweights.ops.state import MemoryState, Weights
+from fastweights.ops.structure import MLP, Structure
 
-Rule = Literal["minibatch", "delta"]
-DecayTo = Literal["initial", "zero"]
 NamedObjective = Literal["squared_error", "dot_product"]
 # From M(k) and v, both `[..., dim]`, to each pair's loss `[...]`.
 Objective = NamedObjective | Callable[[Tensor, Tensor], Tensor]
-# From x `[batch, heads, time, dim]` and the weights, to M(x).
-Structure = Callable[[Tensor, Weights], Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,26 @@ class Update:
     decay_to: DecayTo
     chunk_size: int
     objective: Objective = "squared_error"
-    structure: Structure | None = None  # None is `forward`
+    structure: Structure | None = None  # None is the built-in network
     reads: bool = True  # False lets a backend return zeros for the reads and the surprise
     one_chunk: bool = False  # promises that no row goes past the end of its unfinished chunk
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether every part is one that the kernels know."""
+        return self.structure is None and not callable(self.objective) and self.has_built_in_rule
+
+    @property
+    def has_built_in_rule(self) -> bool:
+        return type(self.rule) in (Delta, Minibatch)
+
+    @property
+    def is_delta(self) -> bool:
+        """Whether the built-in network's last layer takes its error at its current weights."""
+        return isinstance(self.rule, Delta)
+
+    def network(self, weights: Weights) -> Structure:
+        return self.structure or MLP(len(weights))
 
     @property
     def hidden_rate(self) -> float:
@@ -41,7 +56,7 @@ class Update:
         Their gradients are all taken at the anchor, so a chunk of equal keys would take `chunk_size` steps
         in one direction. "delta" scales them to add up to one.
         """
-        return 1 / self.chunk_size if self.rule == "delta" else 1.0
+        return 1 / self.chunk_size if self.is_delta else 1.0
 
 
 class Tokens(NamedTuple):

@@ -1,24 +1,27 @@
 """The public memory operations: their checks, and the choice of backend."""
 
+from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.ops import network
+from fastweights.ops import network, stepping
 from fastweights.ops.backends import Backend, choose
-from fastweights.ops.layout import checked_flags
-from fastweights.ops.network import DecayTo, NamedObjective, Objective, Rule, Tokens, Update
-from fastweights.ops.state import MemoryState, state_dtype
+from fastweights.ops.layout import checked_flags, zero_padding
+from fastweights.ops.network import NamedObjective, Objective, Tokens, Update
+from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
+from fastweights.ops.state import MemoryState, Weights, state_dtype
 
 
 class _Options(TypedDict):
     lr: Tensor
-    rule: Rule
+    rule: RuleName | Rule
     objective: NotRequired[Objective]
     log_momentum: NotRequired[Tensor | None]
     log_retention: NotRequired[Tensor | None]
+    extra_gates: NotRequired[Mapping[str, Tensor] | None]
     decay_to: NotRequired[DecayTo]
     chunk_size: NotRequired[int]
     mask: NotRequired[Tensor | None]
@@ -53,10 +56,11 @@ def memory_scan(
     state: MemoryState,
     *,
     lr: Tensor,
-    rule: Rule,
+    rule: RuleName | Rule,
     objective: Objective = "squared_error",
     log_momentum: Tensor | None = None,
     log_retention: Tensor | None = None,
+    extra_gates: Mapping[str, Tensor] | None = None,
     decay_to: DecayTo = "initial",
     chunk_size: int = 64,
     mask: Tensor | None = None,
@@ -80,11 +84,13 @@ def memory_scan(
         state: from `MemoryState.initial` or an earlier call. It is not changed.
         lr: θ, `[batch, time, heads]`. It is applied as given, and a large one diverges.
         rule: "minibatch" takes g_t at the weights that t's chunk started from, as the paper does.
-            "delta" takes the last layer's error at its current weights.
+            "delta" takes the last layer's error at its current weights. A `Rule` replaces the first two
+            equations.
         objective: "squared_error" is ½‖M(k) − v‖², and "dot_product" is −M(k)·v. A function from M(k)
-            and v, `[..., out]`, to losses `[...]` runs on the reference backend.
+            and v, `[..., out]`, to losses `[...]` serves too.
         log_momentum: log η, shaped like `lr`; −inf is allowed. None is no momentum.
         log_retention: log β, shaped like `lr`; −inf is allowed. None is no decay.
+        extra_gates: the gates that a `Rule` names for itself, each shaped like `lr`.
         decay_to: R, the "initial" weights or "zero".
         chunk_size: real tokens in a chunk. It changes the result, so keep it for the whole stream.
         mask: `[batch, time]`, True for real tokens. Padding leaves the state alone and reads zero.
@@ -105,15 +111,16 @@ def memory_scan(
         >>> y.flatten().tolist()
         [3.0, 4.0]
     """
-    check_choice("rule", rule, Rule)
+    rule = as_rule(rule)
     check_choice("decay_to", decay_to, DecayTo)
     check_objective(objective)
     check_sizes(chunk_size=chunk_size)
-    tokens, update = (
-        Tokens.of(q, k, v, lr, log_momentum, log_retention),
-        Update(rule, decay_to, chunk_size, objective),
-    )
-    y, state, surprise = run_scan(tokens, state, update, mask, reset, backend)
+    names, given = stepping.gate_names(rule), extra_gates or {}
+    if set(given) != set(names):
+        raise ValueError(f"the rule {rule.name} needs the extra_gates {names}, got {list(given)}")
+    tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
+    update = Update(rule, decay_to, chunk_size, objective)
+    y, state, surprise = run_scan(tokens, state, update, mask, reset, backend, *map(given.__getitem__, names))
     return (y, state, surprise) if return_surprise else (y, state)
 
 
@@ -124,17 +131,45 @@ def run_scan(
     mask: Tensor | None,
     reset: Tensor | None,
     backend: Backend,
+    *extra: Tensor,
 ) -> tuple[Tensor, MemoryState, Tensor]:
-    """`memory_scan` with the surprise, for an `update` that is already checked. It may have a structure."""
+    """`memory_scan` with the surprise, for an `update` that is already checked. It may have a structure.
+
+    `extra` are the rule's own gates.
+    """
     check_choice("backend", backend, Backend)
     if update.structure is None:
         _check_queries(tokens.q, state)
-        _check_tokens(tokens, state)
+        _check_tokens(tokens, state, dict(zip(stepping.gate_names(update.rule), extra, strict=True)))
     mask, reset = checked_flags(tokens.q, mask, reset)
     if 0 in tokens.q.shape[:2]:
         return tokens.v.to(tokens.q.dtype), state, tokens.lr.detach()
-    state = state._wide_enough(tokens.q.dtype)
-    return choose(backend, tokens, state, update)(tokens, state, update, mask, reset)
+    state = stepping.started(state._wide_enough(tokens.q.dtype), update)
+    return choose(backend, tokens, state, update)(tokens, state, update, mask, reset, *extra)
+
+
+def read_only(
+    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """`run_scan` without the rule. A user's rule may move the weights even when all its gates are closed."""
+    state = stepping.started(state._wide_enough(tokens.q.dtype), update)
+    structure, dtype = update.network(state.weights), state.weights[0].dtype
+    q, k, v = (zero_padding(x, mask).to(dtype) for x in tokens.vectors)
+
+    def read(x: Tensor) -> Tensor:
+        def with_weights(weights: Weights) -> Tensor:
+            return structure.apply(x.transpose(1, 2), structure.split(weights)).transpose(1, 2)
+
+        if reset is None:
+            return with_weights(state.weights)
+        restarted = reset.cumsum(1)[..., None, None] > 0
+        return torch.where(restarted, with_weights(state.initial_weights), with_weights(state.weights))
+
+    with torch.autocast(q.device.type, enabled=False):
+        y, surprise = read(q), network.error_and_loss(update.objective, read(k), v)[1]
+    if reset is not None:
+        state = stepping.choose_rows(reset.any(1), stepping.fresh(state, update), state)
+    return zero_padding(y, mask).to(tokens.q.dtype), state, zero_padding(surprise, mask)
 
 
 def memory_read(q: Tensor, state: MemoryState) -> Tensor:
@@ -164,9 +199,9 @@ def _check_queries(q: Tensor, state: MemoryState) -> None:
         )
 
 
-def _check_tokens(tokens: Tokens, state: MemoryState) -> None:
+def _check_tokens(tokens: Tokens, state: MemoryState, extra: Mapping[str, Tensor]) -> None:
     gate = list(tokens.q.shape[:3])
-    shapes = [list(tokens.q.shape)] * 2 + [[*gate, state.weights[-1].shape[-1]]] + [gate] * 3
-    for name, x, shape in zip(Tokens._fields, tokens, shapes, strict=True):
+    shapes = [list(tokens.q.shape)] * 2 + [[*gate, state.weights[-1].shape[-1]]] + [gate] * (3 + len(extra))
+    for name, x, shape in zip((*Tokens._fields, *extra), (*tokens, *extra.values()), shapes, strict=True):
         if list(x.shape) != shape:
             raise ValueError(f"{name} must have shape {shape} to match q and the state, got {list(x.shape)}")

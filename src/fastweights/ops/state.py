@@ -63,7 +63,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 class MemoryState(State):
     """All that a memory carries between calls. Make one with `MemoryState.initial`.
 
-    The four tuples hold one `[batch, heads, in, out]` tensor for each layer of the memory.
+    The first four tuples hold one `[batch, heads, in, out]` tensor for each layer of the memory.
 
     Attributes:
         weights: W, after the last token.
@@ -71,6 +71,8 @@ class MemoryState(State):
         anchor: the weights at the start of the unfinished chunk.
         initial_weights: where a reset returns to, and where decay leads by default.
         position: `[batch]`, the real tokens in the unfinished chunk.
+        rule_state: each parameter's `FastWeight.state`, under a rule that keeps one.
+        recent: under a block rule, the tokens that its next step will cover.
     """
 
     weights: Weights
@@ -78,6 +80,8 @@ class MemoryState(State):
     anchor: Weights
     initial_weights: Weights
     position: Tensor
+    rule_state: tuple[Weights, ...] = ()
+    recent: Tensor | None = None
 
     @classmethod
     def initial(cls, weights: Sequence[Tensor]) -> Self:

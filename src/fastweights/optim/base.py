@@ -1,4 +1,4 @@
-"""What our optimizers share: the loop over parameters, and operations on stacks of matrices."""
+"""What our optimizers share: the loop over parameters, and how they describe their levels."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastweights.common.checks import check_range
 from fastweights.layers.base import Level
+from fastweights.ops.matrices import widened
 
 Group = dict[str, Any]
 
@@ -64,36 +65,3 @@ def slot_level(name: str, group: Group, compresses: str, objective: str, period:
     return Level(
         name=name, parameters=size, compresses=compresses, objective=objective, period=period, unit="step"
     )
-
-
-# Muon's polynomial. It gives up convergence for a steep slope at zero.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-
-
-def as_matrices(x: Tensor) -> Tensor:
-    """`[stack, rows, columns]`. A vector is one row, and a convolution's kernel has a row for each output."""
-    if x.ndim == 3:
-        return x
-    return x.flatten(1)[None] if x.ndim >= 2 else x.reshape(1, 1, -1)
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in float32 or wider: in half precision, the square of a gradient can underflow."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def norms(x: Tensor) -> Tensor:
-    """The Frobenius norm of each matrix, `[stack, 1, 1]`. It is safe to divide by."""
-    return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
-
-
-def newton_schulz(x: Tensor, steps: int) -> Tensor:
-    """`x` with the singular values of each matrix brought close to 1. Zero stays zero."""
-    y = widened(as_matrices(x))
-    tall = y.shape[1] > y.shape[2]
-    y = (y.mT if tall else y) / norms(y)
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(steps):
-        gram = y @ y.mT
-        y = torch.baddbmm(y, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), y, beta=a)
-    return (y.mT if tall else y).reshape(x.shape).to(x.dtype)

@@ -9,16 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.layers.base import Level
-from fastweights.optim.base import (
-    Group,
-    NestedOptimizer,
-    as_matrices,
-    newton_schulz,
-    norms,
-    slot_level,
-    trained,
-    widened,
-)
+from fastweights.ops.matrices import as_matrices, norms, orthogonalized, widened
+from fastweights.optim.base import Group, NestedOptimizer, slot_level, trained
 
 
 class DeepMomentum(NestedOptimizer):
@@ -88,7 +80,7 @@ class DeepMomentum(NestedOptimizer):
         if group["hidden"]:
             read = read + _write_then_read(state, u, group["momentum"]).view_as(read)
         if steps := group["newton_schulz_steps"]:
-            read = newton_schulz(read, steps)
+            read = orthogonalized(read, steps)
         parameter.add_(read, alpha=group["lr"])
 
 

@@ -12,7 +12,8 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_range
 from fastweights.layers.base import Level
-from fastweights.optim.base import Group, NestedOptimizer, widened
+from fastweights.ops.matrices import widened
+from fastweights.optim.base import Group, NestedOptimizer
 
 
 class DeltaGD(NestedOptimizer):

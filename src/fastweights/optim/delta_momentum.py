@@ -8,7 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_flags, check_range
 from fastweights.layers.base import Level
-from fastweights.optim.base import Group, NestedOptimizer, as_matrices, norms, slot_level, widened
+from fastweights.ops.matrices import as_matrices, norms, widened
+from fastweights.optim.base import Group, NestedOptimizer, slot_level
 
 
 class DeltaMomentum(NestedOptimizer):

@@ -8,7 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_flags, check_range, check_sizes
 from fastweights.layers.base import Level
-from fastweights.optim.base import Group, NestedOptimizer, newton_schulz, slot_level, widened
+from fastweights.ops.matrices import orthogonalized, widened
+from fastweights.optim.base import Group, NestedOptimizer, slot_level
 
 _SLOTS = ("momentum", "squares", "pending", "slow_momentum", "slow_direction")
 
@@ -106,7 +107,7 @@ class M3(NestedOptimizer):
             memory = state[slot]
             return memory.lerp_(value, 1 - beta) if group["averages"] else memory.add_(value, alpha=beta)
 
-        direction = newton_schulz(write("momentum", grad, fast), iterations)
+        direction = orthogonalized(write("momentum", grad, fast), iterations)
         direction.add_(state["slow_direction"], alpha=group["slow_weight"])
         correction = 1 - square**step if group["averages"] else 1
         root = (write("squares", widened(grad).square(), square) / correction).sqrt_()
@@ -115,6 +116,6 @@ class M3(NestedOptimizer):
         state["pending"].add_(grad)
         if step % group["period"] == 0:
             state["slow_direction"].copy_(
-                newton_schulz(write("slow_momentum", state["pending"], slow), iterations)
+                orthogonalized(write("slow_momentum", state["pending"], slow), iterations)
             )
             state["pending"].zero_()

@@ -142,11 +142,11 @@ def surprise(written: Written, tables: Tables, update: Update) -> Tensor:
     """Each pair's loss `[chunks, n, t]`, at the weights where the rule took its error."""
     last = written.layers[-1]
     error = last.delta
-    scale = network.delta_scale(last.x).squeeze(-1) if update.rule == "delta" else error.new_ones(())
+    scale = network.delta_scale(last.x).squeeze(-1) if update.is_delta else error.new_ones(())
     if update.objective == "squared_error":
         return network.surprise(error) * scale.square()
     # The error is −v, which says nothing of M(k).
-    if update.rule == "minibatch":
+    if not update.is_delta:
         prediction = last.x @ torch.cat([written.first_anchor[-1][None], last.W[1:]])
     else:
         decay, carry, writes = tables.before
@@ -237,9 +237,9 @@ def find_errors(
 
     last, solution = layers[-1], None
     if update.objective == "dot_product":
-        if update.rule == "delta":
+        if update.is_delta:
             last.delta.div_(delta_scale(last.x))
-    elif update.rule == "minibatch":
+    elif not update.is_delta:
         last.delta.baddbmm_(last.x, anchor[-1])
     else:
         solution = _solve(last, before)
@@ -274,7 +274,7 @@ def find_errors_backward(
         danchor[i + 1].baddbmm_(dback.mT, layers[i + 1].delta, alpha=rate)
 
     if update.objective == "dot_product":
-        if update.rule == "delta":
+        if update.is_delta:
             scale = delta_scale(last.x)
             dscale = -torch.linalg.vecdot(dlast.delta.div_(scale), last.delta)[..., None]
             dlast.x.addcmul_(last.x, dscale * (scale > 1), value=2)

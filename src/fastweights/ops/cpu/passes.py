@@ -145,7 +145,7 @@ class Padding:
 def options_of(update: Update, depth: int, less_anchor: bool = False) -> Options:
     return Options(
         deep=depth == 2,
-        delta=update.rule == "delta",
+        delta=update.is_delta,
         squared=update.objective == "squared_error",
         to_initial=update.decay_to == "initial",
         reads=update.reads,

@@ -60,6 +60,7 @@ from fastweights.ops.cpu.pieces import (
 )
 from fastweights.ops.cpu.vectors import Array, jit, round_up, sigmoid, softplus, write_strength
 from fastweights.ops.network import End, Start, Update
+from fastweights.ops.rules import DELTA
 
 # A head's memories. The key and value memories share a state, in which the value memories come second.
 _MAIN, _KEY, _VALUE, _GATE = range(4)
@@ -344,8 +345,8 @@ class Pass:
         main, ends = make_plan(positions, sizes, time, mask, reset)
         others, _ = make_plan(positions[::-1], sizes[::-1], time, mask, reset)
         updates = (
-            Update("delta", "initial", sizes[0]),
-            *[Update("delta", "initial", sizes[1], reads=False)] * 2,
+            Update(DELTA, "initial", sizes[0]),
+            *[Update(DELTA, "initial", sizes[1], reads=False)] * 2,
         )
         self.states = [
             StatePass(*each, less_anchor)

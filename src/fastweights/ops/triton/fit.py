@@ -38,8 +38,8 @@ INTERPRETER = Chip("Triton's interpreter", "none", 1, "")
 
 def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
     """Why the kernels cannot take the call, to follow "the triton backend"; or None if they can."""
-    if update.rule != "delta":
-        return f'has only the rule "delta", not "{update.rule}"'
+    if not update.is_delta:
+        return f'has only the rule "delta", not "{update.rule.name}"'
     if update.objective != "squared_error":
         return f'has only the objective "squared_error", not "{update.objective}"'
     sizes = sizes_of(tokens, state)

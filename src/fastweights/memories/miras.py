@@ -1,0 +1,103 @@
+"""Moneta, Yaad and Memora (MIRAS, arXiv 2504.13173, equations 24 to 32): other losses, and other retention.
+
+All three have M(x) = x + LN(W₁ gelu(W₂x)), four times as wide, and take gradients at the anchor. Below, e is
+M(k) − v, scaled as the paper's vectors are: by the root of its size. We found no official code.
+
+Departures of all three: gates are for each head, not each channel. Decay leads to `decay_to`, where the
+paper's leads to zero. Each rule lists its others.
+"""
+
+from functools import partial
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.layers import NeuralMemory
+from fastweights.memories.ttt import NormedResidual
+from fastweights.ops import FastWeight, Rule, StepGates
+
+
+def mlp(size: int) -> nn.Module:
+    up, down = nn.Linear(size, 4 * size, bias=False), nn.Linear(4 * size, size, bias=False)
+    return NormedResidual(nn.Sequential(up, nn.GELU(), down), size)
+
+
+class Moneta(Rule):
+    """The loss ‖e‖₃³, with A = βA − θg at each token, and W = A / ‖A‖₄² at each chunk's end.
+
+    Within a chunk, W takes A's steps. ‖A‖ is in units of the initial weights' norm, so that A can start as
+    those weights.
+    """
+
+    uses_momentum = False
+
+    def start(self, initial: Tensor) -> tuple[Tensor, ...]:
+        return (initial,)
+
+    def error(self, error: Tensor, gates: StepGates) -> Tensor:
+        scale = error.shape[-1] ** 0.5
+        e = scale * error
+        return 3 * torch.tanh(100 * e) * (e.square() + 1e-6) / scale  # 3 sign(e) |e|², smoothed
+
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        step = gates.lr * gradient
+        A = w.decayed(gates.retention, w.state[0]) - step
+        return w.replace(value=w.decayed(gates.retention) - step, state=(A,))
+
+    def end_chunk(self, w: FastWeight) -> FastWeight:
+        (A,) = w.state
+        now, first = (
+            (x.square().square().sum((-2, -1), keepdim=True) + 1e-12).sqrt() for x in (A, w.initial)
+        )
+        return w.replace(value=A * (first / now))
+
+
+class Yaad(Rule):
+    """A Huber loss: the squared error while e is within a gate δ, and δ‖e‖₁ beyond it. W = βW − θg.
+
+    δ is compared with e's root mean square, not its norm, so that an outlier never steps further for it.
+    """
+
+    uses_momentum = False
+    extra_gates: ClassVar = {"threshold": 1.0}
+
+    def error(self, error: Tensor, gates: StepGates) -> Tensor:
+        delta = F.softplus(gates.extra["threshold"])
+        within = error.norm(dim=-1, keepdim=True) <= delta  # This norm is e's root mean square.
+        return torch.where(within, error, delta * error.sign() / error.shape[-1] ** 0.5)
+
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        return w.replace(value=w.decayed(gates.retention) - gates.lr * gradient)
+
+
+class Memora(Rule):
+    """The squared error, with L = βL − θg at each token, and W = softmax(L) at each chunk's end.
+
+    L is log W up to a constant, so the logarithm is never taken. Within a chunk, W takes L's steps. Weights
+    that are all positive make a poor network, so a row of n is centred: W = c (n softmax(L / c) − 1). That is
+    L to first order, and L starts as the initial weights.
+    """
+
+    uses_momentum = False
+
+    def __init__(self, c: float = 0.1) -> None:
+        self.c = c
+
+    def start(self, initial: Tensor) -> tuple[Tensor, ...]:
+        return (initial,)
+
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        step = gates.lr * gradient
+        L = w.decayed(gates.retention, w.state[0]) - step
+        return w.replace(value=w.decayed(gates.retention) - step, state=(L,))
+
+    def end_chunk(self, w: FastWeight) -> FastWeight:
+        (L,) = w.state
+        return w.replace(value=self.c * (L.shape[-1] * torch.softmax(L / self.c, -1) - 1))
+
+
+moneta = partial(NeuralMemory, structure=mlp, rule=Moneta(), rate=0.03)
+yaad = partial(NeuralMemory, structure=mlp, rule=Yaad(), rate=0.1)
+memora = partial(NeuralMemory, structure=mlp, rule=Memora(), rate=0.1)

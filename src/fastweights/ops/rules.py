@@ -1,0 +1,234 @@
+"""Update rules: how a memory's weights follow from their gradients.
+
+`Rule` steps at every token, and `BlockRule` once a chunk. `Minibatch` and `Delta` are the two that the
+kernels know. docs/rules.md is the guide to writing one.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastweights.common.checks import check_choice
+from fastweights.ops.state import MemoryState
+
+RuleName = Literal["minibatch", "delta"]
+DecayTo = Literal["initial", "zero"]
+
+
+class FastWeight(NamedTuple):
+    """One of a memory's parameters, as a rule sees it. Tensors are `[..., rows, columns]`.
+
+    The leading dimensions count memories. A vector is one row, and an `nn.Linear`'s weight is `[out, in]`.
+
+    Attributes:
+        value: W.
+        momentum: S, which starts at zero.
+        state: what else the rule keeps, from `Rule.start`.
+        anchor: W at the start of the chunk.
+        initial: W at the start of the document.
+        rest: R, where decay leads: `initial`, or None for zero.
+    """
+
+    value: Tensor
+    momentum: Tensor
+    state: tuple[Tensor, ...]
+    anchor: Tensor
+    initial: Tensor
+    rest: Tensor | None
+
+    def decayed(self, retention: Tensor, value: Tensor | None = None) -> Tensor:
+        """R + β (W − R). `value` takes the place of W."""
+        value = self.value if value is None else value
+        return retention * value if self.rest is None else torch.lerp(self.rest, value, retention)
+
+    def replace(
+        self,
+        *,
+        value: Tensor | None = None,
+        momentum: Tensor | None = None,
+        state: tuple[Tensor, ...] | None = None,
+    ) -> "FastWeight":
+        """The parameter after a step. What is left out stays as it is."""
+        return FastWeight(
+            self.value if value is None else value,
+            self.momentum if momentum is None else momentum,
+            self.state if state is None else tuple(state),
+            self.anchor,
+            self.initial,
+            self.rest,
+        )
+
+
+class StepGates(NamedTuple):
+    """What the input decides about a step. Tensors are `[..., 1, 1]`, so that they scale a `FastWeight`'s.
+
+    Attributes:
+        lr: θ. It is 0 where the write gate is closed.
+        momentum: η, or 0 without that gate.
+        retention: β, or 1 without that gate.
+        place: the tokens of its chunk that come before this one.
+        extra: the rule's `extra_gates` and `place_gates`, by name.
+    """
+
+    lr: Tensor
+    momentum: Tensor
+    retention: Tensor
+    place: Tensor
+    extra: Mapping[str, Tensor]
+
+
+class Rule:
+    """An update rule that steps at every token, so that a token reads its own write. Subclasses give `step`.
+
+    A rule holds settings, but no tensors. Autograd differentiates it. It runs a chunk at a time if `step`
+    only adds its tensors and scales them by gates, and `gradient_at` is the anchor. Anything nonlinear can
+    go in `error` or `end_chunk` at no such cost.
+
+    Attributes:
+        uses_momentum, uses_decay: False tells a layer not to build that gate.
+        extra_gates: more gates for the layer to make from its input: each one's name, and the value that it
+            starts near. They are unbounded, so pass them through a sigmoid or a softplus.
+        place_gates: names of gates that are one learned number for each place in a chunk, and start at 0.
+
+    Example:
+        >>> class Descent(fw.ops.Rule):
+        ...     uses_momentum = False
+        ...
+        ...     def step(self, w, gradient, gates):
+        ...         return w.replace(value=w.decayed(gates.retention) - gates.lr * gradient)
+        >>> y, state = fw.NeuralMemory(dim=32, heads=2, rule=Descent())(torch.randn(1, 100, 32))
+    """
+
+    uses_momentum: ClassVar[bool] = True
+    uses_decay: ClassVar[bool] = True
+    extra_gates: ClassVar[Mapping[str, float]] = {}
+    place_gates: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A parent's fast path computes the parent's equations.
+        equations = {"start", "gradient_at", "error", "step", "end_chunk"}
+        if equations & vars(cls).keys() and "backends" not in vars(cls):
+            cls.backends = Rule.backends  # type: ignore[method-assign]
+
+    @property
+    def name(self) -> str:
+        """What a checkpoint records: the class, and those of its attributes that are numbers or text."""
+        settings = (f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, int | float | str))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def max_lr(self, chunk_size: int) -> float:
+        """The largest stable θ. A chunk of equal keys takes `chunk_size` steps from one anchor.
+
+        A layer multiplies it by its `rate`, and by 0.2 if it has a momentum gate, whose η reaches 0.8.
+        """
+        return 1 / chunk_size
+
+    def start(self, initial: Tensor) -> tuple[Tensor, ...]:
+        """A parameter's `FastWeight.state` before any token. Each tensor keeps the leading dimensions."""
+        return ()
+
+    def gradient_at(self, w: FastWeight, gates: StepGates) -> Tensor:
+        """The weights at which a token's gradient is taken."""
+        return w.anchor
+
+    def error(self, error: Tensor, gates: StepGates) -> Tensor:
+        """What is backpropagated, given ∂loss/∂M(k) `[..., tokens, size]`. Gates are `[..., tokens, 1]`."""
+        return error
+
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        """A parameter after a token, from the gradient of that token's loss."""
+        raise NotImplementedError(f"the rule {type(self).__name__} has no step method")
+
+    def end_chunk(self, w: FastWeight) -> FastWeight:
+        """Runs when a chunk's last token has been written and read. Its value is the next anchor."""
+        return w
+
+    def backends(self, depth: int, objective: str, decay_to: DecayTo) -> tuple[str, ...]:
+        """The backends on which `scan` runs the built-in network with these options."""
+        return ()
+
+    def scan(
+        self, q: Tensor, k: Tensor, v: Tensor, state: MemoryState, **options: Any
+    ) -> tuple[Tensor, MemoryState, Tensor]:
+        """A fast path of the rule's own, for calls that `backends` accepts.
+
+        It gets `memory_scan`'s arguments but for `rule`, and returns the reads, the state and the surprise.
+        """
+        raise NotImplementedError(f"the rule {type(self).__name__} lists backends, but has no scan method")
+
+
+class BlockRule(Rule):
+    """An update rule that steps once a chunk. `step` may do anything, and the memory may be any module.
+
+    All of a chunk's tokens read the weights that it started with, so attention should cover a chunk.
+
+    `step` gets the gradient of Σ θ_t loss_t over the last `window` tokens, at the current weights. Its
+    gates stand for the whole chunk: `lr` is 1, `retention` is the tokens' product, and the rest are means.
+
+    Example:
+        >>> class Sign(fw.ops.BlockRule):
+        ...     uses_momentum = False
+        ...
+        ...     def step(self, w, gradient, gates):
+        ...         return w.replace(value=w.decayed(gates.retention) - 0.01 * torch.tanh(100 * gradient))
+        >>> y, state = fw.NeuralMemory(dim=32, heads=2, rule=Sign())(torch.randn(1, 100, 32))
+    """
+
+    def window(self, chunk_size: int) -> int:
+        """The tokens that a step's loss covers. More than a chunk makes the steps' losses overlap."""
+        return chunk_size
+
+
+class Minibatch(Rule):
+    """Titans' rule, `"minibatch"`: gradients at the anchor, with momentum and decay.
+
+    S_t = η_t S_{t−1} − θ_t g_t
+    W_t = R + β_t (W_{t−1} − R) + S_t
+    """
+
+    @property
+    def name(self) -> str:
+        return "minibatch" if type(self) is Minibatch else super().name
+
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        S = gates.momentum * w.momentum - gates.lr * gradient
+        return w.replace(value=w.decayed(gates.retention) + S, momentum=S)
+
+    def backends(self, depth: int, objective: str, decay_to: DecayTo) -> tuple[str, ...]:
+        return ("chunked", "cpu") if type(self) is Minibatch else ()
+
+
+class Delta(Minibatch):
+    """The default rule, `"delta"`: the same step, with the error taken at the current weights.
+
+    In the built-in network only the last layer does so, which is what keeps it fast. See docs/memory.md.
+    """
+
+    @property
+    def name(self) -> str:
+        return "delta" if type(self) is Delta else super().name
+
+    def max_lr(self, chunk_size: int) -> float:
+        return 1.0
+
+    def gradient_at(self, w: FastWeight, gates: StepGates) -> Tensor:
+        return w.value
+
+    def backends(self, depth: int, objective: str, decay_to: DecayTo) -> tuple[str, ...]:
+        return ("chunked", "cpu", "triton") if type(self) is Delta else ()
+
+
+MINIBATCH, DELTA = Minibatch(), Delta()
+
+
+def as_rule(rule: RuleName | Rule) -> Rule:
+    """A caller's `rule` as an object."""
+    if isinstance(rule, Rule):
+        return rule
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise ValueError(f"rule must be an instance; pass {rule.__name__}(), not the class")
+    check_choice("rule, unless it is a Rule,", rule, RuleName)
+    return DELTA if rule == "delta" else MINIBATCH
