@@ -30,15 +30,35 @@ def perturb(module, scale=0.15):
     return module
 
 
+class MovingAverage(torch.nn.Module):
+    """A user's mixer, with a dict for its state, its own first weights, and a buffer that is not saved."""
+
+    state_is_bounded = True
+
+    def __init__(self, dim, heads):
+        super().__init__()
+        self.output = torch.nn.Linear(dim, dim)
+        self.output.bias.data.fill_(0.5)
+        self.register_buffer("rate", torch.arange(1, dim + 1) / 32, persistent=False)
+
+    def forward(self, x, state, mask, reset):
+        mean, means = torch.zeros_like(x[:, 0]) if state is None else state["mean"].to(x.dtype), []
+        for t in range(x.shape[1]):
+            before = mean if reset is None else mean * ~reset[:, t, None]
+            after = before + self.rate.to(x.dtype) * (x[:, t] - before)
+            means.append(mean := after if mask is None else torch.where(mask[:, t, None], after, mean))
+        return self.output(torch.stack(means, 1)), {"mean": mean}
+
+
 def make_config(**settings):
     return (fw.HopeConfig if settings.get("variant") in HOPES else fw.TitansConfig)(**settings)
 
 
-def make_model(memory=None, **changes):
+def make_model(memory=None, mixers=None, **changes):
     """A small model whose weights are away from their initial values."""
     torch.manual_seed(0)
     config = make_config(**{**SIZES, **changes})
-    return perturb(fw.TitansForCausalLM(config, memory=memory) if memory else build(config)).eval()
+    return perturb(build(config, memory, mixers)).eval()
 
 
 def state_tensors(state):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import MovingAverage
 from safetensors.torch import load_file
 from stores import DAY, everything, open_store, texts
 from tiny_models import IDS, TOKENIZER
@@ -29,6 +30,13 @@ def test_a_saved_model_gives_the_logits_that_it_gave(variant):
 def test_a_saved_hope_gives_the_logits_that_it_gave(name):
     model = AutoModelForCausalLM.from_pretrained(V1 / "models" / name)
     expected = load_file(V1 / "models" / "hope-logits.safetensors")[name]
+    torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_hybrid_gives_the_logits_that_it_gave():
+    models = V1.with_name("v2") / "models"
+    model = AutoModelForCausalLM.from_pretrained(models / "hybrid", mixers={"mine": MovingAverage})
+    expected = load_file(models / "logits.safetensors")["hybrid"]
     torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
 
 

@@ -43,7 +43,8 @@ RECIPE: dict[str, Any] = {
     "optimizer": "muon",
     "learning_rate": 0.01,
 }
-_MODELS = {"Titans (MAG)": "mag", "Window attention only": "window"}
+# Each one's variant, and the feed-forward width that gives both as many parameters.
+_MODELS = {"Titans (MAG)": ("mag", 256), "Window attention only": ("window", 408)}
 
 
 def run_demo(
@@ -73,9 +74,10 @@ def run_demo(
             flush=True,
         )
         (text := Path(folder, "help.txt")).write_text(help_text("train"), "utf-8")
-        for name, variant in _MODELS.items():
+        for name, (variant, width) in _MODELS.items():
             start, run = time.perf_counter(), Path(folder, variant)
-            options = dict(RECIPE, texts=[str(text)], variant=variant, changes=SIZES, steps=steps, seed=seed)
+            sizes = SIZES | {"intermediate_size": width}
+            options = dict(RECIPE, texts=[str(text)], variant=variant, changes=sizes, steps=steps, seed=seed)
             train(run, options, compute=Compute(device=device, dtype=dtype))
             seconds[name] = round(time.perf_counter() - start, 1)
             evaluated = EvaluatedModel.load(ModelChoice(str(run), device=device, dtype=dtype))

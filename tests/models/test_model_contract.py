@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import VARIANTS, count_elements, make_model
+from helpers import VARIANTS, MovingAverage, count_elements, make_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -25,6 +25,7 @@ CASES = {
         convolution_size=0,
         persistent_tokens=0,
     ),
+    "hybrid": dict(layer_pattern="mine,hope,mag", num_hidden_layers=3, mixers={"mine": MovingAverage}),
     "hope": dict(variant="hope"),
     "hope-attention": dict(variant="attention", continuum_form="independent", continuum_periods=[3, 8]),
     "hope-nested": dict(
@@ -40,6 +41,10 @@ CASES = {
 @pytest.fixture(scope="module", params=CASES)
 def model(request):
     return make_model(**CASES[request.param]).double()
+
+
+def own_code(model):
+    return {"mixers": CASES["hybrid"]["mixers"]} if model.config.variant == "hybrid" else {}
 
 
 def tokens(*shape):
@@ -240,21 +245,21 @@ def test_only_writes_carry_a_token_past_the_window(model):
         return (first - second).abs().max()
 
     assert (effect() > 1e-7) == (model.config.variant != "window")
-    with fw.writes_disabled(model):
-        assert (effect() > 1e-12) == (model.config.variant in UNBOUNDED)
+    with fw.writes_disabled(model):  # The hybrid's own mixer has no such switch.
+        assert (effect() > 1e-12) == (model.config.variant in [*UNBOUNDED, "hybrid"])
 
 
 @torch.no_grad()
 def test_saving_and_loading_through_the_auto_classes(model, tmp_path):
     model.save_pretrained(tmp_path)
     assert AutoConfig.from_pretrained(tmp_path).variant == model.config.variant
-    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path), tokens(2, 21)
+    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path, **own_code(model)), tokens(2, 21)
     assert type(loaded) is type(model)
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits, rtol=0, atol=1e-12)
 
 
 def test_a_cache_from_another_model_is_refused(model):
-    other = type(model)(type(model.config)(**{**model.config.to_dict(), "chunk_size": 2}))
+    other = type(model)(type(model.config)(**{**model.config.to_dict(), "chunk_size": 2}), **own_code(model))
     with pytest.raises(ValueError, match=r"another model \(chunk_size 2, not 4\); pass a cache"):
         model(tokens(1, 3), cache=other(tokens(1, 3)).cache)
     with pytest.raises(ValueError, match="the cache has 2 rows but the input has 1"):

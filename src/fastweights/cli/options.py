@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -62,6 +63,18 @@ Dtype = Annotated[
 ]
 # In training this is the activations' type, and the weights stay float32. float16 would need loss scaling.
 TrainingDtypeName = Literal["auto", "float32", "bfloat16"]
+
+# The user's own code. `models.user_code.UserCode` takes these three as they were typed, and loads them.
+_code = partial(Option, metavar="FILE.py:NAME", rich_help_panel="Your own code")
+_MEMORY_HELP = "What makes the model's memory, such as a partial of NeuralMemory. MODULE:NAME works too."
+MemoryCode = Annotated[str | None, _code("--memory", help=_MEMORY_HELP)]
+# For the commands whose --memory is a reader's folder.
+ModelMemoryCode = Annotated[str | None, _code("--model-memory", help=_MEMORY_HELP)]
+RuleCode = Annotated[str | None, _code("--rule", help="An update rule, or its class, for Titans' memory.")]
+MixerCode = Annotated[
+    list[str] | None,
+    _code("--mixer", help="A mixer that layer_pattern calls NAME, or OTHER with OTHER= before. May repeat."),
+]
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

@@ -2,7 +2,7 @@
 
 from fastweights.models.cache import MemoryCache
 from fastweights.models.hope import HopeConfig, HopeForCausalLM, HopeModel
-from fastweights.models.presets import preset
+from fastweights.models.presets import matching_width, preset
 from fastweights.models.titans import TitansConfig, TitansForCausalLM, TitansModel
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "TitansConfig",
     "TitansForCausalLM",
     "TitansModel",
+    "matching_width",
     "preset",
 ]

@@ -11,6 +11,7 @@ from fastweights.ops.rules import DELTA
 from fastweights.ops.state import MemoryState
 
 _FUSED = ("cpu", "triton")
+_SLOWEST_FIRST: tuple[Backend, ...] = ("reference", "chunked", "cpu", "triton")
 _Memory = NeuralMemory | SelfModifyingMemory
 
 
@@ -30,13 +31,18 @@ def set_backend(model: nn.Module, backend: Backend) -> None:
 def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Backend | None:
     """What the memories of `model` run a text on, given activations of `dtype` on `device`.
 
-    It is None without a memory, and never "auto". It raises as a forward pass would if the backend does
-    not fit. Only shapes are read, so `model` may be on the meta device.
+    It is None without a memory, never "auto", and the slowest if they differ. It raises as a forward pass
+    would if the backend does not fit. Only shapes are read, so `model` may be on the meta device.
     """
     memories, continuums = _layers(model)
     if not memories:
         return next(("reference" if c.backend == "reference" else "chunked" for c in continuums), None)
-    memory = memories[0]  # All blocks are alike.
+    # A hybrid's memories may differ. Each is asked, as each may refuse.
+    running = {_running_backend(memory, device, dtype) for memory in memories}
+    return next(backend for backend in _SLOWEST_FIRST if backend in running)
+
+
+def _running_backend(memory: _Memory, device: torch.device, dtype: torch.dtype) -> Backend:
     weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory.initial_weights]
     x = weights[0].new_zeros(1, 2, memory.heads, memory.dim // memory.heads)
     update = (

@@ -5,7 +5,7 @@ their states in one `MemoryCache`. `CausalLM` adds the head, the loss and what `
 """
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,11 +59,20 @@ def remember(
     return result if traced else (result[0], result[1], None)
 
 
+class SelfInitialised(nn.Module):
+    """A module that gives the first values of all the tensors in it, in place of `Backbone`'s choice."""
+
+    def _first_values(self) -> Iterator[tuple[Tensor, Tensor]]:
+        raise NotImplementedError
+
+
 class Block(GradientCheckpointingLayer, Decoder):
     """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
 
-    Its first state is None. So is its trace, unless it has a memory and is `traced`.
+    Its first state is None. So is its trace, unless it `has_trace` and is `traced`.
     """
+
+    has_trace: bool
 
     def add_feed_forward(self, dim: int, hidden_size: int) -> None:
         self.feed_forward_norm = RMSNorm(dim)
@@ -125,7 +134,8 @@ class Backbone(PreTrainedModel, Decoder):
     config: Config
     supports_gradient_checkpointing = True
 
-    def __init__(self, config: Config, make_block: Callable[[], Block]) -> None:
+    def __init__(self, config: Config, blocks: Iterable[Block]) -> None:
+        """`blocks` is lazy, so that they are made only once the config is checked."""
         super().__init__(config)
         config._check()
         self._architecture_names = [
@@ -134,7 +144,7 @@ class Backbone(PreTrainedModel, Decoder):
             if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
         ]
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(make_block() for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(blocks)
         self.norm = RMSNorm(config.hidden_size)
         self._add_head()
         self._memory_backend: Backend = "auto"  # what the layers were last given
@@ -288,6 +298,10 @@ class Backbone(PreTrainedModel, Decoder):
             if isinstance(module, FastWeightLayer):
                 for parameter, value in module._draw_parameters():
                     initialization.copy_(parameter, value)  # spares loaded tensors
+        for module in self.modules():
+            if isinstance(module, SelfInitialised):
+                for tensor, value in module._first_values():
+                    initialization.copy_(tensor, value)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:

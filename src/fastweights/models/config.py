@@ -11,7 +11,10 @@ from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import check_heads
 from fastweights.ops.backends import Backend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The first release would store these as notes, and build another model. A config that leaves them all unset
+# is saved without them, as format 1, so that release still opens it.
+_SINCE_FORMAT_2 = ("memory_type", "layer_pattern", "custom_mixers")
 
 # Settings of other architectures, which someone may expect ours to follow.
 _NOT_FOLLOWED = {
@@ -29,6 +32,7 @@ _NOT_FOLLOWED = {
         "num_heads",
     ),
 }
+_INSTEAD = {"memory": "memory_type", "pattern": "layer_pattern"}
 _SHIM_MODULE = "modeling_fastweights"
 _SHIM = '''"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""
 
@@ -40,7 +44,6 @@ __all__ = ["{family}Config", "{family}ForCausalLM", "{family}Model"]
 
 class Config(PreTrainedConfig):
     _family: ClassVar[str]
-    _full_attention: ClassVar[str]  # the variant whose cache grows with the text
     keys_to_ignore_at_inference = ["cache", "traces"]  # noqa: RUF012
 
     variant: str = ""
@@ -60,7 +63,7 @@ class Config(PreTrainedConfig):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -71,6 +74,7 @@ class Config(PreTrainedConfig):
         self._refuse_misspellings(kwargs)
         self._fill_defaults()
         self._check()
+        self.format_version = self._format()
         super().__post_init__(**kwargs)
 
     def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
@@ -86,7 +90,12 @@ class Config(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """What is saved. That leaves out `memory_backend`, which the next machine may not have."""
-        return {name: value for name, value in super().to_dict().items() if name != "memory_backend"}
+        left_out = {"memory_backend", *(n for n in _SINCE_FORMAT_2 if getattr(self, n, None) is None)}
+        saved = {name: value for name, value in super().to_dict().items() if name not in left_out}
+        return saved | {"format_version": self._format()}
+
+    def _format(self) -> int:
+        return 1 if all(getattr(self, name, None) is None for name in _SINCE_FORMAT_2) else 2
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
@@ -108,7 +117,8 @@ class Config(PreTrainedConfig):
         return self.intermediate_size
 
     def _state_is_bounded(self) -> bool:
-        return self.variant != self._full_attention
+        """Whether the cache stops growing with the text."""
+        raise NotImplementedError
 
     def _fill_defaults(self) -> None:
         if self.intermediate_size is None:
@@ -129,12 +139,15 @@ class Config(PreTrainedConfig):
 
     def _refuse_misspellings(self, extras: dict[str, Any]) -> None:
         """transformers stores any unknown setting in silence. One that resembles ours is a mistake."""
-        ours = list(self._settings())
+        # A saved config, which has a version, may hold notes that only resemble later settings.
+        saved = self.transformers_version is not None
+        ours = [name for name in self._settings() if not (saved and name in _SINCE_FORMAT_2)]
         # A window alone is let through, so that one set of sizes can serve both families.
         theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
         for name in extras:
-            # A saved config, which has a version, must open whatever it holds.
-            if name in _NOT_FOLLOWED and self.transformers_version is None:
+            if name in _INSTEAD and _INSTEAD[name] in ours:
+                raise ValueError(f"{self._family}Config has no setting {name!r}; use {_INSTEAD[name]}")
+            if name in _NOT_FOLLOWED and not saved:
                 raise ValueError(self._no_such_setting(name))
             if name in theirs and name not in ours:
                 raise ValueError(f"{self._family}Config has no setting {name!r}; it belongs to another model")

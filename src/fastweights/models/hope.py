@@ -42,7 +42,6 @@ class HopeConfig(Config):
     """
 
     _family = "Hope"
-    _full_attention = "attention"
     model_type = "fastweights_hope"
 
     variant: Variant = "hope"
@@ -60,6 +59,9 @@ class HopeConfig(Config):
             self.continuum_periods = [size, 2 * size, 4 * size]
         elif isinstance(self.continuum_periods, tuple):
             self.continuum_periods = list(self.continuum_periods)
+
+    def _state_is_bounded(self) -> bool:
+        return self.variant != "attention"
 
     def _check(self) -> None:
         check_choice("variant", self.variant, Variant)
@@ -80,6 +82,7 @@ class HopeBlock(Block):
         inner = config._feed_forward_size()
         self.mixer_norm = RMSNorm(dim)
         self.mixer = _make_mixer(config)
+        self.has_trace = not isinstance(self.mixer, WindowAttention)
         self.continuum = None
         if periods:
             self.continuum = ContinuumMemory(
@@ -122,7 +125,7 @@ class HopeModel(Backbone):
     _no_split_modules = ["HopeBlock"]  # noqa: RUF012
 
     def __init__(self, config: HopeConfig) -> None:
-        super().__init__(config, lambda: HopeBlock(config))
+        super().__init__(config, (HopeBlock(config) for _ in range(config.num_hidden_layers)))
 
 
 class HopeForCausalLM(CausalLM, HopeModel):

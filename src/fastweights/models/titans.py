@@ -9,27 +9,36 @@ A block is a mixer and a feed-forward network, each on a residual path. The vari
 
 The controls "window" and "full" are `AttentionAlone`. A mixer maps `(x, state, mask, reset, prefix, traced)`
 to `(y, state, trace)`. Its first state is None, and so is its trace unless `traced`.
+
+In a hybrid, `layer_pattern` chooses each block: one of these, one of Hope's, or one with a user's mixer.
 """
 
 import copy
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from itertools import cycle, islice
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.errors import InputError
 from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers.attention import AttentionState
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import Decoder, array, blend, is_plain, normed, parts, project
-from fastweights.layers.neural_memory import NeuralMemoryState, join_traces
+from fastweights.layers.neural_memory import MemoryLayer, NeuralMemoryState, join_traces
 from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.memories import MEMORIES
 from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
 from fastweights.models.config import Config
+from fastweights.models.hope import HopeBlock, HopeConfig
+from fastweights.models.memory_settings import MakeMemory, check_followed, make_memory
+from fastweights.models.user_mixer import MakeMixer, UserMixer
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
 from fastweights.ops.network import NamedObjective
@@ -37,6 +46,19 @@ from fastweights.ops.rules import DecayTo, RuleName
 from fastweights.ops.state import State, Weights, where_rows
 
 Variant = Literal["mac", "mag", "mal", "lmm", "window", "full"]
+MIXER_NAME = r"\w[\w-]*"
+
+_WITH_MEMORY = ("mac", "mag", "mal", "lmm")
+HOPES = {"hope": "hope", "hope-attention": "attention"}  # Hope's variants, by their names in a pattern
+_BUILT_IN = (*get_args(Variant), *HOPES)
+_GROWING = ("full", "hope-attention")
+
+
+class Layer(NamedTuple):
+    """One entry of a pattern. `memory` is a shipped memory's name, or None for the model's default memory."""
+
+    mixer: str
+    memory: str | None
 
 
 class TitansConfig(Config):
@@ -45,13 +67,18 @@ class TitansConfig(Config):
     Args:
         variant: memory as a context ("mac"), as a gate ("mag"), as a layer ("mal") or alone ("lmm");
             or a control without memory, with "window" or "full" attention.
+        layer_pattern: each block's mixer, repeated over the blocks, in place of `variant`, which becomes
+            "hybrid". An entry is a variant, a variant with a shipped memory as in "lmm:gated-deltanet",
+            "hope", "hope-attention", or a name in the model's `mixers`. A list, or text with commas.
+        memory_type: a name in `fastweights.memories.MEMORIES`, in place of Titans' own memory.
         hidden_size, num_hidden_layers: the width and the number of blocks.
         num_attention_heads: heads of both attention and memory.
         intermediate_size: the feed-forward width; three times `hidden_size` if None.
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
         chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_backend` is not saved.
-        custom_memory: describes the `memory` that the model was given. It cannot be built with another.
+        custom_memory, custom_mixers: describe the `memory` and `mixers` that the model was given. It cannot
+            be built with others.
 
     Example:
         >>> fw.TitansConfig(variant="mac", hidden_size=64).intermediate_size
@@ -59,10 +86,9 @@ class TitansConfig(Config):
     """
 
     _family = "Titans"
-    _full_attention = "full"
     model_type = "fastweights_titans"
 
-    variant: Variant = "mag"
+    variant: Variant | Literal["hybrid"] = "mag"
     window_size: int = 128
     persistent_tokens: int = 4
     memory_objective: NamedObjective = "squared_error"
@@ -71,20 +97,99 @@ class TitansConfig(Config):
     memory_momentum: bool = True
     memory_decay: bool = True
     custom_memory: dict[str, Any] | None = None
+    memory_type: str | None = None
+    layer_pattern: list[str] | str | None = None
+    custom_mixers: dict[str, dict[str, Any]] | None = None
+
+    def _fill_defaults(self) -> None:
+        super()._fill_defaults()
+        if self.layer_pattern is not None:
+            self.layer_pattern = _entries(self.layer_pattern)
+            if self.variant == TitansConfig.variant:
+                self.variant = "hybrid"
+
+    def _pattern(self) -> list[Layer]:
+        """The blocks that repeat. Without a `layer_pattern`, that is one."""
+        entries = [self.variant] if self.layer_pattern is None else _entries(self.layer_pattern)
+        return [Layer(mixer, memory or None) for mixer, _, memory in (e.partition(":") for e in entries)]
+
+    def _has_default_memory(self) -> bool:
+        """Whether any block takes the memory that `memory_type` or the model's `memory` chooses."""
+        return any(mixer in _WITH_MEMORY and memory is None for mixer, memory in self._pattern())
+
+    def _state_is_bounded(self) -> bool:
+        declared = [name for name, about in (self.custom_mixers or {}).items() if about["state_is_bounded"]]
+        return all(mixer in (*_BUILT_IN, *declared) and mixer not in _GROWING for mixer, _ in self._pattern())
+
+    def _hope(self, mixer: str) -> HopeConfig:
+        """For a block of Hope's: the settings that both families have, and Hope's defaults for its own."""
+        shared = {name: getattr(self, name) for name in Config._settings()}
+        return HopeConfig(**shared | {"variant": HOPES[mixer]})
 
     def _check(self) -> None:
-        check_choice("variant", self.variant, Variant)
+        if self.layer_pattern is None:
+            if self.variant == "hybrid":
+                raise ValueError('the variant "hybrid" needs a layer_pattern; give one, as in "lmm,window"')
+            check_choice("variant", self.variant, Variant)
+        elif self.variant not in ("hybrid", TitansConfig.variant):
+            raise ValueError(f"layer_pattern takes the place of variant {self.variant!r}; leave one out")
         check_choice("memory_objective", self.memory_objective, NamedObjective)
         check_choice("memory_rule", self.memory_rule, RuleName)
         check_choice("memory_decay_to", self.memory_decay_to, DecayTo)
         super()._check()
         check_sizes(1, window_size=self.window_size)
         check_sizes(0, persistent_tokens=self.persistent_tokens)
-        if self.variant == "mac" and self.window_size % self.chunk_size:
+        self._check_pattern()
+        self._check_memories()
+        if any(mixer == "mac" for mixer, _ in self._pattern()) and self.window_size % self.chunk_size:
             raise ValueError(
                 f"mac's window_size {self.window_size} does not divide into chunks of {self.chunk_size}; "
                 f"use a multiple of {self.chunk_size}"
             )
+
+    def _check_pattern(self) -> None:
+        if len(pattern := self._pattern()) > self.num_hidden_layers:
+            raise ValueError(
+                f"layer_pattern has {len(pattern)} entries, but the model has {self.num_hidden_layers} "
+                "blocks; raise num_hidden_layers"
+            )
+        for mixer, memory in pattern:
+            if memory is not None:
+                check_choice(f"in layer_pattern, the mixer before :{memory}", mixer, _WITH_MEMORY)
+                check_choice(f"in layer_pattern, the memory after {mixer}:", memory, list(MEMORIES))
+            if mixer in HOPES:
+                self._hope(mixer)
+
+    def _check_memories(self, own: MakeMemory | None = None) -> None:
+        """Refuses settings that the shipped memories, or the user's `own`, would not follow."""
+        if self.memory_type is not None:
+            check_choice("memory_type", self.memory_type, list(MEMORIES))
+            if own is not None:
+                raise ValueError("there are both a memory_type and a memory of your own; leave one out")
+        pattern = self._pattern()
+        memories = {name: MEMORIES[name] for _, name in pattern if name is not None}
+        if not self._has_default_memory():
+            if self.memory_type is not None or own is not None:
+                raise ValueError(
+                    f"no block would use {self.memory_type or 'your memory'}; leave it out, or choose a "
+                    f"variant from {', '.join(_WITH_MEMORY)}"
+                )
+        elif self.memory_type is not None:
+            memories[self.memory_type] = MEMORIES[self.memory_type]
+        else:
+            memories["your memory" if own else "Titans' memory"] = own or NeuralMemory
+        if memories:
+            hopes = any(mixer == "hope" for mixer, _ in pattern)
+            check_followed(self, memories, also=Config._settings() if hopes else ())
+
+
+def _entries(pattern: Any) -> list[str]:
+    entries = pattern.split(",") if isinstance(pattern, str) else pattern
+    if isinstance(entries, list | tuple) and entries and all(isinstance(entry, str) for entry in entries):
+        entries = [entry.strip() for entry in entries]
+        if all(re.fullmatch(f"{MIXER_NAME}(:{MIXER_NAME})?", entry) for entry in entries):
+            return entries
+    raise ValueError(f"layer_pattern is {pattern!r}; list names, as in lmm:gated-deltanet,window")
 
 
 class AttentionAlone(Decoder):
@@ -323,25 +428,30 @@ class MemoryAsContext(Decoder):
         return output, SegmentState(memory_state, first_weights, attention, query_history, position), trace
 
 
-MakeMemory = Callable[..., NeuralMemory]
-
-_HYBRIDS = {"mac": MemoryAsContext, "mag": MemoryAsGate, "mal": MemoryAsLayer}
+_WITH_BOTH = {"mac": MemoryAsContext, "mag": MemoryAsGate, "mal": MemoryAsLayer}
 
 
 class TitansBlock(Block):
-    def __init__(self, config: TitansConfig, memory: MakeMemory) -> None:
+    def __init__(
+        self, config: TitansConfig, name: str, memory: MakeMemory, mixers: Mapping[str, MakeMixer]
+    ) -> None:
         super().__init__()
-        dim, tokens, variant = config.hidden_size, config.persistent_tokens, config.variant
-        self.persistent = PersistentMemory(dim, tokens) if tokens else None
+        dim, heads, tokens = config.hidden_size, config.num_attention_heads, config.persistent_tokens
+        # A user's mixer takes no prefix.
+        self.persistent = PersistentMemory(dim, tokens) if tokens and name not in mixers else None
         self.mixer_norm = RMSNorm(dim)
-        window_size = None if variant == "full" else config.window_size
-        attention = partial(WindowAttention, dim, config.num_attention_heads, window_size)
-        if variant in _HYBRIDS:
-            self.mixer = _HYBRIDS[variant](config, attention(), _make_memory(config, memory))
+        attention = partial(WindowAttention, dim, heads, None if name == "full" else config.window_size)
+        self.has_trace = name in _WITH_MEMORY
+        self.mixer: nn.Module
+        if name in mixers:
+            self.mixer = UserMixer(name, mixers[name], dim, heads)
+            self.has_trace = isinstance(self.mixer.module, MemoryLayer)
+        elif name in _WITH_BOTH:
+            self.mixer = _WITH_BOTH[name](config, attention(), make_memory(config, memory))
+        elif name == "lmm":
+            self.mixer = MemoryAlone(make_memory(config, memory))
         else:
-            self.mixer = (
-                MemoryAlone(_make_memory(config, memory)) if variant == "lmm" else AttentionAlone(attention())
-            )
+            self.mixer = AttentionAlone(attention())
         self.add_feed_forward(dim, config._feed_forward_size())
 
     def forward(
@@ -363,22 +473,30 @@ class TitansModel(Backbone):
     """A `TitansForCausalLM` without its head, made from the same arguments. `AutoModel` loads it."""
 
     config: TitansConfig
-    _no_split_modules = ["TitansBlock"]  # noqa: RUF012
+    _no_split_modules = ["TitansBlock", "HopeBlock"]  # noqa: RUF012
 
-    def __init__(self, config: TitansConfig, *, memory: MakeMemory | None = None) -> None:
-        stored = config.custom_memory
-        if memory is None and stored:
-            raise ValueError(f"this model has a memory of its author's making, {stored}; pass it as memory=")
-        if memory is not None:
+    def __init__(
+        self,
+        config: TitansConfig,
+        *,
+        memory: MakeMemory | None = None,
+        mixers: Mapping[str, MakeMixer] | None = None,
+    ) -> None:
+        config._check()
+        own_mixers = dict(mixers or {})
+        if memory is not None or own_mixers:
             config = copy.deepcopy(config)
-            config.custom_memory = given = _make_memory(config, memory)._parts
-            for name, value in (stored or {}).items():
-                if given[name] != value:
-                    raise ValueError(
-                        f"this model's memory has {name} {value!r}, not {given[name]!r}; pass the same "
-                        "memory, or set custom_memory=None to change it"
-                    )
-        super().__init__(config, lambda: TitansBlock(config, memory or NeuralMemory))
+        _record_memory(config, memory)
+        _record_mixers(config, own_mixers)
+
+        def block(layer: Layer) -> Block:
+            if layer.mixer in HOPES:
+                return HopeBlock(config._hope(layer.mixer))
+            shipped = layer.memory or config.memory_type
+            make = MEMORIES[shipped] if shipped else memory or NeuralMemory
+            return TitansBlock(config, layer.mixer, make, own_mixers)
+
+        super().__init__(config, map(block, islice(cycle(config._pattern()), config.num_hidden_layers)))
 
     def _set_gradient_checkpointing(
         self,
@@ -388,7 +506,8 @@ class TitansModel(Backbone):
         **kwargs: Any,
     ) -> None:
         # A user's parts need `torch.func`, which runs only inside the reentrant kind.
-        if self.config.custom_memory:
+        memories = (module for module in self.modules() if isinstance(module, NeuralMemory))
+        if self.config.custom_memory or not all(memory._update.is_built_in for memory in memories):
             gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=True)
         super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
 
@@ -400,6 +519,8 @@ class TitansForCausalLM(CausalLM, TitansModel):
         memory: makes each block's memory from `NeuralMemory`'s arguments, as
             `functools.partial(NeuralMemory, structure=...)` does. A checkpoint holds no code, so give
             it to `from_pretrained` again.
+        mixers: for each name of your own in `layer_pattern`, what makes that mixer from `(dim, heads)`. It
+            is called as `y, state = mixer(x, state, mask, reset)`. Give these to `from_pretrained` too.
 
     Example:
         >>> model = fw.TitansForCausalLM(fw.models.preset("tiny"))
@@ -415,19 +536,58 @@ class TitansForCausalLM(CausalLM, TitansModel):
 register(TitansConfig, TitansForCausalLM)
 
 
-def _make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:
-    settings = {
-        "depth": config.memory_depth,
-        "expansion": config.memory_expansion,
-        "chunk_size": config.chunk_size,
-        "objective": config.memory_objective,
-        "rule": config.memory_rule,
-        "decay_to": config.memory_decay_to,
-        "momentum": config.memory_momentum,
-        "decay": config.memory_decay,
-        "convolution_size": config.convolution_size,
-        "writes": config.memory_writes,
-    }
-    # A call's keywords would override those that a partial has bound.
-    bound = make.keywords if isinstance(make, partial) else {}
-    return make(config.hidden_size, config.num_attention_heads, **{**settings, **bound})
+class CodeError(InputError):
+    """A model lacks its author's code for the memory or for a `mixer`, or was given other code."""
+
+    def __init__(self, cause: str, remedy: str = "", mixer: str | None = None) -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
+        self.cause, self.mixer = cause, mixer
+
+
+def _record_memory(config: TitansConfig, memory: MakeMemory | None) -> None:
+    """Describes a user's `memory` in `config`. Raises if that describes another."""
+    stored = config.custom_memory
+    if memory is None:
+        if stored:
+            raise CodeError(f"this model has a memory of its author's making, {stored}", "pass it as memory=")
+        return
+    if isinstance(memory, str):
+        raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
+    if config.memory_type is not None or config.layer_pattern is not None:
+        config._check_memories(memory)
+    config.custom_memory = given = make_memory(config, memory)._parts
+    for name, value in (stored or {}).items():
+        if given.get(name) != value:
+            raise CodeError(
+                f"this model's memory has {name} {value!r}, not {given.get(name)!r}",
+                "pass the same memory, or set custom_memory=None to change it",
+            )
+
+
+def _record_mixers(config: TitansConfig, mixers: Mapping[str, MakeMixer]) -> None:
+    """Describes a user's `mixers` in `config`. Raises unless they are those that its pattern needs."""
+    stored, used = config.custom_mixers or {}, [mixer for mixer, _ in config._pattern()]
+    for name in used:
+        if name in _BUILT_IN or name in mixers:
+            continue
+        if name in stored:
+            cause = f"this model has a mixer of its author's making, {name} (class {stored[name]['class']})"
+        elif name in MEMORIES:
+            raise ValueError(f"in layer_pattern, {name} is a memory; give it a variant, as in lmm:{name}")
+        else:
+            cause = f"layer_pattern has {name!r}, which is none of {', '.join([*_BUILT_IN, *mixers])}"
+        raise CodeError(cause, f'pass it as mixers={{"{name}": ...}}', name)
+    given = {}
+    for name, make in mixers.items():
+        if name in _BUILT_IN:
+            raise ValueError(f"{name} is the name of a built-in mixer; call yours something else")
+        if name not in used:
+            raise ValueError(f"no block would use the mixer {name}; put it in layer_pattern, or leave it out")
+        given[name] = UserMixer(name, make, config.hidden_size, config.num_attention_heads).description()
+        if name in stored and (theirs := stored[name]["class"]) != given[name]["class"]:
+            raise CodeError(
+                f"this model's mixer {name} is a {theirs}, not a {given[name]['class']}",
+                "pass the same mixer, or set custom_mixers=None to change it",
+                name,
+            )
+    config.custom_mixers = given or None

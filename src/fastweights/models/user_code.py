@@ -1,0 +1,110 @@
+"""From the flags `--memory`, `--rule` and `--mixer` to the arguments of `preset`, `build` and a loader.
+
+A config only describes a user's parts. Their code comes from what the user names in this command.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.plugins import load_object
+from fastweights.layers import NeuralMemory
+from fastweights.models.titans import MIXER_NAME, CodeError
+from fastweights.ops import Rule
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """The flags as they were typed. Nothing is loaded until `arguments` is called.
+
+    Attributes:
+        memory: names what makes a `NeuralMemory` from that class's arguments.
+        rule: names a rule, or its class, for the built-in memory.
+        mixers: each is `[NAME=]FILE.py:OBJECT`. `layer_pattern` calls it NAME, or else OBJECT.
+        memory_flag: the first flag's name, for messages.
+    """
+
+    memory: str | None = None
+    rule: str | None = None
+    mixers: Sequence[str] | None = None
+    memory_flag: str = "--memory"
+
+    def __bool__(self) -> bool:
+        return self.memory is not None or self.rule is not None or bool(self.mixers)
+
+    def arguments(self) -> dict[str, Any]:
+        """`memory` and `mixers`, where they were given, as `preset`, `build` and a model take them."""
+        if self.memory is not None and self.rule is not None:
+            raise InputError(f"there are both {self.memory_flag} and --rule; set the rule in your memory")
+        arguments: dict[str, Any] = {}
+        if self.memory is not None:
+            usage = "partial(NeuralMemory, structure=...)"
+            arguments["memory"] = _load_maker(self.memory_flag, self.memory, usage, chunk_size=64)
+        if self.rule is not None:
+            arguments["memory"] = partial(NeuralMemory, rule=_load_rule(self.rule))
+        for given in self.mixers or ():
+            named = re.fullmatch(f"({MIXER_NAME})=(.*)", given)
+            name, reference = named.groups() if named else (given.rpartition(":")[2], given)
+            if name in (mixers := arguments.setdefault("mixers", {})):
+                raise InputError(f"two mixers are called {name}; name one, as in --mixer other={reference}")
+            mixers[name] = _load_maker("--mixer", reference, "a module's class")
+        return arguments
+
+    def arguments_for(self, config: Any) -> dict[str, Any]:
+        """`arguments` for a saved model of any kind. A flag that would change the model is refused."""
+        flags = {
+            self.memory_flag: (self.memory, "custom_memory"),
+            "--rule": (self.rule, "custom_memory"),
+            "--mixer": (self.mixers or None, "custom_mixers"),
+        }
+        for flag, (given, record) in flags.items():
+            if given is not None and not getattr(config, record, None):
+                raise InputError(f"this model was made without {flag}; leave that out")
+        return self.arguments()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Inside the block, a model that lacks its code asks for a flag, and not for a Python argument."""
+        try:
+            yield
+        except CodeError as error:
+            if error.mixer:
+                flag = f"--mixer {error.mixer}=FILE.py:NAME"
+            else:
+                flag = f"{self.memory_flag} FILE.py:NAME, or with --rule if it was trained with that"
+            raise InputError(f"{error.cause}; name its code with {flag}") from None
+
+
+def _load_rule(reference: str) -> Rule:
+    rule = load_object(reference)
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        _check_takes(f"--rule {reference}", rule, "no arguments; name an instance")
+        return rule()
+    if not isinstance(rule, Rule):
+        raise InputError(f"--rule {reference} is no rule; name a subclass of fw.ops.Rule, or an instance")
+    return rule
+
+
+def _load_maker(flag: str, reference: str, example: str, **settings: Any) -> Any:
+    make = load_object(reference)
+    if isinstance(make, nn.Module) or not callable(make):
+        raise InputError(
+            f"{flag} {reference} is a {type(make).__name__}, but each block makes its own; name {example}"
+        )
+    wanted = f"(dim, heads{', **settings' if settings else ''}); name {example} that does"
+    _check_takes(f"{flag} {reference}", make, wanted, 64, 4, **settings)
+    return make
+
+
+def _check_takes(what: str, function: Any, wanted: str, *arguments: Any, **keywords: Any) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise InputError(f"{what} ({first_line(error)}) must take {wanted}") from None
