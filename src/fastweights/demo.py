@@ -42,6 +42,7 @@ RECIPE: dict[str, Any] = {
     "batch_size": 16,
     "optimizer": "muon",
     "learning_rate": 0.01,
+    "validate_every": 0,
 }
 # Each one's variant, and the feed-forward width that gives both as many parameters.
 _MODELS = {"Titans (MAG)": ("mag", 256), "Window attention only": ("window", 408)}

@@ -50,6 +50,8 @@ def test_a_run_leaves_a_model_a_plot_and_nothing_else(run):
     assert set(run_files(run)) == {
         "config.json", "generation_config.json", "loss.png", "metrics.json", "model.safetensors",
         "modeling_fastweights.py", "run.json", "tokenizer.json", "tokenizer_config.json",
+        "last-step", "last-step/checksums.json", "last-step/optimizer.safetensors",
+        "last-step/trainer_state.json",
     }  # fmt: skip
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
     curve = metrics(run)["training_bits_per_byte"]

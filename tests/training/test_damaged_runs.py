@@ -174,6 +174,6 @@ def test_every_file_of_a_run_has_the_umasks_mode(monkeypatch, mask):
         stopped_before_scoring(monkeypatch)
         assert modes() == {(False, 0o666 & ~mask), (True, 0o777 & ~mask)}
         assert main(RESUME) == 0
-        assert modes() == {(False, 0o666 & ~mask)}
+        assert modes() == {(False, 0o666 & ~mask), (True, 0o777 & ~mask)}
     finally:
         os.umask(before)

@@ -63,6 +63,7 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
 def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     options = [str(tmp_path / "book.txt"), *SMALL_RUN, "--steps", "48", "--save-every", "8", "--carry", "3"]
+    options += ["--validate-every", "6"]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     command = [
         *TORCHRUN,
@@ -90,8 +91,15 @@ def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
     assert "step 5/48" not in printed.stderr and printed.stderr.count("step 48/48") == 1
     assert main(["train", *options, "--out", str(whole)]) == 0
     resumed, alone = (read_json(run / "metrics.json") for run in (killed, whole))
-    for name in ("training_bits_per_byte", "bits_per_byte"):
+    assert len(resumed["validation_bits_per_byte"]) == 8
+    for name in ("training_bits_per_byte", "validation_bits_per_byte", "bits_per_byte"):
         torch.testing.assert_close(torch.tensor(resumed[name]), torch.tensor(alone[name]), rtol=1e-3, atol=0)
+
+    # What two processes have finished, one extends.
+    for run in (killed, whole):
+        assert main(["train", "--out", str(run), "--resume", "--steps", "54"]) == 0
+    resumed, alone = (read_json(run / "metrics.json")["bits_per_byte"] for run in (killed, whole))
+    assert resumed == pytest.approx(alone, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -18,14 +18,15 @@ from typer import Argument, Option
 from fastweights.cli.options import BackendName, TrainingDtypeName, expand_home, parse_lengths, select_device
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, shell_path
-from fastweights.data.tasks import BABI_TASKS
+from fastweights.data.tasks import BABI_TASKS, LISTINGS, names_code
 from fastweights.training import run
 from fastweights.training.folder import RunFolder
-from fastweights.training.settings import TASKS, Compute, TrainingSettings
+from fastweights.training.settings import TASKS, TRACKERS, Compute, TrainingSettings, check_option
 
 # Options, by their panel in --help.
-_text, _model, _tasks, _training = (
-    partial(Option, rich_help_panel=panel) for panel in ("Text", "Model", "Tasks", "Training")
+_text, _model, _tasks, _training, _watching = (
+    partial(Option, rich_help_panel=panel)
+    for panel in ("Text", "Model", "Tasks", "Training", "Watching the run")
 )
 
 
@@ -68,7 +69,9 @@ def train(
         list[str] | None,
         Argument(help="Text files, JSON Lines files or folders.", metavar="TEXT...", callback=expand_home),
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in DIR.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in DIR. More --steps extend a finished one.")
+    ] = False,
     recipe: Annotated[
         Path | None,
         Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=_load_recipe),
@@ -115,7 +118,12 @@ def train(
     ] = None,
     tasks: Annotated[
         list[str] | None,
-        _tasks("--task", help=f"One of {', '.join(TASKS)}. May repeat.", metavar="NAME", show_default="text"),
+        _tasks(
+            "--task",
+            help=f"One of {', '.join(TASKS)}; or your own, as FILE.py:NAME. May repeat.",
+            metavar="NAME",
+            show_default="text",
+        ),
     ] = None,
     babi: Annotated[
         str | None, _tasks(help="bAbI's folder, for qa1 to qa5.", metavar="DIR", callback=expand_home)
@@ -144,6 +152,28 @@ def train(
     learning_rate: Annotated[
         float | None, _training(help="The peak rate.", show_default="by optimizer and width")
     ] = None,
+    weight_decay: Annotated[
+        float | None,
+        _training(help="Biases and norms have none.", show_default="0.1 for adamw and muon, else 0"),
+    ] = None,
+    schedule: Annotated[
+        str,
+        _training(help="wsd (the rate holds, then falls over the second half), cosine, linear or constant."),
+    ] = TrainingSettings.schedule,
+    warmup: Annotated[
+        int | None,
+        _training(help="Steps in which the rate rises to its peak.", show_default="5% of the steps"),
+    ] = None,
+    validate_every: Annotated[
+        int, _watching(help="Steps between scores on a part of the held-out text. 0 is never.")
+    ] = TrainingSettings.validate_every,
+    validation_tokens: Annotated[
+        int, _watching(help="The size of that part, for each task.")
+    ] = TrainingSettings.validation_tokens,
+    log: Annotated[
+        list[str] | None,
+        _watching(help="tensorboard, wandb or none. May repeat, and --resume may change it.", metavar="NAME"),
+    ] = None,
     save_every: Annotated[int, _training(help="Steps between checkpoints.")] = TrainingSettings.save_every,
     seed: Annotated[
         int, _training(help="Seeds the weights and the order of samples.")
@@ -168,14 +198,23 @@ def train(
     ] = "auto",
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
+    options = _chosen_settings(context)
     try:
-        metrics = run.train(out, _chosen_settings(context), resume, Compute(backend, device, dtype))
+        metrics = run.train(out, options, resume, Compute(backend, device, dtype, _trackers(log)))
     except KeyboardInterrupt:
-        if (folder := RunFolder(out)).has_plan():
-            print(f"Stopped. Next: {folder.resume_command()}", file=sys.stderr)
+        if (folder := RunFolder(out)).has_plan() and not folder.is_finished():
+            print(f"Stopped. Next: {run.resume_command(folder, options)}", file=sys.stderr)
         raise
     if metrics is not None:
         _report(metrics, out)
+
+
+def _trackers(names: list[str] | None) -> tuple[str, ...] | None:
+    if not names or names == ["none"]:
+        return () if names else None
+    for name in names:
+        check_option("log", name, TRACKERS)
+    return tuple(names)
 
 
 def _chosen_settings(context: typer.Context) -> dict[str, Any]:
@@ -185,7 +224,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         return {
             name: value
             for name, value in context.params.items()
-            if name not in ("out", "resume", "recipe", "backend", "device", "dtype")
+            if name not in ("out", "resume", "recipe", "backend", "device", "dtype", "log")
             and getattr(context.get_parameter_source(name), "name", None) == source
             and value not in (None, ())
         }
@@ -221,10 +260,13 @@ def _report(metrics: dict[str, Any], out: Path) -> None:
         print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")
         _print_with_control(metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"], ".4f")
     for task, share in (metrics.get("recall") or {}).items():
-        print(f"Exact answers to {task} in the held-out text, at the training length:")
+        what = (
+            "Score of" if names_code(task) else "Values found for" if task in LISTINGS else "Exact answers to"
+        )
+        print(f"{what} {escaped(task)} in the held-out text, at the training length:")
         _print_with_control(share, (metrics["recall_without_writes"] or {}).get(task), ".0%")
         command = "babilong --babi DIR" if task in BABI_TASKS else "needle"
-        next_step = f"eval {command} {shell_path(out)} --task {task}"
+        next_step = f"eval {command} {shell_path(out)} --task {shell_path(task)}"
     print(f"Loss plot: {escaped(out / 'loss.png')}")
     print(f"Next: fastweights {next_step}")
 

@@ -18,7 +18,7 @@ one that is named in `NEEDLES`, or a user's own as `FILE.py:NAME`.
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -360,8 +360,10 @@ class Stories:
         return Problem(facts, sorted(rng.random(len(facts))), question, answer)
 
 
-def training_tasks(names: list[str], babi: Path | str | None, held_out: bool = False) -> dict[str, Task]:
-    """The tasks with these `names`, for a training run. `babi` is bAbI's folder.
+def training_tasks(
+    names: list[str], babi: Path | str | None, held_out: bool = False, own: Mapping[str, Task] | None = None
+) -> dict[str, Task]:
+    """The tasks with these `names`, for a training run. `babi` is bAbI's folder, and `own` the user's tasks.
 
     The last 5% of the questions in a bAbI training file are kept for scoring. With `held_out` a task draws
     from those, and otherwise from the rest.
@@ -374,7 +376,8 @@ def training_tasks(names: list[str], babi: Path | str | None, held_out: bool = F
             raise InputError(f"{name} has one question, and none is left to hold out; {_SOURCE}")
         return Stories(questions[cut:] if held_out else questions[:cut])
 
-    return {name: NEEDLES.get(name) or stories(name) for name in names}
+    needles = {**NEEDLES, **(own or {})}
+    return {name: needles.get(name) or stories(name) for name in names}
 
 
 def find_babi_file(folder: Path | str | None, task: str, split: str) -> Path:

@@ -74,7 +74,7 @@ class Batches:
     def from_step(self, step: int) -> Iterator[Batch]:
         """This process's rows of every batch from `step` on. That step must begin new samples."""
         settings, rows = self.settings, self.settings.batch_size // self.processes.count
-        for number in count(step * settings.accumulate // settings.carry):
+        for number in count(settings.batch_after(step) // settings.carry):
             length = settings.length_at(number * settings.carry)
             # The processes swap blocks of rows at each sample. Otherwise one might never get a row of text,
             # and its share of a streamed dataset would go unread.

@@ -4,14 +4,17 @@ A checkpoint is a folder `checkpoint-STEP`, which holds the weights, the optimiz
 their checksums. Its tensors are whole even if the model is sharded, so a run can resume on another number of
 processes. `torch.distributed.checkpoint.state_dict` gathers and shards them, and safetensors stores them.
 
+A finished run keeps its last checkpoint, but for the weights, so that it can be extended.
+
 There is no random state to keep: the models have no dropout, and a sample depends only on its number.
 """
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +32,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from fastweights.common.errors import InputError
-from fastweights.common.integrity import UNREADABLE, checksums, first_changed
-from fastweights.training.folder import saving
+from fastweights.common.integrity import UNREADABLE, Damaged, checksums, first_changed
+from fastweights.training.folder import RunFolder, saving
 
 _PARTS = _WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
 _CHECKSUMS = "checksums.json"  # Version 1 has none.
@@ -47,11 +50,13 @@ class Progress:
         log_history: an entry for each logged `step`, with the mean `loss` on text and the mean `answer_loss`
             since the entry before. A loss is left out if those steps had no sample of its kind.
         streams: where each process stands in a streamed dataset.
+        validations: an entry for each validated `step`, with the scores of `Validation`.
     """
 
     global_step: int = 0
     log_history: list[dict[str, float]] = field(default_factory=list)
     streams: list[Any] = field(default_factory=list)
+    validations: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,14 +83,37 @@ class Checkpoints:
             return
         with saving(self._path(progress.global_step)) as draft:
             # A tied weight has two names in a state dict, and is stored under the first.
-            distinct = {name: weights[name].contiguous() for name, _ in model.named_parameters()}
+            tensors = chain(model.named_parameters(), model.named_buffers())
+            distinct = {name: weights[name].contiguous() for name, _ in tensors if name in weights}
             save_file(distinct, draft / _WEIGHTS)
             _write_optimizer(draft / _OPTIMIZER, optimizer_state, _parameter_names(model, optimizer))
             (draft / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
-            listed = json.dumps(checksums(draft / name for name in _PARTS), indent=2)
-            (draft / _CHECKSUMS).write_text(listed + "\n", "utf-8")
+            _write_checksums(draft)
         for step in self._steps()[:-_KEPT]:
             shutil.rmtree(self._path(step))
+
+    def keep(self, step: int, kept: Path) -> None:
+        """Copies the checkpoint of `step`, without its weights, to the new folder `kept`."""
+        kept.mkdir()
+        for name in (_PROGRESS, _OPTIMIZER):
+            shutil.copyfile(self._path(step) / name, kept / name)
+        _write_checksums(kept)
+
+    def reopen(self, run: RunFolder, step: int, recover: Callable[[], Progress]) -> None:
+        """Makes a checkpoint of the `run` that finished at `step`, from its model and what `keep` copied.
+
+        If nothing was kept, the progress is from `recover`, and the optimizer has no state.
+        """
+        with saving(self._path(step)) as draft:
+            shutil.copyfile(run.path / _WEIGHTS, draft / _WEIGHTS)
+            if run.last_step.exists():
+                _check_kept(run.last_step, step)
+                for name in (_PROGRESS, _OPTIMIZER):
+                    shutil.copyfile(run.last_step / name, draft / name)
+            else:
+                (draft / _PROGRESS).write_text(json.dumps(asdict(recover())), "utf-8")
+                _write_optimizer(draft / _OPTIMIZER, {"state": {}, "param_groups": []}, [])
+            _write_checksums(draft)
 
     def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
         """Loads the checkpoint of `step` into `model` and `optimizer`. Every process must call this."""
@@ -99,6 +127,8 @@ class Checkpoints:
         set_model_state_dict(model, weights, options=options)
         del weights
         optimizer_state = _read_optimizer(path / _OPTIMIZER, _parameter_names(model, optimizer))
+        if not optimizer_state["param_groups"]:  # from `reopen`
+            return self.progress(step)
         # While it shards, torch raises a KeyError for a stored setting that the optimizer lacks, such as the
         # scheduler's `initial_lr`. So the groups get their settings first.
         for group, stored in zip(optimizer.param_groups, optimizer_state["param_groups"], strict=True):
@@ -107,8 +137,15 @@ class Checkpoints:
         return self.progress(step)
 
     def progress(self, step: int) -> Progress:
-        stored = json.loads((self._path(step) / _PROGRESS).read_bytes())
-        return Progress(step, stored["log_history"], stored.get("streams", []))
+        with _reading(file := self._path(step) / _PROGRESS):
+            stored = json.loads(file.read_bytes())
+            return Progress(
+                step, stored["log_history"], stored.get("streams", []), stored.get("validations", [])
+            )
+
+    def newest_progress(self) -> Progress:
+        """Unlike `latest`, this reads one small file and changes nothing, so the run may be under way."""
+        return self.progress(max(self._steps(), default=0))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -139,6 +176,22 @@ class Checkpoints:
 def gather_weights(model: nn.Module) -> dict[str, Any]:
     """The model's whole state dict on the CPU. Every process must call this, and only the first gets it."""
     return get_model_state_dict(model, options=_GATHER)
+
+
+def _write_checksums(folder: Path) -> None:
+    listed = checksums(folder / name for name in _PARTS if (folder / name).exists())
+    (folder / _CHECKSUMS).write_text(json.dumps(listed, indent=2) + "\n", "utf-8")
+
+
+def _check_kept(kept: Path, step: int) -> None:
+    remedy = f"remove {kept} to extend the run with a new optimizer state"
+    try:
+        listed = json.loads((kept / _CHECKSUMS).read_bytes())
+        changed = first_changed(kept, {name: listed[name] for name in (_PROGRESS, _OPTIMIZER)})
+    except UNREADABLE:
+        changed = kept / _CHECKSUMS
+    if changed or json.loads((kept / _PROGRESS).read_bytes())["global_step"] != step:
+        raise Damaged(changed or kept, remedy)
 
 
 def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:

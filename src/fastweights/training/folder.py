@@ -5,6 +5,9 @@
 
 Each is written atomically, as the last act of its stage. So a run that is killed at any moment is either
 before a stage or after it, and can go on from there.
+
+An extension of a finished run has a `run.json` of its own among the checkpoints, and leaves the finished run
+as it is until its end. Removing that file is its last act.
 """
 
 import hashlib
@@ -14,7 +17,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +26,11 @@ from filelock import FileLock, Timeout
 from fastweights.common.errors import InputError
 from fastweights.common.files import DRAFT, publishing, write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged, RunPaths, check_model_files
-from fastweights.training.settings import TrainingSettings
+from fastweights.training.settings import TRACKERS, TrainingSettings
 
 # The remedy for a damaged run.
 RESTORE = "restore it from a copy, or start anew in another --out"
-_PLAN_VERSION, _METRICS_VERSION = 2, 1
+_PLAN_VERSION, _METRICS_VERSION = 3, 2
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer_config.json")
 
 
@@ -39,6 +42,7 @@ class Plan:
         train_bytes, held_out_bytes: the size of the text in each file of tokens.
         dtype: the `--dtype` that the run began with. Version 1 lacks it.
         checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
+        log: the `--log` that the run began with. Versions 1 and 2 lack it.
     """
 
     settings: TrainingSettings
@@ -46,6 +50,7 @@ class Plan:
     held_out_bytes: int
     dtype: str = "auto"
     checksums: dict[str, str] | None = None
+    log: list[str] = field(default_factory=list)
 
 
 @contextmanager
@@ -66,8 +71,17 @@ def saving(folder: Path) -> Iterator[Path]:
 class RunFolder(RunPaths):
     """Reads and writes the files of one run."""
 
-    def has_checkpoints(self) -> bool:
-        return any(self.work.glob("checkpoint-*"))
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.extension_file = self.work / "run.json"
+        self.last_step = path / "last-step"  # what an extension needs beside the model
+
+    def is_finished(self) -> bool:
+        return self.metrics_file.exists() and not self.extension_file.exists()
+
+    def has_checkpoints(self, but: int = 0) -> bool:
+        """Whether there is one of any step `but` this."""
+        return any(path.name != f"checkpoint-{but}" for path in self.work.glob("checkpoint-*"))
 
     def check_name(self) -> None:
         """Refuses a path that is not UTF-8, as tokenizers and safetensors could not write to it."""
@@ -108,45 +122,84 @@ class RunFolder(RunPaths):
             with lock:
                 yield
         finally:
-            if self.metrics_file.exists() or not self.plan_file.exists():
+            if self.is_finished() or not self.plan_file.exists():
                 shutil.rmtree(self.work)
             for folder in created:
                 if not any(folder.iterdir()):
                     folder.rmdir()
 
     def write_plan(self, plan: Plan) -> None:
-        content = asdict(plan)
-        _write(self.plan_file, _PLAN_VERSION, {**content, "checksum": _checksum(content)})
+        """Begins a run, or an extension."""
+        _write_plan(self.extension_file if plan.settings.extended_at else self.plan_file, plan)
+
+    def withdraw_plan(self) -> None:
+        """Undoes `write_plan`, so that `claim` clears up."""
+        if self.extension_file.exists():
+            self.extension_file.unlink()
+            return
+        for name in TRACKERS:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        self.plan_file.unlink()
 
     def read_plan(self) -> Plan:
-        version, content = _read(self.plan_file, _PLAN_VERSION)
+        """The plan of the extension that is under way, or else of the run."""
+        file, remedy = self.plan_file, RESTORE
+        if self.extension_file.exists():
+            file, remedy = self.extension_file, f"remove {self.work} to go back to the finished run"
+        version, content = _read(file, _PLAN_VERSION, remedy)
         try:
             # A finished run's plan may be edited, say to remove private paths before it is shared.
             stored = content.pop("checksum", None)
-            if version > 1 and stored != _checksum(content) and not self.metrics_file.exists():
+            if version > 1 and stored != _checksum(content) and not self.is_finished():
                 raise ValueError
             if not min(content["train_bytes"], content["held_out_bytes"]) > 0:
                 raise ValueError
+            if not set(content.get("log", [])) <= set(TRACKERS):
+                raise ValueError
             return Plan(**{**content, "settings": TrainingSettings(**content["settings"])})
         except UNREADABLE:
-            raise Damaged(self.plan_file, RESTORE) from None
+            raise Damaged(file, remedy) from None
 
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
+    def finish(self, metrics: dict[str, Any]) -> None:
+        """Marks the run as finished. Its model must have been saved."""
+        if self.extension_file.exists():
+            _write_plan(self.plan_file, self.read_plan())
         _write(self.metrics_file, _METRICS_VERSION, metrics)
+        self.extension_file.unlink(missing_ok=True)
 
-    def read_metrics(self) -> dict[str, Any]:
-        """A finished run's metrics. Raises if they, or the model's files, are damaged."""
+    def read_metrics(self, with_model: bool = True) -> dict[str, Any]:
+        """A finished run's metrics. Raises if they are damaged, or `with_model` if the model's files are."""
         remedy = (
             "remove metrics.json, and --resume saves the model again" if self.has_checkpoints() else RESTORE
         )
-        check_model_files(self.path, remedy, needed=_MODEL_FILES)
+        if with_model:
+            check_model_files(self.path, remedy, needed=_MODEL_FILES)
         _, metrics = _read(self.metrics_file, _METRICS_VERSION, remedy)
         counts = (metrics.get(name) for name in ("parameters", "training_tokens", "held_out_bytes"))
         if not all(isinstance(count, int) for count in counts) or not (
             {"variant", "bits_per_byte", "bits_per_byte_without_writes"} <= metrics.keys()
+            and _has_curves(metrics)
         ):
             raise Damaged(self.metrics_file, remedy)
         return metrics
+
+
+def _has_curves(metrics: dict[str, Any]) -> bool:
+    """Whether each curve is a list of steps with their values."""
+    try:
+        curves = [metrics["training_bits_per_byte"], *metrics.get("validation_recall", {}).values()]
+        curves += [metrics.get(name, []) for name in ("training_answer_loss", "validation_bits_per_byte")]
+        points = [point for curve in curves for point in curve]
+        return bool(points) and all(
+            isinstance(step, int) and isinstance(y, int | float) for step, y in points
+        )
+    except UNREADABLE:
+        return False
+
+
+def _write_plan(file: Path, plan: Plan) -> None:
+    content = asdict(plan)
+    _write(file, _PLAN_VERSION, {**content, "checksum": _checksum(content)})
 
 
 def _write(file: Path, version: int, content: dict[str, Any]) -> None:

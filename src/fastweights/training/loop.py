@@ -1,27 +1,26 @@
 """The training loop, for one process or many.
 
-A step sums the gradients of `accumulate` batches, clips them, and calls the optimizer. The learning rate
-warms up over the first 5% of the steps, holds, and falls linearly over the second half.
+A step sums the gradients of `accumulate` batches, clips them, and calls the optimizer.
 
 transformers' `Trainer` does not serve here: it carries no state from batch to batch, pickles its
 checkpoints, and falls back from FSDP2 to DDP on a CPU, where we test both.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import get_wsd_schedule
 
 from fastweights.common.errors import FailedRun, InputError
-from fastweights.common.terminal import progress_bars
+from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
 from fastweights.models.base import CausalLM
 from fastweights.models.cache import MemoryCache
 from fastweights.training.batches import Batch, Batches, batch_loss
-from fastweights.training.checkpoints import Checkpoints, Progress
-from fastweights.training.optimizers import make_optimizer
+from fastweights.training.checkpoints import Checkpoints, Progress, gather_weights
+from fastweights.training.optimizers import make_optimizer, make_schedule
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TrainingSettings
 
@@ -47,6 +46,18 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
+class Watcher(NamedTuple):
+    """What follows a run from outside.
+
+    Attributes:
+        validate: scores the model's whole weights.
+        track: takes a step, the entry that it added to the log, and its scores. Either may be empty.
+    """
+
+    validate: Callable[[Mapping[str, Any]], dict[str, float]]
+    track: Callable[[int, Mapping[str, float], Mapping[str, float]], None]
+
+
 class Loop:
     """Trains `model` in place, from the checkpoint of `step`, or from its first weights if that is 0."""
 
@@ -64,25 +75,20 @@ class Loop:
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable()
         self.spread: nn.Module = processes.spread(model.train(), settings.parallel)
-        self.optimizer = make_optimizer(settings.optimizer, model, settings.learning_rate)
-        self.progress = checkpoints.restore(step, model, self.optimizer) if step else Progress()
-        self.schedule = get_wsd_schedule(
-            self.optimizer,
-            num_warmup_steps=settings.steps // 20,
-            num_decay_steps=settings.steps // 2,
-            num_training_steps=settings.steps,
-            decay_type="linear",
-            last_epoch=step - 1,
+        self.optimizer = make_optimizer(
+            settings.optimizer, model, settings.learning_rate, settings.weight_decay
         )
+        self.progress = checkpoints.restore(step, model, self.optimizer) if step else Progress()
+        self.schedule = make_schedule(self.optimizer, settings, step)
         self.dataset = batches.text if isinstance(batches.text, DatasetStream) else None
-        if self.dataset and step:
+        if self.dataset and self.progress.streams:
             self.dataset.resume(self.progress.streams[processes.rank])
         self.batches: Iterator[Batch] = batches.from_step(step)
         self.cache: MemoryCache | None = None
         self.bf16 = dtype == torch.bfloat16
 
-    def run(self) -> Progress:
-        """Takes the remaining steps, logging and saving on the way."""
+    def run(self, watcher: Watcher | None = None) -> Progress:
+        """Takes the remaining steps, logging and saving. Only the first process has a `watcher`."""
         settings, progress, saved = self.settings, self.progress, self.progress.global_step
         label = f"Training {self.model.config.variant}"
         tallies: list[Tensor] = []
@@ -90,19 +96,28 @@ class Loop:
             where = self.processes.device.type + f" × {self.processes.count}" * (self.processes.count > 1)
             bar = bars.add_task(f"{label} on {where}", total=settings.steps, completed=saved)
             for step in range(saved + 1, settings.steps + 1):
+                rate = self.schedule.get_last_lr()[0]
                 tallies.append(self._step())
                 bars.update(bar, completed=step)
                 # A checkpoint holds no cache, so one that is due waits for a step at which the samples end.
-                saving = step * settings.accumulate % settings.carry == 0 and (
-                    step // settings.save_every > saved // settings.save_every or step == settings.steps
+                saving = step == settings.steps or (
+                    settings.batch_after(step) % settings.carry == 0
+                    and step // settings.save_every > saved // settings.save_every
                 )
+                entry: dict[str, float] = {}
                 tenth = 10 * step // settings.steps > 10 * (step - 1) // settings.steps
                 if saving or tenth or step % max(1, settings.steps // _LOG_POINTS) == 0:
-                    losses, tallies = self._log(tallies), []
+                    entry, tallies = self._log(tallies), []
+                    losses = "".join(f", {name.replace('_', ' ')} {x:.3f}" for name, x in entry.items())
+                    entry["learning_rate"] = float(rate)
                     bars.update(bar, description=f"{label} on {where}{losses}")
                     # A log file cannot show a live bar, so it gets a line after each tenth of the run.
                     if tenth and not bars.console.is_terminal:
                         bars.console.print(f"{label}: step {step}/{settings.steps}{losses}")
+                if scores := self._validate(watcher) if settings.validates_at(step) else {}:
+                    bars.console.print(f"Validation at step {step}: {_described(scores)}", soft_wrap=True)
+                if watcher and (entry or scores):
+                    watcher.track(step, entry, scores)
                 if saving:
                     self._save()
                     saved = step
@@ -112,7 +127,7 @@ class Loop:
         """The forward and backward passes of one step. Returns the sum of `batch_loss`'s tallies."""
         settings, tallies = self.settings, []
         for index in range(settings.accumulate):
-            batch, number = next(self.batches), self.progress.global_step * settings.accumulate + index
+            batch, number = next(self.batches), settings.batch_after(self.progress.global_step) + index
             with self.processes.accumulating(self.spread, index + 1 < settings.accumulate):
                 with torch.autocast(self.processes.device.type, torch.bfloat16, self.bf16):
                     output = self.spread(
@@ -142,15 +157,24 @@ class Loop:
         self.progress.global_step += 1
         return tally
 
-    def _log(self, tallies: list[Tensor]) -> str:
-        """Records the mean losses since the last call, and returns them as text."""
+    def _log(self, tallies: list[Tensor]) -> dict[str, float]:
+        """Records the mean losses since the last call, and returns them."""
         step, tally = self.progress.global_step, self.processes.sum(torch.stack(tallies).sum(0)).tolist()
         if not math.isfinite(total := sum(loss for loss, _ in tally)):
             raise Diverged(f"the loss is {total} at step {step}; start anew with a lower --learning-rate")
         named = zip(("loss", "answer_loss"), tally, strict=True)
         losses = {name: loss / weight for name, (loss, weight) in named if weight}
         self.progress.log_history.append({"step": step, **losses})
-        return "".join(f", {name.replace('_', ' ')} {loss:.3f}" for name, loss in losses.items())
+        return losses
+
+    def _validate(self, watcher: Watcher | None) -> dict[str, float]:
+        """Every process gives its shards. The others then wait for the first, in their next collective."""
+        weights = gather_weights(self.model)
+        if watcher is None:
+            return {}
+        scores = watcher.validate(weights)
+        self.progress.validations.append({"step": self.progress.global_step, **scores})
+        return scores
 
     def _save(self) -> None:
         """Saves a checkpoint. If the first process cannot write it, the others stop too."""
@@ -163,3 +187,12 @@ class Loop:
             raise
         if not all(self.processes.gather(True)):
             raise NotSaved
+
+
+def _described(scores: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{x:.3f} bits per byte"
+        if name == "bits_per_byte"
+        else f"{escaped(name.removeprefix('recall/'))} {x:.0%}"
+        for name, x in scores.items()
+    )

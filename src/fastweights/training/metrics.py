@@ -1,68 +1,124 @@
-"""A run's results: its scores on the held-out text, its training losses, and a plot of both.
+"""A run's results: its scores on the held-out text, and its curves.
 
 Text is scored in bits per byte, which is comparable across tokenizers, and a recall task by its share of
-exact answers. Each score is taken twice: as the model is, and with its memory's writes turned off.
+right answers. Each score is taken twice: as the model is, and with its memory's writes turned off.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.errors import FailedRun
 from fastweights.common.terminal import progress_bars
 from fastweights.data.corpus import TokenFile, document_positions
 from fastweights.data.haystack import Haystack, Scorer
-from fastweights.data.tasks import Task, training_tasks
+from fastweights.data.tasks import training_tasks
 from fastweights.layers.base import has_writes, writes_disabled
 from fastweights.models.base import CausalLM
 from fastweights.training.checkpoints import Progress
+from fastweights.training.code import Code
 from fastweights.training.folder import RunFolder
-from fastweights.training.settings import TEXT, TrainingSettings
+from fastweights.training.settings import TEXT
 
 _PIECE_TOKENS = 2048
-_RECALL_SAMPLES, _RECALL_ROWS = 50, 10
-_CURVES = {"training_bits_per_byte": "bits per byte", "training_answer_loss": "nats per token of an answer"}
+RECALL_SAMPLES, _RECALL_ROWS = 50, 10
 
 
-def measure(
-    model: CausalLM, tokenizer: PreTrainedTokenizerBase, folder: RunFolder, progress: Progress
-) -> dict[str, Any]:
-    """The content of `metrics.json`."""
-    plan = folder.read_plan()
-    settings, (train, held_out) = plan.settings, TokenFile.pair(folder.work, tokenizer)
+class HeldOut:
+    """What a prepared run is scored on: its held-out `tokens`, of so many `bytes`, and its recall `tasks`."""
 
-    def curve(name: str, scale: float) -> list[tuple[float, float]]:
-        return [(entry["step"], entry[name] * scale) for entry in progress.log_history if name in entry]
+    def __init__(
+        self, folder: RunFolder, tokenizer: PreTrainedTokenizerBase, code: Code, processes: int
+    ) -> None:
+        plan = folder.read_plan()
+        self.settings, self.bytes = plan.settings, plan.held_out_bytes
+        self.tokens = TokenFile.pair(folder.work, tokenizer)[1]
+        self.tasks = training_tasks(self.settings.recall_tasks, folder.work, held_out=True, own=code.tasks)
+        self.haystack = Haystack(self.tokens.mapped(), tokenizer)
+        # No more than one process trains on, as those are known to fit.
+        self.rows = min(_RECALL_ROWS, self.settings.batch_size // processes)
+
+    def recall(self, model: CausalLM, count: int, advance: Callable[[int], None]) -> dict[str, float]:
+        """Each task's mean score on `count` samples, of the length of the longest in training."""
+        length = self.settings.length * self.settings.carry
+        scorer = Scorer(model, self.haystack, self.settings.seed, self.rows, advance)
+        return {name: sum(scorer.score(task, length, count)) / count for name, task in self.tasks.items()}
+
+
+def measure(model: CausalLM, held_out: HeldOut) -> dict[str, Any]:
+    """The content of `metrics.json`, without its `curves`."""
+    settings = held_out.settings
 
     def bits_per_byte() -> float:
-        return count_bits(model, held_out, settings.length) / plan.held_out_bytes
+        return count_bits(model, held_out.tokens, settings.length) / held_out.bytes
 
-    tasks = training_tasks(settings.recall_tasks, folder.work, held_out=True)
-    recall = partial(_recall, model, Haystack(held_out.mapped(), tokenizer), tasks, settings)
+    def recall() -> dict[str, float]:
+        with progress_bars(transient=True) as bars:
+            total = len(held_out.tasks) * settings.length * settings.carry * RECALL_SAMPLES
+            return held_out.recall(
+                model, RECALL_SAMPLES, partial(bars.advance, bars.add_task("Scoring", total=total))
+            )
+
     metrics = {
         "variant": model.config.variant,
         "parameters": model.num_parameters(),
         "training_tokens": settings.training_tokens,
-        "held_out_bytes": plan.held_out_bytes,
+        "held_out_bytes": held_out.bytes,
         **_with_control("bits_per_byte", bits_per_byte if TEXT in settings.tasks else None, model),
-        **_with_control("recall", recall if tasks else None, model),
-        "training_bits_per_byte": curve("loss", len(train) / plan.train_bytes / math.log(2)),
-        "training_answer_loss": curve("answer_loss", 1),
+        **_with_control("recall", recall if held_out.tasks else None, model),
     }
     # The loop checks the loss before each update, so it cannot see if the last update diverged.
     with torch.no_grad():
-        probe = held_out.read(0, settings.length)[None].to(model.device)
+        probe = held_out.tokens.read(0, settings.length)[None].to(model.device)
         loss = metrics["bits_per_byte"] or model(probe, labels=probe).loss.item()
     if not math.isfinite(loss):
         raise FailedRun(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
     return metrics
+
+
+def loss_scale(folder: RunFolder, tokenizer: PreTrainedTokenizerBase) -> float:
+    """What turns a training loss, in nats a token, into bits per byte."""
+    return len(TokenFile.pair(folder.work, tokenizer)[0]) / folder.read_plan().train_bytes / math.log(2)
+
+
+def curves(progress: Progress, scale: float) -> dict[str, Any]:
+    """The curves of `metrics.json`, as pairs of step and value. `scale` is the `loss_scale`."""
+
+    def curve(entries: list[dict[str, float]], name: str, scale: float = 1) -> list[tuple[float, float]]:
+        return [(entry["step"], entry[name] * scale) for entry in entries if name in entry]
+
+    log, validations = progress.log_history, progress.validations
+    tasks = dict.fromkeys(name for entry in validations for name in entry if name.startswith("recall/"))
+    return {
+        "training_bits_per_byte": curve(log, "loss", scale),
+        "training_answer_loss": curve(log, "answer_loss"),
+        "validation_bits_per_byte": curve(validations, "bits_per_byte"),
+        "validation_recall": {name.removeprefix("recall/"): curve(validations, name) for name in tasks},
+    }
+
+
+def progress_of(metrics: dict[str, Any], step: int, scale: float) -> Progress:
+    """The inverse of `curves`, for a run that finished at `step` and kept no checkpoint."""
+
+    def entries(named: dict[str, list]) -> list[dict[str, float]]:
+        by_step: dict[int, dict[str, float]] = {}
+        for name, curve in named.items():
+            for at, value in curve:
+                by_step.setdefault(at, {"step": at})[name] = value
+        return [by_step[at] for at in sorted(by_step) if at <= step]
+
+    losses = [(at, bits / scale) for at, bits in metrics["training_bits_per_byte"]]
+    recall = {f"recall/{task}": curve for task, curve in metrics.get("validation_recall", {}).items()}
+    return Progress(
+        step,
+        log_history=entries({"loss": losses, "answer_loss": metrics.get("training_answer_loss", [])}),
+        validations=entries({"bits_per_byte": metrics.get("validation_bits_per_byte", []), **recall}),
+    )
 
 
 @torch.no_grad()
@@ -87,20 +143,6 @@ def count_bits(model: CausalLM, tokens: TokenFile, training_length: int) -> floa
     return nats / math.log(2)
 
 
-def _recall(
-    model: CausalLM, haystack: Haystack, tasks: dict[str, Task], settings: TrainingSettings
-) -> dict[str, float]:
-    """Each task's share of exact answers, at the length of the longest training samples."""
-    length, rows = settings.length * settings.carry, min(_RECALL_ROWS, settings.batch_size)
-    with progress_bars(transient=True) as bars:
-        bar = bars.add_task("Scoring", total=len(tasks) * length * _RECALL_SAMPLES)
-        scorer = Scorer(model, haystack, settings.seed, rows, partial(bars.advance, bar))
-        return {
-            name: sum(scorer.score(task, length, _RECALL_SAMPLES)) / _RECALL_SAMPLES
-            for name, task in tasks.items()
-        }
-
-
 def _with_control(name: str, score: Callable[[], Any] | None, model: CausalLM) -> dict[str, Any]:
     """The entries `name` and `name_without_writes`. Each is None where there is nothing to score."""
     writing = not_writing = None
@@ -110,24 +152,3 @@ def _with_control(name: str, score: Callable[[], Any] | None, model: CausalLM) -
             with writes_disabled(model):
                 not_writing = score()
     return {name: writing, f"{name}_without_writes": not_writing}
-
-
-def plot_loss(metrics: dict[str, Any], file: Path) -> None:
-    """Draws the training losses by step, with the held-out bits per byte as horizontal lines."""
-    curves = {label: metrics[name] for name, label in _CURVES.items() if metrics[name]}
-    figure = Figure(figsize=(7, 1 + 3 * len(curves)), layout="constrained")
-    figure.suptitle(f"{metrics['variant']}, {metrics['parameters']:,} parameters")
-    for row, (label, points) in enumerate(curves.items(), 1):
-        axes = figure.add_subplot(len(curves), 1, row, xlabel="step", ylabel=label)
-        axes.plot(*zip(*points, strict=True), color="0.45", linewidth=1, label="training")
-
-    writing, not_writing = metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"]
-    if writing is not None:
-        axes = figure.axes[0]
-        if not_writing is not None:
-            label = f"held out, memory not writing: {not_writing:.3f}"
-            axes.axhline(not_writing, color="C1", linestyle="--", label=label)
-        label = "held out" if not_writing is None else "held out, memory writing"
-        axes.axhline(writing, color="C0", label=f"{label}: {writing:.3f}")
-        axes.legend()
-    figure.savefig(file, dpi=130)

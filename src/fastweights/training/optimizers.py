@@ -1,4 +1,4 @@
-"""The optimizers of `fastweights train`, by name.
+"""The optimizers and the learning-rate schedules of `fastweights train`, by name.
 
 A checkpoint numbers the parameters in the order of their groups. So the groups that are made here must stay
 as they are, or stored runs will not resume.
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
-from transformers import PreTrainedModel
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import PreTrainedModel, get_wsd_schedule
 from transformers.trainer_pt_utils import get_parameter_names
 
 from fastweights.layers import ContinuumMemory, Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 from fastweights.optim.levels import optimizer_levels
 from fastweights.optim.muon import PortableMuon
+from fastweights.training.settings import TrainingSettings
 
 # Each is (rate, power), for a default of `rate * width**power`. benchmarks/optimizers.py searches for them.
 _DEFAULT_RATES = {
@@ -28,47 +30,74 @@ _DEFAULT_RATES = {
     "deep-momentum": (0.1, 0),
     "m3": (3e-4, 0),
 }
-_WEIGHT_DECAY = 0.1
+_DEFAULT_DECAYS = {"adamw": 0.1, "muon": 0.1}  # The others have none.
 # Patterns for the names of parameters without weight decay, as in transformers' `Trainer`.
 _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
 
-def make_optimizer(name: str, model: PreTrainedModel, learning_rate: float | None) -> Optimizer:
-    """The optimizer `name` over the whole of `model`, at its default rate if `learning_rate` is None."""
+def make_optimizer(
+    name: str, model: PreTrainedModel, learning_rate: float | None, weight_decay: float | None = None
+) -> Optimizer:
+    """The optimizer `name` over the whole of `model`. It has its own default for a setting that is None."""
     rate, power = _DEFAULT_RATES[name]
     lr = rate / model.config.hidden_size**-power if learning_rate is None else learning_rate
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decay = _DEFAULT_DECAYS.get(name, 0.0) if weight_decay is None else weight_decay
+    groups: Any = _decay_groups(model, parameters, decay) if decay else parameters
     match name:
         case "adamw":
-            return _adamw(model, parameters, lr)
+            return _adamw(model, parameters, lr, decay)
         case "muon":
-            return _MuonWithAdamW(model, parameters, lr)
+            return _MuonWithAdamW(model, parameters, lr, decay)
         case "sgd":
-            return SGD(parameters, lr=lr, momentum=0.9)
+            return SGD(groups, lr=lr, momentum=0.9)
         case "delta-gd":
-            return DeltaGD(model, parameters, lr=lr)
+            return DeltaGD(model, groups, lr=lr)
         case "delta-momentum":
-            return DeltaMomentum(parameters, lr=lr)
+            return DeltaMomentum(groups, lr=lr)
         case "deep-momentum":
-            return DeepMomentum(parameters, lr=lr)
+            return DeepMomentum(groups, lr=lr)
         case _:
-            return M3(parameters, lr=lr)
+            return M3(groups, lr=lr)
 
 
-def _adamw(model: nn.Module, parameters: list[nn.Parameter], lr: float) -> AdamW:
+def make_schedule(optimizer: Optimizer, settings: TrainingSettings, step: int) -> LRScheduler:
+    """The schedule after `step` steps. An extension has one of its own, over the steps that it adds."""
+    start, shape = settings.first_step, settings.schedule
+    span = settings.steps - start
+    warmup = span // 20 if settings.warmup is None else settings.warmup
+    if start:
+        warmup = 0 if shape == "constant" else min(warmup, span // 2)
+    falling = {"wsd": min(span // 2, span - warmup), "constant": 0}.get(shape, span - warmup)
+    return get_wsd_schedule(
+        optimizer,
+        num_warmup_steps=warmup,
+        num_decay_steps=falling,
+        num_training_steps=span,
+        decay_type="cosine" if shape == "cosine" else "linear",
+        last_epoch=step - start - 1,
+    )
+
+
+def _adamw(model: nn.Module, parameters: list[nn.Parameter], lr: float, decay: float) -> AdamW:
+    return AdamW(_decay_groups(model, parameters, decay), lr=lr, betas=(0.9, 0.95), fused=True)
+
+
+def _decay_groups(model: nn.Module, parameters: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:
     names = set(get_parameter_names(model, [nn.LayerNorm], _NEVER_DECAYED))
     decayed = {parameter for name, parameter in model.named_parameters() if name in names}
-    groups = [
-        {"params": [p for p in parameters if p in decayed], "weight_decay": _WEIGHT_DECAY},
+    return [
+        {"params": [p for p in parameters if p in decayed], "weight_decay": decay},
         {"params": [p for p in parameters if p not in decayed], "weight_decay": 0.0},
     ]
-    return AdamW(groups, lr=lr, betas=(0.9, 0.95), fused=True)
 
 
 class _MuonWithAdamW(Optimizer):
     """Muon for hidden linear layers and continuum levels, in group 0, and AdamW for the rest."""
 
-    def __init__(self, model: PreTrainedModel, parameters: list[nn.Parameter], lr: float) -> None:
+    def __init__(
+        self, model: PreTrainedModel, parameters: list[nn.Parameter], lr: float, decay: float
+    ) -> None:
         head = model.get_output_embeddings()
         hidden: set[Tensor] = {
             m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head
@@ -77,8 +106,8 @@ class _MuonWithAdamW(Optimizer):
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
         # Muon's steps are scaled to the size of AdamW's, so one rate serves both.
-        self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=_WEIGHT_DECAY)
-        self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr)
+        self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=decay)
+        self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr, decay)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
 
     def memory_levels(self) -> list[Level]:

@@ -4,24 +4,32 @@ What is done depends on what the run's folder holds:
 
     nothing                 check the options and the text, `prepare`, then `fit`
     run.json                `check_prepared`, then `fit` from the latest checkpoint
-    run.json and metrics    only read the metrics
+    run.json and metrics    only read the metrics; or, given more steps, `prepare` and `fit` an extension
 
 Under `torchrun` the first process does all of that, and the others only `follow` its training steps.
 """
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import FailedRun, InputError, Unavailable
 from fastweights.common.integrity import Damaged
+from fastweights.data.documents import FileSplit
+from fastweights.training.code import CODE_SETTINGS, Code, code_flags, without_files
 from fastweights.training.folder import RESTORE, RunFolder
 from fastweights.training.settings import AUTOMATIC, Compute, TrainingSettings, option
 
 # Importing torch takes seconds. Modules that need it are imported late, so that bad input is refused at once.
 if TYPE_CHECKING:
     from fastweights.training.processes import Processes
+
+# An extension reads these again, and they may have moved. It checks that their content is the same.
+_PATHS = ("texts", "held_out", "babi", "dataset")
 
 
 def train(
@@ -44,8 +52,13 @@ def train(
         if not processes.rank:
             return _lead(folder, options, resume, compute, processes)
         if (step := processes.await_start()) is not None:
-            follow(folder, processes, step, compute)
+            follow(folder, processes, step, compute, Code.load(options, folder.read_plan().settings))
     return None
+
+
+def resume_command(folder: RunFolder, options: dict[str, Any]) -> str:
+    """The command that goes on with the run which these `options` began or resumed."""
+    return folder.resume_command() + code_flags(options)
 
 
 def _lead(
@@ -56,39 +69,65 @@ def _lead(
     processes: "Processes | None",
 ) -> dict[str, Any]:
     """The work of the first process, or of the only one if `processes` is None."""
-    new = not (folder.has_plan() and resume)
+    new, stage = not (folder.has_plan() and resume), _stage(folder)
     settings = _new_settings(folder, options, resume) if new else _stored_settings(folder, options)
     if processes:
         settings.check_processes(processes.count)
-    split = settings.split_texts(folder.path) if new and settings.texts else None
-
-    if folder.metrics_file.exists():
+    if folder.is_finished():
         metrics = folder.read_metrics()  # before `claim`, which clears a finished run's checkpoints away
-        if not folder.work.exists():
+        if settings.steps == folder.read_plan().settings.steps:
+            if folder.work.exists():
+                with folder.claim():
+                    pass
             return metrics
 
+    beginning = new or folder.is_finished()
+    split = _split(settings, folder) if beginning and settings.texts else None
+    code = Code.load(options, settings)
     with folder.claim():
-        if not folder.metrics_file.exists():
-            from fastweights.training.processes import Processes
-            from fastweights.training.stages import check_prepared, prepare
+        from fastweights.training.processes import Processes
+        from fastweights.training.stages import check_prepared, fit, prepare
 
-            if new:
-                prepare(settings, split, folder, compute)
-            else:
-                check_prepared(folder)
-            _fit(folder, processes or Processes(compute.device), compute, new)
+        if _stage(folder) != stage:  # Reading the text takes time, and the folder was not locked meanwhile.
+            raise InputError(f"another process has just trained in {folder.path}; run the command again")
+        if beginning:
+            prepare(settings, split, folder, compute, code)
+        else:
+            check_prepared(folder)
+        with _failing_cleanly(folder, settings, beginning, resume_command(folder, options)):
+            fit(folder, processes or Processes(compute.device), compute, code)
     return folder.read_metrics()
 
 
-def _fit(folder: RunFolder, processes: "Processes", compute: Compute, new: bool) -> None:
-    """Calls `fit`. If that fails, clears up a run with nothing to keep, or else says how to go on."""
-    from fastweights.training.stages import fit
+def _stage(folder: RunFolder) -> list[int | None]:
+    """Changes whenever a run or an extension begins or ends."""
+    files = folder.plan_file, folder.metrics_file, folder.extension_file
+    return [file.stat().st_mtime_ns if file.exists() else None for file in files]
 
+
+def _split(settings: TrainingSettings, folder: RunFolder) -> FileSplit:
     try:
-        fit(folder, processes, compute)
+        return settings.split_texts(folder.path)
     except InputError as error:
-        if new and not folder.has_checkpoints():
-            folder.plan_file.unlink()  # There is nothing to keep. Without a plan, `claim` clears up.
+        if not settings.extended_at:
+            raise
+        raise InputError(
+            f"{error} (an extension reads the text again: if it has moved, give TEXT and any --held-out)"
+        ) from None
+
+
+@contextmanager
+def _failing_cleanly(
+    folder: RunFolder, settings: TrainingSettings, beginning: bool, command: str
+) -> Iterator[None]:
+    """If the block fails, clears up a run or an extension with nothing to keep, or else says how to go on."""
+    try:
+        yield
+    except InputError as error:
+        if beginning and not folder.has_checkpoints(but=settings.first_step):
+            folder.withdraw_plan()
+        elif isinstance(error, FailedRun) and settings.extended_at:
+            raise FailedRun(f"{error}, or remove {folder.work} to go back to the finished run") from None
         elif isinstance(error, FailedRun):
             raise FailedRun(f"{error}, in another --out ({folder.path} keeps its checkpoints)") from None
         raise
@@ -97,7 +136,7 @@ def _fit(folder: RunFolder, processes: "Processes", compute: Compute, new: bool)
             raise
         raise Unavailable(
             f"cannot write {error.filename or folder.path} ({error.strerror}); make room, and go on with: "
-            f"{folder.resume_command()}"
+            f"{command}"
         ) from None
 
 
@@ -116,12 +155,21 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
 
 
 def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSettings:
+    """The run's own settings, or those of an extension if it has finished and `options` has more steps."""
     stored = folder.read_plan().settings
+    if (steps := options.get("steps", 0)) > stored.steps and folder.is_finished():
+        moved = {name: options[name] for name in _PATHS if name in options and getattr(stored, name)}
+        stored = replace(stored, steps=steps, extended_at=[*stored.extended_at, stored.steps], **moved)
     for name, value in options.items():
-        if value != (before := getattr(stored, name)):
+        before = getattr(stored, name)
+        if without_files(value) != without_files(before) if name in CODE_SETTINGS else value != before:
+            remedy = f"leave {option(name)} out to resume it, or choose another --out"
+            if name == "steps":
+                remedy = "leave --steps out to resume it, or give more once it has finished"
+            elif flags := code_flags({name: before}):
+                remedy = f"give{flags}"
             raise InputError(
-                f"the run in {folder.path} began with {option(name)} {before}, not {value}; "
-                f"leave {option(name)} out to resume it, or choose another --out"
+                f"the run in {folder.path} began with {option(name)} {before}, not {value}; {remedy}"
             )
     if not (folder.metrics_file.exists() or folder.work.exists()):
         raise InputError(

@@ -6,13 +6,14 @@ no torch, as the command line takes its defaults from here.
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import InputError
 from fastweights.data.documents import FileSplit, Texts
-from fastweights.data.tasks import BABI_TASKS, NEEDLES
+from fastweights.data.tasks import BABI_TASKS, NEEDLES, names_code
 
 if TYPE_CHECKING:
     from fastweights.ops.backends import Backend
@@ -21,17 +22,32 @@ BYTES = "bytes"  # the name of the byte tokenizer
 TEXT = "text"  # the name of the language-modelling task
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
+SCHEDULES = ("wsd", "cosine", "linear", "constant")
+TRACKERS = ("tensorboard", "wandb")
 # As in the configs, which cannot be imported without torch. A test holds the two together.
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
 
 @dataclass(frozen=True)
 class Compute:
-    """The options that a resumed run may change, as it may be on another machine."""
+    """The options that a resumed run may change, as it may be on another machine.
+
+    Attributes:
+        log: some of `TRACKERS`, or None for those that the run began with.
+    """
 
     backend: "Backend" = "auto"
     device: str = "auto"
     dtype: str = "auto"
+    log: tuple[str, ...] | None = None
+
+    def after(self, dtype: str, log: list[str]) -> "Compute":
+        """For a run that began with this `dtype` and `log`. It keeps each, unless it is given another."""
+        return replace(
+            self,
+            dtype=dtype if self.dtype == "auto" else self.dtype,
+            log=tuple(log) if self.log is None else self.log,
+        )
 
 
 AUTOMATIC = Compute()
@@ -42,7 +58,8 @@ class TrainingSettings:
     """The options of `fastweights train` that stay fixed for a whole run. docs/training.md explains each.
 
     A field has its option's name, but for `texts` (TEXT), `changes` (`--set`) and `tasks` (`--task`). Paths
-    are absolute.
+    are absolute, except in the names of code. `extended_at` is no option: it lists the steps at which the run
+    finished and was then given more.
     """
 
     texts: list[str] = field(default_factory=list)
@@ -69,20 +86,29 @@ class TrainingSettings:
     accumulate: int = 1
     optimizer: str = "adamw"
     learning_rate: float | None = None
+    weight_decay: float | None = None
+    schedule: str = "wsd"
+    warmup: int | None = None
+    validate_every: int = 100
+    validation_tokens: int = 16384
     save_every: int = 100
     seed: int = 0
     parallel: str = "ddp"
     gradient_checkpointing: bool = False
+    extended_at: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_option("model", self.model, _DEFAULT_VARIANTS)
         check_option("optimizer", self.optimizer, OPTIMIZERS)
         check_option("parallel", self.parallel, ("ddp", "fsdp"))
+        check_option("schedule", self.schedule, SCHEDULES)
         for task in self.tasks:
-            check_option("tasks", task, TASKS)
+            if task not in TASKS and not names_code(task):
+                raise InputError(f"--task is {task!r}; choose from {', '.join(TASKS)}, or give FILE.py:NAME")
         if self.variant is None:
             object.__setattr__(self, "variant", _DEFAULT_VARIANTS[self.model])
         minimums = {"steps": 1, "length": 2, "batch_size": 1, "accumulate": 1, "carry": 1, "save_every": 1}
+        minimums |= {"validate_every": 0, "validation_tokens": 1}
         for name, minimum in minimums.items():
             if getattr(self, name) < minimum:
                 raise InputError(f"{option(name)} is {getattr(self, name)}; use {minimum} or more")
@@ -92,8 +118,11 @@ class TrainingSettings:
             raise InputError(f"--held-out-share is {self.held_out_share}; use a number between 0 and 1")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise InputError(f"--learning-rate is {self.learning_rate}; use a positive number")
-        if not 0 <= self.guide < math.inf:
-            raise InputError(f"--guide is {self.guide}; use 0 or a positive number")
+        for name in ("guide", "weight_decay"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise InputError(f"{option(name)} is {getattr(self, name)}; use 0 or a positive number")
+        if not 0 <= (self.warmup or 0) < self.steps:
+            raise InputError(f"--warmup is {self.warmup}; use 0 or more, and fewer than --steps {self.steps}")
         self._check_combinations()
 
     @property
@@ -115,14 +144,41 @@ class TrainingSettings:
 
     @property
     def training_tokens(self) -> int:
-        # All `carry` batches of a sample have the length of its first.
-        batches = range(self.steps * self.accumulate)
-        return self.batch_size * sum(self.length_at(n - n % self.carry) for n in batches)
+        return self.tokens_by_step()[-1]
+
+    @property
+    def first_step(self) -> int:
+        """The step at which the latest extension began, or 0."""
+        return max(self.extended_at, default=0)
+
+    def tokens_by_step(self) -> list[int]:
+        """How many tokens have been trained on after 0 steps, after 1, and so on."""
+
+        def tokens(step: int) -> int:
+            # All `carry` batches of a sample have the length of its first.
+            batches = range(first := self.batch_after(step), first + self.accumulate)
+            return self.batch_size * sum(self.length_at(n - n % self.carry) for n in batches)
+
+        return list(accumulate(map(tokens, range(self.steps)), initial=0))
+
+    def batch_after(self, step: int) -> int:
+        """The number of the batch that follows `step` steps. An extension skips a sample's unread batches."""
+        skipped = 0
+        for end in self.extended_at:
+            if end <= step:
+                skipped += -(end * self.accumulate + skipped) % self.carry
+        return step * self.accumulate + skipped
+
+    def validates_at(self, step: int) -> bool:
+        return 0 < self.validate_every <= step and (step % self.validate_every == 0 or step == self.steps)
 
     def length_at(self, batch: int) -> int:
-        """The tokens in a row of batch number `batch`. Each stage of the curriculum lasts equally long."""
-        stages = [*self.curriculum, self.length]
-        return stages[batch * len(stages) // (self.steps * self.accumulate)]
+        """The tokens in a row of batch number `batch`. Each stage of the curriculum lasts equally long.
+
+        An extension stays at the last stage.
+        """
+        stages, steps = [*self.curriculum, self.length], min(self.extended_at, default=self.steps)
+        return stages[min(batch * len(stages) // (steps * self.accumulate), len(stages) - 1)]
 
     def check_processes(self, count: int) -> None:
         """Refuses settings that cannot run in `count` processes under `torchrun`."""

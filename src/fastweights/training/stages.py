@@ -1,6 +1,6 @@
 """The stages of a run. `run.py` decides which of them are due.
 
-    `prepare`          stores the config, the tokenizer and the corpus of a new run
+    `prepare`          stores the config, the tokenizer and the corpus of a new run, or of an extension
     `check_prepared`   checks that those are still whole, when a run is resumed
     `fit`              trains, scores the model and saves it
     `follow`           takes the same training steps in the other processes
@@ -11,9 +11,10 @@ After `prepare`, everything is read from the run's folder. So a new run and a re
 import copy
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,11 +38,15 @@ from fastweights.ops.backends import Backend
 from fastweights.pretrained.loading import encode, use_backend
 from fastweights.training.batches import Batches, TextSource
 from fastweights.training.checkpoints import Checkpoints, gather_weights
+from fastweights.training.code import NO_CODE, Code
 from fastweights.training.folder import RESTORE, Plan, RunFolder, saving
-from fastweights.training.loop import Diverged, Loop, NotSaved, training_dtype
-from fastweights.training.metrics import measure, plot_loss
+from fastweights.training.loop import Diverged, Loop, NotSaved, Watcher, training_dtype
+from fastweights.training.metrics import HeldOut, curves, loss_scale, measure, progress_of
+from fastweights.training.plots import plot_run, save
 from fastweights.training.processes import Processes
 from fastweights.training.settings import AUTOMATIC, BYTES, TEXT, Compute, TrainingSettings
+from fastweights.training.trackers import check_installed, tracking
+from fastweights.training.validation import Validation
 
 _MIN_HELD_OUT_TOKENS = 16
 _MAX_UNKNOWN_SHARE = 0.01
@@ -53,13 +58,26 @@ _LEAST_SHARE_IF_NORMALIZED = 0.9
 
 
 def prepare(
-    settings: TrainingSettings, split: FileSplit | None, folder: RunFolder, compute: Compute = AUTOMATIC
+    settings: TrainingSettings,
+    split: FileSplit | None,
+    folder: RunFolder,
+    compute: Compute = AUTOMATIC,
+    code: Code = NO_CODE,
 ) -> None:
-    """Stores what training needs in the run's folder, and then its plan. `split` is None for a dataset."""
-    as_bytes = settings.tokenizer == BYTES
-    tokenizer = byte_tokenizer() if as_bytes else load_tokenizer(settings.tokenizer)
-    config = _make_config(settings, tokenizer)
-    _check_trainable(settings, config, tokenizer, compute)  # before tokenizing, which can take hours
+    """Stores what training needs in the run's folder, and then its plan. `split` is None for a dataset.
+
+    An extension takes the config and the tokenizer of the finished run, and tokenizes its text again.
+    """
+    as_bytes, before = settings.tokenizer == BYTES, folder.read_plan() if settings.extended_at else None
+    if before:
+        tokenizer, config = _stored_tokenizer(folder.path), _stored_config(folder.path)
+        compute = compute.after(before.dtype, before.log)
+        for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
+            shutil.rmtree(leftover)
+    else:
+        tokenizer = byte_tokenizer() if as_bytes else load_tokenizer(settings.tokenizer)
+        config = _make_config(settings, tokenizer)
+    _check_trainable(settings, config, tokenizer, compute, code)  # before tokenizing, which can take hours
     with saving(folder.work) as draft:
         for name in settings.babi_tasks:
             file = find_babi_file(settings.babi, name, "train")
@@ -71,7 +89,12 @@ def prepare(
         _check_corpus(settings, tokenizer, draft, counts.unknown_tokens)
         # A config saves modeling_fastweights.py beside it. That copy is never loaded, so it may change.
         sums = checksums(file for file in draft.iterdir() if file.is_file() and file.suffix != ".py")
-    folder.write_plan(Plan(settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums))
+    plan = Plan(
+        settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums, list(compute.log or ())
+    )
+    if before:
+        _check_same_text(before, plan, folder)
+    folder.write_plan(plan)
 
 
 def check_prepared(folder: RunFolder) -> None:
@@ -83,55 +106,115 @@ def check_prepared(folder: RunFolder) -> None:
         raise Damaged(changed, RESTORE)
 
 
-def fit(folder: RunFolder, processes: Processes, compute: Compute) -> None:
+def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
+    plan, tokenizer, device = folder.read_plan(), _stored_tokenizer(folder.work), processes.device
+    compute, scale = compute.after(plan.dtype, plan.log), loss_scale(folder, tokenizer)
     checkpoints = Checkpoints(folder.work)
-    step = checkpoints.latest()
+    step = _starting_step(folder, checkpoints, scale)
     if step and (before := len(checkpoints.progress(step).streams)) not in (0, processes.count):
         raise InputError(
             f"the run streams its dataset in {before} shares, one for each process, and there are now "
             f"{processes.count}; resume it with {before}"
         )
-    device = processes.device
-    _say_backend(_stored_config(folder), compute.backend, device, _dtype(folder, compute, device))
-    processes.announce_start(step)
-    with _reporting_out_of_memory():
-        loop = make_loop(folder, processes, step, compute)
-        progress, weights = loop.run(), gather_weights(loop.model)
-        # Score and save a plain copy, which needs no other process. Deleting the loop frees the optimizer.
-        del loop
-        model, tokenizer = _untrained_model(folder, compute.backend), _stored_tokenizer(folder)
-        model.load_state_dict(weights)
-        metrics = measure(model.to(device).eval(), tokenizer, folder, progress)
+    _say_backend(_stored_config(folder.work), compute.backend, device, training_dtype(compute.dtype, device))
+    held_out = HeldOut(folder, tokenizer, code, processes.count)
+    with tracking(compute.log or (), folder, step) as track, _reporting_out_of_memory():
+
+        def track_step(step: int, entry: Mapping[str, float], scores: Mapping[str, float]) -> None:
+            training = {**entry, "bits_per_byte": entry["loss"] * scale if "loss" in entry else None}
+            track(step, _flattened({"training": training, "validation": scores}))
+
+        # A plain copy, which needs no other process, is validated, scored and saved.
+        model = _untrained_model(folder, compute.backend)
+        processes.announce_start(step)
+        loop = make_loop(folder, processes, step, compute, code)
+        progress = loop.run(Watcher(Validation(model, held_out, plan.settings, device), track_step))
+        model.load_state_dict(gather_weights(loop.model))
+        del loop  # frees the optimizer
+        metrics = measure(model.to(device).eval(), held_out) | curves(progress, scale)
+        final = {name: x for name, x in metrics.items() if name.startswith(("bits_per_byte", "recall"))}
+        track(None, _flattened({"held_out": final}))
 
     logging.disable_progress_bar()
     with saving(folder.path) as draft:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
-        plot_loss(metrics, draft / "loss.png")
-    folder.write_metrics(metrics)
+        checkpoints.keep(plan.settings.steps, draft / folder.last_step.name)
+        save(plot_run(metrics), draft / "loss.png")
+    folder.finish(metrics)
 
 
-def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute) -> None:
+def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute, code: Code) -> None:
     """The other processes' work. If training has to stop they end quietly, as the first one says why."""
+    plan = folder.read_plan()
     with _reporting_out_of_memory(), suppress(Diverged, NotSaved):
-        loop = make_loop(folder, processes, step, compute)
+        loop = make_loop(folder, processes, step, compute.after(plan.dtype, plan.log), code)
         loop.run()
         gather_weights(loop.model)
 
 
-def make_loop(folder: RunFolder, processes: Processes, step: int, compute: Compute = AUTOMATIC) -> Loop:
+def make_loop(
+    folder: RunFolder, processes: Processes, step: int, compute: Compute = AUTOMATIC, code: Code = NO_CODE
+) -> Loop:
     """The loop of a prepared run, at the checkpoint of `step`, or with new weights if `step` is 0."""
-    settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder)
+    settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder.work)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     text: TextSource = Windows(train, settings.seed)
     if settings.dataset and TEXT in settings.tasks:
         text = DatasetStream(_dataset(settings), tokenizer, held_out, processes.rank, processes.count)
-    tasks = training_tasks(settings.recall_tasks, folder.work)
+    tasks = training_tasks(settings.recall_tasks, folder.work, own=code.tasks)
     batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
     set_seed(settings.seed)
-    model, dtype = _untrained_model(folder, compute.backend), _dtype(folder, compute, processes.device)
+    model, dtype = _untrained_model(folder, compute.backend), training_dtype(compute.dtype, processes.device)
     return Loop(model, settings, batches, Checkpoints(folder.work), processes, step, dtype)
+
+
+def curves_so_far(folder: RunFolder) -> dict[str, Any]:
+    """The `steps` and the curves of an unfinished run, at its newest checkpoint."""
+    progress = Checkpoints(folder.work).newest_progress()
+    scale = loss_scale(folder, _checked_tokenizer(folder.work))
+    return {"steps": progress.global_step, **curves(progress, scale)}
+
+
+def _flattened(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """Nested figures under names such as "held_out/recall/uuid", without those that are None."""
+    flat: dict[str, float] = {}
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}{name}/")
+        elif value is not None:
+            flat[prefix + name] = value
+    return flat
+
+
+def _starting_step(folder: RunFolder, checkpoints: Checkpoints, scale: float) -> int:
+    """The latest checkpoint's step. An extension that has none gets one from the finished run."""
+    settings = folder.read_plan().settings
+    if (step := checkpoints.latest()) >= (start := settings.first_step):
+        return step
+    checkpoints.reopen(folder, start, lambda: progress_of(folder.read_metrics(), start, scale))
+    if not folder.last_step.exists():
+        streams = settings.dataset and TEXT in settings.tasks
+        anew = "the optimizer starts anew" + (", and so does the dataset" if streams else "")
+        warn(f"{folder.path} kept only its weights, so {anew}")
+    return start
+
+
+def _check_same_text(before: Plan, plan: Plan, folder: RunFolder) -> None:
+    """On other text, an extension might train on what was held out, and its curves would not join up."""
+
+    def text(plan: Plan) -> dict[str, str]:
+        return {
+            name: x for name, x in (plan.checksums or {}).items() if name.endswith((".tokens", "_train.txt"))
+        }
+
+    sizes = {(each.train_bytes, each.held_out_bytes) for each in (before, plan)}
+    if len(sizes) > 1 or (before.checksums and text(before) != text(plan)):
+        raise InputError(
+            f"the text is not what the run in {folder.path} trained on; give that text to extend it, "
+            "or start anew in another --out"
+        )
 
 
 def _dataset(settings: TrainingSettings) -> Dataset:
@@ -139,13 +222,8 @@ def _dataset(settings: TrainingSettings) -> Dataset:
     return Dataset(settings.dataset, settings.subset, settings.text_key)
 
 
-def _dtype(folder: RunFolder, compute: Compute, device: torch.device) -> torch.dtype:
-    """A resumed run keeps the type that it was given, unless it is given another."""
-    return training_dtype(folder.read_plan().dtype if compute.dtype == "auto" else compute.dtype, device)
-
-
 def _untrained_model(folder: RunFolder, backend: Backend) -> CausalLM:
-    model = build(_stored_config(folder))
+    model = build(_stored_config(folder.work))
     model.memory_backend = backend
     return model
 
@@ -177,12 +255,12 @@ def _reporting_out_of_memory() -> Iterator[None]:
         ) from None
 
 
-def _stored_config(folder: RunFolder) -> Config:
-    return AutoConfig.from_pretrained(folder.work, trust_remote_code=False)
+def _stored_config(folder: Path) -> Config:
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _stored_tokenizer(folder: RunFolder) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(folder.work, trust_remote_code=False)
+def _stored_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase) -> Config:
@@ -212,12 +290,17 @@ def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase)
 
 
 def _check_trainable(
-    settings: TrainingSettings, config: Config, tokenizer: PreTrainedTokenizerBase, compute: Compute
+    settings: TrainingSettings,
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase,
+    compute: Compute,
+    code: Code,
 ) -> None:
     """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
     device, length = find_device(compute.device), settings.length
     _weightless_model(config, compute.backend, device)
     training_dtype(compute.dtype, device)
+    check_installed(compute.log or ())
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
         warn(
             f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "
@@ -225,7 +308,7 @@ def _check_trainable(
         )
     blank = Haystack(np.zeros(1, int), tokenizer)
     for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
-        for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out).items():
+        for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out, code.tasks).items():
             blank.check_fits(name, task, shortest * settings.carry)
 
 

@@ -1,0 +1,59 @@
+"""The user's own code in a run: tasks, and the model's memory, rule or mixers.
+
+`run.json` records how that code was named, but those names are never loaded. Code comes only from the options
+of the command at hand, so a resumed run must be given them again.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import shell_path
+from fastweights.data.tasks import Task, names_code, needle_task
+from fastweights.training.settings import TrainingSettings, option
+
+CODE_SETTINGS = ("tasks",)
+
+
+@dataclass(frozen=True)
+class Code:
+    """What was loaded.
+
+    Attributes:
+        tasks: the user's tasks, under the names that the run began with.
+    """
+
+    tasks: Mapping[str, Task] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, options: Mapping[str, Any], settings: TrainingSettings) -> "Code":
+        """Runs the code that this command's `options` name, for the run with these `settings`."""
+        if missing := code_flags({name: x for name, x in asdict(settings).items() if name not in options}):
+            raise InputError(
+                f"the run has code of its own, which its folder never runs; if you trust it, add{missing}"
+            )
+        pairs = zip(settings.tasks, options.get("tasks", settings.tasks), strict=True)
+        return cls({name: needle_task(given) for name, given in pairs if names_code(name)})
+
+
+NO_CODE = Code()
+
+
+def code_flags(options: Mapping[str, Any]) -> str:
+    """Those of `options` that name code, as they would be typed. Each flag has a space before it."""
+    return "".join(
+        f" {option(name)} {shell_path(reference)}"
+        for name in CODE_SETTINGS
+        if any(map(names_code, references := _listed(options.get(name))))
+        for reference in references
+    )
+
+
+def without_files(references: list[str] | str | None) -> list[str]:
+    """What must stay the same on resuming: each object's name. Its file may have moved."""
+    return [":" * names_code(each) + each.rpartition(":")[2] for each in _listed(references)]
+
+
+def _listed(references: list[str] | str | None) -> list[str]:
+    return [references] if isinstance(references, str) else references or []
