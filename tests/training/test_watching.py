@@ -158,13 +158,14 @@ def test_a_plot_holds_the_curves_of_new_released_and_unfinished_runs(figures, ca
     printed = capsys.readouterr().out
     assert "70 of 80" in printed and f"{new['bits_per_byte']:.4f}" in printed
 
-    assert main(["plot", runs[0], "--by", "tokens", "--out", "a.svg"]) == 0
-    assert [x for x, _ in drawn(figures[2].axes[0])[0]] == [4 * 32 * step for step in range(1, 8)]
+    assert main(["plot", runs[0], "--by", "tokens", "--from-step", "3", "--out", "a.svg"]) == 0
+    assert [x for x, _ in drawn(figures[2].axes[0])[0]] == [4 * 32 * step for step in range(3, 8)]
 
 
 def test_what_cannot_be_plotted(refused):
     run = shutil.copytree(FORMATS / "v1/finished", Path("run"))
     refused(["plot", "run", "nowhere"], "nowhere holds no run")
+    refused(["plot", "run", "--from-step", "81"], "use 80 or less")
     refused(["plot", "book.txt"], "holds no run")
     refused(["plot", "run", "--out", "book.txt"], "ends in .png")
     (run / "metrics.json").write_text(json.dumps(metrics(run) | {"training_bits_per_byte": [1]}))

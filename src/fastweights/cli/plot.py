@@ -22,6 +22,7 @@ def plot(
         Path, Option(help=f"The picture: {', '.join(_SUFFIXES)}.", metavar="FILE", callback=expand_home)
     ] = Path("runs/plot.png"),
     by: Annotated[Literal["steps", "tokens"], Option(help="What the horizontal axis counts.")] = "steps",
+    from_step: Annotated[int, Option(min=0, help="Leave out the steps before this one.")] = 0,
 ) -> None:
     """Draw the training and validation curves of runs on one figure."""
     if out.suffix.lower() not in _SUFFIXES:
@@ -34,11 +35,13 @@ def plot(
             )
     tokens = {name: folder.read_plan().settings.tokens_by_step() for name, folder in folders.items()}
     results = {name: _results(folder) for name, folder in folders.items()}
+    if from_step > (last := max(result["steps"] for result in results.values())):
+        raise InputError(f"--from-step is {from_step}, and no run has come that far; use {last} or less")
     from fastweights.common.result_files import result_folder
     from fastweights.training.plots import plot_runs, save
 
     with result_folder(out.parent), replacing(out) as draft:
-        save(plot_runs(results, tokens if by == "tokens" else None), draft)
+        save(plot_runs(results, tokens if by == "tokens" else None, from_step), draft)
     rows = [["run", "steps", "tokens", "held-out bits per byte", "recall"]]
     for name, result in results.items():
         steps, bits = result["steps"], result.get("bits_per_byte")

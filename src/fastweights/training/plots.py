@@ -31,9 +31,13 @@ def plot_run(metrics: dict[str, Any]) -> Figure:
     return figure
 
 
-def plot_runs(runs: Mapping[str, dict[str, Any]], tokens: Mapping[str, list[int]] | None = None) -> Figure:
-    """Each of `runs`, by name, in a colour of its own. With `tokens`, which has each run's count after each
-    step, those replace the steps."""
+def plot_runs(
+    runs: Mapping[str, dict[str, Any]], tokens: Mapping[str, list[int]] | None, from_step: int
+) -> Figure:
+    """Each of `runs`, by name, in a colour of its own, from the step `from_step` on.
+
+    `tokens` has each run's count of tokens after each step, to plot against in place of the steps.
+    """
     figure, panels = _panels(list(runs.values()), "training tokens" if tokens else "step")
     figure.suptitle("Lines: training. Dots: validation.", fontsize="medium")
     keys = []
@@ -41,7 +45,8 @@ def plot_runs(runs: Mapping[str, dict[str, Any]], tokens: Mapping[str, list[int]
         style = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
         for label, curves in _curves(metrics).items():
             training, validation = (
-                [(tokens[name][step] if tokens else step, y) for step, y in curve] for curve in curves
+                [(tokens[name][step] if tokens else step, y) for step, y in curve if step >= from_step]
+                for curve in curves
             )
             _draw(panels[label], training, linewidth=1, alpha=0.5, **style)
             _draw(panels[label], validation, marker="o", markersize=4, **style)
