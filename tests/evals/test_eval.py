@@ -271,7 +271,7 @@ def test_a_model_without_memory_is_coloured_by_its_loss(models, capsys):
         ("babilong {mag}", "--babi (a public copy of bAbI v1.2 is at https://"),
         ("babilong {mag} --babi .", "no file qa1_*_test.txt; check --babi (a public copy"),
         ("babilong {mag} --babi bad", "line 1: neither a numbered fact nor a question"),
-        ("surprise {mag} a.txt --layer 2", "has 2 memories"),
+        ("surprise {mag} a.txt --layer 2", "choose --layer from 0, 1"),
     ],
 )
 def test_bad_input(models, refused, command, phrase):

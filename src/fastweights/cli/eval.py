@@ -15,10 +15,14 @@ from fastweights.cli.options import (
     Dtype,
     Encoding,
     Glob,
+    MemoryCode,
+    MixerCode,
     Out,
+    RuleCode,
     TextKey,
     expand_home,
     parse_lengths,
+    user_code,
 )
 from fastweights.data.documents import Texts
 from fastweights.data.tasks import BABI_TASKS, NEEDLES, needle_task
@@ -72,13 +76,19 @@ def perplexity(
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
+    memory: MemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Read each document as one stream, and report the loss overall and by position."""
     source = Texts(texts, glob, encoding, text_key).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.perplexity import run_perplexity
 
-    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    code = user_code(memory, rule, mixers)
+    choice = ModelChoice(
+        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+    )
     run_perplexity(choice, source, max_tokens, out)
 
 
@@ -106,6 +116,9 @@ def needle(
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
+    memory: MemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -117,7 +130,10 @@ def needle(
     settings = RecallSettings(
         tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
     )
-    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    code = user_code(memory, rule, mixers)
+    choice = ModelChoice(
+        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+    )
     run_needle(choice, tasks, settings, out)
 
 
@@ -143,6 +159,9 @@ def babilong(
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
+    memory: MemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Spread the facts of a bAbI story through a long text, and ask its question."""
     filler = Texts(haystack or [], glob, encoding, text_key).checked()
@@ -153,7 +172,10 @@ def babilong(
     settings = RecallSettings(
         tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
     )
-    choice = ModelChoice(model, writes=writes, window=window, backend=backend, device=device, dtype=dtype)
+    code = user_code(memory, rule, mixers)
+    choice = ModelChoice(
+        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+    )
     run_babilong(choice, settings, babi, out)
 
 
@@ -174,13 +196,17 @@ def surprise(
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
+    memory: MemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting."""
     source = Texts([text], Texts.glob, encoding, text_key).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.surprise import run_surprise
 
-    choice = ModelChoice(model, backend=backend, device=device, dtype=dtype)
+    code = user_code(memory, rule, mixers)
+    choice = ModelChoice(model, backend=backend, device=device, dtype=dtype, code=code)
     run_surprise(choice, source, max_tokens, layer, out)
 
 

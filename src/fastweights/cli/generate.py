@@ -2,28 +2,40 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fastweights.cli.options import Backend, BackendName, BaseModel, Device, Dtype, expand_home
-from fastweights.cli.read import open_reader, prepare_loading
+from fastweights.cli.options import (
+    Backend,
+    BaseModel,
+    Device,
+    Dtype,
+    MixerCode,
+    ModelMemoryCode,
+    RuleCode,
+    expand_home,
+    user_code,
+)
+from fastweights.cli.read import model_code, open_reader
 from fastweights.common.errors import InputError
-
-if TYPE_CHECKING:
-    from fastweights.reader import Reader
 
 
 def generate(
     arguments: Annotated[
         list[str] | None,
         Argument(
-            help="A folder that `train` wrote, unless --memory is given, and the text to go on from.",
+            help="A folder that `train` wrote, unless --memory is a folder, and the text to go on from.",
             metavar="[DIR] PROMPT",
         ),
     ] = None,
     memory: Annotated[
-        Path | None, Option(help="A folder that `read` wrote.", metavar="DIR", callback=expand_home)
+        str | None,
+        Option(
+            help="A folder that `read` wrote. After DIR, it is the model's memory, as in --model-memory.",
+            metavar="DIR | FILE.py:NAME",
+            callback=expand_home,
+        ),
     ] = None,
     model: BaseModel = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 400,
@@ -32,25 +44,38 @@ def generate(
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
+    model_memory: ModelMemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Stream text from a trained model, or from a pretrained one with its memory."""
     if not 0 <= temperature < math.inf:
         raise InputError(f"--temperature is {temperature}; use 0 or a positive number")
     sampling: dict[str, Any] = dict(max_new_tokens=tokens, temperature=temperature, seed=seed)
     match arguments or [""]:
-        case [prompt] if memory is not None:
+        case [prompt] if memory is not None and not _names_code(memory):
             _check_prompt(prompt)
             from fastweights.pretrained.sampling import TerminalStreamer
 
-            with _reader_on_backend(memory, model, backend, device, dtype) as reader:
+            code = model_code(model_memory, rule, mixers)
+            with open_reader(
+                Path(memory), model, code, device, dtype, backend=backend, read_only=True
+            ) as reader:
                 reader.generate(prompt, streamer=TerminalStreamer(reader.tokenizer), **sampling)
-        case [folder, prompt] if memory is None and model is None:
+        case [folder, prompt] if model is None and (memory is None or _names_code(memory)):
             _check_prompt(prompt)
+            if memory is not None and model_memory is not None:
+                raise InputError("--memory and --model-memory both name the model's memory; give one")
             from fastweights.pretrained.loading import load_model, load_saved_tokenizer, use_backend
             from fastweights.pretrained.sampling import print_continuation
 
             path = Path(expand_home(folder))
-            trained, tokenizer = load_model(path, device, dtype), load_saved_tokenizer(path)
+            code = (
+                user_code(memory, rule, mixers)
+                if model_memory is None
+                else model_code(model_memory, rule, mixers)
+            )
+            trained, tokenizer = load_model(path, device, dtype, code), load_saved_tokenizer(path)
             use_backend(trained, backend)
             print_continuation(trained, tokenizer, prompt, **sampling)
         case _:
@@ -60,26 +85,12 @@ def generate(
             )
 
 
+def _names_code(memory: str) -> bool:
+    return ":" in Path(memory).name and not Path(memory).is_dir()
+
+
 def _check_prompt(prompt: str) -> None:
     try:
         prompt.encode()
     except UnicodeError:
         raise InputError("the prompt is not UTF-8 text; set the terminal to UTF-8") from None
-
-
-def _reader_on_backend(
-    memory: Path, model: str | None, backend: BackendName, device: str, dtype: str
-) -> "Reader":
-    """A read-only reader whose base model runs on `backend`."""
-    if backend == "auto":
-        return open_reader(memory, model, read_only=True, device=device, dtype=dtype)
-    from fastweights.pretrained.loading import use_backend
-    from fastweights.reader.folder import MemoryFolder
-    from fastweights.reader.frozen_model import FrozenModel
-
-    # `Reader.open` takes no backend, so the model is loaded here, just as it would be there.
-    prepare_loading(model)
-    log = MemoryFolder.open(memory, read_only=True).log
-    base = FrozenModel.of_folder(memory, log, model, device=device, dtype=dtype)
-    use_backend(base.model, backend)
-    return open_reader(memory, base.model, tokenizer=base.tokenizer, read_only=True)

@@ -5,19 +5,23 @@ from typing import Annotated
 
 from typer import Argument
 
-from fastweights.cli.options import expand_home
+from fastweights.cli.options import MemoryCode, MixerCode, RuleCode, expand_home, user_code
 from fastweights.training.folder import RunFolder
 
 
 def levels(
     folder: Annotated[Path, Argument(help="A saved model's folder.", metavar="DIR", callback=expand_home)],
+    memory: MemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
     from fastweights.optim import describe_levels
     from fastweights.pretrained.loading import load_model
     from fastweights.training.optimizers import make_optimizer
 
-    model, run, optimizer = load_model(folder, "cpu"), RunFolder(folder), None
+    model = load_model(folder, "cpu", code=user_code(memory, rule, mixers))
+    run, optimizer = RunFolder(folder), None
     if run.has_plan():
         optimizer = make_optimizer(run.read_plan().settings.optimizer, model, None)
     print(describe_levels(model, optimizer))

@@ -4,11 +4,14 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from fastweights.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fastweights.models.user_code import UserCode
 
 
 def expand_home(value: Any) -> Any:
@@ -75,6 +78,16 @@ MixerCode = Annotated[
     list[str] | None,
     _code("--mixer", help="A mixer that layer_pattern calls NAME, or OTHER with OTHER= before. May repeat."),
 ]
+
+
+def user_code(
+    memory: str | None, rule: str | None, mixers: list[str] | None, memory_flag: str = "--memory"
+) -> "UserCode":
+    """Those options as one value. This imports torch."""
+    from fastweights.models.user_code import UserCode
+
+    return UserCode(memory, rule, mixers, memory_flag)
+
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 

@@ -8,15 +8,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey, parse_lengths
+from fastweights.cli.options import (
+    BackendName,
+    BaseModel,
+    Device,
+    Dtype,
+    Encoding,
+    Glob,
+    Memory,
+    MixerCode,
+    ModelMemoryCode,
+    RuleCode,
+    TextKey,
+    parse_lengths,
+    user_code,
+)
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
 from fastweights.common.terminal import escaped
 from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
+    from fastweights.models.user_code import UserCode
     from fastweights.reader import Reader, Reading
 
 _FIXED = "Fixed when the memory is made"
@@ -74,6 +87,9 @@ def read(
     text_key: TextKey = Texts.text_key,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    model_memory: ModelMemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
     texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
@@ -87,7 +103,8 @@ def read(
         probe_margin=probe_margin,
         keep=math.inf if keep == 0 else keep,
     )
-    with open_reader(memory, model, device=device, dtype=dtype, **options) as reader:
+    code = model_code(model_memory, rule, mixers)
+    with open_reader(memory, model, code, device, dtype, **options) as reader:
         _read_each(reader, memory, texts, again=again, plot=plot)
 
 
@@ -141,27 +158,48 @@ def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") ->
 # `generate` and `revisions` use the rest too.
 
 
-def open_reader(memory: Path, model: "str | PreTrainedModel | None", **options: Any) -> "Reader":
-    """`Reader.open` for a command, where a bad setting is one line and no traceback."""
-    from fastweights.reader import Reader
+def model_code(memory: str | None, rule: str | None, mixers: list[str] | None) -> "UserCode":
+    """The base model's code. Its memory has another flag here, as `--memory` is the reader's folder."""
+    return user_code(memory, rule, mixers, "--model-memory")
 
-    prepare_loading(model)
+
+def open_reader(
+    memory: Path,
+    model: str | None,
+    code: "UserCode",
+    device: str,
+    dtype: str,
+    *,
+    backend: BackendName = "auto",
+    read_only: bool = False,
+    **options: Any,
+) -> "Reader":
+    """`Reader.open` for a command, where a bad setting is one line and no traceback."""
+    from fastweights.common.integrity import check_finished
+    from fastweights.pretrained.loading import quiet_loading, use_backend
+    from fastweights.reader.folder import MemoryFolder, holds_memory
+    from fastweights.reader.frozen_model import FrozenModel
+    from fastweights.reader.reader import DEFAULT_MODEL, Reader
+
+    if model is not None:
+        check_finished(Path(model))
+    quiet_loading()
     try:
-        return Reader.open(memory, model, **options)
+        with code.explained():
+            if not code and backend == "auto":
+                return Reader.open(memory, model, device=device, dtype=dtype, read_only=read_only, **options)
+            # `Reader.open` takes neither, so the model is loaded here, just as it would be there.
+            if read_only or holds_memory(memory):
+                log = MemoryFolder.open(memory, read_only=True).log
+                base = FrozenModel.of_folder(memory, log, model, None, device, dtype, code)
+            else:
+                base = FrozenModel.load(model or DEFAULT_MODEL, None, device, dtype, code=code)
+        use_backend(base.model, backend)
+        return Reader.open(memory, base.model, tokenizer=base.tokenizer, read_only=read_only, **options)
     except InputError:
         raise
     except ValueError as error:
         raise InputError(f"{error}; see --help") from None
-
-
-def prepare_loading(model: object) -> None:
-    """Refuses a `--model` that is an unfinished training run, and silences transformers' notes."""
-    from fastweights.common.integrity import check_finished
-    from fastweights.pretrained.loading import quiet_loading
-
-    if isinstance(model, str):
-        check_finished(Path(model))
-    quiet_loading()
 
 
 def file_text(file: Path, texts: Texts) -> str:

@@ -8,13 +8,25 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from fastweights.cli.options import BaseModel, Device, Dtype, Encoding, Glob, Memory, TextKey
-from fastweights.cli.read import file_text, open_reader
+from fastweights.cli.options import (
+    BaseModel,
+    Device,
+    Dtype,
+    Encoding,
+    Glob,
+    Memory,
+    MixerCode,
+    ModelMemoryCode,
+    RuleCode,
+    TextKey,
+)
+from fastweights.cli.read import file_text, model_code, open_reader
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
+    from fastweights.models.user_code import UserCode
     from fastweights.reader.folder import MemoryFolder
 
 revisions_app = typer.Typer(help="Look at, take back, copy or check what a memory has read.")
@@ -66,6 +78,9 @@ def verify(
     text_key: TextKey = Texts.text_key,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    model_memory: ModelMemoryCode = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
 ) -> None:
     """Check the log and the kept revisions against their hashes. With files, read them again and compare.
 
@@ -73,16 +88,20 @@ def verify(
     """
     if not files and (device, dtype) != ("auto", "auto"):
         raise InputError("--device and --dtype are for a replay; give the files, or leave them out")
+    if not files and (model_memory or rule or mixers):
+        raise InputError("the model's code is for a replay; give the files, or leave it out")
     texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
     folder = _open_folder(memory, read_only=True)
     folder.check_kept()
     if files:
-        _replay(folder, texts, model, device, dtype)
+        _replay(folder, texts, model, model_code(model_memory, rule, mixers), device, dtype)
     else:
         print("The log and the kept revisions match their hashes. To replay the texts too, give their files.")
 
 
-def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str, dtype: str) -> None:
+def _replay(
+    folder: "MemoryFolder", texts: Texts, model: str | None, code: "UserCode", device: str, dtype: str
+) -> None:
     from fastweights.reader.frozen_model import DTYPES
 
     # Another device or type would give other bits, so "auto" follows the first read. If that was on a GPU,
@@ -91,7 +110,7 @@ def _replay(folder: "MemoryFolder", texts: Texts, model: str | None, device: str
         device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
         dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
     given = [file_text(Path(file), texts) for file in texts.paths]
-    with open_reader(folder.path, model, read_only=True, device=device, dtype=dtype) as reader:
+    with open_reader(folder.path, model, code, device, dtype, read_only=True) as reader:
         count = reader.verify(given, progress=True)
     print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.layers.base import FastWeightLayer, has_writes
+from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import position_limit
 from fastweights.pretrained.context import CachedContext
@@ -31,6 +32,7 @@ class ModelChoice:
     backend: Backend = "auto"
     device: str = "auto"
     dtype: str = "auto"
+    code: UserCode = NO_CODE
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class EvaluatedModel:
 
     @classmethod
     def load(cls, choice: ModelChoice) -> Self:
-        model, tokenizer = load_named(choice.name, choice.device, choice.dtype)
+        model, tokenizer = load_named(choice.name, choice.device, choice.dtype, choice.code)
         use_backend(model, choice.backend)
         if not choice.writes:
             if not has_writes(model):

@@ -20,7 +20,7 @@ from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.documents import Texts
 from fastweights.evals.model import EvaluatedModel, ModelChoice
 from fastweights.evals.results import write_results
-from fastweights.layers.neural_memory import MemoryLayer
+from fastweights.models.base import CausalLM
 from fastweights.pretrained.context import PIECE_TOKENS
 
 # Each series' name in the results, and the field of `MemoryTrace` that it comes from.
@@ -30,16 +30,17 @@ _TRACED = {"surprise": "surprise", "rate": "lr", "forgetting": "forgetting"}
 def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int | None, out: Path) -> None:
     """Writes `surprise.json`, `surprise.png` and `surprise.html` to `out`. No `layer` means the last."""
     evaluated = EvaluatedModel.load(choice)
-    memories = sum(isinstance(module, MemoryLayer) for module in evaluated.model.modules())
-    if layer is not None and layer >= memories:
-        raise InputError(
-            f"{evaluated.name} has {memories} memories, so none is number {layer}; change --layer"
-        )
+    blocks = evaluated.model.layers if isinstance(evaluated.model, CausalLM) else ()
+    memories = [number for number, block in enumerate(blocks) if block.has_trace]
+    if layer is not None and layer not in memories:
+        remedy = f"choose --layer from {', '.join(map(str, memories))}" if memories else "leave out --layer"
+        raise InputError(f"{evaluated.name} has no memory in layer {layer}; {remedy}")
     ids, token_texts, cut = _first_tokens(evaluated, texts, max_tokens)
     with result_folder(out):
         if memories:
-            layer = memories - 1 if layer is None else layer
-            values, about = _traced(evaluated, ids, layer), f"the memory of layer {layer}, mean of its heads"
+            layer = memories[-1] if layer is None else layer
+            values = _traced(evaluated, ids, memories.index(layer))
+            about = f"the memory of layer {layer}, mean of its heads"
         else:
             values, about = {"loss": _losses(evaluated, ids)}, "no memory, so its next-token loss is shown"
         if not all(np.isfinite(series).all() for series in values.values()):
@@ -86,15 +87,15 @@ def _first_tokens(evaluated: EvaluatedModel, texts: Texts, limit: int) -> tuple[
 
 
 @torch.inference_mode()
-def _traced(evaluated: EvaluatedModel, ids: list[int], layer: int) -> dict[str, np.ndarray]:
-    """Each series of `_TRACED` as `[tokens]`: the mean over the heads of that layer's memory."""
+def _traced(evaluated: EvaluatedModel, ids: list[int], memory: int) -> dict[str, np.ndarray]:
+    """Each series of `_TRACED` as `[tokens]`: the mean over the heads of the `memory`-th memory."""
     tokens = torch.tensor([evaluated.start_ids() + ids], device=evaluated.model.device)
     cache, parts = None, []
     with progress_bars() as bars:
         for piece in bars.track(tokens.split(PIECE_TOKENS, 1), description="Reading"):
             output = evaluated.model(piece, cache=cache, use_cache=True, logits_to_keep=1, output_traces=True)
             cache = output.cache
-            trace = output.traces[layer]
+            trace = output.traces[memory]
             parts.append(torch.stack([getattr(trace, field)[0].mean(-1) for field in _TRACED.values()]))
     return dict(zip(_TRACED, torch.cat(parts, 1)[:, -len(ids) :].float().cpu().numpy(), strict=True))
 

@@ -537,30 +537,47 @@ register(TitansConfig, TitansForCausalLM)
 
 
 class CodeError(InputError):
-    """A model lacks its author's code for the memory or for a `mixer`, or was given other code."""
+    """A model lacks its author's code, or was given other code. A command words the `remedy` anew."""
 
-    def __init__(self, cause: str, remedy: str = "", mixer: str | None = None) -> None:
-        super().__init__(f"{cause}; {remedy}" if remedy else cause)
-        self.cause, self.mixer = cause, mixer
+    def __init__(
+        self,
+        cause: str,
+        remedy: str = "",
+        part: Literal["memory", "rule", "mixer"] | None = None,
+        name: str = "",
+    ) -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)  # Unpickling gives only the message.
+        self.cause, self.remedy, self.part, self.name = cause, remedy, part, name
 
 
 def _record_memory(config: TitansConfig, memory: MakeMemory | None) -> None:
     """Describes a user's `memory` in `config`. Raises if that describes another."""
-    stored = config.custom_memory
+    stored = config.custom_memory or {}
+    # Whether all else is as in the built-in memory.
+    plain = {"structure": None, "objective": config.memory_objective, "rate": 1}.items() <= stored.items()
+    part: Any = "rule" if plain and stored["rule"] not in get_args(RuleName) else "memory"
     if memory is None:
         if stored:
-            raise CodeError(f"this model has a memory of its author's making, {stored}", "pass it as memory=")
+            about = ", ".join(
+                f"{name} {value}"
+                for name in ("structure", "objective", "rule")
+                if (value := stored.get(name))
+            )
+            raise CodeError(
+                f"this model has a memory of its author's making ({about})", "pass it as memory=", part
+            )
         return
     if isinstance(memory, str):
         raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
     if config.memory_type is not None or config.layer_pattern is not None:
         config._check_memories(memory)
     config.custom_memory = given = make_memory(config, memory)._parts
-    for name, value in (stored or {}).items():
+    for name, value in stored.items():
         if given.get(name) != value:
             raise CodeError(
                 f"this model's memory has {name} {value!r}, not {given.get(name)!r}",
                 "pass the same memory, or set custom_memory=None to change it",
+                part,
             )
 
 
@@ -576,7 +593,7 @@ def _record_mixers(config: TitansConfig, mixers: Mapping[str, MakeMixer]) -> Non
             raise ValueError(f"in layer_pattern, {name} is a memory; give it a variant, as in lmm:{name}")
         else:
             cause = f"layer_pattern has {name!r}, which is none of {', '.join([*_BUILT_IN, *mixers])}"
-        raise CodeError(cause, f'pass it as mixers={{"{name}": ...}}', name)
+        raise CodeError(cause, f'pass it as mixers={{"{name}": ...}}', "mixer", name)
     given = {}
     for name, make in mixers.items():
         if name in _BUILT_IN:
@@ -588,6 +605,7 @@ def _record_mixers(config: TitansConfig, mixers: Mapping[str, MakeMixer]) -> Non
             raise CodeError(
                 f"this model's mixer {name} is a {theirs}, not a {given[name]['class']}",
                 "pass the same mixer, or set custom_mixers=None to change it",
+                "mixer",
                 name,
             )
     config.custom_mixers = given or None

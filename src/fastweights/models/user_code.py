@@ -75,11 +75,19 @@ class UserCode:
         try:
             yield
         except CodeError as error:
-            if error.mixer:
-                flag = f"--mixer {error.mixer}=FILE.py:NAME"
-            else:
-                flag = f"{self.memory_flag} FILE.py:NAME, or with --rule if it was trained with that"
-            raise InputError(f"{error.cause}; name its code with {flag}") from None
+            raise InputError(f"{error.cause}; {self._remedy(error)}") from None
+
+    def _remedy(self, error: CodeError) -> str:
+        if error.part == "mixer":
+            return f"name its code with --mixer {error.name}=FILE.py:NAME"
+        if error.part == "memory":
+            return f"name its code with {self.memory_flag} FILE.py:NAME"
+        if error.part == "rule":
+            return f"name its code with --rule FILE.py:NAME, or with {self.memory_flag} if it was trained so"
+        return error.remedy
+
+
+NO_CODE = UserCode()
 
 
 def _load_rule(reference: str) -> Rule:

@@ -4,8 +4,9 @@
     load_named        the same for a command: quiet, and refuses a training run that has not finished
     load_model        only a Titans or Hope model, from the folder that `fastweights train` wrote
 
-Weights come only from safetensors files, and no code from a model's repository runs. Whatever goes wrong
-becomes an `InputError`, which names the damaged file if there is one.
+Weights come only from safetensors files, and no code from a model's repository runs. A model with parts of
+its author's making gets them from `code`. Whatever goes wrong becomes an `InputError`, which names the
+damaged file if there is one.
 """
 
 import re
@@ -32,12 +33,18 @@ from fastweights.common.integrity import check_finished, check_model_files
 from fastweights.models.backend import running_backend, set_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
+from fastweights.models.titans import CodeError
+from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import vocabulary_size
 
 
 def load_pretrained(
-    name: str, tokenizer: PreTrainedTokenizerBase | None = None, device: str = "auto", dtype: str = "auto"
+    name: str,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    code: UserCode = NO_CODE,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model in a folder or on the hub, and its own tokenizer unless one is given.
 
@@ -47,7 +54,9 @@ def load_pretrained(
     remedy = "give the folder or Hugging Face name of a causal model with safetensors weights and a tokenizer"
     with _failure_explained(name, remedy):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        model = _model_from_safetensors(name, config, place, dtype)
+    arguments = code.arguments_for(config)
+    with _failure_explained(name, remedy):
+        model = _model_from_safetensors(name, config, place, dtype, arguments)
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             _keep_unembedded_tokens_as_text(tokenizer, model)
@@ -58,22 +67,25 @@ def load_pretrained(
 
 
 def load_named(
-    name: str, device: str = "auto", dtype: str = "auto"
+    name: str, device: str = "auto", dtype: str = "auto", code: UserCode = NO_CODE
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """`load_pretrained` for a name on the command line."""
     check_finished(Path(name))
     quiet_loading()
-    return load_pretrained(name, device=device, dtype=dtype)
+    with code.explained():
+        return load_pretrained(name, device=device, dtype=dtype, code=code)
 
 
-def load_model(folder: Path, device: str = "auto", dtype: str = "auto") -> CausalLM:
+def load_model(folder: Path, device: str = "auto", dtype: str = "auto", code: UserCode = NO_CODE) -> CausalLM:
     """The Titans or Hope model in `folder`, which needs no tokenizer."""
     place = find_device(device)
     with _opening_run(folder, "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not isinstance(config, Config):
             raise ValueError(f"it is a {config.model_type} model")
-        return _model_from_safetensors(str(folder), config, place, dtype)
+    arguments = code.arguments_for(config)
+    with code.explained(), _opening_run(folder, "config.json"):
+        return _model_from_safetensors(str(folder), config, place, dtype, arguments)
 
 
 def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
@@ -106,7 +118,9 @@ def use_backend(model: PreTrainedModel, backend: Backend, device: torch.device |
         raise InputError(re.sub(r"use backend=.*", "leave out --backend", str(error))) from None
 
 
-def _model_from_safetensors(name: str, config: PreTrainedConfig, device: torch.device, dtype: str) -> Any:
+def _model_from_safetensors(
+    name: str, config: PreTrainedConfig, device: torch.device, dtype: str, arguments: dict[str, Any]
+) -> Any:
     # A CPU is slow in half precision, and Apple's GPUs lack float64.
     if dtype == "auto" and (device.type == "cpu" or config.dtype == torch.float64):
         dtype = "float32"
@@ -118,11 +132,14 @@ def _model_from_safetensors(name: str, config: PreTrainedConfig, device: torch.d
         use_safetensors=True,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # They are reported below, in one line.
+        **arguments,
     )
     model, report = loaded
     # Others' checkpoints often carry weights that a language model does not use. Ours never do.
     unused = isinstance(model, CausalLM) and report["unexpected_keys"]
     if unused or report["missing_keys"] or report["mismatched_keys"]:
+        if arguments:
+            raise CodeError(f"the weights of {name} do not fit this code", "give the code that made them")
         raise ValueError("its weights are from another model than its config.json")
     return model.to(device)
 
@@ -155,6 +172,8 @@ def _failure_explained(name: str | Path, remedy: str) -> Iterator[None]:
     """Turns any error into one that names a damaged file of the model, or else ends with `remedy`."""
     try:
         yield
+    except CodeError:
+        raise
     except Exception as error:  # A damaged file raises anything, and tokenizers has no class of its own.
         check_model_files(Path(name), f"fastweights cannot load {name} until it is restored")
         raise InputError(f"cannot load {name} ({first_line(error)}); {remedy}") from None

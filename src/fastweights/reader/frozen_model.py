@@ -22,6 +22,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
+from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
 from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained
@@ -54,8 +55,9 @@ class FrozenModel:
         device: str = "auto",
         dtype: str = "auto",
         commit: str = "",
+        code: UserCode = NO_CODE,
     ) -> Self:
-        """Takes a loaded model, or loads one by name with the given `device`, `dtype` and hub `commit`."""
+        """Takes a loaded model, or loads one by name with this `device`, `dtype`, hub `commit` and `code`."""
         if isinstance(source, PreTrainedModel):
             name, model = source.name_or_path or "", source
             _check_can_learn(model)
@@ -70,7 +72,7 @@ class FrozenModel:
             )
         else:
             name = fspath(source)
-            model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype)
+            model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype, code)
         check_tokenizer(tokenizer, model)
         return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
 
@@ -83,6 +85,7 @@ class FrozenModel:
         tokenizer: PreTrainedTokenizerBase | None = None,
         device: str = "auto",
         dtype: str = "auto",
+        code: UserCode = NO_CODE,
     ) -> Self:
         """The model that a memory was made with, by the name in its `log` unless a `source` is given."""
         identity = log.header["model"]
@@ -90,7 +93,7 @@ class FrozenModel:
         if dtype == "auto" and (last_dtype := log.last_dtype()) in DTYPES:
             dtype = last_dtype
         source = _stored_name(identity, folder) if source is None else source
-        return cls.load(source, tokenizer, device, dtype, identity["commit"])
+        return cls.load(source, tokenizer, device, dtype, identity["commit"], code)
 
     def identity(self) -> dict[str, str]:
         """What a memory's log records about its model."""
