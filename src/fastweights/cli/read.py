@@ -95,7 +95,7 @@ def read(
     texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
     from fastweights.data.documents import read_text
 
-    options = dict(
+    options: dict[str, Any] = dict(
         window=window,
         periods=None if periods is None else parse_lengths("--periods", periods),
         rate=rate,

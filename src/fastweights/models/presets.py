@@ -63,7 +63,7 @@ def preset(
         raise ValueError(f"preset must be one of {', '.join(_PRESETS)}, got {name!r}")
     if model not in CONFIGS:
         raise ValueError(f"model must be one of {', '.join(CONFIGS)}, got {model!r}")
-    sizes = dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True))
+    sizes: dict[str, Any] = dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True))
     kind = CONFIGS[model]
     settings = {**_taken_by(kind, sizes), **changes}
     config = kind(**settings)

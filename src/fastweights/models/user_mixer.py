@@ -5,6 +5,7 @@ It is made as `make(dim, heads)` and called like our layers, as `y, state = mixe
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -32,7 +33,7 @@ class UserMixer(SelfInitialised):
 
     def __init__(self, name: str, make: MakeMixer, dim: int, heads: int) -> None:
         super().__init__()
-        self.name, self._make = name, lambda: make(dim, heads)
+        self.name, self._make = name, partial(make, dim, heads)
         self.module = self._make()
         if not isinstance(self.module, nn.Module):
             raise InputError(
