@@ -221,11 +221,16 @@ def test_the_running_backend_is_that_of_the_slowest_memory():
 
 
 @pytest.mark.slow
-def test_activation_checkpointing_with_a_shipped_structure():
+def test_activation_checkpointing_with_a_shipped_structure_keeps_the_traces_gradients():
     model = make_model(layer_pattern="window,lmm:normed").double().train()
-    expected = torch.autograd.grad(model(IDS, labels=IDS).loss, model.parameters())
+
+    def loss():
+        output = model(IDS, labels=IDS, output_traces=True)
+        return output.loss + output.traces[0].strength.sum()
+
+    expected = torch.autograd.grad(loss(), model.parameters())
     model.activation_checkpointing_enable()
-    model(IDS, labels=IDS).loss.backward()
+    loss().backward()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
 
 

@@ -124,7 +124,8 @@ class TitansConfig(Config):
     def _hope(self, mixer: str) -> HopeConfig:
         """For a block of Hope's: the settings that both families have, and Hope's defaults for its own."""
         shared = {name: getattr(self, name) for name in Config._settings()}
-        return HopeConfig(**shared | {"variant": HOPES[mixer]})
+        shared["variant"] = HOPES[mixer]
+        return HopeConfig(**shared)
 
     def _check(self) -> None:
         if self.layer_pattern is None:
@@ -167,7 +168,7 @@ class TitansConfig(Config):
             if own is not None:
                 raise ValueError("there are both a memory_type and a memory of your own; leave one out")
         pattern = self._pattern()
-        memories = {name: MEMORIES[name] for _, name in pattern if name is not None}
+        memories: dict[str, MakeMemory] = {name: MEMORIES[name] for _, name in pattern if name is not None}
         if not self._has_default_memory():
             if self.memory_type is not None or own is not None:
                 raise ValueError(
@@ -508,7 +509,7 @@ class TitansModel(Backbone):
         # A user's parts need `torch.func`, which runs only inside the reentrant kind.
         memories = (module for module in self.modules() if isinstance(module, NeuralMemory))
         if self.config.custom_memory or not all(memory._update.is_built_in for memory in memories):
-            gradient_checkpointing_func = partial(gradient_checkpointing_func, use_reentrant=True)
+            gradient_checkpointing_func = partial(_reentrant, gradient_checkpointing_func)
         super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
 
 
@@ -534,6 +535,17 @@ class TitansForCausalLM(CausalLM, TitansModel):
 
 
 register(TitansConfig, TitansForCausalLM)
+
+
+def _reentrant(checkpointed: Callable, block: Callable, *inputs: Any) -> Mixed:
+    """Reentrant checkpointing follows only the tensors that are returned as such, so a trace is unpacked."""
+
+    def unpacked(*inputs: Any) -> tuple[Any, ...]:
+        x, state, trace = block(*inputs)
+        return x, state, *(() if trace is None else vars(trace).values())
+
+    x, state, *fields = checkpointed(unpacked, *inputs, use_reentrant=True)
+    return x, state, MemoryTrace(fields[0].detach(), *fields[1:]) if fields else None
 
 
 class CodeError(InputError):
