@@ -38,7 +38,9 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=pytest.mark.slow) if n == "hybrid" else n for n in CASES]
+)
 def model(request):
     return make_model(**CASES[request.param]).double()
 
