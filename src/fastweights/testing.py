@@ -24,11 +24,11 @@ def check_memory(memory: NeuralMemory | Rule | Callable[..., NeuralMemory], *, l
     """Raises `AssertionError`, naming the check, unless `memory` keeps the contract of a memory layer.
 
         writes       writing changes the output, and every gradient is finite
+        causality    no output depends on a later token
         backends     the default backend gives the reference's outputs, weights and gradients
         splits       any split of a stream into calls gives the result of one call
         padding      padding, even NaN, changes nothing, and rows do not affect each other
         documents    a document after a reset is read as if alone
-        causality    no output depends on a later token
         stability    on one repeated token, two alternating ones and noise, nothing overflows or explodes,
                      with the write gate as drawn and wide open
 
@@ -51,7 +51,7 @@ def check_memory(memory: NeuralMemory | Rule | Callable[..., NeuralMemory], *, l
             parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
             parameter.data += 0.01 * torch.randn_like(parameter)
         x = torch.randn(_ROWS, 3 * layer.chunk_size + 3, layer.dim, dtype=torch.float64)
-        for check in _writes, _backends, _splits, _padding, _documents, _causality:
+        for check in _writes, _causality, _backends, _splits, _padding, _documents:
             with _named(check.__name__.lstrip("_")):
                 check(layer, x)
         with _named("stability"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import perturb
+from helpers import LONG_TESTS, perturb
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 import fastweights as fw
@@ -190,4 +190,4 @@ def test_a_memory_keeps_the_contract(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MEMORIES)
 def test_a_memory_is_stable_on_long_streams(name):
-    fw.testing.check_memory(MEMORIES[name](32, heads=1, chunk_size=16), long=8192)
+    fw.testing.check_memory(MEMORIES[name](16, heads=1, chunk_size=16), long=65536 if LONG_TESTS else 2048)

@@ -61,7 +61,7 @@ class Yaad(Rule):
     """
 
     uses_momentum = False
-    extra_gates: ClassVar = {"threshold": 1.0}
+    extra_gates: ClassVar = {"threshold": 2.5}  # δ starts above the usual error, as a sign has no gradient.
 
     def error(self, error: Tensor, gates: StepGates) -> Tensor:
         delta = F.softplus(gates.extra["threshold"])
@@ -98,6 +98,7 @@ class Memora(Rule):
         return w.replace(value=self.c * (L.shape[-1] * torch.softmax(L / self.c, -1) - 1))
 
 
+# A larger A means a smaller W, whose gradients through LN are larger. At a high rate, that feeds on itself.
 moneta = partial(NeuralMemory, structure=mlp, rule=Moneta(), rate=0.03)
-yaad = partial(NeuralMemory, structure=mlp, rule=Yaad(), rate=0.1)
-memora = partial(NeuralMemory, structure=mlp, rule=Memora(), rate=0.1)
+yaad = partial(NeuralMemory, structure=mlp, rule=Yaad())
+memora = partial(NeuralMemory, structure=mlp, rule=Memora())

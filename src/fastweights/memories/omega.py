@@ -33,11 +33,11 @@ class Polynomial(nn.Module):
         nn.init.normal_(self.down.weight, std=0.1 * size**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        size = x.shape[-1]
-        rows, columns = torch.triu_indices(size, size, device=x.device)
-        pairs = (x[..., :, None] * x[..., None, :]).flatten(-2).index_select(-1, rows * size + columns)
-        monomials = torch.ones_like(x[..., :1]), x, pairs
-        features = torch.cat([self.scales[..., i, None] * m for i, m in enumerate(monomials)], -1)
+        # Each monomial is the product of two entries of (1, x). A matrix picks them faster than an index.
+        z = F.pad(x, (1, 0), value=1.0)
+        i, j = torch.triu_indices(z.shape[-1], z.shape[-1], device=x.device)
+        pick, degrees = torch.eye(z.shape[-1], dtype=x.dtype, device=x.device), (i > 0).int() + (j > 0).int()
+        features = (z @ pick[:, i]) * (z @ pick[:, j]) * self.scales[..., degrees]
         return x + self.down(F.gelu(self.up(features)))
 
 

@@ -82,11 +82,38 @@ def _choose_for_parts(backend: Backend, tokens: Tokens, state: MemoryState, upda
     offered = _rules_backends(update, len(state.weights))
     if backend in offered or (offered and backend == "auto"):
         return partial(_rules_scan, backend)
+    fast = backend == "chunked" or (backend == "auto" and tokens.q.shape[1] > 1)
+    if fast and torch.compiler.is_compiling() and not isinstance(update.rule, BlockRule):
+        # The compiler cannot follow `layerwise`, which is best run outside its graph.
+        if not _needs_one_graph(backend):
+            return torch.compiler.disable(partial(_choose_and_scan, backend))
+        return reference.scan
     if resolve(backend, tokens, state, update) == "chunked":
         return partial(_in_spans, blockwise.scan if isinstance(update.rule, BlockRule) else layerwise.scan)
-    if backend == "auto" and tokens.q.shape[1] > 1 and not torch.compiler.is_compiling():
+    if fast:
         _say_slow(_why_not_chunked(update))
     return reference.scan
+
+
+def _choose_and_scan(
+    backend: Backend, tokens: Tokens, state: MemoryState, update: Update, *others: Tensor | None
+) -> Scanned:
+    return choose(backend, tokens, state, update)(tokens, state, update, *others)
+
+
+@torch.compiler.assume_constant_result
+def _needs_one_graph(backend: Backend) -> bool:
+    """Whether this trace allows no graph break. Only the token loop can serve it, and this says so."""
+    # torch has no public way to ask about `fullgraph`.
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if not (torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph):
+        return False
+    reason = "a whole graph cannot hold the chunked form of these parts"
+    if backend == "chunked":
+        raise ValueError(f'{reason}; use backend="auto", or compile without fullgraph')
+    _say_slow(reason)
+    return True
 
 
 def _rules_backends(update: Update, depth: int) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastweights.ops import stepping
 from fastweights.ops.layout import Blocks, known, take, zero_padding
-from fastweights.ops.network import Tokens, Update, error_and_loss
+from fastweights.ops.network import Tokens, Update
 from fastweights.ops.rules import FastWeight, StepGates
 from fastweights.ops.state import MemoryState
 
@@ -26,53 +26,50 @@ def scan(
     *extra: Tensor,
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """As `reference.scan`, a chunk at a time."""
-    inputs = [zero_padding(x, mask).to(state.weights[0].dtype) for x in (*tokens, *extra)]
-    chunks = Blocks.deal(state.position, tokens.q.shape[1], update.chunk_size, mask, reset)
-    reads, surprises = [], []
-    with torch.autocast(tokens.q.device.type, enabled=False):
-        for filled, restarts, q, k, v, *gates in chunks.each(*inputs):
+    inputs = (zero_padding(x, mask).to(state.weights[0].dtype) for x in (*tokens, *extra))
+    q, k, v, *gates = inputs
+    chunks = Blocks.deal(state.position, q.shape[1], update.chunk_size, mask, reset)
+    starts = []
+    with torch.autocast(q.device.type, enabled=False):
+        for filled, restarts, pairs in chunks.each(as_recent(k, v, gates)):
             if restarts is not None:
                 state = stepping.choose_rows(restarts, stepping.fresh(state, update), state)
-            read, state, surprise = read_then_write(q, k, v, gates, filled, state, update)
-            reads.append(read)
-            surprises.append(surprise)
-    return chunks.gather(reads).to(tokens.q.dtype), state, chunks.gather(surprises)
+            starts.append(state.weights)
+            state = write(pairs, k.shape[-1], filled, state, update)
+
+        # Only the writes depend on each other. The reads take each chunk as a row of its own.
+        weights = tuple(torch.stack(each, 1).flatten(0, 1) for each in zip(*starts, strict=True))
+        filled = chunks.filled[..., None, None]
+        rows = (torch.where(filled, chunks.split(x), stepping.filler(x)).flatten(0, 1) for x in (q, k, v))
+        y, surprise = (x.unflatten(0, filled.shape[:2]) for x in stepping.read(tuple(rows), weights, update))
+    return chunks.join(y).to(tokens.q.dtype), state, chunks.join(surprise)
 
 
-def read_then_write(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Sequence[Tensor],
-    filled: Tensor | None,
-    state: MemoryState,
-    update: Update,
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """Takes tokens `[batch, t, heads, ...]` that lie within one chunk. Padding comes last in `filled`.
+def as_recent(k: Tensor, v: Tensor, gates: Sequence[Tensor]) -> Tensor:
+    """Tokens as a state keeps them, `[batch, t, heads, features]`. `gates` are as in `reference.write`."""
+    return torch.cat([k, v, torch.stack(list(gates), -1)], -1)
 
-    `gates` are θ, log η, log β and the rule's own. Returns the reads, the state and the surprise.
+
+def write(
+    pairs: Tensor, key_size: int, filled: Tensor | None, state: MemoryState, update: Update
+) -> MemoryState:
+    """Takes tokens from `as_recent` that lie within one chunk, and steps if they end it.
+
+    Padding comes last in `filled` `[batch, t]`.
     """
     assert state.recent is not None
-    structure, weights = update.network(state.weights), stepping.unpack(state, update)
-    values = [w.value for w in weights]
-    if filled is not None:
-        q = torch.where(filled[..., None, None], q, stepping.filler(q))
-    read = structure.apply(q.transpose(1, 2), values).transpose(1, 2)
-    with torch.no_grad():
-        prediction = structure.apply(k.transpose(1, 2), values).transpose(1, 2)
-        surprise = error_and_loss(update.objective, prediction, v)[1]
-
-    count = k.shape[1] if filled is None else filled.sum(1)
-    recent = _append(state.recent, torch.cat([k, v, torch.stack(list(gates), -1)], -1), count)
-    position = (state.position + count) % update.chunk_size
-    ends = (position == 0) & (count > 0)
+    count = pairs.shape[1] if filled is None else filled.sum(1)
+    recent, position = _append(state.recent, pairs, count), (state.position + count) % update.chunk_size
+    state, ends = replace(state, position=position, recent=recent), (position == 0) & (count > 0)
     if known(~ends.any()):
-        return read, replace(state, position=position, recent=recent), surprise
+        return state
 
-    stepped = _step(weights, recent.transpose(1, 2).split([k.shape[-1], v.shape[-1], len(gates)], -1), update)
+    weights, gates = stepping.unpack(state, update), 3 + len(stepping.gate_names(update.rule))
+    window = recent.transpose(1, 2).split([key_size, recent.shape[-1] - key_size - gates, gates], -1)
+    stepped = _step(weights, window, update)
     if not known(ends.all()):
         stepped = [stepping.choose_weights(ends, *pair) for pair in zip(stepped, weights, strict=True)]
-    return read, stepping.pack(stepped, replace(state, recent=recent), update, position), surprise
+    return stepping.pack(stepped, state, update, position)
 
 
 def _append(recent: Tensor, new: Tensor, count: Tensor | int) -> Tensor:

@@ -24,7 +24,7 @@ from fastweights.ops.network import Tokens, Update, error_and_loss
 from fastweights.ops.rules import FastWeight, StepGates
 from fastweights.ops.state import MemoryState, map_tensors
 from fastweights.ops.structure import Structure
-from fastweights.ops.unrolling import STATE, Sum, terms_of, unroll
+from fastweights.ops.unrolling import STATE, VALUE, Sum, terms_of, unroll
 
 _PIECE = 64
 
@@ -186,21 +186,26 @@ def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Sum | None
     terms = terms_of(w)
 
     def evaluate(total: Sum) -> Tensor:
-        *of_terms, of_gradients = total.coefficients.split([*[1] * len(terms), writes_length], -1)
+        of_terms, of_gradients = _split(total.coefficients, len(terms))
         result = _weighted_sum([(of_terms[i], terms[i]) for i in sorted(total.terms)], w.value)
         for left, right in writes:
             if left is None:
-                result = torch.baddbmm(result, of_gradients, right)
+                result.baddbmm_(of_gradients, right)
             elif left.shape[-1] < right.shape[-1]:
-                result = torch.baddbmm(result, left.mT * of_gradients, right)
+                result.baddbmm_(left.mT * of_gradients, right)
             else:
-                result = torch.baddbmm(result, left.mT, right * of_gradients.mT)
+                result.baddbmm_(left.mT, right * of_gradients.mT)
         return result
 
-    writes_length = next((e.coefficients.shape[-1] for e in ending if e is not None), 0) - len(terms)
     before = w.value, w.momentum, *w.state
     value, momentum, *state = (x if e is None else evaluate(e) for x, e in zip(before, ending, strict=True))
     return w.replace(value=value, momentum=momentum, state=tuple(state))
+
+
+def _split(coefficients: Tensor, terms: int) -> tuple[list[Tensor], Tensor]:
+    """A `Sum`'s coefficient for each starting tensor, and those of the gradients."""
+    *of_terms, of_gradients = coefficients.split([*[1] * terms, coefficients.shape[-1] - terms], -1)
+    return of_terms, of_gradients
 
 
 def _weighted_sum(pairs: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
@@ -208,7 +213,7 @@ def _weighted_sum(pairs: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> Tenso
         return torch.zeros_like(like)
     total = pairs[0][0] * pairs[0][1]
     for coefficient, x in pairs[1:]:
-        total = torch.addcmul(total, coefficient, x)
+        total.addcmul_(coefficient, x)
     return total
 
 
@@ -231,27 +236,29 @@ class _TokenWeights:
     ) -> None:
         self.begun, self.written, self.fast, self.terms = begun, written, fast, sorted(values.terms)
         coefficients, self.tokens = values.coefficients.flatten(0, 1), values.coefficients.shape[2]
-        count = STATE + len(begun[0][0].state)
-        *self.of_terms, self.of_gradients = coefficients.split([*[1] * count, self.tokens], -1)
+        self.of_terms, self.of_gradients = _split(coefficients, STATE + len(begun[0][0].state))
 
     def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
-        def times(W: Tensor) -> Tensor:
-            return torch.bmm(x, W.mT if transposed else W)
+        def start(term: int) -> Tensor:
+            return self._term(index, term).mT if transposed else self._term(index, term)
 
         if not self.fast[index]:
-            return times(self._term(index, 0))
-        starts = [self._term(index, term) for term in self.terms]
-        size = self.begun[0][index].value.shape[1 if transposed else 2]
-        pairs = [(self.of_terms[term], times(W)) for term, W in zip(self.terms, starts, strict=True)]
-        y = _weighted_sum(pairs, x.new_empty(()).expand(*x.shape[:2], size))
+            return torch.bmm(x, start(VALUE))
+        # On a CPU, a pass over memory costs as much as a product. So add in place, and scale the narrow side.
+        y = x.new_zeros(*x.shape[:2], self.begun[0][index].value.shape[1 if transposed else 2])
         for left, right in self._writes(index):
             assert left is not None
             inputs, errors = (right, left) if transposed else (left, right)
-            y = torch.baddbmm(y, torch.bmm(x, inputs.mT) * self.of_gradients, errors)
+            y.baddbmm_(torch.bmm(x, inputs.mT) * self.of_gradients, errors)
+        for term in self.terms:
+            if x.shape[-1] <= y.shape[-1]:
+                y.baddbmm_(x * self.of_terms[term], start(term))
+            else:
+                y.addcmul_(torch.bmm(x, start(term)), self.of_terms[term])
         return y
 
     def vector(self, index: int) -> Tensor:
-        start = self._term(index, 0).expand(-1, self.tokens, -1)
+        start = self._term(index, VALUE).expand(-1, self.tokens, -1)
         if not self.fast[index]:
             return start
         total = _weighted_sum([(self.of_terms[term], self._term(index, term)) for term in self.terms], start)

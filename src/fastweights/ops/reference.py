@@ -43,7 +43,8 @@ def _each_token(
             state = choose_rows(reset[:, t], stepping.fresh(state, update), state)
         q, k, v, *gates = (x[:, t : t + 1] for x in inputs)
         if isinstance(update.rule, BlockRule):
-            read, written, surprise = blockwise.read_then_write(q, k, v, gates, None, state, update)
+            read, surprise = stepping.read((q, k, v), state.weights, update)
+            written = blockwise.write(blockwise.as_recent(k, v, gates), k.shape[-1], None, state, update)
         else:
             values, written, surprise = write(k, v, gates, state, update)
             read = update.network(state.weights).apply(q.transpose(1, 2), values).transpose(1, 2)

@@ -12,7 +12,7 @@ from fastweights.ops.backends import Backend, choose
 from fastweights.ops.layout import checked_flags, zero_padding
 from fastweights.ops.network import NamedObjective, Objective, Tokens, Update
 from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
-from fastweights.ops.state import MemoryState, Weights, state_dtype
+from fastweights.ops.state import MemoryState, state_dtype
 
 
 class _Options(TypedDict):
@@ -153,22 +153,14 @@ def read_only(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """`run_scan` without the rule. A user's rule may move the weights even when all its gates are closed."""
     state = stepping.started(state._wide_enough(tokens.q.dtype), update)
-    structure, dtype = update.network(state.weights), state.weights[0].dtype
-    q, k, v = (zero_padding(x, mask).to(dtype) for x in tokens.vectors)
-
-    def read(x: Tensor) -> Tensor:
-        def with_weights(weights: Weights) -> Tensor:
-            return structure.apply(x.transpose(1, 2), structure.split(weights)).transpose(1, 2)
-
-        if reset is None:
-            return with_weights(state.weights)
-        restarted = reset.cumsum(1)[..., None, None] > 0
-        return torch.where(restarted, with_weights(state.initial_weights), with_weights(state.weights))
-
-    with torch.autocast(q.device.type, enabled=False):
-        y, surprise = read(q), network.error_and_loss(update.objective, read(k), v)[1]
-    if reset is not None:
-        state = stepping.choose_rows(reset.any(1), stepping.fresh(state, update), state)
+    vectors = [zero_padding(x, mask).to(state.weights[0].dtype) for x in tokens.vectors]
+    with torch.autocast(tokens.q.device.type, enabled=False):
+        y, surprise = stepping.read(vectors, state.weights, update)
+        if reset is not None:
+            restarted = reset.cumsum(1)[..., None] > 0
+            fresh_y, fresh_surprise = stepping.read(vectors, state.initial_weights, update)
+            y, surprise = fresh_y.where(restarted[..., None], y), fresh_surprise.where(restarted, surprise)
+            state = stepping.choose_rows(reset.any(1), stepping.fresh(state, update), state)
     return zero_padding(y, mask).to(tokens.q.dtype), state, zero_padding(surprise, mask)
 
 

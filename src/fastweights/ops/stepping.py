@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastweights.ops.network import Update, error_and_loss
 from fastweights.ops.rules import BlockRule, FastWeight, Rule, StepGates
-from fastweights.ops.state import MemoryState, where_rows
+from fastweights.ops.state import MemoryState, Weights, where_rows
 
 
 def unpack(state: MemoryState, update: Update) -> list[FastWeight]:
@@ -89,6 +89,15 @@ def gradients(
     prediction, pull_back = torch.func.vjp(partial(update.network(tuple(at)).apply, k), tuple(at))[:2]
     error, loss = error_and_loss(update.objective, prediction, v)
     return pull_back(weight * update.rule.error(error, gates))[0], loss
+
+
+def read(vectors: Sequence[Tensor], weights: Weights, update: Update) -> tuple[Tensor, Tensor]:
+    """M(q), and the loss on k and v, without a write. `vectors` are those three, `[batch, t, heads, dim]`."""
+    structure, (q, k, v) = update.network(weights), (x.transpose(1, 2) for x in vectors)
+    parameters = structure.split(weights)
+    with torch.no_grad():
+        surprise = error_and_loss(update.objective, structure.apply(k, parameters), v)[1]
+    return structure.apply(q, parameters).transpose(1, 2), surprise.mT
 
 
 def take_step(rule: Rule, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:

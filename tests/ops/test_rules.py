@@ -1,0 +1,284 @@
+"""Users' rules, structures and objectives: which path each takes, and that it equals the token loop."""
+
+import copy
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import perturb, state_tensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fastweights as fw
+from fastweights.memories import MEMORIES
+from fastweights.ops import BlockRule, MemoryState, Minibatch, Rule, backends, memory_scan
+
+DIM = 8
+
+
+class Module(nn.Module):
+    """A structure from a function of x and the module, which has parameters of every kind."""
+
+    def __init__(self, function, size):
+        super().__init__()
+        self.function = function
+        self.linear, self.norm, self.rms = nn.Linear(size, size), nn.LayerNorm(size), nn.RMSNorm(size)
+        self.W = nn.Parameter(torch.randn(size, size) / size)
+        self.b, self.a = nn.Parameter(torch.randn(size)), nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return self.function(x, self)
+
+
+CHUNKED = {
+    "norms": lambda x, m: m.rms(x + m.norm(m.linear(x))),
+    "a tied matrix": lambda x, m: F.silu(x @ m.W) @ m.W.T + F.linear(x, m.W.t(), bias=m.b),
+    "a layer used twice": lambda x, m: m.linear(torch.tanh(m.linear(x))),
+    "pointwise parameters": lambda x, m: m.a * x * (1 + m.b.sigmoid()) - m.b,
+    "a softmax": lambda x, m: torch.matmul(m.linear(x).softmax(-1), m.W),
+}
+LOOPED = {
+    "a normalised matrix": lambda x, m: x @ F.normalize(m.W),
+    "an einsum": lambda x, m: torch.einsum("...i,ij->...j", x, m.W),
+    "a sum over a bias": lambda x, m: m.linear(x) * m.b.sum(),
+    "a mean over everything": lambda x, m: m.linear(x) - x.mean(),
+}
+
+
+def huber(prediction, value):
+    return F.huber_loss(prediction, value, reduction="none", delta=0.3).sum(-1)
+
+
+def cosine(prediction, value):
+    """It has no gradient at zero, which an empty slot must not reach."""
+    return -(prediction * value).sum(-1) / (prediction.square().sum(-1) * value.square().sum(-1)).sqrt()
+
+
+class TwoMomenta(Rule):
+    extra_gates = {"mix": 0.0}  # noqa: RUF012
+    place_gates = ("boost",)
+
+    def start(self, initial):
+        return (0.1 * initial,)
+
+    def step(self, w, gradient, gates):
+        fast = w.momentum * gates.momentum - gradient * gates.lr * (1 + gates.extra["boost"])
+        slow = torch.where(gates.place > 1, w.state[0] / 2, -w.state[0]) + 0.1 * fast
+        change = torch.lerp(fast, slow, gates.extra["mix"].sigmoid())
+        return w.replace(value=w.decayed(gates.retention) + change, momentum=fast, state=(slow,))
+
+    def end_chunk(self, w):
+        return w.replace(value=w.value.tanh())
+
+
+class Stepping(Rule):
+    def __init__(self, change):
+        self.change = change
+
+    def step(self, w, gradient, gates):
+        return w.replace(value=w.decayed(gates.retention) - gates.lr * self.change(gradient, w))
+
+
+class Adam(BlockRule):
+    def start(self, initial):
+        return (torch.zeros_like(initial), initial.new_zeros(*initial.shape[:-2], 1, 1))
+
+    def step(self, w, gradient, gates):
+        squares, count = 0.9 * w.state[0] + 0.1 * gradient.square(), w.state[1] + 1
+        S = gates.momentum * w.momentum + gradient
+        value = w.decayed(gates.retention) - 0.01 * S / (squares / (1 - 0.9**count) + 1e-4).sqrt()
+        return w.replace(value=value, momentum=S, state=(squares, count))
+
+
+def make(chunk_size=4, **options):
+    return perturb(fw.NeuralMemory(DIM, heads=2, chunk_size=chunk_size, **options), 0.05).double()
+
+
+def results(layer, backend, x, cut, mask=None, reset=None):
+    layer.backend, state, outputs = backend, None, []
+    for piece in slice(cut), slice(cut, None):
+        flags = (None if flag is None else flag[:, piece] for flag in (mask, reset))
+        y, state, trace = layer(x[:, piece], state, *flags, return_trace=True)
+        outputs += [y, trace.surprise]
+    outputs += state_tensors(state)
+    loss = sum(each.sin().sum() for each in outputs if each.requires_grad)
+    return outputs, torch.autograd.grad(loss, [x, *layer.parameters()], materialize_grads=True)
+
+
+def assert_chunked_equals_reference(layer, time=13, cut=6, padded=True):
+    x = torch.randn(2, time, DIM, dtype=torch.float64, requires_grad=True)
+    flags = (torch.rand(2, time) < 0.8, torch.rand(2, time) < 1.5 / time) if padded else ()
+    both = (results(layer, backend, x, cut, *flags) for backend in ("chunked", "reference"))
+    torch.testing.assert_close(*both, rtol=1e-8, atol=1e-8)
+
+
+@pytest.fixture
+def said():
+    backends._say_slow.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
+@pytest.mark.parametrize("name", CHUNKED)
+def test_a_structure_of_linear_layers_runs_chunked(name):
+    assert_chunked_equals_reference(
+        make(structure=partial(Module, CHUNKED[name]), objective=huber, rule="minibatch")
+    )
+
+
+@pytest.mark.parametrize("name", LOOPED)
+def test_any_module_runs_chunked_under_a_block_rule_that_has_state(name):
+    if name == "a mean over everything":  # It mixes tokens, and only the contract's check can say so.
+        with pytest.raises(AssertionError, match="check of causality"):
+            fw.testing.check_memory(make(structure=partial(Module, LOOPED[name]), rule=Adam()))
+    else:
+        assert_chunked_equals_reference(make(structure=partial(Module, LOOPED[name]), rule=Adam()))
+
+
+@settings(max_examples=12)
+@given(
+    rule=st.sampled_from([TwoMomenta(), Minibatch(), Adam()]),
+    options=st.fixed_dictionaries(
+        dict(
+            depth=st.integers(1, 3),
+            chunk_size=st.integers(1, 5),
+            decay_to=st.sampled_from(["initial", "zero"]),
+            momentum=st.booleans(),
+        )
+    ),
+    time=st.integers(2, 12),
+    cut=st.integers(0, 12),
+    padded=st.booleans(),
+)
+def test_a_rule_equals_its_token_loop(rule, options, time, cut, padded):
+    torch.manual_seed(time)
+    assert_chunked_equals_reference(make(rule=rule, objective=huber, **options), time, cut, padded)
+
+
+def test_a_large_chunk_goes_in_pieces(monkeypatch):
+    monkeypatch.setattr("fastweights.ops.layerwise._PIECE", 3)
+    for padded in False, True:
+        assert_chunked_equals_reference(make(chunk_size=9, rule=TwoMomenta()), time=25, cut=7, padded=padded)
+
+
+@pytest.mark.parametrize("rule", ["minibatch", Adam()])
+def test_an_empty_slot_gives_an_objective_no_zero(rule):
+    assert_chunked_equals_reference(make(rule=rule, objective=cosine), padded=False)
+
+
+class Ahead(Minibatch):
+    def gradient_at(self, w, gates):
+        return w.value + w.momentum
+
+
+SLOW = {
+    'the rule "delta"': dict(objective=huber),
+    "uses .clamp": dict(rule=Stepping(lambda g, w: g.clamp(-1e9, 1e9))),
+    "uses sign": dict(rule=Stepping(lambda g, w: torch.sign(g))),
+    "by another": dict(rule=Stepping(lambda g, w: g * w.value)),
+    "adds a constant": dict(rule=Stepping(lambda g, w: g + 0.01)),
+    "more than add and scale": dict(rule=Stepping(lambda g, w: g**3)),
+    "elsewhere than at the anchor": dict(rule=Ahead()),
+    "uses a matrix": dict(rule="minibatch", structure=partial(Module, LOOPED["an einsum"])),
+    "sums over a bias": dict(rule="minibatch", structure=partial(Module, LOOPED["a sum over a bias"])),
+    "mixes tokens": dict(rule="minibatch", structure=partial(Module, LOOPED["a mean over everything"])),
+}
+
+
+@pytest.mark.parametrize("reason", SLOW)
+def test_a_call_that_takes_the_token_loop_says_why_once(reason, said):
+    layer, x = make(**SLOW[reason]), torch.randn(1, 5, DIM, dtype=torch.float64)
+    layer(x[:, :1])
+    assert not said  # A single token has no faster way.
+    y = [layer(x)[0], copy.deepcopy(layer)(x)[0]]
+    assert len(said) == 1 and reason in str(said[0].message)
+    layer.backend = "reference"
+    torch.testing.assert_close(layer(x)[0], y[0])
+    with pytest.raises(ValueError, match=reason):
+        make(**SLOW[reason], backend="chunked")
+
+
+def test_a_subclass_does_not_inherit_a_fast_path_for_other_equations():
+    class Halved(type(MEMORIES["gated-deltanet"].keywords["rule"])):
+        def error(self, error, gates):
+            return error / 2
+
+    with pytest.raises(ValueError, match="does not fit the rule Halved"):
+        MEMORIES["gated-deltanet"](DIM, heads=2, rule=Halved(), backend="cpu")
+
+
+@pytest.mark.parametrize("name", ["lact", "ttt-linear", "memora"])
+def test_writes_disabled_leaves_the_state_and_honours_a_reset(name):
+    layer, x = MEMORIES[name](DIM, heads=2, chunk_size=4), torch.randn(2, 10, DIM)
+    state, reset = layer(x)[1], torch.zeros(2, 10, dtype=torch.bool)
+    reset[1, 3] = True
+    with fw.writes_disabled(layer):
+        y, after = layer(x, state, None, reset)
+        alone, fresh = layer(x[1:, 3:])
+    torch.testing.assert_close(y[1:, 3:], alone)
+    for row, expected in (0, state.select([0])), (1, fresh):
+        torch.testing.assert_close(state_tensors(after.select([row]).memory), state_tensors(expected.memory))
+
+
+@pytest.mark.parametrize("name", ["ttt-mlp", "atlas", "gated-deltanet"])
+def test_a_memory_runs_in_inference_mode_and_in_bfloat16(name):
+    layer, x = MEMORIES[name](32, heads=2, chunk_size=4), torch.randn(1, 10, 32)
+    expected = layer(x)[0]
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(x)[0], expected, rtol=1e-4, atol=1e-4)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = layer(x)[0]
+    half, state = layer.bfloat16()(x.bfloat16())
+    assert state.memory.weights[0].dtype == torch.float32
+    for y in mixed, half:
+        y.sum().backward()
+        assert (y - expected).norm() < 0.1 * expected.norm()
+
+
+def test_the_operation_takes_a_rule_with_its_gates():
+    x, lr = F.normalize(torch.randn(1, 9, 1, 4), dim=-1), torch.rand(1, 9, 1)
+    scan = partial(memory_scan, x, x, x, MemoryState.initial([torch.randn(1, 1, 4, 4)]), lr=lr, chunk_size=4)
+    assert torch.equal(scan(rule=Minibatch())[0], scan(rule="minibatch")[0])
+    both = (
+        scan(rule=TwoMomenta(), extra_gates=dict(boost=lr, mix=-lr), backend=b)[0]
+        for b in ("auto", "reference")
+    )
+    torch.testing.assert_close(*both)
+    with pytest.raises(ValueError, match=r"needs the extra_gates \['mix', 'boost'\]"):
+        scan(rule=TwoMomenta())
+    with pytest.raises(ValueError, match="mix must have shape"):
+        scan(rule=TwoMomenta(), extra_gates=dict(boost=lr, mix=x))
+
+
+@pytest.mark.filterwarnings("ignore:this memory runs a token at a time")
+def test_a_step_that_returns_a_tensor_is_told_what_to_return():
+    class Bare(Rule):
+        def step(self, w, gradient, gates):
+            return w.value - gradient
+
+    with pytest.raises(TypeError, match=r"Bare.step must return w.replace"):
+        make(rule=Bare())(torch.randn(1, 3, DIM, dtype=torch.float64))
+
+
+def test_building_a_layer_draws_only_its_own_weights():
+    """Trying a structure out must not move the random stream, or seeds would give other weights."""
+    make_module = partial(Module, CHUNKED["norms"])
+    make_module(4)
+    expected = torch.rand(1)
+    torch.manual_seed(0)
+    fw.ops.structure.ModuleStructure(make_module, 4)
+    assert torch.rand(1) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_users_parts_compile_and_only_a_whole_graph_takes_the_token_loop(whole, said):
+    torch.compiler.reset()
+    layer = make(structure=partial(Module, CHUNKED["norms"]), objective=huber, rule="minibatch")
+    x = torch.randn(1, 3, DIM, dtype=torch.float64)
+    torch.testing.assert_close(torch.compile(layer, fullgraph=whole, backend="eager")(x)[0], layer(x)[0])
+    assert any("a token at a time" in str(warning.message) for warning in said) == whole
