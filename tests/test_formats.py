@@ -57,6 +57,21 @@ def test_an_unfinished_run_resumes_to_where_it_would_have_ended(tmp_path, versio
     assert len(resumed["training_bits_per_byte"]) == len(whole["training_bits_per_byte"])
 
 
+@pytest.mark.parametrize("given_up", [False, True])
+def test_a_stopped_extension_resumes_or_begins_again_from_the_last_step(tmp_path, given_up, capsys):
+    run, options = shutil.copytree(V1.with_name("v3") / "extending", tmp_path / "run"), []
+    if given_up:
+        tokens = (run / f"unfinished-run/{part}.tokens" for part in ("train", "held-out"))
+        (text := tmp_path / "whale.txt").write_bytes(b"".join(file.read_bytes()[2::2] for file in tokens))
+        shutil.rmtree(run / "unfinished-run")
+        options = [str(text), "--steps", "20"]
+    assert main(["train", "--out", str(run), "--resume", *options]) == 0
+    metrics = json.loads((run / "metrics.json").read_bytes())
+    assert metrics["bits_per_byte"] == pytest.approx(4.9097, rel=1e-3)
+    assert [step for step, _ in metrics["validation_bits_per_byte"]] == [5, 10, 15, 20]
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_a_run_from_a_later_release_is_refused(tmp_path, capsys):
     plan = shutil.copytree(V1 / "unfinished", tmp_path / "run") / "run.json"
     plan.write_text(json.dumps({**json.loads(plan.read_bytes()), "format_version": 99}))

@@ -25,6 +25,7 @@ CASES = {
     "mag": dict(tasks=["text", "text", "passkey", "number"], length=32, carry=4, accumulate=2),
     "mac": dict(variant="mac", length=80, gradient_checkpointing=True),
     "hope": dict(model="hope", length=40, carry=2),
+    "parts": dict(memory="ttt-linear", length=24, carry=2, gradient_checkpointing=True),
 }
 
 

@@ -5,9 +5,11 @@ over the recipe, and the recipe wins over the defaults.
 """
 
 import json
+import re
 import sys
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,11 +17,21 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from fastweights.cli.options import BackendName, TrainingDtypeName, expand_home, parse_lengths, select_device
+from fastweights.cli.options import (
+    BackendName,
+    MixerCode,
+    RuleCode,
+    TrainingDtypeName,
+    expand_home,
+    parse_lengths,
+    select_device,
+)
 from fastweights.common.errors import InputError
+from fastweights.common.plugins import names_code
 from fastweights.common.terminal import escaped, shell_path
-from fastweights.data.tasks import BABI_TASKS, LISTINGS, names_code
+from fastweights.data.tasks import BABI_TASKS, LISTINGS
 from fastweights.training import run
+from fastweights.training.code import code_flags
 from fastweights.training.folder import RunFolder
 from fastweights.training.settings import TASKS, TRACKERS, Compute, TrainingSettings, check_option
 
@@ -116,6 +128,16 @@ def train(
         list[str] | None,
         _model("--set", help="Change a setting, as in memory_depth=3. May repeat.", metavar="NAME=VALUE"),
     ] = None,
+    memory: Annotated[
+        str | None,
+        _model(
+            help="A shipped memory, such as gated-deltanet or lact; or your own, as FILE.py:NAME.",
+            metavar="NAME",
+            show_default="Titans' own",
+        ),
+    ] = None,
+    rule: RuleCode = None,
+    mixers: MixerCode = None,
     tasks: Annotated[
         list[str] | None,
         _tasks(
@@ -206,7 +228,7 @@ def train(
             print(f"Stopped. Next: {run.resume_command(folder, options)}", file=sys.stderr)
         raise
     if metrics is not None:
-        _report(metrics, out)
+        _report(metrics, out, options)
 
 
 def _trackers(names: list[str] | None) -> tuple[str, ...] | None:
@@ -232,6 +254,8 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
     typed, recipe = given_by("COMMANDLINE"), given_by("DEFAULT_MAP")
     if "texts" in typed or "dataset" in typed:
         recipe = {name: value for name, value in recipe.items() if name not in ("dataset", "subset")}
+    if "memory" in typed or "rule" in typed:  # A run has one of the two.
+        recipe = {name: value for name, value in recipe.items() if name not in ("memory", "rule")}
     options = recipe | typed
 
     def absolute(path: str) -> str:
@@ -245,6 +269,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         "babi": absolute,
         "dataset": lambda name: absolute(name) if name and Path(name).is_dir() else name,
         "tasks": list,
+        "mixers": list,
         "curriculum": partial(parse_lengths, "--curriculum"),
         "changes": lambda changes: dict(map(_parse_change, [*inherited, *changes])),
     }
@@ -253,9 +278,13 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
     }
 
 
-def _report(metrics: dict[str, Any], out: Path) -> None:
+def _report(metrics: dict[str, Any], out: Path, options: dict[str, Any]) -> None:
     print("{variant}: {parameters:,} parameters, {training_tokens:,} training tokens".format_map(metrics))
-    next_step = f'generate {shell_path(out)} "Once upon a time"'
+    code = code_flags({name: value for name, value in options.items() if name != "tasks"})
+    # For `generate`, --memory is a reader's folder.
+    next_step = f'generate {shell_path(out)} "Once upon a time"' + re.sub(
+        "^ --memory ", " --model-memory ", code
+    )
     if metrics["bits_per_byte"] is not None:
         print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")
         _print_with_control(metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"], ".4f")
@@ -266,7 +295,7 @@ def _report(metrics: dict[str, Any], out: Path) -> None:
         print(f"{what} {escaped(task)} in the held-out text, at the training length:")
         _print_with_control(share, (metrics["recall_without_writes"] or {}).get(task), ".0%")
         command = "babilong --babi DIR" if task in BABI_TASKS else "needle"
-        next_step = f"eval {command} {shell_path(out)} --task {shell_path(task)}"
+        next_step = f"eval {command} {shell_path(out)} --task {shell_path(task)}{code}"
     print(f"Loss plot: {escaped(out / 'loss.png')}")
     print(f"Next: fastweights {next_step}")
 
@@ -283,7 +312,8 @@ def _parse_change(change: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in change.partition("="))
     if not equals:
         raise InputError(f"--set {change} has no value; write --set NAME=VALUE")
-    try:
-        return name.replace("-", "_"), json.loads(value.lower())
-    except ValueError:
-        return name.replace("-", "_"), value
+    # Lower case is for True and False, and must not reach the names in a list.
+    for text in (value, value.lower()):
+        with suppress(ValueError):
+            return name.replace("-", "_"), json.loads(text)
+    return name.replace("-", "_"), value

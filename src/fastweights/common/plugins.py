@@ -19,6 +19,11 @@ from fastweights.common.errors import InputError, first_line
 _FORMS = "FILE.py:NAME or MODULE:NAME"
 
 
+def names_code(name: str) -> bool:
+    """Whether `name` is meant as a reference, for an option that also takes the names of shipped things."""
+    return ":" in name or name.endswith(".py")
+
+
 def load_object(reference: str) -> Any:
     """The object that "file.py:name" or "package.module:name" refers to.
 

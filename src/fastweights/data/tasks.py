@@ -29,7 +29,7 @@ from uuid import UUID
 from numpy.random import Generator
 
 from fastweights.common.errors import InputError, first_line
-from fastweights.common.plugins import load_object
+from fastweights.common.plugins import load_object, names_code
 from fastweights.data.documents import read_text
 
 BABI_TASKS = ("qa1", "qa2", "qa3", "qa4", "qa5")
@@ -246,11 +246,6 @@ NEEDLES: dict[str, Task] = {
     "overwrite": _overwritten_key,
     **LISTINGS,
 }
-
-
-def names_code(task: str) -> bool:
-    """Whether `task` is a user's own, as `FILE.py:NAME` or `package.module:NAME`."""
-    return ":" in task or task.endswith(".py")
 
 
 def needle_task(name: str) -> Task:

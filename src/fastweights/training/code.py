@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fastweights.common.errors import InputError
+from fastweights.common.plugins import names_code
 from fastweights.common.terminal import shell_path
-from fastweights.data.tasks import Task, names_code, needle_task
+from fastweights.data.tasks import Task, needle_task
 from fastweights.training.settings import TrainingSettings, option
 
-CODE_SETTINGS = ("tasks",)
+CODE_SETTINGS = ("memory", "rule", "mixers", "tasks")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class Code:
 
     Attributes:
         tasks: the user's tasks, under the names that the run began with.
+        model: the arguments `memory` and `mixers` of `preset` and `build`, where there are any.
     """
 
     tasks: Mapping[str, Task] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(cls, options: Mapping[str, Any], settings: TrainingSettings) -> "Code":
@@ -34,7 +37,11 @@ class Code:
                 f"the run has code of its own, which its folder never runs; if you trust it, add{missing}"
             )
         pairs = zip(settings.tasks, options.get("tasks", settings.tasks), strict=True)
-        return cls({name: needle_task(given) for name, given in pairs if names_code(name)})
+        tasks = {name: needle_task(given) for name, given in pairs if names_code(name)}
+        from fastweights.models.user_code import UserCode  # It imports torch.
+
+        memory = None if settings.shipped_memory is not None else options.get("memory")
+        return cls(tasks, UserCode(memory, options.get("rule"), options.get("mixers")).arguments())
 
 
 NO_CODE = Code()

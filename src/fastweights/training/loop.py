@@ -146,6 +146,7 @@ class Loop:
             # FSDP gives an unused parameter a gradient of zero. Doing so too makes every engine step alike.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        self.processes.share_gradients()
         return torch.stack(tallies).sum(0)
 
     def _step(self) -> Tensor:

@@ -42,7 +42,7 @@ def plot_runs(
     figure.suptitle("Lines: training. Dots: validation.", fontsize="medium")
     keys = []
     for number, (name, metrics) in enumerate(runs.items()):
-        style = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
+        style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
         for label, curves in _curves(metrics).items():
             training, validation = (
                 [(tokens[name][step] if tokens else step, y) for step, y in curve if step >= from_step]

@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
+from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
 
 _NO_START = -1
@@ -49,6 +50,9 @@ class Processes:
         """Wraps one forward and backward pass. If `more_follow` in this step, DDP skips its all-reduce."""
         return nullcontext()
 
+    def share_gradients(self) -> None:
+        """Ends a step's backward passes. Every parameter must have a gradient by now."""
+
     def sum(self, values: Tensor) -> Tensor:
         """The sum of `values` over the processes."""
         return values
@@ -74,6 +78,7 @@ class LaunchedProcesses(Processes):
         dist.init_process_group(dist.get_default_backend_for_device(self.device))
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self.announced: bool = False
+        self._unwrapped: list[nn.Parameter] = []
         self._start_group: Any = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
 
     def announce_start(self, step: int) -> None:
@@ -86,6 +91,13 @@ class LaunchedProcesses(Processes):
         return None if step == _NO_START else int(step)
 
     def spread(self, model: CausalLM, parallel: str) -> nn.Module:
+        self._unwrapped = []
+        if parallel == "ddp" and _checkpoints_reentrantly(model):
+            # DDP would not see the blocks' parameters in the graph, and would fail when their gradients came.
+            self._unwrapped = list(model.to(self.device).parameters())
+            for parameter in self._unwrapped:
+                dist.broadcast(parameter.detach(), 0)
+            return model
         # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
         if parallel == "ddp":
             return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
@@ -102,6 +114,11 @@ class LaunchedProcesses(Processes):
         local = more_follow and isinstance(model, DistributedDataParallel)
         return model.no_sync() if local else nullcontext()  # type: ignore[operator]
 
+    def share_gradients(self) -> None:
+        for parameter in self._unwrapped:
+            assert parameter.grad is not None
+            dist.all_reduce(parameter.grad.div_(self.count))
+
     def sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values := values.clone())
         return values
@@ -109,6 +126,15 @@ class LaunchedProcesses(Processes):
     def gather(self, value: Any) -> list[Any]:
         dist.all_gather_object(values := [None] * self.count, value)
         return values
+
+
+def _checkpoints_reentrantly(model: CausalLM) -> bool:
+    """Only that kind of activation checkpointing can run a memory that is made from parts."""
+    memories = (module for module in model.modules() if isinstance(module, NeuralMemory))
+    from_parts = getattr(model.config, "custom_memory", None) or any(
+        not m._update.is_built_in for m in memories
+    )
+    return any(block.gradient_checkpointing for block in model.layers) and bool(from_parts)
 
 
 @contextmanager

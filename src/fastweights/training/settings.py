@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import InputError
+from fastweights.common.plugins import names_code
 from fastweights.data.documents import FileSplit, Texts
-from fastweights.data.tasks import BABI_TASKS, NEEDLES, names_code
+from fastweights.data.tasks import BABI_TASKS, NEEDLES
 
 if TYPE_CHECKING:
     from fastweights.ops.backends import Backend
@@ -57,9 +58,9 @@ AUTOMATIC = Compute()
 class TrainingSettings:
     """The options of `fastweights train` that stay fixed for a whole run. docs/training.md explains each.
 
-    A field has its option's name, but for `texts` (TEXT), `changes` (`--set`) and `tasks` (`--task`). Paths
-    are absolute, except in the names of code. `extended_at` is no option: it lists the steps at which the run
-    finished and was then given more.
+    A field has its option's name, but for `texts` (TEXT), `changes` (`--set`), `tasks` (`--task`) and
+    `mixers` (`--mixer`). Paths are absolute, except in the names of code. `extended_at` is no option: it
+    lists the steps at which the run finished and was then given more.
     """
 
     texts: list[str] = field(default_factory=list)
@@ -75,6 +76,9 @@ class TrainingSettings:
     model: str = "titans"
     variant: str | None = None
     changes: dict[str, Any] = field(default_factory=dict)
+    memory: str | None = None
+    rule: str | None = None
+    mixers: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=lambda: [TEXT])
     babi: str | None = None
     guide: float = 0.03
@@ -133,6 +137,11 @@ class TrainingSettings:
         """Reads `texts`, without any files in the folder `out`, and decides which part is held out."""
         texts = Texts(self.texts, self.glob, self.encoding, self.text_key)
         return FileSplit.plan(texts, self.held_out_texts, self.held_out_share, out)
+
+    @property
+    def shipped_memory(self) -> str | None:
+        """`memory`, unless that is a user's own."""
+        return None if self.memory is None or names_code(self.memory) else self.memory
 
     @property
     def recall_tasks(self) -> list[str]:
@@ -195,6 +204,12 @@ class TrainingSettings:
     def _check_combinations(self) -> None:
         if self.texts and self.dataset:
             raise InputError("there are both TEXT and --dataset; give one of the two")
+        if self.model == "hope" and (self.memory is not None or self.rule is not None or self.mixers):
+            raise InputError("Hope takes no --memory, --rule or --mixer; use --model titans")
+        if self.memory is not None and self.rule is not None:
+            raise InputError("there are both --memory and --rule; set the rule in a memory of your own")
+        if self.memory is not None and "memory_type" in self.changes:
+            raise InputError("there are both --memory and --set memory_type; give one of the two")
         if self.subset and not self.dataset:
             raise InputError("--subset names a part of a dataset; give --dataset too")
         if self.babi and not self.babi_tasks:
@@ -219,4 +234,6 @@ def check_option(name: str, value: str, choices: Collection[str]) -> None:
 
 def option(name: str) -> str:
     """A setting's name on the command line."""
-    return {"texts": "TEXT", "changes": "--set", "tasks": "--task"}.get(name, "--" + name.replace("_", "-"))
+    return {"texts": "TEXT", "changes": "--set", "tasks": "--task", "mixers": "--mixer"}.get(
+        name, "--" + name.replace("_", "-")
+    )

@@ -30,10 +30,12 @@ from fastweights.data.documents import FileSplit
 from fastweights.data.haystack import Haystack
 from fastweights.data.tasks import find_babi_file, training_tasks
 from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer
+from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, build, preset
+from fastweights.models.user_code import UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.loading import encode, use_backend
 from fastweights.training.batches import Batches, TextSource
@@ -48,6 +50,14 @@ from fastweights.training.settings import AUTOMATIC, BYTES, TEXT, Compute, Train
 from fastweights.training.trackers import check_installed, tracking
 from fastweights.training.validation import Validation
 
+_NOT_SETTABLE = (
+    "use_cache",
+    "pad_token_id",
+    "format_version",
+    "custom_memory",
+    "custom_mixers",
+    "memory_backend",
+)
 _MIN_HELD_OUT_TOKENS = 16
 _MAX_UNKNOWN_SHARE = 0.01
 # These serve the checks of a version 1 run.
@@ -76,7 +86,7 @@ def prepare(
             shutil.rmtree(leftover)
     else:
         tokenizer = byte_tokenizer() if as_bytes else load_tokenizer(settings.tokenizer)
-        config = _make_config(settings, tokenizer)
+        config = _make_config(settings, tokenizer, code)
     _check_trainable(settings, config, tokenizer, compute, code)  # before tokenizing, which can take hours
     with saving(folder.work) as draft:
         for name in settings.babi_tasks:
@@ -117,7 +127,7 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
             f"the run streams its dataset in {before} shares, one for each process, and there are now "
             f"{processes.count}; resume it with {before}"
         )
-    _say_backend(_stored_config(folder.work), compute.backend, device, training_dtype(compute.dtype, device))
+    _say_backend(_stored_config(folder.work), compute, device, code)
     held_out = HeldOut(folder, tokenizer, code, processes.count)
     with tracking(compute.log or (), folder, step) as track, _reporting_out_of_memory():
 
@@ -126,7 +136,7 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
             track(step, _flattened({"training": training, "validation": scores}))
 
         # A plain copy, which needs no other process, is validated, scored and saved.
-        model = _untrained_model(folder, compute.backend)
+        model = _untrained_model(folder, compute.backend, code)
         processes.announce_start(step)
         loop = make_loop(folder, processes, step, compute, code)
         progress = loop.run(Watcher(Validation(model, held_out, plan.settings, device), track_step))
@@ -166,7 +176,8 @@ def make_loop(
     tasks = training_tasks(settings.recall_tasks, folder.work, own=code.tasks)
     batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
     set_seed(settings.seed)
-    model, dtype = _untrained_model(folder, compute.backend), training_dtype(compute.dtype, processes.device)
+    model = _untrained_model(folder, compute.backend, code)
+    dtype = training_dtype(compute.dtype, processes.device)
     return Loop(model, settings, batches, Checkpoints(folder.work), processes, step, dtype)
 
 
@@ -222,22 +233,23 @@ def _dataset(settings: TrainingSettings) -> Dataset:
     return Dataset(settings.dataset, settings.subset, settings.text_key)
 
 
-def _untrained_model(folder: RunFolder, backend: Backend) -> CausalLM:
-    model = build(_stored_config(folder.work))
+def _untrained_model(folder: RunFolder, backend: Backend, code: Code) -> CausalLM:
+    model = build(_stored_config(folder.work), **code.model)
     model.memory_backend = backend
     return model
 
 
-def _weightless_model(config: Config, backend: Backend, device: torch.device) -> CausalLM:
+def _weightless_model(config: Config, backend: Backend, device: torch.device, code: Code) -> CausalLM:
     """The model on the meta device, which costs nothing. Raises if `backend` cannot run it on `device`."""
-    with torch.device("meta"):
-        model = build(copy.deepcopy(config))
+    with torch.device("meta"), UserCode().explained():
+        model = build(copy.deepcopy(config), **code.model)
     use_backend(model, backend, device)
     return model
 
 
-def _say_backend(config: Config, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
-    if running := running_backend(_weightless_model(config, backend, device), device, dtype):
+def _say_backend(config: Config, compute: Compute, device: torch.device, code: Code) -> None:
+    model = _weightless_model(config, compute.backend, device, code)
+    if running := running_backend(model, device, training_dtype(compute.dtype, device)):
         wait = ", whose kernels compile on first use" if running in ("cpu", "triton") else ""
         print(f"The memory runs on the {running} backend{wait}.", file=sys.stderr)
 
@@ -263,10 +275,10 @@ def _stored_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase) -> Config:
+def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, code: Code) -> Config:
     """The preset with the changes from `--set`. The tokenizer fixes the vocabulary and special tokens."""
     kind, separator = CONFIGS[settings.model], tokenizer.eos_token_id
-    fixed = {
+    fixed: dict[str, Any] = {
         "variant": settings.variant,
         "vocab_size": len(tokenizer),
         "bos_token_id": separator,
@@ -274,17 +286,21 @@ def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase)
     }
     if "memory_backend" in settings.changes:
         raise InputError("--set cannot change 'memory_backend', which is not saved; use --backend")
-    free = [
-        name
-        for name in kind._settings()
-        if name
-        not in (*fixed, "use_cache", "pad_token_id", "format_version", "custom_memory", "memory_backend")
-    ]
+    free = [name for name in kind._settings() if name not in (*fixed, *_NOT_SETTABLE)]
     for name in settings.changes:
         if name not in free:
             raise InputError(f"--set cannot change {name!r}; choose from {', '.join(free)}")
+    if settings.shipped_memory is not None:
+        if settings.shipped_memory not in MEMORIES:
+            raise InputError(
+                f"--memory is {settings.memory!r}; choose from {', '.join(MEMORIES)}, or give FILE.py:NAME"
+            )
+        fixed["memory_type"] = settings.shipped_memory
     try:
-        return preset(settings.preset, model=settings.model, **fixed, **settings.changes)
+        with UserCode().explained():
+            return preset(settings.preset, model=settings.model, **fixed, **settings.changes, **code.model)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"{error}; see --model, --preset, --variant and --set") from None
 
@@ -298,7 +314,7 @@ def _check_trainable(
 ) -> None:
     """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
     device, length = find_device(compute.device), settings.length
-    _weightless_model(config, compute.backend, device)
+    _weightless_model(config, compute.backend, device, code)
     training_dtype(compute.dtype, device)
     check_installed(compute.log or ())
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
