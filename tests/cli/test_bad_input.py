@@ -88,7 +88,7 @@ def test_bad_files(refused, name, content, phrases):
         ("--warmup 3", "fewer than --steps 3"),
         ("--validate-every -1", "use 0 or more"),
         ("--validation-tokens 0", "use 1 or more"),
-        ("--log mlflow", "choose from tensorboard, wandb"),
+        ("--tracker mlflow", "choose from tensorboard, wandb"),
         ("--guide -1", "--guide is -1"),
         ("--curriculum 16,64", "rise from 2 to --length 32"),
         ("--carry 4", "too few for its --carry"),

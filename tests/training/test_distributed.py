@@ -11,8 +11,11 @@ import torch
 from distributed_worker import gradients
 from helpers import SMALL_RUN, TEXT, read_json
 from safetensors.torch import load_file
+from torch.distributed.run import parse_args
+from typer.main import get_command
 
 from fastweights.cli import main
+from fastweights.cli.app import _app
 from fastweights.training.folder import RunFolder
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TrainingSettings
@@ -33,6 +36,12 @@ CASES = {
 def on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("fastweights.common.devices.default_device", lambda: torch.device("cpu"))
+
+
+def test_torchrun_passes_every_option_on():
+    # It refuses any that could be an abbreviation of two of its own.
+    options = [parameter.opts[0] for parameter in get_command(_app).commands["train"].params]
+    assert parse_args(["-m", "fastweights", "train", *options]).training_script_args == ["train", *options]
 
 
 @pytest.mark.slow

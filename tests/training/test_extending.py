@@ -51,14 +51,9 @@ def test_an_extension_begins_new_samples_at_the_curriculums_last_length():
 
 @pytest.mark.parametrize(
     "where",
-    [
-        "checkpoint",
-        *(
-            pytest.param(f"fastweights.training.{name}", marks=pytest.mark.slow)
-            for name in ("folder.RunFolder.write_plan", "stages.make_loop", "folder.RunFolder.finish")
-        ),
-    ],
+    ["checkpoint", *(f"fastweights.training.folder.RunFolder.{name}" for name in ("write_plan", "finish"))],
 )
+@pytest.mark.slow
 def test_a_stopped_extension_loses_nothing(where, monkeypatch, capsys):
     assert train("run", "--carry 2 --save-every 2 --validate-every 2") == 0
     before = run_files(shutil.copytree("run", Path("whole")))
@@ -79,6 +74,7 @@ def test_a_stopped_extension_loses_nothing(where, monkeypatch, capsys):
     assert [step for step, _ in metrics("run")["validation_bits_per_byte"]] == [2, 3, 4, 6, 8]
 
 
+@pytest.mark.slow
 def test_an_extension_that_cannot_begin_leaves_the_run_as_it_was(refused, monkeypatch, capsys):
     assert train("run") == 0
     capsys.readouterr()

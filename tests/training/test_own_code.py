@@ -56,9 +56,11 @@ def code(book):  # noqa: F811
     ("flags", "options"),
     [
         ("--memory mine.py:memory --mixer mine.py:Centred --task text --task mine.py:bit", HYBRID),
-        pytest.param("--rule mine.py:Descent", "", marks=pytest.mark.slow),
+        ("--rule mine.py:Descent", ""),
     ],
+    ids=["memory, mixer and task", "rule"],
 )
+@pytest.mark.slow
 def test_a_run_resumes_only_when_given_its_code_again(flags, options, monkeypatch, capsys, refused):
     options = f"{flags} {options} --save-every 2 --validate-every 3"
     assert train("whole", options) == 0

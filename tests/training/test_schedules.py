@@ -50,6 +50,7 @@ def test_every_optimizer_decays_matrices_and_spares_norms(name):
         torch.testing.assert_close((matrix, norm), (expected * before[0], before[1]))
 
 
+@pytest.mark.slow
 def test_the_options_reach_the_run_and_their_defaults_change_nothing():
     options = ["", "--schedule wsd --warmup 0 --weight-decay 0.1", "--schedule cosine", "--warmup 1"]
     for number, each in enumerate([*options, "--weight-decay 0"]):

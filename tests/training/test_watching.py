@@ -16,7 +16,9 @@ from fastweights.training import plots
 WATCHED = "--steps 7 --save-every 3 --validate-every 2"
 
 
-@pytest.mark.parametrize("options", ["--carry 2", "--optimizer delta-gd"])
+@pytest.mark.parametrize(
+    "options", ["--carry 2", pytest.param("--optimizer delta-gd", marks=pytest.mark.slow)]
+)
 def test_validation_changes_nothing_and_survives_a_stop(options, monkeypatch, capsys):
     assert train("unwatched", f"{WATCHED} {options} --validate-every 0") == 0
     assert "Validation" not in capsys.readouterr().err
@@ -45,15 +47,16 @@ def test_validation_scores_only_so_many_held_out_tokens():
     assert last("c", 128, "#" * 64) > metrics("a")["bits_per_byte"] + 0.01
 
 
+@pytest.mark.slow
 def test_tensorboard_holds_each_step_once_after_a_stop_and_an_extension(monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     with monkeypatch.context() as patch:
         stop_before_checkpoint(patch, 6)
-        assert train("run", f"{WATCHED} --log tensorboard") == 130
+        assert train("run", f"{WATCHED} --tracker tensorboard") == 130
     assert resume("run") == resume("run", "--steps 9") == 0
     result = metrics("run")
-    assert resume("run", "--steps 10 --log none") == 0
+    assert resume("run", "--steps 10 --tracker none") == 0
 
     events = EventAccumulator("run/tensorboard").Reload()
     for part in ("training", "validation"):
@@ -81,11 +84,12 @@ class Wandb(MagicMock):
         return self
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_with_the_same_run(monkeypatch):
     wandb = Wandb().install(monkeypatch)
     with monkeypatch.context() as patch:
         stop_before_checkpoint(patch, 6)
-        assert train("run", f"{WATCHED} --log wandb") == 130
+        assert train("run", f"{WATCHED} --tracker wandb") == 130
     assert resume("run") == 0
     first, second = (call.kwargs for call in wandb.init.call_args_list)
     assert first["id"] == second["id"] and second["resume"] == "allow" and wandb.steps == [*range(1, 8)]
@@ -95,15 +99,16 @@ def test_wandb_goes_on_with_the_same_run(monkeypatch):
 
 def test_a_log_that_cannot_start_loses_nothing(monkeypatch, refused, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    refused(["train", "book.txt", "--out", "run", "--log", "wandb"], "pip install wandb")
+    refused(["train", "book.txt", "--out", "run", "--tracker", "wandb"], "pip install wandb")
     Wandb().install(monkeypatch).init.side_effect = Wandb.Error("No API key.")
-    assert train("run", "--log wandb") == 1
+    assert train("run", "--tracker wandb") == 1
     assert "cannot start W&B (No API key); log in" in capsys.readouterr().err
-    assert resume("run", "--log none") == 0
+    assert resume("run", "--tracker none") == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_at_once_leaves_no_log():
-    assert train("run", "--log tensorboard --learning-rate 1e30") == 1
+    assert train("run", "--tracker tensorboard --learning-rate 1e30") == 1
     assert not Path("run").exists()
 
 
@@ -115,7 +120,7 @@ def test_wandb_itself_takes_a_run_offline(tmp_path, monkeypatch):
     import wandb
 
     try:
-        assert train("run", f"{WATCHED} --log wandb") == resume("run", "--steps 8") == 0
+        assert train("run", f"{WATCHED} --tracker wandb") == resume("run", "--steps 8") == 0
     finally:
         wandb.teardown()
     files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))

@@ -192,9 +192,14 @@ def train(
     validation_tokens: Annotated[
         int, _watching(help="The size of that part, for each task.")
     ] = TrainingSettings.validation_tokens,
-    log: Annotated[
+    # Not --log, which torchrun would take for an abbreviation of its own options.
+    trackers: Annotated[
         list[str] | None,
-        _watching(help="tensorboard, wandb or none. May repeat, and --resume may change it.", metavar="NAME"),
+        _watching(
+            "--tracker",
+            help="Log to tensorboard, wandb or none. May repeat, and --resume may change it.",
+            metavar="NAME",
+        ),
     ] = None,
     save_every: Annotated[int, _training(help="Steps between checkpoints.")] = TrainingSettings.save_every,
     seed: Annotated[
@@ -222,7 +227,7 @@ def train(
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
     options = _chosen_settings(context)
     try:
-        metrics = run.train(out, options, resume, Compute(backend, device, dtype, _trackers(log)))
+        metrics = run.train(out, options, resume, Compute(backend, device, dtype, _trackers(trackers)))
     except KeyboardInterrupt:
         if (folder := RunFolder(out)).has_plan() and not folder.is_finished():
             print(f"Stopped. Next: {run.resume_command(folder, options)}", file=sys.stderr)
@@ -235,7 +240,7 @@ def _trackers(names: list[str] | None) -> tuple[str, ...] | None:
     if not names or names == ["none"]:
         return () if names else None
     for name in names:
-        check_option("log", name, TRACKERS)
+        check_option("tracker", name, TRACKERS)
     return tuple(names)
 
 
@@ -246,7 +251,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         return {
             name: value
             for name, value in context.params.items()
-            if name not in ("out", "resume", "recipe", "backend", "device", "dtype", "log")
+            if name not in ("out", "resume", "recipe", "backend", "device", "dtype", "trackers")
             and getattr(context.get_parameter_source(name), "name", None) == source
             and value not in (None, ())
         }

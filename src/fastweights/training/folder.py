@@ -42,7 +42,7 @@ class Plan:
         train_bytes, held_out_bytes: the size of the text in each file of tokens.
         dtype: the `--dtype` that the run began with. Version 1 lacks it.
         checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
-        log: the `--log` that the run began with. Versions 1 and 2 lack it.
+        trackers: the `--tracker` that the run began with. Versions 1 and 2 lack it.
     """
 
     settings: TrainingSettings
@@ -50,7 +50,7 @@ class Plan:
     held_out_bytes: int
     dtype: str = "auto"
     checksums: dict[str, str] | None = None
-    log: list[str] = field(default_factory=list)
+    trackers: list[str] = field(default_factory=list)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ class RunFolder(RunPaths):
                 raise ValueError
             if not min(content["train_bytes"], content["held_out_bytes"]) > 0:
                 raise ValueError
-            if not set(content.get("log", [])) <= set(TRACKERS):
+            if not set(content.get("trackers", [])) <= set(TRACKERS):
                 raise ValueError
             return Plan(**{**content, "settings": TrainingSettings(**content["settings"])})
         except UNREADABLE:

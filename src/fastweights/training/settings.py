@@ -34,20 +34,20 @@ class Compute:
     """The options that a resumed run may change, as it may be on another machine.
 
     Attributes:
-        log: some of `TRACKERS`, or None for those that the run began with.
+        trackers: some of `TRACKERS`, or None for those that the run began with.
     """
 
     backend: "Backend" = "auto"
     device: str = "auto"
     dtype: str = "auto"
-    log: tuple[str, ...] | None = None
+    trackers: tuple[str, ...] | None = None
 
-    def after(self, dtype: str, log: list[str]) -> "Compute":
-        """For a run that began with this `dtype` and `log`. It keeps each, unless it is given another."""
+    def after(self, dtype: str, trackers: list[str]) -> "Compute":
+        """For a run that began with this `dtype` and `trackers`. It keeps each, unless given another."""
         return replace(
             self,
             dtype=dtype if self.dtype == "auto" else self.dtype,
-            log=tuple(log) if self.log is None else self.log,
+            trackers=tuple(trackers) if self.trackers is None else self.trackers,
         )
 
 

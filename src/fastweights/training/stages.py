@@ -81,7 +81,7 @@ def prepare(
     as_bytes, before = settings.tokenizer == BYTES, folder.read_plan() if settings.extended_at else None
     if before:
         tokenizer, config = _stored_tokenizer(folder.path), _stored_config(folder.path)
-        compute = compute.after(before.dtype, before.log)
+        compute = compute.after(before.dtype, before.trackers)
         for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
             shutil.rmtree(leftover)
     else:
@@ -100,7 +100,7 @@ def prepare(
         # A config saves modeling_fastweights.py beside it. That copy is never loaded, so it may change.
         sums = checksums(file for file in draft.iterdir() if file.is_file() and file.suffix != ".py")
     plan = Plan(
-        settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums, list(compute.log or ())
+        settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums, list(compute.trackers or ())
     )
     if before:
         _check_same_text(before, plan, folder)
@@ -119,7 +119,7 @@ def check_prepared(folder: RunFolder) -> None:
 def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
     plan, tokenizer, device = folder.read_plan(), _stored_tokenizer(folder.work), processes.device
-    compute, scale = compute.after(plan.dtype, plan.log), loss_scale(folder, tokenizer)
+    compute, scale = compute.after(plan.dtype, plan.trackers), loss_scale(folder, tokenizer)
     checkpoints = Checkpoints(folder.work)
     step = _starting_step(folder, checkpoints, scale)
     if step and (before := len(checkpoints.progress(step).streams)) not in (0, processes.count):
@@ -129,7 +129,7 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
         )
     _say_backend(_stored_config(folder.work), compute, device, code)
     held_out = HeldOut(folder, tokenizer, code, processes.count)
-    with tracking(compute.log or (), folder, step) as track, _reporting_out_of_memory():
+    with tracking(compute.trackers or (), folder, step) as track, _reporting_out_of_memory():
 
         def track_step(step: int, entry: Mapping[str, float], scores: Mapping[str, float]) -> None:
             training = {**entry, "bits_per_byte": entry["loss"] * scale if "loss" in entry else None}
@@ -159,7 +159,7 @@ def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute,
     """The other processes' work. If training has to stop they end quietly, as the first one says why."""
     plan = folder.read_plan()
     with _reporting_out_of_memory(), suppress(Diverged, NotSaved):
-        loop = make_loop(folder, processes, step, compute.after(plan.dtype, plan.log), code)
+        loop = make_loop(folder, processes, step, compute.after(plan.dtype, plan.trackers), code)
         loop.run()
         gather_weights(loop.model)
 
@@ -316,7 +316,7 @@ def _check_trainable(
     device, length = find_device(compute.device), settings.length
     _weightless_model(config, compute.backend, device, code)
     training_dtype(compute.dtype, device)
-    check_installed(compute.log or ())
+    check_installed(compute.trackers or ())
     if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
         warn(
             f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "

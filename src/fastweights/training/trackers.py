@@ -21,9 +21,10 @@ Track = Callable[[int | None, Mapping[str, float]], None]
 
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
-        if find_spec(name) is None:
+        # Both libraries leave folders of their own name, which Python would take for empty packages.
+        if not getattr(find_spec(name), "origin", None):
             raise InputError(
-                f"--log {name} needs the package {name}; run: pip install {name}, or use --log none"
+                f"--tracker {name} needs the package {name}; run: pip install {name}, or use --tracker none"
             )
 
 
