@@ -173,7 +173,9 @@ def test_what_cannot_be_plotted(refused):
     refused(["plot", "run", "--from-step", "81"], "use 80 or less")
     refused(["plot", "book.txt"], "holds no run")
     refused(["plot", "run", "--out", "book.txt"], "ends in .png")
-    (run / "metrics.json").write_text(json.dumps(metrics(run) | {"training_bits_per_byte": [1]}))
-    refused(["plot", "run"], "metrics.json is damaged")
+    whole = metrics(run)
+    for damage in ({"training_bits_per_byte": [1]}, {"bits_per_byte": "n/a"}, {"recall": [1]}):
+        (run / "metrics.json").write_text(json.dumps(whole | damage))
+        refused(["plot", "run"], "metrics.json is damaged")
     (run / "metrics.json").unlink()
     refused(["plot", "run"], "no checkpoint yet")

@@ -178,10 +178,21 @@ class RunFolder(RunPaths):
         counts = (metrics.get(name) for name in ("parameters", "training_tokens", "held_out_bytes"))
         if not all(isinstance(count, int) for count in counts) or not (
             {"variant", "bits_per_byte", "bits_per_byte_without_writes"} <= metrics.keys()
+            and _has_scores(metrics)
             and _has_curves(metrics)
         ):
             raise Damaged(self.metrics_file, remedy)
         return metrics
+
+
+def _has_scores(metrics: dict[str, Any]) -> bool:
+    """Whether each score is a number, or None."""
+    scores = [metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"]]
+    for by_task in (metrics.get("recall") or {}, metrics.get("recall_without_writes") or {}):
+        if not isinstance(by_task, dict):
+            return False
+        scores += by_task.values()
+    return all(isinstance(score, int | float | None) for score in scores)
 
 
 def _has_curves(metrics: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Sending a run's figures to TensorBoard or Weights & Biases. Only the first process does.
 
-A resumed run repeats the steps since its checkpoint, and each log must hold those once. accelerate's trackers
-pass no checkpoint's step on, so the two libraries are called directly.
+A resumed run repeats the steps since its checkpoint, and each log must hold those once.
 """
 
 import os
