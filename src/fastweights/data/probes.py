@@ -1,0 +1,224 @@
+"""Synthetic tasks that each isolate one skill of a sequence model.
+
+A probe is a function `(rng, rows, training, **settings)` that returns `Samples`. One of its settings is
+`vocab_size`. `training` is False for the samples that a model is scored on.
+
+    mqar              multi-query associative recall (Zoology, arXiv 2312.04927)
+    recall            in-context recall (MAD, arXiv 2403.17844)
+    fuzzy-recall      the same, with keys and values of several tokens (MAD)
+    selective-copy    copying tokens from among blanks (MAD)
+    memorization      a fixed table, which must be learned in the weights (MAD)
+    parity            whether the ones so far are odd in number
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from fastweights.common.checks import check_flags, check_range, check_sizes
+
+IGNORED = -100
+# Ids and targets, both `[rows, time]`. A target is what to predict once the id in its place is read, so
+# nothing is shifted later. It is `IGNORED` where nothing is asked.
+Samples = tuple[np.ndarray, np.ndarray]
+Probe = Callable[..., Samples]
+
+
+def mqar(
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    pairs: int = 8,
+    length: int | None = None,
+    vocab_size: int = 8192,
+    power: float = 0.01,
+    noise: bool = True,
+) -> Samples:
+    """Pairs of a key and a value, and then each key once more, at which its value is the target.
+
+        ids       2 8 4 7 . . 4 . 2 .
+        targets   . . . . . . 7 . 8 .
+
+    Keys are from the vocabulary's lower half and values from its upper half, and neither repeats. A query
+    takes the nth even place after the pairs with a weight of n^(power − 1). The other places hold random
+    tokens, or 0 without `noise`. `length` is 4 × `pairs` by default, which is the least.
+    """
+    check_sizes(pairs=pairs)
+    length = 4 * pairs if length is None else length
+    check_sizes(4 * pairs, length=length)
+    check_sizes(2 * pairs + 2, vocab_size=vocab_size)
+    check_range(math.inf, power=power)
+    check_flags(noise=noise)
+    half = vocab_size // 2
+    keys = 1 + _distinct(rng, (rows,), half - 1, pairs)
+    values = half + _distinct(rng, (rows,), vocab_size - half, pairs)
+
+    # The largest of the log weights plus Gumbel noise are a weighted draw without replacement.
+    log_weights = (power - 1) * np.log(np.arange(1, length // 2 - pairs + 1))
+    gaps = np.argsort(-log_weights - rng.gumbel(size=(rows, len(log_weights))))[:, :pairs]
+
+    ids, targets = rng.integers(vocab_size if noise else 1, size=(rows, length)), _no_targets(rows, length)
+    ids[:, : 2 * pairs] = _in_turn(keys, values)
+    np.put_along_axis(ids, 2 * (pairs + gaps), keys, 1)
+    np.put_along_axis(targets, 2 * (pairs + gaps), values, 1)
+    return ids, targets
+
+
+def recall(rng: Generator, rows: int, training: bool, *, length: int = 128, vocab_size: int = 16) -> Samples:
+    """Pairs in which a key always has the same value. That value is scored whenever its key comes again.
+
+        ids       1 9 3 8 1 9 3
+        targets   . . . . 9 . 8
+
+    The last key is always a repeat, and its value is left off, so a row has `length` − 1 ids. Training is on
+    every next token, as in MAD.
+    """
+    check_sizes(4, length=length, vocab_size=vocab_size)
+    if length % 2:
+        raise ValueError(f"length must be even, got {length}")
+    half, row = vocab_size // 2, np.arange(rows)[:, None]
+    keys = rng.integers(half, size=(rows, length // 2))
+    shown = np.zeros((rows, half), bool)
+    shown[row, keys[:, :-1]] = True
+    keys[:, -1] = np.where(shown, rng.random(shown.shape), -1).argmax(1)
+
+    values = rng.integers(half, vocab_size, (rows, half))[row, keys]
+    repeats = _first_places(keys) < np.arange(length // 2)
+    return _next_tokens(_in_turn(keys, values), _in_turn(np.zeros_like(repeats), repeats) | training)
+
+
+def fuzzy_recall(
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    length: int = 128,
+    vocab_size: int = 16,
+    key_size: int = 3,
+    value_size: int = 3,
+) -> Samples:
+    """`recall`, where a key is 1 to `key_size` distinct tokens and a value 1 to `value_size`.
+
+    The keys of scored samples all have the full size. The highest id pads a row on the left.
+    """
+    check_sizes(key_size=key_size, value_size=value_size)
+    widest, padding = key_size + value_size, vocab_size - 1
+    check_sizes(3 * widest, length=length)
+    check_sizes(2 * max(key_size, value_size) + 1, vocab_size=vocab_size)
+    half, row, shape = padding // 2, np.arange(rows)[:, None], (rows, length // 2)
+
+    def words(first: int, count: int, shortest: int, size: int) -> np.ndarray:
+        """More words than fit in a row, `[rows, pairs, size]`. Shorter ones end in padding."""
+        sizes = rng.integers(shortest, size + 1, (*shape, 1))
+        return np.where(np.arange(size) < sizes, first + _distinct(rng, shape, count, size), padding)
+
+    keys = words(0, half, 1 if training else key_size, key_size)
+    first = _first_places(
+        np.unique(keys.reshape(-1, key_size), axis=0, return_inverse=True)[1].reshape(shape)
+    )
+    pairs = np.concatenate([keys, words(half, padding - half, 1, value_size)[row, first]], -1)
+    repeats = first < np.arange(shape[1])
+
+    # Keep the pairs that leave room for one more, and let that one repeat any of them.
+    count = ((pairs != padding).sum(2).cumsum(1) <= length - widest).sum(1, keepdims=True)
+    pairs[row, count], repeats[row, count] = pairs[row, rng.integers(count)], True
+    pairs[np.arange(shape[1]) > count] = padding
+
+    scored = repeats[..., None] & (np.arange(widest) >= key_size) & (pairs != padding)
+    tokens, scored = pairs.reshape(rows, -1), scored.reshape(rows, -1)
+    padding_first = np.argsort(tokens != padding, kind="stable")[:, -length:]
+    ids, asked = (x[row, padding_first] for x in (tokens, scored))
+    return _next_tokens(ids, asked | training)
+
+
+def selective_copy(
+    rng: Generator, rows: int, training: bool, *, length: int = 256, vocab_size: int = 16, tokens: int = 16
+) -> Samples:
+    """`tokens` tokens strewn among blanks, then a mark, and then blanks at which to give them in order.
+
+        ids       _ 3 _ _ 1 # _ _
+        targets   . . . . . . 3 1
+
+    The blank and the mark are the two highest ids.
+    """
+    check_sizes(tokens=tokens)
+    check_sizes(2 * tokens + 2, length=length)
+    check_sizes(4, vocab_size=vocab_size)
+    blank, mark = vocab_size - 2, vocab_size - 1
+    copied = rng.integers(blank, size=(rows, tokens))
+    blanks_before = rng.multinomial(length - 2 * tokens - 1, np.full(tokens, 1 / tokens), rows)
+
+    ids, targets = np.full((rows, length), blank), _no_targets(rows, length)
+    np.put_along_axis(ids, (blanks_before + 1).cumsum(1) - 1, copied, 1)
+    ids[:, -tokens - 1], targets[:, -tokens:] = mark, copied
+    return ids, targets
+
+
+def memorization(
+    rng: Generator, rows: int, training: bool, *, length: int = 32, vocab_size: int = 256
+) -> Samples:
+    """Keys, each followed by a mark at which its value is the target. No value is ever among the ids.
+
+        ids       2 # 0 # 2 #
+        targets   . 7 . 5 . 7
+
+    All samples share one table of values. The mark is the highest id.
+    """
+    check_sizes(2, length=length)
+    check_sizes(3, vocab_size=vocab_size)
+    if length % 2:
+        raise ValueError(f"length must be even, got {length}")
+    mark = vocab_size - 1
+    table = np.random.default_rng(0).permutation(np.arange(mark // 2, mark))
+    keys = rng.integers(mark // 2, size=(rows, length // 2))
+    return _in_turn(keys, np.full_like(keys, mark)), _in_turn(np.full_like(keys, IGNORED), table[keys])
+
+
+def parity(rng: Generator, rows: int, training: bool, *, length: int = 64, vocab_size: int = 2) -> Samples:
+    """Random bits, and the parity of those so far. A larger `vocab_size` gives the sum modulo that.
+
+        ids       1 0 1 1
+        targets   1 1 0 1
+
+    Training is on every place. Only the last is scored, as the first few are easy.
+    """
+    check_sizes(length=length)
+    check_sizes(2, vocab_size=vocab_size)
+    ids = rng.integers(vocab_size, size=(rows, length))
+    return ids, np.where(training | (np.arange(length) == length - 1), ids.cumsum(1) % vocab_size, IGNORED)
+
+
+PROBES: dict[str, Probe] = {
+    "mqar": mqar,
+    "recall": recall,
+    "fuzzy-recall": fuzzy_recall,
+    "selective-copy": selective_copy,
+    "memorization": memorization,
+    "parity": parity,
+}
+
+
+def _distinct(rng: Generator, shape: tuple[int, ...], below: int, count: int) -> np.ndarray:
+    """`[*shape, count]` numbers under `below`, in random order and without a repeat along the last axis."""
+    return rng.permuted(np.broadcast_to(np.arange(below), (*shape, below)), axis=-1)[..., :count]
+
+
+def _in_turn(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
+    return np.stack([even, odd], -1).reshape(len(even), -1)
+
+
+def _first_places(keys: np.ndarray) -> np.ndarray:
+    """For each of `keys` `[rows, count]`, where its row first has it."""
+    return (keys[:, :, None] == keys[:, None]).argmax(2)
+
+
+def _no_targets(rows: int, length: int) -> np.ndarray:
+    return np.full((rows, length), IGNORED)
+
+
+def _next_tokens(tokens: np.ndarray, asked: np.ndarray) -> Samples:
+    """Samples in which each of the `asked` tokens is the target of the one before it."""
+    return tokens[:, :-1], np.where(asked, tokens, IGNORED)[:, 1:]
