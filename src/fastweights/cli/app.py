@@ -9,6 +9,7 @@ import sys
 import typer
 
 from fastweights.cli.bench import bench
+from fastweights.cli.compare import compare
 from fastweights.cli.demo import demo
 from fastweights.cli.eval import eval_app
 from fastweights.cli.generate import generate
@@ -24,7 +25,7 @@ from fastweights.common.terminal import escaped
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, plot, read, generate, levels, bench):
+for _command in (demo, train, plot, compare, read, generate, levels, bench):
     _app.command()(_command)
 _app.add_typer(eval_app, name="eval")
 _app.add_typer(revisions_app, name="revisions")

@@ -42,7 +42,7 @@ _text, _model, _tasks, _training, _watching = (
 )
 
 
-def _load_recipe(context: typer.Context, file: Path | None) -> Path | None:
+def load_recipe(context: typer.Context, file: Path | None) -> Path | None:
     """Makes the recipe's values the command's defaults, so that they are checked like typed ones."""
     if file is None:
         return None
@@ -86,7 +86,7 @@ def train(
     ] = False,
     recipe: Annotated[
         Path | None,
-        Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=_load_recipe),
+        Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=load_recipe),
     ] = None,
     dataset: Annotated[
         str | None, _text(help="Stream this Hugging Face dataset, in place of TEXT.", callback=expand_home)
@@ -276,7 +276,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         "tasks": list,
         "mixers": list,
         "curriculum": partial(parse_lengths, "--curriculum"),
-        "changes": lambda changes: dict(map(_parse_change, [*inherited, *changes])),
+        "changes": lambda changes: dict(map(parse_change, [*inherited, *changes])),
     }
     return options | {
         name: convert(options[name]) for name, convert in conversions.items() if name in options
@@ -313,7 +313,7 @@ def _print_with_control(writing: float, not_writing: float | None, style: str) -
         print(f"  memory not writing  {not_writing:{style}}")
 
 
-def _parse_change(change: str) -> tuple[str, Any]:
+def parse_change(change: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in change.partition("="))
     if not equals:
         raise InputError(f"--set {change} has no value; write --set NAME=VALUE")

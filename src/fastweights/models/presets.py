@@ -86,10 +86,8 @@ def preset(
     budget = _count_parameters(mag)
     if _count_parameters(config, memory, mixers) == budget:
         return config
-    # Multiples of 8, in each level of a continuum, keep matrix products on their fast kernels.
-    multiple = 8 * max(1, _continuum_levels(config))
     try:
-        config.intermediate_size = matching_width(with_width, budget, multiple)
+        config.intermediate_size = matching_width(with_width, budget, width_multiple(config))
     except TooManyParameters:
         raise ValueError(
             f"at width {config.hidden_size}, {config.variant} has more parameters than preset {name}'s "
@@ -164,7 +162,8 @@ def _taken_by(kind: type[Config], settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in kind._settings()}
 
 
-def _continuum_levels(config: Config) -> int:
+def width_multiple(config: Config) -> int:
+    """8 for each level of a continuum, which keeps matrix products on their fast kernels."""
     if isinstance(config, TitansConfig) and (hopes := [m for m, _ in config._pattern() if m in HOPES]):
         config = config._hope(hopes[0])
-    return len(getattr(config, "continuum_periods", ()))
+    return 8 * max(1, len(getattr(config, "continuum_periods", ())))

@@ -25,7 +25,7 @@ from fastweights.training.processes import Processes
 from fastweights.training.settings import TrainingSettings
 
 _LOG_POINTS = 200
-_MAX_GRADIENT_NORM = 1.0
+MAX_GRADIENT_NORM = 1.0
 
 
 class Diverged(FailedRun):
@@ -151,7 +151,7 @@ class Loop:
 
     def _step(self) -> Tensor:
         tally = self.accumulate_gradients()
-        nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         self.optimizer.step()
         self.schedule.step()
         self.model.zero_grad()

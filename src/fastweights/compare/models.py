@@ -1,0 +1,179 @@
+"""From a `--model` to something that builds it: one of ours, or transformers' Llama or Mamba-2.
+
+Every model gets the parameters of the preset's MAG, after `--set`. Most make up the difference in their
+feed-forward width. Mamba-2 has no such layer, so it does in its depth, and then in the size of its state.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, get_args
+
+from huggingface_hub.errors import StrictDataclassError
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig, Mamba2Config, PreTrainedModel
+
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import warn
+from fastweights.compare.settings import Entry, Settings
+from fastweights.compare.sources import code_checksums
+from fastweights.memories import MEMORIES
+from fastweights.models.presets import (
+    CONFIGS,
+    build,
+    count_parameters,
+    matching_width,
+    preset,
+    width_multiple,
+)
+from fastweights.models.titans import HOPES, Variant
+from fastweights.models.user_code import UserCode
+
+_BASELINES: dict[str, Any] = {"llama": LlamaConfig, "mamba2": Mamba2Config}
+# The arguments of `preset` that each of our kinds stands for.
+_OURS: dict[str, dict[str, Any]] = {
+    **{variant: {"model": "titans", "variant": variant} for variant in (*get_args(Variant), "hybrid")},
+    **{name: {"model": "hope", "variant": variant} for name, variant in HOPES.items()},
+    **{name: {"model": "titans", "memory_type": name} for name in MEMORIES},
+}
+# The settings of `--set` that the baselines follow, and that fix the parameters which all are given.
+_SIZES = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "tie_word_embeddings",
+)
+_FIXED = ("vocab_size", "custom_memory", "custom_mixers", "format_version")
+_OWN_TRAINING = ("optimizer", "weight_decay")
+_MAMBA_CHUNK = 16  # It changes only the speed. transformers' 256 is for kernels, and is slow without them.
+
+
+@dataclass(frozen=True)
+class Model:
+    """`identity` is all that a result depends on. `budget` is the parameters that the model should have.
+
+    `training` holds the model's own optimizer and weight decay, where it has any.
+    """
+
+    make: Callable[[], PreTrainedModel]
+    identity: dict[str, Any]
+    parameters: int
+    budget: int
+    training: dict[str, Any]
+
+    def build(self) -> PreTrainedModel:
+        model = self.make()
+        if not model.config.tie_word_embeddings:
+            # The first updates drown small embeddings, and attention then takes far longer to learn recall.
+            nn.init.normal_(model.get_input_embeddings().get_parameter("weight"))
+        return model
+
+
+def check_changes(settings: Settings) -> None:
+    """Refuses a `--set` that no model has. One that only these lack is a warning, to suit recipes."""
+    known = {name for config in CONFIGS.values() for name in config._settings()} - {*_FIXED, "variant"}
+    families = [CONFIGS[_OURS[entry.kind]["model"]] for entry in settings.models if entry.kind in _OURS]
+    for name in settings.changes:
+        if name not in known:
+            raise InputError(f"--set cannot change {name!r}; choose from {', '.join(sorted(known))}")
+        if name not in _SIZES and not any(name in family._settings() for family in families):
+            warn(f"none of these models has the setting {name}")
+
+
+def make_model(entry: Entry, settings: Settings, vocab_size: int) -> Model:
+    """Runs the code that `entry` names. Nothing is allocated until the model is built."""
+    if fixed := [name for name in entry.settings if name in _FIXED]:
+        raise InputError(f"{fixed[0]} follows from the task and the code; leave it out")
+    training = {name: value for name, value in entry.settings.items() if name in _OWN_TRAINING}
+    replace(settings.training, **training)  # This checks them.
+    entry = replace(entry, settings={name: x for name, x in entry.settings.items() if name not in training})
+    shared = {"tie_word_embeddings": False, **settings.changes, "vocab_size": vocab_size}
+    mag = preset(
+        settings.preset, **{name: shared[name] for name in (*_SIZES, "vocab_size") if name in shared}
+    )
+    budget = count_parameters(partial(build, mag))
+    sizes = {name: getattr(mag, name) for name in (*_SIZES, "vocab_size") if name != "intermediate_size"}
+
+    if entry.kind in _OURS:
+        make, identity = _ours(entry, settings.preset, settings.changes | sizes, budget)
+    elif entry.kind in _BASELINES:
+        if entry.kind == "mamba2":  # As in its authors' code. Untied, it takes far longer to learn recall.
+            sizes["tie_word_embeddings"] = settings.changes.get("tie_word_embeddings", True)
+        try:
+            make, identity = _baseline(entry, sizes, budget)
+        except StrictDataclassError as error:
+            raise ValueError(error) from None
+    else:
+        raise InputError(
+            f"there is no such model; choose from {', '.join([*_BASELINES, *_OURS])}, and give your own code "
+            'as in "mag memory=FILE.py:NAME"'
+        )
+    parameters = count_parameters(make)
+    identity |= {"kind": entry.kind, "parameters": parameters, **training}
+    return Model(make, identity, parameters, budget, training)
+
+
+_Made = tuple[Callable[[], PreTrainedModel], dict[str, Any]]
+
+
+def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made:
+    own, kind = dict(entry.settings), _OURS[entry.kind]
+    references = {name: own.pop(name) for name in ("memory", "rule", "mixer") if name in own}
+    mixers = references["mixer"].split(",") if "mixer" in references else []
+    code = UserCode(references.get("memory"), references.get("rule"), mixers).arguments()
+    known = CONFIGS[kind["model"]]._settings().keys() - {"intermediate_size"}
+    changes = {name: value for name, value in shared.items() if name in known} | kind | own
+
+    def config(width: int) -> Any:
+        settings: dict[str, Any] = changes | {"intermediate_size": width}
+        return preset(size, **code, **settings)
+
+    def make(width: int) -> PreTrainedModel:
+        return build(config(width), **code)
+
+    if "intermediate_size" not in own:
+        step = width_multiple(config(1024))  # Any width gives the same step.
+        changes["intermediate_size"] = matching_width(make, budget, step)
+    checksums = {}
+    for setting, listed in references.items():
+        for given in mixers if setting == "mixer" else [listed]:
+            alias, _, reference = given.rpartition("=") if setting == "mixer" else ("", "", given)
+            checksums[f"{setting}:{alias}:{reference.rpartition(':')[2]}"] = code_checksums(reference)
+    identity = {"preset": size, "settings": changes, "code": checksums}
+    return partial(make, changes["intermediate_size"]), identity
+
+
+def _baseline(entry: Entry, sizes: dict[str, Any], budget: int) -> _Made:
+    config_class, own = _BASELINES[entry.kind], entry.settings
+    if unknown := sorted(own.keys() - {field.name for field in fields(config_class)}):
+        raise InputError(f"it has no setting {unknown[0]!r}; see transformers' {config_class.__name__}")
+    changes = sizes | own
+    # transformers' default scales suit widths near 1,000. This is the rule of our own models.
+    changes.setdefault("initializer_range", 0.5 * changes["hidden_size"] ** -0.5)
+    changes |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))  # Every id is a token.
+
+    def make(**more: int) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(config_class(**changes | more))
+
+    def match(name: str, multiple: int) -> None:
+        if name not in own:
+            changes[name] = matching_width(lambda size: make(**{name: size}), budget, multiple)
+
+    if entry.kind == "llama":
+        match("intermediate_size", 8)
+    else:
+        # Heads as large as the other models', with a state twice that: Mamba-2's own proportion.
+        head = changes.setdefault("head_dim", changes["hidden_size"] // changes.pop("num_attention_heads"))
+        heads = changes.get("expand", Mamba2Config.expand) * changes["hidden_size"] // head
+        changes = {
+            "num_heads": heads,
+            "n_groups": 1,
+            "state_size": 2 * head,
+            "chunk_size": _MAMBA_CHUNK,
+        } | changes
+        match("num_hidden_layers", 1)
+        if count_parameters(partial(make, state_size=head)) > budget and "num_hidden_layers" not in own:
+            changes["num_hidden_layers"] -= 1  # Rather a block fewer than a state smaller than a head.
+        match("state_size", 2)
+    return make, {"settings": changes}

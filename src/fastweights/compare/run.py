@@ -1,0 +1,171 @@
+"""A comparison from start to end: check every entry, train the trials that are not stored, and report."""
+
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
+from contextlib import redirect_stderr
+from itertools import product
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers.utils import logging
+
+from fastweights.common.devices import OUT_OF_MEMORY, failure_of, use_device
+from fastweights.common.errors import InputError
+from fastweights.common.result_files import result_folder
+from fastweights.common.terminal import escaped, warn
+from fastweights.compare.models import check_changes, make_model
+from fastweights.compare.report import row, write_report
+from fastweights.compare.search import Search
+from fastweights.compare.settings import Settings, blaming
+from fastweights.compare.tasks import Task, make_task
+from fastweights.compare.trial import Result, Trial, versions
+
+_TOO_LARGE = "lower --jobs or --batch-tokens, and run the command again"
+
+
+class _Job(NamedTuple):
+    """A trial by its names, which is all that another process needs to be sent."""
+
+    task: str
+    model: str
+    learning_rate: float
+    seed: int
+
+
+class _Comparison:
+    """Every task, and every model at each task's vocabulary. Making this checks them all."""
+
+    def __init__(self, settings: Settings, out: Path) -> None:
+        logging.set_verbosity_error()  # Mamba-2 asks for its GPU kernels, also on a CPU.
+        check_changes(settings)
+        self.out, self.device = out, use_device(settings.device)
+        self.tasks: dict[str, Task] = {}
+        for entry in settings.tasks:
+            with blaming("--task", entry):
+                self.tasks[entry.name] = make_task(entry, settings.training, out)
+        self.models = {}
+        for entry, vocab_size in product(settings.models, {task.vocab_size for task in self.tasks.values()}):
+            with blaming("--model", entry):
+                self.models[entry.name, vocab_size] = make_model(entry, settings, vocab_size)
+
+    def trial(self, job: _Job) -> Trial:
+        task = self.tasks[job.task]
+        return Trial(self.models[job.model, task.vocab_size], task, job.learning_rate, job.seed, self.out)
+
+    def run(self, job: _Job) -> Result:
+        try:
+            return self.trial(job).run(self.device)
+        except RuntimeError as error:
+            if failure_of(error) != OUT_OF_MEMORY:
+                raise
+            raise InputError(f"{job.model} does not fit in memory on {job.task}; {_TOO_LARGE}") from None
+
+
+def compare(settings: Settings, out: Path) -> None:
+    """Prints the tables, and writes `compare.json`, `compare.md` and `compare.png` to `out`."""
+    comparison = _Comparison(settings, out)
+    searches = {
+        (task.name, model.name): Search(settings.learning_rates, settings.widen, settings.seeds)
+        for task, model in product(settings.tasks, settings.models)
+    }
+
+    def due() -> list[_Job]:
+        """The trials that can start and are not stored. Seed 0 of everything comes first."""
+        jobs = []
+        for names, search in searches.items():
+            while found := {
+                key: result
+                for key in search.missing()
+                if (result := comparison.trial(_Job(*names, *key)).stored()) is not None
+            }:
+                search.results |= found
+            jobs += [_Job(*names, *key) for key in search.missing()]
+        return sorted(jobs, key=lambda job: job.seed)
+
+    with result_folder(out):
+        due()
+        stored = [result for search in searches.values() for result in search.results.values()]
+        if stored:
+            print(f"Reusing {len(stored)} finished trials.", file=sys.stderr)
+        if any(result.versions != versions() for result in stored):
+            warn(
+                f"some are from other versions of the libraries; delete {out / 'trials'} to train them again"
+            )
+
+        finished = _in_turn(comparison, due) if settings.jobs == 1 else _at_once(settings, out, due)
+        for number, (job, result) in enumerate(finished, len(stored) + 1):
+            searches[job.task, job.model].results[job.learning_rate, job.seed] = result
+            # Widening may add to this.
+            total = sum(len(search.rates) + search.seeds - 1 for search in searches.values())
+            print(f"{number}/{total} {escaped(_described(job, result))}", file=sys.stderr, flush=True)
+
+    tables = []
+    for name, task in comparison.tasks.items():
+        rows = [
+            row(model.name, comparison.models[model.name, task.vocab_size], task, searches[name, model.name])
+            for model in settings.models
+        ]
+        tables.append({"name": name, "metric": task.metric, **task.identity, "models": rows})
+    write_report(out, tables, settings.seeds)
+
+
+def _described(job: _Job, result: Result) -> str:
+    # The test scores are left out, so that watching a search cannot tune on them.
+    outcome = "diverged" if result.test is None else f"training loss {result.losses[-1]:.3f}"
+    if result.validation is not None:
+        outcome += f", validation loss {result.validation.loss:.3f}"
+    trial = f"{job.model} on {job.task}, rate {job.learning_rate:g}, seed {job.seed}"
+    return f"{trial}: {outcome} ({result.cost:.0f} s)"
+
+
+def _in_turn(comparison: _Comparison, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:
+    while jobs := due():
+        yield jobs[0], comparison.run(jobs[0])
+
+
+def _at_once(settings: Settings, out: Path, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:
+    running: dict[Future[Result], _Job] = {}
+    context = multiprocessing.get_context("spawn")
+    # Closing `alive` ends the workers, and so does the death of this process.
+    lifeline, alive = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(settings.jobs, context, _start_worker, (settings, out, lifeline)) as pool:
+        try:
+            while (jobs := [job for job in due() if job not in running.values()]) or running:
+                running |= {pool.submit(_work, job): job for job in jobs[: settings.jobs - len(running)]}
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    yield running.pop(future), future.result()
+        except BrokenExecutor:
+            raise InputError(f"a job was killed, perhaps for lack of memory; {_TOO_LARGE}") from None
+        finally:
+            if running:
+                alive.close()
+
+
+_workers_comparison: _Comparison
+
+
+def _start_worker(settings: Settings, out: Path, lifeline: Connection) -> None:
+    """A worker loads the code and the text for itself, so a result is stored under what it was made from."""
+    global _workers_comparison
+
+    def end_with_parent() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    with redirect_stderr(io.StringIO()):  # The first process has given any warning already.
+        _workers_comparison = _Comparison(settings, out)
+
+
+def _work(job: _Job) -> Result:
+    return _workers_comparison.run(job)
