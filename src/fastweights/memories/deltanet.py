@@ -2,10 +2,8 @@
 
     W̃ = β W        W = W̃ − θ kᵀ(k W̃ − v)
 
-The paper calls our β α, and our θ β. Departures: W starts from learned weights near zero, and not from zero
-itself. Our write gate also scales log β, so a token that does not write does not forget.
-
-It shows how a rule brings a fast path of its own.
+The paper calls our β α, and our θ β. docs/rules.md lists our departures from it. This file shows how a rule
+brings a fast path of its own.
 """
 
 from dataclasses import replace

@@ -3,8 +3,7 @@
     M(x) = W₁(silu(W₀x) ∘ W₂x)        ℓ = −M(k)·v
     S = mean(η) S − Σ θ_i ∇ℓ_i        W = W + NewtonSchulz(S), with each row scaled to its initial length
 
-Departures: the three matrices share one θ. Newton–Schulz has Muon's constant coefficients. η is at most 0.8.
-The paper's layer shares its projections with window attention; ours stands beside it, as in MAG.
+The paper's chunks are 2,048 tokens. docs/rules.md lists our departures from it.
 """
 
 from functools import partial
