@@ -14,7 +14,7 @@ import fastweights as fw
 from fastweights.common.terminal import table_lines
 from fastweights.memories import MEMORIES
 
-DIM, HEADS, LENGTH, REPEATS = 256, 4, 4096, 5
+DIM, HEADS, LENGTH, REPEATS = 256, 4, 4096, 7
 
 
 class SwiGLU(nn.Module):

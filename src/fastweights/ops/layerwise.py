@@ -24,7 +24,7 @@ from fastweights.ops.network import Tokens, Update, error_and_loss
 from fastweights.ops.rules import FastWeight, StepGates
 from fastweights.ops.state import MemoryState, map_tensors
 from fastweights.ops.structure import Structure
-from fastweights.ops.unrolling import STATE, VALUE, Sum, terms_of, unroll
+from fastweights.ops.unrolling import VALUE, Sum, terms_of, unroll
 
 _PIECE = 64
 
@@ -34,6 +34,13 @@ class Write(NamedTuple):
 
     left: Tensor | None  # None for a vector, whose gradient is `right`
     right: Tensor
+
+
+class Ending(NamedTuple):
+    """A `Sum` at the end of one piece, taken apart."""
+
+    of_terms: dict[int, Tensor]  # [n, 1, 1] for each starting tensor that counts
+    of_gradients: Tensor  # [n, t, 1]
 
 
 def scan(
@@ -93,7 +100,7 @@ def _scan_pieces(
     fresh = [] if restarts is None else unpack(stepping.fresh(state, update))
 
     begun, written, surprises = [], [], []
-    endings = zip(*(_each_piece(end, len(q)) for end in unrolled.end), strict=True)
+    endings = zip(*(_endings(end, *q.shape[::2]) for end in unrolled.end), strict=True)
     each = zip(k.unbind(), v.unbind(), _each_piece_of(token_gates), endings, to_memories(ends), strict=True)
     for i, (keys, values, piece_gates, ending, ends_chunk) in enumerate(each):
         if restarts is not None and not known(~restarts[i].any()):
@@ -123,8 +130,15 @@ def _positions(pieces: Blocks, position: Tensor, chunk_size: int) -> tuple[Tenso
     return torch.stack(starts, 1), torch.stack(ends, 1), position
 
 
-def _each_piece(total: Sum | None, pieces: int) -> list[Sum | None]:
-    return [None] * pieces if total is None else [Sum(c, total.terms) for c in total.coefficients.unbind()]
+def _endings(total: Sum | None, pieces: int, tokens: int) -> list[Ending | None]:
+    if total is None:
+        return [None] * pieces
+    of_terms, of_gradients = _split(total.coefficients, tokens)
+    each = {term: of_terms[term].unbind() for term in sorted(total.terms)}
+    return [
+        Ending({term: each[term][i] for term in each}, column)
+        for i, column in enumerate(of_gradients.mT.unbind())
+    ]
 
 
 def _each_piece_of(gates: StepGates) -> list[StepGates]:
@@ -181,30 +195,29 @@ def _writes(
     return writes, loss
 
 
-def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Sum | None]) -> FastWeight:
+def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Ending | None]) -> FastWeight:
     """A parameter after a piece."""
     terms = terms_of(w)
 
-    def evaluate(total: Sum) -> Tensor:
-        of_terms, of_gradients = _split(total.coefficients, len(terms))
-        result = _weighted_sum([(of_terms[i], terms[i]) for i in sorted(total.terms)], w.value)
+    def evaluate(of_terms: dict[int, Tensor], of_gradients: Tensor) -> Tensor:
+        result = _weighted_sum([(coefficient, terms[i]) for i, coefficient in of_terms.items()], w.value)
         for left, right in writes:
             if left is None:
-                result.baddbmm_(of_gradients, right)
+                result.baddbmm_(of_gradients.mT, right)
             elif left.shape[-1] < right.shape[-1]:
-                result.baddbmm_(left.mT * of_gradients, right)
+                result.baddbmm_((left * of_gradients).mT, right)
             else:
-                result.baddbmm_(left.mT, right * of_gradients.mT)
+                result.baddbmm_(left.mT, right * of_gradients)
         return result
 
     before = w.value, w.momentum, *w.state
-    value, momentum, *state = (x if e is None else evaluate(e) for x, e in zip(before, ending, strict=True))
+    value, momentum, *state = (x if e is None else evaluate(*e) for x, e in zip(before, ending, strict=True))
     return w.replace(value=value, momentum=momentum, state=tuple(state))
 
 
-def _split(coefficients: Tensor, terms: int) -> tuple[list[Tensor], Tensor]:
+def _split(coefficients: Tensor, tokens: int) -> tuple[list[Tensor], Tensor]:
     """A `Sum`'s coefficient for each starting tensor, and those of the gradients."""
-    *of_terms, of_gradients = coefficients.split([*[1] * terms, coefficients.shape[-1] - terms], -1)
+    *of_terms, of_gradients = coefficients.split([*[1] * (coefficients.shape[-1] - tokens), tokens], -1)
     return of_terms, of_gradients
 
 
@@ -236,7 +249,7 @@ class _TokenWeights:
     ) -> None:
         self.begun, self.written, self.fast, self.terms = begun, written, fast, sorted(values.terms)
         coefficients, self.tokens = values.coefficients.flatten(0, 1), values.coefficients.shape[2]
-        self.of_terms, self.of_gradients = _split(coefficients, STATE + len(begun[0][0].state))
+        self.of_terms, self.of_gradients = _split(coefficients, self.tokens)
 
     def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
         def start(term: int) -> Tensor:
