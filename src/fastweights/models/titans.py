@@ -26,7 +26,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.common.errors import InputError
 from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers.attention import AttentionState
 from fastweights.layers.convolution import CausalConvolution
@@ -38,6 +37,7 @@ from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, 
 from fastweights.models.config import Config
 from fastweights.models.hope import HopeBlock, HopeConfig
 from fastweights.models.memory_settings import MakeMemory, check_followed, make_memory
+from fastweights.models.records import record_memory, record_mixers
 from fastweights.models.user_mixer import MakeMixer, UserMixer
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
@@ -487,8 +487,12 @@ class TitansModel(Backbone):
         own_mixers = dict(mixers or {})
         if memory is not None or own_mixers:
             config = copy.deepcopy(config)
-        _record_memory(config, memory)
-        _record_mixers(config, own_mixers)
+        if isinstance(memory, str):
+            raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
+        if memory is not None and (config.memory_type is not None or config.layer_pattern is not None):
+            config._check_memories(memory)
+        record_memory(config, memory)
+        record_mixers(config, own_mixers, [mixer for mixer, _ in config._pattern()], _BUILT_IN)
 
         def block(layer: Layer) -> Block:
             if layer.mixer in HOPES:
@@ -546,78 +550,3 @@ def _reentrant(checkpointed: Callable, block: Callable, *inputs: Any) -> Mixed:
 
     x, state, *fields = checkpointed(unpacked, *inputs, use_reentrant=True)
     return x, state, MemoryTrace(fields[0].detach(), *fields[1:]) if fields else None
-
-
-class CodeError(InputError):
-    """A model lacks its author's code, or was given other code. A command words the `remedy` anew."""
-
-    def __init__(
-        self,
-        cause: str,
-        remedy: str = "",
-        part: Literal["memory", "rule", "mixer"] | None = None,
-        name: str = "",
-    ) -> None:
-        super().__init__(f"{cause}; {remedy}" if remedy else cause)  # Unpickling gives only the message.
-        self.cause, self.remedy, self.part, self.name = cause, remedy, part, name
-
-
-def _record_memory(config: TitansConfig, memory: MakeMemory | None) -> None:
-    """Describes a user's `memory` in `config`. Raises if that describes another."""
-    stored = config.custom_memory or {}
-    # Whether all else is as in the built-in memory.
-    plain = {"structure": None, "objective": config.memory_objective, "rate": 1}.items() <= stored.items()
-    part: Any = "rule" if plain and stored["rule"] not in get_args(RuleName) else "memory"
-    if memory is None:
-        if stored:
-            about = ", ".join(
-                f"{name} {value}"
-                for name in ("structure", "objective", "rule")
-                if (value := stored.get(name))
-            )
-            raise CodeError(
-                f"this model has a memory of its author's making ({about})", "pass it as memory=", part
-            )
-        return
-    if isinstance(memory, str):
-        raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
-    if config.memory_type is not None or config.layer_pattern is not None:
-        config._check_memories(memory)
-    config.custom_memory = given = make_memory(config, memory)._parts
-    for name, value in stored.items():
-        if given.get(name) != value:
-            raise CodeError(
-                f"this model's memory has {name} {value!r}, not {given.get(name)!r}",
-                "pass the same memory, or set custom_memory=None to change it",
-                part,
-            )
-
-
-def _record_mixers(config: TitansConfig, mixers: Mapping[str, MakeMixer]) -> None:
-    """Describes a user's `mixers` in `config`. Raises unless they are those that its pattern needs."""
-    stored, used = config.custom_mixers or {}, [mixer for mixer, _ in config._pattern()]
-    for name in used:
-        if name in _BUILT_IN or name in mixers:
-            continue
-        if name in stored:
-            cause = f"this model has a mixer of its author's making, {name} (class {stored[name]['class']})"
-        elif name in MEMORIES:
-            raise ValueError(f"in layer_pattern, {name} is a memory; give it a variant, as in lmm:{name}")
-        else:
-            cause = f"layer_pattern has {name!r}, which is none of {', '.join([*_BUILT_IN, *mixers])}"
-        raise CodeError(cause, f'pass it as mixers={{"{name}": ...}}', "mixer", name)
-    given = {}
-    for name, make in mixers.items():
-        if name in _BUILT_IN:
-            raise ValueError(f"{name} is the name of a built-in mixer; call yours something else")
-        if name not in used:
-            raise ValueError(f"no block would use the mixer {name}; put it in layer_pattern, or leave it out")
-        given[name] = UserMixer(name, make, config.hidden_size, config.num_attention_heads).description()
-        if name in stored and (theirs := stored[name]["class"]) != given[name]["class"]:
-            raise CodeError(
-                f"this model's mixer {name} is a {theirs}, not a {given[name]['class']}",
-                "pass the same mixer, or set custom_mixers=None to change it",
-                "mixer",
-                name,
-            )
-    config.custom_mixers = given or None

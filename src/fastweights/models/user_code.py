@@ -16,7 +16,8 @@ from torch import nn
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.plugins import load_object
 from fastweights.layers import NeuralMemory
-from fastweights.models.titans import MIXER_NAME, CodeError
+from fastweights.models.records import CodeError
+from fastweights.models.titans import MIXER_NAME
 from fastweights.ops import Rule
 
 

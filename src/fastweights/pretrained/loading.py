@@ -33,7 +33,7 @@ from fastweights.common.integrity import check_finished, check_model_files
 from fastweights.models.backend import running_backend, set_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
-from fastweights.models.titans import CodeError
+from fastweights.models.records import CodeError
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import vocabulary_size
