@@ -29,6 +29,8 @@ SHORTER = {
     "needle": ["--lengths", "200", "--samples", "1"],
     "babilong": ["--lengths", "200", "--samples", "1"],
     "read": ["--probe-margin", "inf"],
+    "compare": ["--steps", "2", "--seeds", "1", "--learning-rates", "1e-2", "--scored-tokens", "128"],
+    "generate": ["--tokens", "5"],
     "bench": ["--lengths", "64", "--width", "64", "--heads", "2", "--repeats", "1"],
 }
 
@@ -76,9 +78,14 @@ def test_commands(page, workplace):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:this memory runs a token at a time")
 def test_the_research_guide(workplace):
-    """Its Python opens what its commands made."""
+    """Its commands name its rule's file, and its Python opens what they made."""
+    (rule,) = (block for block in blocks("guide-research.md", "python") if block.startswith("# my_rule.py"))
+    assert len(rule.splitlines()) <= 30
+    Path("my_rule.py").write_text(rule, "utf-8")
     run_commands("guide-research.md")
+    assert "Consolidate" in Path("runs/field/compare.md").read_text("utf-8")
     exec("\n".join(blocks("guide-research.md", "python")), {})
 
 
