@@ -25,6 +25,20 @@ class WrongFastPath(Minibatch):
         )
 
 
+class Changed(Rule):
+    uses_momentum = False
+
+    def __init__(self, change):
+        self.change = change
+
+    def step(self, w, gradient, gates):
+        return w.replace(value=w.decayed(gates.retention) - gates.lr * self.change(gradient))
+
+
+class IgnoresMomentum(Changed):
+    uses_momentum = True
+
+
 class Faulty(fw.NeuralMemory):
     def __init__(self, fault, **options):
         super().__init__(**options, backend="chunked")
@@ -42,11 +56,15 @@ class Faulty(fw.NeuralMemory):
     ("check", "memory"),
     [
         ("writes", Idle()),
+        ("writes: .* not finite", Changed(lambda g: g / (g.square().sqrt() + 1e-8))),
+        ("writes: .* uses_momentum", IgnoresMomentum(lambda g: g)),
+        ("causality: .* other rows", Changed(lambda g: g / (1 + g.norm()))),
         ("backends", WrongFastPath()),
         *[(fault, partial(Faulty, fault)) for fault in ("splits", "padding", "documents")],
         ("stability", partial(fw.NeuralMemory, depth=1, rate=30, backend="chunked")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this memory runs a token at a time")
 def test_a_fault_is_named(check, memory):
     with pytest.raises(AssertionError, match=f"check of {check}"):
         fw.testing.check_memory(memory, long=256)
@@ -65,6 +83,19 @@ def test_our_memory_passes_and_nothing_is_changed():
     with torch.no_grad():
         fw.testing.check_memory(layer, long=256)
     torch.testing.assert_close((list(layer.parameters()), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_a_mixer_is_checked():
+    class Ahead(torch.nn.Module):
+        def __init__(self, width, heads):
+            super().__init__()
+
+        def forward(self, x, state, mask, reset):
+            return x.roll(-1, 1), None
+
+    fw.testing.check_memory(lambda dim, heads: fw.layers.WindowAttention(dim, heads, 4))
+    with pytest.raises(AssertionError, match="check of causality"):
+        fw.testing.check_memory(Ahead)
 
 
 def test_something_else_is_refused():

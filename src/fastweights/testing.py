@@ -1,6 +1,7 @@
 """The contract that every memory keeps, as a test that you can run on your own."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,14 +21,15 @@ _TOLERANCE = 1e-7
 _GROWTH = 1e4
 
 
-def check_memory(memory: NeuralMemory | Rule | Callable[..., NeuralMemory], *, long: int = 2048) -> None:
+def check_memory(memory: nn.Module | Rule | Callable[..., nn.Module], *, long: int = 2048) -> None:
     """Raises `AssertionError`, naming the check, unless `memory` keeps the contract of a memory layer.
 
-        writes       writing changes the output, and every gradient is finite
-        causality    no output depends on a later token
+        writes       writing changes the output, every gate is used, and every gradient is finite, also at
+                     the initial parameters and after padding
+        causality    no output depends on a later token, or on another row
         backends     the default backend gives the reference's outputs, weights and gradients
         splits       any split of a stream into calls gives the result of one call
-        padding      padding, even NaN, changes nothing, and rows do not affect each other
+        padding      padding, even NaN, changes nothing
         documents    a document after a reset is read as if alone
         stability    on one repeated token, two alternating ones and noise, nothing overflows or explodes,
                      with the write gate as drawn and wide open
@@ -37,7 +39,8 @@ def check_memory(memory: NeuralMemory | Rule | Callable[..., NeuralMemory], *, l
 
     Args:
         memory: a layer; or a rule, for the built-in network; or what makes a layer from `NeuralMemory`'s
-            arguments, such as a `functools.partial` of it.
+            arguments, such as a `functools.partial` of it. Or what makes a mixer from `(dim, heads)`, which
+            gets the checks of causality, splits, padding and documents.
         long: the tokens in each stream of the stability check.
 
     Example:
@@ -50,23 +53,48 @@ def check_memory(memory: NeuralMemory | Rule | Callable[..., NeuralMemory], *, l
         for parameter in layer.parameters():
             parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
             parameter.data += 0.01 * torch.randn_like(parameter)
-        x = torch.randn(_ROWS, 3 * layer.chunk_size + 3, layer.dim, dtype=torch.float64)
-        for check in _writes, _causality, _backends, _splits, _padding, _documents:
-            with _named(check.__name__.lstrip("_")):
+        x = torch.randn(_ROWS, 3 * _chunk(layer) + 3, getattr(layer, "dim", _DIM), dtype=torch.float64)
+        checks: list[Any] = [_causality, _splits, _padding, _documents]
+        if isinstance(drawn, NeuralMemory):
+            checks = [partial(_writes, drawn), _causality, _backends, *checks[1:]]
+        for check in checks:
+            with _named(getattr(check, "func", check).__name__.lstrip("_")):
                 check(layer, x)
-        with _named("stability"):
-            _stability(drawn, long)
+        if isinstance(drawn, NeuralMemory):
+            with _named("stability"):
+                _stability(drawn, long)
 
 
-def _layer(memory: Any) -> NeuralMemory:
+def _layer(memory: Any) -> nn.Module:
     if isinstance(memory, Rule) or (isinstance(memory, type) and issubclass(memory, Rule)):
         memory = partial(NeuralMemory, rule=memory)  # type: ignore[arg-type]
+    if isinstance(memory, NeuralMemory):
+        return copy.deepcopy(memory)
     if callable(memory) and not isinstance(memory, nn.Module):
         bound = getattr(memory, "keywords", {})
-        memory = memory(**{"dim": _DIM, "heads": _HEADS, "chunk_size": _CHUNK, **bound})
-    if not isinstance(memory, NeuralMemory):
-        raise TypeError(f"memory must be a NeuralMemory, a Rule or a maker of the first; got {memory!r:.60}")
-    return copy.deepcopy(memory)
+        sizes = [size for name, size in {"dim": _DIM, "heads": _HEADS}.items() if name not in bound]
+        by_name = {"dim": _DIM, "heads": _HEADS, "chunk_size": _CHUNK} | bound
+        for arguments, keywords in ((), by_name), (sizes, {"chunk_size": _CHUNK} | bound), (sizes, {}):
+            try:
+                inspect.signature(memory).bind(*arguments, **keywords)
+            except TypeError:
+                continue
+            return memory(*arguments, **keywords)
+    raise TypeError(
+        "memory must be a NeuralMemory, a Rule, or what makes a layer from (dim, heads), such as "
+        f"partial(NeuralMemory, structure=...); got {memory!r:.60}"
+    )
+
+
+def _chunk(layer: nn.Module) -> int:
+    return getattr(layer, "chunk_size", _CHUNK)
+
+
+def _run(
+    layer: nn.Module, x: Tensor, state: Any = None, mask: Tensor | None = None, reset: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """A mixer's arguments need have no defaults."""
+    return layer(x, state, mask, reset)
 
 
 @contextmanager
@@ -105,13 +133,20 @@ def _results(layer: NeuralMemory, x: Tensor, *flags: Tensor) -> dict[str, Tensor
     return {"the outputs": y.detach(), "the weights": weights.detach(), **named}
 
 
-def _writes(layer: NeuralMemory, x: Tensor) -> None:
-    results = _results(layer, x)
-    for name, result in results.items():
-        _require(result.isfinite().all(), f"{name} are not finite")
+def _writes(drawn: NeuralMemory, layer: NeuralMemory, x: Tensor) -> None:
+    results, padded = _results(layer, x), (torch.arange(x.shape[1]) > layer.chunk_size).expand(len(x), -1)
+    at_first = _results(copy.deepcopy(drawn).requires_grad_(), x.float(), padded)
+    for name, result in (*results.items(), *at_first.items()):
+        _require(
+            result.isfinite().all(),
+            f"{name} are not finite. A rule meets gradients of zero, so put eps inside any square root",
+        )
     with writes_disabled(layer):
         change = (layer(x)[0] - results["the outputs"]).abs().max()
     _require(change > _TOLERANCE, "its outputs are the same with writes off")
+    for gate, switch in {"momentum": "uses_momentum", "forgetting": "uses_decay"}.items():
+        gradient = results.get(f"the gradients of gates.{gate}.bias")
+        _require(gradient is None or gradient.any(), f"its {gate} gate does nothing; set {switch} = False")
 
 
 def _backends(layer: NeuralMemory, x: Tensor) -> None:
@@ -124,40 +159,40 @@ def _backends(layer: NeuralMemory, x: Tensor) -> None:
 
 
 @torch.no_grad()
-def _splits(layer: NeuralMemory, x: Tensor) -> None:
-    whole, size = layer(x)[0], layer.chunk_size
+def _splits(layer: nn.Module, x: Tensor) -> None:
+    whole, size = _run(layer, x)[0], _chunk(layer)
     for cuts in [size], [1, 2, size + 1, 2 * size + 2], [max(1, 2 * size - 1), 2 * size, 2 * size + 1]:
         state, pieces = None, []
         for piece in x.tensor_split(sorted(set(cuts)), 1):
-            y, state = layer(piece, state)
+            y, state = _run(layer, piece, state)
             pieces.append(y)
         _same(f"one call and calls cut at {cuts}", torch.cat(pieces, 1), whole)
 
 
 @torch.no_grad()
-def _padding(layer: NeuralMemory, x: Tensor) -> None:
-    mask = _flags(x)[0]
-    y = layer(x.where(mask[..., None], torch.nan), None, mask)[0]
-    _require((y[~mask] == 0).all(), "the output at padding is not zero")
+def _padding(layer: nn.Module, x: Tensor) -> None:
+    mask, is_memory = _flags(x)[0], isinstance(layer, NeuralMemory)
+    y = _run(layer, x.where(mask[..., None], torch.nan if is_memory else 0.0), mask=mask)[0]
+    _require(not is_memory or (y[~mask] == 0).all(), "the output at padding is not zero")
     for row, real in enumerate(mask):
-        _same("a padded row and that row alone", y[row, real], layer(x[row, real][None])[0][0])
+        _same("a padded row and that row alone", y[row, real], _run(layer, x[row, real][None])[0][0])
 
 
 @torch.no_grad()
-def _documents(layer: NeuralMemory, x: Tensor) -> None:
+def _documents(layer: nn.Module, x: Tensor) -> None:
     reset, start = _flags(x)[1], x.shape[1] // 2
-    packed = layer(x, None, None, reset)[0]
-    _same("a packed document and that document alone", packed[1:, start:], layer(x[1:, start:])[0])
+    packed = _run(layer, x, reset=reset)[0]
+    _same("a packed document and that document alone", packed[1:, start:], _run(layer, x[1:, start:])[0])
 
 
 @torch.no_grad()
-def _causality(layer: NeuralMemory, x: Tensor) -> None:
-    y = layer(x)[0]
-    for cut in 1, layer.chunk_size + 1, 2 * layer.chunk_size:
-        changed = torch.cat([x[:, :cut], torch.randn_like(x[:, cut:])], 1)
-        _same(
-            f"the outputs before token {cut}, when later ones change,", layer(changed)[0][:, :cut], y[:, :cut]
-        )
+def _causality(layer: nn.Module, x: Tensor) -> None:
+    y, others = _run(layer, x)[0], torch.cat([x[:1], torch.randn_like(x[1:])])
+    for cut in 1, _chunk(layer) + 1, 2 * _chunk(layer):
+        changed = _run(layer, torch.cat([x[:, :cut], torch.randn_like(x[:, cut:])], 1))[0]
+        _same(f"the outputs before token {cut}, when later ones change,", changed[:, :cut], y[:, :cut])
+    hint = "reduce over dim=(-2, -1) with keepdim=True in a rule"
+    _same(f"a row's outputs, when other rows change ({hint}),", _run(layer, others)[0][0], y[0])
 
 
 @torch.no_grad()

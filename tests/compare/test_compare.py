@@ -225,3 +225,20 @@ def test_stored_trials_are_reused_or_refused(trained, capsys):
 def test_bad_input_is_refused_before_any_training(refused, monkeypatch, options, phrase):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     refused([*SMALL, *shlex.split(options)], phrase)
+
+
+def test_a_mixer_that_looks_ahead_is_refused_before_any_training(refused):
+    Path("ahead.py").write_text(
+        "import torch\n"
+        "class Ahead(torch.nn.Module):\n"
+        "    def __init__(self, dim, heads): super().__init__()\n"
+        "    def forward(self, x, state, mask, reset): return x.roll(-1, 1), None\n"
+    )
+    models = "--model llama --model 'hybrid layer_pattern=Ahead mixer=ahead.py:Ahead'"
+    refused([*SMALL, *shlex.split(f"{models} {PARITY}")], "depend on later tokens")
+
+
+def test_a_block_rule_whose_chunk_holds_the_whole_sample_is_pointed_out(trained, capsys):
+    for chunk_size, said in (4, True), (2, False):
+        trained(f"--model 'lact chunk_size={chunk_size}' {PARITY}")
+        assert ("its memory does nothing" in capsys.readouterr().err) == said

@@ -254,14 +254,50 @@ def test_the_operation_takes_a_rule_with_its_gates():
         scan(rule=TwoMomenta(), extra_gates=dict(boost=lr, mix=x))
 
 
-@pytest.mark.filterwarnings("ignore:this memory runs a token at a time")
-def test_a_step_that_returns_a_tensor_is_told_what_to_return():
-    class Bare(Rule):
-        def step(self, w, gradient, gates):
-            return w.value - gradient
+def in_place(self, w, gradient, gates):
+    w.value.sub_(gradient)
+    return w
 
-    with pytest.raises(TypeError, match=r"Bare.step must return w.replace"):
-        make(rule=Bare())(torch.randn(1, 3, DIM, dtype=torch.float64))
+
+MISTAKES = {
+    "holds tensors": dict(scale=nn.Parameter(torch.ones(1))),
+    "a dict as its extra_gates": dict(extra_gates=("gamma",)),
+    "a tuple as its place_gates": dict(place_gates="offset"),
+    "a value as its max_lr": dict(max_lr=0.1),
+    "a value as its window": dict(window=8),
+    "has a gradient_at": dict(gradient_at=lambda self, w, gates: w.value),
+    "a tuple of tensors from start": dict(start=lambda self, initial: initial),
+    "leading dimensions": dict(start=lambda self, initial: (torch.zeros(()),)),
+    "from step": dict(step=lambda self, w, gradient, gates: w.value - gradient),
+    "from end_chunk": dict(end_chunk=lambda self, w: None),
+    "in place": dict(step=in_place),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_in_a_rule_is_refused_before_it_runs(message):
+    rule = type("Mine", (BlockRule,), {"step": lambda self, w, gradient, gates: w} | MISTAKES[message])()
+    with pytest.raises(ValueError, match=f"the rule Mine .*{message}"):
+        make(rule=rule)
+    x, state = torch.ones(1, 2, 1, 4), MemoryState.initial([torch.zeros(1, 1, 4, 4)])
+    with pytest.raises(ValueError, match=message if "_gates" not in message else "extra_gates"):
+        memory_scan(x, x, x, state, lr=x[..., 0], rule=rule)
+
+
+def test_linear_operations_may_be_spelt_as_methods_and_functions():
+    def change(g, w):
+        return torch.sub(g.mul(2), torch.zeros_like(g)).lerp(torch.neg(w.value).div(9), 0.5).add(g)
+
+    assert_chunked_equals_reference(make(rule=Stepping(change)))
+
+
+def test_a_rules_name_has_its_numbers():
+    class Mine(Minibatch):
+        uses_decay, floor = False, 0.5
+
+    rule = Mine()
+    rule.power = 3
+    assert rule.name == "Mine(floor=0.5, power=3)"
 
 
 def test_building_a_layer_draws_only_its_own_weights():

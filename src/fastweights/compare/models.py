@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, get_args
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, Mamba2Config, PreTrainedModel
@@ -17,6 +18,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import warn
 from fastweights.compare.settings import Entry, Settings
 from fastweights.compare.sources import code_checksums
+from fastweights.layers import NeuralMemory
 from fastweights.memories import MEMORIES
 from fastweights.models.presets import (
     CONFIGS,
@@ -28,6 +30,7 @@ from fastweights.models.presets import (
 )
 from fastweights.models.titans import HOPES, Variant
 from fastweights.models.user_code import UserCode
+from fastweights.ops import BlockRule
 
 _BASELINES: dict[str, Any] = {"llama": LlamaConfig, "mamba2": Mamba2Config}
 # The arguments of `preset` that each of our kinds stands for.
@@ -68,6 +71,24 @@ class Model:
             # The first updates drown small embeddings, and attention then takes far longer to learn recall.
             nn.init.normal_(model.get_input_embeddings().get_parameter("weight"))
         return model
+
+    def check_own_code(self, vocab_size: int) -> None:
+        """Runs a user's parts, so that a fault shows before any training, and looking ahead is refused."""
+        if not self.identity.get("code"):
+            return
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            model, ids = self.build().eval(), torch.randint(vocab_size, (1, 16))
+            changed = torch.cat([ids[:, :7], (ids[:, 7:] + 1) % vocab_size], 1)
+            before, after = (model(x, use_cache=False).logits[:, :7] for x in (ids, changed))
+        if not torch.allclose(before, after, atol=1e-4, equal_nan=True):
+            raise InputError("its predictions depend on later tokens; fw.testing.check_memory helps find why")
+
+    def block_size(self) -> int:
+        """The largest chunk among its block rules, or 0. Within one, such a memory shows nothing."""
+        with torch.device("meta"):
+            memories = [m for m in self.make().modules() if isinstance(m, NeuralMemory)]
+        return max((m.chunk_size for m in memories if isinstance(m._update.rule, BlockRule)), default=0)
 
 
 def check_changes(settings: Settings) -> None:
@@ -121,6 +142,9 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
     own, kind = dict(entry.settings), _OURS[entry.kind]
     references = {name: own.pop(name) for name in ("memory", "rule", "mixer") if name in own}
     mixers = references["mixer"].split(",") if "mixer" in references else []
+    for name, setting in {"memory": "memory_type", "rule": "memory_rule"}.items():
+        if name in references and ":" not in str(references[name]):
+            raise InputError(f"{name}= takes FILE.py:NAME; choose a built-in one with {setting}=")
     code = UserCode(references.get("memory"), references.get("rule"), mixers).arguments()
     known = CONFIGS[kind["model"]]._settings().keys() - {"intermediate_size"}
     changes = {name: value for name, value in shared.items() if name in known} | kind | own

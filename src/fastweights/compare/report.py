@@ -103,7 +103,7 @@ def _notes(table: Json) -> list[str]:
     if any(model["edge"] for model in table["models"]):
         notes.append("(low), (high): the best rate is at that edge of the grid; a better one may lie beyond.")
     for model in table["models"]:
-        if model["diverged"]:
+        if model["diverged"] and any(level["mean"] is not None for level in model["levels"].values()):
             notes.append(
                 f"{model['name']} diverged with {model['diverged']} of the seeds, which its scores leave out."
             )

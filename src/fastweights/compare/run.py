@@ -45,7 +45,6 @@ class _Comparison:
 
     def __init__(self, settings: Settings, out: Path) -> None:
         logging.set_verbosity_error()  # Mamba-2 asks for its GPU kernels, also on a CPU.
-        check_changes(settings)
         self.out, self.device = out, use_device(settings.device)
         self.tasks: dict[str, Task] = {}
         for entry in settings.tasks:
@@ -55,6 +54,16 @@ class _Comparison:
         for entry, vocab_size in product(settings.models, {task.vocab_size for task in self.tasks.values()}):
             with blaming("--model", entry):
                 self.models[entry.name, vocab_size] = make_model(entry, settings, vocab_size)
+                self.models[entry.name, vocab_size].check_own_code(vocab_size)
+        check_changes(settings)
+        for (name, vocab_size), model in self.models.items():
+            chunk = model.block_size()
+            for task_name, task in self.tasks.items():
+                if task.vocab_size == vocab_size and any(x.length <= chunk for x in task.levels.values()):
+                    warn(
+                        f"{name} steps once in {chunk} tokens, so its memory does nothing in {task_name}'s "
+                        "shortest samples; lower chunk_size"
+                    )
 
     def trial(self, job: _Job) -> Trial:
         task = self.tasks[job.task]

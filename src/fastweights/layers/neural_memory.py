@@ -28,6 +28,7 @@ from fastweights.ops import MemoryState, fusing, memory_read
 from fastweights.ops.backends import Backend, refusal
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
 from fastweights.ops.network import Objective, Start, Tokens, Update, flat
+from fastweights.ops.rule_checks import check_rule
 from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule
 from fastweights.ops.scan import check_objective, read_only, run_scan
 from fastweights.ops.state import State, Weights, where_rows
@@ -291,6 +292,8 @@ class NeuralMemory(MemoryLayer):
             weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
             shape = f"structure={module.name} of {sum(module.counts)}"
         update = Update(rule, decay_to, chunk_size, objective, module)
+        if not update.has_built_in_rule:
+            check_rule(rule, (dim // heads, dim // heads))
         if not update.is_built_in and (reason := refusal(backend, update, len(weights))):
             raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
         momentum, decay = momentum and rule.uses_momentum, decay and rule.uses_decay

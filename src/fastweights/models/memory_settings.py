@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from fastweights.layers import NeuralMemory
 from fastweights.models.config import Config
 
@@ -29,6 +31,11 @@ _ARGUMENTS = {
 
 def make_memory(config: Config, make: MakeMemory) -> NeuralMemory:
     """One block's memory, with each setting that `make` leaves open."""
+    if isinstance(make, nn.Module) or not callable(make):
+        raise ValueError(
+            f"memory is a {type(make).__name__}, but each block makes its own; pass a function of "
+            "(dim, heads, **settings), such as partial(NeuralMemory, rule=..., structure=...)"
+        )
     settings = {
         argument: getattr(config, name) for name, argument in _ARGUMENTS.items() if _is_open(make, argument)
     }

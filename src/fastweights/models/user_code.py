@@ -79,6 +79,8 @@ class UserCode:
             raise InputError(f"{error.cause}; {self._remedy(error)}") from None
 
     def _remedy(self, error: CodeError) -> str:
+        if error.part in ("memory", "rule") and (self.memory or self.rule):
+            return "name the code that it was trained with"
         if error.part == "mixer":
             return f"name its code with --mixer {error.name}=FILE.py:NAME"
         if error.part == "memory":
@@ -103,6 +105,8 @@ def _load_rule(reference: str) -> Rule:
 
 def _load_maker(flag: str, reference: str, example: str, **settings: Any) -> Any:
     make = load_object(reference)
+    if isinstance(make, Rule) or (isinstance(make, type) and issubclass(make, Rule)):
+        raise InputError(f"{flag} {reference} is a rule; name it with --rule")
     if isinstance(make, nn.Module) or not callable(make):
         raise InputError(
             f"{flag} {reference} is a {type(make).__name__}, but each block makes its own; name {example}"
@@ -116,4 +120,4 @@ def _check_takes(what: str, function: Any, wanted: str, *arguments: Any, **keywo
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError as error:
-        raise InputError(f"{what} ({first_line(error)}) must take {wanted}") from None
+        raise InputError(f"{what} cannot be called ({first_line(error)}), as it must take {wanted}") from None

@@ -133,7 +133,7 @@ def _why_not_chunked(update: Update) -> str | None:
 @cache
 def _say_slow(reason: str) -> None:
     warnings.warn(
-        f'this memory runs a token at a time, which is slow: {reason}. backend="reference" silences this.',
+        f"this memory runs a token at a time, which is slow: {reason}; see docs/rules.md",
         stacklevel=1,
     )
 

@@ -95,6 +95,6 @@ def _step(weights: Sequence[FastWeight], window: Sequence[Tensor], update: Updat
     chunk = StepGates(torch.ones_like(retention), mean(tokens.momentum), retention, mean(tokens.place), extra)
     fast = update.network(tuple(w.value for w in weights)).fast
     return [
-        stepping.end_chunk(rule, stepping.take_step(rule, w, gradient, chunk)) if is_fast else w
+        stepping.end_chunk(rule, rule.step(w, gradient, chunk)) if is_fast else w
         for w, gradient, is_fast in zip(weights, gradients, fast, strict=True)
     ]

@@ -67,7 +67,7 @@ def write(
 
     gradients, loss = _gradients(k.transpose(1, 2), v.transpose(1, 2), weights, token, update)
     weights = [
-        stepping.take_step(rule, w, gradient, token) if fast else w
+        rule.step(w, gradient, token) if fast else w
         for w, gradient, fast in zip(weights, gradients, structure.fast, strict=True)
     ]
     values = [w.value for w in weights]

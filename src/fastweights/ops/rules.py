@@ -82,9 +82,9 @@ class StepGates(NamedTuple):
 class Rule:
     """An update rule that steps at every token, so that a token reads its own write. Subclasses give `step`.
 
-    A rule holds settings, but no tensors. Autograd differentiates it. It runs a chunk at a time if `step`
-    only adds its tensors and scales them by gates, and `gradient_at` is the anchor. Anything nonlinear can
-    go in `error` or `end_chunk` at no such cost.
+    A rule holds settings, but no tensors, and changes no tensor in place. Autograd differentiates it. It runs
+    a chunk at a time if `step` only adds its tensors and scales them by gates, and `gradient_at` is the
+    anchor. Anything nonlinear can go in `error` or `end_chunk` at no such cost.
 
     Attributes:
         uses_momentum, uses_decay: False tells a layer not to build that gate.
@@ -116,7 +116,12 @@ class Rule:
     @property
     def name(self) -> str:
         """What a checkpoint records: the class, and those of its attributes that are numbers or text."""
-        settings = (f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, int | float | str))
+        attributes = {k: v for owner in (*type(self).__mro__[::-1], self) for k, v in vars(owner).items()}
+        settings = (
+            f"{name}={value!r}"
+            for name, value in attributes.items()
+            if isinstance(value, int | float | str) and not name.startswith("_") and not hasattr(Rule, name)
+        )
         return f"{type(self).__name__}({', '.join(settings)})"
 
     def max_lr(self, chunk_size: int) -> float:

@@ -11,6 +11,7 @@ from fastweights.ops import network, stepping
 from fastweights.ops.backends import Backend, choose
 from fastweights.ops.layout import checked_flags, zero_padding
 from fastweights.ops.network import NamedObjective, Objective, Tokens, Update
+from fastweights.ops.rule_checks import check_rule
 from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
 from fastweights.ops.state import MemoryState, state_dtype
 
@@ -120,6 +121,9 @@ def memory_scan(
         raise ValueError(f"the rule {rule.name} needs the extra_gates {names}, got {list(given)}")
     tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
     update = Update(rule, decay_to, chunk_size, objective)
+    if not (update.has_built_in_rule or torch.compiler.is_compiling()):
+        _check_queries(q, state)
+        check_rule(rule, state.weights[0].shape[2:])
     y, state, surprise = run_scan(tokens, state, update, mask, reset, backend, *map(given.__getitem__, names))
     return (y, state, surprise) if return_surprise else (y, state)
 

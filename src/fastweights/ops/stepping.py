@@ -100,17 +100,6 @@ def read(vectors: Sequence[Tensor], weights: Weights, update: Update) -> tuple[T
     return structure.apply(q, parameters).transpose(1, 2), surprise.mT
 
 
-def take_step(rule: Rule, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
-    """`rule.step`, with a clear error if it returns the wrong kind of thing."""
-    stepped = rule.step(w, gradient, gates)
-    if not isinstance(stepped, FastWeight) or len(stepped.state) != len(w.state):
-        raise TypeError(
-            f"{type(rule).__name__}.step must return w.replace(...), with as many tensors in its state as "
-            f"start gives ({len(w.state)})"
-        )
-    return stepped
-
-
 def end_chunk(rule: Rule, w: FastWeight) -> FastWeight:
     w = rule.end_chunk(w)
     return w._replace(anchor=w.value)

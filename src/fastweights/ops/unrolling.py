@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fastweights.ops.network import Update
 from fastweights.ops.rules import FastWeight, StepGates
-from fastweights.ops.stepping import gate_names, step_gates, take_step
+from fastweights.ops.stepping import gate_names, step_gates
 
 # Each starting tensor's place among a `Sum`'s coefficients. The rule's state follows, then the gradients.
 VALUE, MOMENTUM, ANCHOR, INITIAL, STATE = range(5)
@@ -59,7 +59,12 @@ class Sum:
     def __neg__(self) -> "Sum":
         return Sum(-self.coefficients, self.terms)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def lerp(self, end: Any, weight: Any) -> "Sum":
+        return _combine(lambda a, b: torch.lerp(a, b, _gate(weight)), self, end)
+
+    __radd__ = add = __add__
+    __rmul__ = mul = __mul__
+    sub, div, neg = __sub__, __truediv__, __neg__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -68,14 +73,18 @@ class Sum:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Sum":
+        name = getattr(func, "__name__", "").strip("_")
         if not kwargs:
-            if func in (Tensor.mul, Tensor.__mul__, torch.mul):
-                return args[0] * args[1] if isinstance(args[0], Sum) else args[1] * args[0]
-            if func is torch.lerp:
-                return _combine(lambda a, b: torch.lerp(a, b, _gate(args[2])), *args[:2])
+            first, *others = args
+            if name == "mul" and not isinstance(first, Sum):
+                return others[0] * first
+            if name in ("add", "sub", "mul", "div", "neg", "lerp") and isinstance(first, Sum):
+                return getattr(first, name)(*others)
+            if name == "zeros_like":
+                return 0 * first
             if func is torch.where:
-                return _combine(lambda a, b: torch.where(_gate(args[0]), a, b), *args[1:])
-        raise NotLinear(f"it uses {getattr(func, '__name__', func)}")
+                return _combine(lambda a, b: torch.where(_gate(first), a, b), *others)
+        raise NotLinear(f"it uses {name}")
 
 
 def _combine(operation: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any) -> Sum:
@@ -117,7 +126,7 @@ def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) 
         if not t and update.rule.gradient_at(w, token) is not w.anchor:
             raise NotLinear("it takes its gradient elsewhere than at the anchor")
         gradient: Any = Sum(units[count + t], frozenset())
-        stepped = take_step(update.rule, w, gradient, token)
+        stepped: Any = update.rule.step(w, gradient, token)
         pairs = zip(_changing(stepped), _changing(w), strict=True)
         value, S, *state = (_where(None if filled is None else filled[:, :, t : t + 1], *p) for p in pairs)
         w = w.replace(value=value, momentum=S, state=state)

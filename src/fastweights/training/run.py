@@ -168,9 +168,8 @@ def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSett
                 remedy = "leave --steps out to resume it, or give more once it has finished"
             elif flags := code_flags({name: before}):
                 remedy = f"give{flags}"
-            raise InputError(
-                f"the run in {folder.path} began with {option(name)} {before}, not {value}; {remedy}"
-            )
+            began = f"the default {option(name)}" if before is None else f"{option(name)} {before}"
+            raise InputError(f"the run in {folder.path} began with {began}, not {value}; {remedy}")
     if not (folder.metrics_file.exists() or folder.work.exists()):
         raise InputError(
             f"{folder.work} is missing, and so is metrics.json, so the run cannot go on; "
