@@ -82,7 +82,8 @@ def test_a_model_learns_a_users_task_at_the_rate_that_works(trained, capsys):
 def test_divergence_and_unequal_sizes_are_reported(trained, capsys):
     trained(f"--model 'window intermediate_size=8' {PARITY} --steps 4 --learning-rates 1e30,1e31")
     out = capsys.readouterr().out
-    assert all(text in out for text in ("diverged  1e+30 (low)", "diverged with 1 of the seeds", "% off the"))
+    assert all(text in out for text in ("diverged  1e+30 (low)", "% off the"))
+    assert "which its scores leave out" not in out  # It has no scores.
 
 
 @pytest.mark.slow
