@@ -190,6 +190,7 @@ def test_checkpointing_gives_the_same_gradients(family, reentrant):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 def test_trainer_teaches_a_frozen_model_to_recall_from_beyond_its_window(tmp_path):
     def problems(count):
         """A mark and a value, filler, and in the next window the mark and the value again."""

@@ -102,6 +102,7 @@ def test_both_save_load_merge_and_switch_off(tmp_path, order):
 
 
 @pytest.mark.parametrize("order", ["memory, lora", "lora, memory"])
+@pytest.mark.slow
 def test_trainer_resumes_the_memory_with_the_adapter(tmp_path, order):
     def run(checkpoint):
         model, rows = ORDERS[order](), [{"input_ids": ids, "labels": ids} for ids in ROWS]

@@ -49,6 +49,7 @@ def products():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_the_device_and_the_type_are_honoured(command, products, monkeypatch):
     # If any part of the command took the default device, it would get one that cannot compute.
     monkeypatch.setattr("fastweights.common.devices.default_device", lambda: torch.device("meta"))

@@ -104,6 +104,7 @@ def test_perplexity_without_writes_and_of_a_start(models):
     assert result["model"]["writes"] is False
 
 
+@pytest.mark.slow
 def test_no_result_is_lost_to_a_later_one(models):
     Path("b.txt").write_text(SHORT[::-1], "utf-8")
     options = ["", "--no-writes", "--max-tokens 99", "--window 128", "--dtype bfloat16", "b.txt"]

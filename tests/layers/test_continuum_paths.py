@@ -85,6 +85,7 @@ def test_a_state_does_not_follow_the_parameters():
 
 @pytest.mark.parametrize("form", ["sequential", "nested"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_decoding_step_compiles_once(form):
     torch.compiler.reset()
     layer, x, graphs = continuum(form=form), noise(ROWS, 14, DIM), []

@@ -101,6 +101,7 @@ def test_any_split_with_padding_and_documents_equals_each_document_alone(model, 
                 close(logits[row, columns], model(ids[row, columns][None]).logits[0])
 
 
+@pytest.mark.slow_for_hope
 def test_gradients_flow_through_the_cache(model):
     ids = tokens(2, 19)
     first = model(ids[:, :10])
@@ -195,6 +196,7 @@ def test_packed_documents_do_not_see_each_other(model):
     close(packed, torch.cat([model(document).logits for document in documents], 1))
 
 
+@pytest.mark.slow_for_hope
 def test_every_parameter_gets_a_gradient(model):
     idle = [
         name
@@ -205,6 +207,7 @@ def test_every_parameter_gets_a_gradient(model):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow_for_hope
 def test_activation_checkpointing_gives_the_same_gradients(model, reentrant):
     ids, checkpointed = tokens(2, 21), copy.deepcopy(model).train()
     checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
@@ -215,6 +218,7 @@ def test_activation_checkpointing_gives_the_same_gradients(model, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bf16-weights"])
+@pytest.mark.slow_for_hope
 def test_bf16_is_close_to_float32(model, autocast):
     ids, exact = tokens(4, 21), copy.deepcopy(model).float()
     half = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)

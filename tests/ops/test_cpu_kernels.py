@@ -128,6 +128,7 @@ def test_nan_reaches_no_other_row_no_earlier_token_and_no_later_call(sizes):
     identical(train(short), clean_short)
 
 
+@pytest.mark.slow
 def test_nan_in_a_self_modifying_memory_reaches_no_later_call():
     layer, x = SelfModifyingMemory(24, 2, backend="cpu"), torch.randn(1, 5, 24, requires_grad=True)
 
@@ -230,6 +231,7 @@ def test_the_fused_convolution_equals_torchs(seed, time, taps, heads, ragged):
 
 
 @pytest.mark.parametrize("kind", [NeuralMemory, SelfModifyingMemory])
+@pytest.mark.slow
 def test_a_whole_layer_in_float32_is_near_its_float64_reference(kind):
     layer, x = perturb(kind(64, 2, chunk_size=32), 0.02), torch.randn(2, 80, 64)
     exact = deepcopy(layer).double()

@@ -94,6 +94,7 @@ def test_adamw_is_the_trainers(tmp_path):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("variant", ["mag", "hope"])
+@pytest.mark.slow
 def test_no_weight_jumps_where_its_gradient_is_near_zero(name, variant):
     model = build(make_config(variant=variant, **SIZES))
     before, optimizer = parameters_to_vector(model.parameters()), make_optimizer(name, model, None)
