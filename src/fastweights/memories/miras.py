@@ -21,27 +21,31 @@ def mlp(size: int) -> nn.Module:
     return NormedResidual(nn.Sequential(up, nn.GELU(), down), size)
 
 
-class Moneta(Rule):
-    """The loss ‖e‖₃³, with A = βA − θg at each token, and W = A / ‖A‖₄² at each chunk's end.
-
-    Within a chunk, W takes A's steps. ‖A‖ is in units of the initial weights' norm, so that A can start as
-    those weights.
-    """
+class Accumulating(Rule):
+    """Keeps a second matrix, which takes W's decay and steps. A subclass makes W from it at a chunk's end."""
 
     uses_momentum = False
 
     def start(self, initial: Tensor) -> tuple[Tensor, ...]:
         return (initial,)
 
+    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
+        step = gates.lr * gradient
+        kept = w.decayed(gates.retention, w.state[0]) - step
+        return w.replace(value=w.decayed(gates.retention) - step, state=(kept,))
+
+
+class Moneta(Accumulating):
+    """The loss ‖e‖₃³, with A = βA − θg at each token, and W = A / ‖A‖₄² at each chunk's end.
+
+    Within a chunk, W takes A's steps. ‖A‖ is in units of the initial weights' norm, so that A can start as
+    those weights.
+    """
+
     def error(self, error: Tensor, gates: StepGates) -> Tensor:
         scale = error.shape[-1] ** 0.5
         e = scale * error
         return 3 * torch.tanh(100 * e) * (e.square() + 1e-6) / scale  # 3 sign(e) |e|², smoothed
-
-    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
-        step = gates.lr * gradient
-        A = w.decayed(gates.retention, w.state[0]) - step
-        return w.replace(value=w.decayed(gates.retention) - step, state=(A,))
 
     def end_chunk(self, w: FastWeight) -> FastWeight:
         (A,) = w.state
@@ -69,7 +73,7 @@ class Yaad(Rule):
         return w.replace(value=w.decayed(gates.retention) - gates.lr * gradient)
 
 
-class Memora(Rule):
+class Memora(Accumulating):
     """The squared error, with L = βL − θg at each token, and W = softmax(L) at each chunk's end.
 
     L is log W up to a constant, so the logarithm is never taken. Within a chunk, W takes L's steps. Weights
@@ -77,18 +81,8 @@ class Memora(Rule):
     L to first order, and L starts as the initial weights.
     """
 
-    uses_momentum = False
-
     def __init__(self, c: float = 0.1) -> None:
         self.c = c
-
-    def start(self, initial: Tensor) -> tuple[Tensor, ...]:
-        return (initial,)
-
-    def step(self, w: FastWeight, gradient: Tensor, gates: StepGates) -> FastWeight:
-        step = gates.lr * gradient
-        L = w.decayed(gates.retention, w.state[0]) - step
-        return w.replace(value=w.decayed(gates.retention) - step, state=(L,))
 
     def end_chunk(self, w: FastWeight) -> FastWeight:
         (L,) = w.state

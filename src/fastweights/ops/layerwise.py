@@ -24,7 +24,7 @@ from fastweights.ops.network import Tokens, Update, error_and_loss
 from fastweights.ops.rules import FastWeight, StepGates
 from fastweights.ops.state import MemoryState, map_tensors
 from fastweights.ops.structure import Structure
-from fastweights.ops.unrolling import VALUE, Sum, terms_of, unroll
+from fastweights.ops.unrolling import VALUE, Sum, changing, terms_of, unroll
 
 _PIECE = 64
 
@@ -101,7 +101,8 @@ def _scan_pieces(
 
     begun, written, surprises = [], [], []
     endings = zip(*(_endings(end, *q.shape[::2]) for end in unrolled.end), strict=True)
-    each = zip(k.unbind(), v.unbind(), _each_piece_of(token_gates), endings, to_memories(ends), strict=True)
+    by_piece = stepping.split_gates(token_gates, Tensor.unbind)
+    each = zip(k.unbind(), v.unbind(), by_piece, endings, to_memories(ends), strict=True)
     for i, (keys, values, piece_gates, ending, ends_chunk) in enumerate(each):
         if restarts is not None and not known(~restarts[i].any()):
             weights = [stepping.choose_weights(restarts[i], *w) for w in zip(fresh, weights, strict=True)]
@@ -138,14 +139,6 @@ def _endings(total: Sum | None, pieces: int, tokens: int) -> list[Ending | None]
     return [
         Ending({term: each[term][i] for term in each}, column)
         for i, column in enumerate(of_gradients.mT.unbind())
-    ]
-
-
-def _each_piece_of(gates: StepGates) -> list[StepGates]:
-    rows = zip(*(gate.unbind() for gate in (*gates[:-1], *gates.extra.values())), strict=True)
-    return [
-        StepGates(lr, momentum, retention, place, dict(zip(gates.extra, extra, strict=True)))
-        for lr, momentum, retention, place, *extra in rows
     ]
 
 
@@ -210,7 +203,7 @@ def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Ending | N
                 result.baddbmm_(left.mT, right * of_gradients)
         return result
 
-    before = w.value, w.momentum, *w.state
+    before = changing(w)
     value, momentum, *state = (x if e is None else evaluate(*e) for x, e in zip(before, ending, strict=True))
     return w.replace(value=value, momentum=momentum, state=tuple(state))
 

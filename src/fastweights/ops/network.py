@@ -140,13 +140,6 @@ def _equal_groups(tensors: Sequence[Tensor], count: int) -> list[Weights]:
     return [tuple(tensors[i : i + size]) for i in range(0, len(tensors), size)]
 
 
-def forward(x: Tensor, weights: Weights) -> Tensor:
-    """M(x): xW at depth 1, and x + MLP(x) above it."""
-    inputs, _ = layer_inputs(x, weights)
-    y = inputs[-1] @ weights[-1]
-    return y if len(weights) == 1 else x + y
-
-
 def layer_inputs(x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor]]:
     """Every layer's input, and every hidden layer's output before SiLU."""
     inputs, preactivations = [x], []

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.ops import network, stepping
+from fastweights.ops import stepping
 from fastweights.ops.backends import Backend, choose
 from fastweights.ops.layout import checked_flags, zero_padding
 from fastweights.ops.network import NamedObjective, Objective, Tokens, Update
 from fastweights.ops.rule_checks import check_rule
 from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
 from fastweights.ops.state import MemoryState, state_dtype
+from fastweights.ops.structure import MLP
 
 
 class _Options(TypedDict):
@@ -173,7 +174,7 @@ def memory_read(q: Tensor, state: MemoryState) -> Tensor:
     _check_queries(q, state)
     dtype = torch.promote_types(state_dtype(q.dtype), state.weights[0].dtype)
     with torch.autocast(q.device.type, enabled=False):
-        y = network.forward(q.transpose(1, 2).to(dtype), tuple(w.to(dtype) for w in state.weights))
+        y = MLP(len(state.weights)).apply(q.transpose(1, 2).to(dtype), [w.to(dtype) for w in state.weights])
     return y.transpose(1, 2).to(q.dtype)
 
 

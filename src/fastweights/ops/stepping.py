@@ -1,6 +1,6 @@
 """Between a scan and a rule: the state, the gates and the gradients, in the form that a rule takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -80,6 +80,15 @@ def step_gates(rule: Rule, place: Tensor, gates: Sequence[Tensor]) -> StepGates:
     lr, log_momentum, log_retention, *extra = gates
     named = dict(zip(gate_names(rule), extra, strict=True))
     return StepGates(lr, log_momentum.exp(), log_retention.exp(), place.to(lr.dtype), named)
+
+
+def split_gates(gates: StepGates, split: Callable[[Tensor], Sequence[Tensor]]) -> list[StepGates]:
+    """The gates of each part, where `split` cuts one gate into its parts."""
+    parts = zip(*map(split, (*gates[:-1], *gates.extra.values())), strict=True)
+    return [
+        StepGates(lr, momentum, retention, place, dict(zip(gates.extra, extra, strict=True)))
+        for lr, momentum, retention, place, *extra in parts
+    ]
 
 
 def gradients(

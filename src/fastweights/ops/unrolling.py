@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fastweights.ops.network import Update
 from fastweights.ops.rules import FastWeight, StepGates
-from fastweights.ops.stepping import gate_names, step_gates
+from fastweights.ops.stepping import gate_names, split_gates, step_gates
 
 # Each starting tensor's place among a `Sum`'s coefficients. The rule's state follows, then the gradients.
 VALUE, MOMENTUM, ANCHOR, INITIAL, STATE = range(5)
@@ -119,25 +119,24 @@ def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) 
         start[VALUE], start[MOMENTUM], tuple(start[STATE:]), start[ANCHOR], start[INITIAL], rest
     )
 
-    columns = [gate.split(1, 2) for gate in (*gates[:-1], *gates.extra.values())]
     values = []
-    for t, (lr, momentum, retention, place, *extra) in enumerate(zip(*columns, strict=True)):
-        token = StepGates(lr, momentum, retention, place, dict(zip(gates.extra, extra, strict=True)))
+    for t, token in enumerate(split_gates(gates, lambda gate: gate.split(1, 2))):
         if not t and update.rule.gradient_at(w, token) is not w.anchor:
             raise NotLinear("it takes its gradient elsewhere than at the anchor")
         gradient: Any = Sum(units[count + t], frozenset())
         stepped: Any = update.rule.step(w, gradient, token)
-        pairs = zip(_changing(stepped), _changing(w), strict=True)
+        pairs = zip(changing(stepped), changing(w), strict=True)
         value, S, *state = (_where(None if filled is None else filled[:, :, t : t + 1], *p) for p in pairs)
         w = w.replace(value=value, momentum=S, state=state)
         values.append(value)
 
     every = Sum(torch.cat([v.coefficients for v in values], 2), frozenset().union(*(v.terms for v in values)))
     before = start[VALUE], start[MOMENTUM], *start[STATE:]
-    return Unrolled(every, tuple(None if a is b else a for a, b in zip(_changing(w), before, strict=True)))
+    return Unrolled(every, tuple(None if a is b else a for a, b in zip(changing(w), before, strict=True)))
 
 
-def _changing(w: FastWeight) -> tuple[Any, ...]:
+def changing(w: FastWeight) -> tuple[Any, ...]:
+    """What a step may replace, in the order of `Unrolled.end`."""
     return w.value, w.momentum, *w.state
 
 
