@@ -136,7 +136,7 @@ def check_whole(folder):
         found = reader.revision
         assert reader.verify([*TEXTS, "The end."]) == found
         assert reader.read("More.").accepted
-    assert {file.suffix for file in folder.iterdir()} <= {".jsonl", ".safetensors", ".lock"}
+    assert {file.suffix for file in folder.iterdir()} <= {".txt", ".jsonl", ".safetensors", ".lock"}
     return found
 
 
@@ -305,7 +305,7 @@ def test_a_log_that_an_editor_saved_unchanged_opens(memory):
 
 
 def test_a_newer_format_is_refused(memory):
-    (memory / "log.jsonl").write_text(json.dumps({"format_version": 2}))
+    (memory / "log.jsonl").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(ValueError, match=r"newer format.*upgrade"):
         open_reader(memory)
 

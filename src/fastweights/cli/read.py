@@ -117,7 +117,7 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
 
     # Each earlier read lets one file be skipped. So if two files have the same text, a command that is run
     # again after an interruption still reads it twice in all.
-    earlier = [] if again else MemoryFolder.open(memory, read_only=True).log.lineage()
+    earlier = [] if again else MemoryFolder.open(memory, read_only=True).documents()
     finished = Counter(entry.text_hash for entry in earlier)
     with_memory, without_memory, rejected = [], [], 0
     for file in map(Path, texts.paths):

@@ -106,7 +106,7 @@ def _replay(
 
     # Another device or type would give other bits, so "auto" follows the first read. If that was on a GPU,
     # the device stays "auto", which finds this machine's.
-    for entry in folder.log.lineage()[:1]:
+    for entry in folder.documents()[:1]:
         device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
         dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
     given = [file_text(Path(file), texts) for file in texts.paths]

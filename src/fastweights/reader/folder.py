@@ -1,13 +1,13 @@
-"""A memory's folder: a log, a file for each kept revision, and a lock for the one writer.
+"""A memory's folder: a log, a file for each kept revision and each kept text, and a lock for the one writer.
 
-A change takes three steps: write the new revision's file, replace the log by one rename, and remove the files
-that the log no longer lists. Only the rename makes anything take effect. So a kill or a full disk at any
-moment leaves the old revision or the new one, and a read-only user needs no lock.
+A change takes three steps: write the new files, replace the log by one rename, and remove the files that the
+log no longer lists. Only the rename makes anything take effect. So a kill or a full disk at any moment leaves
+the old revision or the new one, and a read-only user needs no lock.
 """
 
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -22,12 +22,16 @@ from safetensors.torch import load, save
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import DRAFT, MEMORY_LOCK, sync, write_whole
 from fastweights.common.terminal import escaped
-from fastweights.pretrained.identity import tensors_digest
+from fastweights.pretrained.identity import tensors_digest, text_digest
 from fastweights.reader.log import Log, LogEntry, read_log
 from fastweights.reader.memory import Tensors
 
 _LOG = "log.jsonl"
 _REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
+_TEXT = re.compile(r"text-(\d{6,})\.txt")
+
+# Texts, each with the revision that its read made.
+_Texts = Iterable[tuple[int, str]]
 
 
 class _Dropped(InputError):
@@ -75,11 +79,14 @@ class MemoryFolder:
         if read_only:
             return cls(path, log, None)
         with _claimed(path) as lock:
-            return cls(path, read_log(path / _LOG), lock)
+            folder = cls(path, read_log(path / _LOG), lock)
+            if any(entry.action == "forget" for entry in folder.log.entries[-1:]):
+                folder.remove_unkept()  # A kill may have cut it short.
+            return folder
 
     @classmethod
-    def create(cls, path: Path, log: Log, tensors: Tensors | None = None) -> Self:
-        """A new folder, with the `tensors` of the log's current revision."""
+    def create(cls, path: Path, log: Log, tensors: Tensors | None = None, texts: _Texts = ()) -> Self:
+        """A new folder, with the `tensors` and the `texts` of the log's current revision."""
         check_vacant(path)
         path.mkdir(parents=True, exist_ok=True)
         sync(path.absolute().parent)
@@ -87,10 +94,10 @@ class MemoryFolder:
             check_vacant(path)
             folder = cls(path, log, lock)
             try:
-                folder._write(log, tensors)
+                folder._write(log, tensors, texts)
             except BaseException:
                 if not holds_memory(path):
-                    folder._file(log.revision).unlink(missing_ok=True)
+                    cls(path, replace(log, kept=()), None).remove_unkept()
                 raise
             return folder
 
@@ -112,7 +119,7 @@ class MemoryFolder:
         if revision == 0:
             return None
         if revision not in self.log.kept:
-            fate = "is no longer kept" if revision in self.log.reads() else "does not exist"
+            fate = "is no longer kept" if revision in self.log.revisions() else "does not exist"
             choices = ", ".join(map(str, (0, *self.log.kept)))
             raise InputError(f"revision {revision} {fate} in {escaped(self.path)}; choose one of {choices}")
         file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
@@ -124,15 +131,36 @@ class MemoryFolder:
             raise InputError(f"{escaped(file)} is missing; {remedy}") from None
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
             tensors = load(content)
-            if tensors_digest(tensors) == self.log.reads()[revision].memory_hash:
+            if tensors_digest(tensors) == self.log.revisions()[revision].memory_hash:
                 return tensors
         raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
 
+    def documents(self) -> list[LogEntry]:
+        """The reads that the current revision holds, oldest first."""
+        return self.log.documents()
+
+    def text(self, read: LogEntry) -> str:
+        """The folder's copy of the text of a `read` that has a `passages_hash`, checked against that."""
+        file, remedy = self._text_file(read.revision), "restore it from a copy"
+        try:
+            text = file.read_bytes().decode(errors="replace")
+        except FileNotFoundError:
+            if read.revision not in read_log(self.path / _LOG).kept_documents():
+                raise _Dropped(f"a writer has since dropped {escaped(file)}; open the folder again") from None
+            raise InputError(f"{escaped(file)} is missing; {remedy}") from None
+        if text_digest(text) != read.passages_hash:
+            raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
+        return text
+
     def check_kept(self) -> None:
-        """Checks every kept revision's file against its hash in the log."""
+        """Checks the file of every kept revision and text against its hash in the log."""
         for revision in self.log.kept:
             with suppress(_Dropped):
                 self.load(revision)
+        for read in self.log.kept_documents().values():
+            if read.passages_hash:
+                with suppress(_Dropped):
+                    self.text(read)
 
     def set_keep(self, keep: int | None) -> None:
         """Sets how many revisions are kept. Those over the limit are removed at the next read."""
@@ -141,53 +169,89 @@ class MemoryFolder:
             self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
             self.log = log
 
-    def record_read(self, tensors: Tensors | None, **facts: Any) -> None:
-        """Logs a read, and makes `tensors` the next revision. A rejected read has none."""
+    def record_read(self, tensors: Tensors | None, text: str | None, **facts: Any) -> None:
+        """Logs a read, and makes `tensors` the next revision, with `text` if it is to be kept.
+
+        A rejected read has no tensors.
+        """
         if tensors is None:
-            self._commit(self._entry("read", self.log.revision, **facts), None)
+            self._commit(self._entry("read", self.log.revision, **facts))
+        elif text is None:
+            self._commit(self._next_revision("read", tensors, **facts), tensors)
         else:
-            revision = max(self.log.reads(), default=0) + 1
-            self._commit(self._entry("read", revision, memory_hash=tensors_digest(tensors), **facts), tensors)
+            entry = self._next_revision("read", tensors, passages_hash=text_digest(text), **facts)
+            self._commit(entry, tensors, [(entry.revision, text)])
+
+    def record_forget(self, source: str, tensors: Tensors) -> None:
+        """Makes `tensors` the next revision, and drops every kept revision that holds a read of `source`."""
+        holders = {n for n in self.log.kept if any(read.source == source for read in self.log.documents(n))}
+        self._commit(self._next_revision("forget", tensors, source=source), tensors, dropped=holders)
 
     def rollback(self, revision: int) -> None:
         self.load(revision)
-        self._commit(self._entry("rollback", int(revision)), None)
+        self._commit(self._entry("rollback", int(revision)))
 
     def fork(self, path: Path, revision: int | None) -> Self:
-        """A new folder with this one's log, and the tensors of one revision."""
+        """A new folder with this one's log, and the tensors and texts of one revision."""
         revision = self.log.revision if revision is None else revision
         tensors = self.load(revision)
         entry = self._entry("fork", int(revision), source=str(self.path))
         log = replace(self.log, entries=(*self.log.entries, entry), kept=(entry.revision,) if tensors else ())
-        return self.create(path, log, tensors)
+        texts = ((read.revision, self.text(read)) for read in log.documents() if read.passages_hash)
+        return self.create(path, log, tensors, texts)
+
+    def remove_unkept(self) -> None:
+        """Removes the revisions and texts that the log no longer needs, and what a killed writer left."""
+        texts = self.log.kept_documents()
+        for file in self.path.iterdir():
+            revision, text = _REVISION.fullmatch(file.name), _TEXT.fullmatch(file.name)
+            if revision and (revision[2] or int(revision[1]) not in self.log.kept):
+                file.unlink()
+            if text and self.log.header["settings"].get("passages") and int(text[1]) not in texts:
+                file.unlink()
+
+    def _next_revision(self, action: str, tensors: Tensors, **facts: Any) -> LogEntry:
+        revision = max(self.log.revisions(), default=0) + 1
+        return self._entry(action, revision, memory_hash=tensors_digest(tensors), **facts)
 
     def _entry(self, action: Any, revision: int, **facts: Any) -> LogEntry:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         return LogEntry(time=time, action=action, parent=self.log.revision, revision=revision, **facts)
 
-    def _commit(self, entry: LogEntry, tensors: Tensors | None) -> None:
-        """Adds `entry` to the log, with the `tensors` of the revision that it makes, if any."""
+    def _commit(
+        self,
+        entry: LogEntry,
+        tensors: Tensors | None = None,
+        texts: _Texts = (),
+        dropped: Container[int] = (),
+    ) -> None:
+        """Adds `entry` to the log, with the files of the revision that it makes, if any."""
         self.check_writable()
-        log = replace(self.log, entries=(*self.log.entries, entry))
+        remaining = tuple(revision for revision in self.log.kept if revision not in dropped)
+        log = replace(self.log, entries=(*self.log.entries, entry), kept=remaining)
         if tensors is not None:
             # The oldest go first, except for the parent, so that this read can be rolled back.
             kept = [*sorted(log.kept, key=lambda revision: revision == entry.parent), entry.revision]
             log = replace(log, kept=tuple(sorted(kept[-(log.policy.keep or len(kept)) :])))
         try:
-            self._write(log, tensors)
+            self._write(log, tensors, texts)
             self.log = log
         except BaseException:
             # An interrupt may have come just after the log was replaced.
             self.log = read_log(self.path / _LOG)
             raise
         finally:
-            self._remove_unkept()
+            with suppress(OSError):  # The next write tries again.
+                self.remove_unkept()
 
-    def _write(self, log: Log, tensors: Tensors | None) -> None:
+    def _write(self, log: Log, tensors: Tensors | None, texts: _Texts = ()) -> None:
         try:
+            for revision, text in texts:
+                write_whole(self._text_file(revision), text.encode())
+                self.make_as_private_as_log(self._text_file(revision))
             if tensors is not None:
                 write_whole(self._file(log.revision), save(tensors))
-                self._make_as_private_as_log(self._file(log.revision))
+                self.make_as_private_as_log(self._file(log.revision))
             write_whole(self.path / _LOG, log.to_bytes())
         except OSError as error:
             failure = Unavailable(
@@ -197,22 +261,18 @@ class MemoryFolder:
             failure.errno = error.errno
             raise failure from error
 
-    def _make_as_private_as_log(self, file: Path) -> None:
-        """A revision holds the end of a text, so it gets no permission that the log does not have."""
+    def make_as_private_as_log(self, file: Path) -> None:
+        """A file that holds some of a text gets no permission that the log does not have."""
         if holds_memory(self.path):
             own, allowed = (stat.S_IMODE(each.stat().st_mode) for each in (file, self.path / _LOG))
             if own & ~allowed:
                 file.chmod(own & allowed)
 
-    def _remove_unkept(self) -> None:
-        """Removes old revisions, and what a killed writer left. After a failure, the next write retries."""
-        for file in self.path.iterdir():
-            if (match := _REVISION.fullmatch(file.name)) and (match[2] or int(match[1]) not in self.log.kept):
-                with suppress(OSError):
-                    file.unlink()
-
     def _file(self, revision: int) -> Path:
         return self.path / f"revision-{revision:06}.safetensors"
+
+    def _text_file(self, revision: int) -> Path:
+        return self.path / f"text-{revision:06}.txt"
 
 
 @contextmanager

@@ -187,6 +187,12 @@ class FrozenModel:
         """The hash under which the log records `text`."""
         return text_digest(text) if isinstance(text, str) else ids_digest(self.ids(text).tolist())
 
+    def plain_text(self, text: Text) -> str:
+        """A str as it is, or the text that ids spell, without special tokens."""
+        if isinstance(text, str):
+            return text
+        return str(self.tokenizer.decode(self.ids(text).tolist(), skip_special_tokens=True))
+
     def _plain_ids(self, text: str) -> Tensor:
         return torch.cat(
             [torch.tensor(encode(self.tokenizer, part), dtype=torch.long) for part in _cut(text)]

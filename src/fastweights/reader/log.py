@@ -19,27 +19,30 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, table_lines
 from fastweights.pretrained.identity import text_digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ACCEPTED = "accepted"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogEntry:
-    """A read, a rollback or a fork. The fields from `text_hash` to `torch` are None unless it is a read.
+    """A read, a rollback, a fork or a `forget`. The fields from `text_hash` to `torch` describe a read.
 
     Attributes:
         time: in UTC, as ISO 8601.
         parent, revision: the current revision before and after. A rejected read leaves them equal.
-        source: what the caller named the text; for a fork, the folder that it came from.
+        source: what the caller named the text that was read or forgotten; for a fork, the folder that it
+            came from.
         verdict: "accepted", or "rejected: " and the reason.
         text_hash: SHA-256 of the text's UTF-8. A text that was given as ids, or read with special tokens in
             it, is hashed as a string such as "ids:72,105,33".
+        passages_hash: SHA-256 of the copy of the text that the folder keeps, if it keeps one.
         tokens: the text's length.
+        position: where its first token is in the stream. Only a folder with slots records this.
         surprise: the mean loss in nats, each chunk's from before it was learned.
         change: ‖the memory after − before‖ / ‖the weights that it starts from‖.
         probe: the probe's mean loss with this memory minus that with none, in nats, if it was scored.
         probe_margin: the most that `probe` was allowed to be.
-        memory_hash: SHA-256 of the revision's tensors.
+        memory_hash: SHA-256 of the revision's tensors. A `forget` has one too.
         device, threads, dtype, torch: how it was computed.
         hash: of the log up to and including this entry. Later entries do not change it.
 
@@ -52,13 +55,15 @@ class LogEntry:
     """
 
     time: str
-    action: Literal["read", "rollback", "fork"]
+    action: Literal["read", "rollback", "fork", "forget"]
     parent: int
     revision: int
     source: str | None = None
     verdict: str = ACCEPTED
     text_hash: str | None = None
+    passages_hash: str | None = None
     tokens: int | None = None
+    position: int | None = None
     surprise: float | None = None
     change: float | None = None
     probe: float | None = None
@@ -91,28 +96,47 @@ class FolderPolicy:
 
 @dataclass(frozen=True)
 class Log:
-    """`header` holds the base model and the fixed settings. `kept` are the revisions that have a file."""
+    """`header` holds the base model and the fixed settings. `kept` are the revisions that have a file.
+
+    A log keeps the `version` that it was made with, as every hash in it depends on the first line.
+    """
 
     header: dict[str, Any]
     policy: FolderPolicy
     entries: tuple[LogEntry, ...] = ()
     kept: tuple[int, ...] = ()
+    version: int = FORMAT_VERSION
 
     @property
     def revision(self) -> int:
         return self.entries[-1].revision if self.entries else 0
 
-    def reads(self) -> dict[int, LogEntry]:
-        """The read that made each revision."""
+    def revisions(self) -> dict[int, LogEntry]:
+        """The read or the `forget` that made each revision."""
         return {entry.revision: entry for entry in self.entries if entry.memory_hash}
 
-    def lineage(self) -> list[LogEntry]:
-        """The reads that led to the current revision, oldest first, without those that were rolled back."""
-        reads, found, revision = self.reads(), [], self.revision
+    def lineage(self, revision: int | None = None) -> list[LogEntry]:
+        """The entries that led to `revision` (by default the current one), oldest first."""
+        made_by, found = self.revisions(), []
+        revision = self.revision if revision is None else revision
         while revision:
-            found.append(reads[revision])
-            revision = reads[revision].parent
+            found.append(made_by[revision])
+            revision = made_by[revision].parent
         return found[::-1]
+
+    def documents(self, revision: int | None = None) -> list[LogEntry]:
+        """The reads that `revision` holds: those of its lineage that were not forgotten, oldest first."""
+        held: list[LogEntry] = []
+        for entry in self.lineage(revision):
+            if entry.action == "forget":
+                held = [read for read in held if read.source != entry.source]
+            else:
+                held.append(entry)
+        return held
+
+    def kept_documents(self) -> dict[int, LogEntry]:
+        """The reads that any kept revision holds, by the revision that each made."""
+        return {read.revision: read for revision in self.kept for read in self.documents(revision)}
 
     def last_dtype(self) -> str | None:
         """The type that the model had in the latest read."""
@@ -120,7 +144,7 @@ class Log:
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Each line's content. The last line is of its own kind, so a log that was cut short is invalid."""
-        header = {"format_version": FORMAT_VERSION, **self.header}
+        header = {"format_version": self.version, **self.header}
         # Empty fields are left out, so that a release which adds one changes no old line's hash.
         entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
         digest = ""
@@ -151,9 +175,8 @@ def read_log(file: Path) -> Log:
                 raise ValueError
             records.append(record)
         header, *entries, end = records
-        del header["format_version"]
-        kept = tuple(end.pop("kept"))
-        return Log(header, FolderPolicy(**end), tuple(LogEntry(**entry) for entry in entries), kept)
+        version, kept = header.pop("format_version"), tuple(end.pop("kept"))
+        return Log(header, FolderPolicy(**end), tuple(LogEntry(**entry) for entry in entries), kept, version)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

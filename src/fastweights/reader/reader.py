@@ -79,6 +79,7 @@ class Reader:
         rate: float | None = None,
         max_change: float | None = None,
         optimizer: OptimizerName | None = None,
+        passages: bool | None = None,
         probe: str | None = None,
         probe_margin: float | None = None,
         keep: int | float | None = None,
@@ -105,6 +106,8 @@ class Reader:
             rate: ‖a chunk's step‖ / ‖the base weight‖, in each layer. Default 0.0016.
             max_change: the cap on a level's step, in the same measure. Default 0.02.
             optimizer: "whitened" (the default), which has no state, or "delta_momentum".
+            passages: whether the folder keeps a copy of each text, which `ask` and `chat` quote from.
+                Default True. The folder then grows with the text.
             probe: a text that is scored after each read, to see whether the memory has harmed the model.
             probe_margin: a read is rejected if the probe's mean loss is this many nats above the base
                 model's. Default 0.1. `math.inf` switches this guard off.
@@ -114,7 +117,7 @@ class Reader:
         """
         path = Path(folder)
         options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
-        options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe)
+        options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe, passages=passages)
         given = {name: value for name, value in options.items() if value is not None}
         changes = FolderPolicy.changes(keep, probe_margin)
         loading = loading_options(model, device, dtype)
@@ -181,6 +184,7 @@ class Reader:
             marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
             self._folder.record_read(
                 attempt.state.tensors() if reading.accepted else None,
+                base.plain_text(ids if marked else text) if self._model.settings.passages else None,
                 source=source,
                 verdict=reading.verdict,
                 text_hash=base.digest(ids if marked else text),
@@ -241,8 +245,40 @@ class Reader:
                 streamer.end()
             return base.continuation(ids, made)
 
+    def forget(self, source: str | PathLike[str]) -> int:
+        """Takes back every text that was read under the name `source`, and returns how many there were.
+
+        Other texts stay. It makes a new revision, and deletes the texts and each kept revision that holds
+        one, so it cannot be undone. It is refused if the current revision's weights have learned one.
+        """
+        with self._using():
+            folder, source = self._folder, str(source)
+            folder.check_writable()
+            reads = [read for read in folder.log.kept_documents().values() if read.source == source]
+            if reads:
+                folder.record_forget(source, self._state_without(source).tensors())
+            elif not any((entry.action, entry.source) == ("forget", source) for entry in folder.log.entries):
+                raise InputError(f"this memory holds nothing from {source!r}; the log lists its sources")
+            folder.remove_unkept()
+            made = [entry.revision for entry in folder.log.revisions().values() if entry.source == source]
+            self._erase_derived(made)
+            return len(reads)
+
+    def _state_without(self, source: str) -> ReaderState:
+        held = [read for read in self._folder.documents() if read.source == source]
+        if held:
+            before = held[0].parent if held[0].parent in self.kept else 0
+            raise InputError(
+                f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
+                f"revision {before}, forget it then, and read the other texts again"
+            )
+        return self._state()
+
+    def _erase_derived(self, revisions: list[int]) -> None:
+        """Erases what was made from the texts of the reads that made `revisions`."""
+
     def log(self) -> list[LogEntry]:
-        """Every read, rejected read, rollback and fork, oldest first."""
+        """Every read, rejected read, rollback, fork and `forget`, oldest first."""
         return self._folder.log.hashed_entries()
 
     def rollback(self, revision: int) -> None:
@@ -299,7 +335,7 @@ class Reader:
 
 def _replay(folder: MemoryFolder, with_memory: ModelWithMemory, texts: Iterable[Text], progress: bool) -> int:
     folder.check_kept()
-    base, reads = with_memory.base, folder.log.lineage()
+    base, reads = with_memory.base, folder.documents()
     by_hash = _by_hash(base, texts, {entry.text_hash for entry in reads})
     for entry in reads:
         if entry.text_hash not in by_hash:

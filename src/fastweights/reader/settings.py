@@ -61,12 +61,14 @@ class ReaderSettings:
     max_change: float = 0.02
     optimizer: OptimizerName = "whitened"
     probe: str = field(default=PROBE, repr=False)
+    # Version 1 of the log lacks the fields from here on, so their defaults say what such a folder has.
+    passages: bool = False
 
     @classmethod
     def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
         """`given`, checked and filled out with the defaults for `model`."""
         has_own_memory, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
-        if has_own_memory and (unused := sorted(given.keys() - {"periods", "probe"})):
+        if has_own_memory and (unused := sorted(given.keys() - {"periods", "probe", "passages"})):
             raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
         if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
             raise InputError("this variant has no memory, or a cache that grows with the text; use another")
@@ -96,11 +98,13 @@ class ReaderSettings:
         chosen |= {
             name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
         }
-        return cls(**given | chosen)
+        return cls(**{"passages": True} | given | chosen)
 
     def __post_init__(self) -> None:
         check_range(math.inf, rate=self.rate, max_change=self.max_change)
         check_choice("optimizer", self.optimizer, OptimizerName)
+        if not isinstance(self.passages, bool):
+            raise InputError(f"passages is {self.passages!r}; give True or False")
         if not self.max_change:
             raise InputError("max_change must be above 0; to write nothing, use score")
         if not isinstance(self.probe, str) or not 0 < len(self.probe.strip()) <= _LONGEST_PROBE:
