@@ -250,7 +250,7 @@ def _read(
         raise InputError("it has only one of validation= and test=; give both, or neither")
     reading: dict[str, Any] = options
     held_out = Texts([validation, test] if validation and test else [], **reading)
-    first, second = (Texts([path] if path else [], **reading) for path in (validation, test))
+    first, second = (held_out.only([path] if path else []) for path in (validation, test))
     if len(held_out.files) < len(first.files) + len(second.files):
         raise InputError("a file is in both validation and test; keep the two apart")
     split = FileSplit.plan(Texts([files], **reading), held_out, _HELD_OUT_SHARE, out)

@@ -1,11 +1,10 @@
 """Users' files and folders, read as documents.
 
-A text file is one document, and so is each line of a JSON Lines file. A document is read in pieces, so its
-size does not matter.
+A file is one document, but in JSON Lines each line is one. Plain text is read in pieces, so its size does not
+matter. HTML, PDF and Word files go through `conversion` first.
 
     `find_files`    turns the paths on a command line into files
-    `read_pieces`   turns files into text
-    `Texts`         holds some paths, with the options for both steps
+    `Texts`         holds some paths with their options, and turns their files into text
     `FileSplit`     divides the text into a part to train on and a part to hold out
 
 Importing torch takes seconds. This module does without it, so a command can refuse a bad file at once.
@@ -14,11 +13,14 @@ Importing torch takes seconds. This module does without it, so a command can ref
 import json
 import stat
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cached_property, reduce
-from itertools import groupby
+from io import StringIO
+from itertools import chain, groupby
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
 
@@ -26,12 +28,12 @@ from fastweights.common.errors import InputError
 from fastweights.common.files import MEMORY_LOCK
 from fastweights.common.integrity import RunPaths
 from fastweights.common.terminal import warn
+from fastweights.data.conversion import LEAVE_OUT, convert, needs_conversion
 
 # The most text that is held out when the user names none. More would only make scoring slow.
 MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
-_LEAVE_OUT = "leave it out (in a folder, choose files with --glob '*.txt')"
 _ANY_DEPTH = "**"
 # For each way in which a path can match a pattern so far, the number of the pattern's parts that it has used.
 _Places = frozenset[int]
@@ -40,8 +42,8 @@ _Places = frozenset[int]
 def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     """The files in `paths`, and the files that match `glob` at any depth in the folders in `paths`.
 
-    A search skips hidden files, empty files and the folders of training runs. It follows links, and returns
-    a file once however many names it has.
+    A search skips hidden files, empty files, Word's lock files and the folders of training runs. It follows
+    links, and returns a file once however many names it has.
     """
     pattern, files = _Glob(glob), []
     for path in map(Path, paths):
@@ -57,9 +59,15 @@ def find_files(paths: Iterable[str], glob: str) -> list[Path]:
             raise InputError(f"{path} is not a regular file; save its text to one")
         elif not path.stat().st_size:
             raise InputError(f"{path} is empty; give a file with text in it")
+        elif _is_word_lock(path):
+            raise InputError(f"{path} is Word's lock file for an open document; give the document itself")
         else:
             files.append(path)
     return _distinct(files)
+
+
+def _is_word_lock(path: Path) -> bool:
+    return path.name.startswith("~$") and path.stat().st_size < 1000 and b"\0" in path.read_bytes()
 
 
 class _Glob:
@@ -127,7 +135,10 @@ def _walk(top: Path, glob: _Glob, start: _Places, left_out: dict[Path, str]) -> 
         try:
             status = path.stat()
             if stat.S_ISREG(status.st_mode) and status.st_size and glob.matches(places):
-                yield path
+                if _is_word_lock(path):
+                    left_out[path] = "it is Word's lock file for an open document"
+                else:
+                    yield path
             # Links can form a cycle. A folder is entered again only from a new place in the pattern, as
             # other files may match from there.
             if not stat.S_ISDIR(status.st_mode) or (real := path.resolve(), places) in entered:
@@ -161,29 +172,29 @@ class Piece(NamedTuple):
     starts_document: bool
 
 
-def read_pieces(files: Iterable[Path], encoding: str, text_key: str) -> Iterator[Piece]:
-    """The text of `files`, in order, with "\\n" for every line end and without byte-order marks."""
-    for path in files:
-        try:
-            with path.open(encoding=encoding) as file:
-                if path.suffix.lower() in _JSON_SUFFIXES:
-                    yield from _json_pieces(path, file, text_key)
-                else:
-                    yield from _text_pieces(path, file)
-        except UnicodeError:
-            raise InputError(
-                f"{path} is not {encoding.upper()} text; name its encoding with --encoding "
-                f"(such as cp1252 or utf-16), or if it is binary, {_LEAVE_OUT}"
-            ) from None
-        except LookupError:
-            raise InputError(
-                f"--encoding {encoding} is not a text encoding; try utf-8, cp1252 or utf-16"
-            ) from None
+def read_document(path: str | PathLike[str], *, encoding: str = "utf-8", text_key: str = "text") -> str:
+    """The text of one file, as `fastweights read` takes it. Raises a ValueError that names any fault.
+
+    HTML, PDF and Word files need the extra `documents`. Any other file, such as Markdown, is read as it is.
+
+    Args:
+        encoding: of a text file, and of HTML that declares none.
+        text_key: the key of the texts in JSON Lines. They get a blank line between them.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("page.html").write_text("<h1>Whales</h1><script>track()</script><p>They <b>sing</b>.")
+        >>> fw.data.read_document("page.html")
+        'Whales\\n\\nThey sing.\\n'
+    """
+    if (file := Path(path)).is_dir():
+        raise InputError(f"{file} is a folder; give one of its files")
+    return Texts([str(file)], encoding=encoding, text_key=text_key).text(file)
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """All the text of one file."""
-    return "".join(piece.text for piece in read_pieces([path], encoding, "text"))
+    """All the text of one file, with no conversion."""
+    return "".join(piece.text for piece in Texts([], encoding=encoding, plain=True).pieces_of(path))
 
 
 def record_text(record: dict[str, Any], key: str, where: str) -> str:
@@ -223,7 +234,7 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deep")
             # A .json file in a folder of texts is more often metadata than JSON Lines.
-            otherwise = f", or {_LEAVE_OUT}" if path.suffix.lower() == ".json" else ""
+            otherwise = f", or {LEAVE_OUT}" if path.suffix.lower() == ".json" else ""
             raise InputError(
                 f"{where}: not valid JSON ({reason}); put one whole object on each line{otherwise}"
             ) from None
@@ -236,25 +247,68 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
 
 def _refuse_binary(path: Path, text: str) -> None:
     if "\0" in text:
-        raise InputError(f"{path} is binary (it holds NUL bytes); {_LEAVE_OUT}, or try --encoding utf-16")
+        raise InputError(f"{path} is binary (it holds NUL bytes); {LEAVE_OUT}, or try --encoding utf-16")
 
 
 @dataclass(frozen=True)
 class Texts:
-    """The files and folders that a user named, and the options for reading them."""
+    """The files and folders that a user named, and the options for reading them.
+
+    With `plain`, no file is converted, so HTML keeps its markup.
+    """
 
     paths: list[str]
     glob: str = "*"
     encoding: str = "utf-8"
     text_key: str = "text"
+    plain: bool = False
 
     @cached_property
     def files(self) -> list[Path]:
         """The search runs once, so that every pass reads the same files and no warning is repeated."""
         return find_files(self.paths, self.glob)
 
+    @cached_property
+    def _converted(self) -> dict[Path, str]:
+        """A command passes over its files several times, and a conversion can take seconds."""
+        return {}
+
+    def only(self, paths: Iterable[str | Path]) -> Self:
+        """Other paths with these options. The two share what either has converted."""
+        other = replace(self, paths=list(map(str, paths)))
+        vars(other)["_converted"] = self._converted
+        return other
+
     def pieces(self) -> Iterator[Piece]:
-        return read_pieces(self.files, self.encoding, self.text_key)
+        for file in self.files:
+            yield from self.pieces_of(file)
+
+    def pieces_of(self, path: Path) -> Iterator[Piece]:
+        """The text of one file, with "\\n" for every line end and without byte-order marks."""
+        try:
+            if not self.plain and needs_conversion(path):
+                if path not in self._converted:
+                    self._converted[path] = convert(path, self.encoding)
+                yield from _text_pieces(path, StringIO(self._converted[path]))
+                return
+            with path.open(encoding=self.encoding) as file:
+                if path.suffix.lower() in _JSON_SUFFIXES:
+                    yield from _json_pieces(path, file, self.text_key)
+                else:
+                    yield from _text_pieces(path, file)
+        except UnicodeError:
+            raise InputError(
+                f"{path} is not {self.encoding.upper()} text; name its encoding with --encoding "
+                f"(such as cp1252 or utf-16), or if it is binary, {LEAVE_OUT}"
+            ) from None
+        except LookupError:
+            raise InputError(
+                f"--encoding {self.encoding} is not a text encoding; try utf-8, cp1252 or utf-16"
+            ) from None
+
+    def text(self, file: Path) -> str:
+        """All of one file. The documents of JSON Lines get a blank line between them."""
+        return "\n\n".join(map("".join, self.only([file]).documents()))
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document, as an iterator of its pieces. Taking the next one skips the rest of this one."""
@@ -277,7 +331,18 @@ class Texts:
         files = [str(file) for file in found if memories.isdisjoint(file.resolve().parents)]
         if found and not files:
             raise InputError("every file lies in a memory's own folder; keep the texts and --memory apart")
-        return replace(self, paths=files)
+        return self.only(files)
+
+    def as_learned(self, is_learned: Callable[[str], bool]) -> Self:
+        """Leaves a file unconverted if a memory has learned it so, as the first release read HTML.
+
+        `is_learned` is asked about the plain text of each file that would be converted.
+        """
+        for file in filter(needs_conversion, self.files):
+            with suppress(InputError):
+                if is_learned(text := read_text(file, self.encoding)):
+                    self._converted[file] = text
+        return self
 
     def checked(self) -> Self:
         """Reads every file, so that a bad one is reported before a model is loaded."""
@@ -288,11 +353,11 @@ class Texts:
 
 @dataclass(frozen=True)
 class FileSplit:
-    """The text of `files`, cut in two. Its first `train_bytes`, in UTF-8, are for training."""
+    """The text of some files, cut in two. Its first `train_bytes`, in UTF-8, are for training."""
 
     files: list[Path]
-    encoding: str
-    text_key: str
+    texts: Texts
+    held_out: Texts
     train_bytes: int
     total_bytes: int
 
@@ -314,12 +379,13 @@ class FileSplit:
         total_bytes = train_bytes + _count_bytes(held_out.files, held_out)
         if not held_out.files:
             train_bytes -= min(round(total_bytes * held_out_share), MAX_AUTOMATIC_HELD_OUT_BYTES)
-        return cls(files + held_out.files, texts.encoding, texts.text_key, train_bytes, total_bytes)
+        return cls(files, texts, held_out, train_bytes, total_bytes)
 
     def pieces(self) -> Iterator[tuple[bool, Piece]]:
         """Yields `(is_held_out, piece)`. The held-out text starts a new document, wherever the cut falls."""
         remaining, holding_out = self.train_bytes, False
-        for piece in read_pieces(self.files, self.encoding, self.text_key):
+        own = chain.from_iterable(map(self.texts.pieces_of, self.files))
+        for piece in chain(own, self.held_out.pieces()):
             if holding_out:
                 yield True, piece
                 continue
@@ -337,7 +403,7 @@ def _count_bytes(files: list[Path], texts: Texts) -> int:
     total, named = 0, set(map(Path, texts.paths))
     for file in files:
         blank = True
-        for piece in read_pieces([file], texts.encoding, texts.text_key):
+        for piece in texts.pieces_of(file):
             total += len(piece.text.encode())
             blank = blank and piece.text.isspace()
         if blank and file in named:
