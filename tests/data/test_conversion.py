@@ -73,7 +73,8 @@ def text_of(name, content, **options):
 @pytest.mark.parametrize(
     ("html", "text"),
     [
-        ("<title>T</title><style>p{}</style><h1>A</h1><script>x='<p>'</script><p>b<p>c", "T\n\nA\n\nb\n\nc"),
+        ("<title>T</title><style>p{}</style><script>x='<p>'</script><p>b<p>c", "T\n\nb\n\nc"),
+        ("<h1> A<br>b</h1><h2> </h2>c<h3>D</h3>", "# A b\n\nc\n\n### D"),
         ("<p>wh<b>ale</b>\r\n  <i> sings </i> &amp;&nbsp;di&shy;ves<!-- no --></p>", "whale sings & dives"),
         ("a<br>b <br> <br>c<div><div>d</div></div>e", "a\nb\n\nc\n\nd\n\ne"),
         ("<ul>\n<li><p>a</p>\n<li>b\n<li></ul>c", "- a\n- b\n\nc"),
@@ -116,8 +117,9 @@ def test_word():
     edited = f"<w:del><w:r><w:delText>Oslo</w:delText></w:r></w:del><w:ins>{run('Lima')}</w:ins>"
     body = f'<w:p>{run("Zoë &lt;b&gt; is in ")}{edited}<w:r><w:footnoteReference w:id="2"/></w:r></w:p>'
     notes = f'<w:footnote w:id="2">{paragraph("Since May.")}</w:footnote>'
-    content = docx(f"{body}<w:tbl>{table}</w:tbl>{paragraph('End')}", footnotes=notes)
-    assert text_of("a.docx", content) == "Zoë <b> is in Lima[1]\n\nN | P\nA | 1\n\nEnd\n\n- Since May.\n"
+    end = f'<w:p><w:pPr><w:pStyle w:val="Heading2"/></w:pPr>{run("End")}</w:p>'
+    content = docx(f"{body}<w:tbl>{table}</w:tbl>{end}", footnotes=notes)
+    assert text_of("a.docx", content) == "Zoë <b> is in Lima[1]\n\nN | P\nA | 1\n\n## End\n\n- Since May.\n"
 
 
 @pytest.mark.parametrize("step", [12, 23], ids=["single", "double"])

@@ -1,6 +1,8 @@
 """The text of HTML, PDF and Word files, through the libraries of the extra `documents`.
 
-Each gives plain text in reading order. A blank line ends a paragraph, and a table has a line for each row.
+Each gives plain text in reading order. A blank line ends a paragraph, a table has a line for each row, and a
+heading starts with # as in Markdown. Passages are cut at those places.
+
 Only the file's own bytes are used: no link, image or style sheet is fetched, and no script runs.
 
 A memory's log holds the hash of each text, and a run those of its tokens. So if the same file came to give
@@ -158,6 +160,8 @@ def _laid_out(tag: str, texts: list[str]) -> str:
     text = "".join(texts)
     if _LINES.fullmatch(tag) and (text := text.strip()):
         return _LINE + "- " * (tag == "li") + text + _LINE
+    if re.fullmatch("h[1-6]", tag) and text.strip():
+        text = f"{'#' * int(tag[1])} {' '.join(text.split())}"
     if tag == "sup" and text[:1].isdigit():  # 10² is not 102.
         return "^" + text
     return _PARAGRAPH + text + _PARAGRAPH if _BLOCKS.fullmatch(tag) else text

@@ -185,7 +185,7 @@ def read_document(path: str | PathLike[str], *, encoding: str = "utf-8", text_ke
         >>> from pathlib import Path
         >>> _ = Path("page.html").write_text("<h1>Whales</h1><script>track()</script><p>They <b>sing</b>.")
         >>> fw.data.read_document("page.html")
-        'Whales\\n\\nThey sing.\\n'
+        '# Whales\\n\\nThey sing.\\n'
     """
     if (file := Path(path)).is_dir():
         raise InputError(f"{file} is a folder; give one of its files")
