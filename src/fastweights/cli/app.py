@@ -8,6 +8,7 @@ import sys
 
 import typer
 
+from fastweights.cli.ask import ask, chat
 from fastweights.cli.bench import bench
 from fastweights.cli.compare import compare
 from fastweights.cli.demo import demo
@@ -25,7 +26,7 @@ from fastweights.common.terminal import escaped
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, plot, compare, read, generate, levels, bench):
+for _command in (demo, train, plot, compare, read, ask, chat, generate, levels, bench):
     _app.command()(_command)
 _app.add_typer(eval_app, name="eval")
 _app.add_typer(revisions_app, name="revisions")

@@ -148,7 +148,7 @@ def _behind_links(path: Path) -> Path:
 def _drafts(parent: Path, target: Path) -> Iterator[Path]:
     """A private folder in `parent`, removed afterwards. Errors name `target`, which the user knows."""
     try:
-        _remove_abandoned(parent)
+        remove_abandoned(parent)
         while True:
             drafts = Path(tempfile.mkdtemp(DRAFT, _DRAFT_PREFIX, parent))
             with ExitStack() as stack:
@@ -164,7 +164,7 @@ def _drafts(parent: Path, target: Path) -> Iterator[Path]:
         raise
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned(parent: Path) -> None:
     """Removes the drafts of killed writers. A live writer's folder is locked, and stays."""
     for drafts in parent.glob(f"{_DRAFT_PREFIX}*{DRAFT}"):
         with suppress(OSError), _locked(drafts, wait=False):

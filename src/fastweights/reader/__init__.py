@@ -5,8 +5,9 @@ public under both names.
 """
 
 from fastweights.adapter.attach import attach_memory, load_memory, save_memory
+from fastweights.reader.answers import Answer, Source
 from fastweights.reader.learning import Reading
 from fastweights.reader.log import LogEntry
 from fastweights.reader.reader import Reader
 
-__all__ = ["LogEntry", "Reader", "Reading", "attach_memory", "load_memory", "save_memory"]
+__all__ = ["Answer", "LogEntry", "Reader", "Reading", "Source", "attach_memory", "load_memory", "save_memory"]

@@ -106,8 +106,12 @@ class MemoryFolder:
             self._lock.release()
         self._lock = None
 
+    @property
+    def writable(self) -> bool:
+        return self._lock is not None
+
     def check_writable(self) -> None:
-        if self._lock is None:
+        if not self.writable:
             raise InputError(
                 f"{escaped(self.path)} is open read-only; open it without read_only to change it"
             )

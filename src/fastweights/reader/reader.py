@@ -8,13 +8,13 @@ behind `Reader.verify`.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import islice, takewhile
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.pretrained.identity import ids_digest, tensors_digest
+from fastweights.reader.answers import Answer, Answerer
+from fastweights.reader.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.frozen_model import (
     FrozenModel,
@@ -35,7 +37,9 @@ from fastweights.reader.frozen_model import (
 from fastweights.reader.learning import ModelWithMemory, Reading
 from fastweights.reader.log import FolderPolicy, Log, LogEntry
 from fastweights.reader.memory import ReaderState, sample
+from fastweights.reader.replies import AnswerOptions, Options
 from fastweights.reader.settings import OptimizerName, ReaderSettings
+from fastweights.store.embedding import EmbedderSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _DEFAULT_POLICY = FolderPolicy(keep=8, probe_margin=0.1)
@@ -56,12 +60,18 @@ class Reader:
         (1, True)
     """
 
-    def __init__(self, folder: MemoryFolder, with_memory: ModelWithMemory) -> None:
+    def __init__(
+        self, folder: MemoryFolder, with_memory: ModelWithMemory, embedder: EmbedderSource | None = None
+    ) -> None:
         self._folder, self._model = folder, with_memory
         self._probe_margin = folder.log.policy.probe_margin
         self._lock, self._closed = RLock(), False
         self._loaded_revision, self._loaded_state = 0, with_memory.blank
         self._state()  # A damaged revision is reported now, and not at the first use.
+        self._answerer = Answerer(folder, with_memory, embedder)
+        if folder.writable and any(entry.action == "forget" for entry in folder.log.entries[-1:]):
+            with suppress(InputError):  # A damaged chat is for `forget` to report.
+                self._answerer.erase_forgotten()  # A kill may have cut it short.
 
     @classmethod
     def open(
@@ -80,6 +90,7 @@ class Reader:
         max_change: float | None = None,
         optimizer: OptimizerName | None = None,
         passages: bool | None = None,
+        embedder: EmbedderSource | None = None,
         probe: str | None = None,
         probe_margin: float | None = None,
         keep: int | float | None = None,
@@ -108,6 +119,8 @@ class Reader:
             optimizer: "whitened" (the default), which has no state, or "delta_momentum".
             passages: whether the folder keeps a copy of each text, which `ask` and `chat` quote from.
                 Default True. The folder then grows with the text.
+            embedder: what `ask` and `chat` search the passages with, as in `AgentMemory`. By default the one
+                that last indexed them, or else all-MiniLM-L6-v2. With another, they are indexed again.
             probe: a text that is scored after each read, to see whether the memory has harmed the model.
             probe_margin: a read is rejected if the probe's mean loss is this many nats above the base
                 model's. Default 0.1. `math.inf` switches this guard off.
@@ -128,7 +141,9 @@ class Reader:
             with_memory = ModelWithMemory(base, ReaderSettings.choose(base.model, given))
             header = {"model": base.identity(), "settings": asdict(with_memory.settings)}
             return cls(
-                MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))), with_memory
+                MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))),
+                with_memory,
+                embedder,
             )
 
         with ExitStack() as on_failure:
@@ -139,7 +154,7 @@ class Reader:
             base.check_is(identity, path)
             settings.check_agrees(base.model, given)
             reader, policy = (
-                cls(stored, ModelWithMemory(base, settings)),
+                cls(stored, ModelWithMemory(base, settings), embedder),
                 replace(stored.log.policy, **changes),
             )
             reader._probe_margin = policy.probe_margin
@@ -245,6 +260,47 @@ class Reader:
                 streamer.end()
             return base.continuation(ids, made)
 
+    def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
+        """Answers from the passages that bear on `question`, or says that none does. Nothing is learned.
+
+        In a folder that keeps no passages, the model answers from its memory alone, without sources.
+
+        Args:
+            max_new_tokens: default 128. The answer also ends when the window is full.
+            temperature, top_p, seed: by default 0, which takes the likeliest token; 1; and None.
+            stop: a text, or several, before which the answer ends.
+            presence_penalty, frequency_penalty: from −2 to 2. They are taken from the logit of a token that
+                the answer has already, once and for each time.
+            min_score: the relevance that a passage needs, from 0 to 1. Default 0.43. With 0, the model is
+                always asked.
+            on_text: is called with each new piece of the answer's text. An exception from it ends the call.
+        """
+        (message,) = checked_messages([{"role": "user", "content": question}])
+        checked = Options(**options)
+        with self._using():
+            return self._answerer.ask(message, self._state().learned, checked)
+
+    def chat(
+        self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
+    ) -> Answer:
+        """Answers the last of `messages`, as `ask` does. What the user said earlier can be a source too.
+
+        Args:
+            messages: dicts of a "role" ("system", "user" or "assistant") and a "content", oldest first, or
+                one str from the user.
+            name: goes on with the chat of this name, and saves it in the folder. Give only the new messages.
+                Without a name, nothing is kept between calls.
+        """
+        given, checked = checked_messages(messages), Options(**options)
+        with self._using():
+            return self._answerer.chat(given, name, self._state().learned, checked)
+
+    def chat_history(self, name: str) -> list[dict[str, str]]:
+        """The messages of the saved chat `name`, oldest first. It is empty if there is no such chat."""
+        return [
+            {"role": each.role, "content": each.content} for each in SavedChat(self._folder, name).messages()
+        ]
+
     def forget(self, source: str | PathLike[str]) -> int:
         """Takes back every text that was read under the name `source`, and returns how many there were.
 
@@ -260,8 +316,7 @@ class Reader:
             elif not any((entry.action, entry.source) == ("forget", source) for entry in folder.log.entries):
                 raise InputError(f"this memory holds nothing from {source!r}; the log lists its sources")
             folder.remove_unkept()
-            made = [entry.revision for entry in folder.log.revisions().values() if entry.source == source]
-            self._erase_derived(made)
+            self._answerer.erase_forgotten()
             return len(reads)
 
     def _state_without(self, source: str) -> ReaderState:
@@ -273,9 +328,6 @@ class Reader:
                 f"revision {before}, forget it then, and read the other texts again"
             )
         return self._state()
-
-    def _erase_derived(self, revisions: list[int]) -> None:
-        """Erases what was made from the texts of the reads that made `revisions`."""
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
@@ -290,7 +342,7 @@ class Reader:
         """Copies the log and `revision` (by default the current one) to a new folder, and opens that."""
         with self._using():
             with_memory = ModelWithMemory(self._model.base, self._model.settings)
-            return type(self)(self._folder.fork(Path(folder), revision), with_memory)
+            return type(self)(self._folder.fork(Path(folder), revision), with_memory, self._answerer.embedder)
 
     def verify(self, texts: Iterable[Text], *, progress: bool = False) -> int:
         """Checks that the current revision was made from `texts`, by reading them again.
@@ -305,6 +357,7 @@ class Reader:
         """Releases the folder to other writers. Every read is already saved."""
         with self._lock:
             self._closed = True
+            self._answerer.close()
             self._folder.close()
 
     def __enter__(self) -> Self:

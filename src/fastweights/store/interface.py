@@ -422,7 +422,7 @@ class OpenStore:
         with self._embedder_lock:
             if self._embedder is not None:
                 return self._embedder
-            own = self._stored_embedder() or {"name": DEFAULT_EMBEDDER, "is_model": True}
+            own = self.stored_embedder() or {"name": DEFAULT_EMBEDDER, "is_model": True}
             if not own["is_model"]:
                 raise InputError(
                     f"{self.database.name} was made with the embedder {printable(own['name'])}, a Python "
@@ -447,7 +447,7 @@ class OpenStore:
 
     def adopt(self, source: EmbedderSource) -> Embedder:
         """Starts to use this embedder. A new file records it, and a file with another one refuses it."""
-        embedder = Embedder.of(source, own := self._stored_embedder())
+        embedder = Embedder.of(source, own := self.stored_embedder())
         identity = embedder.identity
         if own is None:
             # A file without an embedder has no vectors. So if it is read-only, any embedder can search it.
@@ -462,6 +462,6 @@ class OpenStore:
         self._embedder = embedder
         return embedder
 
-    def _stored_embedder(self) -> Any:
+    def stored_embedder(self) -> Any:
         with self.database.transaction(write=False):
             return self.database.setting("embedder")

@@ -22,7 +22,7 @@ import numpy as np
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.items import STORED_FIELDS, Record, State, TierName, Trust
-from fastweights.store.text import fingerprint, item_terms
+from fastweights.store.text import fingerprint, item_terms, terms
 
 _APPLICATION_ID = int.from_bytes(b"fwAM")
 _SCHEMA_VERSION = 1
@@ -188,6 +188,18 @@ class Database:
                 self._connection.rollback()
                 if self._snapshot and self._snapshot[0] != self._signature()[0]:
                     raise Unavailable(f"another program changed {self.name} while it was read; try again")
+
+    def copy_from(self, file: Path) -> None:
+        """Takes the content of `file`, which must never be changed in place, as it is read without locks."""
+        with self._using(), closing(_connection(file.absolute(), "mode=ro&immutable=1")) as source:
+            source.backup(self._connection)
+            if self._is_new() or self.value("PRAGMA quick_check") != "ok":
+                raise self._explained(sqlite3.SQLITE_CORRUPT)
+
+    def copy_to(self, file: Path) -> None:
+        """Writes the whole store to `file`, which must be new."""
+        with self._using(), closing(_connection(file.absolute(), "mode=rwc", "journal_mode = OFF")) as target:
+            self._connection.backup(target)
 
     def changes(self) -> int:
         """How many rows this connection has written, counting those that were rolled back."""
@@ -492,8 +504,8 @@ class TenantTables:
 
     # Writing items
 
-    def insert(self, record: Record, vector: np.ndarray | None) -> None:
-        """`vector` is None for an item without a text."""
+    def insert(self, record: Record, vector: np.ndarray | None, *, dated: bool = True) -> None:
+        """`vector` is None for an item without a text. A `dated` item is also found by its month and year."""
         number = self._run(
             f"INSERT INTO items (tenant, change, fingerprint, {', '.join(_COLUMNS)}) "
             f"VALUES (:tenant, {_NEXT_CHANGE}, :fingerprint, :{', :'.join(_COLUMNS)})",
@@ -501,7 +513,7 @@ class TenantTables:
             **vars(record),
         ).lastrowid
         if number and record.text is not None and vector is not None:
-            self._put_text(number, record, vector)
+            self._put_text(number, record, vector, dated)
 
     def update(self, record: Record, **values: Any) -> None:
         """Sets some of the row's fields. `record` itself is left as it was."""
@@ -631,8 +643,8 @@ class TenantTables:
         query = "SELECT number FROM items WHERE tenant = ? AND id = ?"
         return int(self.database.value(query, self.tenant, record.id))
 
-    def _put_text(self, number: int, record: Record, vector: np.ndarray) -> None:
-        words = item_terms(record.text or "", record.created)
+    def _put_text(self, number: int, record: Record, vector: np.ndarray, dated: bool = True) -> None:
+        words = item_terms(record.text or "", record.created) if dated else terms(record.text or "")
         content = (number, len(words), record.text, vector.astype(VECTOR).tobytes())
         self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
         self._index(number, words, record.state)

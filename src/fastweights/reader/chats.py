@@ -1,0 +1,167 @@
+"""A chat's messages: checking those that a caller gives, and keeping a named chat in a memory's folder.
+
+A saved message lists the reads whose text it may repeat, so that `forget` can blank it. docs/formats.md
+describes the file.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import TypeAdapter
+
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import escaped
+from fastweights.reader.derived import changing, saving
+from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.turns import topic_terms
+from fastweights.store.text import term_set, terms
+
+Role = Literal["system", "user", "assistant"]
+Messages = str | Sequence[Mapping[str, str]]
+# Pieces of text, each with the revision of the read that it is from.
+_Quotes = Sequence[tuple[int, str]]
+
+FORMAT_VERSION = 1
+FORGOTTEN = "[forgotten]"
+_QUOTE_WORDS = 6
+_NAME = re.compile(r"\w[\w.-]{0,49}")
+
+
+@dataclass(frozen=True)
+class Message:
+    """`reads` are the revisions of the reads whose text it may repeat."""
+
+    role: Role
+    content: str
+    reads: tuple[int, ...] = ()
+
+
+_STORED = TypeAdapter(list[Message])
+
+
+def checked_messages(messages: Any) -> list[Message]:
+    """A caller's messages, which end with the user's. A str is one message from the user."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError(
+            f'messages is {messages!r:.40}; give a list such as [{{"role": "user", "content": "Hi"}}]'
+        )
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
+            raise InputError(f"message {number} is {message!r:.60}; give a dict of just role and content")
+        if message["role"] not in get_args(Role):
+            raise InputError(
+                f"message {number} has the role {message['role']!r:.40}; use system, user or assistant"
+            )
+        if not isinstance(message["content"], str):
+            raise InputError(f"the content of message {number} is {message['content']!r:.40}; give a str")
+        try:
+            message["content"].encode()
+        except UnicodeError:
+            raise InputError(
+                "a message is not valid Unicode (it has a lone surrogate); give it as UTF-8"
+            ) from None
+    if messages[-1]["role"] != "user":
+        raise InputError("the last message is not the user's, so there is nothing to answer; add one")
+    if not messages[-1]["content"].strip():
+        raise InputError("the question is empty; give some text")
+    return [Message(**message) for message in messages]
+
+
+class SavedChat:
+    """The chat `name` in a folder. One that was never saved is empty."""
+
+    def __init__(self, folder: MemoryFolder, name: str) -> None:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise InputError(
+                f"the chat's name is {name!r:.60}; use up to 50 letters, digits, dots and dashes"
+            )
+        self._folder, self._file = folder, folder.path / f"chat-{name}.json"
+
+    def check_writable(self) -> None:
+        if not os.access(path := self._folder.path, os.W_OK):
+            raise InputError(
+                f"a chat is saved in {escaped(path)}, which cannot be written; fork it, or use ask"
+            )
+
+    def messages(self) -> list[Message]:
+        return _load(self._file)
+
+    def append(self, messages: Sequence[Message]) -> None:
+        """A new system message takes the place of the old one."""
+        with changing(self._folder) as forgotten:
+            # It is read again, as another process may have added to it.
+            replaced = {message.role for message in messages} & {"system"}
+            earlier = [message for message in self.messages() if message.role not in replaced]
+            _save(self._folder, self._file, blanked([*earlier, *messages], forgotten))
+
+    def delete(self) -> None:
+        with changing(self._folder):
+            self._file.unlink(missing_ok=True)
+
+
+def with_reads(
+    earlier: Sequence[Message], new: Sequence[Message], answer: str, shown: _Quotes, recalled: _Quotes
+) -> list[Message]:
+    """The `new` messages and their `answer`, each with the reads whose text it may repeat.
+
+    A new message repeats what it shares a run of words with: a `recalled` passage, or an earlier message.
+    The answer repeats the passages that the model was `shown`, and any message with a word that those lack.
+    """
+    said = [(read, message.content) for message in earlier for read in message.reads]
+    marked = []
+    for message in new:
+        own = _runs(message.content)
+        reads = {read for read, text in (*recalled, *said) if own and own & _runs(text)}
+        marked.append(Message(message.role, message.content, tuple(sorted(reads))))
+    said += [(read, message.content) for message in marked for read in message.reads]
+    unexplained = topic_terms(answer).difference(*(terms(text) for _, text in shown))
+    reads = {read for read, _ in shown} | {read for read, text in said if unexplained & term_set(text)}
+    return [*marked, Message("assistant", answer, tuple(sorted(reads)))]
+
+
+def _runs(text: str) -> set[tuple[str, ...]]:
+    words = terms(text)
+    return {tuple(words[start : start + _QUOTE_WORDS]) for start in range(len(words) - _QUOTE_WORDS + 1)}
+
+
+def blanked(messages: Sequence[Message], reads: set[int]) -> list[Message]:
+    """`messages`, with `FORGOTTEN` in place of each that may repeat one of `reads`."""
+    return [Message(each.role, FORGOTTEN) if reads.intersection(each.reads) else each for each in messages]
+
+
+def erase_from_chats(folder: MemoryFolder, forgotten: set[int]) -> None:
+    """Call it inside `changing`. A chat that cannot be read is reported once the others are done."""
+    failures = []
+    for file in sorted(folder.path.glob("chat-*.json")):
+        try:
+            if (after := blanked(before := _load(file), forgotten)) != before:
+                _save(folder, file, after)
+        except InputError as error:
+            failures.append(error)
+    if failures:
+        raise InputError(f"a chat may still quote what was forgotten, as {failures[0]}, and forget it again")
+
+
+def _load(file: Path) -> list[Message]:
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format_version"] <= FORMAT_VERSION:
+            return _STORED.validate_python(stored["messages"])
+    except FileNotFoundError:
+        return []
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{escaped(file)} is damaged; restore it from a copy, or delete it") from None
+    raise InputError(f"{escaped(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights")
+
+
+def _save(folder: MemoryFolder, file: Path, messages: Sequence[Message]) -> None:
+    lines = ",\n".join(json.dumps(asdict(message), ensure_ascii=False) for message in messages)
+    with saving(folder, file) as draft:
+        draft.write_bytes(f'{{"format_version": {FORMAT_VERSION}, "messages": [\n{lines}\n]}}\n'.encode())

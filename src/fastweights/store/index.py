@@ -1,0 +1,75 @@
+"""A store as a search index, for texts whose originals are kept elsewhere, such as a reader's passages.
+
+Searching is `Tenant.recall`. Writing differs, as an index must hold exactly what it is given: texts do not
+pass the gate, no capacity applies, and the clock stands still, so nothing is merged, evicted or faded.
+
+The store is in memory, and is saved as a whole. So each process can have its own view of one file, and needs
+no lock and no right to write.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fastweights.store import lifecycle
+from fastweights.store.embedding import Embedder, same_embedder
+from fastweights.store.interface import AgentMemory
+from fastweights.store.items import Hit, Record
+
+_TENANT = "index"
+
+
+class TextIndex:
+    """Texts in groups, each under a `key`. It is empty, or a copy of what `save` wrote to `file`.
+
+    A key should not be a word: recall favours a source that the query names.
+    """
+
+    def __init__(self, file: Path | None = None) -> None:
+        self._memory = AgentMemory(":memory:", clock=lambda: 0.0)
+        self._store, self._tenant = self._memory._store, self._memory.tenant(_TENANT)
+        try:
+            if file is not None:
+                self._store.database.copy_from(file)
+            self.keys = {item.source for item in self._tenant.items()}
+        except BaseException:
+            self.close()
+            raise
+
+    def embedder(self) -> Embedder:
+        """The one that made its vectors, or for a new index the default."""
+        return self._store.embedder()
+
+    def use(self, embedder: Embedder) -> bool:
+        """Starts to use `embedder`, unless another one made the vectors. Returns whether it did."""
+        own = self._store.stored_embedder()
+        if fits := own is None or same_embedder(own, embedder.identity):
+            self._store.adopt(embedder)
+        return fits
+
+    def add(self, key: str, texts: Sequence[str]) -> None:
+        vectors = self._store.embed(list(texts)) if texts else ()
+        with self._store.records(_TENANT, write=True, create=True) as records:
+            for text, vector in zip(texts, vectors, strict=True):
+                # Semantic items are not lifted by their neighbours, which may be from another group.
+                records.insert(Record.new(text, "semantic", key, "trusted", records.now), vector, dated=False)
+        self.keys.add(key)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        """Erases these groups, so that no byte of them is saved. It needs no embedder."""
+        keys = set(keys)
+        with self._store.records(_TENANT, write=True) as records:
+            for key in keys:
+                lifecycle.revoke(records, key)
+        self.keys -= keys
+        self._store.database.scrub()
+
+    def search(self, query: str, count: int) -> list[Hit]:
+        """The best `count` texts, best first. A hit's `source` is its key."""
+        return self._tenant.recall(query, count, strengthen=False) if self.keys else []
+
+    def save(self, file: Path) -> None:
+        """Writes a new `file`, which is an ordinary store."""
+        self._store.database.copy_to(file)
+
+    def close(self) -> None:
+        self._memory.close()
