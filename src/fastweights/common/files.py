@@ -37,15 +37,16 @@ def write_whole(file: Path, content: bytes) -> None:
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def replacing(file: Path, allowed: int = 0o777) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `file` unless the block fails.
 
     The file is on the disk when the block is over. An existing file keeps its mode, a new one gets the
-    umask's, and a link is written through. Of two writers at once both succeed, and the later one stays.
+    umask's within `allowed`, and a link is written through. Of two writers at once both succeed, and the
+    later one stays.
     """
     with _drafts(_behind_links(file).parent, file) as drafts:
         yield (draft := drafts / file.name)
-        _move(draft, file, _new_mode(drafts))
+        _move(draft, file, _new_mode(drafts) & allowed)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ _Quotes = Sequence[tuple[int, str]]
 
 FORMAT_VERSION = 1
 FORGOTTEN = "[forgotten]"
-_QUOTE_WORDS = 6
+_QUOTE_WORDS = 4
 _NAME = re.compile(r"\w[\w.-]{0,49}")
 
 
@@ -94,16 +94,20 @@ class SavedChat:
         return _load(self._file)
 
     def append(self, messages: Sequence[Message]) -> None:
-        """A new system message takes the place of the old one."""
         with changing(self._folder) as forgotten:
             # It is read again, as another process may have added to it.
-            replaced = {message.role for message in messages} & {"system"}
-            earlier = [message for message in self.messages() if message.role not in replaced]
-            _save(self._folder, self._file, blanked([*earlier, *messages], forgotten))
+            _save(self._folder, self._file, blanked(continued(self.messages(), messages), forgotten))
 
     def delete(self) -> None:
         with changing(self._folder):
             self._file.unlink(missing_ok=True)
+
+
+def continued(earlier: Sequence[Message], new: Sequence[Message]) -> list[Message]:
+    """`earlier` and then `new`. A new system message takes the place of the old one."""
+    if not (system := [message for message in new if message.role == "system"]):
+        return [*earlier, *new]
+    return system + [message for message in (*earlier, *new) if message.role != "system"]
 
 
 def with_reads(

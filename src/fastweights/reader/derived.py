@@ -11,18 +11,16 @@ from pathlib import Path
 
 from fastweights.common.files import alone_in, remove_abandoned, replacing
 from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.log import read_log
 
 
 def forgotten_reads(folder: MemoryFolder) -> set[int]:
-    """The revisions of the reads that are forgotten by now, which may be later than `folder` was opened."""
-    forgotten: set[int] = set()
-    sources: set[str | None] = set()
-    for entry in reversed(MemoryFolder.open(folder.path, read_only=True).log.entries):
-        if entry.action == "forget":
-            sources.add(entry.source)
-        elif entry.action == "read" and entry.memory_hash and entry.source in sources:
-            forgotten.add(entry.revision)
-    return forgotten
+    """The revisions of the reads that no kept revision holds any more, by the log as it is on the disk now.
+
+    Those are the ones that `forget` took, and those that were rolled back and have since been dropped.
+    """
+    log = read_log(folder.log_file)
+    return log.revisions().keys() - log.kept_documents().keys()
 
 
 @contextmanager
@@ -36,6 +34,6 @@ def changing(folder: MemoryFolder) -> Iterator[set[int]]:
 @contextmanager
 def saving(folder: MemoryFolder, file: Path) -> Iterator[Path]:
     """Yields a path to write the new `file` to. Use it inside `changing`."""
-    with replacing(file) as draft:
+    with replacing(file, folder.log_file.stat().st_mode) as draft:
         yield draft
-    folder.make_as_private_as_log(file)
+    folder.make_as_private_as_log(file)  # An older file has passed on its own mode.

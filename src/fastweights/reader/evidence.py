@@ -66,7 +66,7 @@ class Evidence:
 
 
 def judge(query: str, candidates: Sequence[Candidate], embedder: Embedder) -> list[Evidence]:
-    """The candidates as evidence, best first. Equals keep their order."""
+    """The candidates as evidence, best first. Of two equal ones, the later read's is first."""
     parts = [(each.passage.headed(), *sentences(each.passage.text)) for each in candidates]
     if not (texts := list(dict.fromkeys(text for own in parts for text in own))):
         return []
@@ -88,7 +88,7 @@ def judge(query: str, candidates: Sequence[Candidate], embedder: Embedder) -> li
         )
         for candidate, (whole, *own) in zip(candidates, parts, strict=True)
     ]
-    return sorted(found, key=lambda evidence: -evidence.relevance)
+    return sorted(found, key=lambda each: (-each.relevance, -getattr(each.candidate.read, "revision", 0)))
 
 
 def _add(index: TextIndex, key: str, passages: Iterable[Passage]) -> None:
@@ -98,10 +98,11 @@ def _add(index: TextIndex, key: str, passages: Iterable[Passage]) -> None:
 
 def _recall(index: TextIndex, query: str) -> list[tuple[str, Passage]]:
     """The key and passage of each candidate, best first."""
-    hits = [
-        (hit, *hit.text.split("\n", 1)) for hit in index.search(query.strip()[:_LONGEST_QUERY], _CANDIDATES)
-    ]
-    return [(hit.source, Passage(text, heading)) for hit, heading, text in hits]
+    found = []
+    for hit in index.search(query.strip()[:_LONGEST_QUERY], _CANDIDATES):
+        heading, _, text = hit.text.partition("\n")
+        found.append((hit.source, Passage(text, heading)))
+    return found
 
 
 class DocumentIndex:

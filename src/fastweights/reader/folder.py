@@ -110,6 +110,10 @@ class MemoryFolder:
     def writable(self) -> bool:
         return self._lock is not None
 
+    @property
+    def log_file(self) -> Path:
+        return self.path / _LOG
+
     def check_writable(self) -> None:
         if not self.writable:
             raise InputError(

@@ -25,7 +25,7 @@ from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.pretrained.identity import ids_digest, tensors_digest
-from fastweights.reader.answers import Answer, Answerer
+from fastweights.reader.answers import Answer, Answerer, erase_forgotten
 from fastweights.reader.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.frozen_model import (
@@ -69,9 +69,9 @@ class Reader:
         self._loaded_revision, self._loaded_state = 0, with_memory.blank
         self._state()  # A damaged revision is reported now, and not at the first use.
         self._answerer = Answerer(folder, with_memory, embedder)
-        if folder.writable and any(entry.action == "forget" for entry in folder.log.entries[-1:]):
+        if folder.writable and any(entry.action == "forget" for entry in folder.log.entries):
             with suppress(InputError):  # A damaged chat is for `forget` to report.
-                self._answerer.erase_forgotten()  # A kill may have cut it short.
+                erase_forgotten(folder)  # A kill may have cut it short.
 
     @classmethod
     def open(
@@ -278,7 +278,7 @@ class Reader:
         (message,) = checked_messages([{"role": "user", "content": question}])
         checked = Options(**options)
         with self._using():
-            return self._answerer.ask(message, self._state().learned, checked)
+            return self._answerer.ask(message.content, self._state().learned, checked)
 
     def chat(
         self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
@@ -313,10 +313,10 @@ class Reader:
             reads = [read for read in folder.log.kept_documents().values() if read.source == source]
             if reads:
                 folder.record_forget(source, self._state_without(source).tensors())
-            elif not any((entry.action, entry.source) == ("forget", source) for entry in folder.log.entries):
+            elif not any(entry.source == source for entry in folder.log.revisions().values()):
                 raise InputError(f"this memory holds nothing from {source!r}; the log lists its sources")
             folder.remove_unkept()
-            self._answerer.erase_forgotten()
+            erase_forgotten(folder)
             return len(reads)
 
     def _state_without(self, source: str) -> ReaderState:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral, Real
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class Options:
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
-    def _check(self, name: str, kind: type, least: float, most: float) -> None:
+    def _check(self, name: str, kind: Any, least: float, most: float) -> None:
         value = getattr(self, name)
         if (
             isinstance(value, bool)

@@ -6,6 +6,7 @@ counts as a question, which is the safe mistake: a question is only ever answere
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import regex
 
@@ -18,7 +19,7 @@ def _pattern(text: str) -> regex.Pattern:
 
 
 _SMALL_TALK = _pattern(
-    r"(?:\W*+(?:h[ei]y?|hello|howdy|greetings|good (?:morning|afternoon|evening|night|day)|(?:good)?bye|there"
+    r"(?:\W*+(?:hi|hey|hello|howdy|greetings|good (?:morning|afternoon|evening|night|day)|(?:good)?bye|there"
     r"|see you(?: later)?|thanks?(?: you)?(?: a lot| (?:so|very) much)?|cheers|ok(?:ay)?|great|cool|nice"
     r"|(?:nice|pleased) to meet you|sorry|got it|i see|yes|no|again|how are you(?: doing)?(?: today)?"
     r"|who are you|what(?:['’]s| is) (?:up|your name)|what can you do|can you help(?: me)?)\b)+\W*"
@@ -49,6 +50,7 @@ class Query:
     """What to search for. A passage must have the `needed` terms to count."""
 
     text: str
+    follows_up: bool = False
     needed: frozenset[str] = frozenset()
 
 
@@ -71,21 +73,24 @@ def statements(text: str) -> str:
     return " ".join(filter(_states, _substance(text)))
 
 
-def query_for(question: str, earlier: Sequence[tuple[str, str]]) -> Query:
-    """`question`, completed from the `earlier` pairs of a user's turn and its answer if it is a follow-up."""
-    question = " ".join(_substance(question)) or question
+def query_for(turn: str, earlier: Sequence[tuple[str, str]]) -> Query:
+    """What a turn asks. A follow-up is completed from the `earlier` pairs of a turn and its answer."""
+    told, question = statements(turn), " ".join(filterfalse(_states, _substance(turn)))
+    if not question:
+        return Query(turn)
+    earlier = [*earlier, (told, "")]  # "I am reading about Tesla. When was he born?"
     standalone = (pair for pair in reversed(earlier) if not (is_small_talk(pair[0]) or _follows_up(pair[0])))
     if not _follows_up(question) or not (last := next(standalone, None)):
         return Query(question)
     asked, answered = last
     if _LEAVES_OUT.match(question) or not topic_terms(question):
         # "What about Sundays?" asks the same again. Without `needed`, the old passage would always do.
-        return Query(f"{question} {asked}", topic_terms(question))
+        return Query(f"{question} {asked}", True, topic_terms(question))
     names = _names(asked)
     if _ASKS_FOR_A_NAME.search(asked) or not names:
         names = [name for name in _names(answered) if name not in names] or names
     subject = names[:_MOST_NAMES] or [word for word in regex.findall(r"\w+", asked) if topic_terms(word)]
-    return Query(f"{question} {' '.join(subject)}")
+    return Query(f"{question} {' '.join(subject)}", True)
 
 
 def _substance(text: str) -> list[str]:

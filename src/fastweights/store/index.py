@@ -1,7 +1,7 @@
 """A store as a search index, for texts whose originals are kept elsewhere, such as a reader's passages.
 
 Searching is `Tenant.recall`. Writing differs, as an index must hold exactly what it is given: texts do not
-pass the gate, no capacity applies, and the clock stands still, so nothing is merged, evicted or faded.
+pass the gate, no capacity applies, and their tier does not age, so nothing is merged, evicted or faded.
 
 The store is in memory, and is saved as a whole. So each process can have its own view of one file, and needs
 no lock and no right to write.
@@ -10,6 +10,7 @@ no lock and no right to write.
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from fastweights.common.terminal import printable
 from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, same_embedder
 from fastweights.store.interface import AgentMemory
@@ -25,10 +26,11 @@ class TextIndex:
     """
 
     def __init__(self, file: Path | None = None) -> None:
-        self._memory = AgentMemory(":memory:", clock=lambda: 0.0)
+        self._memory = AgentMemory(":memory:", tiers={"semantic": {"half_life": None}})
         self._store, self._tenant = self._memory._store, self._memory.tenant(_TENANT)
         try:
             if file is not None:
+                self._store.database.name = printable(str(file))
                 self._store.database.copy_from(file)
             self.keys = {item.source for item in self._tenant.items()}
         except BaseException:
