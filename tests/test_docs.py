@@ -1,6 +1,7 @@
 """The manual's examples run, and the names and links in it exist."""
 
 import doctest
+import io
 import json
 import re
 import shlex
@@ -48,6 +49,7 @@ def workplace(tmp_path, monkeypatch):
     """A folder of a model's name comes before the hub, so tiny models stand in for the defaults."""
     monkeypatch.chdir(tmp_path)
     save_tiny(DEFAULT_MODEL)
+    save_tiny(f"{DEFAULT_MODEL}-Instruct")
     save_embedder(DEFAULT_EMBEDDER)
 
 
@@ -67,13 +69,15 @@ def test_python_examples(page, workplace):
         "training.md",
         "evaluation.md",
         "reader.md",
+        "ask.md",
         "guide-pretrained.md",
         "agent-memory.md",
         "guide-agents.md",
     ],
 )
 @pytest.mark.slow
-def test_commands(page, workplace):
+def test_commands(page, workplace, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello!\n"))  # for `chat`
     run_commands(page)
 
 

@@ -65,6 +65,12 @@ def test_a_statement_that_has_left_the_window_is_recalled_for_its_chat_alone(rea
     assert b"Biscuit" not in all_bytes(folder)
 
 
+def test_a_statement_that_only_names_the_subject_does_not_answer_a_follow_up(reader):
+    script(reader)
+    assert reader.chat("I admire Napoleon. Was he tall?").text == NOTHING
+    assert sources(reader.chat("Napoleon was tall. Was he tall?")) == ["chat"]
+
+
 def test_an_earlier_question_or_answer_is_no_source(reader):
     assert reader.chat([user(ABOUT_CAT), assistant(CAT), user(ABOUT_CAT)]).text == NOTHING
 

@@ -30,7 +30,15 @@ from fastweights.reader.log import LogEntry
 from fastweights.reader.memory import Tensors
 from fastweights.reader.prompts import Prompter
 from fastweights.reader.replies import FinishReason, Options, reply
-from fastweights.reader.turns import Query, is_small_talk, is_statement, query_for, statements
+from fastweights.reader.turns import (
+    Query,
+    asked_in,
+    is_small_talk,
+    is_statement,
+    query_for,
+    statements,
+    topic_terms,
+)
 from fastweights.store.embedding import EmbedderSource
 from fastweights.store.text import term_set
 
@@ -185,6 +193,9 @@ class Answerer:
         candidates = self._candidates(query, reads)
         evidence = self._relevant(query, candidates, options)
         told = [text for text in map(statements, (*(asked for asked, _ in pairs), turn)) if text]
+        if query.follows_up:
+            # The statement that gave the subject would always match, so it must have more than that.
+            told = [text for text in told if topic_terms(asked_in(turn)) & term_set(text)]
         if told and not states:
             # These compete only with each other, or "I have a question on refunds" would hide the answer.
             evidence += self._relevant(

@@ -73,9 +73,14 @@ def statements(text: str) -> str:
     return " ".join(filter(_states, _substance(text)))
 
 
+def asked_in(turn: str) -> str:
+    """Its sentences that are neither statements nor small talk."""
+    return " ".join(filterfalse(_states, _substance(turn)))
+
+
 def query_for(turn: str, earlier: Sequence[tuple[str, str]]) -> Query:
     """What a turn asks. A follow-up is completed from the `earlier` pairs of a turn and its answer."""
-    told, question = statements(turn), " ".join(filterfalse(_states, _substance(turn)))
+    told, question = statements(turn), asked_in(turn)
     if not question:
         return Query(turn)
     earlier = [*earlier, (told, "")]  # "I am reading about Tesla. When was he born?"

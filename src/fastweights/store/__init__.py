@@ -3,6 +3,7 @@
 Each module imports only those below it. Only `encoder` imports torch when it is loaded.
 
     server      one tenant's tools, over MCP
+    index       a store in memory as a plain search index, for a reader's passages
     interface   `AgentMemory` and `Tenant`: they check arguments, embed texts and open transactions
     transfer    the export format, and merging an import into a tenant
     gate        what becomes of a text that is offered: stored, merged with a copy, quarantined or refused
