@@ -19,12 +19,12 @@ _PARAGRAPH_BREAK = regex.compile(r"\n[^\S\n]*+\n|[\f\u2029]")
 # Fenced code is matched too, so that its comments are not taken for headings.
 _HEADING = regex.compile(
     r"^(?P<fence>```|~~~)(?s:.*?)^(?P=fence)"
-    r"|^(?P<hashes>#{1,6})[ \t]++(?P<title>.++)"
+    r"|^(?P<hashes>#{1,6})[ \t]++(?P<title>.{1,200}+)$"
     r"|(?<=\A|\n\r?\n)(?P<title>\S.{0,200}+)\n(?P<line>={3,}|-{3,})[ \t\r]*+$",
     regex.MULTILINE,
 )
 # The stop after an initial, a title or an item's number, or before a small letter, ends no sentence.
-_STOP = r"(?<!\b(?:\p{L}|Mr|Mrs|Ms|Dr|Prof|St|No|vs)|\n[ \t]*\d+)\.|[!?…؟।]"
+_STOP = r"\.(?<!\b(?:\p{L}|Mr|Mrs|Ms|Dr|Prof|St|No|vs)\.|\n[ \t]*\d+\.)|[!?…؟।]"
 _SENTENCE_END = rf"""(?:{_STOP})["'”’)\]]*+(?=\s++[^\p{{Ll}}])|[。！？][」』”）]*+"""
 # From the best place for a cut to the worst. A line's end comes late, as text may be hard-wrapped.
 _BREAKS = tuple(
