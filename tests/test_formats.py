@@ -93,10 +93,20 @@ def test_a_memory_folder_goes_on_as_it_would_have(tmp_path, name, base):
         reader.rollback(2)
 
 
-def test_a_saved_adapter_gives_the_logits_that_it_gave():
-    model = fw.load_memory(AutoModelForCausalLM.from_pretrained(V1 / "models" / "llama"), V1 / "adapter")
-    expected = load_file(V1 / "adapter" / "logits.safetensors")["logits"]
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_saved_adapter_gives_the_logits_that_it_gave(version):
+    folder = V1.with_name(version) / "adapter"
+    model = fw.load_memory(AutoModelForCausalLM.from_pretrained(V1 / "models" / "llama"), folder)
+    expected = load_file(folder / "logits.safetensors")["logits"]
     torch.testing.assert_close(model(torch.tensor([IDS[:30]])).logits[0, -1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_stopped_run_with_a_base_resumes_to_where_it_would_have_ended(tmp_path):
+    run = shutil.copytree(V1.with_name("v4") / "with-base", tmp_path / "run")
+    TOKENIZER.save_pretrained(base := shutil.copytree(V1 / "models" / "llama", tmp_path / "base"))
+    assert main(["train", "--out", str(run), "--resume", "--base", str(base)]) == 0
+    metrics = json.loads((run / "metrics.json").read_bytes())
+    assert metrics["bits_per_byte"] == pytest.approx(7.7784, rel=1e-3)
 
 
 def test_a_store_and_its_export_hold_what_they_held(tmp_path, clock):

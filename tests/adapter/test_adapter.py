@@ -254,7 +254,7 @@ def test_a_bad_file_or_another_base_is_refused_and_the_model_is_left_alone(tmp_p
     for damaged in (whole[:-1], whole[:-1] + bytes([whole[-1] ^ 1]), b""):
         file.write_bytes(damaged)
         refused(tiny(), "is damaged")
-    save_file({}, file, {"fastweights": json.dumps(about | {"format_version": 2})})
+    save_file({}, file, {"fastweights": json.dumps(about | {"format_version": 99})})
     refused(tiny(), "newer format")
 
 

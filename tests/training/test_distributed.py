@@ -11,6 +11,7 @@ import torch
 from distributed_worker import gradients
 from helpers import SMALL_RUN, TEXT, read_json
 from safetensors.torch import load_file
+from tiny_models import save_tiny
 from torch.distributed.run import parse_args
 from typer.main import get_command
 
@@ -51,18 +52,26 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
         "\n".join(f'{{"text": "{"whale " * (i % 29)}"}}' for i in range(99))
     )
     runs = {(name, way): tmp_path / f"run-{name}-{way}" for name in CASES for way in ("ddp", "fsdp")}
-    for (name, way), run in runs.items():
-        settings = TrainingSettings(texts=[str(text)], changes=SIZES, parallel=way, **CASES[name])
+    cases = {run: dict(changes=SIZES, parallel=way, **CASES[name]) for (name, way), run in runs.items()}
+    # One process gets a row of text and a row of recall, and the other only recall.
+    cases[tmp_path / "run-base"] = dict(
+        base=str(save_tiny(tmp_path / "base")),
+        changes=dict(window=16, dim=16, heads=1, source="embeddings"),
+        tasks=["text", "passkey", "passkey", "passkey"],
+        length=100,
+    )
+    for run, options in cases.items():
+        settings = TrainingSettings(texts=[str(text)], **options)
         with (folder := RunFolder(run)).claim():
             prepare(settings, settings.split_texts(run), folder)
     subprocess.run(
         [*TORCHRUN, Path(__file__).with_name("distributed_worker.py"), tmp_path], check=True, timeout=300
     )
-    for run in runs.values():
+    for run, options in cases.items():
         alone = gradients(run, Processes())
-        assert all(
-            g.any() for name, g in alone.items() if name.endswith(("gates.features.weight", "qkv.weight"))
-        )
+        # A new branch's gate is zero, so only the guide reaches what is behind it.
+        reached = "gates.features.weight", ".gate" if "base" in options else "qkv.weight"
+        assert all(g.any() for name, g in alone.items() if name.endswith(reached))
         for rank in range(2):
             shared = load_file(run / f"gradients-{rank}.safetensors")
             torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)

@@ -112,3 +112,15 @@ def test_a_released_run_goes_on_from_its_weights(capsys):
     assert curve[:80] == [pytest.approx(point) for point in before["training_bits_per_byte"]]
     assert curve[80] == [81, pytest.approx(curve[79][1], abs=0.3)] and curve[-1][0] == 100
     assert metrics("run")["training_tokens"] == 100 * 4 * 32
+
+
+@pytest.mark.slow
+def test_a_run_that_read_html_with_its_markup_is_extended_on_the_same_text():
+    page = f"<html><body><p>{Path('book.txt').read_text('utf-8')}</p></body></html>"
+    Path("page.html").write_text(page, "utf-8")
+    assert main(["train", "page.html", "--out", "run", "--plain", *SMALL_RUN]) == 0
+    plan = read_json(file := Path("run/run.json"))
+    assert plan["train_bytes"] + plan["held_out_bytes"] == len(page.encode())
+    del plan["settings"]["plain"], plan["settings"]["base"]
+    file.write_text(json.dumps(plan | {"format_version": 3}))
+    assert resume("run", "--steps 5") == 0

@@ -5,20 +5,25 @@ a forward hook that adds the branch's output to its own. One more hook, `Prepare
 each call's padding, documents and cache.
 """
 
-import json
 import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from fastweights.adapter.branch import BRANCH, MemoryBranch, add_memory, calibrate, check_passes_keywords
+from fastweights.adapter.branch import (
+    BRANCH,
+    MemoryBranch,
+    Source,
+    add_memory,
+    calibrate,
+    check_passes_keywords,
+)
+from fastweights.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
 from fastweights.adapter.inputs import PrepareCall
 from fastweights.adapter.peft import (
     base_is_trainable,
@@ -27,9 +32,9 @@ from fastweights.adapter.peft import (
     share_with_adapters,
     unwrapped,
 )
-from fastweights.common.checks import check_sizes
-from fastweights.common.errors import InputError, first_line
-from fastweights.common.files import write_whole
+from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.errors import InputError
+from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import weights_loaded
 from fastweights.ops.state import state_dtype
@@ -42,23 +47,12 @@ from fastweights.pretrained.anatomy import (
     position_limit,
     running_device,
 )
-from fastweights.pretrained.identity import tensors_digest, weights_digest
+from fastweights.pretrained.identity import weights_digest
 
-_FORMAT_VERSION = 1
-_FILE = "memory_adapter.safetensors"
-# The attribute of the base model that holds its `_AdapterSettings`, and so marks it as having a memory.
+# The attribute of the base model that holds its `AdapterSettings`, and so marks it as having a memory.
 _SETTINGS = "_memory_settings"
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class _AdapterSettings(TypedDict):
-    """The arguments of `attach_memory`, as the file stores them."""
-
-    layers: list[int]
-    window: int | None
-    dim: int
-    memory: dict[str, int]  # further arguments of `NeuralMemory`
 
 
 def attach_memory(
@@ -70,6 +64,8 @@ def attach_memory(
     heads: int = 4,
     depth: int = 1,
     chunk_size: int = 64,
+    convolution_size: int = 4,
+    source: Source = "block",
     freeze: bool = True,
 ) -> Model:
     """Adds a `NeuralMemory` beside attention, in place, and returns the model. Its logits stay as they were.
@@ -81,8 +77,10 @@ def attach_memory(
         window: cuts the text into segments of this many tokens. Attention stays within a segment, whose
             positions start at 0, and only the memory carries anything to the next. So a text of any length
             fits in a cache of fixed size.
-        dim, heads, depth, chunk_size: as in `NeuralMemory`. Linear layers lead from the model's width to
-            `dim` and back.
+        dim, heads, depth, chunk_size, convolution_size: as in `NeuralMemory`. Linear layers lead from the
+            model's width to `dim` and back.
+        source: what each memory reads: the input of its "block"'s attention, or the tokens' "embeddings".
+            Those are the same at any place in a segment, which suits values that must come back exactly.
         freeze: freezes the base model's weights. What peft has made trainable stays so.
 
     Example:
@@ -97,15 +95,16 @@ def attach_memory(
     """
     base = unwrapped(model)
     blocks = range(len(attention_modules(base)))
-    settings: _AdapterSettings = {
+    settings: AdapterSettings = {
         "layers": chosen_blocks(blocks[::-4] if layers is None else layers, len(blocks)),
         "window": window,
         "dim": dim,
-        "memory": {"heads": heads, "depth": depth, "chunk_size": chunk_size},
+        "memory": dict(heads=heads, depth=depth, chunk_size=chunk_size, convolution_size=convolution_size),
+        "source": source,
     }
     branches = _make_branches(base, settings)
     check_passes_keywords(base)
-    calibrate(base, branches)
+    calibrate(base, branches, source)
     return _attach(model, settings, branches, freeze)
 
 
@@ -115,57 +114,68 @@ def save_memory(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         raise ValueError("this model has no attached memory; call attach_memory first")
     if base_is_trainable(base):
         warnings.warn("the base is not frozen; save it too, as this memory loads into no other", stacklevel=2)
-    holders = (getattr(module, BRANCH, None) for module in attention_modules(base).values())
-    tensors = _tensors([branch_in_use(holder) for holder in holders if holder is not None])
-    about = {
-        "format_version": _FORMAT_VERSION,
-        "model": {"name": base.name_or_path, "weights": _base_digest(base)},
-        "settings": getattr(base, _SETTINGS),
-        "tensors": tensors_digest(tensors),
-    }
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    write_whole(Path(folder) / _FILE, save(tensors, {"fastweights": json.dumps(about)}))
+    stored_form(base, BaseIdentity(base.name_or_path, base_digest(base))).write(Path(folder))
 
 
 def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = True) -> Model:
-    """Attaches what `save_memory` wrote to the same base model, in place, and returns the model."""
-    file, base = Path(folder) / _FILE, unwrapped(model)
-    if not file.is_file():
-        raise InputError(f"{escaped(folder)} holds no {_FILE}; give a folder that save_memory wrote")
-    try:
-        with safe_open(file, "pt") as stored:
-            about = json.loads(stored.metadata()["fastweights"])
-            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-        if about["format_version"] > _FORMAT_VERSION:
-            raise InputError(f"{escaped(file)} has a newer format; upgrade fastweights")
-        if about["tensors"] != tensors_digest(tensors):
-            raise ValueError("its tensors do not match their hash")
-        name, weights, settings = about["model"]["name"], about["model"]["weights"], about["settings"]
-    except InputError:
-        raise
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{escaped(file)} is damaged ({escaped(first_line(error))}); restore it from a copy"
-        ) from None
+    """Attaches a saved memory to the same base model, in place, and returns the model.
+
+    `folder` is from `save_memory`, or from `fastweights train --base`.
+    """
+    stored, base = StoredMemory.read(Path(folder)), unwrapped(model)
     # In files from older releases, the base's hash covers peft's adapters too.
-    if weights != _base_digest(base) and not (
-        hasattr(base, "peft_config") and weights == _base_digest(base, with_adapters=True)
+    if stored.base.weights != base_digest(base) and not (
+        hasattr(base, "peft_config") and stored.base.weights == base_digest(base, with_adapters=True)
     ):
         raise InputError(
-            f"{escaped(file)} belongs to another base model; load it into {escaped(name or 'its own')}, "
+            f"{escaped(Path(folder, ADAPTER_FILE))} belongs to another base model; load it into "
+            f"{escaped(stored.base.name or 'its own')}, "
             "with the weights that it had when the memory was saved"
         )
-    branches = _make_branches(base, settings)
+    return attach_stored(model, stored, freeze)
+
+
+def attach_stored(model: Model, stored: StoredMemory, freeze: bool = True) -> Model:
+    """`load_memory`, for a caller that has checked that `model` is the right base."""
+    branches = _make_branches(unwrapped(model), stored.settings)
     for branch in branches:
-        branch.load_state_dict({name: tensors[f"{branch.block}.{name}"] for name in branch.state_dict()})
-    return _attach(model, settings, branches, freeze)
+        names = branch.state_dict()
+        branch.load_state_dict({name: stored.tensors[f"{branch.block}.{name}"] for name in names})
+    return _attach(model, stored.settings, branches, freeze)
 
 
-def _make_branches(model: PreTrainedModel, settings: _AdapterSettings) -> list[MemoryBranch]:
+def stored_form(model: PreTrainedModel, identity: BaseIdentity) -> StoredMemory:
+    """The attached memory, with copies of its weights on the CPU."""
+    tensors = {}
+    for branch in branches_of(model):
+        with weights_loaded(branch):
+            for name, x in branch.state_dict().items():
+                tensors[f"{branch.block}.{name}"] = x.to(
+                    "cpu", memory_format=torch.contiguous_format, copy=True
+                )
+    return StoredMemory(identity, settings_of(model), tensors)
+
+
+def settings_of(model: PreTrainedModel) -> AdapterSettings:
+    return getattr(model, _SETTINGS)
+
+
+def branches_of(model: PreTrainedModel) -> list[MemoryBranch]:
+    """The branches that run, from the first block to the last."""
+    holders = (getattr(module, BRANCH, None) for module in attention_modules(model).values())
+    return [branch_in_use(holder) for holder in holders if holder is not None]
+
+
+def base_digest(model: PreTrainedModel, with_adapters: bool = False) -> str:
+    return weights_digest(loaded_parameters(base_modules(model, with_adapters)))
+
+
+def _make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[MemoryBranch]:
     """New branches, not yet attached. The settings are checked here, before the model is changed."""
     if hasattr(model, _SETTINGS):
         raise ValueError("this model already has an attached memory; start from a fresh copy of the base")
     check_sizes(dim=settings["dim"])
+    check_choice("source", settings["source"], Source)
     attention, config = list(attention_modules(model).values()), model.config.get_text_config()
     if (window := settings["window"]) is not None:
         check_sizes(2, window=window)
@@ -187,7 +197,7 @@ def _make_branches(model: PreTrainedModel, settings: _AdapterSettings) -> list[M
     ]
 
 
-def _attach(model: Model, settings: _AdapterSettings, branches: list[MemoryBranch], freeze: bool) -> Model:
+def _attach(model: Model, settings: AdapterSettings, branches: list[MemoryBranch], freeze: bool) -> Model:
     base, has_adapters = unwrapped(model), hasattr(model, "peft_config")
     if freeze and not has_adapters:  # peft has frozen the base already.
         base.requires_grad_(False)
@@ -197,22 +207,7 @@ def _attach(model: Model, settings: _AdapterSettings, branches: list[MemoryBranc
         attention[branch.block].register_forward_hook(add_memory, with_kwargs=True)
     if has_adapters:
         share_with_adapters(model, [attention[branch.block] for branch in branches])
-    base.base_model.register_forward_pre_hook(PrepareCall(settings["window"]), with_kwargs=True)
+    prepare = PrepareCall(settings["window"], settings["source"])
+    base.base_model.register_forward_pre_hook(prepare, with_kwargs=True)
     setattr(base, _SETTINGS, settings)
     return model
-
-
-def _tensors(branches: list[MemoryBranch]) -> dict[str, Tensor]:
-    """Copies of the branches' weights on the CPU, named like "3.down.weight" for block 3."""
-    tensors = {}
-    for branch in branches:
-        with weights_loaded(branch):
-            for name, x in branch.state_dict().items():
-                tensors[f"{branch.block}.{name}"] = x.to(
-                    "cpu", memory_format=torch.contiguous_format, copy=True
-                )
-    return tensors
-
-
-def _base_digest(model: PreTrainedModel, with_adapters: bool = False) -> str:
-    return weights_digest(loaded_parameters(base_modules(model, with_adapters)))

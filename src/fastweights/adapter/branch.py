@@ -6,11 +6,14 @@
 `MemoryBranch` is the lower path, and the forward hook `add_memory` adds it to attention's output. Between
 calls, the branches' states live in the model's own cache, as `MemoryStates`. `calibrate` sets `norm` and
 `scale` to suit the pretrained model's activations.
+
+With the source "embeddings", the lower path starts from the tokens' embeddings in place of x.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +22,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DummyLayer
 
 from fastweights.common.errors import InputError
-from fastweights.layers import NeuralMemory
+from fastweights.layers import MemoryTrace, NeuralMemory
 from fastweights.layers.neural_memory import NeuralMemoryState
 from fastweights.models.offloading import weights_loaded
 from fastweights.pretrained.anatomy import attention_modules, position_limit, running_device, vocabulary_size
@@ -29,6 +32,8 @@ from fastweights.pretrained.anatomy import attention_modules, position_limit, ru
 INPUTS_KEYWORD = "fastweights_stream"
 # A branch's name in its attention module.
 BRANCH = "memory_branch"
+# What a memory reads: the input of its block's attention, or the tokens' embeddings.
+Source = Literal["block", "embeddings"]
 
 # The size of the batch of random tokens that `calibrate` measures.
 _ROWS, _TOKENS = 8, 32
@@ -79,12 +84,27 @@ class MemoryStates(DummyLayer):
             self.batch_select_indices(torch.arange(len(state.memory.position)).repeat_interleave(repeats))
 
 
-class MemoryInputs(NamedTuple):
-    """What every branch needs from a call to the model, besides its activations."""
+@dataclass(frozen=True, eq=False)
+class BranchTrace(MemoryTrace):
+    """`energy` `[batch, time, 1]` is the mean square of what the branch added, over the residual stream's."""
 
-    mask: Tensor | None  # `[batch, time]`, False at padding
-    reset: Tensor | None  # `[batch, time]`, True where a packed document starts
-    carried: MemoryStates | None  # None in a call without a cache
+    energy: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryInputs:
+    """What every branch needs from a call to the model, and where it leaves its results, by block.
+
+    `before` and `after` are apart, so that a checkpointed block runs again from the same state. This is no
+    tuple, as a `device_map` would hand each block a copy of its dicts.
+    """
+
+    before: Mapping[int, NeuralMemoryState]
+    after: dict[int, NeuralMemoryState]
+    traces: dict[int, MemoryTrace] | None = None  # None if nobody wants them
+    mask: Tensor | None = None  # `[batch, time]`, False at padding
+    reset: Tensor | None = None  # `[batch, time]`, True where a packed document starts
+    embeddings: Tensor | None = None  # `[batch, time, width]`, if they are the source
 
 
 class MemoryBranch(nn.Module):
@@ -107,18 +127,23 @@ class MemoryBranch(nn.Module):
         nn.init.normal_(self.down.weight, std=width**-0.5)
         nn.init.normal_(self.up.weight, std=dim**-0.5)
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None, reset: Tensor | None, carried: MemoryStates | None
-    ) -> Tensor:
-        """`x` and the result are `[batch, time, width]`. The new state is stored in `carried`."""
-        states = {} if carried is None else carried.states
+    def forward(self, x: Tensor, inputs: MemoryInputs) -> Tensor:
+        """`x` and the result are `[batch, time, width]`. The new state and the trace are left in `inputs`."""
         # A forward hook sees its input from before a device_map moved it.
-        device = self.gate.device
-        mask, reset = (None if flags is None else flags.to(device) for flags in (mask, reset))
-        inputs = self.down(self.norm(x.to(device, self.gate.dtype)))
-        read, state = self.memory(inputs, states.get(self.block), mask, reset)
-        states[self.block] = state
-        return (self.scale * self.gate * self.up(read)).to(x.dtype)
+        device, source = self.gate.device, x if inputs.embeddings is None else inputs.embeddings
+        mask, reset = (None if flags is None else flags.to(device) for flags in (inputs.mask, inputs.reset))
+        read, inputs.after[self.block], *trace = self.memory(
+            self.down(self.norm(source.to(device, self.gate.dtype))),
+            inputs.before.get(self.block),
+            mask,
+            reset,
+            return_trace=inputs.traces is not None,
+        )
+        added = self.scale * self.gate * self.up(read)
+        if inputs.traces is not None:
+            energy = (added * (_GAIN / self.scale)).square().mean(-1, keepdim=True)
+            inputs.traces[self.block] = BranchTrace(**vars(trace[0]), energy=energy)
+        return added.to(x.dtype)
 
 
 def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
@@ -130,7 +155,7 @@ def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any
     if offloaded and branch.training and torch.is_grad_enabled():
         raise ValueError("an offloaded memory cannot train; attach it after the model has its device_map")
     with weights_loaded(branch) if offloaded else nullcontext():
-        read = branch(_hidden_states(args, kwargs), *kwargs[INPUTS_KEYWORD])
+        read = branch(_hidden_states(args, kwargs), kwargs[INPUTS_KEYWORD])
     return output + read if isinstance(output, Tensor) else (output[0] + read, *output[1:])
 
 
@@ -149,7 +174,7 @@ def check_passes_keywords(model: PreTrainedModel) -> None:
     attention, reached = list(attention_modules(model).values()), set()
 
     def send(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return args, {**kwargs, INPUTS_KEYWORD: MemoryInputs(None, None, None)}
+        return args, {**kwargs, INPUTS_KEYWORD: MemoryInputs({}, {})}
 
     def receive(module: nn.Module, args: Any, kwargs: Any) -> None:
         if INPUTS_KEYWORD in kwargs:
@@ -165,7 +190,7 @@ def check_passes_keywords(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
+def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], source: Source) -> None:
     """Sets each branch's `norm` and `scale` from one pass of `model` over random tokens.
 
     `norm` gives each feature zero mean and unit variance over tokens. A pretrained model's activations share
@@ -175,7 +200,7 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
     that an unscaled gate would need thousands of steps to matter.
     """
     attention, inputs = attention_modules(model), {}
-    blocks = list(attention)
+    blocks, embeddings = list(attention), model.get_input_embeddings()
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs[module] = _hidden_states(args, kwargs)
@@ -186,11 +211,12 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch]) -> None:
 
     # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
     with _trial(model, dict.fromkeys((*blocks, *attention.values()), record)):
-        model.base_model(_random_ids(model, _ROWS, _TOKENS), use_cache=False)
+        model.base_model(ids := _random_ids(model, _ROWS, _TOKENS), use_cache=False)
+        inputs[embeddings] = embeddings(ids)
 
     for branch in branches:
         block = blocks[branch.block]
-        x = F.layer_norm(rows(attention[block]), branch.gate.shape)
+        x = F.layer_norm(rows(attention[block] if source == "block" else embeddings), branch.gate.shape)
         spread = x.std(0).clamp(min=0.01)
         branch.norm.weight.copy_(1 / spread)
         branch.norm.bias.copy_(-x.mean(0) / spread)

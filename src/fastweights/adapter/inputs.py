@@ -11,7 +11,7 @@ With a window of 4, a text's positions become 0 1 2 3 0 1 2 3 0 1, and a token a
 """
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,16 +20,20 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
+from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates, Source
 from fastweights.models.packing import packed_starts
 from fastweights.pretrained.anatomy import attention_implementation, has_recurrent_layers
 
 
 @dataclass(frozen=True)
 class PrepareCall:
-    """A forward pre-hook on `base_model`, the part under the head. Unlike a closure, it can be pickled."""
+    """A forward pre-hook on `base_model`, the part under the head. Unlike a closure, it can be pickled.
+
+    A caller that keeps the branches' states itself passes `MemoryInputs` of its own, which are filled in.
+    """
 
     window: int | None
+    source: Source = "block"
 
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
         accepted = inspect.signature(model.forward).parameters
@@ -62,9 +66,15 @@ class PrepareCall:
         if cache is not None:
             call.pop("past_key_values", None)
             call["cache" if "cache" in accepted else "past_key_values"] = cache
-        states = None if cache is None else MemoryStates.of(cache)
-        call[INPUTS_KEYWORD] = MemoryInputs(
-            mask=None if real.all() else real, reset=reset if packed else None, carried=states
+        states = {} if cache is None else MemoryStates.of(cache).states
+        embeddings = None
+        if self.source == "embeddings":
+            embeddings = tokens if tokens.is_floating_point() else model.get_input_embeddings()(tokens)
+        call[INPUTS_KEYWORD] = replace(
+            call.get(INPUTS_KEYWORD, MemoryInputs(dict(states), states)),
+            mask=None if real.all() else real,
+            reset=reset if packed else None,
+            embeddings=embeddings,
         )
 
         if self.window:

@@ -18,8 +18,10 @@ from fastweights.cli.options import (
     MemoryCode,
     MixerCode,
     Out,
+    Plain,
     RuleCode,
     TextKey,
+    Writes,
     expand_home,
     parse_lengths,
     user_code,
@@ -29,14 +31,22 @@ from fastweights.data.tasks import BABI_TASKS, NEEDLES, needle_task
 from fastweights.training.settings import check_option
 
 eval_app = typer.Typer(
-    help="Measure one of our models, any causal model from transformers, or an agent's memory."
+    help="Measure one of our models, an adapter, any causal model from transformers, or an agent's memory."
 )
 
 _OUT = Path("runs/eval")
 Model = Annotated[
     str, Argument(help="A model's folder, or its Hugging Face name.", metavar="MODEL", callback=expand_home)
 ]
-Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is the control.")]
+Base = Annotated[
+    str | None,
+    Option(
+        help="An adapter's base model, if it has moved.",
+        metavar="NAME",
+        show_default="its own",
+        callback=expand_home,
+    ),
+]
 Window = Annotated[
     int | None, Option(min=128, help="The most tokens that the model sees.", show_default="its own limit")
 ]
@@ -73,6 +83,8 @@ def perplexity(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    plain: Plain = False,
+    base: Base = None,
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -81,13 +93,13 @@ def perplexity(
     mixers: MixerCode = None,
 ) -> None:
     """Read each document as one stream, and report the loss overall and by position."""
-    source = Texts(texts, glob, encoding, text_key).checked()
+    source = Texts(texts, glob, encoding, text_key, plain).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.perplexity import run_perplexity
 
     code = user_code(memory, rule, mixers)
     choice = ModelChoice(
-        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+        model, base=base, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
     )
     run_perplexity(choice, source, max_tokens, out)
 
@@ -113,6 +125,8 @@ def needle(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    plain: Plain = False,
+    base: Base = None,
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -121,7 +135,7 @@ def needle(
     mixers: MixerCode = None,
 ) -> None:
     """Hide a value in a long text and ask for it, at each length and depth."""
-    filler = Texts(haystack or [], glob, encoding, text_key).checked()
+    filler = Texts(haystack or [], glob, encoding, text_key, plain).checked()
     tasks = {name: needle_task(name) for name in task or ["passkey", "number", "uuid"]}
     names, sizes = list(tasks), _lengths(lengths)
     from fastweights.evals.model import ModelChoice
@@ -132,7 +146,7 @@ def needle(
     )
     code = user_code(memory, rule, mixers)
     choice = ModelChoice(
-        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+        model, base=base, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
     )
     run_needle(choice, tasks, settings, out)
 
@@ -156,6 +170,8 @@ def babilong(
     glob: Glob = Texts.glob,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    plain: Plain = False,
+    base: Base = None,
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -164,7 +180,7 @@ def babilong(
     mixers: MixerCode = None,
 ) -> None:
     """Spread the facts of a bAbI story through a long text, and ask its question."""
-    filler = Texts(haystack or [], glob, encoding, text_key).checked()
+    filler = Texts(haystack or [], glob, encoding, text_key, plain).checked()
     names, sizes = _tasks(task or [*BABI_TASKS], BABI_TASKS), _lengths(lengths)
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.recall import RecallSettings, run_babilong
@@ -174,7 +190,7 @@ def babilong(
     )
     code = user_code(memory, rule, mixers)
     choice = ModelChoice(
-        model, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
+        model, base=base, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
     )
     run_babilong(choice, settings, babi, out)
 
@@ -193,6 +209,8 @@ def surprise(
     ] = None,
     encoding: Encoding = Texts.encoding,
     text_key: TextKey = Texts.text_key,
+    plain: Plain = False,
+    base: Base = None,
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -201,12 +219,12 @@ def surprise(
     mixers: MixerCode = None,
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting."""
-    source = Texts([text], Texts.glob, encoding, text_key).checked()
+    source = Texts([text], Texts.glob, encoding, text_key, plain).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.surprise import run_surprise
 
     code = user_code(memory, rule, mixers)
-    choice = ModelChoice(model, backend=backend, device=device, dtype=dtype, code=code)
+    choice = ModelChoice(model, base=base, backend=backend, device=device, dtype=dtype, code=code)
     run_surprise(choice, source, max_tokens, layer, out)
 
 

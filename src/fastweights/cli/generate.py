@@ -14,6 +14,7 @@ from fastweights.cli.options import (
     MixerCode,
     ModelMemoryCode,
     RuleCode,
+    Writes,
     expand_home,
     user_code,
 )
@@ -41,6 +42,7 @@ def generate(
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 400,
     temperature: Annotated[float, Option(help="Randomness; 0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes the text repeatable.")] = None,
+    writes: Writes = True,
     backend: Backend = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -55,6 +57,8 @@ def generate(
     match arguments or [""]:
         case [prompt] if memory is not None and not _names_code(memory):
             _check_prompt(prompt)
+            if not writes:
+                raise InputError("a reader learns nothing while it generates; leave out --no-writes")
             from fastweights.pretrained.sampling import TerminalStreamer
 
             code = model_code(model_memory, rule, mixers)
@@ -62,11 +66,17 @@ def generate(
                 Path(memory), model, code, device, dtype, backend=backend, read_only=True
             ) as reader:
                 reader.generate(prompt, streamer=TerminalStreamer(reader.tokenizer), **sampling)
-        case [folder, prompt] if model is None and (memory is None or _names_code(memory)):
+        case [folder, prompt] if memory is None or _names_code(memory):
             _check_prompt(prompt)
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
-            from fastweights.pretrained.loading import load_model, load_saved_tokenizer, use_backend
+            from fastweights.adapter.model import AdaptedModel, holds_adapter
+            from fastweights.pretrained.loading import (
+                load_model,
+                load_saved_tokenizer,
+                stop_writes,
+                use_backend,
+            )
             from fastweights.pretrained.sampling import print_continuation
 
             path = Path(expand_home(folder))
@@ -75,14 +85,26 @@ def generate(
                 if model_memory is None
                 else model_code(model_memory, rule, mixers)
             )
-            trained, tokenizer = load_model(path, device, dtype, code), load_saved_tokenizer(path)
+            trained: Any
+            if holds_adapter(path):
+                trained, tokenizer = AdaptedModel.load(path, model, device, dtype, code, flag="--model")
+                window = trained.position_limit
+            elif model is not None:
+                raise InputError(
+                    f"{path} is not an adapter's folder; leave out --model, or give it with --memory DIR"
+                )
+            else:
+                trained, tokenizer, window = (
+                    load_model(path, device, dtype, code),
+                    load_saved_tokenizer(path),
+                    None,
+                )
             use_backend(trained, backend)
-            print_continuation(trained, tokenizer, prompt, **sampling)
+            if not writes:
+                stop_writes(trained, folder)
+            print_continuation(trained, tokenizer, prompt, window=window, **sampling)
         case _:
-            raise InputError(
-                "generate takes DIR PROMPT, or PROMPT --memory DIR (which --model goes with); put the prompt "
-                "in quotes"
-            )
+            raise InputError("generate takes DIR PROMPT, or PROMPT --memory DIR; put the prompt in quotes")
 
 
 def _names_code(memory: str) -> bool:

@@ -1,7 +1,7 @@
 """`fastweights levels`. A training run's folder also names its optimizer, whose levels are listed too."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -16,11 +16,16 @@ def levels(
     mixers: MixerCode = None,
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
+    from fastweights.adapter.model import AdaptedModel, holds_adapter
     from fastweights.optim import describe_levels
     from fastweights.pretrained.loading import load_model
     from fastweights.training.optimizers import make_optimizer
 
-    model = load_model(folder, "cpu", code=user_code(memory, rule, mixers))
+    code = user_code(memory, rule, mixers)
+    if holds_adapter(folder):
+        model: Any = AdaptedModel.load(folder, None, "cpu", "auto", code, flag=None)[0]
+    else:
+        model = load_model(folder, "cpu", code=code)
     run, optimizer = RunFolder(folder), None
     if run.has_plan():
         optimizer = make_optimizer(run.read_plan().settings.optimizer, model, None)

@@ -38,7 +38,10 @@ def select_device(name: str) -> str:
 Out = Annotated[Path, Option(help="The folder for the results.", metavar="DIR", callback=expand_home)]
 Encoding = Annotated[str, Option(help="The text's encoding.")]
 TextKey = Annotated[str, Option(help="The key of the text in JSON Lines.")]
+PLAIN_HELP = "Convert no file, so that HTML keeps its markup."
+Plain = Annotated[bool, Option("--plain", help=PLAIN_HELP)]
 Glob = Annotated[str, Option(help="Which files to take from folders. ** is any depth.")]
+Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is the control.")]
 Memory = Annotated[Path, Option(help="The memory's folder.", metavar="DIR", callback=expand_home)]
 BaseModel = Annotated[
     str | None,

@@ -18,6 +18,7 @@ import typer
 from typer import Argument, Option
 
 from fastweights.cli.options import (
+    PLAIN_HELP,
     BackendName,
     MixerCode,
     RuleCode,
@@ -110,9 +111,18 @@ def train(
     text_key: Annotated[
         str, _text(help="The key of the text in JSON Lines or a dataset.")
     ] = TrainingSettings.text_key,
+    plain: Annotated[bool, _text("--plain", help=PLAIN_HELP)] = TrainingSettings.plain,
     tokenizer: Annotated[
         str, _text(help="bytes, a Hugging Face name, or a folder.", callback=expand_home)
     ] = TrainingSettings.tokenizer,
+    base: Annotated[
+        str | None,
+        _model(
+            help="Train only a memory, attached to this frozen model: a folder, or a Hugging Face name.",
+            metavar="NAME",
+            callback=expand_home,
+        ),
+    ] = None,
     preset: Annotated[
         str, _model(help="tiny, small, base, 170m, 340m, 400m or 760m.")
     ] = TrainingSettings.preset,
@@ -126,7 +136,11 @@ def train(
     ] = None,
     changes: Annotated[
         list[str] | None,
-        _model("--set", help="Change a setting, as in memory_depth=3. May repeat.", metavar="NAME=VALUE"),
+        _model(
+            "--set",
+            help="Change a setting, as in memory_depth=3, or window=256 with --base. May repeat.",
+            metavar="NAME=VALUE",
+        ),
     ] = None,
     memory: Annotated[
         str | None,
@@ -266,13 +280,17 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
     def absolute(path: str) -> str:
         return str(Path(path).absolute())
 
+    def absolute_if_folder(name: str) -> str:
+        return absolute(name) if name and Path(name).is_dir() else name
+
     # A --set that is typed adds to those of the recipe.
     inherited = (context.default_map or {}).get("changes", [])
     conversions: dict[str, Callable[[Any], Any]] = {
         "texts": lambda paths: list(map(absolute, paths)),
         "held_out": lambda paths: list(map(absolute, paths)),
         "babi": absolute,
-        "dataset": lambda name: absolute(name) if name and Path(name).is_dir() else name,
+        "dataset": absolute_if_folder,
+        "base": absolute_if_folder,
         "tasks": list,
         "mixers": list,
         "curriculum": partial(parse_lengths, "--curriculum"),

@@ -16,6 +16,7 @@ from fastweights.common.terminal import shell_path
 
 # What reading a file raises if it is missing, or is not what it should be.
 UNREADABLE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
+ADAPTER_FILE = "memory_adapter.safetensors"
 _MODEL_PARTS = ("*config.json", "tokenizer.json", "vocab.json", "*.index.json", "*.safetensors")
 
 
@@ -37,7 +38,8 @@ class RunPaths:
 
     def holds_run(self) -> bool:
         """Whether this is a run's folder. `run.json` is not proof, as other programs use that name too."""
-        return self.has_plan() and (self.work.exists() or (self.path / "modeling_fastweights.py").exists())
+        signs = self.work, self.path / "modeling_fastweights.py", self.path / ADAPTER_FILE
+        return self.has_plan() and any(sign.exists() for sign in signs)
 
     def resume_command(self) -> str:
         return f"fastweights train --out {shell_path(self.path)} --resume"

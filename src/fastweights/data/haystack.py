@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.data.tasks import Problem, Task
-from fastweights.pretrained.context import CachedContext
+from fastweights.pretrained.context import CachedContext, LanguageModel
 from fastweights.pretrained.loading import encode
 
 _NOISE = " The tide comes in. The tide goes out. The gulls fly by. All is as it was. On it goes."
@@ -179,7 +179,7 @@ class Scorer:
         window: the most tokens that the model may see, or None for no limit.
     """
 
-    model: PreTrainedModel
+    model: LanguageModel
     haystack: Haystack
     seed: int
     rows: int

@@ -1,24 +1,28 @@
-"""The model that an evaluation measures: one of ours, or any causal model from transformers.
+"""The model that an evaluation measures: one of ours, an adapter on its base, or any causal model.
 
 `ModelChoice` is what the command line asked for. `EvaluatedModel` is that model, loaded with its tokenizer.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
+from fastweights.adapter.model import AdaptedModel, holds_adapter
 from fastweights.common.errors import InputError
-from fastweights.layers.base import FastWeightLayer, has_writes
+from fastweights.layers.base import has_writes
+from fastweights.models.base import CausalLM
+from fastweights.models.config import Config
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import position_limit
-from fastweights.pretrained.context import CachedContext
-from fastweights.pretrained.loading import load_named, use_backend
+from fastweights.pretrained.context import CachedContext, LanguageModel
+from fastweights.pretrained.loading import load_named, stop_writes, use_backend
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class ModelChoice:
 
     name: str
     _: KW_ONLY
+    base: str | None = None
     writes: bool = True
     window: int | None = None
     backend: Backend = "auto"
@@ -40,37 +45,64 @@ class EvaluatedModel:
     """A loaded model. `window` is the most tokens that it is shown at once, or None if there is no limit."""
 
     name: str
-    model: PreTrainedModel
+    model: LanguageModel
     tokenizer: PreTrainedTokenizerBase
     window: int | None
     backend: Backend
 
     @classmethod
     def load(cls, choice: ModelChoice) -> Self:
-        model, tokenizer = load_named(choice.name, choice.device, choice.dtype, choice.code)
+        model: LanguageModel
+        if holds_adapter(folder := Path(choice.name)):
+            model, tokenizer = AdaptedModel.load(
+                folder, choice.base, choice.device, choice.dtype, choice.code
+            )
+            if model.window and choice.window:
+                raise InputError(f"{choice.name} has its own window, of {model.window}; leave out --window")
+            limit = model.position_limit
+        elif choice.base is not None:
+            raise InputError(f"{choice.name} is not an adapter's folder; leave out --base")
+        else:
+            model, tokenizer = load_named(choice.name, choice.device, choice.dtype, choice.code)
+            limit = position_limit(model)
         use_backend(model, choice.backend)
         if not choice.writes:
-            if not has_writes(model):
-                raise InputError(f"{choice.name} has no memory that writes; leave out --no-writes")
-            for module in model.modules():
-                if isinstance(module, FastWeightLayer):
-                    module.writes = False
-        limit = position_limit(model)
+            stop_writes(model, choice.name)
         if limit and choice.window and choice.window > limit:
             raise InputError(f"{choice.name} has only {limit} positions; lower --window")
         return cls(choice.name, model, tokenizer, choice.window or limit, choice.backend)
 
     def describe(self) -> dict[str, Any]:
         """The `model` field of a result file."""
+        whole, adapter = self.model, {}
+        if isinstance(self.model, AdaptedModel):
+            whole, adapter = (
+                self.model.base,
+                {"adapter": {"base": self.model.identity.name, **self.model.settings}},
+            )
         return {
             "name": self.name,
             "type": self.model.config.model_type,
-            "parameters": self.model.num_parameters(),
+            "parameters": sum(parameter.numel() for parameter in whole.parameters()),
             "writes": has_writes(self.model),
             "window": self.window,
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "backend": self.backend,
+            **adapter,
         }
+
+    def state_is_bounded(self) -> bool:
+        """Whether the model's cache stops growing, however long the text."""
+        if isinstance(self.model, AdaptedModel):
+            return self.model.window is not None
+        return isinstance(self.model.config, Config) and self.model.config._state_is_bounded()
+
+    def traced_blocks(self) -> list[int]:
+        """The blocks that `output_traces=True` gives a trace for."""
+        if isinstance(self.model, AdaptedModel):
+            return self.model.settings["layers"]
+        blocks = self.model.layers if isinstance(self.model, CausalLM) else ()
+        return [number for number, block in enumerate(blocks) if block.has_trace]
 
     def start_ids(self) -> list[int]:
         """What comes before a document: the tokenizer's start token, or nothing if it has none."""

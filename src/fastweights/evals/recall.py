@@ -26,7 +26,6 @@ from fastweights.data.haystack import Haystack, Scorer
 from fastweights.data.tasks import Stories, Task
 from fastweights.evals.model import EvaluatedModel, ModelChoice
 from fastweights.evals.results import Z_95, write_results
-from fastweights.models.config import Config
 from fastweights.pretrained.loading import encode
 
 DEPTH_BANDS = 5
@@ -131,9 +130,7 @@ def score_recall(
     haystack = Haystack(_haystack_ids(evaluated, settings.haystack), evaluated.tokenizer)
     for name, task in tasks.items():
         haystack.check_fits(name, task, min(settings.lengths))
-    config = evaluated.model.config
-    bounded = isinstance(config, Config) and config._state_is_bounded()
-    batch_size = settings.batch_size or (_DEFAULT_BATCH_SIZE if bounded else 1)
+    batch_size = settings.batch_size or (_DEFAULT_BATCH_SIZE if evaluated.state_is_bounded() else 1)
     with progress_bars() as bars:
         bar = bars.add_task("Asking", total=len(tasks) * sum(settings.lengths) * settings.samples)
         advance = partial(bars.advance, bar)

@@ -20,7 +20,6 @@ from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.documents import Texts
 from fastweights.evals.model import EvaluatedModel, ModelChoice
 from fastweights.evals.results import write_results
-from fastweights.models.base import CausalLM
 from fastweights.pretrained.context import PIECE_TOKENS
 
 # Each series' name in the results, and the field of `MemoryTrace` that it comes from.
@@ -30,12 +29,13 @@ _TRACED = {"surprise": "surprise", "rate": "lr", "forgetting": "forgetting"}
 def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int | None, out: Path) -> None:
     """Writes `surprise.json`, `surprise.png` and `surprise.html` to `out`. No `layer` means the last."""
     evaluated = EvaluatedModel.load(choice)
-    blocks = evaluated.model.layers if isinstance(evaluated.model, CausalLM) else ()
-    memories = [number for number, block in enumerate(blocks) if block.has_trace]
+    memories = evaluated.traced_blocks()
     if layer is not None and layer not in memories:
         remedy = f"choose --layer from {', '.join(map(str, memories))}" if memories else "leave out --layer"
         raise InputError(f"{evaluated.name} has no memory in layer {layer}; {remedy}")
     ids, token_texts, cut = _first_tokens(evaluated, texts, max_tokens)
+    if memories and evaluated.window and len(ids) >= evaluated.window:
+        raise InputError(f"{evaluated.name} has only {evaluated.window} positions; lower --max-tokens")
     with result_folder(out):
         if memories:
             layer = memories[-1] if layer is None else layer

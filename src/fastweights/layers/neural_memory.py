@@ -224,7 +224,8 @@ class MemoryLayer(FastWeightLayer):
 
 def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
     """Traces of consecutive pieces, as one."""
-    return MemoryTrace(*(join_time(field) for field in zip(*(vars(t).values() for t in traces), strict=True)))
+    fields = zip(*(vars(trace).values() for trace in traces), strict=True)
+    return type(traces[0])(*map(join_time, fields))
 
 
 class NeuralMemory(MemoryLayer):

@@ -112,12 +112,12 @@ def cache_argument(model: PreTrainedModel) -> str | None:
     return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
-def takes_logits_to_keep(model: PreTrainedModel) -> bool:
+def takes_logits_to_keep(model: nn.Module) -> bool:
     """Whether `model` can be told to compute the logits of its last few positions only."""
     return "logits_to_keep" in inspect.signature(model.forward).parameters
 
 
-def has_recurrent_layers(model: PreTrainedModel) -> bool:
+def has_recurrent_layers(model: Any) -> bool:
     """Whether some layers carry a state from token to token, as Mamba's do. No attention mask cuts it."""
     # `Cache.is_linear` would miss the layers that hold both a recurrent state and attention's keys.
     layers = DynamicCache(config=model.config).layers

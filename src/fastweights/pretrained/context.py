@@ -1,4 +1,4 @@
-"""Running a frozen model over a text of any length, a piece at a time. The evaluations read this way.
+"""Running a frozen model over a text of any length, a piece at a time. `eval` and `generate` read so.
 
 With a window, the model's cache grows until the window is full. It is then dropped, and built again from
 the later half of the tokens. So each token is computed about twice, and sees between half a window and a
@@ -9,10 +9,11 @@ every chunk, which makes cached keys and values stale, so it computes its whole 
 also reads one row only, and keeps its place as a value that can be saved.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastweights.models.base import CausalLM
@@ -21,21 +22,42 @@ from fastweights.pretrained.anatomy import cache_argument, has_recurrent_layers,
 PIECE_TOKENS = 512
 
 
+class SkimmingModel(nn.Module, ABC):
+    """A model that is called as Titans is. If it `skims`, tokens that need no logits cost it far less."""
+
+    config: Any
+    generation_config: Any
+    device: torch.device
+    dtype: torch.dtype
+    skims: bool
+
+    @abstractmethod
+    def skim(self, ids: Tensor, cache: Any) -> tuple[Any, int]:
+        """Skims as many of the first `ids` `[rows, time]` as it can. Gives the cache, and that count."""
+
+    def get_output_embeddings(self) -> None:
+        """Its head is frozen, and is not among its submodules."""
+
+
+LanguageModel = PreTrainedModel | SkimmingModel
+
+
 class CachedContext:
     """What `model` has read so far of some rows of text, of which it sees at most `window` tokens.
 
     Give `read` the text in pieces of at most `piece_tokens`.
     """
 
-    def __init__(self, model: PreTrainedModel, window: int | None = None) -> None:
+    def __init__(self, model: LanguageModel, window: int | None = None) -> None:
         self.model, self.window = model, window
         self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
         # Without a cache, the whole context is read again for each piece.
-        self._cache_argument = cache_argument(model)
+        self._cache_argument = "cache" if isinstance(model, SkimmingModel) else cache_argument(model)
         if self._cache_argument and not isinstance(model, CausalLM) and has_recurrent_layers(model):
             # Some go on from a cache by single tokens only, and silently drop their state when given more.
             self._cache_argument = None
         self._takes_logits_to_keep = takes_logits_to_keep(model)
+        self._skim = model.skim if isinstance(model, SkimmingModel) and model.skims else None
         self._cache: Any = None
         self._context: Tensor | None = None  # `[rows, time]`, the tokens that may have to be read (again)
         self._cached = 0  # how many of those are in the cache
@@ -55,9 +77,12 @@ class CachedContext:
             start = int(context[0, 0].item() == getattr(self.model.config, "bos_token_id", None))
             context = torch.cat([context[:, :start], context[:, start - size :]], 1)
             self._cache, self._cached = None, 0
+        if self._skim:
+            self._cache, count = self._skim(context[:, : context.shape[1] - keep], self._cache)
+            context = ids = context[:, count:]
         self._context = context
-        if not keep and (self.window or not self._cache_argument):
-            return None  # These tokens may leave the window before any logits depend on them.
+        if not keep and (self._skim or self.window or not self._cache_argument):
+            return None  # These tokens may be skimmed, or leave the window, before any logits depend on them.
         if not self._cache_argument:
             return self._call(context, keep, use_cache=False).logits[:, -keep:].float()
 

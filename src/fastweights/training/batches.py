@@ -4,7 +4,8 @@ Samples are numbered, and take the run's tasks in turn. A sample depends only on
 unless it is from a streamed dataset. So a resumed run, or one on more processes, meets the same samples.
 
 A sample fills one row of `carry` consecutive batches. Its loss is the mean cross-entropy of all its tokens if
-it is text, and of its answer if it is a recall task. Runs with recall tasks add `guide_loss`.
+it is text, and of its answer if it is a recall task. Runs with recall tasks add `guide_loss`,
+and `silence_loss` too if they have a base and no text.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweights.adapter.branch import BranchTrace
 from fastweights.data.corpus import document_positions
 from fastweights.data.haystack import Haystack, Role, join
 from fastweights.data.tasks import Task
@@ -54,6 +56,11 @@ class Batch(NamedTuple):
     def logits_needed(self) -> int:
         """How many tokens need logits, counted from the end: all from the first scored one, and 1 or more."""
         return max(1, int((self.weights.any(0).cumsum(0) > 0).sum()))
+
+    def text_and_recall(self) -> list["Batch"]:
+        """The rows of text and those of recall tasks apart, as the second need logits only at their end."""
+        is_text = self.roles[:, 0] == Role.TEXT
+        return [Batch(*(field[rows] for field in self)) for rows in (is_text, ~is_text) if rows.any()]
 
 
 class Batches:
@@ -111,8 +118,8 @@ class Batches:
         return np.array([ids, np.arange(length), roles], np.int64)
 
 
-def batch_loss(output: Output, batch: Batch, guide: float) -> tuple[Tensor, Tensor]:
-    """The loss to train on, as a mean over rows, and a tally to log. `guide` is the weight of `guide_loss`.
+def batch_loss(output: Output, batch: Batch, settings: TrainingSettings) -> tuple[Tensor, Tensor]:
+    """The loss to train on, as a mean over rows, and a tally to log.
 
     The tally is `[[text loss, text weight], [answer loss, answer weight]]`. These are sums without the guide,
     so tallies can be added over batches and processes before a loss is divided by its weight.
@@ -125,8 +132,10 @@ def batch_loss(output: Output, batch: Batch, guide: float) -> tuple[Tensor, Tens
     losses = F.cross_entropy(output.logits.flatten(0, 1).float(), targets, reduction="none")
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()
-    if guide and output.traces:
-        loss = loss + guide * guide_loss(output.traces, batch.roles)
+    if settings.guide and output.traces:
+        loss = loss + settings.guide * guide_loss(output.traces, batch.roles)
+        if settings.base and TEXT not in settings.tasks:
+            loss = loss + settings.guide * silence_loss(output.traces, batch.target_roles)
     tally = [(terms.detach() * (roles == role)).sum(1) for role in (Role.TEXT, Role.ANSWER)]
     return loss / len(batch.ids), torch.stack(tally)
 
@@ -153,3 +162,12 @@ def guide_loss(traces: Sequence[MemoryTrace], roles: Tensor) -> Tensor:
         shortfall = -(trace.forgetting.mean(1) / _LEAST_FORGETTING + 1e-6).log()
         errors = errors + F.relu(shortfall).mean(-1, keepdim=True)
     return errors.sum()
+
+
+def silence_loss(traces: Sequence[MemoryTrace], target_roles: Tensor) -> Tensor:
+    """The energy that the memories add to a base, over the tokens that predict no answer.
+
+    Only answers are scored, so nothing else keeps a memory from spoiling the base's other predictions.
+    """
+    energy = torch.cat([trace.energy for trace in traces if isinstance(trace, BranchTrace)], -1)
+    return energy[target_roles != Role.ANSWER].sum()

@@ -4,9 +4,11 @@ A checkpoint is a folder `checkpoint-STEP`, which holds the weights, the optimiz
 their checksums. Its tensors are whole even if the model is sharded, so a run can resume on another number of
 processes. `torch.distributed.checkpoint.state_dict` gathers and shards them, and safetensors stores them.
 
+With a pretrained base, the weights are only the memory's.
+
 A finished run keeps its last checkpoint, but for the weights, so that it can be extended.
 
-There is no random state to keep: the models have no dropout, and a sample depends only on its number.
+There is no random state to keep: no model uses dropout, and a sample depends only on its number.
 """
 
 import json
@@ -105,7 +107,7 @@ class Checkpoints:
         If nothing was kept, the progress is from `recover`, and the optimizer has no state.
         """
         with saving(self._path(step)) as draft:
-            shutil.copyfile(run.path / _WEIGHTS, draft / _WEIGHTS)
+            shutil.copyfile(run.weights_file(), draft / _WEIGHTS)
             if run.last_step.exists():
                 _check_kept(run.last_step, step)
                 for name in (_PROGRESS, _OPTIMIZER):

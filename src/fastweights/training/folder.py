@@ -25,13 +25,12 @@ from filelock import FileLock, Timeout
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import DRAFT, publishing, write_whole
-from fastweights.common.integrity import UNREADABLE, Damaged, RunPaths, check_model_files
+from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths, check_model_files
 from fastweights.training.settings import TRACKERS, TrainingSettings
 
 # The remedy for a damaged run.
 RESTORE = "restore it from a copy, or start anew in another --out"
-_PLAN_VERSION, _METRICS_VERSION = 3, 2
-_MODEL_FILES = ("config.json", "model.safetensors", "tokenizer_config.json")
+_PLAN_VERSION, _METRICS_VERSION = 4, 2
 
 
 @dataclass(frozen=True)
@@ -156,9 +155,14 @@ class RunFolder(RunPaths):
                 raise ValueError
             if not set(content.get("trackers", [])) <= set(TRACKERS):
                 raise ValueError
-            return Plan(**{**content, "settings": TrainingSettings(**content["settings"])})
+            settings = {"plain": version < 4, **content["settings"]}  # Those releases converted no file.
+            return Plan(**{**content, "settings": TrainingSettings(**settings)})
         except UNREADABLE:
             raise Damaged(file, remedy) from None
+
+    def weights_file(self) -> Path:
+        """Where the finished run has what it trained, under the names that a checkpoint uses."""
+        return self.path / (ADAPTER_FILE if self.read_plan().settings.base else "model.safetensors")
 
     def finish(self, metrics: dict[str, Any]) -> None:
         """Marks the run as finished. Its model must have been saved."""
@@ -173,7 +177,8 @@ class RunFolder(RunPaths):
             "remove metrics.json, and --resume saves the model again" if self.has_checkpoints() else RESTORE
         )
         if with_model:
-            check_model_files(self.path, remedy, needed=_MODEL_FILES)
+            config = [] if (weights := self.weights_file().name) == ADAPTER_FILE else ["config.json"]
+            check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
         _, metrics = _read(self.metrics_file, _METRICS_VERSION, remedy)
         counts = (metrics.get(name) for name in ("parameters", "training_tokens", "held_out_bytes"))
         if not all(isinstance(count, int) for count in counts) or not (

@@ -16,12 +16,10 @@ from torch import Tensor, nn
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
-from fastweights.models.base import CausalLM
-from fastweights.models.cache import MemoryCache
 from fastweights.training.batches import Batch, Batches, batch_loss
 from fastweights.training.checkpoints import Checkpoints, Progress, gather_weights
 from fastweights.training.optimizers import make_optimizer, make_schedule
-from fastweights.training.processes import Processes
+from fastweights.training.processes import Processes, Trained
 from fastweights.training.settings import TrainingSettings
 
 _LOG_POINTS = 200
@@ -63,7 +61,7 @@ class Loop:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Trained,
         settings: TrainingSettings,
         batches: Batches,
         checkpoints: Checkpoints,
@@ -84,13 +82,14 @@ class Loop:
         if self.dataset and self.progress.streams:
             self.dataset.resume(self.progress.streams[processes.rank])
         self.batches: Iterator[Batch] = batches.from_step(step)
-        self.cache: MemoryCache | None = None
-        self.bf16 = dtype == torch.bfloat16
+        self.cache: Any = None
+        # A base is loaded in `dtype` itself, and its memory stays in float32.
+        self.bf16 = dtype == torch.bfloat16 and not settings.base
 
     def run(self, watcher: Watcher | None = None) -> Progress:
         """Takes the remaining steps, logging and saving. Only the first process has a `watcher`."""
         settings, progress, saved = self.settings, self.progress, self.progress.global_step
-        label = f"Training {self.model.config.variant}"
+        label = f"Training {settings.variant}"
         tallies: list[Tensor] = []
         with progress_bars(hidden=self.processes.rank > 0) as bars:
             where = self.processes.device.type + f" × {self.processes.count}" * (self.processes.count > 1)
@@ -128,26 +127,34 @@ class Loop:
         settings, tallies = self.settings, []
         for index in range(settings.accumulate):
             batch, number = next(self.batches), settings.batch_after(self.progress.global_step) + index
-            with self.processes.accumulating(self.spread, index + 1 < settings.accumulate):
-                with torch.autocast(self.processes.device.type, torch.bfloat16, self.bf16):
-                    output = self.spread(
-                        batch.ids,
-                        cache=self.cache,
-                        use_cache=(number + 1) % settings.carry > 0,
-                        position_ids=batch.position_ids,
-                        logits_to_keep=batch.logits_needed(),
-                        output_traces=bool(settings.recall_tasks),
-                    )
-                loss, tally = batch_loss(output, batch, settings.guide)
-                (loss / settings.accumulate).backward()
-            self.cache = None if output.cache is None else output.cache.detach()
-            tallies.append(tally)
+            # A base's logits are dear, so one row of text must not make every row compute all of them.
+            parts = batch.text_and_recall() if settings.base and settings.carry == 1 else [batch]
+            for part in parts:
+                more_follow = index + 1 < settings.accumulate or part is not parts[-1]
+                with self.processes.accumulating(self.spread, more_follow):
+                    loss, tally = self._forward(part, carry_on=(number + 1) % settings.carry > 0)
+                    (loss * (len(part.ids) / len(batch.ids)) / settings.accumulate).backward()
+                tallies.append(tally)
         for parameter in self.model.parameters():
             # FSDP gives an unused parameter a gradient of zero. Doing so too makes every engine step alike.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self.processes.share_gradients()
         return torch.stack(tallies).sum(0)
+
+    def _forward(self, batch: Batch, carry_on: bool) -> tuple[Tensor, Tensor]:
+        """`batch_loss` of the model's output. With `carry_on`, the next batch goes on from its state."""
+        with torch.autocast(self.processes.device.type, torch.bfloat16, self.bf16):
+            output = self.spread(
+                batch.ids,
+                cache=self.cache,
+                use_cache=carry_on,
+                position_ids=batch.position_ids,
+                logits_to_keep=batch.logits_needed(),
+                output_traces=bool(self.settings.recall_tasks),
+            )
+        self.cache = None if output.cache is None else output.cache.detach()
+        return batch_loss(output, batch, self.settings)
 
     def _step(self) -> Tensor:
         tally = self.accumulate_gradients()

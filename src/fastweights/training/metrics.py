@@ -23,6 +23,7 @@ from fastweights.models.base import CausalLM
 from fastweights.training.checkpoints import Progress
 from fastweights.training.code import Code
 from fastweights.training.folder import RunFolder
+from fastweights.training.processes import Trained
 from fastweights.training.settings import TEXT
 
 _PIECE_TOKENS = 2048
@@ -43,14 +44,14 @@ class HeldOut:
         # No more than one process trains on, as those are known to fit.
         self.rows = min(_RECALL_ROWS, self.settings.batch_size // processes)
 
-    def recall(self, model: CausalLM, count: int, advance: Callable[[int], None]) -> dict[str, float]:
+    def recall(self, model: Trained, count: int, advance: Callable[[int], None]) -> dict[str, float]:
         """Each task's mean score on `count` samples, of the length of the longest in training."""
         length = self.settings.length * self.settings.carry
         scorer = Scorer(model, self.haystack, self.settings.seed, self.rows, advance)
         return {name: sum(scorer.score(task, length, count)) / count for name, task in self.tasks.items()}
 
 
-def measure(model: CausalLM, held_out: HeldOut) -> dict[str, Any]:
+def measure(model: Trained, held_out: HeldOut) -> dict[str, Any]:
     """The content of `metrics.json`, without its `curves`."""
     settings = held_out.settings
 
@@ -65,8 +66,8 @@ def measure(model: CausalLM, held_out: HeldOut) -> dict[str, Any]:
             )
 
     metrics = {
-        "variant": model.config.variant,
-        "parameters": model.num_parameters(),
+        "variant": settings.variant,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "training_tokens": settings.training_tokens,
         "held_out_bytes": held_out.bytes,
         **_with_control("bits_per_byte", bits_per_byte if TEXT in settings.tasks else None, model),
@@ -74,8 +75,10 @@ def measure(model: CausalLM, held_out: HeldOut) -> dict[str, Any]:
     }
     # The loop checks the loss before each update, so it cannot see if the last update diverged.
     with torch.no_grad():
-        probe = held_out.tokens.read(0, settings.length)[None].to(model.device)
-        loss = metrics["bits_per_byte"] or model(probe, labels=probe).loss.item()
+        probe = held_out.tokens.read(0, settings.length).to(model.device)
+        loss = (
+            metrics["bits_per_byte"] or F.cross_entropy(model(probe[None]).logits[0, :-1], probe[1:]).item()
+        )
     if not math.isfinite(loss):
         raise FailedRun(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
     return metrics
@@ -122,12 +125,12 @@ def progress_of(metrics: dict[str, Any], step: int, scale: float) -> Progress:
 
 
 @torch.no_grad()
-def count_bits(model: CausalLM, tokens: TokenFile, training_length: int) -> float:
+def count_bits(model: Trained, tokens: TokenFile, training_length: int) -> float:
     """The bits that `model` needs for the text in `tokens`, each document read as one stream.
 
     Full attention would grow without bound, so such a model starts afresh every `training_length` tokens.
     """
-    carried = model.config._state_is_bounded()
+    carried = not isinstance(model, CausalLM) or model.config._state_is_bounded()  # A base has a window.
     size = _PIECE_TOKENS if carried else training_length
     nats, cache = 0.0, None
     with progress_bars(transient=True) as bars:
@@ -143,7 +146,7 @@ def count_bits(model: CausalLM, tokens: TokenFile, training_length: int) -> floa
     return nats / math.log(2)
 
 
-def _with_control(name: str, score: Callable[[], Any] | None, model: CausalLM) -> dict[str, Any]:
+def _with_control(name: str, score: Callable[[], Any] | None, model: Trained) -> dict[str, Any]:
     """The entries `name` and `name_without_writes`. Each is None where there is nothing to score."""
     writing = not_writing = None
     if score is not None:

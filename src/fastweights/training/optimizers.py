@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import PreTrainedModel, get_wsd_schedule
+from transformers import get_wsd_schedule
 from transformers.trainer_pt_utils import get_parameter_names
 
 from fastweights.layers import ContinuumMemory, Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 from fastweights.optim.levels import optimizer_levels
 from fastweights.optim.muon import PortableMuon
+from fastweights.pretrained.context import LanguageModel
 from fastweights.training.settings import TrainingSettings
 
 # Each is (rate, power), for a default of `rate * width**power`. benchmarks/optimizers.py searches for them.
@@ -36,7 +37,7 @@ _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_no
 
 
 def make_optimizer(
-    name: str, model: PreTrainedModel, learning_rate: float | None, weight_decay: float | None = None
+    name: str, model: LanguageModel, learning_rate: float | None, weight_decay: float | None = None
 ) -> Optimizer:
     """The optimizer `name` over the whole of `model`. It has its own default for a setting that is None."""
     rate, power = _DEFAULT_RATES[name]
@@ -95,9 +96,7 @@ def _decay_groups(model: nn.Module, parameters: list[nn.Parameter], decay: float
 class _MuonWithAdamW(Optimizer):
     """Muon for hidden linear layers and continuum levels, in group 0, and AdamW for the rest."""
 
-    def __init__(
-        self, model: PreTrainedModel, parameters: list[nn.Parameter], lr: float, decay: float
-    ) -> None:
+    def __init__(self, model: LanguageModel, parameters: list[nn.Parameter], lr: float, decay: float) -> None:
         head = model.get_output_embeddings()
         hidden: set[Tensor] = {
             m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head

@@ -21,10 +21,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from fastweights.adapter.model import AdaptedModel
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
+
+Trained = CausalLM | AdaptedModel  # what a run trains
 
 _NO_START = -1
 # The others wait while the first process tokenizes the text.
@@ -42,7 +45,7 @@ class Processes:
     def announce_start(self, step: int) -> None:
         """Lets the other processes begin, from the checkpoint of `step`."""
 
-    def spread(self, model: CausalLM, parallel: str) -> nn.Module:
+    def spread(self, model: Trained, parallel: str) -> nn.Module:
         """Puts `model` on the devices, and returns the module to call. Make the optimizer afterwards."""
         return model.to(self.device)
 
@@ -90,7 +93,7 @@ class LaunchedProcesses(Processes):
         dist.broadcast(step := torch.tensor(0), 0, self._start_group)
         return None if step == _NO_START else int(step)
 
-    def spread(self, model: CausalLM, parallel: str) -> nn.Module:
+    def spread(self, model: Trained, parallel: str) -> nn.Module:
         self._unwrapped = []
         if parallel == "ddp" and _checkpoints_reentrantly(model):
             # DDP would not see the blocks' parameters in the graph, and would fail when their gradients came.
@@ -101,6 +104,7 @@ class LaunchedProcesses(Processes):
         # Parameters can go unused: a batch that carries on a stream has no need of the initial weights.
         if parallel == "ddp":
             return DistributedDataParallel(model.to(self.device), find_unused_parameters=True)
+        assert isinstance(model, CausalLM)
         # FSDP warns that changing a block's output in place would be unsafe. Nothing here does so.
         warnings.filterwarnings("ignore", ".*returned a view tensor")
         mesh = init_device_mesh(self.device.type, (self.count,))
@@ -128,8 +132,10 @@ class LaunchedProcesses(Processes):
         return values
 
 
-def _checkpoints_reentrantly(model: CausalLM) -> bool:
+def _checkpoints_reentrantly(model: Trained) -> bool:
     """Only that kind of activation checkpointing can run a memory that is made from parts."""
+    if isinstance(model, AdaptedModel):
+        return False
     memories = (module for module in model.modules() if isinstance(module, NeuralMemory))
     from_parts = getattr(model.config, "custom_memory", None) or any(
         not m._update.is_built_in for m in memories

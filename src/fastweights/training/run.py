@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fastweights.training.processes import Processes
 
 # An extension reads these again, and they may have moved. It checks that their content is the same.
-_PATHS = ("texts", "held_out", "babi", "dataset")
+_PATHS = ("texts", "held_out", "babi", "dataset", "base")
 
 
 def train(
@@ -86,7 +86,7 @@ def _lead(
     code = Code.load(options, settings)
     with folder.claim():
         from fastweights.training.processes import Processes
-        from fastweights.training.stages import check_prepared, fit, prepare
+        from fastweights.training.stages import check_prepared, fit, follow_base, prepare
 
         if _stage(folder) != stage:  # Reading the text takes time, and the folder was not locked meanwhile.
             raise InputError(f"another process has just trained in {folder.path}; run the command again")
@@ -94,6 +94,7 @@ def _lead(
             prepare(settings, split, folder, compute, code)
         else:
             check_prepared(folder)
+            follow_base(folder, settings, compute)
         with _failing_cleanly(folder, settings, beginning, resume_command(folder, options)):
             fit(folder, processes or Processes(compute.device), compute, code)
     return folder.read_metrics()
@@ -145,7 +146,9 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
         raise Damaged(folder.plan_file, RESTORE)  # A new run would take these checkpoints for its own.
     if options.get("texts") or options.get("dataset"):
         folder.check_free()
-        return TrainingSettings(**options)
+        settings = TrainingSettings(**options)
+        settings.check_applicable(options)
+        return settings
     if resume:
         raise InputError(
             f"{folder.path} holds no run to resume (run.json is missing); "
@@ -160,6 +163,9 @@ def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSett
     if (steps := options.get("steps", 0)) > stored.steps and folder.is_finished():
         moved = {name: options[name] for name in _PATHS if name in options and getattr(stored, name)}
         stored = replace(stored, steps=steps, extended_at=[*stored.extended_at, stored.steps], **moved)
+    elif stored.base and not folder.is_finished():
+        stored = replace(stored, base=options.get("base", stored.base))  # It may have moved.
+    stored.check_applicable(options)
     for name, value in options.items():
         before = getattr(stored, name)
         if without_files(value) != without_files(before) if name in CODE_SETTINGS else value != before:

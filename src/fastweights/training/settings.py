@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 BYTES = "bytes"  # the name of the byte tokenizer
 TEXT = "text"  # the name of the language-modelling task
+ADAPTER = "adapter"  # the variant of a run that has a base
+# A base settles all of these.
+_NOT_WITH_BASE = ("tokenizer", "preset", "model", "variant", "memory", "rule", "mixers")
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
 SCHEDULES = ("wsd", "cosine", "linear", "constant")
@@ -71,6 +74,8 @@ class TrainingSettings:
     glob: str = "*"
     encoding: str = "utf-8"
     text_key: str = "text"
+    plain: bool = False
+    base: str | None = None
     tokenizer: str = BYTES
     preset: str = "tiny"
     model: str = "titans"
@@ -110,7 +115,7 @@ class TrainingSettings:
             if task not in TASKS and not names_code(task):
                 raise InputError(f"--task is {task!r}; choose from {', '.join(TASKS)}, or give FILE.py:NAME")
         if self.variant is None:
-            object.__setattr__(self, "variant", _DEFAULT_VARIANTS[self.model])
+            object.__setattr__(self, "variant", ADAPTER if self.base else _DEFAULT_VARIANTS[self.model])
         minimums = {"steps": 1, "length": 2, "batch_size": 1, "accumulate": 1, "carry": 1, "save_every": 1}
         minimums |= {"validate_every": 0, "validation_tokens": 1}
         for name, minimum in minimums.items():
@@ -131,11 +136,11 @@ class TrainingSettings:
 
     @property
     def held_out_texts(self) -> Texts:
-        return Texts(self.held_out, self.glob, self.encoding, self.text_key)
+        return Texts(self.held_out, self.glob, self.encoding, self.text_key, self.plain)
 
     def split_texts(self, out: Path) -> FileSplit:
         """Reads `texts`, without any files in the folder `out`, and decides which part is held out."""
-        texts = Texts(self.texts, self.glob, self.encoding, self.text_key)
+        texts = Texts(self.texts, self.glob, self.encoding, self.text_key, self.plain)
         return FileSplit.plan(texts, self.held_out_texts, self.held_out_share, out)
 
     @property
@@ -189,6 +194,14 @@ class TrainingSettings:
         stages, steps = [*self.curriculum, self.length], min(self.extended_at, default=self.steps)
         return stages[min(batch * len(stages) // (steps * self.accumulate), len(stages) - 1)]
 
+    def check_applicable(self, given: Collection[str]) -> None:
+        """Refuses any of the settings that were `given` which this run would ignore."""
+        if self.base and (names := [option(name) for name in _NOT_WITH_BASE if name in given]):
+            raise InputError(
+                f"a run with --base takes no {' or '.join(names)}, as the base brings its own model and "
+                "tokenizer; leave that out, and shape the memory with --set"
+            )
+
     def check_processes(self, count: int) -> None:
         """Refuses settings that cannot run in `count` processes under `torchrun`."""
         if self.batch_size % count:
@@ -204,6 +217,14 @@ class TrainingSettings:
     def _check_combinations(self) -> None:
         if self.texts and self.dataset:
             raise InputError("there are both TEXT and --dataset; give one of the two")
+        if self.base == "":
+            raise InputError("--base is empty; give a model's folder, or its Hugging Face name")
+        if self.base and self.parallel == "fsdp":
+            raise InputError("with --base only the memory trains, and nothing is sharded; use --parallel ddp")
+        if self.base and self.carry > 1 and self.gradient_checkpointing:
+            raise InputError(
+                "a base keeps no cache under --gradient-checkpointing, and --carry needs one; leave one out"
+            )
         if self.model == "hope" and (self.memory is not None or self.rule is not None or self.mixers):
             raise InputError("Hope takes no --memory, --rule or --mixer; use --model titans")
         if self.memory is not None and self.rule is not None:

@@ -2,6 +2,7 @@
 
     `prepare`          stores the config, the tokenizer and the corpus of a new run, or of an extension
     `check_prepared`   checks that those are still whole, when a run is resumed
+    `follow_base`      notes the new place of a pretrained base that has moved
     `fit`              trains, scores the model and saves it
     `follow`           takes the same training steps in the other processes
 
@@ -13,6 +14,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
+from fastweights.adapter.model import AdaptedModel
 from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.integrity import Damaged, check_model_files, checksums, first_changed
@@ -32,12 +35,12 @@ from fastweights.data.tasks import find_babi_file, training_tasks
 from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer
 from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
-from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.loading import encode, use_backend
+from fastweights.training.adapters import new_adapter, stored_adapter
 from fastweights.training.batches import Batches, TextSource
 from fastweights.training.checkpoints import Checkpoints, gather_weights
 from fastweights.training.code import NO_CODE, Code
@@ -45,7 +48,7 @@ from fastweights.training.folder import RESTORE, Plan, RunFolder, saving
 from fastweights.training.loop import Diverged, Loop, NotSaved, Watcher, training_dtype
 from fastweights.training.metrics import HeldOut, curves, loss_scale, measure, progress_of
 from fastweights.training.plots import plot_run, save
-from fastweights.training.processes import Processes
+from fastweights.training.processes import Processes, Trained
 from fastweights.training.settings import AUTOMATIC, BYTES, TEXT, Compute, TrainingSettings
 from fastweights.training.trackers import check_installed, tracking
 from fastweights.training.validation import Validation
@@ -76,24 +79,24 @@ def prepare(
 ) -> None:
     """Stores what training needs in the run's folder, and then its plan. `split` is None for a dataset.
 
-    An extension takes the config and the tokenizer of the finished run, and tokenizes its text again.
+    An extension takes the config and the tokenizer of the finished run, and tokenizes its text again. With a
+    base, the memory's file stands in for the config.
     """
-    as_bytes, before = settings.tokenizer == BYTES, folder.read_plan() if settings.extended_at else None
-    if before:
-        tokenizer, config = _stored_tokenizer(folder.path), _stored_config(folder.path)
+    as_bytes = settings.tokenizer == BYTES and not settings.base
+    if before := folder.read_plan() if settings.extended_at else None:
         compute = compute.after(before.dtype, before.trackers)
         for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
             shutil.rmtree(leftover)
-    else:
-        tokenizer = byte_tokenizer() if as_bytes else load_tokenizer(settings.tokenizer)
-        config = _make_config(settings, tokenizer, code)
-    _check_trainable(settings, config, tokenizer, compute, code)  # before tokenizing, which can take hours
+    with _reporting_out_of_memory():
+        start, tokenizer = _starting_point(settings, folder, compute, code)
+    _check_trainable(settings, start, tokenizer, compute, code)  # before tokenizing, which can take hours
     with saving(folder.work) as draft:
         for name in settings.babi_tasks:
             file = find_babi_file(settings.babi, name, "train")
             shutil.copyfile(file, draft / file.name)
-        config.save_pretrained(draft)
+        start.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
+        del start  # frees a base
         text = split or DatasetSplit(_dataset(settings), settings.held_out_texts, settings.held_out_share)
         counts = write_corpus(text, tokenizer, draft, as_bytes=as_bytes)
         _check_corpus(settings, tokenizer, draft, counts.unknown_tokens)
@@ -116,6 +119,13 @@ def check_prepared(folder: RunFolder) -> None:
         raise Damaged(changed, RESTORE)
 
 
+def follow_base(folder: RunFolder, settings: TrainingSettings, compute: Compute) -> None:
+    """If a resumed run's `settings` name its base anew, checks that it is the same model, and stores that."""
+    if settings.base != (plan := folder.read_plan()).settings.base:
+        stored_adapter(folder.work, settings, compute.after(plan.dtype, plan.trackers), torch.device("cpu"))
+        folder.write_plan(replace(plan, settings=settings))
+
+
 def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
     plan, tokenizer, device = folder.read_plan(), _stored_tokenizer(folder.work), processes.device
@@ -127,7 +137,9 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
             f"the run streams its dataset in {before} shares, one for each process, and there are now "
             f"{processes.count}; resume it with {before}"
         )
-    _say_backend(_stored_config(folder.work), compute, device, code)
+    with _reporting_out_of_memory():
+        model = _untrained_model(folder, compute, device, code)
+    _say_backend(model, compute, device)
     held_out = HeldOut(folder, tokenizer, code, processes.count)
     with tracking(compute.trackers or (), folder, step) as track, _reporting_out_of_memory():
 
@@ -135,10 +147,9 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
             training = {**entry, "bits_per_byte": entry["loss"] * scale if "loss" in entry else None}
             track(step, _flattened({"training": training, "validation": scores}))
 
-        # A plain copy, which needs no other process, is validated, scored and saved.
-        model = _untrained_model(folder, compute.backend, code)
+        # A plain copy, which needs no other process, is validated, scored and saved. A base is not copied.
         processes.announce_start(step)
-        loop = make_loop(folder, processes, step, compute, code)
+        loop = make_loop(folder, processes, step, compute, code, model if plan.settings.base else None)
         progress = loop.run(Watcher(Validation(model, held_out, plan.settings, device), track_step))
         model.load_state_dict(gather_weights(loop.model))
         del loop  # frees the optimizer
@@ -165,9 +176,17 @@ def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute,
 
 
 def make_loop(
-    folder: RunFolder, processes: Processes, step: int, compute: Compute = AUTOMATIC, code: Code = NO_CODE
+    folder: RunFolder,
+    processes: Processes,
+    step: int,
+    compute: Compute = AUTOMATIC,
+    code: Code = NO_CODE,
+    model: Trained | None = None,
 ) -> Loop:
-    """The loop of a prepared run, at the checkpoint of `step`, or with new weights if `step` is 0."""
+    """The loop of a prepared run, at the checkpoint of `step`, or with new weights if `step` is 0.
+
+    It makes its own model, unless it is given an untrained one.
+    """
     settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder.work)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     text: TextSource = Windows(train, settings.seed)
@@ -176,7 +195,8 @@ def make_loop(
     tasks = training_tasks(settings.recall_tasks, folder.work, own=code.tasks)
     batches = Batches(settings, text, train.separator, Haystack(train.mapped(), tokenizer), tasks, processes)
     set_seed(settings.seed)
-    model = _untrained_model(folder, compute.backend, code)
+    if model is None:
+        model = _untrained_model(folder, compute, processes.device, code)
     dtype = training_dtype(compute.dtype, processes.device)
     return Loop(model, settings, batches, Checkpoints(folder.work), processes, step, dtype)
 
@@ -184,7 +204,7 @@ def make_loop(
 def curves_so_far(folder: RunFolder) -> dict[str, Any]:
     """The `steps` and the curves of an unfinished run, at its newest checkpoint."""
     progress = Checkpoints(folder.work).newest_progress()
-    scale = loss_scale(folder, _checked_tokenizer(folder.work))
+    scale = loss_scale(folder, _checked_tokenizer(folder.work, not folder.read_plan().settings.base))
     return {"steps": progress.global_step, **curves(progress, scale)}
 
 
@@ -233,23 +253,41 @@ def _dataset(settings: TrainingSettings) -> Dataset:
     return Dataset(settings.dataset, settings.subset, settings.text_key)
 
 
-def _untrained_model(folder: RunFolder, backend: Backend, code: Code) -> CausalLM:
-    model = build(_stored_config(folder.work), **code.model)
-    model.memory_backend = backend
+def _starting_point(
+    settings: TrainingSettings, folder: RunFolder, compute: Compute, code: Code
+) -> tuple[Config | AdaptedModel, PreTrainedTokenizerBase]:
+    """What the model of a new run or an extension is made from, and its tokenizer."""
+    if settings.extended_at:
+        tokenizer = _stored_tokenizer(folder.path)
+        if settings.base:
+            return stored_adapter(folder.path, settings, compute, find_device(compute.device)), tokenizer
+        return _stored_config(folder.path), tokenizer
+    if settings.base:
+        return new_adapter(settings, compute)
+    tokenizer = byte_tokenizer() if settings.tokenizer == BYTES else load_tokenizer(settings.tokenizer)
+    return _make_config(settings, tokenizer, code), tokenizer
+
+
+def _untrained_model(folder: RunFolder, compute: Compute, device: torch.device, code: Code) -> Trained:
+    """One of ours is on the CPU, and a base on `device`. Raises if the backend could not run it there."""
+    if (settings := folder.read_plan().settings).base:
+        return stored_adapter(folder.work, settings, compute, device)
+    with UserCode().explained():
+        model = build(_stored_config(folder.work), **code.model)
+    use_backend(model, compute.backend, device)
     return model
 
 
-def _weightless_model(config: Config, backend: Backend, device: torch.device, code: Code) -> CausalLM:
-    """The model on the meta device, which costs nothing. Raises if `backend` cannot run it on `device`."""
+def _check_backend(config: Config, backend: Backend, device: torch.device, code: Code) -> None:
+    """Raises if `backend` cannot run the model on `device`. On the meta device, a model costs nothing."""
     with torch.device("meta"), UserCode().explained():
         model = build(copy.deepcopy(config), **code.model)
     use_backend(model, backend, device)
-    return model
 
 
-def _say_backend(config: Config, compute: Compute, device: torch.device, code: Code) -> None:
-    model = _weightless_model(config, compute.backend, device, code)
-    if running := running_backend(model, device, training_dtype(compute.dtype, device)):
+def _say_backend(model: Trained, compute: Compute, device: torch.device) -> None:
+    dtype = torch.float32 if isinstance(model, AdaptedModel) else training_dtype(compute.dtype, device)
+    if running := running_backend(model, device, dtype):
         wait = ", whose kernels compile on first use" if running in ("cpu", "triton") else ""
         print(f"The memory runs on the {running} backend{wait}.", file=sys.stderr)
 
@@ -307,17 +345,18 @@ def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase,
 
 def _check_trainable(
     settings: TrainingSettings,
-    config: Config,
+    start: Config | AdaptedModel,
     tokenizer: PreTrainedTokenizerBase,
     compute: Compute,
     code: Code,
 ) -> None:
     """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
     device, length = find_device(compute.device), settings.length
-    _weightless_model(config, compute.backend, device, code)
+    if isinstance(start, Config):
+        _check_backend(start, compute.backend, device, code)
     training_dtype(compute.dtype, device)
     check_installed(compute.trackers or ())
-    if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
+    if (longest := max(getattr(start, "continuum_periods", ()), default=0)) >= length:
         warn(
             f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "
             "raise --length, or lower continuum_periods with --set"
@@ -349,8 +388,9 @@ def _check_corpus(
     # Text that becomes the unknown token costs almost no bits, so the score would flatter the model.
     if (share := unknown_tokens / (len(train) + len(held_out))) > _MAX_UNKNOWN_SHARE:
         raise InputError(
-            f"the tokenizer {settings.tokenizer} cannot spell this text ({share:.0%} of its tokens are "
-            f"{tokenizer.unk_token}); choose another --tokenizer, such as bytes"
+            f"the tokenizer {settings.base or settings.tokenizer} cannot spell this text ({share:.0%} of its "
+            f"tokens are {tokenizer.unk_token}); choose another "
+            + ("--base" if settings.base else "--tokenizer, such as bytes")
         )
 
 
@@ -367,17 +407,17 @@ def _check_without_checksums(folder: RunFolder, plan: Plan) -> None:
             _check_spelling(tokens, size, tokenizer)
 
 
-def _checked_tokenizer(work: Path) -> PreTrainedTokenizerBase:
-    check_model_files(work, RESTORE, needed=["config.json", "tokenizer_config.json"])
+def _checked_tokenizer(work: Path, with_config: bool = True) -> PreTrainedTokenizerBase:
+    check_model_files(work, RESTORE, needed=[*["config.json"] * with_config, "tokenizer_config.json"])
     try:
-        config = AutoConfig.from_pretrained(work, trust_remote_code=False)
+        config = _stored_config(work) if with_config else None
     except Exception:
         raise Damaged(work / "config.json", RESTORE) from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(work, trust_remote_code=False)
     except Exception:  # tokenizers has no error class of its own.
         raise Damaged(work / "tokenizer.json", RESTORE) from None
-    if (len(tokenizer), tokenizer.eos_token_id) != (config.vocab_size, config.eos_token_id):
+    if config and (len(tokenizer), tokenizer.eos_token_id) != (config.vocab_size, config.eos_token_id):
         raise InputError(
             f"{work / 'tokenizer.json'}, tokenizer_config.json and config.json do not fit together; {RESTORE}"
         )

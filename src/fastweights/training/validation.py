@@ -1,7 +1,8 @@
 """Scoring a bounded part of the held-out data while a run trains.
 
 The first process scores a plain copy of the model. So validation needs no other process, and cannot touch
-what training depends on: a sharded model's state, an optimizer's hooks or the random numbers.
+what training depends on: a sharded model's state, an optimizer's hooks or the random numbers. A run with
+a base is never sharded, and scores the model that it trains, as a second base might not fit in memory.
 """
 
 import math
@@ -14,16 +15,16 @@ import torch
 import torch.nn.functional as F
 
 from fastweights.data.corpus import document_positions
-from fastweights.models.base import CausalLM
 from fastweights.training.metrics import RECALL_SAMPLES, HeldOut
+from fastweights.training.processes import Trained
 from fastweights.training.settings import TEXT, TrainingSettings
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Scores weights on the same samples each time. `model` is on the `device` only meanwhile."""
+    """Scores weights on the same samples each time. `model` is left on its device, and in its mode."""
 
-    model: CausalLM
+    model: Trained
     held_out: HeldOut
     settings: TrainingSettings
     device: torch.device
@@ -32,6 +33,7 @@ class Validation:
         """The `bits_per_byte` of the text, and `recall/TASK` for each recall task."""
         length = self.settings.length * self.settings.carry
         count, scores = max(1, self.settings.validation_tokens // length), {}
+        home, training = self.model.device, self.model.training
         self.model.load_state_dict(weights)
         self.model.to(self.device).eval()
         devices = [] if self.device.type == "cpu" else [self.device]
@@ -39,7 +41,7 @@ class Validation:
             if TEXT in self.settings.tasks:
                 scores["bits_per_byte"] = self._bits_per_byte(length, count)
             recall = self.held_out.recall(self.model, min(count, RECALL_SAMPLES), lambda tokens: None)
-        self.model.cpu()
+        self.model.to(home).train(training)
         return scores | {f"recall/{task}": share for task, share in recall.items()}
 
     def _bits_per_byte(self, length: int, count: int) -> float:

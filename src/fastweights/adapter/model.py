@@ -1,0 +1,204 @@
+"""A pretrained model with its memory, as the commands train, measure and sample it.
+
+`AdaptedModel` is called as a Titans model is, so one training loop and one set of evaluations serve both. Its
+submodules are the branches alone. So optimizers, checkpoints and DDP never see the frozen base.
+
+Nothing but the memory passes from one segment to the next. If the memory reads the embeddings, a segment
+whose logits nobody wants need not go through the base's blocks at all. Leaving them out is *skimming*, and
+it changes no result.
+"""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from fastweights.adapter.attach import attach_stored, base_digest, branches_of, settings_of, stored_form
+from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
+from fastweights.adapter.file import BaseIdentity, StoredMemory
+from fastweights.common.errors import InputError
+from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, check_finished
+from fastweights.layers import MemoryTrace
+from fastweights.layers.neural_memory import NeuralMemoryState, join_traces
+from fastweights.models.base import Output
+from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.pretrained.anatomy import (
+    attention_modules,
+    cache_argument,
+    position_limit,
+    takes_logits_to_keep,
+)
+from fastweights.pretrained.context import SkimmingModel
+from fastweights.pretrained.identity import at_commit
+from fastweights.pretrained.loading import load_named
+
+_Traces = dict[int, MemoryTrace]
+
+
+@dataclass(frozen=True)
+class AdapterCache:
+    """What a stream has read. A call that is given it changes `attention`, so use it only once."""
+
+    states: Mapping[int, NeuralMemoryState] = field(default_factory=dict)  # by block
+    position: Tensor | int = 0  # `[rows, 1]`, the next token's position in its document
+    attention: Any = None  # the base's own cache
+
+    def detach(self) -> "AdapterCache":
+        attention = copy(self.attention)
+        attention.layers = [copy(layer) for layer in attention.layers]
+        for layer in attention.layers:
+            if not isinstance(layer, MemoryStates) and layer.is_initialized:
+                layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+        states = {block: state.detach() for block, state in self.states.items()}
+        return AdapterCache(states, self.position, attention)
+
+
+class AdaptedModel(SkimmingModel):
+    """`base` has an attached memory, and is on its device already. `identity` is saved with the memory."""
+
+    base: PreTrainedModel
+
+    def __init__(self, base: PreTrainedModel, identity: BaseIdentity) -> None:
+        super().__init__()
+        object.__setattr__(self, "base", base.eval())  # An assignment would make it a submodule.
+        self.identity, self.settings = identity, settings_of(base)
+        self.config, self.generation_config = base.config.get_text_config(), base.generation_config
+        self.device, self.dtype, self.window = base.device, base.dtype, self.settings["window"]
+        self.position_limit = None if self.window else position_limit(base)
+        self.skims = self.window is not None and self.settings["source"] == "embeddings"
+        self._branches = branches_of(base)
+        for branch in self._branches:
+            self.add_module(str(branch.block), branch)  # so a tensor has the name that it has in the file
+        self.eval()
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        name: str | None,
+        device: str,
+        dtype: str,
+        code: UserCode = NO_CODE,
+        flag: str | None = "--base",
+    ) -> tuple[Self, PreTrainedTokenizerBase]:
+        """The memory in `folder` on its base, and the base's tokenizer.
+
+        The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
+        """
+        code.arguments_for(None)  # refuses any
+        if (folder / "adapter_config.json").exists():
+            raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
+        stored = StoredMemory.read(folder)
+        identity = stored.base if name is None else stored.base._replace(name=name)
+        remedy = f"give its base with {flag}" if flag else "put its base back"
+        if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
+            raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
+        base, tokenizer = load_named(source := at_commit(identity.name, identity.commit), device, dtype)
+        if identity.weights != base_digest(base) and identity.weights != saved_digest(source):
+            raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
+        try:
+            return cls(attach_stored(base, stored), identity), tokenizer
+        except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
+            raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Writes the memory's file, and nothing of the base."""
+        stored_form(self.base, self.identity).write(folder)
+
+    def activation_checkpointing_enable(self) -> None:
+        self.base.activation_checkpointing_enable()
+        self.base.disable_input_require_grads()  # or the backward pass would go on below the lowest memory
+
+    def train(self, mode: bool = True) -> Self:
+        """The base's dropout stays off. A block's own mode only says whether it is checkpointed."""
+        for block in attention_modules(self.base):
+            block.training = mode
+        return super().train(mode)
+
+    def forward(
+        self,
+        ids: Tensor,
+        cache: AdapterCache | None = None,
+        use_cache: bool = False,
+        position_ids: Tensor | None = None,
+        logits_to_keep: int = 0,
+        output_traces: bool = False,
+    ) -> Output:
+        """Reads `ids` `[rows, time]`. A 0 in `position_ids` starts a document, and no other value matters.
+
+        The logits are float32, for the last `logits_to_keep` tokens, or for all if that is 0.
+        """
+        cache, keep = cache or AdapterCache(), logits_to_keep or ids.shape[1]
+        positions = _positions(ids, cache, position_ids)
+        skimmed: _Traces | None = {} if output_traces else None
+        cache, count = self._skim(ids, positions, ids.shape[1] - keep, cache, skimmed)
+
+        inputs = MemoryInputs(cache.states, {}, {} if output_traces else None)
+        argument = cache_argument(self.base) or "past_key_values"
+        options = {INPUTS_KEYWORD: inputs, argument: cache.attention}
+        if takes_logits_to_keep(self.base):
+            options["logits_to_keep"] = keep
+        output = self.base(
+            ids[:, count:],
+            position_ids=positions[:, count:],
+            use_cache=use_cache or cache.attention is not None,
+            **options,
+        )
+        traces = None
+        if inputs.traces is not None:
+            traces = tuple(join_traces([skimmed[n], x]) if skimmed else x for n, x in inputs.traces.items())
+        after: Any = (
+            AdapterCache(dict(inputs.after), positions[:, -1:] + 1, output[argument]) if use_cache else None
+        )
+        return Output(logits=output.logits[:, -keep:].float(), cache=after, traces=traces)
+
+    def skim(self, ids: Tensor, cache: AdapterCache | None) -> tuple[AdapterCache, int]:
+        cache = cache or AdapterCache()
+        positions = cache.position + torch.arange(ids.shape[1] + 1, device=ids.device).expand(len(ids), -1)
+        return self._skim(ids, positions, ids.shape[1], cache, None)
+
+    def _skim(
+        self, ids: Tensor, positions: Tensor, most: int, cache: AdapterCache, traces: _Traces | None
+    ) -> tuple[AdapterCache, int]:
+        """Skims up to `most` of `ids`, so that each row's next token starts a segment. Gives that count too.
+
+        `positions` must go at least one token further. The memories' traces are left in `traces`.
+        """
+        if not (self.skims and self.window):
+            return cache, 0
+        # The base could not tell the memory that its own first token starts a document, so that is no stop.
+        stops = ((positions % self.window == 0) & (positions > 0))[:, : most + 1].all(0).nonzero()
+        if not (count := int(stops[-1]) if len(stops) else 0):
+            return cache, 0
+        embeddings = self.base.get_input_embeddings()(ids[:, :count])
+        starts = positions[:, :count] == 0
+        inputs = MemoryInputs(cache.states, {}, traces, reset=starts if starts.any() else None)
+        for branch in self._branches:
+            branch(embeddings, inputs)
+        return AdapterCache(inputs.after, positions[:, count, None]), count
+
+
+def holds_adapter(folder: Path) -> bool:
+    """Whether `folder` has a memory's file, and no whole model. A run that has not finished is refused."""
+    check_finished(folder)
+    return (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").exists()
+
+
+def saved_digest(name: str) -> str:
+    """The digest of a base as it was saved. Loading it in a narrower type would round it to another."""
+    saved = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
+    return base_digest(saved)
+
+
+def _positions(ids: Tensor, cache: AdapterCache, position_ids: Tensor | None) -> Tensor:
+    """`[rows, time]`, each token's position in its document."""
+    steps = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    if position_ids is None:
+        return cache.position + steps
+    starts = torch.where(position_ids == 0, steps, -1).cummax(1).values
+    return torch.where(starts < 0, cache.position + steps, steps - starts)

@@ -1,0 +1,77 @@
+"""The model of a run with `--base`: a frozen pretrained model, and the memory that is attached to it."""
+
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from fastweights.adapter import attach_memory
+from fastweights.adapter.file import BaseIdentity
+from fastweights.adapter.model import AdaptedModel, holds_adapter, saved_digest
+from fastweights.common.devices import find_device
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import warn
+from fastweights.models.base import CausalLM
+from fastweights.pretrained.anatomy import has_recurrent_layers
+from fastweights.pretrained.identity import commit_of
+from fastweights.pretrained.loading import load_named, use_backend
+from fastweights.training.loop import training_dtype
+from fastweights.training.settings import Compute, TrainingSettings
+
+# The arguments of `attach_memory` that `--set` takes.
+_SETTABLE = ("window", "layers", "source", "dim", "heads", "depth", "chunk_size", "convolution_size")
+# Without a window, attention would do the memory's work.
+_DEFAULT_WINDOW = 128
+
+
+def new_adapter(settings: TrainingSettings, compute: Compute) -> tuple[AdaptedModel, PreTrainedTokenizerBase]:
+    """The run's base with a new memory, and its tokenizer."""
+    name, arguments = str(settings.base), dict(settings.changes)
+    arguments.setdefault("window", _DEFAULT_WINDOW)
+    for setting in arguments:
+        if setting not in _SETTABLE:
+            raise InputError(
+                f"with --base, --set cannot change {setting!r}; choose from {', '.join(_SETTABLE)}"
+            )
+    if arguments["window"] is None:
+        raise InputError("a run with --base needs a window; to let attention see all, set it to --length")
+    if isinstance(arguments.get("layers"), int):
+        arguments["layers"] = [arguments["layers"]]
+    if holds_adapter(Path(name)):
+        raise InputError(f"{name} is an adapter; give --base its base, or extend its run with --resume")
+
+    device = find_device(compute.device)
+    base, tokenizer = load_named(name, str(device), _dtype_name(compute, device))
+    if isinstance(base, CausalLM) or has_recurrent_layers(base):
+        raise InputError(
+            f"a window cannot hold the recurrent layers of {name}; give a --base that has only attention"
+        )
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"the tokenizer of {name} has no eos_token to separate documents; give it one")
+    identity = BaseIdentity(name, saved_digest(name), commit_of(name, base))
+    set_seed(settings.seed)
+    try:
+        attach_memory(base, **arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{error}; see --base and --set") from None
+    model = AdaptedModel(base, identity)
+    use_backend(model, compute.backend)
+    if (longest := settings.length * settings.carry) <= arguments["window"]:
+        warn(
+            f"attention sees the whole of a sample of {longest} tokens, so the memory has little to learn; "
+            "raise --length, or lower window with --set"
+        )
+    return model, tokenizer
+
+
+def stored_adapter(
+    folder: Path, settings: TrainingSettings, compute: Compute, device: torch.device
+) -> AdaptedModel:
+    """The run's base on `device`, with the memory that is in `folder`."""
+    model, _ = AdaptedModel.load(folder, settings.base, str(device), _dtype_name(compute, device))
+    use_backend(model, compute.backend)
+    return model
+
+
+def _dtype_name(compute: Compute, device: torch.device) -> str:
+    return str(training_dtype(compute.dtype, device)).removeprefix("torch.")
