@@ -26,6 +26,7 @@ SOURCE = ROOT / "src" / "fastweights"
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SHORTER = {
     "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
+    "base": ["--steps", "2", "--length", "128", "--curriculum", "128", "--set", "window=64"],
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
     "babilong": ["--lengths", "200", "--samples", "1"],
@@ -54,7 +55,8 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != "guide-research.md"]
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page not in ("guide-research.md", "adapter.md")],
 )
 @pytest.mark.slow
 def test_python_examples(page, workplace):
@@ -93,7 +95,15 @@ def test_the_research_guide(workplace):
     exec("\n".join(blocks("guide-research.md", "python")), {})
 
 
+@pytest.mark.slow
+def test_the_adapters_page(workplace):
+    """Its Python opens what its commands trained."""
+    run_commands("adapter.md")
+    exec("\n".join(blocks("adapter.md", "python")), {})
+
+
 def run_commands(page):
+    Path("recipes").symlink_to(ROOT / "recipes")
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
@@ -105,7 +115,8 @@ def run_commands(page):
     assert commands
     for command in commands:
         arguments = shlex.split(command, comments=True)
-        assert main(arguments + SHORTER.get(arguments[arguments[0] == "eval"], [])) == 0, command
+        kind = "base" if re.match("train .*(--base|adapter-)", command) else arguments[arguments[0] == "eval"]
+        assert main(arguments + SHORTER.get(kind, [])) == 0, command
 
 
 @pytest.mark.parametrize(
