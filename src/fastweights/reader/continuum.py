@@ -36,9 +36,8 @@ from fastweights.pretrained.anatomy import (
     has_recurrent_layers,
     learning_layers,
     linear_shape,
-    takes_logits_to_keep,
 )
-from fastweights.reader.memory import ReaderState, Tensors, is_deterministic, token_losses
+from fastweights.reader.memory import FrozenWindow, ReaderState, Tensors, is_deterministic, token_losses
 from fastweights.reader.settings import ReaderSettings
 
 # ΔW is small beside W, and is applied in a product of its own, so bfloat16 is precise enough.
@@ -64,17 +63,16 @@ class _LearningLayer:
     retention: float
 
 
-class MlpMemory:
+class MlpMemory(FrozenWindow):
     """The `Memory` of a transformer. It puts hooks on `model`, which must be a `FrozenModel.view`."""
 
     def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
-        if (argument := cache_argument(model)) is None:
+        if cache_argument(model) is None:
             raise InputError(
                 f"a {model.config.model_type} model has no cache of keys and values; use one like Llama"
             )
-        self.chunk_size = settings.periods[0]
-        self._model, self._settings, self._cache_argument = model, settings, argument
-        self._takes_logits_to_keep = takes_logits_to_keep(model)
+        super().__init__(model, settings.window, settings.periods[0])
+        self._settings = settings
         self._recurrent = has_recurrent_layers(model)
         # During a call, the hooks take ΔW from `_learned`, and leave each layer's x and y in `_recorded`.
         self._learned: Tensors = {}
@@ -86,14 +84,16 @@ class MlpMemory:
         for block, (period, retention) in zip(reversed(settings.layers), levels, strict=False):
             linear: Any = linears[block]
             if not linear.weight.is_floating_point():
-                raise InputError("a reader cannot write to quantized MLPs; load the model in floating point")
+                raise InputError(
+                    "a reader cannot write to quantized MLPs; use slots, or load the model in floating point"
+                )
             norm = linear.weight.cpu().double().norm().item()  # Apple's GPUs have no float64.
             self._layers.append(_LearningLayer(str(block), linear_shape(linear), norm, period, retention))
             linear.register_forward_hook(partial(self._add_change, str(block)))
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
         with self._using(learned):
-            return self._call(inputs, keep, cache)
+            return super().predict(learned, inputs, keep, cache)
 
     def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
         size, learned, tokens = self.chunk_size, state.learned, state.tokens
@@ -103,11 +103,7 @@ class MlpMemory:
                 total = losses.sum()
             if write:
                 learned = self._written(learned, total, state.count, first=len(tokens) == size + 1)
-        # Make room in the window for the next chunk, whose last token is only a target.
-        if len(tokens) > (room := self._settings.window - size + 1):
-            # Many models use their start token as an attention sink, so it stays.
-            tokens = torch.cat([tokens[:1], tokens[1 - room :]])
-        return losses.detach(), ReaderState(learned, tokens, state.count)
+        return losses.detach(), self._moved_on(state, learned)
 
     def change(self, before: Tensors, after: Tensors) -> float:
         squares = 0.0
@@ -124,9 +120,9 @@ class MlpMemory:
         # place, which autograd refuses.
         if len(inputs) > size and not self._recurrent:
             with torch.no_grad():
-                cache, inputs = self._call(inputs[:-size], 1, None)[1], inputs[-size:]
-        with nullcontext() if is_deterministic(self._model.device) else _eager_attention(self._model):
-            return self._call(inputs, size, cache)[0]
+                cache, inputs = super().predict({}, inputs[:-size], 1)[1], inputs[-size:]
+        with nullcontext() if is_deterministic(self.model.device) else _eager_attention(self.model):
+            return super().predict({}, inputs, size, cache)[0]
 
     def _written(self, learned: Tensors, loss: Tensor, count: int, first: bool) -> Tensors:
         """`learned` after the chunk whose summed loss is `loss`, and which ends at token `count`."""
@@ -141,7 +137,7 @@ class MlpMemory:
             held = {name.removeprefix(prefix): t for name, t in learned.items() if name.startswith(prefix)}
             # A device_map may spread the blocks over several GPUs. The memory stays on the first.
             x, errors = (
-                rows.flatten(0, -2)[-kept:].to(self._model.device, torch.float32) for rows in (x, errors)
+                rows.flatten(0, -2)[-kept:].to(self.model.device, torch.float32) for rows in (x, errors)
             )
             held = self._step(layer, held, x, errors, strength, period_ends=not count % layer.period)
             written |= {prefix + name: t.contiguous() for name, t in held.items()}
@@ -180,13 +176,6 @@ class MlpMemory:
             yield
         finally:
             self._learned, self._recorded = {}, {}
-
-    def _call(self, ids: Tensor, keep: int, cache: Any) -> tuple[Tensor, Any]:
-        options = {self._cache_argument: cache} | (
-            {"logits_to_keep": keep} if self._takes_logits_to_keep else {}
-        )
-        output = self._model(ids[None].to(self._model.device), use_cache=True, **options)
-        return output.logits[0, -keep:], output[self._cache_argument]
 
     def _add_change(self, name: str, linear: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
         """A forward hook that adds x ΔW to the layer's output, and records what a write needs."""

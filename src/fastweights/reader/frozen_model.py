@@ -124,14 +124,17 @@ class FrozenModel:
         dtype = str(self.model.dtype).removeprefix("torch.")
         return {"device": self.model.device.type, "dtype": dtype, "torch": str(torch.__version__)}
 
-    def view(self) -> Any:
-        """A copy of the model's modules that shares its tensors, frozen and in evaluation mode.
+    def view(self, frozen: bool) -> Any:
+        """A copy of the model's modules that shares its tensors, in evaluation mode.
 
-        It takes almost no memory, and hooks or modes that are set on it do not reach the original.
+        It takes almost no memory, and hooks or modes that are set on it do not reach the original. If it is
+        `frozen`, a backward pass computes nothing for its weights.
         """
         shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
-        for parameter in self.model.parameters():
-            shared[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+        for own in self.model.parameters():
+            # A quantized weight is of a class of its own, so it is shared as it is.
+            replaced = frozen and own.requires_grad
+            shared[id(own)] = nn.Parameter(own.detach(), requires_grad=False) if replaced else own
         return copy.deepcopy(self.model, shared).eval()
 
     def start_token(self) -> int:
@@ -224,7 +227,7 @@ def _stored_name(identity: dict[str, str], folder: Path) -> str:
 def _check_can_learn(model: PreTrainedModel) -> None:
     if any(map(has_offloaded_params, model.modules())):
         raise InputError(
-            "a reader cannot use an offloaded model, as its backward pass holds all the weights at once; "
+            "a reader cannot use an offloaded model, as it needs all the weights at hand; "
             "load it with a device_map that offloads nothing to the disk or the CPU"
         )
     check_loaded(model.parameters())

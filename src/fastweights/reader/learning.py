@@ -23,6 +23,7 @@ from fastweights.reader.log import ACCEPTED
 from fastweights.reader.memory import (
     DETERMINISTIC_ALGORITHMS,
     CacheMemory,
+    FrozenWindow,
     Memory,
     ReaderState,
     Tensors,
@@ -30,6 +31,7 @@ from fastweights.reader.memory import (
     is_deterministic,
 )
 from fastweights.reader.settings import ReaderSettings
+from fastweights.reader.slots import SlotMemory
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
 
@@ -88,14 +90,31 @@ class ModelWithMemory:
     """A base model and the kind of `Memory` that suits it. What it has read is in the states it is given."""
 
     def __init__(self, base: FrozenModel, settings: ReaderSettings) -> None:
-        self.base, self.settings, self._view = base, settings, base.view()
+        self.base, self.settings, self._view = base, settings, base.view(frozen=bool(settings.layers))
         self.blank = ReaderState({}, torch.tensor([base.start_token()]))
         with self.computing():
-            self.memory: Memory = (
-                CacheMemory(self._view, settings.periods[0])
-                if isinstance(self._view, CausalLM)
-                else MlpMemory(self._view, settings)
-            )
+            self.memory = self._chosen_memory()
+
+    def _chosen_memory(self) -> Memory:
+        model, settings, chunk_size = self._view, self.settings, self.settings.periods[0]
+        if isinstance(model, CausalLM):
+            return CacheMemory(model, chunk_size)
+        inner = (
+            MlpMemory(model, settings)
+            if settings.layers
+            else FrozenWindow(model, settings.window, chunk_size)
+        )
+        return SlotMemory(inner, self.base, settings.slots) if settings.slots else inner
+
+    @property
+    def slots_alone(self) -> SlotMemory | None:
+        """The memory, if it has only slots. It then keeps documents apart, so that each can be forgotten."""
+        return self.memory if isinstance(self.memory, SlotMemory) and not self.settings.layers else None
+
+    def end_document(self, state: ReaderState) -> ReaderState:
+        """The state from which another document starts. Weights that learn read all as one stream."""
+        with self.computing():
+            return self.slots_alone.end_document(state) if self.slots_alone else state
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -123,7 +142,7 @@ class ModelWithMemory:
                 done += len(piece)
                 written = () if after.learned is state.learned else after.learned.values()
                 # A sum is finite only if all its terms are, and is quicker than testing each.
-                if write and not all(x.sum().isfinite() for x in (piece, *written)):
+                if write and not all(x.sum().isfinite() for x in (piece, *written) if x.is_floating_point()):
                     return Reading(losses[:done], _NOT_FINITE), state
                 state = after
                 bars.advance(bar, len(piece))
@@ -134,9 +153,11 @@ class ModelWithMemory:
         with writes_disabled(self._view):
             return self.run(ReaderState({}, state.tokens, state.count), ids, False, label)[0]
 
-    def attempt(self, state: ReaderState, ids: Tensor, margin: float | None, label: str | None) -> Attempt:
+    def attempt(
+        self, state: ReaderState, ids: Tensor, new_document: bool, margin: float | None, label: str | None
+    ) -> Attempt:
         """Reads `ids`, and applies the guards. `margin` is the probe's; None skips the probe."""
-        reading, after = self.run(state, ids, True, label)
+        reading, after = self.run(self.end_document(state) if new_document else state, ids, True, label)
         if not reading.accepted:
             return Attempt(reading, state)
         if after.learned is state.learned:  # No chunk was finished.

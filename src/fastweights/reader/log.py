@@ -76,6 +76,12 @@ class LogEntry:
     hash: str | None = None
 
 
+def span(read: LogEntry) -> range:
+    """The positions of a read's tokens, in a folder with slots."""
+    start = read.position or 0
+    return range(start, start + (read.tokens or 0))
+
+
 @dataclass(frozen=True)
 class FolderPolicy:
     """How many revisions a folder keeps, and how much worse the probe may get. None is no limit."""

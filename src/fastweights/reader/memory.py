@@ -8,8 +8,9 @@ not depend on how the stream is divided among calls.
     `Memory`           what a kind of memory must do: predict, and learn a finished chunk
     `feed`, `sample`   the loops over chunks, for reading and for generating
 
-There are two kinds of memory. `CacheMemory`, below, is for Titans and Hope models, which learn in their
-forward pass. `MlpMemory`, in continuum.py, is for all other models.
+`CacheMemory`, below, is for Titans and Hope models, which learn in their forward pass. Any other model is
+read through a `FrozenWindow`, which learns nothing. `MlpMemory`, in continuum.py, makes its MLPs learn, and
+`SlotMemory`, in slots.py, adds slots to either.
 """
 
 from collections.abc import Iterator
@@ -20,11 +21,13 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from fastweights.layers import writes_disabled
 from fastweights.models.base import CausalLM
 from fastweights.models.cache import MemoryCache
 from fastweights.ops.state import State
+from fastweights.pretrained.anatomy import cache_argument, takes_logits_to_keep
 
 Tensors = dict[str, Tensor]
 
@@ -125,6 +128,43 @@ def sample(
 
 def _extended(state: ReaderState, ids: Tensor) -> ReaderState:
     return ReaderState(state.learned, torch.cat([state.tokens, ids]), state.count + len(ids))
+
+
+class FrozenWindow:
+    """The `Memory` that learns nothing: a model that sees the latest `window` tokens."""
+
+    def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
+        self.model, self.window, self.chunk_size = model, window, chunk_size
+        self._cache_argument = cache_argument(model)
+        self._takes_logits_to_keep = takes_logits_to_keep(model)
+
+    def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
+        if self._cache_argument is None:  # The tokens stand in for a cache, and are read again.
+            inputs = inputs if cache is None else torch.cat([cache, inputs])
+            return self._call(inputs, keep, use_cache=False)[0], inputs
+        logits, output = self._call(inputs, keep, use_cache=True, **{self._cache_argument: cache})
+        return logits, output[self._cache_argument]
+
+    def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
+        logits, _ = self._call(state.tokens[:-1], self.chunk_size, use_cache=False)
+        return token_losses(logits, state.tokens), self._moved_on(state, state.learned)
+
+    def change(self, before: Tensors, after: Tensors) -> float:
+        return 0.0
+
+    def _moved_on(self, state: ReaderState, learned: Tensors) -> ReaderState:
+        """Makes room in the window for the next chunk, whose last token is only a target."""
+        tokens = state.tokens
+        if len(tokens) > (room := self.window - self.chunk_size + 1):
+            # Many models use their start token as an attention sink, so it stays.
+            tokens = torch.cat([tokens[:1], tokens[1 - room :]])
+        return ReaderState(learned, tokens, state.count)
+
+    def _call(self, ids: Tensor, keep: int, **options: Any) -> tuple[Tensor, Any]:
+        if self._takes_logits_to_keep:
+            options["logits_to_keep"] = keep
+        output = self.model(ids[None].to(self.model.device), **options)
+        return output.logits[0, -keep:], output
 
 
 class CacheMemory:

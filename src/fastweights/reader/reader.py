@@ -2,12 +2,12 @@
 
 A reader joins two parts. `ModelWithMemory` computes: it takes a state and a text, and gives losses and a new
 state. `MemoryFolder` stores: it keeps states as numbered revisions, and logs how each was made. The reader
-holds the current revision's state, and passes it from one to the other. `_replay`, at the end, is the check
-behind `Reader.verify`.
+holds the current revision's state, and passes it from one to the other. Questions go to an `Answerer`, and
+`verify` to replay.py.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import islice, takewhile
@@ -16,15 +16,12 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, Self, Unpack
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
-from fastweights.common.terminal import escaped
-from fastweights.pretrained.identity import ids_digest, tensors_digest
 from fastweights.reader.answers import Answer, Answerer, erase_forgotten
 from fastweights.reader.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
@@ -35,10 +32,11 @@ from fastweights.reader.frozen_model import (
     loading_options,
 )
 from fastweights.reader.learning import ModelWithMemory, Reading
-from fastweights.reader.log import FolderPolicy, Log, LogEntry
+from fastweights.reader.log import FolderPolicy, Log, LogEntry, span
 from fastweights.reader.memory import ReaderState, sample
+from fastweights.reader.replay import replay
 from fastweights.reader.replies import AnswerOptions, Options
-from fastweights.reader.settings import OptimizerName, ReaderSettings
+from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
 from fastweights.store.embedding import EmbedderSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -83,6 +81,8 @@ class Reader:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         window: int | None = None,
+        kind: Kind | None = None,
+        slots: int | None = None,
         periods: Sequence[int] | None = None,
         retention: float | Sequence[float] | None = None,
         layers: Sequence[int] | None = None,
@@ -108,6 +108,9 @@ class Reader:
             dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
                 last read, or else float32 on a CPU and the saved type on a GPU.
             window: the most tokens that attention sees. Default 512. A Titans or Hope model has its own.
+            kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is the kind
+                whose settings you name, or else slots. Those from `periods` to `optimizer` are the MLPs'.
+            slots: how many tokens the slot memory holds. Default 65,536, which is 38 MB.
             periods: for each level, the number of tokens between its steps. Each must divide the next. The
                 first is the size of a chunk. Default `(256,)`, or half the window if that is less.
             retention: the factor by which a level's memory decays at each step, or one for each level.
@@ -131,6 +134,7 @@ class Reader:
         path = Path(folder)
         options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
         options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe, passages=passages)
+        options |= dict(kind=kind, slots=slots)
         given = {name: value for name, value in options.items() if value is not None}
         changes = FolderPolicy.changes(keep, probe_margin)
         loading = loading_options(model, device, dtype)
@@ -183,7 +187,8 @@ class Reader:
         """Scores each chunk of `text` (a str, or token ids `[time]`), then learns it, and saves a revision.
 
         If a guard rejects the read, the result and the log say why, and the memory stays as it was. An
-        empty text does nothing. `source` names the text in the log.
+        empty text does nothing. `source` names the text in the log, in answers and for `forget`. In a slot
+        memory, another source than the last read's starts a new document, with an empty window.
 
         A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
         own markup, such as a chat template's. The log then records the hash of its ids.
@@ -194,8 +199,9 @@ class Reader:
             base, margin = self._model.base, self._probe_margin
             if not len(ids := base.ids(text, special_tokens)):
                 return Reading(torch.empty(0))
-            attempt = self._model.attempt(self._state(), ids, margin, "Reading" if progress else None)
-            reading = attempt.reading
+            label, is_new = "Reading" if progress else None, self._starts_document(source)
+            attempt = self._model.attempt(self._state(), ids, is_new, margin, label)
+            reading, has_slots = attempt.reading, self._model.settings.slots > 0
             marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
             self._folder.record_read(
                 attempt.state.tensors() if reading.accepted else None,
@@ -204,6 +210,7 @@ class Reader:
                 verdict=reading.verdict,
                 text_hash=base.digest(ids if marked else text),
                 tokens=len(ids),
+                position=attempt.state.count - len(ids) if reading.accepted and has_slots else None,
                 surprise=reading.loss if math.isfinite(reading.loss) else None,
                 change=attempt.change,
                 probe=attempt.probe,
@@ -215,15 +222,23 @@ class Reader:
             return reading
 
     def score(
-        self, text: Text, *, memory: bool = True, special_tokens: bool = False, progress: bool = False
+        self,
+        text: Text,
+        *,
+        memory: bool = True,
+        source: str | None = None,
+        special_tokens: bool = False,
+        progress: bool = False,
     ) -> Reading:
         """The losses that `text` would have if it came next in the stream. Nothing is learned or saved.
 
         `memory=False` is the control: the base model with the same window, and with no writes.
-        `special_tokens` is as in `read`.
+        `special_tokens` is as in `read`, and so is `source` if it is given.
         """
         with self._using():
             ids, state = self._model.base.ids(text, special_tokens), self._state()
+            if source is not None and self._starts_document(str(source)):
+                state = self._model.end_document(state)
             if memory:
                 return self._model.run(state, ids, False, "Scoring" if progress else None)[0]
             return self._model.run_without_memory(state, ids, "Without memory" if progress else None)
@@ -319,16 +334,6 @@ class Reader:
             erase_forgotten(folder)
             return len(reads)
 
-    def _state_without(self, source: str) -> ReaderState:
-        held = [read for read in self._folder.documents() if read.source == source]
-        if held:
-            before = held[0].parent if held[0].parent in self.kept else 0
-            raise InputError(
-                f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
-                f"revision {before}, forget it then, and read the other texts again"
-            )
-        return self._state()
-
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
         return self._folder.log.hashed_entries()
@@ -351,7 +356,8 @@ class Reader:
         of reads that it replayed, or raises a ValueError that names the first revision which differs.
         """
         with self._using():
-            return _replay(self._folder, self._model, texts, progress)
+            self._folder.check_kept()
+            return replay(self._folder.log, self._state(), self._model, texts, progress)
 
     def close(self) -> None:
         """Releases the folder to other writers. Every read is already saved."""
@@ -373,6 +379,21 @@ class Reader:
                 raise ValueError("this reader is closed; open its folder again")
             yield
 
+    def _starts_document(self, source: str | None) -> bool:
+        reads = [entry for entry in self._folder.log.lineage() if entry.action == "read"]
+        return bool(reads) and reads[-1].source != source
+
+    def _state_without(self, source: str) -> ReaderState:
+        if not (held := [read for read in self._folder.documents() if read.source == source]):
+            return self._state()
+        if memory := self._model.slots_alone:
+            return memory.without(self._state(), list(map(span, held)))
+        before = held[0].parent if held[0].parent in self.kept else 0
+        raise InputError(
+            f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
+            f"revision {before}, forget it then, and read the other texts again"
+        )
+
     def _state(self) -> ReaderState:
         """The current revision's state. It is loaded from the folder after opening and after a rollback."""
         if self._loaded_revision != self.revision:
@@ -381,67 +402,3 @@ class Reader:
                 state = self._model.blank if tensors is None else ReaderState.from_tensors(tensors, device)
             self._loaded_revision, self._loaded_state = self.revision, state
         return self._loaded_state
-
-
-# Checking a folder against the texts that it claims to have read.
-
-
-def _replay(folder: MemoryFolder, with_memory: ModelWithMemory, texts: Iterable[Text], progress: bool) -> int:
-    folder.check_kept()
-    base, reads = with_memory.base, folder.documents()
-    by_hash = _by_hash(base, texts, {entry.text_hash for entry in reads})
-    for entry in reads:
-        if entry.text_hash not in by_hash:
-            raise InputError(
-                f"revision {entry.revision} read {entry.source or 'a text'!r}, whose hash none of these "
-                "texts has; give it, unchanged"
-            )
-    state = with_memory.blank
-    for entry in reads:
-        label = f"Revision {entry.revision}" if progress else None
-        with _threads(entry.threads):
-            reading, state = with_memory.run(state, base.ids(by_hash[entry.text_hash]), True, label)
-        logged = reading.tokens == entry.tokens and math.isclose(
-            reading.loss, entry.surprise or 0, rel_tol=1e-6
-        )
-        if not logged or tensors_digest(state.tensors()) != entry.memory_hash:
-            raise InputError(
-                f"revision {entry.revision} differs from a replay of its text (surprise "
-                f"{entry.surprise:.6f}, now {reading.loss:.6f}); {_explanation(entry, base)}"
-            )
-    return len(reads)
-
-
-def _by_hash(base: FrozenModel, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
-    """`texts`, which may also be a single text, under the hashes that the log would have for them."""
-    given = [texts] if isinstance(texts, str | Mapping) else list(texts)
-    if given and not isinstance(given[0], str | Mapping) and not np.ndim(given[0]):
-        given = [texts]  # One row of ids.
-    found: dict[str | None, Text] = {base.digest(text): text for text in given}
-    # A str that was read with its special tokens is logged by its ids.
-    for text in given:
-        if isinstance(text, str) and not wanted <= found.keys() and base.has_special_tokens(text):
-            ids = base.marked_ids(text)
-            found[ids_digest(ids)] = ids
-    return found
-
-
-def _explanation(entry: LogEntry, base: FrozenModel) -> str:
-    then, now = (
-        "on {device} in {dtype} with torch {torch}".format_map(facts)
-        for facts in (vars(entry), base.arithmetic())
-    )
-    if then == now:
-        return "it was altered, or read on another kind of processor"
-    return f"it was read {escaped(then)} and replayed {now}, so verify it as it was read"
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    """Uses `count` threads. The order of a sum, and so its last bits, depend on their number."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

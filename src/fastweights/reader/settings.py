@@ -41,16 +41,18 @@ it rises and falls again as rain or snow."""
 
 
 OptimizerName = Literal["whitened", "delta_momentum"]
+Kind = Literal["slots", "mlps", "both"]
 
-_WINDOW, _PERIOD, _RETENTION = 512, 256, 0.998
-_LONGEST_PROBE = 100_000
+_WINDOW, _PERIOD, _RETENTION, _SLOTS = 512, 256, 0.998, 65_536
+_MLP_SETTINGS = {"periods", "retention", "layers", "rate", "max_change", "optimizer"}
+_LONGEST_PROBE, _MOST_SLOTS = 100_000, 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderSettings:
-    """`Reader.open` describes each. A Titans or Hope model uses only `probe` and `periods[0]`.
+    """`Reader.open` describes each. `periods[0]` is the size of a chunk, whatever the memory.
 
-    For such a model, `periods[0]` is merely the number of tokens in one forward pass, and `layers` is empty.
+    `layers` is empty if no MLP learns, and `slots` is 0 if there are none. A Titans or Hope model has neither.
     """
 
     window: int
@@ -63,6 +65,11 @@ class ReaderSettings:
     probe: str = field(default=PROBE, repr=False)
     # Version 1 of the log lacks the fields from here on, so their defaults say what such a folder has.
     passages: bool = False
+    slots: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return "mlps" if not self.slots else "both" if self.layers else "slots"
 
     @classmethod
     def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
@@ -72,6 +79,8 @@ class ReaderSettings:
             raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
         if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
             raise InputError("this variant has no memory, or a cache that grows with the text; use another")
+        kind = None if has_own_memory else _kind(given)
+        slots = given.get("slots", _SLOTS) if kind in ("slots", "both") else 0
         window = given.get("window", min(_WINDOW, limit))
         check_sizes(4, window=window)
         if window > limit:
@@ -87,7 +96,7 @@ class ReaderSettings:
         ):
             raise InputError(f"retention is {retention}; give a number from 0 to 1, or one for each period")
         layers = []
-        if not has_own_memory:
+        if kind in ("mlps", "both"):
             count = len(learning_layers(model))
             layers = chosen_blocks(given.get("layers", range(count)), count)
             if len(layers) < len(periods):
@@ -98,7 +107,8 @@ class ReaderSettings:
         chosen |= {
             name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
         }
-        return cls(**{"passages": True} | given | chosen)
+        named = {name: value for name, value in given.items() if name != "kind"}
+        return cls(**{"passages": True} | named | chosen | {"slots": slots})
 
     def __post_init__(self) -> None:
         check_range(math.inf, rate=self.rate, max_change=self.max_change)
@@ -114,8 +124,15 @@ class ReaderSettings:
         """Raises if `given` asks for anything else than these settings."""
         # The defaults and checks of other settings depend on these, so they are this memory's own.
         relied_on: dict[str, Any] = {"periods": self.periods}
-        if self.layers:
-            relied_on |= {"window": self.window, "layers": self.layers}
+        if not isinstance(model, CausalLM):
+            if (kind := given.get("kind", self.kind)) != self.kind:
+                check_choice("kind", kind, Kind)
+                raise InputError(
+                    f"this memory is of the kind {self.kind!r}, which cannot change; leave out kind, or use a "
+                    "new folder"
+                )
+            of_mlps = relied_on | {"layers": self.layers} if self.layers else {}
+            relied_on = of_mlps | {"window": self.window, "kind": self.kind}
         asked = self.choose(model, relied_on | given)
         for name in (each.name for each in fields(self) if each.name in given):
             if getattr(asked, name) != (own := getattr(self, name)):
@@ -123,3 +140,21 @@ class ReaderSettings:
                     f"this memory was made with {name} {own!r:.60}, which cannot change; "
                     f"leave out {name}, or use a new folder"
                 )
+
+
+def _kind(given: dict[str, Any]) -> Kind:
+    """The kind that `given` names, or else the one whose settings it names. With none of those, it is slots."""
+    for_mlps, for_slots = sorted(given.keys() & _MLP_SETTINGS), sorted(given.keys() & {"slots"})
+    kind = given.get("kind", "slots" if not for_mlps else "both" if for_slots else "mlps")
+    check_choice("kind", kind, Kind)
+    if unused := {"slots": for_mlps, "mlps": for_slots, "both": []}[kind]:
+        raise InputError(
+            f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make a new "
+            "folder of the kind 'both'"
+        )
+    if for_slots and (type(given["slots"]) is not int or not 1 <= given["slots"] <= _MOST_SLOTS):
+        raise InputError(
+            f"slots is {given['slots']!r}; give a whole number from 1 to {_MOST_SLOTS:,}, or for none, "
+            "the kind 'mlps'"
+        )
+    return kind
