@@ -139,12 +139,12 @@ class Recorder:
             pairs = [
                 (self.encode(rng.choice(gaps) + text), self.encode(f"{fact.answer}.")) for text, fact in batch
             ]
-            cache = self.model.base_model(torch.tensor([before]), use_cache=True).past_key_values
+            cache = self.model.base_model(torch.tensor([before]), use_cache=True).cache
             cache.batch_repeat_interleave(len(batch))
             longest = max(len(text + answer) for text, answer in pairs)
             rows = [(text + answer + [self.start] * longest)[:longest] for text, answer in pairs]
             for (text, answer), hidden in zip(
-                pairs, self.hidden(rows, past_key_values=cache, use_cache=True), strict=True
+                pairs, self.hidden(rows, cache=cache, use_cache=True), strict=True
             ):
                 predicting = hidden[len(text) - 1 : len(text + answer) - 1]
                 questions.append(Question(torch.tensor(before + text + answer)[1:], predicting))

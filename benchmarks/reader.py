@@ -1,6 +1,6 @@
 """What a `Reader` gains on books, beside the frozen model at the same window.
 
-    python benchmarks/reader.py DATA --out runs/reader --books katrine --cases frozen default levels
+    python benchmarks/reader.py DATA --out runs/reader --books katrine --cases frozen slots both
 
 A finished case is kept, and printed again. Time it on one thread: OMP_NUM_THREADS=1.
 """
@@ -20,11 +20,13 @@ import fastweights as fw
 
 CASES = {
     "frozen": {},
-    "default": {},
+    "slots": {},
+    "both": dict(kind="both"),
+    "mlps": dict(kind="mlps"),
     "levels": dict(periods=(256, 1024, 4096)),
     "top-third": dict(layers=range(-10, 0), rate=2.8e-3),
     "frozen-1k": dict(window=1024),
-    "default-1k": dict(window=1024),
+    "mlps-1k": dict(window=1024, kind="mlps"),
     "frozen-8k": dict(window=8192, periods=(4096,)),
 }
 UNRELATED_TOKENS = 2048
@@ -52,7 +54,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     options.add_argument("--books", nargs="+")
-    options.add_argument("--cases", nargs="+", choices=CASES, default=["frozen", "default"])
+    options.add_argument("--cases", nargs="+", choices=CASES, default=["frozen", "slots"])
     options.add_argument("--tokens", type=int, default=32768, help="0 is the whole book")
     arguments = options.parse_args()
     books = copy_books(arguments.data, arguments.out / "books")

@@ -1,87 +1,136 @@
-"""Whether a `Reader` can state facts that have left its window, and what junk does to it.
+"""Whether a `Reader` can state facts that it read once, long ago, in a book.
 
-python benchmarks/reader_facts.py DATA --out runs/reader
+    python benchmarks/reader_facts.py DATA --out runs/slots --cases all quarter latest random
+    python benchmarks/reader_facts.py DATA --out runs/slots --long 262144
+
+A sentence is completed right if the likeliest tokens spell the value, and do not run on into a longer word.
+The frozen model's hidden states are kept in `--out`, so a second case costs much less than the first.
 """
 
-import itertools
+import copy
+import json
 import random
+import resource
 import shutil
-from functools import partial
+import time
+from pathlib import Path
 
-from experiments import TEST_BOOK, VALIDATION_BOOK, copy_books, parser, print_table
+import torch
+from experiments import VALIDATION_BOOK, parser, print_table
+from planted_facts import Fact, make_facts
+from recorded import book, long_stream, recorded_model, with_facts
+from transformers import AutoTokenizer
 
 import fastweights as fw
+from fastweights.reader.reader import DEFAULT_MODEL
 
-NAMES = [
-    " ".join(name)
-    for name in itertools.product(
-        ["Ysolde", "Brannoch", "Tamsin", "Leofric"], ["Quarrington", "Velde", "Orlovsky", "Marsh", "Okafor"]
-    )
-]
-WINDOW, JUNK_TOKENS = 512, 2048
+FACTS, TOKENS = 40, 32768
+TEST_BOOKS = ["katrine", "american_adventures"]
+CASES = ("all", "quarter", "latest", "random", "reversed")
 
 
-def ask(reader: fw.Reader, facts: dict[str, str], shown: bool = False) -> list[str]:
-    """Exact answers, and their mean loss with and without memory. `shown` puts each fact in its prompt."""
-    right, losses = 0, {True: 0.0, False: 0.0}
-    for question, answer in facts.items():
-        prompt = f" {question}{answer}." * shown + f" {question}"
-        count = len(reader.tokenizer.encode(answer, add_special_tokens=False))
-        for memory in losses:
-            losses[memory] += reader.score(prompt + answer, memory=memory).losses[-count:].sum().item()
-        right += reader.generate(prompt, max_new_tokens=count) == answer
-    return [f"{right}/{len(facts)}", *(f"{loss / len(facts):.1f}" for loss in losses.values())]
+class Unlearned(torch.nn.Module):
+    """A stand-in for the gate. If all slots are of one worth, the latest stay."""
+
+    def __init__(self, spread: float) -> None:
+        super().__init__()
+        self.spread = spread
+
+    def forward(self, signals: torch.Tensor) -> torch.Tensor:
+        return self.spread * torch.rand(len(signals))
 
 
-def recall(reader: fw.Reader, filler: list[int], readings: list[int], rng: random.Random) -> None:
-    """Each reading has the facts in a new order, and then a window of book text, so none can be copied."""
-    facts = {f"The locker of {name} has the number": f" {rng.randrange(1000, 10000)}" for name in NAMES}
-    rows = [["In the window", *ask(reader, facts, shown=True)]]
-    for count in range(1, max(readings) + 1):
-        text = "".join(f" {question}{facts[question]}." for question in rng.sample(sorted(facts), len(facts)))
-        ids = reader.tokenizer.encode(text, add_special_tokens=False)
-        reading = reader.read(ids + filler[(count - 1) * WINDOW : count * WINDOW])
-        if not reading.accepted:
-            rows.append([f"Read {count}×", reading.verdict])
-            break
-        if count in readings:
-            # Numbers that it never read show how much of the gain is only the sentences' form.
-            others = {question: f" {rng.randrange(1000, 10000)}" for question in facts}
-            rows.append([f"Read {count}×", *ask(reader, facts), ask(reader, others)[1]])
-    print_table(["Facts", "Exact", "Nats an answer", "Without memory", "Other numbers"], rows)
+def completed(reader: fw.Reader, facts: list[Fact], wording: str, memory: bool = True) -> str:
+    """How many of the facts it completes, next in the stream. The window's cache is shared among them."""
+    model, state, right = reader._model, reader._state(), 0
+    learned, asked = state.learned if memory else {}, [fact for fact in facts if getattr(fact, wording)]
+    with model.computing():
+        _, cache = model.memory.predict({}, state.tokens, 1)
+        for fact in asked:
+            prompt, answer = model.base.ids(f" {getattr(fact, wording)}"), model.base.ids(fact.answer)
+            logits, _ = model.memory.predict(
+                learned, torch.cat([prompt, answer]), len(answer) + 1, copy.deepcopy(cache)
+            )
+            *made, following = logits.argmax(1).tolist()
+            right += made == answer.tolist() and not reader.tokenizer.decode([following])[:1].isalnum()
+    return f"{right}/{len(asked)}"
 
 
-def junk(reader: fw.Reader, book: list[int], rng: random.Random) -> None:
-    encode = partial(reader.tokenizer.encode, add_special_tokens=False)
-    texts = {
-        "A repeated token": encode(" the") * JUNK_TOKENS,
-        "Random bytes": encode(rng.randbytes(JUNK_TOKENS).decode("latin-1"))[:JUNK_TOKENS],
-    }
-    rows = []
-    for name, ids in texts.items():
-        reader.rollback(0)
-        verdict = reader.read(ids).verdict
-        # The first window still holds junk, with or without the memory.
-        after, before = (reader.score(book, memory=on).losses[WINDOW:].mean() for on in (True, False))
-        rows.append([name, verdict, f"{reader.log()[-1].probe:+.3f}", f"{after / before - 1:+.2%}"])
-    print_table(["Junk", "Verdict", "Probe", "Loss on a book"], rows)
+def planted(folder: Path, model, ids: list[int], facts: list[Fact], case: str) -> list[str]:
+    shutil.rmtree(folder, ignore_errors=True)
+    slots = len(ids) // 4 if case in ("quarter", "latest", "random") else None
+    with fw.Reader.open(folder, model, slots=slots, passages=False) as reader:
+        if case in ("latest", "random"):
+            torch.manual_seed(0)
+            reader._model.memory._networks.gate = Unlearned(1000 * (case == "random"))
+        reading = reader.read(ids)
+        assert reading.accepted, reading.verdict
+        scores = [completed(reader, facts, wording) for wording in ("same", "other")]
+        control = completed(reader, facts, "same", memory=False) if case == "all" else ""
+        return [*scores, control, f"{reading.perplexity:.2f}"]
+
+
+def long_run(out: Path, model, ids: list[int], facts: list[Fact]) -> list[list[object]]:
+    """Reads `TOKENS` at a time, so it can be resumed. It asks at 256K tokens, and at the end."""
+    folder, file = out / "long", out / "long.json"
+    rows = json.loads(file.read_bytes()) if file.exists() else []
+    with fw.Reader.open(folder, model, passages=False, keep=2) as reader:
+        reader.rollback(rows[-1][0] if rows else 0)
+        for end in range((len(rows) + 1) * TOKENS, len(ids) + 1, TOKENS):
+            start = time.process_time()
+            reading = reader.read(ids[end - TOKENS : end])
+            assert reading.accepted, reading.verdict
+            seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            size = max(file.stat().st_size for file in folder.glob("*.safetensors"))
+            groups = [facts[:FACTS]] * (end == 8 * TOKENS) or [facts[:FACTS], facts[FACTS:]] * (
+                end == 32 * TOKENS
+            )
+            scores = [completed(reader, group, wording) for group in groups for wording in ("same", "other")]
+            rows.append([reader.revision, end, round(seconds), peak // 1024, size // 10**6, *scores])
+            file.write_text(json.dumps(rows))
+    return [row[1:] for row in rows]
 
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    options.add_argument("--readings", type=int, nargs="+", default=[1, 4, 16])
-    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--model", default=DEFAULT_MODEL)
+    options.add_argument("--dtype", default="bfloat16")
+    options.add_argument("--books", nargs="+", help="by default, the test books")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=["all"])
+    options.add_argument(
+        "--long", type=int, metavar="TOKENS", help="read this much of one long text, up to 1048576"
+    )
     arguments = options.parse_args()
-    book = copy_books(arguments.data, arguments.out / "books")[
-        VALIDATION_BOOK if arguments.validation else TEST_BOOK
-    ]
-    shutil.rmtree(folder := arguments.out / "facts", ignore_errors=True)
-    with fw.Reader.open(folder, arguments.model, window=WINDOW) as reader:
-        text = book.read_text("utf-8")[20_000:]
-        filler = reader.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        recall(reader, filler, arguments.readings, random.Random(arguments.seed))
-        junk(reader, filler[: 3 * WINDOW], random.Random(arguments.seed))
+    model = recorded_model(arguments.model, arguments.out / "hidden", arguments.dtype)
+    tokenizer, out = (
+        AutoTokenizer.from_pretrained(arguments.model),
+        arguments.out / Path(arguments.model).name,
+    )
+    out.mkdir(exist_ok=True)
+    if arguments.long:
+        ids, facts = long_stream(arguments.data, tokenizer)
+        header = [
+            "Tokens",
+            "Seconds",
+            "Peak MB",
+            "Revision MB",
+            "Same",
+            "Other",
+            "Later, same",
+            "Later, other",
+        ]
+        print_table(header, long_run(out, model, ids[: arguments.long], facts))
+        return
+    rows = []
+    for name in arguments.books or ([VALIDATION_BOOK] if arguments.validation else TEST_BOOKS):
+        for case in arguments.cases:
+            split, rng = "valid" if arguments.validation else "test", random.Random(name)
+            if not (file := out / f"{Path(name).name}-{split}-{case}.json").exists():
+                facts = make_facts(split, FACTS, rng, reversed_share=case == "reversed")
+                ids = with_facts(tokenizer, book(arguments.data, name), TOKENS, facts, rng)
+                file.write_text(json.dumps(planted(out / file.stem, model, ids, facts, case)))
+            rows.append([name, case, *json.loads(file.read_bytes())])
+    print_table(["Book", "Slots", "Same words", "Other words", "Without memory", "Perplexity"], rows)
 
 
 if __name__ == "__main__":

@@ -76,6 +76,11 @@ def open_reader(folder, model="llama", **options):
     return fw.Reader.open(folder, model, tokenizer=TOKENIZER, **options)
 
 
+def open_slots(folder, model="llama", **options):
+    """A reader that is given no setting of the MLPs, and so has slots. Its chunks are half its window."""
+    return open_reader(folder, model, periods=None, **options)
+
+
 def memory_hash(reader):
     """Of all that the current revision holds."""
     return next(e.memory_hash for e in reader.log() if e.revision == reader.revision and e.memory_hash)

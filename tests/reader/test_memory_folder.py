@@ -172,7 +172,7 @@ def test_a_full_disk_or_an_interrupt_leaves_the_reader_and_its_folder_alike(memo
         raise error
 
     found = set()
-    for step in range(8):
+    for step in range(12):
         folder = shutil.copytree(memory, tmp_path / str(step))
         with open_reader(folder) as reader:
             with pytest.MonkeyPatch.context() as patch, pytest.raises(type(error)):

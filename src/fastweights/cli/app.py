@@ -18,7 +18,7 @@ from fastweights.cli.levels import levels
 from fastweights.cli.memory import memory_app
 from fastweights.cli.plot import plot
 from fastweights.cli.read import read
-from fastweights.cli.revisions import revisions_app
+from fastweights.cli.revisions import forget, revisions_app
 from fastweights.cli.serve import serve
 from fastweights.cli.train import train
 from fastweights.common.errors import InputError, Unavailable
@@ -27,7 +27,7 @@ from fastweights.common.terminal import escaped
 _app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, plot, compare, read, ask, chat, serve, generate, levels, bench):
+for _command in (demo, train, plot, compare, read, ask, chat, serve, forget, generate, levels, bench):
     _app.command()(_command)
 _app.add_typer(eval_app, name="eval")
 _app.add_typer(revisions_app, name="revisions")

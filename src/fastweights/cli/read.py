@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -36,7 +35,10 @@ _FIXED = "Fixed when the memory is made"
 
 
 def read(
-    files: Annotated[list[str], Argument(help="Text files, JSON Lines files or folders.", metavar="FILE...")],
+    files: Annotated[
+        list[str],
+        Argument(help="Text, Markdown, HTML, PDF, Word or JSON Lines files, or folders.", metavar="FILE..."),
+    ],
     memory: Memory,
     model: BaseModel = None,
     again: Annotated[
@@ -55,6 +57,27 @@ def read(
             show_default="0.1",
         ),
     ] = None,
+    kind: Annotated[
+        Literal["slots", "mlps", "both"] | None,
+        Option(
+            help="The memory: slots, MLPs that learn, or both.",
+            show_default="the kind whose settings are given, or else slots",
+            rich_help_panel=_FIXED,
+        ),
+    ] = None,
+    slots: Annotated[
+        int | None,
+        Option(min=1, help="How many tokens the slots hold.", show_default="65536", rich_help_panel=_FIXED),
+    ] = None,
+    passages: Annotated[
+        bool | None,
+        Option(
+            "--passages/--no-passages",
+            help="Keep a copy of each text, for `ask` and `chat` to quote from.",
+            show_default="passages",
+            rich_help_panel=_FIXED,
+        ),
+    ] = None,
     window: Annotated[
         int | None,
         Option(
@@ -63,13 +86,15 @@ def read(
     ] = None,
     periods: Annotated[
         str | None,
-        Option(help="Tokens between steps, for each level.", show_default="256", rich_help_panel=_FIXED),
+        Option(
+            help="Tokens between the MLPs' steps, for each level.", show_default="256", rich_help_panel=_FIXED
+        ),
     ] = None,
     rate: Annotated[
         float | None,
         Option(
             min=0,
-            help="A step's norm divided by the weight's.",
+            help="The norm of an MLP's step divided by its weight's.",
             show_default="0.0016",
             rich_help_panel=_FIXED,
         ),
@@ -92,10 +117,13 @@ def read(
     mixers: MixerCode = None,
 ) -> None:
     """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
-    texts = Texts(files, glob, encoding, text_key).outside(memory).checked()
+    texts = texts_for(memory, Texts(files, glob, encoding, text_key))
     from fastweights.data.documents import read_text
 
     options: dict[str, Any] = dict(
+        kind=kind,
+        slots=slots,
+        passages=passages,
         window=window,
         periods=None if periods is None else parse_lengths("--periods", periods),
         rate=rate,
@@ -121,13 +149,13 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
     finished = Counter(entry.text_hash for entry in earlier)
     with_memory, without_memory, rejected = [], [], 0
     for file in map(Path, texts.paths):
-        if not (text := file_text(file, texts)):
+        if not (text := texts.text(file)):
             continue
         if finished[digest := text_digest(text)]:
             finished[digest] -= 1
             print(f"{escaped(file)}: skipped, as its text is already learned (--again reads it anew)")
             continue
-        control = reader.score(text, memory=False, progress=True) if plot else None
+        control = reader.score(text, memory=False, source=str(file), progress=True) if plot else None
         reading = reader.read(text, source=str(file), progress=True)
         print(f"{escaped(file)}: {_outcome(reader, reading, control)}", flush=True)
         rejected += not reading.accepted
@@ -151,7 +179,13 @@ def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") ->
         line += f" ({control.perplexity:.2f} without memory)"
     if not reading.accepted:
         return f"{line}; {reading.verdict}"
-    waits = "" if reader.log()[-1].change else ", which learns it once more text fills the chunk"
+    entry = reader.log()[-1]
+    # Only a folder with slots logs a position. Slots take a text's end when the next text starts.
+    waits = (
+        ""
+        if entry.change or entry.position is not None
+        else ", which learns it once more text fills the chunk"
+    )
     return f"{line}; revision {reader.revision}{waits}"
 
 
@@ -202,6 +236,14 @@ def open_reader(
         raise InputError(f"{error}; see --help") from None
 
 
-def file_text(file: Path, texts: Texts) -> str:
-    """One file, decoded as `texts` says. The documents of a JSON Lines file get a blank line between them."""
-    return "\n\n".join(map("".join, replace(texts, paths=[str(file)]).documents()))
+def texts_for(memory: Path, texts: Texts) -> Texts:
+    """`texts` as `memory` is to read them, checked. A file that it learned unconverted stays so."""
+
+    def is_learned(text: str) -> bool:
+        from fastweights.pretrained.identity import text_digest
+        from fastweights.reader.folder import MemoryFolder, holds_memory
+
+        reads = MemoryFolder.open(memory, read_only=True).documents() if holds_memory(memory) else []
+        return text_digest(text) in {read.text_hash for read in reads}
+
+    return texts.outside(memory).as_learned(is_learned).checked()

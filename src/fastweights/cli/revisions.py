@@ -1,4 +1,4 @@
-"""`fastweights revisions`: the log and the revisions of a memory. Only a replay loads the base model."""
+"""`fastweights revisions` and `forget`: a memory's log and revisions. Only a replay loads the model."""
 
 import json
 from contextlib import closing
@@ -20,7 +20,7 @@ from fastweights.cli.options import (
     RuleCode,
     TextKey,
 )
-from fastweights.cli.read import file_text, model_code, open_reader
+from fastweights.cli.read import model_code, open_reader, texts_for
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.data.documents import Texts
@@ -37,7 +37,7 @@ def log(
     memory: Memory,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines, with every field and hash.")] = False,
 ) -> None:
-    """List every read, rejected read, rollback and fork, oldest first."""
+    """List every read, rejected read, rollback, fork and forgetting, oldest first."""
     from fastweights.reader.log import log_table
 
     stored = _open_folder(memory, read_only=True).log
@@ -90,13 +90,35 @@ def verify(
         raise InputError("--device and --dtype are for a replay; give the files, or leave them out")
     if not files and (model_memory or rule or mixers):
         raise InputError("the model's code is for a replay; give the files, or leave it out")
-    texts = Texts(files or [], glob, encoding, text_key).outside(memory).checked()
+    texts = texts_for(memory, Texts(files or [], glob, encoding, text_key))
     folder = _open_folder(memory, read_only=True)
     folder.check_kept()
     if files:
         _replay(folder, texts, model, model_code(model_memory, rule, mixers), device, dtype)
     else:
         print("The log and the kept revisions match their hashes. To replay the texts too, give their files.")
+
+
+def forget(
+    sources: Annotated[
+        list[str], Argument(help="Files, as `revisions log` names them.", metavar="SOURCE...")
+    ],
+    memory: Memory,
+) -> None:
+    """Erase documents from a memory, with the older revisions that hold them. It cannot be undone."""
+    from fastweights.reader import forgetting
+
+    with closing(_open_folder(memory, read_only=False)) as folder:
+        # `read` names a file as a path prints, so "./notes.txt" is "notes.txt".
+        known = forgetting.sources(folder)
+        names = [
+            str(Path(name)) if name not in known and str(Path(name)) in known else name for name in sources
+        ]
+        for name in names:
+            forgetting.check_can_forget(folder, name)
+        for name in names:
+            outcome = "forgotten" if forgetting.forget(folder, name) else "already gone"
+            print(f"{escaped(name)}: {outcome}; revision {folder.log.revision}")
 
 
 def _replay(
@@ -109,7 +131,7 @@ def _replay(
     for entry in folder.documents()[:1]:
         device = "cpu" if (device, entry.device) == ("auto", "cpu") else device
         dtype = entry.dtype if dtype == "auto" and entry.dtype in DTYPES else dtype
-    given = [file_text(Path(file), texts) for file in texts.paths]
+    given = [texts.text(Path(file)) for file in texts.paths]
     with open_reader(folder.path, model, code, device, dtype, read_only=True) as reader:
         count = reader.verify(given, progress=True)
     print(f"Revision {reader.revision} equals a replay, bit for bit. Texts replayed: {count}.")

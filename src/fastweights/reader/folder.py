@@ -190,10 +190,16 @@ class MemoryFolder:
             entry = self._next_revision("read", tensors, passages_hash=text_digest(text), **facts)
             self._commit(entry, tensors, [(entry.revision, text)])
 
-    def record_forget(self, source: str, tensors: Tensors) -> None:
-        """Makes `tensors` the next revision, and drops every kept revision that holds a read of `source`."""
+    def record_forget(self, source: str, tensors: Tensors | None) -> None:
+        """Drops every kept revision that holds a read of `source`.
+
+        If the current revision is one of them, `tensors` become the next.
+        """
         holders = {n for n in self.log.kept if any(read.source == source for read in self.log.documents(n))}
-        self._commit(self._next_revision("forget", tensors, source=source), tensors, dropped=holders)
+        if tensors is None:
+            self._commit(self._entry("forget", self.log.revision, source=source), dropped=holders)
+        else:
+            self._commit(self._next_revision("forget", tensors, source=source), tensors, dropped=holders)
 
     def rollback(self, revision: int) -> None:
         self.load(revision)

@@ -42,7 +42,7 @@ class LogEntry:
         change: ‖the memory after − before‖ / ‖the weights that it starts from‖.
         probe: the probe's mean loss with this memory minus that with none, in nats, if it was scored.
         probe_margin: the most that `probe` was allowed to be.
-        memory_hash: SHA-256 of the revision's tensors. A `forget` has one too.
+        memory_hash: SHA-256 of the revision's tensors. A `forget` that makes a revision has one too.
         device, threads, dtype, torch: how it was computed.
         hash: of the log up to and including this entry. Later entries do not change it.
 

@@ -25,6 +25,7 @@ from fastweights.common.errors import InputError
 from fastweights.reader.answers import Answer, Answerer, erase_forgotten
 from fastweights.reader.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
+from fastweights.reader.forgetting import forget
 from fastweights.reader.frozen_model import (
     FrozenModel,
     ModelSource,
@@ -32,8 +33,8 @@ from fastweights.reader.frozen_model import (
     loading_options,
 )
 from fastweights.reader.learning import ModelWithMemory, Reading
-from fastweights.reader.log import FolderPolicy, Log, LogEntry, span
-from fastweights.reader.memory import ReaderState, sample
+from fastweights.reader.log import FolderPolicy, Log, LogEntry
+from fastweights.reader.memory import ReaderState, Tensors, sample
 from fastweights.reader.replay import replay
 from fastweights.reader.replies import AnswerOptions, Options
 from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
@@ -65,6 +66,7 @@ class Reader:
         self._probe_margin = folder.log.policy.probe_margin
         self._lock, self._closed = RLock(), False
         self._loaded_revision, self._loaded_state = 0, with_memory.blank
+        self._answering: tuple[int, Tensors] = 0, {}
         self._state()  # A damaged revision is reported now, and not at the first use.
         self._answerer = Answerer(folder, with_memory, embedder)
         if folder.writable and any(entry.action == "forget" for entry in folder.log.entries):
@@ -293,7 +295,7 @@ class Reader:
         (message,) = checked_messages([{"role": "user", "content": question}])
         checked = Options(**options)
         with self._using():
-            return self._answerer.ask(message.content, self._state().learned, checked)
+            return self._answerer.ask(message.content, self._for_answers(), checked)
 
     def chat(
         self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
@@ -308,7 +310,7 @@ class Reader:
         """
         given, checked = checked_messages(messages), Options(**options)
         with self._using():
-            return self._answerer.chat(given, name, self._state().learned, checked)
+            return self._answerer.chat(given, name, self._for_answers(), checked)
 
     def chat_history(self, name: str) -> list[dict[str, str]]:
         """The messages of the saved chat `name`, oldest first. It is empty if there is no such chat."""
@@ -323,16 +325,7 @@ class Reader:
         one, so it cannot be undone. It is refused if the current revision's weights have learned one.
         """
         with self._using():
-            folder, source = self._folder, str(source)
-            folder.check_writable()
-            reads = [read for read in folder.log.kept_documents().values() if read.source == source]
-            if reads:
-                folder.record_forget(source, self._state_without(source).tensors())
-            elif not any(entry.source == source for entry in folder.log.revisions().values()):
-                raise InputError(f"this memory holds nothing from {source!r}; the log lists its sources")
-            folder.remove_unkept()
-            erase_forgotten(folder)
-            return len(reads)
+            return forget(self._folder, str(source))
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
@@ -383,16 +376,17 @@ class Reader:
         reads = [entry for entry in self._folder.log.lineage() if entry.action == "read"]
         return bool(reads) and reads[-1].source != source
 
-    def _state_without(self, source: str) -> ReaderState:
-        if not (held := [read for read in self._folder.documents() if read.source == source]):
-            return self._state()
-        if memory := self._model.slots_alone:
-            return memory.without(self._state(), list(map(span, held)))
-        before = held[0].parent if held[0].parent in self.kept else 0
-        raise InputError(
-            f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
-            f"revision {before}, forget it then, and read the other texts again"
-        )
+    def _for_answers(self) -> Tensors:
+        """The memory that the model answers with. An answer has a window of its own.
+
+        With passages there is none, as the model then answers best as it was trained. Without them, it must
+        hold the end of the last text too, which would otherwise wait in the stream's window.
+        """
+        if self._model.settings.passages:
+            return {}
+        if self._answering[0] != self.revision:
+            self._answering = self.revision, self._model.end_document(self._state()).learned
+        return self._answering[1]
 
     def _state(self) -> ReaderState:
         """The current revision's state. It is loaded from the folder after opening and after a rollback."""

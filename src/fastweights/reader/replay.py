@@ -20,7 +20,7 @@ from fastweights.reader.frozen_model import FrozenModel, Text
 from fastweights.reader.learning import ModelWithMemory, Reading
 from fastweights.reader.log import Log, LogEntry, span
 from fastweights.reader.memory import ReaderState
-from fastweights.reader.slots import own_content
+from fastweights.reader.slots import moved_past, own_content
 
 
 def replay(
@@ -44,7 +44,7 @@ def replay(
                 if previous and previous.source != read.source:
                     state = with_memory.end_document(state)
                 if retracing and read.revision not in held:
-                    state = retracing.moved_past(state, span(read).stop)
+                    state = moved_past(state, span(read).stop, retracing.chunk_size)
                     continue
                 label = f"Revision {read.revision}" if progress else None
                 reading, state = with_memory.run(state, base.ids(by_hash[read.text_hash]), True, label)

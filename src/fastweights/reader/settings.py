@@ -52,7 +52,7 @@ _LONGEST_PROBE, _MOST_SLOTS = 100_000, 1 << 22
 class ReaderSettings:
     """`Reader.open` describes each. `periods[0]` is the size of a chunk, whatever the memory.
 
-    `layers` is empty if no MLP learns, and `slots` is 0 if there are none. A Titans or Hope model has neither.
+    `layers` is empty if no MLP learns, and `slots` is 0 if there are none. Titans and Hope have neither.
     """
 
     window: int
@@ -128,8 +128,8 @@ class ReaderSettings:
             if (kind := given.get("kind", self.kind)) != self.kind:
                 check_choice("kind", kind, Kind)
                 raise InputError(
-                    f"this memory is of the kind {self.kind!r}, which cannot change; leave out kind, or use a "
-                    "new folder"
+                    f"this memory is of the kind {self.kind!r}, which cannot change; leave out kind, "
+                    "or use a new folder"
                 )
             of_mlps = relied_on | {"layers": self.layers} if self.layers else {}
             relied_on = of_mlps | {"window": self.window, "kind": self.kind}
@@ -143,14 +143,14 @@ class ReaderSettings:
 
 
 def _kind(given: dict[str, Any]) -> Kind:
-    """The kind that `given` names, or else the one whose settings it names. With none of those, it is slots."""
+    """The kind that `given` names, or else the one whose settings it names. The default is slots."""
     for_mlps, for_slots = sorted(given.keys() & _MLP_SETTINGS), sorted(given.keys() & {"slots"})
     kind = given.get("kind", "slots" if not for_mlps else "both" if for_slots else "mlps")
     check_choice("kind", kind, Kind)
     if unused := {"slots": for_mlps, "mlps": for_slots, "both": []}[kind]:
         raise InputError(
-            f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make a new "
-            "folder of the kind 'both'"
+            f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make "
+            "a new folder of the kind 'both'"
         )
     if for_slots and (type(given["slots"]) is not int or not 1 <= given["slots"] <= _MOST_SLOTS):
         raise InputError(

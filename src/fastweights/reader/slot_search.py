@@ -25,6 +25,7 @@ _ORDER = (0.1, 0.05, 0.05)
 _PHRASE_OVERLAP, _TOPIC_COSINE = 0.4, 0.35
 # The search leaves out of `overlap` the terms that are less rare than this. They are most of the work.
 _LEAST_RARITY = 0.55
+_RARITY_TOKENS, _RARITY_PRIOR = 30_000, 3_000
 _GROUP = 32
 _BESIDE = [0, 1, BEFORE]  # Of a slot's terms, the two before its value and the one after.
 
@@ -204,10 +205,11 @@ class Search:
 
 
 def rarity(terms: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """`[terms]`, from 0 to 1: −log of each term's frequency among the slots, over that of a term seen never."""
-    # The values lean toward rare terms, as those are what is kept. The terms before them lean much less.
+    """`[terms]`, from 0 to 1: a scaled −log of each term's frequency in the slots' `terms`. 1 is never."""
+    # The values lean toward rare terms, as those are what is kept. The third term before them leans less.
     counts = torch.bincount(terms[:, 2], minlength=len(vocabulary.terms))
-    return 1 - (counts * (30_000 / (len(terms) + 3_000))).log1p() / math.log(30_000)
+    # Counts are scaled to a text of one length. A short text counts as longer, or all in it would be common.
+    return 1 - (counts * (_RARITY_TOKENS / (len(terms) + _RARITY_PRIOR))).log1p() / math.log(_RARITY_TOKENS)
 
 
 def _shares(weights: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Vocabulary:
     """What the memory knows about each token from its spelling. The last row is for "no token".
 
     Attributes:
-        terms: `[tokens + 1]`. Tokens that differ only in case or in spaces, as "The" and " the", are one term.
+        terms: `[tokens + 1]`. Tokens that differ only in case or spaces, as "The" and " the", are one term.
         passes: `[tokens + 1]`, the factor on the closeness of this token and of those beyond it.
         traits: `[tokens + 1, 4]`, whether it starts with a digit, a capital, a letter or digit, and a space.
     """
@@ -110,7 +110,7 @@ class Vocabulary:
 
 
 class Whitening(NamedTuple):
-    """Turns hidden states into keys. Raw states all point much the same way, which would hide their meaning."""
+    """Turns hidden states into keys. Raw states all point much the same way, so their cosines say little."""
 
     centre: Tensor  # `[hidden]`
     matrix: Tensor  # `[hidden, key size]`

@@ -1,6 +1,6 @@
 """The slot memory: a fixed number of slots, written in the forward pass, whose tokens join the prediction.
 
-It is a neural cache (Grave, Joulin and Usunier, 2017) that is searched as in kNN-LM (Khandelwal et al., 2020),
+It is a neural cache (Grave et al., 2017) that is searched as in kNN-LM (Khandelwal et al., 2020),
 and written and erased by surprise, as in Titans. To predict a token:
 
     candidates = the slots that match best                     slot_search.py
@@ -32,6 +32,7 @@ from fastweights.reader.slot_search import Queries, Search, rarity
 from fastweights.reader.slot_table import AFTER, BEFORE, Slots, Vocabulary, Whitening
 
 _AGEING = 0.5
+_CALIBRATION_WINDOWS = 4
 
 
 class SlotMemory:
@@ -84,22 +85,7 @@ class SlotMemory:
             whitening = self._whitening(learned)
             self._inner.predict(learned, state.tokens[:-1], waiting)
             learned = learned | self._score(state, stored_slots(learned), whitening, waiting, True)[1]
-        return self.moved_past(replace(state, learned=learned), state.count)
-
-    def moved_past(self, state: ReaderState, position: int) -> ReaderState:
-        """`state` with an empty window, at the first chunk's start that is not before `position`."""
-        return ReaderState(state.learned, state.tokens[:1], position + -position % self.chunk_size)
-
-    def without(self, state: ReaderState, spans: list[range]) -> ReaderState:
-        """`state` less the documents at these `spans` of positions: their slots, and their window."""
-        learned = {}
-        if slots := stored_slots(state.learned):
-            stays = torch.ones_like(slots.worth, dtype=torch.bool)
-            for span in spans:
-                stays &= (slots.positions < span.start) | (slots.positions >= span.stop)
-            learned = state.learned | _named(slots.take(stays)) if stays.any() else {}
-        state = replace(state, learned=learned)
-        return self.moved_past(state, state.count) if spans[-1].stop == state.count else state
+        return moved_past(replace(state, learned=learned), state.count, self.chunk_size)
 
     @contextmanager
     def retracing(self, state: ReaderState) -> Iterator[None]:
@@ -113,7 +99,7 @@ class SlotMemory:
     def _score(
         self, state: ReaderState, slots: Slots | None, whitening: Whitening, count: int, write: bool
     ) -> tuple[Tensor, Tensors]:
-        """The losses of the last `count` tokens, which the latest pass predicted, and the tensors to write."""
+        """The losses of the last `count` tokens, which the latest pass predicted, and what to write."""
         queries = self._queries(whitening, state.tokens[:-1], count)
         log_probs = self._mixed(slots, queries) if slots else queries.log_probs
         text = state.tokens[1:].to(log_probs.device)
@@ -175,7 +161,7 @@ class SlotMemory:
     def _calibration(self) -> Whitening:
         """From a fixed text and not from the user's, which could then never be forgotten."""
         start, sample = torch.tensor([self._base.start_token()]), []
-        for piece in self._base.ids(PROBE).split(self._inner.window - 1):
+        for piece in self._base.ids(PROBE).split(self._inner.window - 1)[:_CALIBRATION_WINDOWS]:
             self._inner.predict({}, torch.cat([start, piece]), len(piece))
             sample.append(self._hidden.flatten(0, -2)[-len(piece) :])
         return Whitening.of(torch.cat(sample).to(self._inner.model.device))
@@ -219,12 +205,29 @@ def priority(slots: Slots, now: int, capacity: int) -> Tensor:
     return slots.worth - _AGEING * ((now - slots.positions) / capacity).log1p()
 
 
-# The table as a revision's tensors.
+# The table within a reader's state.
 
 
 def stored_slots(learned: Tensors) -> Slots | None:
     """The table in `learned`, or None if it has no slot."""
     return _stored(Slots, learned) if len(learned.get("slots.values", ())) else None
+
+
+def moved_past(state: ReaderState, position: int, chunk_size: int) -> ReaderState:
+    """`state` with an empty window, at the first chunk's start that is not before `position`."""
+    return ReaderState(state.learned, state.tokens[:1], position + -position % chunk_size)
+
+
+def without_documents(state: ReaderState, spans: list[range], chunk_size: int) -> ReaderState:
+    """`state` less the documents at these `spans` of positions: their slots, and their window."""
+    learned = {}
+    if slots := stored_slots(state.learned):
+        stays = torch.ones_like(slots.worth, dtype=torch.bool)
+        for span in spans:
+            stays &= (slots.positions < span.start) | (slots.positions >= span.stop)
+        learned = state.learned | _named(slots.take(stays)) if stays.any() else {}
+    state = replace(state, learned=learned)
+    return moved_past(state, state.count, chunk_size) if spans[-1].stop == state.count else state
 
 
 def own_content(state: ReaderState) -> Tensors:
