@@ -107,8 +107,9 @@ class ReaderSettings:
         chosen |= {
             name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
         }
-        named = {name: value for name, value in given.items() if name != "kind"}
-        return cls(**{"passages": True} | named | chosen | {"slots": slots})
+        named: dict[str, Any] = {"passages": True} | given | chosen | {"slots": slots}
+        named.pop("kind", None)  # It follows from the others.
+        return cls(**named)
 
     def __post_init__(self) -> None:
         check_range(math.inf, rate=self.rate, max_change=self.max_change)

@@ -36,12 +36,12 @@ class Slots(NamedTuple):
     def size(self) -> int:
         return len(self.values)
 
-    def take(self, rows: Tensor | slice) -> Self:
+    def take(self, rows: Tensor | slice) -> "Slots":
         """The slots at `rows`, which are indices of any shape, a mask or a slice."""
-        return self._make(column[rows] for column in self)
+        return Slots(*(column[rows] for column in self))
 
-    def joined(self, other: Self) -> Self:
-        return self._make(map(torch.cat, zip(self, other, strict=True)))
+    def joined(self, other: "Slots") -> "Slots":
+        return Slots(*map(torch.cat, zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True)
