@@ -23,7 +23,7 @@ SMALL = "--set window=32 --curriculum 88 --length 88 --steps 200 --validate-ever
 MODELS = {
     "recipe": ("", {"32K": 100, "32772": 20, "256K": 20}),
     "small-window": (SMALL, {"2K": 30}),
-    "from-block": (f"{SMALL} --set source=block", {"2K": 30}),
+    "from-block": (f"{SMALL} --set source=block", {}),
 }
 
 if __name__ == "__main__":
@@ -44,8 +44,11 @@ if __name__ == "__main__":
         ]
         for label, cell in cells.items()
     }
-    row = [name, metrics["parameters"], metrics["seconds"], *map(correct, scores.values())]
-    print_table(["model", "parameters", "training seconds", *scores], [row])
+    row = [name, metrics["parameters"], metrics["seconds"], f"{metrics['recall']['passkey-text']:.0%}"]
+    print_table(
+        ["model", "parameters", "training seconds", "training length", *scores],
+        [[*row, *map(correct, scores.values())]],
+    )
 
     if arguments.model == "recipe":
         recipe = tomllib.loads(RECIPE.read_text("utf-8"))
