@@ -93,6 +93,35 @@ def test_a_memory_folder_goes_on_as_it_would_have(tmp_path, name, base):
         reader.rollback(2)
 
 
+def test_a_folder_with_slots_goes_on_as_it_would_have(tmp_path):
+    """This also holds the shipped mixer and gate, and the meaning of each of their inputs, as they are."""
+    stored = V1.parent / "v2" / "readers"
+    folder, expected = (
+        shutil.copytree(stored / "slots", tmp_path / "memory"),
+        load_file(stored / "next.safetensors"),
+    )
+    with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER) as reader:
+        assert [entry.action for entry in reader.log()] == ["read", "read", "read", "forget"]
+        assert [reader._folder.text(read)[:9] for read in reader._folder.documents()] == [
+            "The whale",
+            "Zoë rowed",
+        ]
+        torch.testing.assert_close(reader.read(IDS[:30]).losses, expected["losses"], rtol=0, atol=0.1)
+        worth = reader._state().learned["slots.worth"].sort().values
+        torch.testing.assert_close(worth, expected["worth"], rtol=0, atol=0.1)
+        assert reader.forget("first") == 1 and reader.kept == (0, 6)
+
+
+def test_a_released_memory_folder_stays_in_its_format(tmp_path):
+    folder = shutil.copytree(V1 / "readers" / "llama", tmp_path / "memory")
+    with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER) as reader:
+        hashes = [entry.hash for entry in reader.log()]
+        reader.read(IDS[:30], source="another")
+        assert [entry.hash for entry in reader.log()[:-1]] == hashes
+    log = (folder / "log.jsonl").read_text()
+    assert '"format_version": 1' in log and "position" not in log and not list(folder.glob("text-*"))
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_saved_adapter_gives_the_logits_that_it_gave(version):
     folder = V1.with_name(version) / "adapter"

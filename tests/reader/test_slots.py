@@ -200,6 +200,13 @@ def test_slots_work_on_any_causal_model(tmp_path, monkeypatch, family):
         assert reader.verify(text) == 1
 
 
+def test_a_model_may_rule_tokens_out(tmp_path):
+    model = tiny()
+    model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(7), -math.inf))
+    with open_slots(tmp_path, model) as reader:
+        assert reader.read(IDS[:50]).accepted
+
+
 def test_both_memories_add_up(tmp_path):
     losses = {}
     for kind, options in dict(mlps={}, both=dict(slots=500)).items():

@@ -1,4 +1,4 @@
-"""`Reader`: a pretrained model that learns while it reads, with no training beforehand.
+"""`Reader`: a pretrained model that remembers what it reads, with no training beforehand.
 
 Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `fastweights.adapter`, and are
 public under both names.

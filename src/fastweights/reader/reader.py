@@ -112,7 +112,7 @@ class Reader:
             window: the most tokens that attention sees. Default 512. A Titans or Hope model has its own.
             kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is the kind
                 whose settings you name, or else slots. Those from `periods` to `optimizer` are the MLPs'.
-            slots: how many tokens the slot memory holds. Default 65,536, which is 38 MB.
+            slots: how many tokens the slot memory holds. Default 65,536, which is 39 MB.
             periods: for each level, the number of tokens between its steps. Each must divide the next. The
                 first is the size of a chunk. Default `(256,)`, or half the window if that is less.
             retention: the factor by which a level's memory decays at each step, or one for each level.

@@ -6,8 +6,8 @@ Every slot is scored against every query in three ways:
     order     Σ weightⱼ · [the j-th term before both is the same], for the nearest three
     overlap   the share of the query's terms that are near the slot, by rarity² and by closeness to each
 
-Two lists of candidates are drawn. The best by cosine and order continue familiar phrases. The best by
-overlap and cosine are the tokens of the sentences about the same thing, whatever their wording.
+Two lists of candidates are drawn. The best mainly by cosine and order continue familiar phrases. The best
+mainly by overlap and cosine are the tokens of the sentences about the same thing, whatever their wording.
 """
 
 import math
@@ -46,7 +46,8 @@ class Queries:
 
     @cached_property
     def entropy(self) -> Tensor:
-        return -torch.linalg.vecdot(self.log_probs.exp(), self.log_probs)
+        # Some models rule a token out with −∞, and 0 · ∞ would be NaN.
+        return -torch.linalg.vecdot(self.log_probs.exp(), self.log_probs.clamp(min=-1e4))
 
 
 class Search:
