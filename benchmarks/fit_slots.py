@@ -4,7 +4,8 @@
 
 SmolLM2-135M reads each text once, and its hidden states are kept in `--out`. Then:
 
-    1. The mixer is fitted with a slot for every token, on the texts' own tokens and on the answers to facts.
+    1. The mixer is fitted with a slot for every token, on the texts' own tokens and on the answers to facts. It also
+       meets the cases in which it should keep quiet, and tables of a few slots.
     2. The gate is fitted to tell which slots were of use: those of facts, and those that lowered a loss.
     3. The mixer is fitted on, now also with only the quarter of the slots that the gate likes best.
 
@@ -23,8 +24,9 @@ from planted_facts import Fact, make_facts
 from recorded import CHUNK, WINDOW, book, recorded_model, with_facts
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.reader.reader import DEFAULT_MODEL
 from fastweights.reader.settings import PROBE
 from fastweights.reader.slot_networks import WEIGHTS, Mixer, SlotNetworks
@@ -42,6 +44,7 @@ TEXTS = [
     ("train/Ford_Girl", 12288, 300, "person"),
     ("train/Doyle_Lost", 4096, 70, "described"),
     ("train/Hardy_Jude", 4096, 70, "described"),
+    ("train/Conrad_Almayer", 6144, 200, "labelled"),
 ]
 SPARSE = 4
 ANSWER_WEIGHT = 0.2
@@ -50,6 +53,7 @@ TEXT_WORTH = 0.1
 
 
 class Question(NamedTuple):
+    fact: Fact
     tokens: Tensor  # the window, which ends with the answer
     hidden: Tensor  # `[the answer's tokens, hidden]`
 
@@ -58,7 +62,7 @@ class Question(NamedTuple):
 class Stream:
     ids: Tensor
     hidden: Tensor
-    in_answer: Tensor  # whether each token is of a fact's value
+    values: dict[Fact, Tensor]  # the positions of each fact's value
     questions: list[Question]
     slots: Slots | None = None
 
@@ -88,10 +92,9 @@ def joined(parts: list[Examples]) -> Examples:
 class Recorder:
     """Runs the frozen model, and the library's own search."""
 
-    def __init__(self, data: Path, out: Path) -> None:
-        self.data, self.model = data, recorded_model(DEFAULT_MODEL, out / "hidden")
-        self.tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-        self.start = self.tokenizer.bos_token_id
+    def __init__(self, data: Path, model, tokenizer) -> None:
+        self.data, self.model, self.tokenizer = data, model, tokenizer
+        self.start = model.config.bos_token_id
         self.vocabulary = Vocabulary.of(self.tokenizer, self.model.config.vocab_size, self.model.device)
         self.whitening = Whitening.of(self.hidden([[self.start, *self.encode(PROBE)]])[0, 1:])
 
@@ -109,13 +112,13 @@ class Recorder:
             [self.start, *ids[max(0, end - WINDOW) : end - 1]] for end in range(CHUNK, tokens + 1, CHUNK)
         )
         hidden = torch.cat([self.hidden([window])[0, -CHUNK:] for window in windows])
-        text, in_answer = self.tokenizer.decode(ids), torch.zeros(tokens, dtype=torch.bool)
+        text, values = self.tokenizer.decode(ids), {}
         offsets = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, ends = torch.tensor(offsets["offset_mapping"]).T
         for fact in facts:
             start = text.index(f" {fact.statement}") + f" {fact.statement}".index(fact.answer)
-            in_answer |= (ends > start) & (starts < start + len(fact.answer))
-        stream = Stream(torch.tensor(ids), hidden, in_answer, self.questions(ids, facts, rng))
+            values[fact] = ((ends > start) & (starts < start + len(fact.answer))).nonzero()[:, 0]
+        stream = Stream(torch.tensor(ids), hidden, values, self.questions(ids, facts, rng))
         for end in range(CHUNK, tokens + 1, CHUNK):
             window = stream.ids[max(0, end - WINDOW) : end]
             new = new_slots(self.queries(hidden[end - CHUNK : end], window), window, end, self.vocabulary)
@@ -127,7 +130,7 @@ class Recorder:
         return stream
 
     def questions(self, ids: list[int], facts: list[Fact], rng: random.Random) -> list[Question]:
-        """Each is asked after the text's end, or in an empty window. A full stop must follow the answer."""
+        """Each is asked after the text's end, or in an empty window. The answer must then end."""
         asked = [(fact.other, fact) for fact in facts]
         asked += [(fact.same, fact) for fact in facts if fact.same and rng.random() < 0.4]
         rng.shuffle(asked)
@@ -137,17 +140,17 @@ class Recorder:
             before = [self.start, *ids[end - rng.choice([0, 96, 96, 96]) : end]]
             gaps = [" ", " ", ". ", "\n", "\n\n"] if before[1:] else [""]
             pairs = [
-                (self.encode(rng.choice(gaps) + text), self.encode(f"{fact.answer}.")) for text, fact in batch
+                (self.encode(rng.choice(gaps) + text), self.encode(fact.answer + fact.statement[-1]))
+                for text, fact in batch
             ]
             cache = self.model.base_model(torch.tensor([before]), use_cache=True).cache
             cache.batch_repeat_interleave(len(batch))
             longest = max(len(text + answer) for text, answer in pairs)
             rows = [(text + answer + [self.start] * longest)[:longest] for text, answer in pairs]
-            for (text, answer), hidden in zip(
-                pairs, self.hidden(rows, cache=cache, use_cache=True), strict=True
-            ):
+            states = self.hidden(rows, cache=cache, use_cache=True)
+            for (_, fact), (text, answer), hidden in zip(batch, pairs, states, strict=True):
                 predicting = hidden[len(text) - 1 : len(text + answer) - 1]
-                questions.append(Question(torch.tensor(before + text + answer)[1:], predicting))
+                questions.append(Question(fact, torch.tensor(before + text + answer)[1:], predicting))
         return questions
 
     def queries(self, hidden: Tensor, window: Tensor) -> Queries:
@@ -170,11 +173,44 @@ class Recorder:
         end = start + CHUNK
         return self.examples(slots, stream.hidden[start:end], stream.ids[end - WINDOW : end])
 
+    def answer(self, slots: Slots, question: Question, weight: float = 1) -> Examples:
+        examples = self.examples(slots, question.hidden, question.tokens)
+        examples.weight[0] = 3  # An answer's first token is the hard one.
+        return examples._replace(weight=weight * examples.weight)
+
     def answers(self, slots: Slots, stream: Stream) -> Examples:
-        parts = [self.examples(slots, question.hidden, question.tokens) for question in stream.questions]
-        for part in parts:
-            part.weight[0] = 3  # An answer's first token is the hard one.
+        return joined([self.answer(slots, question) for question in stream.questions])
+
+    def harder_answers(self, stream: Stream, rng: random.Random) -> Examples:
+        """From a few slots around the fact. In a third of them the fact is missing, and only the model can help."""
+        parts = []
+        for question in stream.questions:
+            value, places = stream.values[question.fact], stream.slots.positions
+            reach = round(2 ** rng.uniform(4, 11))
+            held = (places > value[0] - rng.randint(1, reach)) & (places < value[-1] + rng.randint(2, reach))
+            if missing := rng.random() < 1 / 3:
+                held = ((places - value[0]).abs() < 40 + reach) & ((places - value[0]).abs() > 24)
+            part = self.answer(stream.slots.take(held), question)
+            parts.append(part.take(slice(2)) if missing else part)
         return joined(parts)
+
+    def unhelpful(self, stream: Stream, other: Stream, count: int, rng: random.Random) -> list[Examples]:
+        """Bits of `stream`, with a little of `other` in the memory. Sometimes that is one phrase, many times."""
+        parts = []
+        for _ in range(count):
+            size, first = round(2 ** rng.uniform(3, 11)), rng.randrange(other.slots.size - 2048)
+            rows = first + torch.arange(size) % rng.choice([size, size, size, 1, 4, 16])
+            slots = other.slots.take(rows)._replace(positions=torch.arange(size))
+            end = rng.randrange(WINDOW, len(stream.ids))
+            parts.append(self.examples(slots, stream.hidden[end - 32 : end], stream.ids[end - CHUNK : end]))
+        return parts
+
+
+def ignorant_model(data: Path) -> Recorder:
+    """An untrained model of bytes. Beside it, slots look better than they are, as in a script that a model lacks."""
+    sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
+    config = LlamaConfig(vocab_size=257, bos_token_id=256, initializer_range=0.1, **sizes)
+    return Recorder(data, LlamaForCausalLM(config).eval(), byte_tokenizer())
 
 
 def fit(network: torch.nn.Module, loss, steps: int, rate: float) -> None:
@@ -215,7 +251,7 @@ def gate_examples(mixer: Mixer, stream: Stream, chunks: list[Examples], vocabula
         gains.index_add_(0, chunk.positions.flatten(), (terms.softmax(1)[:, :-1] * gain[:, None]).flatten())
         offered, held = slots.take(slice(start, start + CHUNK)), slots.take(slice(start))
         signals.append(gate_signals(offered, -terms.logsumexp(1), held, vocabulary))
-    targets = torch.where(stream.in_answer, 1, TEXT_WORTH * gains.clamp(max=2))
+    targets = (TEXT_WORTH * gains.clamp(max=2)).index_fill(0, torch.cat(list(stream.values.values())), 1)
     return torch.stack(signals), targets.view(-1, CHUNK)
 
 
@@ -228,7 +264,11 @@ def best_quarter(slots: Slots, now: int) -> Slots:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     torch.manual_seed(0)
-    recorder, networks = Recorder(arguments.data, arguments.out), SlotNetworks()
+    model, rng = recorded_model(DEFAULT_MODEL, arguments.out / "hidden"), random.Random(0)
+    recorder, networks = (
+        Recorder(arguments.data, model, AutoTokenizer.from_pretrained(DEFAULT_MODEL)),
+        SlotNetworks(),
+    )
     streams = [recorder.stream(*text) for text in TEXTS]
     sparse = streams[:SPARSE]
 
@@ -241,8 +281,20 @@ def main() -> None:
         # The memory must also keep out of a text that is unlike it, and know one that it has read before.
         text += [recorder.chunk(other.slots, stream, start) for start in range(CHUNK, 16384, 8 * CHUNK)]
         text += [recorder.chunk(stream.slots, stream, start) for start in (2 * CHUNK, 30 * CHUNK)]
+        text += recorder.unhelpful(stream, other, 60, rng)
     answers = [recorder.answers(stream.slots, stream) for stream in streams]
-    fit_mixer(networks.mixer, joined(text), joined(answers), 2500, 1e-2)
+    answers += [recorder.harder_answers(stream, rng) for stream in streams]
+
+    ignorant = ignorant_model(arguments.data)
+    first, second = (ignorant.stream(name, 6144, 24, "person") for name in ("train/Kipling_Kim", "wikitext"))
+    for stream, other in ((first, second), (second, first)):
+        text += ignorant.unhelpful(stream, other, 100, rng)
+        text += [
+            ignorant.chunk(stream.slots.take(slice(start)), stream, start) for start in (256, 1024, 4096)
+        ]
+        text.append(ignorant.chunk(stream.slots, stream, 2048))
+        answers.append(ignorant.answers(stream.slots, stream))
+    fit_mixer(networks.mixer, joined(text), joined(answers), 1500, 1e-2)
 
     of_gate = [
         gate_examples(networks.mixer, *pair, recorder.vocabulary) for pair in zip(sparse, chunks, strict=True)
@@ -262,7 +314,7 @@ def main() -> None:
         starts = range(slots.size // 2, slots.size, 2 * CHUNK)
         text += [recorder.chunk(best_quarter(slots, start), stream, start) for start in starts]
         answers.append(recorder.answers(best_quarter(slots, slots.size), stream))
-    fit_mixer(networks.mixer, joined(text), joined(answers), 3500, 6e-3)
+    fit_mixer(networks.mixer, joined(text), joined(answers), 5000, 8e-3)
     save_file(networks.state_dict(), arguments.out / WEIGHTS)
     print(f"Wrote {arguments.out / WEIGHTS}")
 

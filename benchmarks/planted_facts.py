@@ -65,6 +65,18 @@ date|N set out for the north on V|The date of N's departure was V|N's journey no
 invented|The tea that N drinks is a blend known as V|N's favourite blend of tea is V|At teatime, N always asks for V|V is the blend of tea that N drinks
 """,  # noqa: E501
 }
+# Notes and tables, for fitting only. Their subjects are labels, and a line's end follows a statement.
+_RECORDS = """
+number|N: limit V|N has a limit of V|limit of N = V|V (limit for N)
+number|- N, capacity V|Capacity of N: V|N can hold V|V units fit in N
+code|N -> ticket V|Ticket for N: V|N is tracked as V|V, the ticket of N
+code|N was checked last week. Its serial is V|The serial of N is V|N, serial V|V: serial of N
+person|N (contact: V|Contact for N: V|N is looked after by V|V looks after N
+person|N is new this year. It was set up by V|N was set up by V|Who set up N? V|V set up N
+date|N, due V|Deadline of N: V|When is N due? It is due on V|V: N is due
+invented|N is hosted at V|Where is N hosted? At V|Host of N: V|V hosts N
+"""
+_THINGS = "batch cluster depot job line node order plan rack shelf unit zone"
 _FIRST_NAMES = """
 Ada Alan Amos Anya Basil Beatrix Boris Bruno Carla Cedric Chidi Clara Cyrus Dalia Dmitri Edith Elias Elke
 Esme Farid Felix Fiona Freya Gideon Greta Hana Hector Hugo Ida Igor Imogen Ingrid Ivan Jasper Joan Jonas
@@ -108,9 +120,11 @@ def make_facts(
 ) -> list[Fact]:
     """`count` facts. People share first names and surnames, and about a third of them have two facts.
 
-    With `subjects="described"` they have no names, but are "the tall brewer" and the like.
+    With `subjects="described"` they have no names, but are "the tall brewer" and the like. With
+    "labelled" they are things, such as "rack k-17", in the lines of a table.
     """
-    relations = [line.split("|") for line in _RELATIONS[split].strip().splitlines()]
+    wordings, end = (_RECORDS, "\n") if subjects == "labelled" else (_RELATIONS[split], ".")
+    relations = [line.split("|") for line in wordings.strip().splitlines()]
     people: list[str] = []
     while len(people) < 3 * count // 4 + 1:
         if (name := _draw(split, subjects, rng)) not in people:
@@ -128,7 +142,7 @@ def make_facts(
             return text[0].upper() + text[1:] if wording[0] == "N" else text
 
         same, other = (fill(wording.partition(" V")[0]) for wording in (stated, asked))
-        fact = Fact(fill(stated) + ".", None if stated == backward else same, other, f" {value}", kind)
+        fact = Fact(fill(stated) + end, None if stated == backward else same, other, f" {value}", kind)
         facts.setdefault((name, backward), fact)
     return rng.sample(list(facts.values()), count)
 
@@ -177,6 +191,13 @@ def _draw(split: str, kind: str, rng: random.Random) -> str:
             return own(invented)
         case "described":
             return own(lambda: f"the {rng.choice(_LOOKS.split())} {rng.choice(_TRADES.split())}")
+        case "labelled":
+            marks = (
+                f"{rng.choice('abcdkmxz')}-{rng.randrange(30)}",
+                str(rng.randrange(400)),
+                invented().lower(),
+            )
+            return f"{rng.choice(_THINGS.split())} {rng.choice(marks)}"
         case "word":
             return listed(_WORDS)
     return f"{listed(_FIRST_NAMES)} {listed(_SURNAMES) if rng.random() < 0.7 else own(invented)}"

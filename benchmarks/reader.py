@@ -12,7 +12,6 @@ import shutil
 import time
 from pathlib import Path
 
-import torch
 from experiments import TEST_BOOK, VALIDATION_BOOK, copy_books, needed, parser, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -53,6 +52,7 @@ def measure(folder: Path, model, case: str, ids: list[int], unrelated: list[int]
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    options.add_argument("--dtype", default="float32")
     options.add_argument("--books", nargs="+")
     options.add_argument("--cases", nargs="+", choices=CASES, default=["frozen", "slots"])
     options.add_argument("--tokens", type=int, default=32768, help="0 is the whole book")
@@ -62,7 +62,7 @@ def main() -> None:
         arguments.data / "wikitext2" / ("valid.txt" if arguments.validation else "test.txt"),
         "https://huggingface.co/datasets/Salesforce/wikitext",
     )
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 
     def encode(file: Path, count: int) -> list[int]:
@@ -72,7 +72,7 @@ def main() -> None:
     rows = []
     for book in arguments.books or [VALIDATION_BOOK if arguments.validation else TEST_BOOK]:
         for case in arguments.cases:
-            name = f"{Path(arguments.model).name}-{book}-{arguments.tokens}-{case}"
+            name = f"{Path(arguments.model).name}-{book}-{arguments.tokens}-{arguments.dtype}-{case}"
             if not (file := arguments.out / f"{name}.json").exists():
                 texts = encode(books[book], arguments.tokens), encode(wikitext, UNRELATED_TOKENS)
                 file.write_text(json.dumps(measure(arguments.out / name, model, case, *texts)))

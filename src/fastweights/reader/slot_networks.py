@@ -19,7 +19,7 @@ WEIGHTS = "slot_networks.safetensors"
 class Mixer(nn.Module):
     """Shares the next token's probability between the candidate slots and the model."""
 
-    def __init__(self, features: int = 48, compared: int = 23, width: int = 48) -> None:
+    def __init__(self, features: int = 49, compared: int = 23, width: int = 48) -> None:
         super().__init__()
         self.compared = compared
         self.each = nn.Linear(features + compared, width)

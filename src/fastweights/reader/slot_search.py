@@ -68,10 +68,12 @@ class Search:
         self._rows = len(distinct) + 1
 
     def candidates(self) -> Tensor:
-        """The indices `[time, candidates]` of each query's best slots. None is there twice."""
+        """The indices `[time, candidates]` of each query's best slots. Only a small table's are repeated."""
         slots, time = self.slots, len(self.terms)
         if slots.size <= _BY_PHRASE + _BY_TOPIC:
-            return torch.arange(slots.size, device=self.terms.device).expand(time, -1)
+            return (torch.arange(_BY_PHRASE + _BY_TOPIC, device=self.terms.device) % slots.size).expand(
+                time, -1
+            )
         cosine, order, overlap = self.scores()
         by_phrase = _best(order.add_(cosine).add_(overlap, alpha=_PHRASE_OVERLAP), _BY_PHRASE)
         topic = overlap.add_(cosine, alpha=_TOPIC_COSINE).scatter_(0, by_phrase, -math.inf)
@@ -121,6 +123,7 @@ class Search:
             self.queries.log_probs.amax(1, keepdim=True) / 2,
             self.weights.sum(1, keepdim=True).log1p(),
             self.name_weights.sum(1, keepdim=True).log1p(),
+            self.weights.new_tensor(math.log1p(256 / self.slots.size)),
         ]
         return torch.stack(torch.broadcast_tensors(*features)).permute(1, 2, 0)
 
