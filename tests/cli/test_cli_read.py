@@ -192,3 +192,36 @@ def test_bad_input_gets_one_line_and_changes_nothing(read, run, refused, capsys)
         refused(["revisions", "rollback", "0", "--memory", "memory"], "in use")
     Path("memory/revision-000001.safetensors").write_bytes(b"")
     refused(["revisions", "verify", "--memory", "memory"], "revision-000001.safetensors is damaged")
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "slots", "texts"),
+    [
+        ("", "slots", 65536, 1),
+        ("--slots 30 --no-passages", "slots", 30, 0),
+        ("--rate 0.01", "mlps", 0, 1),
+        ("--rate 0.01 --slots 30", "both", 30, 1),
+        ("--kind both", "both", 65536, 1),
+    ],
+)
+def test_the_flags_choose_the_memory(read, model, run, flags, kind, slots, texts):
+    run(
+        "read",
+        "a.txt",
+        "--model",
+        model,
+        *f"--memory memory --window 24 --probe probe.txt --no-plot {flags}".split(),
+    )
+    with fw.Reader.open("memory") as reader:
+        assert (reader._model.settings.kind, reader._model.settings.slots) == (kind, slots)
+    assert len(list(Path("memory").glob("text-*"))) == texts
+
+
+def test_html_that_was_learned_with_its_markup_is_still_skipped_and_verified(read, run):
+    """The first release read such a file as plain text."""
+    Path("page.html").write_text(page := "<p>The whale saw the café.</p>", "utf-8")
+    run(*read, "a.txt")
+    with fw.Reader.open("memory") as reader:
+        reader.read(page, source="page.html")
+    assert "skipped" in run(*read, "page.html")
+    assert "replayed: 2" in run("revisions", "verify", "a.txt", "page.html", "--memory", "memory")
