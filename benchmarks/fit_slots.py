@@ -1,11 +1,11 @@
-"""Fits the slot memory's mixer and gate, which ship as src/fastweights/reader/slot_networks.safetensors.
+"""Fits the slot memory's mixer and gate, which ship as src/fastweights/reader/slots/networks.safetensors.
 
     python benchmarks/fit_slots.py DATA --out runs/slots
 
 SmolLM2-135M reads each text once, and its hidden states are kept in `--out`. Then:
 
-    1. The mixer is fitted with a slot for every token, on the texts' own tokens and on the answers to facts. It also
-       meets the cases in which it should keep quiet, and tables of a few slots.
+    1. The mixer is fitted with a slot for every token, on the texts' own tokens and on the answers.
+       It also meets the cases in which it should keep quiet, and tables of a few slots.
     2. The gate is fitted to tell which slots were of use: those of facts, and those that lowered a loss.
     3. The mixer is fitted on, now also with only the quarter of the slots that the gate likes best.
 
@@ -29,10 +29,10 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.reader.reader import DEFAULT_MODEL
 from fastweights.reader.settings import PROBE
-from fastweights.reader.slot_networks import WEIGHTS, Mixer, SlotNetworks
-from fastweights.reader.slot_search import Queries, Search
-from fastweights.reader.slot_table import Slots, Vocabulary, Whitening
-from fastweights.reader.slots import gate_signals, new_slots, priority
+from fastweights.reader.slots.memory import gate_signals, new_slots, priority
+from fastweights.reader.slots.networks import WEIGHTS, Mixer, SlotNetworks
+from fastweights.reader.slots.search import Queries, Search
+from fastweights.reader.slots.table import Slots, Vocabulary, Whitening
 
 # A book, its tokens, its facts and their subjects. Where facts are dense, the text itself is not fitted on.
 TEXTS = [
@@ -182,7 +182,7 @@ class Recorder:
         return joined([self.answer(slots, question) for question in stream.questions])
 
     def harder_answers(self, stream: Stream, rng: random.Random) -> Examples:
-        """From a few slots around the fact. In a third of them the fact is missing, and only the model can help."""
+        """From a few slots around the fact. A third of the time it is missing, so no slot can help."""
         parts = []
         for question in stream.questions:
             value, places = stream.values[question.fact], stream.slots.positions
@@ -195,7 +195,7 @@ class Recorder:
         return joined(parts)
 
     def unhelpful(self, stream: Stream, other: Stream, count: int, rng: random.Random) -> list[Examples]:
-        """Bits of `stream`, with a little of `other` in the memory. Sometimes that is one phrase, many times."""
+        """Bits of `stream`, with a little of `other` in the memory, or one phrase of it many times."""
         parts = []
         for _ in range(count):
             size, first = round(2 ** rng.uniform(3, 11)), rng.randrange(other.slots.size - 2048)
@@ -207,7 +207,7 @@ class Recorder:
 
 
 def ignorant_model(data: Path) -> Recorder:
-    """An untrained model of bytes. Beside it, slots look better than they are, as in a script that a model lacks."""
+    """An untrained model of bytes, like one that meets a foreign script. It makes any slot look good."""
     sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
     config = LlamaConfig(vocab_size=257, bos_token_id=256, initializer_range=0.1, **sizes)
     return Recorder(data, LlamaForCausalLM(config).eval(), byte_tokenizer())

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from tiny_models import IDS, MORE_FAMILIES, TOKENIZER, memory_hash, open_reader, open_slots, shared, tiny
 
 import fastweights as fw
-from fastweights.reader import slot_search, slots
 from fastweights.reader.frozen_model import FrozenModel
-from fastweights.reader.slot_search import Queries, Search
-from fastweights.reader.slot_table import AFTER, BEFORE, Vocabulary, Whitening, key_scale
+from fastweights.reader.slots import memory as slots
+from fastweights.reader.slots import search as slot_search
+from fastweights.reader.slots.search import Queries, Search
+from fastweights.reader.slots.table import AFTER, BEFORE, Vocabulary, Whitening, key_scale
 
 VOCABULARY = Vocabulary.of(TOKENIZER, 257, torch.device("cpu"))
 SECRET = "The locker of Ysolde has the code QX-4821-ZK. "

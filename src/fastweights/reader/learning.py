@@ -31,7 +31,7 @@ from fastweights.reader.memory import (
     is_deterministic,
 )
 from fastweights.reader.settings import ReaderSettings
-from fastweights.reader.slots import SlotMemory
+from fastweights.reader.slots.memory import SlotMemory
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
 

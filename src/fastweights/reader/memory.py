@@ -10,7 +10,7 @@ not depend on how the stream is divided among calls.
 
 `CacheMemory`, below, is for Titans and Hope models, which learn in their forward pass. Any other model is
 read through a `FrozenWindow`, which learns nothing. `MlpMemory`, in continuum.py, makes its MLPs learn, and
-`SlotMemory`, in slots.py, adds slots to either.
+`SlotMemory`, in slots/, adds slots to either.
 """
 
 from collections.abc import Iterator

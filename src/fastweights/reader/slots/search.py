@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.reader.slot_table import BEFORE, PAST_SENTENCE, Slots, Vocabulary, key_scale
+from fastweights.reader.slots.table import BEFORE, PAST_SENTENCE, Slots, Vocabulary, key_scale
 
 _BY_PHRASE, _BY_TOPIC = 40, 48
 _ORDER = (0.1, 0.05, 0.05)

@@ -3,11 +3,11 @@
 It is a neural cache (Grave et al., 2017) that is searched as in kNN-LM (Khandelwal et al., 2020),
 and written and erased by surprise, as in Titans. To predict a token:
 
-    candidates = the slots that match best                     slot_search.py
-    shares     = Mixer(the evidence for each)                  slot_networks.py
+    candidates = the slots that match best                     search.py
+    shares     = Mixer(the evidence for each)                  networks.py
     p(token)   = share_model · p_model(token) + Σ share_slot · [the slot's value is the token]
 
-After a chunk, each of its tokens is offered a slot (slot_table.py), and the slots of highest priority stay:
+After a chunk, each of its tokens is offered a slot (table.py), and the slots of highest priority stay:
 
     worth    = Gate(the token's surprise, with and without the memory, and its neighbours')
     priority = worth − ½ log(1 + age / capacity)               age is in tokens
@@ -27,9 +27,9 @@ from fastweights.common.errors import InputError
 from fastweights.reader.frozen_model import FrozenModel
 from fastweights.reader.memory import FrozenWindow, ReaderState, Tensors
 from fastweights.reader.settings import PROBE
-from fastweights.reader.slot_networks import SlotNetworks
-from fastweights.reader.slot_search import Queries, Search, rarity
-from fastweights.reader.slot_table import AFTER, BEFORE, Slots, Vocabulary, Whitening
+from fastweights.reader.slots.networks import SlotNetworks
+from fastweights.reader.slots.search import Queries, Search, rarity
+from fastweights.reader.slots.table import AFTER, BEFORE, Slots, Vocabulary, Whitening
 
 _AGEING = 0.5
 _CALIBRATION_WINDOWS = 4

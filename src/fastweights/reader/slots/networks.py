@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load
 from torch import Tensor, nn
 
-WEIGHTS = "slot_networks.safetensors"
+WEIGHTS = "networks.safetensors"
 
 
 class Mixer(nn.Module):
@@ -61,5 +61,7 @@ class SlotNetworks(nn.Module):
     def shipped(cls) -> Self:
         with torch.device("meta"):  # Initial weights would draw on the caller's random numbers.
             networks = cls()
-        networks.load_state_dict(load((files("fastweights.reader") / WEIGHTS).read_bytes()), assign=True)
+        networks.load_state_dict(
+            load((files("fastweights.reader.slots") / WEIGHTS).read_bytes()), assign=True
+        )
         return networks.requires_grad_(False)
