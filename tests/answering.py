@@ -33,7 +33,7 @@ class Embedder:
 
 
 def open_reader(folder, **options):
-    options = dict(tokenizer=TOKENIZER, embedder=Embedder(), window=400, periods=(200,)) | options
+    options = dict(tokenizer=TOKENIZER, embedder=Embedder(), window=400) | options
     return fw.Reader.open(folder, model(), probe_margin=float("inf"), **options)
 
 

@@ -22,7 +22,7 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     model().save_pretrained(folder / "model")
     TOKENIZER.save_pretrained(folder / "model")
-    with fw.Reader.open(folder / "memory", folder / "model", periods=(256,)) as reader:
+    with fw.Reader.open(folder / "memory", folder / "model", probe_margin=float("inf")) as reader:
         reader.read(HANDBOOK + "\x1b[2J", source="hand\nbook")
     return folder / "memory", ["--embedder", save_embedder(folder / "embedder")]
 

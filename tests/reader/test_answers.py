@@ -154,7 +154,7 @@ def test_an_exception_from_on_text_ends_the_call_and_leaves_the_reader_whole(rea
 
 
 def test_a_greedy_answer_is_the_base_models_and_a_seed_repeats_a_random_one(reader):
-    reader.read("filler " * 30)  # The MLPs have learned a chunk, which an answer from passages does not use.
+    reader.read("filler " * 30)  # This fills slots, which an answer from passages does not use.
     answer = reader.ask(CODE, max_new_tokens=6)
     first, again, other = (reader.ask(CODE, temperature=2, seed=s, max_new_tokens=6).text for s in (1, 1, 2))
     prompts = script(reader)
@@ -185,7 +185,7 @@ def templated(folder, template=TEMPLATE):
     tokenizer.add_tokens(["<tool>"])
     tokenizer.chat_template = template
     base = tiny(vocab_size=260, max_position_embeddings=512, num_hidden_layers=1)
-    return fw.Reader.open(folder, base, tokenizer=tokenizer, embedder=Embedder(), periods=(256,))
+    return fw.Reader.open(folder, base, tokenizer=tokenizer, embedder=Embedder())
 
 
 def test_only_the_template_makes_markup(folder):
@@ -218,7 +218,9 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn(folder):
 
 def test_without_passages_the_memory_answers_and_nothing_is_indexed(folder):
     embedder = Embedder()
-    with open_reader(folder, passages=False, embedder=embedder, rate=0.5, max_change=1) as reader:
+    with open_reader(
+        folder, passages=False, embedder=embedder, periods=(200,), rate=0.5, max_change=1
+    ) as reader:
         blank = reader.ask(CODE, max_new_tokens=8)
         reader.read("z" * 400)
         answer = reader.ask(CODE, max_new_tokens=8)

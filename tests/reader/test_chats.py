@@ -128,16 +128,11 @@ def test_a_stored_chat_goes_on(reader, folder):
     shutil.copy(Path(__file__).parents[1] / "formats" / "v1" / "chat" / "chat-a.json", folder)
     assert contents(reader) == ["Be brief.", "Zoë has a cat 🐈.", "Noted.", CODE, "It is kestrel9041."]
     assert reader.chat("Has Zoë a cat?", name="a", max_new_tokens=1).sources[0].text == "Zoë has a cat 🐈."
-    forget_handbook(reader)
+    reader.forget("handbook")
     assert contents(reader)[4] == "[forgotten]"
 
 
 # Forgetting
-
-
-def forget_handbook(reader):
-    reader.rollback(1)  # The MLPs cannot unlearn it.
-    reader.forget("handbook")
 
 
 @pytest.fixture
@@ -160,17 +155,32 @@ def check_erased(reader, folder):
 
 def test_forget_takes_a_text_from_the_bytes_of_the_index_and_of_chats(quoted, folder):
     assert b"kestrel" in (folder / "index.db").read_bytes()
-    forget_handbook(quoted)
+    quoted.forget("handbook")
     check_erased(quoted, folder)
     assert b"Dundee" in (folder / "index.db").read_bytes()
     assert quoted.chat(CODE, name="a").text == NOTHING
+
+
+def test_forgetting_an_earlier_text_leaves_the_later_one_to_answer_from(quoted, folder):
+    quoted.forget("diary")
+    assert not any(word in all_bytes(folder).lower() for word in (b"marsh", b"dunde"))
+    assert contents(quoted)[3:6] == ["[forgotten]", CODE, "Kestrel9041"]
+    assert sources(quoted.ask(CODE)) == ["handbook"] and quoted.ask("Who founded Kethra?").text == NOTHING
+
+
+def test_without_passages_any_answer_may_repeat_any_text(folder):
+    with reader_of_both(folder, passages=False) as reader:
+        script(reader, "kestrel9041")
+        reader.chat(CODE, name="a")
+        reader.forget("handbook")
+        assert contents(reader) == [CODE, "[forgotten]"]
 
 
 def test_the_next_writer_finishes_an_erasure_that_was_cut_short(quoted, folder, monkeypatch):
     (drafts := folder / ".fastweights-killed.draft").mkdir()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("fastweights.reader.answers.erase_from_index", lambda *arguments: 1 / 0)
-        forget_handbook(quoted)
+        quoted.forget("handbook")
     quoted.close()
     drafts.mkdir()
     shutil.copy(folder / "index.db", drafts)
@@ -183,14 +193,14 @@ def test_on_a_full_disk_forget_deletes_the_index(quoted, folder, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("fastweights.store.index.TextIndex.save", fail)
-    forget_handbook(quoted)
+    quoted.forget("handbook")
     check_erased(quoted, folder)
 
 
 def test_a_damaged_chat_is_reported_and_the_others_are_erased(quoted, folder):
     (folder / "chat-0.json").write_text("{")
     with pytest.raises(InputError, match=r"may still quote .*chat-0.json is damaged"):
-        forget_handbook(quoted)
+        quoted.forget("handbook")
     check_erased(quoted, folder)
 
 
@@ -201,7 +211,7 @@ def test_a_command_beside_the_writer_does_not_bring_a_forgotten_text_back(reader
 
         def forget_midway(piece):
             if reader.revision == 2:
-                forget_handbook(reader)
+                reader.forget("handbook")
 
         assert sources(command.chat(CODE, name="a", on_text=forget_midway)) == ["handbook"]
         assert command.ask(CODE).text == NOTHING

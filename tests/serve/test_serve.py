@@ -375,7 +375,6 @@ def test_the_queue_is_bounded_and_those_who_leave_free_their_places(served):
 
 def forget_the_vault(folder):
     with open_memory(folder) as writer:
-        writer.rollback(1)
         writer.forget("vault.txt")
 
 

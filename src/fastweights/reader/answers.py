@@ -114,10 +114,9 @@ class Answerer:
         evidence = self.evidence(question, options)
         if self._declines(evidence, options):
             return _fixed(NOTHING_RELEVANT, options)
-        return self.generated([], question, evidence, self._used(learned), options)
+        return self.generated([], question, evidence, learned, options)
 
     def chat(self, messages: list[Message], name: str | None, learned: Tensors, options: Options) -> Answer:
-        learned = self._used(learned)
         if name is None:
             with closing(ChatIndex(self._size, self._prompter.count)) as said:
                 return self._turn(messages, said, learned, options)[0]
@@ -207,10 +206,6 @@ class Answerer:
         if evidence and not query.follows_up:
             earlier = _system(earlier)  # A small model mixes earlier turns up with the passage.
         return self.generated(earlier, turn, evidence, learned, options), candidates
-
-    def _used(self, learned: Tensors) -> Tensors:
-        """With passages, the model answers as it was trained. Without them, the memory is all that it has."""
-        return {} if self._has_passages else learned
 
     def _declines(self, evidence: list[Evidence], options: Options) -> bool:
         return not evidence and self._has_passages and options.min_score > 0
