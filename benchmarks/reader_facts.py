@@ -94,7 +94,7 @@ def long_run(out: Path, model, ids: list[int], facts: list[Fact]) -> list[list[o
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default=DEFAULT_MODEL)
-    options.add_argument("--dtype", default="bfloat16")
+    options.add_argument("--dtype", default="float32")
     options.add_argument("--books", nargs="+", help="by default, the test books")
     options.add_argument("--cases", nargs="+", choices=CASES, default=["all"])
     options.add_argument(

@@ -54,7 +54,7 @@ def long_stream(data: Path, tokenizer) -> tuple[list[int], list[Fact]]:
     return start + with_facts(tokenizer, rest, 3 * first, facts[40:], rng), facts
 
 
-def recorded_model(name: str, folder: Path, dtype: str = "bfloat16"):
+def recorded_model(name: str, folder: Path, dtype: str = "float32"):
     """The model `name`. A pass over a whole window is looked up in `folder`, or computed and saved there.
 
     Only the last chunk's hidden states are saved, as a reader asks for no others. The head is computed anew.

@@ -24,9 +24,9 @@ from experiments import needed, parser, print_table
 
 import fastweights as fw
 from fastweights.reader import Answer
-from fastweights.reader.evidence import Candidate, Evidence, judge
-from fastweights.reader.passages import Passage
-from fastweights.reader.replies import Options, Reply
+from fastweights.reader.answering.evidence import Candidate, Evidence, judge
+from fastweights.reader.answering.passages import Passage
+from fastweights.reader.answering.replies import Options, Reply
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
 
 TUNING_ARTICLES, WINDOW, ANSWER_TOKENS, BATCH = 12, 512, 40, 32
@@ -118,7 +118,7 @@ class Benchmark:
         def echo(model: object, learned: object, prompt: list[int], *rest: object, capital: bool) -> Reply:
             return Reply(json.dumps(prompt))
 
-        with patch("fastweights.reader.answers.reply", echo):
+        with patch("fastweights.reader.answering.answerer.reply", echo):
             answers = list(map(way, questions))
         prompts = [answer.text for answer in answers if answer.prompt_tokens]
         waiting = sorted(
@@ -277,7 +277,7 @@ def test(benchmark: Benchmark, articles: list[dict], size: int) -> None:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    options.add_argument("--dtype", default="bfloat16")
+    options.add_argument("--dtype", default="float32")
     options.add_argument("--sample", type=int, default=50, help="how many questions the controls get")
     arguments = options.parse_args()
     source = "https://github.com/google-deepmind/xquad (the first 32 articles of xquad.en.json)"

@@ -8,7 +8,7 @@ from stores import bag_of_words
 from tiny_models import TOKENIZER, tiny
 
 import fastweights as fw
-from fastweights.reader.turns import topic_terms
+from fastweights.reader.answering.turns import topic_terms
 
 HANDBOOK = "Ysolde signs supplier contracts.\n\n# Vault\n\nThe vault code is kestrel9041."
 DIARY = "Marsh founded Kethra.\n\n# Marsh\n\nHe was born in Dundee."

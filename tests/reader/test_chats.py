@@ -179,7 +179,7 @@ def test_without_passages_any_answer_may_repeat_any_text(folder):
 def test_the_next_writer_finishes_an_erasure_that_was_cut_short(quoted, folder, monkeypatch):
     (drafts := folder / ".fastweights-killed.draft").mkdir()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("fastweights.reader.answers.erase_from_index", lambda *arguments: 1 / 0)
+        patch.setattr("fastweights.reader.answering.answerer.erase_from_index", lambda *arguments: 1 / 0)
         quoted.forget("handbook")
     quoted.close()
     drafts.mkdir()

@@ -325,7 +325,7 @@ def test_oversized_requests_are_refused_while_the_model_is_busy(served, monkeypa
 
 def test_a_failure_is_printed_and_the_server_goes_on(served, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.reader.answers.reply", lambda *_, **__: {}["/secret/path"])
+        patch.setattr("fastweights.reader.answering.answerer.reply", lambda *_, **__: {}["/secret/path"])
         status, body = served.raw()
     assert status == 500 and "secret" not in body and "/secret/path" in capsys.readouterr().err
     assert served.ask().sources

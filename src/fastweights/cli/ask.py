@@ -69,7 +69,7 @@ def ask(
     mixers: MixerCode = None,
 ) -> None:
     """Answer a question from what a memory has read, and show the sources."""
-    from fastweights.reader.chats import checked_messages
+    from fastweights.reader.answering.chats import checked_messages
 
     checked_messages(question)
     options, code = _options(tokens, temperature, seed, min_score), model_code(model_memory, rule, mixers)
@@ -98,7 +98,7 @@ def chat(
     mixers: MixerCode = None,
 ) -> None:
     """Talk about what a memory has read. Each line of the input is a turn, and Ctrl-D ends it."""
-    from fastweights.reader.chats import SavedChat
+    from fastweights.reader.answering.chats import SavedChat
     from fastweights.reader.folder import MemoryFolder
 
     options, code = _options(tokens, temperature, seed, min_score), model_code(model_memory, rule, mixers)
@@ -134,7 +134,7 @@ def open_for_questions(
 
 
 def _options(tokens: int, temperature: float, seed: int | None, min_score: float | None) -> dict[str, Any]:
-    from fastweights.reader.replies import Options
+    from fastweights.reader.answering.replies import Options
 
     given = dict(max_new_tokens=tokens, temperature=temperature, seed=seed, min_score=min_score)
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

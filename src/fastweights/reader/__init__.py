@@ -5,7 +5,7 @@ public under both names.
 """
 
 from fastweights.adapter.attach import attach_memory, load_memory, save_memory
-from fastweights.reader.answers import Answer, Source
+from fastweights.reader.answering.answerer import Answer, Source
 from fastweights.reader.learning import Reading
 from fastweights.reader.log import LogEntry
 from fastweights.reader.reader import Reader

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 import torch
 
 from fastweights.common.errors import InputError
-from fastweights.reader.answers import erase_forgotten
+from fastweights.reader.answering.answerer import erase_forgotten
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import span
 from fastweights.reader.memory import ReaderState, Tensors

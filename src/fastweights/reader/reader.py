@@ -22,8 +22,9 @@ from transformers.generation import BaseStreamer
 
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
-from fastweights.reader.answers import Answer, Answerer, erase_forgotten
-from fastweights.reader.chats import Messages, SavedChat, checked_messages
+from fastweights.reader.answering.answerer import Answer, Answerer, erase_forgotten
+from fastweights.reader.answering.chats import Messages, SavedChat, checked_messages
+from fastweights.reader.answering.replies import AnswerOptions, Options
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.forgetting import forget
 from fastweights.reader.frozen_model import (
@@ -36,7 +37,6 @@ from fastweights.reader.learning import ModelWithMemory, Reading
 from fastweights.reader.log import FolderPolicy, Log, LogEntry
 from fastweights.reader.memory import ReaderState, Tensors, sample
 from fastweights.reader.replay import replay
-from fastweights.reader.replies import AnswerOptions, Options
 from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
 from fastweights.store.embedding import EmbedderSource
 

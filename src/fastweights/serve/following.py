@@ -12,8 +12,8 @@ from typing import Any
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import escaped
 from fastweights.reader import Answer, Reader
+from fastweights.reader.answering.passages import fits
 from fastweights.reader.folder import MemoryFolder
-from fastweights.reader.passages import fits
 from fastweights.serve.protocol import ApiError
 
 Messages = list[dict[str, str]]

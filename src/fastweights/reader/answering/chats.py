@@ -16,9 +16,9 @@ from pydantic import TypeAdapter
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
-from fastweights.reader.derived import changing, saving
+from fastweights.reader.answering.derived import changing, saving
+from fastweights.reader.answering.turns import topic_terms
 from fastweights.reader.folder import MemoryFolder
-from fastweights.reader.turns import topic_terms
 from fastweights.store.text import term_set, terms
 
 Role = Literal["system", "user", "assistant"]

@@ -1,19 +1,10 @@
-"""Answering a question from what a folder has read: `Reader.ask` and `Reader.chat` end here.
-
-This is memory as context: passages are recalled into the window, and the model answers from them.
-
-    turns       what kind of turn it is, and what a follow-up is about
-    evidence    the passages that bear on it, from the folder's texts and from what the user has said
-    prompts     the best sentences of those, the question, and as much of the chat as fits, as token ids
-    replies     the answer's text
-    chats       a named chat's file
-"""
+"""Answering a question from what a folder has read: `Reader.ask` and `Reader.chat` end here."""
 
 from contextlib import closing
 from dataclasses import dataclass
 
 from fastweights.common.errors import InputError
-from fastweights.reader.chats import (
+from fastweights.reader.answering.chats import (
     FORGOTTEN,
     Message,
     SavedChat,
@@ -22,15 +13,18 @@ from fastweights.reader.chats import (
     erase_from_chats,
     with_reads,
 )
-from fastweights.reader.derived import changing, forgotten_reads
-from fastweights.reader.evidence import Candidate, ChatIndex, DocumentIndex, Evidence, erase_from_index, judge
-from fastweights.reader.folder import MemoryFolder
-from fastweights.reader.learning import ModelWithMemory
-from fastweights.reader.log import LogEntry
-from fastweights.reader.memory import Tensors
-from fastweights.reader.prompts import Prompter
-from fastweights.reader.replies import FinishReason, Options, reply
-from fastweights.reader.turns import (
+from fastweights.reader.answering.derived import changing, forgotten_reads
+from fastweights.reader.answering.evidence import (
+    Candidate,
+    ChatIndex,
+    DocumentIndex,
+    Evidence,
+    erase_from_index,
+    judge,
+)
+from fastweights.reader.answering.prompts import Prompter
+from fastweights.reader.answering.replies import FinishReason, Options, reply
+from fastweights.reader.answering.turns import (
     Query,
     asked_in,
     is_small_talk,
@@ -39,6 +33,10 @@ from fastweights.reader.turns import (
     statements,
     topic_terms,
 )
+from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.learning import ModelWithMemory
+from fastweights.reader.log import LogEntry
+from fastweights.reader.memory import Tensors
 from fastweights.store.embedding import EmbedderSource
 from fastweights.store.text import term_set
 

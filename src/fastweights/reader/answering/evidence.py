@@ -18,11 +18,11 @@ from pathlib import Path
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.pretrained.identity import text_digest
-from fastweights.reader.derived import changing, saving
+from fastweights.reader.answering.derived import changing, saving
+from fastweights.reader.answering.passages import CountTokens, Passage, pieces, sentences, split
+from fastweights.reader.answering.turns import topic_terms
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import LogEntry
-from fastweights.reader.passages import CountTokens, Passage, pieces, sentences, split
-from fastweights.reader.turns import topic_terms
 from fastweights.store.embedding import Embedder, EmbedderSource
 from fastweights.store.index import TextIndex
 from fastweights.store.text import term_set
