@@ -1,7 +1,7 @@
 """Whether a `Reader` can state facts that it read once, long ago, in a book.
 
     python benchmarks/reader_facts.py DATA --out runs/slots --cases all quarter latest random
-    python benchmarks/reader_facts.py DATA --out runs/slots --long 262144
+    python benchmarks/reader_facts.py DATA --out runs/slots --long 1048576 --chunk 448
 
 A sentence is completed right if the likeliest tokens spell the value, and do not run on into a longer word.
 The frozen model's hidden states are kept in `--out`, so a second case costs much less than the first.
@@ -13,12 +13,14 @@ import random
 import resource
 import shutil
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from experiments import VALIDATION_BOOK, parser, print_table
 from planted_facts import Fact, make_facts
-from recorded import book, long_stream, recorded_model, with_facts
+from recorded import CHUNK, book, long_stream, recorded_model, with_facts
 from transformers import AutoTokenizer
 
 import fastweights as fw
@@ -56,10 +58,10 @@ def completed(reader: fw.Reader, facts: list[Fact], wording: str, memory: bool =
     return f"{right}/{len(asked)}"
 
 
-def planted(folder: Path, model, ids: list[int], facts: list[Fact], case: str) -> list[str]:
+def planted(folder: Path, opened: Callable, ids: list[int], facts: list[Fact], case: str) -> list[str]:
     shutil.rmtree(folder, ignore_errors=True)
     slots = len(ids) // 4 if case in ("quarter", "latest", "random") else None
-    with fw.Reader.open(folder, model, slots=slots, passages=False) as reader:
+    with opened(folder, slots=slots) as reader:
         if case in ("latest", "random"):
             torch.manual_seed(0)
             reader._model.memory._networks.gate = Unlearned(1000 * (case == "random"))
@@ -70,11 +72,11 @@ def planted(folder: Path, model, ids: list[int], facts: list[Fact], case: str) -
         return [*scores, control, f"{reading.perplexity:.2f}"]
 
 
-def long_run(out: Path, model, ids: list[int], facts: list[Fact]) -> list[list[object]]:
+def long_run(out: Path, opened: Callable, ids: list[int], facts: list[Fact]) -> list[list[object]]:
     """Reads `TOKENS` at a time, so it can be resumed. It asks at 256K tokens, and at the end."""
     folder, file = out / "long", out / "long.json"
     rows = json.loads(file.read_bytes()) if file.exists() else []
-    with fw.Reader.open(folder, model, passages=False, keep=2) as reader:
+    with opened(folder, keep=2) as reader:
         reader.rollback(rows[-1][0] if rows else 0)
         for end in range((len(rows) + 1) * TOKENS, len(ids) + 1, TOKENS):
             start = time.process_time()
@@ -82,9 +84,7 @@ def long_run(out: Path, model, ids: list[int], facts: list[Fact]) -> list[list[o
             assert reading.accepted, reading.verdict
             seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             size = max(file.stat().st_size for file in folder.glob("*.safetensors"))
-            groups = [facts[:FACTS]] * (end == 8 * TOKENS) or [facts[:FACTS], facts[FACTS:]] * (
-                end == 32 * TOKENS
-            )
+            groups = {8: [facts[:FACTS]], 32: [facts[:FACTS], facts[FACTS:]]}.get(end // TOKENS, [])
             scores = [completed(reader, group, wording) for group in groups for wording in ("same", "other")]
             rows.append([reader.revision, end, round(seconds), peak // 1024, size // 10**6, *scores])
             file.write_text(json.dumps(rows))
@@ -95,31 +95,23 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default=DEFAULT_MODEL)
     options.add_argument("--dtype", default="float32")
+    options.add_argument("--chunk", type=int, default=CHUNK, help="tokens that the window moves by")
     options.add_argument("--books", nargs="+", help="by default, the test books")
     options.add_argument("--cases", nargs="+", choices=CASES, default=["all"])
     options.add_argument(
         "--long", type=int, metavar="TOKENS", help="read this much of one long text, up to 1048576"
     )
     arguments = options.parse_args()
-    model = recorded_model(arguments.model, arguments.out / "hidden", arguments.dtype)
-    tokenizer, out = (
-        AutoTokenizer.from_pretrained(arguments.model),
-        arguments.out / Path(arguments.model).name,
-    )
+    model = recorded_model(arguments.model, arguments.out / "hidden", arguments.dtype, arguments.chunk)
+    opened = partial(fw.Reader.open, model=model, kind="slots", periods=[arguments.chunk], passages=False)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    out = arguments.out / f"{Path(arguments.model).name}-{arguments.chunk}"
     out.mkdir(exist_ok=True)
     if arguments.long:
         ids, facts = long_stream(arguments.data, tokenizer)
-        header = [
-            "Tokens",
-            "Seconds",
-            "Peak MB",
-            "Revision MB",
-            "Same",
-            "Other",
-            "Later, same",
-            "Later, other",
-        ]
-        print_table(header, long_run(out, model, ids[: arguments.long], facts))
+        header = ["Tokens", "Seconds", "Peak MB", "Revision MB", "Same", "Other"]
+        rows = long_run(out, opened, ids[: arguments.long], facts)
+        print_table([*header, "Later, same", "Later, other"], rows)
         return
     rows = []
     for name in arguments.books or ([VALIDATION_BOOK] if arguments.validation else TEST_BOOKS):
@@ -128,7 +120,7 @@ def main() -> None:
             if not (file := out / f"{Path(name).name}-{split}-{case}.json").exists():
                 facts = make_facts(split, FACTS, rng, reversed_share=case == "reversed")
                 ids = with_facts(tokenizer, book(arguments.data, name), TOKENS, facts, rng)
-                file.write_text(json.dumps(planted(out / file.stem, model, ids, facts, case)))
+                file.write_text(json.dumps(planted(out / file.stem, opened, ids, facts, case)))
             rows.append([name, case, *json.loads(file.read_bytes())])
     print_table(["Book", "Slots", "Same words", "Other words", "Without memory", "Perplexity"], rows)
 

@@ -54,13 +54,13 @@ def long_stream(data: Path, tokenizer) -> tuple[list[int], list[Fact]]:
     return start + with_facts(tokenizer, rest, 3 * first, facts[40:], rng), facts
 
 
-def recorded_model(name: str, folder: Path, dtype: str = "float32"):
+def recorded_model(name: str, folder: Path, dtype: str = "float32", chunk: int = CHUNK):
     """The model `name`. A pass over a whole window is looked up in `folder`, or computed and saved there.
 
     Only the last chunk's hidden states are saved, as a reader asks for no others. The head is computed anew.
     """
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
-    folder = folder / f"{Path(name).name}-{dtype}"
+    folder = folder / f"{Path(name).name}-{dtype}-{chunk}"
     folder.mkdir(parents=True, exist_ok=True)
     compute = model.base_model.forward
 
@@ -70,7 +70,7 @@ def recorded_model(name: str, folder: Path, dtype: str = "float32"):
         file = folder / hashlib.sha256(input_ids.numpy().tobytes()).hexdigest()[:24]
         if not file.exists():
             hidden = compute(input_ids, use_cache=False).last_hidden_state
-            write_whole(file, save({"hidden": hidden[:, -CHUNK:].contiguous()}))
+            write_whole(file, save({"hidden": hidden[:, -chunk:].contiguous()}))
         hidden = load(file.read_bytes())["hidden"]
         return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=(hidden,))
 

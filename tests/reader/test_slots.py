@@ -225,6 +225,7 @@ def test_both_memories_add_up(tmp_path):
     ("options", "phrase"),
     [
         (dict(kind="slots", rate=0.1), "no use for rate"),
+        (dict(kind="slots", periods=[4, 8]), "no use for periods"),
         (dict(kind="mlps", slots=9), "no use for slots"),
         (dict(kind="cache"), "kind must be one of"),
         (dict(slots=0), "slots is 0"),
@@ -237,6 +238,14 @@ def test_a_setting_that_does_not_apply_is_refused(tmp_path, options, phrase):
     with pytest.raises(ValueError, match=phrase):
         open_slots(tmp_path / "memory", **options)
     assert not (tmp_path / "memory").exists()
+
+
+def test_one_period_sets_the_chunk_of_slots(tmp_path):
+    with open_slots(tmp_path, kind="slots", window=32, periods=[28]) as reader:
+        reader.read(IDS[:60])
+        assert len(reader._state().learned["slots.values"]) == 56
+    with open_slots(tmp_path, kind="slots", window=32, periods=[28]) as reader:
+        assert reader.verify(IDS[:60]) == 1
 
 
 def test_a_folder_keeps_its_kind(tmp_path):

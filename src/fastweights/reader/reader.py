@@ -114,7 +114,8 @@ class Reader:
                 whose settings you name, or else slots. Those from `periods` to `optimizer` are the MLPs'.
             slots: how many tokens the slot memory holds. Default 65,536, which is 39 MB.
             periods: for each level, the number of tokens between its steps. Each must divide the next. The
-                first is the size of a chunk. Default `(256,)`, or half the window if that is less.
+                first is the size of a chunk. Default `(256,)`, or half the window if that is less. With
+                `kind="slots"`, one period may be given, as that size.
             retention: the factor by which a level's memory decays at each step, or one for each level.
                 Default 0.998.
             layers: the indices of the blocks whose MLPs learn. From the top block down, they are assigned

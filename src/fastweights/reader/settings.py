@@ -148,6 +148,8 @@ def _kind(given: dict[str, Any]) -> Kind:
     for_mlps, for_slots = sorted(given.keys() & _MLP_SETTINGS), sorted(given.keys() & {"slots"})
     kind = given.get("kind", "slots" if not for_mlps else "both" if for_slots else "mlps")
     check_choice("kind", kind, Kind)
+    if kind == "slots" and isinstance(periods := given.get("periods"), Sequence) and len(periods) == 1:
+        for_mlps.remove("periods")  # It is the size of a chunk, which slots have too.
     if unused := {"slots": for_mlps, "mlps": for_slots, "both": []}[kind]:
         raise InputError(
             f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make "
