@@ -78,7 +78,7 @@ def open_reader(folder, model="llama", **options):
 
 def open_slots(folder, model="llama", **options):
     """A reader that is given no setting of the MLPs, and so has slots. Its chunks are half its window."""
-    return open_reader(folder, model, periods=None, **options)
+    return open_reader(folder, model, **{"periods": None, **options})
 
 
 def memory_hash(reader):
