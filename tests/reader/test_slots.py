@@ -57,13 +57,14 @@ def test_a_slot_holds_its_token_and_the_terms_around_it(tmp_path):
 @pytest.mark.parametrize("vnni", [False, True])
 def test_the_search_scores_every_slot_as_the_equations_say(tmp_path, monkeypatch, vnni):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": vnni})
+    monkeypatch.setattr(slot_search, "_QUERIES_AT_ONCE", 2)
     ids, text = noise(160), noise(30, seed=1)
     with open_slots(tmp_path, window=64) as reader:
         reader.read(ids)
         held = table(reader)
     keys = held.keys[[5, 70, 99]]
     search = Search(held, Queries(keys, torch.zeros(3, 257), torch.tensor(text)), VOCABULARY)
-    cosine, order, overlap = search.scores()
+    cosine, order, overlap = (torch.cat(parts, 1) for parts in zip(*search.scores(), strict=True))
     torch.testing.assert_close(cosine, held.keys.float() @ keys.float().T / key_scale(keys) ** 2)
     assert cosine[70, 1] == pytest.approx(1, abs=0.02)
     for query, end in enumerate((28, 29, 30)):

@@ -11,6 +11,7 @@ mainly by overlap and cosine are the tokens of the sentences about the same thin
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +28,8 @@ _PHRASE_OVERLAP, _TOPIC_COSINE = 0.4, 0.35
 _LEAST_RARITY = 0.55
 _RARITY_TOKENS, _RARITY_PRIOR = 30_000, 3_000
 _GROUP = 32
+# With more queries at a time, each temporary would be new memory from the system, which doubles the cost.
+_QUERIES_AT_ONCE = 64
 _BESIDE = [0, 1, BEFORE]  # Of a slot's terms, the two before its value and the one after.
 
 
@@ -47,7 +50,8 @@ class Queries:
     @cached_property
     def entropy(self) -> Tensor:
         # Some models rule a token out with −∞, and 0 · ∞ would be NaN.
-        return -torch.linalg.vecdot(self.log_probs.exp(), self.log_probs.clamp(min=-1e4))
+        pieces = self.log_probs.split(_QUERIES_AT_ONCE)
+        return -torch.cat([torch.linalg.vecdot(rows.exp(), rows.clamp(min=-1e4)) for rows in pieces])
 
 
 class Search:
@@ -74,33 +78,34 @@ class Search:
             return (torch.arange(_BY_PHRASE + _BY_TOPIC, device=self.terms.device) % slots.size).expand(
                 time, -1
             )
-        cosine, order, overlap = self.scores()
-        by_phrase = _best(order.add_(cosine).add_(overlap, alpha=_PHRASE_OVERLAP), _BY_PHRASE)
-        topic = overlap.add_(cosine, alpha=_TOPIC_COSINE).scatter_(0, by_phrase, -math.inf)
-        return torch.cat([by_phrase, _best(topic, _BY_TOPIC)]).T
+        lists = []
+        for cosine, order, overlap in self.scores():
+            by_phrase = _best(order.add_(cosine).add_(overlap, alpha=_PHRASE_OVERLAP), _BY_PHRASE)
+            topic = overlap.add_(cosine, alpha=_TOPIC_COSINE).scatter_(0, by_phrase, -math.inf)
+            lists.append(torch.cat([by_phrase, _best(topic, _BY_TOPIC)]).T)
+        return torch.cat(lists)
 
-    def scores(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Cosine, order and overlap, each `[slots, time]`."""
+    def scores(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Cosine, order and overlap, each `[slots, queries]`, for a few of the queries at a time."""
         slots, keys = self.slots, self.queries.keys
-        cosine = _products(slots.keys, keys).mul_(key_scale(keys) ** -2)
+        lags = torch.arange(BEFORE, device=keys.device)
+        by_order = torch.cat([self._table((lags == j) * weight) for j, weight in enumerate(_ORDER)])
+        nearest = self._row_of[slots.terms[:, : len(_ORDER)]] + lags[: len(_ORDER)] * self._rows
 
-        lags = torch.arange(len(_ORDER), device=keys.device)
-        tables = [
-            self._table((torch.arange(BEFORE, device=keys.device) == j) * w) for j, w in enumerate(_ORDER)
-        ]
-        rows = self._row_of[slots.terms[:, : len(_ORDER)]] + lags * self._rows
-        order = F.embedding_bag(rows, torch.cat(tables), mode="sum")
-
+        by_overlap = self._table(_shares(self.weights + self.name_weights))
         rows = (self._row_of * (self.rarity >= _LEAST_RARITY)).int()[slots.terms]
         slot, place = rows.nonzero(as_tuple=True)
-        overlap = F.embedding_bag(
-            rows[slot, place].long(),
-            self._table(_shares(self.weights + self.name_weights)),
-            torch.searchsorted(slot, torch.arange(slots.size, device=keys.device)),
-            mode="sum",
-            per_sample_weights=slots.closeness[slot, place] / 255,
-        )
-        return cosine, order, overlap
+        shared, closeness = rows[slot, place].long(), slots.closeness[slot, place] / 255
+        starts = torch.searchsorted(slot, torch.arange(slots.size, device=keys.device))
+
+        for some in torch.arange(len(keys), device=keys.device).split(_QUERIES_AT_ONCE):
+            yield (
+                _products(slots.keys, keys[some]).mul_(key_scale(keys) ** -2),
+                F.embedding_bag(nearest, by_order[:, some], mode="sum"),
+                F.embedding_bag(
+                    shared, by_overlap[:, some], starts, mode="sum", per_sample_weights=closeness
+                ),
+            )
 
     def evidence(self, chosen: Tensor) -> Tensor:
         """What the mixer knows about each of the `chosen` slots: `[time, candidates, features]`.
