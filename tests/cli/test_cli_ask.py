@@ -53,7 +53,19 @@ def test_ask_prints_the_answer_and_its_sources_beside_a_writer(run, made):
         f"\n  [1] hand\\nbook, Vault ({source['score']:.2f}): The vault code is kestrel9041.\\x1b[2J\n"
         in printed
     )
-    assert run(*ASK, "--min-score", "1").out == f"{NOTHING}\n"
+    declined = run(*ASK, "--min-score", "1")
+    assert declined.out == f"{NOTHING}\n" and "--min-score would use: hand\\nbook, Vault (" in declined.err
+
+
+def test_a_changed_file_and_an_empty_memory_are_pointed_out(run):
+    for text, warned in (("The ferry leaves at 7.", False), ("The ferry leaves at 9.", True)):
+        Path("ferry.txt").write_text(text)
+        printed = run("read", "ferry.txt", "--memory", "memory", "--no-plot").err
+        assert ("holds its earlier text too" in printed) == warned
+    with fw.Reader.open("memory") as reader:
+        assert reader.forget("ferry.txt") == 2
+        reader.rollback(0)
+    assert "holds no text" in run(*ASK).err
 
 
 @pytest.mark.slow

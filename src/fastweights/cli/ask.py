@@ -27,7 +27,7 @@ from fastweights.common.terminal import escaped, warn
 
 if TYPE_CHECKING:
     from fastweights.models.user_code import UserCode
-    from fastweights.reader import Answer, Reader
+    from fastweights.reader import Answer, Reader, Source
 
 Embedder = Annotated[
     str | None,
@@ -74,7 +74,9 @@ def ask(
     checked_messages(question)
     options, code = _options(tokens, temperature, seed, min_score), model_code(model_memory, rule, mixers)
     with open_for_questions(memory, model, code, device, dtype, embedder) as reader:
-        _show(partial(reader.ask, question, **options), as_json)
+        answer = _show(partial(reader.ask, question, **options), as_json)
+        if not (as_json or answer.prompt_tokens):
+            _say_why_declined(reader, question)
 
 
 def chat(
@@ -158,16 +160,29 @@ def _turns(typed: bool) -> Iterator[str]:
             yield line
 
 
-def _show(answering: Callable[..., "Answer"], as_json: bool) -> None:
+def _show(answering: Callable[..., "Answer"], as_json: bool) -> "Answer":
     """Prints the answer as it is made, and then its sources."""
     if as_json:
-        print(json.dumps(asdict(answering())), flush=True)
-        return
+        print(json.dumps(asdict(answer := answering())), flush=True)
+        return answer
     answer = answering(on_text=lambda piece: print(escaped(piece, keep="\n\t"), end="", flush=True))
     print(" …" * (answer.finish_reason == "length"))
     for number, source in enumerate(answer.sources, 1):
-        place = ", ".join(filter(None, (source.source or f"revision {source.revision}", source.heading)))
-        quote = " ".join(source.text.split())
-        quote = quote if len(quote) <= _QUOTE_CHARACTERS else f"{quote[:_QUOTE_CHARACTERS]}…"
-        print(escaped(f"  [{number}] {place} ({source.score:.2f}): {quote}"))
+        print(f"  [{number}] {_cited(source)}")
     sys.stdout.flush()
+    return answer
+
+
+def _say_why_declined(reader: "Reader", question: str) -> None:
+    """A question in other words may score just too little, and a user can tell that from the passage."""
+    if (nearest := reader._answerer.nearest(question)) is None:
+        print("This memory holds no text; give it some with fastweights read.", file=sys.stderr)
+    else:
+        print(f"The nearest passage, which a lower --min-score would use: {_cited(nearest)}", file=sys.stderr)
+
+
+def _cited(source: "Source") -> str:
+    place = ", ".join(filter(None, (source.source or f"revision {source.revision}", source.heading)))
+    quote = " ".join(source.text.split())
+    quote = quote if len(quote) <= _QUOTE_CHARACTERS else f"{quote[:_QUOTE_CHARACTERS]}…"
+    return escaped(f"{place} ({source.score:.2f}): {quote}")

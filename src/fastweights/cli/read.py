@@ -24,7 +24,7 @@ from fastweights.cli.options import (
 )
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
-from fastweights.common.terminal import escaped
+from fastweights.common.terminal import escaped, warn
 from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
@@ -145,8 +145,8 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
 
     # Each earlier read lets one file be skipped. So if two files have the same text, a command that is run
     # again after an interruption still reads it twice in all.
-    earlier = [] if again else MemoryFolder.open(memory, read_only=True).documents()
-    finished = Counter(entry.text_hash for entry in earlier)
+    earlier = MemoryFolder.open(memory, read_only=True).documents()
+    finished = Counter(entry.text_hash for entry in earlier if not again)
     with_memory, without_memory, rejected = [], [], 0
     for file in map(Path, texts.paths):
         if not (text := texts.text(file)):
@@ -158,6 +158,11 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
         control = reader.score(text, memory=False, source=str(file), progress=True) if plot else None
         reading = reader.read(text, source=str(file), progress=True)
         print(f"{escaped(file)}: {_outcome(reader, reading, control)}", flush=True)
+        if reading.accepted and any(old.source == str(file) and old.text_hash != digest for old in earlier):
+            warn(
+                f"{file} has changed, and the memory holds its earlier text too; to keep only the new one, "
+                "forget the file and read it again"
+            )
         rejected += not reading.accepted
         if control and reading.accepted:
             with_memory.append(reading.losses)

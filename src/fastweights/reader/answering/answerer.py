@@ -138,6 +138,10 @@ class Answerer:
         query = Query(question)
         return self._relevant(query, self._candidates(query, self._reads()), options)
 
+    def nearest(self, question: str) -> Source | None:
+        """The most relevant passage, whatever its score. It is None if the folder has none."""
+        return next(map(_source, self.evidence(question, Options(min_score=0))), None)
+
     def generated(
         self,
         earlier: list[Message],
