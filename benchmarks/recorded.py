@@ -10,7 +10,7 @@ from experiments import BODY, needed
 from planted_facts import Fact, make_facts, plant
 from safetensors.torch import load, save
 from transformers import AutoModelForCausalLM
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from fastweights.common.files import write_whole
 
@@ -72,7 +72,7 @@ def recorded_model(name: str, folder: Path, dtype: str = "float32", chunk: int =
             hidden = compute(input_ids, use_cache=False).last_hidden_state
             write_whole(file, save({"hidden": hidden[:, -chunk:].contiguous()}))
         hidden = load(file.read_bytes())["hidden"]
-        return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=(hidden,))
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=hidden, hidden_states=(hidden,))
 
     model.base_model.forward = forward
     return model
