@@ -29,6 +29,13 @@ def needed(file: Path, source: str) -> Path:
     return file
 
 
+def novels_archive(data: Path) -> Path:
+    """Novels in the folders `train`, `valid` and `test`, which share no author."""
+    return needed(
+        data / "novels/novels.tar.xz", "https://github.com/computationalstylistics/100_english_novels"
+    )
+
+
 def copy_books(data: Path, folder: Path) -> dict[str, Path]:
     """Each book's file in `folder`, without Project Gutenberg's licence."""
     copies = {name: folder / f"{name}.txt" for name in _BOOK_NUMBERS}

@@ -6,7 +6,7 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
-from experiments import BODY, needed
+from experiments import BODY, needed, novels_archive
 from planted_facts import Fact, make_facts, plant
 from safetensors.torch import load, save
 from transformers import AutoModelForCausalLM
@@ -26,8 +26,7 @@ def book(data: Path, name: str) -> str:
     if "/" not in name:
         file = needed(data / f"gutenberg/{name}.txt", "https://www.gutenberg.org")
         return BODY.search(file.read_text("utf-8"))[1].strip() + "\n"
-    source = "https://github.com/computationalstylistics/100_english_novels"
-    with tarfile.open(needed(data / "novels/novels.tar.xz", source)) as novels:
+    with tarfile.open(novels_archive(data)) as novels:
         files = (novels.extractfile(each) for each in novels if each.isfile() and each.name.startswith(name))
         return "\n\n".join(file.read().decode("utf-8-sig") for file in files).replace("\r\n", "\n")
 

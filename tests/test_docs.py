@@ -68,6 +68,7 @@ def test_python_examples(page, workplace):
     [
         "README.md",
         "commands.md",
+        "error-memory.md",
         "training.md",
         "evaluation.md",
         "reader.md",

@@ -211,6 +211,23 @@ def test_another_tokenizer_and_a_held_out_file(run, tmp_path, capsys):
     assert capsys.readouterr().out.startswith("The whale")
 
 
+def test_a_tokenizer_is_learned_from_the_training_text_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    (tmp_path / "b.txt").write_text(" Quixotry" * 200, "utf-8")
+    command = ["train", "a.txt", "--held-out", "b.txt", *SMALL_RUN, "--set", "error_memory_size=16"]
+    assert main([*command, "--tokenizer", "bpe:1000", "--out", "out"]) == 0
+    assert "repeats too little for 1,000 tokens" in capsys.readouterr().err
+    tokenizer, unseen = AutoTokenizer.from_pretrained("out"), " 鯨 .\r\n<|endoftext|>  e\u0301"
+    assert len(tokenizer.encode(" whale")) == 1 < 7 < len(tokenizer.encode(" Quixotry"))
+    assert tokenizer.decode(ids := tokenizer.encode(unseen)) == unseen and tokenizer.eos_token_id not in ids
+    assert AutoModelForCausalLM.from_pretrained("out").config.vocab_size == len(tokenizer)
+    assert main(["train", "--out", "out", "--resume", "--steps", "5"]) == 0
+    for size in ("257", "many", ""):
+        assert main([*command, "--tokenizer", f"bpe:{size}", "--out", "other"])
+        assert "give a size from 258" in capsys.readouterr().err
+
+
 def test_help_does_not_import_torch():
     program = (
         "import sys; from fastweights.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"

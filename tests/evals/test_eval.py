@@ -95,6 +95,27 @@ def test_streamed_perplexity_is_that_of_one_pass_over_each_document(models, name
     )
 
 
+@pytest.mark.parametrize("name", ["mag", "llama"])
+def test_the_same_tokens_are_scored_with_a_short_past(models, name, capsys):
+    (folder, model), text = models[name], "".join(filter(str.isascii, TEXT))[:430]
+    Path("a.txt").write_text(text)
+    result = evaluate("perplexity", folder, "a.txt", "--short-past", "200")
+    later = [losses(model, text[start - 100 : start + 100])[100:] for start in (200, 300, 400)]
+    stream, short = losses(model, text), torch.cat([losses(model, text[:200]), *later])
+    assert result["short_past"]["loss"] == pytest.approx(short.mean().item(), rel=1e-5)
+    gains = [1 - (stream - short)[a:b].mean().exp().item() for a, b in ((0, 128), (128, 256), (256, 430))]
+    assert [band["short_past"]["gain"] for band in result["by_position"]] == pytest.approx(gains, abs=1e-5)
+    assert abs(gains[2]) > 1e-4 and "With only the last 100 to 200 tokens" in capsys.readouterr().out
+
+
+def test_a_short_past_is_skipped_or_refused_where_it_is_no_shorter(models, capsys):
+    assert evaluate("perplexity", models["gpt2"][0], "a.txt")["short_past"] is None
+    assert evaluate("perplexity", models["mag"][0], "a.txt", "--short-past", "0")["short_past"] is None
+    for size, message in (("256", "sees at most 256"), ("7", "an even number"), ("-2", "an even number")):
+        assert main(["eval", "perplexity", models["gpt2"][0], "a.txt", "--short-past", size])
+        assert message in capsys.readouterr().err
+
+
 def test_perplexity_without_writes_and_of_a_start(models):
     folder, model = models["mag"]
     result = evaluate("perplexity", folder, "a.txt", "--no-writes", "--max-tokens", "300")

@@ -111,3 +111,22 @@ print(model(torch.arange(20)[None]).logits.sum().item())
 
 def test_train_has_the_default_variants_of_the_configs():
     assert {name: config().variant for name, config in CONFIGS.items()} == _DEFAULT_VARIANTS
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        (dict(memory_heads=1), (1, 32, 32)),
+        (dict(memory_head_size=48), (2, 48, 48)),
+        (dict(memory_heads=3, memory_head_size=16, memory_type="gated-deltanet"), (3, 16, 16)),
+    ],
+)
+@pytest.mark.parametrize("variant", ["mac", "mag"])
+@torch.no_grad()
+def test_the_memory_has_heads_of_its_own(variant, settings, shape):
+    model = make_model(variant=variant, hidden_size=32, num_hidden_layers=1, memory_depth=1, **settings)
+    assert model.layers[0].mixer.memory.initial_weights[0].shape == shape
+    assert model.config.to_dict()["format_version"] == 3
+    ids = torch.randint(32, (2, 12))
+    decoded = model(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits
+    torch.testing.assert_close(decoded, model(ids).logits[:, -1:], rtol=1e-4, atol=1e-4)

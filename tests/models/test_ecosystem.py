@@ -130,6 +130,14 @@ def test_offloaded_weights_give_the_same_text(variant, tmp_path):
     assert on_disk.generate(ids, max_new_tokens=6).equal(model.generate(ids, max_new_tokens=6))
 
 
+@torch.no_grad()
+def test_an_error_memory_may_be_offloaded_and_exported():
+    model, ids = make_model(variant="window", num_hidden_layers=1, error_memory_size=8), some_ids(time=6)
+    close(accelerate.cpu_offload(deepcopy(model), torch.device("cpu"))(ids).logits, model(ids).logits)
+    exported = torch.export.export(model, (ids,), dict(use_cache=False))
+    close(exported.module()(ids, use_cache=False).logits, model(ids).logits)
+
+
 @pytest.mark.parametrize("variant", ["mag", "mac", "full", "hope"])
 @pytest.mark.slow
 def test_an_exported_model_follows_its_mask(variant):

@@ -25,6 +25,8 @@ CASES = {
         convolution_size=0,
         persistent_tokens=0,
     ),
+    "mac-wide": dict(variant="mac", memory_heads=1, memory_head_size=24, num_hidden_layers=1),
+    "errors": dict(variant="window", error_memory_size=24),
     "hybrid": dict(layer_pattern="mine,hope,mag", num_hidden_layers=3, mixers={"mine": MovingAverage}),
     "hope": dict(variant="hope"),
     "hope-attention": dict(variant="attention", continuum_form="independent", continuum_periods=[3, 8]),
@@ -250,7 +252,7 @@ def test_only_writes_carry_a_token_past_the_window(model):
         first, second = model(ids).logits[:, -1]
         return (first - second).abs().max()
 
-    assert (effect() > 1e-7) == (model.config.variant != "window")
+    assert (effect() > 1e-7) == (model.config.variant != "window" or model.error_memory is not None)
     with fw.writes_disabled(model):  # The hybrid's own mixer has no such switch.
         assert (effect() > 1e-12) == (model.config.variant in [*UNBOUNDED, "hybrid"])
 

@@ -26,6 +26,7 @@ from fastweights.cli.options import (
     parse_lengths,
     user_code,
 )
+from fastweights.common.errors import InputError
 from fastweights.data.documents import Texts
 from fastweights.data.tasks import BABI_TASKS, NEEDLES, needle_task
 from fastweights.training.settings import check_option
@@ -78,6 +79,13 @@ def perplexity(
     max_tokens: Annotated[
         int | None, Option(min=2, help="Read only this many tokens of each document.")
     ] = None,
+    short_past: Annotated[
+        int | None,
+        Option(
+            help="Also score each token with at most this many before it. 0 skips that.",
+            show_default="512",
+        ),
+    ] = None,
     writes: Writes = True,
     window: Window = None,
     glob: Glob = Texts.glob,
@@ -93,6 +101,8 @@ def perplexity(
     mixers: MixerCode = None,
 ) -> None:
     """Read each document as one stream, and report the loss overall and by position."""
+    if short_past is not None and (short_past < 0 or short_past % 2):
+        raise InputError(f"--short-past is {short_past}; give an even number of tokens, or 0")
     source = Texts(texts, glob, encoding, text_key, plain).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.perplexity import run_perplexity
@@ -101,7 +111,7 @@ def perplexity(
     choice = ModelChoice(
         model, base=base, writes=writes, window=window, backend=backend, device=device, dtype=dtype, code=code
     )
-    run_perplexity(choice, source, max_tokens, out)
+    run_perplexity(choice, source, max_tokens, out, short_past)
 
 
 @eval_app.command()

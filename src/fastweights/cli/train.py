@@ -113,7 +113,8 @@ def train(
     ] = TrainingSettings.text_key,
     plain: Annotated[bool, _text("--plain", help=PLAIN_HELP)] = TrainingSettings.plain,
     tokenizer: Annotated[
-        str, _text(help="bytes, a Hugging Face name, or a folder.", callback=expand_home)
+        str,
+        _text(help="bytes, bpe:SIZE to train one, a Hugging Face name, or a folder.", callback=expand_home),
     ] = TrainingSettings.tokenizer,
     base: Annotated[
         str | None,

@@ -2,18 +2,24 @@
 
 The model reads each document as one stream, with its state carried throughout. The losses are gathered in
 blocks of 128 tokens, and each block also counts towards a band of positions: up to 128, up to 256, up to 512
-and so on. A model that uses its long context shows a loss that keeps falling from band to band.
+and so on.
+
+A loss that falls from band to band may only mean that a document's later parts are easier. So the same tokens
+are scored again with a short past, and the difference is what the model gains from older text.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from fastweights.common.errors import InputError
@@ -26,6 +32,7 @@ from fastweights.pretrained.loading import encode
 
 # Neighbouring tokens' losses are correlated, so an interval treats blocks as the independent samples.
 _BLOCK_TOKENS = 128
+_SHORT_PAST = 512
 _MIN_BLOCKS = 8  # for an interval
 _LARGEST_EXPONENT = 709  # exp(710) overflows a float
 
@@ -59,22 +66,65 @@ class MeanLoss:
         return {"tokens": int(tokens), "loss": loss, "interval": interval}
 
 
-def run_perplexity(choice: ModelChoice, texts: Texts, max_tokens: int | None, out: Path) -> None:
-    """Prints the perplexity, and writes `perplexity.json` and `perplexity.png` to `out`."""
+class Tally:
+    """The losses of some tokens: in the stream and, if it is measured, with a short past."""
+
+    def __init__(self) -> None:
+        self.stream, self.short, self.saved = MeanLoss(), MeanLoss(), MeanLoss()
+
+    def add(self, stream: Tensor, short: Tensor | None = None) -> None:
+        """Takes one block's losses, each `[tokens]`."""
+        self.stream.add(stream)
+        if short is not None:
+            self.short.add(short)
+            self.saved.add(short - stream)  # Paired, it has a far narrower interval than either loss.
+
+    def as_json(self) -> dict[str, Any]:
+        if not self.short.blocks:
+            return self.stream.as_json() | {"short_past": None}
+        saved = self.saved.as_json()
+        gain = {
+            "gain": _gain(saved["loss"]),
+            "gain_interval": saved["interval"] and list(map(_gain, saved["interval"])),
+        }
+        return self.stream.as_json() | {"short_past": self.short.as_json() | gain}
+
+
+def run_perplexity(
+    choice: ModelChoice, texts: Texts, max_tokens: int | None, out: Path, short_past: int | None = None
+) -> None:
+    """Prints the perplexity, and writes `perplexity.json` and `perplexity.png` to `out`.
+
+    A `short_past` of 0 is not measured. None is 512 tokens, if the model sees more than that.
+    """
     evaluated = EvaluatedModel.load(choice)
+    reach = evaluated.window or math.inf
+    if short_past is None:
+        short_past = _SHORT_PAST if reach > _SHORT_PAST else 0
+    elif short_past >= reach:
+        raise InputError(f"the model sees at most {reach} tokens; lower --short-past")
     with result_folder(out):
-        result = _measure(evaluated, texts, max_tokens)
+        result = measure(evaluated, texts, max_tokens, short_past)
     interval, documents = result["interval"], result["documents"]
     spread = " (95% interval {:.3f} to {:.3f})".format(*map(_perplexity, interval)) if interval else ""
     print(f"Perplexity {result['perplexity']:.3f}{spread}, {result['bits_per_byte']:.4f} bits per byte")
     print(f"on {result['tokens']:,} tokens of {documents:,} document{'s' if documents > 1 else ''}")
     if evaluated.window:
         print(f"The model saw at most {evaluated.window:,} tokens at once.")
-    content = {"settings": {"texts": asdict(texts), "max_tokens": max_tokens}, **result}
-    write_results(out, "perplexity", content, _plot(result["by_position"]), evaluated=evaluated)
+    if short := result["short_past"]:
+        interval = short["gain_interval"]
+        spread = " (95% interval {:.1%} to {:.1%})".format(*interval) if interval else ""
+        print(f"With only {_last(short_past)}, perplexity is {_perplexity(short['loss']):.3f},")
+        print(f"so older text gains {short['gain']:.1%}{spread}.")
+    settings = {"texts": asdict(texts), "max_tokens": max_tokens, "short_past": short_past}
+    figure = _plot(result["by_position"], short_past)
+    write_results(out, "perplexity", {"settings": settings, **result}, figure, evaluated=evaluated)
 
 
-def _measure(evaluated: EvaluatedModel, texts: Texts, max_tokens: int | None) -> dict[str, Any]:
+def measure(
+    evaluated: EvaluatedModel, texts: Texts, max_tokens: int | None, short_past: int
+) -> dict[str, Any]:
+    """The figures of `perplexity.json`."""
     # A first pass only counts: tokens for the progress bar, and bytes for the bits per byte.
     documents = tokens = scored_bytes = 0
     for document in texts.documents():
@@ -85,20 +135,17 @@ def _measure(evaluated: EvaluatedModel, texts: Texts, max_tokens: int | None) ->
             tokens += len(ids) - len(unscored)
             scored_bytes += size - _byte_count(evaluated, unscored)
 
-    total = MeanLoss()
-    by_position: dict[int, MeanLoss] = defaultdict(MeanLoss)
+    total = Tally()
+    by_position: dict[int, Tally] = defaultdict(Tally)
     with progress_bars() as bars:
         bar = bars.add_task("Reading", total=tokens)
         for document in texts.documents():
-            position, pieces = 0, (ids for ids, _ in _encoded(evaluated, document, max_tokens))
-            for losses in evaluated.token_losses(pieces):
-                for block in losses.split(_BLOCK_TOKENS):
-                    total.add(block)
-                    band_end = _BLOCK_TOKENS * 2 ** (position // _BLOCK_TOKENS).bit_length()
-                    by_position[band_end].add(block)
-                    position += len(block)
-                bars.advance(bar, len(losses))
-    if not total.blocks:
+            pieces = (ids for ids, _ in _encoded(evaluated, document, max_tokens))
+            for number, losses in enumerate(_scored_blocks(evaluated, pieces, short_past)):
+                total.add(*losses)
+                by_position[_BLOCK_TOKENS * 2 ** number.bit_length()].add(*losses)
+                bars.advance(bar, len(losses[0]))
+    if not total.stream.blocks:
         raise InputError("no document has a token to predict; give more text")
     result = total.as_json()
     if not math.isfinite(result["loss"]):
@@ -109,6 +156,36 @@ def _measure(evaluated: EvaluatedModel, texts: Texts, max_tokens: int | None) ->
         "documents": documents,
         "by_position": [{"below": end, **mean.as_json()} for end, mean in sorted(by_position.items())],
     }
+
+
+def _scored_blocks(
+    evaluated: EvaluatedModel, document: Iterable[list[int]], short_past: int
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each block of a document: its losses in the stream, and with any `short_past`."""
+    if not short_past:
+        return zip(_blocks(evaluated.token_losses(document)), strict=True)
+    first, second = tee(document)
+    both = evaluated.token_losses(first), _with_short_past(evaluated, second, short_past)
+    return zip(*map(_blocks, both), strict=True)
+
+
+def _with_short_past(evaluated: EvaluatedModel, document: Iterable[list[int]], size: int) -> Iterator[Tensor]:
+    """As `token_losses`, but each `size / 2` tokens are read afresh, behind the `size / 2` before them."""
+    ids, before = chain.from_iterable(document), []
+    while new := list(islice(ids, size // 2 if before else size)):
+        if losses := list(evaluated.token_losses([before + new])):
+            yield torch.cat(losses)[-len(new) :]
+        before = new[-(size // 2) :]
+
+
+def _blocks(losses: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The same losses, in whole blocks but for the last."""
+    rest = torch.empty(0)
+    for piece in losses:
+        *whole, rest = torch.cat([rest, piece]).split(_BLOCK_TOKENS)
+        yield from whole
+    if len(rest):
+        yield rest
 
 
 def _encoded(
@@ -133,10 +210,35 @@ def _perplexity(loss: float) -> float:
     return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
-def _plot(bands: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="position in the document, up to", ylabel="loss in nats per token")
-    errors = [band["loss"] - band["interval"][0] if band["interval"] else 0 for band in bands]
-    axes.errorbar([band["below"] for band in bands], [band["loss"] for band in bands], errors, fmt="o-")
-    axes.set_xscale("log", base=2)
+def _gain(nats_saved: float) -> float:
+    """The share by which perplexity falls."""
+    return 1 - _perplexity(-nats_saved)
+
+
+def _last(short_past: int) -> str:
+    return f"the last {short_past // 2:,} to {short_past:,} tokens"
+
+
+def _plot(bands: list[dict[str, Any]], short_past: int) -> Figure:
+    figure, ends = (
+        Figure(figsize=(6, 6 if short_past else 4), layout="constrained"),
+        [b["below"] for b in bands],
+    )
+    panels = figure.subplots(2 if short_past else 1, sharex=True, squeeze=False)[:, 0]
+
+    def draw(axes: Any, points: list[dict[str, Any]], value: str, interval: str, label: str) -> None:
+        errors = [abs(point[value] - point[interval][0]) if point[interval] else 0 for point in points]
+        axes.errorbar(ends, [point[value] for point in points], errors, fmt="o-", label=label)
+
+    draw(panels[0], bands, "loss", "interval", "in the stream")
+    panels[0].set_ylabel("loss in nats per token")
+    if short_past:
+        short = [band["short_past"] for band in bands]
+        draw(panels[0], short, "loss", "interval", f"with only {_last(short_past)}")
+        panels[0].legend()
+        draw(panels[1], short, "gain", "gain_interval", "gain")
+        panels[1].set_ylabel("perplexity gain from older text")
+        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    panels[-1].set_xlabel("position in the document, up to")
+    panels[-1].set_xscale("log", base=2)
     return figure

@@ -4,7 +4,7 @@ Every layer is called as `y, state = layer(x, state, mask, reset)`.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -83,6 +83,12 @@ class Level:
 
 
 PlainBackend = Literal["auto", "chunked", "reference"]
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A block that computes in its tensors' own types. It costs less where autocast is off."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def check_heads(dim: int, heads: int) -> None:

@@ -1,7 +1,6 @@
 """The continuum memory system, equations 70–74 of Nested Learning."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import FastWeightLayer, Level, PlainBackend, check_input, check_state
+from fastweights.layers.base import (
+    FastWeightLayer,
+    Level,
+    PlainBackend,
+    check_input,
+    check_state,
+    without_autocast,
+)
 from fastweights.layers.norm import EPSILON, RMSNorm, normalize
 from fastweights.ops.chunked import continuum as chunked
 from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
@@ -140,11 +146,11 @@ class ContinuumMemory(FastWeightLayer):
         value, total, states = _cast(self.target(_cast(target, x.dtype)), dtype), None, []
 
         scan = reference_scan if self.backend == "reference" else partial(chunked.scan, fresh=fresh)
-        shares, autocast = self.shares, _autocast_is_on(x.device.type)
+        shares = self.shares
         for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
             normal = mlp.norm(x if total is None or shares is not None else x + total)
             key, logit = _cast(normal, dtype), mlp.rate(normal)
-            with torch.autocast(x.device.type, enabled=False) if autocast else nullcontext():
+            with without_autocast(x.device):
                 if decoding and chunked.can_wait(level, mlp.period):
                     y, level = chunked.read_and_wait(Waiting(key, value, logit, mlp.max_lr), level)
                 else:
@@ -225,10 +231,6 @@ class _MLP(nn.Module):
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Even a call to `to` that changes nothing is a cost that shows in a decoded token."""
     return x if x.dtype == dtype else x.to(dtype)
-
-
-def _autocast_is_on(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:

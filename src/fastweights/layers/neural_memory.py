@@ -87,20 +87,22 @@ class MemoryLayer(FastWeightLayer):
         self,
         dim: int,
         heads: int,
+        head_size: int,
         chunk_size: int,
         convolution_size: int,
         initial_weights: nn.ParameterList,
         gates: nn.Module,
     ) -> None:
         super().__init__()
-        self.dim, self.heads, self.chunk_size = dim, heads, chunk_size
+        self.dim, self.heads, self.head_size, self.chunk_size = dim, heads, head_size, chunk_size
+        width = heads * head_size
         self.initial_weights = initial_weights
-        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
-        self.convolution = CausalConvolution(3 * dim, convolution_size)
+        self.qkv = nn.Linear(dim, 3 * width, bias=False)
+        self.convolution = CausalConvolution(3 * width, convolution_size)
         self.gates = gates
-        self.norm = RMSNorm(dim // heads)
-        self.output_gate = nn.Linear(dim, dim)
-        self.output = nn.Linear(dim, dim, bias=False)
+        self.norm = RMSNorm(head_size)
+        self.output_gate = nn.Linear(dim, width)
+        self.output = nn.Linear(width, dim, bias=False)
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Parameters, with values that make the untrained layer recall what last followed this context."""
@@ -112,7 +114,7 @@ class MemoryLayer(FastWeightLayer):
         query, _, value = 0.5 * self.dim**-0.5 * torch.randn_like(self.qkv.weight).unflatten(0, (3, -1))
         yield self.qkv.weight, torch.cat([query, query, value])
         if (taps := self.convolution.weight) is not None:
-            lags = torch.arange(self.dim, device=taps.device) % (len(taps) - 1)
+            lags = torch.arange(len(query), device=taps.device) % (len(taps) - 1)
             lags = torch.cat([lags, lags + 1, 0 * lags])
             yield taps, torch.arange(len(taps), device=taps.device)[:, None] == lags
 
@@ -233,7 +235,8 @@ class NeuralMemory(MemoryLayer):
 
     Args:
         dim: the size of the input and the output.
-        heads: independent memories, each of size `dim / heads`.
+        heads: independent memories.
+        head_size: the size of each one's keys and values. None is `dim / heads`.
         depth: layers in each memory; 1 is a matrix.
         expansion: the size of its hidden layers, in head sizes.
         chunk_size: tokens that share an anchor. It is part of the model.
@@ -261,6 +264,7 @@ class NeuralMemory(MemoryLayer):
         expansion: int = 2,
         chunk_size: int = 64,
         *,
+        head_size: int | None = None,
         structure: Callable[[int], nn.Module] | None = None,
         objective: Objective = "squared_error",
         rule: RuleName | Rule = "delta",
@@ -272,7 +276,10 @@ class NeuralMemory(MemoryLayer):
         writes: bool = True,
         backend: Backend = "auto",
     ) -> None:
-        check_heads(dim, heads)
+        if head_size is None:
+            check_heads(dim, heads)
+            head_size = dim // heads
+        check_sizes(dim=dim, heads=heads, head_size=head_size)
         check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
         check_sizes(0, convolution_size=convolution_size)
         check_objective(objective)
@@ -286,15 +293,17 @@ class NeuralMemory(MemoryLayer):
                 "the objective must have no parameters or buffers, as nothing would train or save them"
             )
 
-        module = None if structure is None else ModuleStructure(structure, dim // heads)
+        module = None if structure is None else ModuleStructure(structure, head_size)
         if module is None:
-            weights, shape = mlp_weights(heads, dim // heads, depth, expansion), f"{depth=}, {expansion=}"
+            weights, shape = mlp_weights(heads, head_size, depth, expansion), f"{depth=}, {expansion=}"
         else:
             weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
             shape = f"structure={module.name} of {sum(module.counts)}"
+        if heads * head_size != dim:
+            shape = f"{head_size=}, {shape}"
         update = Update(rule, decay_to, chunk_size, objective, module)
         if not update.has_built_in_rule:
-            check_rule(rule, (dim // heads, dim // heads))
+            check_rule(rule, (head_size, head_size))
         if not update.is_built_in and (reason := refusal(backend, update, len(weights))):
             raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
         momentum, decay = momentum and rule.uses_momentum, decay and rule.uses_decay
@@ -307,7 +316,7 @@ class NeuralMemory(MemoryLayer):
             decay=decay,
             extra=rule.extra_gates,
         )
-        super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
+        super().__init__(dim, heads, head_size, chunk_size, convolution_size, weights, gates)
         self.place_gates = (
             nn.Parameter(torch.empty(len(rule.place_gates), chunk_size)) if rule.place_gates else None
         )
@@ -463,11 +472,12 @@ def _kernel_fits(
     layer: NeuralMemory, batch: int, lanes: int, start: Start, taps: list[Tensor], histories: list[Tensor]
 ) -> bool:
     """The kernel checks no index, so every shape must be as it expects."""
-    size, hidden = layer.dim // layer.heads, start.weights[0].shape[-1]
+    size, hidden = layer.head_size, start.weights[0].shape[-1]
     layers = [(size, size)] if len(start.weights) == 1 else [(size, hidden), (hidden, size)]
     shapes = [(batch, layer.heads, *each) for each in layers]
     return (
-        size % lanes == hidden % lanes == 0
+        layer.heads * size == layer.dim
+        and size % lanes == hidden % lanes == 0
         and all([w.shape for w in matrices] == shapes for matrices in start)
         and [h.shape for h in histories] == [(batch, w.shape[0] - 1, w.shape[1]) for w in taps]
     )

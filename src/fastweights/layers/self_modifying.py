@@ -77,7 +77,7 @@ class SelfModifyingMemory(MemoryLayer):
         check_choice("backend", backend, _Backend)
         size = dim // heads
         weights, gates = mlp_weights(heads, size, depth, expansion), _GateContext(dim, 2 * convolution_size)
-        super().__init__(dim, heads, chunk_size, convolution_size, weights, gates)
+        super().__init__(dim, heads, size, chunk_size, convolution_size, weights, gates)
         self.key_value_weights = mlp_weights(2 * heads, size, depth=2, expansion=1)
         self.gate_weights = nn.Parameter(torch.empty(heads, size, 2))
         self.gate_bias = nn.Parameter(torch.empty(heads, 2))

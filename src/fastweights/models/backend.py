@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fastweights.common.checks import check_choice
-from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory
+from fastweights.layers import ContinuumMemory, ErrorMemory, NeuralMemory, SelfModifyingMemory
 from fastweights.ops.backends import Backend, refusal, resolve
 from fastweights.ops.network import Tokens, Update
 from fastweights.ops.rules import DELTA
@@ -13,19 +13,20 @@ from fastweights.ops.state import MemoryState
 _FUSED = ("cpu", "triton")
 _SLOWEST_FIRST: tuple[Backend, ...] = ("reference", "chunked", "cpu", "triton")
 _Memory = NeuralMemory | SelfModifyingMemory
+# These are a few large matrix products, which a kernel of ours would not improve on.
+_Plain = ContinuumMemory | ErrorMemory
 
 
 def set_backend(model: nn.Module, backend: Backend) -> None:
     """Gives `backend` to every memory in `model`. If one has no such backend, it raises and changes none."""
     check_choice("memory_backend", backend, Backend)
-    memories, continuums = _layers(model)
-    if reason := _refusal(backend, memories, continuums):
+    memories, plain = _layers(model)
+    if reason := _refusal(backend, memories, plain):
         raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
     for memory in memories:
         memory.backend = backend
-    for continuum in continuums:
-        # It is a few large matrix products, which a kernel of ours would not improve on.
-        continuum.backend = "auto" if backend == "cpu" or backend == "triton" else backend
+    for layer in plain:
+        layer.backend = "auto" if backend == "cpu" or backend == "triton" else backend
 
 
 def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Backend | None:
@@ -34,9 +35,9 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     It is None without a memory, never "auto", and the slowest if they differ. It raises as a forward pass
     would if the backend does not fit. Only shapes are read, so `model` may be on the meta device.
     """
-    memories, continuums = _layers(model)
+    memories, plain = _layers(model)
     if not memories:
-        return next(("reference" if c.backend == "reference" else "chunked" for c in continuums), None)
+        return next(("reference" if m.backend == "reference" else "chunked" for m in plain), None)
     # A hybrid's memories may differ. Each is asked, as each may refuse.
     running = {_running_backend(memory, device, dtype) for memory in memories}
     return next(backend for backend in _SLOWEST_FIRST if backend in running)
@@ -44,7 +45,7 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
 
 def _running_backend(memory: _Memory, device: torch.device, dtype: torch.dtype) -> Backend:
     weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory.initial_weights]
-    x = weights[0].new_zeros(1, 2, memory.heads, memory.dim // memory.heads)
+    x = weights[0].new_zeros(1, 2, memory.heads, memory.head_size)
     update = (
         memory._update if isinstance(memory, NeuralMemory) else Update(DELTA, "initial", memory.chunk_size)
     )
@@ -53,18 +54,18 @@ def _running_backend(memory: _Memory, device: torch.device, dtype: torch.dtype) 
     )
 
 
-def _layers(model: nn.Module) -> tuple[list[_Memory], list[ContinuumMemory]]:
+def _layers(model: nn.Module) -> tuple[list[_Memory], list[_Plain]]:
     modules = list(model.modules())
     memories = [m for m in modules if isinstance(m, _Memory)]
-    return memories, [m for m in modules if isinstance(m, ContinuumMemory)]
+    return memories, [m for m in modules if isinstance(m, _Plain)]
 
 
-def _refusal(backend: Backend, memories: list[_Memory], continuums: list[ContinuumMemory]) -> str | None:
+def _refusal(backend: Backend, memories: list[_Memory], plain: list[_Plain]) -> str | None:
     """Why no call could run on `backend`. What depends on the call, such as its device, is checked then."""
-    if backend != "auto" and not (memories or continuums):
+    if backend != "auto" and not (memories or plain):
         return "is for a Titans or Hope memory, and this model has none"
     if backend in _FUSED and not memories:
-        return "has no kernels for a continuum, which is this model's only memory"
+        return "has no kernels for a continuum or an error memory, and this model has no other memory"
     if backend == "triton" and any(isinstance(memory, SelfModifyingMemory) for memory in memories):
         return "has no kernels for a self-modifying memory"
     own = (m for m in memories if isinstance(m, NeuralMemory) and not m._update.is_built_in)

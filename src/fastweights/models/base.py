@@ -1,7 +1,8 @@
 """What Titans and Hope share as transformers models.
 
-A `Block` maps tokens and its state to new ones. A `Backbone` is embeddings and a stack of blocks, with all
-their states in one `MemoryCache`. `CausalLM` adds the head, the loss and what `generate` needs.
+A `Block` maps tokens and its state to new ones. A `Backbone` is embeddings, a stack of blocks and
+perhaps an error memory, with all their states in one `MemoryCache`. `CausalLM` adds the head, the loss
+and what `generate` needs.
 """
 
 import shutil
@@ -27,7 +28,7 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
-from fastweights.layers import MemoryTrace
+from fastweights.layers import ErrorMemory, MemoryTrace
 from fastweights.layers.base import FastWeightLayer
 from fastweights.layers.decoding import Decoder, array, is_plain, normed, parts, project, swiglu
 from fastweights.layers.norm import RMSNorm
@@ -146,6 +147,11 @@ class Backbone(PreTrainedModel, Decoder):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(blocks)
         self.norm = RMSNorm(config.hidden_size)
+        self.error_memory = None
+        if size := config.error_memory_size:
+            self.error_memory = ErrorMemory(
+                config.hidden_size, size, config.chunk_size, writes=config.memory_writes
+            )
         self._add_head()
         self._memory_backend: Backend = "auto"  # what the layers were last given
         self._follow_config()
@@ -161,6 +167,7 @@ class Backbone(PreTrainedModel, Decoder):
         part = cls.__new__(cls)
         PreTrainedModel.__init__(part, whole.config)
         part.embed_tokens, part.layers, part.norm = whole.embed_tokens, whole.layers, whole.norm
+        part.error_memory = whole.error_memory
         shared = "training", "_backend", "_memory_backend", "_architecture_names"
         vars(part).update(
             {name: getattr(whole, name) for name in shared}, _whole=whole, all_tied_weights_keys={}
@@ -245,15 +252,22 @@ class Backbone(PreTrainedModel, Decoder):
             output_hidden_states = self.config.output_hidden_states
         dispatched = is_dispatched(vars(self).get("_whole", self))
         hidden_states, new_states, traces = [], [], []
-        for block, state in zip(self.layers, earlier.blocks or [None] * len(self.layers), strict=True):
+        states = iter(earlier.blocks)
+        for block in self.layers:
             if output_hidden_states:
                 hidden_states.append(x)
             with weights_loaded(block) if dispatched else nullcontext():
-                x, state, trace = block(x, state, mask, reset, embeddings, output_traces)
+                x, state, trace = block(x, next(states, None), mask, reset, embeddings, output_traces)
             new_states.append(state)
             if trace is not None:
                 traces.append(trace)
         x = torch.from_numpy(normed(self.norm, array(x))) if self._fuses(x) else self.norm(x)
+        if (errors := self.error_memory) is not None:
+            with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
+                table = self.embed_tokens.weight.to(x.device)
+                added, state = errors(x, next(states, None), mask, reset, embeddings=embeddings, table=table)
+            x = x + added
+            new_states.append(state)
 
         rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
         content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
@@ -366,7 +380,7 @@ class Output(ModelOutput):
         loss: the mean next-token loss.
         logits: `[batch, time, vocab_size]`.
         cache: pass it to the next call to go on with the stream.
-        hidden_states: `[batch, time, hidden_size]` before each block, then after the final norm.
+        hidden_states: `[batch, time, hidden_size]` before each block, then as the head gets it.
         traces: a `MemoryTrace` for each block that has a memory.
     """
 

@@ -13,7 +13,7 @@ from fastweights.ops.state import State, map_tensors
 
 @dataclass(frozen=True, eq=False)
 class CacheContent(State):
-    blocks: tuple[Any, ...]  # each block's state
+    blocks: tuple[Any, ...]  # each block's state, and then any error memory's
     rows: Tensor  # [batch], present for its length alone
     # One number, on the CPU. A compiled step would take an int for a constant, and compile for each value.
     columns: Tensor

@@ -11,10 +11,13 @@ from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import check_heads
 from fastweights.ops.backends import Backend
 
-FORMAT_VERSION = 2
-# The first release would store these as notes, and build another model. A config that leaves them all unset
-# is saved without them, as format 1, so that release still opens it.
-_SINCE_FORMAT_2 = ("memory_type", "layer_pattern", "custom_mixers")
+FORMAT_VERSION = 3
+# The format that brought each later setting. An earlier release would store it as a note, and build another
+# model. A config is saved without those that are unset, in the earliest format that has the rest.
+_SINCE_FORMAT = {
+    **dict.fromkeys(("memory_type", "layer_pattern", "custom_mixers"), 2),
+    **dict.fromkeys(("error_memory_size", "memory_heads", "memory_head_size"), 3),
+}
 
 # Settings of other architectures, which someone may expect ours to follow.
 _NOT_FOLLOWED = {
@@ -32,7 +35,7 @@ _NOT_FOLLOWED = {
         "num_heads",
     ),
 }
-_INSTEAD = {"memory": "memory_type", "pattern": "layer_pattern"}
+_INSTEAD = {"memory": "memory_type", "error_memory": "error_memory_size", "pattern": "layer_pattern"}
 _SHIM_MODULE = "modeling_fastweights"
 _SHIM = '''"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""
 
@@ -56,6 +59,7 @@ class Config(PreTrainedConfig):
     convolution_size: int = 4
     memory_depth: int = 2
     memory_expansion: int = 2
+    error_memory_size: int | None = None
     memory_writes: bool = True
     memory_backend: Backend = "auto"
     tie_word_embeddings: bool = True
@@ -90,12 +94,13 @@ class Config(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """What is saved. That leaves out `memory_backend`, which the next machine may not have."""
-        left_out = {"memory_backend", *(n for n in _SINCE_FORMAT_2 if getattr(self, n, None) is None)}
+        left_out = {"memory_backend", *(n for n in _SINCE_FORMAT if getattr(self, n, None) is None)}
         saved = {name: value for name, value in super().to_dict().items() if name not in left_out}
         return saved | {"format_version": self._format()}
 
     def _format(self) -> int:
-        return 1 if all(getattr(self, name, None) is None for name in _SINCE_FORMAT_2) else 2
+        used = (since for name, since in _SINCE_FORMAT.items() if getattr(self, name, None) is not None)
+        return max(used, default=1)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
@@ -131,6 +136,12 @@ class Config(PreTrainedConfig):
         )
         check_sizes(1, **{name: getattr(self, name) for name in positive.split()})
         check_sizes(0, convolution_size=self.convolution_size)
+        if self.error_memory_size is True:
+            raise ValueError("error_memory_size is the size of a key; give a number, such as 512")
+        if self.error_memory_size is not None:
+            check_sizes(1, error_memory_size=self.error_memory_size)
+            if not self.tie_word_embeddings:
+                raise ValueError("an error memory predicts with the embeddings; set tie_word_embeddings=True")
         check_choice("memory_backend", self.memory_backend, Backend)
         check_heads(self.hidden_size, self.num_attention_heads)
         for name, kind in self._settings().items():
@@ -141,7 +152,7 @@ class Config(PreTrainedConfig):
         """transformers stores any unknown setting in silence. One that resembles ours is a mistake."""
         # A saved config, which has a version, may hold notes that only resemble later settings.
         saved = self.transformers_version is not None
-        ours = [name for name in self._settings() if not (saved and name in _SINCE_FORMAT_2)]
+        ours = [name for name in self._settings() if not (saved and name in _SINCE_FORMAT)]
         # A window alone is let through, so that one set of sizes can serve both families.
         theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
         for name in extras:

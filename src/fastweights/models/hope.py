@@ -31,6 +31,7 @@ class HopeConfig(Config):
         continuum_periods: each level's period. None is one, two and four times `chunk_size`.
             An empty list puts an ordinary feed-forward network in the continuum's place.
         continuum_form: as in `ContinuumMemory`.
+        error_memory_size: as in `TitansConfig`.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
         self_modifying_objective: the `objective` of `SelfModifyingMemory`.
         chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
@@ -122,7 +123,7 @@ class HopeModel(Backbone):
     """A `HopeForCausalLM` without its head. `AutoModel` loads it."""
 
     config: HopeConfig
-    _no_split_modules = ["HopeBlock"]  # noqa: RUF012
+    _no_split_modules = ["HopeBlock", "ErrorMemory"]  # noqa: RUF012
 
     def __init__(self, config: HopeConfig) -> None:
         super().__init__(config, (HopeBlock(config) for _ in range(config.num_hidden_layers)))

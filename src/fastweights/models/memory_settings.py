@@ -16,6 +16,7 @@ MakeMemory = Callable[..., NeuralMemory]
 
 # Each setting's name as an argument of `NeuralMemory`.
 _ARGUMENTS = {
+    "memory_head_size": "head_size",
     "memory_depth": "depth",
     "memory_expansion": "expansion",
     "chunk_size": "chunk_size",
@@ -39,7 +40,9 @@ def make_memory(config: Config, make: MakeMemory) -> NeuralMemory:
     settings = {
         argument: getattr(config, name) for name, argument in _ARGUMENTS.items() if _is_open(make, argument)
     }
-    memory = make(config.hidden_size, config.num_attention_heads, **settings)
+    if settings.get("head_size") is None:  # A user's function may not know this argument.
+        settings.pop("head_size", None)
+    memory = make(config.hidden_size, config.memory_heads or config.num_attention_heads, **settings)
     if not isinstance(memory, NeuralMemory):
         raise ValueError(
             f"the memory is a {type(memory).__name__}, not a NeuralMemory; give any other layer as a mixer"

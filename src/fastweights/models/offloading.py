@@ -13,13 +13,13 @@ def is_dispatched(model: nn.Module) -> bool:
 
 
 @contextmanager
-def weights_loaded(module: nn.Module) -> Iterator[None]:
-    """Inside the block, all of `module`'s weights are present.
+def weights_loaded(*modules: nn.Module) -> Iterator[None]:
+    """Inside the block, all the weights of `modules` are present.
 
     accelerate loads a submodule's weights only while it is called. A memory uses some without a call.
     """
     with ExitStack() as stack:
-        for part in filter(has_offloaded_params, module.modules()):
+        for part in filter(has_offloaded_params, nn.ModuleList(modules).modules()):
             stack.enter_context(align_module_device(part))
             # Otherwise its hook would drop the weights again at the end of a call.
             stack.callback(setattr, part._hf_hook, "offload", True)

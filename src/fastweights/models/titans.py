@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers.attention import AttentionState
+from fastweights.layers.base import check_heads
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import Decoder, array, blend, is_plain, normed, parts, project
 from fastweights.layers.neural_memory import MemoryLayer, NeuralMemoryState, join_traces
@@ -72,7 +73,9 @@ class TitansConfig(Config):
             "hope", "hope-attention", or a name in the model's `mixers`. A list, or text with commas.
         memory_type: a name in `fastweights.memories.MEMORIES`, in place of Titans' own memory.
         hidden_size, num_hidden_layers: the width and the number of blocks.
-        num_attention_heads: heads of both attention and memory.
+        num_attention_heads: heads of attention, and by default of the memory.
+        memory_heads, memory_head_size: the memory's own. By default, its heads share the width out.
+        error_memory_size: the key size of an `ErrorMemory` before the head, or None for none.
         intermediate_size: the feed-forward width; three times `hidden_size` if None.
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
@@ -91,6 +94,8 @@ class TitansConfig(Config):
     variant: Variant | Literal["hybrid"] = "mag"
     window_size: int = 128
     persistent_tokens: int = 4
+    memory_heads: int | None = None
+    memory_head_size: int | None = None
     memory_objective: NamedObjective = "squared_error"
     memory_rule: RuleName = "delta"
     memory_decay_to: DecayTo = "initial"
@@ -141,6 +146,7 @@ class TitansConfig(Config):
         check_sizes(1, window_size=self.window_size)
         check_sizes(0, persistent_tokens=self.persistent_tokens)
         self._check_pattern()
+        self._check_memory_heads()
         self._check_memories()
         if any(mixer == "mac" for mixer, _ in self._pattern()) and self.window_size % self.chunk_size:
             raise ValueError(
@@ -160,6 +166,15 @@ class TitansConfig(Config):
                 check_choice(f"in layer_pattern, the memory after {mixer}:", memory, list(MEMORIES))
             if mixer in HOPES:
                 self._hope(mixer)
+
+    def _check_memory_heads(self) -> None:
+        sizes = {"memory_heads": self.memory_heads, "memory_head_size": self.memory_head_size}
+        given = {name: size for name, size in sizes.items() if size is not None}
+        check_sizes(1, **given)
+        if given and not any(mixer in _WITH_MEMORY for mixer, _ in self._pattern()):
+            raise ValueError(f"no block has a memory of Titans' family; leave out {' and '.join(given)}")
+        if self.memory_heads and not self.memory_head_size:
+            check_heads(self.hidden_size, self.memory_heads)
 
     def _check_memories(self, own: MakeMemory | None = None) -> None:
         """Refuses settings that the shipped memories, or the user's `own`, would not follow."""
@@ -306,14 +321,12 @@ class MemoryAsContext(Decoder):
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
         super().__init__()
-        dim, self.heads, self.segment_size = (
-            config.hidden_size,
-            config.num_attention_heads,
-            config.window_size,
-        )
+        dim, width = config.hidden_size, memory.heads * memory.head_size
+        self.heads, self.segment_size = memory.heads, config.window_size
         self.attention, self.memory = attention, memory
-        self.query = nn.Linear(dim, dim, bias=False)
-        self.query_convolution = CausalConvolution(dim, config.convolution_size)
+        self.query = nn.Linear(dim, width, bias=False)
+        self.query_convolution = CausalConvolution(width, config.convolution_size)
+        self.recall_projection = None if width == dim else nn.Linear(width, dim, bias=False)
         self.recall_norm, self.write_norm = RMSNorm(dim), RMSNorm(dim)
         self.gate = nn.Linear(dim, dim, bias=False)
 
@@ -358,7 +371,8 @@ class MemoryAsContext(Decoder):
         convolution, history, weights = self.query_convolution, state.query_history, state.first_weights
         taps = convolution.weight
         return (
-            taps is not None
+            self.recall_projection is None
+            and taps is not None
             and history is not None
             and self._fuses(x, taps, history, *weights)
             and is_plain(convolution, CausalConvolution)
@@ -415,6 +429,8 @@ class MemoryAsContext(Decoder):
                 earlier = opens = None
 
         recalled = self.memory._read(queries, replace(memory, weights=first_weights)).flatten(2)
+        if self.recall_projection is not None:
+            recalled = self.recall_projection(recalled.to(x.dtype))
         context = self.recall_norm(recalled).to(x.dtype)
         y, attention = self.attention(
             x, earlier, mask, at_first_token(opens, time), prefix=prefix, context=context
@@ -474,7 +490,7 @@ class TitansModel(Backbone):
     """A `TitansForCausalLM` without its head, made from the same arguments. `AutoModel` loads it."""
 
     config: TitansConfig
-    _no_split_modules = ["TitansBlock", "HopeBlock"]  # noqa: RUF012
+    _no_split_modules = ["TitansBlock", "HopeBlock", "ErrorMemory"]  # noqa: RUF012
 
     def __init__(
         self,

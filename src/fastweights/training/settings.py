@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fastweights.ops.backends import Backend
 
 BYTES = "bytes"  # the name of the byte tokenizer
+_BPE, _BPE_SIZES = "bpe:", range(258, 2**20 + 1)  # The bytes and the separator take 257 tokens.
 TEXT = "text"  # the name of the language-modelling task
 ADAPTER = "adapter"  # the variant of a run that has a base
 # A base settles all of these.
@@ -132,7 +133,19 @@ class TrainingSettings:
                 raise InputError(f"{option(name)} is {getattr(self, name)}; use 0 or a positive number")
         if not 0 <= (self.warmup or 0) < self.steps:
             raise InputError(f"--warmup is {self.warmup}; use 0 or more, and fewer than --steps {self.steps}")
+        if self.bpe_size is not None and self.bpe_size not in _BPE_SIZES:
+            raise InputError(
+                f"--tokenizer is {self.tokenizer!r}; give a size from {_BPE_SIZES[0]} to {_BPE_SIZES[-1]}, "
+                "as in bpe:4096"
+            )
         self._check_combinations()
+
+    @property
+    def bpe_size(self) -> int | None:
+        """The size of the tokenizer to train, or None if there is none. It is 0 if it is no number."""
+        if not self.tokenizer.startswith(_BPE):
+            return None
+        return int(size) if (size := self.tokenizer.removeprefix(_BPE)).isdecimal() else 0
 
     @property
     def held_out_texts(self) -> Texts:

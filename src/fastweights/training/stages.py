@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from fastweights.data.corpus import Dataset, DatasetSplit, DatasetStream, TokenF
 from fastweights.data.documents import FileSplit
 from fastweights.data.haystack import Haystack
 from fastweights.data.tasks import find_babi_file, training_tasks
-from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer
+from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer, train_tokenizer
 from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
 from fastweights.models.config import Config
@@ -63,6 +64,7 @@ _NOT_SETTABLE = (
 )
 _MIN_HELD_OUT_TOKENS = 16
 _MAX_UNKNOWN_SHARE = 0.01
+_TOKENIZER_BYTES = 100_000_000
 # These serve the checks of a version 1 run.
 _PIECE_TOKENS = 1 << 20
 _SECTOR_TOKENS = 256
@@ -87,8 +89,9 @@ def prepare(
         compute = compute.after(before.dtype, before.trackers)
         for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
             shutil.rmtree(leftover)
+    text = split or DatasetSplit(_dataset(settings), settings.held_out_texts, settings.held_out_share)
     with _reporting_out_of_memory():
-        start, tokenizer = _starting_point(settings, folder, compute, code)
+        start, tokenizer = _starting_point(settings, text, folder, compute, code)
     _check_trainable(settings, start, tokenizer, compute, code)  # before tokenizing, which can take hours
     with saving(folder.work) as draft:
         for name in settings.babi_tasks:
@@ -97,7 +100,6 @@ def prepare(
         start.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         del start  # frees a base
-        text = split or DatasetSplit(_dataset(settings), settings.held_out_texts, settings.held_out_share)
         counts = write_corpus(text, tokenizer, draft, as_bytes=as_bytes)
         _check_corpus(settings, tokenizer, draft, counts.unknown_tokens)
         # A config saves modeling_fastweights.py beside it. That copy is never loaded, so it may change.
@@ -254,7 +256,11 @@ def _dataset(settings: TrainingSettings) -> Dataset:
 
 
 def _starting_point(
-    settings: TrainingSettings, folder: RunFolder, compute: Compute, code: Code
+    settings: TrainingSettings,
+    text: FileSplit | DatasetSplit,
+    folder: RunFolder,
+    compute: Compute,
+    code: Code,
 ) -> tuple[Config | AdaptedModel, PreTrainedTokenizerBase]:
     """What the model of a new run or an extension is made from, and its tokenizer."""
     if settings.extended_at:
@@ -264,8 +270,22 @@ def _starting_point(
         return _stored_config(folder.path), tokenizer
     if settings.base:
         return new_adapter(settings, compute)
-    tokenizer = byte_tokenizer() if settings.tokenizer == BYTES else load_tokenizer(settings.tokenizer)
+    if settings.bpe_size:
+        _make_config(settings, byte_tokenizer(), code)  # refuses a bad setting before the wait
+        tokenizer = _learned_tokenizer(text, settings.bpe_size)
+    else:
+        tokenizer = byte_tokenizer() if settings.tokenizer == BYTES else load_tokenizer(settings.tokenizer)
     return _make_config(settings, tokenizer, code), tokenizer
+
+
+def _learned_tokenizer(text: FileSplit | DatasetSplit, size: int) -> PreTrainedTokenizerBase:
+    """From the training text alone. Its word counts are held in RAM, so a large text is sampled evenly."""
+    pieces = (piece.text for is_held_out, piece in text.pieces() if not is_held_out)
+    stride = 1 + (text.total_bytes or 0) // _TOKENIZER_BYTES
+    tokenizer = train_tokenizer(islice(pieces, 0, None, stride), size)
+    if len(tokenizer) < size:
+        warn(f"the text repeats too little for {size:,} tokens, so the tokenizer has {len(tokenizer):,}")
+    return tokenizer
 
 
 def _untrained_model(folder: RunFolder, compute: Compute, device: torch.device, code: Code) -> Trained:

@@ -1,0 +1,121 @@
+"""The error memory's recurrence: a token at a time, which is its specification, and a chunk at a time.
+
+Vectors are rows. E `[vocabulary, dim]` holds the embeddings, which are the output layer too. At token t:
+
+    e_t = x_t − p_{t−1} E                  the token's embedding, less the one that was expected
+    G  += θ_t k_{t−1}ᵀ (e_t P)
+    y_t = g_t k_t W
+    p_t = softmax((h_t + y_t) Eᵀ)
+
+−e_t is the gradient of the last token's cross-entropy with respect to h + y. So when a chunk ends,
+
+    W = (Π β_t) W + G,  and G = 0
+
+is a step of gradient descent on the model's own loss, with P as its preconditioner.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fastweights.ops.layout import Blocks, first_position, known, take, zero_padding
+from fastweights.ops.state import State, where_rows
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorState(State):
+    """Every field is zero at a document's start."""
+
+    weights: Tensor  # W, `[batch, key size, dim]`
+    step: Tensor  # G, the unfinished chunk's
+    log_retention: Tensor  # `[batch]`, that chunk's Σ log β
+    key: Tensor  # `[batch, key size]`, the last token's
+    expected: Tensor  # `[batch, dim]`, its p E
+    position: Tensor  # `[batch]`, the real tokens in the unfinished chunk
+
+    @classmethod
+    def empty(cls, batch: int, key_size: int, dim: int, like: Tensor) -> Self:
+        shapes = (key_size, dim), (key_size, dim), (), (key_size,), (dim,)
+        return cls(*(like.new_zeros(batch, *shape) for shape in shapes), first_position(batch, like.device))
+
+
+class ErrorTokens(NamedTuple):
+    """Each is `[batch, time, ...]`."""
+
+    hidden: Tensor  # h, `[..., dim]`
+    embeddings: Tensor  # x, `[..., dim]`
+    keys: Tensor  # k, `[..., key size]`
+    gain: Tensor  # g, `[..., 1]`
+    lr: Tensor  # θ, `[..., 1]`
+    log_retention: Tensor  # log β
+
+
+def reference_scan(
+    tokens: ErrorTokens,
+    state: ErrorState,
+    table: Tensor,
+    preconditioner: Tensor,
+    chunk_size: int,
+    mask: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, ErrorState]:
+    """The reads y `[batch, time, dim]`, and the state after the last token. `table` is E."""
+    reads, ends = torch.zeros_like(tokens.hidden), []
+    for row, carried in enumerate(zip(*vars(state).values(), strict=True)):
+        W, G, log_kept, last_key, expected, position = carried
+        for t, (h, x, k, g, lr, log_beta) in enumerate(zip(*(each[row] for each in tokens), strict=True)):
+            if mask is not None and not mask[row, t]:
+                continue
+            if reset is not None and reset[row, t]:
+                W, G, log_kept, last_key, expected, position = map(torch.zeros_like, carried)
+            G = G + lr * torch.outer(last_key, (x - expected) @ preconditioner)
+            reads[row, t] = y = g * k @ W
+            last_key, expected = k, ((h + y) @ table.T).softmax(0) @ table
+            log_kept, position = log_kept + log_beta, (position + 1) % chunk_size
+            if position == 0:
+                W, G, log_kept = log_kept.exp() * W + G, torch.zeros_like(G), torch.zeros_like(log_kept)
+        ends.append((W, G, log_kept, last_key, expected, position))
+    return reads, ErrorState(*map(torch.stack, zip(*ends, strict=True)))
+
+
+def chunked_scan(
+    tokens: ErrorTokens,
+    state: ErrorState,
+    table: Tensor,
+    preconditioner: Tensor,
+    chunk_size: int,
+    mask: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, ErrorState]:
+    """As `reference_scan`. A chunk's tokens all read one W, so each line is a matrix product."""
+    chunks, reads = Blocks.deal(state.position, tokens.hidden.shape[1], chunk_size, mask, reset), []
+    # An empty slot has θ = 0 and log β = 0, so it changes nothing.
+    for filled, restarts, h, x, k, g, lr, log_beta in chunks.each(*tokens):
+        if restarts is not None:
+            state = state._map(lambda each, kept=~restarts: zero_padding(each, kept))  # type: ignore[misc]
+        reads.append(y := g * (k @ state.weights))
+        keys = torch.cat([state.key[:, None], k], 1)
+        expected = torch.cat([state.expected[:, None], ((h + y) @ table.T).softmax(2) @ table], 1)
+        step = torch.baddbmm(state.step, keys[:, :-1].mT, lr * (x - expected[:, :-1]) @ preconditioner)
+
+        count = torch.full_like(state.position, h.shape[1]) if filled is None else filled.sum(1)
+        last = (take(each, count[:, None])[:, 0] for each in (keys, expected))
+        log_retention = state.log_retention + log_beta.sum(1)
+        state = ErrorState(state.weights, step, log_retention, *last, state.position + count)
+        state = _stepped(state, state.position == chunk_size)
+    return chunks.gather(reads), replace(state, position=chunks.end_position)
+
+
+def _stepped(state: ErrorState, rows: Tensor) -> ErrorState:
+    """`state` after the `rows` `[batch]`, whose chunk is whole, have taken their step."""
+    if known(~rows.any()):
+        return state
+    weights = torch.addcmul(state.step, state.log_retention.exp()[:, None, None], state.weights)
+    chunk = state.step, state.log_retention, state.position
+    after = weights, *map(torch.zeros_like, chunk)
+    weights, step, log_retention, position = (
+        after if known(rows.all()) else where_rows(rows, after, (state.weights, *chunk))
+    )
+    return ErrorState(weights, step, log_retention, state.key, state.expected, position)
