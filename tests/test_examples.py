@@ -18,6 +18,12 @@ def test_the_split_is_the_standard_one_and_its_futures_do_not_meet():
     assert [(future.min(), future.max()) for future in futures] == [(96, 8639), (8640, 11519), (11520, 14399)]
 
 
+def test_each_window_knows_its_channel_and_hour():
+    found = forecast.windows(torch.arange(2 * 24_000).view(2, -1), "validation", 96)
+    assert torch.equal(found.channel, found.past[:, 0] // 24_000)
+    assert torch.equal(found.hour, found.past[:, 0] % 24)
+
+
 def test_every_model_learns_a_daily_cycle(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(forecast.PARTS, "validation", (8640, 8800))
     monkeypatch.setitem(forecast.PARTS, "test", (8800, 9000))

@@ -90,6 +90,12 @@ def test_bad_files(refused, name, content, phrases):
         ("--validation-tokens 0", "use 1 or more"),
         ("--tracker mlflow", "choose from tensorboard, wandb"),
         ("--guide -1", "--guide is -1"),
+        ("--write-cost nan", "--write-cost is nan"),
+        ("--write-cost 1 --variant window", "no block of this model has a write gate"),
+        (
+            "--model hope --variant attention --set continuum_gated=true",
+            "needs both a memory and a continuum",
+        ),
         ("--curriculum 16,64", "rise from 2 to --length 32"),
         ("--carry 4", "too few for its --carry"),
         ("--carry 999 --steps 999", "one sample takes 31968"),

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.training.settings import OPTIMIZERS
+from fastweights.training.settings import OPTIMIZERS, TrainingSettings
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +209,29 @@ def test_another_tokenizer_and_a_held_out_file(run, tmp_path, capsys):
     capsys.readouterr()
     assert main(["generate", str(tmp_path / "out"), "The whale", "--tokens", "3"]) == 0
     assert capsys.readouterr().out.startswith("The whale")
+
+
+def test_a_write_cost_closes_the_gates_once_it_applies(tmp_path):
+    settings = TrainingSettings(write_cost=2, steps=16, extended_at=[8])
+    assert [settings.write_cost_at(step) for step in (0, 2, 3, 4, 15)] == [0, 0, 1, 2, 2]
+    (text := tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    strengths = []
+    for cost in ("0", "1"):
+        options = [
+            "--steps",
+            "20",
+            "--learning-rate",
+            "0.05",
+            "--write-cost",
+            cost,
+            "--out",
+            str(tmp_path / cost),
+        ]
+        assert main(["train", str(text), *SMALL_RUN, *options]) == 0
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / cost)
+        (trace, *_) = model(torch.tensor([list(TEXT.encode()[:40])]), output_traces=True).traces
+        strengths.append(trace.strength.mean())
+    assert strengths[0] > 0.1 and strengths[1] == 0
 
 
 def test_a_tokenizer_is_learned_from_the_training_text_alone(tmp_path, monkeypatch, capsys):

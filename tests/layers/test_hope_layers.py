@@ -38,7 +38,12 @@ def self_modifying(**options):
     return perturb(SelfModifyingMemory(DIM, heads=2, **{"chunk_size": 4, **options})).double()
 
 
-def assert_backends_agree(layer, sizes, backend="chunked"):
+def gate(x):
+    """Closed for most tokens, and so for some whole periods."""
+    return (x[..., 0] - 0.5).relu().tanh()
+
+
+def assert_backends_agree(layer, sizes, backend="chunked", gated=False):
     """Outputs, last state and gradients, on a stream in pieces with padding and documents."""
     x = noise(3, sum(sizes), DIM).requires_grad_()
     mask, reset = torch.rand(x.shape[:2]) < 0.8, torch.rand(x.shape[:2]) < 0.06
@@ -46,7 +51,7 @@ def assert_backends_agree(layer, sizes, backend="chunked"):
     for layer.backend in ("reference", backend):
         state, outputs = None, []
         for piece, real, first in zip(*(t.split(sizes, 1) for t in (x, mask, reset)), strict=True):
-            y, state = layer(piece, state, real, first)
+            y, state = layer(piece, state, real, first, **{"strength": gate(piece)} if gated else {})
             outputs.append(y)
         found, generator = [*outputs, *state_tensors(state)], torch.Generator().manual_seed(1)
         loss = sum((t * torch.randn(t.shape, generator=generator)).sum() for t in found)
@@ -64,9 +69,25 @@ STREAMS = dict(seed=st.integers(0, 2**16), sizes=st.lists(st.integers(1, 14), mi
     periods=st.sampled_from([(1,), (5,), (1, 3), (2, 4, 12)]),
     writes=st.sampled_from([True, True, False]),
 )
-def test_the_chunked_continuum_equals_its_reference(seed, sizes, **options):
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_chunked_continuum_equals_its_reference(gated, seed, sizes, **options):
     torch.manual_seed(seed)
-    assert_backends_agree(continuum(**options), sizes)
+    assert_backends_agree(continuum(**options), sizes, gated=gated)
+
+
+@pytest.mark.parametrize("backend", ["reference", "chunked"])
+@torch.no_grad()
+def test_a_closed_gate_makes_the_continuum_neither_learn_nor_forget(backend):
+    layer, x, filler = continuum(backend=backend), noise(2, 8, DIM), noise(2, 40, DIM)
+    _, taught = layer(x, strength=torch.ones(2, 8))
+    close(state_tensors(taught), state_tensors(layer(x)[1]))
+    _, later = layer(filler, taught, strength=torch.tensor([[0.0], [0.5]]).expand(2, 40))
+    for mlp, before, after in zip(layer.levels, taught.levels, later.levels, strict=True):
+        assert not torch.equal(before.weights[0][0], mlp.up)
+        close(after.weights[0][0], before.weights[0][0])
+        assert not torch.allclose(after.weights[0][1], before.weights[0][1])
+    with pytest.raises(ValueError, match=r"strength must be \[2, 8\]"):
+        layer(x, strength=torch.ones(8))
 
 
 @settings(max_examples=30)

@@ -168,6 +168,10 @@ def train(
     guide: Annotated[
         float, _tasks(help="The weight of a loss that teaches the last memory to write only a task's values.")
     ] = TrainingSettings.guide,
+    write_cost: Annotated[
+        float,
+        _tasks(help="The weight of a loss on every write. Unlike the guide, it knows nothing of values."),
+    ] = TrainingSettings.write_cost,
     steps: Annotated[int, _training(help="Optimizer steps.")] = TrainingSettings.steps,
     length: Annotated[int, _training(help="Tokens in a row of a batch.")] = TrainingSettings.length,
     curriculum: Annotated[

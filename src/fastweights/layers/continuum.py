@@ -109,6 +109,7 @@ class ContinuumMemory(FastWeightLayer):
         reset: Tensor | None = None,
         *,
         target: Tensor | None = None,
+        strength: Tensor | None = None,
     ) -> tuple[Tensor, ContinuumState]:
         """Runs each token through the levels, and teaches them the token.
 
@@ -116,6 +117,8 @@ class ContinuumMemory(FastWeightLayer):
             x: `[batch, time, dim]`. Each level normalises its own input.
             state, mask, reset: as in `NeuralMemory`.
             target: `[batch, time, dim]`, what each token teaches, such as its embedding. None is `x`.
+            strength: `[batch, time]`, from 0 to 1. It scales each token's rate, so 0 teaches nothing.
+                A period that teaches a level nothing then makes it forget nothing either.
 
         Returns:
             What the levels add to `x`, `[batch, time, dim]`, and the state after the last token.
@@ -124,6 +127,8 @@ class ContinuumMemory(FastWeightLayer):
         check_input(x, self.dim)
         if target.shape != x.shape:
             raise ValueError(f"target must have the input's shape {list(x.shape)}, got {list(target.shape)}")
+        if strength is not None and strength.shape != x.shape[:2]:
+            raise ValueError(f"strength must be {list(x.shape[:2])}, got {list(strength.shape)}")
         mask, reset = checked_flags(x, mask, reset)
         fresh = state is None
         if state is None:
@@ -139,6 +144,8 @@ class ContinuumMemory(FastWeightLayer):
         dtype = state.levels[0].weights[0].dtype
         decoding = not fresh and mask is None and reset is None and self._decodes(x)
         x, target = zero_padding(x, mask), zero_padding(target, mask)
+        if strength is not None:
+            strength = zero_padding(strength[..., None], mask)
         if decoding and target.dtype.itemsize >= 4:  # the same function, in one call
             target = F.rms_norm(target, (self.dim,), eps=EPSILON)
         else:
@@ -151,13 +158,13 @@ class ContinuumMemory(FastWeightLayer):
             normal = mlp.norm(x if total is None or shares is not None else x + total)
             key, logit = _cast(normal, dtype), mlp.rate(normal)
             with without_autocast(x.device):
-                if decoding and chunked.can_wait(level, mlp.period):
+                if decoding and strength is None and chunked.can_wait(level, mlp.period):
                     y, level = chunked.read_and_wait(Waiting(key, value, logit, mlp.max_lr), level)
                 else:
                     lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
-                    y, level = scan(
-                        key, value, lr, level, mlp.schedule(self.writes, self.retention_bias), mask, reset
-                    )
+                    lr = lr if strength is None else lr * _cast(strength, dtype)
+                    schedule = mlp.schedule(self.writes, self.retention_bias, gated=strength is not None)
+                    y, level = scan(key, value, lr, level, schedule, mask, reset)
             y = _cast(y if shares is None else y * shares[i], x.dtype)
             total = y if total is None else total + y
             states.append(level)
@@ -206,10 +213,10 @@ class _MLP(nn.Module):
         copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
         return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
 
-    def schedule(self, write: bool, retention_bias: Tensor) -> Schedule:
+    def schedule(self, write: bool, retention_bias: Tensor, gated: bool) -> Schedule:
         retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
         transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
-        return Schedule(self.period, self.cycle, write, retention, transfer)
+        return Schedule(self.period, self.cycle, write, retention, transfer, gated)
 
     def describe(self) -> Iterator[Level]:
         def level(name: str, compresses: str, period: int) -> Level:

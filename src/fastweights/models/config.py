@@ -16,7 +16,7 @@ FORMAT_VERSION = 3
 # model. A config is saved without those that are unset, in the earliest format that has the rest.
 _SINCE_FORMAT = {
     **dict.fromkeys(("memory_type", "layer_pattern", "custom_mixers"), 2),
-    **dict.fromkeys(("error_memory_size", "memory_heads", "memory_head_size"), 3),
+    **dict.fromkeys(("error_memory_size", "memory_heads", "memory_head_size", "continuum_gated"), 3),
 }
 
 # Settings of other architectures, which someone may expect ours to follow.

@@ -31,6 +31,8 @@ class HopeConfig(Config):
         continuum_periods: each level's period. None is one, two and four times `chunk_size`.
             An empty list puts an ordinary feed-forward network in the continuum's place.
         continuum_form: as in `ContinuumMemory`.
+        continuum_gated: True lets the continuum learn from a token only as hard as its block's memory writes
+            it. So filler that the memory ignores cannot move the continuum either.
         error_memory_size: as in `TitansConfig`.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
         self_modifying_objective: the `objective` of `SelfModifyingMemory`.
@@ -48,12 +50,15 @@ class HopeConfig(Config):
     variant: Variant = "hope"
     continuum_periods: list[int] | None = None
     continuum_form: Form = "sequential"
+    continuum_gated: bool | None = None
     self_modifying: bool = True
     projection_chunk_size: int | None = None
     self_modifying_objective: NamedObjective = "dot_product"
 
     def _fill_defaults(self) -> None:
         super()._fill_defaults()
+        if self.continuum_gated is False:  # Only a setting that is None is left out of a saved config.
+            self.continuum_gated = None
         if self.projection_chunk_size is None:
             self.projection_chunk_size = self.chunk_size
         if self.continuum_periods is None and isinstance(size := self.chunk_size, int):
@@ -70,6 +75,12 @@ class HopeConfig(Config):
         check_choice("continuum_form", self.continuum_form, Form)
         if self.continuum_periods != []:
             check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
+        if self.continuum_gated is not None and not isinstance(self.continuum_gated, bool):
+            raise ValueError(f"continuum_gated must be true or false, got {self.continuum_gated!r}")
+        if self.continuum_gated and (self.variant == "attention" or not self.continuum_periods):
+            raise ValueError(
+                "continuum_gated needs both a memory and a continuum in each block; leave it out"
+            )
         if self.variant == "hope" and self.self_modifying:
             check_self_modifying(self.memory_depth, self.projection_chunk_size, self.self_modifying_objective)
 
@@ -84,7 +95,7 @@ class HopeBlock(Block):
         self.mixer_norm = RMSNorm(dim)
         self.mixer = _make_mixer(config)
         self.has_trace = not isinstance(self.mixer, WindowAttention)
-        self.continuum = None
+        self.continuum, self.gated = None, bool(config.continuum_gated)
         if periods:
             self.continuum = ContinuumMemory(
                 dim,
@@ -110,13 +121,16 @@ class HopeBlock(Block):
         if isinstance(self.mixer, WindowAttention):
             (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:
-            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, traced)
+            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, traced or self.gated)
         x = x + mixed
         if self.continuum is None:
             added = self.feed_forward(x)
         else:
-            added, continuum_state = self.continuum(x, continuum_state, mask, reset, target=embeddings)
-        return x + added, (mixer_state, continuum_state), trace
+            strength = trace.strength.mean(2) if self.gated and trace is not None else None
+            added, continuum_state = self.continuum(
+                x, continuum_state, mask, reset, target=embeddings, strength=strength
+            )
+        return x + added, (mixer_state, continuum_state), trace if traced else None
 
 
 class HopeModel(Backbone):

@@ -99,6 +99,7 @@ class Schedule(NamedTuple):
     write: bool
     retention: Tensor  # the share of its change that a level keeps for one more period
     transfer: Tensor | None  # the share of a cycle's change that a nested level starts the next one with
+    gated: bool = False  # whether a period that taught nothing also forgets nothing
 
 
 def add_steps(pending: Weights, weights: Weights, previous: Tensor, target: Tensor, lr: Tensor) -> Weights:
@@ -119,6 +120,11 @@ def step(
         scale = torch.rsqrt(1 + size / (limit**2 * W.shape[-1]))
         moved.append(torch.addcmul(torch.lerp(R, W, retention.to(W.dtype)), total, -scale))
     return tuple(moved)
+
+
+def was_taught(pending: Weights) -> Tensor:
+    """`[batch]`: whether any token of the period had a gradient."""
+    return pending[-1].flatten(1).any(1)
 
 
 def next_restart(restart: Weights, weights: Weights, transfer: Tensor) -> Weights:
@@ -159,7 +165,8 @@ def _write(x: Tensor, target: Tensor, lr: Tensor, state: LevelState, schedule: S
     state = replace(state, _pending=add_steps(state._pending, state.weights, previous, target, lr))
     weights = step(state.weights, state._pending, state._initial, schedule.retention)
     moved = replace(state, weights=weights, _pending=tuple(map(torch.zeros_like, weights)))
-    state = moved._in_rows(position % schedule.period == 0, state)
+    steps = position % schedule.period == 0
+    state = moved._in_rows(steps & was_taught(state._pending) if schedule.gated else steps, state)
     if schedule.transfer is not None:
         restart = next_restart(state._restart, state.weights, schedule.transfer)
         state = replace(state, weights=restart, _restart=restart)._in_rows(position == 0, state)

@@ -5,7 +5,7 @@ unless it is from a streamed dataset. So a resumed run, or one on more processes
 
 A sample fills one row of `carry` consecutive batches. Its loss is the mean cross-entropy of all its tokens if
 it is text, and of its answer if it is a recall task. Runs with recall tasks add `guide_loss`,
-and `silence_loss` too if they have a base and no text.
+and `silence_loss` too if they have a base and no text. `--write-cost` adds `write_loss`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ from fastweights.models.base import Output
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TEXT, TrainingSettings
 
-# The guide pushes a write gate's logit this far below the point at which the gate closes. The margin is for
+# A write gate's logit is pushed this far below the point at which the gate closes. The margin is for
 # long texts, which hold contexts that training never met.
 _MARGIN = 4.0
 # The share that a short-term memory must forget at each token, on average.
@@ -118,8 +118,8 @@ class Batches:
         return np.array([ids, np.arange(length), roles], np.int64)
 
 
-def batch_loss(output: Output, batch: Batch, settings: TrainingSettings) -> tuple[Tensor, Tensor]:
-    """The loss to train on, as a mean over rows, and a tally to log.
+def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: int) -> tuple[Tensor, Tensor]:
+    """The loss to train on after `step` steps, as a mean over rows, and a tally to log.
 
     The tally is `[[text loss, text weight], [answer loss, answer weight]]`. These are sums without the guide,
     so tallies can be added over batches and processes before a loss is divided by its weight.
@@ -132,10 +132,13 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings) -> tupl
     losses = F.cross_entropy(output.logits.flatten(0, 1).float(), targets, reduction="none")
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()
-    if settings.guide and output.traces:
+    if settings.guide and settings.recall_tasks and output.traces:
         loss = loss + settings.guide * guide_loss(output.traces, batch.roles)
         if settings.base and TEXT not in settings.tasks:
             loss = loss + settings.guide * silence_loss(output.traces, batch.target_roles)
+    if settings.write_cost:
+        assert output.traces
+        loss = loss + settings.write_cost_at(step) * write_loss(output.traces)
     tally = [(terms.detach() * (roles == role)).sum(1) for role in (Role.TEXT, Role.ANSWER)]
     return loss / len(batch.ids), torch.stack(tally)
 
@@ -162,6 +165,16 @@ def guide_loss(traces: Sequence[MemoryTrace], roles: Tensor) -> Tensor:
         shortfall = -(trace.forgetting.mean(1) / _LEAST_FORGETTING + 1e-6).log()
         errors = errors + F.relu(shortfall).mean(-1, keepdim=True)
     return errors.sum()
+
+
+def write_loss(traces: Sequence[MemoryTrace]) -> Tensor:
+    """A cost on every write, whatever the token. So a gate stays open only where its write helps an answer.
+
+    Each token adds log(1 + softplus(z − CLOSED_LOGIT + 4)), as a mean over the write logits z of all heads.
+    With the logarithm a strong write costs little more than a weak one, so the writes that stay are strong.
+    """
+    logits = torch.cat([trace.strength_logit for trace in traces], 2)
+    return F.softplus(logits - CLOSED_LOGIT + _MARGIN).log1p().mean(2).sum()
 
 
 def silence_loss(traces: Sequence[MemoryTrace], target_roles: Tensor) -> Tensor:

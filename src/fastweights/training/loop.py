@@ -151,10 +151,12 @@ class Loop:
                 use_cache=carry_on,
                 position_ids=batch.position_ids,
                 logits_to_keep=batch.logits_needed(),
-                output_traces=bool(self.settings.recall_tasks),
+                output_traces=bool(self.settings.recall_tasks or self.settings.write_cost),
             )
+        if self.settings.write_cost and not output.traces:
+            raise InputError("no block of this model has a write gate; leave out --write-cost")
         self.cache = None if output.cache is None else output.cache.detach()
-        return batch_loss(output, batch, self.settings)
+        return batch_loss(output, batch, self.settings, self.progress.global_step)
 
     def _step(self) -> Tensor:
         tally = self.accumulate_gradients()

@@ -88,6 +88,7 @@ class TrainingSettings:
     tasks: list[str] = field(default_factory=lambda: [TEXT])
     babi: str | None = None
     guide: float = 0.03
+    write_cost: float = 0.0
     steps: int = 1000
     length: int = 512
     curriculum: list[int] = field(default_factory=list)
@@ -128,7 +129,7 @@ class TrainingSettings:
             raise InputError(f"--held-out-share is {self.held_out_share}; use a number between 0 and 1")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise InputError(f"--learning-rate is {self.learning_rate}; use a positive number")
-        for name in ("guide", "weight_decay"):
+        for name in ("guide", "write_cost", "weight_decay"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{option(name)} is {getattr(self, name)}; use 0 or a positive number")
         if not 0 <= (self.warmup or 0) < self.steps:
@@ -198,6 +199,13 @@ class TrainingSettings:
 
     def validates_at(self, step: int) -> bool:
         return 0 < self.validate_every <= step and (step % self.validate_every == 0 or step == self.steps)
+
+    def write_cost_at(self, step: int) -> float:
+        """It rises from 0 over the second quarter of the steps, and stays whole in an extension.
+
+        A closed gate gets no gradient from an answer, so the model must learn to recall before writes cost.
+        """
+        return self.write_cost * min(1, max(0, 4 * step / min(self.extended_at, default=self.steps) - 1))
 
     def length_at(self, batch: int) -> int:
         """The tokens in a row of batch number `batch`. Each stage of the curriculum lasts equally long.

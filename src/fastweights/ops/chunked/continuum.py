@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart
+from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart, was_taught
 from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
 from fastweights.ops.state import Weights, where_rows
 
@@ -382,13 +382,14 @@ class _Level:
             return _read(period.x, self.weights)
 
         inputs = period, self.previous, self.weights, self.pending
-        if period_ends is True:
+        if period_ends is True and not self.schedule.gated:
             y, self.previous, self.weights = learn(*inputs, self._decay())
             self.pending = None
         else:
             y, self.previous, self.pending = learn(*inputs, None)
             if period_ends is not False:
-                self._step_in_rows(period_ends, self.pending)
+                stepping = was_taught(self.pending) if self.schedule.gated else True
+                self._step_in_rows(torch.as_tensor(stepping & period_ends), self.pending)
         if cycle_ends is not False and (transfer := self.schedule.transfer) is not None:
             moved = next_restart(self.restart, self.weights, transfer)
             self.restart = _where(cycle_ends, moved, self.restart)
