@@ -22,7 +22,10 @@ from fastweights.pretrained.loading import encode
 
 TOKENS, LONGEST_GRAM = 32768, 3
 # A sample is 8,192 tokens long, so that a memory trains with old text in it.
-TRAINING = "--tokenizer bpe:2048 --optimizer muon --length 256 --batch-size 8 --carry 32 --validate-every 0"
+TRAINING = (
+    "--tokenizer bpe:2048 --optimizer muon --learning-rate 0.008 --length 256 --batch-size 8 --carry 32 "
+    "--held-out-share 0.002 --validate-every 0"
+)
 CASES = {
     "window": "--variant window",
     "window-errors": f"--variant window {settings(error_memory_size=512)}",
@@ -90,7 +93,7 @@ def with_counts(run: Path, fitting: Path, scored: Path) -> float:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    options.add_argument("--steps", type=int, default=1024, help="each has 2,048 tokens")
+    options.add_argument("--steps", type=int, default=512, help="each has 2,048 tokens")
     arguments = options.parse_args()
     torch.manual_seed(0)
     novels = unpacked(arguments.data, arguments.out / "novels")
@@ -98,7 +101,7 @@ def main() -> None:
     for case in arguments.cases:
         run = arguments.out / f"{case}-{arguments.steps}"
         training = shlex.split(f"{TRAINING} {CASES[case]} --steps {arguments.steps} --resume")
-        fastweights("train", novels / "train", "--held-out", novels / "valid", "--out", run, *training)
+        fastweights("train", novels / "train", "--out", run, *training)
         result = evaluated(run, scored)
         gains = {band["below"]: band["short_past"]["gain"] for band in result["by_position"]}
         shares = result["short_past"]["gain"], gains[2048], gains[8192], gains[TOKENS]
