@@ -40,6 +40,14 @@ def test_a_saved_hybrid_gives_the_logits_that_it_gave():
     torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mag-errors", "hope-gated"])
+def test_a_model_of_format_3_gives_the_logits_that_it_gave(name):
+    models = V1.with_name("v3") / "models"
+    model = AutoModelForCausalLM.from_pretrained(models / name)
+    expected = load_file(models / "logits.safetensors")[name]
+    torch.testing.assert_close(model(PROMPT % 32).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_finished_run_reports_and_generates(tmp_path, capsys):
     run = shutil.copytree(V1 / "finished", tmp_path / "run")
     assert main(["train", "--out", str(run), "--resume"]) == 0

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
+from fastweights.models.base import Block
 from fastweights.training.batches import Batch, Batches, batch_loss
 from fastweights.training.checkpoints import Checkpoints, Progress, gather_weights
 from fastweights.training.optimizers import make_optimizer, make_schedule
@@ -70,6 +71,9 @@ class Loop:
         dtype: torch.dtype,
     ) -> None:
         self.model, self.settings, self.checkpoints, self.processes = model, settings, checkpoints, processes
+        blocks = [module for module in model.modules() if isinstance(module, Block)]
+        if settings.write_cost and not settings.base and not any(block.has_trace for block in blocks):
+            raise InputError("no block of this model has a write gate; leave out --write-cost")
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable()
         self.spread: nn.Module = processes.spread(model.train(), settings.parallel)
@@ -153,8 +157,6 @@ class Loop:
                 logits_to_keep=batch.logits_needed(),
                 output_traces=bool(self.settings.recall_tasks or self.settings.write_cost),
             )
-        if self.settings.write_cost and not output.traces:
-            raise InputError("no block of this model has a write gate; leave out --write-cost")
         self.cache = None if output.cache is None else output.cache.detach()
         return batch_loss(output, batch, self.settings, self.progress.global_step)
 
