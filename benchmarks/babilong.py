@@ -17,9 +17,10 @@ MODELS = {
         + settings(hidden_size=32, num_hidden_layers=1, num_attention_heads=1),
     ),
     "all": (
-        ["qa1", "qa2", "qa3", "qa4", "qa5"],
-        "--steps 1200 --curriculum 96 --length 160 "
-        + settings(hidden_size=48, num_hidden_layers=1, num_attention_heads=2),
+        ["qa1", "qa2", "qa2", "qa3", "qa4", "qa5"],
+        "--steps 1500 --curriculum 96,128 --length 192 --batch-size 18 --optimizer muon --learning-rate 0.01 "
+        "--guide 0 --write-cost 0.005 "
+        + settings(hidden_size=64, num_hidden_layers=2, num_attention_heads=2, memory_depth=1),
     ),
 }
 

@@ -26,6 +26,7 @@ MODELS = {
     "window": f"{RECIPE} --variant window {TITANS} --set num_hidden_layers=2",
     "full": f"{CONTROL} --variant full",
     "unguided": f"{RECIPE} {TITANS} {MUON} {UNGUIDED}",
+    "u3": f"{RECIPE} {TITANS} {MUON} {UNGUIDED} --steps 1400 --task passkey-near-miss --batch-size 14 --set memory_heads=1",
     "answers-alone": f"{RECIPE} {TITANS} {MUON} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
     "keys": "--task multikey --task multikey --task multikey --task overwrite "
