@@ -17,20 +17,21 @@ TITANS = settings(window_size=32, memory_depth=1)
 HOPE = "--model hope " + settings(continuum_periods="[32,64]", memory_expansion=1)
 MUON = "--optimizer muon --learning-rate 0.01"
 UNGUIDED = "--guide 0 --write-cost 0.01"
+# Near misses teach the gates to stay closed. Of several heads, the cost closes most for good, so there is one.
+LONGER = "--steps 2800 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
 # One block of attention cannot copy a string.
 CONTROL = f"{RECIPE} {MUON} --steps 2400 " + settings(hidden_size=96, num_hidden_layers=2)
 MODELS = {
     **{variant: f"{RECIPE} --variant {variant} {TITANS}" for variant in ("mac", "mag", "mal", "lmm")},
     "hope": f"{RECIPE} {HOPE}",
-    "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 1200 --set continuum_gated=true",
+    "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 2200 --set continuum_gated=true",
     "window": f"{RECIPE} --variant window {TITANS} --set num_hidden_layers=2",
     "full": f"{CONTROL} --variant full",
-    "unguided": f"{RECIPE} {TITANS} {MUON} {UNGUIDED}",
-    "u3": f"{RECIPE} {TITANS} {MUON} {UNGUIDED} --steps 1400 --task passkey-near-miss --batch-size 14 --set memory_heads=1",
-    "answers-alone": f"{RECIPE} {TITANS} {MUON} --guide 0",
+    "unguided": f"{RECIPE} {TITANS} {MUON} {LONGER} {UNGUIDED}",
+    "answers-alone": f"{RECIPE} {TITANS} {MUON} {LONGER} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
     "keys": "--task multikey --task multikey --task multikey --task overwrite "
-    f"--steps 3000 --curriculum 256,256 --length 320 --batch-size 8 {MUON} {UNGUIDED} {SIZES} {TITANS} "
+    f"--steps 5000 --curriculum 256,256 --length 320 --batch-size 8 {MUON} {UNGUIDED} {SIZES} {TITANS} "
     + settings(num_attention_heads=2, convolution_size=20),
 }
 OTHER_TASKS = {"keys": "--task multikey --task overwrite"}
