@@ -17,7 +17,7 @@ TITANS = settings(window_size=32, memory_depth=1)
 HOPE = "--model hope " + settings(continuum_periods="[32,64]", memory_expansion=1)
 MUON = "--optimizer muon --learning-rate 0.01"
 UNGUIDED = "--guide 0 --write-cost 0.01"
-# Near misses teach the gates to stay closed. Of several heads, the cost closes most for good, so there is one.
+# Near misses teach the gates to stay closed. There is one head, as the cost closes spare ones for good.
 LONGER = "--steps 2800 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
 # One block of attention cannot copy a string.
 CONTROL = f"{RECIPE} {MUON} --steps 2400 " + settings(hidden_size=96, num_hidden_layers=2)
