@@ -171,7 +171,8 @@ def _scored_blocks(
 
 def _with_short_past(evaluated: EvaluatedModel, document: Iterable[list[int]], size: int) -> Iterator[Tensor]:
     """As `token_losses`, but each `size / 2` tokens are read afresh, behind the `size / 2` before them."""
-    ids, before = chain.from_iterable(document), []
+    ids = chain.from_iterable(document)
+    before: list[int] = []
     while new := list(islice(ids, size // 2 if before else size)):
         if losses := list(evaluated.token_losses([before + new])):
             yield torch.cat(losses)[-len(new) :]

@@ -38,7 +38,8 @@ class ErrorState(State):
     @classmethod
     def empty(cls, batch: int, key_size: int, dim: int, like: Tensor) -> Self:
         shapes = (key_size, dim), (key_size, dim), (), (key_size,), (dim,)
-        return cls(*(like.new_zeros(batch, *shape) for shape in shapes), first_position(batch, like.device))
+        weights, step, log_retention, key, expected = (like.new_zeros(batch, *shape) for shape in shapes)
+        return cls(weights, step, log_retention, key, expected, first_position(batch, like.device))
 
 
 class ErrorTokens(NamedTuple):
@@ -101,9 +102,9 @@ def chunked_scan(
         step = torch.baddbmm(state.step, keys[:, :-1].mT, lr * (x - expected[:, :-1]) @ preconditioner)
 
         count = torch.full_like(state.position, h.shape[1]) if filled is None else filled.sum(1)
-        last = (take(each, count[:, None])[:, 0] for each in (keys, expected))
+        key, expectation = (take(each, count[:, None])[:, 0] for each in (keys, expected))
         log_retention = state.log_retention + log_beta.sum(1)
-        state = ErrorState(state.weights, step, log_retention, *last, state.position + count)
+        state = ErrorState(state.weights, step, log_retention, key, expectation, state.position + count)
         state = _stepped(state, state.position == chunk_size)
     return chunks.gather(reads), replace(state, position=chunks.end_position)
 
