@@ -90,6 +90,7 @@ def test_bad_files(refused, name, content, phrases):
         ("--validation-tokens 0", "use 1 or more"),
         ("--tracker mlflow", "choose from tensorboard, wandb"),
         ("--guide -1", "--guide is -1"),
+        ("--model hope --set continuum_gated=3", "continuum_gated must be true or false"),
         ("--write-cost nan", "--write-cost is nan"),
         ("--write-cost 1 --variant window", "no block of this model has a write gate"),
         (

@@ -104,7 +104,7 @@ def run_perplexity(
     elif short_past >= reach:
         raise InputError(f"the model sees at most {reach} tokens; lower --short-past")
     with result_folder(out):
-        result = measure(evaluated, texts, max_tokens, short_past)
+        result = _measure(evaluated, texts, max_tokens, short_past)
     interval, documents = result["interval"], result["documents"]
     spread = " (95% interval {:.3f} to {:.3f})".format(*map(_perplexity, interval)) if interval else ""
     print(f"Perplexity {result['perplexity']:.3f}{spread}, {result['bits_per_byte']:.4f} bits per byte")
@@ -121,7 +121,7 @@ def run_perplexity(
     write_results(out, "perplexity", {"settings": settings, **result}, figure, evaluated=evaluated)
 
 
-def measure(
+def _measure(
     evaluated: EvaluatedModel, texts: Texts, max_tokens: int | None, short_past: int
 ) -> dict[str, Any]:
     """The figures of `perplexity.json`."""
@@ -221,10 +221,8 @@ def _last(short_past: int) -> str:
 
 
 def _plot(bands: list[dict[str, Any]], short_past: int) -> Figure:
-    figure, ends = (
-        Figure(figsize=(6, 6 if short_past else 4), layout="constrained"),
-        [b["below"] for b in bands],
-    )
+    figure = Figure(figsize=(6, 6 if short_past else 4), layout="constrained")
+    ends = [band["below"] for band in bands]
     panels = figure.subplots(2 if short_past else 1, sharex=True, squeeze=False)[:, 0]
 
     def draw(axes: Any, points: list[dict[str, Any]], value: str, interval: str, label: str) -> None:

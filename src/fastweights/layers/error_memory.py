@@ -142,8 +142,9 @@ class ErrorMemory(FastWeightLayer):
         normal = normalize(x, self.dim**0.5).to(x.dtype)
         gain, rate, forgetting, shares = self.gates(normal).to(table.dtype).tensor_split([1, 2, 3], 2)
         grams, codes = self._grams(embeddings, state._codes, mask, reset)
-        keys = self.context(normal) * shares[..., -1:].sigmoid()
-        for gram, share in zip(grams, shares.sigmoid().split(1, 2), strict=False):
+        *gram_shares, context_share = shares.sigmoid().split(1, 2)
+        keys = self.context(normal) * context_share
+        for gram, share in zip(grams, gram_shares, strict=True):
             keys = torch.addcmul(keys, share, gram)
 
         # A write moves a logit in proportion to the squared length of the embeddings.

@@ -145,7 +145,7 @@ class Config(PreTrainedConfig):
         check_choice("memory_backend", self.memory_backend, Backend)
         check_heads(self.hidden_size, self.num_attention_heads)
         for name, kind in self._settings().items():
-            if kind is bool and not isinstance(getattr(self, name), bool):
+            if kind in (bool, bool | None) and not isinstance(getattr(self, name), kind):
                 raise ValueError(f"{name} must be true or false, got {getattr(self, name)!r}")
 
     def _refuse_misspellings(self, extras: dict[str, Any]) -> None:

@@ -75,8 +75,6 @@ class HopeConfig(Config):
         check_choice("continuum_form", self.continuum_form, Form)
         if self.continuum_periods != []:
             check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
-        if self.continuum_gated is not None and not isinstance(self.continuum_gated, bool):
-            raise ValueError(f"continuum_gated must be true or false, got {self.continuum_gated!r}")
         if self.continuum_gated and (self.variant == "attention" or not self.continuum_periods):
             raise ValueError(
                 "continuum_gated needs both a memory and a continuum in each block; leave it out"

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
-from fastweights.models.base import Block
 from fastweights.training.batches import Batch, Batches, batch_loss
 from fastweights.training.checkpoints import Checkpoints, Progress, gather_weights
 from fastweights.training.optimizers import make_optimizer, make_schedule
@@ -71,9 +70,6 @@ class Loop:
         dtype: torch.dtype,
     ) -> None:
         self.model, self.settings, self.checkpoints, self.processes = model, settings, checkpoints, processes
-        blocks = [module for module in model.modules() if isinstance(module, Block)]
-        if settings.write_cost and not settings.base and not any(block.has_trace for block in blocks):
-            raise InputError("no block of this model has a write gate; leave out --write-cost")
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable()
         self.spread: nn.Module = processes.spread(model.train(), settings.parallel)

@@ -298,11 +298,15 @@ def _untrained_model(folder: RunFolder, compute: Compute, device: torch.device, 
     return model
 
 
-def _check_backend(config: Config, backend: Backend, device: torch.device, code: Code) -> None:
-    """Raises if `backend` cannot run the model on `device`. On the meta device, a model costs nothing."""
-    with torch.device("meta"), UserCode().explained():
+def _check_model(
+    config: Config, settings: TrainingSettings, backend: Backend, device: torch.device, code: Code
+) -> None:
+    """Raises if `backend` cannot run the model on `device`, or if a write cost has no gate to act on."""
+    with torch.device("meta"), UserCode().explained():  # There a model costs nothing.
         model = build(copy.deepcopy(config), **code.model)
     use_backend(model, backend, device)
+    if settings.write_cost and not any(block.has_trace for block in model.layers):
+        raise InputError("no block of this model has a write gate; leave out --write-cost")
 
 
 def _say_backend(model: Trained, compute: Compute, device: torch.device) -> None:
@@ -373,7 +377,7 @@ def _check_trainable(
     """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
     device, length = find_device(compute.device), settings.length
     if isinstance(start, Config):
-        _check_backend(start, compute.backend, device, code)
+        _check_model(start, settings, compute.backend, device, code)
     training_dtype(compute.dtype, device)
     check_installed(compute.trackers or ())
     if (longest := max(getattr(start, "continuum_periods", ()), default=0)) >= length:
