@@ -19,14 +19,14 @@ MUON = "--optimizer muon --learning-rate 0.01"
 UNGUIDED = "--guide 0 --write-cost 0.01"
 # Near misses teach the gates to stay closed. There is one head, as the cost closes spare ones for good.
 LONGER = "--steps 2800 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
-# One block of attention cannot copy a string.
-CONTROL = f"{RECIPE} {MUON} --steps 2400 " + settings(hidden_size=96, num_hidden_layers=2)
 MODELS = {
     **{variant: f"{RECIPE} --variant {variant} {TITANS}" for variant in ("mac", "mag", "mal", "lmm")},
     "hope": f"{RECIPE} {HOPE}",
     "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 2200 --set continuum_gated=true",
-    "window": f"{RECIPE} --variant window {TITANS} --set num_hidden_layers=2",
-    "full": f"{CONTROL} --variant full",
+    # One block of attention cannot copy a string.
+    **{name: f"{RECIPE} --variant {name} {TITANS} --set num_hidden_layers=2" for name in ("window", "full")},
+    "full-muon": f"{RECIPE} {MUON} --steps 2400 --variant full "
+    + settings(hidden_size=96, num_hidden_layers=2),
     "unguided": f"{RECIPE} {TITANS} {MUON} {LONGER} {UNGUIDED}",
     "answers-alone": f"{RECIPE} {TITANS} {MUON} {LONGER} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
