@@ -268,6 +268,19 @@ def test_the_surprise_page_shows_the_trace_and_keeps_text_as_text(models):
         torch.testing.assert_close(torch.tensor(values[name]), field[0, 1:].mean(-1), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("variant", "series"), [("mag", ["surprise", "rate", "forgetting", "loss"]), ("window", ["loss"])]
+)
+def test_an_error_memorys_surprise_is_the_loss(variant, series, capsys):
+    model = make_model(variant=variant, vocab_size=257, error_memory_size=32).requires_grad_(False)
+    model.save_pretrained("errors")
+    byte_tokenizer().save_pretrained("errors")
+    values = evaluate("surprise", "errors", "a.txt")["values"]
+    assert list(values) == series and Page(Path("runs/eval/surprise.html")).columns == [SHORT] * len(series)
+    torch.testing.assert_close(torch.tensor(values["loss"]), losses(model, SHORT), rtol=1e-3, atol=1e-4)
+    assert "no memory" not in capsys.readouterr().out
+
+
 def test_a_model_without_memory_is_coloured_by_its_loss(models, capsys):
     values = evaluate("surprise", models["llama"][0], "a.txt", "--max-tokens", "50")["values"]
     torch.testing.assert_close(torch.tensor(values["loss"]), losses(models["llama"][1], SHORT)[:50])

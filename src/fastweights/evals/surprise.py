@@ -2,7 +2,8 @@
 
 The model reads the text with `output_traces=True`, and one layer's trace gives three numbers a token: the
 surprise, the learning rate and the forgetting. They are plotted, and written as a web page that shows the
-text once for each, with every token coloured by its number. A model with no memory shows its loss instead.
+text once for each, with every token coloured by its number. An error memory's surprise is the model's own
+next-token loss, so a model that has one shows that too. A model with no memory shows only its loss.
 """
 
 from dataclasses import asdict
@@ -37,14 +38,20 @@ def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int 
     if memories and evaluated.window and len(ids) >= evaluated.window:
         raise InputError(f"{evaluated.name} has only {evaluated.window} positions; lower --max-tokens")
     with result_folder(out):
+        values, shown = {}, []
         if memories:
             layer = memories[-1] if layer is None else layer
             values = _traced(evaluated, ids, memories.index(layer))
-            about = f"the memory of layer {layer}, mean of its heads"
-        else:
-            values, about = {"loss": _losses(evaluated, ids)}, "no memory, so its next-token loss is shown"
+            shown.append(f"the memory of layer {layer}, mean of its heads")
+        if getattr(evaluated.model.config, "error_memory_size", None):
+            values["loss"] = _losses(evaluated, ids)
+            shown.append("the next-token loss, which its error memory learns from")
+        elif not memories:
+            values["loss"] = _losses(evaluated, ids)
+            shown.append("no memory, so its next-token loss is shown")
         if not all(np.isfinite(series).all() for series in values.values()):
             raise InputError(f"some values are not finite; check the weights of {evaluated.name}")
+    about = "; and ".join(shown)
     title = f"{escaped(evaluated.name)}: {about}. {'The first ' if cut else ''}{len(ids):,} tokens."
     print(title)
     content = {
@@ -142,7 +149,7 @@ span {{ background: hsl(var(--hue) 90% 62% / var(--a)); }}
 </main>
 </html>
 """
-_HUES = (15, 205, 130)
+_HUES = (15, 205, 130, 280)
 # Values from this quantile up get the full colour. With the maximum, one outlier would make the rest pale.
 _FULL_COLOUR_QUANTILE = 0.99
 
