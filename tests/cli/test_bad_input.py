@@ -89,6 +89,8 @@ def test_bad_files(refused, name, content, phrases):
         ("--validate-every -1", "use 0 or more"),
         ("--validation-tokens 0", "use 1 or more"),
         ("--tracker mlflow", "choose from tensorboard, wandb"),
+        ("--guide-all", "--guide-all widens the guide"),
+        ("--guide-all --task passkey --guide 0", "--guide-all widens the guide"),
         ("--guide -1", "--guide is -1"),
         ("--model hope --set continuum_gated=3", "continuum_gated must be true or false"),
         ("--write-cost nan", "--write-cost is nan"),

@@ -272,6 +272,11 @@ def test_the_guide_moves_even_a_closed_gate_and_makes_other_memories_forget():
     assert logits.grad.sign()[0, :, 0].tolist() == [1, 1, -1, 0]
     assert forgetting.grad.sign()[0, 0].tolist() == [-1, 0]
 
+    first = logits.detach().requires_grad_()
+    traces = [SimpleNamespace(strength_logit=first), SimpleNamespace(strength_logit=logits)]
+    guide_loss(traces, roles, all_long_term=True).backward()
+    assert first.grad.sign()[0, :, 0].tolist() == [1, 1, -1, 0]
+
 
 @pytest.mark.parametrize("variant", ["mac", "mag", "hope"])
 def test_a_trace_holds_the_logit_of_its_strength(variant):

@@ -168,6 +168,9 @@ def train(
     guide: Annotated[
         float, _tasks(help="The weight of a loss that teaches the last memory to write only a task's values.")
     ] = TrainingSettings.guide,
+    guide_all: Annotated[
+        bool, _tasks("--guide-all", help="Teach every memory so, for questions that chain several facts.")
+    ] = TrainingSettings.guide_all,
     write_cost: Annotated[
         float,
         _tasks(help="The weight of a loss on every write. Unlike the guide, it knows nothing of values."),

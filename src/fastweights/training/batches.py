@@ -133,7 +133,7 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: i
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()
     if settings.guide and settings.recall_tasks and output.traces:
-        loss = loss + settings.guide * guide_loss(output.traces, batch.roles)
+        loss = loss + settings.guide * guide_loss(output.traces, batch.roles, settings.guide_all)
         if settings.base and TEXT not in settings.tasks:
             loss = loss + settings.guide * silence_loss(output.traces, batch.target_roles)
     if settings.write_cost:
@@ -143,22 +143,22 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: i
     return loss / len(batch.ids), torch.stack(tally)
 
 
-def guide_loss(traces: Sequence[MemoryTrace], roles: Tensor) -> Tensor:
-    """A loss on the gates that makes the last block's memory long-term, and the others short-term.
+def guide_loss(traces: Sequence[MemoryTrace], roles: Tensor, all_long_term: bool = False) -> Tensor:
+    """A loss on the gates that makes the last memory long-term and the others short-term, or all long-term.
 
     A stray write costs nothing in a short text, so prediction alone leaves the write gates slightly open. In
     a long text, thousands of such writes then bury the value. So each token of `roles` `[rows, time]` adds,
     as a mean over heads:
 
-        for the last memory, with write logit z
+        for a long-term memory, with write logit z
             softplus(−z)                      on a value, which opens the gate
             0                                 on an answer, which looks just like its value
             softplus(z − CLOSED_LOGIT + 4)    on anything else, which closes the gate
-        for each other memory, with mean forgetting f over the row
+        for a short-term memory, with mean forgetting f over the row
             max(0, log(0.05 / f))             or recall would rely on a memory that stray writes reach
     """
-    *short_term, long_term = traces
-    logits = long_term.strength_logit
+    short_term, long_term = ((), traces) if all_long_term else (traces[:-1], traces[-1:])
+    logits = torch.cat([trace.strength_logit for trace in long_term], 2)
     too_open, too_closed = F.softplus(logits - CLOSED_LOGIT + _MARGIN), F.softplus(-logits)
     errors = torch.where(roles == Role.VALUE, too_closed.mean(-1), too_open.mean(-1)) * (roles != Role.ANSWER)
     for trace in short_term:

@@ -88,6 +88,7 @@ class TrainingSettings:
     tasks: list[str] = field(default_factory=lambda: [TEXT])
     babi: str | None = None
     guide: float = 0.03
+    guide_all: bool = False
     write_cost: float = 0.0
     steps: int = 1000
     length: int = 512
@@ -256,6 +257,10 @@ class TrainingSettings:
             raise InputError("--subset names a part of a dataset; give --dataset too")
         if self.babi and not self.babi_tasks:
             raise InputError("no task reads --babi; add one, as in --task qa1")
+        if self.guide_all and not (self.guide and self.recall_tasks):
+            raise InputError(
+                "--guide-all widens the guide, which needs a recall --task and a --guide above 0"
+            )
         if (stages := [2, *self.curriculum, self.length]) != sorted(stages):
             raise InputError(
                 f"--curriculum is {self.curriculum}; give lengths that rise from 2 to --length {self.length}"
