@@ -85,9 +85,9 @@ class Experiments:
         self.books = copy_books(arguments.data, self.out / "books")
         self.scored_book = self.books[VALIDATION_BOOK if self.validating else TEST_BOOK]
 
-    def train(self, name: str, options: str) -> dict:
+    def train(self, name: str, options: str, books: tuple[str, ...] = TRAINING_BOOKS) -> dict:
         """The run's metrics, with its `seconds` if it was never interrupted."""
-        run, texts = self.out / name, [self.books[book] for book in TRAINING_BOOKS]
+        run, texts = self.out / name, [self.books[book] for book in books]
         start, fresh = time.perf_counter(), not run.exists()
         # A finished run returns at once, or refuses options that have changed.
         held_out = self.books[VALIDATION_BOOK]

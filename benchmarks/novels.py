@@ -1,9 +1,11 @@
 """What a language model gains from the old text of a novel: by memory, by attention, and by counting n-grams.
 
-    python benchmarks/novels.py DATA --out runs/novels --validation --cases window window-errors
+    python benchmarks/novels.py DATA --out runs/novels --cases checkpoint checkpoint-window checkpoint-full
+    python benchmarks/novels.py DATA --out runs/novels --validation
 
-Every case has as many parameters, and trains on the same samples. It then reads the first 32K tokens of each
-test novel, or with --validation of each validation novel. Call the script again to resume it.
+The first command trains checkpoints/titans-novels again, and its controls. The second runs the short trials.
+Each model then reads the first 32K tokens of each test novel, or with --validation of each validation novel.
+Call the script again to resume it.
 """
 
 import json
@@ -20,20 +22,35 @@ from torch import Tensor
 from fastweights.evals.model import EvaluatedModel, ModelChoice
 from fastweights.pretrained.loading import encode
 
-TOKENS, LONGEST_GRAM = 32768, 3
-# A sample is 8,192 tokens long, so that a memory trains with old text in it.
-TRAINING = (
-    "--tokenizer bpe:2048 --optimizer muon --learning-rate 0.008 --length 256 --batch-size 8 --carry 32 "
-    "--held-out-share 0.002 --validate-every 0"
+TOKENS, LONGEST_GRAM, FULL_CONTEXT = 32768, 3, 2048
+RECIPE = f"--recipe {shlex.quote(str(Path(__file__).parents[1] / 'recipes/titans-novels.toml'))}"
+# Wider feed-forward networks give the controls as many parameters as the memories have.
+CONTROL = f"{RECIPE} {settings(error_memory_size='null', intermediate_size=920)}"
+LONG_RUNS = {
+    "checkpoint": RECIPE,
+    "checkpoint-window": f"{CONTROL} --variant window",
+    "checkpoint-full": f"{CONTROL} --variant full --carry {FULL_CONTEXT // 256}",
+}
+# A trial reads 1M tokens, so it tokenizes only some of the novels: those whose year ends in 1 or 5.
+TRIAL = (
+    "--glob *[15].txt --tokenizer bpe:2048 --optimizer muon --learning-rate 0.008 --steps 512 --length 256 "
+    f"--batch-size 8 --carry 32 --held-out-share 0.002 --validate-every 0 {settings(memory_depth=1)}"
 )
-CASES = {
+ONE_HEAD = settings(memory_heads=1)
+TRIALS = {
     "window": "--variant window",
     "window-errors": f"--variant window {settings(error_memory_size=512)}",
-    "mag": settings(memory_depth=1),
-    "mag-one-head": settings(memory_depth=1, memory_heads=1),
-    "mag-errors": settings(memory_depth=1, error_memory_size=512),
-    "full": "--variant full",
+    "mag": "",
+    "mag-errors": settings(error_memory_size=512),
+    "mag-bytes": "--tokenizer bytes",
+    "mag-short-samples": "--carry 1",
+    "mag-one-head": ONE_HEAD,
+    "mag-one-head-without-decay": f"{ONE_HEAD} {settings(memory_decay='false')}",
+    "mag-one-head-long-gradients": f"{ONE_HEAD} --length 2048 --batch-size 1 --carry 4",
+    "mag-one-head-longer": f"{ONE_HEAD} --steps 2048",
+    "mag-wide-head": f"{ONE_HEAD} {settings(memory_head_size=256, intermediate_size=256)}",
 }
+CASES = LONG_RUNS | {name: f"{TRIAL} {options}" for name, options in TRIALS.items()}
 
 
 def unpacked(data: Path, folder: Path) -> Path:
@@ -47,7 +64,7 @@ def unpacked(data: Path, folder: Path) -> Path:
 def evaluated(run: Path, novels: Path) -> dict:
     if not (file := run / novels.name / "perplexity.json").exists():
         # Full attention sees as much as it was trained on.
-        window = ["--window", 8192] * run.name.startswith("full")
+        window = ["--window", FULL_CONTEXT] * run.name.endswith("full")
         fastweights("eval", "perplexity", run, novels, "--max-tokens", TOKENS, "--out", file.parent, *window)
     return json.loads(file.read_bytes())
 
@@ -92,35 +109,25 @@ def with_counts(run: Path, fitting: Path, scored: Path) -> float:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    options.add_argument("--steps", type=int, default=512, help="each has 2,048 tokens")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=list(TRIALS))
     arguments = options.parse_args()
     torch.manual_seed(0)
     novels = unpacked(arguments.data, arguments.out / "novels")
     scored, rows = novels / ("valid" if arguments.validation else "test"), []
     for case in arguments.cases:
-        run = arguments.out / f"{case}-{arguments.steps}"
-        training = shlex.split(f"{TRAINING} {CASES[case]} --steps {arguments.steps} --resume")
-        fastweights("train", novels / "train", "--out", run, *training)
+        run = arguments.out / case
+        fastweights("train", novels / "train", "--out", run, "--resume", *shlex.split(CASES[case]))
         result = evaluated(run, scored)
         gains = {band["below"]: band["short_past"]["gain"] for band in result["by_position"]}
         shares = result["short_past"]["gain"], gains[2048], gains[8192], gains[TOKENS]
-        size, perplexity = result["model"]["parameters"], result["perplexity"]
-        rows.append([case, f"{size:,}", f"{perplexity:.2f}", *(f"{share:.1%}" for share in shares)])
-        if case == "window":
+        scores = f"{result['perplexity']:.2f}", f"{result['bits_per_byte']:.3f}"
+        rows.append([case, f"{result['model']['parameters']:,}", *scores, *(f"{s:.1%}" for s in shares)])
+        if case.endswith("window"):
             rows.append(
-                ["window, with n-gram counts", "", f"{with_counts(run, novels / 'valid', scored):.2f}"]
+                [f"{case}, with n-gram counts", "", f"{with_counts(run, novels / 'valid', scored):.2f}"]
             )
-    header = [
-        "Case",
-        "Parameters",
-        "Perplexity",
-        "Gain from older text",
-        "1K to 2K",
-        "4K to 8K",
-        "16K to 32K",
-    ]
-    print_table(header, rows)
+    bands = "1K to 2K", "4K to 8K", "16K to 32K"
+    print_table(["Case", "Parameters", "Perplexity", "Bits per byte", "Gain from older text", *bands], rows)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ RECIPE = (
 )
 TITANS = settings(window_size=32, memory_depth=1)
 HOPE = "--model hope " + settings(continuum_periods="[32,64]", memory_expansion=1)
-MUON = "--optimizer muon --learning-rate 0.01"
-UNGUIDED = "--guide 0 --write-cost 0.01"
+MUON = "--optimizer muon --learning-rate 0.01 --validate-every 400"
+UNGUIDED = "--guide 0 --write-cost 0.002"
 # Near misses teach the gates to stay closed. There is one head, as the cost closes spare ones for good.
-LONGER = "--steps 2800 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
+LONGER = "--steps 2000 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
 MODELS = {
     **{variant: f"{RECIPE} --variant {variant} {TITANS}" for variant in ("mac", "mag", "mal", "lmm")},
     "hope": f"{RECIPE} {HOPE}",
@@ -31,7 +31,7 @@ MODELS = {
     "answers-alone": f"{RECIPE} {TITANS} {MUON} {LONGER} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
     "keys": "--task multikey --task multikey --task multikey --task overwrite "
-    f"--steps 5000 --curriculum 256,256 --length 320 --batch-size 8 {MUON} {UNGUIDED} {SIZES} {TITANS} "
+    f"--steps 4000 --curriculum 256,256 --length 320 --batch-size 8 {MUON} {UNGUIDED} {SIZES} {TITANS} "
     + settings(num_attention_heads=2, convolution_size=20),
 }
 OTHER_TASKS = {"keys": "--task multikey --task overwrite"}
