@@ -31,8 +31,8 @@ MODELS = {
     "answers-alone": f"{RECIPE} {TITANS} {MUON} {LONGER} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
     "keys": "--task multikey --task multikey --task multikey --task overwrite "
-    f"--steps 4000 --curriculum 256,256 --length 320 --batch-size 8 {MUON} {UNGUIDED} {SIZES} {TITANS} "
-    + settings(num_attention_heads=2, convolution_size=20),
+    f"--steps 6400 --curriculum 256,256 --length 320 --batch-size 8 {MUON} --guide 0 --write-cost 0.001 "
+    f"{SIZES} {TITANS} " + settings(num_attention_heads=2, convolution_size=20),
 }
 OTHER_TASKS = {"keys": "--task multikey --task overwrite"}
 
