@@ -14,7 +14,7 @@ TWO_BLOCKS = "--guide-all --optimizer muon --learning-rate 0.01 --validate-every
     hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, memory_depth=1
 )
 TWO_BOOKS = ("american_adventures", "pride_and_prejudice")
-# Each model's tasks, its recipe, and the books that its filler is from. qa1 teaches the first link of a chain.
+# Each model's tasks, its recipe, and the books for its filler. qa1 teaches the first link of a chain.
 MODELS = {
     "qa1": (
         "qa1",

@@ -104,7 +104,8 @@ def test_the_adapters_page(workplace):
 
 
 def run_commands(page):
-    Path("recipes").symlink_to(ROOT / "recipes")
+    for folder in ("recipes", "checkpoints", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))

@@ -258,9 +258,7 @@ class TrainingSettings:
         if self.babi and not self.babi_tasks:
             raise InputError("no task reads --babi; add one, as in --task qa1")
         if self.guide_all and not (self.guide and self.recall_tasks):
-            raise InputError(
-                "--guide-all widens the guide, which needs a recall --task and a --guide above 0"
-            )
+            raise InputError("--guide-all widens the guide; give a recall --task, and a --guide above 0")
         if (stages := [2, *self.curriculum, self.length]) != sorted(stages):
             raise InputError(
                 f"--curriculum is {self.curriculum}; give lengths that rise from 2 to --length {self.length}"

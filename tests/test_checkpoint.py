@@ -1,0 +1,56 @@
+"""The trained model in checkpoints/ opens as a user would open it, and is what its recipe and card say."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fastweights as fw
+import fastweights.models
+
+ROOT = Path(__file__).parents[1]
+CHECKPOINT = ROOT / "checkpoints" / "titans-novels"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(CHECKPOINT).requires_grad_(False)
+
+
+def test_it_is_its_recipes_model_and_is_small(model):
+    recipe = tomllib.loads((ROOT / "recipes" / "titans-novels.toml").read_text("utf-8"))
+    assert {name: getattr(model.config, name) for name in recipe["set"]} == recipe["set"]
+    assert f"{model.num_parameters():,} parameters" in (CHECKPOINT / "README.md").read_text("utf-8")
+    assert sum(file.stat().st_size for file in CHECKPOINT.iterdir()) < 10e6
+
+
+def test_its_cards_example_runs(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    (example,) = re.findall(r"```python\n(.*?)```", (CHECKPOINT / "README.md").read_text("utf-8"), re.DOTALL)
+    exec(example, {})
+    assert re.match(r"The old man looked at the sea, and\s*\S", capsys.readouterr().out)
+
+
+def test_it_recalls_names_from_beyond_its_attention(model):
+    """The story's first paragraph invents three names, and only its last one repeats them."""
+    story = (ROOT / "examples" / "lighthouse.txt").read_text("utf-8")
+    tokens = AutoTokenizer.from_pretrained(CHECKPOINT)(story, return_tensors="pt")
+    ids, names = tokens.input_ids[0], ("Skerrowmouth", "Ezekiel Thrupwhistle", "Quillibet")
+    first, last = (
+        sorted({tokens.char_to_token(find(name) + i) for name in names for i in range(len(name))})
+        for find in (story.index, story.rindex)
+    )
+    assert last[0] - first[-1] > model.config.num_hidden_layers * model.config.window_size
+
+    def losses():
+        return F.pad(F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none"), (1, 0))
+
+    writing = losses()
+    with fw.writes_disabled(model):
+        not_writing = losses()
+    # Any change to what the stored weights compute moves this figure.
+    assert writing[1:].mean().item() == pytest.approx(3.0006, abs=1e-3)
+    assert writing[last].mean() < 0.7 * min(writing[first].mean(), not_writing[last].mean())
