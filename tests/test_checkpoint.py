@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,8 +38,9 @@ def test_its_cards_example_runs(monkeypatch, capsys):
 def test_it_recalls_names_from_beyond_its_attention(model):
     """The story's first paragraph invents three names, and only its last one repeats them."""
     story = (ROOT / "examples" / "lighthouse.txt").read_text("utf-8")
-    tokens = AutoTokenizer.from_pretrained(CHECKPOINT)(story, return_tensors="pt")
-    ids, names = tokens.input_ids[0], ("Skerrowmouth", "Ezekiel Thrupwhistle", "Quillibet")
+    tokens = AutoTokenizer.from_pretrained(CHECKPOINT)(story)
+    ids = torch.tensor([model.config.bos_token_id, *tokens.input_ids])
+    names = "Skerrowmouth", "Ezekiel Thrupwhistle", "Quillibet"
     first, last = (
         sorted({tokens.char_to_token(find(name) + i) for name in names for i in range(len(name))})
         for find in (story.index, story.rindex)
@@ -46,11 +48,11 @@ def test_it_recalls_names_from_beyond_its_attention(model):
     assert last[0] - first[-1] > model.config.num_hidden_layers * model.config.window_size
 
     def losses():
-        return F.pad(F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none"), (1, 0))
+        return F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
 
     writing = losses()
     with fw.writes_disabled(model):
         not_writing = losses()
-    # Any change to what the stored weights compute moves this figure.
-    assert writing[1:].mean().item() == pytest.approx(3.0006, abs=1e-3)
-    assert writing[last].mean() < 0.7 * min(writing[first].mean(), not_writing[last].mean())
+    # These are the README's figures. Any change to what the stored weights compute moves them.
+    nats = [each.sum().item() for each in (writing[first], writing[last], not_writing[last])]
+    assert nats == pytest.approx([149.2, 52.6, 145.1], abs=0.1)

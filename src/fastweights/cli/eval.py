@@ -228,7 +228,7 @@ def surprise(
     rule: RuleCode = None,
     mixers: MixerCode = None,
 ) -> None:
-    """Write a page that colours a text by the memory's surprise, rate and forgetting."""
+    """Write a page that colours a text by the memory's surprise, rate and forgetting, or by the loss."""
     source = Texts([text], Texts.glob, encoding, text_key, plain).checked()
     from fastweights.evals.model import ModelChoice
     from fastweights.evals.surprise import run_surprise

@@ -45,13 +45,13 @@ def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int 
             shown.append(f"the memory of layer {layer}, mean of its heads")
         if getattr(evaluated.model.config, "error_memory_size", None):
             values["loss"] = _losses(evaluated, ids)
-            shown.append("the next-token loss, which its error memory learns from")
+            shown.append("the next-token loss")
         elif not memories:
             values["loss"] = _losses(evaluated, ids)
             shown.append("no memory, so its next-token loss is shown")
         if not all(np.isfinite(series).all() for series in values.values()):
             raise InputError(f"some values are not finite; check the weights of {evaluated.name}")
-    about = "; and ".join(shown)
+    about = ", and ".join(shown)
     title = f"{escaped(evaluated.name)}: {about}. {'The first ' if cut else ''}{len(ids):,} tokens."
     print(title)
     content = {
