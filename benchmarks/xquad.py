@@ -23,9 +23,9 @@ import numpy as np
 from experiments import needed, parser, print_table
 
 import fastweights as fw
+from fastweights.common.passages import Passage
 from fastweights.reader import Answer
 from fastweights.reader.answering.evidence import Candidate, Evidence, judge
-from fastweights.reader.answering.passages import Passage
 from fastweights.reader.answering.replies import Options, Reply
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
 

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from stores import bag_of_words, open_store, save_embedder, texts
 from transformers import AutoModel, AutoTokenizer
 
-from fastweights.store import encoder
 from fastweights.store.embedding import Embedder, unit
-from fastweights.store.encoder import FIRST_RECIPE
+from fastweights.store.encoders import sentences as encoder
+from fastweights.store.encoders.sentences import FIRST_RECIPE
 
 SENTENCES = ["A longer sentence, which pads the others.", "x"]
 FACTS = [

@@ -17,8 +17,8 @@ from helpers import ROOT
 from stores import DAY, bag_of_words, everything, file_bytes, open_store, texts, write_lines
 
 import fastweights as fw
-from fastweights.store import sqlite
 from fastweights.store.lifecycle import Records
+from fastweights.store.sqlite import database
 
 SECRET = "zyxquorl 密码锁 " + "vexmarrow " * 900
 
@@ -80,7 +80,7 @@ def test_an_erased_tenant_leaves_no_name_and_starts_afresh(tmp_path):
 
 
 def test_an_erasure_that_could_not_finish_says_so_and_the_next_opening_finishes_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite, "_PATIENCE", 0.05)
+    monkeypatch.setattr(database, "_PATIENCE", 0.05)
     path = tmp_path / "store.db"
     with open_store(path) as store, closing(sqlite3.connect(path)) as viewer:
         id = store.tenant("a").remember(SECRET).id

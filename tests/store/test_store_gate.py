@@ -7,7 +7,7 @@ import pytest
 from stores import HOUR, open_store, texts, write_lines
 
 from fastweights.store.embedding import unit
-from fastweights.store.gate import memory_error
+from fastweights.store.surprise import memory_error
 
 
 def chatter(rng):

@@ -10,7 +10,7 @@ import pytest
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
 import fastweights as fw
-from fastweights.store import recall
+from fastweights.store import scoring
 from fastweights.store.text import COMMON, terms
 
 WORDS = [
@@ -138,7 +138,7 @@ def test_a_query_of_signs_alone_or_an_empty_tenant_is_no_error(store):
 
 
 def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, monkeypatch):
-    monkeypatch.setattr(recall, "_MOST_POSTINGS", 4)
+    monkeypatch.setattr(scoring, "_MOST_POSTINGS", 4)
     memory = store.tenant("a")
     memory.remember("gull " * 50, "semantic")
     assert memory.recall("gull")[0].score > 0.6
@@ -148,7 +148,7 @@ def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, 
 
 
 def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
-    monkeypatch.setattr(recall, "_MOST_POSTINGS", 4)
+    monkeypatch.setattr(scoring, "_MOST_POSTINGS", 4)
     memory, id = store.tenant("a"), None
     for number in range(6):
         id = memory.remember(f"gull {number}", supersedes=id).id

@@ -8,7 +8,8 @@ import torch
 from stores import open_store, save_embedder, texts
 from transformers import AutoModel, AutoTokenizer
 
-from fastweights.store import gate, mirror
+from fastweights.store import repeats
+from fastweights.store import vectors as sketching
 from fastweights.store.embedding import Embedder, unit
 
 
@@ -32,9 +33,9 @@ def test_sketches_differ_as_their_vectors_angle_does(cosine):
     rng = np.random.default_rng(1)
     vectors = unit(rng.standard_normal((1200, 384), np.float32))
     # One side is sketched in bulk, as on loading, and the other singly, as on a write.
-    others = mirror.sketches(at_cosine(vectors, cosine, rng))
-    bits = [mirror.sketch_distances(others[[i]], vectors[i]) for i in range(200)]
-    assert np.mean(bits) / (64 * mirror.SKETCH_WORDS) == pytest.approx(np.arccos(cosine) / np.pi, abs=0.01)
+    others = sketching.sketches(at_cosine(vectors, cosine, rng))
+    bits = [sketching.sketch_distances(others[[i]], vectors[i]) for i in range(200)]
+    assert np.mean(bits) / (64 * sketching.SKETCH_WORDS) == pytest.approx(np.arccos(cosine) / np.pi, abs=0.01)
 
 
 def test_a_shortlist_finds_the_conflicts_that_a_full_comparison_does(tmp_path, monkeypatch):
@@ -48,7 +49,7 @@ def test_a_shortlist_finds_the_conflicts_that_a_full_comparison_does(tmp_path, m
     )
     found = []
     for shortlist in (12, 10_000):
-        monkeypatch.setattr(gate, "_SHORTLIST", shortlist)
+        monkeypatch.setattr(repeats, "_SHORTLIST", shortlist)
         path = tmp_path / f"{shortlist}.db"
         with open_store(path, embedder=lambda batch: [vectors.get(text, old[0]) for text in batch]) as store:
             memory = store.tenant("a")

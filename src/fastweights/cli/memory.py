@@ -23,7 +23,7 @@ from fastweights.common.terminal import printable, table_lines
 from fastweights.store import AgentMemory, Item
 from fastweights.store.inputs import check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
-from fastweights.store.sqlite import UnfinishedErasure
+from fastweights.store.sqlite.database import UnfinishedErasure
 from fastweights.store.transfer import read_export
 
 memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
@@ -207,7 +207,7 @@ def import_file(
     # Check the file before making a store, so that a bad one leaves nothing behind. A pipe cannot be read
     # twice, so it is not checked here.
     if not (expanded(store).exists() or file.is_fifo() or file.is_char_device()):
-        read_export(file, encoding, now=datetime.now().timestamp())
+        read_export(file, encoding, now=datetime.now().timestamp(), zone=None)
     with _open(store, embedder, embeds=True, creates=True) as opened:
         print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
 

@@ -31,7 +31,7 @@ from fastweights.store import AgentMemory
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
 from fastweights.store.gate import Gate
 from fastweights.store.inputs import check_number
-from fastweights.store.recall import Ranking
+from fastweights.store.scoring import Ranking
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.
@@ -161,7 +161,7 @@ class _Trial:
 
         The default ranking is tallied under `name`, and each of `rankings` under its own label.
         """
-        memory, kept = self.store.tenant(name), {}
+        memory, kept = self.store.tenant(name, zone=UTC), {}
         memory._gate = gate
         for index in sorted(indices):
             turn = self.talk.turns[index]

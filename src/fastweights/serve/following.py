@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.passages import fits
 from fastweights.common.terminal import escaped
 from fastweights.reader import Answer, Reader
-from fastweights.reader.answering.passages import fits
 from fastweights.reader.folder import MemoryFolder
 from fastweights.serve.protocol import ApiError
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
+from fastweights.store.vectors import unit
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 Embed = Callable[[list[str]], Any]
@@ -72,8 +73,8 @@ class Background:
             else cls(0.0, np.zeros_like(vectors[0]))
         )
 
-    def similarity(self, cosine: float) -> float:
-        """A cosine, rescaled to be 0 for unrelated texts and 1 for equal ones."""
+    def similarity(self, cosine: Any) -> Any:
+        """A cosine or an array of them, rescaled to be 0 for unrelated texts and 1 for equal ones."""
         return (cosine - self.floor) / (1 - self.floor)
 
     def removed(self, vectors: np.ndarray) -> np.ndarray:
@@ -90,7 +91,7 @@ class Embedder:
     """A function from texts to unit vectors, with its name.
 
     Attributes:
-        is_model: whether transformers can load it by `name`. If not, the caller must pass it at each opening.
+        is_model: whether it can be loaded by `name`. If not, the caller must pass it at each opening.
         for_items, for_queries: from texts to `[texts, dim]`. They differ if the model has prompts.
     """
 
@@ -103,7 +104,7 @@ class Embedder:
     def of(cls, source: EmbedderSource, stored: dict[str, Any] | None = None) -> "Embedder":
         """From a function, or from a model's name or folder.
 
-        A model can be run in several ways (see `encoder.Recipe`). Given the identity that a store has
+        A model can be run in several ways (see `encoders.sentences.Recipe`). Given the identity that a store has
         `stored`, this picks the way that reproduces it, so that new vectors match the old ones.
         """
         if isinstance(source, Embedder):
@@ -111,8 +112,8 @@ class Embedder:
         if callable(source):
             name = getattr(source, "name", None) or getattr(source, "__name__", type(source).__name__)
             return cls(str(name), False, source, source)
-        # Imported here, as torch takes seconds to load and many commands embed nothing.
-        from fastweights.store.encoder import FIRST_RECIPE, Encoder
+        # Imported here, as many commands embed nothing.
+        from fastweights.store.encoders.sentences import FIRST_RECIPE, Encoder
 
         name = str(Path(source).resolve()) if Path(source).is_dir() else fspath(source)
         encoder, ways = Encoder(name), []
@@ -170,7 +171,3 @@ def same_embedder(one: dict[str, Any], other: dict[str, Any]) -> bool:
 def _distance(one: dict[str, Any], other: dict[str, Any]) -> float:
     a, b = np.array(one["probe"]), np.array(other["probe"])
     return float(np.linalg.norm(a - b)) if a.shape == b.shape else math.inf
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)

@@ -5,52 +5,42 @@
 1. If the tenant already holds the text, that item is strengthened, and nothing is stored.
 2. The text gets a surprise from 0 to 1, from signals that compare it with the latest items. As in Titans,
    surprise has momentum: part of it carries over to the next text.
-3. Untrusted text goes to quarantine. Under a budget, a text that is not surprising enough is refused.
+3. Untrusted text goes to quarantine. Under a budget, a text that is not surprising enough is refused, and a
+   further line of a log has no surprise at all.
 4. Otherwise it is stored, if its tier has room, and it supersedes the item that it corrects.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from numbers import Real
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
+from fastweights.store.credentials import secret_warnings
 from fastweights.store.embedding import Background
-from fastweights.store.inputs import check_number, check_text
 from fastweights.store.items import (
     HOUR,
     PAUSE,
     QUARANTINE,
     TIERS,
-    Item,
     Record,
     Remembered,
     TierName,
     Trust,
     check_may_change,
     may_change,
+    new_id,
 )
+from fastweights.store.labels import LABELS
 from fastweights.store.lifecycle import Records, make_room, promote, reading_before_step_back
 from fastweights.store.mirror import QUARANTINED, Mirror
-from fastweights.store.recall import best, bm25
-from fastweights.store.text import (
-    COMMON,
-    LISTENER,
-    SPEAKER,
-    TIMES,
-    differ_in_details,
-    fingerprint,
-    names_and_numbers,
-    sentences,
-    share_most_words,
-    term_set,
-    terms,
-    wording,
-)
+from fastweights.store.repeats import conflicts, copies, is_routine
+from fastweights.store.scoring import Pool
+from fastweights.store.surprise import asks, memory_error, text_signals
+from fastweights.store.text import wording
 
 # A text is compared with this many of the latest visible items. The gate keeps no model of its own, so an
 # erased item leaves no trace in it.
@@ -119,170 +109,10 @@ class GateState:
         self.scores = [*self.scores, surprise][-_RECENT_SCORES:]
         # Without the lower limit, a run of needed texts would shut out every new one.
         share = np.clip(budget * (1 - self.excess / _MOST_EXCESS), budget / 4, 1)
-        ranks = share > 0 and surprise >= np.quantile(self.scores, 1 - share)
+        ranks = share > 0 and surprise > 0 and surprise >= np.quantile(self.scores, 1 - share)
         kept = bool(needed or ranks or budget == 1)
         self.excess = float(np.clip(self.excess + kept - budget, -_MOST_EXCESS, _MOST_EXCESS))
         return kept
-
-
-# The signals of surprise. Each is from 0 to 1.
-
-
-Outcome = str | float
-
-# The `words` signal reaches 1 at this many unseen words.
-_MANY_WORDS = 25
-_MEMORY_RATE = 0.5
-
-
-def _asks(text: str) -> bool:
-    return "?" in text or "？" in text
-
-
-def _text_signals(text: str, history: list[set[str]], answers: bool) -> dict[str, float]:
-    """The signals `words` and `details`, which need no embedding.
-
-    `history` holds the terms of each recent item. `answers` is whether the previous text was a question.
-    """
-    own = term_set(text)
-    seen = Counter(term for item in history for term in own & item)
-
-    def surprisal(words: frozenset[str]) -> float:
-        """Σ −log p(word), scaled so that a word which no recent item has counts 1."""
-        return math.fsum(1 - math.log(seen[word] + 1, len(history) + 2) for word in words)
-
-    statements = [term_set(part) for part in sentences(text) if not _asks(part)]
-    # Sentences with "you" are mostly courtesy ("You must be proud!"), and state little.
-    stated = frozenset().union(*(words for words in statements if not words & LISTENER))
-    details = (
-        0.3 * any(words & TIMES for words in statements)
-        + 0.2 * min(2, surprisal(names_and_numbers(text)))
-        + 0.15 * bool(own & SPEAKER)
-        + 0.15 * answers
-    )
-    return {"words": min(1, surprisal(stated - COMMON) / _MANY_WORDS), "details": details}
-
-
-def memory_error(vector: np.ndarray, history: np.ndarray) -> float:
-    """The signal `memory`: how badly a linear memory of the recent items reconstructs a new one.
-
-    M starts at 0, and learns each row x of `history` `[items, dim]` by the delta rule, M += ½ xᵀ(x − xM).
-    The result is min(1, ‖vM − v‖), for v = `vector` `[dim]`.
-    """
-    if not len(history):
-        return 1.0
-    import torch
-
-    from fastweights.ops import MemoryState, memory_read, memory_scan
-
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        # QR rewrites the vectors in an orthonormal basis of their span. That keeps every inner product, and
-        # makes M at most 129 × 129 whatever the embedder's size.
-        rows = torch.linalg.qr(torch.from_numpy(np.vstack([history, vector])).T, mode="r").R.T[None, :, None]
-        past, new = rows[:, :-1], rows[:, -1:]
-        gate = rows.new_zeros(past.shape[:3])
-        _, state = memory_scan(
-            *(past, past, past, MemoryState.initial([rows.new_zeros(1, 1, *rows.shape[-1:] * 2)])),
-            lr=gate + _MEMORY_RATE,
-            log_momentum=gate - math.inf,
-            log_retention=gate,
-            rule="delta",
-            backend="chunked",  # The scan is too short to repay loading or compiling a kernel.
-        )
-        return min(1.0, (memory_read(new, state) - new).norm().item())
-
-
-def caller_signals(
-    prediction: Outcome | None,
-    outcome: Outcome | None,
-    uncertainty: float | None,
-    similarity: Callable[[str, str], float],
-) -> dict[str, float]:
-    """The signals `uncertainty` and `prediction`, for those of the arguments that the caller gave."""
-    signals = {}
-    if uncertainty is not None:
-        check_number("uncertainty", uncertainty)
-        signals["uncertainty"] = float(uncertainty)
-    if prediction is not None or outcome is not None:
-        signals["prediction"] = _prediction_error(prediction, outcome, similarity)
-    return signals
-
-
-def _prediction_error(
-    prediction: Outcome | None, outcome: Outcome | None, similarity: Callable[[str, str], float]
-) -> float:
-    """For texts, 1 − similarity. For numbers, |a − b| / max(1, |a|, |b|). Both are clipped to 1."""
-    if isinstance(prediction, str) and isinstance(outcome, str):
-        check_text("prediction", prediction)
-        check_text("outcome", outcome)
-        if wording(prediction) == wording(outcome):
-            return 0.0
-        return float(np.clip(1 - similarity(prediction, outcome), 0, 1))
-    if isinstance(prediction, Real) and isinstance(outcome, Real):
-        one, two = float(prediction), float(outcome)
-        if math.isfinite(one - two):
-            return min(1.0, abs(one - two) / max(1, abs(one), abs(two)))
-    raise InputError("prediction and outcome go together; give two texts, or two finite numbers")
-
-
-# Finding copies and near-repeats
-
-
-# Near-repeats are sought among the 10 best matches by meaning, and the 10 best by the 6 longest terms.
-_CANDIDATES, _LOOKUP_TERMS = 10, 6
-_MOST_CONFLICTS = 5
-# Only this many items, chosen by their sketches, have their vectors compared.
-_SHORTLIST = 1000
-
-
-def _copies(records: Records, text: str, source: str) -> list[Record]:
-    """The current and quarantined items that have the wording of `text`.
-
-    A text with "I" or "you" matches only its own source's items: "I resign" is news from each new speaker.
-    """
-    alike, own = records.with_fingerprint(fingerprint(text), superseded_too=False), wording(text)
-    found = [record for record in alike if record.text == text or wording(record.text or "") == own]
-    personal = found and term_set(text) & (SPEAKER | LISTENER)
-    return [record for record in found if not personal or record.source == source]
-
-
-def _conflicts(
-    records: Records,
-    mirror: Mirror,
-    slots: np.ndarray,
-    text: str,
-    vector: np.ndarray,
-    background: Background,
-    corrected: str | None,
-) -> tuple[Item, ...]:
-    """The items in `slots` that nearly repeat `text`, closest first, and one for each wording.
-
-    Exact copies are left out, and so is the `corrected` text, which the caller already knows of.
-    """
-    if not len(slots):
-        return ()
-    near = mirror.near(vector, slots, _SHORTLIST)
-    # An embedder may miss a text that differs by one word, so the word index gives candidates too.
-    counts = Counter(terms(text))
-    words = sorted(counts.keys() - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
-    candidates = np.union1d(
-        near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
-        slots[best(bm25(records, mirror, slots, words), _CANDIDATES)],
-    )
-    seen, found = {wording(text), wording(corrected or text)}, []
-    for cosine, slot in sorted(
-        zip(mirror.cosines(vector, candidates), candidates, strict=True), reverse=True
-    ):
-        record = records.at(mirror["number"][slot])
-        other = record.text or ""
-        similarity = background.similarity(cosine)
-        nearly = share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, similarity)
-        if nearly and wording(other) not in seen:
-            seen.add(wording(other))
-            found.append(records.item(record))
-        if len(found) == _MOST_CONFLICTS:
-            break
-    return tuple(found)
 
 
 # Deciding
@@ -291,54 +121,64 @@ def _conflicts(
 _STORED = ("new", "correction", "changed", "quarantined")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Offer:
-    """A text that is offered, with its embedding, the arguments of `remember`, and the caller's signals."""
+    """A text that is offered, with the checked arguments of `remember` and the caller's signals.
+
+    Attributes:
+        labels: those of the session, tags and metadata that were given. A correction inherits the others.
+        id: for the new item, if it is not to have a random one.
+    """
 
     text: str
-    vector: np.ndarray
-    background: Background
-    tier: TierName | None
+    tier: TierName | None = None
     source: str
     trust: Trust
-    supersedes: str | None
-    signals: dict[str, float]
+    supersedes: str | None = None
+    amends: str | None = None
+    time: float | None = None
+    labels: dict[str, Any]
+    signals: dict[str, float] = field(default_factory=dict)
+    id: str | None = None
 
 
-def write(records: Records, gate: Gate, offer: Offer) -> Remembered:
+def write(
+    records: Records, gate: Gate, offer: Offer, vector: np.ndarray, background: Background
+) -> Remembered:
     """Decides what becomes of `offer`, and carries that out. The module's docstring lists the steps."""
     mirror = records.mirror()
     promote(records, mirror)
-    old = _corrected(records, offer)
-    tier = offer.tier or (old.tier if old else "episodic")
-    if tier == "procedural" and offer.trust != "trusted":
-        raise InputError("only a trusted source can write a procedural item; choose another tier")
-    new = Record.new(offer.text, tier, offer.source, offer.trust, records.now)
+    corrected = _corrected(records, offer)
+    new = _record(offer, corrected, records.now)
+    # An item that the writer may not supersede stays current, beside its amendment.
+    tier, old = new.tier, corrected if corrected and may_change(new.trust, corrected) else None
 
     slots, state = np.flatnonzero(mirror.visible(records.now)), GateState(**records.gate())
-    state.resume(records.now)
-    said = _copies(records, offer.text, offer.source)
-    copies = [copy for copy in said if records.lapse(copy) != "expired" and not _recurs(records, copy, new)]
-    conflicts = _conflicts(
-        records, mirror, slots, offer.text, offer.vector, offer.background, old.text if old else None
-    )
-    same = None if old else next((copy for copy in copies if _is_repeat(copy, new)), None)
+    state.resume(new.created)
+    said = [copy for copy in copies(records, new) if copy.session == new.session]
+    held = [copy for copy in said if records.lapse(copy) != "expired" and not _recurs(records, copy, new)]
+    pool = Pool(records, mirror, slots, background)
+    near, reworded = conflicts(pool, new, vector, corrected.text if corrected else None)
+    same = None if corrected else next((copy for copy in held if _is_repeat(copy, new)), None)
     if same:
         reason, signals = _count_repeat(records, mirror, same, new), {}
     else:
-        signals = _own_signals(records, mirror, slots[-_WINDOW:], offer, state.asked)
-        new.surprise = gate.surprise(signals, offer.signals, state.surprise)
-        if not old and (old := _less_trusted(copies, new)):
+        window = slots[-_WINDOW:]
+        signals = _own_signals(pool, window, offer.text, vector, state.asked)
+        if routine := gate.budget is not None and not said and is_routine(records, mirror, window, new):
+            signals = dict.fromkeys(signals, 0.0)
+        new.surprise = gate.surprise(signals, offer.signals, 0 if routine else state.surprise)
+        if not corrected and (old := _less_trusted(held, new)):
             new.tier = max(new.tier, old.tier, key=TIERS.index)
-        # A budget never drops a correction, a near-repeat, another occurrence or a procedure.
-        needed = bool(old or conflicts or said) or tier == "procedural"
+        # A budget never drops a correction, a changed fact, another occurrence or a procedure.
+        needed = bool(corrected or old or (near and not routine) or said) or tier == "procedural"
         if offer.trust == "untrusted":
             reason = _quarantine(records, mirror)
         elif gate.budget is not None and not state.admits(new.surprise, gate.budget, needed):
             reason = "budget"
         # A correction within a tier takes the old item's place, so it needs no room.
         elif (old and old.tier == new.tier) or make_room(records, mirror, new.tier, new.trust):
-            reason = "correction" if old else "changed" if conflicts else "new"
+            reason = "correction" if corrected or old else "changed" if near or reworded else "new"
         else:
             reason = "full"
 
@@ -346,13 +186,13 @@ def write(records: Records, gate: Gate, offer: Offer) -> Remembered:
         if old:
             _replace(records, old, new)
         records.backdate(new, reading_before_step_back(records, mirror))
-        records.insert(new, offer.vector)
+        records.insert(new, vector)
         records.log("quarantined" if reason == "quarantined" else "stored", new, offer.source)
     else:
         records.count_refusal(tier, reason)
     # Untrusted text must not steer what is kept after it.
     if offer.trust != "untrusted":
-        state.surprise, state.asked = new.surprise, _asks(offer.text)
+        state.surprise, state.asked = new.surprise, asks(offer.text)
         records.save_gate(asdict(state))
     return Remembered(
         stored=stored,
@@ -360,27 +200,52 @@ def write(records: Records, gate: Gate, offer: Offer) -> Remembered:
         reason=reason,
         surprise=new.surprise,
         signals=signals | offer.signals,
-        conflicts=conflicts,
+        conflicts=(*near, *reworded),
+        warnings=secret_warnings(offer.text) if stored or same else (),
     )
 
 
+def update(
+    records: Records, gate: Gate, id: str, offer: Offer, vector: np.ndarray, background: Background
+) -> None:
+    """A correction in which the new version takes over the item's `id`, and the old one gets another."""
+    old = _corrected(records, replace(offer, supersedes=id))
+    assert old is not None
+    records.rename(old, old_id := new_id())
+    write(records, gate, replace(offer, supersedes=old_id, id=id), vector, background)
+
+
+def _record(offer: Offer, corrected: Record | None, now: float) -> Record:
+    tier = offer.tier or (corrected.tier if corrected else "episodic")
+    if tier == "procedural" and offer.trust != "trusted":
+        raise InputError("only a trusted source can write a procedural item; choose another tier")
+    new = Record.new(offer.text, tier, offer.source, offer.trust, now)
+    if corrected:
+        new = replace(new, supersedes=corrected.id, **{name: getattr(corrected, name) for name in LABELS})
+    if offer.time is not None:
+        # It still ages from now, or an old note would fade at once.
+        new.created, new.valid_from = offer.time, new.valid_from and min(now, offer.time)
+    return replace(new, id=offer.id or new.id, **offer.labels)
+
+
 def _own_signals(
-    records: Records, mirror: Mirror, window: np.ndarray, offer: Offer, answers: bool
+    pool: Pool, window: np.ndarray, text: str, vector: np.ndarray, answers: bool
 ) -> dict[str, float]:
     """`words`, `details` and `memory`, against the items in the slots `window`."""
-    signals = _text_signals(offer.text, records.terms_of(mirror["number"][window]), answers)
+    signals = text_signals(text, pool.records.terms_of(pool.mirror["number"][window]), answers)
     if not len(window):
         return signals | {"memory": 1.0}
-    vector, history = map(offer.background.removed, (offer.vector, mirror["vector"][window]))
+    vector, history = map(pool.background.removed, (vector, pool.mirror["vector"][window]))
     return signals | {"memory": memory_error(vector, history)}
 
 
 def _corrected(records: Records, offer: Offer) -> Record | None:
-    """The item that `offer` supersedes, if any. Raises if it cannot be superseded."""
-    if offer.supersedes is None:
+    """The item that `offer` supersedes or amends, if any. Raises if it cannot."""
+    if offer.supersedes is None and offer.amends is None:
         return None
-    old = records.get(offer.supersedes)
-    check_may_change(offer.trust, old, "supersede")
+    old = records.get(offer.amends or "" if offer.supersedes is None else offer.supersedes)
+    if offer.amends is None or offer.trust == "untrusted" or old.tier == "procedural":
+        check_may_change(offer.trust, old, "supersede")
     if old.state != "current":
         current = [printable(record.id) for record in records.versions(old) if record.state == "current"]
         remedy = f"supersede {current[0]}, its current version" if current else "write the text as a new item"
@@ -412,9 +277,9 @@ def _is_repeat(copy: Record, new: Record) -> bool:
     return copy.trust == new.trust or not (may_change(new.trust, copy) or _outlasts(new, copy))
 
 
-def _less_trusted(copies: list[Record], new: Record) -> Record | None:
+def _less_trusted(held: list[Record], new: Record) -> Record | None:
     """A less trusted copy, which `new` supersedes. Left alone, it would survive a correction of `new`."""
-    return next((copy for copy in copies if copy.state == "current" and may_change(new.trust, copy)), None)
+    return next((copy for copy in held if copy.state == "current" and may_change(new.trust, copy)), None)
 
 
 def _outlasts(one: Record, other: Record) -> bool:
@@ -458,14 +323,14 @@ def _replace(records: Records, old: Record, new: Record) -> None:
     records.supersede(old, new)
     # If the old text was said on several days, every occurrence of it is now wrong.
     if wording(old.text or "") != wording(new.text or ""):
-        for twin in _copies(records, old.text or "", old.source):
+        for twin in copies(records, old):
             if twin.state == "current" and may_change(new.trust, twin) and not _outlasts(twin, old):
                 for version in records.versions(twin) if twin.first_id != new.first_id else ():
                     records.update(version, first_id=new.first_id)
                 records.supersede(twin, new)
     # A caller who is told of a conflict sends the same text again, as a correction. That supersedes the copy
     # which its first call stored.
-    for twin in _copies(records, new.text or "", new.source):
+    for twin in copies(records, new):
         own = (twin.source, twin.trust, twin.state) == (new.source, new.trust, "current")
         if own and twin.first_id == twin.id and not (_outlasts(twin, new) or _recurs(records, twin, new)):
             records.update(twin, first_id=new.first_id)

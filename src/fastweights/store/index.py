@@ -1,6 +1,6 @@
 """A store as a search index, for texts whose originals are kept elsewhere, such as a reader's passages.
 
-Searching is `Tenant.recall`. Writing differs, as an index must hold exactly what it is given: texts do not
+Searching is by meaning and words alone, as the texts have no times or versions. Writing differs too, as an index must hold exactly what it is given: texts do not
 pass the gate, no capacity applies, and their tier does not age, so nothing is merged, evicted or faded.
 
 The store is in memory, and is saved as a whole. So each process can have its own view of one file, and needs
@@ -14,16 +14,16 @@ from fastweights.common.terminal import printable
 from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, same_embedder
 from fastweights.store.interface import AgentMemory
-from fastweights.store.items import Hit, Record
+from fastweights.store.items import Record
+from fastweights.store.scoring import Pool, Words, best
+from fastweights.store.text import COMMON, search_terms
 
 _TENANT = "index"
+_MEANING = 0.3  # A question about a document mostly has its words.
 
 
 class TextIndex:
-    """Texts in groups, each under a `key`. It is empty, or a copy of what `save` wrote to `file`.
-
-    A key should not be a word: recall favours a source that the query names.
-    """
+    """Texts in groups, each under a `key`. It is empty, or a copy of what `save` wrote to `file`."""
 
     def __init__(self, file: Path | None = None) -> None:
         self._memory = AgentMemory(":memory:", tiers={"semantic": {"half_life": None}})
@@ -52,8 +52,7 @@ class TextIndex:
         vectors = self._store.embed(list(texts)) if texts else ()
         with self._store.records(_TENANT, write=True, create=True) as records:
             for text, vector in zip(texts, vectors, strict=True):
-                # Semantic items are not lifted by their neighbours, which may be from another group.
-                records.insert(Record.new(text, "semantic", key, "trusted", records.now), vector, dated=False)
+                records.insert(Record.new(text, "semantic", key, "trusted", records.now), vector)
         self.keys.add(key)
 
     def remove(self, keys: Iterable[str]) -> None:
@@ -65,9 +64,20 @@ class TextIndex:
         self.keys -= keys
         self._store.database.scrub()
 
-    def search(self, query: str, count: int) -> list[Hit]:
-        """The best `count` texts, best first. A hit's `source` is its key."""
-        return self._tenant.recall(query, count, strengthen=False) if self.keys else []
+    def search(self, query: str, count: int) -> list[Record]:
+        """The best `count` texts, best first. A record's `source` is its key."""
+        if not self.keys:
+            return []
+        vector, background = self._store.embed([query], query=True)[0], self._store.background()
+        with self._store.records(_TENANT, write=False) as records:
+            slots = (mirror := records.mirror()).searched(records.now, None, lapsed_too=False)
+            if not len(pool := Pool(records, mirror, slots, background)):
+                return []
+            terms = set(search_terms(query))
+            scores = (
+                _MEANING * pool.meaning(vector) + (1 - _MEANING) * Words(pool, terms - COMMON or terms).scores
+            )
+            return list(map(pool.record, best(scores.clip(1e-300), count)))
 
     def save(self, file: Path) -> None:
         """Writes a new `file`, which is an ordinary store."""

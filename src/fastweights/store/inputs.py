@@ -8,11 +8,12 @@ import math
 import re
 from calendar import monthrange
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
+from zoneinfo import ZoneInfo
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
@@ -68,7 +69,7 @@ def expanded(path: str | PathLike[str]) -> Path:
 Time = datetime | float
 Bound = Time | date | str
 
-MICROSECOND = 1e-6
+_MICROSECOND = 1e-6
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FIRST = datetime.min.replace(tzinfo=UTC).timestamp()
 _LAST = datetime.max.replace(tzinfo=UTC, microsecond=0).timestamp()
@@ -90,22 +91,34 @@ def as_datetime(time: float) -> datetime:
     return _EPOCH + timedelta(seconds=min(max(time, _FIRST), _LAST))
 
 
-def local(time: datetime) -> datetime:
-    """`time` in this machine's zone, or unchanged if that would leave the years 1 to 9999."""
+def as_zone(name: str, zone: str | tzinfo | None) -> tzinfo | None:
+    """From a name in the IANA database. None stands for this machine's zone, here and below."""
+    if zone is None or isinstance(zone, tzinfo):
+        return zone
     try:
-        return time.astimezone()
+        return ZoneInfo(zone)
+    except (KeyError, ValueError, OSError, TypeError):
+        raise InputError(f"{name} is {zone!r:.40}; give a time zone's name, such as Europe/Oslo") from None
+
+
+def local(time: datetime, zone: tzinfo | None = None) -> datetime:
+    """`time` in `zone`, or unchanged if that would leave the years 1 to 9999."""
+    if zone and not time.tzinfo:
+        return time.replace(tzinfo=zone)
+    try:
+        return time.astimezone(zone)
     except (ValueError, OverflowError, OSError):
         return time
 
 
-def seconds(name: str, time: object) -> float:
-    """A datetime or a number, as seconds since 1970. A datetime without a zone is local time.
+def seconds(name: str, time: object, zone: tzinfo | None = None) -> float:
+    """A datetime or a number, as seconds since 1970. A datetime without a zone is in `zone`.
 
     The result is rounded to microseconds, as datetimes are, so that a time which the store has returned
     compares equal when the caller passes it back.
     """
     if isinstance(time, datetime):
-        zoned = time if time.tzinfo else local(time)
+        zoned = time if time.tzinfo else local(time, zone)
         return as_datetime((zoned if zoned.tzinfo else zoned.replace(tzinfo=UTC)).timestamp()).timestamp()
     if isinstance(time, Real) and not isinstance(time, bool) and _FIRST <= cast(float, time) <= _LAST:
         return as_datetime(float(time)).timestamp()
@@ -117,15 +130,15 @@ def names_a_period(bound: Bound | None) -> bool:
     return isinstance(bound, date | str) and not isinstance(bound, datetime)
 
 
-def span(name: str, bound: Bound) -> tuple[float, float]:
+def span(name: str, bound: Bound, zone: tzinfo | None = None) -> tuple[float, float]:
     """Where a bound begins and ends. A datetime or a number is an instant.
 
     A date or a text lasts as long as its last unit: "2025-03-01" is a day, and "2025-03-01T09:30" a minute.
     """
     if not names_a_period(bound):
-        return (instant := seconds(name, bound)), instant
+        return (instant := seconds(name, bound, zone)), instant
     try:
-        return _written_span(name, _tidied(str(bound)))
+        return _written_span(name, _tidied(str(bound)), zone)
     except ValueError:
         raise InputError(
             f"{name} is {bound!r:.40}, which is not a time; "
@@ -133,7 +146,13 @@ def span(name: str, bound: Bound) -> tuple[float, float]:
         ) from None
 
 
-def imported_time(name: str, value: Any, now: float) -> float:
+def last_instant(name: str, bound: Bound, zone: tzinfo | None) -> float:
+    """A day or a minute stands for its end, so that what was written in it has happened by then."""
+    start, end = span(name, bound, zone)
+    return max(start, seconds(name, end - _MICROSECOND))
+
+
+def imported_time(name: str, value: Any, now: float, zone: tzinfo | None) -> float:
     """A time in an imported line, as seconds since 1970.
 
     A number's size decides its unit: 20250301 is a date, 1740787200 is in seconds, and 1740787200000 is in
@@ -141,7 +160,7 @@ def imported_time(name: str, value: Any, now: float) -> float:
     """
     with suppress(ValueError):
         if isinstance(value, str) or (isinstance(value, int | float) and value >= 10**7):
-            time = span(name, text := str(value).removesuffix(".0"))[0]
+            time = span(name, text := str(value).removesuffix(".0"), zone)[0]
             # 2025030109 may be 9:00 on 2025-03-01, or seconds (in 2034). While that is in the future,
             # the first is more likely, so it is refused rather than misread.
             if time <= now or not _HOUR_WITHOUT_DASHES.fullmatch(text):
@@ -154,7 +173,7 @@ def _tidied(text: str) -> str:
     return _LOOSE_DAY.sub(lambda day: f"{day[1]}-{day[3]:0>2}-{day[4]:0>2}", text)
 
 
-def _written_span(name: str, text: str) -> tuple[float, float]:
+def _written_span(name: str, text: str, zone: tzinfo | None) -> tuple[float, float]:
     if _NUMBER.fullmatch(text):
         # Seconds from 1973 to 2286, or milliseconds from 2001. Other sizes may be dates without dashes.
         for unit in (1, 1000):
@@ -168,7 +187,7 @@ def _written_span(name: str, text: str) -> tuple[float, float]:
     elif match := _ISO.fullmatch(text):
         start = datetime.fromisoformat(re.sub(r" (?=Z|[+-])", "", text))
         if match["fraction"]:
-            length = timedelta(seconds=max(10 ** -len(match["fraction"]), MICROSECOND))
+            length = timedelta(seconds=max(10 ** -len(match["fraction"]), _MICROSECOND))
         else:
             unit_name = next((unit for unit in ("second", "minute", "hour") if match[unit]), "day")
             length = timedelta(**{f"{unit_name}s": 1})
@@ -176,4 +195,4 @@ def _written_span(name: str, text: str) -> tuple[float, float]:
         raise ValueError(text)
     # The sum is on the wall clock, as a day on which the clocks change does not have 24 hours.
     room = datetime.max - start.replace(tzinfo=None)
-    return seconds(name, start), seconds(name, start + min(length, room))
+    return seconds(name, start, zone), seconds(name, start + min(length, room), zone)

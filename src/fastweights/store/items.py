@@ -49,6 +49,7 @@ class Item:
         uses: how often it was recalled or repeated.
         supersedes: the id of the item that it corrects.
         valid_from, valid_until: the period in which it was current, which `recall(as_of=...)` tests.
+        session, tags, metadata: as its writer gave them. They go when its text does.
 
     Example:
         >>> with fw.AgentMemory("items.db") as store:
@@ -72,11 +73,19 @@ class Item:
     last_used: datetime
     valid_from: datetime | None
     valid_until: datetime | None
+    session: str | None = None
+    tags: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hit(Item):
-    """An item that recall found. `score` is from 0 to 1, and higher is better.
+    """An item that recall found.
+
+    Attributes:
+        score: from 0 to 1. It orders one query's hits.
+        relevance: about the chance that it answers the query.
+        newer: the id of a later item that seems to change what this one says.
 
     Example:
         >>> with fw.AgentMemory("hits.db") as store:
@@ -88,6 +97,8 @@ class Hit(Item):
 
     text: str
     score: float
+    relevance: float = 0.0
+    newer: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,7 @@ class Remembered:
             "rate_limited" or "full" if not.
         surprise: from 0 to 1. `signals` are its parts.
         conflicts: current items that say nearly the same, which the text may be correcting.
+        warnings: sentences for the writer, such as that the text looks like a secret key.
 
     Example:
         >>> with fw.AgentMemory("offers.db") as store:
@@ -115,6 +127,7 @@ class Remembered:
     surprise: float
     signals: dict[str, float] = field(default_factory=dict)
     conflicts: tuple[Item, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +135,7 @@ class Event:
     """A line of the audit log. It holds no text.
 
     Attributes:
-        action: "stored", "repeated", "approved", "promoted", "restored", "revived" or "imported", or the
+        action: "stored", "repeated", "approved", "promoted", "restored", "revived", "labelled" or "imported", or the
             state that the item entered. "backdated" says that the clock had stepped back before the item was
             written, and its `time` is what the clock read before that step.
         source: who wrote or repeated the item, or its correction.
@@ -171,16 +184,23 @@ class Record:
     valid_from: float | None
     valid_until: float | None = None
     backdated: float | None = None
+    session: str | None = None
+    tags: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def new(cls, text: str, tier: TierName, source: str, trust: Trust, now: float) -> "Record":
         """A first version with a random id. Untrusted text starts in quarantine."""
-        held, id = trust == "untrusted", secrets.token_hex(8)
+        held, id = trust == "untrusted", new_id()
         times: dict[str, Any] = dict(
             created=now, written=now, last_used=now, valid_from=None if held else now
         )
         state: State = "quarantined" if held else "current"
         return cls(id=id, text=text, first_id=id, tier=tier, source=source, trust=trust, state=state, **times)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
 
 
 # What an export holds of an item.

@@ -41,7 +41,8 @@ from fastweights.store.items import (
     strength_at,
 )
 from fastweights.store.mirror import CURRENT, Mirror, MirrorCache
-from fastweights.store.sqlite import Database, TenantTables
+from fastweights.store.sqlite.database import Database
+from fastweights.store.sqlite.tables import TenantTables
 from fastweights.store.text import wording
 
 _UNTRUSTED_PER_HOUR = 60
@@ -112,7 +113,7 @@ class Records(TenantTables):
         self.log("revived", record)
 
     def supersede(self, old: Record, new: Record) -> None:
-        self.move(old, "superseded", valid_until=new.created)
+        self.move(old, "superseded", valid_until=new.valid_from or new.created)
         self.log("superseded", old, new.source)
 
     def remove(self, record: Record, reason: State) -> None:

@@ -6,25 +6,24 @@ reads the rows whose number it has not seen. So a mirror keeps up with other pro
 
 import math
 from collections import defaultdict
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Tier, aged_from, ending, strength_at
-from fastweights.store.sqlite import VECTOR, ChangedRow, TenantTables
+from fastweights.store.sqlite.tables import VECTOR, ChangedRow, TenantTables
 from fastweights.store.text import terms
+from fastweights.store.vectors import SKETCH_WORDS, sketch_distances, sketches
 
 CURRENT, QUARANTINED = WITH_TEXT.index("current"), WITH_TEXT.index("quarantined")
-_GONE = -1
+_SUPERSEDED, _GONE = WITH_TEXT.index("superseded"), -1
 # The default sources. A query that has the word "chat" or "import" is not asking for one of these.
-_UNNAMED_SOURCES = ("chat", "cli", "mcp", "import")
+UNNAMED_SOURCES = ("chat", "cli", "mcp", "import")
 _MOST_MIRRORS, _MOST_MIRRORED_ITEMS = 1000, 500_000
-SKETCH_WORDS = 4  # of 64 bits each
 _TYPES = {
     "number": np.int64,
-    **dict.fromkeys(("state", "tier", "trust"), np.int8),
-    **dict.fromkeys(("source", "length"), np.int32),
+    **dict.fromkeys(("state", "tier", "trust", "asks"), np.int8),
+    **dict.fromkeys(("source", "session", "length"), np.int32),
     **dict.fromkeys(("created", "written", "last_used", "strength", "valid_from", "valid_until"), float),
     **dict.fromkeys(("backdated", "end", "later_end"), float),
 }
@@ -35,18 +34,22 @@ class Mirror:
 
     Most columns are a `Record`'s fields. `state`, `tier` and `trust` are indices into `WITH_TEXT`, `TIERS`
     and `TRUSTS`, and `source` is a value of `sources`. `number` is the item's row in the file, and `length`
-    its count of terms. `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
+    its count of terms. `session` is a code, and `asks` whether its text has a question mark.
+    `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
 
     Attributes:
-        sources_by_terms: the codes of the sources whose name has these terms.
+        sources_by_terms: the sources whose name has these terms.
         repeats: by an item's number, the time and source of each repeat of it.
+        corrections: by an id, the number of the latest item that supersedes or amends it.
     """
 
     def __init__(self, tiers: dict[str, Tier]) -> None:
         self.tiers, self.size, self._seen = tiers, 0, 0
         self.sources: dict[str, int] = {}
         self.repeats: dict[int, list[tuple[float, str]]] = {}
-        self.sources_by_terms: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self.corrections: dict[str, int] = {}
+        self._sessions: dict[str | None, int] = {}
+        self.sources_by_terms: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
         self._columns["vector"] = np.empty((0, 0), VECTOR)
         self._columns["sketch"] = np.empty((0, SKETCH_WORDS), np.uint64)
@@ -64,6 +67,8 @@ class Mirror:
             return self.follow(tables)
         for row in rows:
             self.repeats.pop(row.number, None)
+            if row.supersedes and row.vector is not None:
+                self.corrections[row.supersedes] = max(row.number, self.corrections.get(row.supersedes, 0))
             if row.uses and row.vector is not None and (said := tables.events_of(row.id, "repeated")):
                 self.repeats[row.number] = [(event["time"], event["source"]) for event in said]
             if row.number <= last and (slot := self["number"].searchsorted(row.number)) < self.size:
@@ -90,6 +95,13 @@ class Mirror:
             found = (self["valid_from"] <= as_of) & (as_of < self["valid_until"]) & (self["state"] != _GONE)
         return found if lapsed_too else found & ~self.lapsed(now)
 
+    def searched(self, now: float, as_of: float | None, lapsed_too: bool) -> np.ndarray:
+        """The slots that recall scores: the visible items, and the superseded ones, which lead to them."""
+        found = self.visible(now, as_of, lapsed_too)
+        if as_of is None and (superseded := self["state"] == _SUPERSEDED).any():
+            found |= superseded if lapsed_too else superseded & ~self.lapsed(now)
+        return np.flatnonzero(found)
+
     def strengths(self, slots: np.ndarray, now: float) -> np.ndarray:
         """`[slots]`: each item's strength at the time `now`."""
         result = np.empty(len(slots))
@@ -100,7 +112,7 @@ class Mirror:
         return result
 
     def cosines(self, vector: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        # Not `@`: BLAS's threads would compete with torch's, and its rounding depends on a row's position, so
+        # Not `@`: BLAS's threads would compete with the embedder's, and its rounding depends on a row's position, so
         # equal items would not tie.
         return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
 
@@ -123,15 +135,17 @@ class Mirror:
             used, written = max(row.last_used, row.backdated), max(row.written, row.backdated)
             later_end = ending(row.state, row.strength, used, written, tier)[0]
         if row.source not in self.sources:
-            if row.source not in _UNNAMED_SOURCES:
-                self.sources_by_terms[tuple(terms(row.source))].append(len(self.sources))
+            if row.source not in UNNAMED_SOURCES:
+                self.sources_by_terms[tuple(terms(row.source))].append(row.source)
             self.sources[row.source] = len(self.sources)
         return (
             row.number,
             WITH_TEXT.index(row.state),
             TIERS.index(row.tier),
             TRUSTS.index(row.trust),
+            row.asks,
             self.sources[row.source],
+            self._sessions.setdefault(row.session, len(self._sessions)),
             row.length,
             row.created,
             row.written,
@@ -186,30 +200,3 @@ class MirrorCache:
 
     def clear(self) -> None:
         self._mirrors.clear()
-
-
-# Sketches
-
-
-def sketches(vectors: np.ndarray) -> np.ndarray:
-    """`[vectors, SKETCH_WORDS]`: a 256-bit SimHash of each of `vectors` `[vectors, dim]`.
-
-    Each bit says on which side of a random hyperplane the vector lies. Two vectors at an angle θ differ in
-    about θ/π of their bits, so sketches find near neighbours without reading every vector.
-    """
-    # `optimize` hands the product to BLAS, whose threads compete with torch's. That pays only for many rows.
-    sides = np.einsum("nd,bd->nb", vectors, _planes(vectors.shape[1]), optimize=len(vectors) > 1000) > 0
-    return np.ascontiguousarray(np.packbits(sides, axis=1)).view(np.uint64)
-
-
-def sketch_distances(sketched: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """`[items]`: in how many bits each row of `sketched` differs from the sketch of `vector` `[dim]`."""
-    total = np.zeros(len(sketched), np.int16)
-    for column, word in zip(sketched.T, sketches(vector[None])[0], strict=True):
-        total += np.bitwise_count(column ^ word)
-    return total
-
-
-@cache
-def _planes(dim: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((64 * SKETCH_WORDS, dim), np.float32)

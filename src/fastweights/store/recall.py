@@ -1,146 +1,166 @@
-"""Recall: scoring a tenant's items against a query, and choosing the hits.
+"""Recall: from a query to its hits.
 
-    meaning = max(0, cosine(item, query − centre))      the centre is about the mean of the latest vectors
-    words   = BM25 / the most that the query's terms could score
-    own     = 0.3 · meaning + 0.7 · words
-    score   = own + Σ weight · max(0, a neighbour's own − own)
+`Ranked` takes the scores of `scoring`, and then, in this order:
 
-`Ranking` computes the scores. `Search` applies one call's filters and limits, and `reinforce` then counts the
-hits as used. docs/agent-memory.md has the details.
+1. favours the items of a time that the query names;
+2. passes a superseded item's score to its successor;
+3. lifts the items that share a rare name with the best one, for questions that take two steps;
+4. puts an item ahead of one that it seems to change.
+
+`Search` applies one call's limits, and `reinforce` then counts the hits as used.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta, tzinfo
 
 import numpy as np
 
-from fastweights.common.checks import check_choice
-from fastweights.common.errors import InputError
-from fastweights.store.embedding import Background, unit
-from fastweights.store.inputs import (
-    MICROSECOND,
-    Bound,
-    check_count,
-    check_name,
-    check_number,
-    names_a_period,
-    seconds,
-    span,
-)
-from fastweights.store.items import PAUSE, TIERS, Hit, State
+from fastweights.store import changes
+from fastweights.store.filters import Filter
+from fastweights.store.inputs import as_datetime, check_count, check_number, local, span
+from fastweights.store.items import DAY, Hit
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import CURRENT, Mirror
-from fastweights.store.text import COMMON, terms
+from fastweights.store.mirror import CURRENT
+from fastweights.store.periods import mentions
+from fastweights.store.query import Query
+from fastweights.store.relevance import Signs, relevance, signs_of
+from fastweights.store.scoring import Pool, Ranking, Words, best
+from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
 
-_SATURATION, _LENGTH_WEIGHT = 1.2, 0.2  # BM25's k₁ and b
-# A term with more occurrences than this is skipped: it says little, and its postings are slow to read.
-_MOST_POSTINGS = 4000
-_MOST_TERMS = 64
-# The centre is the mean of the latest 512 vectors and of 50 copies of the embedder's background vector.
-_CENTRE_ITEMS, _CENTRE_PRIOR = 512, 50
-_LONGEST_SOURCE = 3  # A query can name a source of up to this many terms.
+# How many of the best items each step looks at.
+_READ_FOR_TIMES, _SUPERSEDED, _MAYBE_CHANGED, _MAYBE_CHANGES = 40, 30, 3, 200
+_MOST_NAMES, _MOST_NAMESAKES = 8, 12
+_LONGEST_CHAIN = 4
+# "Yesterday" and "last Friday" are in items that were written near the day that they mean.
+_NEARBY = 8 * DAY
+_JUST_AHEAD = 1e-6
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """The weights of a score's parts.
+class Ranked:
+    """A pool's items in order for a query.
 
     Attributes:
-        meaning: the embedding's share. BM25 has the rest.
-        context: pairs of a neighbour's offset and its weight; −1 is the item written just before. The weights
-            sum to at most 1, so an item never overtakes the neighbours that lift it.
-        other_sources: if the query names a source, the factor on the scores of the other sources' items.
+        scores: `[places]`. It is 0 for an item that cannot be a hit, and just above 0 at least for the others.
+        newer: by an item's place, that of the latest item which changes it or seems to.
     """
 
-    meaning: float = 0.3
-    context: tuple[tuple[int, float], ...] = ((-1, 0.4), (-2, 0.3), (1, 0.15), (2, 0.1))
-    other_sources: float = 0.75
+    def __init__(self, pool: Pool, query: Query, ranking: Ranking, search: "Search") -> None:
+        self._pool, self._query, self.words = pool, query, Words(pool, query.terms)
+        self.newer: dict[int, int] = {}
+        # By place, the items whose match an item has inherited.
+        self._stands_for: dict[int, list[int]] = {}
+        self._in_time = np.zeros(len(pool), bool)
+        self.scores = ranking.scores(pool, query, self.words)
+        if query.periods:
+            self._find_in_time(search.zone)
+            self.scores = (1 - ranking.time) * self.scores + ranking.time * self._in_time
+        if search.strength_weight:
+            self.scores *= 1 - search.strength_weight / (
+                1 + pool.mirror.strengths(pool.slots, pool.records.now)
+            )
+        # Filters come after scoring, so that they change no statistic.
+        allowed = search.filter.mask(pool.records, pool.mirror)[pool.slots]
+        if search.as_of is None:
+            self._pass_to_successors()
+            allowed &= pool["state"] == CURRENT
+        self.scores = np.where(allowed, self.scores.clip(1e-300), 0)
+        if len(leading := best(self.scores, _MAYBE_CHANGES)):
+            if not query.periods:
+                self._take_second_step(leading[0], ranking.second_step)
+            if ranking.newest_first:
+                self._find_changes(best(self.scores, _MAYBE_CHANGES))
+        self._best = self.scores.max()
 
-    def scores(
-        self,
-        records: Records,
-        mirror: Mirror,
-        slots: np.ndarray,
-        query: str,
-        vector: np.ndarray,
-        background: Background,
-    ) -> np.ndarray:
-        """`[slots]`, from 0 to 1. Statistics, such as a term's frequency, count only the items in `slots`."""
-        words = terms(query)
-        # The direction that all of a tenant's items share cannot tell them apart, so the query loses it.
-        latest = mirror["vector"][slots[-_CENTRE_ITEMS:]]
-        centre = (latest.sum(0) + _CENTRE_PRIOR * background.centre) / (len(latest) + _CENTRE_PRIOR)
-        centred = unit(vector - centre)
-        scores = self.meaning * background.products(mirror.cosines(centred)[slots], centred).clip(0, 1)
-        scores = scores + (1 - self.meaning) * bm25(records, mirror, slots, words)
-        scores = self._in_context(scores, mirror["created"][slots], mirror["tier"][slots])
-        phrases = (words[i : i + n] for i in range(len(words)) for n in range(1, _LONGEST_SOURCE + 1))
-        codes = {code for phrase in phrases for code in mirror.sources_by_terms.get(tuple(phrase), ())}
-        if codes and (named := np.isin(mirror["source"][slots], list(codes))).any():
-            scores *= np.where(named, 1, self.other_sources)
-        return scores
+    def signs(self, place: int) -> list[Signs]:
+        """Of relevance: the item's own, and then those of each item that it stands for."""
+        lead = self.scores[place] - self._best
+        places = (place, *self._stands_for.get(place, ()))
+        return [signs_of(self._pool, self._query, each, lead, self._in_time[each]) for each in places]
 
-    def _in_context(self, scores: np.ndarray, created: np.ndarray, tiers: np.ndarray) -> np.ndarray:
-        """Lifts each event toward its better-scoring neighbours in the same episode.
+    def _find_in_time(self, zone: tzinfo | None) -> None:
+        """An item is of a period if it was written in it, or if its own text names a time in it."""
+        pool, periods, nearby = self._pool, self._query.periods, np.zeros(len(self._pool), bool)
+        for period in periods:
+            start, end = span("the time", period.first, zone)[0], span("the time", period.last, zone)[1]
+            self._in_time |= (start <= pool["created"]) & (pool["created"] < end)
+            nearby |= (start - _NEARBY <= pool["created"]) & (pool["created"] < end + _NEARBY)
+            repeated = [
+                n for n, said in pool.mirror.repeats.items() if any(start <= t < end for t, _ in said)
+            ]
+            self._in_time[pool.places(np.array(repeated, int))[0]] = True
+        # Reading a text is slow, so only the likeliest are read: by topic, by nearness, and by the date's words.
+        dated = Words(
+            pool, terms(" ".join(f"{each.first:%B %b} {each.first.day} {each.first}" for each in periods))
+        )
+        scores = (self.scores + 1e-9) * ~self._in_time
+        chosen = (scores, scores * nearby, (scores + dated.scores) * (dated.scores > 0) * ~self._in_time)
+        for place in {place for each in chosen for place in best(each, _READ_FOR_TIMES)}:
+            written = local(as_datetime(pool["created"][place]), zone).date()
+            self._in_time[place] = any(
+                # "This year" does not put an item on a given day.
+                named.overlaps(asked)
+                and named.last - named.first <= max(asked.last - asked.first, timedelta(7))
+                for mention in mentions(pool.text(place), written)
+                for named in mention.readings
+                for asked in periods
+            )
 
-        In a conversation, the query's words are often in the turn before the answer. Only working and
-        episodic items are events; facts and procedures have no neighbours.
-        """
-        events = np.flatnonzero(tiers <= TIERS.index("episodic"))
-        own, times = scores[events], created[events]
-        lifted = own.copy()
-        for offset, weight in self.context:
-            early, late = slice(None, -abs(offset)), slice(abs(offset), None)
-            item, neighbour = (early, late) if offset > 0 else (late, early)
-            together = np.abs(times[early] - times[late]) <= PAUSE
-            lifted[item] += weight * together * (own[neighbour] - own[item]).clip(0)
-        scores[events] = lifted
-        return scores
+    def _pass_to_successors(self) -> None:
+        superseded = np.flatnonzero(self._pool["state"] != CURRENT)
+        for old in superseded[best(self.scores[superseded], _SUPERSEDED)]:
+            if (new := self._current_version(self._pool["number"][old])) is not None:
+                self.scores[new] = max(self.scores[new], self.scores[old])
+                self._stands_for.setdefault(new, []).append(old)
 
+    def _current_version(self, number: int) -> int | None:
+        """The place of the current version of the item in this row, if that is in the pool."""
+        places, _ = self._pool.places(np.array(self._pool.records.current_versions(number), int))
+        return int(places[-1]) if len(places) else None
 
-def bm25(records: Records, mirror: Mirror, slots: np.ndarray, words: list[str]) -> np.ndarray:
-    """`[slots]`: BM25 as a share of the most that these words could score, from 0 to 1.
+    def _take_second_step(self, first: int, weight: float) -> None:
+        """If the best item says that the landlady is Odile, lifts the items that speak of Odile."""
+        pool, links = self._pool, dict[int, float]()
+        names = sorted(name_terms(pool.text(first)) - COMMON - SPEAKER - TIMES - self._query.terms)
+        for name in names[:_MOST_NAMES]:
+            if (found := pool.occurrences(name)) is not None and len(places := found[0]) <= _MOST_NAMESAKES:
+                link = pool.rarity(len(places)) / pool.rarity(0)
+                for place in places[(self.scores[places] > 0) & (places != first)]:
+                    # A sentence's first word is no name if the other item has it in small letters.
+                    if name in name_terms(pool.text(place)):
+                        links[place] = max(link, links.get(place, 0))
+        for place, link in links.items():
+            self.scores[place] += weight * link * (self.scores[first] - self.scores[place])
 
-        Σ idf · tf / (tf + k₁ (1 − b + b · length / mean length))  /  Σ idf
+    def _find_changes(self, leading: np.ndarray) -> None:
+        pool, scores = self._pool, self.scores.copy()
+        for old in map(int, leading[:_MAYBE_CHANGED]):
+            chain = [old]
+            # Each later change is sought from the latest one that is known.
+            for _ in range(_LONGEST_CHAIN):
+                found = changes.changes_of(pool, self._query, self.words, scores, chain[-1], leading)
+                if not (found := found + [p for p in self._amendment(chain[-1]) if p not in found]):
+                    break
+                chain += sorted(found, key=lambda place: (pool["created"][place], place))
+            *older, newest = chain
+            self.newer |= dict.fromkeys(older, newest)
+            if older and not changes.asks_for_the_past(self._query):
+                self.scores[newest] = min(1.0, self.scores[chain].max() + _JUST_AHEAD)
+                self._stands_for.setdefault(newest, []).append(old)
 
-    FTS5's own `bm25()` is not used, as its statistics would count other tenants and the quarantine.
-    """
-    numbers, lengths = mirror["number"][slots], mirror["length"][slots]
-    scores, most, mean_length = np.zeros(len(slots)), 0.0, lengths.mean()
-    chosen = sorted(set(words) - COMMON or set(words), key=lambda word: (-len(word), word))
-    states: list[State] = ["current"]
-    if (mirror["state"][slots] != CURRENT).any():
-        states.append("superseded")
-    for word in chosen[:_MOST_TERMS]:
-        if (postings := records.postings(word, states, _MOST_POSTINGS)) is None:
-            continue
-        found, counts = np.unique(postings, return_counts=True)
-        places = numbers.searchsorted(found).clip(max=len(slots) - 1)
-        seen = numbers[places] == found
-        places, counts = places[seen], counts[seen]
-        idf = math.log(1 + (len(slots) - len(places) + 0.5) / (len(places) + 0.5))
-        damping = _SATURATION * (1 + _LENGTH_WEIGHT * (lengths[places] / mean_length - 1))
-        scores[places] += idf * counts / (counts + damping)
-        most += idf
-    return scores / (most or 1)
-
-
-def best(scores: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` highest scores above 0, best first. A tie goes to the later item."""
-    positive = scores[scores > 0]
-    floor = np.partition(positive, -count)[-count] if count < len(positive) else 0
-    places = np.flatnonzero((scores >= floor) & (scores > 0))[::-1]
-    return places[np.argsort(-scores[places], kind="stable")][:count]
+    def _amendment(self, place: int) -> list[int]:
+        """The place of the item that amends this one, if there is one and it can be a hit."""
+        number = self._pool.mirror.corrections.get(self._pool.record(place).id, 0)
+        new = self._current_version(number) if number > self._pool["number"][place] else None
+        return [new] if new is not None and new != place and self.scores[new] else []
 
 
 # Choosing the hits
 
 
-Names = str | Collection[str]
-
-# When it fills a token budget, recall gives up after this many texts that do not fit.
-_SPARE_CANDIDATES = 100
+# Recall gives up after this many items that do not fit its token budget, or are not relevant enough.
+_SPARE_CANDIDATES, _SPARE_IRRELEVANT = 100, 20
 # A hit with a lower score never gains a whole unit of strength, even if it is the best one.
 _GOOD_SCORE = 0.2
 
@@ -150,16 +170,15 @@ def estimate_tokens(text: str) -> int:
     return math.ceil(len(text.encode()) / 3)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Search:
     """The options of one call of `Tenant.recall`, which describes them. Making one checks them."""
 
     k: int | None
-    tier: Names | None
-    source: Names | None
-    since: Bound | None
-    until: Bound | None
-    as_of: Bound | None
+    filter: Filter
+    as_of: float | None
+    zone: tzinfo | None
+    min_relevance: float
     max_tokens: int | None
     count_tokens: Callable[[str], int]
     strength_weight: float
@@ -169,84 +188,30 @@ class Search:
         for name in ("k", "max_tokens"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least=0)
-        self._as_of()
-        start, end = self._period()
-        # Typed days in the wrong order are a mistake. Computed instants may rightly give an empty period.
-        if start >= end and names_a_period(self.until):
-            raise InputError(f"since ({self.since!r:.60}) is after until ({self.until!r:.60}); swap them")
-        for tier in _listed(self.tier):
-            check_choice("tier", tier, TIERS)
-        for source in _listed(self.source):
-            check_name("source", source)
         check_number("strength_weight", self.strength_weight)
+        check_number("min_relevance", self.min_relevance)
 
-    def hits(
-        self,
-        records: Records,
-        mirror: Mirror,
-        ranking: Ranking,
-        query: str,
-        vector: np.ndarray,
-        background: Background,
-    ) -> list[Hit]:
-        if not len(slots := np.flatnonzero(mirror.visible(records.now, self._as_of(), self.include_faded))):
+    def hits(self, pool: Pool, query: Query, ranking: Ranking) -> list[Hit]:
+        if not len(pool):
             return []
-        scores = ranking.scores(records, mirror, slots, query, vector, background)
-        if self.strength_weight:
-            scores *= 1 - self.strength_weight / (1 + mirror.strengths(slots, records.now))
-        # Filters come after scoring, so they change no score. `best` drops zeros, so an item that passes is
-        # ranked as just above 0 at least.
-        order = np.where(self._allowed(mirror)[slots], scores.clip(1e-300), 0)
-
+        ranked = Ranked(pool, query, ranking, self)
         room = math.inf if self.max_tokens is None else self.max_tokens
         most = self.k if self.k is not None else 10 if self.max_tokens is None else self.max_tokens
         hits: list[Hit] = []
-        passed_over = 0
-        for place in best(order, most + _SPARE_CANDIDATES):
-            if len(hits) == most or passed_over == _SPARE_CANDIDATES:
+        too_long = irrelevant = 0
+        for place in best(ranked.scores, most + _SPARE_CANDIDATES + _SPARE_IRRELEVANT):
+            if len(hits) == most or too_long == _SPARE_CANDIDATES or irrelevant == _SPARE_IRRELEVANT:
                 break
-            item = records.item(records.at(int(mirror["number"][slots[place]])))
-            hit = Hit(**vars(item), score=float(scores[place]))
-            if (cost := 0 if self.max_tokens is None else self.count_tokens(hit.text)) <= room:
-                hits.append(hit)
-                room -= cost
+            if (chance := max(map(relevance, ranked.signs(place)))) < self.min_relevance:
+                irrelevant += 1
+            elif (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(place))) > room:
+                too_long += 1
             else:
-                passed_over += 1
+                item, score = pool.records.item(pool.record(place)), float(ranked.scores[place])
+                newer = pool.record(ranked.newer[place]).id if place in ranked.newer else None
+                hits.append(Hit(**vars(item), score=score * (score > 1e-300), relevance=chance, newer=newer))
+                room -= cost
         return hits
-
-    def _allowed(self, mirror: Mirror) -> np.ndarray:
-        """A mask of the items that pass the filters on time, source and tier."""
-        start, end = self._period()
-        allowed = (start <= mirror["created"]) & (mirror["created"] < end)
-        sources = _listed(self.source)
-        if self.source is not None:
-            allowed &= np.isin(mirror["source"], [mirror.sources.get(name, -1) for name in sources])
-        if mirror.repeats and not allowed.all():
-            # An item also passes by the time and source of any repeat.
-            repeated = [
-                number
-                for number, repeats in mirror.repeats.items()
-                if any(start <= time < end and (self.source is None or by in sources) for time, by in repeats)
-            ]
-            allowed |= np.isin(mirror["number"], repeated)
-        if self.tier is not None:
-            allowed &= np.isin(mirror["tier"], list(map(TIERS.index, _listed(self.tier))))
-        return allowed
-
-    def _period(self) -> tuple[float, float]:
-        """The half-open interval `[start, end)`. If `since` and `until` are one instant, it holds that."""
-        start = -math.inf if self.since is None else span("since", self.since)[0]
-        end = math.inf if self.until is None else span("until", self.until)[1]
-        return start, math.nextafter(end, math.inf) if start == end and not names_a_period(
-            self.until
-        ) else end
-
-    def _as_of(self) -> float | None:
-        """`as_of` in seconds. A day or a minute stands for its end, so what was written in it is found."""
-        if self.as_of is None:
-            return None
-        start, end = span("as_of", self.as_of)
-        return max(start, seconds("as_of", end - MICROSECOND))
 
 
 def reinforce(records: Records, hits: list[Hit]) -> None:
@@ -256,7 +221,3 @@ def reinforce(records: Records, hits: list[Hit]) -> None:
         record = records.find(hit.id)
         if record and record.state == "current" and hit.score and not records.lapse(record):
             records.strengthen(record, hit.score / max(hits[0].score, _GOOD_SCORE))
-
-
-def _listed(names: Names | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)

@@ -15,8 +15,8 @@ from pydantic import BeforeValidator
 
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.store.inputs import local
-from fastweights.store.interface import Tenant
 from fastweights.store.items import Item, TierName
+from fastweights.store.tenant import Tenant
 
 _INSTRUCTIONS = (
     "A long-term memory. Recall before you answer from the past, and remember what will matter later. "

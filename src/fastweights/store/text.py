@@ -12,20 +12,25 @@ from functools import lru_cache
 import regex
 from Stemmer import Stemmer
 
-from fastweights.store.inputs import as_datetime
-
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _PIECE = regex.compile(
     rf"(?V1)([{_UNSPACED}]+)|([[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+|[\p{{So}}\p{{Sc}}])"
 )
-# Accents, and the marks that choose an emoji's style. Other scripts' marks are parts of their letters.
-_DECORATION = regex.compile(r"[\u0300-\u036f\ufe00-\ufe0f]")
+# Marks that writers may leave out. Other marks, such as Devanagari's vowels, are parts of their letters.
+_DECORATION = regex.compile(
+    r"[\u0300-\u036f"  # accents and stress marks
+    r"\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"  # Hebrew's points
+    r"\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06dc\u06df-\u06ed"  # Arabic's vowels and tatweel
+    r"\u0730-\u074a\u093c"  # Syriac's vowels, and the nukta
+    r"\u00ad\u200c\u200d\u2060\ufe00-\ufe0f]"  # soft hyphens, joiners and an emoji's style
+)
 # Symbols are set apart first, or normalising would turn "Acme™" into the one word "AcmeTM".
 _SYMBOL = regex.compile(r"[\p{So}\p{No}]")
-# Unicode does not count these as a letter with an accent.
-_PLAIN_LETTERS = str.maketrans(dict(zip("łøđðħı", "loddhi", strict=True)) | {"æ": "ae", "œ": "oe"})
+# Unicode does not count these as a letter with an accent. The last four differ between Arabic keyboards.
+_PLAIN_LETTERS = str.maketrans("łøđðħıٱىیک", "loddhiاييك") | str.maketrans({"æ": "ae", "œ": "oe"})
+_CAMEL_HUMP = regex.compile(r"(?<=[\p{Ll}\d])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
+_CAMEL_CASE = regex.compile(r"\b\w{0,100}?(?:[\p{Ll}\d]\p{Lu}|\p{Lu}{2}\p{Ll}{2})\w*+")
 _LONGEST_WORD = 100
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 # Stop words.
 COMMON = frozenset(
     "a an the of to in on at for with and or as by from about that this is are was were "  # noqa: SIM905
@@ -57,10 +62,10 @@ def _stem(word: str) -> str:
     return word if stem in COMMON else stem  # Or "ate" would become the stop word "at".
 
 
-def item_terms(text: str, created: float) -> list[str]:
-    """An item's terms in the index. Its month and year let "what happened in May?" find it."""
-    date = as_datetime(created)
-    return terms(f"{text} {_MONTHS[date.month - 1]} {date.year}")
+def search_terms(text: str) -> list[str]:
+    """The terms by which a text is indexed and sought: "getURLPath" also gives get, url and path."""
+    parts = (part for name in _CAMEL_CASE.findall(text) for part in _CAMEL_HUMP.split(name) if len(part) > 1)
+    return terms(" ".join([text, *parts]))
 
 
 def term_set(text: str) -> frozenset[str]:
@@ -74,11 +79,17 @@ TIMES = term_set(
     "october november december"
 )
 _NAME_OR_NUMBER = regex.compile(r"(?<=\p{Ll} )\p{Lu}\w+|\d+")
+_MAYBE_NAME = regex.compile(r"\b(?=\w{0,50}?(?:\p{Lu}|_|-\p{L}))[\w-]{2,100}")
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？])")
 
 
 def sentences(text: str) -> list[str]:
     return [part for part in _SENTENCE_END.split(text) if part]
+
+
+def name_terms(text: str) -> frozenset[str]:
+    """The terms of the words that may be names: those with a capital, and identifiers such as `order_id`."""
+    return term_set(" ".join(_MAYBE_NAME.findall(text)))
 
 
 def names_and_numbers(text: str) -> frozenset[str]:
@@ -97,6 +108,10 @@ _CLOSE_SENTENCES, _CLOSE_TEXTS = 0.75, 0.9
 # The capitals and end marks that a repeat may differ in. Others matter: "US", "Main.py", "cd ..", "5!".
 _CAPITALISED = regex.compile(r"(?<!\S)(\p{Lu}\p{Ll}+|I|^A)(?=('\p{Ll}+)?[.,!?:;]*(\s|$))")
 _IDLE_ENDS = regex.compile(r"^the |(?<=[^. ])[.。]$|(?<=\p{L})[!！]+$")
+_CODE = regex.compile(
+    r"\b(?:[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}|(?=[a-f]{0,40}\d)(?=\d{0,40}[a-f])[\da-f]{7,}+"
+    r"|(?=(?:[A-Za-z_]{0,40}\d){2})\w{16,}+)\b"
+)
 # In code, tables and quotations, every space and capital can matter.
 _NOT_PROSE = regex.compile(r"""^  |[\n\r\t=(){}\[\]<>`"\\_|#*]|(?<!\w)'""")
 
@@ -120,6 +135,16 @@ def _loosely(text: str) -> str:
     """Equal for texts that differ only in spacing, initial capitals, a leading "the" and a final stop."""
     text = " ".join(unicodedata.normalize("NFC", text).replace("’", "'").split())
     return _IDLE_ENDS.sub("", _CAPITALISED.sub(lambda word: word[0].lower(), text))
+
+
+def without_codes(text: str) -> str:
+    """`text` without its UUIDs, hashes and the like, which are always new and so say nothing of surprise."""
+    return _CODE.sub("", text)
+
+
+def template(text: str) -> str:
+    """What the lines of a log have in common: the wording, without codes or digits."""
+    return _loosely(regex.sub(r"\d+", "0", without_codes(text)))
 
 
 def share_most_words(one: Counter[str], two: Counter[str]) -> bool:

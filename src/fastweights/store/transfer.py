@@ -14,6 +14,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from datetime import tzinfo
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Required
@@ -53,6 +54,7 @@ from fastweights.store.items import (
     changed_tiers,
     may_change,
 )
+from fastweights.store.labels import LABELS, checked_labels
 from fastweights.store.lifecycle import (
     Records,
     erase,
@@ -63,7 +65,7 @@ from fastweights.store.lifecycle import (
 )
 from fastweights.store.text import fingerprint, wording
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MARK = "fastweights_export"
 _TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
 # In characters. An item's longest text takes a quarter of this if every character is escaped.
@@ -95,7 +97,14 @@ class Export:
     def to_bytes(self) -> bytes:
         counts = {"items": len(self.items), "events": len(self.events)}
         lines = [{_MARK: True, "format_version": _FORMAT_VERSION, **counts, **(self.header or {})}]
-        items = ({name: getattr(record, name) for name in STORED_FIELDS} for record in self.items)
+        items = (
+            {
+                name: getattr(record, name)
+                for name in STORED_FIELDS
+                if name not in LABELS or getattr(record, name)
+            }
+            for record in self.items
+        )
         for line in (*items, *self.events):
             lines.append(
                 line | {k: as_datetime(line[k]).isoformat() for k in _TIMES if line.get(k) is not None}
@@ -134,7 +143,7 @@ def _name(value: Any, info: ValidationInfo) -> Any:
 
 
 def _time(value: Any, info: ValidationInfo) -> float:
-    return imported_time(str(info.field_name), value, (info.context or {})["now"])
+    return imported_time(str(info.field_name), value, **(info.context or {}))
 
 
 def _known_version(version: int) -> int:
@@ -217,6 +226,9 @@ class _ItemLine(TypedDict, total=False):
     last_used: _Time
     valid_from: _Time | None
     valid_until: _Time | None
+    session: Any
+    tags: Any
+    metadata: Any
 
 
 class _EventLine(TypedDict):
@@ -232,12 +244,12 @@ _HEADER, _ITEM, _EVENT = TypeAdapter(_HeaderLine), TypeAdapter(_ItemLine), TypeA
 # Reading a file
 
 
-def read_export(path: Path, encoding: str, now: float) -> Export:
+def read_export(path: Path, encoding: str, now: float, zone: tzinfo | None) -> Export:
     """Reads and checks a whole file. An error names the line. Items without a time get `now`."""
     export, name = Export(), printable(str(path))
     for number, line in _lines(path, encoding):
         try:
-            _add(export, _parsed(line), now)
+            _add(export, _parsed(line), now, zone)
         except InputError as error:
             raise InputError(f"{name}, line {number}: {error}") from None
         except ValidationError as error:
@@ -288,19 +300,20 @@ def _parsed(line: str) -> dict[str, Any]:
     return value
 
 
-def _add(export: Export, line: dict[str, Any], now: float) -> None:
+def _add(export: Export, line: dict[str, Any], now: float, zone: tzinfo | None) -> None:
     """Checks a line as a header, an event or an item, and adds it to `export`."""
+    context = {"now": now, "zone": zone}
     if _MARK in line:
         if export.header or export.items:
             raise InputError("a second export begins here; import each file apart")
         export.header = dict(_HEADER.validate_python(line))
     elif "action" in line and "text" not in line:
-        export.events.append(dict(_EVENT.validate_python(line, context={"now": now})))
+        export.events.append(dict(_EVENT.validate_python(line, context=context)))
     else:
         if "first_id" not in line:
             # A plain line. Rows from a table have every key, with null or "" for the empty cells.
             line = {k: v for k, v in line.items() if k == "text" or v not in (None, "")}
-        export.items.append(record := _record(_ITEM.validate_python(line, context={"now": now}), now))
+        export.items.append(record := _record(_ITEM.validate_python(line, context=context), now))
         if "id" not in line:
             export.anonymous[record.id] = "created" in line
 
@@ -311,7 +324,8 @@ def _record(line: _ItemLine, now: float) -> Record:
     record = Record.new(line["text"], tier, "import", line.get("trust", "trusted"), line.get("created", now))
     # An item ages from its import, or an old note would fade at once.
     record.written = record.last_used = now
-    record = replace(record, **line)
+    labels = checked_labels(line.pop("session", None), line.pop("tags", None), line.pop("metadata", None))
+    record = replace(record, **line, **{} if line.get("state") in GONE else labels)
     if "first_id" not in line:
         if record.supersedes is not None:
             raise InputError("only an export can hold a correction; remove supersedes")
@@ -334,7 +348,7 @@ def _explained(error: ValidationError) -> str:
     key = ".".join(map(str, fault["loc"]))
     match fault["type"]:
         case "extra_forbidden" if len(fault["loc"]) == 1:
-            return f"the key {key!r:.40} is unknown; use text, and any of tier, source, trust, created"
+            return f"the key {key!r:.40} is unknown; use text, and any of tier, source, trust, created, session, tags, metadata"
         case "missing":
             return f"{key!r} is missing; fix or remove the line"
         case "value_error":
@@ -357,6 +371,7 @@ class Merge:
         revived: by id, the tenant's lapsed items that were still visible when the file was exported.
         erased: the tenant's items that the file shows as forgotten or revoked, each with that state.
         corrected: by id, the tenant's current items that the file corrects, each with its correction.
+        renamed: the tenant's items that were updated elsewhere, each with the id that its version has since.
     """
 
     def __init__(self, records: Records, export: Export) -> None:
@@ -375,7 +390,9 @@ class Merge:
         self.revived: dict[str, Record] = {}
         self.erased: list[tuple[Record, State]] = []
         self.corrected: dict[str, tuple[Record, Record]] = {}
+        self.renamed: list[tuple[Record, str]] = []
         self._own = self._counterparts()
+        self._follow_updates()
         self._classify()
         self._find_corrected()
         self._check_room()
@@ -388,6 +405,8 @@ class Merge:
         """Writes the plan, given each text's vector. Returns how many items came or came back."""
         records = self._records
         self._take_header()
+        for record, id in self.renamed:
+            records.rename(record, id)
         reading = reading_before_step_back(records, records.mirror())
         for reason in ERASED:
             erase(records, [record for record, state in self.erased if state == reason], reason)
@@ -426,6 +445,22 @@ class Merge:
             found += self._records.with_fingerprint(mark, superseded_too=True)
         return {record.id: record for record in found}
 
+    def _follow_updates(self) -> None:
+        """An update passes an item's id on to its new text. Finds the tenant's versions from before that."""
+        in_file = {record.id: record for record in self._export.items}
+        for id in in_file.keys() & self._own.keys():
+            own, version, seen = self._own[id], in_file[id], {id}
+            while (
+                version.supersedes != own.supersedes
+                and version.supersedes in in_file
+                and version.supersedes not in seen
+            ):
+                seen.add((version := in_file[version.supersedes or ""]).id)
+            if version.supersedes == own.supersedes and version.id not in self._own:
+                self._own[version.id] = replace(own, id=version.id)
+                if own.state not in ERASED:  # What was forgotten here stays gone under both ids.
+                    self.renamed.append((self._own.pop(id), version.id))
+
     def _classify(self) -> None:
         """Sorts the file's items into `added`, `erased`, `returned` and `revived`, and skips the rest."""
         repeats = _Repeats(self._own.values() if self._export.anonymous else ())
@@ -460,7 +495,7 @@ class Merge:
                 hidden[record.first_id, record.valid_until].append(record.id)
         for new in self.added:
             if new.supersedes is not None and new.state not in ("revoked", "quarantined"):
-                for id in (new.supersedes, *hidden.pop((new.first_id, new.created), ())):
+                for id in (new.supersedes, *hidden.pop((new.first_id, new.valid_from), ())):
                     if (old := self._own.get(id)) and old.state == "current" and may_change(new.trust, old):
                         self.corrected.setdefault(id, (old, new))
                         self.revived.pop(id, None)
@@ -513,7 +548,7 @@ class Merge:
 class _Repeats:
     """Finds the item that a line without an id repeats, so that importing a file twice adds nothing.
 
-    The two must agree in wording, source and trust, and in time if the line has one. The item must also be in
+    The two must agree in wording, source, trust and labels, and in time if the line has one. The item must also be in
     a tier that lasts at least as long as the line's.
     """
 
@@ -533,5 +568,6 @@ class _Repeats:
         return found if found and TIERS.index(found.tier) >= TIERS.index(record.tier) else None
 
     def _keys(self, record: Record) -> tuple[tuple[Any, ...], ...]:
-        key = (wording(record.text or ""), record.source, record.trust)
+        labels = json.dumps([getattr(record, name) for name in LABELS], sort_keys=True)
+        key = (wording(record.text or ""), record.source, record.trust, labels)
         return key, (*key, record.created)

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastweights.common.errors import InputError
+from fastweights.common.passages import CountTokens, Passage, pieces, sentences, split
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.pretrained.identity import text_digest
 from fastweights.reader.answering.derived import changing, saving
-from fastweights.reader.answering.passages import CountTokens, Passage, pieces, sentences, split
 from fastweights.reader.answering.turns import topic_terms
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import LogEntry
@@ -100,7 +100,7 @@ def _recall(index: TextIndex, query: str) -> list[tuple[str, Passage]]:
     """The key and passage of each candidate, best first."""
     found = []
     for hit in index.search(query.strip()[:_LONGEST_QUERY], _CANDIDATES):
-        heading, _, text = hit.text.partition("\n")
+        heading, _, text = (hit.text or "").partition("\n")
         found.append((hit.source, Passage(text, heading)))
     return found
 

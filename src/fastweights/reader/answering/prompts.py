@@ -14,8 +14,8 @@ from itertools import groupby
 from jinja2 import TemplateError
 
 from fastweights.common.errors import InputError, first_line
+from fastweights.common.passages import fits, pieces
 from fastweights.reader.answering.chats import Message
-from fastweights.reader.answering.passages import fits, pieces
 from fastweights.reader.answering.turns import topic_terms
 from fastweights.reader.frozen_model import FrozenModel
 from fastweights.store.text import term_set

@@ -10,7 +10,7 @@ from itertools import filterfalse
 
 import regex
 
-from fastweights.reader.answering.passages import sentences
+from fastweights.common.passages import sentences
 from fastweights.store.text import COMMON, LISTENER, SPEAKER, TIMES, term_set
 
 

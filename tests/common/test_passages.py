@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweights.reader.answering.passages import Passage, sentences, split
+from fastweights.common.passages import Passage, sentences, split
 from fastweights.reader.answering.turns import is_small_talk, is_statement, query_for, statements
 
 SENTENCES = [f"Dr. J. Smith saw {number} whales, e.g. near the U.S. coast." for number in range(10, 22)]

@@ -1,0 +1,97 @@
+"""Fits the two logistic models of an agent memory's recall, and prints their weights.
+
+    python benchmarks/fit_recall.py DATA
+
+One says whether a later item changes an earlier one (store/changes.py), and the other whether a hit answers
+the query (store/relevance.py). They see the note sets and LoCoMo conversations for tuning, and no held-out one.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from agent_notes import Filled, NoteSet
+
+import fastweights as fw
+from fastweights.evals.locomo import read_conversations
+from fastweights.store import changes, relevance
+from fastweights.store.recall import Ranked, Search
+from fastweights.store.scoring import best
+
+RIDGE, HITS = 0.02, 5
+# LoCoMo has many questions, and cites only some of the turns that bear on each.
+CHAT_WEIGHT = 0.3
+
+
+def fitted(examples: list[tuple[tuple[float, ...], bool, float]]) -> np.ndarray:
+    """Weighted logistic regression, by Newton's method."""
+    signs, truths, counts = (np.array(column, float) for column in zip(*examples, strict=True))
+    weights = np.zeros(signs.shape[1])
+    for _ in range(30):
+        chances = 1 / (1 + np.exp(-signs @ weights))
+        gradient = signs.T @ (counts * (chances - truths)) + RIDGE * weights
+        curvature = (signs.T * counts * chances * (1 - chances)) @ signs + RIDGE * np.eye(len(weights))
+        weights -= np.linalg.solve(curvature, gradient)
+    return weights
+
+
+class Examples:
+    """Stands in for `Search.hits`, and collects the signs that recall computes for each question."""
+
+    def __init__(self) -> None:
+        self.changes, self.hits = [], []
+
+    def collect(self, memory: fw.store.Tenant, ids: dict, question: dict, weight: float) -> None:
+        versions = {*question.get("outdated", ()), *question["answers"]}
+
+        def hits(search: Search, pool, query, ranking) -> list:
+            def is_version(place: int) -> bool:
+                return ids[pool.record(place).id] in versions
+
+            ranked = Ranked(pool, query, ranking, search)
+            for place in best(ranked.scores, HITS):
+                self.hits.append((ranked.signs(place)[0], is_version(place), weight))
+            # A question about an earlier value finds true changes, but does not list them.
+            if not changes.asks_for_the_past(query):
+                scores = ranking.scores(pool, query, ranked.words)
+                leading = best(scores, 200)
+                for old in leading[:3]:
+                    for new, signs in changes.signs_against(
+                        pool, query, ranked.words, scores, old, leading
+                    ).items():
+                        self.changes.append(
+                            (signs, "outdated" in question and is_version(old) and is_version(new), weight)
+                        )
+            return []
+
+        Search.hits = hits
+        memory.recall(question["question"])
+
+
+def questions(data: Path) -> Iterator[tuple[fw.store.Tenant, dict, dict, float]]:
+    for name in ("assistant", "office"):
+        store = Filled(NoteSet.read(name))
+        yield from ((store.memory, store.ids, question, 1) for question in store.notes.questions)
+    for talk in read_conversations(data / "locomo", ["conv-26", "conv-30"]):
+        memory = fw.AgentMemory(":memory:", clock=lambda end=talk.turns[-1].time: end).tenant(
+            "talk", zone="UTC"
+        )
+        results = memory.remember_many(dict(text=t.text, source=t.speaker, time=t.time) for t in talk.turns)
+        ids = {result.id: index for index, result in enumerate(results)}
+        for question in talk.questions:
+            yield memory, ids, dict(question=question.text, answers=question.evidence), CHAT_WEIGHT
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    options.add_argument("data", type=Path, metavar="DATA")
+    examples = Examples()
+    for arguments in questions(options.parse_args().data):
+        examples.collect(*arguments)
+    for module, found in ((changes, examples.changes), (relevance, examples.hits)):
+        print(module.__name__, module.Signs(*fitted(found).round(1).tolist()))
+
+
+if __name__ == "__main__":
+    main()

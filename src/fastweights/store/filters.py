@@ -1,0 +1,77 @@
+"""The arguments by which `recall` and `items` choose among a tenant's items."""
+
+import math
+from dataclasses import dataclass
+from datetime import tzinfo
+
+import numpy as np
+
+from fastweights.common.checks import check_choice
+from fastweights.common.errors import InputError
+from fastweights.store.inputs import Bound, check_name, names_a_period, span
+from fastweights.store.items import TIERS, Record
+from fastweights.store.labels import Condition, Metadata, Names, conditions, listed
+from fastweights.store.lifecycle import Records
+from fastweights.store.mirror import Mirror
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`tiers` and `sources` are None for any. An item's time must be in `[start, end)`."""
+
+    tiers: list[str] | None
+    sources: list[str] | None
+    start: float
+    end: float
+    labels: list[Condition]
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        tier: Names | None,
+        source: Names | None,
+        since: Bound | None,
+        until: Bound | None,
+        session: Names | None,
+        tags: Names | None,
+        where: Metadata | None,
+        zone: tzinfo | None,
+    ) -> "Filter":
+        """Checks a caller's arguments, which `Tenant.recall` describes."""
+        start = -math.inf if since is None else span("since", since, zone)[0]
+        end = math.inf if until is None else span("until", until, zone)[1]
+        # Typed days in the wrong order are a mistake. Computed instants may rightly give an empty period.
+        if start >= end and names_a_period(until):
+            raise InputError(f"since ({since!r:.60}) is after until ({until!r:.60}); swap them")
+        if start == end:
+            end = math.nextafter(end, math.inf)
+        tiers, sources = (None if names is None else listed(names) for names in (tier, source))
+        for name in tiers or ():
+            check_choice("tier", name, TIERS)
+        for name in sources or ():
+            check_name("source", name)
+        return cls(tiers, sources, start, end, conditions(session, tags, where))
+
+    def passes(self, record: Record) -> bool:
+        """By its tier, source and time. `Records.numbers` tests the labels."""
+        return (self.tiers is None or record.tier in self.tiers) and self._has(record.created, record.source)
+
+    def mask(self, records: Records, mirror: Mirror) -> np.ndarray:
+        """The slots that pass. Here an item also passes by the time and source of any repeat of it."""
+        allowed = (self.start <= mirror["created"]) & (mirror["created"] < self.end)
+        if self.sources is not None:
+            allowed &= np.isin(mirror["source"], [mirror.sources.get(name, -1) for name in self.sources])
+        if mirror.repeats and not allowed.all():
+            repeated = [
+                n for n, repeats in mirror.repeats.items() if any(self._has(*each) for each in repeats)
+            ]
+            allowed |= np.isin(mirror["number"], repeated)
+        if self.tiers is not None:
+            allowed &= np.isin(mirror["tier"], [TIERS.index(name) for name in self.tiers])  # type: ignore[arg-type]
+        if self.labels:
+            allowed &= np.isin(mirror["number"], records.numbers(self.labels))
+        return allowed
+
+    def _has(self, time: float, source: str) -> bool:
+        return self.start <= time < self.end and (self.sources is None or source in self.sources)

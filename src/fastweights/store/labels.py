@@ -1,0 +1,124 @@
+"""What a caller attaches to an item (a session, tags and metadata), and the conditions that test them."""
+
+import json
+from collections.abc import Collection, Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from fastweights.common.checks import check_choice
+from fastweights.common.errors import InputError
+from fastweights.store.inputs import check_name
+
+Names = str | Collection[str]
+Metadata = Mapping[str, Any]
+# A label as the file indexes it. Values of different types are never equal, and bytes have no order.
+Indexed = str | int | float | bytes
+
+_MOST_TAGS, _MOST_KEYS, _MOST_CHOICES = 100, 100, 500
+_LONGEST_METADATA, _LONGEST_INDEXED = 200_000, 500  # characters
+_DEEPEST = 32
+LABELS = ("session", "tags", "metadata")
+OPERATORS = ("$eq", "$ne", "$in", "$gt", "$gte", "$lt", "$lte")
+
+
+def listed(names: Names | None) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def checked_labels(session: str | None, tags: Names | None, metadata: Metadata | None) -> dict[str, Any]:
+    """By name, those that were given, in their stored form."""
+    labels: dict[str, Any] = {}
+    if session is not None:
+        check_name("session", session)
+        labels["session"] = session
+    if tags is not None:
+        if isinstance(tags, Mapping) or len(names := listed(tags)) > _MOST_TAGS:
+            raise InputError(f"tags is {tags!r:.40}; give a list of at most {_MOST_TAGS} names")
+        for tag in names:
+            check_name("a tag", tag)
+        labels["tags"] = tuple(sorted(set(names)))
+    if metadata is not None:
+        if not isinstance(metadata, Mapping) or len(metadata) > _MOST_KEYS:
+            raise InputError(f"metadata is {metadata!r:.40}; give a mapping of at most {_MOST_KEYS} keys")
+        for key in metadata:
+            check_name("a key of metadata", key)
+        labels["metadata"] = json.loads(_as_json("metadata", dict(metadata)))
+    return labels
+
+
+def _as_json(name: str, value: Any) -> str:
+    try:
+        _check_nesting(value, _DEEPEST)
+        (text := json.dumps(value, ensure_ascii=False, allow_nan=False)).encode()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not JSON ({error}); use texts, numbers, lists and mappings") from None
+    if len(text) > _LONGEST_METADATA:
+        raise InputError(
+            f"{name} has {len(text):,} characters, over the limit of {_LONGEST_METADATA:,}; shorten it"
+        )
+    return text
+
+
+def _check_nesting(value: Any, levels: int) -> None:
+    if levels < 0:
+        raise ValueError(f"it is nested over {_DEEPEST} deep")
+    # JSON would turn any other key into a text, and so give back something else.
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        raise ValueError("a key is not a text")
+    for inner in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    ):
+        _check_nesting(inner, levels - 1)
+
+
+def index_entries(
+    session: str | None, tags: Collection[str], metadata: Metadata
+) -> list[tuple[str, Indexed]]:
+    """The name and value of each label."""
+    entries = [("tag", tag) for tag in tags] + [(f"metadata.{key}", value) for key, value in metadata.items()]
+    return [
+        (name, _indexed(value)) for name, value in [("session", session)] * (session is not None) + entries
+    ]
+
+
+def _indexed(value: Any) -> Indexed:
+    if isinstance(value, str) and len(value) <= _LONGEST_INDEXED:
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**63:
+        return value
+    return sha256(json.dumps(value, sort_keys=True).encode()).digest()
+
+
+class Condition(NamedTuple):
+    """A test of the label `name`. `operator` is one of `OPERATORS`, and only "$in" has several `values`."""
+
+    name: str
+    operator: str
+    values: list[Indexed]
+
+
+def conditions(session: Names | None, tags: Names | None, where: Metadata | None) -> list[Condition]:
+    """What an item must meet to be in one of these sessions, have all of these tags, and match `where`."""
+    found = [Condition("tag", "$eq", [tag]) for tag in checked_labels(None, tags, None).get("tags", ())]
+    if session is not None:
+        for name in (sessions := listed(session)):
+            check_name("session", name)
+        found.append(_condition("session", "$in", sessions))
+    if where is not None and not isinstance(where, Mapping):
+        raise InputError(f'where is {where!r:.40}; give a mapping such as {{"project": "atlas"}}')
+    for key, test in json.loads(_as_json("where", dict(where or {}))).items():
+        has_operators = isinstance(test, dict) and any(name.startswith("$") for name in test)
+        for operator, value in test.items() if has_operators else [("$eq", test)]:
+            found.append(_condition(f"metadata.{key}", operator, value))
+    return found
+
+
+def _condition(name: str, operator: str, value: Any) -> Condition:
+    check_choice("an operator", operator, OPERATORS)
+    if operator == "$in":
+        if not isinstance(value, list) or len(value) > _MOST_CHOICES:
+            raise InputError(f"the choices are {value!r:.40}; give a list of at most {_MOST_CHOICES}")
+        return Condition(name, operator, list(map(_indexed, value)))
+    if operator not in ("$eq", "$ne") and isinstance(_indexed(value), bytes):
+        raise InputError(f"{operator} has {value!r:.40}; give it a number or a short text")
+    return Condition(name, operator, [_indexed(value)])

@@ -1,0 +1,94 @@
+"""What an `AgentMemory` and its tenants use together, while this process has the file open."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from fastweights.common.errors import InputError
+from fastweights.common.terminal import printable
+from fastweights.store.embedding import DEFAULT_EMBEDDER, Background, Embedder, EmbedderSource, same_embedder
+from fastweights.store.inputs import Time, seconds
+from fastweights.store.lifecycle import Records
+from fastweights.store.mirror import MirrorCache
+from fastweights.store.sqlite.database import Database, ReadOnly
+
+
+class OpenStore:
+    """The connection, clock, embedder and mirrors."""
+
+    def __init__(self, database: Database, clock: Callable[[], Time]) -> None:
+        self.database, self._clock = database, clock
+        self._embedder: Embedder | None = None
+        self._embedder_lock = Lock()
+        self.mirrors = MirrorCache()
+
+    @contextmanager
+    def records(self, name: str, write: bool, create: bool = False) -> Iterator[Records]:
+        """A transaction on the tenant `name`. Unless `create` is set, one that does not exist is empty."""
+        database, tenant = self.database, 0
+        with database.lock:
+            changes = database.changes()
+            try:
+                with database.transaction(write):
+                    tenant = database.tenant_number(name, create)
+                    yield Records(database, tenant, self.now(), self.mirrors)
+            except BaseException as error:
+                # The mirror may hold changes that were rolled back, or be half updated.
+                if database.changes() != changes or not isinstance(error, InputError):
+                    self.mirrors.drop(tenant)
+                raise
+
+    def now(self) -> float:
+        return seconds("the clock's time", self._clock())
+
+    def embedder(self) -> Embedder:
+        """The file's embedder, loaded on first use. Call this outside a transaction."""
+        with self._embedder_lock:
+            if self._embedder is not None:
+                return self._embedder
+            own = self.stored_embedder() or {"name": DEFAULT_EMBEDDER, "is_model": True}
+            if not own["is_model"]:
+                raise InputError(
+                    f"{self.database.name} was made with the embedder {printable(own['name'])}, a Python "
+                    "function; open it with embedder= that function"
+                )
+            return self.adopt(own["name"])
+
+    def embed(self, texts: list[str], query: bool = False) -> np.ndarray:
+        """`[texts, dim]`, of unit length."""
+        embedder = self.embedder()
+        with self._embedder_lock:
+            return embedder(texts, query)
+
+    def background(self) -> Background:
+        embedder = self.embedder()
+        with self._embedder_lock:
+            return embedder.background
+
+    def similarity(self, one: str, other: str) -> float:
+        """About 0 for unrelated texts, and 1 for equal ones."""
+        return self.background().similarity(np.dot(*self.embed([one, other])))
+
+    def adopt(self, source: EmbedderSource) -> Embedder:
+        """Starts to use this embedder. A new file records it, and a file with another one refuses it."""
+        embedder = Embedder.of(source, own := self.stored_embedder())
+        identity = embedder.identity
+        if own is None:
+            # A file without an embedder has no vectors. So if it is read-only, any embedder can search it.
+            with suppress(ReadOnly), self.database.transaction(write=True):
+                self.database.save_setting("embedder", own := self.database.setting("embedder", identity))
+        if own is not None and not same_embedder(own, identity):
+            raise InputError(
+                f"{self.database.name} was made with another embedder ({printable(own['name'])}), whose "
+                f"vectors differ from this one's ({printable(embedder.name)}); use that one, or export and "
+                "import into a new store"
+            )
+        self._embedder = embedder
+        return embedder
+
+    def stored_embedder(self) -> Any:
+        with self.database.transaction(write=False):
+            return self.database.setting("embedder")

@@ -1,0 +1,70 @@
+"""The chance that a hit answers the query, by which recall can say that nothing is relevant.
+
+A score only ranks. "What is Theo's blood type?" scores well against every note on Theo, so what matters is
+whether a note has anything for the *rest* of the question. A logistic model weighs that and the other `Signs`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from fastweights.store.query import Query
+from fastweights.store.scoring import Pool
+from fastweights.store.text import TIMES, names_and_numbers, search_terms, term_set
+from fastweights.store.vectors import unit
+
+# What the MCP server and the docs use. It was chosen to lose under a tenth of the right answers.
+USUAL_THRESHOLD = 0.1
+
+_WANTS_NUMBER = regex.compile(
+    r"\b(how (much|many|long|far|big|old|soon|often)|when|what time|number|price|cost|fee|size|version|port)\b",
+    regex.IGNORECASE,
+)
+_NUMBERS = TIMES | term_set(
+    "one two three four five six seven eight nine ten twelve twenty thirty hundred noon"
+)
+# The value of `rest` for an item that has every word of the query. A good paraphrase reaches about this.
+_NOTHING_LEFT = 0.4
+
+
+class Signs(NamedTuple):
+    """That an item answers a query."""
+
+    similarity: float  # of the two vectors
+    rest: float  # the cosine of the query's words that the item lacks, with the item less those that it has
+    lacks_name: float  # whether the query has a name or a number that the item lacks
+    lacks_number: float  # whether the query asks how much or when, and the item has no number or time
+    lead: float  # its score, less the best hit's
+    in_time: float  # whether it is of a time that the query names
+    out_of_time: float  # whether the query names a time, and it is not of that
+    constant: float = 1.0
+
+
+# benchmarks/fit_recall.py fits these.
+WEIGHTS = Signs(6.9, 4.1, -1.0, -0.8, 5.0, 2.0, -1.0, -5.0)
+
+
+def signs_of(pool: Pool, query: Query, place: int, lead: float, in_time: bool) -> Signs:
+    text, vector = pool.text(place), pool.vectors(place)
+    has = set(search_terms(text))
+    held = np.array([bool(word & has) for word in query.words], bool)
+    rest = _NOTHING_LEFT
+    if not held.all():
+        item, words = unit(pool.background.removed(vector)), pool.background.removed(query.word_vectors)
+        shared, lacked = unit(words[held].sum(0)), unit(words[~held].sum(0))
+        rest = float(lacked @ unit(item - (item @ shared) * shared))
+    has_number = bool(has & _NUMBERS) or any(map(str.isdigit, text))
+    return Signs(
+        similarity=pool.background.similarity(float(vector @ query.vector)),
+        rest=rest,
+        lacks_name=bool(names_and_numbers(query.topic) - query.speaker_terms - has),
+        lacks_number=bool(_WANTS_NUMBER.search(query.topic)) and not has_number,
+        lead=lead,
+        in_time=in_time,
+        out_of_time=bool(query.periods) and not in_time,
+    )
+
+
+def relevance(signs: Signs) -> float:
+    return float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))

@@ -1,0 +1,354 @@
+"""The connection to a store's file.
+
+It opens the file, runs transactions, turns SQLite's errors into messages with a remedy, and *scrubs* the file,
+which rewrites it so that deleted text is gone from its bytes.
+"""
+
+import json
+import os
+import sqlite3
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.terminal import printable
+from fastweights.store.sqlite import schema
+
+# How many seconds to wait for another process's lock. Opening a store waits less when it finishes an earlier
+# erasure, as this caller did not ask for that.
+_PATIENCE, _OPENING_PATIENCE = 120.0, 1.0
+_OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
+_REMEDIES = {
+    sqlite3.SQLITE_NOTADB: "is not a fastweights store; choose another file",
+    sqlite3.SQLITE_CORRUPT: "is damaged; restore it from a copy or an export",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened; check the path and its permissions",
+    sqlite3.SQLITE_READONLY: "is read-only; check its permissions, and its folder's",
+}
+_TEMPORARY_FAULTS = {
+    sqlite3.SQLITE_BUSY: "is held by another program; close that one, and try again",
+    sqlite3.SQLITE_FULL: "cannot grow; free some disk space",
+    sqlite3.SQLITE_IOERR: "cannot be read or written; check the disk and its free space",
+}
+# How opening fails when the journal's files cannot be made.
+_NO_JOURNAL = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_PRAGMAS = (
+    # A write is on the disk before it is acknowledged. On macOS only a full sync goes that far.
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "checkpoint_fullfsync = ON",
+    # Deleted text must not survive in a freed page or a temporary file.
+    "secure_delete = ON",
+    "temp_store = MEMORY",
+    "trusted_schema = OFF",
+)
+
+
+class ReadOnly(InputError):
+    """A write to a store that can only be read."""
+
+
+class UnfinishedErasure(RuntimeWarning):
+    """Erased text can no longer be recalled, but is still in the file's bytes."""
+
+
+class Database:
+    """One connection to a store's file. Threads share it, under `lock`. `name` is the path, for messages.
+
+    In WAL mode even a reader must create the journal's files (-wal and -shm), which hold the locks. Where it
+    cannot, as in a read-only folder or on a full disk, this opens a *snapshot*: it reads without locks, and
+    checks after each transaction that the file has not changed.
+    """
+
+    def __init__(self, path: Path) -> None:
+        _check_sqlite()
+        self.path, self.name = Path(os.path.realpath(path)), printable(str(path))
+        self.lock, self._closed = RLock(), False
+        self._journal = Path(f"{self.path}-wal")
+        self._snapshot: list[tuple[int, ...]] | None = None
+        self._obstacle = sqlite3.SQLITE_READONLY  # why it is a snapshot
+        with self._using():
+            self._connection = self._connect()
+            try:
+                self._prepare()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+            self._connection.close()
+
+    def execute(self, statement: str, parameters: Any = ()) -> sqlite3.Cursor:
+        return self._connection.execute(statement, parameters)
+
+    @contextmanager
+    def transaction(self, write: bool) -> Iterator[None]:
+        """Commits if the block ends normally, and otherwise rolls back."""
+        with self._using():
+            # The obstacle may have gone, or the snapshot may be out of date.
+            if self._snapshot and (write or self._snapshot != self._signature()):
+                self._connection.close()
+                self._connection = self._connect()
+            if self._snapshot and write:
+                raise self._explained(self._obstacle)
+            try:
+                self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                with self._latest_tables(write):
+                    yield
+                self._connection.commit()
+            finally:
+                self._connection.rollback()
+                if self._snapshot and self._snapshot[0] != self._signature()[0]:
+                    raise Unavailable(f"another program changed {self.name} while it was read; try again")
+
+    def copy_from(self, file: Path) -> None:
+        """Takes the content of `file`, which must never be changed in place, as it is read without locks."""
+        with self._using(), closing(_connection(file.absolute(), "mode=ro&immutable=1")) as source:
+            source.backup(self._connection)
+            if self._is_new() or self.value("PRAGMA quick_check") != "ok":
+                raise self._explained(sqlite3.SQLITE_CORRUPT)
+        self._upgrade()
+
+    def copy_to(self, file: Path) -> None:
+        """Writes the whole store to `file`, which must be new."""
+        with self._using(), closing(_connection(file.absolute(), "mode=rwc", "journal_mode = OFF")) as target:
+            self._connection.backup(target)
+
+    def changes(self) -> int:
+        """How many rows this connection has written, counting those that were rolled back."""
+        with self._using():
+            return self._connection.total_changes
+
+    def value(self, query: str, *parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.execute(query, parameters).fetchall()
+        return rows[0][0] if rows else None
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        stored = self.value("SELECT value FROM settings WHERE name = ?", name)
+        return default if stored is None else json.loads(stored)
+
+    def save_setting(self, name: str, value: Any) -> None:
+        self.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
+
+    def tenant_names(self) -> list[str]:
+        return [name for (name,) in self.execute("SELECT name FROM tenants ORDER BY name")]
+
+    def tenant_number(self, name: str, create: bool) -> int:
+        """The tenant's key in the tables. If there is no such tenant, it is 0, which no row has."""
+        number = self.value("SELECT tenant FROM tenants WHERE name = ?", name)
+        if create and not number:
+            number = self.execute("INSERT INTO tenants VALUES (NULL, ?, '{}')", (name,)).lastrowid
+        return number or 0
+
+    def note_erasure(self) -> None:
+        """Records that a scrub is due. Call it in the transaction that deletes, in case of a kill."""
+        self.save_setting("erasures", self.setting("erasures", 0) + 1)
+
+    def needs_scrub(self) -> bool:
+        return bool(self.setting("erasures", 0) > self.setting("scrubbed", 0))
+
+    def scrub(self) -> None:
+        """Rewrites the file, if an erasure is due. Call it outside a transaction.
+
+        Deleting a row is not enough: its text lingers in the word index's old segments, in unused parts of
+        pages, and in the journal.
+        """
+        with self.transaction(write=False):
+            if not self.needs_scrub():
+                return
+        try:
+            self._rewrite()
+        except (Unavailable, ReadOnly, MemoryError) as error:
+            # A failed rewrite leaves a journal that fills the disk, so free that space.
+            with suppress(Unavailable, ReadOnly), self._waiting(0):
+                self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+            cause = str(error) or f"{self.name} does not fit in memory; free some"
+            raise Unavailable(
+                f"an erasure is unfinished, so erased text is hidden but still in the file's bytes: {cause}. "
+                "Opening the store again finishes it"
+            ) from error
+
+    def resume_scrub(self) -> None:
+        """Finishes an erasure that was killed or had no room, or warns that it still cannot."""
+        try:
+            with self._waiting(_OPENING_PATIENCE):
+                self.scrub()
+        except Unavailable as error:
+            warnings.warn(str(error), UnfinishedErasure, stacklevel=3)
+
+    def _rewrite(self) -> None:
+        with self.transaction(write=True):
+            erasures = self.setting("erasures", 0)
+            self.execute("INSERT INTO words (words) VALUES ('rebuild')")
+        with self._using():
+            self.execute("VACUUM")
+            patience = self.value("PRAGMA busy_timeout") / 1000
+            if not _eventually(lambda: not self.value("PRAGMA wal_checkpoint(TRUNCATE)"), patience):
+                raise Unavailable(f"another program is reading {self.name}; close that one")
+        with self.transaction(write=True):
+            self.save_setting("scrubbed", max(erasures, self.setting("scrubbed", 0)))
+
+    def _connect(self) -> sqlite3.Connection:
+        self._obstacle = sqlite3.SQLITE_READONLY
+        # SQLite would leave read-only journals beside a read-only file, and they would block later writes.
+        has_journals = self._journal.exists() and Path(f"{self.path}-shm").exists()
+        if not self.path.is_file() or os.access(self.path, os.W_OK) or has_journals:
+            try:
+                connection, self._snapshot = _connection(self.path, "mode=rwc"), None
+                return connection
+            except sqlite3.DatabaseError as error:
+                if _primary_code(error) not in _NO_JOURNAL or not self.path.is_file():
+                    raise
+                self._obstacle = _primary_code(error)
+        self._snapshot = self._signature()
+        if self._journal.exists() and self._journal.stat().st_size:
+            # The journal holds the latest writes. With these options, SQLite reads it without an -shm file.
+            system = "win32" if os.name == "nt" else "unix"
+            return _connection(self.path, f"mode=ro&vfs={system}-none", "locking_mode = EXCLUSIVE")
+        return _connection(self.path, "mode=ro&immutable=1")
+
+    def _signature(self) -> list[tuple[int, ...]]:
+        """The inode, size and modification time of the file, and then of its journal."""
+        found: list[tuple[int, ...]] = [(), ()]
+        for place, file in enumerate((self.path, self._journal)):
+            with suppress(FileNotFoundError):
+                found[place] = ((status := file.stat()).st_ino, status.st_size, status.st_mtime_ns)
+        return found
+
+    def _prepare(self) -> None:
+        with self.transaction(write=False):
+            is_new = self._is_new()
+        if not _eventually(self._use_wal, _PATIENCE):
+            raise self._explained(sqlite3.SQLITE_BUSY)
+        if is_new:
+            self._upgrade()
+        else:
+            # A file that cannot be upgraded now can still be read, and the first write tries again.
+            with suppress(ReadOnly, Unavailable), self._waiting(_OPENING_PATIENCE):
+                self._upgrade()
+
+    def _upgrade(self) -> None:
+        if self.value("PRAGMA user_version") < schema.VERSION:
+            with self.transaction(write=True):
+                pass  # Every write begins with the upgrade.
+
+    @contextmanager
+    def _latest_tables(self, write: bool) -> Iterator[None]:
+        """Within a transaction: a write upgrades an older file first, and a read leaves it as it is."""
+        if self.value("PRAGMA user_version") == schema.VERSION or (self._is_new() and not write):
+            yield
+        elif write:
+            schema.upgrade(self._connection)
+            yield
+        else:
+            with schema.stand_ins(self._connection):
+                yield
+
+    def _is_new(self) -> bool:
+        if self.value("PRAGMA application_id") == schema.APPLICATION_ID:
+            if self.value("PRAGMA user_version") > schema.VERSION:
+                raise InputError(f"{self.name} has a newer schema than {schema.VERSION}; upgrade fastweights")
+            return False
+        # SQLite takes a file of one byte for an empty one.
+        if (
+            self.value("PRAGMA application_id")
+            or self.value("SELECT 1 FROM sqlite_master")
+            or self._is_byte()
+        ):
+            raise self._explained(sqlite3.SQLITE_NOTADB)
+        return True
+
+    def _is_byte(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size == 1
+
+    def _use_wal(self) -> bool:
+        """Switches to WAL mode. Returns False if the file was busy, and the call should be repeated."""
+        try:
+            if not self._snapshot:
+                self.value("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            # SQLite does not wait here when two processes make a file at once.
+            if _primary_code(error) == sqlite3.SQLITE_BUSY:
+                return False
+            # A read-only copy that is not in WAL mode can be read as it is.
+            if _primary_code(error) not in _NO_JOURNAL:
+                raise
+        return True
+
+    @contextmanager
+    def _waiting(self, patience: float) -> Iterator[None]:
+        """Within the block, waits at most `patience` seconds for other processes' locks."""
+        with self._using():
+            before = self.value("PRAGMA busy_timeout")
+            self.execute(f"PRAGMA busy_timeout = {min(before, int(1000 * patience))}")
+            try:
+                yield
+            finally:
+                self.execute(f"PRAGMA busy_timeout = {before}")
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        """Holds the lock, and turns SQLite's errors into messages with a remedy."""
+        with self.lock:
+            if self._closed:
+                raise ValueError("this store is closed; open its file again")
+            try:
+                yield
+            except sqlite3.DatabaseError as error:
+                if (code := _primary_code(error)) in _REMEDIES | _TEMPORARY_FAULTS:
+                    raise self._explained(code) from error
+                raise
+
+    def _explained(self, code: int) -> Exception:
+        if code in _TEMPORARY_FAULTS:
+            return Unavailable(f"{self.name} {_TEMPORARY_FAULTS[code]}")
+        if code == sqlite3.SQLITE_READONLY or (code == sqlite3.SQLITE_CANTOPEN and self._is_readable()):
+            return ReadOnly(f"{self.name} {_REMEDIES[sqlite3.SQLITE_READONLY]}")
+        return InputError(f"{self.name} {_REMEDIES[code]}")
+
+    def _is_readable(self) -> bool:
+        return self.path.is_file() and os.access(self.path, os.R_OK)
+
+
+def _connection(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
+    address = f"{path.as_uri()}?{options}" if path.name != ":memory:" else path.name
+    connection = sqlite3.connect(address, _PATIENCE, isolation_level=None, check_same_thread=False, uri=True)
+    try:
+        connection.row_factory = sqlite3.Row
+        for pragma in (*pragmas, *_PRAGMAS, "schema_version"):  # The last one makes it read the file.
+            connection.execute(f"PRAGMA {pragma}").fetchall()
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _check_sqlite() -> None:
+    with closing(sqlite3.connect(":memory:")) as probe, suppress(sqlite3.OperationalError):
+        probe.execute("CREATE VIRTUAL TABLE words USING fts5 (terms)")
+        if sqlite3.sqlite_version_info >= _OLDEST_SQLITE:
+            return
+    raise InputError(
+        f"the store needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with FTS5, and this "
+        f"Python has {sqlite3.sqlite_version}; use a Python with such a build"
+    )
+
+
+def _primary_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _eventually(succeeds: Callable[[], bool], patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while not succeeds():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,529 @@
+"""`Tenant`: one user's memory in a store.
+
+A method checks its arguments, embeds any text, and then opens a transaction in which `gate`, `recall`,
+`lifecycle` or `transfer` does the work. Embedding is slow, so it never happens while the file is locked.
+"""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import tzinfo
+from functools import partial, wraps
+from inspect import signature
+from itertools import islice
+from os import PathLike
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from fastweights.common.checks import check_choice
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.files import write_whole
+from fastweights.common.terminal import printable
+from fastweights.store import gate, lifecycle
+from fastweights.store.filters import Filter
+from fastweights.store.gate import Gate, Offer
+from fastweights.store.inputs import (
+    Bound,
+    as_datetime,
+    check_count,
+    check_name,
+    check_text,
+    expanded,
+    last_instant,
+    local,
+    span,
+)
+from fastweights.store.items import (
+    ERASED,
+    STATES,
+    TIERS,
+    TRUSTS,
+    Event,
+    Hit,
+    Item,
+    Remembered,
+    State,
+    TierName,
+    Trust,
+    check_may_change,
+)
+from fastweights.store.labels import Metadata, Names, checked_labels
+from fastweights.store.messages import document_entries, message_entries
+from fastweights.store.opened import OpenStore
+from fastweights.store.query import Query
+from fastweights.store.recall import Search, estimate_tokens, reinforce
+from fastweights.store.scoring import Pool, Ranking
+from fastweights.store.sqlite.database import ReadOnly
+from fastweights.store.surprise import Outcome, caller_signals
+from fastweights.store.transfer import Export, Merge, can_export_to, read_export
+
+_LARGEST_BATCH = 10_000
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+
+
+def _in_thread(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
+    @wraps(method, assigned=("__module__", "__annotations__"))
+    async def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        import asyncio  # A caller who awaits has imported it already, and the others need not.
+
+        return await asyncio.to_thread(method, *arguments, **options)
+
+    call.__name__, call.__doc__ = f"a{method.__name__}", f"`{method.__name__}`, in a worker thread."
+    return call
+
+
+class Tenant:
+    """The memory of one user or agent, from `AgentMemory.tenant`.
+
+    A call that raises a ValueError has changed nothing. Each method has an async twin, such as `arecall`.
+
+    Example:
+        >>> with fw.AgentMemory("tenants.db") as store:
+        ...     memory = store.tenant("ada")
+        ...     old = memory.remember("Ada lives in Oslo.", tier="semantic")
+        ...     new = memory.remember("Ada lives in Lima.", supersedes=old.id)
+        ...     [hit.text for hit in memory.recall("Where does Ada live?")]
+        ['Ada lives in Lima.']
+    """
+
+    def __init__(self, store: OpenStore, name: str, trust: Trust, gate: Gate, zone: tzinfo | None) -> None:
+        self._store, self._name, self._trust, self._zone = store, name, trust, zone
+        self._gate, self._ranking = gate, Ranking()
+
+    def remember(
+        self,
+        text: str,
+        tier: TierName | None = None,
+        source: str = "chat",
+        supersedes: str | None = None,
+        *,
+        time: Bound | None = None,
+        session: str | None = None,
+        tags: Names | None = None,
+        metadata: Metadata | None = None,
+        amends: str | None = None,
+        trust: Trust | None = None,
+        prediction: Outcome | None = None,
+        outcome: Outcome | None = None,
+        uncertainty: float | None = None,
+    ) -> Remembered:
+        """Offers `text`, of up to 20,000 characters, to the write gate, and returns what became of it.
+
+        A text that is stored is on the disk when this returns.
+
+        Args:
+            tier: "episodic" by default, or that of the item which it supersedes.
+            source: who or what said it. `revoke` and the filters use it.
+            supersedes: the id of a current item that this corrects. Its labels carry over, unless given.
+            time: when it was said, if not now. A day stands for its start.
+            session, tags, metadata: labels, which come back with the item and which filters can test.
+                `metadata` is a mapping of JSON values. A text with other labels is no repeat.
+            amends: like `supersedes`, but an item that is too trusted to be superseded is not an error. It
+                stays current, and recall marks it as older than this one.
+            trust: a lower level than this object's, for text that it only passes on, such as a web page's.
+                "untrusted" text is quarantined.
+            prediction, outcome: what was expected and what came, as two texts or two numbers. The more
+                they differ, the more surprising the text is.
+            uncertainty: how unsure the caller was, from 0 to 1. It also raises the surprise.
+        """
+        offer = self._offer(
+            text,
+            tier,
+            source,
+            supersedes,
+            time=time,
+            session=session,
+            tags=tags,
+            metadata=metadata,
+            amends=amends,
+            trust=trust,
+            prediction=prediction,
+            outcome=outcome,
+            uncertainty=uncertainty,
+        )
+        return self._write([offer])[0]
+
+    def remember_many(self, texts: Iterable[str | Mapping[str, Any]], **shared: Any) -> list[Remembered]:
+        """Offers up to 10,000 texts in order, in one transaction, and returns what became of each.
+
+        An entry is a text, or a mapping of the arguments of `remember`. `shared` has those that are for all.
+        """
+        if isinstance(texts, str | bytes | Mapping):
+            raise TypeError("remember_many takes a list of texts; for one, call remember")
+        offers, known = [], signature(self._offer).parameters
+        for number, entry in enumerate(texts, 1):
+            if number > _LARGEST_BATCH:
+                raise InputError(f"a batch has over {_LARGEST_BATCH:,} texts; send it in parts")
+            arguments = shared | (dict(entry) if isinstance(entry, Mapping) else {"text": entry})
+            try:
+                for name in arguments:
+                    check_choice("a key", name, list(known))
+                offers.append(self._offer(**arguments))
+            except InputError as error:
+                raise InputError(f"text {number}: {error}") from None
+        return self._write(offers)
+
+    def remember_messages(self, messages: Iterable[Any], **shared: Any) -> list[Remembered]:
+        """Offers a chat's messages, as OpenAI, Anthropic and LangChain write them, with `remember_many`.
+
+        A message's `name`, or else its role, is its source, and a long one becomes several passages. System
+        messages and parts that are not text are left out. A tool's output is untrusted.
+        """
+        if isinstance(messages, str | Mapping):
+            raise TypeError("remember_messages takes a list of messages")
+        return self.remember_many(
+            entry | shared for message in messages for entry in message_entries(message)
+        )
+
+    def remember_document(self, text: str, **shared: Any) -> list[Remembered]:
+        """Cuts a text of up to 2,000,000 characters into passages, and offers them with `remember_many`.
+
+        Each passage begins with the Markdown headings above it. The default tier is "semantic".
+        """
+        return self.remember_many(document_entries(text), **{"tier": "semantic"} | shared)
+
+    def update(
+        self,
+        id: str,
+        text: str | None = None,
+        *,
+        source: str | None = None,
+        session: str | None = None,
+        tags: Names | None = None,
+        metadata: Metadata | None = None,
+    ) -> Item:
+        """Replaces what is given of a current item, and returns it. It keeps its id.
+
+        An old text stays in `history`, under a new id. `source` is who wrote the new text, if someone else did.
+        """
+        labels = checked_labels(session, tags, metadata)
+        if text is None and (source is not None or not labels):
+            raise InputError("update needs a text, or else only tags, metadata or a session; give one")
+        if text is not None:
+            offer = replace(
+                self._offer(text, source=self.get(id).source if source is None else source), labels=labels
+            )
+            vector, background = self._store.embed([text])[0], self._store.background()
+        with self._store.records(self._name, write=True) as records:
+            check_may_change(self._trust, record := records.get(id), "update")
+            if text not in (None, record.text):
+                gate.update(records, self._gate, id, offer, vector, background)
+            elif record.state != "current":
+                raise InputError(f"the item {printable(id)} is {record.state}; update a current one")
+            elif labels:
+                records.relabel(replace(record, **labels))
+                records.log("labelled", record, source)
+            return records.item(records.get(id))
+
+    def get(self, id: str) -> Item:
+        """The item with this id, in any state. An unknown id is a ValueError."""
+        with self._store.records(self._name, write=False) as records:
+            return records.item(records.get(id))
+
+    def recall(
+        self,
+        query: str,
+        k: int | None = None,
+        *,
+        tier: Names | None = None,
+        source: Names | None = None,
+        since: Bound | None = None,
+        until: Bound | None = None,
+        session: Names | None = None,
+        tags: Names | None = None,
+        where: Metadata | None = None,
+        as_of: Bound | None = None,
+        min_relevance: float = 0.0,
+        max_tokens: int | None = None,
+        count_tokens: Callable[[str], int] = estimate_tokens,
+        strength_weight: float = 0.0,
+        strengthen: bool = True,
+        include_faded: bool = False,
+    ) -> list[Hit]:
+        """The items that best match `query`, best first. The query is plain text, with no operators.
+
+        A time in it, such as "last Tuesday", favours the items of that time.
+
+        Args:
+            k: the most hits. The default is 10, or with `max_tokens` as many as fit.
+            tier, source: only items with this name, or with one of these.
+            since, until: only items that were created or repeated in this period. A date, or a text such as
+                "2025-03-01", includes all of that day. A datetime or a number is an instant, and the period
+                is then `since ≤ time < until`.
+            session, tags: only items of this session or one of these, and with all of these tags.
+            where: only items whose metadata has these values, as in `{"project": "atlas"}`. In place of a
+                value, a mapping may have "$ne", "$in", "$gt", "$gte", "$lt" or "$lte".
+            min_relevance: leaves out the hits whose `relevance` is lower, so that the result may be empty.
+                `fastweights.store.USUAL_THRESHOLD` suits the default embedder.
+            as_of: answers from the items that were current then. Those erased since are not found.
+            max_tokens: a limit on the total size of the hits' texts. A hit that does not fit is skipped.
+            count_tokens: gives a text's size. The default is a third of a text's UTF-8 bytes.
+            strength_weight: w, from 0 to 1. A score is multiplied by `1 − w / (1 + strength)`, which favours
+                items that are recent or often used.
+            strengthen: whether the hits gain strength. They never do with `as_of`, for an untrusted caller,
+                or in a store that cannot be written.
+            include_faded: finds items that have faded or expired too. They stay hidden until `revive`.
+        """
+        check_text("the query", query)
+        search = Search(
+            k=k,
+            filter=Filter.of(
+                tier=tier,
+                source=source,
+                since=since,
+                until=until,
+                session=session,
+                tags=tags,
+                where=where,
+                zone=self._zone,
+            ),
+            as_of=None if as_of is None else last_instant("as_of", as_of, self._zone),
+            zone=self._zone,
+            min_relevance=min_relevance,
+            max_tokens=max_tokens,
+            count_tokens=count_tokens,
+            strength_weight=strength_weight,
+            include_faded=include_faded,
+        )
+        with self._store.records(self._name, write=False) as records:
+            sources = dict(records.mirror().sources_by_terms)
+        today = local(as_datetime(records.now if search.as_of is None else search.as_of), self._zone).date()
+        parsed = Query.of(query, today, sources, partial(self._store.embed, query=True))
+        background = self._store.background()
+        with self._store.records(self._name, write=False) as records:
+            slots = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
+            hits = search.hits(Pool(records, mirror, slots, background), parsed, self._ranking)
+        if hits and strengthen and as_of is None and self._trust != "untrusted":
+            with suppress(ReadOnly, Unavailable), self._store.records(self._name, write=True) as records:
+                reinforce(records, hits)
+        return hits
+
+    def revive(self, id: str) -> Item:
+        """Brings back an item that has faded or expired, as if it were written now, and returns it."""
+        with self._store.records(self._name, write=True) as records:
+            record = records.get(id)
+            check_may_change(self._trust, record, "revive")
+            if record.text is None:
+                remedy = "write it again" if record.state in ERASED else "import a backup that has it"
+                raise InputError(
+                    f"the item {printable(id)} is {record.state}, and its text is gone; {remedy}"
+                )
+            if records.lapse(record):
+                records.revive(record)
+            return records.item(records.get(id))
+
+    def forget(self, id: str | Iterable[str], *more: str) -> int:
+        """Erases these items' texts from the file's bytes, and returns how many texts went.
+
+        It rewrites the whole file, so give many ids at once. An item's versions with another text stay, and
+        an item that it superseded stays superseded. Without disk space for the rewrite it raises an OSError:
+        the texts are then out of every result, and `AgentMemory.erasure_unfinished` is true.
+        """
+        ids = (id, *more) if isinstance(id, str) else (*id, *more)
+        with self._store.records(self._name, write=True) as records:
+            count = lifecycle.forget(records, ids, self._trust)
+        self._store.database.scrub()
+        return count
+
+    def revoke(self, source: str) -> int:
+        """Forgets all that `source` wrote, restores what it superseded, and returns how many texts went."""
+        self._check_trusted("revoke a source")
+        check_name("source", source)
+        with self._store.records(self._name, write=True) as records:
+            count = lifecycle.revoke(records, source)
+        self._store.database.scrub()
+        return count
+
+    def approve(self, id: str) -> None:
+        """Lets recall find an item that is in quarantine. It is still marked as untrusted."""
+        self._check_trusted("approve an item")
+        with self._store.records(self._name, write=True) as records:
+            mirror = records.mirror()
+            if (record := records.get(id)).state != "quarantined":
+                raise InputError(
+                    f"the item {printable(id)} is {record.state}, not quarantined; "
+                    "there is nothing to approve"
+                )
+            if not lifecycle.make_room(records, mirror, record.tier, record.trust):
+                raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
+            now = records.now
+            records.move(record, "current", valid_from=now, written=now, last_used=now)
+            records.log("approved", record)
+
+    def history(self, id: str) -> list[Item]:
+        """Every version of an item, oldest first. Any version's id will do."""
+        with self._store.records(self._name, write=False) as records:
+            return list(map(records.item, records.versions(records.get(id))))
+
+    def items(
+        self,
+        state: State = "current",
+        *,
+        limit: int | None = None,
+        after: str | None = None,
+        newest_first: bool = False,
+        tier: Names | None = None,
+        source: Names | None = None,
+        since: Bound | None = None,
+        until: Bound | None = None,
+        session: Names | None = None,
+        tags: Names | None = None,
+        where: Metadata | None = None,
+    ) -> list[Item]:
+        """The items in a state, in the order of writing. "quarantined" lists those that wait for approval.
+
+        For pages, give a `limit`, and the id of the previous page's last item as `after`. The filters are
+        those of `recall`.
+        """
+        check_choice("state", state, STATES)
+        if limit is not None:
+            check_count("limit", limit, least=0)
+        chosen = Filter.of(
+            tier=tier,
+            source=source,
+            since=since,
+            until=until,
+            session=session,
+            tags=tags,
+            where=where,
+            zone=self._zone,
+        )
+        with self._store.records(self._name, write=False) as records:
+            numbers = records.numbers(chosen.labels)
+            if after is not None:
+                last = records.number_of(records.get(after))
+                numbers = numbers[numbers < last if newest_first else numbers > last]
+            found = filter(chosen.passes, map(records.at, numbers[::-1] if newest_first else numbers))
+            return list(islice((item for item in map(records.item, found) if item.state == state), limit))
+
+    def log(self, id: str | None = None) -> list[Event]:
+        """The audit log of the tenant, or of one item, oldest first."""
+        with self._store.records(self._name, write=False) as records:
+            events = records.events() if id is None else records.events_of(records.get(id).id)
+        return [Event(time=as_datetime(event.pop("time")), **event) for event in events]
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """By tier: its limits, and its counts of "current", "quarantined" and "superseded" items.
+
+        Each tier also has "forgot", which counts the other items by state, and "refused", which counts the
+        texts that were not stored by reason.
+        """
+        with self._store.records(self._name, write=False) as records:
+            return lifecycle.stats(records)
+
+    def consolidate(self) -> dict[str, int]:
+        """Logs what has faded or expired, promotes items that qualify, and returns the count of each."""
+        with self._store.records(self._name, write=True) as records:
+            mirror = records.mirror()
+            return dict(lifecycle.log_lapses(records, mirror) + lifecycle.promote(records, mirror))
+
+    def export_file(self, path: str | PathLike[str]) -> int:
+        """Writes all of this tenant as JSON Lines, and returns the number of items."""
+        self._check_trusted("export")
+        file, database = expanded(path), self._store.database
+        if not can_export_to(file, database.path):
+            raise InputError(f"{printable(str(file))} exists, and is not an export; choose another name")
+        with self._store.records(self._name, write=False) as records:
+            if not records.tenant:
+                raise InputError(f"{database.name} has no tenant {self._name!r:.40}; check the name")
+            export = Export.of(records)
+        write_whole(file, export.to_bytes())
+        return len(export.items)
+
+    def import_file(self, path: str | PathLike[str], *, encoding: str = "utf-8") -> int:
+        """Adds an export, or lines such as `{"text": "..."}`, and returns how many items came or came back.
+
+        The file is imported whole or not at all, and its texts do not pass the gate. An item that has faded,
+        expired or been evicted since the export comes back. One that this tenant already has, or has
+        forgotten, is skipped. One that the export shows as forgotten or revoked is erased here too.
+        """
+        self._check_trusted("import")
+        export = read_export(expanded(path), encoding, self._store.now(), self._zone)
+        # A first plan finds which texts need vectors, so that they are embedded without holding a lock.
+        with self._store.records(self._name, write=False) as records:
+            missing = Merge(records, export).texts()
+        vectors: dict[str, np.ndarray] = {}
+        while True:
+            if missing:
+                vectors |= zip(missing, self._store.embed(missing), strict=True)
+            with self._store.records(self._name, write=True, create=True) as records:
+                merge = Merge(records, export)
+                # Another writer may have changed the tenant meanwhile, so that more texts need vectors.
+                if not (missing := [text for text in merge.texts() if text not in vectors]):
+                    count = merge.apply(vectors)
+                    break
+        if merge.erased:
+            self._store.database.scrub()
+        return count
+
+    aremember = _in_thread(remember)
+    aremember_many = _in_thread(remember_many)
+    aremember_messages = _in_thread(remember_messages)
+    aremember_document = _in_thread(remember_document)
+    aupdate = _in_thread(update)
+    aget = _in_thread(get)
+    arecall = _in_thread(recall)
+    arevive = _in_thread(revive)
+    aforget = _in_thread(forget)
+    arevoke = _in_thread(revoke)
+    aapprove = _in_thread(approve)
+    ahistory = _in_thread(history)
+    aitems = _in_thread(items)
+    alog = _in_thread(log)
+    astats = _in_thread(stats)
+    aconsolidate = _in_thread(consolidate)
+    aexport_file = _in_thread(export_file)
+    aimport_file = _in_thread(import_file)
+
+    def _offer(
+        self,
+        text: str,
+        tier: TierName | None = None,
+        source: str = "chat",
+        supersedes: str | None = None,
+        *,
+        time: Bound | None = None,
+        session: str | None = None,
+        tags: Names | None = None,
+        metadata: Metadata | None = None,
+        amends: str | None = None,
+        trust: Trust | None = None,
+        prediction: Outcome | None = None,
+        outcome: Outcome | None = None,
+        uncertainty: float | None = None,
+    ) -> Offer:
+        """Checks the arguments of `remember`."""
+        check_text("the text", text)
+        check_name("source", source)
+        if tier is not None:
+            check_choice("tier", tier, TIERS)
+        if supersedes is not None and amends is not None:
+            raise InputError("supersedes and amends are both given; choose one")
+        trust = self._trust if trust is None else trust
+        check_choice("trust", trust, TRUSTS[: TRUSTS.index(self._trust) + 1])
+        return Offer(
+            text=text,
+            tier=tier,
+            source=source,
+            trust=trust,
+            supersedes=supersedes,
+            amends=amends,
+            time=None if time is None else span("time", time, self._zone)[0],
+            labels=checked_labels(session, tags, metadata),
+            signals=caller_signals(prediction, outcome, uncertainty, self._store.similarity),
+        )
+
+    def _write(self, offers: list[Offer]) -> list[Remembered]:
+        if not offers:
+            return []
+        vectors, background = self._store.embed([offer.text for offer in offers]), self._store.background()
+        with self._store.records(self._name, write=True, create=True) as records:
+            return [
+                gate.write(records, self._gate, offer, vector, background)
+                for offer, vector in zip(offers, vectors, strict=True)
+            ]
+
+    def _check_trusted(self, action: str) -> None:
+        if self._trust != "trusted":
+            raise InputError(f"an {self._trust} caller cannot {action}; open the tenant as trusted")
