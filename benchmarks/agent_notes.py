@@ -128,17 +128,20 @@ def print_flags(stores: list[Filled]) -> None:
 
 
 def print_calibration(stores: list[Filled]) -> None:
-    hits = [
-        (relevance, id in (*question["answers"], *question.get("outdated", ())))
-        for store in stores
-        for question in store.notes.questions
-        for id, relevance in store.search(question["question"])
-    ]
+    """The best hit's relevance, beside how often the top 5 have an answer."""
+    hits = []
+    for store in stores:
+        for question in store.notes.questions:
+            found, answers = (
+                store.search(question["question"]),
+                {*question["answers"], *question.get("outdated", ())},
+            )
+            hits.append((found[0][1], any(id in answers for id, _ in found)))
     rows = []
-    for low, high in ((0, 0.03), (0.03, 0.1), (0.1, 0.3), (0.3, 0.6), (0.6, 1)):
+    for low, high in ((0, 0.4), (0.4, 0.6), (0.6, 0.8), (0.8, 1)):
         band = [hit for hit in hits if low < hit[0] <= high]
         rows.append([f"{low} to {high}", len(band), *(f"{mean:.2f}" for mean in np.mean(band, 0))])
-    print_table(["Relevance", "Hits", "Its mean", "Share that answer"], rows)
+    print_table(["Relevance", "Questions", "Its mean", "Share with an answer"], rows)
 
 
 def main() -> None:

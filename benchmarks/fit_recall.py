@@ -3,19 +3,21 @@
     python benchmarks/fit_recall.py DATA
 
 One says whether a later item changes an earlier one (store/changes.py), and the other whether a hit answers
-the query (store/relevance.py). They see the note sets and LoCoMo conversations for tuning, and no held-out one.
+the query (store/relevance.py). They see the note sets, the pairs and the LoCoMo conversations for tuning, and no held-out one.
 """
 
 import argparse
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from agent_notes import Filled, NoteSet
+from agent_notes import FOLDER, Filled, NoteSet
 
 import fastweights as fw
 from fastweights.evals.locomo import read_conversations
 from fastweights.store import changes, relevance
+from fastweights.store.items import DAY
 from fastweights.store.recall import Ranked, Search
 from fastweights.store.scoring import best
 
@@ -36,6 +38,14 @@ def fitted(examples: list[tuple[tuple[float, ...], bool, float]]) -> np.ndarray:
     return weights
 
 
+def fitted_on_strongest(examples: list[tuple[list[relevance.Signs], bool, float]]) -> np.ndarray:
+    """Each question has the signs of several hits. Which of them counts depends on the weights, so it iterates."""
+    weights = fitted([(signs[0], *rest) for signs, *rest in examples])
+    for _ in range(10):
+        weights = fitted([(max(signs, key=weights.dot), *rest) for signs, *rest in examples])
+    return weights
+
+
 class Examples:
     """Stands in for `Search.hits`, and collects the signs that recall computes for each question."""
 
@@ -50,8 +60,8 @@ class Examples:
                 return ids[pool.record(place).id] in versions
 
             ranked = Ranked(pool, query, ranking, search)
-            for place in best(ranked.scores, HITS):
-                self.hits.append((ranked.signs(place)[0], is_version(place), weight))
+            answered = any(map(is_version, best(ranked.scores, HITS)))
+            self.hits.append((ranked.signs(), answered, weight))
             # A question about an earlier value finds true changes, but does not list them.
             if not changes.asks_for_the_past(query):
                 scores = ranking.scores(pool, query, ranked.words)
@@ -73,6 +83,19 @@ def questions(data: Path) -> Iterator[tuple[fw.store.Tenant, dict, dict, float]]
     for name in ("assistant", "office"):
         store = Filled(NoteSet.read(name))
         yield from ((store.memory, store.ids, question, 1) for question in store.notes.questions)
+    # Short changes and false alarms, each among a few other notes, as in a store that is still small.
+    for index, pair in enumerate(json.loads((FOLDER / "pairs.json").read_bytes())):
+        others = [note["text"] for note in store.notes.notes[index : index + 6]]
+        texts = [pair["old"], *others[:3], pair["new"], *others[3:]]
+        memory = fw.AgentMemory(":memory:").tenant("pair")
+        results = memory.remember_many(dict(text=text, time=DAY * day) for day, text in enumerate(texts))
+        ids = {result.id: text for result, text in zip(results, texts, strict=True)}
+        answers = (
+            dict(answers=[pair["new"]], outdated=[pair["old"]])
+            if pair["changed"]
+            else dict(answers=[pair["old"]])
+        )
+        yield memory, ids, dict(question=pair["question"], **answers), 1
     for talk in read_conversations(data / "locomo", ["conv-26", "conv-30"]):
         memory = fw.AgentMemory(":memory:", clock=lambda end=talk.turns[-1].time: end).tenant(
             "talk", zone="UTC"
@@ -89,8 +112,8 @@ def main() -> None:
     examples = Examples()
     for arguments in questions(options.parse_args().data):
         examples.collect(*arguments)
-    for module, found in ((changes, examples.changes), (relevance, examples.hits)):
-        print(module.__name__, module.Signs(*fitted(found).round(1).tolist()))
+    print(changes.__name__, changes.Signs(*fitted(examples.changes).round(1).tolist()))
+    print(relevance.__name__, relevance.Signs(*fitted_on_strongest(examples.hits).round(1).tolist()))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 """The `fastweights` command, with one file for each subcommand."""
 
-from fastweights.cli.app import main
+from fastweights.cli.entry import main
 
 __all__ = ["main"]

@@ -1,32 +1,37 @@
 """`fastweights memory`: each command opens a store, calls a method of `Tenant`, and prints the result.
 
-Only the commands that embed text (add, search, import and serve) load a model, so the others start quickly.
+Only the commands that embed text (add, update, search, import and serve) load a model, so the others start quickly.
 """
 
+import gc
 import json
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from datetime import datetime
+from datetime import datetime, tzinfo
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Thread
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from fastweights.cli.options import Encoding
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable, table_lines
-from fastweights.store import AgentMemory, Item
-from fastweights.store.inputs import check_name, check_text, expanded, local, span
+from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item
+from fastweights.store.embedding import DEFAULT_EMBEDDER
+from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
+from fastweights.store.labels import checked_labels
 from fastweights.store.sqlite.database import UnfinishedErasure
-from fastweights.store.transfer import read_export
 
-memory_app = typer.Typer(help="An agent's memory, in one SQLite file.")
+memory_app = typer.Typer(
+    help="An agent's memory, in one SQLite file.", add_completion=False, pretty_exceptions_enable=False
+)
 
 _STORE, _TENANT = Path("memory.db"), "default"
 StoreOption = Annotated[Path, Option(help="The store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE")]
@@ -43,6 +48,24 @@ BudgetOption = Annotated[
     float | None, Option(min=0, max=1, help="The share of new texts to keep.", show_default="all")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, with every field.")]
+ZoneOption = Annotated[
+    str | None,
+    Option(
+        help="The user's time zone, such as Europe/Oslo.",
+        envvar="FASTWEIGHTS_ZONE",
+        show_default="this machine's",
+    ),
+]
+SessionOption = Annotated[str | None, Option(help="The conversation or task.", metavar="NAME")]
+TagOption = Annotated[list[str] | None, Option("--tag", help="A tag. May repeat.", metavar="NAME")]
+MetadataOption = Annotated[
+    str | None, Option(help='An object, as in \'{"project": "atlas"}\'.', metavar="JSON")
+]
+WhereOption = Annotated[str | None, Option(help="Values that the metadata must have.", metavar="JSON")]
+TiersOption = Annotated[list[str] | None, Option(help="Only from this tier. May repeat.")]
+SourcesOption = Annotated[list[str] | None, Option(help="Only from this source. May repeat.")]
+SinceOption = Annotated[str | None, Option(help="Written in this day or time, or later.", metavar="TIME")]
+UntilOption = Annotated[str | None, Option(help="Written in this day or time, or earlier.", metavar="TIME")]
 
 
 @memory_app.command()
@@ -54,6 +77,13 @@ def add(
     source: SourceOption = "cli",
     trust: TrustOption = "trusted",
     supersedes: Annotated[str | None, Option(help="The item that this corrects.", metavar="ID")] = None,
+    time: Annotated[
+        str | None, Option("--time", help="When it was said.", metavar="TIME", show_default="now")
+    ] = None,
+    session: SessionOption = None,
+    tags: TagOption = None,
+    metadata: MetadataOption = None,
+    zone: ZoneOption = None,
     budget: BudgetOption = None,
     embedder: EmbedderOption = None,
     as_json: JsonOption = False,
@@ -62,9 +92,13 @@ def add(
     check_text("the text", text)
     check_name("--tenant", tenant)
     check_name("--source", source)
-    with _open(store, embedder, embeds=True, creates=True) as opened:
-        memory = opened.tenant(tenant, trust=trust, budget=budget)
-        result = memory.remember(text, tier, source, supersedes)
+    labels = checked_labels(session, tags or None, _parsed("--metadata", metadata))
+    _check_times(own_zone := as_zone("--zone", zone), time=time)
+    with _open(store, embedder, creates=True) as opened:
+        memory = opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone)
+        result = memory.remember(text, tier, source, supersedes, time=time, **labels)
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if as_json:
         return _print_json(asdict(result))
     verdict = "Stored" if result.stored else "Not stored"
@@ -80,14 +114,17 @@ def search(
     store: StoreOption = _STORE,
     tenant: TenantOption = _TENANT,
     k: Annotated[int | None, Option("-k", "--k", min=1, help="The most hits.", show_default="10")] = None,
-    tier: Annotated[list[str] | None, Option(help="Only from this tier. May repeat.")] = None,
-    source: Annotated[list[str] | None, Option(help="Only from this source. May repeat.")] = None,
-    since: Annotated[
-        str | None, Option(help="Written in this day or time, or later.", metavar="TIME")
-    ] = None,
-    until: Annotated[
-        str | None, Option(help="Written in this day or time, or earlier.", metavar="TIME")
-    ] = None,
+    tier: TiersOption = None,
+    source: SourcesOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    session: SessionOption = None,
+    tags: TagOption = None,
+    where: WhereOption = None,
+    min_relevance: Annotated[
+        float, Option(min=0, max=1, help=f"Leave out weaker hits. Try {USUAL_THRESHOLD}.")
+    ] = 0,
+    zone: ZoneOption = None,
     as_of: Annotated[str | None, Option(help="As the memory stood then.", metavar="TIME")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in all the hits.")] = None,
     include_faded: Annotated[bool, Option("--include-faded", help="Faded and expired items too.")] = False,
@@ -96,11 +133,10 @@ def search(
 ) -> None:
     """Find items, best first. TIME is as in 2025-03-01 or 2025-03-01T09:30Z, and local unless it says."""
     times: dict[str, Any] = dict(since=since, until=until, as_of=as_of)
-    for name, time in times.items():
-        if time is not None:
-            span(f"--{name.replace('_', '-')}", time)  # Refused before a model is loaded.
-    with _open(store, embedder, embeds=True) as opened:
-        memory = opened.tenant(tenant)
+    _check_times(own_zone := as_zone("--zone", zone), **times)
+    labels: dict[str, Any] = dict(session=session, tags=tags, where=_parsed("--where", where))
+    with _open(store, embedder) as opened:
+        memory = opened.tenant(tenant, zone=own_zone)
         hits = memory.recall(
             query,
             k,
@@ -108,9 +144,59 @@ def search(
             source=source or None,
             max_tokens=max_tokens,
             include_faded=include_faded,
+            min_relevance=min_relevance,
             **times,
+            **labels,
         )
-    _print_items(list(hits), ["score", "state"] if include_faded else ["score"], as_json)
+    _print_items(list(hits), ["score", "state"] if include_faded else ["score"], as_json, own_zone)
+    for hit in () if as_json else hits:
+        if hit.newer:
+            print(f"{printable(hit.id)} may be out of date: see {printable(hit.newer)}.")
+
+
+@memory_app.command("list")
+def list_items(
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    limit: Annotated[int, Option(min=1, help="The most items.")] = 20,
+    after: Annotated[str | None, Option(help="The last item of the previous page.", metavar="ID")] = None,
+    tier: TiersOption = None,
+    source: SourcesOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    session: SessionOption = None,
+    tags: TagOption = None,
+    where: WhereOption = None,
+    zone: ZoneOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List current items, newest first."""
+    _check_times(own_zone := as_zone("--zone", zone), since=since, until=until)
+    filters: dict[str, Any] = dict(tier=tier or None, source=source or None, since=since, until=until)
+    filters |= dict(session=session, tags=tags, where=_parsed("--where", where))
+    with _open(store) as opened:
+        memory = opened.tenant(tenant, zone=own_zone)
+        _print_items(
+            memory.items(limit=limit, after=after, newest_first=True, **filters), [], as_json, own_zone
+        )
+
+
+@memory_app.command()
+def update(
+    id: Annotated[str, Argument(help="A current item.", metavar="ID")],
+    text: Annotated[str | None, Argument(help="Its new text.", metavar="[TEXT]")] = None,
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    session: SessionOption = None,
+    tags: TagOption = None,
+    metadata: MetadataOption = None,
+    embedder: EmbedderOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Replace an item's text or labels. It keeps its id, and `history` has the old text."""
+    labels = checked_labels(session, tags or None, _parsed("--metadata", metadata))
+    with _open(store, embedder) as opened:
+        _print_items([opened.tenant(tenant).update(id, text, **labels)], [], as_json)
 
 
 @memory_app.command()
@@ -200,16 +286,20 @@ def import_file(
     tenant: TenantOption = _TENANT,
     embedder: EmbedderOption = None,
     encoding: Encoding = "utf-8",
+    zone: ZoneOption = None,
 ) -> None:
     """Add the items of a JSON Lines file, all or none. Faded items come back, and erased ones do not."""
+    from fastweights.store.transfer import read_export
+
     check_name("--tenant", tenant)
-    file = expanded(file)
+    file, own_zone = expanded(file), as_zone("--zone", zone)
     # Check the file before making a store, so that a bad one leaves nothing behind. A pipe cannot be read
     # twice, so it is not checked here.
     if not (expanded(store).exists() or file.is_fifo() or file.is_char_device()):
-        read_export(file, encoding, now=datetime.now().timestamp(), zone=None)
-    with _open(store, embedder, embeds=True, creates=True) as opened:
-        print(f"Items imported: {opened.tenant(tenant).import_file(file, encoding=encoding):,}")
+        read_export(file, encoding, now=datetime.now().timestamp(), zone=own_zone)
+    with _open(store, embedder, creates=True) as opened:
+        count = opened.tenant(tenant, zone=own_zone).import_file(file, encoding=encoding)
+    print(f"Items imported: {count:,}")
 
 
 @memory_app.command()
@@ -231,30 +321,67 @@ def serve(
     source: SourceOption = "mcp",
     budget: BudgetOption = None,
     embedder: EmbedderOption = None,
+    zone: ZoneOption = None,
+    min_relevance: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="Leave out weaker hits.",
+            show_default=f"{USUAL_THRESHOLD}; 0 with another embedder",
+        ),
+    ] = None,
 ) -> None:
     """Serve one tenant, at one level of trust, over MCP on standard input and output."""
     if not find_spec("mcp"):
         raise InputError("the server needs the MCP SDK; run pip install 'fastweights[mcp]'")
-    from fastweights.store.server import make_server
-
     check_name("--tenant", tenant)
     check_name("--source", source)
+    own_zone = as_zone("--zone", zone)
     with _open(store, embedder, creates=True) as opened:
-        make_server(opened.tenant(tenant, trust=trust, budget=budget), source).run()
+        if min_relevance is None:
+            # The threshold was chosen for the default embedder, and would hide answers from another.
+            stored = opened._store.stored_embedder()
+            min_relevance = USUAL_THRESHOLD if stored is None or stored["name"] == DEFAULT_EMBEDDER else 0
+        # The model loads while the SDK is imported, which makes so many classes that collecting them is slow.
+        Thread(target=_load_embedder, args=(opened,)).start()
+        gc.disable()
+        from fastweights.store.server import make_server
+
+        server = make_server(
+            opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone), source, min_relevance
+        )
+        gc.freeze()
+        gc.enable()
+        server.run()
+
+
+def _load_embedder(store: AgentMemory) -> None:
+    with suppress(
+        ValueError, Unavailable
+    ):  # The first call that needs it tries again, and reports the error.
+        store.load_embedder()
+
+
+def _parsed(name: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError(f"""{name} is not JSON; give an object, as in '{{"project": "atlas"}}'""") from None
+
+
+def _check_times(zone: tzinfo | None, **times: str | None) -> None:
+    """So that a mistake is refused before a model is loaded, and under the option's name."""
+    for name, time in times.items():
+        if time is not None:
+            span(f"--{name.replace('_', '-')}", time, zone)
 
 
 @contextmanager
-def _open(
-    path: Path, embedder: str | None = None, embeds: bool = False, creates: bool = False
-) -> Iterator[AgentMemory]:
-    """Opens the store. `embeds` says that a model will be loaded, and `creates` that it may be new."""
+def _open(path: Path, embedder: str | None = None, creates: bool = False) -> Iterator[AgentMemory]:
+    """Opens the store. `creates` says that it may be new."""
     if not (creates or expanded(path).exists()):
         raise InputError(f"{printable(str(path))} does not exist; name the store with --store")
-
-    if embeds:
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UnfinishedErasure)
         store = AgentMemory(path, embedder=embedder)
@@ -264,18 +391,18 @@ def _open(
         yield store
 
 
-def _print_items(items: list[Item], first: list[str], as_json: bool) -> None:
+def _print_items(items: list[Item], first: list[str], as_json: bool, zone: tzinfo | None = None) -> None:
     """As JSON, or as a table that begins with the columns `first`."""
     if as_json:
         return _print_json(list(map(asdict, items)))
     columns = (*first, "id", "created", "tier", "source", "trust", "text")
-    rows = [[_cell(getattr(item, name)) for name in columns] for item in items]
+    rows = [[_cell(getattr(item, name), zone) for name in columns] for item in items]
     print(*(table_lines([[name.title() for name in columns], *rows]) if rows else ["No items."]), sep="\n")
 
 
-def _cell(value: str | float | datetime | None) -> str:
+def _cell(value: str | float | datetime | None, zone: tzinfo | None) -> str:
     if isinstance(value, datetime):
-        return local(value).replace(tzinfo=None).isoformat(" ", "minutes")
+        return local(value, zone).replace(tzinfo=None).isoformat(" ", "minutes")
     return f"{value:.3f}" if isinstance(value, float) else printable(value or "")
 
 

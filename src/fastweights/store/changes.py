@@ -1,11 +1,11 @@
 """Noticing, without a language model, that a later text changes what an earlier one says.
 
-There are two kinds of sign. A *restatement* begins with the same words and ends otherwise, as "I live in
-Lima." does after "I live in Oslo.". Most changes are reworded, though, and for those a logistic model weighs
-the `Signs`. Both are guesses, so the earlier item stays in the results, and is only marked.
+There are three kinds of sign. A *restatement* begins with the same words and ends otherwise, as "I live in
+Lima." does after "I live in Oslo.". A few *life events* have set phrases, as "I moved to Lima." does. For all other
+changes a logistic model weighs the `Signs`. These are guesses, so the earlier item is only marked.
 """
 
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,24 +15,54 @@ from fastweights.store.items import PAUSE, TRUSTS, Record
 from fastweights.store.mirror import UNNAMED_SOURCES
 from fastweights.store.query import Query
 from fastweights.store.scoring import Pool, Words
-from fastweights.store.text import COMMON, SPEAKER, names_and_numbers, search_terms, term_set, terms, wording
+from fastweights.store.text import (
+    COMMON,
+    SPEAKER,
+    TIMES,
+    names_and_numbers,
+    search_terms,
+    term_set,
+    terms,
+    wording,
+)
 from fastweights.store.vectors import unit
 
 _CHANGE = regex.compile(
     r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
     r"|starting|these days|going forward|old|previous|used to|t(ook|akes) over|handed|left|quit|retired|stopped"
-    r"|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up"
+    r"|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up|started"
     r"|(switch|swap|mov|relocat|chang|replac|rais|lower|increas|reduc|bump|upgrad|downgrad|migrat|renam|updat"
-    r"|postpon|reschedul|cancel|revert|deprecat|promot)\w+)\b",
+    r"|postpon|reschedul|cancel|revert|deprecat|promot|extend)\w+)\b",
     regex.IGNORECASE,
 )
 _PAST = regex.compile(
     r"\b(before|previous(ly)?|former(ly)?|original(ly)?|earlier|used? to|at first|old(?<!how old))\b",
     regex.IGNORECASE,
 )
+# Whom a sentence is about, where its start shows that: "I", "My sister" or "Bo" before a verb.
+_SUBJECT = regex.compile(
+    r"(I|We|(?:The u|U)ser)\b(?!['’]s)"
+    r"|(?:My |Our |(?:The u|U)ser['’]s )?(?<=^|[yrs] )(\p{L}+(?: \p{Lu}\p{L}+)?) (?:is|has|was|now|just|left|\p{Ll}+ed|\p{Ll}+s)\b"
+)
+_SELF, _ROLES = term_set("i me we us user"), term_set("home address employer manager boss supervisor")
+# Pairs of a fact, and of what changes it. An embedder sees mostly the names in these, which differ.
+_LIFE_EVENTS = [
+    (regex.compile(fact), regex.compile(event))
+    for fact, event in (
+        (
+            r"\b(?:liv(?:e|es|ing)|based|home is|address is)\b",
+            r"\b(?i:moved|relocated|settled) (?:back )?(?:to|into|in) [\p{Lu}\d]",
+        ),
+        (
+            r"\b(?:work(?:s|ing)? (?:at|for)|employe[rd])\b",
+            r"\b(?i:(?:new job|started working|started a job) (?:at|with|for)) \p{Lu}",
+        ),
+        (r"\b(?:manager|boss|supervisor) is\b", r"\breport(?:s|ing)? to \p{Lu}"),
+    )
+]
 # Words that a restatement may add, as in "I now live in Lima.".
-_ASIDES = term_set("now currently actually update correction")
-_COMPARED = 12
+_ASIDES = term_set("now just recently finally currently actually update correction")
+_COMPARED, _CROWDED = 12, 0.2
 
 
 def tells_of_change(text: str) -> bool:
@@ -50,22 +80,47 @@ def restates(old: str, new: str) -> bool:
     return shared >= 2 and 2 * shared >= min(len(one), len(two)) and wording(old) != wording(new)
 
 
+def is_life_event(old: str, new: str) -> bool:
+    """Whether `new` tells, in a set phrase, of a change in what `old` says of the same person."""
+    own, other = (_subject(text) - _ROLES for text in (old, new))
+    return own == other and any(fact.search(old) and event.search(new) for fact, event in _LIFE_EVENTS)
+
+
+def _subject(text: str) -> frozenset[str]:
+    """Its terms. There are none for the writer, or where the start of `text` does not show one."""
+    return term_set(found[2] or "") - _ASIDES if (found := _SUBJECT.match(text)) else frozenset()
+
+
 class Signs(NamedTuple):
     """That a later item changes an earlier one, which was found for a query. Cosines are centred."""
 
     alike: float  # the cosine of the two items
     on_topic: float  # the later one's cosine with the query
-    lead: float  # the sum of those two, less the highest such sum among the later items
     tells_of_change: float  # whether the later one has a word such as "now" or "switched"
-    length: float  # the logarithm of its number of terms, as a long text has such a word by chance
-    loses_name: float  # whether it lacks a name that the query and the earlier one have
+    shares: float  # the share of the earlier one's other terms, those not in the query, that it has
+    drops_part: float  # whether it has some of the query's terms, but not all that the earlier one has
+    same_kind: float  # whether both have a number or a time that the other lacks, or both such a name
     rank: float  # the earlier one's score, less the best score
     covered: float  # the share of the query's terms that the earlier one has, by rarity
+    crowding: float  # the mean cosine of two items, where it is as high as in a chat
     constant: float = 1.0
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(5.3, 4.9, 1.0, 2.8, 0.0, -1.0, 5.7, 3.5, -9.0)
+WEIGHTS = Signs(
+    alike=5.3,
+    on_topic=6.2,
+    tells_of_change=2.5,
+    shares=1.4,
+    drops_part=-0.6,
+    same_kind=0.7,
+    rank=6.4,
+    covered=3.6,
+    crowding=-26.5,
+    constant=-10.4,
+)
+# The chance from which an item counts as changed. A false alarm costs less than a stale first answer.
+LIKELY = 0.4
 
 
 def signs_against(
@@ -78,37 +133,68 @@ def signs_against(
     alike, on_topic = (
         np.einsum("nd,d->n", vectors, unit(x - pool.centre)) for x in (pool.vectors(old), query.vector)
     )
-    near, has = alike + on_topic, set(search_terms(pool.text(old)))
-    names, covered = names_and_numbers(query.topic) & has, sum(words.rarities.get(term, 0) for term in has)
-    return {
-        int(later[i]): Signs(
-            alike=alike[i],
-            on_topic=on_topic[i],
-            lead=near[i] - near.max(),
-            tells_of_change=tells_of_change(text := pool.text(later[i])),
-            length=np.log1p(pool["length"][later[i]]),
-            loses_name=bool(names - term_set(text)),
-            rank=scores[old] - scores[others].max(),
-            covered=covered,
-        )
-        for i in np.argsort(-near)[:_COMPARED]
-        if _can_change(pool.record(old), pool.record(later[i]))
-    }
+    crowding = np.square(pool.centre - pool.background.centre).sum() / (1 - pool.background.floor)
+    before, found = pool.text(old), {}
+    had = frozenset(search_terms(before))
+    asked, rest = had & query.terms, had - query.terms - COMMON - SPEAKER
+    for i in np.argsort(-alike - on_topic)[:_COMPARED]:
+        after = pool.text(place := int(later[i]))
+        if _can_change(pool.record(old), pool.record(place)) and not _is_about_another(query, before, after):
+            has = frozenset(search_terms(after))
+            found[place] = Signs(
+                alike=alike[i],
+                on_topic=on_topic[i],
+                tells_of_change=tells_of_change(after),
+                shares=len(rest & has) / max(1, len(rest)),
+                drops_part=bool(asked & has and asked - has),
+                same_kind=bool(_kinds(before, has) & _kinds(after, had)),
+                rank=scores[old] - scores[others].max(),
+                covered=sum(words.rarities.get(term, 0) for term in asked),
+                crowding=max(0.0, crowding - _CROWDED),
+            )
+    return found
 
 
-def changes_of(
+def chances_of_change(
     pool: Pool, query: Query, words: Words, scores: np.ndarray, old: int, others: np.ndarray
-) -> list[int]:
-    """The places among `others` of the items that seem to change the one at `old`, the earliest first."""
-    found, asked = [], query.terms & set(search_terms(pool.text(old)))
+) -> dict[int, float]:
+    """By place, the chance that an item among `others` changes the one at `old`."""
+    found, asked = {}, query.terms & set(search_terms(pool.text(old)))
     for place, signs in signs_against(pool, query, words, scores, old, others).items():
         if restates(pool.text(old), pool.text(place)):
             # "When did I live in Oslo?" is not answered by Lima.
-            changes = asked <= set(search_terms(pool.text(place)))
-        else:
-            changes = pool["created"][place] - pool["created"][old] > PAUSE and np.dot(signs, WEIGHTS) > 0
-        found += [place] * bool(changes)
-    return sorted(found, key=lambda place: (pool["created"][place], place))
+            found[place] = float(asked <= set(search_terms(pool.text(place))))
+        elif is_life_event(pool.text(old), pool.text(place)):
+            found[place] = 1.0
+        elif pool["created"][place] - pool["created"][old] > PAUSE or signs.tells_of_change:
+            found[place] = float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))
+    return found
+
+
+def _kinds(text: str, other: frozenset[str]) -> set[str]:
+    """Which of "number", "time" and "name" `text` has, among the terms that are not in `other`."""
+    details = names_and_numbers(text) | term_set(text) & TIMES
+    return {"time" if term in TIMES else "number" if term.isdigit() else "name" for term in details - other}
+
+
+def _is_about_another(query: Query, old: str, new: str) -> bool:
+    """As "Bo moved to Lima." is, beside "Ada lives in Oslo." or "I live in Oslo.".
+
+    So is a text on the production server, beside one on the staging server that the query asks about.
+    """
+    before, after = term_set(old), term_set(new)
+    if (names := names_and_numbers(query.topic) & before) and not names & after:
+        return True
+    heads = {head for kind, head in pairwise(terms(old)) if {kind, head} <= query.terms and kind not in after}
+    for kind, head in pairwise(new.split()):
+        if (
+            heads & term_set(head)
+            and term_set(kind) - COMMON - SPEAKER - before
+            and not tells_of_change(kind)
+        ):
+            return True
+    about_writer, other = (found := _SUBJECT.match(old)) and found[1], _subject(new)
+    return bool(about_writer and other and not (after & _SELF or other & (before | query.terms)))
 
 
 def _can_change(old: Record, new: Record) -> bool:

@@ -102,6 +102,10 @@ class AgentMemory:
             check_number("budget", budget)
         return Tenant(self._store, name, trust, Gate(budget), as_zone("zone", zone))
 
+    def load_embedder(self) -> None:
+        """Loads the embedder now, so that the first call which needs it does not wait."""
+        self._store.background()
+
     def tenants(self) -> list[str]:
         """The names of the tenants that have written, sorted."""
         with (database := self._store.database).transaction(write=False):

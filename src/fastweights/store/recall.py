@@ -25,17 +25,18 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import CURRENT
 from fastweights.store.periods import mentions
 from fastweights.store.query import Query
-from fastweights.store.relevance import Signs, relevance, signs_of
+from fastweights.store.relevance import Signs, chance_of_answer, relevance, signs_of
 from fastweights.store.scoring import Pool, Ranking, Words, best
 from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
 
 # How many of the best items each step looks at.
 _READ_FOR_TIMES, _SUPERSEDED, _MAYBE_CHANGED, _MAYBE_CHANGES = 40, 30, 3, 200
 _MOST_NAMES, _MOST_NAMESAKES = 8, 12
-_LONGEST_CHAIN = 4
+_LONGEST_CHAIN, _JUDGED = 4, 3
 # "Yesterday" and "last Friday" are in items that were written near the day that they mean.
 _NEARBY = 8 * DAY
-_JUST_AHEAD = 1e-6
+_MOST_LIFT = 0.8
+_JUST_AHEAD, _LEAST = 1e-6, 1e-300
 
 
 class Ranked:
@@ -65,19 +66,20 @@ class Ranked:
         if search.as_of is None:
             self._pass_to_successors()
             allowed &= pool["state"] == CURRENT
-        self.scores = np.where(allowed, self.scores.clip(1e-300), 0)
+        self.scores = np.where(allowed, self.scores.clip(_LEAST), 0)
         if len(leading := best(self.scores, _MAYBE_CHANGES)):
             if not query.periods:
                 self._take_second_step(leading[0], ranking.second_step)
             if ranking.newest_first:
                 self._find_changes(best(self.scores, _MAYBE_CHANGES))
-        self._best = self.scores.max()
 
-    def signs(self, place: int) -> list[Signs]:
-        """Of relevance: the item's own, and then those of each item that it stands for."""
-        lead = self.scores[place] - self._best
-        places = (place, *self._stands_for.get(place, ()))
-        return [signs_of(self._pool, self._query, each, lead, self._in_time[each]) for each in places]
+    def signs(self) -> list[Signs]:
+        """Of relevance, for the best few items and for those that they stand for."""
+        return [
+            signs_of(self._pool, self._query, each, self._in_time[each])
+            for place in best(self.scores, _JUDGED)
+            for each in (place, *self._stands_for.get(place, ()))
+        ]
 
     def _find_in_time(self, zone: tzinfo | None) -> None:
         """An item is of a period if it was written in it, or if its own text names a time in it."""
@@ -139,8 +141,15 @@ class Ranked:
             chain = [old]
             # Each later change is sought from the latest one that is known.
             for _ in range(_LONGEST_CHAIN):
-                found = changes.changes_of(pool, self._query, self.words, scores, chain[-1], leading)
-                if not (found := found + [p for p in self._amendment(chain[-1]) if p not in found]):
+                chances = changes.chances_of_change(pool, self._query, self.words, scores, chain[-1], leading)
+                chances |= dict.fromkeys(self._amendment(chain[-1]), 1.0)
+                # One that is less likely is still worth showing beside the old one.
+                for place, chance in chances.items():
+                    lifted = scores[place] + min(_MOST_LIFT, math.sqrt(chance)) * (
+                        scores[old] - scores[place]
+                    )
+                    self.scores[place] = max(self.scores[place], lifted)
+                if not (found := [place for place, chance in chances.items() if chance >= changes.LIKELY]):
                     break
                 chain += sorted(found, key=lambda place: (pool["created"][place], place))
             *older, newest = chain
@@ -159,8 +168,8 @@ class Ranked:
 # Choosing the hits
 
 
-# Recall gives up after this many items that do not fit its token budget, or are not relevant enough.
-_SPARE_CANDIDATES, _SPARE_IRRELEVANT = 100, 20
+# Recall gives up after this many items that do not fit its token budget.
+_SPARE_CANDIDATES = 100
 # A hit with a lower score never gains a whole unit of strength, even if it is the best one.
 _GOOD_SCORE = 0.2
 
@@ -198,19 +207,21 @@ class Search:
         room = math.inf if self.max_tokens is None else self.max_tokens
         most = self.k if self.k is not None else 10 if self.max_tokens is None else self.max_tokens
         hits: list[Hit] = []
-        too_long = irrelevant = 0
-        for place in best(ranked.scores, most + _SPARE_CANDIDATES + _SPARE_IRRELEVANT):
-            if len(hits) == most or too_long == _SPARE_CANDIDATES or irrelevant == _SPARE_IRRELEVANT:
+        if not len(places := best(ranked.scores, most + _SPARE_CANDIDATES)):
+            return []
+        chance, too_long = chance_of_answer(ranked.signs()), 0
+        for place in places:
+            score = float(ranked.scores[place])
+            own = relevance(chance, score, float(ranked.scores[places[0]]))
+            if len(hits) == most or too_long == _SPARE_CANDIDATES or own < self.min_relevance:
                 break
-            if (chance := max(map(relevance, ranked.signs(place)))) < self.min_relevance:
-                irrelevant += 1
-            elif (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(place))) > room:
+            if (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(place))) > room:
                 too_long += 1
-            else:
-                item, score = pool.records.item(pool.record(place)), float(ranked.scores[place])
-                newer = pool.record(ranked.newer[place]).id if place in ranked.newer else None
-                hits.append(Hit(**vars(item), score=score * (score > 1e-300), relevance=chance, newer=newer))
-                room -= cost
+                continue
+            item = pool.records.item(pool.record(place))
+            newer = pool.record(ranked.newer[place]).id if place in ranked.newer else None
+            hits.append(Hit(**vars(item), score=score * (score > _LEAST), relevance=own, newer=newer))
+            room -= cost
         return hits
 
 

@@ -1,7 +1,9 @@
-"""The chance that a hit answers the query, by which recall can say that nothing is relevant.
+"""The chance that the hits answer the query, by which recall can say that nothing is relevant.
 
 A score only ranks. "What is Theo's blood type?" scores well against every note on Theo, so what matters is
-whether a note has anything for the *rest* of the question. A logistic model weighs that and the other `Signs`.
+whether a note has anything for the *rest* of the question. A logistic model weighs that and the other `Signs`
+of the best few hits, and the strongest counts. Every hit that scores near the best one has that relevance, as
+an answer can take several notes, and the second may have none of the question's words.
 """
 
 from typing import NamedTuple
@@ -15,7 +17,9 @@ from fastweights.store.text import TIMES, names_and_numbers, search_terms, term_
 from fastweights.store.vectors import unit
 
 # What the MCP server and the docs use. It was chosen to lose under a tenth of the right answers.
-USUAL_THRESHOLD = 0.1
+USUAL_THRESHOLD = 0.55
+# A hit has no relevance at the first share of the best score, and all of it from the second.
+_FAR, _NEAR = 0.2, 0.45
 
 _WANTS_NUMBER = regex.compile(
     r"\b(how (much|many|long|far|big|old|soon|often)|when|what time|number|price|cost|fee|size|version|port)\b",
@@ -35,21 +39,19 @@ class Signs(NamedTuple):
     rest: float  # the cosine of the query's words that the item lacks, with the item less those that it has
     lacks_name: float  # whether the query has a name or a number that the item lacks
     lacks_number: float  # whether the query asks how much or when, and the item has no number or time
-    lead: float  # its score, less the best hit's
     in_time: float  # whether it is of a time that the query names
-    out_of_time: float  # whether the query names a time, and it is not of that
     constant: float = 1.0
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(6.9, 4.1, -1.0, -0.8, 5.0, 2.0, -1.0, -5.0)
+WEIGHTS = Signs(similarity=8.7, rest=4.9, lacks_name=-1.4, lacks_number=-1.4, in_time=7.5, constant=-3.8)
 
 
-def signs_of(pool: Pool, query: Query, place: int, lead: float, in_time: bool) -> Signs:
+def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:
     text, vector = pool.text(place), pool.vectors(place)
     has = set(search_terms(text))
     held = np.array([bool(word & has) for word in query.words], bool)
-    rest = _NOTHING_LEFT
+    rest = _NOTHING_LEFT if query.words else 0.0
     if not held.all():
         item, words = unit(pool.background.removed(vector)), pool.background.removed(query.word_vectors)
         shared, lacked = unit(words[held].sum(0)), unit(words[~held].sum(0))
@@ -60,11 +62,13 @@ def signs_of(pool: Pool, query: Query, place: int, lead: float, in_time: bool) -
         rest=rest,
         lacks_name=bool(names_and_numbers(query.topic) - query.speaker_terms - has),
         lacks_number=bool(_WANTS_NUMBER.search(query.topic)) and not has_number,
-        lead=lead,
         in_time=in_time,
-        out_of_time=bool(query.periods) and not in_time,
     )
 
 
-def relevance(signs: Signs) -> float:
-    return float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))
+def chance_of_answer(signs: list[Signs]) -> float:
+    return float(1 / (1 + np.exp(-np.max(np.dot(signs, WEIGHTS)))))
+
+
+def relevance(chance: float, score: float, best_score: float) -> float:
+    return chance * min(1.0, max(0.0, (score / best_score - _FAR) / (_NEAR - _FAR)))

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from fastweights.store.changes import tells_of_change
+from fastweights.store.changes import is_life_event, tells_of_change
 from fastweights.store.items import DAY, PAUSE, Item, Record
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import Mirror
@@ -83,6 +83,8 @@ def conflicts(
         if share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, similarity):
             seen.add(wording(other))
             found.append(pool.records.item(record))
+        elif corrected is None and is_life_event(other, text):
+            reworded = reworded or [pool.records.item(record)]
         elif may_reword and not (found or reworded) and similarity >= _SAME_MATTER:
             reworded += [pool.records.item(record)] * (new.created - record.created > PAUSE)
         if len(found) == _MOST_CONFLICTS:

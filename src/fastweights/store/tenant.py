@@ -56,7 +56,6 @@ from fastweights.store.recall import Search, estimate_tokens, reinforce
 from fastweights.store.scoring import Pool, Ranking
 from fastweights.store.sqlite.database import ReadOnly
 from fastweights.store.surprise import Outcome, caller_signals
-from fastweights.store.transfer import Export, Merge, can_export_to, read_export
 
 _LARGEST_BATCH = 10_000
 _Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
@@ -209,8 +208,8 @@ class Tenant:
             check_may_change(self._trust, record := records.get(id), "update")
             if text not in (None, record.text):
                 gate.update(records, self._gate, id, offer, vector, background)
-            elif record.state != "current":
-                raise InputError(f"the item {printable(id)} is {record.state}; update a current one")
+            elif (state := records.item(record).state) not in ("current", "faded"):
+                raise InputError(f"the item {printable(id)} is {state}; update a current one")
             elif labels:
                 records.relabel(replace(record, **labels))
                 records.log("labelled", record, source)
@@ -420,6 +419,8 @@ class Tenant:
 
     def export_file(self, path: str | PathLike[str]) -> int:
         """Writes all of this tenant as JSON Lines, and returns the number of items."""
+        from fastweights.store.transfer import Export, can_export_to  # Its schemas are slow to build.
+
         self._check_trusted("export")
         file, database = expanded(path), self._store.database
         if not can_export_to(file, database.path):
@@ -438,6 +439,8 @@ class Tenant:
         expired or been evicted since the export comes back. One that this tenant already has, or has
         forgotten, is skipped. One that the export shows as forgotten or revoked is erased here too.
         """
+        from fastweights.store.transfer import Merge, read_export
+
         self._check_trusted("import")
         export = read_export(expanded(path), encoding, self._store.now(), self._zone)
         # A first plan finds which texts need vectors, so that they are embedded without holding a lock.

@@ -1,0 +1,44 @@
+"""Running a command line, and turning a user's mistake into one line."""
+
+import io
+import sys
+
+import typer
+
+from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.terminal import escaped
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # An MCP host waits for `memory serve`, which needs none of the other commands' imports.
+    if arguments[:1] == ["memory"] and arguments[1:]:
+        return memory_main(arguments[1:], "fastweights memory")
+    from fastweights.cli.app import app
+
+    return _run(app, "fastweights", arguments)
+
+
+def memory_main(arguments: list[str] | None = None, name: str = "fastweights-memory") -> int:
+    """`fastweights memory` alone, which is all that the package fastweights-memory has."""
+    from fastweights.cli.memory import memory_app
+
+    return _run(memory_app, name, sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(app: typer.Typer, name: str, arguments: list[str]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A pipe on Windows is cp1252. What that lacks is printed as an escape, and the work goes on.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return app(arguments or ["--help"], prog_name=name, standalone_mode=False) or 0
+    except (InputError, Unavailable) as error:
+        message, status = str(error), 1
+    except OSError as error:
+        message, status = f"{error}; check the path, its permissions and the free disk space", 1
+    except typer.TyperException as error:
+        message, status = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
+    print("error:", escaped(message), file=sys.stderr)
+    return status
