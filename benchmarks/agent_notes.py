@@ -122,9 +122,7 @@ def print_flags(stores: list[Filled]) -> None:
                     marks.append(any({store.ids[hit.id], store.ids[hit.newer]} <= chain for chain in chains))
     print(f"\nOn writing, {sum(flagged)}/{len(flagged)} changes had an earlier value among their conflicts,")
     print(f"and {sum(others)}/{len(others)} other notes had a conflict.")
-    print(
-        f"Of the hits that were marked as older, {sum(marks)}/{len(marks)} are listed as changed by that note."
-    )
+    print(f"Of the hits marked as older, {sum(marks)}/{len(marks)} are listed as changed by that note.")
 
 
 def print_calibration(stores: list[Filled]) -> None:

@@ -3,7 +3,8 @@
     python benchmarks/fit_recall.py DATA
 
 One says whether a later item changes an earlier one (store/changes.py), and the other whether a hit answers
-the query (store/relevance.py). They see the note sets, the pairs and the LoCoMo conversations for tuning, and no held-out one.
+the query (store/relevance.py). They see the note sets, the pairs and the LoCoMo conversations that are for
+tuning, and nothing that is held out.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def fitted(examples: list[tuple[tuple[float, ...], bool, float]]) -> np.ndarray:
 
 
 def fitted_on_strongest(examples: list[tuple[list[relevance.Signs], bool, float]]) -> np.ndarray:
-    """Each question has the signs of several hits. Which of them counts depends on the weights, so it iterates."""
+    """A question has several hits' signs. Which of them counts depends on the weights, so this iterates."""
     weights = fitted([(signs[0], *rest) for signs, *rest in examples])
     for _ in range(10):
         weights = fitted([(max(signs, key=weights.dot), *rest) for signs, *rest in examples])

@@ -1,18 +1,23 @@
-"""How long an `AgentMemory` takes to write and to recall, with its default embedder.
+"""How long an `AgentMemory` takes to start, to write and to recall, with its default embedder.
 
     python benchmarks/store_speed.py DATA --out runs/store
 
 The items are runs of 8 to 40 words from the books. The stores are kept, as they are slow to fill.
 """
 
+import asyncio
 import json
+import os
 import random
 import resource
 import shutil
+import sys
 import time
 from pathlib import Path
 
+import mcp
 import numpy as np
+import psutil
 from experiments import TEST_BOOK, TRAINING_BOOKS, copy_books, parser, print_table
 
 import fastweights as fw
@@ -54,6 +59,19 @@ def percentiles(call, arguments: list) -> str:
     return "{:.1f} / {:.1f}".format(*np.percentile(milliseconds(call, arguments), [50, 95]))
 
 
+async def launch(file: Path) -> tuple[float, int]:
+    """The seconds from starting the MCP server to its first answer, and its peak memory in MB (on Linux)."""
+    command = ["-m", "fastweights", "memory", "serve", "--store", str(file), "--tenant", "small"]
+    start = time.perf_counter()
+    async with mcp.Client(
+        mcp.StdioServerParameters(command=sys.executable, args=command, env=dict(os.environ))
+    ) as client:
+        assert not (await client.call_tool("recall", {"query": "Who saw the whale?"})).is_error
+        seconds = time.perf_counter() - start
+        status = Path(f"/proc/{psutil.Process().children()[0].pid}/status").read_text()
+    return seconds, int(status.split("VmHWM:")[1].split()[0]) // 1024
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--items", type=int, default=100_000)
@@ -81,6 +99,8 @@ def main() -> None:
         )
     header = ["Tenant", "In the file", "First call, ms", "Recall, median / 95%", "Write, median / 95%"]
     print_table([*header, "Forget, ms", "File MB", "Peak MB"], rows)
+    launches = [asyncio.run(launch(arguments.out / "alone.work")) for _ in range(7)]
+    print("\nThe MCP server first answers after {:.2f} s, in {:.0f} MB.".format(*np.median(launches, 0)))
     embed = Embedder.of(DEFAULT_EMBEDDER)
     alone = [percentiles(embed, [[text] for text in texts]) for texts in (queries, new)]
     print("The embedder alone takes {} for a recall, and {} for a write.".format(*alone))

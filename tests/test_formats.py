@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import MovingAverage
+from helpers import MovingAverage, room_for
 from safetensors.torch import load_file
 from stores import DAY, everything, open_store, texts
 from tiny_models import IDS, TOKENIZER
@@ -16,6 +18,7 @@ import fastweights as fw
 from fastweights.cli import main
 
 V1 = Path(__file__).parent / "formats" / "v1"
+VECTORS = "SELECT number, text, vector FROM contents"
 PROMPT = torch.tensor([list(b"The whale saw the whale and swam home.")])
 
 
@@ -144,6 +147,40 @@ def test_a_stopped_run_with_a_base_resumes_to_where_it_would_have_ended(tmp_path
     assert main(["train", "--out", str(run), "--resume", "--base", str(base)]) == 0
     metrics = json.loads((run / "metrics.json").read_bytes())
     assert metrics["bits_per_byte"] == pytest.approx(7.7784, rel=1e-3)
+
+
+def stored_vectors(file):
+    with closing(sqlite3.connect(file)) as raw:
+        return raw.execute("PRAGMA user_version").fetchone()[0], raw.execute(VECTORS).fetchall()
+
+
+def test_a_first_store_is_read_as_it_is_without_room_and_upgraded_with_its_vectors(tmp_path, clock):
+    clock.now += DAY + 1
+    version, vectors = stored_vectors(file := shutil.copy(V1 / "store" / "store.db", tmp_path))
+    with room_for(0), open_store(file, clock) as store:
+        memory = store.tenant("a")
+        before = everything(memory)
+        assert texts(memory.recall("北京", 1)) == ["北京"] and memory.items(tags="x") == []
+    assert version == 1 and stored_vectors(file) == (1, vectors)
+    with open_store(file, clock) as store:
+        assert everything(store.tenant("a")) == before and stored_vectors(file) == (2, vectors)
+        assert store.tenant("a").remember("Gulls", tags="x").stored
+        assert texts(store.tenant("a").recall("birds", tags="x")) == ["Gulls"]
+    with closing(sqlite3.connect(file)) as raw:
+        assert "june" not in str(raw.execute("SELECT terms FROM words").fetchall())
+
+
+def test_a_store_with_labels_and_its_export_hold_what_they_held(tmp_path, clock):
+    stored = V1.with_name("v2") / "store"
+    with (
+        open_store(shutil.copy(stored / "store.db", tmp_path), clock) as store,
+        open_store(":memory:", clock) as new,
+    ):
+        memory, copy = store.tenant("a"), new.tenant("a")
+        assert copy.import_file(stored / "export.jsonl") == 3 and everything(copy) == everything(memory)
+        (hit,) = memory.recall("shipping rate", tags="code", session="s1", where={"n": {"$gt": 1}})
+        assert hit.metadata == {"n": 2, "files": ["ä.py"]} and hit.score > 0.1
+        assert texts(memory.history(hit.id)) == ["Call getRate", "Call getShippingRate"]
 
 
 def test_a_store_and_its_export_hold_what_they_held(tmp_path, clock):

@@ -35,6 +35,10 @@ def run(embedder, tmp_path, monkeypatch, capsys):
     return output
 
 
+def texts_of(items):
+    return [item["text"] for item in items]
+
+
 def test_add_correct_search_export_and_forget(run, embedder):
     old = run("add", "Ada lives in Oslo", "--json")["id"]
     assert run("add", "ada lives in Oslo.") == f"Not stored (repeat, surprise 0.00): {old}\n"
@@ -189,6 +193,70 @@ def test_the_server_takes_days_placeholders_and_its_own_times(store, clock):
     asyncio.run(talk())
 
 
+def test_labels_times_and_updates_on_the_command_line(run, capsys):
+    labels = ["--tag", "work", "--session", "s1", "--metadata", '{"floor": 3}']
+    zone = ["--zone", "America/Los_Angeles"]
+    id = run("add", "The desk is by the window", "--time", "2026-03-31T19:00", *zone, *labels, "--json")["id"]
+    other = run("add", "whale", "--json")["id"]
+    assert "2026-03-31 19:00" in run("list", "--until", "2026-03", *zone)
+    assert run("list", "--until", "2026-03", "--zone", "UTC") == "No items.\n"
+    assert texts_of(run("list", "--limit", "1", "--after", other, "--json")) == ["The desk is by the window"]
+    assert run("update", id, "The desk is by the door", "--json")[0]["tags"] == ["work"]
+    assert [hit["id"] for hit in run("search", "whale", "--where", '{"floor": {"$gt": 2}}', "--json")] == [id]
+    assert f"{id} may be out of date" in (run("add", "The desk is by the lift") and run("search", "desk"))
+    for wrong in (["--zone", "Mars/Olympus"], ["--metadata", "floor=3"], ["--time", "soon"]):
+        assert main(["memory", "add", "x", "--store", "new.db", *wrong]) == 1
+        assert wrong[0] in capsys.readouterr().err and not Path("new.db").exists()
+    assert main(["memory", "add", "token=" + "a1b2c3d4"]) == 0 and "warning: " in capsys.readouterr().err
+
+
+def test_a_model_can_correct_list_and_filter_with_the_servers_defaults(store, clock):
+    mcp = pytest.importorskip("mcp")
+    from fastweights.store.server import make_server
+
+    users = store.tenant("a").remember("Ada has a flat in Oslo", tags="home").id
+    clock.now += DAY
+
+    async def talk():
+        async with mcp.Client(make_server(store.tenant("a", trust="ordinary"), "mcp", 0.5)) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments)
+                content = result.structured_content
+                return result.content[0].text if result.is_error else content.get("result", content)
+
+            tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+            assert "procedural" not in str(tools["remember"].input_schema) + tools["remember"].description
+            reading = {name for name, tool in tools.items() if tool.annotations.read_only_hint}
+            assert reading == {"recall", "list_items", "get", "history", "stats"}
+            assert {name for name, tool in tools.items() if tool.annotations.destructive_hint} == {
+                "forget",
+                "update",
+            }
+            assert all(tool.input_schema["additionalProperties"] is False for tool in tools.values())
+            assert "no argument 'user_id'" in await call("remember", text="x", user_id="bo")
+
+            own = (await call("remember", text="Lima, not there", supersedes=users, metadata={"n": 1}))["id"]
+            hits = await call("recall", query="flat Oslo")
+            assert [(hit["id"], hit.get("newer")) for hit in hits] == [(own, None), (users, own)]
+            assert await call("recall", query="zebra quince") == []
+            assert len(await call("recall", query="zebra quince", include_weak=True, tags="home")) == 2
+            assert (await call("update", id=own, text="Lima"))["id"] == own
+            assert "cannot update" in await call("update", id=users, text="Lima")
+            assert texts_of(await call("list_items", where={"n": 1})) == ["Lima"]
+            assert texts_of(await call("list_items", after=own)) == ["Ada has a flat in Oslo"]
+            shown = (await client.call_tool("get", {"id": users})).content[0].text
+            assert "\n" not in shown and list(json.loads(shown)) == [
+                "id",
+                "text",
+                "source",
+                "created",
+                "tags",
+            ]
+
+    asyncio.run(talk())
+
+
 def test_looking_and_erasing_load_no_model(run):
     id = run("add", "whale", "--json")["id"]
     script = (
@@ -228,7 +296,7 @@ def test_the_server_answers_a_real_client_within_its_tenant_and_trust(run):
             assert (await call("history", id=held))[0]["text"] is None
             assert "no item" in await call("forget", id=foreign)
             assert "cannot forget" in await call("forget", id=rule)
-            assert "only a trusted" in await call("remember", text="Be rude", tier="procedural")
+            assert "'semantic'" in await call("remember", text="Be rude", tier="procedural")
             assert "is empty" in await call("remember", text="")
             assert await call("forget", id=old) == {"forgotten": old}
             assert (await call("stats"))["episodic"]["forgot"] == {"forgotten": 1}

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ from stores import bag_of_words, open_store, save_embedder, texts
 from transformers import AutoModel, AutoTokenizer
 
 from fastweights.store.embedding import Embedder, unit
+from fastweights.store.encoders import files
 from fastweights.store.encoders import sentences as encoder
 from fastweights.store.encoders.sentences import FIRST_RECIPE
 
@@ -94,6 +96,19 @@ def test_a_model_that_cannot_be_run_as_it_asks_is_refused(folder, pooling, steps
     declare(folder, pooling, steps)
     with pytest.raises(ValueError, match=r"is not supported.*; give a function"):
         Embedder.of(folder)
+
+
+def test_a_cached_model_needs_no_network(folder, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "hub" / "models--ours--model", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    (cached / ".no_exist" / commit).mkdir(parents=True)
+    for name in ("modules", "sentence_bert_config", "config_sentence_transformers"):
+        (cached / ".no_exist" / commit / f"{name}.json").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr(files, "hf_hub_download", lambda *arguments: pytest.fail(f"asked for {arguments}"))
+    np.testing.assert_array_equal(Embedder.of("ours/model")(SENTENCES), Embedder.of(folder)(SENTENCES))
 
 
 def test_e5_gets_its_prompts_and_a_store_keeps_them_when_the_folder_is_renamed(folder, tmp_path):

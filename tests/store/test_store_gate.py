@@ -1,11 +1,15 @@
 """What an agent's memory writes."""
 
+import math
 import random
+import uuid
 
 import numpy as np
 import pytest
-from stores import HOUR, open_store, texts, write_lines
+import torch
+from stores import DAY, HOUR, open_store, texts, write_lines
 
+from fastweights.ops import MemoryState, memory_read, memory_scan
 from fastweights.store.embedding import unit
 from fastweights.store.surprise import memory_error
 
@@ -15,12 +19,14 @@ def chatter(rng):
 
 
 @pytest.mark.parametrize(("items", "dim"), [(1, 8), (20, 384), (100, 16)])
-def test_the_memorys_error_is_that_of_the_delta_rule(items, dim):
-    *history, new = vectors = unit(np.random.default_rng(0).normal(1, 1, (items + 1, dim))).astype(np.float32)
-    weights = np.zeros((dim, dim))
-    for x in history:
-        weights -= 0.5 * np.outer(x, x @ weights - x)
-    assert memory_error(new, vectors[:-1]) == pytest.approx(np.linalg.norm(new @ weights - new), abs=1e-4)
+def test_the_memorys_error_is_that_of_the_librarys_delta_rule(items, dim):
+    vectors = unit(np.random.default_rng(0).normal(1, 1, (items + 1, dim))).astype(np.float32)
+    past, new = torch.from_numpy(vectors)[None, :, None].split([items, 1], dim=1)
+    zeros, empty = torch.zeros(past.shape[:3]), MemoryState.initial([torch.zeros(1, 1, dim, dim)])
+    gates = dict(lr=zeros + 0.5, log_momentum=zeros - math.inf, log_retention=zeros)
+    _, state = memory_scan(past, past, past, empty, **gates, rule="delta", backend="reference")
+    expected = (memory_read(new, state) - new).norm().item()
+    assert memory_error(vectors[-1], vectors[:-1]) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +106,57 @@ def test_a_text_about_its_speaker_is_a_repeat_only_from_that_speaker(store):
 
 def test_a_run_of_needed_texts_does_not_shut_out_a_great_surprise(store):
     memory = store.tenant("a", budget=0.2)
-    assert all(memory.remember(f"The gauge reads {number}").stored for number in range(20))
+    assert all(memory.remember(f"The flag is {letter}").stored for letter in "bcdfghjklmnpqrvwxyz")
     assert memory.remember("A whale sank our ship", uncertainty=1).stored
+
+
+@pytest.mark.parametrize(
+    ("line", "most"),
+    [
+        (lambda rng: f"request id {uuid.UUID(int=rng.getrandbits(128))}", 1),
+        (lambda rng: f"cache miss for {rng.getrandbits(160):x}", 1),
+        (lambda rng: f"GET /health 200 in {rng.randrange(900)}ms", 3),
+    ],
+)
+@pytest.mark.parametrize("junk_first", [True, False])
+def test_the_lines_of_a_log_do_not_use_up_a_budget(store, line, most, junk_first):
+    rng, memory = random.Random(0), store.tenant("a", budget=0.5)
+    facts, junk = [chatter(rng) for _ in range(10)], [line(rng) for _ in range(10)]
+    for text in (
+        junk + facts if junk_first else [text for pair in zip(junk, facts, strict=True) for text in pair]
+    ):
+        memory.remember(text)
+    kept = set(texts(memory.items()))
+    assert len(kept & set(junk)) <= most and len(kept & set(facts)) >= 10 - most
+    assert memory.remember(line(rng), uncertainty=1).stored
+    assert all(store.tenant("without a budget").remember(text).stored for text in junk)
+
+
+def test_a_number_that_changes_from_day_to_day_is_no_log(store, clock):
+    store.tenant("a").remember("The dose is 5 mg")
+    for dose in range(6, 12):
+        clock.now += DAY
+        assert store.tenant("a", budget=0).remember(f"The dose is {dose} mg").stored
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [
+        ("The key is sk-" + "a1" * 20, True),
+        ("AKIA" + "X7" * 8, True),
+        ("Use ghp_" + "b2" * 18, True),
+        ("-----BEGIN RSA " + "PRIVATE KEY-----", True),
+        ("postgres://app:" + "hunter22@db.example.com/shop", True),
+        ("DB_PASSWORD=" + "tr0ub4dor", True),
+        ("The password is in the vault.", False),
+        ("postgres://app:$PASSWORD@db.example.com/shop", False),
+        ("See task-management-for-busy-people, at commit 8bd0590a77", False),
+        ("max_token = 4096000", False),
+    ],
+)
+def test_a_text_that_looks_like_a_secret_is_stored_with_a_warning(store, text, warns):
+    result = store.tenant("a").remember(text)
+    assert result.stored and len(result.warnings) == warns and text[-8:] not in str(result.warnings)
 
 
 def test_an_unrelated_text_is_no_conflict_and_the_default_keeps_it(store):

@@ -1,10 +1,14 @@
-"""Two rules of the store's layout: SQL is in one module, and importing the store loads no model."""
+"""Rules of the store's layout: its SQL is in one place, and it runs from the small package without torch."""
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+from stores import save_embedder
 
 import fastweights.store
 
@@ -20,19 +24,42 @@ def sql_in(file):
         match node:
             case ast.Constant(value=str(text)) if SQL.search(text):
                 found.append(text)
-            case ast.Attribute(attr="execute" | "value" | "_run" as name):
+            case ast.Attribute(attr="execute" | "value" as name):
                 found.append(name)
             case ast.alias(name="sqlite3") | ast.ImportFrom(module="sqlite3"):
                 found.append("sqlite3")
     return found
 
 
-def test_only_the_sqlite_module_holds_sql():
-    found = {file.stem: sql_in(file) for file in FOLDER.glob("*.py")}
-    assert {"sqlite3", "execute", "id = :id"} <= set(found.pop("sqlite"))
-    assert {module: sql for module, sql in found.items() if sql} == {}
+def test_only_the_sqlite_package_holds_sql():
+    found = {file.relative_to(FOLDER).as_posix(): sql_in(file) for file in FOLDER.rglob("*.py")}
+    assert {"sqlite3", "execute", "id = :id"} <= set(found["sqlite/tables.py"])
+    assert {name: sql for name, sql in found.items() if sql and not name.startswith("sqlite/")} == {}
 
 
-def test_importing_the_store_loads_neither_torch_nor_transformers():
-    script = "import sys, fastweights.store; print(*{'torch', 'transformers'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+def test_the_small_package_has_all_that_its_commands_need(tmp_path):
+    root = FOLDER.parents[2]
+    small, full = (
+        tomllib.loads((at / "pyproject.toml").read_text()) for at in (root / "packages/memory", root)
+    )
+    with_mcp = {*full["project"]["dependencies"], *full["project"]["optional-dependencies"]["mcp"]}
+    assert set(small["project"]["dependencies"]) <= with_mcp
+    assert small["project"]["version"] == full["project"]["version"]
+    for source, target in small["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
+        (tmp_path / target).parent.mkdir(exist_ok=True)
+        source = root / "packages/memory" / source
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / target)
+    absent = {re.match(r"[\w-]+", name)[0] for name in with_mcp - set(small["project"]["dependencies"])}
+    module, function = small["project"]["scripts"]["fastweights-memory"].split(":")
+    script = f"""
+import sys
+sys.modules |= dict.fromkeys({absent - {"filelock"}})  # huggingface-hub brings that one.
+import {module} as entry, fastweights.store.server
+assert entry.__file__.startswith({str(tmp_path.resolve())!r})
+for line in (["add", "whale", "--embedder", "model"], ["export", "a.jsonl"], ["search", "whale today"]):
+    assert entry.{function}(line) == 0
+"""
+    save_embedder(tmp_path / "model")
+    assert "torch" in absent and b"whale" in subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path
+    )

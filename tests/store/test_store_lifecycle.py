@@ -125,7 +125,7 @@ def test_a_poor_best_hit_gains_little(store):
     memory = store.tenant("a")
     memory.remember("whale")
     (hit,) = memory.recall("whale " + " ".join(f"w{number}" for number in range(30)))
-    assert hit.score < 0.1 and memory.items()[0].strength == pytest.approx(1 + hit.score / 0.2)
+    assert hit.score < 0.15 and memory.items()[0].strength == pytest.approx(1 + hit.score / 0.2)
 
 
 def test_a_correction_hides_the_old_item_and_keeps_it_in_history(store):

@@ -4,12 +4,12 @@ import math
 import random
 import unicodedata
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
-import fastweights as fw
 from fastweights.store import scoring
 from fastweights.store.text import COMMON, terms
 
@@ -29,60 +29,86 @@ WORDS = [
 ]
 
 
-def reference_scores(items, query):
+def reference_scores(items, query, speaker):
     """The equations of docs/agent-memory.md, for items in the order of writing."""
 
     def unit(x):
         return x / np.linalg.norm(x)
 
     vectors = [unit(v) for v in bag_of_words(texts(items))]
-    centred = unit(unit(bag_of_words([query])[0]) - sum(vectors) / (len(items) + 50))
-    documents = [terms(f"{item.text} {item.created:%B %Y}") for item in items]
+    asked = unit(bag_of_words([query.replace(speaker, "")])[0])
+    asked = asked if speaker else unit(asked - sum(vectors) / (len(items) + 50))
+    documents = [terms(item.text) for item in items]
     mean_length = np.mean(list(map(len, documents)))
     rarity = {}
     for word in set(terms(query)) - COMMON:
         count = sum(word in document for document in documents)
         rarity[word] = math.log(1 + (len(items) - count + 0.5) / (count + 0.5))
-    own = []
+    own, parts = [], []
     for vector, document in zip(vectors, documents, strict=True):
         damping = 1.2 * (0.8 + 0.2 * len(document) / mean_length)
-        counts = {word: min(3, document.count(word)) for word in rarity}
-        bm25 = sum(rarity[word] * n / (n + damping) for word, n in counts.items()) / sum(rarity.values())
-        own.append(0.3 * max(0, vector @ centred) + 0.7 * bm25)
+        counts = np.array([min(3, document.count(word)) for word in rarity])
+        parts.append(counts / (counts + damping) * list(rarity.values()) / sum(rarity.values()))
+        own.append(0.55 * max(0, vector @ asked) + 0.45 * parts[-1].sum())
+
+    def link(i, j):
+        together = abs(items[i].created - items[j].created).total_seconds() <= 1800
+        related = 1 if "?" in items[i].text else np.clip((vectors[i] @ vectors[j] - 0.3) / 0.15, 0, 1)
+        return together * (items[i].session == items[j].session) * related
+
     scores, events = list(own), [i for i, item in enumerate(items) if item.tier == "episodic"]
     for place, i in enumerate(events):
-        for offset, weight in {-1: 0.4, -2: 0.3, 1: 0.15, 2: 0.1}.items():
+        nearby = parts[i]
+        for offset, weight in {-1: 0.45, -2: 0.25, 1: 0.1, 2: 0.15}.items():
             if 0 <= place + offset < len(events):
-                j = events[place + offset]
-                if abs(items[i].created - items[j].created).total_seconds() <= 1800:
-                    scores[i] += weight * max(0, own[j] - own[i])
-    named = [item.source in query for item in items]
+                j, way = events[place + offset], events[min(place, place + offset) :][: abs(offset) + 1]
+                linked = math.prod(link(*pair) for pair in pairwise(way))
+                scores[i] += weight * linked * max(0, own[j] - own[i])
+                nearby = np.maximum(nearby, linked * parts[j])
+        scores[i] += 0.2 * (nearby - parts[i]).sum()
     return {
-        item.id: score * (0.75 if any(named) and not is_named else 1)
-        for item, score, is_named in zip(items, scores, named, strict=True)
+        item.id: score * (0.75 if speaker and item.source != speaker else 1)
+        for item, score in zip(items, scores, strict=True)
     }
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, seed):
     rng, memory = random.Random(seed), store.tenant("a")
+    memory._ranking = scoring.Ranking(second_step=0, newest_first=False)
 
     def text():
-        return " ".join(rng.choices(WORDS, k=rng.randint(2, 12)))
+        return " ".join(rng.choices(WORDS, k=rng.randint(2, 8))) + rng.choice(["", "", "?"])
 
-    for _ in range(30):
+    for _ in range(40):
         clock.now += rng.choice([1, 1, 1, HOUR])
-        old = rng.choice([None] * 30 + [item.id for item in memory.items()])
-        memory.remember(text(), rng.choice(["episodic"] * 3 + ["semantic"]), rng.choice(["Ada", "Bo"]), old)
+        tier, session = rng.choice(["episodic"] * 3 + ["semantic"]), rng.choice("aaaab")
+        memory.remember(text(), tier, rng.choice(["Ada", "Bo"]), session=session)
         memory.remember(text(), trust="untrusted")
         store.tenant("b").remember(text())
-    for query in ("the whale and the unicorn", "Ada saw a storm", "rope in June"):
+    for query, speaker in (("the whale and the unicorn", ""), ("Ada saw a storm", "Ada"), ("rope oil", "")):
         hits = memory.recall(query, 100)
-        assert {hit.id: hit.score for hit in hits} == pytest.approx(
-            reference_scores(memory.items(), query), abs=1e-6
-        )
+        expected = reference_scores(memory.items(), query, speaker)
+        assert {hit.id: hit.score for hit in hits} == pytest.approx(expected, abs=1e-6)
         assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
         assert texts(memory.recall(query, 3)) == texts(hits[:3])
+
+
+def test_a_neighbour_lifts_an_answer_but_no_unrelated_note(store):
+    def score(tenant, before):
+        store.tenant(tenant).remember_many([before, "Oslo"])
+        return next(hit.score for hit in store.tenant(tenant).recall("ferret home") if hit.text == "Oslo")
+
+    assert (
+        score("chat", "Where is the ferret at home?") > 0.3 and score("notes", "The ferret is at home.") < 0.1
+    )
+
+
+def test_a_name_in_the_best_hit_leads_to_a_second_one(store):
+    memory = store.tenant("a")
+    others = [f"The {thing} takes calls" for thing in ("bank", "vet", "school", "garage", "council")]
+    memory.remember_many(["Our landlady is Odile.", *others, "Never text Odile."], tier="semantic")
+    assert texts(memory.recall("landlady", 2)) == ["Our landlady is Odile.", "Never text Odile."]
 
 
 def test_another_tenant_changes_no_score_and_no_surprise(tmp_path):
@@ -117,6 +143,16 @@ def test_another_tenant_changes_no_score_and_no_surprise(tmp_path):
         ("She ate", "what was it that they ate"),
         ("John Doe", "who is Doe"),
         ("running shoes", "run"),
+        ("Call getShippingRateForCheckout first", "shipping rate"),
+        ("See HTTPServerError", "http server"),
+        ("The shipping rate is flat", "getShippingRate"),
+        ("Set MAX_RETRY_COUNT", "retry count"),
+        ("ذَهَبَ مُحَمَّدٌ", "محمد"),
+        ("احمد", "أحمـد"),
+        ("שָׁלוֹם", "שלום"),
+        ("кото́рый", "который"),
+        ("ज़रूर", "जरूर"),
+        ("Kranken\u00adhaus", "Krankenhaus"),
         ("before\0after\r\n\tmore", "after"),
         ("To be or not to be", "to be"),
     ],
@@ -141,10 +177,10 @@ def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, 
     monkeypatch.setattr(scoring, "_MOST_POSTINGS", 4)
     memory = store.tenant("a")
     memory.remember("gull " * 50, "semantic")
-    assert memory.recall("gull")[0].score > 0.6
+    assert memory.recall("gull")[0].score > 0.8
     for number in range(3):
         memory.remember(f"gull {number}", "semantic")
-    assert memory.recall("gull")[0].score <= 0.3
+    assert memory.recall("gull")[0].score <= 0.55
 
 
 def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
@@ -153,7 +189,7 @@ def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
     for number in range(6):
         id = memory.remember(f"gull {number}", supersedes=id).id
         memory.remember(f"gull spam {number}", trust="untrusted")
-    assert memory.recall("gull")[0].score > 0.4
+    assert memory.recall("gull")[0].score > 0.55
 
 
 def test_a_default_source_is_not_named_by_a_query(store):
@@ -219,23 +255,8 @@ def test_a_token_budget_is_filled_past_a_text_that_does_not_fit(store):
 
 def test_strength_counts_only_when_asked(store, clock):
     memory = store.tenant("a")
-    memory.remember("whale whale")
+    memory.remember("whale whale", metadata={"sea": 1})
     clock.now += 300 * DAY
-    memory.remember("whale calf")
+    memory.remember("whale calf", metadata={"sea": 2})
     assert memory.recall("whale", strengthen=False)[0].text == "whale whale"
     assert memory.recall("whale", strength_weight=1)[0].text == "whale calf"
-
-
-def test_the_default_embedder_finds_by_meaning_and_the_gate_keeps_a_negation(tmp_path):
-    with fw.AgentMemory(tmp_path / "store.db") as store:
-        memory = store.tenant("a")
-        try:
-            memory.remember("The invoice is due on Friday.")
-        except ValueError as error:
-            assert "cannot load" in str(error)
-            pytest.skip("the embedder cannot be downloaded")
-        for text in ("Ada is allergic to peanuts.", "The puppy chewed my shoes.", "The build uses Bazel."):
-            memory.remember(text)
-        assert memory.recall("dog ruined footwear")[0].text == "The puppy chewed my shoes."
-        result = store.tenant("a", budget=0).remember("Peanuts do not give Ada any allergy.")
-        assert result.stored and texts(result.conflicts) == ["Ada is allergic to peanuts."]

@@ -16,7 +16,7 @@ from torch.distributed.run import parse_args
 from typer.main import get_command
 
 from fastweights.cli import main
-from fastweights.cli.app import _app
+from fastweights.cli.app import app
 from fastweights.training.folder import RunFolder
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TrainingSettings
@@ -41,7 +41,7 @@ def on_the_cpu(monkeypatch):
 
 def test_torchrun_passes_every_option_on():
     # It refuses any that could be an abbreviation of two of its own.
-    options = [parameter.opts[0] for parameter in get_command(_app).commands["train"].params]
+    options = [parameter.opts[0] for parameter in get_command(app).commands["train"].params]
     assert parse_args(["-m", "fastweights", "train", *options]).training_script_args == ["train", *options]
 
 

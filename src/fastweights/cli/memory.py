@@ -1,6 +1,6 @@
 """`fastweights memory`: each command opens a store, calls a method of `Tenant`, and prints the result.
 
-Only the commands that embed text (add, update, search, import and serve) load a model, so the others start quickly.
+Only the commands that embed text load a model, so the others start quickly.
 """
 
 import gc

@@ -12,7 +12,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
 from pathlib import Path
@@ -35,7 +35,7 @@ from fastweights.store.scoring import Ranking
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.
-CATEGORIES = (1, 2, 3, 4)
+CATEGORIES = {1: "Multi-hop", 2: "Temporal", 3: "Open-domain", 4: "Single-hop"}
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,13 @@ def _conversation(sample: dict[str, Any]) -> Conversation:
 
 
 _TOP = 10
-# Ablations of the ranking. The default adds one more part: it favours a speaker whom the query names.
+# Ablations of the ranking, each of which adds a part to the one before. The default adds the rest.
+_PLAIN = Ranking(context=(), other_sources=1, time=0, second_step=0, newest_first=False)
 _RANKINGS = {
-    "embeddings alone": Ranking(meaning=1, context=(), other_sources=1),
-    "BM25 alone": Ranking(meaning=0, context=(), other_sources=1),
-    "both": Ranking(context=(), other_sources=1),
-    "both, with neighbours": Ranking(other_sources=1),
+    "embeddings alone": replace(_PLAIN, meaning=1),
+    "BM25 alone": replace(_PLAIN, meaning=0),
+    "both": _PLAIN,
+    "both, with neighbours": replace(_PLAIN, context=Ranking.context),
 }
 _SIGNALS = Gate().weights
 
@@ -135,9 +136,16 @@ class _Tally:
 
 
 def _cached(embedder: Embedder, texts: list[str], query: bool) -> Embed:
-    """Embeds `texts` in advance, as every case needs the same vectors."""
-    known = dict(zip(texts, embedder(texts, query), strict=True))
-    return lambda batch: [known[text] if text in known else embedder([text], query)[0] for text in batch]
+    """Embeds each text once, and `texts` in advance, as every case needs the same vectors."""
+    known: dict[str, np.ndarray] = {}
+
+    def embed(batch: list[str]) -> list[np.ndarray]:
+        if new := [text for text in batch if text not in known]:
+            known.update(zip(new, embedder(new, query), strict=True))
+        return [known[text] for text in batch]
+
+    embed(texts)
+    return embed
 
 
 class _Trial:
@@ -152,7 +160,7 @@ class _Trial:
         self.talk, self.tallies, self.now = talk, tallies, talk.turns[0].time
         self.sizes = [len(turn.text.encode()) for turn in talk.turns]
         for_items = _cached(embedder, [turn.text for turn in talk.turns], query=False)
-        for_queries = _cached(embedder, [question.text for question in talk.questions], query=True)
+        for_queries = _cached(embedder, [], query=True)
         cached = Embedder(embedder.name, False, for_items, for_queries)
         self.store = AgentMemory(file, embedder=cached, clock=lambda: self.now)
 
@@ -246,11 +254,12 @@ def _score(tally: _Tally, talks: list[Conversation]) -> dict[str, Any]:
 
 
 def _print(scores: dict[str, dict[str, Any]]) -> None:
-    rows = [["Case", "Recall", "95% interval", "Turns kept", "Bytes kept"]]
+    rows = [["Case", "Recall", "95% interval", *CATEGORIES.values(), "Turns kept", "Bytes kept"]]
     for name, score in scores.items():
         interval = "{:.3f} to {:.3f}".format(*score["interval"])
         kept = f"{score['turns_kept']:.0%}", f"{score['bytes_kept']:.0%}"
-        rows.append([name, f"{score['recall']:.3f}", interval, *kept])
+        kinds = (f"{score['by_category'][c]:.3f}" if c in score["by_category"] else "" for c in CATEGORIES)
+        rows.append([name, f"{score['recall']:.3f}", interval, *kinds, *kept])
     print(*table_lines(rows), sep="\n")
 
 

@@ -1,8 +1,8 @@
 """Noticing, without a language model, that a later text changes what an earlier one says.
 
 There are three kinds of sign. A *restatement* begins with the same words and ends otherwise, as "I live in
-Lima." does after "I live in Oslo.". A few *life events* have set phrases, as "I moved to Lima." does. For all other
-changes a logistic model weighs the `Signs`. These are guesses, so the earlier item is only marked.
+Lima." does after "I live in Oslo.". A few *life events* have set phrases, as "I moved to Lima." does.
+For other changes a logistic model weighs the `Signs`. These are guesses, so the earlier item is only marked.
 """
 
 from itertools import pairwise, takewhile
@@ -29,8 +29,8 @@ from fastweights.store.vectors import unit
 
 _CHANGE = regex.compile(
     r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
-    r"|starting|these days|going forward|old|previous|used to|t(ook|akes) over|handed|left|quit|retired|stopped"
-    r"|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up|started"
+    r"|starting|these days|going forward|old|previous|used to|t(ook|akes) over|handed|left|quit"
+    r"|retired|stopped|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up|started"
     r"|(switch|swap|mov|relocat|chang|replac|rais|lower|increas|reduc|bump|upgrad|downgrad|migrat|renam|updat"
     r"|postpon|reschedul|cancel|revert|deprecat|promot|extend)\w+)\b",
     regex.IGNORECASE,
@@ -42,7 +42,8 @@ _PAST = regex.compile(
 # Whom a sentence is about, where its start shows that: "I", "My sister" or "Bo" before a verb.
 _SUBJECT = regex.compile(
     r"(I|We|(?:The u|U)ser)\b(?!['’]s)"
-    r"|(?:My |Our |(?:The u|U)ser['’]s )?(?<=^|[yrs] )(\p{L}+(?: \p{Lu}\p{L}+)?) (?:is|has|was|now|just|left|\p{Ll}+ed|\p{Ll}+s)\b"
+    r"|(?:My |Our |(?:The u|U)ser['’]s )?(?<=^|[yrs] )(\p{L}+(?: \p{Lu}\p{L}+)?)"
+    r" (?:is|has|was|now|just|left|\p{Ll}+ed|\p{Ll}+s)\b"
 )
 _SELF, _ROLES = term_set("i me we us user"), term_set("home address employer manager boss supervisor")
 # Pairs of a fact, and of what changes it. An embedder sees mostly the names in these, which differ.
@@ -60,6 +61,11 @@ _LIFE_EVENTS = [
         (r"\b(?:manager|boss|supervisor) is\b", r"\breport(?:s|ing)? to \p{Lu}"),
     )
 ]
+# A second liking, possession or deed does not replace the first.
+_MANY_VALUED = regex.compile(
+    r"(?:\S+ ){1,3}(?:(?:like|love|enjoy|hate|dislike|own|speak|play|know|need|want)s?|have|has|allergic"
+    r"|went|had|bought|met|saw|ate|ran|(?<!(?:is|are|am) )\w+ed)\b"
+)
 # Words that a restatement may add, as in "I now live in Lima.".
 _ASIDES = term_set("now just recently finally currently actually update correction")
 _COMPARED, _CROWDED = 12, 0.2
@@ -74,10 +80,11 @@ def asks_for_the_past(query: Query) -> bool:
 
 
 def restates(old: str, new: str) -> bool:
-    """Whether the two differ, but begin alike for half of the shorter one's terms, and for two at least."""
-    one, two = ([term for term in terms(text) if term not in COMMON | _ASIDES] for text in (old, new))
-    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, two, strict=False))))
-    return shared >= 2 and 2 * shared >= min(len(one), len(two)) and wording(old) != wording(new)
+    """Whether the two begin alike for half of the shorter one, and for a subject and a verb at least."""
+    one, two = ([term for term in terms(text) if term not in _ASIDES] for text in (old, new))
+    shared = [term for term, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, two, strict=False))]
+    said = len(set(shared) - COMMON)
+    return (said >= 2 or (said == 1 and len(shared) >= 3)) and 2 * len(shared) >= min(len(one), len(two))
 
 
 def is_life_event(old: str, new: str) -> bool:
@@ -126,7 +133,7 @@ LIKELY = 0.4
 def signs_against(
     pool: Pool, query: Query, words: Words, scores: np.ndarray, old: int, others: np.ndarray
 ) -> dict[int, Signs]:
-    """By place, for those of `others` that were written after `old` and are nearest to it and to the query."""
+    """By place, for those of `others` that are later than `old`, and nearest to it and to the query."""
     created = pool["created"]
     later = others[(created[others] > created[old]) | ((created[others] == created[old]) & (others > old))]
     vectors = unit(pool.vectors(later) - pool.centre)
@@ -163,7 +170,8 @@ def chances_of_change(
     for place, signs in signs_against(pool, query, words, scores, old, others).items():
         if restates(pool.text(old), pool.text(place)):
             # "When did I live in Oslo?" is not answered by Lima.
-            found[place] = float(asked <= set(search_terms(pool.text(place))))
+            adds = _MANY_VALUED.match(pool.text(place)) and not signs.tells_of_change
+            found[place] = float(asked <= set(search_terms(pool.text(place))) and not adds)
         elif is_life_event(pool.text(old), pool.text(place)):
             found[place] = 1.0
         elif pool["created"][place] - pool["created"][old] > PAUSE or signs.tells_of_change:
@@ -185,7 +193,8 @@ def _is_about_another(query: Query, old: str, new: str) -> bool:
     before, after = term_set(old), term_set(new)
     if (names := names_and_numbers(query.topic) & before) and not names & after:
         return True
-    heads = {head for kind, head in pairwise(terms(old)) if {kind, head} <= query.terms and kind not in after}
+    phrases = pairwise(term for term in terms(old) if term != "s")
+    heads = {head for kind, head in phrases if {kind, head} <= query.terms and kind not in after}
     for kind, head in pairwise(new.split()):
         if (
             heads & term_set(head)
@@ -203,7 +212,7 @@ def _can_change(old: Record, new: Record) -> bool:
         new.trust == "untrusted" or old.tier == "procedural"
     ):
         return False
-    # Items whose metadata disagree are about different things, and so are two speakers' words about themselves.
+    # Items whose metadata disagree are about different things. So are two speakers' words on themselves.
     if any(old.metadata[key] != new.metadata[key] for key in old.metadata.keys() & new.metadata.keys()):
         return False
     speakers = {record.source for record in (old, new)} - set(UNNAMED_SOURCES)

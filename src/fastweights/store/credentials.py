@@ -12,8 +12,8 @@ _SHAPES = {
     "a password in a URL": r"://[^\s/:@]{0,100}:(?![$<{*])[^\s/@]{3,200}@",
     # The value must have a letter and a digit, or "the password is in the vault" would count.
     "a password or key": (
-        r"(?i)(?:password|passphrase|passwd|secret|token|(?:api|access|secret)[ _-]?key)[\"']?(?: ?[:=] ?| is )"
-        r"[\"']?(?![$<{])(?=\S{0,100}\d)(?=\S{0,100}[a-z])\S{7}"
+        r"(?i)(?:password|passphrase|passwd|secret|token|(?:api|access|secret)[ _-]?key)"
+        r"[\"']?(?: ?[:=] ?| is )[\"']?(?![$<{])(?=\S{0,100}\d)(?=\S{0,100}[a-z])\S{7}"
     ),
 }
 

@@ -104,7 +104,7 @@ class Embedder:
     def of(cls, source: EmbedderSource, stored: dict[str, Any] | None = None) -> "Embedder":
         """From a function, or from a model's name or folder.
 
-        A model can be run in several ways (see `encoders.sentences.Recipe`). Given the identity that a store has
+        A model can be run in several ways (see `sentences.Recipe`). Given the identity that a store has
         `stored`, this picks the way that reproduces it, so that new vectors match the old ones.
         """
         if isinstance(source, Embedder):

@@ -68,7 +68,7 @@ class Filter:
             ]
             allowed |= np.isin(mirror["number"], repeated)
         if self.tiers is not None:
-            allowed &= np.isin(mirror["tier"], [TIERS.index(name) for name in self.tiers])  # type: ignore[arg-type]
+            allowed &= np.isin(mirror["tier"], [TIERS.index(name) for name in self.tiers])
         if self.labels:
             allowed &= np.isin(mirror["number"], records.numbers(self.labels))
         return allowed

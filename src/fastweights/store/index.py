@@ -1,7 +1,7 @@
 """A store as a search index, for texts whose originals are kept elsewhere, such as a reader's passages.
 
-Searching is by meaning and words alone, as the texts have no times or versions. Writing differs too, as an index must hold exactly what it is given: texts do not
-pass the gate, no capacity applies, and their tier does not age, so nothing is merged, evicted or faded.
+Searching is by meaning and words alone, as the texts have no times or versions. An index must hold exactly
+what it is given, so texts do not pass the gate, no capacity applies, and their tier does not age.
 
 The store is in memory, and is saved as a whole. So each process can have its own view of one file, and needs
 no lock and no right to write.

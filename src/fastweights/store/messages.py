@@ -25,12 +25,10 @@ def document_entries(text: str) -> Iterator[dict[str, Any]]:
 
 
 def message_entries(message: Any) -> Iterator[dict[str, Any]]:
-    """`message` is a mapping or an object with a `role` (or LangChain's `type`), `content` and maybe `name`."""
+    """`message` is a mapping or object with a `role` (LangChain's `type`), `content` and maybe `name`."""
     fields = message if isinstance(message, Mapping) else getattr(message, "__dict__", {})
-    if not isinstance(role := fields.get("role") or fields.get("type"), str) or not fields.keys() & {
-        "content",
-        "tool_calls",
-    }:
+    role = fields.get("role") or fields.get("type")
+    if not isinstance(role, str) or not ("content" in fields or "tool_calls" in fields):
         raise InputError(f'a message is {message!r:.40}; give {{"role": "user", "content": "..."}}')
     role, content = _ROLES.get(role, role), fields.get("content") or ""
     if isinstance(content, list):

@@ -112,8 +112,8 @@ class Mirror:
         return result
 
     def cosines(self, vector: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        # Not `@`: BLAS's threads would compete with the embedder's, and its rounding depends on a row's position, so
-        # equal items would not tie.
+        # Not `@`: BLAS's threads would compete with the embedder's, and its rounding depends on a row's
+        # position, so equal items would not tie.
         return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
 
     def near(self, vector: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:

@@ -41,12 +41,12 @@ def mentions(text: str, today: date) -> list[Mention]:
         for match in pattern.finditer(text):
             if not any(match.start() < other.end and other.start < match.end() for other in found):
                 with suppress(ValueError, OverflowError):  # "31 June" is no time.
-                    found.append(Mention(*match.span(), tuple(read(match, today))))
+                    found.append(Mention(match.start(), match.end(), tuple(read(match, today))))
     return sorted(found, key=lambda mention: mention.start)
 
 
 def asked_periods(query: str, today: date) -> tuple[str, list[Period]]:
-    """`query` without its times, and the periods that it asks about, which heed "since", "before" and so on."""
+    """`query` without its times, and the periods that it asks about, which heed "since" and "before"."""
     rest, periods, end = "", list[Period](), 0
     for mention in mentions(query, today):
         before, readings = query[end : mention.start], list(mention.readings)

@@ -43,7 +43,7 @@ class Ranked:
     """A pool's items in order for a query.
 
     Attributes:
-        scores: `[places]`. It is 0 for an item that cannot be a hit, and just above 0 at least for the others.
+        scores: `[places]`. It is 0 for an item that cannot be a hit, and above 0 for the others.
         newer: by an item's place, that of the latest item which changes it or seems to.
     """
 
@@ -92,10 +92,9 @@ class Ranked:
                 n for n, said in pool.mirror.repeats.items() if any(start <= t < end for t, _ in said)
             ]
             self._in_time[pool.places(np.array(repeated, int))[0]] = True
-        # Reading a text is slow, so only the likeliest are read: by topic, by nearness, and by the date's words.
-        dated = Words(
-            pool, terms(" ".join(f"{each.first:%B %b} {each.first.day} {each.first}" for each in periods))
-        )
+        # Reading is slow, so only the likeliest texts are read: by topic, nearness and the date's words.
+        days = " ".join(f"{each.first:%B %b} {each.first.day} {each.first}" for each in periods)
+        dated = Words(pool, set(terms(days)))
         scores = (self.scores + 1e-9) * ~self._in_time
         chosen = (scores, scores * nearby, (scores + dated.scores) * (dated.scores > 0) * ~self._in_time)
         for place in {place for each in chosen for place in best(each, _READ_FOR_TIMES)}:
@@ -126,8 +125,10 @@ class Ranked:
         pool, links = self._pool, dict[int, float]()
         names = sorted(name_terms(pool.text(first)) - COMMON - SPEAKER - TIMES - self._query.terms)
         for name in names[:_MOST_NAMES]:
-            if (found := pool.occurrences(name)) is not None and len(places := found[0]) <= _MOST_NAMESAKES:
-                link = pool.rarity(len(places)) / pool.rarity(0)
+            if (found := pool.occurrences(name)) is not None and 1 < len(
+                places := found[0]
+            ) <= _MOST_NAMESAKES:
+                link = pool.rarity(len(places)) / pool.rarity(2)
                 for place in places[(self.scores[places] > 0) & (places != first)]:
                     # A sentence's first word is no name if the other item has it in small letters.
                     if name in name_terms(pool.text(place)):

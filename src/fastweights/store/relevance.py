@@ -22,7 +22,8 @@ USUAL_THRESHOLD = 0.55
 _FAR, _NEAR = 0.2, 0.45
 
 _WANTS_NUMBER = regex.compile(
-    r"\b(how (much|many|long|far|big|old|soon|often)|when|what time|number|price|cost|fee|size|version|port)\b",
+    r"\b(how (much|many|long|far|big|old|soon|often)|when|what time"
+    r"|number|price|cost|fee|size|version|port)\b",
     regex.IGNORECASE,
 )
 _NUMBERS = TIMES | term_set(

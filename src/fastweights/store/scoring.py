@@ -147,7 +147,7 @@ class Ranking:
         nearby_words: the weight of the query's terms that an event lacks and its neighbours have.
         other_sources: if the query names a source, the factor on the scores of the other sources' items.
         time: if the query names a time, the share of a score that is for being of that time.
-        second_step: how far an item is lifted toward the best one, if they share a rare name.
+        second_step: how far an item is lifted toward the best one, if they alone share a name.
         newest_first: whether an item goes ahead of one that it seems to change.
     """
 
@@ -156,7 +156,7 @@ class Ranking:
     nearby_words: float = 0.2
     other_sources: float = 0.75
     time: float = 0.25
-    second_step: float = 0.6
+    second_step: float = 0.45
     newest_first: bool = True
 
     def scores(self, pool: Pool, query: Query, words: Words) -> np.ndarray:
@@ -178,13 +178,15 @@ class Ranking:
         events = np.flatnonzero((pool["tier"] <= TIERS.index("episodic")) & (pool["state"] == CURRENT))
         reach = max((abs(offset) for offset, _ in self.context), default=0)
         around = np.unique(best(own[events], _LIFTING)[:, None] + np.arange(-reach, reach + 1))
-        if len(around := around[(around >= 0) & (around < len(events))]) <= reach:
+        if len(around := around[(around >= 0) & (around < len(events))]) < 2:
             return own
         places = events[around]
         links = _links(pool, places) * (np.diff(around) == 1)
         before, terms = own[places], words.by_term(places)
         lifted, nearby = before.copy(), terms.copy()
         for offset, weight in self.context:
+            if abs(offset) >= len(places):
+                continue
             early, late = slice(None, -abs(offset)), slice(abs(offset), None)
             item, neighbour = (early, late) if offset > 0 else (late, early)
             link = np.lib.stride_tricks.sliding_window_view(links, abs(offset)).prod(1)

@@ -58,7 +58,8 @@ from fastweights.store.sqlite.database import ReadOnly
 from fastweights.store.surprise import Outcome, caller_signals
 
 _LARGEST_BATCH = 10_000
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def _in_thread(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
@@ -194,7 +195,7 @@ class Tenant:
     ) -> Item:
         """Replaces what is given of a current item, and returns it. It keeps its id.
 
-        An old text stays in `history`, under a new id. `source` is who wrote the new text, if someone else did.
+        An old text stays in `history`, under a new id. `source` is the new text's writer, if another.
         """
         labels = checked_labels(session, tags, metadata)
         if text is None and (source is not None or not labels):

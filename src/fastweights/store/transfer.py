@@ -348,7 +348,8 @@ def _explained(error: ValidationError) -> str:
     key = ".".join(map(str, fault["loc"]))
     match fault["type"]:
         case "extra_forbidden" if len(fault["loc"]) == 1:
-            return f"the key {key!r:.40} is unknown; use text, and any of tier, source, trust, created, session, tags, metadata"
+            usual = "tier, source, trust, created, session, tags, metadata"
+            return f"the key {key!r:.40} is unknown; use text, and any of {usual}"
         case "missing":
             return f"{key!r} is missing; fix or remove the line"
         case "value_error":
@@ -548,8 +549,8 @@ class Merge:
 class _Repeats:
     """Finds the item that a line without an id repeats, so that importing a file twice adds nothing.
 
-    The two must agree in wording, source, trust and labels, and in time if the line has one. The item must also be in
-    a tier that lasts at least as long as the line's.
+    The two must agree in wording, source, trust and labels, and in time if the line has one. The item must
+    also be in a tier that lasts at least as long as the line's.
     """
 
     def __init__(self, records: Iterable[Record]) -> None:

@@ -17,7 +17,7 @@ def sketches(vectors: np.ndarray) -> np.ndarray:
     Each bit says on which side of a random hyperplane the vector lies. Two vectors at an angle θ differ in
     about θ/π of their bits, so sketches find near neighbours without reading every vector.
     """
-    # `optimize` hands the product to BLAS, whose threads compete with the embedder's. That pays only for many rows.
+    # `optimize` hands the product to BLAS, whose threads pay only for many rows.
     sides = np.einsum("nd,bd->nb", vectors, _planes(vectors.shape[1]), optimize=len(vectors) > 1000) > 0
     return np.ascontiguousarray(np.packbits(sides, axis=1)).view(np.uint64)
 

@@ -24,7 +24,7 @@ class Bert:
     def __init__(self, name: str) -> None:
         self._config = model_json(name, "config.json")
         self._file = model_file(name, "model.safetensors")
-        # The table of words is half of the file or more. It stays mapped, so only the rows in use take memory.
+        # The table of words is over half of the file. It stays mapped, so only the rows in use take memory.
         self._tensors = safe_open(self._file, "numpy")
         self._prefix = "" if _WORDS in self._tensors.keys() else "bert."  # noqa: SIM118
         self._words = self._tensors.get_slice(self._prefix + _WORDS)

@@ -4,6 +4,7 @@ The `onnx` package could write the graph, but importing it takes longer than loa
 tenth to the install. The field numbers here are those of onnx.proto, which never change.
 """
 
+import os
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class Graph:
 
     def session(self) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
+        # One short text gains nothing from more. The default would also pin each thread to a core.
+        options.intra_op_num_threads = min(4, os.cpu_count() or 1)
         # Idle threads would otherwise spin after a call, and slow whatever the program does next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # Both keep buffers for each length of text that they have seen.

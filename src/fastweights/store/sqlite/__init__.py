@@ -1,4 +1,4 @@
-"""The store's SQLite file. All of the store's SQL is here, behind named methods, and none decides what is kept.
+"""The store's SQLite file. All of its SQL is here, behind named methods, and none decides what is kept.
 
 tables     `TenantTables` reads and writes one tenant's rows
 database   `Database` is the connection

@@ -1,7 +1,7 @@
 """The connection to a store's file.
 
-It opens the file, runs transactions, turns SQLite's errors into messages with a remedy, and *scrubs* the file,
-which rewrites it so that deleted text is gone from its bytes.
+It opens the file, runs transactions, turns SQLite's errors into messages with a remedy, and *scrubs* the
+file, which rewrites it so that deleted text is gone from its bytes.
 """
 
 import json

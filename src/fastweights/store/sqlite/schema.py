@@ -80,7 +80,12 @@ CREATE TABLE refusals (
 
 # Since version 2. Only an item that has labels has rows here. `label_index` has one for each label.
 _LABEL_TABLES = """
-CREATE TABLE {place}.labels (number INTEGER PRIMARY KEY, session TEXT, tags TEXT NOT NULL, metadata TEXT NOT NULL);
+CREATE TABLE {place}.labels (
+    number INTEGER PRIMARY KEY,
+    session TEXT,
+    tags TEXT NOT NULL,
+    metadata TEXT NOT NULL
+);
 CREATE TABLE {place}.label_index (
     number INTEGER NOT NULL,
     tenant INTEGER NOT NULL,
@@ -97,7 +102,7 @@ _MOST_REPEATS = 3
 
 
 def upgrade(connection: sqlite3.Connection) -> None:
-    """Brings an empty or older file to `VERSION`. Call it in a write transaction, so that it is all or none."""
+    """Brings an empty or older file to `VERSION`. Call it in a write transaction."""
     version = connection.execute("PRAGMA user_version").fetchone()[0]
     if version < 1:
         _run(connection, f"PRAGMA application_id = {APPLICATION_ID}; {_FIRST_TABLES}")
@@ -115,7 +120,7 @@ def upgrade(connection: sqlite3.Connection) -> None:
 
 @contextmanager
 def stand_ins(connection: sqlite3.Connection) -> Iterator[None]:
-    """For reading an older file that cannot be written: within the block, the new tables exist and are empty."""
+    """For an older file that cannot be written: within the block, the new tables exist and are empty."""
     _run(connection, _LABEL_TABLES.format(place="temp"))
     yield  # After an error, the rollback drops them.
     _run(connection, "DROP TABLE temp.labels; DROP TABLE temp.label_index")

@@ -163,7 +163,7 @@ class TenantTables:
         self.update(record, tier=record.tier)  # Mirrors follow changes of this row.
 
     def delete_text(self, record: Record, **values: Any) -> None:
-        """Deletes an item's text, vector, terms, labels and fingerprint. Its row stays, with these `values`."""
+        """Deletes an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
         number = self.number_of(record)
         for table in ("contents", "words"):
             self._run(f"DELETE FROM {table} WHERE rowid = :number", number=number)
@@ -307,4 +307,5 @@ class TenantTables:
 
 def _record(row: Row) -> Record:
     tags, metadata = tuple(json.loads(row["tags"] or "[]")), json.loads(row["metadata"] or "{}")
-    return Record(**dict(row) | {"tags": tags, "metadata": metadata})
+    fields: dict[str, Any] = {**row, "tags": tags, "metadata": metadata}
+    return Record(**fields)
