@@ -1,9 +1,9 @@
 """What a language model gains from the old text of a novel: by memory, by attention, and by counting n-grams.
 
-    python benchmarks/novels.py DATA --out runs/novels --cases checkpoint checkpoint-window checkpoint-full
+    python benchmarks/novels.py DATA --out runs/novels --cases checkpoint checkpoint-window
     python benchmarks/novels.py DATA --out runs/novels --validation
 
-The first command trains checkpoints/titans-novels again, and its controls. The second runs the short trials.
+The first command trains checkpoints/titans-novels again, and its control. The second runs the short trials.
 Each model then reads the first 32K tokens of each test novel, or with --validation of each validation novel.
 Call the script again to resume it.
 """
@@ -24,12 +24,11 @@ from fastweights.pretrained.loading import encode
 
 TOKENS, LONGEST_GRAM, FULL_CONTEXT = 32768, 3, 2048
 RECIPE = f"--recipe {shlex.quote(str(Path(__file__).parents[1] / 'recipes/titans-novels.toml'))}"
-# Wider feed-forward networks give the controls as many parameters as the memories have.
+# Wider feed-forward networks give the control as many parameters as the memories have.
 CONTROL = f"{RECIPE} {settings(error_memory_size='null', intermediate_size=920)}"
 LONG_RUNS = {
     "checkpoint": RECIPE,
     "checkpoint-window": f"{CONTROL} --variant window",
-    "checkpoint-full": f"{CONTROL} --variant full --carry {FULL_CONTEXT // 256}",
 }
 # A trial reads 1M tokens, so it tokenizes only some of the novels: those whose year ends in 1 or 5.
 TRIAL = (
@@ -40,6 +39,7 @@ ONE_HEAD = settings(memory_heads=1)
 TRIALS = {
     "window": "--variant window",
     "window-errors": f"--variant window {settings(error_memory_size=512)}",
+    "full": f"--variant full --carry {FULL_CONTEXT // 256}",
     "mag": "",
     "mag-errors": settings(error_memory_size=512),
     "mag-bytes": "--tokenizer bytes",
@@ -47,7 +47,6 @@ TRIALS = {
     "mag-one-head": ONE_HEAD,
     "mag-one-head-without-decay": f"{ONE_HEAD} {settings(memory_decay='false')}",
     "mag-one-head-long-gradients": f"{ONE_HEAD} --length 2048 --batch-size 1 --carry 4",
-    "mag-one-head-longer": f"{ONE_HEAD} --steps 2048",
     "mag-wide-head": f"{ONE_HEAD} {settings(memory_head_size=256, intermediate_size=256)}",
 }
 CASES = LONG_RUNS | {name: f"{TRIAL} {options}" for name, options in TRIALS.items()}

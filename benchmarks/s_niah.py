@@ -22,13 +22,11 @@ LONGER = "--steps 2000 --task passkey-near-miss --batch-size 14 --set memory_hea
 MODELS = {
     **{variant: f"{RECIPE} --variant {variant} {TITANS}" for variant in ("mac", "mag", "mal", "lmm")},
     "hope": f"{RECIPE} {HOPE}",
-    "hope-muon": f"{RECIPE} {HOPE} {MUON} --steps 2200",
     "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 2200 --set continuum_gated=true",
     # One block of attention cannot copy a string.
     "window": f"{RECIPE} --variant window {TITANS} --set num_hidden_layers=2",
     "full": f"{RECIPE} {MUON} --steps 2400 --variant full " + settings(hidden_size=96, num_hidden_layers=2),
     "unguided": f"{RECIPE} {TITANS} {MUON} {LONGER} {UNGUIDED}",
-    "answers-alone": f"{RECIPE} {TITANS} {MUON} {LONGER} --guide 0",
     # Four facts need longer texts, and a convolution that reaches from a value back to its key.
     "keys": "--task multikey --task multikey --task multikey --task overwrite "
     f"--steps 6400 --curriculum 256,256 --length 320 --batch-size 8 {MUON} --guide 0 --write-cost 0.001 "

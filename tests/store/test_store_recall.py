@@ -99,9 +99,8 @@ def test_a_neighbour_lifts_an_answer_but_no_unrelated_note(store):
         store.tenant(tenant).remember_many([before, "Oslo"])
         return next(hit.score for hit in store.tenant(tenant).recall("ferret home") if hit.text == "Oslo")
 
-    assert (
-        score("chat", "Where is the ferret at home?") > 0.3 and score("notes", "The ferret is at home.") < 0.1
-    )
+    assert score("notes", "The ferret is at home.") == pytest.approx(score("alone", "Rope"), abs=0.02)
+    assert score("chat", "Where is the ferret at home?") > score("alone", "Rope") + 0.2
 
 
 def test_a_name_in_the_best_hit_leads_to_a_second_one(store):
