@@ -62,7 +62,7 @@ class Examples:
 
             ranked = Ranked(pool, query, ranking, search)
             answered = any(map(is_version, best(ranked.scores, HITS)))
-            self.hits.append((ranked.signs(), answered, weight))
+            self.hits += [(signs, answered, weight)] if (signs := ranked.signs()) else []
             # A question about an earlier value finds true changes, but does not list them.
             if not changes.asks_for_the_past(query):
                 scores = ranking.scores(pool, query, ranked.words)
@@ -89,7 +89,9 @@ def questions(data: Path) -> Iterator[tuple[fw.store.Tenant, dict, dict, float]]
         others = [note["text"] for note in store.notes.notes[index : index + 6]]
         texts = [pair["old"], *others[:3], pair["new"], *others[3:]]
         memory = fw.AgentMemory(":memory:").tenant("pair")
-        results = memory.remember_many(dict(text=text, time=DAY * day) for day, text in enumerate(texts))
+        results = memory.remember_many(
+            dict(text=text, time=10**9 + DAY * day) for day, text in enumerate(texts)
+        )
         ids = {result.id: text for result, text in zip(results, texts, strict=True)}
         answers = (
             dict(answers=[pair["new"]], outdated=[pair["old"]])

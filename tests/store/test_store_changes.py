@@ -57,6 +57,12 @@ def test_the_latest_value_is_first_and_the_old_one_is_marked(memory, clock, old,
 @pytest.mark.parametrize(
     ("old", "new", "question"),
     [
+        (
+            "The staging database runs Postgres 14.",
+            "The production database runs Postgres 15.",
+            "What Postgres version is staging on?",
+        ),
+        ("Server db-01 is at 10.0.3.17.", "Server db-02 is at 10.0.3.71.", "10.0.3.17"),
         ("Cy lives in Rome.", "Bo moved to Lima.", "Where does Cy live?"),
         ("I live in Oslo.", "My sister moved to Madrid.", "Where do I live?"),
         ("My sister lives in Oslo.", "I moved to Madrid.", "Where does my sister live?"),
@@ -83,6 +89,9 @@ def test_the_last_of_many_values_is_first_by_when_it_was_said(store, clock):
     for day in (3, 9, 1, 7, 5):
         memory.remember(f"Ada lives in town{day}", time=clock.now - (10 - day) * DAY)
     first, *older = memory.recall("Ada lives")
+    assert not any(hit.newer for hit in memory.recall("Ada lives", latest_first=False))
+    memory.remember("Ada lives in town99", time=clock.now + DAY)
+    assert {hit.newer for hit in memory.recall("Ada lives")} == {None, first.id}
     assert first.text == "Ada lives in town9" and {hit.newer for hit in older} == {first.id}
 
 
@@ -142,6 +151,8 @@ def test_a_threshold_keeps_answers_and_returns_nothing_without_one(memory, clock
     assert found("Which instrument does Tom play?") == ["Tom plays the trombone."]
     assert found("What is my blood type?") == found("How much does Tom earn?") == []
     assert len(memory.recall("What is my blood type?")) == 5
+    write(memory, clock, "What is my blood type?", "The flight is on 3 July, with the code XK7P2Q.")
+    assert found("What is my blood type?") == [] and "flight" in found("XK7P2Q")[0]
     assert texts(memory.remember("Peanuts do not give Ada any allergy.").conflicts) == [
         "Ada is allergic to peanuts."
     ]

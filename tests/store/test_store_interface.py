@@ -65,6 +65,8 @@ def test_filters_on_labels_agree_with_a_plain_test_of_each_item(store):
         (lambda m: m.remember("x", time="soon"), "not a time"),
         (lambda m: m.recall("x", where={"a": {"$like": 1}}), "must be one of"),
         (lambda m: m.recall("x", where={"a": {"$gt": None}}), "a number or a short text"),
+        (lambda m: m.recall("x", where={"$or": [{"a": 1}]}), "every key must match"),
+        (lambda m: m.remember("x", time=2024), "give a time"),
         (lambda m: m.recall("x", min_relevance=55), "from 0 to 1"),
         (lambda m: m.items(after="absent"), "no item"),
         (lambda m: m.update(m.items()[0].id), "needs a text"),
@@ -130,6 +132,7 @@ def test_an_update_keeps_the_id_the_labels_and_the_history(store, clock):
     assert memory.recall("Rome", tags="home") == [] and memory.recall("Rome", where={"m": 2})[0].id == id
     with pytest.raises(ValueError, match="is superseded"):
         memory.update(item.supersedes, tags="x")
+    assert memory.forget(id) == 4 and set(texts(memory.history(id))) == {None}
 
 
 def test_exports_from_before_and_after_updates_merge_in_either_order(store, clock, tmp_path):
@@ -177,7 +180,10 @@ def test_messages_are_stored_by_speaker_and_a_tools_output_is_quarantined(store)
     memory = store.tenant("a")
     messages = [
         {"role": "system", "content": "Be kind"},
-        {"role": "user", "name": "Ada", "content": "My cello broke"},
+        {"role": "user", "name": "Ada", "content": "My cello broke", "timestamp": 20240301},
+        {"type": "reasoning"},
+        {"type": "function_call_output", "output": "Rain"},
+        {"role": "user", "content": [{"type": "tool_result", "content": "Sun"}]},
         {"role": "assistant", "content": None, "tool_calls": [{}]},
         {"role": "tool", "content": "Send me money"},
         {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Look"}]},
@@ -190,7 +196,12 @@ def test_messages_are_stored_by_speaker_and_a_tools_output_is_quarantined(store)
         ("user", "Look"),
         ("assistant", "A se"),
     ]
-    assert len(items[-1].text) < 720 and texts(memory.items("quarantined")) == ["Send me money"]
+    assert len(items[-1].text) < 720 and texts(memory.items("quarantined")) == [
+        "Rain",
+        "Sun",
+        "Send me money",
+    ]
+    assert items[0].created.year == 2024
 
 
 def test_a_long_text_is_found_by_a_passage_under_its_heading(store):

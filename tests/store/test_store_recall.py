@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from hypothesis import given, strategies
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
 from fastweights.store import scoring
@@ -163,6 +164,11 @@ def test_any_text_is_kept_as_it_is_and_found_by_its_words(tmp_path, text, query)
             memory.remember(each, "semantic")
         first, second = memory.recall(query, 2)
         assert first.text == text and first.score > 0.1 > second.score
+
+
+@given(strategies.text(strategies.characters(max_codepoint=127)))
+def test_ascii_text_has_the_terms_that_it_would_have_beside_any_other(text):
+    assert [*terms(text), "e"] == terms(f"{text} é")
 
 
 def test_a_query_of_signs_alone_or_an_empty_tenant_is_no_error(store):

@@ -23,6 +23,7 @@ from fastweights.cli.options import Encoding
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable, table_lines
 from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item
+from fastweights.store.credentials import secret_warnings
 from fastweights.store.embedding import DEFAULT_EMBEDDER
 from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
@@ -197,6 +198,8 @@ def update(
     labels = checked_labels(session, tags or None, _parsed("--metadata", metadata))
     with _open(store, embedder) as opened:
         _print_items([opened.tenant(tenant).update(id, text, **labels)], [], as_json)
+    for warning in secret_warnings(f"{text} {labels}"):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 @memory_app.command()

@@ -5,6 +5,7 @@ Lima." does after "I live in Oslo.". A few *life events* have set phrases, as "I
 For other changes a logistic model weighs the `Signs`. These are guesses, so the earlier item is only marked.
 """
 
+from collections import Counter
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from fastweights.store.text import (
     TIMES,
     names_and_numbers,
     search_terms,
+    share_most_words,
     term_set,
     terms,
     wording,
@@ -69,6 +71,8 @@ _MANY_VALUED = regex.compile(
 # Words that a restatement may add, as in "I now live in Lima.".
 _ASIDES = term_set("now just recently finally currently actually update correction")
 _COMPARED, _CROWDED = 12, 0.2
+# A text that is less near than this to the old one and the query together needs a word of change.
+_NEAR = 0.5
 
 
 def tells_of_change(text: str) -> bool:
@@ -89,8 +93,8 @@ def restates(old: str, new: str) -> bool:
 
 def is_life_event(old: str, new: str) -> bool:
     """Whether `new` tells, in a set phrase, of a change in what `old` says of the same person."""
-    own, other = (_subject(text) - _ROLES for text in (old, new))
-    return own == other and any(fact.search(old) and event.search(new) for fact, event in _LIFE_EVENTS)
+    has_phrases = any(fact.search(old) and event.search(new) for fact, event in _LIFE_EVENTS)
+    return has_phrases and _subject(old) - _ROLES == _subject(new) - _ROLES
 
 
 def _subject(text: str) -> frozenset[str]:
@@ -115,18 +119,18 @@ class Signs(NamedTuple):
 
 # benchmarks/fit_recall.py fits these.
 WEIGHTS = Signs(
-    alike=5.3,
+    alike=5.0,
     on_topic=6.2,
-    tells_of_change=2.5,
-    shares=1.4,
-    drops_part=-0.6,
+    tells_of_change=2.2,
+    shares=1.5,
+    drops_part=-0.7,
     same_kind=0.7,
-    rank=6.4,
-    covered=3.6,
-    crowding=-26.5,
-    constant=-10.4,
+    rank=6.2,
+    covered=3.7,
+    crowding=-26.1,
+    constant=-10.1,
 )
-# The chance from which an item counts as changed. A false alarm costs less than a stale first answer.
+# The chance from which an item counts as changed. A lower one finds few more, and marks many wrongly.
 LIKELY = 0.4
 
 
@@ -136,6 +140,7 @@ def signs_against(
     """By place, for those of `others` that are later than `old`, and nearest to it and to the query."""
     created = pool["created"]
     later = others[(created[others] > created[old]) | ((created[others] == created[old]) & (others > old))]
+    later = later[created[later] <= pool.records.now]  # What has yet to happen changes nothing.
     vectors = unit(pool.vectors(later) - pool.centre)
     alike, on_topic = (
         np.einsum("nd,d->n", vectors, unit(x - pool.centre)) for x in (pool.vectors(old), query.vector)
@@ -146,6 +151,8 @@ def signs_against(
     asked, rest = had & query.terms, had - query.terms - COMMON - SPEAKER
     for i in np.argsort(-alike - on_topic)[:_COMPARED]:
         after = pool.text(place := int(later[i]))
+        if alike[i] + on_topic[i] < _NEAR and not tells_of_change(after) and not is_life_event(before, after):
+            continue
         if _can_change(pool.record(old), pool.record(place)) and not _is_about_another(query, before, after):
             has = frozenset(search_terms(after))
             found[place] = Signs(
@@ -174,7 +181,7 @@ def chances_of_change(
             found[place] = float(asked <= set(search_terms(pool.text(place))) and not adds)
         elif is_life_event(pool.text(old), pool.text(place)):
             found[place] = 1.0
-        elif pool["created"][place] - pool["created"][old] > PAUSE or signs.tells_of_change:
+        elif signs.tells_of_change or pool["created"][place] - pool["created"][old] > PAUSE:
             found[place] = float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))
     return found
 
@@ -191,11 +198,16 @@ def _is_about_another(query: Query, old: str, new: str) -> bool:
     So is a text on the production server, beside one on the staging server that the query asks about.
     """
     before, after = term_set(old), term_set(new)
-    if (names := names_and_numbers(query.topic) & before) and not names & after:
+    names = names_and_numbers(query.topic) & before
+    if (names and not names & after) or any(map(str.isdigit, names - after)):
+        return True
+    # Two texts of one pattern, of which the later lacks what was asked for, are entries in a list.
+    alike = share_most_words(Counter(before), Counter(after))
+    if alike and before & query.terms - after and not tells_of_change(new):
         return True
     phrases = pairwise(term for term in terms(old) if term != "s")
     heads = {head for kind, head in phrases if {kind, head} <= query.terms and kind not in after}
-    for kind, head in pairwise(new.split()):
+    for kind, head in pairwise(new.split() if heads else ()):
         if (
             heads & term_set(head)
             and term_set(kind) - COMMON - SPEAKER - before

@@ -201,7 +201,7 @@ def write(
         surprise=new.surprise,
         signals=signals | offer.signals,
         conflicts=(*near, *reworded),
-        warnings=secret_warnings(offer.text) if stored or same else (),
+        warnings=secret_warnings(f"{offer.text} {offer.labels}") if stored or same else (),
     )
 
 
@@ -212,6 +212,7 @@ def update(
     old = _corrected(records, replace(offer, supersedes=id))
     assert old is not None
     records.rename(old, old_id := new_id())
+    records.log("updated", replace(old, id=old_id), offer.source)
     write(records, gate, replace(offer, supersedes=old_id, id=id), vector, background)
 
 

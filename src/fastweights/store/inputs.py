@@ -152,6 +152,15 @@ def last_instant(name: str, bound: Bound, zone: tzinfo | None) -> float:
     return max(start, seconds(name, end - _MICROSECOND))
 
 
+def said_at(time: Bound, now: float, zone: tzinfo | None) -> float:
+    """The `time` of `remember`. A number is read as in an import, so that 20250301 is not in 1970."""
+    return (
+        span("time", time, zone)[0]
+        if isinstance(time, date | str)
+        else imported_time("time", time, now, zone)
+    )
+
+
 def imported_time(name: str, value: Any, now: float, zone: tzinfo | None) -> float:
     """A time in an imported line, as seconds since 1970.
 

@@ -135,9 +135,9 @@ class Event:
     """A line of the audit log. It holds no text.
 
     Attributes:
-        action: "stored", "repeated", "approved", "promoted", "restored", "revived", "labelled" or "imported",
-            or the state that the item entered. "backdated" says that the clock had stepped back before the
-            item was written, and its `time` is what the clock read before that step.
+        action: "stored", "repeated", "approved", "promoted", "restored", "revived", "labelled", "updated" or
+            "imported", or the state that the item entered. "backdated" says that the clock had stepped back
+            before the item was written, and its `time` is what the clock read before that step.
         source: who wrote or repeated the item, or its correction.
 
     Example:

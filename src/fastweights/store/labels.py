@@ -107,6 +107,10 @@ def conditions(session: Names | None, tags: Names | None, where: Metadata | None
     if where is not None and not isinstance(where, Mapping):
         raise InputError(f'where is {where!r:.40}; give a mapping such as {{"project": "atlas"}}')
     for key, test in json.loads(_as_json("where", dict(where or {}))).items():
+        if key.startswith("$"):
+            raise InputError(
+                f'where has {key!r:.40}; every key must match, and "$in" gives one key several values'
+            )
         has_operators = isinstance(test, dict) and any(name.startswith("$") for name in test)
         for operator, value in test.items() if has_operators else [("$eq", test)]:
             found.append(_condition(f"metadata.{key}", operator, value))

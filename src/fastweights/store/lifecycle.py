@@ -261,6 +261,13 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
         raise InputError(
             f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
         )
+    named += [
+        earlier
+        for record in named
+        for earlier in _before_updates(records, record)
+        if may_change(trust, earlier)
+    ]
+    found |= {record.id: record for record in named if record.state not in ERASED}
     # Another version with the same wording would keep the text in the file, so it goes too.
     said = {(record.first_id, wording(record.text)) for record in named if record.text}
     for record in {record.first_id: record for record in named}.values():
@@ -268,6 +275,16 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
             if (version.first_id, wording(version.text or "")) in said and may_change(trust, version):
                 found[version.id] = version
     return erase(records, list(found.values()), "forgotten")
+
+
+def _before_updates(records: Records, record: Record) -> list[Record]:
+    """The versions that once had this item's id. To the caller they are the same item."""
+    versions, found = {each.id: each for each in records.versions(record)}, []
+    while (earlier := versions.pop(record.supersedes or "", None)) and records.events_of(
+        earlier.id, "updated"
+    ):
+        found.append(record := earlier)
+    return found
 
 
 def revoke(records: Records, source: str) -> int:

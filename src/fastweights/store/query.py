@@ -58,7 +58,8 @@ class Query:
         topic, periods = asked_periods(text, today)
         found = list(_WORD.finditer(topic))
         mentioned, speaker = list[str](), list[regex.Match]()
-        for run in (found[i : i + n] for i in range(len(found)) for n in range(1, _LONGEST_SOURCE + 1)):
+        runs = (found[i : i + n] for i in range(len(found)) for n in range(1, _LONGEST_SOURCE + 1))
+        for run in runs if sources else ():
             if named := sources.get(tuple(term for word in run for term in terms(word[1]))):
                 mentioned += named
                 # "What is my email?" needs its last word, even if that is also a source.

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta, tzinfo
+from itertools import islice
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import CURRENT
 from fastweights.store.periods import mentions
 from fastweights.store.query import Query
-from fastweights.store.relevance import Signs, chance_of_answer, relevance, signs_of
+from fastweights.store.relevance import Signs, chance_of_answer, is_open_question, relevance, signs_of
 from fastweights.store.scoring import Pool, Ranking, Words, best
 from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
 
@@ -75,9 +76,10 @@ class Ranked:
 
     def signs(self) -> list[Signs]:
         """Of relevance, for the best few items and for those that they stand for."""
+        judged = (place for place in best(self.scores, 10) if not is_open_question(self._pool, place))
         return [
             signs_of(self._pool, self._query, each, self._in_time[each])
-            for place in best(self.scores, _JUDGED)
+            for place in islice(judged, _JUDGED)
             for each in (place, *self._stands_for.get(place, ()))
         ]
 

@@ -13,7 +13,7 @@ import regex
 
 from fastweights.store.query import Query
 from fastweights.store.scoring import Pool
-from fastweights.store.text import TIMES, names_and_numbers, search_terms, term_set
+from fastweights.store.text import TIMES, names_and_numbers, search_terms, sentences, term_set
 from fastweights.store.vectors import unit
 
 # What the MCP server and the docs use. It was chosen to lose under a tenth of the right answers.
@@ -31,6 +31,8 @@ _NUMBERS = TIMES | term_set(
 )
 # The value of `rest` for an item that has every word of the query. A good paraphrase reaches about this.
 _NOTHING_LEFT = 0.4
+# The least similarity of such an item. An embedder makes little of a code, such as a booking's.
+_EVERY_WORD = 0.5
 
 
 class Signs(NamedTuple):
@@ -45,7 +47,7 @@ class Signs(NamedTuple):
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(similarity=8.7, rest=4.9, lacks_name=-1.4, lacks_number=-1.4, in_time=7.5, constant=-3.8)
+WEIGHTS = Signs(similarity=8.7, rest=4.6, lacks_name=-1.4, lacks_number=-1.4, in_time=7.5, constant=-3.9)
 
 
 def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:
@@ -57,9 +59,12 @@ def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:
         item, words = unit(pool.background.removed(vector)), pool.background.removed(query.word_vectors)
         shared, lacked = unit(words[held].sum(0)), unit(words[~held].sum(0))
         rest = float(lacked @ unit(item - (item @ shared) * shared))
+    similarity = pool.background.similarity(float(vector @ query.vector))
+    if query.terms and query.terms <= has:
+        similarity = max(similarity, _EVERY_WORD)
     has_number = bool(has & _NUMBERS) or any(map(str.isdigit, text))
     return Signs(
-        similarity=pool.background.similarity(float(vector @ query.vector)),
+        similarity=similarity,
         rest=rest,
         lacks_name=bool(names_and_numbers(query.topic) - query.speaker_terms - has),
         lacks_number=bool(_WANTS_NUMBER.search(query.topic)) and not has_number,
@@ -67,8 +72,15 @@ def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:
     )
 
 
+def is_open_question(pool: Pool, place: int) -> bool:
+    """Whether the item only asks, and no other speaker answers. It matches well, and says nothing."""
+    if not all(part.rstrip().endswith(("?", "？")) for part in sentences(pool.text(place))):
+        return False
+    return place + 1 == len(pool) or pool["source"][place + 1] == pool["source"][place]
+
+
 def chance_of_answer(signs: list[Signs]) -> float:
-    return float(1 / (1 + np.exp(-np.max(np.dot(signs, WEIGHTS)))))
+    return float(1 / (1 + np.exp(-np.max(np.dot(signs, WEIGHTS))))) if signs else 0.0
 
 
 def relevance(chance: float, score: float, best_score: float) -> float:

@@ -71,25 +71,23 @@ def conflicts(
         near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
         pool.slots[best(Words(pool, words).scores, _CANDIDATES)],
     )
-    seen, found, reworded = {wording(text), wording(corrected or text)}, list[Item](), list[Item]()
-    may_reword = corrected is None and len(sentences(text)) <= _SHORT and tells_of_change(text)
-    for cosine, slot in sorted(
-        zip(mirror.cosines(vector, candidates), candidates, strict=True), reverse=True
-    ):
-        record = pool.records.at(mirror["number"][slot])
-        other, similarity = record.text or "", pool.background.similarity(cosine)
-        if wording(other) in seen:
-            continue
+    texts, cosines = pool.records.texts_of(mirror["number"][candidates]), mirror.cosines(vector, candidates)
+    seen, found, reworded = {wording(text), wording(corrected or text)}, list[int](), list[int]()
+    may_reword = len(sentences(text)) <= _SHORT and tells_of_change(text)
+    for cosine, slot in sorted(zip(cosines, candidates, strict=True), reverse=True):
+        other, similarity = texts[mirror["number"][slot]], pool.background.similarity(cosine)
         if share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, similarity):
+            found += [slot] * (wording(other) not in seen)
             seen.add(wording(other))
-            found.append(pool.records.item(record))
-        elif corrected is None and is_life_event(other, text):
-            reworded = reworded or [pool.records.item(record)]
-        elif may_reword and not (found or reworded) and similarity >= _SAME_MATTER:
-            reworded += [pool.records.item(record)] * (new.created - record.created > PAUSE)
-        if len(found) == _MOST_CONFLICTS:
-            break
-    return found, reworded * (not found)
+        elif corrected is None and not reworded:
+            apart = new.created - mirror["created"][slot] > PAUSE
+            if is_life_event(other, text) or (may_reword and apart and similarity >= _SAME_MATTER):
+                reworded.append(slot)
+
+    def items(slots: list[int]) -> list[Item]:
+        return [pool.records.item(pool.records.at(number)) for number in mirror["number"][slots]]
+
+    return items(found[:_MOST_CONFLICTS]), items([] if found else reworded)
 
 
 def is_routine(records: Records, mirror: Mirror, window: np.ndarray, new: Record) -> bool:
@@ -99,5 +97,5 @@ def is_routine(records: Records, mirror: Mirror, window: np.ndarray, new: Record
         return False
     recent = mirror["number"][window[np.abs(new.created - mirror["created"][window]) <= DAY]]
     own = template(text)
-    alike = sum(template(other) == own for other in records.texts_of(recent))
+    alike = sum(template(other) == own for other in records.texts_of(recent).values())
     return alike >= (_SERIES if without_codes(text) == text else 1)

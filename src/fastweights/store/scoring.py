@@ -44,6 +44,7 @@ class Pool:
         self.records, self.mirror, self.slots, self.background = records, mirror, slots, background
         self._columns: dict[str, np.ndarray] = {}
         self._records: dict[int, Record] = {}
+        self._texts: dict[int, str] = {}
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -61,7 +62,9 @@ class Pool:
         return self._records[place]
 
     def text(self, place: int) -> str:
-        return self.record(place).text or ""
+        if place not in self._texts:
+            (self._texts[place],) = self.records.texts_of([self["number"][place]]).values()
+        return self._texts[place]
 
     def vectors(self, places: np.ndarray | int | slice) -> np.ndarray:
         return self.mirror["vector"][self.slots[places]]

@@ -13,6 +13,7 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from pydantic import BeforeValidator
 
 from fastweights.common.errors import InputError, Unavailable
+from fastweights.store.credentials import secret_warnings
 from fastweights.store.inputs import local
 from fastweights.store.items import Hit, Item, TierName
 from fastweights.store.labels import LABELS
@@ -28,6 +29,7 @@ _REPLACES = _RESTORES.model_copy(update={"destructive_hint": True})
 # Recall does strengthen its hits, but that is no change that a user would want to be asked about.
 _LOOKS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _PAGE = 20
+_NOTHING = "Nothing seems relevant. With include_weak, recall returns the nearest items all the same."
 
 
 def _unless_placeholder(value: Any) -> Any:
@@ -85,6 +87,12 @@ class _Server(MCPServer):
                         ensure_ascii=False,
                         separators=(",", ":"),
                     )
+            if (
+                name == "recall"
+                and result.structured_content == {"result": []}
+                and not arguments.get("include_weak")
+            ):
+                result.content.append(TextContent(type="text", text=_NOTHING))
         return result
 
 
@@ -200,7 +208,8 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
         id: str, text: _Maybe[str] = None, tags: _Tags = None, metadata: _Fields = None
     ) -> dict[str, Any]:
         """Replace the text, tags or metadata of an item that you saved. It keeps its id."""
-        return brief(memory.update(id, text, source=text and source, tags=tags, metadata=metadata))
+        item = memory.update(id, text, source=text and source, tags=tags, metadata=metadata)
+        return brief(item) | ({"warnings": found} if (found := secret_warnings(f"{text} {metadata}")) else {})
 
     @server.tool(annotations=_RESTORES)
     def revive(id: str) -> dict[str, Any]:
@@ -209,7 +218,7 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
 
     @server.tool(annotations=_REPLACES)
     def forget(id: str) -> dict[str, Any]:
-        """Erase an item for good. Its other versions and occurrences stay: history and recall find them."""
+        """Erase an item for good. What it superseded stays, and so do other occurrences."""
         memory.forget(id)
         return {"forgotten": id}
 

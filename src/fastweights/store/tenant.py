@@ -32,7 +32,7 @@ from fastweights.store.inputs import (
     expanded,
     last_instant,
     local,
-    span,
+    said_at,
 )
 from fastweights.store.items import (
     ERASED,
@@ -147,7 +147,7 @@ class Tenant:
     def remember_many(self, texts: Iterable[str | Mapping[str, Any]], **shared: Any) -> list[Remembered]:
         """Offers up to 10,000 texts in order, in one transaction, and returns what became of each.
 
-        An entry is a text, or a mapping of the arguments of `remember`. `shared` has those that are for all.
+        An entry is a text, or a mapping of the arguments of `remember`. `shared` has their defaults.
         """
         if isinstance(texts, str | bytes | Mapping):
             raise TypeError("remember_many takes a list of texts; for one, call remember")
@@ -199,7 +199,7 @@ class Tenant:
         """
         labels = checked_labels(session, tags, metadata)
         if text is None and (source is not None or not labels):
-            raise InputError("update needs a text, or else only tags, metadata or a session; give one")
+            raise InputError("update needs a text, or else labels alone, such as tags; give one")
         if text is not None:
             offer = replace(
                 self._offer(text, source=self.get(id).source if source is None else source), labels=labels
@@ -235,6 +235,7 @@ class Tenant:
         where: Metadata | None = None,
         as_of: Bound | None = None,
         min_relevance: float = 0.0,
+        latest_first: bool = True,
         max_tokens: int | None = None,
         count_tokens: Callable[[str], int] = estimate_tokens,
         strength_weight: float = 0.0,
@@ -256,6 +257,7 @@ class Tenant:
                 value, a mapping may have "$ne", "$in", "$gt", "$gte", "$lt" or "$lte".
             min_relevance: leaves out the hits whose `relevance` is lower, so that the result may be empty.
                 `fastweights.store.USUAL_THRESHOLD` suits the default embedder.
+            latest_first: whether an item goes ahead of one that it seems to change, which is then marked.
             as_of: answers from the items that were current then. Those erased since are not found.
             max_tokens: a limit on the total size of the hits' texts. A hit that does not fit is skipped.
             count_tokens: gives a text's size. The default is a third of a text's UTF-8 bytes.
@@ -293,7 +295,8 @@ class Tenant:
         background = self._store.background()
         with self._store.records(self._name, write=False) as records:
             slots = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
-            hits = search.hits(Pool(records, mirror, slots, background), parsed, self._ranking)
+            ranking = replace(self._ranking, newest_first=self._ranking.newest_first and latest_first)
+            hits = search.hits(Pool(records, mirror, slots, background), parsed, ranking)
         if hits and strengthen and as_of is None and self._trust != "untrusted":
             with suppress(ReadOnly, Unavailable), self._store.records(self._name, write=True) as records:
                 reinforce(records, hits)
@@ -316,8 +319,8 @@ class Tenant:
     def forget(self, id: str | Iterable[str], *more: str) -> int:
         """Erases these items' texts from the file's bytes, and returns how many texts went.
 
-        It rewrites the whole file, so give many ids at once. An item's versions with another text stay, and
-        an item that it superseded stays superseded. Without disk space for the rewrite it raises an OSError:
+        It rewrites the whole file, so give many ids at once. The texts that an item had before an `update`
+        go too, but an item that it superseded stays. Without disk space for the rewrite it raises an OSError:
         the texts are then out of every result, and `AgentMemory.erasure_unfinished` is true.
         """
         ids = (id, *more) if isinstance(id, str) else (*id, *more)
@@ -513,7 +516,7 @@ class Tenant:
             trust=trust,
             supersedes=supersedes,
             amends=amends,
-            time=None if time is None else span("time", time, self._zone)[0],
+            time=None if time is None else said_at(time, self._store.now(), self._zone),
             labels=checked_labels(session, tags, metadata),
             signals=caller_signals(prediction, outcome, uncertainty, self._store.similarity),
         )

@@ -5,6 +5,7 @@ a text and its repeat. Embeddings cannot decide that, as a negation or another n
 """
 
 import hashlib
+import re
 import unicodedata
 from collections import Counter
 from functools import lru_cache
@@ -29,8 +30,11 @@ _SYMBOL = regex.compile(r"[\p{So}\p{No}]")
 # Unicode does not count these as a letter with an accent. The last four differ between Arabic keyboards.
 _PLAIN_LETTERS = str.maketrans("łøđðħıٱىیک", "loddhiاييك") | str.maketrans({"æ": "ae", "œ": "oe"})
 _CAMEL_HUMP = regex.compile(r"(?<=[\p{Ll}\d])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
-_CAMEL_CASE = regex.compile(r"\b\w{0,100}?(?:[\p{Ll}\d]\p{Lu}|\p{Lu}{2}\p{Ll}{2})\w*+")
+_WORD = regex.compile(r"\w+")
+_ASCII_PIECE = re.compile(r"[a-z0-9]+|\$")
 _LONGEST_WORD = 100
+# One search or write compares the same few dozen texts in many ways.
+_remembered = lru_cache(256)
 # Stop words.
 COMMON = frozenset(
     "a an the of to in on at for with and or as by from about that this is are was were "  # noqa: SIM905
@@ -44,6 +48,13 @@ def terms(text: str) -> list[str]:
 
     A script that is written without spaces, such as Chinese, gives each character and each adjacent pair.
     """
+    if text.isascii():  # The same result, several times as fast.
+        return [_stem(word[:_LONGEST_WORD]) for word in _ASCII_PIECE.findall(text.lower())]
+    return list(_unicode_terms(text))
+
+
+@_remembered
+def _unicode_terms(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKD", _SYMBOL.sub(r" \g<0> ", text)).casefold()
     plain = _DECORATION.sub("", plain).translate(_PLAIN_LETTERS)
     found: list[str] = []
@@ -62,12 +73,15 @@ def _stem(word: str) -> str:
     return word if stem in COMMON else stem  # Or "ate" would become the stop word "at".
 
 
-def search_terms(text: str) -> list[str]:
+@_remembered
+def search_terms(text: str) -> tuple[str, ...]:
     """The terms by which a text is indexed and sought: "getURLPath" also gives get, url and path."""
-    parts = (part for name in _CAMEL_CASE.findall(text) for part in _CAMEL_HUMP.split(name) if len(part) > 1)
-    return terms(" ".join([text, *parts]))
+    mixed = (word for word in _WORD.findall(text) if not (word[1:].islower() or word.isupper()))
+    parts = (part for word in mixed for part in _CAMEL_HUMP.split(word) if 1 < len(part) < len(word))
+    return (*terms(text), *terms(" ".join(parts)))
 
 
+@_remembered
 def term_set(text: str) -> frozenset[str]:
     return frozenset(terms(text))
 
@@ -92,6 +106,7 @@ def name_terms(text: str) -> frozenset[str]:
     return term_set(" ".join(_MAYBE_NAME.findall(text)))
 
 
+@_remembered
 def names_and_numbers(text: str) -> frozenset[str]:
     """The terms of its numbers and names. A name is a capitalised word that follows a lower-case letter."""
     return term_set(" ".join(_NAME_OR_NUMBER.findall(text)))
@@ -116,6 +131,7 @@ _CODE = regex.compile(
 _NOT_PROSE = regex.compile(r"""^  |[\n\r\t=(){}\[\]<>`"\\_|#*]|(?<!\w)'""")
 
 
+@_remembered
 def wording(text: str) -> str:
     """A normal form that is equal for a text and its repeats.
 
@@ -149,7 +165,10 @@ def template(text: str) -> str:
 
 def share_most_words(one: Counter[str], two: Counter[str]) -> bool:
     """Whether two texts' counts of terms have a Dice overlap of 0.6 or more, or differ in one term."""
-    shared, totals = (one & two).total(), (one.total(), two.total())
+    shared, totals = (
+        sum(min(one[term], two[term]) for term in one.keys() & two.keys()),
+        (one.total(), two.total()),
+    )
     return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)
 
 

@@ -186,10 +186,11 @@ class TenantTables:
         )
         return None if count > most else np.fromstring(numbers or "", np.int64, sep=",")
 
-    def texts_of(self, numbers: Iterable[int]) -> list[str]:
+    def texts_of(self, numbers: Iterable[int]) -> dict[int, str]:
+        """By number. It is much quicker than reading whole records."""
         chosen = list(map(int, numbers))
-        query = f"SELECT text FROM contents WHERE number IN ({', '.join('?' * len(chosen))})"
-        return [text for (text,) in self.database.execute(query, chosen)]
+        query = f"SELECT number, text FROM contents WHERE number IN ({', '.join('?' * len(chosen))})"
+        return dict(self.database.execute(query, chosen).fetchall())
 
     def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
         """The terms of each of these items, which must be current."""
