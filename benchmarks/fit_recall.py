@@ -68,12 +68,10 @@ class Examples:
                 scores = ranking.scores(pool, query, ranked.words)
                 leading = best(scores, 200)
                 for old in leading[:3]:
-                    for new, signs in changes.signs_against(
-                        pool, query, ranked.words, scores, old, leading
-                    ).items():
-                        self.changes.append(
-                            (signs, "outdated" in question and is_version(old) and is_version(new), weight)
-                        )
+                    found = changes.signs_against(pool, query, ranked.words, scores, old, leading)
+                    for new in (new for new in found if changes.can_change(pool, query, old, new)):
+                        changed = "outdated" in question and is_version(old) and is_version(new)
+                        self.changes.append((found[new], changed, weight))
             return []
 
         Search.hits = hits

@@ -12,6 +12,7 @@ from fastweights.store import repeats
 from fastweights.store import vectors as sketching
 from fastweights.store.embedding import Embedder, unit
 from fastweights.store.encoders.bert import Bert
+from fastweights.store.scoring import best
 
 
 def at_cosine(vectors, cosine, rng):
@@ -44,6 +45,13 @@ def test_sketches_differ_as_their_vectors_angle_does(cosine):
     others = sketching.sketches(at_cosine(vectors, cosine, rng))
     bits = [sketching.sketch_distances(others[[i]], vectors[i]) for i in range(200)]
     assert np.mean(bits) / (64 * sketching.SKETCH_WORDS) == pytest.approx(np.arccos(cosine) / np.pi, abs=0.01)
+
+
+@pytest.mark.parametrize(("size", "count"), [(0, 3), (5, 0), (5, 9), (900, 10), (30_000, 1), (30_000, 200)])
+def test_the_best_scores_are_those_of_a_full_sort(size, count):
+    scores = np.random.default_rng(0).integers(-100, 300, size) / 300
+    order = sorted(np.flatnonzero(scores > 0), key=lambda place: (-scores[place], -place))
+    assert list(best(scores, count)) == order[:count]
 
 
 def test_a_shortlist_finds_the_conflicts_that_a_full_comparison_does(tmp_path, monkeypatch):

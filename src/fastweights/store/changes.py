@@ -70,7 +70,7 @@ _MANY_VALUED = regex.compile(
 )
 # Words that a restatement may add, as in "I now live in Lima.".
 _ASIDES = term_set("now just recently finally currently actually update correction")
-_COMPARED, _CROWDED = 12, 0.2
+_COMPARED, _CROWDED = 6, 0.2
 # A text that is less near than this to the old one and the query together needs a word of change.
 _NEAR = 0.5
 
@@ -119,19 +119,20 @@ class Signs(NamedTuple):
 
 # benchmarks/fit_recall.py fits these.
 WEIGHTS = Signs(
-    alike=5.0,
-    on_topic=6.2,
-    tells_of_change=2.2,
+    alike=4.6,
+    on_topic=5.8,
+    tells_of_change=2.3,
     shares=1.5,
-    drops_part=-0.7,
-    same_kind=0.7,
-    rank=6.2,
-    covered=3.7,
-    crowding=-26.1,
-    constant=-10.1,
+    drops_part=-0.6,
+    same_kind=0.9,
+    rank=5.9,
+    covered=3.6,
+    crowding=-24.6,
+    constant=-9.8,
 )
 # The chance from which an item counts as changed. A lower one finds few more, and marks many wrongly.
 LIKELY = 0.4
+_REMOTE = 0.01
 
 
 def signs_against(
@@ -153,19 +154,18 @@ def signs_against(
         after = pool.text(place := int(later[i]))
         if alike[i] + on_topic[i] < _NEAR and not tells_of_change(after) and not is_life_event(before, after):
             continue
-        if _can_change(pool.record(old), pool.record(place)) and not _is_about_another(query, before, after):
-            has = frozenset(search_terms(after))
-            found[place] = Signs(
-                alike=alike[i],
-                on_topic=on_topic[i],
-                tells_of_change=tells_of_change(after),
-                shares=len(rest & has) / max(1, len(rest)),
-                drops_part=bool(asked & has and asked - has),
-                same_kind=bool(_kinds(before, has) & _kinds(after, had)),
-                rank=scores[old] - scores[others].max(),
-                covered=sum(words.rarities.get(term, 0) for term in asked),
-                crowding=max(0.0, crowding - _CROWDED),
-            )
+        has = frozenset(search_terms(after))
+        found[place] = Signs(
+            alike=alike[i],
+            on_topic=on_topic[i],
+            tells_of_change=tells_of_change(after),
+            shares=len(rest & has) / max(1, len(rest)),
+            drops_part=bool(asked & has and asked - has),
+            same_kind=bool(_kinds(before, has) & _kinds(after, had)),
+            rank=scores[old] - scores[others].max(),
+            covered=sum(words.rarities.get(term, 0) for term in asked),
+            crowding=max(0.0, crowding - _CROWDED),
+        )
     return found
 
 
@@ -183,7 +183,15 @@ def chances_of_change(
             found[place] = 1.0
         elif signs.tells_of_change or pool["created"][place] - pool["created"][old] > PAUSE:
             found[place] = float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))
-    return found
+    return {
+        new: chance for new, chance in found.items() if chance > _REMOTE and can_change(pool, query, old, new)
+    }
+
+
+def can_change(pool: Pool, query: Query, old: int, new: int) -> bool:
+    """Whether nothing in the two items rules it out."""
+    one, other = pool.record(old), pool.record(new)
+    return _may_overrule(one, other) and not _is_about_another(query, pool.text(old), pool.text(new))
 
 
 def _kinds(text: str, other: frozenset[str]) -> set[str]:
@@ -218,7 +226,7 @@ def _is_about_another(query: Query, old: str, new: str) -> bool:
     return bool(about_writer and other and not (after & _SELF or other & (before | query.terms)))
 
 
-def _can_change(old: Record, new: Record) -> bool:
+def _may_overrule(old: Record, new: Record) -> bool:
     # Or a planted text could push a trusted one down. Rules are not overruled from below either.
     if TRUSTS.index(new.trust) < TRUSTS.index(old.trust) and (
         new.trust == "untrusted" or old.tier == "procedural"

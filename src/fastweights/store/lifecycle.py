@@ -183,7 +183,9 @@ def log_lapses(records: Records, mirror: Mirror) -> Counter[str]:
 def promote(records: Records, mirror: Mirror) -> Counter[str]:
     """Moves each item that is a half-life old and has a strength of 2 up one tier, and counts them."""
     done: Counter[str] = Counter()
-    strong = np.flatnonzero((mirror["strength"] >= _LASTING_STRENGTH) & mirror.visible(records.now))
+    if not (is_strong := mirror["strength"] >= _LASTING_STRENGTH).any():
+        return done
+    strong = np.flatnonzero(is_strong & mirror.visible(records.now))
     untrusted = TRUSTS.index("untrusted")
     for tier, higher in _PROMOTIONS.items():
         slots = strong[(mirror["tier"][strong] == TIERS.index(tier)) & (mirror["trust"][strong] > untrusted)]

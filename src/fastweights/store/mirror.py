@@ -84,8 +84,10 @@ class Mirror:
 
     def lapsed(self, now: float) -> np.ndarray:
         """A mask of the items that have faded or expired."""
-        ends = np.where(self["backdated"] <= now, self["later_end"], self["end"])
-        return (ends <= now) & (self["state"] != _GONE)
+        # `later_end` is never before `end`, so most calls need only one comparison.
+        if (ended := self["end"] <= now).any():
+            ended &= ((self["backdated"] > now) | (self["later_end"] <= now)) & (self["state"] != _GONE)
+        return ended
 
     def visible(self, now: float, as_of: float | None = None, lapsed_too: bool = False) -> np.ndarray:
         """A mask of the items that recall can find."""

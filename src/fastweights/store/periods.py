@@ -37,7 +37,7 @@ class Mention:
 def mentions(text: str, today: date) -> list[Mention]:
     """The times that `text` names, if it was said on `today`."""
     found: list[Mention] = []
-    for pattern, read in _PHRASES:
+    for pattern, read in _PHRASES if _ANY_TIME.search(text.lower()) else ():
         for match in pattern.finditer(text):
             if not any(match.start() < other.end and other.start < match.end() for other in found):
                 with suppress(ValueError, OverflowError):  # "31 June" is no time.
@@ -218,6 +218,10 @@ def _phrase(pattern: str) -> regex.Pattern:
 _Read = Callable[[regex.Match, date], list[Period]]
 _PART = rf"(?:(?P<part>{'|'.join(_PARTS)})[ -])?"
 _NAMED_DAY = rf"(?:(?:{_WEEKDAY}),? (?:the )?)?"
+# Every phrase has one of these. Most texts have none, and one search tells that.
+_ANY_TIME = regex.compile(
+    rf"\d|day|week|month|year|night|morning|morrow|noon|evening|\b(?:{_MONTH.lower()})\b"
+)
 # Where two phrases overlap, the one that is listed first wins.
 _PHRASES: list[tuple[regex.Pattern, _Read]] = [
     (_phrase(rf"(?P<date>{_YEAR}[-/]\d\d?[-/]\d\d?)"), _date),

@@ -68,7 +68,7 @@ class Ranked:
             self._pass_to_successors()
             allowed &= pool["state"] == CURRENT
         self.scores = np.where(allowed, self.scores.clip(_LEAST), 0)
-        if len(leading := best(self.scores, _MAYBE_CHANGES)):
+        if len(leading := best(self.scores, 1)):
             if not query.periods:
                 self._take_second_step(leading[0], ranking.second_step)
             if ranking.newest_first:
@@ -127,7 +127,7 @@ class Ranked:
         pool, links = self._pool, dict[int, float]()
         names = sorted(name_terms(pool.text(first)) - COMMON - SPEAKER - TIMES - self._query.terms)
         for name in names[:_MOST_NAMES]:
-            if (found := pool.occurrences(name)) is not None and 1 < len(
+            if (found := pool.occurrences(name, 3 * _MOST_NAMESAKES)) is not None and 1 < len(
                 places := found[0]
             ) <= _MOST_NAMESAKES:
                 link = pool.rarity(len(places)) / pool.rarity(2)

@@ -47,7 +47,7 @@ class Signs(NamedTuple):
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(similarity=8.7, rest=4.6, lacks_name=-1.4, lacks_number=-1.4, in_time=7.5, constant=-3.9)
+WEIGHTS = Signs(similarity=8.8, rest=4.5, lacks_name=-1.4, lacks_number=-1.3, in_time=7.5, constant=-3.8)
 
 
 def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:

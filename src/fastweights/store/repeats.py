@@ -26,9 +26,10 @@ from fastweights.store.text import (
 
 # Near-repeats are sought among the 10 best matches by meaning, and the 10 best by the 6 longest terms.
 _CANDIDATES, _LOOKUP_TERMS = 10, 6
+_MOST_POSTINGS = 500  # A more frequent term does little to find one item.
 _MOST_CONFLICTS = 5
 # Only this many items, chosen by their sketches, have their vectors compared.
-_SHORTLIST = 1000
+_SHORTLIST = 500
 # A short text that tells of a change is taken to change the nearest item, if they are this alike.
 _SAME_MATTER, _SHORT = 0.42, 2
 # This many lines in a day that differ only in their digits are a log. With codes, one line is enough.
@@ -69,7 +70,7 @@ def conflicts(
     words = sorted(counts.keys() - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
     candidates = np.union1d(
         near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
-        pool.slots[best(Words(pool, words).scores, _CANDIDATES)],
+        pool.slots[best(Words(pool, words, _MOST_POSTINGS).scores, _CANDIDATES)],
     )
     texts, cosines = pool.records.texts_of(mirror["number"][candidates]), mirror.cosines(vector, candidates)
     seen, found, reworded = {wording(text), wording(corrected or text)}, list[int](), list[int]()

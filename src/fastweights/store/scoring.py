@@ -86,9 +86,11 @@ class Pool:
         vector = unit(vector - (self.centre if centred else self.background.centre))
         return self.background.products(self.mirror.cosines(vector)[self.slots], vector).clip(0, 1)
 
-    def occurrences(self, term: str) -> tuple[np.ndarray, np.ndarray] | None:
+    def occurrences(self, term: str, most: int | None = None) -> tuple[np.ndarray, np.ndarray] | None:
         """The places of the items that have `term`, and how often each has it. None if it is too frequent."""
-        current, *hidden = (self.records.postings(term, state, _MOST_POSTINGS) for state in self._states)
+        current, *hidden = (
+            self.records.postings(term, state, most or _MOST_POSTINGS) for state in self._states
+        )
         if current is None:
             return None
         found, counts = np.unique(
@@ -118,9 +120,11 @@ class Words:
         rarities: each term's idf, as a share of their sum.
     """
 
-    def __init__(self, pool: Pool, terms: Collection[str]) -> None:
+    def __init__(self, pool: Pool, terms: Collection[str], most_postings: int | None = None) -> None:
         longest = sorted(terms, key=lambda term: (-len(term), term))[:_MOST_TERMS]
-        found = {term: where for term in longest if (where := pool.occurrences(term)) is not None}
+        found = {
+            term: where for term in longest if (where := pool.occurrences(term, most_postings)) is not None
+        }
         total = sum(pool.rarity(len(places)) for places, _ in found.values())
         self.rarities = {term: pool.rarity(len(places)) / total for term, (places, _) in found.items()}
         self.scores, self._parts = np.zeros(len(pool)), []
@@ -214,7 +218,8 @@ def _links(pool: Pool, places: np.ndarray) -> np.ndarray:
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` highest scores above 0, best first. A tie goes to the later item."""
-    positive = scores[scores > 0]
-    floor = np.partition(positive, -count)[-count] if count < len(positive) else 0
-    places = np.flatnonzero((scores >= floor) & (scores > 0))[::-1]
+    # A sample's best give a floor that at least `count` reach, so that only those above it are sorted.
+    sample = scores[:: 1 + len(scores) // (1000 * max(1, math.isqrt(count)))]
+    floor = np.partition(sample, -count)[-count] if 0 < count < len(sample) else 0
+    places = np.flatnonzero(scores >= floor if floor > 0 else scores > 0)[::-1]
     return places[np.argsort(-scores[places], kind="stable")][:count]

@@ -31,6 +31,7 @@ _SYMBOL = regex.compile(r"[\p{So}\p{No}]")
 _PLAIN_LETTERS = str.maketrans("łøđðħıٱىیک", "loddhiاييك") | str.maketrans({"æ": "ae", "œ": "oe"})
 _CAMEL_HUMP = regex.compile(r"(?<=[\p{Ll}\d])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
 _WORD = regex.compile(r"\w+")
+_TYPOGRAPHIC = re.compile("[‘’“”–—…]")
 _ASCII_PIECE = re.compile(r"[a-z0-9]+|\$")
 _LONGEST_WORD = 100
 # One search or write compares the same few dozen texts in many ways.
@@ -48,7 +49,8 @@ def terms(text: str) -> list[str]:
 
     A script that is written without spaces, such as Chinese, gives each character and each adjacent pair.
     """
-    if text.isascii():  # The same result, several times as fast.
+    # The same result, several times as fast.
+    if (text := _TYPOGRAPHIC.sub(" ", text)).isascii():
         return [_stem(word[:_LONGEST_WORD]) for word in _ASCII_PIECE.findall(text.lower())]
     return list(_unicode_terms(text))
 
