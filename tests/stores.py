@@ -7,8 +7,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fastweights as fw
+from fastweights.store.embedding import Embedder
 
 HOUR, DAY = 3600, 86400
 START = 1_750_000_000.0
@@ -72,6 +74,14 @@ def save_embedder(folder, seed=0):
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def downloaded(name):
+    try:
+        return Embedder.of(name)
+    except ValueError as error:
+        assert "cannot load" in str(error)
+        pytest.skip("the embedder cannot be downloaded")
 
 
 def write_locomo(file):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+import shutil
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import SMALL_RUN, TEXT, write_babi
-from stores import save_embedder, write_locomo
+from stores import downloaded, save_embedder, write_locomo
 from tiny_models import save_tiny
 
 import fastweights as fw
@@ -60,6 +61,9 @@ def workplace(tmp_path, monkeypatch):
 )
 @pytest.mark.slow
 def test_python_examples(page, workplace):
+    if "AgentMemory(" in "".join(blocks(page, "python")):  # What these find depends on what the texts mean.
+        shutil.rmtree(DEFAULT_EMBEDDER)
+        downloaded(DEFAULT_EMBEDDER)
     exec("\n".join(blocks(page, "python")), {})
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT
 
 SCRIPTS = sorted([*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")])
-OPTIONAL = {"onnx", "onnxruntime", "titans_pytorch", "triton"}
+OPTIONAL = {"fastembed", "onnx", "titans_pytorch", "triton"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)

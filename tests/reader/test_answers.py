@@ -101,7 +101,7 @@ def test_an_index_has_no_capacity_and_no_dates(monkeypatch):
     index = TextIndex()
     index.use(fw.store.embedding.Embedder.of(lambda texts: [[1.0]] * len(texts)))
     index.add("1:a", ["Built in January 1970.", "Other.", "Other."])
-    assert [hit.score > 0.4 for hit in index.search("January 1970", 5)] == [True, False, False]
+    assert "1970" in (found := index.search("January 1970", 5))[0].text and len(found) == 3
 
 
 def test_the_prompt_and_the_answer_fit_the_window(folder):

@@ -1,21 +1,13 @@
 """Which of two values comes first, and when nothing is relevant. Some tests need the real embedders."""
 
 import pytest
-from stores import DAY, texts
+from stores import DAY, downloaded, texts
 
 import fastweights as fw
 from fastweights.store import USUAL_THRESHOLD
-from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
+from fastweights.store.embedding import DEFAULT_EMBEDDER
 
 OTHERS = ["Booked a table for two.", "The router is in the hall cupboard.", "Tom plays the trombone."]
-
-
-def downloaded(name):
-    try:
-        return Embedder.of(name)
-    except ValueError as error:
-        assert "cannot load" in str(error)
-        pytest.skip("the embedder cannot be downloaded")
 
 
 @pytest.fixture(scope="module")

@@ -281,12 +281,12 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
 
 def _before_updates(records: Records, record: Record) -> list[Record]:
     """The versions that once had this item's id. To the caller they are the same item."""
-    versions, found = {each.id: each for each in records.versions(record)}, []
-    while (earlier := versions.pop(record.supersedes or "", None)) and records.events_of(
-        earlier.id, "updated"
-    ):
-        found.append(record := earlier)
-    return found
+    found: dict[str, Record] = {}
+    while (id := record.supersedes) and id not in found and records.events_of(id, "updated"):
+        if (earlier := records.find(id)) is None:
+            break
+        found[id] = record = earlier
+    return list(found.values())
 
 
 def revoke(records: Records, source: str) -> int:
