@@ -10,7 +10,8 @@ It has an environment of its own, which borrows torch from ours. DATA is LoCoMo'
     OMP_NUM_THREADS=1 /tmp/peer/bin/python benchmarks/agent_peer.py DATA
 
 mem0 searches a local Qdrant by embeddings and by BM25 over lemmas. Each task tries every `Setup` on its
-tuning data, and scores the best without the reranker and the best with it on the held-out data.
+tuning data, and scores the best without the reranker and the best with it on the held-out data. That takes
+about an hour of one core, so no `top_k` above 60 is tried, though LoCoMo might gain from one.
 
 What could not be turned on: the extraction of facts (`infer=True`), which is how mem0 is meant to be used and
 needs a language model; `timestamp` and `reference_date`, which only its hosted service has; and the stop
