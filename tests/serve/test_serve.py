@@ -398,7 +398,8 @@ def test_a_text_that_is_forgotten_during_an_answer_is_not_served(tmp_path, strea
             assert served.paused.wait(30)
             forget_the_vault(tmp_path)
         body = connection.getresponse().read().decode()
-    assert "7291" not in body and len(served.calls[0][2]) == 1
+    said = re.sub(r"chatcmpl-\w+|\d{10}", "", body)  # The random id and the time may have any digits.
+    assert "7291" not in said and len(served.calls[0][2]) == 1
     assert "memory_changed" in body if stream else json.loads(body)["sources"] == []
 
 
