@@ -37,7 +37,7 @@ HEADER = [
 ABLATIONS = {
     "without times": dict(time=0),
     "without the second step": dict(second_step=0),
-    "without newest first": dict(newest_first=False),
+    "without newest first": dict(latest_first=False),
 }
 
 # A search gives the best notes for a question, as pairs of a note's id and the number that a threshold tests.

@@ -76,7 +76,7 @@ def reference_scores(items, query, speaker):
 @pytest.mark.parametrize("seed", range(3))
 def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, seed):
     rng, memory = random.Random(seed), store.tenant("a")
-    memory._ranking = scoring.Ranking(second_step=0, newest_first=False)
+    memory._ranking = scoring.Ranking(second_step=0, latest_first=False)
 
     def text():
         return " ".join(rng.choices(WORDS, k=rng.randint(2, 8))) + rng.choice(["", "", "?"])

@@ -360,9 +360,8 @@ def serve(
 
 
 def _load_embedder(store: AgentMemory) -> None:
-    with suppress(
-        ValueError, Unavailable
-    ):  # The first call that needs it tries again, and reports the error.
+    # The first call that needs it tries again, and reports the error.
+    with suppress(ValueError, Unavailable):
         store.load_embedder()
 
 

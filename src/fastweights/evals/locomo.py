@@ -102,7 +102,7 @@ def _conversation(sample: dict[str, Any]) -> Conversation:
 
 _TOP = 10
 # Ablations of the ranking, each of which adds a part to the one before. The default adds the rest.
-_PLAIN = Ranking(context=(), other_sources=1, time=0, second_step=0, newest_first=False)
+_PLAIN = Ranking(context=(), other_sources=1, time=0, second_step=0, latest_first=False)
 _RANKINGS = {
     "embeddings alone": replace(_PLAIN, meaning=1),
     "BM25 alone": replace(_PLAIN, meaning=0),

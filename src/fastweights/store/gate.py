@@ -131,14 +131,14 @@ class Offer:
     """
 
     text: str
-    tier: TierName | None = None
+    tier: TierName | None
     source: str
     trust: Trust
-    supersedes: str | None = None
-    amends: str | None = None
-    time: float | None = None
+    supersedes: str | None
+    amends: str | None
+    time: float | None
     labels: dict[str, Any]
-    signals: dict[str, float] = field(default_factory=dict)
+    signals: dict[str, float]
     id: str | None = None
 
 
@@ -206,14 +206,13 @@ def write(
 
 
 def update(
-    records: Records, gate: Gate, id: str, offer: Offer, vector: np.ndarray, background: Background
+    records: Records, gate: Gate, old: Record, offer: Offer, vector: np.ndarray, background: Background
 ) -> None:
-    """A correction in which the new version takes over the item's `id`, and the old one gets another."""
-    old = _corrected(records, replace(offer, supersedes=id))
-    assert old is not None
+    """A correction in which the new version takes over the id of `old`, which gets another."""
+    _check_correctable(records, old)
     records.rename(old, old_id := new_id())
     records.log("updated", replace(old, id=old_id), offer.source)
-    write(records, gate, replace(offer, supersedes=old_id, id=id), vector, background)
+    write(records, gate, replace(offer, supersedes=old_id, id=old.id), vector, background)
 
 
 def _record(offer: Offer, corrected: Record | None, now: float) -> Record:
@@ -242,11 +241,16 @@ def _own_signals(
 
 def _corrected(records: Records, offer: Offer) -> Record | None:
     """The item that `offer` supersedes or amends, if any. Raises if it cannot."""
-    if offer.supersedes is None and offer.amends is None:
+    if (id := offer.supersedes if offer.amends is None else offer.amends) is None:
         return None
-    old = records.get(offer.amends or "" if offer.supersedes is None else offer.supersedes)
+    old = records.get(id)
     if offer.amends is None or offer.trust == "untrusted" or old.tier == "procedural":
         check_may_change(offer.trust, old, "supersede")
+    _check_correctable(records, old)
+    return old
+
+
+def _check_correctable(records: Records, old: Record) -> None:
     if old.state != "current":
         current = [printable(record.id) for record in records.versions(old) if record.state == "current"]
         remedy = f"supersede {current[0]}, its current version" if current else "write the text as a new item"
@@ -255,7 +259,6 @@ def _corrected(records: Records, offer: Offer) -> Record | None:
         raise InputError(
             f"the item {printable(old.id)} is expired; revive it, or write the text as a new item"
         )
-    return old
 
 
 def _recurs(records: Records, copy: Record, new: Record) -> bool:

@@ -76,9 +76,9 @@ def index_entries(
 ) -> list[tuple[str, Indexed]]:
     """The name and value of each label."""
     entries = [("tag", tag) for tag in tags] + [(f"metadata.{key}", value) for key, value in metadata.items()]
-    return [
-        (name, _indexed(value)) for name, value in [("session", session)] * (session is not None) + entries
-    ]
+    if session is not None:
+        entries.append(("session", session))
+    return [(name, _indexed(value)) for name, value in entries]
 
 
 def _indexed(value: Any) -> Indexed:

@@ -258,8 +258,7 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
     named = list(map(records.get, ids))
     for record in named:
         check_may_change(trust, record, "forget")
-    found = {record.id: record for record in named if record.state not in ERASED}
-    if named and not found and not records.database.needs_scrub():
+    if named and all(record.state in ERASED for record in named) and not records.database.needs_scrub():
         raise InputError(
             f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
         )
@@ -269,7 +268,7 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
         for earlier in _before_updates(records, record)
         if may_change(trust, earlier)
     ]
-    found |= {record.id: record for record in named if record.state not in ERASED}
+    found = {record.id: record for record in named if record.state not in ERASED}
     # Another version with the same wording would keep the text in the file, so it goes too.
     said = {(record.first_id, wording(record.text)) for record in named if record.text}
     for record in {record.first_id: record for record in named}.values():

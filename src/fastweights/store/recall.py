@@ -71,7 +71,7 @@ class Ranked:
         if len(leading := best(self.scores, 1)):
             if not query.periods:
                 self._take_second_step(leading[0], ranking.second_step)
-            if ranking.newest_first:
+            if ranking.latest_first:
                 self._find_changes(best(self.scores, _MAYBE_CHANGES))
 
     def signs(self) -> list[Signs]:
@@ -88,12 +88,9 @@ class Ranked:
         pool, periods, nearby = self._pool, self._query.periods, np.zeros(len(self._pool), bool)
         for period in periods:
             start, end = span("the time", period.first, zone)[0], span("the time", period.last, zone)[1]
-            self._in_time |= (start <= pool["created"]) & (pool["created"] < end)
+            written_in = Filter(tiers=None, sources=None, start=start, end=end, labels=[])
+            self._in_time |= written_in.mask(pool.records, pool.mirror)[pool.slots]
             nearby |= (start - _NEARBY <= pool["created"]) & (pool["created"] < end + _NEARBY)
-            repeated = [
-                n for n, said in pool.mirror.repeats.items() if any(start <= t < end for t, _ in said)
-            ]
-            self._in_time[pool.places(np.array(repeated, int))[0]] = True
         # Reading is slow, so only the likeliest texts are read: by topic, nearness and the date's words.
         days = " ".join(f"{each.first:%B %b} {each.first.day} {each.first}" for each in periods)
         dated = Words(pool, set(terms(days)))
@@ -127,14 +124,14 @@ class Ranked:
         pool, links = self._pool, dict[int, float]()
         names = sorted(name_terms(pool.text(first)) - COMMON - SPEAKER - TIMES - self._query.terms)
         for name in names[:_MOST_NAMES]:
-            if (found := pool.occurrences(name, 3 * _MOST_NAMESAKES)) is not None and 1 < len(
-                places := found[0]
-            ) <= _MOST_NAMESAKES:
-                link = pool.rarity(len(places)) / pool.rarity(2)
-                for place in places[(self.scores[places] > 0) & (places != first)]:
-                    # A sentence's first word is no name if the other item has it in small letters.
-                    if name in name_terms(pool.text(place)):
-                        links[place] = max(link, links.get(place, 0))
+            found = pool.occurrences(name, 3 * _MOST_NAMESAKES)
+            if found is None or not 1 < len(places := found[0]) <= _MOST_NAMESAKES:
+                continue
+            link = pool.rarity(len(places)) / pool.rarity(2)
+            for place in places[(self.scores[places] > 0) & (places != first)]:
+                # A sentence's first word is no name if the other item has it in small letters.
+                if name in name_terms(pool.text(place)):
+                    links[place] = max(link, links.get(place, 0))
         for place, link in links.items():
             self.scores[place] += weight * link * (self.scores[first] - self.scores[place])
 

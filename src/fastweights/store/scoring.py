@@ -155,7 +155,7 @@ class Ranking:
         other_sources: if the query names a source, the factor on the scores of the other sources' items.
         time: if the query names a time, the share of a score that is for being of that time.
         second_step: how far an item is lifted toward the best one, if they alone share a name.
-        newest_first: whether an item goes ahead of one that it seems to change.
+        latest_first: whether an item goes ahead of one that it seems to change.
     """
 
     meaning: float = 0.55
@@ -164,7 +164,7 @@ class Ranking:
     other_sources: float = 0.75
     time: float = 0.25
     second_step: float = 0.45
-    newest_first: bool = True
+    latest_first: bool = True
 
     def scores(self, pool: Pool, query: Query, words: Words) -> np.ndarray:
         """`[places]`, from 0 to 1, for the query's topic and sources."""

@@ -208,7 +208,7 @@ class Tenant:
         with self._store.records(self._name, write=True) as records:
             check_may_change(self._trust, record := records.get(id), "update")
             if text not in (None, record.text):
-                gate.update(records, self._gate, id, offer, vector, background)
+                gate.update(records, self._gate, record, offer, vector, background)
             elif (state := records.item(record).state) not in ("current", "faded"):
                 raise InputError(f"the item {printable(id)} is {state}; update a current one")
             elif labels:
@@ -295,7 +295,7 @@ class Tenant:
         background = self._store.background()
         with self._store.records(self._name, write=False) as records:
             slots = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
-            ranking = replace(self._ranking, newest_first=self._ranking.newest_first and latest_first)
+            ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
             hits = search.hits(Pool(records, mirror, slots, background), parsed, ranking)
         if hits and strengthen and as_of is None and self._trust != "untrusted":
             with suppress(ReadOnly, Unavailable), self._store.records(self._name, write=True) as records:
