@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastweights import memories, ops, optim, testing
-    from fastweights.adapter import attach_memory, load_memory, save_memory
     from fastweights.layers import NeuralMemory, writes_disabled
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
+    from fastweights.pretrained.adapter import attach_memory, load_memory, save_memory
     from fastweights.reader import Reader
     from fastweights.store import AgentMemory
 
@@ -39,7 +39,6 @@ _SUBPACKAGES = (
     "models",
     "optim",
     "reader",
-    "adapter",
     "store",
     "testing",
     "data",
@@ -53,9 +52,9 @@ _HOMES = {
     "HopeForCausalLM": "models",
     "describe_levels": "optim",
     "Reader": "reader",
-    "attach_memory": "adapter",
-    "load_memory": "adapter",
-    "save_memory": "adapter",
+    "attach_memory": "pretrained.adapter",
+    "load_memory": "pretrained.adapter",
+    "save_memory": "pretrained.adapter",
     "AgentMemory": "store",
 }
 

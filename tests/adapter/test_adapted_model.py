@@ -6,8 +6,8 @@ from adapter_cases import close, trained
 from tiny_models import IDS
 
 import fastweights as fw
-from fastweights.adapter.file import BaseIdentity
-from fastweights.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter.file import BaseIdentity
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.context import CachedContext
 
 ROWS = torch.tensor([IDS[:45], IDS[50:95]])

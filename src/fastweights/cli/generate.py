@@ -70,7 +70,7 @@ def generate(
             _check_prompt(prompt)
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
-            from fastweights.adapter.model import AdaptedModel, holds_adapter
+            from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
             from fastweights.pretrained.loading import (
                 load_model,
                 load_saved_tokenizer,

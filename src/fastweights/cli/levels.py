@@ -16,8 +16,8 @@ def levels(
     mixers: MixerCode = None,
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
-    from fastweights.adapter.model import AdaptedModel, holds_adapter
     from fastweights.optim import describe_levels
+    from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
     from fastweights.pretrained.loading import load_model
     from fastweights.training.optimizers import make_optimizer
 

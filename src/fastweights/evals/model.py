@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from fastweights.adapter.model import AdaptedModel, holds_adapter
 from fastweights.common.errors import InputError
 from fastweights.layers.base import has_writes
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
+from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
 from fastweights.pretrained.anatomy import position_limit
 from fastweights.pretrained.context import CachedContext, LanguageModel
 from fastweights.pretrained.loading import load_named, stop_writes, use_backend

@@ -1,10 +1,10 @@
 """`Reader`: a pretrained model that remembers what it reads, with no training beforehand.
 
-Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `fastweights.adapter`, and are
+Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `fastweights.pretrained.adapter`, and are
 public under both names.
 """
 
-from fastweights.adapter.attach import attach_memory, load_memory, save_memory
+from fastweights.pretrained.adapter.attach import attach_memory, load_memory, save_memory
 from fastweights.reader.answering.answerer import Answer, Source
 from fastweights.reader.learning import Reading
 from fastweights.reader.log import LogEntry

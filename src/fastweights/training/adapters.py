@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from fastweights.adapter import attach_memory
-from fastweights.adapter.file import BaseIdentity
-from fastweights.adapter.model import AdaptedModel, holds_adapter, saved_digest
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import warn
 from fastweights.models.base import CausalLM
+from fastweights.pretrained.adapter import attach_memory
+from fastweights.pretrained.adapter.file import BaseIdentity
+from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter, saved_digest
 from fastweights.pretrained.anatomy import has_recurrent_layers
 from fastweights.pretrained.identity import commit_of
 from fastweights.pretrained.loading import load_named, use_backend

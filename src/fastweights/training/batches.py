@@ -17,13 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.adapter.branch import BranchTrace
 from fastweights.data.corpus import document_positions
 from fastweights.data.haystack import Haystack, Role, join
 from fastweights.data.tasks import Task
 from fastweights.layers import MemoryTrace
 from fastweights.layers.gates import CLOSED_LOGIT
 from fastweights.models.base import Output
+from fastweights.pretrained.adapter.branch import BranchTrace
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TEXT, TrainingSettings
 

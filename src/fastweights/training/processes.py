@@ -21,11 +21,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights.adapter.model import AdaptedModel
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
+from fastweights.pretrained.adapter.model import AdaptedModel
 
 Trained = CausalLM | AdaptedModel  # what a run trains
 

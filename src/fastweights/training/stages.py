@@ -24,7 +24,6 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
-from fastweights.adapter.model import AdaptedModel
 from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.integrity import Damaged, check_model_files, checksums, first_changed
@@ -40,6 +39,7 @@ from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
 from fastweights.ops.backends import Backend
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.loading import encode, use_backend
 from fastweights.training.adapters import new_adapter, stored_adapter
 from fastweights.training.batches import Batches, TextSource

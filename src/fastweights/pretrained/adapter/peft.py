@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from fastweights.adapter.branch import BRANCH, MemoryBranch
+from fastweights.pretrained.adapter.branch import BRANCH, MemoryBranch
 
 
 def unwrapped(model: Any) -> Any:

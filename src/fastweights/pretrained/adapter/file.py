@@ -8,11 +8,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from fastweights.adapter.branch import Source
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.files import write_whole
 from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
+from fastweights.pretrained.adapter.branch import Source
 from fastweights.pretrained.identity import tensors_digest
 
 _FORMAT_VERSION = 2

@@ -18,15 +18,21 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from fastweights.adapter.attach import attach_stored, base_digest, branches_of, settings_of, stored_form
-from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
-from fastweights.adapter.file import BaseIdentity, StoredMemory
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, check_finished
 from fastweights.layers import MemoryTrace
 from fastweights.layers.neural_memory import NeuralMemoryState, join_traces
 from fastweights.models.base import Output
 from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.pretrained.adapter.attach import (
+    attach_stored,
+    base_digest,
+    branches_of,
+    settings_of,
+    stored_form,
+)
+from fastweights.pretrained.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
+from fastweights.pretrained.adapter.file import BaseIdentity, StoredMemory
 from fastweights.pretrained.anatomy import (
     attention_modules,
     cache_argument,

@@ -20,8 +20,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from fastweights.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates, Source
 from fastweights.models.packing import packed_starts
+from fastweights.pretrained.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates, Source
 from fastweights.pretrained.anatomy import attention_implementation, has_recurrent_layers
 
 

@@ -15,7 +15,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from fastweights.adapter.branch import (
+from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.errors import InputError
+from fastweights.common.integrity import ADAPTER_FILE
+from fastweights.common.terminal import escaped
+from fastweights.models.offloading import weights_loaded
+from fastweights.ops.state import state_dtype
+from fastweights.pretrained.adapter.branch import (
     BRANCH,
     MemoryBranch,
     Source,
@@ -23,21 +29,15 @@ from fastweights.adapter.branch import (
     calibrate,
     check_passes_keywords,
 )
-from fastweights.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
-from fastweights.adapter.inputs import PrepareCall
-from fastweights.adapter.peft import (
+from fastweights.pretrained.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
+from fastweights.pretrained.adapter.inputs import PrepareCall
+from fastweights.pretrained.adapter.peft import (
     base_is_trainable,
     base_modules,
     branch_in_use,
     share_with_adapters,
     unwrapped,
 )
-from fastweights.common.checks import check_choice, check_sizes
-from fastweights.common.errors import InputError
-from fastweights.common.integrity import ADAPTER_FILE
-from fastweights.common.terminal import escaped
-from fastweights.models.offloading import weights_loaded
-from fastweights.ops.state import state_dtype
 from fastweights.pretrained.anatomy import (
     attention_implementation,
     attention_modules,
