@@ -339,20 +339,8 @@ class NeuralMemory(MemoryLayer):
 
     def memory_levels(self) -> list[Level]:
         """The weights, and their momentum if there is one. See `describe_levels`."""
-        if not self.writes:
-            return []
-        weights = Level(
-            name="weights",
-            parameters=sum(w.numel() for w in self.initial_weights),
-            compresses="keys → values",
-            objective=_name(self._update.objective).replace("_", " "),
-            period=self.chunk_size if isinstance(self._update.rule, BlockRule) else 1,
-            unit="token",
-        )
-        momentum = replace(
-            weights, name="momentum", compresses="the memory's gradients", objective="dot product"
-        )
-        return [weights] if self.gates.momentum is None else [momentum, weights]
+        size = sum(w.numel() for w in self.initial_weights)
+        return memory_levels(self._update, size, self.gates.momentum is not None) if self.writes else []
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         if isinstance(structure := self._update.structure, ModuleStructure):
@@ -404,6 +392,20 @@ class NeuralMemory(MemoryLayer):
             return ()
         place = token_ages(position, time, mask, reset)[0] % self.chunk_size
         return self.place_gates[:, place, None].expand(-1, -1, -1, self.heads).unbind()
+
+
+def memory_levels(update: Update, parameters: int, has_momentum: bool) -> list[Level]:
+    """The levels of a memory whose rows each hold this many `parameters`."""
+    weights = Level(
+        name="weights",
+        parameters=parameters,
+        compresses="keys → values",
+        objective=_name(update.objective).replace("_", " "),
+        period=update.chunk_size if isinstance(update.rule, BlockRule) else 1,
+        unit="token",
+    )
+    momentum = replace(weights, name="momentum", compresses="the memory's gradients", objective="dot product")
+    return [momentum, weights] if has_momentum else [weights]
 
 
 def _name(objective: Objective) -> str:

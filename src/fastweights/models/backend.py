@@ -5,6 +5,7 @@ from torch import nn
 
 from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, ErrorMemory, NeuralMemory, SelfModifyingMemory
+from fastweights.layers.head_memory import HeadMemory
 from fastweights.ops.backends import Backend, refusal, resolve
 from fastweights.ops.network import Tokens, Update
 from fastweights.ops.rules import DELTA
@@ -12,7 +13,7 @@ from fastweights.ops.state import MemoryState
 
 _FUSED = ("cpu", "triton")
 _SLOWEST_FIRST: tuple[Backend, ...] = ("reference", "chunked", "cpu", "triton")
-_Memory = NeuralMemory | SelfModifyingMemory
+_Memory = NeuralMemory | SelfModifyingMemory | HeadMemory
 # These are a few large matrix products, which a kernel of ours would not improve on.
 _Plain = ContinuumMemory | ErrorMemory
 
@@ -44,13 +45,16 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
 
 
 def _running_backend(memory: _Memory, device: torch.device, dtype: torch.dtype) -> Backend:
-    weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory.initial_weights]
-    x = weights[0].new_zeros(1, 2, memory.heads, memory.head_size)
+    weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory._first_weights()[0]]
+    v = weights[0].new_zeros(1, 2, memory.heads, memory.head_size)
+    k = v.new_zeros(1, 2, memory.heads, memory.key_size) if isinstance(memory, HeadMemory) else v
     update = (
-        memory._update if isinstance(memory, NeuralMemory) else Update(DELTA, "initial", memory.chunk_size)
+        Update(DELTA, "initial", memory.chunk_size)
+        if isinstance(memory, SelfModifyingMemory)
+        else memory._update
     )
     return resolve(
-        memory.backend, Tokens.of(x, x, x, x[..., 0], None, None), MemoryState.initial(weights), update
+        memory.backend, Tokens.of(k, k, v, v[..., 0], None, None), MemoryState.initial(weights), update
     )
 
 
@@ -68,5 +72,5 @@ def _refusal(backend: Backend, memories: list[_Memory], plain: list[_Plain]) -> 
         return "has no kernels for a continuum or an error memory, and this model has no other memory"
     if backend == "triton" and any(isinstance(memory, SelfModifyingMemory) for memory in memories):
         return "has no kernels for a self-modifying memory"
-    own = (m for m in memories if isinstance(m, NeuralMemory) and not m._update.is_built_in)
-    return next(filter(None, (refusal(backend, m._update, len(m.initial_weights)) for m in own)), None)
+    own = (m for m in memories if isinstance(m, NeuralMemory | HeadMemory) and not m._update.is_built_in)
+    return next(filter(None, (refusal(backend, m._update, len(m._first_weights()[0])) for m in own)), None)

@@ -93,9 +93,14 @@ def vocabulary_size(model: PreTrainedModel) -> int:
 
 
 def position_limit(model: PreTrainedModel) -> int | None:
-    """The most tokens that `model` is made to see at once. Titans and Hope models have no limit."""
+    """The most tokens that `model` can see at once. Titans, Hope and sliding models have no limit."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None
+    return limit if limit and limit > 0 and not sliding_window(model) else None
+
+
+def sliding_window(model: nn.Module) -> int | None:
+    """The window, if `adapter.attention.slide` has made the model's attention slide."""
+    return getattr(model, "_sliding_window", None)
 
 
 # How a model is called.

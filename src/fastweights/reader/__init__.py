@@ -1,6 +1,6 @@
 """`Reader`: a pretrained model that remembers what it reads, with no training beforehand.
 
-Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `fastweights.pretrained.adapter`, and are
+Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `pretrained.adapter`, and are
 public under both names.
 """
 

@@ -1,5 +1,6 @@
 """The model of a run with `--base`: a frozen pretrained model, and the memory that is attached to it."""
 
+import inspect
 from pathlib import Path
 
 import torch
@@ -19,7 +20,9 @@ from fastweights.training.loop import training_dtype
 from fastweights.training.settings import Compute, TrainingSettings
 
 # The arguments of `attach_memory` that `--set` takes.
-_SETTABLE = ("window", "layers", "source", "dim", "heads", "depth", "chunk_size", "convolution_size")
+_SETTABLE = [
+    name for name in inspect.signature(attach_memory).parameters if name not in ("model", "freeze", "slots")
+]
 # Without a window, attention would do the memory's work.
 _DEFAULT_WINDOW = 128
 

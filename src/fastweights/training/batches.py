@@ -23,7 +23,7 @@ from fastweights.data.tasks import Task
 from fastweights.layers import MemoryTrace
 from fastweights.layers.gates import CLOSED_LOGIT
 from fastweights.models.base import Output
-from fastweights.pretrained.adapter.branch import BranchTrace
+from fastweights.pretrained.adapter.calls import BranchTrace
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TEXT, TrainingSettings
 

@@ -1,5 +1,22 @@
-"""A trainable Titans memory beside the attention of a pretrained model."""
+"""A trainable Titans memory in the attention of a pretrained model. Each module imports only those below it.
 
-from fastweights.pretrained.adapter.attach import attach_memory, load_memory, save_memory
+model       the adapted model as the commands train and measure it
+attach      attaching, saving and loading
+file        the stored formats
+attention   the source "attention": a sliding window, and a memory for each head
+branch      the sources "block" and "embeddings": a `NeuralMemory` beside attention
+prompts     a long prompt in pieces
+peft        training together with peft's adapters
+inputs      preparing each call: its cache, padding and documents
+calls       what all branches share
+"""
 
-__all__ = ["attach_memory", "load_memory", "save_memory"]
+from fastweights.pretrained.adapter.attach import (
+    ModelWithMemoryLoader,
+    attach_memory,
+    load_memory,
+    save_memory,
+)
+from fastweights.pretrained.adapter.file import WholeConfig
+
+__all__ = ["ModelWithMemoryLoader", "WholeConfig", "attach_memory", "load_memory", "save_memory"]

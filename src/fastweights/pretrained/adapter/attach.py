@@ -1,35 +1,36 @@
-"""Adding a trainable Titans memory to a pretrained model, and saving and loading it apart from that model.
+"""Adding a trainable Titans memory to a pretrained model, and saving and loading it.
 
-The model keeps its class and its code. Each chosen attention module gets a `MemoryBranch` as a submodule, and
-a forward hook that adds the branch's output to its own. One more hook, `PrepareCall`, tells the branches of
-each call's padding, documents and cache.
+The model keeps its class and its code. Each chosen attention module gets a `Branch` as a submodule, which
+hooks call. One more hook, `PrepareCall`, tells the branches of each call's padding, documents and cache.
 """
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, update_wrapper
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
-from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.checks import check_choice, check_flags, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import weights_loaded
 from fastweights.ops.state import state_dtype
-from fastweights.pretrained.adapter.branch import (
-    BRANCH,
-    MemoryBranch,
-    Source,
-    add_memory,
-    calibrate,
-    check_passes_keywords,
+from fastweights.pretrained.adapter.attention import HeadBranch, can_slide, inspect_heads, slide
+from fastweights.pretrained.adapter.branch import MemoryBranch, add_memory, calibrate, check_passes_keywords
+from fastweights.pretrained.adapter.calls import BRANCH, Branch, Source, random_ids
+from fastweights.pretrained.adapter.file import (
+    AdapterSettings,
+    BaseIdentity,
+    StoredMemory,
+    WholeConfig,
+    save_whole,
 )
-from fastweights.pretrained.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
 from fastweights.pretrained.adapter.inputs import PrepareCall
 from fastweights.pretrained.adapter.peft import (
     base_is_trainable,
@@ -38,6 +39,7 @@ from fastweights.pretrained.adapter.peft import (
     share_with_adapters,
     unwrapped,
 )
+from fastweights.pretrained.adapter.prompts import forward_in_pieces
 from fastweights.pretrained.anatomy import (
     attention_implementation,
     attention_modules,
@@ -49,6 +51,8 @@ from fastweights.pretrained.anatomy import (
 )
 from fastweights.pretrained.identity import weights_digest
 
+DEFAULT_WINDOW = 256
+_ALIGNING_ROWS, _ALIGNING_TOKENS = 8, 128
 # The attribute of the base model that holds its `AdapterSettings`, and so marks it as having a memory.
 _SETTINGS = "_memory_settings"
 
@@ -60,27 +64,39 @@ def attach_memory(
     layers: Sequence[int] | None = None,
     *,
     window: int | None = None,
-    dim: int = 128,
-    heads: int = 4,
+    source: Source | None = None,
+    key_size: int | None = None,
+    rule: str | None = None,
+    momentum: bool | None = None,
+    decay: bool | None = None,
     depth: int = 1,
     chunk_size: int = 64,
-    convolution_size: int = 4,
-    source: Source = "block",
+    dim: int | None = None,
+    heads: int | None = None,
+    convolution_size: int | None = None,
     freeze: bool = True,
 ) -> Model:
-    """Adds a `NeuralMemory` beside attention, in place, and returns the model. Its logits stay as they were.
+    """Adds an untrained memory to attention, in place, and returns the model.
+
+    Within the window, the logits stay as they were. `convert` also chooses the heads and trains them.
 
     Args:
         model: a causal model laid out like Llama, Qwen3, Gemma 3 or GPT-2, or a `PeftModel` around one.
-        layers: the indices of the blocks that get a memory; −1 is the last. By default, the last block and
-            every fourth before it.
-        window: cuts the text into segments of this many tokens. Attention stays within a segment, whose
-            positions start at 0, and only the memory carries anything to the next. So a text of any length
-            fits in a cache of fixed size.
-        dim, heads, depth, chunk_size, convolution_size: as in `NeuralMemory`. Linear layers lead from the
-            model's width to `dim` and back.
-        source: what each memory reads: the input of its "block"'s attention, or the tokens' "embeddings".
-            Those are the same at any place in a segment, which suits values that must come back exactly.
+        layers: the indices of the blocks that get a memory; −1 is the last. By default the upper half with
+            the source "attention", and otherwise the last block and every fourth before it.
+        window: the tokens that attention sees, so that any text fits in a cache of fixed size. With the
+            source "attention" it slides, and is 256 by default. With the others, it cuts the text into
+            segments, and by default there is none.
+        source: what each memory reads. With "attention", each head learns its own keys and values as they
+            leave the window. Otherwise a `NeuralMemory` reads the input of its "block"'s attention, or the
+            tokens' "embeddings". The default is "attention", unless the model's attention cannot slide or
+            you name a setting of the other two; then it is "block".
+        key_size, rule, momentum, decay: for "attention". By default, keys have a head's size, and the rule
+            is "delta", without momentum and with decay. The rule may also be "minibatch", or one of
+            `fw.memories` by the name that `--memory` takes.
+        depth, chunk_size: as in `NeuralMemory`.
+        dim, heads, convolution_size: for the other sources, as in `NeuralMemory`; by default 128, 4 and 4.
+            Linear layers lead from the model's width to `dim` and back.
         freeze: freezes the base model's weights. What peft has made trainable stays so.
 
     Example:
@@ -88,29 +104,73 @@ def attach_memory(
         >>> model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
         >>> ids = torch.tensor([[72, 105, 33]])
         >>> before = model(ids).logits
-        >>> torch.equal(fw.attach_memory(model)(ids).logits, before)
+        >>> torch.allclose(fw.attach_memory(model)(ids).logits, before, atol=1e-4)
         True
         >>> all("memory_branch" in name for name, p in model.named_parameters() if p.requires_grad)
         True
     """
     base = unwrapped(model)
+    _check_has_no_memory(base)
+    of_heads = _named(key_size=key_size, rule=rule, momentum=momentum, decay=decay)
+    of_block = _named(dim=dim, heads=heads, convolution_size=convolution_size)
+    if source is None:
+        source = "attention" if of_heads or (not of_block and can_slide(base)) else "block"
+    check_choice("source", source, Source)
+    if unused := of_block if source == "attention" else of_heads:
+        raise ValueError(f"the source {source!r} has no use for {', '.join(unused)}; leave that out")
     blocks = range(len(attention_modules(base)))
-    settings: AdapterSettings = {
-        "layers": chosen_blocks(blocks[::-4] if layers is None else layers, len(blocks)),
-        "window": window,
-        "dim": dim,
-        "memory": dict(heads=heads, depth=depth, chunk_size=chunk_size, convolution_size=convolution_size),
-        "source": source,
+    if layers is None:
+        layers = blocks[len(blocks) // 2 :] if source == "attention" else blocks[::-4]
+    layers, shared = chosen_blocks(layers, len(blocks)), dict(depth=depth, chunk_size=chunk_size)
+
+    if source == "attention":
+        # In a text that repeats, even random tokens show which keys a head looks for.
+        seen = inspect_heads(base, random_ids(base, _ALIGNING_ROWS, _ALIGNING_TOKENS, repeated=True))
+        query_heads, _, size = seen[0].shape
+        check_sizes(key_size=(key_size := of_heads.pop("key_size", size)))
+        key_sizes = {block: [key_size] * query_heads for block in layers}
+        settings = head_settings(base, seen[0].shape, key_sizes, window, shared | of_heads)
+        branches = make_branches(base, settings)
+        for branch in branches:
+            assert isinstance(branch, HeadBranch)
+            branch.align(seen[branch.block].far_pairs(1, _ALIGNING_TOKENS))
+    else:
+        memory = dict(heads=4, convolution_size=4) | shared | of_block
+        settings = dict(
+            layers=layers, window=window, dim=memory.pop("dim", 128), memory=memory, source=source
+        )
+        branches = make_branches(base, settings)
+        check_passes_keywords(base)
+        calibrate(base, branches, source)
+    return attach(model, settings, branches, freeze)
+
+
+def head_settings(
+    model: PreTrainedModel,
+    shape: Sequence[int],
+    key_sizes: Mapping[int, list[int]],
+    window: int | None,
+    memory: Mapping[str, Any],
+) -> AdapterSettings:
+    """For the source "attention". `key_sizes` has a list for each block with a memory; see `HeadBranch`."""
+    check_flags(**{name: memory[name] for name in ("momentum", "decay") if name in memory})
+    return {
+        "layers": sorted(key_sizes),
+        "window": min(DEFAULT_WINDOW, position_limit(model) or DEFAULT_WINDOW) if window is None else window,
+        "shape": list(shape),
+        "key_sizes": [key_sizes[block] for block in sorted(key_sizes)],
+        "memory": dict(rule="delta", depth=1, chunk_size=64, momentum=False, decay=True) | dict(memory),
+        "source": "attention",
     }
-    branches = _make_branches(base, settings)
-    check_passes_keywords(base)
-    calibrate(base, branches, source)
-    return _attach(model, settings, branches, freeze)
+
+
+def _named(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def save_memory(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the memory that `attach_memory` added to one file in `folder`, without the base model."""
-    if not hasattr(base := unwrapped(model), _SETTINGS):
+    if not has_memory(base := unwrapped(model)):
         raise ValueError("this model has no attached memory; call attach_memory first")
     if base_is_trainable(base):
         warnings.warn("the base is not frozen; save it too, as this memory loads into no other", stacklevel=2)
@@ -120,7 +180,7 @@ def save_memory(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = True) -> Model:
     """Attaches a saved memory to the same base model, in place, and returns the model.
 
-    `folder` is from `save_memory`, or from `fastweights train --base`.
+    `folder` is from `fastweights convert`, `fastweights train --base` or `save_memory`.
     """
     stored, base = StoredMemory.read(Path(folder)), unwrapped(model)
     # In files from older releases, the base's hash covers peft's adapters too.
@@ -137,11 +197,16 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
 
 def attach_stored(model: Model, stored: StoredMemory, freeze: bool = True) -> Model:
     """`load_memory`, for a caller that has checked that `model` is the right base."""
-    branches = _make_branches(unwrapped(model), stored.settings)
+    base = unwrapped(model)
+    # `from_pretrained` has rebuilt the branches of a model that was saved whole.
+    has_branches = getattr(base, _SETTINGS, None) == stored.settings
+    if not has_branches:
+        _check_has_no_memory(base)
+    branches = branches_of(base) if has_branches else make_branches(base, stored.settings)
     for branch in branches:
         names = branch.state_dict()
         branch.load_state_dict({name: stored.tensors[f"{branch.block}.{name}"] for name in names})
-    return _attach(model, stored.settings, branches, freeze)
+    return model if has_branches else attach(model, stored.settings, branches, freeze)
 
 
 def stored_form(model: PreTrainedModel, identity: BaseIdentity) -> StoredMemory:
@@ -160,7 +225,7 @@ def settings_of(model: PreTrainedModel) -> AdapterSettings:
     return getattr(model, _SETTINGS)
 
 
-def branches_of(model: PreTrainedModel) -> list[MemoryBranch]:
+def branches_of(model: PreTrainedModel) -> list[Branch]:
     """The branches that run, from the first block to the last."""
     holders = (getattr(module, BRANCH, None) for module in attention_modules(model).values())
     return [branch_in_use(holder) for holder in holders if holder is not None]
@@ -170,44 +235,108 @@ def base_digest(model: PreTrainedModel, with_adapters: bool = False) -> str:
     return weights_digest(loaded_parameters(base_modules(model, with_adapters)))
 
 
-def _make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[MemoryBranch]:
-    """New branches, not yet attached. The settings are checked here, before the model is changed."""
-    if hasattr(model, _SETTINGS):
+def has_memory(model: nn.Module) -> bool:
+    return hasattr(model, _SETTINGS)
+
+
+def _check_has_no_memory(model: PreTrainedModel) -> None:
+    if has_memory(model):
         raise ValueError("this model already has an attached memory; start from a fresh copy of the base")
-    check_sizes(dim=settings["dim"])
+
+
+def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any]:
+    """New branches, not yet attached. The settings are checked here, before the model is changed."""
     check_choice("source", settings["source"], Source)
     attention, config = list(attention_modules(model).values()), model.config.get_text_config()
+    slides, options = settings["source"] == "attention", settings["memory"]
     if (window := settings["window"]) is not None:
         check_sizes(2, window=window)
         if has_recurrent_layers(model):
             raise ValueError(
                 f"a window cannot hold the recurrent layers of this {config.model_type} model; leave it out"
             )
-        limits = [n for n in (position_limit(model), getattr(config, "sliding_window", None)) if n]
-        if limits and window > min(limits):
-            raise ValueError(f"window must be at most the {min(limits)} tokens that this model sees")
-        if attention_implementation(model) not in ("sdpa", "eager"):
+        limits = [position_limit(model), None if slides else getattr(config, "sliding_window", None)]
+        if window > (most := min(filter(None, limits), default=window)):
+            raise ValueError(f"window must be at most the {most} tokens that this model sees")
+        if not slides and attention_implementation(model) not in ("sdpa", "eager"):
             raise ValueError('a window needs the model loaded with attn_implementation="sdpa" or "eager"')
-    return [
-        MemoryBranch(block, config.hidden_size, settings["dim"], settings["memory"])
+    branches: list[Branch]
+    if slides:
+        planned = zip(settings["layers"], settings["key_sizes"], strict=True)
+        branches = [HeadBranch(block, settings["shape"], sizes, options) for block, sizes in planned]
+    else:
+        check_sizes(dim=settings["dim"])
+        branches = [MemoryBranch(n, config.hidden_size, settings["dim"], options) for n in settings["layers"]]
+    for branch in branches:
         # A branch is float32 even in a half-precision model, where small training steps would vanish.
-        .to(running_device(attention[block]), state_dtype(model.dtype))
-        .train(model.training)
-        for block in settings["layers"]
-    ]
+        branch.to(state_dtype(model.dtype)).train(model.training)
+        if not next(branch.parameters()).is_meta:  # `from_pretrained` builds there, and places all later.
+            branch.to(running_device(attention[branch.block]))
+    return branches
 
 
-def _attach(model: Model, settings: AdapterSettings, branches: list[MemoryBranch], freeze: bool) -> Model:
+def attach(model: Model, settings: AdapterSettings, branches: Sequence[Branch], freeze: bool) -> Model:
     base, has_adapters = unwrapped(model), hasattr(model, "peft_config")
     if freeze and not has_adapters:  # peft has frozen the base already.
         base.requires_grad_(False)
     attention = list(attention_modules(base).values())
     for branch in branches:
         attention[branch.block].add_module(BRANCH, branch)
-        attention[branch.block].register_forward_hook(add_memory, with_kwargs=True)
     if has_adapters:
         share_with_adapters(model, [attention[branch.block] for branch in branches])
-    prepare = PrepareCall(settings["window"], settings["source"])
-    base.base_model.register_forward_pre_hook(prepare, with_kwargs=True)
+    if settings["source"] == "attention":
+        assert settings["window"] is not None
+        slide(base, settings["window"])
+        _stand_in(base, "forward", forward_in_pieces)
+    else:
+        for branch in branches:
+            attention[branch.block].register_forward_hook(add_memory, with_kwargs=True)
+        prepare = PrepareCall(settings["window"], settings["source"])
+        base.base_model.register_forward_pre_hook(prepare, with_kwargs=True)
     setattr(base, _SETTINGS, settings)
+    _stand_in(base, "save_pretrained", partial(save_whole, settings))
     return model
+
+
+def _stand_in(model: PreTrainedModel, name: str, function: Callable[..., Any]) -> None:
+    """Calls `function(model, the method, ...)` in place of a method. Unlike a closure, it can be pickled."""
+    method = getattr(model, name)
+    setattr(model, name, update_wrapper(partial(function, model, method), method))
+
+
+class ModelWithMemoryLoader:
+    """What the Auto classes take for the class of a model that was saved whole, with its memory."""
+
+    config_class = WholeConfig
+
+    @classmethod
+    def from_pretrained(cls, folder: Any, *args: Any, config: WholeConfig, **kwargs: Any) -> Any:
+        """The model in its base's own class, with the memory attached."""
+        base_config, settings = config.parts()
+        base_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(base_config)]
+
+        def build(model: Any, *args: Any, **kwargs: Any) -> None:
+            base_class.__init__(model, *args, **kwargs)
+            attention = list(attention_modules(model).values())
+            for branch in make_branches(model, settings):
+                attention[branch.block].add_module(BRANCH, branch)
+
+        # With the branches in place, transformers loads, shards and places their weights like any others.
+        members = {"__init__": build, "__module__": base_class.__module__}
+        loading: Any = type(base_class.__name__, (base_class,), members)
+        kwargs.pop("trust_remote_code", None)
+        loaded = loading.from_pretrained(folder, *args, config=base_config, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.__class__ = base_class
+        branches = branches_of(model)
+        attach(model, settings, branches, freeze=True)
+        for branch in branches:
+            branch.requires_grad_()
+        return loaded
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Does nothing, like `WholeConfig.register_for_auto_class`."""
+
+
+AutoModelForCausalLM.register(WholeConfig, ModelWithMemoryLoader)  # type: ignore[arg-type]

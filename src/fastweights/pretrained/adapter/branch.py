@@ -1,39 +1,35 @@
-"""The memory that sits beside one attention module.
+"""A `NeuralMemory` that sits beside one attention module: the sources "block" and "embeddings".
 
     x ─┬─ attention ──────────────────────────────────────────┬─ + ─ y
        └─ norm ─ down ─ `NeuralMemory` ─ up ─ × scale · gate ─┘
 
-`MemoryBranch` is the lower path, and the forward hook `add_memory` adds it to attention's output. Between
-calls, the branches' states live in the model's own cache, as `MemoryStates`. `calibrate` sets `norm` and
-`scale` to suit the pretrained model's activations.
+`MemoryBranch` is the lower path, and the forward hook `add_memory` adds it to attention's output.
+`calibrate` sets `norm` and `scale` to suit the pretrained model's activations.
 
 With the source "embeddings", the lower path starts from the tokens' embeddings in place of x.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
-from transformers.cache_utils import DummyLayer
+from transformers import PreTrainedModel
 
 from fastweights.common.errors import InputError
-from fastweights.layers import MemoryTrace, NeuralMemory
-from fastweights.layers.neural_memory import NeuralMemoryState
-from fastweights.models.offloading import weights_loaded
-from fastweights.pretrained.anatomy import attention_modules, position_limit, running_device, vocabulary_size
-
-# The keyword under which `MemoryInputs` travel from the model's call down to each attention module. Unlike
-# an attribute, an argument is still there when gradient checkpointing runs a block again.
-INPUTS_KEYWORD = "fastweights_stream"
-# A branch's name in its attention module.
-BRANCH = "memory_branch"
-# What a memory reads: the input of its block's attention, or the tokens' embeddings.
-Source = Literal["block", "embeddings"]
+from fastweights.layers import NeuralMemory
+from fastweights.pretrained.adapter.calls import (
+    INPUTS_KEYWORD,
+    Branch,
+    BranchTrace,
+    MemoryInputs,
+    Source,
+    call_branch,
+    inputs_of,
+    random_ids,
+    trial,
+)
+from fastweights.pretrained.anatomy import attention_modules
 
 # The size of the batch of random tokens that `calibrate` measures.
 _ROWS, _TOKENS = 8, 32
@@ -41,73 +37,7 @@ _ROWS, _TOKENS = 8, 32
 _GAIN = 5.0
 
 
-class MemoryStates(DummyLayer):
-    """An extra layer at the end of a transformers cache, which holds each branch's state by block.
-
-    A cache passes on every selection of rows to its layers, so the states follow a beam search.
-    """
-
-    is_compileable = is_croppable = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.states: dict[int, NeuralMemoryState] = {}
-
-    @classmethod
-    def of(cls, cache: Cache) -> "MemoryStates":
-        """The states in `cache`. An empty cache gets the extra layer here."""
-        if not isinstance(cache.layers[-1], cls):
-            if cache.get_seq_length():
-                raise ValueError(
-                    "this cache was filled without the memory, by another model or by prefix tuning; "
-                    "start again with an empty one"
-                )
-            cache.layers.append(cls())
-        last: Any = cache.layers[-1]
-        return last
-
-    def reset(self) -> None:
-        self.states = {}
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            raise ValueError("a memory cannot unlearn tokens; copy the cache earlier and go on from the copy")
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.states = {block: state.select(indices) for block, state in self.states.items()}
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if state := next(iter(self.states.values()), None):
-            self.batch_select_indices(torch.arange(len(state.memory.position)).repeat_interleave(repeats))
-
-
-@dataclass(frozen=True, eq=False)
-class BranchTrace(MemoryTrace):
-    """`energy` `[batch, time, 1]` is the mean square of what the branch added, over the residual stream's."""
-
-    energy: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryInputs:
-    """What every branch needs from a call to the model, and where it leaves its results, by block.
-
-    `before` and `after` are apart, so that a checkpointed block runs again from the same state. This is no
-    tuple, as a `device_map` would hand each block a copy of its dicts.
-    """
-
-    before: Mapping[int, NeuralMemoryState]
-    after: dict[int, NeuralMemoryState]
-    traces: dict[int, MemoryTrace] | None = None  # None if nobody wants them
-    mask: Tensor | None = None  # `[batch, time]`, False at padding
-    reset: Tensor | None = None  # `[batch, time]`, True where a packed document starts
-    embeddings: Tensor | None = None  # `[batch, time, width]`, if they are the source
-
-
-class MemoryBranch(nn.Module):
+class MemoryBranch(Branch):
     """scale · gate · up(memory(down(norm(x)))). The gate starts at zero, so a new branch adds nothing.
 
     `width` is the model's, and `dim` the memory's. `options` are further arguments of `NeuralMemory`.
@@ -116,8 +46,7 @@ class MemoryBranch(nn.Module):
     scale: Tensor
 
     def __init__(self, block: int, width: int, dim: int, options: dict[str, Any]) -> None:
-        super().__init__()
-        self.block = block
+        super().__init__(block)
         self.norm = nn.LayerNorm(width)
         self.down = nn.Linear(width, dim, bias=False)
         self.memory = NeuralMemory(dim, **options)
@@ -148,14 +77,7 @@ class MemoryBranch(nn.Module):
 
 def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
     """A forward hook on attention. It looks the branch up at each call, as peft may have wrapped it."""
-    if INPUTS_KEYWORD not in kwargs:
-        raise ValueError("this call did not pass the memory's inputs on to attention; call the whole model")
-    branch = attention.get_submodule(BRANCH)
-    offloaded = next(branch.parameters()).is_meta
-    if offloaded and branch.training and torch.is_grad_enabled():
-        raise ValueError("an offloaded memory cannot train; attach it after the model has its device_map")
-    with weights_loaded(branch) if offloaded else nullcontext():
-        read = branch(_hidden_states(args, kwargs), kwargs[INPUTS_KEYWORD])
+    read = call_branch(attention, _hidden_states(args, kwargs), inputs_of(kwargs))
     return output + read if isinstance(output, Tensor) else (output[0] + read, *output[1:])
 
 
@@ -180,8 +102,8 @@ def check_passes_keywords(model: PreTrainedModel) -> None:
         if INPUTS_KEYWORD in kwargs:
             reached.add(module)
 
-    with _trial(model, {model.base_model: send} | dict.fromkeys(attention, receive)):
-        model(_random_ids(model, 1, 2), use_cache=False)
+    with trial(model, {model.base_model: send} | dict.fromkeys(attention, receive)):
+        model(random_ids(model, 1, 2), use_cache=False)
     if len(reached) < len(attention):
         raise InputError(
             f"this {model.config.model_type} model does not pass keywords on to its attention, which the "
@@ -210,8 +132,8 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], source: Sour
         return inputs[module][:, 1:].flatten(0, 1).float()
 
     # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
-    with _trial(model, dict.fromkeys((*blocks, *attention.values()), record)):
-        model.base_model(ids := _random_ids(model, _ROWS, _TOKENS), use_cache=False)
+    with trial(model, dict.fromkeys((*blocks, *attention.values()), record)):
+        model.base_model(ids := random_ids(model, _ROWS, _TOKENS), use_cache=False)
         inputs[embeddings] = embeddings(ids)
 
     for branch in branches:
@@ -221,21 +143,3 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], source: Sour
         branch.norm.weight.copy_(1 / spread)
         branch.norm.bias.copy_(-x.mean(0) / spread)
         branch.scale.copy_(_GAIN * rows(block).std(0).median())
-
-
-@contextmanager
-def _trial(model: PreTrainedModel, pre_hooks: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Evaluation mode without gradients, and a forward pre-hook on some modules. All is undone afterwards."""
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        for module, hook in pre_hooks.items():
-            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        model.eval()
-        yield
-
-
-def _random_ids(model: PreTrainedModel, rows: int, time: int) -> Tensor:
-    shape = (rows, min(time, position_limit(model) or time))
-    ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
-    return ids.to(running_device(model.get_input_embeddings()))

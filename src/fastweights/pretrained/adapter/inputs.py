@@ -4,13 +4,15 @@ The base model knows nothing of the memory. So before each forward pass, the hoo
 
 1. makes the cache if the model would make one, so that the branches' states can be kept in it;
 2. finds the padding and the starts of packed documents, and sends both to the branches as `MemoryInputs`;
-3. rewrites the positions and the attention mask, so that attention stays within a document and, with a
-   window, within a segment.
+3. rewrites the positions and the attention mask, so that attention stays within a document and a window.
 
-With a window of 4, a text's positions become 0 1 2 3 0 1 2 3 0 1, and a token attends back to the latest 0.
+With segments of 4, a text's positions become 0 1 2 3 0 1 2 3 0 1, and a token attends back to the latest 0.
+Attention that slides does its own masking and rotating. There the model is given no mask to build, and
+positions from 0 up, of which it makes the table of rotations that each block needs.
 """
 
 import inspect
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,8 +23,9 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fastweights.models.packing import packed_starts
-from fastweights.pretrained.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates, Source
+from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs, MemoryStates, Source
 from fastweights.pretrained.anatomy import attention_implementation, has_recurrent_layers
+from fastweights.pretrained.sliding import SPAN, Ages, Places
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class PrepareCall:
         history = _real_tokens(call.get("attention_mask"), tokens, seen)
         real, positions = history[:, -time:], _text_positions(call.get("position_ids"), tokens)
         reset = _later_starts(call, history, time, positions)
+        if self.source == "attention":
+            if call.get("pixel_values") is not None:
+                raise ValueError('sliding attention takes text alone; for images, use the source "block"')
+            inputs = _with_cache(call, cache, accepted)
+            return (), call | self._sliding(inputs, cache, real, reset)
         if positions is None:
             positions = (history.cumsum(1)[:, -time:] - 1).clamp(min=0)
 
@@ -63,15 +71,12 @@ class PrepareCall:
             if not self.window or call.get("position_ids") is None:
                 _forgo_cache(call)
                 cache = None
-        if cache is not None:
-            call.pop("past_key_values", None)
-            call["cache" if "cache" in accepted else "past_key_values"] = cache
-        states = {} if cache is None else MemoryStates.of(cache).states
+        inputs = _with_cache(call, cache, accepted)
         embeddings = None
         if self.source == "embeddings":
             embeddings = tokens if tokens.is_floating_point() else model.get_input_embeddings()(tokens)
         call[INPUTS_KEYWORD] = replace(
-            call.get(INPUTS_KEYWORD, MemoryInputs(dict(states), states)),
+            inputs,
             mask=None if real.all() else real,
             reset=reset if packed else None,
             embeddings=embeddings,
@@ -88,6 +93,28 @@ class PrepareCall:
             call |= _documents_apart(model, reset, real)
         return (), call
 
+    def _sliding(
+        self, inputs: MemoryInputs, cache: Cache | None, real: Tensor, reset: Tensor
+    ) -> dict[str, Any]:
+        """The arguments that change where attention slides."""
+        (batch, time), window = real.shape, inputs.window or self.window
+        assert window is not None
+        before = inputs.before.get(STREAM) or Ages(torch.zeros(batch, dtype=torch.long))
+        if before._rows() != batch:
+            raise ValueError(
+                f"the cache has {before._rows()} rows but the input has {batch}; start a new one"
+            )
+        mask, starts = None if real.all() else real, reset if reset.any() else None
+        places = Places(before, time, mask, starts)
+        inputs.after[STREAM] = places.after
+        if cache is not None:
+            MemoryStates.of(cache).columns += time
+        return {
+            INPUTS_KEYWORD: replace(inputs, mask=mask, reset=starts, places=places, window=window),
+            "position_ids": torch.arange(window + min(time, SPAN), device=real.device)[None],
+            "attention_mask": real.new_ones(1, 1, 1, 1),  # transformers passes on any mask of 4 dimensions.
+        }
+
     def _cache(self, model: Any, call: dict[str, Any]) -> Cache | None:
         """The call's cache, made here if the model would make one, and with all its layers in place."""
         if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
@@ -100,11 +127,22 @@ class PrepareCall:
             cache = DynamicCache()
         if not isinstance(cache, DynamicCache):
             raise ValueError(f"the memory needs a DynamicCache, not a {type(cache).__name__}")
-        if not cache.get_seq_length():
+        if not cache.get_seq_length() and self.source == "attention":
+            cache.layers = [MemoryStates()]
+        elif not cache.get_seq_length():
             cache.layers = DynamicCache(config=model.config).layers
             if self.window:
                 cache.layers = [DynamicSlidingWindowLayer(self.window) for _ in cache.layers]
         return cache
+
+
+def _with_cache(call: dict[str, Any], cache: Cache | None, accepted: Container[str]) -> MemoryInputs:
+    """Puts `cache` into `call`. Returns the caller's own `MemoryInputs`, or else new ones on the cache."""
+    if cache is not None:
+        call.pop("past_key_values", None)
+        call["cache" if "cache" in accepted else "past_key_values"] = cache
+    states = {} if cache is None else MemoryStates.of(cache).states
+    return call.get(INPUTS_KEYWORD, MemoryInputs(dict(states), states))
 
 
 def _real_tokens(mask: Any, tokens: Tensor, seen: int) -> Tensor:

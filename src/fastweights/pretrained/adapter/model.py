@@ -3,9 +3,9 @@
 `AdaptedModel` is called as a Titans model is, so one training loop and one set of evaluations serve both. Its
 submodules are the branches alone. So optimizers, checkpoints and DDP never see the frozen base.
 
-Nothing but the memory passes from one segment to the next. If the memory reads the embeddings, a segment
-whose logits nobody wants need not go through the base's blocks at all. Leaving them out is *skimming*, and
-it changes no result.
+Where a window cuts the text into segments, nothing but the memory passes from one to the next. If the memory
+reads the embeddings, a segment whose logits nobody wants need not go through the base's blocks at all.
+Leaving them out is *skimming*, and it changes no result.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, check_finished
 from fastweights.layers import MemoryTrace
-from fastweights.layers.neural_memory import NeuralMemoryState, join_traces
+from fastweights.layers.neural_memory import join_traces
 from fastweights.models.base import Output
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter.attach import (
@@ -31,7 +31,7 @@ from fastweights.pretrained.adapter.attach import (
     settings_of,
     stored_form,
 )
-from fastweights.pretrained.adapter.branch import INPUTS_KEYWORD, MemoryInputs, MemoryStates
+from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, MemoryStates
 from fastweights.pretrained.adapter.file import BaseIdentity, StoredMemory
 from fastweights.pretrained.anatomy import (
     attention_modules,
@@ -50,7 +50,7 @@ _Traces = dict[int, MemoryTrace]
 class AdapterCache:
     """What a stream has read. A call that is given it changes `attention`, so use it only once."""
 
-    states: Mapping[int, NeuralMemoryState] = field(default_factory=dict)  # by block
+    states: Mapping[int, Any] = field(default_factory=dict)  # by block
     position: Tensor | int = 0  # `[rows, 1]`, the next token's position in its document
     attention: Any = None  # the base's own cache
 
@@ -92,25 +92,9 @@ class AdaptedModel(SkimmingModel):
         code: UserCode = NO_CODE,
         flag: str | None = "--base",
     ) -> tuple[Self, PreTrainedTokenizerBase]:
-        """The memory in `folder` on its base, and the base's tokenizer.
-
-        The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
-        """
-        code.arguments_for(None)  # refuses any
-        if (folder / "adapter_config.json").exists():
-            raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
-        stored = StoredMemory.read(folder)
-        identity = stored.base if name is None else stored.base._replace(name=name)
-        remedy = f"give its base with {flag}" if flag else "put its base back"
-        if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
-            raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
-        base, tokenizer = load_named(source := at_commit(identity.name, identity.commit), device, dtype)
-        if identity.weights != base_digest(base) and identity.weights != saved_digest(source):
-            raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
-        try:
-            return cls(attach_stored(base, stored), identity), tokenizer
-        except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
-            raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
+        """`load_adapted`, as this class."""
+        base, tokenizer, identity = load_adapted(folder, name, device, dtype, code, flag)
+        return cls(base, identity), tokenizer
 
     def save_pretrained(self, folder: Path) -> None:
         """Writes the memory's file, and nothing of the base."""
@@ -187,6 +171,35 @@ class AdaptedModel(SkimmingModel):
         for branch in self._branches:
             branch(embeddings, inputs)
         return AdapterCache(inputs.after, positions[:, count, None]), count
+
+
+def load_adapted(
+    folder: Path,
+    name: str | None,
+    device: str,
+    dtype: str,
+    code: UserCode = NO_CODE,
+    flag: str | None = "--base",
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, BaseIdentity]:
+    """The memory in `folder` on its base, and the base's tokenizer.
+
+    The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
+    """
+    code.arguments_for(None)  # refuses any
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
+    stored = StoredMemory.read(folder)
+    identity = stored.base if name is None else stored.base._replace(name=name)
+    remedy = f"give its base with {flag}" if flag else "put its base back"
+    if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
+        raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
+    base, tokenizer = load_named(source := at_commit(identity.name, identity.commit), device, dtype)
+    if identity.weights != base_digest(base) and identity.weights != saved_digest(source):
+        raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
+    try:
+        return attach_stored(base, stored), tokenizer, identity
+    except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
+        raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
 
 
 def holds_adapter(folder: Path) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from fastweights.pretrained.adapter.branch import BRANCH, MemoryBranch
+from fastweights.pretrained.adapter.calls import BRANCH, Branch
 
 
 def unwrapped(model: Any) -> Any:
@@ -48,12 +48,12 @@ def share_with_adapters(model: Any, attention: list[nn.Module]) -> None:
             _on_wrapping(wrapper, name, child)  # For the adapters that are added later.
 
 
-def branch_in_use(holder: Any) -> MemoryBranch:
+def branch_in_use(holder: Any) -> Branch:
     """The branch that runs in `holder`, which is a branch or peft's wrapper around one.
 
     The wrapper has a copy for each adapter, and the original for when the adapters are disabled.
     """
-    if isinstance(holder, MemoryBranch):
+    if isinstance(holder, Branch):
         return holder
     active = [] if holder.disable_adapters else holder.active_adapters
     return holder.modules_to_save[active[0]] if active else holder.original_module
@@ -105,7 +105,7 @@ def _on_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
 
     tunes = isinstance(parent, BaseTuner)
     prompts = isinstance(parent, peft.PeftModel) and not isinstance(child, BaseTuner)
-    if (tunes or prompts) and any(isinstance(module, MemoryBranch) for module in child.modules()):
+    if (tunes or prompts) and any(isinstance(module, Branch) for module in child.modules()):
         method, listing = ("inject_adapter", _inject_adapter) if tunes else ("add_adapter", _add_prompt)
         setattr(parent, method, partial(listing, parent))
 

@@ -1,0 +1,312 @@
+"""A memory for attention's own heads: it learns what a head would have said about the text beyond its window.
+
+This is Titans' memory as a gate. A token is written as it leaves the window, and a head reads with its query.
+With q and k whitened, v standardised, o the window's output and p the sink's share of the attention:
+
+    key   = φ(k P_k + b_k)          query = φ(q P_q + b_q)          φ(z) = unit(relu(z A + a)³)
+    θ, β  = gates, linear in the key, k and v of the token that leaves
+    y     = M(query), after M has learned key → v
+    g, h  = sigmoids, linear in the query, q, log p and log ‖y‖²
+    out   = (1 − g) o + g c + 2h (y + y C)
+
+φ makes keys sparse, so that a write disturbs few others. One A serves keys and queries, which `align` has
+brought into one space.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.common.checks import check_sizes
+from fastweights.layers.base import FastWeightLayer, Level
+from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, GateValues, write_strength
+from fastweights.layers.neural_memory import MemoryTrace, memory_levels
+from fastweights.layers.structure import draw_mlp, mlp_weights
+from fastweights.ops import MemoryState
+from fastweights.ops.backends import Backend
+from fastweights.ops.layout import token_ages, zero_padding
+from fastweights.ops.network import Objective, Tokens, Update, surprise
+from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
+from fastweights.ops.scan import read_only, run_scan
+from fastweights.ops.state import Weights
+from fastweights.ops.structure import ModuleStructure
+
+# Where θ, the forgetting and the momentum start, and g and h if the sink has all the attention.
+_FIRST_RATE, _FORGETTING_BIAS, _MOMENTUM_BIAS, _READ_BIAS = 0.03, -6.0, -2.0, -1.5
+# Adam moves all parameters equally fast. These factors give each its own pace.
+BIAS_PACE, GATE_PACE, MIX_PACE = 2.0, 0.125, 0.25
+LEAST_LENGTH, LEAST_ENERGY = 1e-4, 1e-5
+_RIDGE = 0.01
+
+
+class HeadInputs(NamedTuple):
+    """What a block's attention hands to its memories. Queries and keys are unrotated."""
+
+    q: Tensor  # `[batch, time, query heads, size]`
+    leaving: (
+        Tensor  # `[batch, time, 2 × key heads, size]`, the keys and then the values that leave the window
+    )
+    output: Tensor  # `[batch, time, query heads, size]`, the window's
+    sink_share: Tensor  # `[batch, time, query heads]`, log p
+    mask: Tensor | None  # `[batch, time]`, True where a token leaves
+    reset: Tensor | None  # `[batch, time]`, True where the first of a document does
+
+
+class _Vectors(NamedTuple):
+    """Queries or keys, each `[batch, time, heads, dim]`: for the memory, and their part in the gates."""
+
+    features: Tensor
+    logits: Tensor
+
+
+class HeadMemory(FastWeightLayer):
+    """The memories of some query heads of one block, all with keys of one size.
+
+    Args:
+        chosen: the query heads.
+        shape: the block's query heads, its key heads, and a head's size.
+        key_size: the rows of a linear memory. Any other memory takes the head's size.
+        The others are as in `NeuralMemory`.
+    """
+
+    chosen: Tensor
+    centre: Tensor
+    whitening: Tensor
+    value_scale: Tensor
+
+    def __init__(
+        self,
+        chosen: list[int],
+        shape: tuple[int, int, int],
+        key_size: int,
+        *,
+        depth: int = 1,
+        chunk_size: int = 64,
+        structure: Callable[[int], nn.Module] | None = None,
+        objective: Objective = "squared_error",
+        rule: RuleName | Rule = "delta",
+        decay_to: DecayTo = "initial",
+        momentum: bool = False,
+        decay: bool = True,
+        rate: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_sizes(key_size=key_size, depth=depth, chunk_size=chunk_size)
+        (query_heads, key_heads, size), heads, rule = shape, len(chosen), as_rule(rule)
+        module = None if structure is None else ModuleStructure(structure, size)
+        is_linear = module is None and depth == 1
+        if not is_linear and key_size != size:
+            raise ValueError(f"only a linear memory takes another key_size than the head's size, {size}")
+        self.heads, self.head_size, self.key_size, self.group = (
+            heads,
+            size,
+            key_size,
+            query_heads // key_heads,
+        )
+        self.has_momentum, self.has_decay = momentum and rule.uses_momentum, decay and rule.uses_decay
+        self.max_lr = rate * rule.max_lr(chunk_size) * (1 - MAX_MOMENTUM if self.has_momentum else 1)
+        self._update = Update(rule, "zero" if is_linear else decay_to, chunk_size, objective, module)
+        # Such a memory is its weights alone, so the cache need hold no more.
+        self.is_plain = is_linear and self._update.is_built_in and self._update.is_delta and not momentum
+        self.backend: Backend = "auto"
+        self.writes = True
+
+        def new(*sizes: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(sizes))
+
+        self.register_buffer("chosen", torch.tensor(chosen))
+        # Where these come in twos or threes, the order is queries, keys, values.
+        self.register_buffer("centre", torch.zeros(3, heads, size))
+        self.register_buffer("whitening", torch.eye(size).repeat(2, heads, 1, 1))
+        self.register_buffer("value_scale", torch.ones(heads, size))
+        self.turn, self.shift = new(2, heads, size, size), new(2, heads, size)
+        self.features, self.thresholds = new(heads, size, key_size), new(heads, key_size)
+        gates = 1 + self.has_decay + self.has_momentum + len(rule.extra_gates)
+        # A gate's weights for q or k, for its features, and for what else it sees.
+        self.write_weight, self.write_bias = new(heads, size + key_size + size, gates), new(heads, gates)
+        self.read_weight, self.read_bias = new(heads, size + key_size + 2, 2), new(heads, 2)
+        self.mix, self.constant = new(heads, size, size), new(heads, size)
+        self.place_gates = new(len(rule.place_gates), chunk_size) if rule.place_gates else None
+        self.initial_weights = (
+            nn.ParameterList([new(heads, 1, sum(module.counts))])
+            if module
+            else mlp_weights(heads, size, depth, 2)
+            if depth > 1
+            else None  # A linear memory starts empty: learned weights gained nothing over `constant`.
+        )
+        self._description = f"heads={chosen}, {key_size=}, rule={rule.name!r}, {depth=}"
+        self.reset_parameters()
+
+    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for parameter in self.parameters(recurse=False):
+            yield parameter, torch.zeros_like(parameter)
+        yield self.turn, torch.eye(self.head_size)
+        yield self.features, torch.randn_like(self.features) * self.head_size**-0.5
+        strength = min(_FIRST_RATE / self.max_lr, 0.5) ** 0.5 * (1 - DEAD_ZONE) + DEAD_ZONE
+        biases = [math.log(strength / (1 - strength))]
+        biases += [_FORGETTING_BIAS] * self.has_decay + [_MOMENTUM_BIAS] * self.has_momentum
+        biases += self._update.rule.extra_gates.values()
+        yield self.write_bias, torch.tensor(biases) / BIAS_PACE
+        yield self.read_bias, torch.tensor(_READ_BIAS / BIAS_PACE)
+        if isinstance(structure := self._update.structure, ModuleStructure):
+            yield self._first_weights()[0][0], structure.draw(self.heads)
+        elif self.initial_weights is not None:
+            yield from draw_mlp(self.initial_weights)
+
+    def _first_weights(self) -> list[Weights]:
+        if self.initial_weights is None:
+            return [(self.mix.new_zeros(self.heads, self.key_size, self.head_size),)]
+        return [tuple(self.initial_weights)]
+
+    def memory_levels(self) -> list[Level]:
+        size = sum(w.numel() for w in self._first_weights()[0])
+        return memory_levels(self._update, size, self.has_momentum) if self.writes else []
+
+    @torch.no_grad()
+    def align(self, q: Tensor, k: Tensor, v: Tensor, weight: Tensor) -> None:
+        """Fits the fixed tensors, and starts P, so that a query lands near the key that it attends to.
+
+        This is canonical correlation analysis. Each direction counts as much as its squared correlation.
+
+        Args:
+            q, k, v: `[samples, query heads, size]`: queries, each with a pair from beyond its window.
+            weight: `[samples, query heads]`, how much of that query's attention goes beyond the window.
+        """
+        chosen = self.chosen.cpu()
+        x = torch.stack([q, k, v]).cpu()[:, :, chosen].transpose(1, 2).double()
+        shares = F.normalize(weight.cpu()[:, chosen].double() + 1e-12, p=1, dim=0).T[..., None]
+        centre = (x * shares).sum(2, keepdim=True)
+        x = (x - centre) * shares.sqrt()
+        scale = x.norm(dim=2, keepdim=True)
+        scale = scale.maximum(1e-3 * scale.mean(3, keepdim=True)).clamp(min=1e-6)
+        x = (x / scale)[:2]
+        variances, axes = torch.linalg.eigh(x.mT @ x)
+        whitening = axes * (variances[:, :, None] + _RIDGE).rsqrt()
+        white_q, white_k = x @ whitening
+        left, correlations, right = torch.linalg.svd(white_q.mT @ white_k)
+        self.centre.copy_(centre[:, :, 0])
+        self.whitening.copy_(whitening @ torch.stack([left, right.mT]) / scale[:2].mT)
+        self.value_scale.copy_(scale[2, :, 0])
+        self.turn.copy_(torch.diag_embed(F.normalize(correlations.square()) * self.head_size**0.5))
+
+    def forward(self, x: HeadInputs, state: MemoryState | None) -> tuple[Tensor, MemoryState]:
+        """What to add to the chosen heads' outputs, `[batch, time, heads, size]`, and the new state."""
+        query = self._vectors(0, x.q[:, :, self.chosen], self.read_weight)
+        y, state = self._scan(query.features, *self._to_write(x.leaving), x, state)
+        y = y * self.head_size**0.5
+        share, energy = (
+            x.sink_share[:, :, self.chosen, None],
+            y.square().mean(-1, keepdim=True) + LEAST_ENERGY,
+        )
+        by_share, by_energy = self.read_weight[:, -2:].unbind(1)
+        logits = query.logits + (1 + by_share) * share + by_energy * energy.log() / 2
+        g, h = torch.sigmoid(logits + BIAS_PACE * self.read_bias).split(1, -1)
+        y = y + MIX_PACE * _each_head(y.to(x.q.dtype), self.mix)
+        added = self.value_scale * (g * self.constant + 2 * h * y)
+        added = added + g * (self.centre[2] - x.output[:, :, self.chosen])
+        return zero_padding(added, x.mask), state
+
+    def trace(self, x: HeadInputs, pairs: Tensor, state: MemoryState | None) -> MemoryTrace:
+        """What each of the call's own `pairs` will do when it leaves, and its surprise as it arrives."""
+        key, value, gates = self._to_write(pairs)
+        with torch.no_grad():
+            recalled = self._scan(key, *self._to_write(x.leaving), x, state)[0]
+        off = torch.zeros_like(gates.lr)
+        return MemoryTrace(
+            surprise(recalled - value),
+            gates.strength,
+            gates.lr,
+            off if gates.log_momentum is None else gates.log_momentum.exp(),
+            off if gates.log_retention is None else -gates.log_retention.expm1(),
+            gates.strength_logit,
+        )
+
+    def _vectors(self, side: int, x: Tensor, gate_weight: Tensor) -> _Vectors:
+        """From the heads' queries (`side` 0) or keys (1). The large products run in the base's type."""
+        size, dtype = self.head_size, self.mix.dtype
+        by_input, by_features = gate_weight[:, :size], gate_weight[:, size : size + self.key_size]
+        matrix = self.whitening[side] @ torch.cat([self.turn[side], GATE_PACE * by_input], 2)
+        z = _each_head((x - self.centre[side]).to(x.dtype), matrix)
+        u = _each_head((z[..., :size] + self.shift[side]).to(x.dtype), self.features, self.thresholds)
+        features, logits = _Features.apply(u, by_features.to(dtype))
+        return _Vectors(features, logits + z[..., size:])
+
+    def _to_write(self, pairs: Tensor) -> tuple[Tensor, Tensor, GateValues]:
+        """The memory's keys and values, both of about unit length, and the gates."""
+        k, v = (x[:, :, self.chosen // self.group] for x in pairs.chunk(2, 2))
+        key, v = self._vectors(1, k, self.write_weight), (v - self.centre[2]) / self.value_scale
+        by_value = GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
+        logit, *others = (key.logits + by_value + BIAS_PACE * self.write_bias).unbind(-1)
+        # Squared, as most writes are best kept weak. It can still be exactly zero.
+        strength = write_strength(logit).square()
+        log_retention = -strength * F.softplus(others.pop(0)) if self.has_decay else None
+        log_momentum = F.logsigmoid(others.pop(0)) + math.log(MAX_MOMENTUM) if self.has_momentum else None
+        gates = GateValues(
+            logit, strength, self.max_lr * strength, log_momentum, log_retention, tuple(others)
+        )
+        return key.features, v * self.head_size**-0.5, gates if self.writes else gates.closed()
+
+    def _scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        gates: GateValues,
+        x: HeadInputs,
+        state: MemoryState | None,
+    ) -> tuple[Tensor, MemoryState]:
+        update, (batch, time) = self._update, query.shape[:2]
+        first = tuple(w.expand(batch, *w.shape) for w in self._first_weights()[0])
+        if state is None:
+            state = MemoryState.initial(first)
+        elif self.is_plain:
+            state = MemoryState(state.weights, first, state.weights, first, state.position)
+        else:
+            state = replace(state, initial_weights=first)
+        extra = gates.extra
+        if self.place_gates is not None:
+            place = token_ages(state.position, time, x.mask, x.reset)[0] % update.chunk_size
+            extra += self.place_gates[:, place, None].expand(-1, -1, -1, self.heads).unbind()
+        tokens = Tokens.of(query, key, value, gates.lr, gates.log_momentum, gates.log_retention)
+        if self.writes or update.has_built_in_rule:
+            y, state, _ = run_scan(tokens, state, update, x.mask, x.reset, self.backend, *extra)
+        else:
+            y, state, _ = read_only(tokens, state, update, x.mask, x.reset)
+        if self.is_plain:
+            state = replace(state, momentum=(), anchor=())
+        return y, replace(state, initial_weights=())
+
+
+def _each_head(x: Tensor, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x` `[batch, time, heads, in]` times `matrices` `[heads, in, out]`, in x's type."""
+    rows, matrices = x.flatten(0, 1).transpose(0, 1), matrices.to(x.dtype)
+    y = rows @ matrices if bias is None else torch.baddbmm(bias[:, None].to(x.dtype), rows, matrices)
+    return y.transpose(0, 1).unflatten(0, x.shape[:2])
+
+
+class _Features(torch.autograd.Function):
+    """unit(relu(u)³), and its product with each head's `weight` `[heads, key size, gates]`, in that type.
+
+    These are the layer's largest tensors. Autograd would keep four of them, and pass over each more often.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        y = u.to(weight.dtype, memory_format=torch.contiguous_format, copy=True).relu_().pow_(3)
+        length = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_().add_(LEAST_LENGTH**2).sqrt_()
+        ctx.save_for_backward(u, weight, y.div_(length), length)
+        return y, _each_head(y, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dlogits: Tensor) -> tuple[Tensor, Tensor]:
+        u, weight, y, length = ctx.saved_tensors
+        dy = dy.clone()
+        for gate in range(weight.shape[2]):
+            dy.addcmul_(dlogits[..., gate, None], weight[..., gate].contiguous())
+        dy.addcmul_(y, torch.linalg.vecdot(dy, y)[..., None], value=-1).mul_(3 / length)
+        return u.relu().square_().mul_(dy), torch.einsum("bthg,bthk->hgk", dlogits, y).mT

@@ -1,0 +1,249 @@
+"""Sliding attention inside a transformers model, and the memories of its heads: the source "attention".
+
+An attention module keeps its own projections and norms. A hook hands it a rotation that turns nothing, and no
+cache. Its config names `_attend` as its implementation, which so receives unrotated queries and keys.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from fastweights.common.checks import check_choice
+from fastweights.common.errors import InputError
+from fastweights.layers.head_memory import HeadInputs, HeadMemory
+from fastweights.memories import MEMORIES
+from fastweights.ops import MemoryState
+from fastweights.ops.layout import zero_padding
+from fastweights.ops.state import State
+from fastweights.pretrained import sliding
+from fastweights.pretrained.adapter.calls import (
+    BRANCH,
+    INPUTS_KEYWORD,
+    Branch,
+    BranchTrace,
+    MemoryInputs,
+    call_branch,
+    inputs_of,
+    random_ids,
+    trial,
+)
+from fastweights.pretrained.adapter.inputs import PrepareCall
+from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers
+
+RULES = ("delta", "minibatch", *MEMORIES)
+_IMPLEMENTATION = _TURNS = "fastweights_sliding"
+_TRIAL_TOKENS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class BlockState(State):
+    window: sliding.Window
+    memories: tuple[MemoryState, ...]
+
+
+class Seen(NamedTuple):
+    """One block's attention, as `MemoryInputs.observe` is shown it. `attended.output` is without memories."""
+
+    block: int
+    q: Tensor
+    pairs: Tensor
+    rotate: sliding.Rotation
+    scale: float
+    own_window: int | None  # the base's, in this block
+    attended: sliding.Attended
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The query heads, the key heads, and a head's size."""
+        return self.q.shape[2], self.pairs.shape[2] // 2, self.q.shape[3]
+
+    def far_pairs(self, window: int, count: int) -> tuple[Tensor, ...]:
+        """For `HeadMemory.align`: about `count` queries of each row, each with a pair from beyond `window`.
+
+        The pair is drawn by the query's attention. The call must have had a window that spans its text.
+        """
+        (time, heads), device = self.q.shape[1:3], self.q.device
+        k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
+        places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
+        q, keys = self.q[:, places], torch.arange(time, device=device)
+        scores = torch.einsum("bqhd,bkhd->bqhk", self.rotate(q, places), self.rotate(k, slice(time))).float()
+        distance = places[:, None, None] - keys
+        hidden = (distance < 0) | (distance >= (self.own_window or time))
+        far = (scores * self.scale).masked_fill_(hidden, -torch.inf).softmax(-1)
+        far = far.mul_((distance >= window) & (keys > 0)).cumsum_(-1)
+        weight = far[..., -1:]
+        # An even spread of quantiles in place of random ones, so that the result repeats.
+        quantiles = (places * 0.618034 % 1)[:, None, None]
+        drawn = torch.searchsorted(far, weight * quantiles).expand_as(q)
+        return tuple(x.flatten(0, 1) for x in (q, k.gather(1, drawn), v.gather(1, drawn), weight[..., 0]))
+
+
+class HeadBranch(Branch):
+    """One block's memories. `key_sizes` has a number for each query head, which is 0 if it has no memory.
+
+    `options` are a `rule` from `RULES`, and further arguments of `HeadMemory`.
+    """
+
+    def __init__(
+        self, block: int, shape: Sequence[int], key_sizes: Sequence[int], options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(block)
+        check_choice("rule", rule := options["rule"], RULES)
+        parts = {**options, **(MEMORIES[rule].keywords if rule in MEMORIES else {})}
+        query_heads, key_heads, size = shape
+        self.memories = nn.ModuleList(
+            HeadMemory(
+                [head for head, own in enumerate(key_sizes) if own == key_size],
+                (query_heads, key_heads, size),
+                key_size,
+                **parts,
+            )
+            for key_size in sorted(set(key_sizes) - {0})
+        )
+
+    def __iter__(self) -> Iterator[HeadMemory]:
+        return (memory for memory in self.memories if isinstance(memory, HeadMemory))
+
+    def align(self, samples: Sequence[Tensor]) -> None:
+        """`samples` are from `Seen.far_pairs`."""
+        for memory in self:
+            memory.align(*samples)
+
+    def forward(
+        self, x: HeadInputs, states: tuple[MemoryState, ...] = (), pairs: Tensor | None = None
+    ) -> tuple[Tensor, tuple[MemoryState, ...], BranchTrace | None]:
+        """All heads' outputs, and the new states. Given the call's own `pairs`, it also makes a trace."""
+        output, after, traces = x.output, [], []
+        for memory, state in zip(self, states or [None] * len(self.memories), strict=True):
+            added, new = memory(x, state)
+            output = output.index_add(2, memory.chosen, added.to(output.dtype))
+            after.append(new)
+            if pairs is not None:
+                energy = (added / memory.value_scale).square().mean(-1)
+                traces.append((*vars(memory.trace(x, pairs, state)).values(), energy))
+        fields = [torch.cat(parts, 2) for parts in zip(*traces, strict=True)]
+        return output, tuple(after), BranchTrace(*fields) if fields else None
+
+
+def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None) -> None:
+    """Makes the attention of `model` slide, in place. `undo` is told how to take that back.
+
+    `inspect_heads` says whether the model allows it.
+    """
+    undo = undo or ExitStack()
+    for block, attention in enumerate(attention_modules(model).values()):
+        undo.callback(setattr, attention, "config", attention.config)
+        config: Any = copy.copy(attention.config)
+        # The public setter would also reach the sub-configs, which this copy shares.
+        config._attn_implementation_internal = _IMPLEMENTATION
+        attention.config = config
+        undo.callback(attention.register_forward_pre_hook(_Unrotated(block), with_kwargs=True).remove)
+    hook = model.base_model.register_forward_pre_hook(PrepareCall(window, "attention"), with_kwargs=True)
+    undo.callback(hook.remove)
+    undo.callback(delattr, model, "_sliding_window")
+    model._sliding_window = window  # type: ignore[assignment]
+
+
+def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None) -> list[Seen]:
+    """What each block's attention sees of `ids`. Raises an `InputError` if the attention cannot slide.
+
+    Families differ in how they rotate and score. So the model runs both ways, and must give one result.
+    """
+    seen: list[Seen] = []
+    ids = random_ids(model, 1, _TRIAL_TOKENS) if ids is None else ids
+    inputs = {INPUTS_KEYWORD: MemoryInputs({}, {}, observe=seen.append)}
+    modules = attention_modules(model).values()
+    if not has_recurrent_layers(model) and all(hasattr(module, "config") for module in modules):
+        with trial(model, {}), ExitStack() as undo:
+            expected = model.base_model(ids, use_cache=False)[0].float()
+            slide(model, ids.shape[1], undo)
+            try:
+                error = (model.base_model(ids, use_cache=False, **inputs)[0] - expected).norm()
+            except (ValueError, TypeError, RuntimeError, IndexError):  # Other families fail in many ways.
+                error = torch.inf
+        tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
+        if len(seen) == len(modules) and error <= tolerance * expected.norm():
+            return seen
+    raise InputError(
+        f"the attention of this {model.config.model_type} model cannot slide; "
+        "use one that rotates its keys as Llama, Qwen3, Mistral and Gemma 3 do"
+    )
+
+
+def can_slide(model: PreTrainedModel) -> bool:
+    try:
+        return bool(inspect_heads(model))
+    except InputError:
+        return False
+
+
+@dataclass(frozen=True)
+class _Unrotated:
+    """A forward pre-hook on attention. The table of rotations goes around the module, to `_attend`."""
+
+    block: int
+
+    def __call__(self, attention: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if kwargs.get("position_embeddings") is None:
+            raise ValueError("this attention has no rotary positions")
+        cos, sin = kwargs["position_embeddings"]
+        still = torch.ones_like(cos[:, :1]), torch.zeros_like(cos[:, :1])
+        kept = {name: None if name in ("cache", "past_key_values") else x for name, x in kwargs.items()}
+        return args, kept | {"position_embeddings": still, _TURNS: (self.block, cos[0], sin[0])}
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, scaling: float, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention function. It takes `[batch, heads, time, size]`, and returns time first."""
+    if kwargs.get("softcap") or kwargs.get("s_aux") is not None:
+        raise ValueError("sliding attention has neither a cap on its scores nor learned sinks")
+    inputs, (block, cos, sin) = inputs_of(kwargs), kwargs[_TURNS]
+    places, window, own_window = inputs.places, inputs.window, kwargs.get("sliding_window")
+    assert places is not None and window is not None
+    q, pairs = q.transpose(1, 2), torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 2)
+    lookback = None if inputs.mask is None else places.lookback(q.device)
+    if lookback:
+        q, pairs = lookback.compact(q), lookback.compact(pairs)
+
+    # A block whose own window is no wider stays exactly as it was.
+    keeps_sink = own_window is None or own_window > window
+    window = window if keeps_sink else own_window
+    before, rotate = inputs.before.get(block), sliding.Rotation(cos.to(q.device), sin.to(q.device))
+    attended = sliding.attend(
+        q,
+        pairs,
+        before and before.window,
+        places,
+        rotate,
+        window=window,
+        scale=scaling,
+        keeps_sink=keeps_sink,
+    )
+    if inputs.observe:
+        inputs.observe(Seen(block, q, pairs, rotate, scaling, own_window, attended))
+
+    output, memories, trace = attended.output, before.memories if before else (), None
+    # While nothing has left the window, the memories run only for autograd and for traces.
+    is_idle = places.oldest <= window and not torch.is_grad_enabled() and inputs.traces is None
+    if BRANCH in module._modules and not is_idle:
+        x = HeadInputs(q, attended.leaving, output, attended.sink_share, *places.beyond(window, q.device))
+        output, memories, trace = call_branch(module, x, memories, None if inputs.traces is None else pairs)
+    inputs.after[block] = BlockState(attended.window, memories)
+
+    def restored(x: Tensor) -> Tensor:
+        real = inputs.mask
+        return x if lookback is None or real is None else zero_padding(lookback.restore(x), real.to(x.device))
+
+    if trace is not None and inputs.traces is not None:
+        inputs.traces[block] = trace._map(restored)
+    return restored(output), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
