@@ -1,4 +1,4 @@
-"""Fits the slot memory's mixer and gate, which ship as src/fastweights/reader/slots/networks.safetensors.
+"""Fits the slot memory's mixer and gate, which ship as src/fastweights/pretrained/slots/networks.safetensors.
 
     python benchmarks/fit_slots.py DATA --out runs/slots
 
@@ -27,12 +27,11 @@ from torch import Tensor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.pretrained.slots.memory import PLAIN_PROSE, gate_signals, new_slots, priority
+from fastweights.pretrained.slots.networks import WEIGHTS, Mixer, SlotNetworks
+from fastweights.pretrained.slots.search import Queries, Search
+from fastweights.pretrained.slots.table import Slots, Vocabulary, Whitening
 from fastweights.reader.reader import DEFAULT_MODEL
-from fastweights.reader.settings import PROBE
-from fastweights.reader.slots.memory import gate_signals, new_slots, priority
-from fastweights.reader.slots.networks import WEIGHTS, Mixer, SlotNetworks
-from fastweights.reader.slots.search import Queries, Search
-from fastweights.reader.slots.table import Slots, Vocabulary, Whitening
 
 # A book, its tokens, its facts and their subjects. Where facts are dense, the text itself is not fitted on.
 TEXTS = [
@@ -96,7 +95,7 @@ class Recorder:
         self.data, self.model, self.tokenizer = data, model, tokenizer
         self.start = model.config.bos_token_id
         self.vocabulary = Vocabulary.of(self.tokenizer, self.model.config.vocab_size, self.model.device)
-        self.whitening = Whitening.of(self.hidden([[self.start, *self.encode(PROBE)]])[0, 1:])
+        self.whitening = Whitening.of(self.hidden([[self.start, *self.encode(PLAIN_PROSE)]])[0, 1:])
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -121,7 +120,8 @@ class Recorder:
         stream = Stream(torch.tensor(ids), hidden, values, self.questions(ids, facts, rng))
         for end in range(CHUNK, tokens + 1, CHUNK):
             window = stream.ids[max(0, end - WINDOW) : end]
-            new = new_slots(self.queries(hidden[end - CHUNK : end], window), window, end, self.vocabulary)
+            queries = self.queries(hidden[end - CHUNK : end], window)
+            new = new_slots(queries.keys, queries.losses(window[-CHUNK:]), window, end, self.vocabulary)
             stream.slots = new if stream.slots is None else stream.slots.joined(new)
         # As in a reader, where the next chunk completes the terms after a slot.
         terms, closeness = self.vocabulary.context(self.vocabulary.after(stream.ids))

@@ -64,7 +64,7 @@ def planted(folder: Path, opened: Callable, ids: list[int], facts: list[Fact], c
     with opened(folder, slots=slots) as reader:
         if case in ("latest", "random"):
             torch.manual_seed(0)
-            reader._model.memory._networks.gate = Unlearned(1000 * (case == "random"))
+            reader._model.memory._slots.networks.gate = Unlearned(1000 * (case == "random"))
         reading = reader.read(ids)
         assert reading.accepted, reading.verdict
         scores = [completed(reader, facts, wording) for wording in ("same", "other")]

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tiny_models import IDS, MORE_FAMILIES, TOKENIZER, memory_hash, open_reader, open_slots, shared, tiny
 
 import fastweights as fw
+from fastweights.pretrained.slots import search as slot_search
+from fastweights.pretrained.slots.search import Queries, Search
+from fastweights.pretrained.slots.table import AFTER, BEFORE, Vocabulary, Whitening, key_scale
+from fastweights.reader import slots
 from fastweights.reader.frozen_model import FrozenModel
-from fastweights.reader.slots import memory as slots
-from fastweights.reader.slots import search as slot_search
-from fastweights.reader.slots.search import Queries, Search
-from fastweights.reader.slots.table import AFTER, BEFORE, Vocabulary, Whitening, key_scale
 
 VOCABULARY = Vocabulary.of(TOKENIZER, 257, torch.device("cpu"))
 SECRET = "The locker of Ysolde has the code QX-4821-ZK. "
@@ -109,7 +109,7 @@ def test_a_prediction_mixes_the_model_with_the_slots(tmp_path):
         own = output.logits[0, -4:].softmax(1)
         keys = slots._stored(Whitening, learned).keys(output.hidden_states[-1][0, -4:])
         search = Search(held := table(reader), Queries(keys, own.log(), window[1:]), VOCABULARY)
-        shares = memory._networks.mixer(search.evidence(chosen := search.candidates())).exp()
+        shares = memory._slots.networks.mixer(search.evidence(chosen := search.candidates())).exp()
     expected = shares[:, -1:] * own + (shares[:, :-1, None] * F.one_hot(held.values[chosen].long(), 257)).sum(
         1
     )
@@ -138,7 +138,7 @@ def test_a_full_table_drops_the_slots_of_lowest_priority(tmp_path):
         reader.read(ids[:36])
         for end in range(48, 241, 12):
             before, offered = table(reader), []
-            with reader._model.memory._networks.gate.register_forward_hook(
+            with reader._model.memory._slots.networks.gate.register_forward_hook(
                 lambda *call, to=offered: to.extend(call[2].tolist())
             ):
                 state = reader._model.run(reader._state(), torch.tensor(ids[end - 12 : end]), True)[1]
@@ -270,7 +270,7 @@ def test_the_guards_cover_slots(tmp_path, monkeypatch):
     with open_slots(tmp_path, probe_margin=0.1) as reader:
         memory = reader._model.memory
         with monkeypatch.context() as patch:  # A mixer that never lets the model speak.
-            patch.setattr(memory._networks.mixer.model[-1].bias, "data", torch.tensor([-99.0]))
+            patch.setattr(memory._slots.networks.mixer.model[-1].bias, "data", torch.tensor([-99.0]))
             assert "the probe is" in reader.read(noise(50)).verdict
         with memory._inner.model.lm_head.register_forward_hook(lambda *call: call[2] * math.nan):
             assert "not finite" in reader.read(noise(50)).verdict

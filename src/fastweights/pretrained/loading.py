@@ -198,6 +198,12 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
+def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that a stream begins with, so that its first token is predicted too."""
+    own = (tokenizer.bos_token_id, tokenizer.eos_token_id, *encode(tokenizer, "\n"), 0)
+    return next(token for token in own if token is not None)
+
+
 def check_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
     """Raises unless `model` has an embedding for every id that we could feed it.
 

@@ -10,7 +10,7 @@ from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import span
 from fastweights.reader.memory import ReaderState, Tensors
 from fastweights.reader.settings import ReaderSettings
-from fastweights.reader.slots.memory import without_documents
+from fastweights.reader.slots import without_documents
 
 
 def sources(folder: MemoryFolder) -> set[str]:

@@ -25,7 +25,7 @@ from fastweights.common.terminal import escaped
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
-from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained
+from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, start_token
 from fastweights.reader.log import Log
 
 Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
@@ -138,9 +138,7 @@ class FrozenModel:
         return copy.deepcopy(self.model, shared).eval()
 
     def start_token(self) -> int:
-        """The token that a stream begins with, so that its first token is predicted too."""
-        own = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *encode(self.tokenizer, "\n"), 0)
-        return next(token for token in own if token is not None)
+        return start_token(self.tokenizer)
 
     def stop_tokens(self) -> set[int]:
         """The tokens that end a document."""

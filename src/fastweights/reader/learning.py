@@ -31,7 +31,7 @@ from fastweights.reader.memory import (
     is_deterministic,
 )
 from fastweights.reader.settings import ReaderSettings
-from fastweights.reader.slots.memory import SlotMemory
+from fastweights.reader.slots import WithSlots
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
 
@@ -104,12 +104,12 @@ class ModelWithMemory:
             if settings.layers
             else FrozenWindow(model, settings.window, chunk_size)
         )
-        return SlotMemory(inner, self.base, settings.slots) if settings.slots else inner
+        return WithSlots(inner, self.base, settings.slots) if settings.slots else inner
 
     @property
-    def slots_alone(self) -> SlotMemory | None:
+    def slots_alone(self) -> WithSlots | None:
         """The memory, if it has only slots. It then keeps documents apart, so that each can be forgotten."""
-        return self.memory if isinstance(self.memory, SlotMemory) and not self.settings.layers else None
+        return self.memory if isinstance(self.memory, WithSlots) and not self.settings.layers else None
 
     def end_document(self, state: ReaderState) -> ReaderState:
         """The state from which another document starts. Weights that learn read all as one stream."""

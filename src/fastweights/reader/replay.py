@@ -20,7 +20,7 @@ from fastweights.reader.frozen_model import FrozenModel, Text
 from fastweights.reader.learning import ModelWithMemory, Reading
 from fastweights.reader.log import Log, LogEntry, span
 from fastweights.reader.memory import ReaderState
-from fastweights.reader.slots.memory import moved_past, own_content
+from fastweights.reader.slots import moved_past, own_content
 
 
 def replay(

@@ -18,34 +18,14 @@ from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
 from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit
-
-# The default probe: plain prose on several subjects, which no memory should make less likely.
-PROBE = """\
-Bread rises because yeast feeds on the sugars in flour and gives off carbon dioxide. The gas is trapped by \
-gluten, a stretchy network of proteins that forms when dough is kneaded. A cool kitchen slows the process, \
-which many bakers prefer, since a longer rise gives the loaf more flavor.
-
-The city council voted on Tuesday to repair the old railway bridge rather than replace it. Officials said \
-the work would take about eighteen months, and that one lane would stay open to traffic. Several residents \
-asked how the project would be paid for.
-
-To find a name in a sorted list, look at the middle entry first. If the name comes before it, throw away \
-the second half and repeat. Each step cuts the list in two, so even a million entries need only twenty \
-comparisons.
-
-"Did you remember to lock the door?" she asked.
-"I think so," he said, "but I can go back and check if it would make you feel better."
-
-Most of the water on Earth is in the oceans. Heat from the sun turns some of it into vapor, which cools as \
-it rises and falls again as rain or snow."""
-
+from fastweights.pretrained.slots.memory import PLAIN_PROSE, check_capacity, chunk_size
 
 OptimizerName = Literal["whitened", "delta_momentum"]
 Kind = Literal["slots", "mlps", "both"]
 
-_WINDOW, _PERIOD, _RETENTION, _SLOTS = 512, 256, 0.998, 65_536
+_WINDOW, _RETENTION, _SLOTS = 512, 0.998, 65_536
 _MLP_SETTINGS = {"periods", "retention", "layers", "rate", "max_change", "optimizer"}
-_LONGEST_PROBE, _MOST_SLOTS = 100_000, 1 << 22
+_LONGEST_PROBE = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +42,7 @@ class ReaderSettings:
     rate: float = 1.6e-3
     max_change: float = 0.02
     optimizer: OptimizerName = "whitened"
-    probe: str = field(default=PROBE, repr=False)
+    probe: str = field(default=PLAIN_PROSE, repr=False)
     # Version 1 of the log lacks the fields from here on, so their defaults say what such a folder has.
     passages: bool = False
     slots: int = 0
@@ -85,7 +65,7 @@ class ReaderSettings:
         check_sizes(4, window=window)
         if window > limit:
             raise InputError(f"the model has only {limit} positions; lower the window")
-        periods = given.get("periods", [min(_PERIOD, window // 2)])
+        periods = given.get("periods", [chunk_size(window)])
         check_periods("periods", periods, "nested")
         if not 1 < periods[0] < window:
             raise InputError(f"the first period must be from 2 to {window - 1}; change it or the window")
@@ -155,9 +135,6 @@ def _kind(given: dict[str, Any]) -> Kind:
             f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make "
             "a new folder of the kind 'both'"
         )
-    if for_slots and (type(given["slots"]) is not int or not 1 <= given["slots"] <= _MOST_SLOTS):
-        raise InputError(
-            f"slots is {given['slots']!r}; give a whole number from 1 to {_MOST_SLOTS:,}, or for none, "
-            "the kind 'mlps'"
-        )
+    if for_slots:
+        check_capacity(given["slots"], "the kind 'mlps'")
     return kind

@@ -5,6 +5,7 @@ attach      attaching, saving and loading
 file        the stored formats
 attention   the source "attention": a sliding window, and a memory for each head
 branch      the sources "block" and "embeddings": a `NeuralMemory` beside attention
+slots       the slot memory, after the head of a model whose attention slides
 prompts     a long prompt in pieces
 peft        training together with peft's adapters
 inputs      preparing each call: its cache, padding and documents

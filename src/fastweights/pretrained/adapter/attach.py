@@ -13,7 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from fastweights.common.checks import check_choice, check_flags, check_sizes
 from fastweights.common.errors import InputError
@@ -40,6 +45,13 @@ from fastweights.pretrained.adapter.peft import (
     unwrapped,
 )
 from fastweights.pretrained.adapter.prompts import forward_in_pieces
+from fastweights.pretrained.adapter.slots import (
+    SLOTS,
+    ModelSlots,
+    forward_with_slots,
+    make_slots,
+    record_pass,
+)
 from fastweights.pretrained.anatomy import (
     attention_implementation,
     attention_modules,
@@ -55,6 +67,7 @@ DEFAULT_WINDOW = 256
 _ALIGNING_ROWS, _ALIGNING_TOKENS = 8, 128
 # The attribute of the base model that holds its `AdapterSettings`, and so marks it as having a memory.
 _SETTINGS = "_memory_settings"
+_DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -74,6 +87,8 @@ def attach_memory(
     dim: int | None = None,
     heads: int | None = None,
     convolution_size: int | None = None,
+    slots: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     freeze: bool = True,
 ) -> Model:
     """Adds an untrained memory to attention, in place, and returns the model.
@@ -97,6 +112,9 @@ def attach_memory(
         depth, chunk_size: as in `NeuralMemory`.
         dim, heads, convolution_size: for the other sources, as in `NeuralMemory`; by default 128, 4 and 4.
             Linear layers lead from the model's width to `dim` and back.
+        slots: for "attention", adds a slot memory of this many tokens, at 588 bytes each in each row of the
+            cache. It needs no training, and recalls exact words from beyond the window.
+        tokenizer: for the slots. By default, the one saved with the model.
         freeze: freezes the base model's weights. What peft has made trainable stays so.
 
     Example:
@@ -142,7 +160,8 @@ def attach_memory(
         branches = make_branches(base, settings)
         check_passes_keywords(base)
         calibrate(base, branches, source)
-    return attach(model, settings, branches, freeze)
+    added = make_slots(base, settings, slots, tokenizer)
+    return _with_slots(attach(model, settings, branches, freeze), added)
 
 
 def head_settings(
@@ -177,10 +196,18 @@ def save_memory(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     stored_form(base, BaseIdentity(base.name_or_path, base_digest(base))).write(Path(folder))
 
 
-def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = True) -> Model:
+def load_memory(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    slots: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    freeze: bool = True,
+) -> Model:
     """Attaches a saved memory to the same base model, in place, and returns the model.
 
-    `folder` is from `fastweights convert`, `fastweights train --base` or `save_memory`.
+    `folder` is from `fastweights convert`, `fastweights train --base` or `save_memory`. The other
+    arguments are as in `attach_memory`.
     """
     stored, base = StoredMemory.read(Path(folder)), unwrapped(model)
     # In files from older releases, the base's hash covers peft's adapters too.
@@ -192,7 +219,14 @@ def load_memory(model: Model, folder: str | os.PathLike[str], *, freeze: bool = 
             f"{escaped(stored.base.name or 'its own')}, "
             "with the weights that it had when the memory was saved"
         )
-    return attach_stored(model, stored, freeze)
+    added = make_slots(base, stored.settings, slots, tokenizer)
+    return _with_slots(attach_stored(model, stored, freeze), added)
+
+
+def _with_slots(model: Model, slots: ModelSlots | None) -> Model:
+    if slots is not None:
+        unwrapped(model).add_module(SLOTS, slots.train(model.training))
+    return model
 
 
 def attach_stored(model: Model, stored: StoredMemory, freeze: bool = True) -> Model:
@@ -287,6 +321,8 @@ def attach(model: Model, settings: AdapterSettings, branches: Sequence[Branch], 
     if settings["source"] == "attention":
         assert settings["window"] is not None
         slide(base, settings["window"])
+        base.base_model.register_forward_hook(record_pass, with_kwargs=True)
+        _stand_in(base, "forward", forward_with_slots)
         _stand_in(base, "forward", forward_in_pieces)
     else:
         for branch in branches:
@@ -312,7 +348,7 @@ class ModelWithMemoryLoader:
     @classmethod
     def from_pretrained(cls, folder: Any, *args: Any, config: WholeConfig, **kwargs: Any) -> Any:
         """The model in its base's own class, with the memory attached."""
-        base_config, settings = config.parts()
+        base_config, settings, slots = config.parts()
         base_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(base_config)]
 
         def build(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -329,7 +365,9 @@ class ModelWithMemoryLoader:
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.__class__ = base_class
         branches = branches_of(model)
+        download = {name: kwargs[name] for name in _DOWNLOAD_OPTIONS if name in kwargs}
         attach(model, settings, branches, freeze=True)
+        _with_slots(model, make_slots(model, settings, slots, None, **download))
         for branch in branches:
             branch.requires_grad_()
         return loaded

@@ -16,6 +16,7 @@ from fastweights.common.files import write_whole
 from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
 from fastweights.pretrained.adapter.calls import Source
+from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.identity import tensors_digest
 
 _FORMAT_VERSION = 3
@@ -116,10 +117,11 @@ class WholeConfig(PreTrainedConfig):
         config = cls(
             auto_map=config_dict.get("auto_map", {}), dtype=base.dtype, name_or_path=base.name_or_path
         )
-        config._parts = base, about["settings"]
+        config._parts = base, about["settings"], about.get("slots")
         return (config, read[1]) if isinstance(read, tuple) else config
 
-    def parts(self) -> tuple[PreTrainedConfig, AdapterSettings]:
+    def parts(self) -> tuple[PreTrainedConfig, AdapterSettings, int | None]:
+        """The base's config, the memory's settings, and the number of slots."""
         return self._parts
 
     @classmethod
@@ -145,6 +147,10 @@ def save_whole(
         return
     config = json.loads((file := Path(save_directory, "config.json")).read_bytes())
     about = {"format_version": _FORMAT_VERSION, "model_type": config["model_type"], "settings": settings}
+    if slots := slots_of(model):
+        about["slots"] = slots.capacity
+        if not file.with_name("tokenizer_config.json").exists():  # The caller may have saved its own.
+            slots.tokenizer.save_pretrained(save_directory)
     classes = {"AutoConfig": "WholeConfig", "AutoModelForCausalLM": "ModelWithMemoryLoader"}
     config |= {
         "model_type": WholeConfig.model_type,

@@ -62,6 +62,6 @@ class SlotNetworks(nn.Module):
         with torch.device("meta"):  # Initial weights would draw on the caller's random numbers.
             networks = cls()
         networks.load_state_dict(
-            load((files("fastweights.reader.slots") / WEIGHTS).read_bytes()), assign=True
+            load((files("fastweights.pretrained.slots") / WEIGHTS).read_bytes()), assign=True
         )
         return networks.requires_grad_(False)

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.reader.slots.table import BEFORE, PAST_SENTENCE, Slots, Vocabulary, key_scale
+from fastweights.pretrained.slots.table import BEFORE, PAST_SENTENCE, Slots, Vocabulary, key_scale
 
 _BY_PHRASE, _BY_TOPIC = 40, 48
 _ORDER = (0.1, 0.05, 0.05)
@@ -30,6 +30,7 @@ _RARITY_TOKENS, _RARITY_PRIOR = 30_000, 3_000
 _GROUP = 32
 # With more queries at a time, each temporary would be new memory from the system, which doubles the cost.
 _QUERIES_AT_ONCE = 64
+_ROWS_IN_CACHE = 4
 _BESIDE = [0, 1, BEFORE]  # Of a slot's terms, the two before its value and the one after.
 
 
@@ -41,17 +42,36 @@ class Queries:
         keys: `[time, key size]`, int8.
         log_probs: `[time, vocabulary]`, the model's own prediction.
         text: the window's tokens up to the last of these places.
+        reach: how many of those the model sees from each place, if not all.
     """
 
     keys: Tensor
     log_probs: Tensor
     text: Tensor
+    reach: int | None = None
 
     @cached_property
     def entropy(self) -> Tensor:
-        # Some models rule a token out with −∞, and 0 · ∞ would be NaN.
-        pieces = self.log_probs.split(_QUERIES_AT_ONCE)
-        return -torch.cat([torch.linalg.vecdot(rows.exp(), rows.clamp(min=-1e4)) for rows in pieces])
+        return torch.cat([_entropy(rows) for rows in self.log_probs.split(_QUERIES_AT_ONCE)])
+
+    def losses(self, tokens: Tensor) -> Tensor:
+        """`Slots.losses` `[time, 2]`, if `tokens` `[time]` come next at these places."""
+        return torch.stack([-self.log_probs.gather(1, tokens[:, None])[:, 0], self.entropy], 1)
+
+
+def surprises(logits: Tensor, tokens: Tensor) -> Tensor:
+    """`Queries.losses` straight from `logits` `[time, vocabulary]`, where no search is wanted."""
+    # On a CPU, a few rows stay in the cache through all the steps.
+    size, parts = _ROWS_IN_CACHE if logits.is_cpu else max(1, len(tokens)), []
+    for rows, own in zip(logits.split(size), tokens.split(size), strict=True):
+        log_probs = rows.float().log_softmax(1)
+        parts.append(torch.stack([-log_probs.gather(1, own[:, None])[:, 0], _entropy(log_probs)], 1))
+    return torch.cat(parts)
+
+
+def _entropy(log_probs: Tensor) -> Tensor:
+    # Some models rule a token out with −∞, and 0 · ∞ would be NaN.
+    return -torch.linalg.vecdot(log_probs.exp(), log_probs.clamp(min=-1e4))
 
 
 class Search:
@@ -205,12 +225,13 @@ class Search:
 
     def _in_window(self, values: Tensor) -> Tensor:
         """Whether the model can see each of `values` `[time, candidates]`, and so could copy it by itself."""
-        text = self.queries.text
-        places = torch.arange(len(text) + 1, device=text.device)
-        first = torch.full_like(self.vocabulary.terms, len(text)).scatter_reduce_(
-            0, text, places[:-1], "amin"
-        )
-        return (first[values] < places[-len(values) :, None]).float()
+        text, size = self.queries.text, len(self.queries.text) + 1
+        places = torch.arange(size, device=text.device)
+        # Sorted by token and then by place, the places that a token has within a range are side by side.
+        codes, ends = (text * size + places[:-1]).sort().values, places[-len(values) :, None]
+        starts = (ends - (self.queries.reach or size)).clamp(min=0)
+        first, last = (torch.searchsorted(codes, values * size + bound) for bound in (starts, ends))
+        return (last > first).float()
 
 
 def rarity(terms: Tensor, vocabulary: Vocabulary) -> Tensor:

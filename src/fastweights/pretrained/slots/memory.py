@@ -1,0 +1,177 @@
+"""The slot memory: a fixed number of slots, written in the forward pass, whose tokens join the prediction.
+
+It is a neural cache (Grave et al., 2017) that is searched as in kNN-LM (Khandelwal et al., 2020),
+and written and erased by surprise, as in Titans. To predict a token:
+
+    candidates = the slots that match best                     search.py
+    shares     = Mixer(the evidence for each)                  networks.py
+    p(token)   = share_model · p_model(token) + Σ share_slot · [the slot's value is the token]
+
+After a chunk, each of its tokens is offered a slot (table.py), and the slots of highest priority stay:
+
+    worth    = Gate(the token's surprise, with and without the memory, and its neighbours')
+    priority = worth − ½ log(1 + age / capacity)               age is in tokens
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import encode, start_token
+from fastweights.pretrained.slots.networks import SlotNetworks
+from fastweights.pretrained.slots.search import Queries, Search, rarity
+from fastweights.pretrained.slots.table import AFTER, BEFORE, Slots, Vocabulary, Whitening
+
+# Prose on several subjects. Keys are whitened on it, so it is part of a folder's format. It is also a
+# reader's default probe, as no memory should make it less likely.
+PLAIN_PROSE = """\
+Bread rises because yeast feeds on the sugars in flour and gives off carbon dioxide. The gas is trapped by \
+gluten, a stretchy network of proteins that forms when dough is kneaded. A cool kitchen slows the process, \
+which many bakers prefer, since a longer rise gives the loaf more flavor.
+
+The city council voted on Tuesday to repair the old railway bridge rather than replace it. Officials said \
+the work would take about eighteen months, and that one lane would stay open to traffic. Several residents \
+asked how the project would be paid for.
+
+To find a name in a sorted list, look at the middle entry first. If the name comes before it, throw away \
+the second half and repeat. Each step cuts the list in two, so even a million entries need only twenty \
+comparisons.
+
+"Did you remember to lock the door?" she asked.
+"I think so," he said, "but I can go back and check if it would make you feel better."
+
+Most of the water on Earth is in the oceans. Heat from the sun turns some of it into vapor, which cools as \
+it rises and falls again as rain or snow."""
+
+_AGEING = 0.5
+_CALIBRATION_WINDOWS = 4
+_LONGEST_CHUNK, _MOST_SLOTS = 256, 1 << 22
+
+
+def chunk_size(window: int) -> int:
+    """The tokens that are written together, by default."""
+    return min(_LONGEST_CHUNK, window // 2)
+
+
+def check_capacity(slots: object, for_none: str) -> None:
+    if type(slots) is not int or not 1 <= slots <= _MOST_SLOTS:
+        raise InputError(
+            f"slots is {slots!r}; give a whole number from 1 to {_MOST_SLOTS:,}, or for none, {for_none}"
+        )
+
+
+def calibrated(
+    hidden: Callable[[Tensor], Tensor], tokenizer: PreTrainedTokenizerBase, window: int
+) -> Whitening:
+    """For a model whose last `hidden` states are `[time, width]`, given ids `[time]` that fit its `window`.
+
+    It is from a fixed text and not from the user's, which could then never be forgotten.
+    """
+    start, ids = torch.tensor([start_token(tokenizer)]), torch.tensor(encode(tokenizer, PLAIN_PROSE))
+    pieces = ids.split(window - 1)[:_CALIBRATION_WINDOWS]
+    return Whitening.of(torch.cat([hidden(torch.cat([start, piece]))[-len(piece) :] for piece in pieces]))
+
+
+class SlotMemory:
+    """Reads and writes tables of at most `capacity` slots. It changes no table that it is given."""
+
+    def __init__(self, vocabulary: Vocabulary, capacity: int) -> None:
+        self.vocabulary, self.capacity = vocabulary, capacity
+        self.networks = SlotNetworks.shipped().to(vocabulary.terms.device)
+
+    def mixed(self, slots: Slots, queries: Queries) -> Tensor:
+        """The log probabilities `[time, vocabulary]` with the memory. Autograd takes the shares as fixed."""
+        with torch.no_grad():
+            search = Search(slots, queries, self.vocabulary)
+            chosen = search.candidates()
+            shares, values = self.networks.mixer(search.evidence(chosen)), slots.values[chosen].long()
+        # Only the candidates' tokens gain. Several slots may hold the same one.
+        same = values[:, :, None] == values[:, None, :]
+        gains = shares[:, None, :-1].where(same, -torch.inf).logsumexp(2)
+        raised = torch.logaddexp(queries.log_probs.gather(1, values) + shares[:, -1:], gains)
+        if raised.requires_grad:  # Each of those slots would pass the token's gradient on.
+            raised = raised.detach().where(same.tril(-1).any(2), raised)
+        return (queries.log_probs + shares[:, -1:]).scatter_(1, values, raised)
+
+    def written(
+        self,
+        slots: Slots | None,
+        offered: Slots,
+        losses: Tensor,
+        text: Tensor,
+        now: int,
+        staying: Tensor | None = None,
+    ) -> Slots:
+        """The table after a chunk.
+
+        Args:
+            offered: the chunk's `new_slots`.
+            losses: `[time]`, of the chunk's tokens with the memory.
+            text: the latest tokens, which end with the chunk at position `now`.
+            staying: if given, the slots at these positions stay, whatever their priority, and no others.
+        """
+        worth = self.networks.gate(gate_signals(offered, losses, slots, self.vocabulary))
+        offered = offered._replace(worth=worth)
+        table = (slots or offered.take(slice(0))).joined(offered)  # A copy, which may be changed.
+        # The last slots of the chunk before could not know the terms after them until now.
+        known = text[-(offered.size + AFTER) :]
+        places = table.positions - (now - len(known))
+        recent = (places >= 0).nonzero()[:, 0]
+        terms, closeness = (
+            part[places[recent]] for part in self.vocabulary.context(self.vocabulary.after(known))
+        )
+        table.terms[recent, BEFORE:], table.closeness[recent, BEFORE:] = terms.int(), _as_bytes(closeness)
+        if staying is not None:
+            return table.take(torch.isin(table.positions, staying.to(text.device)))
+        return self._evicted(table, now)
+
+    def _evicted(self, table: Slots, now: int) -> Slots:
+        """`table` less the slots of lowest priority that it has no room for. It is changed in place."""
+        if (excess := table.size - self.capacity) <= 0:
+            return table
+        leaving = torch.zeros_like(table.worth, dtype=torch.bool)
+        leaving[priority(table, now, self.capacity).topk(excess, largest=False).indices] = True
+        # Moving the few rows beyond the capacity into the gaps is much quicker than closing the gaps up.
+        gaps = leaving[: self.capacity].nonzero()[:, 0]
+        moving = self.capacity + (~leaving[self.capacity :]).nonzero()[:, 0]
+        for column in table:
+            column[gaps] = column[moving]
+        return table.take(slice(self.capacity))
+
+
+def new_slots(keys: Tensor, losses: Tensor, text: Tensor, now: int, vocabulary: Vocabulary) -> Slots:
+    """Slots of no worth, with these `keys` and `losses`, for the tokens that end `text` at position `now`."""
+    count = len(keys)
+    values = text[-count:]
+    sides = map(vocabulary.context, (vocabulary.before(text[:-1], count), vocabulary.after(values)))
+    terms, closeness = (torch.cat(parts, 1) for parts in zip(*sides, strict=True))
+    positions = torch.arange(now - count, now, device=text.device)
+    worth = losses.new_zeros(count)
+    return Slots(keys, values.int(), terms.int(), _as_bytes(closeness), losses, positions, worth)
+
+
+def gate_signals(offered: Slots, losses: Tensor, slots: Slots | None, vocabulary: Vocabulary) -> Tensor:
+    """What the gate sees of each token, `[time, features]`. `losses` are those with the memory of `slots`."""
+    values = offered.values
+    rarities = rarity(slots.terms if slots else offered.terms[:0], vocabulary)[vocabulary.terms[values]]
+    signals = [
+        losses / 5,
+        offered.losses / 5,
+        2 * rarities,
+        vocabulary.traits[values],
+        vocabulary.passes[values],
+    ]
+    # The ones tell a token from the padding beyond the chunk's ends.
+    return torch.column_stack([*signals, torch.ones_like(losses)])
+
+
+def priority(slots: Slots, now: int, capacity: int) -> Tensor:
+    """`[slots]`. It falls ever more slowly with age, so a fact outlasts a great deal of ordinary text."""
+    return slots.worth - _AGEING * ((now - slots.positions) / capacity).log1p()
+
+
+def _as_bytes(closeness: Tensor) -> Tensor:
+    return (255 * closeness).round().byte()
