@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
     from fastweights.pretrained.adapter import attach_memory, load_memory, save_memory
+    from fastweights.pretrained.conversion import convert
     from fastweights.reader import Reader
     from fastweights.store import AgentMemory
 
@@ -21,6 +22,7 @@ __all__ = [
     "TitansConfig",
     "TitansForCausalLM",
     "attach_memory",
+    "convert",
     "describe_levels",
     "load_memory",
     "memories",
@@ -55,6 +57,7 @@ _HOMES = {
     "attach_memory": "pretrained.adapter",
     "load_memory": "pretrained.adapter",
     "save_memory": "pretrained.adapter",
+    "convert": "pretrained.conversion",
     "AgentMemory": "store",
 }
 

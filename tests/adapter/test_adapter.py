@@ -31,7 +31,10 @@ def test_a_new_memory_fits_the_models_activations_and_leaves_its_mode_alone():
     small, large = tiny().train(), tiny()
     small.model.norm.eval()
     large.get_input_embeddings().weight.data.mul_(20).add_(20 * torch.randn(32))
-    first, second = (fw.attach_memory(m, [0]).model.layers[0].self_attn.memory_branch for m in (small, large))
+    first, second = (
+        fw.attach_memory(m, [0], source="block").model.layers[0].self_attn.memory_branch
+        for m in (small, large)
+    )
     assert second.scale.item() == pytest.approx(20 * first.scale.item(), rel=1e-3)
     x = second.norm(large.model.layers[0].input_layernorm(large.get_input_embeddings().weight))
     assert x.mean(0).abs().max() < 0.3 and (x.std(0) - 1).abs().max() < 0.3
@@ -41,7 +44,7 @@ def test_a_new_memory_fits_the_models_activations_and_leaves_its_mode_alone():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_window_is_the_base_model_on_each_segment(family):
     expected = torch.cat([tiny(family)(segment).logits for segment in ROWS.split(8, 1)], 1)
-    close(fw.attach_memory(tiny(family), window=8)(ROWS).logits, expected)
+    close(fw.attach_memory(tiny(family), window=8, source="block")(ROWS).logits, expected)
 
 
 @pytest.mark.parametrize("window", [None, 8])

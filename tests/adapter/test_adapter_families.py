@@ -12,7 +12,9 @@ RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text"]
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)
 def test_an_attached_memory_changes_nothing_trains_and_follows_the_cache(tmp_path, family):
-    assert torch.equal(fw.attach_memory(tiny(family))(ROWS).logits, shared(family)(ROWS).logits)
+    assert torch.equal(
+        fw.attach_memory(tiny(family), source="block")(ROWS).logits, shared(family)(ROWS).logits
+    )
     model = trained(family)
     output = model(ROWS, labels=ROWS, use_cache=False)
     output.loss.backward()
@@ -31,7 +33,7 @@ def test_an_attached_memory_changes_nothing_trains_and_follows_the_cache(tmp_pat
 @torch.no_grad()
 def test_a_window_and_packed_documents(family):
     expected = torch.cat([shared(family)(segment).logits for segment in ROWS.split(8, 1)], 1)
-    model = fw.attach_memory(tiny(family), window=8)
+    model = fw.attach_memory(tiny(family), window=8, source="block")
     close(model(ROWS[:, 11:], cache=model(ROWS[:, :11]).cache).logits, expected[:, 11:])
     model = trained(family)
     close(model(ROWS[:1], seq_idx=DOCUMENTS).logits[:, 12:], model(ROWS[:1, 12:]).logits)

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, pipel
 
 import fastweights as fw
 from fastweights.layers.head_memory import HeadInputs, HeadMemory
+from fastweights.ops.fusing import kernels
 from fastweights.pretrained import sliding
 from fastweights.pretrained.adapter import prompts
 from fastweights.pretrained.adapter.attention import RULES, slide
@@ -63,7 +64,9 @@ def attend_by_the_equations(q, pairs, rotate, window, keeps_sink):
     return torch.stack(outputs), torch.stack(shares)
 
 
-@given(st.integers(0, 2**16), st.integers(2, 9), st.lists(st.integers(1, 12), min_size=1, max_size=4), st.data())
+@given(
+    st.integers(0, 2**16), st.integers(2, 9), st.lists(st.integers(1, 12), min_size=1, max_size=4), st.data()
+)
 def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces, data):
     torch.manual_seed(seed)
     time, keeps_sink, is_plain = sum(pieces), data.draw(st.booleans()), data.draw(st.booleans())
@@ -118,7 +121,9 @@ def test_a_heads_memory_and_its_gradients_equal_the_equations():
         signals = torch.cat([white_q, query, p, (y.square().mean()[None] + 1e-5).log() / 2])
         g, h = (signals @ memory.read_weight[0] + 2 * memory.read_bias[0] + p).sigmoid()
         c = memory.centre[2, 0] + memory.value_scale[0] * memory.constant[0]
-        expected.append(g * (c - output[0, t, 3]) + 2 * h * memory.value_scale[0] * (y + y @ memory.mix[0] / 4))
+        expected.append(
+            g * (c - output[0, t, 3]) + 2 * h * memory.value_scale[0] * (y + y @ memory.mix[0] / 4)
+        )
     results = added[0, :, 0], torch.stack(expected)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), memory.parameters()) for x in results))
@@ -158,6 +163,26 @@ def test_pieces_equal_one_pass_and_every_parameter_learns(family, options):
         close(torch.cat(logits, 1), whole.logits)
         with fw.writes_disabled(model):
             assert not torch.allclose(model(ROWS).logits, whole.logits, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "decay", "dtype"),
+    [("llama", True, torch.float32), ("gemma3_text", False, torch.float32), ("llama", True, torch.float16)],
+)
+def test_the_fused_decoding_step_equals_one_pass(family, decay, dtype, monkeypatch):
+    base = tiny(family, num_attention_heads=4, num_key_value_heads=2, head_dim=32).to(dtype)
+    model, calls = converted(base=base, window=10, key_size=48, decay=decay), []
+    for name in ("run_attention", "run_memory"):
+        real = getattr(kernels("heads"), name)
+        monkeypatch.setattr(kernels("heads"), name, lambda *x, f=real: calls.append(f.__name__) or f(*x))
+    mask = torch.arange(26) >= torch.tensor([[0], [2]])
+    expected = model(ROWS, attention_mask=mask).logits
+    with torch.no_grad():
+        cache = model(ROWS[:, :3], attention_mask=mask[:, :3]).cache
+        steps = [model(ROWS[:, t, None], attention_mask=mask[:, : t + 1], cache=cache) for t in range(3, 26)]
+    tolerance = dict(rtol=0, atol=1e-4 if dtype == torch.float32 else 0.02)
+    torch.testing.assert_close(torch.cat([x.logits for x in steps], 1), expected[:, 3:], **tolerance)
+    assert (calls.count("run_attention"), calls.count("run_memory")) == (3 * 23, 2 * 12)
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -242,7 +267,9 @@ def test_copies_pickles_offloading_and_a_pipeline(tmp_path):
     fw.save_memory(model, tmp_path / "memory")
     on_disk = fw.load_memory(offloaded(tmp_path / "base"), tmp_path / "memory")
     others = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), on_disk
-    text = pipeline("text-generation", model, tokenizer=TOKENIZER)("The whale saw", max_new_tokens=4, do_sample=False)
+    text = pipeline("text-generation", model, tokenizer=TOKENIZER)(
+        "The whale saw", max_new_tokens=4, do_sample=False
+    )
     ids = model.generate(**TOKENIZER("The whale saw", return_tensors="pt"), max_new_tokens=4)
     assert text[0]["generated_text"] == TOKENIZER.decode(ids[0], skip_special_tokens=True)
     perturb(model)
@@ -256,7 +283,9 @@ def test_checkpointing_gives_the_same_gradients(reentrant):
     checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
     for model in (plain, checkpointed):
         model(ROWS, labels=ROWS).loss.backward()
-    torch.testing.assert_close(*([p.grad for p in m.parameters() if p.requires_grad] for m in (plain, checkpointed)))
+    torch.testing.assert_close(
+        *([p.grad for p in m.parameters() if p.requires_grad] for m in (plain, checkpointed))
+    )
 
 
 @pytest.mark.parametrize("with_peft", [False, True])

@@ -167,7 +167,7 @@ def test_a_base_that_was_rounded_for_training_is_still_the_same_base(refused, ca
         ("--memory lact", "takes no --memory"),
         ("--parallel fsdp", "use --parallel ddp"),
         ("--carry 2 --gradient-checkpointing", "leave one out"),
-        ("--set hidden_size=8", "choose from window"),
+        ("--set hidden_size=8", "choose from layers, window"),
         ("--set window=null", "needs a window"),
         ("--set window=129", "at most the 128"),
         ("--set layers=[7]", "blocks 0 to 2"),

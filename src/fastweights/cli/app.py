@@ -8,6 +8,7 @@ import typer
 from fastweights.cli.ask import ask, chat
 from fastweights.cli.bench import bench
 from fastweights.cli.compare import compare
+from fastweights.cli.convert import convert
 from fastweights.cli.demo import demo
 from fastweights.cli.eval import eval_app
 from fastweights.cli.generate import generate
@@ -22,7 +23,21 @@ from fastweights.cli.train import train
 app = typer.Typer(
     help="Models that keep learning while they read.", add_completion=False, pretty_exceptions_enable=False
 )
-for _command in (demo, train, plot, compare, read, ask, chat, serve, forget, generate, levels, bench):
+for _command in (
+    demo,
+    train,
+    plot,
+    compare,
+    convert,
+    read,
+    ask,
+    chat,
+    serve,
+    forget,
+    generate,
+    levels,
+    bench,
+):
     app.command()(_command)
 app.add_typer(eval_app, name="eval")
 app.add_typer(revisions_app, name="revisions")

@@ -1,5 +1,6 @@
 """Choosing a device, timing a step on it, and saying why one failed."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -54,3 +55,22 @@ def use_device(name: str) -> torch.device:
     if (device := find_device(name)).index is not None:
         torch.accelerator.set_device_index(device)
     return device
+
+
+def own_device(name: str) -> torch.device:
+    """The device of this process, which torchrun has started. A GPU becomes the current one."""
+    if (device := find_device(name)).index is not None:
+        raise InputError(
+            f"--device {name} is one GPU, and each process takes its own; use --device {device.type}"
+        )
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device)
+    return device
+
+
+def is_fast_at_bfloat16(device: torch.device) -> bool:
+    """Without instructions for it, bfloat16 is emulated, and is several times slower than float32."""
+    if device.type == "cpu":
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -24,14 +24,17 @@ from torch import Tensor, nn
 
 from fastweights.common.checks import check_sizes
 from fastweights.layers.base import FastWeightLayer, Level
+from fastweights.layers.decoding import array, can_fuse, is_sharded
 from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, GateValues, write_strength
 from fastweights.layers.neural_memory import MemoryTrace, memory_levels
 from fastweights.layers.structure import draw_mlp, mlp_weights
 from fastweights.ops import MemoryState
 from fastweights.ops.backends import Backend
+from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import token_ages, zero_padding
+from fastweights.ops.matrices import widened
 from fastweights.ops.network import Objective, Tokens, Update, surprise
-from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
+from fastweights.ops.rules import DecayTo, Delta, Rule, RuleName, as_rule
 from fastweights.ops.scan import read_only, run_scan
 from fastweights.ops.state import Weights
 from fastweights.ops.structure import ModuleStructure
@@ -39,8 +42,8 @@ from fastweights.ops.structure import ModuleStructure
 # Where θ, the forgetting and the momentum start, and g and h if the sink has all the attention.
 _FIRST_RATE, _FORGETTING_BIAS, _MOMENTUM_BIAS, _READ_BIAS = 0.03, -6.0, -2.0, -1.5
 # Adam moves all parameters equally fast. These factors give each its own pace.
-BIAS_PACE, GATE_PACE, MIX_PACE = 2.0, 0.125, 0.25
-LEAST_LENGTH, LEAST_ENERGY = 1e-4, 1e-5
+_BIAS_PACE, _GATE_PACE, _MIX_PACE = 2.0, 0.125, 0.25
+_LEAST_LENGTH, _LEAST_ENERGY = 1e-4, 1e-5
 _RIDGE = 0.01
 
 
@@ -108,11 +111,12 @@ class HeadMemory(FastWeightLayer):
             key_size,
             query_heads // key_heads,
         )
+        self.shape = shape
         self.has_momentum, self.has_decay = momentum and rule.uses_momentum, decay and rule.uses_decay
         self.max_lr = rate * rule.max_lr(chunk_size) * (1 - MAX_MOMENTUM if self.has_momentum else 1)
         self._update = Update(rule, "zero" if is_linear else decay_to, chunk_size, objective, module)
         # Such a memory is its weights alone, so the cache need hold no more.
-        self.is_plain = is_linear and self._update.is_built_in and self._update.is_delta and not momentum
+        self.is_plain = is_linear and type(rule) is Delta and objective == "squared_error" and not momentum
         self.backend: Backend = "auto"
         self.writes = True
 
@@ -151,8 +155,8 @@ class HeadMemory(FastWeightLayer):
         biases = [math.log(strength / (1 - strength))]
         biases += [_FORGETTING_BIAS] * self.has_decay + [_MOMENTUM_BIAS] * self.has_momentum
         biases += self._update.rule.extra_gates.values()
-        yield self.write_bias, torch.tensor(biases) / BIAS_PACE
-        yield self.read_bias, torch.tensor(_READ_BIAS / BIAS_PACE)
+        yield self.write_bias, torch.tensor(biases) / _BIAS_PACE
+        yield self.read_bias, torch.tensor(_READ_BIAS / _BIAS_PACE)
         if isinstance(structure := self._update.structure, ModuleStructure):
             yield self._first_weights()[0][0], structure.draw(self.heads)
         elif self.initial_weights is not None:
@@ -194,19 +198,24 @@ class HeadMemory(FastWeightLayer):
         self.value_scale.copy_(scale[2, :, 0])
         self.turn.copy_(torch.diag_embed(F.normalize(correlations.square()) * self.head_size**0.5))
 
-    def forward(self, x: HeadInputs, state: MemoryState | None) -> tuple[Tensor, MemoryState]:
+    def forward(self, x: HeadInputs, state: MemoryState | None) -> tuple[Tensor, MemoryState | None]:
         """What to add to the chosen heads' outputs, `[batch, time, heads, size]`, and the new state."""
+        if state is not None and x.q.shape[1] == 1 and (stepped := self._fused_step(x, state)):
+            return stepped
         query = self._vectors(0, x.q[:, :, self.chosen], self.read_weight)
-        y, state = self._scan(query.features, *self._to_write(x.leaving), x, state)
+        if state is None and not self.writes and self.initial_weights is None:
+            y = query.features.new_zeros(*query.features.shape[:3], self.head_size)  # It is still empty.
+        else:
+            y, state = self._scan(query.features, *self._to_write(x.leaving), x, state)
         y = y * self.head_size**0.5
         share, energy = (
             x.sink_share[:, :, self.chosen, None],
-            y.square().mean(-1, keepdim=True) + LEAST_ENERGY,
+            y.square().mean(-1, keepdim=True) + _LEAST_ENERGY,
         )
         by_share, by_energy = self.read_weight[:, -2:].unbind(1)
         logits = query.logits + (1 + by_share) * share + by_energy * energy.log() / 2
-        g, h = torch.sigmoid(logits + BIAS_PACE * self.read_bias).split(1, -1)
-        y = y + MIX_PACE * _each_head(y.to(x.q.dtype), self.mix)
+        g, h = torch.sigmoid(logits + _BIAS_PACE * self.read_bias).split(1, -1)
+        y = y + _MIX_PACE * _each_head(y.to(x.q.dtype), self.mix)
         added = self.value_scale * (g * self.constant + 2 * h * y)
         added = added + g * (self.centre[2] - x.output[:, :, self.chosen])
         return zero_padding(added, x.mask), state
@@ -226,11 +235,36 @@ class HeadMemory(FastWeightLayer):
             gates.strength_logit,
         )
 
+    def _fused_step(self, x: HeadInputs, state: MemoryState) -> tuple[Tensor, MemoryState] | None:
+        """`forward` for one decoded token on a CPU, or None if the kernel does not fit. It checks no index."""
+        if not (self.is_plain and self.writes and x.mask is None and x.reset is None) or is_sharded(self):
+            return None
+        inputs, (weights,) = list(map(widened, (x.q, x.leaving, x.output, x.sink_share))), state.weights
+        if not can_fuse(self.backend, *inputs, weights, self.mix):
+            return None
+        kernel, (query_heads, key_heads, size) = kernels("heads"), self.shape
+        shapes = [(len(x.q), 1, heads, size) for heads in (query_heads, 2 * key_heads, query_heads)]
+        if (
+            size % kernel.LANES
+            or self.key_size % kernel.LANES
+            or [each.shape for each in inputs] != [*shapes, shapes[0][:3]]
+            or weights.shape != (len(x.q), self.heads, self.key_size, size)
+        ):
+            return None
+        own: Any = self._parameters | self._buffers  # As attributes, each would first raise and be caught.
+        parameters = kernel.Parameters(*[array(own[name]) for name in kernel.Parameters._fields])
+        if not 0 <= parameters.chosen.min() <= parameters.chosen.max() < query_heads:
+            return None
+        paces = _BIAS_PACE, _GATE_PACE, _MIX_PACE
+        constants = kernel.Constants(*paces, _LEAST_LENGTH, _LEAST_ENERGY, DEAD_ZONE, self.max_lr)
+        added, weights = kernel.run_memory(parameters, constants, inputs, weights)
+        return added, MemoryState((weights,), (), (), (), state.position)  # Its chunks change nothing.
+
     def _vectors(self, side: int, x: Tensor, gate_weight: Tensor) -> _Vectors:
         """From the heads' queries (`side` 0) or keys (1). The large products run in the base's type."""
         size, dtype = self.head_size, self.mix.dtype
         by_input, by_features = gate_weight[:, :size], gate_weight[:, size : size + self.key_size]
-        matrix = self.whitening[side] @ torch.cat([self.turn[side], GATE_PACE * by_input], 2)
+        matrix = self.whitening[side] @ torch.cat([self.turn[side], _GATE_PACE * by_input], 2)
         z = _each_head((x - self.centre[side]).to(x.dtype), matrix)
         u = _each_head((z[..., :size] + self.shift[side]).to(x.dtype), self.features, self.thresholds)
         features, logits = _Features.apply(u, by_features.to(dtype))
@@ -240,8 +274,8 @@ class HeadMemory(FastWeightLayer):
         """The memory's keys and values, both of about unit length, and the gates."""
         k, v = (x[:, :, self.chosen // self.group] for x in pairs.chunk(2, 2))
         key, v = self._vectors(1, k, self.write_weight), (v - self.centre[2]) / self.value_scale
-        by_value = GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
-        logit, *others = (key.logits + by_value + BIAS_PACE * self.write_bias).unbind(-1)
+        by_value = _GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
+        logit, *others = (key.logits + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
         # Squared, as most writes are best kept weak. It can still be exactly zero.
         strength = write_strength(logit).square()
         log_retention = -strength * F.softplus(others.pop(0)) if self.has_decay else None
@@ -298,7 +332,7 @@ class _Features(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         y = u.to(weight.dtype, memory_format=torch.contiguous_format, copy=True).relu_().pow_(3)
-        length = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_().add_(LEAST_LENGTH**2).sqrt_()
+        length = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_().add_(_LEAST_LENGTH**2).sqrt_()
         ctx.save_for_backward(u, weight, y.div_(length), length)
         return y, _each_head(y, weight)
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.optim import Muon
 from torch.optim.optimizer import ParamsT
 
+from fastweights.common.devices import is_fast_at_bfloat16
 from fastweights.ops.matrices import newton_schulz
 from fastweights.optim.base import Group
 
-_CPU_HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+_CPU_HAS_BF16 = is_fast_at_bfloat16(torch.device("cpu"))
 
 
 class PortableMuon(Muon):

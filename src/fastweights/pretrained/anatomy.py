@@ -4,6 +4,7 @@ transformers has no common interface to a model's blocks. They are found as the 
 `num_hidden_layers` entries, and their parts by the names that the well-known families use.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -149,6 +150,18 @@ def loaded_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
             parameters = list(module.parameters(recurse=False))
         check_loaded(parameters)
         yield from parameters
+
+
+def weight_sharing_copy(model: PreTrainedModel) -> Any:
+    """A copy of the model's modules, in evaluation mode, that takes almost no memory.
+
+    Hooks, submodules and `requires_grad` that are set on it do not reach the original.
+    """
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for own in model.parameters():
+        # A quantized weight is of a class of its own, so it is shared as it is.
+        shared[id(own)] = nn.Parameter(own.detach(), own.requires_grad) if type(own) is nn.Parameter else own
+    return copy.deepcopy(model, shared).eval()
 
 
 def check_loaded(parameters: Iterable[Tensor]) -> None:

@@ -15,8 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweights.layers.decoding import can_fuse
+from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Lookback, join_time, take
-from fastweights.ops.state import State, state_dtype
+from fastweights.ops.matrices import widened
+from fastweights.ops.state import State
 
 # A long call goes in spans of this many tokens, each with positions of its own.
 SPAN = 1024
@@ -68,35 +71,40 @@ class Places:
     """
 
     def __init__(self, before: Ages, time: int, mask: Tensor | None, reset: Tensor | None) -> None:
-        self._given = before.tokens.cpu(), *(None if x is None else x.cpu() for x in (mask, reset))
+        self.ages = before.tokens.cpu()
+        self._mask, self._reset = (None if x is None else x.cpu() for x in (mask, reset))
         self.time, self.is_plain = time, mask is None and reset is None
         self._lookbacks: dict[torch.device, Lookback] = {}
 
+    @classmethod
+    def of_first(cls, batch: int, time: int) -> "Places":
+        """For rows that each start a document, without padding."""
+        return cls(Ages(torch.zeros(batch, dtype=torch.long)), time, None, None)
+
     def lookback(self, device: torch.device) -> Lookback:
         if device not in self._lookbacks:
-            age, mask, reset = (None if x is None else x.to(device) for x in self._given)
-            assert age is not None
-            self._lookbacks[device] = Lookback(age, self.time, mask, reset)
+            mask, reset = (None if x is None else x.to(device) for x in (self._mask, self._reset))
+            self._lookbacks[device] = Lookback(self.ages.to(device), self.time, mask, reset)
         return self._lookbacks[device]
 
     @cached_property
     def after(self) -> Ages:
-        return Ages(self._given[0] + self.time if self.is_plain else self.lookback(_CPU).end_age)
+        return Ages(self.ages + self.time if self.is_plain else self.lookback(_CPU).end_age)
 
     @cached_property
     def youngest(self) -> int:
         """No token has fewer tokens of its document before it."""
-        return int(self._given[0].min()) if self.is_plain else 0
+        return int(self.ages.min()) if self.is_plain else 0
 
     @cached_property
     def oldest(self) -> int:
         """No token has more."""
-        return int(self._given[0].max()) + self.time - 1
+        return int(self.ages.max()) + self.time - 1
 
     @cached_property
     def is_first(self) -> bool:
         """Whether each row is the start of one document, without padding."""
-        return self.is_plain and not self._given[0].any()
+        return self.is_plain and not self.ages.any()
 
     def beyond(self, window: int, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         """The compacted tokens that push one out of the window, and each document's first such token.
@@ -105,7 +113,7 @@ class Places:
         """
         if self.youngest > window + 1:
             return None, None
-        lookback, mask = self.lookback(device), self._given[1]
+        lookback, mask = self.lookback(device), self._mask
         pushes = lookback.ages > window
         if mask is not None:
             pushes &= lookback.compact(mask.to(device))
@@ -148,6 +156,10 @@ def attend(
         before = Window(pairs.new_zeros(batch, window, *pairs.shape[2:]), pairs[:, :1])
     stream = torch.cat([before.latest.to(pairs.dtype), pairs], 1)
     ages, sinks = None, before.sink.to(pairs.dtype)
+    if time == 1 and places.youngest and _kernel_fits(q, stream, sinks, rotate):
+        x, table = map(widened, (q, stream, sinks)), (widened(rotate.cos), widened(rotate.sin))
+        output, share = kernels("heads").run_attention(*x, places.ages, table, scale, keeps_sink)
+        return Attended(output.to(q.dtype), _logarithm(share), stream[:, :1], Window(stream[:, 1:], sinks))
     if places.youngest < window:
         ages = places.lookback(q.device).ages
         starts = torch.arange(1, time + 1, device=q.device) - ages
@@ -160,11 +172,27 @@ def attend(
     outputs = []
     for start in range(0, time, SPAN):
         span = slice(start, start + SPAN)
-        own = (sinks, None) if ages is None else (sinks[:, span], ages[:, span])
+        own_sinks, own_ages = (sinks, None) if ages is None else (sinks[:, span], ages[:, span])
         keys = stream[:, start : start + window + SPAN]
-        outputs.append(_attend_span(q[:, span], keys, *own, rotate, scale, keeps_sink))
+        outputs.append(_attend_span(q[:, span], keys, own_sinks, own_ages, rotate, scale, keeps_sink))
     output, share = (join_time(list(parts)) for parts in zip(*outputs, strict=True))
     return Attended(output, share, stream[:, :time], after)
+
+
+def _kernel_fits(q: Tensor, stream: Tensor, sink: Tensor, rotate: Rotation) -> bool:
+    """Whether the CPU's kernel takes this decoded token. It checks no index."""
+    return (
+        can_fuse("auto", widened(q))
+        and q.dtype == stream.dtype == rotate.cos.dtype
+        and q.shape[3] % (2 * kernels("vectors").LANES) == 0
+        and sink.shape == (len(q), 1, stream.shape[2], q.shape[3])
+        and rotate.cos.shape[1] == q.shape[3]
+        and len(rotate.cos) >= stream.shape[1]
+    )
+
+
+def _logarithm(share: Tensor) -> Tensor:
+    return widened(share).clamp(min=_LEAST_SHARE).log()
 
 
 def _moved_on(stream: Tensor, before: Window, sinks: Tensor, places: Places) -> Window:
@@ -231,7 +259,7 @@ def _attend_span(
     y = y.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(batch, time + spare, heads, -1, wide)
     y, share, _ = y[:, :time].split([size, 1, _SINK_CHANNELS - 1], -1)
     output = torch.addcmul(y, share, sink_v[:, :, :, None]).flatten(2, 3)
-    return output, share.flatten(2).to(state_dtype(share.dtype)).clamp(min=_LEAST_SHARE).log()
+    return output, _logarithm(share.flatten(2))
 
 
 @lru_cache(16)

@@ -23,6 +23,7 @@ from fastweights.data.tasks import Task
 from fastweights.layers import MemoryTrace
 from fastweights.layers.gates import CLOSED_LOGIT
 from fastweights.models.base import Output
+from fastweights.pretrained.adapter.attention import HeadTrace
 from fastweights.pretrained.adapter.calls import BranchTrace
 from fastweights.training.processes import Processes
 from fastweights.training.settings import TEXT, TrainingSettings
@@ -133,7 +134,9 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: i
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()
     if settings.guide and settings.recall_tasks and output.traces:
-        loss = loss + settings.guide * guide_loss(output.traces, batch.roles, settings.guide_all)
+        # A head's short-term memory is its window.
+        all_long_term = settings.guide_all or isinstance(output.traces[0], HeadTrace)
+        loss = loss + settings.guide * guide_loss(output.traces, batch.roles, all_long_term)
         if settings.base and TEXT not in settings.tasks:
             loss = loss + settings.guide * silence_loss(output.traces, batch.target_roles)
     if settings.write_cost:

@@ -7,7 +7,6 @@ The first process, of rank 0, prepares the run and writes all its files. The oth
 until it tells them which step to train from.
 """
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,8 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights.common.devices import find_device
-from fastweights.common.errors import InputError
+from fastweights.common.devices import find_device, own_device
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
 from fastweights.pretrained.adapter.model import AdaptedModel
@@ -69,15 +67,7 @@ class LaunchedProcesses(Processes):
     """One of several processes, with a device each."""
 
     def __init__(self, device: str = "auto") -> None:
-        super().__init__(device)
-        if self.device.index is not None:
-            raise InputError(
-                f"--device {device} is one GPU, and each process takes its own; "
-                f"use --device {self.device.type}"
-            )
-        if self.device.type != "cpu":
-            self.device = torch.device(self.device.type, int(os.environ["LOCAL_RANK"]))
-            torch.accelerator.set_device_index(self.device)
+        self.device = own_device(device)
         dist.init_process_group(dist.get_default_backend_for_device(self.device))
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self.announced: bool = False

@@ -7,6 +7,7 @@
     self_modifying      Hope's memory, built on those two
     convolution         what comes before a layer's scan
     step, attention, rows   one decoded token
+    heads               the same for a converted model
 
 Numba is slow to import, so other packages load these modules with `ops.fusing.kernels`.
 """

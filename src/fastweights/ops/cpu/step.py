@@ -160,11 +160,11 @@ def _find_errors(scratch: Scratch, lower: Layer, upper: Layer, options: Options)
     x, error = scratch.hidden if options.deep else scratch.k, scratch.error
     if options.deep:
         clear(scratch.z, 0, 1)
-        _add_row_product(scratch.z, scratch.k, lower.anchor)
+        add_row_product(scratch.z, scratch.k, lower.anchor)
         activate(x, scratch.z, 1)
     clear(error, 0, 1)
     if options.squared:
-        _add_row_product(error, x, upper.W if options.delta else upper.anchor)
+        add_row_product(error, x, upper.W if options.delta else upper.anchor)
     if options.squared and options.deep:
         add(error, scratch.k, 1.0, 1)
     scale = 1 / max(row_dot(x, x, 0), 1) if options.delta else 1.0
@@ -183,7 +183,7 @@ def _find_errors(scratch: Scratch, lower: Layer, upper: Layer, options: Options)
 
 
 @jit
-def _add_row_product(y: Array, x: Array, W: Array) -> None:
+def add_row_product(y: Array, x: Array, W: Array) -> None:
     for i in range(len(W)):
         for j in range(0, W.shape[1], LANES):
             fetch_ahead(W, i, j)
@@ -290,13 +290,13 @@ def recall(
         normalize_rows(scratch.q, scratch.scale, epsilon, 1)
         if lower.shape[3]:
             clear(scratch.hidden, 0, 1)
-            _add_row_product(scratch.hidden, scratch.q, lower[row, head])
+            add_row_product(scratch.hidden, scratch.q, lower[row, head])
             activate(scratch.hidden, scratch.hidden, 1)
             copy(read, scratch.q, 1)
-            _add_row_product(read, scratch.hidden, upper[row, head])
+            add_row_product(read, scratch.hidden, upper[row, head])
         else:
             clear(read, 0, 1)
-            _add_row_product(read, scratch.q, upper[row, head])
+            add_row_product(read, scratch.q, upper[row, head])
     restore_subnormals(mode)
 
 

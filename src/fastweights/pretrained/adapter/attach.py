@@ -67,6 +67,8 @@ DEFAULT_WINDOW = 256
 _ALIGNING_ROWS, _ALIGNING_TOKENS = 8, 128
 # The attribute of the base model that holds its `AdapterSettings`, and so marks it as having a memory.
 _SETTINGS = "_memory_settings"
+# The one that holds the folder or Hugging Face name that the memory was loaded from, if any.
+ORIGIN = "_memory_origin"
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -161,7 +163,7 @@ def attach_memory(
         check_passes_keywords(base)
         calibrate(base, branches, source)
     added = make_slots(base, settings, slots, tokenizer)
-    return _with_slots(attach(model, settings, branches, freeze), added)
+    return with_slots(attach(model, settings, branches, freeze), added)
 
 
 def head_settings(
@@ -220,10 +222,12 @@ def load_memory(
             "with the weights that it had when the memory was saved"
         )
     added = make_slots(base, stored.settings, slots, tokenizer)
-    return _with_slots(attach_stored(model, stored, freeze), added)
+    attach_stored(model, stored, freeze)
+    setattr(base, ORIGIN, str(Path(folder).resolve()))
+    return with_slots(model, added)
 
 
-def _with_slots(model: Model, slots: ModelSlots | None) -> Model:
+def with_slots(model: Model, slots: ModelSlots | None) -> Model:
     if slots is not None:
         unwrapped(model).add_module(SLOTS, slots.train(model.training))
     return model
@@ -367,7 +371,8 @@ class ModelWithMemoryLoader:
         branches = branches_of(model)
         download = {name: kwargs[name] for name in _DOWNLOAD_OPTIONS if name in kwargs}
         attach(model, settings, branches, freeze=True)
-        _with_slots(model, make_slots(model, settings, slots, None, **download))
+        setattr(model, ORIGIN, model.name_or_path)
+        with_slots(model, make_slots(model, settings, slots, None, **download))
         for branch in branches:
             branch.requires_grad_()
         return loaded
@@ -377,4 +382,4 @@ class ModelWithMemoryLoader:
         """Does nothing, like `WholeConfig.register_for_auto_class`."""
 
 
-AutoModelForCausalLM.register(WholeConfig, ModelWithMemoryLoader)  # type: ignore[arg-type]
+AutoModelForCausalLM.register(WholeConfig, ModelWithMemoryLoader)

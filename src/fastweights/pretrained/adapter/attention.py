@@ -39,12 +39,19 @@ from fastweights.pretrained.anatomy import attention_modules, has_recurrent_laye
 RULES = ("delta", "minibatch", *MEMORIES)
 _IMPLEMENTATION = _TURNS = "fastweights_sliding"
 _TRIAL_TOKENS = 16
+# A rough share of the residual stream's energy for what all of one block's heads add to it.
+_BLOCK_ENERGY = 0.01
 
 
 @dataclass(frozen=True, eq=False)
 class BlockState(State):
     window: sliding.Window
-    memories: tuple[MemoryState, ...]
+    memories: tuple[MemoryState | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class HeadTrace(BranchTrace):
+    """It has a column for each head with a memory. Its `energy` is an estimate."""
 
 
 class Seen(NamedTuple):
@@ -116,8 +123,8 @@ class HeadBranch(Branch):
             memory.align(*samples)
 
     def forward(
-        self, x: HeadInputs, states: tuple[MemoryState, ...] = (), pairs: Tensor | None = None
-    ) -> tuple[Tensor, tuple[MemoryState, ...], BranchTrace | None]:
+        self, x: HeadInputs, states: tuple[MemoryState | None, ...] = (), pairs: Tensor | None = None
+    ) -> tuple[Tensor, tuple[MemoryState | None, ...], BranchTrace | None]:
         """All heads' outputs, and the new states. Given the call's own `pairs`, it also makes a trace."""
         output, after, traces = x.output, [], []
         for memory, state in zip(self, states or [None] * len(self.memories), strict=True):
@@ -125,10 +132,10 @@ class HeadBranch(Branch):
             output = output.index_add(2, memory.chosen, added.to(output.dtype))
             after.append(new)
             if pairs is not None:
-                energy = (added / memory.value_scale).square().mean(-1)
+                energy = (added / memory.value_scale).square().mean(-1) * _BLOCK_ENERGY / x.q.shape[2]
                 traces.append((*vars(memory.trace(x, pairs, state)).values(), energy))
         fields = [torch.cat(parts, 2) for parts in zip(*traces, strict=True)]
-        return output, tuple(after), BranchTrace(*fields) if fields else None
+        return output, tuple(after), HeadTrace(*fields) if fields else None
 
 
 def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None) -> None:
@@ -214,7 +221,7 @@ def _attend(
 
     # A block whose own window is no wider stays exactly as it was.
     keeps_sink = own_window is None or own_window > window
-    window = window if keeps_sink else own_window
+    window = min(window, own_window or window)
     before, rotate = inputs.before.get(block), sliding.Rotation(cos.to(q.device), sin.to(q.device))
     attended = sliding.attend(
         q,

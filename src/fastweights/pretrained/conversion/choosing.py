@@ -1,0 +1,85 @@
+"""Which heads need a memory, and how large.
+
+Every head's output is moved part of the way from the window's to full attention's. The gradient of the
+model's divergence from the base then says what each head's missing part is worth to the predictions. One
+backward pass ranks all heads, and also shows which directions of a head's output the later blocks listen to.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastweights.layers.head_memory import HeadInputs
+from fastweights.pretrained.adapter.attention import Seen
+from fastweights.pretrained.conversion.blocks import Blocks
+
+# About as far as the memories get, less what they are sure to get.
+_PART_OF_THE_WAY = 0.3
+# Each key size, in head sizes, with what it adds to the one before for each row that it costs.
+_SIZES = {1: 20.0, 4: 4.0, 16: 1.0}
+
+
+class Needs(NamedTuple):
+    """What the heads lose to the window. Those of several samples may be added."""
+
+    worth: Tensor  # `[blocks, heads]`: how much nearer the base's predictions each head's lost part brings us
+    metric: Tensor  # `[blocks, heads, size, size]`: Σ gᵀg, over the gradients g of the head's output
+
+
+class _Blend(nn.Module):
+    """Stands in for a block's memories, and knows the answer."""
+
+    def __init__(self, full: Tensor, device: torch.device) -> None:
+        super().__init__()
+        self.full, self.metric = full, torch.zeros(())
+        self.part = nn.Parameter(torch.full((full.shape[2], 1), _PART_OF_THE_WAY, device=device))
+
+    def forward(self, x: HeadInputs, *_: object) -> tuple[Tensor, tuple[()], None]:
+        output = x.output + self.part * (self.full.to(x.output.device) - x.output)
+        if output.requires_grad:
+            output.register_hook(self._record)
+        return output.to(x.output.dtype), (), None
+
+    def _record(self, gradient: Tensor) -> None:
+        self.metric = torch.einsum("bthi,bthj->hij", gradient, gradient).cpu()
+
+
+def measure_needs(blocks: Blocks, ids: Tensor, window: int) -> Needs:
+    """On one sample, `[time]`. Its worths' sizes add up to 1, so that each sample counts alike."""
+    blends: dict[int, _Blend] = {}
+
+    def observe(seen: Seen) -> None:
+        blends[seen.block] = _Blend(seen.attended.output.cpu(), blocks.device)
+
+    target = first = blocks.embed(ids)
+    with torch.no_grad():
+        for number in range(len(blocks)):
+            target = blocks.run(number, target, blocks.length, observe=observe)
+    blocks.pull_toward(blocks.run_from(0, first, window, blends), target, window)
+    worth = -torch.stack([blend.part.grad[:, 0].cpu() for blend in blends.values()])  # type: ignore[index]
+    total = worth.abs().sum().clamp(min=1e-30)
+    return Needs(worth / total, torch.stack([blend.metric for blend in blends.values()]) / total)
+
+
+def choose_key_sizes(worth: Tensor, rows: int, size: int, may_grow: bool) -> dict[int, list[int]]:
+    """Shares out about `rows` of memory, best value first. Gives the key sizes of each block that gets any.
+
+    A head whose worth is negative holds others back, and needs its memory as much as they do. Unless a key
+    `may_grow`, it has the head's `size`.
+    """
+    sizes = list(_SIZES.items())[: None if may_grow else 1]
+    offers = [
+        (-abs(value) * gain, block, head, factor * size)
+        for block, values in enumerate(worth.tolist())
+        for head, value in enumerate(values)
+        for factor, gain in sizes
+        if value
+    ]
+    chosen: dict[int, list[int]] = {}
+    for _, block, head, key_size in sorted(offers):
+        own = chosen.get(block, [0] * worth.shape[1])
+        if (cost := key_size - own[head]) > rows and chosen:
+            break
+        own[head], chosen[block], rows = key_size, own, rows - cost
+    return chosen

@@ -1,0 +1,120 @@
+"""The table that ends a conversion: the memory beside its controls, on held-out text."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from fastweights.common.terminal import table_lines
+from fastweights.layers.head_memory import HeadMemory
+from fastweights.pretrained.adapter.attach import attach_stored, with_slots
+from fastweights.pretrained.adapter.calls import MemoryStates
+from fastweights.pretrained.adapter.file import StoredMemory
+from fastweights.pretrained.adapter.slots import make_slots
+from fastweights.pretrained.anatomy import weight_sharing_copy
+from fastweights.pretrained.sliding import SPAN
+
+WINDOW, FULL = "The window alone", "Full attention"
+NO_WRITES, WIDER = "The same branch, trained without writes", "A wider window, of as many bytes"
+MEMORY, SLOTS, BOTH = "The memory", "Slots", "The memory and slots"
+_SLOTS = 65_536
+
+
+class Score(NamedTuple):
+    perplexity: float
+    cache_bytes: int  # after the longest text
+
+
+@dataclass(frozen=True)
+class Report:
+    """Each variant's `Score`, by name, over the `scored` tokens that lie beyond the first window of a text."""
+
+    scores: dict[str, Score]
+    scored: int
+
+    def closed(self, name: str) -> float:
+        """The share that a variant closes of the gap in loss between the window and full attention."""
+        own, window, full = (math.log(self.scores[each].perplexity) for each in (name, WINDOW, FULL))
+        return (window - own) / (window - full) if window > full else math.nan
+
+    def __str__(self) -> str:
+        rows = [(f"On {self.scored:,} held-out tokens", "Perplexity", "Gap closed", "Cache")]
+        for name, (perplexity, size) in self.scores.items():
+            closed = "" if math.isnan(share := self.closed(name)) else f"{share:.0%}"
+            rows.append((name, f"{perplexity:.2f}", closed, f"{size / 1e6:.1f} MB"))
+        return "\n".join(table_lines(rows, right=[1, 2, 3]))
+
+
+def variants(
+    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, memory: StoredMemory, control: StoredMemory
+) -> dict[str, Callable[[], Any]]:
+    """What makes each row's model. They share the weights of `base`, which stays as it is."""
+    window = memory.settings["window"]
+    assert window is not None
+
+    def make(stored: StoredMemory, writes: bool = True, slots: bool = False) -> Any:
+        model = weight_sharing_copy(base)
+        added = make_slots(model, stored.settings, _SLOTS, tokenizer) if slots else None
+        with_slots(attach_stored(model, stored), added)
+        for module in model.modules():
+            if isinstance(module, HeadMemory):
+                module.writes = writes
+        return model
+
+    def bare(size: int) -> StoredMemory:
+        changes: Any = {"layers": [], "key_sizes": [], "window": size}
+        return memory._replace(settings=memory.settings | changes)
+
+    def wider() -> Any:
+        ids = torch.zeros(window + 2, dtype=torch.long)
+        ours, plain = (losses(make(stored), ids)[1] for stored in (memory, bare(window)))
+        return make(bare(math.ceil((window + 1) * ours / plain) - 1))
+
+    return {
+        WINDOW: partial(make, bare(window)),
+        NO_WRITES: partial(make, control, writes=False),
+        WIDER: wider,
+        MEMORY: partial(make, memory),
+        SLOTS: partial(make, bare(window), slots=True),
+        BOTH: partial(make, memory, slots=True),
+        FULL: lambda: base,
+    }
+
+
+def compare(
+    models: Iterable[tuple[str, Callable[[], Any]]], samples: Sequence[Tensor], window: int
+) -> Report:
+    """`models` are items of `variants`, and each sample is `[time]`."""
+    scores = {}
+    for name, make in models:
+        each, sizes = zip(*map(partial(losses, make()), samples), strict=True)
+        beyond = torch.cat([own[window:] for own in each])
+        scores[name] = Score(beyond.double().mean().exp().item(), max(sizes))
+    return Report(scores, len(beyond))
+
+
+@torch.no_grad()
+def losses(model: Any, ids: Tensor) -> tuple[Tensor, int]:
+    """The loss on each of `ids` `[time]` but the first, and the bytes in the cache after them."""
+    ids, cache, parts = ids.to(model.device), None, []
+    for start in range(0, len(ids), SPAN):
+        output = model(ids[None, start : start + SPAN], cache=cache, use_cache=True)
+        targets, cache = ids[start + 1 : start + SPAN + 1], output.cache
+        parts.append(F.cross_entropy(output.logits[0, : len(targets)].float(), targets, reduction="none"))
+    return torch.cat(parts).cpu(), cache_bytes(cache)
+
+
+def cache_bytes(cache: Any) -> int:
+    """Of a base's own cache, or of one whose attention slides."""
+    tensors: list[Any] = []
+    for layer in cache.layers:
+        tensors += [layer.keys, layer.values]
+        for state in layer.states.values() if isinstance(layer, MemoryStates) else ():
+            state._map(tensors.append)
+    return sum(x.nbytes for x in tensors if x is not None)
