@@ -4,7 +4,6 @@
     python benchmarks/reader_facts.py DATA --out runs/slots --long 1048576 --chunk 448
 
 A sentence is completed right if the likeliest tokens spell the value, and do not run on into a longer word.
-The frozen model's hidden states are kept in `--out`, so a second case costs much less than the first.
 """
 
 import copy
@@ -20,8 +19,8 @@ from pathlib import Path
 import torch
 from experiments import VALIDATION_BOOK, parser, print_table
 from planted_facts import Fact, make_facts
-from recorded import CHUNK, book, long_stream, recorded_model, with_facts
-from transformers import AutoTokenizer
+from recorded import CHUNK, book, long_stream, with_facts
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastweights as fw
 from fastweights.reader.reader import DEFAULT_MODEL
@@ -47,7 +46,8 @@ def completed(reader: fw.Reader, facts: list[Fact], wording: str, memory: bool =
     model, state, right = reader._model, reader._state(), 0
     learned, asked = state.learned if memory else {}, [fact for fact in facts if getattr(fact, wording)]
     with model.computing():
-        _, cache = model.memory.predict({}, state.tokens, 1)
+        unread, cache = model.memory.resume(state)
+        _, cache = model.memory.predict({}, unread, 1, cache)
         for fact in asked:
             prompt, answer = model.base.ids(f" {getattr(fact, wording)}"), model.base.ids(fact.answer)
             logits, _ = model.memory.predict(
@@ -95,18 +95,18 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--model", default=DEFAULT_MODEL)
     options.add_argument("--dtype", default="float32")
-    options.add_argument("--chunk", type=int, default=CHUNK, help="tokens that the window moves by")
+    options.add_argument("--chunk", type=int, default=CHUNK, help="tokens that are written together")
     options.add_argument("--books", nargs="+", help="by default, the test books")
     options.add_argument("--cases", nargs="+", choices=CASES, default=["all"])
     options.add_argument(
         "--long", type=int, metavar="TOKENS", help="read this much of one long text, up to 1048576"
     )
     arguments = options.parse_args()
-    model = recorded_model(arguments.model, arguments.out / "hidden", arguments.dtype, arguments.chunk)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     opened = partial(fw.Reader.open, model=model, kind="slots", periods=[arguments.chunk], passages=False)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     out = arguments.out / f"{Path(arguments.model).name}-{arguments.chunk}"
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     if arguments.long:
         ids, facts = long_stream(arguments.data, tokenizer)
         header = ["Tokens", "Seconds", "Peak MB", "Revision MB", "Same", "Other"]

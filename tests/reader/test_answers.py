@@ -27,7 +27,8 @@ from tiny_models import TOKENIZER, tiny
 import fastweights as fw
 from fastweights.common.errors import InputError
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.reader.answering.replies import Options, next_token
+from fastweights.pretrained.sampling import next_token
+from fastweights.reader.answering.replies import Options
 from fastweights.store.index import TextIndex
 
 CODE = "What is the vault code?"

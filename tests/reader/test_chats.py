@@ -226,6 +226,7 @@ def test_a_text_that_was_rolled_back_is_hidden_and_can_be_forgotten_after_it_is_
         prompts = script(reader)
         reader.chat("Thanks!", name="a")
         assert "Kestrel" not in text_of(prompts[0]) and contents(reader)[1] == "Kestrel9041"
+        del reader._model.memory.predict  # The script is for answers.
         reader.read("Owls hunt.")
         assert reader.kept == (0, 1, 3) and reader.forget("handbook") == 0
     assert b"kestrel" not in all_bytes(folder).lower()

@@ -81,7 +81,10 @@ def read(
     window: Annotated[
         int | None,
         Option(
-            min=4, help="The most tokens that attention sees.", show_default="512", rich_help_panel=_FIXED
+            min=4,
+            help="The most tokens that attention sees.",
+            show_default="512, or a converted model's own",
+            rich_help_panel=_FIXED,
         ),
     ] = None,
     periods: Annotated[

@@ -1,12 +1,8 @@
-"""Running a frozen model over a text of any length, a piece at a time. `eval` and `generate` read so.
+"""Running a frozen model, whose attention does not slide, over a text of any length.
 
-With a window, the model's cache grows until the window is full. It is then dropped, and built again from
-the later half of the tokens. So each token is computed about twice, and sees between half a window and a
-whole one.
-
-A `Reader` has a window too (see `reader/memory.py`), but cannot work this way. Its weights change after
-every chunk, which makes cached keys and values stale, so it computes its whole window for each chunk. It
-also reads one row only, and keeps its place as a value that can be saved.
+When the window is full, the model's cache is dropped, and built again from the later tokens. So each token is
+computed about twice. `WindowEngine` calls the model and cuts the window, and keeps nothing itself. For `eval`
+and `generate`, a `CachedContext` keeps the place in the text. A `Reader` keeps its own, which can be saved.
 """
 
 from abc import ABC, abstractmethod
@@ -42,6 +38,54 @@ class SkimmingModel(nn.Module, ABC):
 LanguageModel = PreTrainedModel | SkimmingModel
 
 
+class WindowEngine:
+    """Calls a model of any family on some rows of text."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model, self._takes_logits_to_keep = model, takes_logits_to_keep(model)
+        self._argument = "cache" if isinstance(model, SkimmingModel) else cache_argument(model)
+        # Some recurrent layers go on by single tokens only, and silently drop their state when given more.
+        self.rereads = not self._argument or (not isinstance(model, CausalLM) and has_recurrent_layers(model))
+
+    def read(self, ids: Tensor, keep: int, cache: Any = None) -> tuple[Any, Any]:
+        """The last `keep` logits `[rows, keep, vocabulary]` of `ids` `[rows, time]`, and the next `cache`.
+
+        With `keep=0` the logits are None. A cache may be changed in place, so use it only once.
+        """
+        ids = ids.to(self.model.device)
+        if not self.rereads:
+            return self._cached(ids, keep, cache)
+        earlier, own = cache or (ids[:, :0], None)
+        text = torch.cat([earlier, ids], 1)
+        if not keep:
+            return None, (text, None)
+        if not self._argument:
+            return self.read_once(text, keep), (text, None)
+        goes_on = own is not None and ids.shape[1] == 1
+        logits, own = self._cached(ids, keep, own) if goes_on else self._cached(text, keep, None)
+        return logits, (text, own)
+
+    def read_once(self, ids: Tensor, keep: int) -> Tensor:
+        """The logits of `read`, for a whole window that nothing will follow."""
+        return self._call(ids.to(self.model.device), keep, use_cache=False).logits[:, -keep:]
+
+    @staticmethod
+    def cut(ids: Tensor, size: int, has_sink: bool) -> Tensor:
+        """The latest `size` of `ids` `[rows, time]`. With `has_sink`, the first token is among them."""
+        start = int(has_sink)  # Many models park unused attention on their start token.
+        return torch.cat([ids[:, :start], ids[:, start - size :]], 1) if ids.shape[1] > size else ids
+
+    def _cached(self, ids: Tensor, keep: int, cache: Any) -> tuple[Any, Any]:
+        assert self._argument is not None
+        output = self._call(ids, keep, use_cache=True, **{self._argument: cache})
+        return output.logits[:, -keep:] if keep else None, output[self._argument]
+
+    def _call(self, ids: Tensor, keep: int, **options: Any) -> Any:
+        if self._takes_logits_to_keep:
+            options["logits_to_keep"] = max(keep, 1)  # To transformers, 0 means all.
+        return self.model(ids, **options)
+
+
 class CachedContext:
     """What `model` has read so far of some rows of text, of which it sees at most `window` tokens.
 
@@ -51,12 +95,7 @@ class CachedContext:
     def __init__(self, model: LanguageModel, window: int | None = None) -> None:
         self.model, self.window = model, window
         self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
-        # Without a cache, the whole context is read again for each piece.
-        self._cache_argument = "cache" if isinstance(model, SkimmingModel) else cache_argument(model)
-        if self._cache_argument and not isinstance(model, CausalLM) and has_recurrent_layers(model):
-            # Some go on from a cache by single tokens only, and silently drop their state when given more.
-            self._cache_argument = None
-        self._takes_logits_to_keep = takes_logits_to_keep(model)
+        self._engine = WindowEngine(model)
         self._skim = model.skim if isinstance(model, SkimmingModel) and model.skims else None
         self._cache: Any = None
         self._context: Tensor | None = None  # `[rows, time]`, the tokens that may have to be read (again)
@@ -71,30 +110,23 @@ class CachedContext:
         ids = ids.to(self.model.device)
         context = ids if self._context is None else torch.cat([self._context, ids], 1)
         if self.window and context.shape[1] > self.window:
-            # If no logits were asked for since the last cut, nothing is computed twice: keep a whole window.
-            size = self.window // 2 + ids.shape[1] if self._cached else self.window
-            # Many models use their start token as an attention sink, so it stays.
-            start = int(context[0, 0].item() == getattr(self.model.config, "bos_token_id", None))
-            context = torch.cat([context[:, :start], context[:, start - size :]], 1)
+            # Where a cache has saved no work since the last cut, a whole window costs no more than half.
+            size = (
+                self.window // 2 + ids.shape[1] if self._cached and not self._engine.rereads else self.window
+            )
+            has_sink = context[0, 0].item() == getattr(self.model.config, "bos_token_id", None)
+            context = self._engine.cut(context, size, has_sink)
             self._cache, self._cached = None, 0
         if self._skim:
             self._cache, count = self._skim(context[:, : context.shape[1] - keep], self._cache)
             context = ids = context[:, count:]
         self._context = context
-        if not keep and (self._skim or self.window or not self._cache_argument):
+        if not keep and (self._skim or self.window):
             return None  # These tokens may be skimmed, or leave the window, before any logits depend on them.
-        if not self._cache_argument:
-            return self._call(context, keep, use_cache=False).logits[:, -keep:].float()
 
         put_off = context[:, self._cached : -ids.shape[1]]
-        for piece in (*(put_off.split(PIECE_TOKENS, 1) if put_off.numel() else ()), ids):
-            wanted = keep if piece is ids else 0
-            output = self._call(piece, wanted, use_cache=True, **{self._cache_argument: self._cache})
-            self._cache = output[self._cache_argument]
+        for piece in put_off.split(PIECE_TOKENS, 1) if put_off.numel() else ():
+            self._cache = self._engine.read(piece, 0, self._cache)[1]
+        logits, self._cache = self._engine.read(ids, keep, self._cache)
         self._context, self._cached = (context, context.shape[1]) if self.window else (None, 0)
-        return output.logits[:, -keep:].float() if keep else None
-
-    def _call(self, ids: Tensor, keep: int, **options: Any) -> Any:
-        if self._takes_logits_to_keep:
-            options["logits_to_keep"] = max(keep, 1)  # To transformers, 0 means all.
-        return self.model(ids, **options)
+        return logits.float() if keep else None

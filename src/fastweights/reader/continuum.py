@@ -95,15 +95,15 @@ class MlpMemory(FrozenWindow):
         with self._using(learned):
             return super().predict(learned, inputs, keep, cache)
 
-    def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
+    def read_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
         size, learned, tokens = self.chunk_size, state.learned, state.tokens
         with self._using(learned):
             with torch.set_grad_enabled(write):
-                losses = token_losses(self._chunk_logits(tokens[:-1]), tokens)
-                total = losses.sum()
+                logits = self._chunk_logits(tokens[:-1])
+                total = token_losses(logits, tokens).sum()
             if write:
                 learned = self._written(learned, total, state.count, first=len(tokens) == size + 1)
-        return losses.detach(), self._moved_on(state, learned)
+        return logits.detach(), self._moved_on(state, learned)
 
     def change(self, before: Tensors, after: Tensors) -> float:
         squares = 0.0

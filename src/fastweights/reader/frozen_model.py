@@ -21,8 +21,12 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
+from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
 from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.pretrained.adapter.attach import ORIGIN, has_memory
+from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
+from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
 from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, start_token
@@ -65,13 +69,18 @@ class FrozenModel:
                 raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
             if tokenizer is None:
                 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            if has_memory(model):  # Its base's name would load it without that.
+                name = getattr(model, ORIGIN, "")
         elif isinstance(source, nn.Module):
             remedy = "; merge_and_unload() returns it" if hasattr(source, "peft_config") else ""
             raise TypeError(
                 f"give the transformers model itself, not a {type(source).__name__} around it{remedy}"
             )
+        elif Path(name := fspath(source), ADAPTER_FILE).is_file() and holds_adapter(Path(name)):
+            model, own, _ = load_adapted(Path(name), None, device, dtype, code, flag=None)
+            tokenizer = own if tokenizer is None else tokenizer
+            setattr(model, ORIGIN, name)
         else:
-            name = fspath(source)
             model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype, code)
         check_tokenizer(tokenizer, model)
         return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
@@ -135,6 +144,8 @@ class FrozenModel:
             # A quantized weight is of a class of its own, so it is shared as it is.
             replaced = frozen and own.requires_grad
             shared[id(own)] = nn.Parameter(own.detach(), requires_grad=False) if replaced else own
+        if slots := slots_of(self.model):  # A reader keeps slots of its own.
+            shared[id(slots)] = None
         return copy.deepcopy(self.model, shared).eval()
 
     def start_token(self) -> int:

@@ -8,7 +8,7 @@ predict. States are values, so a rejected read needs no undoing: the caller keep
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -31,6 +31,7 @@ from fastweights.reader.memory import (
     is_deterministic,
 )
 from fastweights.reader.settings import ReaderSettings
+from fastweights.reader.sliding import SlidingWindow, without_memories
 from fastweights.reader.slots import WithSlots
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
@@ -99,11 +100,8 @@ class ModelWithMemory:
         model, settings, chunk_size = self._view, self.settings, self.settings.periods[0]
         if isinstance(model, CausalLM):
             return CacheMemory(model, chunk_size)
-        inner = (
-            MlpMemory(model, settings)
-            if settings.layers
-            else FrozenWindow(model, settings.window, chunk_size)
-        )
+        kind = SlidingWindow if settings.slides else FrozenWindow
+        inner = MlpMemory(model, settings) if settings.layers else kind(model, settings.window, chunk_size)
         return WithSlots(inner, self.base, settings.slots) if settings.slots else inner
 
     @property
@@ -150,8 +148,9 @@ class ModelWithMemory:
 
     def run_without_memory(self, state: ReaderState, ids: Tensor, label: str | None) -> Reading:
         """Scores `ids` after the tokens of `state`, with nothing learned."""
+        state = replace(state, learned={}, context=without_memories(state.context))
         with writes_disabled(self._view):
-            return self.run(ReaderState({}, state.tokens, state.count), ids, False, label)[0]
+            return self.run(state, ids, False, label)[0]
 
     def attempt(
         self, state: ReaderState, ids: Tensor, new_document: bool, margin: float | None, label: str | None

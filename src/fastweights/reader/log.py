@@ -19,7 +19,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, table_lines
 from fastweights.pretrained.identity import text_digest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ACCEPTED = "accepted"
 
 

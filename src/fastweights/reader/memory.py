@@ -6,15 +6,16 @@ not depend on how the stream is divided among calls.
 
     `ReaderState`      all that has been read, as a value; a revision is one of these on disk
     `Memory`           what a kind of memory must do: predict, and learn a finished chunk
-    `feed`, `sample`   the loops over chunks, for reading and for generating
+    `feed`, `Cursor`   the loops over chunks, for reading and for generating
 
 `CacheMemory`, below, is for Titans and Hope models, which learn in their forward pass. Any other model is
-read through a `FrozenWindow`, which learns nothing. `MlpMemory`, in continuum.py, makes its MLPs learn, and
-`SlotMemory`, in slots/, adds slots to either.
+read through a `SlidingWindow`, in sliding.py, or else a `FrozenWindow`, which computes its whole window for
+each chunk. `MlpMemory`, in continuum.py, makes that one's MLPs learn. `WithSlots`, in slots.py, adds slots to
+any of the three.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
 from threading import Lock
 from typing import Any, Protocol
 
@@ -27,7 +28,7 @@ from fastweights.layers import writes_disabled
 from fastweights.models.base import CausalLM
 from fastweights.models.cache import MemoryCache
 from fastweights.ops.state import State
-from fastweights.pretrained.anatomy import cache_argument, takes_logits_to_keep
+from fastweights.pretrained.context import WindowEngine
 
 Tensors = dict[str, Tensor]
 
@@ -40,33 +41,42 @@ class ReaderState:
         learned: the memory's tensors after the last finished chunk. It is empty before the first.
         tokens: `[time]`, the earlier tokens that the next prediction sees, then the unfinished chunk's.
         count: the number of tokens read since the stream began.
+        context: where attention slides, what the model holds of this document after the last finished chunk.
     """
 
     learned: Tensors
     tokens: Tensor
     count: int = 0
+    context: Tensors = field(default_factory=dict)
 
     def tensors(self) -> Tensors:
         """The content of a revision's file."""
-        learned = {f"learned.{name}": x.cpu() for name, x in self.learned.items()}
-        return {**learned, "tokens": self.tokens, "count": torch.tensor(self.count)}
+        parts = {"learned": self.learned, "context": self.context}
+        named = {f"{part}.{name}": x.cpu() for part, own in parts.items() for name, x in own.items()}
+        return {**named, "tokens": self.tokens, "count": torch.tensor(self.count)}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors, device: torch.device) -> "ReaderState":
         # The last bits of a matrix product can depend on its inputs' alignment in memory. A copy is aligned
         # like a computed tensor, so a loaded revision goes on exactly as the reader that saved it would.
-        learned = {
-            name.removeprefix("learned."): x.to(device, copy=True)
-            for name, x in tensors.items()
-            if name.startswith("learned.")
-        }
-        return cls(learned, tensors["tokens"], int(tensors["count"]))
+        learned, context = (
+            {
+                name.removeprefix(part): x.to(device, copy=True)
+                for name, x in tensors.items()
+                if name.startswith(part)
+            }
+            for part in ("learned.", "context.")
+        )
+        return cls(learned, tensors["tokens"], int(tensors["count"]), context)
 
 
 class Memory(Protocol):
     """A model and a way for it to learn. What it has learned is passed in, and never changed in place."""
 
     chunk_size: int
+
+    def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
+        """The `inputs` and the `cache` with which `predict` gets to the end of `state`."""
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
         """The logits `[keep, vocabulary]` of the last `keep` of `inputs` `[time]`, and a cache.
@@ -95,76 +105,73 @@ def feed(
     """Reads `ids` `[time]` up to each chunk's end in turn, and yields those losses and the state then."""
     while len(ids):
         piece, ids = ids.tensor_split([memory.chunk_size - state.count % memory.chunk_size])
-        state = _extended(state, piece)
+        before, state = state, _extended(state, piece)
         if state.count % memory.chunk_size:
-            logits, _ = memory.predict(state.learned, state.tokens[:-1], len(piece))
+            unread, cache = memory.resume(before)
+            logits, _ = memory.predict(state.learned, torch.cat([unread, piece[:-1]]), len(piece), cache)
             losses = token_losses(logits, state.tokens)
         else:
             losses, state = memory.finish_chunk(state, write)
         yield losses[-len(piece) :].cpu(), state
 
 
-def sample(
-    memory: Memory, state: ReaderState, prompt: Tensor, temperature: float, generator: torch.Generator | None
-) -> Iterator[int]:
-    """Yields tokens that follow the stream and `prompt`, without end. Each sees what it would in `feed`."""
-    for _, after in feed(memory, state, prompt, write=False):
-        state = after
-    cache = None
-    while True:
-        unseen = state.tokens if cache is None else state.tokens[-1:]
-        logits, cache = memory.predict(state.learned, unseen, 1, cache)
-        scores = logits[0].cpu().double()
-        if temperature:
-            token = torch.multinomial(((scores - scores.max()) / temperature).exp(), 1, generator=generator)
+class Cursor:
+    """A place in the stream that moves on without learning. Each token sees what it would in `feed`."""
+
+    def __init__(self, memory: Memory, state: ReaderState) -> None:
+        self._memory, self._state = memory, state
+        self._cache: Any = None
+
+    def read(self, ids: Tensor) -> Tensor:
+        """The logits `[vocabulary]` of the token after `ids` `[time]`."""
+        memory = self._memory
+        if self._cache is not None and self._state.count % memory.chunk_size + len(ids) < memory.chunk_size:
+            self._state = _extended(self._state, ids)
         else:
-            token = scores.argmax()[None]
-        yield int(token)
-        state = _extended(state, token)
-        if not state.count % memory.chunk_size:
-            _, state = memory.finish_chunk(state, write=False)
-            cache = None  # The window has moved.
+            for _, after in feed(memory, self._state, ids, write=False):
+                self._state = after
+            ids, self._cache = memory.resume(self._state)
+        logits, self._cache = memory.predict(self._state.learned, ids, 1, self._cache)
+        return logits[0]
 
 
 def _extended(state: ReaderState, ids: Tensor) -> ReaderState:
-    return ReaderState(state.learned, torch.cat([state.tokens, ids]), state.count + len(ids))
+    return replace(state, tokens=torch.cat([state.tokens, ids]), count=state.count + len(ids))
 
 
 class FrozenWindow:
     """The `Memory` that learns nothing: a model that sees the latest `window` tokens."""
 
+    # How many of a state's tokens the model sees from each place, if not all.
+    reach: int | None = None
+
     def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
         self.model, self.window, self.chunk_size = model, window, chunk_size
-        self._cache_argument = cache_argument(model)
-        self._takes_logits_to_keep = takes_logits_to_keep(model)
+        self._engine = WindowEngine(model)
+
+    def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
+        return state.tokens, None
 
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
-        if self._cache_argument is None:  # The tokens stand in for a cache, and are read again.
-            inputs = inputs if cache is None else torch.cat([cache, inputs])
-            return self._call(inputs, keep, use_cache=False)[0], inputs
-        logits, output = self._call(inputs, keep, use_cache=True, **{self._cache_argument: cache})
-        return logits, output[self._cache_argument]
+        logits, cache = self._engine.read(inputs[None], keep, cache)
+        return logits[0], cache
 
     def finish_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
-        logits, _ = self._call(state.tokens[:-1], self.chunk_size, use_cache=False)
-        return token_losses(logits, state.tokens), self._moved_on(state, state.learned)
+        logits, after = self.read_chunk(state, write)
+        return token_losses(logits, state.tokens), after
+
+    def read_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
+        """`finish_chunk`, with the logits `[chunk_size, vocabulary]` in place of the losses."""
+        logits = self._engine.read_once(state.tokens[None, :-1], self.chunk_size)[0]
+        return logits, self._moved_on(state, state.learned)
 
     def change(self, before: Tensors, after: Tensors) -> float:
         return 0.0
 
     def _moved_on(self, state: ReaderState, learned: Tensors) -> ReaderState:
         """Makes room in the window for the next chunk, whose last token is only a target."""
-        tokens = state.tokens
-        if len(tokens) > (room := self.window - self.chunk_size + 1):
-            # Many models use their start token as an attention sink, so it stays.
-            tokens = torch.cat([tokens[:1], tokens[1 - room :]])
+        tokens = self._engine.cut(state.tokens[None], self.window - self.chunk_size + 1, has_sink=True)[0]
         return ReaderState(learned, tokens, state.count)
-
-    def _call(self, ids: Tensor, keep: int, **options: Any) -> tuple[Tensor, Any]:
-        if self._takes_logits_to_keep:
-            options["logits_to_keep"] = keep
-        output = self.model(ids[None].to(self.model.device), **options)
-        return output.logits[0, -keep:], output
 
 
 class CacheMemory:
@@ -181,11 +188,14 @@ class CacheMemory:
         # A cache's structure, which stored tensors are put back into, and the memories' initial weights.
         self._blank = cache._content
 
+    def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
+        return state.tokens, None
+
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
         if cache is None and learned:
-            tensors = (learned[name] for name, _ in _named(self._blank.blocks))
-            # `_map` visits the blocks' tensors and then `rows`, which is not stored and keeps its value.
-            cache = MemoryCache._holding(self._blank._map(lambda own: next(tensors, own)))
+            tensors = (learned[name] for name, _ in named_tensors(self._blank.blocks))
+            # `rows` comes after the blocks' tensors. It is not stored, and keeps its value.
+            cache = MemoryCache._holding(with_tensors(self._blank, tensors))
         ids = inputs[None].to(self._model.device)
         output = self._model(ids, cache=cache, use_cache=True, logits_to_keep=keep)
         return output.logits[0], output.cache
@@ -194,26 +204,33 @@ class CacheMemory:
         logits, cache = self.predict(state.learned, state.tokens[:-1], self.chunk_size)
         # Contiguous, as they would be if loaded from a revision, so that both give the same bits from here.
         learned = {
-            name: x.clone(memory_format=torch.contiguous_format) for name, x in _named(cache._content.blocks)
+            name: x.clone(memory_format=torch.contiguous_format)
+            for name, x in named_tensors(cache._content.blocks)
         }
         return token_losses(logits, state.tokens), ReaderState(learned, state.tokens[-1:], state.count)
 
     def change(self, before: Tensors, after: Tensors) -> float:
-        blank = {name: x for name, x in _named(self._blank.blocks) if ".weights." in name}
+        blank = {name: x for name, x in named_tensors(self._blank.blocks) if ".weights." in name}
         moved = sum((after.get(n, x) - before.get(n, x)).norm().item() ** 2 for n, x in blank.items())
         return moved and (moved / sum(x.norm().item() ** 2 for x in blank.values())) ** 0.5
 
 
-def _named(value: Any, path: str = "blocks") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, path: str = "blocks") -> Iterator[tuple[str, Tensor]]:
     """A state's tensors, named by their paths of fields and indices, in the order of `State._map`."""
     if isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, tuple):
         for index, item in enumerate(value):
-            yield from _named(item, f"{path}.{index}")
+            yield from named_tensors(item, f"{path}.{index}")
     elif isinstance(value, State):
-        for field in fields(value):
-            yield from _named(getattr(value, field.name), f"{path}.{field.name.lstrip('_')}")
+        for each in fields(value):
+            yield from named_tensors(getattr(value, each.name), f"{path}.{each.name.lstrip('_')}")
+
+
+def with_tensors(blank: State, tensors: Iterable[Tensor]) -> Any:
+    """`blank` with its first tensors replaced by `tensors`, which are in the order of `named_tensors`."""
+    given = iter(tensors)
+    return blank._map(lambda own: next(given, own).to(own.device))
 
 
 # Arithmetic that repeats bit for bit, which `Reader.verify` relies on.

@@ -22,6 +22,7 @@ from transformers.generation import BaseStreamer
 
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
+from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.answering.answerer import Answer, Answerer, erase_forgotten
 from fastweights.reader.answering.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.answering.replies import AnswerOptions, Options
@@ -35,9 +36,10 @@ from fastweights.reader.frozen_model import (
 )
 from fastweights.reader.learning import ModelWithMemory, Reading
 from fastweights.reader.log import FolderPolicy, Log, LogEntry
-from fastweights.reader.memory import ReaderState, Tensors, sample
+from fastweights.reader.memory import Cursor, ReaderState, Tensors
 from fastweights.reader.replay import replay
 from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
+from fastweights.reader.sliding import allows_sliding
 from fastweights.store.embedding import EmbedderSource
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -105,11 +107,13 @@ class Reader:
 
         Args:
             model: a causal model's Hugging Face name or folder, or a loaded one, which readers can share.
+                It may be a converted model, or the folder of its memory.
             tokenizer: by default, the one saved with the model.
             device: where to load a named model: "cpu", "cuda:1" and so on. By default, a GPU if there is one.
             dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
                 last read, or else float32 on a CPU and the saved type on a GPU.
-            window: the most tokens that attention sees. Default 512. A Titans or Hope model has its own.
+            window: the most tokens that attention sees. Default 512, or a converted model's own. A Titans
+                or Hope model takes none.
             kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is the kind
                 whose settings you name, or else slots. Those from `periods` to `optimizer` are the MLPs'.
             slots: how many tokens the slot memory holds. Default 65,536, which is 39 MB.
@@ -145,7 +149,10 @@ class Reader:
         if not (read_only or holds_memory(path)):
             check_vacant(path)
             base = FrozenModel.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
-            with_memory = ModelWithMemory(base, ReaderSettings.choose(base.model, given))
+            settings = ReaderSettings.choose(base.model, given)
+            # An MLP's step would make the kept keys and values stale.
+            slides = settings.kind == "slots" and allows_sliding(base)
+            with_memory = ModelWithMemory(base, replace(settings, slides=slides))
             header = {"model": base.identity(), "settings": asdict(with_memory.settings)}
             return cls(
                 MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))),
@@ -263,11 +270,11 @@ class Reader:
         """
         check_sizes(0, max_new_tokens=max_new_tokens)
         check_range(math.inf, temperature=temperature)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        sampling = Sampling(temperature=temperature, seed=seed)
         with self._using(), self._model.computing():
             base, made = self._model.base, []
             ids, stops = base.ids(prompt, special_tokens), base.stop_tokens()
-            tokens = sample(self._model.memory, self._state(), ids, temperature, generator)
+            tokens = sample(Cursor(self._model.memory, self._state()).read, ids, sampling)
             if streamer is not None:
                 streamer.put(ids)
             for token in takewhile(lambda token: token not in stops, islice(tokens, max_new_tokens)):

@@ -17,7 +17,7 @@ from fastweights.common.errors import InputError
 from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit
+from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit, sliding_window
 from fastweights.pretrained.slots.memory import PLAIN_PROSE, check_capacity, chunk_size
 
 OptimizerName = Literal["whitened", "delta_momentum"]
@@ -33,6 +33,7 @@ class ReaderSettings:
     """`Reader.open` describes each. `periods[0]` is the size of a chunk, whatever the memory.
 
     `layers` is empty if no MLP learns, and `slots` is 0 if there are none. Titans and Hope have neither.
+    If it `slides`, the reader keeps attention's keys and values, and computes each token once.
     """
 
     window: int
@@ -46,6 +47,7 @@ class ReaderSettings:
     # Version 1 of the log lacks the fields from here on, so their defaults say what such a folder has.
     passages: bool = False
     slots: int = 0
+    slides: bool = False  # from version 3
 
     @property
     def kind(self) -> Kind:
@@ -61,7 +63,7 @@ class ReaderSettings:
             raise InputError("this variant has no memory, or a cache that grows with the text; use another")
         kind = None if has_own_memory else _kind(given)
         slots = given.get("slots", _SLOTS) if kind in ("slots", "both") else 0
-        window = given.get("window", min(_WINDOW, limit))
+        window = given.get("window", sliding_window(model) or min(_WINDOW, limit))
         check_sizes(4, window=window)
         if window > limit:
             raise InputError(f"the model has only {limit} positions; lower the window")

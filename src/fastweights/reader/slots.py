@@ -39,6 +39,10 @@ class WithSlots:
         vocabulary = Vocabulary.of(base.tokenizer, self._logits.shape[-1], inner.model.device)
         self._slots = SlotMemory(vocabulary, capacity)
 
+    def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
+        unread, cache = self._inner.resume(state)
+        return unread, (state.tokens[: -len(unread)], cache)
+
     def predict(self, learned: Tensors, inputs: Tensor, keep: int, cache: Any = None) -> tuple[Tensor, Any]:
         earlier, inner_cache = (inputs[:0], None) if cache is None else cache
         logits, inner_cache = self._inner.predict(learned, inputs, keep, inner_cache)
@@ -52,7 +56,7 @@ class WithSlots:
         if not (write or slots):
             return self._inner.finish_chunk(state, write)
         whitening = self._whitening(state.learned)  # Before the pass, as it may make one of its own.
-        _, after = self._inner.finish_chunk(state, write)
+        _, after = self._inner.read_chunk(state, write)
         losses, written = self._score(state, slots, whitening, self.chunk_size, write)
         return losses, replace(after, learned=after.learned | written) if write else after
 
@@ -67,7 +71,8 @@ class WithSlots:
         learned, waiting = state.learned, state.count % self.chunk_size
         if waiting:
             whitening = self._whitening(learned)
-            self._inner.predict(learned, state.tokens[:-1], waiting)
+            unread, cache = self._inner.resume(state)
+            self._inner.predict(learned, unread[:-1], waiting, cache)
             learned = learned | self._score(state, stored_slots(learned), whitening, waiting, True)[1]
         return moved_past(replace(state, learned=learned), state.count, self.chunk_size)
 
@@ -85,14 +90,12 @@ class WithSlots:
     ) -> tuple[Tensor, Tensors]:
         """The losses of the last `count` tokens, which the latest pass predicted, and what to write."""
         queries = self._queries(whitening, state.tokens[:-1], count)
-        log_probs = self._slots.mixed(slots, queries) if slots else queries.log_probs
-        text = state.tokens[1:].to(log_probs.device)
-        losses = -log_probs.gather(1, text[-count:, None])[:, 0]
+        text = state.tokens[1:].to(queries.keys.device)
+        own = queries.losses(text[-count:])
+        losses = self._slots.losses(slots, queries, text[-count:]) if slots else own[:, 0]
         if not write:
             return losses, {}
-        offered = new_slots(
-            queries.keys, queries.losses(text[-count:]), text, state.count, self._slots.vocabulary
-        )
+        offered = new_slots(queries.keys, own, text, state.count, self._slots.vocabulary)
         kept = self._slots.written(slots, offered, losses, text, state.count, self._retraced)
         return losses, _named(kept) | _named(whitening)
 
@@ -100,7 +103,7 @@ class WithSlots:
         """The last `count` places of the latest pass, which was over `window`."""
         device = whitening.centre.device  # A device_map may have put the head elsewhere.
         hidden, logits = (x.flatten(0, -2)[-count:].to(device) for x in (self._hidden, self._logits))
-        return Queries(whitening.keys(hidden), logits.float().log_softmax(1), window[1:].to(device))
+        return Queries.of(whitening.keys(hidden), logits, window[1:].to(device), self._inner.reach)
 
     def _whitening(self, learned: Tensors) -> Whitening:
         if "whitening.centre" in learned:

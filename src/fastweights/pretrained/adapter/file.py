@@ -111,12 +111,11 @@ class WholeConfig(PreTrainedConfig):
         about = fields.pop(cls.model_type)
         if about["format_version"] > _FORMAT_VERSION:
             raise InputError("this model's memory has a newer format; upgrade fastweights")
-        base_class: Any = CONFIG_MAPPING[about["model_type"]]
-        read = base_class.from_dict(fields | {"model_type": about["model_type"]}, **kwargs)
+        base_class: Any = CONFIG_MAPPING[about["base_type"]]
+        read = base_class.from_dict(fields | {"model_type": about["base_type"]}, **kwargs)
         base = read[0] if isinstance(read, tuple) else read
-        config = cls(
-            auto_map=config_dict.get("auto_map", {}), dtype=base.dtype, name_or_path=base.name_or_path
-        )
+        shown: dict[str, Any] = dict(auto_map=config_dict.get("auto_map", {}), name_or_path=base.name_or_path)
+        config = cls(dtype=base.dtype, **shown)
         config._parts = base, about["settings"], about.get("slots")
         return (config, read[1]) if isinstance(read, tuple) else config
 
@@ -146,7 +145,7 @@ def save_whole(
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         return
     config = json.loads((file := Path(save_directory, "config.json")).read_bytes())
-    about = {"format_version": _FORMAT_VERSION, "model_type": config["model_type"], "settings": settings}
+    about = {"format_version": _FORMAT_VERSION, "base_type": config["model_type"], "settings": settings}
     if slots := slots_of(model):
         about["slots"] = slots.capacity
         if not file.with_name("tokenizer_config.json").exists():  # The caller may have saved its own.

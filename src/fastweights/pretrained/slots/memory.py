@@ -84,6 +84,18 @@ class SlotMemory:
 
     def mixed(self, slots: Slots, queries: Queries) -> Tensor:
         """The log probabilities `[time, vocabulary]` with the memory. Autograd takes the shares as fixed."""
+        own_share, values, raised = self._shared_out(slots, queries)
+        return (queries.log_probs + own_share).scatter_(1, values, raised)
+
+    def losses(self, slots: Slots, queries: Queries, tokens: Tensor) -> Tensor:
+        """The losses `[time]` of `tokens` under `mixed`, without a pass over the vocabulary."""
+        own_share, values, raised = self._shared_out(slots, queries)
+        is_held, first = (values == tokens[:, None]).max(1, keepdim=True)
+        alone = queries.log_probs.gather(1, tokens[:, None]) + own_share
+        return -raised.gather(1, first).where(is_held, alone)[:, 0]
+
+    def _shared_out(self, slots: Slots, queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
+        """The model's log share `[time, 1]`; the candidates' tokens, and their mixed log probabilities."""
         with torch.no_grad():
             search = Search(slots, queries, self.vocabulary)
             chosen = search.candidates()
@@ -94,7 +106,7 @@ class SlotMemory:
         raised = torch.logaddexp(queries.log_probs.gather(1, values) + shares[:, -1:], gains)
         if raised.requires_grad:  # Each of those slots would pass the token's gradient on.
             raised = raised.detach().where(same.tril(-1).any(2), raised)
-        return (queries.log_probs + shares[:, -1:]).scatter_(1, values, raised)
+        return shares[:, -1:], values, raised
 
     def written(
         self,

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -50,9 +51,19 @@ class Queries:
     text: Tensor
     reach: int | None = None
 
+    @classmethod
+    def of(cls, keys: Tensor, logits: Tensor, text: Tensor, reach: int | None) -> Self:
+        """From the model's `logits` `[time, vocabulary]`, of any type."""
+        if logits.requires_grad:
+            return cls(keys, logits.float().log_softmax(1), text, reach)
+        log_probs = torch.empty_like(logits, dtype=torch.float32)
+        for rows, out in zip(_in_blocks(logits), _in_blocks(log_probs), strict=True):
+            torch.log_softmax(rows.float(), 1, out=out)
+        return cls(keys, log_probs, text, reach)
+
     @cached_property
     def entropy(self) -> Tensor:
-        return torch.cat([_entropy(rows) for rows in self.log_probs.split(_QUERIES_AT_ONCE)])
+        return torch.cat([_entropy(rows) for rows in _in_blocks(self.log_probs)])
 
     def losses(self, tokens: Tensor) -> Tensor:
         """`Slots.losses` `[time, 2]`, if `tokens` `[time]` come next at these places."""
@@ -61,12 +72,20 @@ class Queries:
 
 def surprises(logits: Tensor, tokens: Tensor) -> Tensor:
     """`Queries.losses` straight from `logits` `[time, vocabulary]`, where no search is wanted."""
-    # On a CPU, a few rows stay in the cache through all the steps.
-    size, parts = _ROWS_IN_CACHE if logits.is_cpu else max(1, len(tokens)), []
-    for rows, own in zip(logits.split(size), tokens.split(size), strict=True):
+    parts = []
+    for rows, own in zip(_in_blocks(logits), _in_blocks(tokens), strict=True):
         log_probs = rows.float().log_softmax(1)
         parts.append(torch.stack([-log_probs.gather(1, own[:, None])[:, 0], _entropy(log_probs)], 1))
     return torch.cat(parts)
+
+
+def _in_blocks(x: Tensor) -> list[Tensor]:
+    """`x` in blocks of rows. On a CPU they are small, so that their temporaries stay in its cache."""
+    groups = x.split(_QUERIES_AT_ONCE)
+    if not x.is_cpu:
+        return list(groups)
+    # Threads would share a block of one row, which changes the last bits of its sum.
+    return [rows for group in groups for rows in group.tensor_split(max(1, len(group) // _ROWS_IN_CACHE))]
 
 
 def _entropy(log_probs: Tensor) -> Tensor:
@@ -155,7 +174,10 @@ class Search:
     def _likeness(self, found: Slots) -> list[Tensor]:
         """How alike the two places are: by their keys, by the model's forecast, and by the last terms."""
         keys, vocabulary = self.queries.keys, self.vocabulary
-        cosine = (found.keys.float() @ keys.float()[:, :, None])[..., 0] / key_scale(keys) ** 2
+        pairs = zip(_in_blocks(found.keys), _in_blocks(keys), strict=True)
+        cosine = (
+            torch.cat([a.float() @ b.float()[:, :, None] for a, b in pairs])[..., 0] / key_scale(keys) ** 2
+        )
         same = (found.terms[..., :BEFORE] == self.terms[:, None]) & (self.terms != vocabulary.nothing)[
             :, None
         ]

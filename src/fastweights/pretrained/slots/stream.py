@@ -81,10 +81,10 @@ class StreamReader:
         if mixed <= 0:
             return logits[len(ids) - keep :], after
         assert stream.slots is not None
-        alone, last = logits[len(ids) - keep : -mixed], logits[-mixed:].float()
-        queries = Queries(keys[-mixed:], last.log_softmax(1), text, self.window)
+        alone, last = logits[len(ids) - keep : -mixed], logits[-mixed:]
+        queries = Queries.of(keys[-mixed:], last, text, self.window)
         # A repetition penalty depends on the logits' level, so they keep the model's own.
-        level = (last[:, None].amax(2) - queries.log_probs[:, None].amax(2)).detach()
+        level = (last.amax(1, keepdim=True) - queries.log_probs.amax(1, keepdim=True)).detach()
         with_slots = self.memory.mixed(stream.slots, queries).add_(level)
         return torch.cat([alone, with_slots]) if len(alone) else with_slots, after
 

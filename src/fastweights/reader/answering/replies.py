@@ -1,7 +1,7 @@
 """Making an answer from a prompt: sampling a token at a time, and passing on the text that is final."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral, Real
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastweights.common.errors import InputError
+from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.learning import ModelWithMemory
 from fastweights.reader.memory import Tensors
 
@@ -35,16 +36,11 @@ class AnswerOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Sampling):
     """`Reader.ask` describes each. Making one checks them."""
 
     max_new_tokens: int = 128
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int | None = None
     stop: str | Sequence[str] | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     min_score: float = 0.43
     on_text: Callable[[str], None] | None = None
 
@@ -107,6 +103,13 @@ def reply(
     made: list[int] = []
     text = sent = ""
     reason: FinishReason = "length"
+    cache = None
+
+    def read(ids: Tensor) -> Tensor:
+        nonlocal cache
+        with model.computing():
+            logits, cache = model.memory.predict(learned, ids, 1, cache)
+        return logits[0]
 
     def send(final: str) -> None:
         nonlocal sent
@@ -115,7 +118,7 @@ def reply(
             if options.on_text:
                 options.on_text(piece)
 
-    for token in islice(_sampled(model, learned, prompt, options), most):
+    for token in islice(sample(read, torch.tensor(prompt), options), most):
         if token in ends:
             reason = "stop"
             break
@@ -137,28 +140,3 @@ def _settled(text: str, stops: Sequence[str]) -> str:
     text = text.rstrip(_UNFINISHED)
     starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in stops))
     return text[: next(starts, None)].rstrip()
-
-
-def _sampled(model: ModelWithMemory, learned: Tensors, prompt: list[int], options: Options) -> Iterator[int]:
-    generator = None if options.seed is None else torch.Generator().manual_seed(int(options.seed))
-    unseen, cache, made = torch.tensor(prompt), None, torch.empty(0, dtype=torch.long)
-    while True:
-        with model.computing():
-            logits, cache = model.memory.predict(learned, unseen, 1, cache)
-        unseen = next_token(logits[0].cpu().double(), made, options, generator)
-        made = torch.cat([made, unseen])
-        yield int(unseen)
-
-
-def next_token(logits: Tensor, made: Tensor, options: Options, generator: torch.Generator | None) -> Tensor:
-    """The token `[1]` to follow the answer's tokens `made` `[time]`, given `logits` `[vocabulary]`."""
-    counts = made.bincount(minlength=len(logits))
-    scores = logits - options.frequency_penalty * counts - options.presence_penalty * (counts > 0)
-    if not options.temperature:
-        return scores.argmax()[None]
-    chances, tokens = (
-        ((scores - scores.max()) / options.temperature).softmax(0).sort(descending=True, stable=True)
-    )
-    # The nucleus: the likeliest tokens, up to and including the one that brings their sum to top_p.
-    size = int((chances.cumsum(0) < options.top_p).sum()) + 1
-    return tokens[torch.multinomial(chances[:size], 1, generator=generator)]
