@@ -15,6 +15,7 @@ import torch
 from helpers import SMALL_RUN, TEXT, write_babi
 from stores import downloaded, save_embedder, write_locomo
 from tiny_models import save_tiny
+from transformers import AutoModelForCausalLM
 
 import fastweights as fw
 from fastweights.cli import main
@@ -28,6 +29,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SHORTER = {
     "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
     "base": ["--steps", "2", "--length", "128", "--curriculum", "128", "--set", "window=64"],
+    "convert": ["--window", "16", "--tokens", "256", "--steps", "1"],
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
     "babilong": ["--lengths", "200", "--samples", "1"],
@@ -53,6 +55,16 @@ def workplace(tmp_path, monkeypatch):
     save_tiny(DEFAULT_MODEL)
     save_tiny(f"{DEFAULT_MODEL}-Instruct")
     save_embedder(DEFAULT_EMBEDDER)
+    for folder in ("recipes", "examples", "checkpoints/titans-novels"):
+        Path(folder).parent.mkdir(exist_ok=True)
+        Path(folder).symlink_to(ROOT / folder)
+
+
+@pytest.fixture
+def converted(workplace):
+    """The published memory fits only the real model. tests/test_checkpoint.py runs that."""
+    model = fw.attach_memory(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), window=16)
+    fw.save_memory(model, "checkpoints/smollm2-135m-titans")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +72,7 @@ def workplace(tmp_path, monkeypatch):
     [page for page in PAGES if blocks(page, "python") and page not in ("guide-research.md", "adapter.md")],
 )
 @pytest.mark.slow
-def test_python_examples(page, workplace):
+def test_python_examples(page, converted):
     if "AgentMemory(" in "".join(blocks(page, "python")):  # What these find depends on what the texts mean.
         shutil.rmtree(DEFAULT_EMBEDDER)
         downloaded(DEFAULT_EMBEDDER)
@@ -83,7 +95,7 @@ def test_python_examples(page, workplace):
     ],
 )
 @pytest.mark.slow
-def test_commands(page, workplace, monkeypatch):
+def test_commands(page, converted, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello!\n"))  # for `chat`
     run_commands(page)
 
@@ -108,8 +120,6 @@ def test_the_adapters_page(workplace):
 
 
 def run_commands(page):
-    for folder in ("recipes", "checkpoints", "examples"):
-        Path(folder).symlink_to(ROOT / folder)
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))

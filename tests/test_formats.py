@@ -11,7 +11,7 @@ import torch
 from helpers import MovingAverage, room_for
 from safetensors.torch import load_file
 from stores import DAY, everything, open_store, texts
-from tiny_models import IDS, TOKENIZER
+from tiny_models import IDS, STORY, TOKENIZER
 from transformers import AutoModelForCausalLM
 
 import fastweights as fw
@@ -133,12 +133,26 @@ def test_a_released_memory_folder_stays_in_its_format(tmp_path):
     assert '"format_version": 1' in log and "position" not in log and not list(folder.glob("text-*"))
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_saved_adapter_gives_the_logits_that_it_gave(version):
     folder = V1.with_name(version) / "adapter"
     model = fw.load_memory(AutoModelForCausalLM.from_pretrained(V1 / "models" / "llama"), folder)
     expected = load_file(folder / "logits.safetensors")["logits"]
     torch.testing.assert_close(model(torch.tensor([IDS[:30]])).logits[0, -1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_was_saved_with_its_memory_gives_the_logits_that_it_gave():
+    model = AutoModelForCausalLM.from_pretrained(V1.with_name("v3") / "with-memory", trust_remote_code=True)
+    expected = load_file(V1.with_name("v3") / "adapter" / "logits.safetensors")["logits"]
+    torch.testing.assert_close(model(torch.tensor([IDS[:30]])).logits[0, -1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_stopped_conversion_goes_on_to_where_it_would_have_ended(tmp_path):
+    out = shutil.copytree(V1 / "conversion", tmp_path / "out")
+    TOKENIZER.save_pretrained(base := shutil.copytree(V1 / "models" / "llama", tmp_path / "base"))
+    sizes = dict(window=16, length=40, tokens=40, steps=2, joint_steps=2, dtype="float32")
+    report = fw.convert(base, [STORY], out, held_out=[STORY[9:]], progress=False, **sizes)
+    assert report.scores["The memory"].perplexity == pytest.approx(317.104, rel=1e-4)
 
 
 def test_a_stopped_run_with_a_base_resumes_to_where_it_would_have_ended(tmp_path):

@@ -255,7 +255,8 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 try:
     load({str(tmp_path)!r}, trust_remote_code=False)
 except ValueError:
-    print(load({str(tmp_path)!r}, trust_remote_code=True)(torch.tensor({ROWS.tolist()})).logits[0, -1].tolist())
+    model = load({str(tmp_path)!r}, trust_remote_code=True)
+    print(model(torch.tensor({ROWS.tolist()})).logits[0, -1].tolist())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     close(torch.tensor(json.loads(result.stdout)), model(ROWS).logits[0, -1])

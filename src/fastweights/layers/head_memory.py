@@ -236,7 +236,7 @@ class HeadMemory(FastWeightLayer):
         )
 
     def _fused_step(self, x: HeadInputs, state: MemoryState) -> tuple[Tensor, MemoryState] | None:
-        """`forward` for one decoded token on a CPU, or None if the kernel does not fit. It checks no index."""
+        """`forward` for one decoded token on a CPU, or None unless all fits: the kernel checks no index."""
         if not (self.is_plain and self.writes and x.mask is None and x.reset is None) or is_sharded(self):
             return None
         inputs, (weights,) = list(map(widened, (x.q, x.leaving, x.output, x.sink_share))), state.weights

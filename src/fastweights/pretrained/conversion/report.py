@@ -33,7 +33,7 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """Each variant's `Score`, by name, over the `scored` tokens that lie beyond the first window of a text."""
+    """Each variant's `Score`, by name, over the `scored` tokens that lie beyond a text's first window."""
 
     scores: dict[str, Score]
     scored: int

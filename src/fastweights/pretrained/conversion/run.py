@@ -148,7 +148,7 @@ def convert(
             stored = [StoredMemory(identity, settings, _rounded(branches)) for branches in (memory, control)]
             stored[0].write(out)
             stored[1].write(out / CONTROL)
-            makers = list(variants(model.to(place), tokenizer, *stored).items())  # type: ignore[arg-type]
+            makers = list(variants(model.to(place), tokenizer, *stored).items())
             report = compare((makers[n] for n in run.shown("Scoring", range(len(makers)))), unseen, window)
     about = {"format_version": _FORMAT_VERSION, "base": name, "tokens": sum(map(len, samples))}
     scores = {"scored": report.scored, "scores": {row: x._asdict() for row, x in report.scores.items()}}
