@@ -221,8 +221,11 @@ class HeadMemory(FastWeightLayer):
         return zero_padding(added, x.mask), state
 
     def trace(self, x: HeadInputs, pairs: Tensor, state: MemoryState | None) -> MemoryTrace:
-        """What each of the call's own `pairs` will do when it leaves, and its surprise as it arrives."""
-        key, value, gates = self._to_write(pairs)
+        """What each of the call's own `pairs` will do when it leaves, and its surprise as it arrives.
+
+        A loss on it moves the gates' own weights alone. Moving the keys too would undo their alignment.
+        """
+        key, value, gates = self._to_write(pairs.detach(), trains_keys=False)
         with torch.no_grad():
             recalled = self._scan(key, *self._to_write(x.leaving), x, state)[0]
         off = torch.zeros_like(gates.lr)
@@ -260,20 +263,22 @@ class HeadMemory(FastWeightLayer):
         added, weights = kernel.run_memory(parameters, constants, inputs, weights)
         return added, MemoryState((weights,), (), (), (), state.position)  # Its chunks change nothing.
 
-    def _vectors(self, side: int, x: Tensor, gate_weight: Tensor) -> _Vectors:
+    def _vectors(self, side: int, x: Tensor, gate_weight: Tensor, trains: bool = True) -> _Vectors:
         """From the heads' queries (`side` 0) or keys (1). The large products run in the base's type."""
         size, dtype = self.head_size, self.mix.dtype
         by_input, by_features = gate_weight[:, :size], gate_weight[:, size : size + self.key_size]
-        matrix = self.whitening[side] @ torch.cat([self.turn[side], _GATE_PACE * by_input], 2)
+        shaping = self.turn[side], self.shift[side], self.features, self.thresholds
+        turn, shift, *to_features = shaping if trains else (each.detach() for each in shaping)
+        matrix = self.whitening[side] @ torch.cat([turn, _GATE_PACE * by_input], 2)
         z = _each_head((x - self.centre[side]).to(x.dtype), matrix)
-        u = _each_head((z[..., :size] + self.shift[side]).to(x.dtype), self.features, self.thresholds)
+        u = _each_head((z[..., :size] + shift).to(x.dtype), *to_features)
         features, logits = _Features.apply(u, by_features.to(dtype))
         return _Vectors(features, logits + z[..., size:])
 
-    def _to_write(self, pairs: Tensor) -> tuple[Tensor, Tensor, GateValues]:
+    def _to_write(self, pairs: Tensor, trains_keys: bool = True) -> tuple[Tensor, Tensor, GateValues]:
         """The memory's keys and values, both of about unit length, and the gates."""
         k, v = (x[:, :, self.chosen // self.group] for x in pairs.chunk(2, 2))
-        key, v = self._vectors(1, k, self.write_weight), (v - self.centre[2]) / self.value_scale
+        key, v = self._vectors(1, k, self.write_weight, trains_keys), (v - self.centre[2]) / self.value_scale
         by_value = _GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
         logit, *others = (key.logits + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
         # Squared, as most writes are best kept weak. It can still be exactly zero.
