@@ -3,6 +3,7 @@
     python benchmarks/adapter.py DATA --out runs/adapter
     python benchmarks/adapter.py DATA --out runs/adapter --model small-window
     python benchmarks/adapter.py DATA --out runs/adapter --model from-block
+    python benchmarks/adapter.py DATA --out runs/adapter --model in-heads
 
 The control for recall is the same adapter with its writes off. That for language is an untrained adapter,
 which is the base itself on each segment.
@@ -18,12 +19,20 @@ from transformers import AutoModelForCausalLM
 import fastweights as fw
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "adapter-passkey.toml"
-SMALL = "--set window=32 --curriculum 88 --length 88 --steps 200 --validate-every 0"
-# Each model's changes to the recipe, and the samples to ask at each length. The first is 64 windows.
+FROM_RECIPE = f"--recipe {shlex.quote(str(RECIPE))}"
+IN_HEADS = (
+    "--base HuggingFaceTB/SmolLM2-135M --dtype bfloat16 --task passkey --task passkey-text "
+    "--task passkey-near-miss --task passkey-near-miss --batch-size 8 --length 88 --steps 100 --guide 0 "
+    "--optimizer adamw --learning-rate 0.01 --validation-tokens 1024 --validate-every 0 "
+    "--set window=32 --set layers=[18,20,23] --set key_size=128"
+)
+SMALL = f"{FROM_RECIPE} --set window=32 --curriculum 88 --length 88 --steps 200 --validate-every 0"
+# Each model's options, and the samples to ask at each length. The first is 64 windows.
 MODELS = {
-    "recipe": ("", {"32K": 100, "32772": 20, "256K": 20}),
+    "recipe": (FROM_RECIPE, {"32K": 100, "32772": 20, "256K": 20}),
     "small-window": (SMALL, {"2K": 30}),
     "from-block": (f"{SMALL} --set source=block", {}),
+    "in-heads": (IN_HEADS, {"2K": 30}),
 }
 
 if __name__ == "__main__":
@@ -33,7 +42,7 @@ if __name__ == "__main__":
     arguments = options.parse_args()
     runs, name = Experiments(arguments), f"adapter-{arguments.model}-{arguments.seed}"
     changes, samples = MODELS[arguments.model]
-    metrics = runs.train(name, f"--recipe {shlex.quote(str(RECIPE))} {changes} --seed {arguments.seed}")
+    metrics = runs.train(name, f"{changes} --seed {arguments.seed}")
 
     cells = {length: f"--lengths {length} --samples {count}" for length, count in samples.items()}
     if arguments.model == "recipe":

@@ -12,12 +12,14 @@ import shutil
 import time
 from pathlib import Path
 
+import torch
 from experiments import TEST_BOOK, VALIDATION_BOOK, copy_books, needed, parser, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastweights as fw
 
 CASES = {
+    "bare": {},
     "frozen": {},
     "slots": {},
     "both": dict(kind="both"),
@@ -31,7 +33,19 @@ CASES = {
 UNRELATED_TOKENS = 2048
 
 
+@torch.no_grad()
+def bare_pass(model, ids: torch.Tensor) -> dict:
+    """The least that reading can cost: each token through the model once, in windows that do not overlap."""
+    start, losses = time.process_time(), []
+    for inputs, targets in zip(ids[:-1].split(512), ids[1:].split(512), strict=True):
+        logits = model(inputs[None], use_cache=False).logits[0]
+        losses += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none").tolist()
+    return {"seconds": time.process_time() - start, "peak_mb": "", "losses": losses, "verdict": ""}
+
+
 def measure(folder: Path, model, case: str, ids: list[int], unrelated: list[int]) -> dict:
+    if case == "bare":
+        return bare_pass(model, torch.tensor(ids))
     shutil.rmtree(folder, ignore_errors=True)
     with fw.Reader.open(folder, model, **CASES[case]) as reader:
         frozen, start = case.startswith("frozen"), time.process_time()

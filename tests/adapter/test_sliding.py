@@ -142,6 +142,8 @@ def test_inside_the_window_the_logits_are_the_bases(family, dtype):
 def test_a_block_whose_own_window_is_no_wider_stays_as_it_was():
     slide(model := tiny("mistral"), 12)
     close(model(ROWS).logits, tiny("mistral")(ROWS).logits)
+    logits = converted(base=tiny("gemma3_text"), window=16)(ROWS).logits
+    close(logits[:, :17], tiny("gemma3_text")(ROWS).logits[:, :17])
 
 
 @pytest.mark.parametrize(

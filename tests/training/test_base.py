@@ -66,6 +66,21 @@ def test_a_run_saves_the_memory_alone_and_every_command_takes_it(capsys):
     assert "2.memory.weights" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "options", ["--carry 2 --optimizer muon", "--task passkey --length 120 --gradient-checkpointing"]
+)
+def test_by_default_the_heads_get_the_memories_and_a_stopped_run_equals_one_run(options, monkeypatch):
+    default = "train book.txt --base base --steps 4 --length 40 --batch-size 2 --set window=16 --save-every 2"
+    arguments = f"{default} --validation-tokens 256 {options} --out".split()
+    assert main([*arguments, "whole"]) == 0
+    with monkeypatch.context() as patch:
+        stop_before_checkpoint(patch, 4)
+        assert main([*arguments, "run"]) != 0
+    assert resume("run") == 0
+    same(weights("run"), weights("whole"))
+    assert weights("run")["2.memories.0.mix"].any()  # It starts at zero.
+
+
 @pytest.mark.slow
 def test_the_other_evaluations_take_a_memory_that_python_saved():
     model = fw.attach_memory(type(tiny()).from_pretrained("base"), [0, 2], dim=16, heads=1, window=16)

@@ -43,7 +43,7 @@ def convert(
     ] = None,
     tokens: Annotated[int, Option(min=1, help="How much of the texts to use.")] = 131_072,
     steps: Annotated[int, Option(min=1, help="For each block, of one sample each.")] = 100,
-    joint_steps: Annotated[int, Option(min=0, help="For a last stage, on the base's predictions.")] = 0,
+    joint_steps: Annotated[int, Option(min=0, help="For a last stage, on the base's predictions.")] = 32,
     rule: Annotated[
         str, Option(help="delta, minibatch, or a memory of the family, such as lact.", metavar="NAME")
     ] = "delta",

@@ -105,7 +105,10 @@ class _MuonWithAdamW(Optimizer):
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
         # Muon's steps are scaled to the size of AdamW's, so one rate serves both.
-        self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=decay)
+        # As a group, the list may be empty, as it is for the memories of a base's heads.
+        self.muon = PortableMuon(
+            [{"params": [p for p in parameters if p in hidden]}], lr=lr, weight_decay=decay
+        )
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr, decay)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
 

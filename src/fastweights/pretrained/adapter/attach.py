@@ -24,6 +24,7 @@ from fastweights.common.checks import check_choice, check_flags, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
+from fastweights.memories import MEMORIES
 from fastweights.models.offloading import weights_loaded
 from fastweights.ops.state import state_dtype
 from fastweights.pretrained.adapter.attention import HeadBranch, can_slide, inspect_heads, slide
@@ -110,7 +111,7 @@ def attach_memory(
             you name a setting of the other two; then it is "block".
         key_size, rule, momentum, decay: for "attention". By default, keys have a head's size, and the rule
             is "delta", without momentum and with decay. The rule may also be "minibatch", or one of
-            `fw.memories` by the name that `--memory` takes.
+            `fw.memories` by name, such as "gated-deltanet". Those have their momentum by default.
         depth, chunk_size: as in `NeuralMemory`.
         dim, heads, convolution_size: for the other sources, as in `NeuralMemory`; by default 128, 4 and 4.
             Linear layers lead from the model's width to `dim` and back.
@@ -175,12 +176,14 @@ def head_settings(
 ) -> AdapterSettings:
     """For the source "attention". `key_sizes` has a list for each block with a memory; see `HeadBranch`."""
     check_flags(**{name: memory[name] for name in ("momentum", "decay") if name in memory})
+    is_of_family = memory.get("rule") in MEMORIES  # Momentum is part of what some of those are.
     return {
         "layers": sorted(key_sizes),
         "window": min(DEFAULT_WINDOW, position_limit(model) or DEFAULT_WINDOW) if window is None else window,
         "shape": list(shape),
         "key_sizes": [key_sizes[block] for block in sorted(key_sizes)],
-        "memory": dict(rule="delta", depth=1, chunk_size=64, momentum=False, decay=True) | dict(memory),
+        "memory": dict(rule="delta", depth=1, chunk_size=64, momentum=is_of_family, decay=True)
+        | dict(memory),
         "source": "attention",
     }
 

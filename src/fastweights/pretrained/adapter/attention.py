@@ -219,19 +219,11 @@ def _attend(
     if lookback:
         q, pairs = lookback.compact(q), lookback.compact(pairs)
 
-    # A block whose own window is no wider stays exactly as it was.
-    keeps_sink = own_window is None or own_window > window
-    window = min(window, own_window or window)
+    # A block whose own window is no wider keeps that, and has no sink.
+    reach, keeps_sink = min(window, own_window or window), own_window is None or own_window > window
     before, rotate = inputs.before.get(block), sliding.Rotation(cos.to(q.device), sin.to(q.device))
     attended = sliding.attend(
-        q,
-        pairs,
-        before and before.window,
-        places,
-        rotate,
-        window=window,
-        scale=scaling,
-        keeps_sink=keeps_sink,
+        q, pairs, before and before.window, places, rotate, window=reach, scale=scaling, keeps_sink=keeps_sink
     )
     if inputs.observe:
         inputs.observe(Seen(block, q, pairs, rotate, scaling, own_window, attended))

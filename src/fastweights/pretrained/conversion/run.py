@@ -78,7 +78,7 @@ def convert(
     length: int | None = None,
     tokens: int = 131_072,
     steps: int = 100,
-    joint_steps: int = 0,
+    joint_steps: int = 32,
     rule: str = "delta",
     seed: int = 0,
     device: str = "auto",
