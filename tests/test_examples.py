@@ -1,4 +1,4 @@
-"""The forecasting example, on a made-up series."""
+"""The forecasting example on a made-up series, and the converted model's on a tiny base."""
 
 import runpy
 from pathlib import Path
@@ -7,6 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tiny_models import STORY, save_tiny, tiny
+
+import fastweights as fw
 
 forecast = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/forecast.py")))
 
@@ -38,3 +41,16 @@ def test_every_model_learns_a_daily_cycle(tmp_path, capsys, monkeypatch):
 def test_a_missing_file_is_named_with_its_public_copy(tmp_path):
     with pytest.raises(SystemExit, match="a public copy is at https://"):
         forecast.main([str(tmp_path / "ETTh1.csv")])
+
+
+def test_the_long_text_example_plots_each_model_as_far_as_it_reads(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/long_text.py"))
+    save_tiny(example["BASE"])
+    fw.save_memory(fw.attach_memory(tiny(), window=16), "memory")
+    Path("story.txt").write_text(STORY * 3, "utf-8")
+    example["main"](["story.txt", "--tokens", "256", "--memory", "memory"])
+    out = capsys.readouterr().out
+    assert (out.count("on 256 tokens"), out.count("on 128 tokens")) == (3, 1) and Path(
+        "long-text.png"
+    ).exists()

@@ -14,10 +14,11 @@ from helpers import perturb
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from tiny_models import IDS, TOKENIZER, offloaded, tiny
+from tiny_models import IDS, TOKENIZER, offloaded, save_tiny, tiny
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, pipeline
 
 import fastweights as fw
+from fastweights.cli import main
 from fastweights.layers.head_memory import HeadInputs, HeadMemory
 from fastweights.ops.fusing import kernels
 from fastweights.pretrained import sliding
@@ -307,6 +308,47 @@ def test_trainer_trains_the_memory_even_on_texts_that_fit_the_window(tmp_path, w
     if not with_peft:
         saved = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")
         close(saved(ROWS).logits, model.eval()(ROWS).logits)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@torch.no_grad()
+def test_a_rotation_that_depends_on_the_length_stays_that_of_a_short_text(kind):
+    rope = dict(rope_type=kind, rope_theta=100.0, factor=4.0)
+    if kind == "longrope":
+        rope |= dict(short_factor=[1.0] * 8, long_factor=[4.0] * 8, original_max_position_embeddings=24)
+    base = tiny(rope_parameters=rope, max_position_embeddings=24 if kind == "dynamic" else 96)
+    expected, model = base(ROWS[:, :20]).logits, converted(base=base, window=20)
+    close(model(ROWS).logits[:, :20], expected)
+
+
+def test_a_base_in_half_precision_takes_its_memory_which_stays_in_float32(tmp_path):
+    fw.save_memory(model := converted(base=tiny()), tmp_path)
+    half = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base"), dtype=torch.bfloat16)
+    own = (
+        [p for p in each.parameters() if p.requires_grad]
+        for each in (fw.load_memory(half, tmp_path), model.bfloat16())
+    )
+    torch.testing.assert_close(*own, rtol=0, atol=0)
+    changed = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.bfloat16)
+    changed.model.norm.weight.data += 1
+    with pytest.raises(ValueError, match="another base model"):
+        fw.load_memory(changed, tmp_path)
+
+
+@torch.no_grad()
+def test_a_changed_base_with_slots_saves_whole_and_the_command_takes_it(tmp_path):
+    model = converted(base=tiny(), slots=64, tokenizer=TOKENIZER)
+    model(ROWS)
+    model.resize_token_embeddings(270)
+    perturb(model.model.layers[0].mlp, 0.3)
+    model.save_pretrained(tmp_path)
+    ids = ROWS.where(torch.arange(26) != 9, 265)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+    assert main(["generate", str(tmp_path), "The whale", "--tokens", "2"]) == 0
+
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "lora")
+    assert (tmp_path / "lora" / "adapter_config.json").exists()
 
 
 def test_the_default_source_follows_the_model_and_the_settings_named():

@@ -12,6 +12,7 @@ from tiny_models import IDS, TOKENIZER, save_tiny, tiny
 
 import fastweights as fw
 from fastweights.cli import main
+from fastweights.layers.base import has_writes
 from fastweights.pretrained.adapter.attention import slide
 from fastweights.pretrained.conversion import fitting, report, run
 from fastweights.pretrained.conversion.blocks import Blocks
@@ -42,6 +43,7 @@ def files(tmp_path, monkeypatch):
     Path("texts").mkdir()
     for number, each in enumerate(TEXTS):
         Path(f"texts/{number}.txt").write_text(each)
+    Path("texts/short.txt").write_text("Too short.")
 
 
 def divergence(model, base, ids):
@@ -91,13 +93,12 @@ def test_the_memory_comes_nearer_the_base_than_its_controls_and_every_command_ta
     assert all(f"{score['perplexity']:.2f}" in table for score in stored["scores"].values())
     sizes = {name: score["cache_bytes"] for name, score in stored["scores"].items()}
     assert sizes[report.WINDOW] < sizes[report.MEMORY] <= sizes[report.WIDER] < sizes[report.FULL]
-    assert len(sizes) == 7 and not Path("out", run.WORK).exists()
+    assert len(sizes) == 7 and not Path("out", "unfinished-conversion").exists()
 
     ids, window = torch.tensor([list(TEXTS[0][:48].encode())]), tiny()
     slide(window, 8)
     memory, control = (fw.load_memory(tiny(), folder) for folder in ("out", "out/without-writes"))
-    with fw.writes_disabled(control):
-        assert divergence(memory, tiny(), ids) < divergence(control, tiny(), ids)
+    assert divergence(memory, tiny(), ids) < divergence(control, tiny(), ids) and not has_writes(control)
     assert divergence(memory, tiny(), ids) < 0.9 * divergence(window, tiny(), ids)
     assert main(["generate", "out", TEXTS[0][:200], "--tokens", "3"]) == 0
     assert main(["eval", "perplexity", "out", "texts/0.txt", "--max-tokens", "300"]) == 0
@@ -124,6 +125,8 @@ def test_a_stopped_conversion_goes_on_to_the_same_memory(stage, calls, monkeypat
         fw.convert("base", TEXTS, "out", **SMALL)
     with pytest.raises(ValueError, match="differs in its steps"):
         fw.convert("base", TEXTS, "out", **SMALL | dict(steps=4))
+    with pytest.raises(ValueError, match="has not finished; repeat"):
+        fw.load_memory(tiny(), "out")
     fw.convert("base", TEXTS, "out", **SMALL)
     assert count[0] == {"fit_block": 6, "pull_together": 4}[stage] + 1  # Nothing that was done is done again.
     for file in (FILE, f"without-writes/{FILE}"):
@@ -160,7 +163,8 @@ def test_two_processes_share_the_blocks_and_give_the_memory_of_one():
         ("mistral", "--window 12", "no further than 12"),
         ("llama", "--window 48", "must exceed the window"),
         ("llama", "--length 200", "128 positions"),
-        ("llama", "--glob 0.txt --held-out texts/0.txt", "too short"),
+        ("llama", "--glob 0.txt --held-out texts/0.txt", "every text is held out"),
+        ("llama", "--glob short.txt", "too short"),
         ("llama", "--rule hebb", "rule must be one of"),
         ("llama", "--out texts", "not an empty folder"),
     ],
@@ -174,3 +178,5 @@ def test_what_cannot_be_converted_is_refused_and_nothing_is_written(refused, cap
 def test_a_path_in_place_of_the_texts_is_explained():
     with pytest.raises(TypeError, match="list of the documents' texts"):
         fw.convert("base", "texts", "out")
+    with pytest.raises(ValueError, match="names of files"):
+        fw.convert("base", ["texts/0.txt"], "out")

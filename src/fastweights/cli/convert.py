@@ -15,6 +15,7 @@ from fastweights.cli.options import (
     TrainingDtypeName,
     expand_home,
 )
+from fastweights.common.errors import InputError
 from fastweights.common.terminal import shell_path
 from fastweights.data.documents import Texts
 
@@ -63,6 +64,8 @@ def convert(
     # The held-out texts, and the files of a stopped conversion, may lie in a folder of TEXTS.
     files = [file for file in given.files if out.resolve() not in file.resolve().parents]
     seen = [text for text in map("".join, given.only(files).documents()) if text not in unseen]
+    if unseen and not seen:
+        raise InputError("every text is held out; give --held-out other texts than TEXTS, or leave it out")
 
     from fastweights.pretrained import conversion
     from fastweights.pretrained.loading import quiet_loading

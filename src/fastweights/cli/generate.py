@@ -70,9 +70,12 @@ def generate(
             _check_prompt(prompt)
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
+            from fastweights.pretrained.adapter.file import holds_whole
             from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
+            from fastweights.pretrained.anatomy import position_limit
             from fastweights.pretrained.loading import (
                 load_model,
+                load_named,
                 load_saved_tokenizer,
                 stop_writes,
                 use_backend,
@@ -93,6 +96,9 @@ def generate(
                 raise InputError(
                     f"{path} is not an adapter's folder; leave out --model, or give it with --memory DIR"
                 )
+            elif holds_whole(path):
+                trained, tokenizer = load_named(str(path), device, dtype, code)
+                window = position_limit(trained)
             else:
                 trained, tokenizer, window = (
                     load_model(path, device, dtype, code),

@@ -17,6 +17,7 @@ from fastweights.common.terminal import shell_path
 # What reading a file raises if it is missing, or is not what it should be.
 UNREADABLE = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, SafetensorError)
 ADAPTER_FILE = "memory_adapter.safetensors"
+CONVERSION_WORK = "unfinished-conversion"  # what `convert` keeps until it has finished
 _MODEL_PARTS = ("*config.json", "tokenizer.json", "vocab.json", "*.index.json", "*.safetensors")
 
 
@@ -83,7 +84,9 @@ def check_model_files(folder: Path, remedy: str, needed: Iterable[str] = ()) -> 
 
 
 def check_finished(folder: Path) -> None:
-    """Raises if `folder` holds a training run that has not yet saved its model."""
+    """Raises if `folder` holds a training run or a conversion that has not yet saved its model."""
+    if (folder / CONVERSION_WORK).is_dir() and not (folder / ADAPTER_FILE).exists():
+        raise InputError(f"the conversion in {folder} has not finished; repeat its command")
     run = RunPaths(folder)
     if run.has_plan() and not run.metrics_file.exists():
         raise InputError(f"the run in {folder} has not finished; run: {run.resume_command()}")

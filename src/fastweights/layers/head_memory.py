@@ -97,6 +97,7 @@ class HeadMemory(FastWeightLayer):
         momentum: bool = False,
         decay: bool = True,
         rate: float = 1.0,
+        writes: bool = True,
     ) -> None:
         super().__init__()
         check_sizes(key_size=key_size, depth=depth, chunk_size=chunk_size)
@@ -118,7 +119,7 @@ class HeadMemory(FastWeightLayer):
         # Such a memory is its weights alone, so the cache need hold no more.
         self.is_plain = is_linear and type(rule) is Delta and objective == "squared_error" and not momentum
         self.backend: Backend = "auto"
-        self.writes = True
+        self.writes = writes
 
         def new(*sizes: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(sizes))

@@ -99,6 +99,13 @@ def position_limit(model: PreTrainedModel) -> int | None:
     return limit if limit and limit > 0 and not sliding_window(model) else None
 
 
+def short_text_limit(model: PreTrainedModel) -> int | None:
+    """`position_limit`, or less for "longrope", which rotates a longer text in another way."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    return (is_long and rope.get("original_max_position_embeddings")) or position_limit(model)
+
+
 def sliding_window(model: nn.Module) -> int | None:
     """The window, if `adapter.attention.slide` has made the model's attention slide."""
     return getattr(model, "_sliding_window", None)

@@ -48,6 +48,8 @@ def make_optimizer(
     match name:
         case "adamw":
             return _adamw(model, parameters, lr, decay)
+        case "muon" if not any(isinstance(module, nn.Linear) for module in model.modules()):
+            return _adamw(model, parameters, lr, decay)  # The memories of a base's heads leave Muon nothing.
         case "muon":
             return _MuonWithAdamW(model, parameters, lr, decay)
         case "sgd":
@@ -105,10 +107,7 @@ class _MuonWithAdamW(Optimizer):
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
         # Muon's steps are scaled to the size of AdamW's, so one rate serves both.
-        # As a group, the list may be empty, as it is for the memories of a base's heads.
-        self.muon = PortableMuon(
-            [{"params": [p for p in parameters if p in hidden]}], lr=lr, weight_decay=decay
-        )
+        self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=decay)
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr, decay)
         super().__init__([*self.muon.param_groups, *self.adamw.param_groups], {"lr": lr})
 

@@ -19,6 +19,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
 from fastweights.common.checks import check_choice, check_flags, check_sizes
 from fastweights.common.errors import InputError
@@ -48,6 +49,7 @@ from fastweights.pretrained.adapter.peft import (
 from fastweights.pretrained.adapter.prompts import forward_in_pieces
 from fastweights.pretrained.adapter.slots import (
     SLOTS,
+    WHITENING_FILE,
     ModelSlots,
     forward_with_slots,
     make_slots,
@@ -216,8 +218,10 @@ def load_memory(
     """
     stored, base = StoredMemory.read(Path(folder)), unwrapped(model)
     # In files from older releases, the base's hash covers peft's adapters too.
-    if stored.base.weights != base_digest(base) and not (
-        hasattr(base, "peft_config") and stored.base.weights == base_digest(base, with_adapters=True)
+    if not (
+        stored.base.weights == base_digest(base)
+        or (hasattr(base, "peft_config") and stored.base.weights == base_digest(base, with_adapters=True))
+        or _is_rounded_from(base, stored.base.weights)
     ):
         raise InputError(
             f"{escaped(Path(folder, ADAPTER_FILE))} belongs to another base model; load it into "
@@ -228,6 +232,22 @@ def load_memory(
     attach_stored(model, stored, freeze)
     setattr(base, ORIGIN, str(Path(folder).resolve()))
     return with_slots(model, added)
+
+
+def _is_rounded_from(model: PreTrainedModel, digest: str) -> bool:
+    """Whether `model` was loaded in half precision from the weights that have this `digest`."""
+    if model.dtype.itemsize >= 4 or not model.name_or_path:
+        return False
+    try:
+        saved = as_saved(model.name_or_path)
+    except (OSError, ValueError):
+        return False
+    return base_digest(saved) == digest and base_digest(saved.to(model.dtype)) == base_digest(model)
+
+
+def as_saved(name: str) -> Any:
+    """A base in the type that it was saved in. Loading it in a narrower one would round it to another."""
+    return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
 
 
 def with_slots(model: Model, slots: ModelSlots | None) -> Model:
@@ -375,7 +395,9 @@ class ModelWithMemoryLoader:
         download = {name: kwargs[name] for name in _DOWNLOAD_OPTIONS if name in kwargs}
         attach(model, settings, branches, freeze=True)
         setattr(model, ORIGIN, model.name_or_path)
-        with_slots(model, make_slots(model, settings, slots, None, **download))
+        if added := make_slots(model, settings, slots, None, **download):
+            added.load_whitening(str(cached_file(folder, WHITENING_FILE, **download)))
+        with_slots(model, added)
         for branch in branches:
             branch.requires_grad_()
         return loaded

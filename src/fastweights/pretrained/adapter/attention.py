@@ -151,6 +151,12 @@ def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None) ->
         config._attn_implementation_internal = _IMPLEMENTATION
         attention.config = config
         undo.callback(attention.register_forward_pre_hook(_Unrotated(block), with_kwargs=True).remove)
+    for module in model.get_decoder().modules():
+        # These change their frequencies with a call's last position, which here says nothing of the text.
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope") and hasattr(module, "inv_freq"):
+            for name, fixed in (("rope_type", "default"), ("inv_freq", module.original_inv_freq)):
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, fixed)
     hook = model.base_model.register_forward_pre_hook(PrepareCall(window, "attention"), with_kwargs=True)
     undo.callback(hook.remove)
     undo.callback(delattr, model, "_sliding_window")

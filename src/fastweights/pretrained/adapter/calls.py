@@ -12,7 +12,7 @@ from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import MemoryTrace
 from fastweights.models.offloading import weights_loaded
-from fastweights.pretrained.anatomy import position_limit, running_device, vocabulary_size
+from fastweights.pretrained.anatomy import running_device, short_text_limit, vocabulary_size
 from fastweights.pretrained.sliding import Places
 
 # The keyword under which `MemoryInputs` travel from the model's call down to each attention module. Unlike
@@ -108,6 +108,15 @@ class Branch(nn.Module):
         super().__init__()
         self.block = block
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`model.to(torch.bfloat16)` moves a branch, but does not round it."""
+
+        def unless_narrower(x: Tensor) -> Tensor:
+            y = fn(x)
+            return x.to(y.device) if y.dtype.itemsize < 4 <= x.dtype.itemsize else y
+
+        return super()._apply(unless_narrower, recurse)
+
 
 def inputs_of(kwargs: Mapping[str, Any]) -> MemoryInputs:
     if INPUTS_KEYWORD not in kwargs:
@@ -142,6 +151,6 @@ def trial(model: PreTrainedModel, pre_hooks: Mapping[Any, Callable[..., Any]]) -
 
 def random_ids(model: PreTrainedModel, rows: int, time: int, repeated: bool = False) -> Tensor:
     """`[rows, time]`, or fewer if the model has fewer positions. If `repeated`, the two halves are alike."""
-    shape = (rows, min(time, position_limit(model) or time) // (1 + repeated))
+    shape = (rows, min(time, short_text_limit(model) or time) // (1 + repeated))
     ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
     return ids.repeat(1, 1 + repeated).to(running_device(model.get_input_embeddings()))

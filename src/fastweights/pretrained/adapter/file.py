@@ -13,10 +13,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.files import write_whole
-from fastweights.common.integrity import ADAPTER_FILE
+from fastweights.common.integrity import ADAPTER_FILE, check_finished
 from fastweights.common.terminal import escaped
 from fastweights.pretrained.adapter.calls import Source
-from fastweights.pretrained.adapter.slots import slots_of
+from fastweights.pretrained.adapter.slots import WHITENING_FILE, slots_of
 from fastweights.pretrained.identity import tensors_digest
 
 _FORMAT_VERSION = 3
@@ -70,9 +70,13 @@ class StoredMemory(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (file := folder / ADAPTER_FILE).is_file():
-            raise InputError(
-                f"{escaped(folder)} holds no {ADAPTER_FILE}; give a folder that save_memory wrote"
+            check_finished(folder)
+            remedy = (
+                "load it with AutoModelForCausalLM"
+                if holds_whole(folder)
+                else "give a folder that convert or save_memory wrote"
             )
+            raise InputError(f"{escaped(folder)} holds no {ADAPTER_FILE}; {remedy}")
         try:
             with safe_open(file, "pt") as stored:
                 about = json.loads(stored.metadata()["fastweights"])
@@ -115,7 +119,8 @@ class WholeConfig(PreTrainedConfig):
         read = base_class.from_dict(fields | {"model_type": about["base_type"]}, **kwargs)
         base = read[0] if isinstance(read, tuple) else read
         shown: dict[str, Any] = dict(auto_map=config_dict.get("auto_map", {}), name_or_path=base.name_or_path)
-        config = cls(dtype=base.dtype, **shown)
+        # trl loads the class of this name if transformers has it. The base's would leave the memory out.
+        config = cls(dtype=base.dtype, architectures=["ModelWithMemoryLoader"], **shown)
         config._parts = base, about["settings"], about.get("slots")
         return (config, read[1]) if isinstance(read, tuple) else config
 
@@ -131,6 +136,12 @@ class WholeConfig(PreTrainedConfig):
 AutoConfig.register(WholeConfig.model_type, WholeConfig)
 
 
+def holds_whole(folder: Path) -> bool:
+    """Whether `save_pretrained` wrote a model with a memory there."""
+    shim = folder / f"{_SHIM_MODULE}.py"
+    return shim.is_file() and b"WholeConfig" in shim.read_bytes()
+
+
 def save_whole(
     settings: AdapterSettings,
     model: PreTrainedModel,
@@ -144,10 +155,16 @@ def save_whole(
     save(save_directory, **options)
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         return
-    config = json.loads((file := Path(save_directory, "config.json")).read_bytes())
+    if not (
+        file := Path(save_directory, "config.json")
+    ).exists():  # After `add_adapter`, it saves that alone.
+        return
+    config = json.loads(file.read_bytes())
     about = {"format_version": _FORMAT_VERSION, "base_type": config["model_type"], "settings": settings}
     if slots := slots_of(model):
         about["slots"] = slots.capacity
+        # It is from the weights that the base had when the slots were added.
+        write_whole(file.with_name(WHITENING_FILE), slots.stored_whitening())
         if not file.with_name("tokenizer_config.json").exists():  # The caller may have saved its own.
             slots.tokenizer.save_pretrained(save_directory)
     classes = {"AutoConfig": "WholeConfig", "AutoModelForCausalLM": "ModelWithMemoryLoader"}

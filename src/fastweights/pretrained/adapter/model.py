@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, check_finished
@@ -25,6 +25,7 @@ from fastweights.layers.neural_memory import join_traces
 from fastweights.models.base import Output
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter.attach import (
+    as_saved,
     attach_stored,
     base_digest,
     branches_of,
@@ -209,9 +210,7 @@ def holds_adapter(folder: Path) -> bool:
 
 
 def saved_digest(name: str) -> str:
-    """The digest of a base as it was saved. Loading it in a narrower type would round it to another."""
-    saved = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
-    return base_digest(saved)
+    return base_digest(as_saved(name))
 
 
 def _positions(ids: Tensor, cache: AdapterCache, position_ids: Tensor | None) -> Tensor:

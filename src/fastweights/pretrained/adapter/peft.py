@@ -23,6 +23,8 @@ from fastweights.pretrained.adapter.calls import BRANCH, Branch
 
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a `PeftModel`. Any other model is itself."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"give a loaded transformers model, not a {type(model).__name__}")
     peft = sys.modules.get("peft")
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from safetensors.torch import load_file, save
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -28,6 +29,7 @@ from fastweights.pretrained.slots.table import Vocabulary, Whitening
 SLOTS = "memory_slots"
 # Among the states by block, the key of the rows' `Streams`.
 _STREAMS = -2
+WHITENING_FILE = "memory_slots.safetensors"
 _PASS_KEYWORD = "fastweights_pass"
 
 
@@ -75,6 +77,12 @@ class ModelSlots(FastWeightLayer):
             )
         self._memory: SlotMemory | None = None
 
+    def stored_whitening(self) -> bytes:
+        return save({name: x.cpu() for name, x in self._whitening._asdict().items()})
+
+    def load_whitening(self, file: str) -> None:
+        self._whitening = Whitening(**load_file(file))
+
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         return iter(())
 
@@ -107,9 +115,12 @@ class ModelSlots(FastWeightLayer):
         return result
 
     def _reader(self, vocabulary: int, device: torch.device, inputs: MemoryInputs) -> StreamReader:
-        """For the device that the logits are on now, as the model may have been moved."""
+        """For the logits' device and size, as the model may have been moved, or given more tokens."""
         memory = self._memory
-        if memory is None or memory.vocabulary.terms.device != device:
+        if memory is None or (memory.vocabulary.terms.device, memory.vocabulary.nothing) != (
+            device,
+            vocabulary,
+        ):
             with torch.inference_mode(False):
                 memory = SlotMemory(Vocabulary.of(self.tokenizer, vocabulary, device), self.capacity)
             self._memory = memory

@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.terminal import table_lines
-from fastweights.layers.head_memory import HeadMemory
 from fastweights.pretrained.adapter.attach import attach_stored, with_slots
 from fastweights.pretrained.adapter.calls import MemoryStates
 from fastweights.pretrained.adapter.file import StoredMemory
@@ -58,14 +57,10 @@ def variants(
     window = memory.settings["window"]
     assert window is not None
 
-    def make(stored: StoredMemory, writes: bool = True, slots: bool = False) -> Any:
+    def make(stored: StoredMemory, slots: bool = False) -> Any:
         model = weight_sharing_copy(base)
         added = make_slots(model, stored.settings, _SLOTS, tokenizer) if slots else None
-        with_slots(attach_stored(model, stored), added)
-        for module in model.modules():
-            if isinstance(module, HeadMemory):
-                module.writes = writes
-        return model
+        return with_slots(attach_stored(model, stored), added)
 
     def bare(size: int) -> StoredMemory:
         changes: Any = {"layers": [], "key_sizes": [], "window": size}
@@ -78,7 +73,7 @@ def variants(
 
     return {
         WINDOW: partial(make, bare(window)),
-        NO_WRITES: partial(make, control, writes=False),
+        NO_WRITES: partial(make, control),
         WIDER: wider,
         MEMORY: partial(make, memory),
         SLOTS: partial(make, bare(window), slots=True),

@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -29,15 +29,14 @@ from fastweights.common.checks import check_choice, check_sizes
 from fastweights.common.devices import find_device, is_fast_at_bfloat16, own_device
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing, write_whole
-from fastweights.common.integrity import UNREADABLE, Damaged
+from fastweights.common.integrity import CONVERSION_WORK, UNREADABLE, Damaged
 from fastweights.common.terminal import escaped, progress_bars
-from fastweights.layers import writes_disabled
 from fastweights.memories import MEMORIES
 from fastweights.pretrained.adapter.attach import DEFAULT_WINDOW, has_memory, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import RULES, HeadBranch
 from fastweights.pretrained.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
 from fastweights.pretrained.adapter.model import holds_adapter, saved_digest
-from fastweights.pretrained.anatomy import position_limit
+from fastweights.pretrained.anatomy import short_text_limit
 from fastweights.pretrained.conversion import fitting
 from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import Needs, choose_key_sizes, measure_needs
@@ -46,7 +45,7 @@ from fastweights.pretrained.conversion.samples import draw_samples
 from fastweights.pretrained.identity import commit_of, ids_digest
 from fastweights.pretrained.loading import load_pretrained
 
-WORK, REPORT_FILE, CONTROL = "unfinished-conversion", "conversion.json", "without-writes"
+REPORT_FILE, CONTROL = "conversion.json", "without-writes"
 _FORMAT_VERSION = 1
 _LENGTH, _RANKING_SAMPLES = 4096, 6
 # The last stage leaves out the lowest blocks, up to this share of the heads' worth, which halves its cost.
@@ -65,6 +64,7 @@ class Plan:
     steps: int
     joint_steps: int
     rule: str
+    dtype: str
     seed: int
 
 
@@ -110,17 +110,18 @@ def convert(
     check_sizes(tokens=tokens, steps=steps, length=1 if length is None else length)
     check_sizes(0, joint_steps=joint_steps, seed=seed)
     check_choice("rule", rule, RULES)
-    if out.exists() and not (out / WORK).is_dir() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{escaped(out)} is not an empty folder; choose another for the result")
+    if out.exists() and not (out / CONVERSION_WORK).is_dir() and (out.is_file() or any(out.iterdir())):
+        state = "holds a finished conversion" if (out / REPORT_FILE).exists() else "is not an empty folder"
+        raise InputError(f"{escaped(out)} {state}; choose another for the result")
     if holds_adapter(Path(name)):
         raise InputError(f"{escaped(name)} is a memory already; give its base")
 
     with _processes(device) as (place, rank, count), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        model, tokenizer = load_pretrained(name, device="cpu", dtype=_dtype(dtype, place))
+        model, tokenizer = load_pretrained(name, device="cpu", dtype=(dtype := _dtype(dtype, place)))
         if has_memory(model):
             raise InputError(f"{escaped(name)} has a memory already; give its base")
-        limit = position_limit(model) or _LENGTH
-        if not window + 2 < (length := length or min(_LENGTH, limit)) <= (position_limit(model) or length):
+        limit = short_text_limit(model)
+        if not window + 2 < (length := length or min(_LENGTH, limit or _LENGTH)) <= (limit or length):
             raise InputError(
                 f"a sample has {length} tokens, but must exceed the window of {window} by 3 or more, and fit "
                 f"the model's {limit} positions; change the window or the length"
@@ -135,17 +136,24 @@ def convert(
         identity = BaseIdentity(name, saved_digest(name), commit_of(name, model))
         digest = ids_digest(torch.cat(samples).tolist())
         plan = Plan(
-            weights=identity.weights, samples=digest, steps=steps, joint_steps=joint_steps, rule=rule, **sizes
+            weights=identity.weights,
+            samples=digest,
+            steps=steps,
+            joint_steps=joint_steps,
+            rule=rule,
+            dtype=dtype,
+            **sizes,
         )
 
         with progress_bars(hidden=rank > 0 or not progress) as bars:
-            run = Conversion(out / WORK, plan, blocks, samples, bars, rank, count)
+            run = Conversion(out / CONVERSION_WORK, plan, blocks, samples, bars, rank, count)
             needs = run.measure()
             settings = run.settings(model, needs)
-            memory, control = run.fit(partial(make_branches, model, settings), needs)
+            both: list[Any] = [settings, settings | {"memory": settings["memory"] | {"writes": False}}]
+            fitted = run.fit([partial(make_branches, model, each) for each in both], needs)
             if rank:
                 return None
-            stored = [StoredMemory(identity, settings, _rounded(branches)) for branches in (memory, control)]
+            stored = [StoredMemory(identity, own, _rounded(x)) for own, x in zip(both, fitted, strict=True)]
             stored[0].write(out)
             stored[1].write(out / CONTROL)
             makers = list(variants(model.to(place), tokenizer, *stored).items())
@@ -153,7 +161,7 @@ def convert(
     about = {"format_version": _FORMAT_VERSION, "base": name, "tokens": sum(map(len, samples))}
     scores = {"scored": report.scored, "scores": {row: x._asdict() for row, x in report.scores.items()}}
     write_whole(out / REPORT_FILE, json.dumps(about | asdict(plan) | scores, indent=2).encode())
-    shutil.rmtree(out / WORK)
+    shutil.rmtree(out / CONVERSION_WORK)
     return report
 
 
@@ -212,21 +220,20 @@ class Conversion:
             )
         return head_settings(model, shape, key_sizes, window, {"rule": rule})
 
-    def fit(self, make: Any, needs: Needs) -> list[nn.ModuleDict]:
-        """The trained memories and their controls, each by block. `make` gives a list of new branches."""
+    def fit(self, makers: list[Callable[[], list[HeadBranch]]], needs: Needs) -> list[nn.ModuleDict]:
+        """The trained memories and their controls, each by block, from what makes their new branches."""
         both = []
-        for _ in range(2):
+        for make in makers:
             torch.manual_seed(self.plan.seed)
             both.append(
                 nn.ModuleDict({str(branch.block): branch for branch in make()}).to(self.blocks.device)
             )
-        with writes_disabled(both[1]):
-            targets = self._fit_each_block(both, needs.metric)
-            below = needs.worth.abs().sum(1).cumsum(0) / needs.worth.abs().sum()
-            for name, branches in zip(("memory", "control"), both, strict=True):
-                for block, branch in list(branches.items())[:-1]:
-                    branch.requires_grad_(bool(below[int(block)] > _FROZEN_WORTH))
-                self._fit_together(name, branches, targets)
+        targets = self._fit_each_block(both, needs.metric)
+        below = needs.worth.abs().sum(1).cumsum(0) / needs.worth.abs().sum()
+        for name, branches in zip(("memory", "control"), both, strict=True):
+            for block, branch in list(branches.items())[:-1]:
+                branch.requires_grad_(bool(below[int(block)] > _FROZEN_WORTH))
+            self._fit_together(name, branches, targets)
         return both
 
     def _fit_each_block(self, both: list[nn.ModuleDict], metric: Tensor) -> list[Tensor]:
@@ -351,6 +358,10 @@ def _documents(name: str, texts: Iterable[str]) -> list[str]:
     if documents is None or not all(isinstance(text, str) for text in documents):
         raise TypeError(
             f"{name} must be a list of the documents' texts, as in [Path('book.txt').read_text()]"
+        )
+    if documents and all(len(text) < 256 and os.path.isfile(text) for text in documents):  # noqa: PTH113
+        raise InputError(
+            f"{name} holds the names of files; give their texts, as fw.data.read_document reads them"
         )
     return documents
 
