@@ -1,6 +1,6 @@
 """SmolLM2-135M reads a long text, as it is and as a Titans model. Plots loss, speed and memory by position.
 
-    python examples/long_text.py BOOK.txt
+    python examples/long_text.py runs/titans BOOK.txt
 
 The base stops at its last position. Without its writes, the converted model has only its window.
 """
@@ -19,7 +19,7 @@ import fastweights as fw
 from fastweights.data import read_document
 from fastweights.pretrained.conversion.report import cache_bytes
 
-BASE, MEMORY = "HuggingFaceTB/SmolLM2-135M", Path(__file__).parents[1] / "checkpoints/smollm2-135m-titans"
+BASE = "HuggingFaceTB/SmolLM2-135M"
 
 
 @torch.no_grad()
@@ -37,9 +37,9 @@ def read(model, ids, piece):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("memory", type=Path, help="the folder that `fastweights convert` wrote")
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--memory", type=Path, default=MEMORY)
     parser.add_argument("--out", type=Path, default=Path("long-text.png"))
     options = parser.parse_args(arguments)
     ids = torch.tensor(

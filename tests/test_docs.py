@@ -55,16 +55,15 @@ def workplace(tmp_path, monkeypatch):
     save_tiny(DEFAULT_MODEL)
     save_tiny(f"{DEFAULT_MODEL}-Instruct")
     save_embedder(DEFAULT_EMBEDDER)
-    for folder in ("recipes", "examples", "checkpoints/titans-novels"):
-        Path(folder).parent.mkdir(exist_ok=True)
+    for folder in ("recipes", "examples", "checkpoints"):
         Path(folder).symlink_to(ROOT / folder)
 
 
 @pytest.fixture
 def converted(workplace):
-    """The published memory fits only the real model. tests/test_checkpoint.py runs that."""
+    """Stands in for what the README's `fastweights convert` writes."""
     model = fw.attach_memory(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), window=16)
-    fw.save_memory(model, "checkpoints/smollm2-135m-titans")
+    fw.save_memory(model, "runs/titans")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,7 @@ def test_python_examples(page, converted):
     ],
 )
 @pytest.mark.slow
-def test_commands(page, converted, monkeypatch):
+def test_commands(page, workplace, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello!\n"))  # for `chat`
     run_commands(page)
 

@@ -344,7 +344,7 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _rounded(branches: nn.Module) -> dict[str, Tensor]:
-    """The weights in bfloat16, which halves the file and moves no figure of the report."""
+    """The weights in bfloat16, which halves the file and moves a perplexity by less than 0.1%."""
     tensors = {name: x.cpu() for name, x in branches.state_dict().items()}
     if not all(x.isfinite().all() for x in tensors.values()):
         raise InputError(
