@@ -13,7 +13,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
-from experiments import Experiments, correct, parser, print_table
+from experiments import TRAINING_BOOKS, Experiments, correct, parser, print_table
 from transformers import AutoModelForCausalLM
 
 import fastweights as fw
@@ -32,7 +32,7 @@ MODELS = {
     "recipe": (FROM_RECIPE, {"32K": 100, "32772": 20, "256K": 20}),
     "small-window": (SMALL, {"2K": 30}),
     "from-block": (f"{SMALL} --set source=block", {}),
-    "in-heads": (IN_HEADS, {"2K": 30}),
+    "in-heads": (IN_HEADS, {}),
 }
 
 if __name__ == "__main__":
@@ -42,7 +42,8 @@ if __name__ == "__main__":
     arguments = options.parse_args()
     runs, name = Experiments(arguments), f"adapter-{arguments.model}-{arguments.seed}"
     changes, samples = MODELS[arguments.model]
-    metrics = runs.train(name, f"{changes} --seed {arguments.seed}")
+    books = ("pride_and_prejudice",) if arguments.model == "in-heads" else TRAINING_BOOKS
+    metrics = runs.train(name, f"{changes} --seed {arguments.seed}", books)
 
     cells = {length: f"--lengths {length} --samples {count}" for length, count in samples.items()}
     if arguments.model == "recipe":
