@@ -85,11 +85,11 @@ def check_model_files(folder: Path, remedy: str, needed: Iterable[str] = ()) -> 
 
 def check_finished(folder: Path) -> None:
     """Raises if `folder` holds a training run or a conversion that has not yet saved its model."""
-    if (folder / CONVERSION_WORK).is_dir() and not (folder / ADAPTER_FILE).exists():
-        raise InputError(f"the conversion in {folder} has not finished; repeat its command")
     run = RunPaths(folder)
     if run.has_plan() and not run.metrics_file.exists():
         raise InputError(f"the run in {folder} has not finished; run: {run.resume_command()}")
+    if (folder / CONVERSION_WORK).is_dir() and not (folder / ADAPTER_FILE).exists():
+        raise InputError(f"the conversion in {folder} has not finished; repeat its command")
 
 
 def _checksum(file: Path) -> str:
