@@ -51,9 +51,7 @@ class HeadInputs(NamedTuple):
     """What a block's attention hands to its memories. Queries and keys are unrotated."""
 
     q: Tensor  # `[batch, time, query heads, size]`
-    leaving: (
-        Tensor  # `[batch, time, 2 × key heads, size]`, the keys and then the values that leave the window
-    )
+    leaving: Tensor  # `[batch, time, 2 × key heads, size]`, the keys and values that leave the window
     output: Tensor  # `[batch, time, query heads, size]`, the window's
     sink_share: Tensor  # `[batch, time, query heads]`, log p
     mask: Tensor | None  # `[batch, time]`, True where a token leaves
@@ -106,13 +104,8 @@ class HeadMemory(FastWeightLayer):
         is_linear = module is None and depth == 1
         if not is_linear and key_size != size:
             raise ValueError(f"only a linear memory takes another key_size than the head's size, {size}")
-        self.heads, self.head_size, self.key_size, self.group = (
-            heads,
-            size,
-            key_size,
-            query_heads // key_heads,
-        )
-        self.shape = shape
+        self.heads, self.head_size, self.key_size = heads, size, key_size
+        self.shape, self.group = shape, query_heads // key_heads
         self.has_momentum, self.has_decay = momentum and rule.uses_momentum, decay and rule.uses_decay
         self.max_lr = rate * rule.max_lr(chunk_size) * (1 - MAX_MOMENTUM if self.has_momentum else 1)
         self._update = Update(rule, "zero" if is_linear else decay_to, chunk_size, objective, module)

@@ -159,16 +159,18 @@ def loaded_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
         yield from parameters
 
 
-def weight_sharing_copy(model: PreTrainedModel) -> Any:
-    """A copy of the model's modules, in evaluation mode, that takes almost no memory.
+def weight_sharing_copy(model: PreTrainedModel, frozen: bool = True, without: nn.Module | None = None) -> Any:
+    """A copy of the model's modules that shares its tensors, in evaluation mode and `without` one of them.
 
-    Hooks, submodules and `requires_grad` that are set on it do not reach the original.
+    It takes almost no memory, and hooks or modes that are set on it do not reach the original. If it is
+    `frozen`, a backward pass computes nothing for its weights.
     """
     shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for own in model.parameters():
         # A quantized weight is of a class of its own, so it is shared as it is.
-        shared[id(own)] = nn.Parameter(own.detach(), own.requires_grad) if type(own) is nn.Parameter else own
-    return copy.deepcopy(model, shared).eval()
+        replaced = frozen and own.requires_grad
+        shared[id(own)] = nn.Parameter(own.detach(), requires_grad=False) if replaced else own
+    return copy.deepcopy(model, shared | {id(without): None}).eval()
 
 
 def check_loaded(parameters: Iterable[Tensor]) -> None:

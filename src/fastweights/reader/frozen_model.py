@@ -4,7 +4,6 @@
 token ids. Several readers can share one model's weights, as each works on a `view` of its own.
 """
 
-import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter.attach import ORIGIN, has_memory
 from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
 from fastweights.pretrained.adapter.slots import slots_of
-from fastweights.pretrained.anatomy import check_loaded, vocabulary_size
+from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
 from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, start_token
 from fastweights.reader.log import Log
@@ -134,19 +133,8 @@ class FrozenModel:
         return {"device": self.model.device.type, "dtype": dtype, "torch": str(torch.__version__)}
 
     def view(self, frozen: bool) -> Any:
-        """A copy of the model's modules that shares its tensors, in evaluation mode.
-
-        It takes almost no memory, and hooks or modes that are set on it do not reach the original. If it is
-        `frozen`, a backward pass computes nothing for its weights.
-        """
-        shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
-        for own in self.model.parameters():
-            # A quantized weight is of a class of its own, so it is shared as it is.
-            replaced = frozen and own.requires_grad
-            shared[id(own)] = nn.Parameter(own.detach(), requires_grad=False) if replaced else own
-        if slots := slots_of(self.model):  # A reader keeps slots of its own.
-            shared[id(slots)] = None
-        return copy.deepcopy(self.model, shared).eval()
+        """A `weight_sharing_copy` without the model's slots, as a reader keeps its own."""
+        return weight_sharing_copy(self.model, frozen, without=slots_of(self.model))
 
     def start_token(self) -> int:
         return start_token(self.tokenizer)

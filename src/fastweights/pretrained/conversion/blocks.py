@@ -33,7 +33,7 @@ class Blocks:
 
     def __init__(self, base: PreTrainedModel, length: int, device: torch.device) -> None:
         self.length, self.device, self.heads = length, device, inspect_heads(base)
-        self._model = model = weight_sharing_copy(base).requires_grad_(False)
+        self._model = model = weight_sharing_copy(base)
         self._attention = attention_modules(model)
         self._blocks = list(self._attention)
         # The call below leaves each block's arguments, with a table of rotations that serves any window.
