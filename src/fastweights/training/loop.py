@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastweights.common.devices import is_fast_at_bfloat16
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
@@ -37,7 +38,7 @@ class NotSaved(Exception):
 def training_dtype(name: str, device: torch.device) -> torch.dtype:
     """The activations' type, from `--dtype`. The weights stay float32."""
     if name == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        fast = device.type == "cuda" and is_fast_at_bfloat16(device)
         return torch.bfloat16 if fast else torch.float32
     if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise InputError("this GPU has no bfloat16; use --dtype float32")

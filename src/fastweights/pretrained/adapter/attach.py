@@ -155,7 +155,6 @@ def attach_memory(
         settings = head_settings(base, seen[0].shape, key_sizes, window, shared | of_heads)
         branches = make_branches(base, settings)
         for branch in branches:
-            assert isinstance(branch, HeadBranch)
             branch.align(seen[branch.block].far_pairs(1, _ALIGNING_TOKENS))
     else:
         memory = dict(heads=4, convolution_size=4) | shared | of_block

@@ -155,9 +155,8 @@ def save_whole(
     save(save_directory, **options)
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         return
-    if not (
-        file := Path(save_directory, "config.json")
-    ).exists():  # After `add_adapter`, it saves that alone.
+    file = Path(save_directory, "config.json")
+    if not file.exists():  # After `add_adapter`, transformers saves that adapter alone.
         return
     config = json.loads(file.read_bytes())
     about = {"format_version": _FORMAT_VERSION, "base_type": config["model_type"], "settings": settings}
