@@ -40,6 +40,14 @@ def test_a_file_keeps_its_mode_and_its_link(tmp_path, old):
     assert list(file.parent.iterdir()) == [file]
 
 
+def test_a_private_file_is_never_open_to_others(tmp_path):
+    with replacing(tmp_path / "a", private=True) as draft:
+        draft.touch()
+        assert mode(draft.parent) == 0o700
+    write_whole(tmp_path / "b", b"", private=True)
+    assert mode(tmp_path / "a") == mode(tmp_path / "b") == 0o600
+
+
 def test_a_pipe_is_written_to_and_never_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor() as pool:
