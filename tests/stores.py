@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zlib
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 import fastweights as fw
 from fastweights.store.embedding import Embedder
+from fastweights.store.encoders.files import NotDownloaded
 
 HOUR, DAY = 3600, 86400
 START = 1_750_000_000.0
@@ -61,7 +63,7 @@ def everything(memory):
 
 
 def save_embedder(folder, seed=0):
-    """A tiny random BERT."""
+    """A tiny random BERT. That of seed 0 comes with its export by `torch.onnx.export`."""
     import torch
     from transformers import BertConfig, BertModel
 
@@ -73,15 +75,16 @@ def save_embedder(folder, seed=0):
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(folder)
+    if seed == 0:
+        shutil.copytree(Path(__file__).with_name("tiny_bert"), folder, dirs_exist_ok=True)
     return str(folder)
 
 
 def downloaded(name):
     try:
         return Embedder.of(name)
-    except ValueError as error:
-        assert "cannot load" in str(error)
-        pytest.skip("the embedder cannot be downloaded")
+    except NotDownloaded as error:
+        pytest.skip(str(error))
 
 
 def write_locomo(file):

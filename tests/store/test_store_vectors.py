@@ -4,14 +4,11 @@ import json
 
 import numpy as np
 import pytest
-import torch
-from stores import open_store, save_embedder, texts
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from stores import open_store, texts
 
 from fastweights.store import repeats
 from fastweights.store import vectors as sketching
-from fastweights.store.embedding import Embedder, unit
-from fastweights.store.encoders.bert import Bert
+from fastweights.store.embedding import unit
 from fastweights.store.scoring import best
 
 
@@ -19,22 +16,6 @@ def at_cosine(vectors, cosine, rng):
     noise = rng.standard_normal(vectors.shape, np.float32)
     across = unit(noise - (noise * vectors).sum(-1, keepdims=True) * vectors)
     return cosine * vectors + (1 - cosine**2) ** 0.5 * across
-
-
-@pytest.mark.parametrize("architecture", ["bert", "roberta"])
-def test_the_encoder_equals_the_plain_model_on_each_text_alone(tmp_path, architecture):
-    folder = save_embedder(tmp_path)
-    sizes = dict(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, intermediate_size=40)
-    model = AutoModel.from_config(AutoConfig.for_model(architecture, vocab_size=257, **sizes))
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, std=0.3)  # Or every bias would be 0, and attention uniform.
-    model.save_pretrained(folder)
-    assert Bert.supports(folder) == (architecture == "bert")
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    sentences = ["A longer sentence, which pads the others.", "x", "Ada lives in Oslo.", "whale " * 30]
-    with torch.no_grad():
-        plain = [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).numpy() for text in sentences]
-    np.testing.assert_allclose(Embedder.of(folder)(sentences), unit(np.stack(plain)), atol=1e-5)
 
 
 @pytest.mark.parametrize("cosine", [-1, 0, 0.5, 0.75, 0.9, 1])

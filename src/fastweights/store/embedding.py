@@ -7,7 +7,6 @@ embedders on one scale.
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
@@ -113,18 +112,13 @@ class Embedder:
             name = getattr(source, "name", None) or getattr(source, "__name__", type(source).__name__)
             return cls(str(name), False, source, source)
         # Imported here, as many commands embed nothing.
-        from fastweights.store.encoders.sentences import FIRST_RECIPE, Encoder
+        from fastweights.store.encoders.sentences import Encoder
 
         name = str(Path(source).resolve()) if Path(source).is_dir() else fspath(source)
-        encoder, ways = Encoder(name), []
         if stored is None:
-            return cls(name, True, *encoder.functions(encoder.own_recipe()))
-        with suppress(InputError):
-            own = encoder.own_recipe()
-            # E5's prompts are inferred from its name, and its folder may have been renamed since.
-            ways = [encoder.functions(recipe) for recipe in (own, own.with_e5_prompts())]
+            return cls(name, True, *Encoder(name).own_functions())
         distances = {}
-        for functions in (*ways, encoder.functions(FIRST_RECIPE)):
+        for functions in Encoder(name).all_functions():
             embedder = cls(name, True, *functions)
             distances[embedder] = _distance(stored, embedder.identity)
             if distances[embedder] < 1e-3:

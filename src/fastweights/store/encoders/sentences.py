@@ -8,9 +8,10 @@ that made its vectors, even where the model's files say otherwise.
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,8 @@ from safetensors.numpy import load_file
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.encoders.bert import Bert
-from fastweights.store.encoders.files import loading, model_file, model_json
+from fastweights.store.encoders.exported import ExportedEncoder, find_export
+from fastweights.store.encoders.files import ModelFiles, NotDownloaded, loading
 from fastweights.store.vectors import unit
 
 if TYPE_CHECKING:
@@ -44,53 +45,63 @@ class Recipe:
     """How to run an embedding model. The defaults are for a model that declares nothing.
 
     Attributes:
-        longest: texts are cut to this many tokens. None is as many as the model takes.
+        longest_item, longest_query: texts are cut to this many tokens. None is as many as the model takes.
         pools_prompt: whether the prompt's tokens count in the pooling.
         after: the kind and folder of each step that follows the pooling.
+        dimensions: how many of a vector's first numbers are kept at the end. None is all.
     """
 
     pooling: tuple[str, ...] = ("mean",)
-    longest: int | None = None
+    longest_item: int | None = None
+    longest_query: int | None = None
     lower_case: bool = False
     query_prompt: str = ""
     item_prompt: str = ""
     pools_prompt: bool = True
     after: tuple[tuple[str, str], ...] = ()
+    dimensions: int | None = None
 
     def with_e5_prompts(self) -> "Recipe":
         return replace(self, query_prompt="query: ", item_prompt="passage: ")
 
 
 # Stores from the first release hold vectors that were made in this way, whatever the model declared.
-FIRST_RECIPE = Recipe(longest=256)
+FIRST_RECIPE = Recipe(longest_item=256, longest_query=256)
 
 
-def read_recipe(name: str) -> Recipe:
-    """The recipe that the model `name` declares. Raises a ValueError if it has an unsupported step."""
+def read_recipe(files: ModelFiles) -> Recipe:
+    """The recipe that a model declares. Raises a ValueError if it has an unsupported step."""
     recipe = Recipe()
-    for module in model_json(name, "modules.json") or ():
+    for module in files.json("modules.json") or ():
         kind, folder = module["type"].rpartition(".")[2], module["path"]
         if kind == "Pooling":
-            recipe = _with_pooling(recipe, model_json(name, f"{folder}/config.json"))
+            if (config := files.json(f"{folder}/config.json")) is None:
+                raise files.lacking(f"{folder}/config.json")
+            recipe = _with_pooling(recipe, config)
         elif kind in ("Dense", "Normalize"):
             recipe = replace(recipe, after=(*recipe.after, (kind, folder)))
         elif kind != "Transformer":
             raise ValueError(f"its step {kind} is not supported")
-    text = model_json(name, "sentence_bert_config.json") or {}
-    recipe = replace(recipe, longest=text.get("max_seq_length"), lower_case=bool(text.get("do_lower_case")))
-
-    about = model_json(name, "config_sentence_transformers.json") or {}
+    text = files.json("sentence_bert_config.json") or {}
+    about = files.json("config_sentence_transformers.json") or {}
+    processing = text.get("processing_kwargs") or {}
+    imposed = (processing.get("text", {}) | processing.get("common", {})).get("max_length")
+    recipe = replace(
+        recipe,
+        longest_item=imposed or text.get("document_length") or text.get("max_seq_length"),
+        longest_query=imposed or text.get("query_length") or text.get("max_seq_length"),
+        lower_case=bool(text.get("do_lower_case")),
+        dimensions=about.get("truncate_dim"),
+    )
     prompts = {use: prompt for use, prompt in (about.get("prompts") or {}).items() if prompt}
-    if not prompts and _E5.search(name):
+    if not prompts and _E5.search(files.name):
         return recipe.with_e5_prompts()
     default = prompts.get(about.get("default_prompt_name"), "")
     item = next((prompts[use] for use in ("document", "passage", "corpus") if use in prompts), default)
     return replace(recipe, query_prompt=prompts.get("query", default), item_prompt=item)
 
 
-def _with_pooling(recipe: Recipe, config: dict[str, Any] | None) -> Recipe:
-    if config is None:
-        raise ValueError("its pooling's config.json is missing")
+def _with_pooling(recipe: Recipe, config: dict[str, Any]) -> Recipe:
     flagged = [mode for flag, mode in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
     chosen = config.get("pooling_mode") or flagged or "mean"
     modes = (chosen,) if isinstance(chosen, str) else tuple(chosen)
@@ -115,39 +126,75 @@ _OWN_FUNCTION = "give a function as the embedder, such as a SentenceTransformer'
 
 
 class Encoder:
-    """A model, which can follow any recipe. BERT runs on ONNX Runtime, and other architectures on torch."""
+    """A model, which can follow any recipe. It runs from its ONNX file if it has one, and else on torch."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, *, on_torch: bool = False) -> None:
+        self._files, self._on_torch = ModelFiles(name), on_torch
         with loading(name):
-            if model_file(name, "config.json") is None:
-                raise ValueError("it has no config.json")
-            self._model: Bert | AutoEncoder = Bert(name) if Bert.supports(name) else _on_torch(name)
+            if self._files.path("config.json") is None:
+                raise self._files.lacking("config.json")
 
-    def own_recipe(self) -> Recipe:
-        with loading(self._name, _OWN_FUNCTION):
-            return read_recipe(self._name)
-
-    def functions(self, recipe: Recipe) -> tuple[Encode, Encode]:
+    def own_functions(self) -> tuple[Encode, Encode]:
         """For items and for queries: from texts to `[texts, dim]`, whose rows are not yet of unit length."""
-        with loading(self._name, _OWN_FUNCTION):
-            steps = [self._dense(path) if kind == "Dense" else unit for kind, path in recipe.after]
-        encode = partial(self._encode, recipe, steps)
-        return partial(encode, recipe.item_prompt), partial(encode, recipe.query_prompt)
+        return self._functions(self._own_recipe())
 
-    def _encode(self, recipe: Recipe, steps: list[Callable], prompt: str, texts: list[str]) -> np.ndarray:
-        texts = [(prompt + text).lower() if recipe.lower_case else prompt + text for text in texts]
-        start = self._model.prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
-        states = self._model.states(texts, recipe.longest or self._model.most_tokens)
-        vectors = np.stack([np.hstack([_pooled(mode, x, start) for mode in recipe.pooling]) for x in states])
-        for step in steps:
-            vectors = step(vectors)
-        return vectors
+    def all_functions(self) -> Iterator[tuple[Encode, Encode]]:
+        """Each way in which a store's vectors may have been made, the likeliest first."""
+        try:
+            own = self._own_recipe()
+            # E5's prompts are inferred from its name, and its folder may have been renamed since. Earlier
+            # releases kept all dimensions.
+            for recipe in (own, replace(own, dimensions=None)):
+                yield self._functions(recipe)
+                yield self._functions(recipe.with_e5_prompts())
+        except NotDownloaded:
+            raise
+        except InputError:
+            pass
+        yield self._functions(FIRST_RECIPE)
+        # An export may be older than the weights beside it.
+        if isinstance(self._model, ExportedEncoder) and self._files.local("model.safetensors"):
+            with suppress(InputError):
+                yield from Encoder(self._files.name, on_torch=True).all_functions()
+
+    def _own_recipe(self) -> Recipe:
+        with loading(self._files.name, _OWN_FUNCTION):
+            return read_recipe(self._files)
+
+    @cached_property
+    def _model(self) -> "ExportedEncoder | AutoEncoder":
+        """It is fetched after the recipe, so that a download which was cut short cannot pass for a model."""
+        files, has_torch = self._files, find_spec("transformers")
+        with loading(files.name):
+            try:
+                if not self._on_torch and (export := find_export(files)):
+                    return ExportedEncoder(files, export)
+            except Exception as error:  # Such as an export for generating, which wants a cache.
+                needs_download = isinstance(error, NotDownloaded) and not files.local("model.safetensors")
+                if needs_download or not has_torch:
+                    raise
+            if not has_torch:
+                raise InputError(
+                    f"the embedder {printable(files.name)} needs torch, as no ONNX file of it was found; "
+                    "check the network, install all of fastweights, or choose another"
+                )
+            from fastweights.store.encoders.automodel import AutoEncoder
+
+            return AutoEncoder(files)
+
+    def _functions(self, recipe: Recipe) -> tuple[Encode, Encode]:
+        with loading(self._files.name, _OWN_FUNCTION):
+            steps = [self._dense(path) if kind == "Dense" else unit for kind, path in recipe.after]
+        encode = partial(_encode, self._model, recipe, steps)
+        return (
+            partial(encode, recipe.item_prompt, recipe.longest_item),
+            partial(encode, recipe.query_prompt, recipe.longest_query),
+        )
 
     def _dense(self, folder: str) -> Callable[[np.ndarray], np.ndarray]:
-        config = model_json(self._name, f"{folder}/config.json")
-        if not (config and (file := model_file(self._name, f"{folder}/model.safetensors"))):
-            raise ValueError(f"its step {folder} has no config.json or no model.safetensors")
+        config = self._files.json(f"{folder}/config.json")
+        if not (config and (file := self._files.path(f"{folder}/model.safetensors"))):
+            raise self._files.lacking(f"config.json or no model.safetensors in {folder}")
         activation = _ACTIVATIONS.get(config["activation_function"].rpartition(".")[2])
         if activation is None or config.get("use_residual"):
             raise ValueError(f"its step {folder} is not supported")
@@ -156,15 +203,21 @@ class Encoder:
         return lambda x: activation(x @ weight.T + bias)
 
 
-def _on_torch(name: str) -> "AutoEncoder":
-    if not find_spec("transformers"):
-        raise InputError(
-            f"the embedder {printable(name)} is not a BERT in safetensors, so it needs torch; "
-            "install all of fastweights, or choose another"
-        )
-    from fastweights.store.encoders.automodel import AutoEncoder
-
-    return AutoEncoder(name)
+def _encode(
+    model: "ExportedEncoder | AutoEncoder",
+    recipe: Recipe,
+    steps: list[Callable],
+    prompt: str,
+    longest: int | None,
+    texts: list[str],
+) -> np.ndarray:
+    texts = [(prompt + text).lower() if recipe.lower_case else prompt + text for text in texts]
+    start = model.prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
+    states = model.states(texts, longest or model.most_tokens)
+    vectors = np.stack([np.hstack([_pooled(mode, x, start) for mode in recipe.pooling]) for x in states])
+    for step in steps:
+        vectors = step(vectors)
+    return vectors[:, : recipe.dimensions]
 
 
 def _pooled(mode: str, states: np.ndarray, start: int) -> np.ndarray:
