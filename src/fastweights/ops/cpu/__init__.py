@@ -1,7 +1,7 @@
 """The fused CPU backend, for depths 1 and 2. Numba compiles it for the processor at hand, on first use.
 
     vectors, matrices   the arithmetic that every kernel is written in
-    launch              compiling a kernel, and running it on torch's threads
+    launch, caching     compiling a kernel, keeping it, and running it on torch's threads
     pieces              a scan cut into runs of at most 64 tokens
     forward, backward   the scan's two kernels, which `passes` calls from PyTorch
     self_modifying      Hope's memory, built on those two

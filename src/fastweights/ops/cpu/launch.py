@@ -20,7 +20,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, event
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
+from fastweights.ops.cpu.caching import KernelCache
 from fastweights.ops.cpu.vectors import OPTIONS, Array, intrinsic
 
 # Waking the other threads, which must each take Python's lock, costs about this many multiplications.
@@ -33,11 +35,12 @@ _RANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 def array(x: Tensor) -> Array:
     """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
-    return np.from_dlpack(x.detach().contiguous())
+    # Through a second tensor, as `np.from_dlpack` gives a read-only array before NumPy 2.2.5.
+    return torch.from_dlpack(to_dlpack(x.detach().contiguous())).numpy()
 
 
 def quick_array(x: Tensor) -> Array:
-    """The same in a quarter of the time, for a tensor that shares no memory with a parameter.
+    """The same in half the time, for a tensor that shares no memory with a parameter.
 
     It forbids resizing x's storage for good, and FSDP frees parameters by resizing them.
     """
@@ -92,13 +95,12 @@ def _parallel_for() -> Any:
 
 @cache
 def _compiled(kernel: Any, dtype: torch.dtype) -> Any:
-    # Numba's cache notices a change to the kernel's own file alone, so the name stands for all the files.
+    # The cache knows a kernel by its name, so that stands for all the files that it is made from.
     function = FunctionType(kernel.__code__, kernel.__globals__)
     function.__qualname__ = f"{kernel.__name__}_{str(dtype).removeprefix('torch.')}_{_source_digest()}"
-    try:
-        return numba.njit(function, nogil=True, cache=True, **OPTIONS)
-    except RuntimeError:  # No folder is writable.
-        return numba.njit(function, nogil=True, **OPTIONS)
+    compiled: Any = numba.njit(function, nogil=True, **OPTIONS)
+    compiled._cache = KernelCache(function)
+    return compiled
 
 
 @cache
