@@ -1,9 +1,14 @@
 """Loading a model for a command: its device, its type and its tokenizer."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from tiny_models import save_tiny, tiny
+from transformers import AutoTokenizer
 
+import fastweights as fw
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
 from fastweights.data.tokenizer import byte_tokenizer
@@ -53,3 +58,18 @@ def test_an_added_token_without_an_embedding_stays_text(tmp_path, special):
 def test_a_tokenizer_whose_text_or_separator_has_no_embedding_is_refused(size):
     with pytest.raises(InputError, match="another model's"):
         check_tokenizer(byte_tokenizer(), tiny(vocab_size=size, bos_token_id=0, eos_token_id=0))
+
+
+def test_mistrals_tokenizer_works_with_mistral_common_installed(tmp_path):
+    data = Path(pytest.importorskip("mistral_common").__file__).with_name("data")
+    tekken = json.loads((data / "tekken_240911.json").read_bytes())
+    tekken["vocab"], tekken["config"]["default_vocab_size"] = tekken["vocab"][:500], 1500
+    tiny("mistral", vocab_size=1500).save_pretrained(folder := tmp_path / "model")
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    theirs, text = AutoTokenizer.from_pretrained(folder), "The <s> in Zoë's 123"
+    assert type(theirs).__name__ == "MistralCommonBackend"
+    model, loaded = load_named(str(folder))
+    assert encode(loaded, text) == (ids := theirs.encode(text, add_special_tokens=False))
+    for tokenizer in (None, theirs):
+        with fw.Reader.open(tmp_path / "memory", model, tokenizer=tokenizer, probe_margin=99) as reader:
+            assert reader.read(text).tokens == len(ids)

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -60,9 +61,9 @@ def load_pretrained(
     with _failure_explained(name, remedy):
         model = _model_from_safetensors(name, config, place, dtype, arguments)
         if tokenizer is None:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = pretrained_tokenizer(name)
             _keep_unembedded_tokens_as_text(tokenizer, model)
-        check_tokenizer(tokenizer, model)
+        check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
         if _sees_ahead(model):
             raise ValueError("it is not causal")
     return model, tokenizer
@@ -93,7 +94,7 @@ def load_model(folder: Path, device: str = "auto", dtype: str = "auto", code: Us
 def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     """The tokenizer that `fastweights train` saved in `folder`."""
     with _opening_run(folder, "tokenizer_config.json"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return pretrained_tokenizer(folder)
 
 
 def quiet_loading() -> None:
@@ -191,6 +192,20 @@ def _failure_explained(name: str | Path, remedy: str) -> Iterator[None]:
 
 
 # The tokenizer.
+
+
+def pretrained_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
+    """`AutoTokenizer.from_pretrained`, with the same result whether or not mistral-common is installed."""
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False, **options)
+
+
+def standard_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A caller's `tokenizer`. That of mistral-common lacks half of the interface, so it is converted."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return pretrained_tokenizer(folder, config=AutoConfig.for_model("mistral"))
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

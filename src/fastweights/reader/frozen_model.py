@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE
@@ -28,7 +28,14 @@ from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
 from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
-from fastweights.pretrained.loading import check_tokenizer, encode, load_pretrained, start_token
+from fastweights.pretrained.loading import (
+    check_tokenizer,
+    encode,
+    load_pretrained,
+    pretrained_tokenizer,
+    standard_tokenizer,
+    start_token,
+)
 from fastweights.reader.log import Log
 
 Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
@@ -67,7 +74,7 @@ class FrozenModel:
             if tokenizer is None and not name:
                 raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
             if tokenizer is None:
-                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                tokenizer = pretrained_tokenizer(name)
             if has_memory(model):  # Its base's name would load it without that.
                 name = getattr(model, ORIGIN, "")
         elif isinstance(source, nn.Module):
@@ -81,7 +88,7 @@ class FrozenModel:
             setattr(model, ORIGIN, name)
         else:
             model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype, code)
-        check_tokenizer(tokenizer, model)
+        check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
         return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
 
     @classmethod

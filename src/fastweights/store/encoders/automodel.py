@@ -21,7 +21,7 @@ class AutoEncoder:
             raise files.lacking("onnx/model.onnx and no model.safetensors")
         offline = bool(files.is_folder or files.hub_failure)
         self._tokenizer = AutoTokenizer.from_pretrained(
-            files.name, trust_remote_code=False, local_files_only=offline
+            files.name, trust_remote_code=False, mistral_format=False, local_files_only=offline
         )
         self._tokenizer.padding_side = "right"  # Or a text's positions would depend on its batch.
         self._model = model = _model(files.name)
@@ -51,7 +51,7 @@ def _has_shards(files: ModelFiles) -> bool:
 def _model(name: str) -> Any:
     options: dict[str, Any] = dict(trust_remote_code=False, local_files_only=True)
     config = AutoConfig.from_pretrained(name, **options)
-    kind = MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), AutoModel)
+    kind: Any = MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), AutoModel)
     kind = kind if kind.__name__.endswith("EncoderModel") else AutoModel  # T5 and its relatives have one.
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()  # It would print a table of the heads that an encoder does not use.
