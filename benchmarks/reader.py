@@ -24,11 +24,11 @@ CASES = {
     "slots": {},
     "both": dict(kind="both"),
     "mlps": dict(kind="mlps"),
-    "levels": dict(periods=(256, 1024, 4096)),
-    "top-third": dict(layers=range(-10, 0), rate=2.8e-3),
+    "levels": dict(kind="mlps", periods=(256, 1024, 4096)),
+    "top-third": dict(kind="mlps", layers=range(-10, 0), rate=2.8e-3),
     "frozen-1k": dict(window=1024),
     "mlps-1k": dict(window=1024, kind="mlps"),
-    "frozen-8k": dict(window=8192, periods=(4096,)),
+    "frozen-8k": dict(window=8192, kind="mlps", periods=(4096,)),
 }
 UNRELATED_TOKENS = 2048
 

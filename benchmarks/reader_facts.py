@@ -66,7 +66,6 @@ def planted(folder: Path, opened: Callable, ids: list[int], facts: list[Fact], c
             torch.manual_seed(0)
             reader._model.memory._slots.networks.gate = Unlearned(1000 * (case == "random"))
         reading = reader.read(ids)
-        assert reading.accepted, reading.verdict
         scores = [completed(reader, facts, wording) for wording in ("same", "other")]
         control = completed(reader, facts, "same", memory=False) if case == "all" else ""
         return [*scores, control, f"{reading.perplexity:.2f}"]
@@ -80,8 +79,7 @@ def long_run(out: Path, opened: Callable, ids: list[int], facts: list[Fact]) -> 
         reader.rollback(rows[-1][0] if rows else 0)
         for end in range((len(rows) + 1) * TOKENS, len(ids) + 1, TOKENS):
             start = time.process_time()
-            reading = reader.read(ids[end - TOKENS : end])
-            assert reading.accepted, reading.verdict
+            reader.read(ids[end - TOKENS : end])
             seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             size = max(file.stat().st_size for file in folder.glob("*.safetensors"))
             groups = {8: [facts[:FACTS]], 32: [facts[:FACTS], facts[FACTS:]]}.get(end // TOKENS, [])

@@ -21,6 +21,13 @@ NAMES = [
 WINDOW, JUNK_TOKENS = 512, 2048
 
 
+def attempt(reader: fw.Reader, ids: list[int]) -> fw.reader.Reading:
+    try:
+        return reader.read(ids)
+    except fw.reader.RejectedRead as error:
+        return error.reading
+
+
 def ask(reader: fw.Reader, facts: dict[str, str], shown: bool = False) -> list[str]:
     """Exact answers, and their mean loss with and without memory. `shown` puts each fact in its prompt."""
     right, losses = 0, {True: 0.0, False: 0.0}
@@ -40,7 +47,7 @@ def recall(reader: fw.Reader, filler: list[int], readings: list[int], rng: rando
     for count in range(1, max(readings) + 1):
         text = "".join(f" {question}{facts[question]}." for question in rng.sample(sorted(facts), len(facts)))
         ids = reader.tokenizer.encode(text, add_special_tokens=False)
-        reading = reader.read(ids + filler[(count - 1) * WINDOW : count * WINDOW])
+        reading = attempt(reader, ids + filler[(count - 1) * WINDOW : count * WINDOW])
         if not reading.accepted:
             rows.append([f"Read {count}×", reading.verdict])
             break
@@ -60,7 +67,7 @@ def junk(reader: fw.Reader, book: list[int], rng: random.Random) -> None:
     rows = []
     for name, ids in texts.items():
         reader.rollback(0)
-        verdict = reader.read(ids).verdict
+        verdict = attempt(reader, ids).verdict
         # The first window still holds junk, with or without the memory.
         after, before = (reader.score(book, memory=on).losses[WINDOW:].mean() for on in (True, False))
         rows.append([name, verdict, f"{reader.log()[-1].probe:+.3f}", f"{after / before - 1:+.2%}"])

@@ -71,7 +71,8 @@ def open_reader(folder, model="llama", **options):
     """A random model finds any text unlike the probe, so that guard is off unless a test asks for it."""
     model = shared(model) if isinstance(model, str) else model
     if not isinstance(model, fw.TitansForCausalLM | fw.HopeForCausalLM):
-        options = {"window": 24} | options
+        has_mlps_alone = options.get("periods", True) and "slots" not in options
+        options = {"window": 24, "kind": "mlps" if has_mlps_alone else None} | options
     options = dict(periods=(8,), probe="Some plain words.", probe_margin=float("inf")) | options
     return fw.Reader.open(folder, model, tokenizer=TOKENIZER, **options)
 

@@ -1,6 +1,7 @@
 """`fastweights read`, `generate --memory` and `revisions`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from tiny_models import STORY, memory_hash, save_tiny
 
 import fastweights as fw
 from fastweights.cli import main
+from fastweights.reader.folder import MemoryFolder
 
 LINES = "The whale saw Zoë\nat the café.\n"
 
@@ -23,7 +25,7 @@ def read(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in (("a.txt", STORY[:50]), ("b.txt", LINES), ("probe.txt", STORY[:20])):
         Path(name).write_bytes(text.encode())
-    options = "--memory memory --window 24 --periods 8 --probe probe.txt --no-plot"
+    options = "--memory memory --window 24 --kind mlps --periods 8 --probe probe.txt --no-plot"
     return ["read", "--model", model, *options.split()]
 
 
@@ -38,6 +40,7 @@ def run(capsys):
 
 def test_read_look_roll_back_fork_and_verify(read, run):
     out = run(*read, "a.txt", "b.txt", "--plot")
+    assert os.name != "posix" or not Path("memory/loss.png").stat().st_mode & 0o077
     assert "a.txt: 52 tokens" in out and "without memory); revision 2" in out
     assert Path("memory/loss.png").read_bytes().startswith(b"\x89PNG")
     assert "replayed: 2" in run("revisions", "verify", "b.txt", "a.txt", "--memory", "memory")
@@ -126,6 +129,28 @@ def test_reading_again_after_an_interruption_learns_each_file_once(read, run, mo
     assert "revision 6" in run(*read, "moved/2.txt")
 
 
+@pytest.mark.parametrize("kind", ["slots", "mlps"])
+def test_the_memory_follows_edited_files_however_they_are_named(read, run, tmp_path, monkeypatch, kind):
+    memory = tmp_path / "memory"
+    run(*read, "a.txt", "b.txt", "--kind", kind, "--probe-margin", "inf")
+
+    def after(*files, **edits):
+        for name, text in edits.items():
+            Path(f"{name}.txt").write_text(text, "utf-8")
+        run("read", *files, "--memory", str(memory), "--no-plot")
+        folder = MemoryFolder.open(memory, read_only=True)
+        return sorted((read.source, folder.text(read)) for read in folder.documents())
+
+    assert after(str(tmp_path / "a.txt"), a="New") == [("a.txt", "New"), ("b.txt", LINES)]
+    assert after("a.txt", "b.txt", a=LINES, b="New") == [("a.txt", LINES), ("b.txt", "New")]
+    assert after(".", "--glob", "[ab].txt", b="Newer") == [("a.txt", LINES), ("b.txt", "Newer")]
+    Path("other").mkdir()
+    monkeypatch.chdir("other")
+    for text in ("Another file of that name", "Its second version"):
+        assert after("a.txt", a=text)[:-1] == [(str(Path("a.txt").resolve()), text), ("a.txt", LINES)]
+    assert after("../a.txt", **{"../a": "Last"})[1:-1] == [("a.txt", "Last")]
+
+
 @pytest.mark.parametrize("family", ["llama", "mag"])
 def test_a_memory_goes_on_in_the_dtype_that_it_was_given(run, refused, family):
     for name, text in (("a.txt", STORY[:30]), ("b.txt", LINES)):
@@ -199,7 +224,8 @@ def test_bad_input_gets_one_line_and_changes_nothing(read, run, refused, capsys)
     [
         ("", "slots", 65536, 1),
         ("--slots 30 --no-passages", "slots", 30, 0),
-        ("--rate 0.01", "mlps", 0, 1),
+        ("--rate 0.01", "both", 65536, 1),
+        ("--rate 0.01 --kind mlps", "mlps", 0, 1),
         ("--rate 0.01 --slots 30", "both", 30, 1),
         ("--kind both", "both", 65536, 1),
     ],

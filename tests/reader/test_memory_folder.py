@@ -17,6 +17,7 @@ import pytest
 import torch
 from helpers import run_files
 from huggingface_hub import constants
+from stores import bag_of_words
 from tiny_models import IDS, STORY, TOKENIZER, memory_hash, open_reader, save_tiny, shared, tiny
 from transformers import AutoModelForCausalLM
 
@@ -117,6 +118,13 @@ def test_a_second_writer_is_told_and_a_viewer_is_not(memory):
     open_reader(memory).close()
 
 
+def test_a_viewer_leaves_the_files_of_a_writer_at_work(memory):
+    with open_reader(memory):
+        (memory / "text-000004.txt").write_text("The log will list this next.")
+        MemoryFolder.open(memory, read_only=True)
+        assert (memory / "text-000004.txt").exists()
+
+
 def fail_at(step, failure, monkeypatch):
     """Calls `failure` before the `step`th call that syncs, renames or removes a file."""
     calls = count()
@@ -160,6 +168,12 @@ def test_a_kill_at_any_moment_leaves_a_whole_revision(memory, tmp_path, monkeypa
             finally:
                 os._exit(0)
         killed = os.waitpid(child, 0)[1]
+        for read_only in (False, True):
+            copy = shutil.copytree(folder, tmp_path / f"{step}-{read_only}")
+            (opened := MemoryFolder.open(copy, read_only=read_only)).close()
+            left = {file.name for file in copy.iterdir() if not file.name.endswith((".jsonl", ".lock"))}
+            texts = {f"text-{n:06}.txt" for n in range(1, opened.log.revision + 1)}
+            assert left == texts | {f"revision-{n:06}.safetensors" for n in opened.log.kept}
         found.append(check_whole(folder))
         if not killed:
             break
@@ -202,21 +216,24 @@ def test_a_disk_that_fills_during_a_revision_is_explained_and_the_read_can_be_re
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file modes")
-def test_files_get_the_umasks_mode_and_a_private_log_keeps_revisions_private(tmp_path):
-    def modes():
-        return {file.name: stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()}
+def test_a_new_folder_is_its_owners_alone_until_its_log_is_shared(tmp_path):
+    def modes(folder):
+        return {file.name: stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()}
 
-    before = os.umask(0o002)
+    before, folder = os.umask(0o002), tmp_path / "memory"
     try:
-        with open_reader(tmp_path) as reader:
-            reader.read("One")
-            fw.save_memory(fw.attach_memory(tiny()), tmp_path)
-            assert set(modes().values()) == {0o664}
-            (tmp_path / "log.jsonl").chmod(0o600)
+        with open_reader(folder, window=128, embedder=bag_of_words) as reader:
+            reader.read("One whale")
+            reader.chat("Which whale?", name="ada", max_new_tokens=1)
+            reader.fork(tmp_path / "fork").close()
+            assert {"index.db", "chat-ada.json"} < modes(folder).keys()
+            assert {*modes(folder).values(), *modes(tmp_path / "fork").values()} == {0o600}
+            assert set(modes(tmp_path).values()) == {0o700}
+            (folder / "log.jsonl").chmod(0o640)
             reader.read("Two")
     finally:
         os.umask(before)
-    assert modes()["log.jsonl"] == modes()["revision-000002.safetensors"] == 0o600
+    assert modes(folder)["log.jsonl"] == modes(folder)["text-000002.txt"] == 0o640
 
 
 def test_the_hubs_commit_is_recorded_and_is_still_used_when_main_moves_on(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from helpers import make_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stores import downloaded
 from tiny_models import (
     FAMILIES,
     IDS,
@@ -28,8 +29,10 @@ from tiny_models import (
 from transformers import AutoModel, AutoTokenizer
 
 import fastweights as fw
-from fastweights.reader import continuum, frozen_model, learning
+from fastweights.reader import RejectedRead, continuum, frozen_model, learning
 from fastweights.reader.memory import is_deterministic
+from fastweights.reader.reader import DEFAULT_MODEL
+from fastweights.store.embedding import DEFAULT_EMBEDDER
 
 LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
 SETUPS = [
@@ -371,7 +374,9 @@ def test_a_read_that_harms_the_probe_is_rejected_logged_and_leaves_no_trace(tmp_
     with open_reader(tmp_path, probe=STORY[:40], probe_margin=0.05, **strong) as reader:
         assert reader.read(STORY[:9]).accepted
         before = reader.score(STORY[:30]).losses
-        reading = reader.read("7" * 200, source="junk")
+        with pytest.raises(RejectedRead, match="'junk' was rejected: the probe") as raised:
+            reader.read("7" * 200, source="junk")
+        reading = raised.value.reading
         assert not reading.accepted and "probe" in reading.verdict and reading.tokens == 200
         assert torch.equal(reader.score(STORY[:30]).losses, before)
     with open_reader(tmp_path, probe=None, probe_margin=None) as reader:
@@ -380,6 +385,32 @@ def test_a_read_that_harms_the_probe_is_rejected_logged_and_leaves_no_trace(tmp_
         assert entry.probe > entry.probe_margin == 0.05
         assert torch.equal(reader.score(STORY[:30]).losses, before)
         assert reader.verify([STORY[:9]]) == 1
+
+
+@pytest.mark.parametrize("periods", [(32,), (8, 32)])
+@pytest.mark.parametrize("source", [None, "good"])
+def test_a_text_is_judged_with_its_end_and_not_for_that_of_another(tmp_path, periods, source):
+    junk, good = "7" * 31, STORY[:2]  # Neither fills the longest period.
+    options = dict(window=64, periods=periods, rate=0.5, max_change=0.2, probe=STORY[:40])
+    with open_reader(tmp_path, probe_margin=0.05, **options) as reader, pytest.raises(RejectedRead):
+        reader.read(junk)
+    with open_reader(tmp_path, **options) as unguarded:
+        unguarded.read(junk)
+    with open_reader(tmp_path, probe_margin=0.05, **options) as reader:
+        reader.read(good, source=source)
+        assert reader.revision == 2 and reader.log()[-1].probe > 0.05
+
+
+@pytest.mark.parametrize("model", ["llama", "mag", "hope"])
+def test_the_probe_meets_what_a_whole_chunk_would_have_taught(tmp_path, model):
+    """With chunks of 8, these 5 tokens wait. With chunks of 5 they are learned."""
+    probes = []
+    for size in (5, 8):
+        options = dict(periods=[size], probe_margin=99) | ({"kind": "slots"} if model == "llama" else {})
+        with open_reader(tmp_path / str(size), model, **options) as reader:
+            reader.read("Some ")
+            probes.append(reader.log()[-1].probe)
+    assert abs(probes[0]) > 1e-3 and probes[1] == pytest.approx(probes[0], rel=0.1)
 
 
 @pytest.mark.parametrize("model", ["llama", "mag"])
@@ -392,7 +423,8 @@ def test_a_loss_that_is_not_finite_is_refused(tmp_path, model, after):
     with open_reader(tmp_path, base) as reader:
         reader.read(IDS[:17])
         before = reader.score(IDS[:20]).losses
-        assert "not finite" in reader.read("Oh! " + after).verdict
+        with pytest.raises(RejectedRead, match="not finite"):
+            reader.read("Oh! " + after)
         assert reader.revision == 1 and reader.log()[-1].surprise is None
         assert torch.equal(reader.score(IDS[:20]).losses, before)
 
@@ -401,8 +433,9 @@ def test_an_update_that_is_not_finite_is_refused(tmp_path, monkeypatch):
     whitened = continuum.whitened
     monkeypatch.setattr(continuum, "whitened", lambda x, errors: whitened(x, errors * math.inf))
     with open_reader(tmp_path) as reader:
-        reading = reader.read(IDS[:8])
-        assert "not finite" in reading.verdict and reading.losses.isfinite().all() and reader.revision == 0
+        with pytest.raises(RejectedRead, match="not finite") as raised:
+            reader.read(IDS[:8])
+        assert raised.value.reading.losses.isfinite().all() and reader.revision == 0
 
 
 def test_an_empty_text_does_nothing(tmp_path):
@@ -414,19 +447,40 @@ def test_an_empty_text_does_nothing(tmp_path):
         assert reader.revision == 0 and not reader.log()
 
 
-@pytest.mark.slow
-def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
-    name = "distilbert/distilgpt2"
+def downloaded_tokenizer(name):
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
+
+
+@pytest.mark.slow
+def test_the_default_reader_on_its_real_model(tmp_path):
+    downloaded_tokenizer(DEFAULT_MODEL)
+    downloaded(DEFAULT_EMBEDDER)
+    file, prompt = tmp_path / "lockers.txt", " Ysolde Quarrington's locker number is"
+    with fw.Reader.open(tmp_path / "memory") as reader:
+        for number in ("4821", "7365"):
+            file.write_text(f"The locker of Ysolde Quarrington has the number {number}.")
+            reader.read(file.read_text(), source=file)
+        reader.read("It rained all that week, and the roads were bad.", source="diary")  # A new window.
+        assert reader.generate(prompt, max_new_tokens=5) == " 7365"
+        (source,) = reader.ask("What is the number of Ysolde's locker?", max_new_tokens=1).sources
+        assert source.text == file.read_text()
+        reader.forget(file)
+        assert reader.generate(prompt, max_new_tokens=5) not in (" 7365", " 4821")
+
+
+@pytest.mark.slow
+def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
+    tokenizer = downloaded_tokenizer(name := "distilbert/distilgpt2")
     names = ["Ysolde Quarrington", "Brannoch Velleweather", "Tamsin Orlovsky-Pike"]
     deeds = ["sailed to Kethramoor", "mended the orrery", "sold nine lanterns", "wintered in Ulvenhout"]
     rng = random.Random(0)
     story = " ".join(f"{rng.choice(names)} {rng.choice(deeds)}." for _ in range(16))
     unrelated = "The doctor said that the patient could go home on Monday, if the tests came back clear."
-    with fw.Reader.open(tmp_path, name, window=64, probe=unrelated, probe_margin=9, layers=[4, 5]) as reader:
+    options = dict(window=64, probe=unrelated, probe_margin=9, kind="mlps", layers=[4, 5])
+    with fw.Reader.open(tmp_path, name, **options) as reader:
         frozen, reading = reader.score(story), reader.read(story)
         assert reading.accepted and reading.perplexity < 0.9 * frozen.perplexity
         for junk in ([262] * 64, rng.randbytes(40).decode("latin-1")):

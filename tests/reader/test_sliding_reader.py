@@ -123,9 +123,11 @@ def test_a_converted_model_is_found_again_by_its_folder(tmp_path):
 
 
 def test_other_models_and_mlps_keep_no_keys(tmp_path):
-    for name, model, kind in [("a", "gpt2", "slots"), ("b", "llama", "both"), ("c", converted(), "mlps")]:
+    for name, model, kind in [("a", "gpt2", "slots"), ("b", "llama", "both")]:
         with open_reader(tmp_path / name, model, kind=kind) as reader:
             assert reader.read(IDS[:40]).accepted and not reader._state().context
+    with pytest.raises(ValueError, match="would switch off the memories in this model's heads"):
+        open_slots(tmp_path / "c", converted(), rate=0.01)
 
 
 @pytest.mark.parametrize("name", ["sliding", "converted"])

@@ -249,6 +249,24 @@ def test_one_period_sets_the_chunk_of_slots(tmp_path):
         assert reader.verify(IDS[:60]) == 1
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [dict(rate=0.01), dict(retention=0.9), dict(layers=[1]), dict(max_change=0.1), dict(periods=[4, 8])],
+)
+def test_a_setting_of_the_mlps_makes_them_learn_and_leaves_the_slots_on(tmp_path, setting):
+    with open_slots(tmp_path, kind=None, **setting) as reader:
+        reader.read(IDS[:24])
+        assert {"1.change", "slots.keys"} <= reader._state().learned.keys()
+
+
+def test_a_setting_that_would_be_ignored_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="has its own levels; give one period"):
+        open_reader(tmp_path, "mag", periods=[4, 8])
+    open_slots(tmp_path).close()
+    with pytest.raises(ValueError, match="leave out keep"):
+        open_slots(tmp_path, read_only=True, keep=2)
+
+
 def test_a_folder_keeps_its_kind(tmp_path):
     open_slots(tmp_path / "slots", slots=50).close()
     open_reader(tmp_path / "mlps").close()
@@ -271,9 +289,12 @@ def test_the_guards_cover_slots(tmp_path, monkeypatch):
         memory = reader._model.memory
         with monkeypatch.context() as patch:  # A mixer that never lets the model speak.
             patch.setattr(memory._slots.networks.mixer.model[-1].bias, "data", torch.tensor([-99.0]))
-            assert "the probe is" in reader.read(noise(50)).verdict
-        with memory._inner.model.lm_head.register_forward_hook(lambda *call: call[2] * math.nan):
-            assert "not finite" in reader.read(noise(50)).verdict
+            for length in (50, 5):  # 5 fill no chunk.
+                with pytest.raises(fw.reader.RejectedRead, match="the probe is"):
+                    reader.read(noise(length))
+        hook = memory._inner.model.lm_head.register_forward_hook(lambda *call: call[2] * math.nan)
+        with hook, pytest.raises(fw.reader.RejectedRead, match="not finite"):
+            reader.read(noise(50))
         assert reader.revision == 0 and not list(tmp_path.glob("text-*"))
         reader.read("Some plain words. " * 3)
         assert reader.log()[-1].probe < -1 and reader.log()[-1].change == 48 / 65536

@@ -23,13 +23,12 @@ from fastweights.cli.options import (
     user_code,
 )
 from fastweights.common.errors import InputError
-from fastweights.common.files import replacing
-from fastweights.common.terminal import escaped, warn
+from fastweights.common.terminal import escaped
 from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
     from fastweights.models.user_code import UserCode
-    from fastweights.reader import Reader, Reading
+    from fastweights.reader import LogEntry, Reader, Reading
 
 _FIXED = "Fixed when the memory is made"
 
@@ -61,7 +60,7 @@ def read(
         Literal["slots", "mlps", "both"] | None,
         Option(
             help="The memory: slots, MLPs that learn, or both.",
-            show_default="the kind whose settings are given, or else slots",
+            show_default="slots, or both if a setting of the MLPs is given",
             rich_help_panel=_FIXED,
         ),
     ] = None,
@@ -119,7 +118,7 @@ def read(
     rule: RuleCode = None,
     mixers: MixerCode = None,
 ) -> None:
-    """Let a pretrained model learn from files as it reads them. Each file becomes one revision."""
+    """Let a pretrained model learn from files as it reads them. An edited file replaces its earlier text."""
     texts = texts_for(memory, Texts(files, glob, encoding, text_key))
     from fastweights.data.documents import read_text
 
@@ -143,35 +142,42 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
     import torch
 
     from fastweights.pretrained.identity import text_digest
-    from fastweights.reader.folder import MemoryFolder
+    from fastweights.reader import RejectedRead
+    from fastweights.reader.folder import MemoryFolder, saving
     from fastweights.reader.plot import plot_reading
 
+    earlier = MemoryFolder.open(memory, read_only=True).documents()
+    files = list(map(Path, texts.paths))
+    names, digests = _names(files, earlier), {file: text_digest(texts.text(file)) for file in files}
+    now = {names[file]: digests[file] for file in files if file.is_file()}  # A pipe's name says nothing.
+    edited = {read.source for read in earlier if now.get(read.source or "", read.text_hash) != read.text_hash}
     # Each earlier read lets one file be skipped. So if two files have the same text, a command that is run
     # again after an interruption still reads it twice in all.
-    earlier = MemoryFolder.open(memory, read_only=True).documents()
-    finished = Counter(entry.text_hash for entry in earlier if not again)
+    finished = Counter(read.text_hash for read in earlier if not again and read.source not in edited)
     with_memory, without_memory, rejected = [], [], 0
-    for file in map(Path, texts.paths):
-        if not (text := texts.text(file)):
-            continue
-        if finished[digest := text_digest(text)]:
-            finished[digest] -= 1
+    for file in files:
+        text, name = texts.text(file), names[file]
+        if not (replaces := name in edited) and finished[digests[file]]:
+            finished[digests[file]] -= 1
             print(f"{escaped(file)}: skipped, as its text is already learned (--again reads it anew)")
             continue
-        control = reader.score(text, memory=False, source=str(file), progress=True) if plot else None
-        reading = reader.read(text, source=str(file), progress=True)
-        print(f"{escaped(file)}: {_outcome(reader, reading, control)}", flush=True)
-        if reading.accepted and any(old.source == str(file) and old.text_hash != digest for old in earlier):
-            warn(
-                f"{file} has changed, and the memory holds its earlier text too; to keep only the new one, "
-                "forget the file and read it again"
-            )
-        rejected += not reading.accepted
+        if not text:
+            reader.read("", source=name, replace=replaces, progress=True)
+            continue
+        # A new version does not go on from the old one, as a text of the same source would.
+        source = "" if replaces else name
+        control = reader.score(text, memory=False, source=source, progress=True) if plot else None
+        try:
+            reading = reader.read(text, source=name, replace=replaces, progress=True)
+        except RejectedRead as error:
+            reading, rejected = error.reading, rejected + 1
+        note = ", in place of its earlier text" if replaces and reading.accepted else ""
+        print(f"{escaped(file)}: {_outcome(reader, reading, control)}{note}", flush=True)
         if control and reading.accepted:
             with_memory.append(reading.losses)
             without_memory.append(control.losses)
     if plot and with_memory:
-        with replacing(picture := memory / "loss.png") as draft:
+        with saving(picture := memory / "loss.png") as draft:
             plot_reading(with_memory, torch.cat(without_memory), draft)
         print(f"Plot: {escaped(picture)}")
     if rejected:
@@ -179,6 +185,23 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
             f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "
             "their text, or if the probe rejected them, raise --probe-margin"
         )
+
+
+def _names(files: list[Path], earlier: "list[LogEntry]") -> dict[Path, str]:
+    """The source of each file. It keeps the one that it has, however its path is spelled this time."""
+    from fastweights.reader.drafts import file_of, is_of_another_file
+
+    latest = {read.source: read for read in earlier if read.source}
+    known = {read.file or file_of(source): source for source, read in latest.items()}
+    names = {}
+    for file in files:
+        name, real = str(file), file_of(str(file))
+        if real and real in known:
+            name = known[real]
+        elif real and name in latest and is_of_another_file(latest[name], real):
+            name = real
+        names[file] = name
+    return names
 
 
 def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") -> str:

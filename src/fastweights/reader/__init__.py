@@ -6,8 +6,19 @@ public under both names.
 
 from fastweights.pretrained.adapter.attach import attach_memory, load_memory, save_memory
 from fastweights.reader.answering.answerer import Answer, Source
+from fastweights.reader.drafts import RejectedRead
 from fastweights.reader.learning import Reading
 from fastweights.reader.log import LogEntry
 from fastweights.reader.reader import Reader
 
-__all__ = ["Answer", "LogEntry", "Reader", "Reading", "Source", "attach_memory", "load_memory", "save_memory"]
+__all__ = [
+    "Answer",
+    "LogEntry",
+    "Reader",
+    "Reading",
+    "RejectedRead",
+    "Source",
+    "attach_memory",
+    "load_memory",
+    "save_memory",
+]

@@ -18,7 +18,7 @@ optimizer under the same prefix.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -96,14 +96,14 @@ class MlpMemory(FrozenWindow):
             return super().predict(learned, inputs, keep, cache)
 
     def read_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
-        size, learned, tokens = self.chunk_size, state.learned, state.tokens
-        with self._using(learned):
-            with torch.set_grad_enabled(write):
-                logits = self._chunk_logits(tokens[:-1])
-                total = token_losses(logits, tokens).sum()
-            if write:
-                learned = self._written(learned, total, state.count, first=len(tokens) == size + 1)
-        return logits.detach(), self._moved_on(state, learned)
+        logits, learned = self._learn(state, self.chunk_size, write)
+        return logits, self._moved_on(state, learned)
+
+    def settled(self, state: ReaderState) -> Tensors:
+        if not state.count % self._settings.periods[-1] or len(state.tokens) <= 2:
+            return state.learned
+        # At a count of 0 every period ends. If only a slow level waits, one token sets its step off.
+        return self._learn(replace(state, count=0), state.count % self.chunk_size or 1, True)[1]
 
     def change(self, before: Tensors, after: Tensors) -> float:
         squares = 0.0
@@ -112,9 +112,20 @@ class MlpMemory(FrozenWindow):
                 squares += (after[name].float() - before.get(name, 0)).norm().item() ** 2
         return (squares / sum(layer.norm**2 for layer in self._layers)) ** 0.5
 
-    def _chunk_logits(self, inputs: Tensor) -> Tensor:
-        """The logits `[chunk_size, vocabulary]` of the last `chunk_size` of `inputs`."""
-        size, cache = self.chunk_size, None
+    def _learn(self, state: ReaderState, size: int, write: bool) -> tuple[Tensor, Tensors]:
+        """The logits `[size, vocabulary]` that predict the last `size` tokens, and what is learned then."""
+        learned, tokens = state.learned, state.tokens
+        with self._using(learned):
+            with torch.set_grad_enabled(write):
+                logits = self._chunk_logits(tokens[:-1], size)
+                total = token_losses(logits, tokens).sum()
+            if write:
+                learned = self._written(learned, total, size, state.count, first=len(tokens) == size + 1)
+        return logits.detach(), learned
+
+    def _chunk_logits(self, inputs: Tensor, size: int) -> Tensor:
+        """The logits `[size, vocabulary]` of the last `size` of `inputs`."""
+        cache = None
         # The tokens before the chunk go into a cache without gradients: a backward pass through them costs
         # more and gains nothing. Recurrent layers cannot do this, as they overwrite their cached state in
         # place, which autograd refuses.
@@ -124,13 +135,14 @@ class MlpMemory(FrozenWindow):
         with nullcontext() if is_deterministic(self.model.device) else _eager_attention(self.model):
             return super().predict({}, inputs, size, cache)[0]
 
-    def _written(self, learned: Tensors, loss: Tensor, count: int, first: bool) -> Tensors:
-        """`learned` after the chunk whose summed loss is `loss`, and which ends at token `count`."""
+    def _written(self, learned: Tensors, loss: Tensor, size: int, count: int, first: bool) -> Tensors:
+        """`learned` after `size` tokens whose summed loss is `loss`, and which end at token `count`."""
         inputs, outputs = zip(*(self._recorded[layer.name] for layer in self._layers), strict=True)
-        strength = min(1.0, loss.item() / self.chunk_size / _FULL_SURPRISE)
+        # A part of a chunk gets the share of a step's norm that it would have in a whole one.
+        strength = min(1.0, loss.item() / size / _FULL_SURPRISE) * (size / self.chunk_size) ** 0.5
         # The stream's first position is left out. As the attention sink, its activations are about a
         # thousand times the others'.
-        kept = self.chunk_size - int(first)
+        kept = size - int(first)
         written: Tensors = {}
         for layer, x, errors in zip(self._layers, inputs, torch.autograd.grad(loss, outputs), strict=True):
             prefix = f"{layer.name}."

@@ -2,7 +2,7 @@
 
 A change takes three steps: write the new files, replace the log by one rename, and remove the files that the
 log no longer lists. Only the rename makes anything take effect. So a kill or a full disk at any moment leaves
-the old revision or the new one, and a read-only user needs no lock.
+the old revision or the new one, and a read-only user needs no lock. The next opening tidies up.
 """
 
 import re
@@ -10,17 +10,16 @@ import stat
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from fastweights.common.errors import InputError, Unavailable
-from fastweights.common.files import DRAFT, MEMORY_LOCK, sync, write_whole
+from fastweights.common.files import DRAFT, MEMORY_LOCK, alone_in, remove_abandoned, replacing, sync
 from fastweights.common.terminal import escaped
 from fastweights.pretrained.identity import tensors_digest, text_digest
 from fastweights.reader.log import Log, LogEntry, read_log
@@ -76,19 +75,27 @@ class MemoryFolder:
                 f"{escaped(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
             )
         log = read_log(path / _LOG)  # A folder that is not ours gets no lock file.
-        if read_only:
-            return cls(path, log, None)
-        with _claimed(path) as lock:
-            folder = cls(path, read_log(path / _LOG), lock)
-            if any(entry.action == "forget" for entry in folder.log.entries[-1:]):
-                folder.remove_unkept()  # A kill may have cut it short.
-            return folder
+        if not read_only:
+            # `alone_in` waits for a viewer that is tidying, which would otherwise pass for a writer.
+            with alone_in(path), _claimed(path) as lock:
+                folder = cls(path, read_log(path / _LOG), lock)
+                with suppress(OSError):  # It is for `forget` to report.
+                    folder.remove_unkept()
+                return folder
+        folder = cls(path, log, None)
+        with suppress(OSError, InputError):  # It may not be ours to change, or a writer is at work.
+            remove_abandoned(path)
+            if folder._unkept():
+                with alone_in(path), _claimed(path) as lock:
+                    cls(path, read_log(path / _LOG), lock).remove_unkept()
+                    lock.release()
+        return folder
 
     @classmethod
     def create(cls, path: Path, log: Log, tensors: Tensors | None = None, texts: _Texts = ()) -> Self:
         """A new folder, with the `tensors` and the `texts` of the log's current revision."""
         check_vacant(path)
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
         sync(path.absolute().parent)
         with _claimed(path) as lock:
             check_vacant(path)
@@ -177,78 +184,34 @@ class MemoryFolder:
             self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
             self.log = log
 
-    def record_read(self, tensors: Tensors | None, text: str | None, **facts: Any) -> None:
-        """Logs a read, and makes `tensors` the next revision, with `text` if it is to be kept.
-
-        A rejected read has no tensors.
-        """
-        if tensors is None:
-            self._commit(self._entry("read", self.log.revision, **facts))
-        elif text is None:
-            self._commit(self._next_revision("read", tensors, **facts), tensors)
-        else:
-            entry = self._next_revision("read", tensors, passages_hash=text_digest(text), **facts)
-            self._commit(entry, tensors, [(entry.revision, text)])
-
-    def record_forget(self, source: str, tensors: Tensors | None) -> None:
-        """Drops every kept revision that holds a read of `source`.
-
-        If the current revision is one of them, `tensors` become the next.
-        """
-        holders = {n for n in self.log.kept if any(read.source == source for read in self.log.documents(n))}
-        if tensors is None:
-            self._commit(self._entry("forget", self.log.revision, source=source), dropped=holders)
-        else:
-            self._commit(self._next_revision("forget", tensors, source=source), tensors, dropped=holders)
-
     def rollback(self, revision: int) -> None:
         self.load(revision)
-        self._commit(self._entry("rollback", int(revision)))
+        self.commit(self.log.then("rollback", revision))
 
     def fork(self, path: Path, revision: int | None) -> Self:
         """A new folder with this one's log, and the tensors and texts of one revision."""
         revision = self.log.revision if revision is None else revision
         tensors = self.load(revision)
-        entry = self._entry("fork", int(revision), source=str(self.path))
-        log = replace(self.log, entries=(*self.log.entries, entry), kept=(entry.revision,) if tensors else ())
+        log = self.log.then("fork", revision, source=str(self.path))
+        log = replace(log, kept=(log.revision,) if tensors else ())
         texts = ((read.revision, self.text(read)) for read in log.documents() if read.passages_hash)
         return self.create(path, log, tensors, texts)
 
-    def remove_unkept(self) -> None:
-        """Removes the revisions and texts that the log no longer needs, and what a killed writer left."""
-        texts = self.log.kept_documents()
-        for file in self.path.iterdir():
-            revision, text = _REVISION.fullmatch(file.name), _TEXT.fullmatch(file.name)
-            if revision and (revision[2] or int(revision[1]) not in self.log.kept):
-                file.unlink()
-            if text and self.log.header["settings"].get("passages") and int(text[1]) not in texts:
-                file.unlink()
-
-    def _next_revision(self, action: str, tensors: Tensors, **facts: Any) -> LogEntry:
-        revision = max(self.log.revisions(), default=0) + 1
-        return self._entry(action, revision, memory_hash=tensors_digest(tensors), **facts)
-
-    def _entry(self, action: Any, revision: int, **facts: Any) -> LogEntry:
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        return LogEntry(time=time, action=action, parent=self.log.revision, revision=revision, **facts)
-
-    def _commit(
-        self,
-        entry: LogEntry,
-        tensors: Tensors | None = None,
-        texts: _Texts = (),
-        dropped: Container[int] = (),
+    def commit(
+        self, log: Log, tensors: Tensors | None = None, texts: _Texts = (), erased: Container[int] = ()
     ) -> None:
-        """Adds `entry` to the log, with the files of the revision that it makes, if any."""
+        """Goes on to `log`, which has more entries, with the files of the revision that they make, if any.
+
+        Each kept revision that holds one of the `erased` reads is deleted.
+        """
         self.check_writable()
-        remaining = tuple(revision for revision in self.log.kept if revision not in dropped)
-        log = replace(self.log, entries=(*self.log.entries, entry), kept=remaining)
+        kept = [n for n in log.kept if not any(read.revision in erased for read in log.documents(n))]
         if tensors is not None:
-            # The oldest go first, except for the parent, so that this read can be rolled back.
-            kept = [*sorted(log.kept, key=lambda revision: revision == entry.parent), entry.revision]
-            log = replace(log, kept=tuple(sorted(kept[-(log.policy.keep or len(kept)) :])))
+            # The oldest go first, except for the current one, so that this change can be rolled back.
+            kept = [*sorted(kept, key=lambda revision: revision == self.log.revision), log.revision]
+            kept = sorted(kept[-(log.policy.keep or len(kept)) :])
         try:
-            self._write(log, tensors, texts)
+            self._write(log := replace(log, kept=tuple(kept)), tensors, texts)
             self.log = log
         except BaseException:
             # An interrupt may have come just after the log was replaced.
@@ -258,15 +221,33 @@ class MemoryFolder:
             with suppress(OSError):  # The next write tries again.
                 self.remove_unkept()
 
+    def remove_unkept(self) -> None:
+        """Removes the revisions and texts that the log no longer needs, and what a killed writer left."""
+        remove_abandoned(self.path)
+        for file in self._unkept():
+            file.unlink()
+
+    def _unkept(self) -> list[Path]:
+        texts, found = self.log.kept_documents(), []
+        for file in self.path.iterdir():
+            revision, text = _REVISION.fullmatch(file.name), _TEXT.fullmatch(file.name)
+            if revision and (revision[2] or int(revision[1]) not in self.log.kept):
+                found.append(file)
+            if text and self.log.header["settings"].get("passages") and int(text[1]) not in texts:
+                found.append(file)
+        return found
+
     def _write(self, log: Log, tensors: Tensors | None, texts: _Texts = ()) -> None:
+        def write(file: Path, content: bytes) -> None:
+            with saving(file) as draft:
+                draft.write_bytes(content)
+
         try:
             for revision, text in texts:
-                write_whole(self._text_file(revision), text.encode())
-                self.make_as_private_as_log(self._text_file(revision))
+                write(self._text_file(revision), text.encode())
             if tensors is not None:
-                write_whole(self._file(log.revision), save(tensors))
-                self.make_as_private_as_log(self._file(log.revision))
-            write_whole(self.path / _LOG, log.to_bytes())
+                write(self._file(log.revision), save(tensors))
+            write(self.path / _LOG, log.to_bytes())
         except OSError as error:
             failure = Unavailable(
                 f"cannot write to {escaped(self.path)} ({error.strerror or error}), where all that was saved "
@@ -274,13 +255,6 @@ class MemoryFolder:
             )
             failure.errno = error.errno
             raise failure from error
-
-    def make_as_private_as_log(self, file: Path) -> None:
-        """A file that holds some of a text gets no permission that the log does not have."""
-        if holds_memory(self.path):
-            own, allowed = (stat.S_IMODE(each.stat().st_mode) for each in (file, self.path / _LOG))
-            if own & ~allowed:
-                file.chmod(own & allowed)
 
     def _file(self, revision: int) -> Path:
         return self.path / f"revision-{revision:06}.safetensors"
@@ -290,9 +264,25 @@ class MemoryFolder:
 
 
 @contextmanager
+def saving(file: Path) -> Iterator[Path]:
+    """Yields a path to write a memory's `file` to. It gets no permission that the log does not have."""
+    allowed = _allowed_mode(file.parent)
+    with replacing(file, allowed) as draft:
+        yield draft
+    if (own := stat.S_IMODE(file.stat().st_mode)) & ~allowed:  # An older file has passed on its own mode.
+        with suppress(PermissionError):  # A file system may have one mode for all.
+            file.chmod(own & allowed)
+
+
+def _allowed_mode(path: Path) -> int:
+    """A new memory is its owner's alone. To share one, its owner changes the log's mode."""
+    return stat.S_IMODE((path / _LOG).stat().st_mode) if holds_memory(path) else 0o600
+
+
+@contextmanager
 def _claimed(path: Path) -> Iterator[FileLock]:
     """Takes the folder's lock. It stays held after the block, unless the block raises."""
-    lock = FileLock(path.absolute() / MEMORY_LOCK, thread_local=False)
+    lock = FileLock(path.absolute() / MEMORY_LOCK, mode=_allowed_mode(path) | 0o600, thread_local=False)
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -1,21 +1,24 @@
-"""Taking a document out of a memory's folder. This is `Reader.forget`, and it needs no model."""
+"""Taking a document out of a memory's folder. This is `Reader.forget`, and a whole source needs no model."""
 
+from collections.abc import Container
 from difflib import get_close_matches
 
 import torch
 
 from fastweights.common.errors import InputError
+from fastweights.pretrained.identity import tensors_digest
 from fastweights.reader.answering.answerer import erase_forgotten
+from fastweights.reader.drafts import Draft
 from fastweights.reader.folder import MemoryFolder
-from fastweights.reader.log import span
-from fastweights.reader.memory import ReaderState, Tensors
+from fastweights.reader.log import UNNAMED, span
+from fastweights.reader.memory import ReaderState
 from fastweights.reader.settings import ReaderSettings
 from fastweights.reader.slots import without_documents
 
 
 def sources(folder: MemoryFolder) -> set[str]:
     """All that was ever read. A text that no revision holds any more may be in the index or in a chat."""
-    return {entry.source for entry in folder.log.revisions().values() if entry.source is not None}
+    return {entry.name for entry in folder.log.revisions().values()}
 
 
 def check_can_forget(folder: MemoryFolder, source: str) -> None:
@@ -23,8 +26,8 @@ def check_can_forget(folder: MemoryFolder, source: str) -> None:
     if source not in (known := sources(folder)):
         close = get_close_matches(source, known, n=1)
         remedy = f"did you mean {close[0]!r}?" if close else "the log lists its sources"
-        raise InputError(f"this memory holds nothing from {source!r}; {remedy}")
-    first = next((read for read in folder.documents() if read.source == source), None)
+        raise InputError(f"this memory holds nothing from {source!r:.200}; {remedy}")
+    first = next((read for read in folder.documents() if read.name == source), None)
     if first and _settings(folder).kind != "slots":
         before = first.parent if first.parent in folder.log.kept else 0
         raise InputError(
@@ -36,21 +39,37 @@ def check_can_forget(folder: MemoryFolder, source: str) -> None:
 def forget(folder: MemoryFolder, source: str) -> int:
     """Erases every read of `source`, and returns how many the folder held. A second call finishes a first."""
     check_can_forget(folder, source)
-    count = sum(read.source == source for read in folder.log.kept_documents().values())
-    if count or not any((entry.action, entry.source) == ("forget", source) for entry in folder.log.entries):
-        folder.record_forget(source, _revision_without(folder, source))
+    log, logged = folder.log, None if source == UNNAMED else source
+    erased = {revision for revision, read in log.kept_documents().items() if read.source == logged}
+    spans = [span(read) for read in log.documents() if read.source == logged]
+    if spans and (current := folder.load(log.revision)):
+        state = ReaderState.from_tensors(current, torch.device("cpu"))
+        tensors = without_documents(state, spans, _settings(folder).periods[0]).tensors()
+        folder.commit(
+            log.then("forget", source=logged, memory_hash=tensors_digest(tensors)), tensors, (), erased
+        )
+    elif erased or not any((entry.action, entry.source) == ("forget", logged) for entry in log.entries):
+        folder.commit(log.then("forget", source=logged), erased=erased)
+    _finish(folder)
+    return len(erased)
+
+
+def forget_text(folder: MemoryFolder, draft: Draft, hashes: Container[str | None]) -> int:
+    """Erases the reads of one text that has no source, and returns how many the folder held."""
+    reads = folder.log.kept_documents().values()
+    erased = {read.revision for read in reads if read.source is None and read.text_hash in hashes}
+    if held := [read for read in folder.documents() if read.revision in erased]:
+        draft.remove(held)
+        draft.save(erased)
+    elif erased:
+        folder.commit(folder.log.then("forget"), erased=erased)
+    _finish(folder)
+    return len(erased)
+
+
+def _finish(folder: MemoryFolder) -> None:
     folder.remove_unkept()  # Here a file that cannot be removed is an error.
     erase_forgotten(folder)
-    return count
-
-
-def _revision_without(folder: MemoryFolder, source: str) -> Tensors | None:
-    """The current revision's tensors less `source`, or None if it does not hold that."""
-    spans = [span(read) for read in folder.documents() if read.source == source]
-    if not spans or (tensors := folder.load(folder.log.revision)) is None:
-        return None
-    state = ReaderState.from_tensors(tensors, torch.device("cpu"))
-    return without_documents(state, spans, _settings(folder).periods[0]).tensors()
 
 
 def _settings(folder: MemoryFolder) -> ReaderSettings:

@@ -1,7 +1,7 @@
 """Reading a text with the guards on, apart from any folder.
 
 `ModelWithMemory.attempt` reads a text from a given state, and judges the result. It rejects the read if a
-loss or an update is not finite, or if the memory has made the probe, a fixed text, too much harder to
+loss or an update is not finite, or if this text has made the probe, a fixed text, too much harder to
 predict. States are values, so a rejected read needs no undoing: the caller keeps the state that it had.
 """
 
@@ -44,7 +44,7 @@ class Reading:
     Attributes:
         losses: `[tokens]`, each token's loss in nats, from before that token was learned. They end early
             if a read met a value that is not finite.
-        verdict: "accepted", or "rejected: " and the guard's reason.
+        verdict: "accepted", or in a `RejectedRead`, "rejected: " and the guard's reason.
 
     Example:
         >>> with fw.Reader.open("memory") as reader:
@@ -109,6 +109,11 @@ class ModelWithMemory:
         """The memory, if it has only slots. It then keeps documents apart, so that each can be forgotten."""
         return self.memory if isinstance(self.memory, WithSlots) and not self.settings.layers else None
 
+    def stored_state(self, tensors: Tensors | None) -> ReaderState:
+        """From a revision's tensors. Revision 0 has none."""
+        with torch.inference_mode(False):
+            return ReaderState.from_tensors(tensors, self.base.model.device) if tensors else self.blank
+
     def end_document(self, state: ReaderState) -> ReaderState:
         """The state from which another document starts. Weights that learn read all as one stream."""
         with self.computing():
@@ -159,20 +164,23 @@ class ModelWithMemory:
         reading, after = self.run(self.end_document(state) if new_document else state, ids, True, label)
         if not reading.accepted:
             return Attempt(reading, state)
-        if after.learned is state.learned:  # No chunk was finished.
-            return Attempt(reading, after, change=0.0)
-        change = self.memory.change(state.learned, after.learned)
+        change = 0.0 if after.learned is state.learned else self.memory.change(state.learned, after.learned)
         if margin is None:
             return Attempt(reading, after, change)
-        worse = self._probe_loss(after.learned) - self._base_probe_loss
-        if not math.isfinite(worse + change):
+        harm = self._harm(after)
+        if not math.isfinite(harm + change):
             return Attempt(Reading(reading.losses, _NOT_FINITE), state)
-        if worse > margin:
-            verdict = (
-                f"rejected: the probe is {worse:.3f} nats worse than under the base model, over {margin:g}"
-            )
-            return Attempt(Reading(reading.losses, verdict), state, change, worse)
-        return Attempt(reading, after, change, worse)
+        # What earlier texts did is not held against this one. Most reads need not ask how much that was.
+        if harm > margin and (own := harm - max(0.0, self._harm(state))) > margin:
+            verdict = f"rejected: the probe is {own:.3f} nats worse for it, over {margin:g}"
+            return Attempt(Reading(reading.losses, verdict), state, change, harm)
+        return Attempt(reading, after, change, harm)
+
+    def _harm(self, state: ReaderState) -> float:
+        """How much worse than the base model the probe will be, once all of `state` is learned."""
+        with self.computing():
+            learned = self.memory.settled(state)
+        return self._probe_loss(learned) - self._base_probe_loss
 
     def _probe_loss(self, learned: Tensors) -> float:
         probe = self.base.ids(self.settings.probe)

@@ -12,8 +12,9 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, table_lines
@@ -21,6 +22,7 @@ from fastweights.pretrained.identity import text_digest
 
 FORMAT_VERSION = 3
 ACCEPTED = "accepted"
+UNNAMED = "(unnamed)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class LogEntry:
         parent, revision: the current revision before and after. A rejected read leaves them equal.
         source: what the caller named the text that was read or forgotten; for a fork, the folder that it
             came from.
+        file: the real path of the file that `source` named, if it named one. Since version 3.
         verdict: "accepted", or "rejected: " and the reason.
         text_hash: SHA-256 of the text's UTF-8. A text that was given as ids, or read with special tokens in
             it, is hashed as a string such as "ids:72,105,33".
@@ -41,7 +44,7 @@ class LogEntry:
         surprise: the mean loss in nats, each chunk's from before it was learned.
         change: ‖the memory after − before‖ / ‖the weights that it starts from‖.
         probe: the probe's mean loss with this memory minus that with none, in nats, if it was scored.
-        probe_margin: the most that `probe` was allowed to be.
+        probe_margin: the most by which this read was allowed to raise `probe` above 0 or its last value.
         memory_hash: SHA-256 of the revision's tensors. A `forget` that makes a revision has one too.
         device, threads, dtype, torch: how it was computed.
         hash: of the log up to and including this entry. Later entries do not change it.
@@ -59,6 +62,7 @@ class LogEntry:
     parent: int
     revision: int
     source: str | None = None
+    file: str | None = None
     verdict: str = ACCEPTED
     text_hash: str | None = None
     passages_hash: str | None = None
@@ -74,6 +78,11 @@ class LogEntry:
     dtype: str | None = None
     torch: str | None = None
     hash: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The source, as tables and commands spell it."""
+        return UNNAMED if self.source is None else self.source
 
 
 def span(read: LogEntry) -> range:
@@ -117,6 +126,19 @@ class Log:
     def revision(self) -> int:
         return self.entries[-1].revision if self.entries else 0
 
+    def then(self, action: Any, revision: int | None = None, **facts: Any) -> Self:
+        """With one more entry, which goes to `revision`, or makes a new one if it has a `memory_hash`."""
+        if "memory_hash" in facts:
+            revision = max(self.revisions(), default=0) + 1
+        entry = LogEntry(
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            action=action,
+            parent=self.revision,
+            revision=self.revision if revision is None else int(revision),
+            **facts,
+        )
+        return replace(self, entries=(*self.entries, entry))
+
     def revisions(self) -> dict[int, LogEntry]:
         """The read or the `forget` that made each revision."""
         return {entry.revision: entry for entry in self.entries if entry.memory_hash}
@@ -139,6 +161,10 @@ class Log:
             else:
                 held.append(entry)
         return held
+
+    def starts_document(self, source: str | None) -> bool:
+        reads = [entry for entry in self.lineage() if entry.action == "read"]
+        return bool(reads) and reads[-1].source != source
 
     def kept_documents(self) -> dict[int, LogEntry]:
         """The reads that any kept revision holds, by the revision that each made."""
@@ -213,7 +239,7 @@ def log_table(log: Log) -> Iterator[str]:
             _figure(entry.change, ".2%"),
             _figure(entry.probe, "+.3f"),
             (entry.text_hash or "")[:8],
-            entry.source or "",
+            "" if entry.action == "rollback" else entry.name,
             entry.verdict if entry.action == "read" else "",
         )
         for entry in log.entries

@@ -90,6 +90,9 @@ class Memory(Protocol):
         Returns the chunk's losses `[chunk_size]`, and the state from which the next chunk starts.
         """
 
+    def settled(self, state: ReaderState) -> Tensors:
+        """What it would have learned if nothing in `state` waited for a chunk or a period to end."""
+
     def change(self, before: Tensors, after: Tensors) -> float:
         """‖after − before‖ / ‖W‖, where W are the weights that the memory starts from."""
 
@@ -165,6 +168,9 @@ class FrozenWindow:
         logits = self._engine.read_once(state.tokens[None, :-1], self.chunk_size)[0]
         return logits, self._moved_on(state, state.learned)
 
+    def settled(self, state: ReaderState) -> Tensors:
+        return state.learned
+
     def change(self, before: Tensors, after: Tensors) -> float:
         return 0.0
 
@@ -208,6 +214,11 @@ class CacheMemory:
             for name, x in named_tensors(cache._content.blocks)
         }
         return token_losses(logits, state.tokens), ReaderState(learned, state.tokens[-1:], state.count)
+
+    def settled(self, state: ReaderState) -> Tensors:
+        if len(state.tokens) == 1:
+            return state.learned
+        return dict(named_tensors(self.predict(state.learned, state.tokens[:-1], 1)[1]._content.blocks))
 
     def change(self, before: Tensors, after: Tensors) -> float:
         blank = {name: x for name, x in named_tensors(self._blank.blocks) if ".weights." in name}

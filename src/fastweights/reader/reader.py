@@ -26,8 +26,9 @@ from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.answering.answerer import Answer, Answerer, erase_forgotten
 from fastweights.reader.answering.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.answering.replies import AnswerOptions, Options
+from fastweights.reader.drafts import Draft, file_of, is_edited_file
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
-from fastweights.reader.forgetting import forget
+from fastweights.reader.forgetting import forget, forget_text, sources
 from fastweights.reader.frozen_model import (
     FrozenModel,
     ModelSource,
@@ -35,9 +36,9 @@ from fastweights.reader.frozen_model import (
     loading_options,
 )
 from fastweights.reader.learning import ModelWithMemory, Reading
-from fastweights.reader.log import FolderPolicy, Log, LogEntry
+from fastweights.reader.log import UNNAMED, FolderPolicy, Log, LogEntry
 from fastweights.reader.memory import Cursor, ReaderState, Tensors
-from fastweights.reader.replay import replay
+from fastweights.reader.replay import by_hash, replay
 from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
 from fastweights.reader.sliding import allows_sliding
 from fastweights.store.embedding import EmbedderSource
@@ -114,8 +115,8 @@ class Reader:
                 last read, or else float32 on a CPU and the saved type on a GPU.
             window: the most tokens that attention sees. Default 512, or a converted model's own. A Titans
                 or Hope model takes none.
-            kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is the kind
-                whose settings you name, or else slots. Those from `periods` to `optimizer` are the MLPs'.
+            kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is slots, or
+                both if you name a setting of the MLPs, which are those from `periods` to `optimizer`.
             slots: how many tokens the slot memory holds. Default 65,536, which is 39 MB.
             periods: for each level, the number of tokens between its steps. Each must divide the next. The
                 first is the size of a chunk. Default `(256,)`, or half the window if that is less. With
@@ -132,8 +133,8 @@ class Reader:
             embedder: what `ask` and `chat` search the passages with, as in `AgentMemory`. By default the one
                 that last indexed them, or else all-MiniLM-L6-v2. With another, they are indexed again.
             probe: a text that is scored after each read, to see whether the memory has harmed the model.
-            probe_margin: a read is rejected if the probe's mean loss is this many nats above the base
-                model's. Default 0.1. `math.inf` switches this guard off.
+            probe_margin: a read is rejected if it makes the probe's mean loss this many nats worse.
+                Default 0.1. `math.inf` switches this guard off.
             keep: how many revisions keep their tensors. Default 8. `math.inf` keeps all.
             read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
                 and cannot `read` or `rollback`.
@@ -144,12 +145,15 @@ class Reader:
         options |= dict(kind=kind, slots=slots)
         given = {name: value for name, value in options.items() if value is not None}
         changes = FolderPolicy.changes(keep, probe_margin)
+        if read_only and keep is not None:
+            raise InputError("a read-only reader cannot change how many revisions are kept; leave out keep")
         loading = loading_options(model, device, dtype)
 
         if not (read_only or holds_memory(path)):
             check_vacant(path)
             base = FrozenModel.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
             settings = ReaderSettings.choose(base.model, given)
+            settings.check_all_apply(base.model)
             # An MLP's step would make the kept keys and values stale.
             slides = settings.kind == "slots" and allows_sliding(base)
             with_memory = ModelWithMemory(base, replace(settings, slides=slides))
@@ -192,43 +196,45 @@ class Reader:
         return self._model.base.tokenizer
 
     def read(
-        self, text: Text, *, source: str | None = None, special_tokens: bool = False, progress: bool = False
+        self,
+        text: Text,
+        *,
+        source: str | PathLike[str] | None = None,
+        replace: bool | None = None,
+        special_tokens: bool = False,
+        progress: bool = False,
     ) -> Reading:
         """Scores each chunk of `text` (a str, or token ids `[time]`), then learns it, and saves a revision.
 
-        If a guard rejects the read, the result and the log say why, and the memory stays as it was. An
-        empty text does nothing. `source` names the text in the log, in answers and for `forget`. In a slot
-        memory, another source than the last read's starts a new document, with an empty window.
+        If a guard rejects the read, it is logged and raises `RejectedRead`, and the memory stays as it was.
+        An empty text adds nothing. `source` names the text in the log, in answers and for `forget`. In a
+        slot memory, another source than the last read's starts a new document, with an empty window.
+
+        With `replace`, the text takes the place of those that were read under `source`. That is the default
+        if `source` is the path of a file that was edited since, and `text` is all that it holds now.
 
         A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
         own markup, such as a chat template's. The log then records the hash of its ids.
         """
+        source = None if source in (None, UNNAMED) else str(source)
+        if replace and source is None:
+            raise InputError("a text replaces those of the same source; give source=")
         with self._using():
             self._folder.check_writable()
-            source = None if source is None else str(source)
-            base, margin = self._model.base, self._probe_margin
-            if not len(ids := base.ids(text, special_tokens)):
-                return Reading(torch.empty(0))
-            label, is_new = "Reading" if progress else None, self._starts_document(source)
-            attempt = self._model.attempt(self._state(), ids, is_new, margin, label)
-            reading, has_slots = attempt.reading, self._model.settings.slots > 0
-            marked = special_tokens and isinstance(text, str) and base.has_special_tokens(text)
-            self._folder.record_read(
-                attempt.state.tensors() if reading.accepted else None,
-                base.plain_text(ids if marked else text) if self._model.settings.passages else None,
-                source=source,
-                verdict=reading.verdict,
-                text_hash=base.digest(ids if marked else text),
-                tokens=len(ids),
-                position=attempt.state.count - len(ids) if reading.accepted and has_slots else None,
-                surprise=reading.loss if math.isfinite(reading.loss) else None,
-                change=attempt.change,
-                probe=attempt.probe,
-                probe_margin=margin,
-                threads=torch.get_num_threads(),
-                **base.arithmetic(),
+            base = self._model.base
+            earlier = [read for read in self._folder.documents() if read.source == source]
+            if special_tokens and isinstance(text, str) and base.has_special_tokens(text):
+                text = base.ids(text, special_tokens)
+            replaces = is_edited_file(source, text, earlier) if replace is None else replace and bool(earlier)
+            draft = Draft(self._folder, self._model, self._state())
+            if replaces:
+                draft.remove(earlier, "Reading again" if progress else None)
+            reading = draft.read(
+                text, source, self._probe_margin, "Reading" if progress else None, file_of(source)
             )
-            self._loaded_revision, self._loaded_state = self.revision, attempt.state
+            if replaces or reading.tokens:
+                draft.save()
+                self._loaded_revision, self._loaded_state = self.revision, draft.state
             return reading
 
     def score(
@@ -247,7 +253,7 @@ class Reader:
         """
         with self._using():
             ids, state = self._model.base.ids(text, special_tokens), self._state()
-            if source is not None and self._starts_document(str(source)):
+            if source is not None and self._folder.log.starts_document(str(source)):
                 state = self._model.end_document(state)
             if memory:
                 return self._model.run(state, ids, False, "Scoring" if progress else None)[0]
@@ -326,14 +332,26 @@ class Reader:
             {"role": each.role, "content": each.content} for each in SavedChat(self._folder, name).messages()
         ]
 
-    def forget(self, source: str | PathLike[str]) -> int:
+    def forget(self, source: str | PathLike[str] | Text | None) -> int:
         """Takes back every text that was read under the name `source`, and returns how many there were.
 
+        For a text that was read without a source, give the text itself, or None for all such texts.
+
         Other texts stay. It makes a new revision, and deletes the texts and each kept revision that holds
-        one, so it cannot be undone. It is refused if the current revision's weights have learned one.
+        one, so it cannot be undone. A source is refused if the current revision's weights have learned it.
         """
         with self._using():
-            return forget(self._folder, str(source))
+            self._folder.check_writable()
+            if source is None or isinstance(source, PathLike | int):
+                return forget(self._folder, UNNAMED if source is None else str(source))
+            if isinstance(source, str) and source in sources(self._folder):
+                return forget(self._folder, source)
+            unnamed = {
+                read.text_hash for read in self._folder.log.revisions().values() if read.source is None
+            }
+            if found := unnamed & by_hash(self._model.base, [source], unnamed).keys():
+                return forget_text(self._folder, Draft(self._folder, self._model, self._state()), found)
+            return forget(self._folder, str(source))  # It explains that there is no such source.
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
@@ -380,10 +398,6 @@ class Reader:
                 raise ValueError("this reader is closed; open its folder again")
             yield
 
-    def _starts_document(self, source: str | None) -> bool:
-        reads = [entry for entry in self._folder.log.lineage() if entry.action == "read"]
-        return bool(reads) and reads[-1].source != source
-
     def _for_answers(self) -> Tensors:
         """The memory that the model answers with. An answer has a window of its own.
 
@@ -399,8 +413,6 @@ class Reader:
     def _state(self) -> ReaderState:
         """The current revision's state. It is loaded from the folder after opening and after a rollback."""
         if self._loaded_revision != self.revision:
-            tensors, device = self._folder.load(self.revision), self._model.base.model.device
-            with torch.inference_mode(False):
-                state = self._model.blank if tensors is None else ReaderState.from_tensors(tensors, device)
+            state = self._model.stored_state(self._folder.load(self.revision))
             self._loaded_revision, self._loaded_state = self.revision, state
         return self._loaded_state

@@ -28,9 +28,9 @@ def replay(
 ) -> int:
     """Raises unless `texts` make the `current` state of `log`. Returns the number of reads replayed."""
     base, held = with_memory.base, {read.revision: read for read in log.documents()}
-    by_hash = _by_hash(base, texts, {read.text_hash for read in held.values()})
+    given = by_hash(base, texts, {read.text_hash for read in held.values()})
     for read in held.values():
-        if read.text_hash not in by_hash:
+        if read.text_hash not in given:
             raise InputError(
                 f"revision {read.revision} read {read.source or 'a text'!r}, whose hash none of these "
                 "texts has; give it, unchanged"
@@ -47,7 +47,7 @@ def replay(
                     state = moved_past(state, span(read).stop, retracing.chunk_size)
                     continue
                 label = f"Revision {read.revision}" if progress else None
-                reading, state = with_memory.run(state, base.ids(by_hash[read.text_hash]), True, label)
+                reading, state = with_memory.run(state, base.ids(given[read.text_hash]), True, label)
             if not retracing:
                 _check_read(read, reading, state, base)
     content = own_content if retracing else ReaderState.tensors
@@ -66,7 +66,7 @@ def _check_read(read: LogEntry, reading: Reading, state: ReaderState, base: Froz
         )
 
 
-def _by_hash(base: FrozenModel, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
+def by_hash(base: FrozenModel, texts: Any, wanted: set[str | None]) -> dict[str | None, Text]:
     """`texts`, which may also be a single text, under the hashes that the log would have for them."""
     given = [texts] if isinstance(texts, str | Mapping) else list(texts)
     if given and not isinstance(given[0], str | Mapping) and not np.ndim(given[0]):

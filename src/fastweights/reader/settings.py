@@ -17,6 +17,7 @@ from fastweights.common.errors import InputError
 from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
+from fastweights.pretrained.adapter.attach import has_memory
 from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit, sliding_window
 from fastweights.pretrained.slots.memory import PLAIN_PROSE, check_capacity, chunk_size
 
@@ -103,6 +104,18 @@ class ReaderSettings:
         if not isinstance(self.probe, str) or not 0 < len(self.probe.strip()) <= _LONGEST_PROBE:
             raise InputError(f"the probe must be text of 1 to {_LONGEST_PROBE:,} characters; give another")
 
+    def check_all_apply(self, model: PreTrainedModel) -> None:
+        """Raises if a new memory would ignore a setting, or switch off a part of `model` for it."""
+        if isinstance(model, CausalLM) and len(self.periods) > 1:
+            raise InputError(
+                "a Titans or Hope model has its own levels; give one period, the size of a chunk"
+            )
+        if self.layers and has_memory(model) and sliding_window(model):
+            raise InputError(
+                "MLPs that learn would switch off the memories in this model's heads; leave out their "
+                "settings, or use the base model"
+            )
+
     def check_agrees(self, model: PreTrainedModel, given: dict[str, Any]) -> None:
         """Raises if `given` asks for anything else than these settings."""
         # The defaults and checks of other settings depend on these, so they are this memory's own.
@@ -126,9 +139,9 @@ class ReaderSettings:
 
 
 def _kind(given: dict[str, Any]) -> Kind:
-    """The kind that `given` names, or else the one whose settings it names. The default is slots."""
+    """The kind that `given` names. By default there are slots, and MLPs too if it names their settings."""
     for_mlps, for_slots = sorted(given.keys() & _MLP_SETTINGS), sorted(given.keys() & {"slots"})
-    kind = given.get("kind", "slots" if not for_mlps else "both" if for_slots else "mlps")
+    kind = given.get("kind", "both" if for_mlps else "slots")
     check_choice("kind", kind, Kind)
     if kind == "slots" and isinstance(periods := given.get("periods"), Sequence) and len(periods) == 1:
         for_mlps.remove("periods")  # It is the size of a chunk, which slots have too.

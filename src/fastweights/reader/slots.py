@@ -60,6 +60,9 @@ class WithSlots:
         losses, written = self._score(state, slots, whitening, self.chunk_size, write)
         return losses, replace(after, learned=after.learned | written) if write else after
 
+    def settled(self, state: ReaderState) -> Tensors:
+        return self.end_document(replace(state, learned=state.learned | self._inner.settled(state))).learned
+
     def change(self, before: Tensors, after: Tensors) -> float:
         """That of the MLPs if they learn, or else the share of the slots that were written."""
         old, new = (stored_slots(learned) for learned in (before, after))

@@ -16,9 +16,9 @@ from pydantic import TypeAdapter
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
-from fastweights.reader.answering.derived import changing, saving
+from fastweights.reader.answering.derived import changing
 from fastweights.reader.answering.turns import topic_terms
-from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.store.text import term_set, terms
 
 Role = Literal["system", "user", "assistant"]
@@ -96,7 +96,7 @@ class SavedChat:
     def append(self, messages: Sequence[Message]) -> None:
         with changing(self._folder) as forgotten:
             # It is read again, as another process may have added to it.
-            _save(self._folder, self._file, blanked(continued(self.messages(), messages), forgotten))
+            _save(self._file, blanked(continued(self.messages(), messages), forgotten))
 
     def delete(self) -> None:
         with changing(self._folder):
@@ -146,7 +146,7 @@ def erase_from_chats(folder: MemoryFolder, forgotten: set[int]) -> None:
     for file in sorted(folder.path.glob("chat-*.json")):
         try:
             if (after := blanked(before := _load(file), forgotten)) != before:
-                _save(folder, file, after)
+                _save(file, after)
         except InputError as error:
             failures.append(error)
     if failures:
@@ -165,7 +165,7 @@ def _load(file: Path) -> list[Message]:
     raise InputError(f"{escaped(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights")
 
 
-def _save(folder: MemoryFolder, file: Path, messages: Sequence[Message]) -> None:
+def _save(file: Path, messages: Sequence[Message]) -> None:
     lines = ",\n".join(json.dumps(asdict(message), ensure_ascii=False) for message in messages)
-    with saving(folder, file) as draft:
+    with saving(file) as draft:
         draft.write_bytes(f'{{"format_version": {FORMAT_VERSION}, "messages": [\n{lines}\n]}}\n'.encode())

@@ -7,9 +7,8 @@ leaves out what is forgotten; and `forget` changes the log first, and then takes
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from fastweights.common.files import alone_in, remove_abandoned, replacing
+from fastweights.common.files import alone_in, remove_abandoned
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import read_log
 
@@ -29,11 +28,3 @@ def changing(folder: MemoryFolder) -> Iterator[set[int]]:
     with alone_in(folder.path):
         remove_abandoned(folder.path)  # The draft of a killed save holds text too.
         yield forgotten_reads(folder)
-
-
-@contextmanager
-def saving(folder: MemoryFolder, file: Path) -> Iterator[Path]:
-    """Yields a path to write the new `file` to. Use it inside `changing`."""
-    with replacing(file, folder.log_file.stat().st_mode) as draft:
-        yield draft
-    folder.make_as_private_as_log(file)  # An older file has passed on its own mode.

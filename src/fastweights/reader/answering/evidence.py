@@ -19,9 +19,9 @@ from fastweights.common.errors import InputError
 from fastweights.common.passages import CountTokens, Passage, pieces, sentences, split
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.pretrained.identity import text_digest
-from fastweights.reader.answering.derived import changing, saving
+from fastweights.reader.answering.derived import changing
 from fastweights.reader.answering.turns import topic_terms
-from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.reader.log import LogEntry
 from fastweights.store.embedding import Embedder, EmbedderSource
 from fastweights.store.index import TextIndex
@@ -135,7 +135,7 @@ class DocumentIndex:
             # The file only spares the next reader this work. A full or read-only folder does without.
             with suppress(OSError, InputError), changing(self._folder) as forgotten:
                 index.remove(_keys_of(index, forgotten))
-                with saving(self._folder, self._file) as draft:
+                with saving(self._file) as draft:
                     index.save(draft)
 
     def candidates(self, query: str, reads: Sequence[LogEntry]) -> list[Candidate]:
@@ -202,7 +202,7 @@ def erase_from_index(folder: MemoryFolder, forgotten: set[int]) -> None:
         with closing(index), suppress(OSError, InputError):
             if keys := _keys_of(index, forgotten):
                 index.remove(keys)
-                with saving(folder, file) as draft:
+                with saving(file) as draft:
                     index.save(draft)
             return
     file.unlink(missing_ok=True)
