@@ -33,7 +33,6 @@ SHORTER = {
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
     "babilong": ["--lengths", "200", "--samples", "1"],
-    "read": ["--probe-margin", "inf"],
     "compare": ["--steps", "2", "--seeds", "1", "--learning-rates", "1e-2", "--scored-tokens", "128"],
     "generate": ["--tokens", "5"],
     "bench": ["--lengths", "64", "--width", "64", "--heads", "2", "--repeats", "1"],
