@@ -1,10 +1,8 @@
-"""Fits the two logistic models of an agent memory's recall, and prints their weights.
+"""Fits the logistic model of whether a hit answers a query (store/relevance.py), and prints its weights.
 
     python benchmarks/fit_recall.py DATA
 
-One says whether a later item changes an earlier one (store/changes.py), and the other whether a hit answers
-the query (store/relevance.py). They see the note sets, the pairs and the LoCoMo conversations that are for
-tuning, and nothing that is held out.
+It sees the note sets, the pairs and the LoCoMo conversations that are for tuning, and nothing held out.
 """
 
 import argparse
@@ -17,7 +15,7 @@ from agent_notes import FOLDER, Filled, NoteSet
 
 import fastweights as fw
 from fastweights.evals.locomo import read_conversations
-from fastweights.store import changes, relevance
+from fastweights.store import relevance
 from fastweights.store.items import DAY
 from fastweights.store.recall import Ranked, Search
 from fastweights.store.scoring import best
@@ -51,7 +49,7 @@ class Examples:
     """Stands in for `Search.hits`, and collects the signs that recall computes for each question."""
 
     def __init__(self) -> None:
-        self.changes, self.hits = [], []
+        self.hits = []
 
     def collect(self, memory: fw.store.Tenant, ids: dict, question: dict, weight: float) -> None:
         versions = {*question.get("outdated", ()), *question["answers"]}
@@ -62,16 +60,7 @@ class Examples:
 
             ranked = Ranked(pool, query, ranking, search)
             answered = any(map(is_version, best(ranked.scores, HITS)))
-            self.hits += [(signs, answered, weight)] if (signs := ranked.signs()) else []
-            # A question about an earlier value finds true changes, but does not list them.
-            if not changes.asks_for_the_past(query):
-                scores = ranking.scores(pool, query, ranked.words)
-                leading = best(scores, 200)
-                for old in leading[:3]:
-                    found = changes.signs_against(pool, query, ranked.words, scores, old, leading)
-                    for new in (new for new in found if changes.can_change(pool, query, old, new)):
-                        changed = "outdated" in question and is_version(old) and is_version(new)
-                        self.changes.append((found[new], changed, weight))
+            self.hits += [(signs, answered, weight)] if (signs := ranked.judged()) else []
             return []
 
         Search.hits = hits
@@ -113,7 +102,6 @@ def main() -> None:
     examples = Examples()
     for arguments in questions(options.parse_args().data):
         examples.collect(*arguments)
-    print(changes.__name__, changes.Signs(*fitted(examples.changes).round(1).tolist()))
     print(relevance.__name__, relevance.Signs(*fitted_on_strongest(examples.hits).round(1).tolist()))
 
 

@@ -13,6 +13,7 @@ import pytest
 import fastweights as fw
 from fastweights.store.embedding import Embedder
 from fastweights.store.encoders.files import NotDownloaded
+from fastweights.store.sqlite import tables
 
 HOUR, DAY = 3600, 86400
 START = 1_750_000_000.0
@@ -55,6 +56,13 @@ def write_lines(file, lines):
 def file_bytes(path):
     """Of a store and its journal."""
     return b"".join(file.read_bytes() for file in Path(path).parent.glob(f"{Path(path).name}*"))
+
+
+def count_reads(monkeypatch):
+    """A list that gains an entry for each item that is read from a file."""
+    read, real = [], tables._record
+    monkeypatch.setattr(tables, "_record", lambda row: read.append(1) or real(row))
+    return read
 
 
 def everything(memory):

@@ -108,19 +108,28 @@ def test_a_pipe_is_imported_into_a_new_store(run, embedder):
     assert shown == "Items imported: 1\n"
 
 
-def test_what_faded_is_listed_found_and_revived(run):
+def test_what_expired_is_listed_found_and_revived(run):
     with fw.AgentMemory("memory.db", clock=lambda: time.time() - 601 * DAY) as store:
-        id = store.tenant("default").remember("I am allergic to peanuts").id
+        id = store.tenant("default").remember("I am allergic to peanuts", "working").id
     assert run("search", "peanuts") == "No items.\n"
-    assert "faded" in run("search", "peanuts", "--include-faded") and id in run("revive")
+    assert "expired" in run("search", "peanuts", "--include-faded") and id in run("revive")
     assert "current" in run("revive", id) and id in run("search", "peanuts")
 
 
-def test_the_first_and_last_times_of_the_calendar_are_printed(run):
-    times = ("0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z")
-    write_lines(Path("notes.jsonl"), [{"text": "whale", "created": created} for created in times])
-    run("import", "notes.jsonl")
-    assert all(year in run("search", "whale") for year in ("0001-01-01", "9999-12-31"))
+def test_a_zone_is_kept_by_a_write_and_not_by_a_look(run):
+    run("add", "whale", "--time", "2026-03-31T19:00", "--zone", "Asia/Tokyo")
+    assert "2026-03-31 10:00" in run("list", "--zone", "UTC") and "2026-03-31 19:00" in run("search", "whale")
+
+
+def test_each_command_that_writes_masks_secrets_and_says_so(run, capsys):
+    text, id = "token=" + "a1b2c3d4", run("add", "whale", "--json")["id"]
+    write_lines(Path("notes.jsonl"), [{"text": text}])
+    for keep in ([], ["--keep-secrets"]):
+        for count, command in enumerate((["update", id, text], ["add", text], ["import", "notes.jsonl"])):
+            tenant = ["--tenant", f"{count}{keep}"] * bool(count)
+            assert main(["memory", *command, *tenant, *keep]) == 0
+            assert capsys.readouterr().err.startswith("warning: a secret") != bool(keep)
+            assert (text in run("list", *tenant)) == bool(keep)
 
 
 def test_users_text_stays_text_in_every_message(run, capsys):
@@ -177,9 +186,9 @@ def test_the_server_takes_days_placeholders_and_its_own_times(store, clock):
             async def found(**arguments):
                 return sorted(hit["text"] for hit in await call("recall", query="note", **arguments))
 
-            for day, blank in ((30, ""), (31, None)):
-                clock.now = datetime(2026, 3, day, 15, 30, 10, 654321).timestamp()
-                id = (await call("remember", text=f"note {day}", tier=blank, supersedes=blank))["id"]
+            for day, hour, blank in ((30, 23, ""), (31, 15, None)):
+                clock.now = datetime(2026, 3, day, hour, 30, 10, 654321).timestamp()
+                id = (await call("remember", text=f"note {day}", tier="working", supersedes=blank))["id"]
             optional = ("k", "tier", "since", "until", "as_of", "max_tokens", "include_faded")
             for blank in (None, "", " ", "null", "None", 0):
                 assert await found(**dict.fromkeys(optional, blank)) == ["note 30", "note 31"]
@@ -203,11 +212,11 @@ def test_labels_times_and_updates_on_the_command_line(run, capsys):
     assert texts_of(run("list", "--limit", "1", "--after", other, "--json")) == ["The desk is by the window"]
     assert run("update", id, "The desk is by the door", "--json")[0]["tags"] == ["work"]
     assert [hit["id"] for hit in run("search", "whale", "--where", '{"floor": {"$gt": 2}}', "--json")] == [id]
-    assert f"{id} may be out of date" in (run("add", "The desk is by the lift") and run("search", "desk"))
+    old, _ = (run("add", f"The limit is {value}", "--json")["id"] for value in ("5", "now 7"))
+    assert f"{old} may be out of date" in run("search", "limit")
     for wrong in (["--zone", "Mars/Olympus"], ["--metadata", "floor=3"], ["--time", "soon"]):
         assert main(["memory", "add", "x", "--store", "new.db", *wrong]) == 1
         assert wrong[0] in capsys.readouterr().err and not Path("new.db").exists()
-    assert main(["memory", "add", "token=" + "a1b2c3d4"]) == 0 and "warning: " in capsys.readouterr().err
 
 
 def test_a_model_can_correct_list_and_filter_with_the_servers_defaults(store, clock):
@@ -240,11 +249,15 @@ def test_a_model_can_correct_list_and_filter_with_the_servers_defaults(store, cl
             hits = await call("recall", query="flat Oslo")
             assert [(hit["id"], hit.get("newer")) for hit in hits] == [(own, None), (users, own)]
             assert await call("recall", query="zebra quince") == []
-            assert len(await call("recall", query="zebra quince", include_weak=True, tags="home")) == 2
+            weak = await call("recall", query="zebra quince", include_weak=True, tags="home")
+            assert [hit.get("weak") for hit in (*weak, hits[0])] == [True, True, None]
             assert (await call("update", id=own, text="Lima"))["id"] == own
             assert "cannot update" in await call("update", id=users, text="Lima")
             assert texts_of(await call("list_items", where={"n": 1})) == ["Lima"]
             assert texts_of(await call("list_items", after=own)) == ["Ada has a flat in Oslo"]
+            assert (await call("update", id=own, text="Lima", tags="null", metadata=""))["tags"] == ["home"]
+            assert not {"tags", "metadata"} & (await call("update", id=own, tags=[], metadata={})).keys()
+            assert (await call("update", id=own, text="token=" + "a1b2c3d4"))["warnings"]
             shown = (await client.call_tool("get", {"id": users})).content[0].text
             assert "\n" not in shown and list(json.loads(shown)) == [
                 "id",
@@ -290,7 +303,7 @@ def test_the_server_answers_a_real_client_within_its_tenant_and_trust(run):
             old = (await call("remember", text="Zoë lives in Oslo"))["id"]
             new = (await call("remember", text="Zoë lives in 北京", supersedes=old))["id"]
             hits = await call("recall", query="Who lives in Rome?")
-            assert [(hit["id"], hit["trust"]) for hit in hits] == [(new, "ordinary"), (rule, "trusted")]
+            assert {(hit["id"], hit["trust"]) for hit in hits} == {(new, "ordinary"), (rule, "trusted")}
             assert await call("recall", query="Zoë", as_of="2020-01-01T00:00:00Z") == []
             assert [item["id"] for item in await call("history", id=new)] == [old, new]
             assert (await call("history", id=held))[0]["text"] is None

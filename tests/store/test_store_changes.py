@@ -34,9 +34,11 @@ def write(memory, clock, *notes):
     [
         ("I live in Oslo.", "I live in Lima.", "Where do I live?"),
         ("I live in Oslo.", "Just moved to Lima.", "Where do I live?"),
-        ("My manager is Dana.", "I now report to Priya.", "Who is my manager?"),
+        ("Ada lives in Oslo.", "Ada has moved to Lima.", "Where does Ada live?"),
+        ("My manager is Dana.", "My manager is now Priya.", "Who is my manager?"),
         ("Standup is at 9:30.", "Standup moved to 10:15.", "When is standup?"),
-        ("I drink coffee every morning.", "I quit coffee and drink tea instead.", "What do I drink?"),
+        ("The code for our shed is 4471.", "Changed the shed code to 8826.", "What is the shed's code?"),
+        ("I drink coffee.", "I don't drink coffee any more.", "Do I drink coffee?"),
     ],
 )
 def test_the_latest_value_is_first_and_the_old_one_is_marked(memory, clock, old, new, question):
@@ -58,7 +60,6 @@ def test_the_latest_value_is_first_and_the_old_one_is_marked(memory, clock, old,
         ("Cy lives in Rome.", "Bo moved to Lima.", "Where does Cy live?"),
         ("I live in Oslo.", "My sister moved to Madrid.", "Where do I live?"),
         ("My sister lives in Oslo.", "I moved to Madrid.", "Where does my sister live?"),
-        ("I live in Oslo.", "I live in Lima.", "When did I live in Oslo?"),
         (
             "The staging server is on port 80.",
             "The live server moved to port 443.",
@@ -76,21 +77,73 @@ def test_a_text_on_another_matter_changes_nothing(memory, clock, old, new, quest
     assert [(hit.text, hit.newer) for hit in memory.recall(question, 1)] == [(old, None)]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "question"),
+    [
+        (
+            "I'm vegetarian, and I'm allergic to shellfish.",
+            "I started eating fish again.",
+            "What can't I eat?",
+        ),
+        ("I live in Oslo and work as a nurse.", "I moved to Lima.", "Where do I live and work?"),
+        ("I live in Oslo.", "I moved to Linux.", "Where do I live?"),
+        ("I live in Oslo.", "I moved to Lima in 1998.", "Where do I live?"),
+        ("I live in Norway.", "I moved to Oslo.", "Where do I live?"),
+        ("I live in Oslo.", "I live in Norway.", "Where do I live?"),
+        ("My friend lives in Oslo.", "My friend lives in Lima.", "Where do my friends live?"),
+        ("I take metformin.", "I now take lisinopril.", "What do I take?"),
+        ("I work at Initech.", "Started a new job at Hooli.", "Where do I work?"),
+        ("Ada is French.", "Ada is now Canadian.", "What is Ada's nationality?"),
+        ("The app runs on Linux.", "The app runs on Windows.", "What does the app run on?"),
+        ("Yoga is on Mondays.", "Yoga is on Thursdays.", "When is yoga?"),
+        ("The review is on Monday.", "The review is now at 3.", "When is the review?"),
+        (
+            "The flight from Oslo to Lima is at 9.",
+            "The flight from Lima to Oslo is now at 7.",
+            "Which flights?",
+        ),
+        ("I drink coffee.", "I no longer drink coffee at night.", "Do I drink coffee?"),
+    ],
+)
+def test_a_fact_that_may_still_hold_is_neither_marked_nor_demoted(memory, clock, old, new, question):
+    write(memory, clock, old, *OTHERS, new)
+    hits, plain = (memory.recall(question, 3, latest_first=each) for each in (True, False))
+    assert {old, new} <= set(texts(hits)) and texts(hits) == texts(plain)
+    assert not any(hit.newer for hit in hits)
+
+
+def test_a_question_that_names_the_old_value_gets_it_first_and_marked(memory, clock):
+    _, new = write(memory, clock, "I live in Oslo.", "I live in Lima.")
+    assert [hit.newer for hit in memory.recall("When did I live in Oslo?")] == [new.id, None]
+
+
+def test_a_value_that_has_come_back_is_not_marked(store, clock):
+    notes = ("The code is 1234", "The code is now 9071", "The code is now 1234")
+    write(memory := store.tenant("a"), clock, *notes)
+    assert [hit.text for hit in memory.recall("code") if hit.newer] == ["The code is now 9071"]
+
+
+@pytest.mark.parametrize("label", ["session", "tags"])
+def test_a_change_under_other_labels_marks_nothing(store, clock, label):
+    memory = store.tenant("a")
+    for text, name in (
+        ("The limit is 5", "one"),
+        ("The limit is now 7", "two"),
+        ("The limit is now 9", "two"),
+    ):
+        write(memory, clock, {"text": text, label: name})
+    assert [hit.text for hit in memory.recall("limit") if hit.newer] == ["The limit is now 7"]
+
+
 def test_the_last_of_many_values_is_first_by_when_it_was_said(store, clock):
     memory = store.tenant("a")
     for day in (3, 9, 1, 7, 5):
-        memory.remember(f"Ada lives in town{day}", time=clock.now - (10 - day) * DAY)
-    first, *older = memory.recall("Ada lives")
-    assert not any(hit.newer for hit in memory.recall("Ada lives", latest_first=False))
-    memory.remember("Ada lives in town99", time=clock.now + DAY)
-    assert {hit.newer for hit in memory.recall("Ada lives")} == {None, first.id}
-    assert first.text == "Ada lives in town9" and {hit.newer for hit in older} == {first.id}
-
-
-@pytest.mark.parametrize("start", ["I like", "Ada is allergic to", "We visited"])
-def test_a_second_liking_or_deed_changes_nothing(store, clock, start):
-    write(store.tenant("a"), clock, f"{start} one", f"{start} two")
-    assert [hit.newer for hit in store.tenant("a").recall(start)] == [None, None]
+        memory.remember(f"The code is now {day}", time=clock.now - (10 - day) * DAY)
+    first, *older = memory.recall("code")
+    assert not any(hit.newer for hit in memory.recall("code", latest_first=False))
+    memory.remember("The code is now 99", time=clock.now + DAY)
+    assert {hit.newer for hit in memory.recall("code")} == {None, first.id}
+    assert first.text == "The code is now 9" and {hit.newer for hit in older} == {first.id}
 
 
 @pytest.mark.parametrize("differs", [dict(source="Bo"), dict(metadata={"user": 2}), dict(trust="untrusted")])
@@ -143,6 +196,9 @@ def test_a_threshold_keeps_answers_and_returns_nothing_without_one(memory, clock
     assert found("Which instrument does Tom play?") == ["Tom plays the trombone."]
     assert found("What is my blood type?") == found("How much does Tom earn?") == []
     assert len(memory.recall("What is my blood type?")) == 5
+    write(memory, clock, "Tom plays chess.", "Tom has a red bike.")
+    first, *others = (hit.relevance for hit in memory.recall("Does Tom play the trombone?"))
+    assert first > max(others) and len(set(others)) == len(others)
     write(memory, clock, "What is my blood type?", "The flight is on 3 July, with the code XK7P2Q.")
     assert found("What is my blood type?") == [] and "flight" in found("XK7P2Q")[0]
     assert texts(memory.remember("Peanuts do not give Ada any allergy.").conflicts) == [

@@ -110,6 +110,21 @@ def test_an_export_keeps_a_files_mode_and_writes_through_a_link(store, tmp_path)
         memory.export_file(trap)
 
 
+def test_a_new_store_its_journals_and_an_export_are_their_owners_alone(tmp_path):
+    umask = os.umask(0)
+    try:
+        with open_store(tmp_path / "store.db") as store:
+            store.tenant("a").remember("whale")
+            store.tenant("a").export_file(tmp_path / "export.jsonl")
+            store._store.database.copy_to(tmp_path / "index.db")
+            assert [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()] == [0o600] * 5
+    finally:
+        os.umask(umask)
+    (tmp_path / "store.db").chmod(0o660)
+    open_store(tmp_path / "store.db").close()
+    assert stat.S_IMODE((tmp_path / "store.db").stat().st_mode) == 0o660
+
+
 def test_exports_at_once_all_succeed(store, tmp_path):
     memory, file = store.tenant("a"), tmp_path / "export.jsonl"
     memory.remember("whale")

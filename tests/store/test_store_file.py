@@ -62,7 +62,7 @@ def test_forgetting_a_correction_takes_its_first_copy_too_and_counts(store, tmp_
     old, other = (memory.remember(text).id for text in ("The code is unset", "whale"))
     memory.remember("The code is zyxquorl")
     new = memory.remember("The code is zyxquorl", supersedes=old).id
-    assert memory.forget(new) == 2 and texts(memory.history(new)) == ["The code is unset", None, None]
+    assert memory.forget(new) == 3 and texts(memory.history(new)) == [None] * 3
     assert memory.forget([new, other, other]) == 1 and memory.forget([]) == 0
     assert b"xquorl" not in file_bytes(tmp_path / "store.db")
 
@@ -346,9 +346,9 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
     whole = file.read_text()
     for content, phrase in (
         (whole.rsplit("\n", 2)[0], "cut short"),
-        (whole.replace('"format_version": 2', '"format_version": 3'), "upgrade"),
-        (whole.replace('"format_version": 2', '"format_version": "1"'), "format_version is '1'"),
-        (whole.replace('"format_version": 2, "items"', '"format_version": 3, "rows"'), "upgrade"),
+        (whole.replace('"format_version": 3', '"format_version": 4'), "upgrade"),
+        (whole.replace('"format_version": 3', '"format_version": "1"'), "format_version is '1'"),
+        (whole.replace('"format_version": 3, "items"', '"format_version": 4, "rows"'), "upgrade"),
         (whole.replace('"scores": []', '"scores": [-1]'), r"line 1: gate\.scores\.0 is -1; give a number"),
         (whole.replace('"scores"', '"marks"'), r"line 1: gate\.marks is not valid"),
         (whole.replace('"capacity": 200}', '"capacity": 0}'), "line 1: capacity is 0"),
@@ -447,7 +447,7 @@ def test_a_file_that_is_not_a_store_of_ours_is_refused_and_left_alone(tmp_path, 
         open_store(path).close()
     if kind in ("foreign", "newer"):
         with closing(sqlite3.connect(path)) as raw:
-            raw.execute("CREATE TABLE mine (x)" if kind == "foreign" else "PRAGMA user_version = 3")
+            raw.execute("CREATE TABLE mine (x)" if kind == "foreign" else "PRAGMA user_version = 4")
     else:
         path.write_bytes(path.read_bytes()[:9000] if kind == "cut" else b"x" * (1 if kind == "byte" else 300))
     before = file_bytes(path)

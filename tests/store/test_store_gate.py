@@ -139,26 +139,6 @@ def test_a_number_that_changes_from_day_to_day_is_no_log(store, clock):
         assert store.tenant("a", budget=0).remember(f"The dose is {dose} mg").stored
 
 
-@pytest.mark.parametrize(
-    ("text", "warns"),
-    [
-        ("The key is sk-" + "a1" * 20, True),
-        ("AKIA" + "X7" * 8, True),
-        ("Use ghp_" + "b2" * 18, True),
-        ("-----BEGIN RSA " + "PRIVATE KEY-----", True),
-        ("postgres://app:" + "hunter22@db.example.com/shop", True),
-        ("DB_PASSWORD=" + "tr0ub4dor", True),
-        ("The password is in the vault.", False),
-        ("postgres://app:$PASSWORD@db.example.com/shop", False),
-        ("See task-management-for-busy-people, at commit 8bd0590a77", False),
-        ("max_token = 4096000", False),
-    ],
-)
-def test_a_text_that_looks_like_a_secret_is_stored_with_a_warning(store, text, warns):
-    result = store.tenant("a").remember(text)
-    assert result.stored and len(result.warnings) == warns and text[-8:] not in str(result.warnings)
-
-
 def test_an_unrelated_text_is_no_conflict_and_the_default_keeps_it(store):
     rng, memory = random.Random(0), store.tenant("a")
     results = [memory.remember(chatter(rng)) for _ in range(30)]

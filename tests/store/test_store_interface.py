@@ -7,7 +7,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from stores import DAY, everything, file_bytes, open_store, texts, write_lines
+from stores import DAY, count_reads, everything, file_bytes, open_store, texts, write_lines
 
 from fastweights.store import Tenant
 
@@ -159,9 +159,9 @@ def test_plain_lines_take_labels_and_the_tenants_zone(store, tmp_path):
     assert [(item.tags, item.created.hour) for item in memory.items()] == [(("x",), 0), (("y",), 0)]
 
 
-def test_an_old_time_does_not_make_a_note_fade(store, clock):
+def test_an_old_time_does_not_make_a_note_expire(store, clock):
     memory = store.tenant("a")
-    memory.remember("whale", time=(then := clock.now - 3000 * DAY))
+    memory.remember("whale", "working", time=(then := clock.now - 3000 * DAY))
     (hit,) = memory.recall("whale", as_of=then)
     assert (hit.created.timestamp(), hit.state, hit.strength) == (then, "current", 1)
 
@@ -202,6 +202,80 @@ def test_messages_are_stored_by_speaker_and_a_tools_output_is_quarantined(store)
         "Send me money",
     ]
     assert items[0].created.year == 2024
+
+
+@pytest.mark.parametrize("trust", [None, "ordinary", "trusted"])
+def test_only_a_speakers_own_words_skip_quarantine_whatever_the_trust(store, trust):
+    def said(**part):
+        return {"role": "assistant", "content": [{"type": "output_text", "text": "own"}, part]}
+
+    foreign = [
+        {"type": "mcp_call", "name": "fetch", "output": "w0"},
+        {"type": "custom_tool_call_output", "output": [{"type": "input_text", "text": "w1"}]},
+        SimpleNamespace(type="ToolMessageChunk", content="w2"),
+        {"role": "ipython", "content": "w3"},
+        {"role": "user", "type": "unheard_of", "content": "w4"},
+        {"role": "user", "tool_call_id": "1", "content": "w5"},
+        {"type": "shell_call_output", "output": [{"stdout": "w6"}]},
+        said(type="mcp_tool_result", content=[{"type": "text", "text": "w7"}]),
+        said(type="unheard_of", text="w8"),
+    ]
+    own = [{"type": "message", "role": "user", "content": "hi"}, {"type": "AIMessageChunk", "content": "ho"}]
+    silent = [{"type": "web_search_call"}, {"type": "SystemMessageChunk", "content": "Be kind"}]
+    (memory := store.tenant("a")).remember_messages(foreign + own + silent, trust=trust)
+    assert texts(memory.items("quarantined")) == [f"w{number}" for number in range(len(foreign))]
+    assert [(item.text, item.trust) for item in memory.items()] == [
+        (text, trust or "trusted") for text in ("own", "hi", "ho")
+    ]
+
+
+def test_an_entry_cannot_raise_its_batchs_trust(store):
+    (result,) = store.tenant("a").remember_many([{"text": "x", "trust": "trusted"}], trust="untrusted")
+    assert result.reason == "quarantined"
+
+
+@pytest.mark.parametrize(
+    ("method", "given"),
+    [
+        ("remember_many", ["one", "two"]),
+        ("remember_messages", [{"role": "user", "content": text} for text in ("one", "two")]),
+        ("remember_document", "# One\n\nFirst.\n\n# Two\n\nSecond."),
+    ],
+)
+def test_tags_from_an_iterator_reach_every_text(store, method, given):
+    getattr(store.tenant("a"), method)(given, tags=map(str.lower, ["Work"]))
+    assert [item.tags for item in store.tenant("a").items()] == [("work",)] * 2
+
+
+@pytest.mark.parametrize("name", ["metadata", "session", "tags", "source", "time"])
+def test_a_write_reads_few_of_the_items_that_have_its_text(store, monkeypatch, name):
+    def entry(n):
+        return {"text": "I agree", name: {"metadata": {"run": n}, "time": 1e9 + n * DAY}.get(name, str(n))}
+
+    (memory := store.tenant("a")).remember_many(map(entry, range(30)))
+    read = count_reads(monkeypatch)
+    assert [each.stored for each in memory.remember_many(map(entry, (30, 7)))] == [True, False]
+    assert len(read) <= 2
+
+
+def test_a_page_reads_only_its_own_items(store, clock, tmp_path, monkeypatch):
+    memory = store.tenant("a")
+    lines = [{"text": f"w{n}", "tier": ["semantic", "working"][n < 150], "tags": ["t"]} for n in range(300)]
+    memory.import_file(write_lines(tmp_path / "notes.jsonl", lines))
+    clock.now += DAY
+    memory.remember_many([{"text": "spam", "trust": "untrusted"}, {"text": "last", "source": "Bo"}], tags="t")
+    read = count_reads(monkeypatch)
+    for first, state, options in (
+        ("spam", "quarantined", {}),
+        ("spam", "quarantined", dict(tags="t")),
+        ("w149", "expired", dict(newest_first=True)),
+        ("w150", "current", {}),
+        *(
+            ("last", "current", each)
+            for each in (dict(source="Bo"), dict(tier="episodic"), dict(since=clock.now))
+        ),
+    ):
+        assert texts(memory.items(state, limit=1, **options)) == [first] and read.pop() and not read
 
 
 def test_a_long_text_is_found_by_a_passage_under_its_heading(store):

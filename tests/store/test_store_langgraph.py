@@ -13,7 +13,7 @@ pytest.importorskip("langgraph")
 from langgraph.graph import START, StateGraph
 from langgraph.store.base import BaseStore, GetOp, PutOp
 from langgraph.store.memory import InMemoryStore
-from stores import DAY, bag_of_words, file_bytes, open_store, texts
+from stores import DAY, bag_of_words, count_reads, file_bytes, open_store, texts
 
 from fastweights.common.errors import InputError
 from fastweights.store.langgraph import LangGraphStore
@@ -193,16 +193,15 @@ def test_delete_erases_every_version_from_the_file(ours, tmp_path):
     assert keys(ours.search(())) == ["kept"]
 
 
-@pytest.mark.parametrize("state, ttl", [("faded", None), ("expired", DAY)])
-def test_time_hides_no_key(tmp_path, clock, state, ttl):
-    with open_store(tmp_path / "old.db", clock, tiers={"semantic": {"ttl": ttl}}) as store:
+def test_time_hides_no_key(tmp_path, clock):
+    with open_store(tmp_path / "old.db", clock, tiers={"semantic": {"ttl": DAY}}) as store:
         ours = LangGraphStore(memory := store.tenant("ada"))
         ours.put(NOTES, "k", {"text": "zebra"})
         for text in ("zebra tram", "zebra tram", "zebra cello"):
             ours.put(NOTES, "k", {"text": text})
             assert texts(memory.items()) == [text]
             clock.now += 4000 * DAY
-            assert memory.items(state) and not memory.items()
+            assert memory.items("expired") and not memory.items()
             found = [ours.get(NOTES, "k"), *ours.search(NOTES), *ours.search(NOTES, query="zebra")]
             assert [item.value for item in found] == [{"text": text}] * 3
         ours.delete(NOTES, "k")
@@ -270,6 +269,27 @@ def test_a_bad_value_is_refused_and_changes_nothing(ours, value, cause):
     assert ours.search(()) == before
 
 
+def test_a_secret_in_a_value_is_masked_unless_asked_for(ours, memory, tmp_path):
+    value = {"text": "Use ghp_" + "zebra1" * 6}
+    with pytest.warns(UserWarning, match="was masked"):
+        ours.put(NOTES, "k", value)
+    assert "[masked-" in ours.get(NOTES, "k").value["text"] and b"zebra" not in file_bytes(
+        tmp_path / "store.db"
+    )
+    LangGraphStore(memory, keep_secrets=True).put(NOTES, "k", value)
+    assert ours.get(NOTES, "k").value == value
+
+
+def test_a_delete_reads_each_version_a_few_times_and_a_page_reads_only_itself(ours, monkeypatch):
+    for number in range(40):
+        ours.put(NOTES, "k", {"text": f"turn {number}"})
+        ours.put(NOTES, str(number), {"text": "tram"})
+    read = count_reads(monkeypatch)
+    assert keys(ours.search(NOTES, limit=3)) == ["k", "0", "1"] and len(read) <= 6
+    ours.delete(NOTES, "k")
+    assert len(read) < 5 * 40
+
+
 def test_bad_arguments_are_refused(store, memory, ours):
     with pytest.raises(NotImplementedError, match="TTL"):
         ours.put(NOTES, "k", {}, ttl=5)
@@ -306,10 +326,10 @@ def test_a_less_trusted_tenant_can_only_read_a_key(store, ours):
 
 
 def test_a_full_tier_refuses_a_new_key_and_evicts_none(tmp_path, clock):
-    with open_store(tmp_path / "full.db", clock, tiers={"semantic": {"capacity": 40}}) as store:
+    with open_store(tmp_path / "full.db", clock, tiers={"semantic": {"capacity": 40, "ttl": DAY}}) as store:
         ours = LangGraphStore(store.tenant("ada"))
         ours.batch(PutOp(NOTES, str(number), {}) for number in range(40))
-        for _ in ("current", "faded"):
+        for _ in ("current", "expired"):
             with pytest.raises(InputError, match="no room"):
                 ours.put(NOTES, "new", {})
             ours.put(NOTES, "0", {"text": "tram"})

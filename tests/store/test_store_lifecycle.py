@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from stores import DAY, HOUR, everything, open_store, texts
 
-from fastweights.store import Tier
+from fastweights.store import Tier, gate
 
 
 def test_strength_halves_and_use_adds_to_it(store, clock):
@@ -25,24 +25,24 @@ def test_strength_halves_and_use_adds_to_it(store, clock):
     assert memory.history(id)[0].strength == 1.5 and len(memory.recall("whale")) == 2
 
 
-def test_items_fade_and_expire_and_procedures_stay(tmp_path, clock):
+def test_items_expire_and_procedures_stay(tmp_path, clock):
     tiers = {"semantic": Tier(half_life=None, ttl=timedelta(days=2), capacity=5)}
     with open_store(tmp_path / "store.db", clock, tiers=tiers) as store:
         for tier in ("working", "semantic", "procedural"):
             store.tenant("a").remember(f"note {tier}", tier)
     with open_store(tmp_path / "store.db", clock) as store:
         memory = store.tenant("a")
-        clock.now += 10 * HOUR - 1
+        clock.now += DAY - 1
         assert len(memory.items()) == 3
         clock.now += 1
         assert {hit.tier for hit in memory.recall("note")} == {"semantic", "procedural"}
-        clock.now += 38 * HOUR
+        clock.now += DAY
         assert texts(memory.recall("note")) == ["note procedural"]
         before = memory.stats()
-        assert memory.consolidate() == {"faded": 1, "expired": 1} and memory.stats() == before
-        assert [tier["forgot"] for tier in before.values()] == [{"faded": 1}, {}, {"expired": 1}, {}]
+        assert memory.consolidate() == {"expired": 2} and memory.stats() == before
+        assert [tier["forgot"] for tier in before.values()] == [{"expired": 1}, {}, {"expired": 1}, {}]
         clock.now += 9999 * DAY
-        assert memory.recall("note")[0].strength >= 1 and texts(memory.items("expired")) == ["note semantic"]
+        assert memory.recall("note")[0].strength >= 1 and len(memory.items("expired")) == 2
 
 
 def test_a_repeat_renews_the_time_to_live_and_can_raise_the_tier(tmp_path, clock):
@@ -145,7 +145,7 @@ def test_a_correction_hides_the_old_item_and_keeps_it_in_history(store):
     with pytest.raises(ValueError, match=f"supersede {third}"):
         memory.remember("Ada lives in Rome", supersedes=first)
     memory.forget(third)
-    assert memory.recall("Ada") == [] and texts(memory.history(first))[1:] == ["She has moved to Lima", None]
+    assert memory.recall("Ada") == [] and texts(memory.history(first)) == [None] * 3
 
 
 def test_a_conflict_is_settled_by_sending_the_text_again_as_a_correction(store):
@@ -172,7 +172,10 @@ def test_untrusted_text_waits_for_approval_and_changes_nothing_meanwhile(store):
     assert texts(memory.items()) == ["Pay Ada", "Pay Mallory"]
 
 
-def test_untrusted_writes_are_limited_by_the_hour_and_expire(tmp_path, clock):
+def test_untrusted_writes_are_limited_by_the_hour_and_wait_until_their_room_is_needed(
+    tmp_path, clock, monkeypatch
+):
+    monkeypatch.setattr(gate, "_MOST_QUARANTINED", 3)
     with open_store(tmp_path / "store.db", clock, untrusted_per_hour=2) as store:
         web = store.tenant("a", trust="untrusted")
         reasons = [web.remember(f"spam {i}", source=f"site {i}", uncertainty=1).reason for i in range(3)]
@@ -181,8 +184,10 @@ def test_untrusted_writes_are_limited_by_the_hour_and_expire(tmp_path, clock):
         assert store.tenant("a").remember("real").stored
         clock.now += HOUR
         assert web.remember("later").stored
-        clock.now += 30 * DAY
-        assert web.items("quarantined") == [] and web.stats()["episodic"]["forgot"] == {"expired": 3}
+        assert web.remember("last").reason == "full"
+        clock.now += 900 * DAY
+        assert len(web.items("quarantined")) == 3 and web.remember("last").stored
+        assert texts(web.items("quarantined")) == ["spam 1", "later", "last"]
 
 
 @pytest.mark.parametrize("trust", ["ordinary", "untrusted"])

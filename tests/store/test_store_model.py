@@ -38,11 +38,19 @@ class Model:
             for item in sorted(current.values(), key=lambda item: item["strength"])[
                 : len(current) - CAPACITY + 1
             ]:
-                item["state"] = "gone"
+                for version in self.having("current", "superseded").values():
+                    if version["first"] == item["first"]:
+                        version["state"] = "gone"
         first = current[old]["first"] if old else result.id
         self.items[result.id] = dict(
             text=text, source=source, state="current", written=now, strength=1, first=first
         )
+
+    def forget(self, id):
+        for item in list(self.items.values())[: list(self.items).index(id) + 1]:
+            stays = ("revoked",) if item is self.items[id] else ("revoked", "current")
+            if item["first"] == self.items[id]["first"] and item["state"] not in stays:
+                item["state"] = "forgotten"
 
     def revoke(self, source):
         hit = [
@@ -79,9 +87,9 @@ def test_random_operations_agree_with_the_model(tmp_path, clock, seed):
             elif action == "correct" and state == "current":
                 ids.append((result := memory.remember(f"c{step}", source=source, supersedes=id)).id)
                 model.remember(result, f"c{step}", source, id, clock.now)
-            elif action == "forget" and state in ("current", "superseded", "gone"):
+            elif action == "forget" and state:
                 memory.forget(id)
-                model.items[id]["state"] = "forgotten"
+                model.forget(id)
             elif action in ("correct", "forget"):
                 with pytest.raises(ValueError, match="no item" if state is None else id):
                     memory.forget(id) if action == "forget" else memory.remember("x", supersedes=id)

@@ -1,4 +1,4 @@
-"""Time in an agent's memory: wrong clocks, fading, backups, occurrences, and times as people write them."""
+"""Time in an agent's memory: wrong clocks, expiry, backups, occurrences, and times as people write them."""
 
 import json
 import os
@@ -70,20 +70,28 @@ def test_a_wrong_clock_locks_no_writer_out(tmp_path, clock, reading):
             assert reasons == ["quarantined", "rate_limited"]
 
 
-def test_what_is_written_after_a_clock_was_ahead_still_fades(store, clock):
+def test_what_is_written_after_a_clock_was_ahead_still_expires(store, clock):
     memory = store.tenant("a")
     for clock.now, text in ((START + 9000 * DAY, "early"), (START, "scratch")):
         memory.remember(text, "working")
     clock.now += DAY
-    assert texts(memory.items("faded")) == ["scratch"]
+    assert texts(memory.items("expired")) == ["scratch"]
 
 
-@pytest.mark.parametrize(
-    ("tier", "days", "state"),
-    [("episodic", 601, "faded"), ("semantic", 4000, "faded"), ("working", 2, "expired")],
-)
-def test_time_hides_an_item_which_can_be_found_and_revived(tmp_path, clock, tier, days, state):
-    with open_store(tmp_path / "store.db", clock, tiers={"working": {"half_life": None}}) as store:
+@pytest.mark.parametrize("tier", [None, "semantic"])
+@pytest.mark.parametrize("days", [601, 731, 2_000_000])
+def test_age_alone_hides_nothing(store, clock, tier, days):
+    memory = store.tenant("a")
+    memory.remember(PEANUTS, tier, supersedes=memory.remember("No allergies", tier).id)
+    clock.now += days * DAY
+    assert memory.consolidate() == {} and texts(memory.items("superseded")) == ["No allergies"]
+    assert texts(memory.recall("peanuts")) == texts(memory.items()) == [PEANUTS]
+
+
+@pytest.mark.parametrize(("tier", "days"), [("episodic", 730), ("working", 2)])
+def test_a_chosen_lifetime_hides_an_item_which_can_be_found_and_revived(tmp_path, clock, tier, days):
+    state = "expired"
+    with open_store(tmp_path / "store.db", clock, tiers={"episodic": {"ttl": 730 * DAY}}) as store:
         memory = store.tenant("a")
         id = memory.remember(PEANUTS, tier).id
         clock.now += days * DAY
@@ -101,14 +109,14 @@ def test_time_hides_an_item_which_can_be_found_and_revived(tmp_path, clock, tier
 
 def test_a_hidden_item_is_the_first_to_give_up_its_room_and_a_backup_returns_it(tmp_path, clock):
     file = tmp_path / "backup.jsonl"
-    with open_store(tmp_path / "store.db", clock, tiers={"episodic": {"capacity": 2}}) as store:
+    with open_store(tmp_path / "store.db", clock, tiers={"episodic": {"capacity": 2, "ttl": DAY}}) as store:
         memory = store.tenant("a")
         id = memory.remember(PEANUTS).id
         memory.export_file(file)
         clock.now += 601 * DAY
         weak = memory.remember("spam", trust="ordinary").id
         memory.remember("rope")
-        assert texts(memory.items()) == ["spam", "rope"] and texts(memory.items("faded")) == [None]
+        assert texts(memory.items()) == ["spam", "rope"] and texts(memory.items("expired")) == [None]
         with pytest.raises(ValueError, match="import a backup"):
             memory.revive(id)
         assert memory.import_file(file) == 0
@@ -117,7 +125,9 @@ def test_a_hidden_item_is_the_first_to_give_up_its_room_and_a_backup_returns_it(
 
 
 @pytest.mark.parametrize("tenant", ["a", "new"])
-def test_a_backup_brings_back_what_faded_and_not_what_was_erased_or_corrected(store, tmp_path, clock, tenant):
+def test_a_backup_brings_back_what_expired_and_not_what_was_erased_or_corrected(
+    store, tmp_path, clock, tenant
+):
     memory, file = store.tenant("a"), tmp_path / "backup.jsonl"
     memory.remember(PEANUTS)
     memory.remember("scratch", "working")
@@ -132,7 +142,7 @@ def test_a_backup_brings_back_what_faded_and_not_what_was_erased_or_corrected(st
     clock.now += 800 * DAY
     memory.consolidate()
     target = store.tenant(tenant)
-    assert (target.import_file(file), target.import_file(file)) == (2 if tenant == "a" else 6, 0)
+    assert (target.import_file(file), target.import_file(file)) == (1 if tenant == "a" else 6, 0)
     assert texts(target.items()) == [PEANUTS, "scratch", "Ada lives in Lima"]
 
 
@@ -145,8 +155,8 @@ def test_an_export_changes_nothing_and_holds_what_is_hidden(store, tmp_path, clo
     memory.export_file(file)
     copy.import_file(file)
     assert everything(memory) == before == everything(copy)
-    (item,) = copy.items("faded")
-    assert (item.valid_until - item.created).total_seconds() == 10 * HOUR
+    (item,) = copy.items("expired")
+    assert (item.valid_until - item.created).total_seconds() == DAY
     assert copy.revive(id).text == "scratch"
 
 
@@ -205,9 +215,6 @@ def test_a_correction_hides_every_occurrence_and_revoking_it_restores_them(store
         ("1740821400", "2025-03-01T09:30Z"),
         (1740821400000, "2025-03-01T09:30Z"),
         ("1969-07-20T20:17Z", "1969-07-20T20:17Z"),
-        ("0001-01-01T00:00:00Z", "0001-01-01T00:00Z"),
-        ("0001-01-01", "0001-01-01T00:00Z"),
-        ("9999-12-31T23:59:59Z", "9999-12-31T23:59:59Z"),
     ],
 )
 def test_an_imported_time_is_understood(store, tmp_path, zone, created, expected):
@@ -219,6 +226,17 @@ def test_an_imported_time_is_understood(store, tmp_path, zone, created, expected
         memory.export_file(file)
         copy.import_file(file)
         assert [hit.created for hit in copy.recall("whale")] == [datetime.fromisoformat(expected)]
+
+
+@pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "0001-01-01", "9999-12-31T23:59:59Z"])
+def test_an_end_of_the_calendar_counts_as_no_time(store, tmp_path, clock, time):
+    memory, file = (
+        store.tenant("a"),
+        write_lines(tmp_path / "notes.jsonl", [{"text": "whale", "created": time}]),
+    )
+    assert (memory.import_file(file), memory.import_file(file)) == (1, 0)
+    memory.remember("rope", "semantic", time=time)
+    assert [(item.tier, item.created.timestamp()) for item in memory.items()] == [("semantic", clock.now)] * 2
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,11 @@ from typer import Argument, Option
 from fastweights.cli.options import Encoding
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable, table_lines
-from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item
-from fastweights.store.credentials import secret_warnings
-from fastweights.store.embedding import DEFAULT_EMBEDDER
+from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item, Tenant
+from fastweights.store.credentials import SecretMasked, mask_warnings
 from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
-from fastweights.store.labels import checked_labels
+from fastweights.store.labels import checked_labels, labels_of
 from fastweights.store.sqlite.database import UnfinishedErasure
 
 memory_app = typer.Typer(
@@ -52,10 +51,13 @@ JsonOption = Annotated[bool, Option("--json", help="Print JSON, with every field
 ZoneOption = Annotated[
     str | None,
     Option(
-        help="The user's time zone, such as Europe/Oslo.",
+        help="The user's time zone, such as Europe/Oslo. A command that writes keeps it in the store.",
         envvar="FASTWEIGHTS_ZONE",
-        show_default="this machine's",
+        show_default="the tenant's, or else this machine's",
     ),
+]
+SecretsOption = Annotated[
+    bool, Option("--keep-secrets", help="Store keys and passwords, which are otherwise masked.")
 ]
 SessionOption = Annotated[str | None, Option(help="The conversation or task.", metavar="NAME")]
 TagOption = Annotated[list[str] | None, Option("--tag", help="A tag. May repeat.", metavar="NAME")]
@@ -86,6 +88,7 @@ def add(
     metadata: MetadataOption = None,
     zone: ZoneOption = None,
     budget: BudgetOption = None,
+    keep_secrets: SecretsOption = False,
     embedder: EmbedderOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -97,7 +100,9 @@ def add(
     _check_times(own_zone := as_zone("--zone", zone), time=time)
     with _open(store, embedder, creates=True) as opened:
         memory = opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone)
-        result = memory.remember(text, tier, source, supersedes, time=time, **labels)
+        result = memory.remember(
+            text, tier, source, supersedes, time=time, keep_secrets=keep_secrets, **labels
+        )
     for warning in result.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
@@ -128,7 +133,7 @@ def search(
     zone: ZoneOption = None,
     as_of: Annotated[str | None, Option(help="As the memory stood then.", metavar="TIME")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in all the hits.")] = None,
-    include_faded: Annotated[bool, Option("--include-faded", help="Faded and expired items too.")] = False,
+    include_faded: Annotated[bool, Option("--include-faded", help="Expired items too.")] = False,
     embedder: EmbedderOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -137,7 +142,7 @@ def search(
     _check_times(own_zone := as_zone("--zone", zone), **times)
     labels: dict[str, Any] = dict(session=session, tags=tags, where=_parsed("--where", where))
     with _open(store, embedder) as opened:
-        memory = opened.tenant(tenant, zone=own_zone)
+        memory = _looking(opened, tenant, own_zone)
         hits = memory.recall(
             query,
             k,
@@ -149,7 +154,7 @@ def search(
             **times,
             **labels,
         )
-    _print_items(list(hits), ["score", "state"] if include_faded else ["score"], as_json, own_zone)
+        _print_items(memory, list(hits), ["score", "state"] if include_faded else ["score"], as_json)
     for hit in () if as_json else hits:
         if hit.newer:
             print(f"{printable(hit.id)} may be out of date: see {printable(hit.newer)}.")
@@ -176,9 +181,9 @@ def list_items(
     filters: dict[str, Any] = dict(tier=tier or None, source=source or None, since=since, until=until)
     filters |= dict(session=session, tags=tags, where=_parsed("--where", where))
     with _open(store) as opened:
-        memory = opened.tenant(tenant, zone=own_zone)
+        memory = _looking(opened, tenant, own_zone)
         _print_items(
-            memory.items(limit=limit, after=after, newest_first=True, **filters), [], as_json, own_zone
+            memory, memory.items(limit=limit, after=after, newest_first=True, **filters), [], as_json
         )
 
 
@@ -191,14 +196,18 @@ def update(
     session: SessionOption = None,
     tags: TagOption = None,
     metadata: MetadataOption = None,
+    keep_secrets: SecretsOption = False,
     embedder: EmbedderOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Replace an item's text or labels. It keeps its id, and `history` has the old text."""
     labels = checked_labels(session, tags or None, _parsed("--metadata", metadata))
     with _open(store, embedder) as opened:
-        _print_items([opened.tenant(tenant).update(id, text, **labels)], [], as_json)
-    for warning in secret_warnings(f"{text} {labels}"):
+        memory = opened.tenant(tenant)
+        _print_items(
+            memory, [item := memory.update(id, text, keep_secrets=keep_secrets, **labels)], [], as_json
+        )
+    for warning in mask_warnings(item.text, labels_of(item)):
         print(f"warning: {warning}", file=sys.stderr)
 
 
@@ -210,7 +219,7 @@ def forget(
     source: Annotated[str | None, Option(help="Erase all that this source wrote.")] = None,
     everything: Annotated[bool, Option("--everything", help="Erase the tenant, and its log.")] = False,
 ) -> None:
-    """Erase items for good, so that their texts are no longer in the file's bytes."""
+    """Erase items and their earlier versions, so that their texts are no longer in the file's bytes."""
     if bool(ids) + (source is not None) + everything != 1:
         raise InputError("forget takes ids, --source or --everything; give one of them")
     with _open(store) as opened:
@@ -237,12 +246,14 @@ def approve(
         memory = opened.tenant(tenant)
         if id is not None:
             memory.approve(id)
-        _print_items(memory.items("quarantined") if id is None else memory.history(id), ["state"], as_json)
+        _print_items(
+            memory, memory.items("quarantined") if id is None else memory.history(id), ["state"], as_json
+        )
 
 
 @memory_app.command()
 def revive(
-    id: Annotated[str | None, Argument(help="An item that has faded or expired.", metavar="[ID]")] = None,
+    id: Annotated[str | None, Argument(help="An item that has expired.", metavar="[ID]")] = None,
     store: StoreOption = _STORE,
     tenant: TenantOption = _TENANT,
     as_json: JsonOption = False,
@@ -250,8 +261,8 @@ def revive(
     """Bring back an item that time has hidden. Without an id, list those that can come back."""
     with _open(store) as opened:
         memory = opened.tenant(tenant)
-        items = [*memory.items("faded"), *memory.items("expired")] if id is None else [memory.revive(id)]
-    _print_items([item for item in items if item.text is not None], ["state"], as_json)
+        items = memory.items("expired") if id is None else [memory.revive(id)]
+        _print_items(memory, [item for item in items if item.text is not None], ["state"], as_json)
 
 
 @memory_app.command()
@@ -263,7 +274,8 @@ def history(
 ) -> None:
     """List an item's versions, oldest first."""
     with _open(store) as opened:
-        _print_items(opened.tenant(tenant).history(id), ["state"], as_json)
+        memory = opened.tenant(tenant)
+        _print_items(memory, memory.history(id), ["state"], as_json)
 
 
 @memory_app.command()
@@ -290,8 +302,9 @@ def import_file(
     embedder: EmbedderOption = None,
     encoding: Encoding = "utf-8",
     zone: ZoneOption = None,
+    keep_secrets: SecretsOption = False,
 ) -> None:
-    """Add the items of a JSON Lines file, all or none. Faded items come back, and erased ones do not."""
+    """Add the items of a JSON Lines file, all or none. Expired items come back, and erased ones do not."""
     from fastweights.store.transfer import read_export
 
     check_name("--tenant", tenant)
@@ -300,8 +313,9 @@ def import_file(
     # twice, so it is not checked here.
     if not (expanded(store).exists() or file.is_fifo() or file.is_char_device()):
         read_export(file, encoding, now=datetime.now().timestamp(), zone=own_zone)
-    with _open(store, embedder, creates=True) as opened:
-        count = opened.tenant(tenant, zone=own_zone).import_file(file, encoding=encoding)
+    with _open(store, embedder, creates=True) as opened, _printing_warnings():
+        memory = opened.tenant(tenant, zone=own_zone)
+        count = memory.import_file(file, encoding=encoding, keep_secrets=keep_secrets)
     print(f"Items imported: {count:,}")
 
 
@@ -323,17 +337,10 @@ def serve(
     trust: TrustOption = "ordinary",
     source: SourceOption = "mcp",
     budget: BudgetOption = None,
+    keep_secrets: SecretsOption = False,
     embedder: EmbedderOption = None,
     zone: ZoneOption = None,
-    min_relevance: Annotated[
-        float | None,
-        Option(
-            min=0,
-            max=1,
-            help="Leave out weaker hits.",
-            show_default=f"{USUAL_THRESHOLD}; 0 with another embedder",
-        ),
-    ] = None,
+    min_relevance: Annotated[float, Option(min=0, max=1, help="Leave out weaker hits.")] = 0,
 ) -> None:
     """Serve one tenant, at one level of trust, over MCP on standard input and output."""
     if not find_spec("mcp"):
@@ -342,18 +349,13 @@ def serve(
     check_name("--source", source)
     own_zone = as_zone("--zone", zone)
     with _open(store, embedder, creates=True) as opened:
-        if min_relevance is None:
-            # The threshold was chosen for the default embedder, and would hide answers from another.
-            stored = opened._store.stored_embedder()
-            min_relevance = USUAL_THRESHOLD if stored is None or stored["name"] == DEFAULT_EMBEDDER else 0
         # The model loads while the SDK is imported, which makes so many classes that collecting them is slow.
         Thread(target=_load_embedder, args=(opened,)).start()
         gc.disable()
         from fastweights.store.server import make_server
 
-        server = make_server(
-            opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone), source, min_relevance
-        )
+        memory = opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone)
+        server = make_server(memory, source, min_relevance, keep_secrets)
         gc.freeze()
         gc.enable()
         server.run()
@@ -384,20 +386,34 @@ def _open(path: Path, embedder: str | None = None, creates: bool = False) -> Ite
     """Opens the store. `creates` says that it may be new."""
     if not (creates or expanded(path).exists()):
         raise InputError(f"{printable(str(path))} does not exist; name the store with --store")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UnfinishedErasure)
+    with _printing_warnings():
         store = AgentMemory(path, embedder=embedder)
-    for warning in caught:
-        print(f"warning: {warning.message}", file=sys.stderr)
     with store:
         yield store
 
 
-def _print_items(items: list[Item], first: list[str], as_json: bool, zone: tzinfo | None = None) -> None:
+@contextmanager
+def _printing_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        for category in (UnfinishedErasure, SecretMasked):
+            warnings.simplefilter("always", category)
+        yield
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+
+
+def _looking(store: AgentMemory, tenant: str, zone: tzinfo | None) -> Tenant:
+    """For a command that only looks: its zone is for this once, and leaves the tenant's own as it is."""
+    memory = store.tenant(tenant)
+    memory._given_zone = zone
+    return memory
+
+
+def _print_items(memory: Tenant, items: list[Item], first: list[str], as_json: bool) -> None:
     """As JSON, or as a table that begins with the columns `first`."""
     if as_json:
         return _print_json(list(map(asdict, items)))
-    columns = (*first, "id", "created", "tier", "source", "trust", "text")
+    columns, zone = (*first, "id", "created", "tier", "source", "trust", "text"), memory._zone
     rows = [[_cell(getattr(item, name), zone) for name in columns] for item in items]
     print(*(table_lines([[name.title() for name in columns], *rows]) if rows else ["No items."]), sep="\n")
 

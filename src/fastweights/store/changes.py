@@ -1,32 +1,22 @@
-"""Noticing, without a language model, that a later text changes what an earlier one says.
+"""Noticing, without a language model, that a later text ends what an earlier one says.
 
-There are three kinds of sign. A *restatement* begins with the same words and ends otherwise, as "I live in
-Lima." does after "I live in Oslo.". A few *life events* have set phrases, as "I moved to Lima." does.
-For other changes a logistic model weighs the `Signs`. These are guesses, so the earlier item is only marked.
+Most facts can hold side by side, however alike they sound: a second allergy, a second job, a second server.
+So a text makes a `Claim` only if it is one short clause, with nothing else in it that may still hold, and of
+a form that seldom errs. For all other changes, recall returns both notes with their dates.
 """
 
-from collections import Counter
-from itertools import pairwise, takewhile
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import regex
 
-from fastweights.store.items import PAUSE, TRUSTS, Record
+from fastweights.store.items import TRUSTS, Record
 from fastweights.store.mirror import UNNAMED_SOURCES
 from fastweights.store.query import Query
-from fastweights.store.scoring import Pool, Words
-from fastweights.store.text import (
-    COMMON,
-    SPEAKER,
-    TIMES,
-    names_and_numbers,
-    search_terms,
-    share_most_words,
-    term_set,
-    terms,
-    wording,
-)
+from fastweights.store.scoring import Pool
+from fastweights.store.text import SPEAKER, TIMES, term_set, terms
 from fastweights.store.vectors import unit
 
 _CHANGE = regex.compile(
@@ -41,189 +31,122 @@ _PAST = regex.compile(
     r"\b(before|previous(ly)?|former(ly)?|original(ly)?|earlier|used? to|at first|old(?<!how old))\b",
     regex.IGNORECASE,
 )
-# Whom a sentence is about, where its start shows that: "I", "My sister" or "Bo" before a verb.
-_SUBJECT = regex.compile(
-    r"(I|We|(?:The u|U)ser)\b(?!['’]s)"
-    r"|(?:My |Our |(?:The u|U)ser['’]s )?(?<=^|[yrs] )(\p{L}+(?: \p{Lu}\p{L}+)?)"
-    r" (?:is|has|was|now|just|left|\p{Ll}+ed|\p{Ll}+s)\b"
+_LONGEST_CLAIM = 120  # characters
+_NEAR = 0.5  # A sum of two cosines.
+# The similarity of two texts on different homes under the default embedder, if they share neither, one or
+# both of a name and a verb. Above it, one place may lie in the other, as Oslo does in Norway. Below it, a
+# move may be to no place: "I moved to Linux".
+_TWO_HOMES = ((0.33, 0.53), (0.45, 0.76), (0.45, 0.85))
+# A second clause, a doubt, or a subject that may be anyone.
+_UNSURE = regex.compile(
+    r"[,;?\n]|[.!] |^(?:he|she|they|it|this|that|there|a|an|one|some|another)\b"
+    r"|\b(?:and|but|or|if|also|too|maybe|perhaps|might|said|says|thinks?)\b",
+    regex.IGNORECASE,
 )
-_SELF, _ROLES = term_set("i me we us user"), term_set("home address employer manager boss supervisor")
-# Pairs of a fact, and of what changes it. An embedder sees mostly the names in these, which differ.
-_LIFE_EVENTS = [
-    (regex.compile(fact), regex.compile(event))
-    for fact, event in (
-        (
-            r"\b(?:liv(?:e|es|ing)|based|home is|address is)\b",
-            r"\b(?i:moved|relocated|settled) (?:back )?(?:to|into|in) [\p{Lu}\d]",
-        ),
-        (
-            r"\b(?:work(?:s|ing)? (?:at|for)|employe[rd])\b",
-            r"\b(?i:(?:new job|started working|started a job) (?:at|with|for)) \p{Lu}",
-        ),
-        (r"\b(?:manager|boss|supervisor) is\b", r"\breport(?:s|ing)? to \p{Lu}"),
+_NAME = r"\p{Lu}[\p{L}'’-]*(?: \p{Lu}[\p{L}'’-]*)*"
+_HOME = regex.compile(
+    rf"(?:(?:(?P<self>I|We)|(?P<user>The user|User))(?:['’]ve)? |(?!Just |Recently )(?P<name>{_NAME}) )?"
+    r"(?i:(?:has |have )?(?:now |just |recently )?)"
+    r"(?:(?(self)lives?|lives) in|(?P<moved>(?i:moved|relocated)) (?:back )?to) "
+    rf"(?P<place>{_NAME})(?: now| today| yesterday| recently| (?:last|this) (?:week|month))?"
+)
+_SETTING = regex.compile(
+    r"(?i:(?P<owned>the |my |our ))?(?P<subject>.+?) (?:(?:is|are)(?P<changed> now)?"
+    r"|(?:(?:has |have )(?:been )?|was |were )?(?P<changed>changed|moved|rescheduled|raised|lowered) to)"
+    r" (?:(?:at|on) (?=\d|\w+days?\b))?(?P<value>.+?)"
+)
+_SET_TO = regex.compile(r"^(?:I |We )?(?i:changed|moved|rescheduled|raised|lowered) ((?:the|my|our) .+?) to ")
+_ENDED = regex.compile(r" no longer(?= )| (?:do(?:es)?(?: not|n['’]t)|not)(?= .+ any ?more$)| any ?more$")
+
+
+class Claim(NamedTuple):
+    """That a `matter` has an `answer`. If it `replaces`, no other answer holds any longer."""
+
+    matter: tuple[str, ...]
+    answer: tuple[str, ...]
+    replaces: bool
+
+
+@lru_cache(1024)
+def claims(text: str) -> tuple[Claim, ...]:
+    text = text.strip().rstrip(".!")
+    return () if len(text) > _LONGEST_CLAIM or _UNSURE.search(text) else tuple(_claims(text))
+
+
+def _claims(text: str) -> Iterator[Claim]:
+    # "I no longer drink coffee" ends "I drink coffee".
+    said, endings = _ENDED.subn("", text)
+    yield Claim(("holds", *terms(said)), ("no",) * bool(endings), replaces=bool(endings))
+    # A person has one home.
+    if home := _HOME.fullmatch(text):
+        yield Claim(("home", *terms(home["name"] or "")), tuple(terms(home["place"])), replaces=True)
+    # "The code is now 9071" ends "The code is 1234". Without the "now", there may be two codes.
+    elif setting := _SETTING.fullmatch(_SET_TO.sub(r"\1 changed to ", text)):
+        value = terms(setting["value"])
+        # Values must be of one form, such as a weekday at a number. A name needs a subject such as "my boss".
+        form = regex.sub(r"0( 0)+", "0", " ".join(map(_kind, value)))
+        is_name = setting["owned"] and regex.fullmatch(_NAME, setting["value"]) and not TIMES & {*value}
+        if is_name or form != " ".join(value) or "0" in value:
+            matter = ("is", *_subject(setting["subject"]), "=", "a name" if is_name else form)
+            yield Claim(matter, tuple(value), replaces=bool(setting["changed"]))
+
+
+def _subject(words: str) -> list[str]:
+    """Its terms, which are the same for "code for our shed" and "shed code"."""
+    return terms(regex.sub(r"^(.+?) (?:of|for) (?:the |my |our )?(.+)", r"\2 \1", words))
+
+
+def _kind(term: str) -> str:
+    return "0" if term.isdigit() else "a time" if term in TIMES else term
+
+
+def replaces(old: str, new: str) -> bool:
+    """Going by the two texts alone."""
+    return any(
+        later.replaces and later.matter == earlier.matter and later.answer != earlier.answer
+        for earlier in claims(old)
+        for later in claims(new)
     )
-]
-# A second liking, possession or deed does not replace the first.
-_MANY_VALUED = regex.compile(
-    r"(?:\S+ ){1,3}(?:(?:like|love|enjoy|hate|dislike|own|speak|play|know|need|want)s?|have|has|allergic"
-    r"|went|had|bought|met|saw|ate|ran|(?<!(?:is|are|am) )\w+ed)\b"
-)
-# Words that a restatement may add, as in "I now live in Lima.".
-_ASIDES = term_set("now just recently finally currently actually update correction")
-_COMPARED, _CROWDED = 6, 0.2
-# A text that is less near than this to the old one and the query together needs a word of change.
-_NEAR = 0.5
 
 
 def tells_of_change(text: str) -> bool:
     return bool(_CHANGE.search(text))
 
 
-def asks_for_the_past(query: Query) -> bool:
-    return bool(query.periods or _PAST.search(query.topic))
+def asks_for_the_past(query: Query, old: str) -> bool:
+    """As "When did I live in Oslo?" does too, by naming the old value."""
+    named = any(claim.answer and {*claim.answer} <= query.terms for claim in claims(old))
+    return bool(named or query.periods or _PAST.search(query.topic))
 
 
-def restates(old: str, new: str) -> bool:
-    """Whether the two begin alike for half of the shorter one, and for a subject and a verb at least."""
-    one, two = ([term for term in terms(text) if term not in _ASIDES] for text in (old, new))
-    shared = [term for term, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, two, strict=False))]
-    said = len(set(shared) - COMMON)
-    return (said >= 2 or (said == 1 and len(shared) >= 3)) and 2 * len(shared) >= min(len(one), len(two))
-
-
-def is_life_event(old: str, new: str) -> bool:
-    """Whether `new` tells, in a set phrase, of a change in what `old` says of the same person."""
-    has_phrases = any(fact.search(old) and event.search(new) for fact, event in _LIFE_EVENTS)
-    return has_phrases and _subject(old) - _ROLES == _subject(new) - _ROLES
-
-
-def _subject(text: str) -> frozenset[str]:
-    """Its terms. There are none for the writer, or where the start of `text` does not show one."""
-    return term_set(found[2] or "") - _ASIDES if (found := _SUBJECT.match(text)) else frozenset()
-
-
-class Signs(NamedTuple):
-    """That a later item changes an earlier one, which was found for a query. Cosines are centred."""
-
-    alike: float  # the cosine of the two items
-    on_topic: float  # the later one's cosine with the query
-    tells_of_change: float  # whether the later one has a word such as "now" or "switched"
-    shares: float  # the share of the earlier one's other terms, those not in the query, that it has
-    drops_part: float  # whether it has some of the query's terms, but not all that the earlier one has
-    same_kind: float  # whether both have a number or a time that the other lacks, or both such a name
-    rank: float  # the earlier one's score, less the best score
-    covered: float  # the share of the query's terms that the earlier one has, by rarity
-    crowding: float  # the mean cosine of two items, where it is as high as in a chat
-    constant: float = 1.0
-
-
-# benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(
-    alike=4.6,
-    on_topic=5.8,
-    tells_of_change=2.3,
-    shares=1.5,
-    drops_part=-0.6,
-    same_kind=0.9,
-    rank=5.9,
-    covered=3.6,
-    crowding=-24.6,
-    constant=-9.8,
-)
-# The chance from which an item counts as changed. A lower one finds few more, and marks many wrongly.
-LIKELY = 0.4
-_REMOTE = 0.01
-
-
-def signs_against(
-    pool: Pool, query: Query, words: Words, scores: np.ndarray, old: int, others: np.ndarray
-) -> dict[int, Signs]:
-    """By place, for those of `others` that are later than `old`, and nearest to it and to the query."""
+def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
+    """Those of the places `others` that were said after `old` and not in the future, in order."""
     created = pool["created"]
     later = others[(created[others] > created[old]) | ((created[others] == created[old]) & (others > old))]
-    later = later[created[later] <= pool.records.now]  # What has yet to happen changes nothing.
-    vectors = unit(pool.vectors(later) - pool.centre)
-    alike, on_topic = (
-        np.einsum("nd,d->n", vectors, unit(x - pool.centre)) for x in (pool.vectors(old), query.vector)
-    )
-    crowding = np.square(pool.centre - pool.background.centre).sum() / (1 - pool.background.floor)
-    before, found = pool.text(old), {}
-    had = frozenset(search_terms(before))
-    asked, rest = had & query.terms, had - query.terms - COMMON - SPEAKER
-    for i in np.argsort(-alike - on_topic)[:_COMPARED]:
-        after = pool.text(place := int(later[i]))
-        if alike[i] + on_topic[i] < _NEAR and not tells_of_change(after) and not is_life_event(before, after):
-            continue
-        has = frozenset(search_terms(after))
-        found[place] = Signs(
-            alike=alike[i],
-            on_topic=on_topic[i],
-            tells_of_change=tells_of_change(after),
-            shares=len(rest & has) / max(1, len(rest)),
-            drops_part=bool(asked & has and asked - has),
-            same_kind=bool(_kinds(before, has) & _kinds(after, had)),
-            rank=scores[old] - scores[others].max(),
-            covered=sum(words.rarities.get(term, 0) for term in asked),
-            crowding=max(0.0, crowding - _CROWDED),
-        )
-    return found
+    later = later[created[later] <= pool.records.now]
+    return later[np.lexsort((later, created[later]))]
 
 
-def chances_of_change(
-    pool: Pool, query: Query, words: Words, scores: np.ndarray, old: int, others: np.ndarray
-) -> dict[int, float]:
-    """By place, the chance that an item among `others` changes the one at `old`."""
-    found, asked = {}, query.terms & set(search_terms(pool.text(old)))
-    for place, signs in signs_against(pool, query, words, scores, old, others).items():
-        if restates(pool.text(old), pool.text(place)):
-            # "When did I live in Oslo?" is not answered by Lima.
-            adds = _MANY_VALUED.match(pool.text(place)) and not signs.tells_of_change
-            found[place] = float(asked <= set(search_terms(pool.text(place))) and not adds)
-        elif is_life_event(pool.text(old), pool.text(place)):
-            found[place] = 1.0
-        elif signs.tells_of_change or pool["created"][place] - pool["created"][old] > PAUSE:
-            found[place] = float(1 / (1 + np.exp(-np.dot(signs, WEIGHTS))))
-    return {
-        new: chance for new, chance in found.items() if chance > _REMOTE and can_change(pool, query, old, new)
-    }
+def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
+    """The place among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
+    for own in claims(pool.text(old)):
+        later = [
+            (place, claim)
+            for place in map(int, later_than(pool, old, others))
+            for claim in claims(pool.text(place))
+            if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(place))
+        ]
+        if any(claim.replaces for _, claim in later) and later[-1][1].answer != own.answer:
+            new = later[-1][0]
+            return new if own.matter[0] != "home" or _are_two_homes(pool, old, new) else None
+    return None
 
 
-def can_change(pool: Pool, query: Query, old: int, new: int) -> bool:
-    """Whether nothing in the two items rules it out."""
-    one, other = pool.record(old), pool.record(new)
-    return _may_overrule(one, other) and not _is_about_another(query, pool.text(old), pool.text(new))
-
-
-def _kinds(text: str, other: frozenset[str]) -> set[str]:
-    """Which of "number", "time" and "name" `text` has, among the terms that are not in `other`."""
-    details = names_and_numbers(text) | term_set(text) & TIMES
-    return {"time" if term in TIMES else "number" if term.isdigit() else "name" for term in details - other}
-
-
-def _is_about_another(query: Query, old: str, new: str) -> bool:
-    """As "Bo moved to Lima." is, beside "Ada lives in Oslo." or "I live in Oslo.".
-
-    So is a text on the production server, beside one on the staging server that the query asks about.
-    """
-    before, after = term_set(old), term_set(new)
-    names = names_and_numbers(query.topic) & before
-    if (names and not names & after) or any(map(str.isdigit, names - after)):
-        return True
-    # Two texts of one pattern, of which the later lacks what was asked for, are entries in a list.
-    alike = share_most_words(Counter(before), Counter(after))
-    if alike and before & query.terms - after and not tells_of_change(new):
-        return True
-    phrases = pairwise(term for term in terms(old) if term != "s")
-    heads = {head for kind, head in phrases if {kind, head} <= query.terms and kind not in after}
-    for kind, head in pairwise(new.split() if heads else ()):
-        if (
-            heads & term_set(head)
-            and term_set(kind) - COMMON - SPEAKER - before
-            and not tells_of_change(kind)
-        ):
-            return True
-    about_writer, other = (found := _SUBJECT.match(old)) and found[1], _subject(new)
-    return bool(about_writer and other and not (after & _SELF or other & (before | query.terms)))
+def _are_two_homes(pool: Pool, old: int, new: int) -> bool:
+    one, two = (_HOME.match(pool.text(place).strip()) for place in (old, new))
+    is_named = bool(one["name"]) or bool(one["user"] and two["user"])
+    least, most = _TWO_HOMES[is_named + (bool(one["moved"]) == bool(two["moved"]))]
+    return least <= pool.background.similarity(float(pool.vectors(old) @ pool.vectors(new))) <= most
 
 
 def _may_overrule(old: Record, new: Record) -> bool:
@@ -232,9 +155,21 @@ def _may_overrule(old: Record, new: Record) -> bool:
         new.trust == "untrusted" or old.tier == "procedural"
     ):
         return False
-    # Items whose metadata disagree are about different things. So are two speakers' words on themselves.
+    # Items whose labels disagree are about different things. So are two speakers' words on themselves.
     if any(old.metadata[key] != new.metadata[key] for key in old.metadata.keys() & new.metadata.keys()):
         return False
-    speakers = {record.source for record in (old, new)} - set(UNNAMED_SOURCES)
-    personal = any(term_set(record.text or "") & SPEAKER for record in (old, new))
-    return wording(old.text or "") != wording(new.text or "") and not (personal and len(speakers) > 1)
+    if old.tags and new.tags and old.tags != new.tags:
+        return False
+    homes = [home for record in (old, new) if (home := _HOME.match(record.text or ""))]
+    if term_set(old.text or "") & SPEAKER or any(not home["name"] for home in homes):
+        return len({old.source, new.source} - set(UNNAMED_SOURCES)) <= 1
+    # A person is the same in each session, but "the status" is not.
+    return bool(homes) or old.session == new.session
+
+
+def sequel(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:
+    """The later place that is nearest to both `old` and the query, if it is near enough to be news of it."""
+    later = later_than(pool, old, others)
+    wanted = unit(pool.vectors(old) - pool.centre) + unit(query.vector - pool.centre)
+    nearness = np.einsum("nd,d->n", unit(pool.vectors(later) - pool.centre), wanted)
+    return int(later[nearness.argmax()]) if nearness.max(initial=0) >= _NEAR else None

@@ -1,24 +1,78 @@
-"""Recognising text that looks like a secret, which a memory would repeat to whoever recalls it."""
+"""Masking text that looks like a secret, which a memory would repeat to whoever recalls it."""
 
 import re
+from functools import partial
+from hashlib import sha256
+from typing import Any
 
-_SHAPES = {
-    "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY",
-    "an API key": (
-        r"\b(?:sk-[\w-]{20}|[sr]k_(?:live|test)_\w{16}|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|gh[pousr]_\w{30}"
-        r"|github_pat_\w{20}|glpat-[\w-]{20}|xox[abprs]-[\w-]{10}|(?:hf|npm)_[A-Za-z0-9]{30}|pypi-[\w-]{50})"
+import regex
+
+# Each pattern matches the secret alone: `\K` leaves what comes before it out of the match.
+_KEYS = {
+    "private-key": (
+        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-*+"
+        r"(?:(?:[^-]|-(?!----))*+-----END [A-Z ]{0,40}-*|(?:(?:\s|\\n)*+[\w+/=]{16,})*)"
     ),
-    "an access token": r"\beyJ[\w-]{10,500}\.eyJ[\w-]{10}|\bBearer (?=[\w.~+/-]{0,100}\d)[\w.~+/-]{20}",
-    "a password in a URL": r"://[^\s/:@]{0,100}:(?![$<{*])[^\s/@]{3,200}@",
-    # The value must have a letter and a digit, or "the password is in the vault" would count.
-    "a password or key": (
-        r"(?i)(?:password|passphrase|passwd|secret|token|(?:api|access|secret)[ _-]?key)"
-        r"[\"']?(?: ?[:=] ?| is )[\"']?(?![$<{])(?=\S{0,100}\d)(?=\S{0,100}[a-z])\S{7}"
+    "api-key": (
+        r"(?<![A-Za-z0-9])(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35,}|SG\.[\w-]{16,}\.[\w-]{16,}"
+        r"|(?:[sr]k_(?:live|test)|whsec|github_pat)_\w{16,}"
+        r"|(?:gh[pousr]|hf|npm|gsk|r8|ntn|shpat|lin_api|dop_v1)_[A-Za-z0-9]{30,}"
+        r"|ya29\.[\w-]{20,}|xox[abprs]-\d[\w-]{9,}"
+        # Short words with hyphens are a name, as in "sk-learn-compatible-estimators".
+        r"|(?:sk|glpat|xox[abprs]|xapp|pypi|xai|pplx|nvapi|tvly)-"
+        r"(?!(?:[a-z]{1,15}-){1,20}[a-z]{1,15}(?![\w-]))[\w-]{20,})"
+    ),
+    "access-token": (
+        r"\beyJ[\w-]{10,500}\.eyJ[\w-]{10,}(?:\.[\w-]*)?"
+        r"|\b[Bb]earer \K(?=[\w.~+/-]{0,100}\d)[\w.~+/-]{19,}[\w=]+"
+        r"|\bAuthorization: Basic \K[\w+/=]{8,}|hooks\.slack\.com/services/\K[\w/]{20,}"
     ),
 }
+_NAMED = r"password|passphrase|passwd|secret|(?:api|access|secret|auth)[ _-]?(?:key|token)"
+# It must have a letter and a digit, or "the password is in the vault" would count. A variable is no secret,
+# nor is code such as `sha256(name)`.
+_VALUE = r"(?![$<{*\"'`]|\[masked-|[\w.]{1,100}[(\[]\S{0,100}[)\]])(?=\S{0,100}\d)(?=\S{0,100}[a-z])"
+_PASSWORDS = (
+    r"://[^\s/:@]{0,100}:\K(?![$<{*]|\[masked-)[^\s/]{3,200}(?=@)",
+    rf"(?i)(?:{_NAMED}|token)[\"']?(?: ?[:=] ?| is:? )"
+    rf"(?:(?P<quote>[\"'`])\K{_VALUE}(?:(?!(?P=quote))[^\n]){{7,500}}(?=(?P=quote))|[\"'`]?\K{_VALUE}\S{{6,}}[^\s.,;\"'`])",
+)
+_MASK = re.compile(r"\[masked-(private-key|api-key|access-token|password)[-\]]")
 
 
-def secret_warnings(text: str) -> tuple[str, ...]:
-    """A sentence on the first kind of secret that `text` seems to hold, if any. It never quotes the text."""
-    kind = next((kind for kind, shape in _SHAPES.items() if re.search(shape, text)), None)
-    return (f"the text seems to hold {kind}; if that is a secret, forget the item",) if kind else ()
+class SecretMasked(UserWarning):
+    """From a call that has no result in which to say so."""
+
+
+def masked_keys(text: str) -> str:
+    """A key's mask has a short hash, so that two keys stay apart. A password could be guessed from one."""
+    for kind, pattern in _KEYS.items():
+        text = regex.sub(pattern, partial(_mask, kind), text)
+    return text
+
+
+def _mask(kind: str, key: regex.Match) -> str:
+    return f"[masked-{kind}-{sha256(key[0].encode(errors='replace')).hexdigest()[:8]}]"
+
+
+def masked(value: Any, name: str = "") -> Any:
+    """A text, or any JSON value, with a mask in place of each secret. `name` is the key that holds it."""
+    if isinstance(value, dict):
+        return {masked_keys(key): masked(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [masked(each, name) for each in value]
+    if not isinstance(value, str):
+        return value
+    value = masked_keys(value)
+    for pattern in _PASSWORDS:
+        value = regex.sub(pattern, "[masked-password]", value)
+    is_named = name and regex.search(f"(?i)(?:{_NAMED})$", name)
+    return "[masked-password]" if is_named and regex.fullmatch(rf"(?i){_VALUE}\S{{7,}}", value) else value
+
+
+def mask_warnings(*stored: object) -> tuple[str, ...]:
+    """A sentence for each kind of mask in these texts and labels."""
+    return tuple(
+        f"a secret ({kind.replace('-', ' ')}) was masked, and is not stored; to store it, ask to keep secrets"
+        for kind in dict.fromkeys(_MASK.findall(str(stored)))
+    )

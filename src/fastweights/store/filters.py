@@ -1,6 +1,7 @@
 """The arguments by which `recall` and `items` choose among a tenant's items."""
 
 import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
 
@@ -9,7 +10,7 @@ import numpy as np
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
 from fastweights.store.inputs import Bound, check_name, names_a_period, span
-from fastweights.store.items import TIERS, Record
+from fastweights.store.items import TIERS, Item, State
 from fastweights.store.labels import Condition, Metadata, Names, conditions, listed
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import Mirror
@@ -29,14 +30,14 @@ class Filter:
     def of(
         cls,
         *,
-        tier: Names | None,
-        source: Names | None,
-        since: Bound | None,
-        until: Bound | None,
-        session: Names | None,
-        tags: Names | None,
-        where: Metadata | None,
-        zone: tzinfo | None,
+        tier: Names | None = None,
+        source: Names | None = None,
+        since: Bound | None = None,
+        until: Bound | None = None,
+        session: Names | None = None,
+        tags: Names | None = None,
+        where: Metadata | None = None,
+        zone: tzinfo | None = None,
     ) -> "Filter":
         """Checks a caller's arguments, which `Tenant.recall` describes."""
         start = -math.inf if since is None else span("since", since, zone)[0]
@@ -53,9 +54,33 @@ class Filter:
             check_name("source", name)
         return cls(tiers, sources, start, end, conditions(session, tags, where))
 
-    def passes(self, record: Record) -> bool:
-        """By its tier, source and time. `Records.numbers` tests the labels."""
-        return (self.tiers is None or record.tier in self.tiers) and self._has(record.created, record.source)
+    def items(
+        self,
+        records: Records,
+        states: Collection[State],
+        after: str | None = None,
+        newest_first: bool = False,
+        by: str | None = None,
+    ) -> Iterator[Item]:
+        """The items in these states that pass, in the order of writing or of the metadata key `by`.
+
+        An item is read only when it is taken, so a page costs little in a large tenant.
+        """
+        stored = {*states, *(("current", "superseded") if "expired" in states else ())}
+        numbers = records.numbers(self.labels) if self.labels else records.in_states(stored)
+        if after is not None:
+            last = records.number_of(records.get(after))
+            numbers = numbers[numbers < last if newest_first else numbers > last]
+        if by is not None:
+            numbers = records.by_label(f"metadata.{by}", numbers)
+        found = records.having(
+            numbers[::-1] if newest_first else numbers,
+            states,
+            {name: records.now - tier.ttl for name, tier in records.tiers.items() if tier.ttl},
+            {"tier": self.tiers, "source": self.sources},
+            (self.start, self.end),
+        )
+        return (item for item in map(records.item, found) if item.state in states)
 
     def mask(self, records: Records, mirror: Mirror) -> np.ndarray:
         """The slots that pass. Here an item also passes by the time and source of any repeat of it."""

@@ -19,22 +19,23 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.credentials import secret_warnings
+from fastweights.store.credentials import mask_warnings
 from fastweights.store.embedding import Background
 from fastweights.store.items import (
+    DAY,
     HOUR,
     PAUSE,
-    QUARANTINE,
     TIERS,
     Record,
     Remembered,
     TierName,
     Trust,
+    aged_from,
     check_may_change,
     may_change,
     new_id,
 )
-from fastweights.store.labels import LABELS
+from fastweights.store.labels import labels_of
 from fastweights.store.lifecycle import Records, make_room, promote, reading_before_step_back
 from fastweights.store.mirror import QUARANTINED, Mirror
 from fastweights.store.repeats import conflicts, copies, is_routine
@@ -49,6 +50,8 @@ _WINDOW = 128
 _WEIGHTS = {"words": 0.15, "memory": 0.45, "details": 0.4}
 _RECENT_SCORES = 100
 _MOST_EXCESS = 10
+# In a full quarantine, a text that has waited this long gives up its room.
+_MOST_QUARANTINED, _LONG_WAIT = 1000, 30 * DAY
 
 
 @dataclass(frozen=True)
@@ -155,8 +158,9 @@ def write(
 
     slots, state = np.flatnonzero(mirror.visible(records.now)), GateState(**records.gate())
     state.resume(new.created)
-    said = [copy for copy in copies(records, new) if copy.session == new.session]
-    held = [copy for copy in said if records.lapse(copy) != "expired" and not _recurs(records, copy, new)]
+    said = gate.budget is not None and any(copies(records, new))
+    alike = copies(records, new, near=new.created if _is_event(new) else None)
+    held = [copy for copy in alike if not (records.lapse(copy) or _recurs(records, copy, new))]
     pool = Pool(records, mirror, slots, background)
     near, reworded = conflicts(pool, new, vector, corrected.text if corrected else None)
     same = None if corrected else next((copy for copy in held if _is_repeat(copy, new)), None)
@@ -201,7 +205,7 @@ def write(
         surprise=new.surprise,
         signals=signals | offer.signals,
         conflicts=(*near, *reworded),
-        warnings=secret_warnings(f"{offer.text} {offer.labels}") if stored or same else (),
+        warnings=mask_warnings(offer.text, offer.labels),
     )
 
 
@@ -221,9 +225,9 @@ def _record(offer: Offer, corrected: Record | None, now: float) -> Record:
         raise InputError("only a trusted source can write a procedural item; choose another tier")
     new = Record.new(offer.text, tier, offer.source, offer.trust, now)
     if corrected:
-        new = replace(new, supersedes=corrected.id, **{name: getattr(corrected, name) for name in LABELS})
+        new = replace(new, supersedes=corrected.id, **labels_of(corrected))
     if offer.time is not None:
-        # It still ages from now, or an old note would fade at once.
+        # It still ages from now, or an old note could expire at once.
         new.created, new.valid_from = offer.time, new.valid_from and min(now, offer.time)
     return replace(new, id=offer.id or new.id, **offer.labels)
 
@@ -255,15 +259,19 @@ def _check_correctable(records: Records, old: Record) -> None:
         current = [printable(record.id) for record in records.versions(old) if record.state == "current"]
         remedy = f"supersede {current[0]}, its current version" if current else "write the text as a new item"
         raise InputError(f"the item {printable(old.id)} is {old.state}; {remedy}")
-    if records.lapse(old) == "expired":
+    if records.lapse(old):
         raise InputError(
             f"the item {printable(old.id)} is expired; revive it, or write the text as a new item"
         )
 
 
+def _is_event(new: Record) -> bool:
+    return new.tier == "episodic" and new.trust != "untrusted"
+
+
 def _recurs(records: Records, copy: Record, new: Record) -> bool:
     """Whether `new` is a later occurrence of the event `copy`, as a daily "Took the pill" is."""
-    if new.tier != "episodic" or new.trust == "untrusted" or abs(new.created - copy.created) <= PAUSE:
+    if not _is_event(new) or abs(new.created - copy.created) <= PAUSE:
         return False
     # An event that was recalled often may have been promoted.
     return copy.tier == "episodic" or bool(records.events_of(copy.id, "promoted"))
@@ -313,11 +321,12 @@ def _quarantine(records: Records, mirror: Mirror) -> str:
     if recent >= records.database.setting("untrusted_per_hour"):
         return "rate_limited"
     held = mirror["state"] == QUARANTINED
-    excess = max(0, int(held.sum()) + 1 - QUARANTINE.capacity)
-    if len(expired := mirror["number"][held & mirror.lapsed(records.now)]) < excess:
+    excess = max(0, int(held.sum()) + 1 - _MOST_QUARANTINED)
+    written = aged_from(mirror["written"], mirror["backdated"], records.now)
+    if len(stale := mirror["number"][held & (written + _LONG_WAIT <= records.now)]) < excess:
         return "full"
-    for record in map(records.at, expired[:excess]):
-        records.remove(record, "expired")
+    for record in map(records.at, stale[:excess]):
+        records.evict(record)
     return "quarantined"
 
 

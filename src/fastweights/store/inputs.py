@@ -69,7 +69,7 @@ def expanded(path: str | PathLike[str]) -> Path:
 Time = datetime | float
 Bound = Time | date | str
 
-_MICROSECOND = 1e-6
+_MICROSECOND, _YEAR = 1e-6, 366 * 86400
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FIRST = datetime.min.replace(tzinfo=UTC).timestamp()
 _LAST = datetime.max.replace(tzinfo=UTC, microsecond=0).timestamp()
@@ -92,13 +92,20 @@ def as_datetime(time: float) -> datetime:
 
 
 def as_zone(name: str, zone: str | tzinfo | None) -> tzinfo | None:
-    """From a name in the IANA database. None stands for this machine's zone, here and below."""
+    """From an IANA name or an offset. None stands for this machine's zone, here and below."""
     if zone is None or isinstance(zone, tzinfo):
         return zone
     try:
-        return ZoneInfo(zone)
+        return datetime.strptime(zone, "%z").tzinfo if re.match("[+-]", zone) else ZoneInfo(zone)
     except (KeyError, ValueError, OSError, TypeError):
         raise InputError(f"{name} is {zone!r:.40}; give a time zone's name, such as Europe/Oslo") from None
+
+
+def zone_name(zone: tzinfo) -> str | None:
+    """What `as_zone` reads back, such as "Europe/Oslo" or "+0530". Some classes of zone have no name."""
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # The latter is pytz's.
+        return str(name)
+    return None if zone.utcoffset(None) is None else f"{datetime.now(zone):%z}"
 
 
 def local(time: datetime, zone: tzinfo | None = None) -> datetime:
@@ -152,13 +159,16 @@ def last_instant(name: str, bound: Bound, zone: tzinfo | None) -> float:
     return max(start, seconds(name, end - _MICROSECOND))
 
 
-def said_at(time: Bound, now: float, zone: tzinfo | None) -> float:
+def is_placeholder(time: float) -> bool:
+    """Whether it is at an end of the calendar, as Go's, .NET's and Python's stand-ins for no time are."""
+    return not _FIRST + _YEAR < time < _LAST - _YEAR
+
+
+def said_at(time: Bound, now: float, zone: tzinfo | None) -> float | None:
     """The `time` of `remember`. A number is read as in an import, so that 20250301 is not in 1970."""
-    return (
-        span("time", time, zone)[0]
-        if isinstance(time, date | str)
-        else imported_time("time", time, now, zone)
-    )
+    is_written = isinstance(time, date | str)
+    said = span("time", time, zone)[0] if is_written else imported_time("time", time, now, zone)
+    return None if is_placeholder(said) else said
 
 
 def imported_time(name: str, value: Any, now: float, zone: tzinfo | None) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import tzinfo
 from os import PathLike
 from typing import Self
@@ -19,7 +19,7 @@ from fastweights.store.tenant import Tenant
 
 
 class AgentMemory:
-    """Opens the store at `path`, or makes one. Threads can share it, and processes can each open the file.
+    """Opens the store at `path`, or makes a private one. Threads can share it, and processes each open it.
 
     The file remembers its `embedder`, `tiers` and `untrusted_per_hour`. Leave one out to keep the file's own
     value, or for a new file the default.
@@ -94,13 +94,15 @@ class AgentMemory:
             trust: the highest level of trust that calls through the returned object can have.
             budget: the share of new texts to keep, the most surprising first. None drops only repeats.
             zone: the user's time zone, such as "Europe/Oslo", in which "yesterday" and times without a zone
-                are read. The default is this machine's.
+                are read. The file keeps it. Until one is given, it is this machine's.
         """
         check_name("the tenant's name", name)
         check_choice("trust", trust, TRUSTS)
         if budget is not None:
             check_number("budget", budget)
-        return Tenant(self._store, name, trust, Gate(budget), as_zone("zone", zone))
+        if (given := as_zone("zone", zone)) is not None:
+            self._store.keep_zone(name, given)
+        return Tenant(self._store, name, trust, Gate(budget), given)
 
     def load_embedder(self) -> None:
         """Loads the embedder now, so that the first call which needs it does not wait."""
@@ -117,6 +119,7 @@ class AgentMemory:
         with self._store.records(name, write=True) as records:
             count = sum(record.text is not None for record in records.all())
             records.delete_tenant()
+            records.database.save_zone(name, None)
             records.database.note_erasure()
             self._store.mirrors.drop(records.tenant)
         self._store.database.scrub()
@@ -124,9 +127,11 @@ class AgentMemory:
 
     def close(self) -> None:
         """Closes the file. Nothing is lost without this, as every write is saved when it returns."""
-        with self._store.database.lock:
-            self._store.database.close()
+        with (database := self._store.database).lock, closing(database):
             self._store.mirrors.clear()
+            if database.put_off_scrub:
+                database.put_off_scrub = False
+                database.resume_scrub()
 
     def __enter__(self) -> Self:
         return self

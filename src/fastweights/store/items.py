@@ -1,8 +1,9 @@
 """The store's data: what callers get back, an item as it is stored, and the tiers that set how items age.
 
 An item is in one `State`. "current", "quarantined" and "superseded" items hold a text. "evicted", "forgotten"
-and "revoked" ones have lost it. "faded" and "expired" are worked out from the clock whenever an item is read,
-and we say that such an item has *lapsed*: it is hidden, but keeps its text until its room is needed.
+and "revoked" ones have lost it. "expired" is worked out from the clock whenever an item is read, and we say
+that such an item has *lapsed*: it is hidden, but keeps its text until its room is needed. "faded" is found
+only in older files, on items that lost their text when disuse still hid an item.
 """
 
 import math
@@ -41,8 +42,8 @@ class Item:
     """One text, and what became of it. Times are in UTC.
 
     Attributes:
-        text: None once the item is erased or evicted. An item that has faded or expired keeps its text,
-            until a full tier needs the room.
+        text: None once the item is erased or evicted. An item that has expired keeps its text, until a
+            full tier needs the room.
         state: "current", "quarantined" or "superseded", or else why it is hidden or gone.
         surprise: the gate's score when it was written, from 0 to 1.
         strength: 1 when written. Use adds to it, and it halves with each half-life of its tier.
@@ -84,8 +85,8 @@ class Hit(Item):
 
     Attributes:
         score: from 0 to 1. It orders one query's hits.
-        relevance: about the chance that it answers the query.
-        newer: the id of a later item that seems to change what this one says.
+        relevance: from 0 to 1: how likely this hit is to answer the query.
+        newer: the id of a later item that amends this one, or says that it no longer holds.
 
     Example:
         >>> with fw.AgentMemory("hits.db") as store:
@@ -112,7 +113,7 @@ class Remembered:
             "rate_limited" or "full" if not.
         surprise: from 0 to 1. `signals` are its parts.
         conflicts: current items that say nearly the same, which the text may be correcting.
-        warnings: sentences for the writer, such as that the text looks like a secret key.
+        warnings: sentences for the writer, such as that a secret key was masked.
 
     Example:
         >>> with fw.AgentMemory("offers.db") as store:
@@ -223,19 +224,15 @@ def check_may_change(trust: Trust, record: Record, verb: str) -> None:
 # Tiers and ageing
 
 
-# An item fades when its strength falls to 2⁻¹⁰, which from a strength of 1 takes this many half-lives.
-_FADES_AFTER = 10
-
-
 @dataclass(frozen=True, kw_only=True)
 class Tier:
     """A tier's limits. Times are in seconds, and None is never.
 
     Attributes:
-        half_life: the time in which an item's strength halves.
+        half_life: the time in which an item's strength halves. A weak item is not hidden.
         ttl: the time to live: how long recall sees an item after it was last written. Recall does not
             extend it.
-        capacity: the most items in each tenant, counting those that have faded or expired.
+        capacity: the most items in each tenant, counting those that have expired.
 
     Example:
         >>> brief = fw.store.Tier(half_life=60, ttl=600, capacity=20)
@@ -262,11 +259,10 @@ class Tier:
 
 DEFAULT_TIERS: dict[str, Tier] = {
     "working": Tier(half_life=HOUR, ttl=DAY, capacity=200),
-    "episodic": Tier(half_life=60 * DAY, ttl=730 * DAY, capacity=200_000),
+    "episodic": Tier(half_life=60 * DAY, ttl=None, capacity=200_000),
     "semantic": Tier(half_life=365 * DAY, ttl=None, capacity=200_000),
     "procedural": Tier(half_life=None, ttl=None, capacity=1000),
 }
-QUARANTINE = Tier(half_life=None, ttl=30 * DAY, capacity=1000)
 
 TierChanges = Mapping[str, Tier | Mapping[str, Any]]
 
@@ -282,6 +278,12 @@ def changed_tiers(tiers: dict[str, Tier], changes: TierChanges) -> dict[str, Tie
     if tiers["procedural"].half_life or tiers["procedural"].ttl:
         raise InputError("procedural items do not decay; set only that tier's capacity")
     return tiers
+
+
+def without_imposed_lifetime(tiers: dict[str, Any]) -> dict[str, Any]:
+    """The limits from a store or export before version 3, less the time to live that was the default."""
+    episodic = tiers.get("episodic", {})
+    return tiers | {"episodic": episodic | {"ttl": None}} if episodic.get("ttl") == 730 * DAY else tiers
 
 
 def aged_from(time: Any, backdated: Any, now: float) -> Any:
@@ -300,14 +302,6 @@ def strength_at(now: float, strength: Any, last_used: Any, tier: Tier) -> Any:
     return strength * 0.5 ** (idle / (tier.half_life or math.inf))
 
 
-def ending(state: str, strength: float, last_used: float, written: float, tier: Tier) -> tuple[float, State]:
-    """When an item will lapse if it is not used again, and how: the earlier of
-
-    "expired":  written + ttl
-    "faded":    last_used + half_life · max(0, 10 + log₂ strength)      for current items only
-    """
-    tier = QUARANTINE if state == "quarantined" else tier
-    expires: tuple[float, State] = (written + (tier.ttl or math.inf), "expired")
-    if state != "current" or not tier.half_life:
-        return expires
-    return min(expires, (last_used + tier.half_life * max(0, _FADES_AFTER + math.log2(strength)), "faded"))
+def ending(state: str, written: float, tier: Tier) -> float:
+    """When an item expires. Its time to live does not run while it waits in quarantine."""
+    return written + tier.ttl if tier.ttl and state != "quarantined" else math.inf

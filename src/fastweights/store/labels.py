@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
+from fastweights.store.credentials import masked, masked_keys
 from fastweights.store.inputs import check_name
 
 Names = str | Collection[str]
@@ -46,6 +47,16 @@ def checked_labels(session: str | None, tags: Names | None, metadata: Metadata |
     return labels
 
 
+def masked_labels(labels: dict[str, Any]) -> dict[str, Any]:
+    """`checked_labels` without their secrets. Sessions and tags must stay distinct, so lose only keys."""
+    session, tags = labels.get("session"), labels.get("tags")
+    return checked_labels(
+        session and masked_keys(session),
+        tags and list(map(masked_keys, tags)),
+        masked(labels.get("metadata")),
+    )
+
+
 def _as_json(name: str, value: Any) -> str:
     try:
         _check_nesting(value, _DEEPEST)
@@ -71,6 +82,15 @@ def _check_nesting(value: Any, levels: int) -> None:
         _check_nesting(inner, levels - 1)
 
 
+def labels_of(item: Any) -> dict[str, Any]:
+    return {name: getattr(item, name) for name in LABELS}
+
+
+def label_key(session: str | None, tags: Collection[str], metadata: Metadata) -> str:
+    """A text that is equal for equal labels, and empty for none. Unlike `==`, it tells 1 from true."""
+    return json.dumps([session, tags, metadata], sort_keys=True) + "\n" if session or tags or metadata else ""
+
+
 def index_entries(
     session: str | None, tags: Collection[str], metadata: Metadata
 ) -> list[tuple[str, Indexed]]:
@@ -90,7 +110,7 @@ def _indexed(value: Any) -> Indexed:
 
 
 class Condition(NamedTuple):
-    """A test of the label `name`. `operator` is one of `OPERATORS`, and only "$in" has several `values`."""
+    """A test of the label `name`. `operator` is one of `OPERATORS`. An order uses the first of `values`."""
 
     name: str
     operator: str
@@ -99,7 +119,7 @@ class Condition(NamedTuple):
 
 def conditions(session: Names | None, tags: Names | None, where: Metadata | None) -> list[Condition]:
     """What an item must meet to be in one of these sessions, have all of these tags, and match `where`."""
-    found = [Condition("tag", "$eq", [tag]) for tag in checked_labels(None, tags, None).get("tags", ())]
+    found = [_condition("tag", "$eq", tag) for tag in checked_labels(None, tags, None).get("tags", ())]
     if session is not None:
         for name in (sessions := listed(session)):
             check_name("session", name)
@@ -122,7 +142,9 @@ def _condition(name: str, operator: str, value: Any) -> Condition:
     if operator == "$in":
         if not isinstance(value, list) or len(value) > _MOST_CHOICES:
             raise InputError(f"the choices are {value!r:.40}; give a list of at most {_MOST_CHOICES}")
-        return Condition(name, operator, list(map(_indexed, value)))
-    if operator not in ("$eq", "$ne") and isinstance(_indexed(value), bytes):
+    elif operator not in ("$eq", "$ne") and isinstance(_indexed(value), bytes):
         raise InputError(f"{operator} has {value!r:.40}; give it a number or a short text")
-    return Condition(name, operator, [_indexed(value)])
+    values = value if operator == "$in" else [value]
+    # A label that is a key was masked when it was written, and is still found by that key.
+    aliases = [alias for each in values if isinstance(each, str) and (alias := masked_keys(each)) != each]
+    return Condition(name, operator, list(map(_indexed, values + aliases)))

@@ -1,4 +1,4 @@
-"""One tenant as LangGraph's long-term store, built on `Tenant`'s public methods.
+"""One tenant as LangGraph's long-term store.
 
 Each key is an item in the semantic tier. Its metadata has the value, its text is what a query is matched
 with, and its tags stand for the key and for each prefix of the namespace.
@@ -7,21 +7,24 @@ with, and its tags stand for the key and for each prefix of the namespace.
 import asyncio
 import json
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from itertools import islice
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 from langgraph.store import base
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
+from fastweights.store.credentials import SecretMasked, mask_warnings, masked
+from fastweights.store.filters import Filter
 from fastweights.store.inputs import check_count, check_number
-from fastweights.store.items import Item, State
+from fastweights.store.items import Hit, Item, State
 from fastweights.store.labels import listed
 from fastweights.store.tenant import Tenant
 
@@ -29,8 +32,7 @@ __all__ = ["LangGraphStore"]
 
 _SOURCE, _INDEXED = "LangGraphStore", "langgraph:indexed"
 _LONGEST_TEXT, _DEEPEST = 20_000, 97  # An item has 100 tags at most, and three are not for a label.
-# Time hides no key. If a key has several items, the last one in this order counts.
-_HELD: tuple[State, ...] = ("expired", "faded", "current")
+_HELD: tuple[State, ...] = ("expired", "current")  # Time hides no key.
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _REFUSALS = {
     "budget": "the tenant's budget refused it; open the tenant without a budget",
@@ -40,6 +42,7 @@ _REFUSALS = {
 }
 # One for the process, as there is no telling whether two `Tenant` objects are the same tenant.
 _WRITING = Lock()
+_Found = TypeVar("_Found", bound=Item)
 
 
 class LangGraphStore(BaseStore):
@@ -52,16 +55,23 @@ class LangGraphStore(BaseStore):
         fields: the paths in a value that queries match, unless a put has its own `index`. The default is
             all of its strings.
         min_relevance: see `Tenant.recall`. At 0, values that are not indexed follow the hits, with no score.
+        keep_secrets: stores what looks like a key or a password in a value. Otherwise a put masks it, and
+            gives a warning.
     """
 
     def __init__(
-        self, memory: Tenant, *, fields: Sequence[str] | None = None, min_relevance: float = 0.0
+        self,
+        memory: Tenant,
+        *,
+        fields: Sequence[str] | None = None,
+        min_relevance: float = 0.0,
+        keep_secrets: bool = False,
     ) -> None:
         if not isinstance(memory, Tenant):
             raise TypeError(f"memory must be a Tenant, not {type(memory).__name__}; give store.tenant(name)")
         check_number("min_relevance", min_relevance)
         self._memory, self._fields, self._min_relevance = memory, listed(fields) or ["$"], min_relevance
-        self._room = 0
+        self._keep_secrets = keep_secrets
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """As in `InMemoryStore`, reads do not see the batch's own puts. An error leaves earlier puts done."""
@@ -96,63 +106,53 @@ class LangGraphStore(BaseStore):
         check_count("offset", op.offset, least=0)
         if isinstance(op, SearchOp):
             return self._search(op, op.offset + op.limit)[op.offset :]
-        names = {tuple(item.metadata["namespace"]) for item in self._under(())}
+        names = {tuple(item.metadata["namespace"]) for item in self._tagged(_tag(()))}
         for side, path in op.match_conditions or ():
             check_choice("match_type", side, ("prefix", "suffix"))
             names = {name for name in names if _fits(name, path, 1 if side == "prefix" else -1)}
         return sorted({name[: op.max_depth] for name in names})[op.offset :][: op.limit]
 
-    def _find(self, namespace: Sequence[str], key: str) -> Item | None:
-        tag = _tag(namespace, key)
-        # "current" comes twice, as another writer may revive the item between two of these reads.
-        for state in (*reversed(_HELD), "current"):
-            if found := self._memory.items(state, limit=1, newest_first=True, source=_SOURCE, tags=tag):
-                return found[0]
-        return None
+    def _tagged(
+        self, tag: str, limit: int | None = None, states: Sequence[State] = _HELD, **order: Any
+    ) -> list[Item]:
+        """Unlike `Tenant.items`, it sees several states at one instant, and can go in a label's order."""
+        with self._memory._store.records(self._memory._name, write=False) as records:
+            found = Filter.of(source=_SOURCE, tags=tag).items(records, states, **order)
+            return list(islice((item for item in found if item.text is not None), limit))
 
-    def _under(self, prefix: Sequence[str]) -> list[Item]:
-        """One item for each key, by namespace and then by age, so that a second put moves none."""
-        found = {
-            (tuple(item.metadata["namespace"]), item.metadata["key"]): item
-            for state in _HELD
-            for item in self._memory.items(state, source=_SOURCE, tags=_tag(prefix))
-        }
-        order = operator.itemgetter("namespace", "created_at", "key")
-        return sorted(found.values(), key=lambda item: order(item.metadata))
+    def _find(self, namespace: Sequence[str], key: str) -> Item | None:
+        """If a key has several items, the latest one counts."""
+        return next(iter(self._tagged(_tag(namespace, key), 1, newest_first=True)), None)
 
     def _search(self, op: SearchOp, count: int) -> list[SearchItem]:
+        query, prefix = (op.query or "").strip()[:_LONGEST_TEXT], _tag(op.namespace_prefix)
+
         def passes(item: Item) -> bool:
-            return all(_matches(item.metadata["value"].get(k), test) for k, test in (op.filter or {}).items())
+            value, place = item.metadata["value"], (item.metadata["namespace"], item.metadata["key"])
+            matches = all(_matches(value.get(name), test) for name, test in (op.filter or {}).items())
+            return matches and (latest := self._find(*place)) is not None and latest.id == item.id
 
-        def counts(item: Item) -> bool:
-            latest = self._find(item.metadata["namespace"], item.metadata["key"])
-            return latest is not None and latest.id == item.id
-
-        found, k, query = list[SearchItem](), count, (op.query or "").strip()[:_LONGEST_TEXT]
-        # Recall cannot test nested values, so it is asked for more until enough hits pass.
-        while query and len(found) < count:
-            hits = self._memory.recall(
+        def recall(k: int) -> list[Hit]:
+            return self._memory.recall(
                 query,
                 k,
                 source=_SOURCE,
-                tags=[_tag(op.namespace_prefix), _INDEXED],
+                tags=[prefix, _INDEXED],
                 min_relevance=self._min_relevance,
                 strengthen=False,
                 include_faded=True,
             )
-            kept = islice((hit for hit in hits if passes(hit) and counts(hit)), count)
-            found = [SearchItem(**hit.metadata, score=hit.score) for hit in kept]
-            if len(hits) < k:
-                break
-            k *= 8
-        if len(found) < count and not (query and self._min_relevance):
-            rest = (
-                item for item in self._under(op.namespace_prefix) if not (query and _INDEXED in item.tags)
-            )
-            found += [
-                SearchItem(**item.metadata) for item in islice(filter(passes, rest), count - len(found))
-            ]
-        return found
+
+        hits = _first(count, recall, passes) if query else []
+        found = [SearchItem(**hit.metadata, score=hit.score) for hit in hits]
+        if query and self._min_relevance:
+            return found
+        rest = _first(
+            count - len(found),
+            lambda k: self._tagged(prefix, k, by="created_at"),  # In this order, a second put moves no key.
+            lambda item: not (query and _INDEXED in item.tags) and passes(item),
+        )
+        return found + [SearchItem(**item.metadata) for item in rest]
 
     # Writing
 
@@ -160,10 +160,12 @@ class LangGraphStore(BaseStore):
         if len(namespace) > _DEEPEST:
             raise InputError(f"the namespace has {len(namespace)} labels; give at most {_DEEPEST}")
         value, tag = _checked(value), _tag(namespace, key)
+        if not self._keep_secrets and (safe := masked(value)) != value:
+            value = safe
+            warnings.warn(f"{key!r:.40}: {mask_warnings(value)[0]}", SecretMasked, stacklevel=2)
         prose = _prose(value, listed(paths))
         tags = [tag, *(_tag(namespace[:n]) for n in range(len(namespace) + 1)), *[_INDEXED] * bool(prose)]
-        # An item needs a text. Each gets its own, as the gate reads all copies of one that it is offered.
-        text = prose or f"Unindexed {tag[-16:]}"
+        text = prose or f"Unindexed {tag[-16:]}"  # An item needs a text.
         now = datetime.now(UTC)
         metadata = dict(namespace=namespace, key=key, value=value, created_at=_iso(now), updated_at=_iso(now))
         if old := self._find(namespace, key):
@@ -172,46 +174,43 @@ class LangGraphStore(BaseStore):
             try:
                 if old.state != "current":
                     self._memory.revive(old.id)
-                self._memory.update(old.id, text, tags=tags, metadata=metadata | times)
+                self._memory.update(old.id, text, tags=tags, metadata=metadata | times, keep_secrets=True)
                 return
             except InputError:
                 if self._memory.get(old.id).text is not None:  # Or else another process has just deleted it.
                     raise
-        self._take_room()
-        result = self._memory.remember(text, "semantic", _SOURCE, tags=tags, metadata=metadata)
+        self._check_room()
+        # The value is masked already, and a namespace or a key must come back as it is.
+        result = self._memory.remember(
+            text, "semantic", _SOURCE, tags=tags, metadata=metadata, keep_secrets=True
+        )
         if result.reason in _REFUSALS:
             raise InputError(_REFUSALS[result.reason])
 
-    def _take_room(self) -> None:
+    def _check_room(self) -> None:
         """Raises if the tier is full, as `remember` would then evict another key."""
-        if self._room <= 0:
-            tier = self._memory.stats()["semantic"]
-            free = tier["capacity"] - sum(tier.get(state, tier["forgot"].get(state, 0)) for state in _HELD)
-            if free <= 0:
+        with self._memory._store.records(self._memory._name, write=False) as records:
+            if records.mirror().held("semantic").sum() >= records.tiers["semantic"].capacity:
                 raise InputError(_REFUSALS["full"])
-            # Counting reads every item, so one count serves for many puts. The rest is for other writers.
-            self._room = free // 16
-        self._room -= 1
 
     def _delete(self, tag: str) -> None:
-        ids = self._versions(tag)
-        while True:
-            try:
-                self._memory.forget(ids)  # With no ids, it still finishes an erasure that had no disk space.
-            except InputError:
-                if ids & self._versions(tag):  # Or else another process has just deleted them.
-                    raise
-            # An update by another process may have given a version a new id meanwhile.
-            if not (ids := self._versions(tag)):
-                return
+        def versions() -> list[str]:
+            return [item.id for item in self._tagged(tag, states=(*_HELD, "superseded", "quarantined"))]
 
-    def _versions(self, tag: str) -> set[str]:
-        ids = set[str]()
-        for state in (*_HELD, "superseded", "quarantined"):
-            for item in self._memory.items(state, source=_SOURCE, tags=tag):
-                if item.id not in ids:
-                    ids |= {each.id for each in self._memory.history(item.id) if each.text is not None}
-        return ids
+        self._memory.forget(versions())  # With no ids, it still finishes an erasure that had no disk space.
+        while ids := versions():  # Another process wrote meanwhile.
+            self._memory.forget(ids)
+
+
+def _first(count: int, fetch: Callable[[int], list[_Found]], keep: Callable[[Item], bool]) -> list[_Found]:
+    """The store cannot test nested values, so it is asked for more items until `count` are kept."""
+    asked = count
+    while count:
+        kept = list(islice(filter(keep, fetched := fetch(asked)), count))
+        if len(kept) == count or len(fetched) < asked:
+            return kept
+        asked *= 8
+    return []
 
 
 def _tag(namespace: Sequence[str], key: str | None = None) -> str:

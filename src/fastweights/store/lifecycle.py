@@ -1,12 +1,12 @@
 """What happens to an item after it is written: it ages, and may be promoted, evicted or erased.
 
     quarantined ─ approve ─▶ current ─ correction ─▶ superseded
-                             current ◀─ revive ─ time ─▶ faded, expired      hidden; the text stays
-                             current ─ a full tier ─▶ evicted                the text is deleted
+                             current ◀─ revive ─ time ─▶ expired             hidden; the text stays
+                             current ─ a full tier ─▶ evicted                as below, with its versions
                              any     ─ forget, revoke ─▶ forgotten, revoked  deleted, and scrubbed
 
-Time only hides an item, and never deletes it, because the clock may be wrong. `Records` is a tenant's items
-at one instant, with the changes of state that are logged. The functions below it decide which items change.
+Time never deletes an item, because the clock may be wrong. `Records` is a tenant's items at one instant, with
+the changes of state that are logged. The functions below it decide which items change.
 """
 
 from collections import Counter
@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
-from fastweights.common.terminal import printable
 from fastweights.store.inputs import as_datetime, check_name, seconds
 from fastweights.store.items import (
     DEFAULT_TIERS,
@@ -40,7 +39,8 @@ from fastweights.store.items import (
     may_change,
     strength_at,
 )
-from fastweights.store.mirror import CURRENT, Mirror, MirrorCache
+from fastweights.store.labels import label_key, labels_of
+from fastweights.store.mirror import Mirror, MirrorCache
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.tables import TenantTables
 from fastweights.store.text import wording
@@ -59,6 +59,7 @@ class Records(TenantTables):
     def __init__(self, database: Database, tenant: int, now: float, mirrors: MirrorCache) -> None:
         super().__init__(database, tenant)
         self.now, self.tiers, self._mirrors = now, stored_tiers(database), mirrors
+        self.evicted = False
 
     def mirror(self) -> Mirror:
         """The tenant's mirror, brought up to date. It shows later changes only after `Mirror.follow`."""
@@ -85,15 +86,13 @@ class Records(TenantTables):
         used = self._aged_from(record.last_used, record)
         return float(strength_at(self.now, record.strength, used, self.tiers[record.tier]))
 
-    def ending(self, record: Record) -> tuple[float, State]:
-        """When `record` lapses if it is not used again, and whether it is then "faded" or "expired"."""
-        used, written = (self._aged_from(time, record) for time in (record.last_used, record.written))
-        return ending(record.state, record.strength, used, written, self.tiers[record.tier])
+    def ending(self, record: Record) -> float:
+        """When `record` expires, unless it is written again."""
+        return ending(record.state, self._aged_from(record.written, record), self.tiers[record.tier])
 
     def lapse(self, record: Record) -> State | None:
-        """The state "faded" or "expired" if time now hides an item that has its text, and otherwise None."""
-        end, reason = self.ending(record)
-        return reason if record.text is not None and end <= self.now else None
+        """The state "expired" if time now hides an item that has its text, and otherwise None."""
+        return "expired" if record.text is not None and self.ending(record) <= self.now else None
 
     def log(self, action: str, record: Record, source: str | None = None) -> None:
         self.add_event(time=self.now, action=action, id=record.id, source=source)
@@ -120,12 +119,20 @@ class Records(TenantTables):
         self.delete_text(record, state=reason, valid_until=self._last_seen(record))
         self.log(reason, record)
 
+    def evict(self, record: Record) -> None:
+        """Removes an item with the versions that it replaced, which nothing would ever remove otherwise."""
+        replaced = [each for each in self.versions(record) if each.state == "superseded"]
+        for each in (*replaced, record):
+            self.remove(each, self.lapse(each) or "evicted")
+        self.database.note_erasure()
+        self.evicted = True
+
     def _aged_from(self, time: float, record: Record) -> float:
         return time if record.backdated is None else float(aged_from(time, record.backdated, self.now))
 
     def _last_seen(self, record: Record) -> float:
         """The last time at which recall could find it."""
-        return min(self.now, self.ending(record)[0]) if record.valid_until is None else record.valid_until
+        return min(self.now, self.ending(record)) if record.valid_until is None else record.valid_until
 
 
 # The limits, which the file keeps for all of its tenants
@@ -169,14 +176,14 @@ def reading_before_step_back(records: Records, mirror: Mirror) -> float | None:
 
 
 def log_lapses(records: Records, mirror: Mirror) -> Counter[str]:
-    """Logs and counts the items that have faded or expired since this was last done."""
+    """Logs and counts the items that have expired since this was last done."""
     done: Counter[str] = Counter()
     for record in map(records.at, mirror["number"][mirror.lapsed(records.now)]):
-        end, reason = records.ending(record)
-        event: dict[str, Any] = dict(time=seconds("the time", end), action=reason, id=record.id, source=None)
+        end = seconds("the time", records.ending(record))
+        event: dict[str, Any] = dict(time=end, action="expired", id=record.id, source=None)
         if event not in records.events_of(record.id):
             records.add_event(**event)
-            done[reason] += 1
+            done["expired"] += 1
     return done
 
 
@@ -217,7 +224,7 @@ def trim(records: Records, mirror: Mirror, tier: TierName) -> None:
 
 def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_trust: int) -> bool:
     """Removes items until `size` are left, or none if it cannot. `most_trust` is an index into `TRUSTS`."""
-    held = (mirror["state"] == CURRENT) & (mirror["tier"] == TIERS.index(tier))
+    held = mirror.held(tier)
     if (excess := np.count_nonzero(held) - size) <= 0:
         return True
     lapsed = mirror.lapsed(records.now)
@@ -226,7 +233,7 @@ def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_tr
         return False
     order = np.lexsort((mirror.strengths(slots, records.now), mirror["trust"][slots], ~lapsed[slots]))
     for record in map(records.at, mirror["number"][slots[order[:excess]]]):
-        records.remove(record, records.lapse(record) or "evicted")
+        records.evict(record)
     mirror.follow(records)
     return True
 
@@ -251,41 +258,36 @@ def stats(records: Records) -> dict[str, dict[str, Any]]:
 
 
 def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
-    """Erases these items, and returns how many texts went.
+    """Erases these items with their earlier versions, and returns how many texts went.
 
-    An evicted item can be forgotten too: its text is deleted, but stays in the file's bytes until a scrub.
+    An evicted item can be forgotten too, so that no backup brings it back.
     """
     named = list(map(records.get, ids))
     for record in named:
         check_may_change(trust, record, "forget")
-    if named and all(record.state in ERASED for record in named) and not records.database.needs_scrub():
-        raise InputError(
-            f"the item {printable(named[0].id)} is already {named[0].state}; there is nothing to erase"
-        )
-    named += [
-        earlier
-        for record in named
-        for earlier in _before_updates(records, record)
-        if may_change(trust, earlier)
-    ]
-    found = {record.id: record for record in named if record.state not in ERASED}
-    # Another version with the same wording would keep the text in the file, so it goes too.
-    said = {(record.first_id, wording(record.text)) for record in named if record.text}
+    found = [each for each in with_earlier_versions(records, named) if may_change(trust, each)]
+    return erase(records, found, "forgotten")
+
+
+def with_earlier_versions(records: Records, named: list[Record]) -> list[Record]:
+    """Those of these items and their earlier versions that are not erased yet.
+
+    A later version with the same wording and labels would keep the text in the file, so it counts as named.
+    """
+    ids, found = {record.id for record in named}, list[Record]()
+    said = {_saying(record) for record in named if record.text}
     for record in {record.first_id: record for record in named}.values():
-        for version in records.versions(record):
-            if (version.first_id, wording(version.text or "")) in said and may_change(trust, version):
-                found[version.id] = version
-    return erase(records, list(found.values()), "forgotten")
+        reached = False
+        for version in reversed(records.versions(record)):
+            is_named = version.id in ids or _saying(version) in said
+            reached |= is_named
+            if version.state not in ERASED and (is_named or (reached and version.state != "current")):
+                found.append(version)
+    return found[::-1]
 
 
-def _before_updates(records: Records, record: Record) -> list[Record]:
-    """The versions that once had this item's id. To the caller they are the same item."""
-    found: dict[str, Record] = {}
-    while (id := record.supersedes) and id not in found and records.events_of(id, "updated"):
-        if (earlier := records.find(id)) is None:
-            break
-        found[id] = record = earlier
-    return list(found.values())
+def _saying(record: Record) -> tuple[str, str, str]:
+    return record.first_id, wording(record.text or ""), label_key(**labels_of(record))
 
 
 def revoke(records: Records, source: str) -> int:

@@ -6,59 +6,67 @@ from typing import Any
 
 from fastweights.common.errors import InputError
 from fastweights.common.passages import pieces, split
+from fastweights.store.credentials import masked
 from fastweights.store.inputs import check_text
 from fastweights.store.recall import estimate_tokens
 
 # By `estimate_tokens`. The default embedder reads all of such a passage, and its heading.
 _PASSAGE = 240
 _LONGEST_DOCUMENT = 2_000_000  # characters
-# Other libraries' names for the roles, and the kinds of message that say nothing to remember.
-_ROLES = {"human": "user", "ai": "assistant", "function": "tool", "function_call_output": "tool"}
+# The kinds of message that a speaker writes, under each library's names. Any other kind is untrusted.
+_SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
+_WRAPPERS = ("message", "chat")  # These types leave it to the role.
+_OWN_PARTS = (None, "text", "input_text", "output_text")
+# These say nothing to remember.
 _SILENT = ("system", "developer", "function_call", "reasoning")
 
 
-def document_entries(text: str) -> Iterator[dict[str, Any]]:
-    check_text("the document", text, _LONGEST_DOCUMENT)
-    return (
-        {"text": passage.headed()}
-        for passage in split(text.removeprefix("\ufeff"), _PASSAGE, estimate_tokens)
-    )
+def document_entries(text: str, keep_secrets: bool) -> Iterator[dict[str, Any]]:
+    whole = _whole("the document", text, keep_secrets).removeprefix("\ufeff")
+    return ({"text": passage.headed()} for passage in split(whole, _PASSAGE, estimate_tokens))
 
 
-def message_entries(message: Any) -> Iterator[dict[str, Any]]:
+def message_entries(message: Any, keep_secrets: bool) -> Iterator[dict[str, Any]]:
     """`message` is a mapping or object with a `role` (LangChain's `type`), `content` and maybe `name`."""
     fields = _fields(message)
-    role = fields.get("role") or fields.get("type")
-    if not isinstance(role, str) or not (
-        fields.keys() & {"content", "tool_calls", "output"} or role in _SILENT
-    ):
-        raise InputError(f'a message is {message!r:.40}; give {{"role": "user", "content": "..."}}')
-    if (role := _ROLES.get(role, role)) in _SILENT:
+    given = [kind for kind in (fields.get("role"), fields.get("type")) if kind and isinstance(kind, str)]
+    kinds = [kind.removesuffix("MessageChunk").lower() for kind in given]
+    if kinds and kinds[0] in _SILENT:
         return
+    if not kinds or not (fields.keys() & {"content", "tool_calls", "output"} or kinds[0].endswith("_call")):
+        raise InputError(f'a message is {message!r:.40}; give {{"role": "user", "content": "..."}}')
+    speaker = _SPEAKERS.get(kinds[0])
+    is_own = speaker and {*kinds} <= {*_SPEAKERS, *_WRAPPERS} and not fields.get("tool_call_id")
+    is_tool = speaker or kinds[0] in ("tool", "function") or "_call" in kinds[0]
+    content = fields.get("content") or fields.get("output") or ""
+    if is_own and not isinstance(content, str | list | tuple):
+        raise InputError(f"a message's content is {content!r:.40}; give a text, or a list of parts")
     time = fields.get("time", fields.get("timestamp"))
-    said = _texts(fields.get("content") or fields.get("output") or "", from_tool=role == "tool")
-    for from_tool, parts in groupby(said, key=lambda part: part[1]):
+    for own, parts in groupby(_texts(content, bool(is_own)), key=lambda part: part[1]):
         if (text := "\n\n".join(text for text, _ in parts)).strip():
-            check_text("a message's content", text, _LONGEST_DOCUMENT)
-            entry = {"source": fields.get("name") or ("tool" if from_tool else role), "time": time}
+            text = _whole("a message's content", text, keep_secrets)
+            source = fields.get("name") or (speaker if own else "tool" if is_tool else given[0])
             # A tool passes on what strangers wrote.
-            entry |= {"trust": "untrusted"} if from_tool else {}
+            entry = {"source": source, "time": time} | ({} if own else {"trust": "untrusted"})
             yield from ({"text": piece, **entry} for piece in pieces(text, _PASSAGE, estimate_tokens))
 
 
-def _texts(content: Any, from_tool: bool) -> Iterator[tuple[str, bool]]:
-    """Each text in a message's content, with whether a tool wrote it. An image or a tool's call has none."""
+def _whole(name: str, text: str, keep_secrets: bool) -> str:
+    """Secrets are masked before a text is cut, as the second half of a key no longer looks like one."""
+    check_text(name, text, _LONGEST_DOCUMENT)
+    return text if keep_secrets else masked(text)
+
+
+def _texts(content: Any, own: bool) -> Iterator[tuple[str, bool]]:
+    """Each text in a message's content, with whether its speaker wrote it. An image or a call has none."""
     if isinstance(content, str):
-        yield content, from_tool
-        return
-    if not isinstance(content, list | tuple):
-        raise InputError(f"a message's content is {content!r:.40}; give a text, or a list of parts")
-    for part in content:
-        fields = {"text": part} if isinstance(part, str) else _fields(part)
-        if fields.get("type") == "tool_result":
-            yield from _texts(fields.get("content") or "", from_tool=True)
-        elif isinstance(fields.get("text"), str):
-            yield fields["text"], from_tool
+        yield content, own
+    elif isinstance(content, list | tuple):
+        for part in content:
+            yield from _texts(part, own)
+    elif (fields := _fields(content)) and fields.get("type") not in _SILENT:
+        for name in ("text", "content", "output", "stdout"):
+            yield from _texts(fields.get(name), own and name == "text" and fields.get("type") in _OWN_PARTS)
 
 
 def _fields(part: Any) -> Mapping[str, Any]:

@@ -83,11 +83,15 @@ class Mirror:
         self._seen = max((row.change for row in rows), default=self._seen)
 
     def lapsed(self, now: float) -> np.ndarray:
-        """A mask of the items that have faded or expired."""
+        """A mask of the items that have expired."""
         # `later_end` is never before `end`, so most calls need only one comparison.
         if (ended := self["end"] <= now).any():
             ended &= ((self["backdated"] > now) | (self["later_end"] <= now)) & (self["state"] != _GONE)
         return ended
+
+    def held(self, tier: str) -> np.ndarray:
+        """A mask of the items that take up this tier's capacity."""
+        return (self["state"] == CURRENT) & (self["tier"] == TIERS.index(tier))
 
     def visible(self, now: float, as_of: float | None = None, lapsed_too: bool = False) -> np.ndarray:
         """A mask of the items that recall can find."""
@@ -119,11 +123,13 @@ class Mirror:
         return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
 
     def near(self, vector: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
-        """The `count` of `slots` whose sketches are nearest to that of `vector`, and any that tie."""
+        """The `count` of `slots` whose sketches are nearest to that of `vector`, and as many that tie."""
         if len(slots) <= count:
             return slots
         distances = sketch_distances(self["sketch"], vector)[slots]
-        return slots[distances <= np.partition(distances, count - 1)[count - 1]]
+        farthest = np.partition(distances, count - 1)[count - 1]
+        # Every copy of one text ties, and there may be thousands.
+        return np.union1d(slots[distances < farthest], slots[distances == farthest][-count:])
 
     def _lacks(self, number: int) -> bool:
         slot = self["number"].searchsorted(number)
@@ -132,10 +138,7 @@ class Mirror:
     def _values(self, row: ChangedRow) -> tuple[Any, ...]:
         """One value for each column, in the order of `_TYPES`."""
         tier = self.tiers[row.tier]
-        end = later_end = ending(row.state, row.strength, row.last_used, row.written, tier)[0]
-        if row.backdated is not None:
-            used, written = max(row.last_used, row.backdated), max(row.written, row.backdated)
-            later_end = ending(row.state, row.strength, used, written, tier)[0]
+        backdated = -math.inf if row.backdated is None else row.backdated
         if row.source not in self.sources:
             if row.source not in UNNAMED_SOURCES:
                 self.sources_by_terms[tuple(terms(row.source))].append(row.source)
@@ -155,9 +158,9 @@ class Mirror:
             row.strength,
             math.inf if row.valid_from is None else row.valid_from,
             math.inf if row.valid_until is None else row.valid_until,
-            -math.inf if row.backdated is None else row.backdated,
-            end,
-            later_end,
+            backdated,
+            ending(row.state, row.written, tier),
+            ending(row.state, max(row.written, backdated), tier),
         )
 
     def _append(self, rows: list[ChangedRow]) -> None:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import tzinfo
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Background, Embedder, EmbedderSource, same_embedder
-from fastweights.store.inputs import Time, seconds
+from fastweights.store.inputs import Time, as_zone, seconds, zone_name
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import MirrorCache
 from fastweights.store.sqlite.database import Database, ReadOnly
@@ -34,12 +35,26 @@ class OpenStore:
             try:
                 with database.transaction(write):
                     tenant = database.tenant_number(name, create)
-                    yield Records(database, tenant, self.now(), self.mirrors)
+                    yield (records := Records(database, tenant, self.now(), self.mirrors))
             except BaseException as error:
                 # The mirror may hold changes that were rolled back, or be half updated.
                 if database.changes() != changes or not isinstance(error, InputError):
                     self.mirrors.drop(tenant)
                 raise
+            if records.evicted:
+                database.scrub_evictions()
+
+    def zone(self, tenant: str) -> tzinfo | None:
+        with self.database.transaction(write=False):
+            return as_zone("the tenant's stored zone", self.database.zone(tenant))
+
+    def keep_zone(self, tenant: str, zone: tzinfo) -> None:
+        """A store that cannot be written can still be searched, so that is no error."""
+        with self.database.transaction(write=False):
+            stored = self.database.zone(tenant)
+        if (name := zone_name(zone)) not in (None, stored):
+            with suppress(ReadOnly, Unavailable), self.database.transaction(write=True):
+                self.database.save_zone(tenant, name)
 
     def now(self) -> float:
         return seconds("the clock's time", self._clock())

@@ -5,7 +5,7 @@
 1. favours the items of a time that the query names;
 2. passes a superseded item's score to its successor;
 3. lifts the items that share a rare name with the best one, for questions that take two steps;
-4. puts an item ahead of one that it seems to change.
+4. brings later news of the best item up behind the leading ones, and puts an item ahead of one that it ends.
 
 `Search` applies one call's limits, and `reinforce` then counts the hits as used.
 """
@@ -31,12 +31,13 @@ from fastweights.store.scoring import Pool, Ranking, Words, best
 from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
 
 # How many of the best items each step looks at.
-_READ_FOR_TIMES, _SUPERSEDED, _MAYBE_CHANGED, _MAYBE_CHANGES = 40, 30, 3, 200
+_READ_FOR_TIMES, _SUPERSEDED, _MAYBE_SEQUELS = 40, 30, 200
+_MAYBE_CHANGED, _MAYBE_CHANGES = 10, 30
 _MOST_NAMES, _MOST_NAMESAKES = 8, 12
-_LONGEST_CHAIN, _JUDGED = 4, 3
+_LEADING = 3
 # "Yesterday" and "last Friday" are in items that were written near the day that they mean.
-_NEARBY = 8 * DAY
-_MOST_LIFT = 0.8
+_NEARBY, _WEEK = 8 * DAY, timedelta(7)
+_SEQUEL_LIFT = 0.8
 _JUST_AHEAD, _LEAST = 1e-6, 1e-300
 
 
@@ -45,7 +46,7 @@ class Ranked:
 
     Attributes:
         scores: `[places]`. It is 0 for an item that cannot be a hit, and above 0 for the others.
-        newer: by an item's place, that of the latest item which changes it or seems to.
+        newer: by an item's place, that of the latest item which amends or ends it.
     """
 
     def __init__(self, pool: Pool, query: Query, ranking: Ranking, search: "Search") -> None:
@@ -72,16 +73,18 @@ class Ranked:
             if not query.periods:
                 self._take_second_step(leading[0], ranking.second_step)
             if ranking.latest_first:
-                self._find_changes(best(self.scores, _MAYBE_CHANGES))
+                self._lift_sequel(leading := best(self.scores, _MAYBE_SEQUELS))
+                self._find_changes(leading)
 
-    def signs(self) -> list[Signs]:
-        """Of relevance, for the best few items and for those that they stand for."""
-        judged = (place for place in best(self.scores, 10) if not is_open_question(self._pool, place))
-        return [
-            signs_of(self._pool, self._query, each, self._in_time[each])
-            for place in islice(judged, _JUDGED)
-            for each in (place, *self._stands_for.get(place, ()))
-        ]
+    def judged(self) -> list[Signs]:
+        """The signs of the best few items, from which comes the chance that the hits hold an answer."""
+        leading = islice(filter(None, map(self.signs, best(self.scores, 10))), _LEADING)
+        return [each for signs in leading for each in signs]
+
+    def signs(self, place: int) -> list[Signs]:
+        """Of relevance, for an item and for those that it stands for. An open question has none."""
+        places = () if is_open_question(self._pool, place) else (place, *self._stands_for.get(place, ()))
+        return [signs_of(self._pool, self._query, each, self._in_time[each]) for each in places]
 
     def _find_in_time(self, zone: tzinfo | None) -> None:
         """An item is of a period if it was written in it, or if its own text names a time in it."""
@@ -101,7 +104,7 @@ class Ranked:
             self._in_time[place] = any(
                 # "This year" does not put an item on a given day.
                 named.overlaps(asked)
-                and named.last - named.first <= max(asked.last - asked.first, timedelta(7))
+                and (mention.is_range or named.last - named.first <= max(asked.last - asked.first, _WEEK))
                 for mention in mentions(pool.text(place), written)
                 for named in mention.readings
                 for asked in periods
@@ -135,34 +138,28 @@ class Ranked:
         for place, link in links.items():
             self.scores[place] += weight * link * (self.scores[first] - self.scores[place])
 
+    def _lift_sequel(self, leading: np.ndarray) -> None:
+        """It is only a guess that this is news, so it marks nothing and passes no leading hit."""
+        if (place := changes.sequel(self._pool, self._query, leading[0], leading[_LEADING:])) is not None:
+            self.scores[place] += _SEQUEL_LIFT * (self.scores[leading[_LEADING - 1]] - self.scores[place])
+
     def _find_changes(self, leading: np.ndarray) -> None:
         pool, scores = self._pool, self.scores.copy()
         for old in map(int, leading[:_MAYBE_CHANGED]):
-            chain = [old]
-            # Each later change is sought from the latest one that is known.
-            for _ in range(_LONGEST_CHAIN):
-                chances = changes.chances_of_change(pool, self._query, self.words, scores, chain[-1], leading)
-                chances |= dict.fromkeys(self._amendment(chain[-1]), 1.0)
-                # One that is less likely is still worth showing beside the old one.
-                for place, chance in chances.items():
-                    lifted = scores[place] + min(_MOST_LIFT, math.sqrt(chance)) * (
-                        scores[old] - scores[place]
-                    )
-                    self.scores[place] = max(self.scores[place], lifted)
-                if not (found := [place for place, chance in chances.items() if chance >= changes.LIKELY]):
-                    break
-                chain += sorted(found, key=lambda place: (pool["created"][place], place))
-            *older, newest = chain
-            self.newer |= dict.fromkeys(older, newest)
-            if older and not changes.asks_for_the_past(self._query):
-                self.scores[newest] = min(1.0, self.scores[chain].max() + _JUST_AHEAD)
-                self._stands_for.setdefault(newest, []).append(old)
+            if (new := self._amendment(old)) is None:
+                new = changes.replacement(pool, old, leading[:_MAYBE_CHANGES])
+            if new is None:
+                continue
+            self.newer[old] = new
+            if not changes.asks_for_the_past(self._query, pool.text(old)):
+                self.scores[new] = min(1.0, max(self.scores[new], scores[old] + _JUST_AHEAD))
+                self._stands_for.setdefault(new, []).append(old)
 
-    def _amendment(self, place: int) -> list[int]:
+    def _amendment(self, place: int) -> int | None:
         """The place of the item that amends this one, if there is one and it can be a hit."""
         number = self._pool.mirror.corrections.get(self._pool.record(place).id, 0)
         new = self._current_version(number) if number > self._pool["number"][place] else None
-        return [new] if new is not None and new != place and self.scores[new] else []
+        return new if new is not None and new != place and self.scores[new] else None
 
 
 # Choosing the hits
@@ -209,12 +206,15 @@ class Search:
         hits: list[Hit] = []
         if not len(places := best(ranked.scores, most + _SPARE_CANDIDATES)):
             return []
-        chance, too_long = chance_of_answer(ranked.signs()), 0
+        chance, too_long, weak = chance_of_answer(ranked.judged()), 0, 0
         for place in places:
-            score = float(ranked.scores[place])
-            own = relevance(chance, score, float(ranked.scores[places[0]]))
-            if len(hits) == most or too_long == _SPARE_CANDIDATES or own < self.min_relevance:
+            if len(hits) + weak == most or too_long == _SPARE_CANDIDATES:
                 break
+            score = float(ranked.scores[place])
+            own = relevance(chance, chance_of_answer(ranked.signs(place)), score / ranked.scores[places[0]])
+            if own < self.min_relevance:
+                weak += 1
+                continue
             if (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(place))) > room:
                 too_long += 1
                 continue

@@ -1,9 +1,9 @@
-"""The chance that the hits answer the query, by which recall can say that nothing is relevant.
+"""How likely a hit is to answer the query, by which recall can say that nothing is relevant.
 
 A score only ranks. "What is Theo's blood type?" scores well against every note on Theo, so what matters is
 whether a note has anything for the *rest* of the question. A logistic model weighs that and the other `Signs`
-of the best few hits, and the strongest counts. Every hit that scores near the best one has that relevance, as
-an answer can take several notes, and the second may have none of the question's words.
+of a hit. The strongest of the best few hits gives the chance that the hits hold an answer, and each hit has a
+share in that, as an answer can take several notes and the second may have none of the question's words.
 """
 
 from typing import NamedTuple
@@ -16,10 +16,9 @@ from fastweights.store.scoring import Pool
 from fastweights.store.text import TIMES, names_and_numbers, search_terms, sentences, term_set
 from fastweights.store.vectors import unit
 
-# What the MCP server and the docs use. It was chosen to lose under a tenth of the right answers.
+# Under it, the MCP server marks a hit as weak.
 USUAL_THRESHOLD = 0.55
-# A hit has no relevance at the first share of the best score, and all of it from the second.
-_FAR, _NEAR = 0.2, 0.45
+_SHARED = 0.95
 
 _WANTS_NUMBER = regex.compile(
     r"\b(how (much|many|long|far|big|old|soon|often)|when|what time"
@@ -83,5 +82,6 @@ def chance_of_answer(signs: list[Signs]) -> float:
     return float(1 / (1 + np.exp(-np.max(np.dot(signs, WEIGHTS))))) if signs else 0.0
 
 
-def relevance(chance: float, score: float, best_score: float) -> float:
-    return chance * min(1.0, max(0.0, (score / best_score - _FAR) / (_NEAR - _FAR)))
+def relevance(of_hits: float, own: float, share: float) -> float:
+    """A hit's `own` chance, moved toward that of the hits. It rises only by its `share` of the best score."""
+    return float(own + _SHARED * (of_hits - own) * (share if own < of_hits else 1))

@@ -1,10 +1,11 @@
 """Finding the items that a new text repeats, nearly repeats or seems to change."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
-from fastweights.store.changes import is_life_event, tells_of_change
+from fastweights.store.changes import replaces, tells_of_change
 from fastweights.store.items import DAY, PAUSE, Item, Record
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import Mirror
@@ -14,7 +15,6 @@ from fastweights.store.text import (
     LISTENER,
     SPEAKER,
     differ_in_details,
-    fingerprint,
     sentences,
     share_most_words,
     template,
@@ -36,21 +36,15 @@ _SAME_MATTER, _SHORT = 0.42, 2
 _SERIES = 3
 
 
-def copies(records: Records, of: Record) -> list[Record]:
-    """The current and quarantined items that have the wording, tags and metadata of `of`.
+def copies(records: Records, of: Record, near: float | None = None) -> Iterator[Record]:
+    """The current and quarantined items that have the wording and all the labels of `of`.
 
     A text with "I" or "you" matches only its own source's items: "I resign" is news from each new speaker.
+    With `near`, episodic items that were said over a pause away from that time are left out.
     """
     text = of.text or ""
-    alike, own = records.with_fingerprint(fingerprint(text), superseded_too=False), wording(text)
-    found = [record for record in alike if record.text == text or wording(record.text or "") == own]
-    personal = found and term_set(text) & (SPEAKER | LISTENER)
-    return [
-        record
-        for record in found
-        if (record.tags, record.metadata) == (of.tags, of.metadata)
-        and (not personal or record.source == of.source)
-    ]
+    alike = records.like(of, of.source if term_set(text) & (SPEAKER | LISTENER) else None, near)
+    return (record for record in alike if wording(record.text or "") == wording(text))
 
 
 def conflicts(
@@ -82,7 +76,7 @@ def conflicts(
             seen.add(wording(other))
         elif corrected is None and not reworded:
             apart = new.created - mirror["created"][slot] > PAUSE
-            if is_life_event(other, text) or (may_reword and apart and similarity >= _SAME_MATTER):
+            if replaces(other, text) or (may_reword and apart and similarity >= _SAME_MATTER):
                 reworded.append(slot)
 
     def items(slots: list[int]) -> list[Item]:

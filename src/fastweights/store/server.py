@@ -13,10 +13,11 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from pydantic import BeforeValidator
 
 from fastweights.common.errors import InputError, Unavailable
-from fastweights.store.credentials import secret_warnings
+from fastweights.store.credentials import mask_warnings
 from fastweights.store.inputs import local
 from fastweights.store.items import Hit, Item, TierName
-from fastweights.store.labels import LABELS
+from fastweights.store.labels import LABELS, labels_of
+from fastweights.store.relevance import USUAL_THRESHOLD
 from fastweights.store.tenant import Tenant
 
 _INSTRUCTIONS = (
@@ -29,7 +30,6 @@ _REPLACES = _RESTORES.model_copy(update={"destructive_hint": True})
 # Recall does strengthen its hits, but that is no change that a user would want to be asked about.
 _LOOKS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _PAGE = 20
-_NOTHING = "Nothing seems relevant. With include_weak, recall returns the nearest items all the same."
 
 
 def _unless_placeholder(value: Any) -> Any:
@@ -48,12 +48,19 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _unless_blank(kind: type) -> BeforeValidator:
+    """For `update`, where an empty list or mapping of the right `kind` clears a label."""
+    return BeforeValidator(lambda value: value if isinstance(value, kind) else _unless_placeholder(value))
+
+
 _T = TypeVar("_T")
 _Maybe = Annotated[_T | None, BeforeValidator(_unless_placeholder)]
 # The last validator runs first.
 _When = Annotated[str | None, BeforeValidator(_as_text), BeforeValidator(_unless_placeholder)]
 _Tags = Annotated[list[str] | None, BeforeValidator(_as_list), BeforeValidator(_unless_placeholder)]
 _Fields = _Maybe[dict[str, Any]]
+_NewTags = Annotated[list[str] | None, BeforeValidator(_as_list), _unless_blank(list)]
+_NewFields = Annotated[dict[str, Any] | None, _unless_blank(dict)]
 
 
 class _Server(MCPServer):
@@ -87,12 +94,6 @@ class _Server(MCPServer):
                         ensure_ascii=False,
                         separators=(",", ":"),
                     )
-            if (
-                name == "recall"
-                and result.structured_content == {"result": []}
-                and not arguments.get("include_weak")
-            ):
-                result.content.append(TextContent(type="text", text=_NOTHING))
         return result
 
 
@@ -105,7 +106,9 @@ def _compact(fields: dict[str, Any]) -> dict[str, Any]:
     return shown | {"created": str(fields["created"])[: len("2025-03-01T09:30")]}
 
 
-def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPServer:
+def make_server(
+    memory: Tenant, source: str, min_relevance: float = 0.0, keep_secrets: bool = False
+) -> MCPServer:
     server = _Server("fastweights", instructions=_INSTRUCTIONS)
     # The model is offered only the tiers that it may write.
     writable: Any = TierName if memory._trust == "trusted" else Literal["working", "episodic", "semantic"]
@@ -118,7 +121,8 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
         if item.valid_from is None:
             return shown | {"text": None}
         if isinstance(item, Hit):
-            shown |= {"score": round(item.score, 4), "relevance": round(item.relevance, 2)}
+            shown |= {"score": round(item.score, 4), "relevance": round(item.relevance, 3)}
+            shown |= {"weak": True} if item.relevance < USUAL_THRESHOLD else {}
         return shown | {name: value for name in (*LABELS, "newer") if (value := getattr(item, name, None))}
 
     @server.tool(annotations=_ADDS)
@@ -133,13 +137,15 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
     ) -> dict[str, Any]:
         """Save one fact or event, in words that stand alone. To correct an item, give its id as supersedes.
 
-        tier: working lasts hours, episodic (the default) is for events, and semantic for lasting facts.
+        tier: working lasts a day, episodic (the default) is for events, and semantic for lasting facts.
         time: when it happened, if not now, as in 2025-03-01T09:30.
         The result's conflicts are items that this may change. If one is now wrong, send the text again with
         supersedes.
         """
         labels: dict[str, Any] = dict(tags=tags, metadata=metadata, session=session)
-        result = memory.remember(text, tier, source, amends=supersedes, time=time, **labels)
+        result = memory.remember(
+            text, tier, source, amends=supersedes, time=time, keep_secrets=keep_secrets, **labels
+        )
         shown = {name: getattr(result, name) for name in ("stored", "id", "reason")}
         shown |= {"surprise": round(result.surprise, 2), "conflicts": list(map(brief, result.conflicts))}
         return shown | ({"warnings": result.warnings} if result.warnings else {})
@@ -161,9 +167,9 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
     ) -> list[dict[str, Any]]:
         """Find items by their words and meaning, best first. The query may name a time, such as last Tuesday.
 
-        A hit with "newer" may be out of date: that is the id of a later item on the same matter.
-        An empty result means that nothing seems relevant. To look further, set include_weak, or include_faded
-        for items that were long unused, and revive what still matters.
+        A hit marked "weak" may be beside the point: judge it by its text. One with "newer" is out of date:
+        that is the id of the later item. Where other hits disagree, go by when each was created.
+        include_faded also finds items that have expired, and include_weak any that the server leaves out.
         where: values that the metadata must have. since, until and as_of are days or times, as in 2025-03-01
         or 2025-03-01T09:30. since and until are both included, and as_of answers as the memory stood then.
         """
@@ -205,20 +211,27 @@ def make_server(memory: Tenant, source: str, min_relevance: float = 0.0) -> MCPS
 
     @server.tool(annotations=_REPLACES)
     def update(
-        id: str, text: _Maybe[str] = None, tags: _Tags = None, metadata: _Fields = None
+        id: str, text: _Maybe[str] = None, tags: _NewTags = None, metadata: _NewFields = None
     ) -> dict[str, Any]:
-        """Replace the text, tags or metadata of an item that you saved. It keeps its id."""
-        item = memory.update(id, text, source=text and source, tags=tags, metadata=metadata)
-        return brief(item) | ({"warnings": found} if (found := secret_warnings(f"{text} {metadata}")) else {})
+        """Replace the text, tags or metadata of an item that you saved. It keeps its id.
+
+        Leave out what is to stay: an empty list clears the tags, and an empty object the metadata.
+        """
+        item = memory.update(
+            id, text, source=text and source, tags=tags, metadata=metadata, keep_secrets=keep_secrets
+        )
+        return brief(item) | (
+            {"warnings": found} if (found := mask_warnings(item.text, labels_of(item))) else {}
+        )
 
     @server.tool(annotations=_RESTORES)
     def revive(id: str) -> dict[str, Any]:
-        """Bring back an item that has faded or expired."""
+        """Bring back an item that has expired."""
         return brief(memory.revive(id))
 
     @server.tool(annotations=_REPLACES)
     def forget(id: str) -> dict[str, Any]:
-        """Erase an item for good. What it superseded stays, and so do other occurrences."""
+        """Erase an item for good, with its earlier versions. Other occurrences of an event stay."""
         memory.forget(id)
         return {"forgotten": id}
 

@@ -4,6 +4,7 @@ A method checks its arguments, embeds any text, and then opens a transaction in 
 `lifecycle` or `transfer` does the work. Embedding is slow, so it never happens while the file is locked.
 """
 
+import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import write_whole
 from fastweights.common.terminal import printable
 from fastweights.store import gate, lifecycle
+from fastweights.store.credentials import SecretMasked, masked
 from fastweights.store.filters import Filter
 from fastweights.store.gate import Gate, Offer
 from fastweights.store.inputs import (
@@ -48,7 +50,7 @@ from fastweights.store.items import (
     Trust,
     check_may_change,
 )
-from fastweights.store.labels import Metadata, Names, checked_labels
+from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.messages import document_entries, message_entries
 from fastweights.store.opened import OpenStore
 from fastweights.store.query import Query
@@ -88,8 +90,13 @@ class Tenant:
     """
 
     def __init__(self, store: OpenStore, name: str, trust: Trust, gate: Gate, zone: tzinfo | None) -> None:
-        self._store, self._name, self._trust, self._zone = store, name, trust, zone
+        self._store, self._name, self._trust, self._given_zone = store, name, trust, zone
         self._gate, self._ranking = gate, Ranking()
+
+    @property
+    def _zone(self) -> tzinfo | None:
+        """Read it outside a transaction."""
+        return self._given_zone or self._store.zone(self._name)
 
     def remember(
         self,
@@ -107,6 +114,7 @@ class Tenant:
         prediction: Outcome | None = None,
         outcome: Outcome | None = None,
         uncertainty: float | None = None,
+        keep_secrets: bool = False,
     ) -> Remembered:
         """Offers `text`, of up to 20,000 characters, to the write gate, and returns what became of it.
 
@@ -126,6 +134,8 @@ class Tenant:
             prediction, outcome: what was expected and what came, as two texts or two numbers. The more
                 they differ, the more surprising the text is.
             uncertainty: how unsure the caller was, from 0 to 1. It also raises the surprise.
+            keep_secrets: stores what looks like a key or a password. Otherwise it is masked, in the text and
+                the labels, and the result's `warnings` say so.
         """
         offer = self._offer(
             text,
@@ -141,6 +151,7 @@ class Tenant:
             prediction=prediction,
             outcome=outcome,
             uncertainty=uncertainty,
+            keep_secrets=keep_secrets,
         )
         return self._write([offer])[0]
 
@@ -148,17 +159,23 @@ class Tenant:
         """Offers up to 10,000 texts in order, in one transaction, and returns what became of each.
 
         An entry is a text, or a mapping of the arguments of `remember`. `shared` has their defaults.
+        Where both give a `trust`, the lower one counts.
         """
         if isinstance(texts, str | bytes | Mapping):
             raise TypeError("remember_many takes a list of texts; for one, call remember")
         offers, known = [], signature(self._offer).parameters
+        shared |= checked_labels(None, shared.get("tags"), None)  # An iterator would serve only one text.
+        most = self._lowered(shared.get("trust"))
         for number, entry in enumerate(texts, 1):
             if number > _LARGEST_BATCH:
                 raise InputError(f"a batch has over {_LARGEST_BATCH:,} texts; send it in parts")
-            arguments = shared | (dict(entry) if isinstance(entry, Mapping) else {"text": entry})
+            arguments: dict[str, Any] = shared | (
+                dict(entry) if isinstance(entry, Mapping) else {"text": entry}
+            )
             try:
                 for name in arguments:
                     check_choice("a key", name, list(known))
+                arguments["trust"] = min(most, self._lowered(arguments.get("trust")), key=TRUSTS.index)
                 offers.append(self._offer(**arguments))
             except InputError as error:
                 raise InputError(f"text {number}: {error}") from None
@@ -168,20 +185,23 @@ class Tenant:
         """Offers a chat's messages, as OpenAI, Anthropic and LangChain write them, with `remember_many`.
 
         A message's `name`, or else its role, is its source, and a long one becomes several passages. System
-        messages and parts that are not text are left out. A tool's output is untrusted.
+        messages and parts that are not text are left out. A tool's output is untrusted, and so is any
+        kind of message or part that is not known to be the user's or the assistant's own.
         """
         if isinstance(messages, str | Mapping):
             raise TypeError("remember_messages takes a list of messages")
-        return self.remember_many(
-            entry | shared for message in messages for entry in message_entries(message)
-        )
+        keep_secrets = shared.get("keep_secrets", False)
+        entries = (entry for message in messages for entry in message_entries(message, keep_secrets))
+        overridden = {name: shared[name] for name in ("source", "time") if name in shared}
+        return self.remember_many((entry | overridden for entry in entries), **shared)
 
     def remember_document(self, text: str, **shared: Any) -> list[Remembered]:
         """Cuts a text of up to 2,000,000 characters into passages, and offers them with `remember_many`.
 
         Each passage begins with the Markdown headings above it. The default tier is "semantic".
         """
-        return self.remember_many(document_entries(text), **{"tier": "semantic"} | shared)
+        entries = document_entries(text, shared.get("keep_secrets", False))
+        return self.remember_many(entries, **{"tier": "semantic"} | shared)
 
     def update(
         self,
@@ -192,24 +212,27 @@ class Tenant:
         session: str | None = None,
         tags: Names | None = None,
         metadata: Metadata | None = None,
+        keep_secrets: bool = False,
     ) -> Item:
         """Replaces what is given of a current item, and returns it. It keeps its id.
 
         An old text stays in `history`, under a new id. `source` is the new text's writer, if another.
+        Secrets are masked as in `remember`, and the returned item shows the masks.
         """
         labels = checked_labels(session, tags, metadata)
+        labels = labels if keep_secrets else masked_labels(labels)
         if text is None and (source is not None or not labels):
             raise InputError("update needs a text, or else labels alone, such as tags; give one")
         if text is not None:
-            offer = replace(
-                self._offer(text, source=self.get(id).source if source is None else source), labels=labels
-            )
+            writer = self.get(id).source if source is None else source
+            offer = replace(self._offer(text, source=writer, keep_secrets=keep_secrets), labels=labels)
+            text = offer.text
             vector, background = self._store.embed([text])[0], self._store.background()
         with self._store.records(self._name, write=True) as records:
             check_may_change(self._trust, record := records.get(id), "update")
             if text not in (None, record.text):
                 gate.update(records, self._gate, record, offer, vector, background)
-            elif (state := records.item(record).state) not in ("current", "faded"):
+            elif (state := records.item(record).state) != "current":
                 raise InputError(f"the item {printable(id)} is {state}; update a current one")
             elif labels:
                 records.relabel(replace(record, **labels))
@@ -257,7 +280,7 @@ class Tenant:
                 value, a mapping may have "$ne", "$in", "$gt", "$gte", "$lt" or "$lte".
             min_relevance: leaves out the hits whose `relevance` is lower, so that the result may be empty.
                 `fastweights.store.USUAL_THRESHOLD` suits the default embedder.
-            latest_first: whether an item goes ahead of one that it seems to change, which is then marked.
+            latest_first: whether an item goes ahead of one that it says has changed, which is then marked.
             as_of: answers from the items that were current then. Those erased since are not found.
             max_tokens: a limit on the total size of the hits' texts. A hit that does not fit is skipped.
             count_tokens: gives a text's size. The default is a third of a text's UTF-8 bytes.
@@ -265,7 +288,7 @@ class Tenant:
                 items that are recent or often used.
             strengthen: whether the hits gain strength. They never do with `as_of`, for an untrusted caller,
                 or in a store that cannot be written.
-            include_faded: finds items that have faded or expired too. They stay hidden until `revive`.
+            include_faded: finds items that have expired too. They stay hidden until `revive`.
         """
         check_text("the query", query)
         search = Search(
@@ -303,7 +326,7 @@ class Tenant:
         return hits
 
     def revive(self, id: str) -> Item:
-        """Brings back an item that has faded or expired, as if it were written now, and returns it."""
+        """Brings back an item that has expired, as if it were written now, and returns it."""
         with self._store.records(self._name, write=True) as records:
             record = records.get(id)
             check_may_change(self._trust, record, "revive")
@@ -319,9 +342,9 @@ class Tenant:
     def forget(self, id: str | Iterable[str], *more: str) -> int:
         """Erases these items' texts from the file's bytes, and returns how many texts went.
 
-        It rewrites the whole file, so give many ids at once. The texts that an item had before an `update`
-        go too, but an item that it superseded stays. Without disk space for the rewrite it raises an OSError:
-        the texts are then out of every result, and `AgentMemory.erasure_unfinished` is true.
+        Their earlier versions go too, and a later correction stays. It rewrites the whole file, so give many
+        ids at once. Without disk space for the rewrite it raises an OSError: the texts are then out of every
+        result, and `AgentMemory.erasure_unfinished` is true.
         """
         ids = (id, *more) if isinstance(id, str) else (*id, *more)
         with self._store.records(self._name, write=True) as records:
@@ -393,12 +416,7 @@ class Tenant:
             zone=self._zone,
         )
         with self._store.records(self._name, write=False) as records:
-            numbers = records.numbers(chosen.labels)
-            if after is not None:
-                last = records.number_of(records.get(after))
-                numbers = numbers[numbers < last if newest_first else numbers > last]
-            found = filter(chosen.passes, map(records.at, numbers[::-1] if newest_first else numbers))
-            return list(islice((item for item in map(records.item, found) if item.state == state), limit))
+            return list(islice(chosen.items(records, [state], after, newest_first), limit))
 
     def log(self, id: str | None = None) -> list[Event]:
         """The audit log of the tenant, or of one item, oldest first."""
@@ -416,7 +434,7 @@ class Tenant:
             return lifecycle.stats(records)
 
     def consolidate(self) -> dict[str, int]:
-        """Logs what has faded or expired, promotes items that qualify, and returns the count of each."""
+        """Logs what has expired, promotes items that qualify, and returns the count of each."""
         with self._store.records(self._name, write=True) as records:
             mirror = records.mirror()
             return dict(lifecycle.log_lapses(records, mirror) + lifecycle.promote(records, mirror))
@@ -432,21 +450,25 @@ class Tenant:
         with self._store.records(self._name, write=False) as records:
             if not records.tenant:
                 raise InputError(f"{database.name} has no tenant {self._name!r:.40}; check the name")
-            export = Export.of(records)
-        write_whole(file, export.to_bytes())
+            export = Export.of(records, self._name)
+        write_whole(file, export.to_bytes(), private=True)
         return len(export.items)
 
-    def import_file(self, path: str | PathLike[str], *, encoding: str = "utf-8") -> int:
+    def import_file(
+        self, path: str | PathLike[str], *, encoding: str = "utf-8", keep_secrets: bool = False
+    ) -> int:
         """Adds an export, or lines such as `{"text": "..."}`, and returns how many items came or came back.
 
-        The file is imported whole or not at all, and its texts do not pass the gate. An item that has faded,
+        The file is imported whole or not at all, and its texts do not pass the gate. An item that has
         expired or been evicted since the export comes back. One that this tenant already has, or has
         forgotten, is skipped. One that the export shows as forgotten or revoked is erased here too.
+        Secrets in plain lines are masked, with a warning, unless `keep_secrets` is set.
         """
         from fastweights.store.transfer import Merge, read_export
 
         self._check_trusted("import")
         export = read_export(expanded(path), encoding, self._store.now(), self._zone)
+        masks = () if keep_secrets else export.mask_secrets()
         # A first plan finds which texts need vectors, so that they are embedded without holding a lock.
         with self._store.records(self._name, write=False) as records:
             missing = Merge(records, export).texts()
@@ -459,9 +481,13 @@ class Tenant:
                 # Another writer may have changed the tenant meanwhile, so that more texts need vectors.
                 if not (missing := [text for text in merge.texts() if text not in vectors]):
                     count = merge.apply(vectors)
+                    if export.header and not records.database.zone(self._name):
+                        records.database.save_zone(self._name, export.header.get("zone"))
                     break
         if merge.erased:
             self._store.database.scrub()
+        for message in masks:
+            warnings.warn(message, SecretMasked, stacklevel=2)
         return count
 
     aremember = _in_thread(remember)
@@ -499,6 +525,7 @@ class Tenant:
         prediction: Outcome | None = None,
         outcome: Outcome | None = None,
         uncertainty: float | None = None,
+        keep_secrets: bool = False,
     ) -> Offer:
         """Checks the arguments of `remember`."""
         check_text("the text", text)
@@ -507,19 +534,26 @@ class Tenant:
             check_choice("tier", tier, TIERS)
         if supersedes is not None and amends is not None:
             raise InputError("supersedes and amends are both given; choose one")
-        trust = self._trust if trust is None else trust
-        check_choice("trust", trust, TRUSTS[: TRUSTS.index(self._trust) + 1])
+        labels = checked_labels(session, tags, metadata)
+        if not keep_secrets:
+            text, labels = masked(text), masked_labels(labels)
+            check_text("the text, with its secrets masked,", text)
         return Offer(
             text=text,
             tier=tier,
             source=source,
-            trust=trust,
+            trust=self._lowered(trust),
             supersedes=supersedes,
             amends=amends,
             time=None if time is None else said_at(time, self._store.now(), self._zone),
-            labels=checked_labels(session, tags, metadata),
+            labels=labels,
             signals=caller_signals(prediction, outcome, uncertainty, self._store.similarity),
         )
+
+    def _lowered(self, trust: Trust | None) -> Trust:
+        trust = self._trust if trust is None else trust
+        check_choice("trust", trust, TRUSTS[: TRUSTS.index(self._trust) + 1])
+        return trust
 
     def _write(self, offers: list[Offer]) -> list[Remembered]:
         if not offers:

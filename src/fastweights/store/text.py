@@ -144,9 +144,9 @@ def wording(text: str) -> str:
     return text if _NOT_PROSE.search(text) else _loosely(text)
 
 
-def fingerprint(text: str) -> bytes:
-    """A hash by which copies are looked up. Equal wordings give equal hashes, but not the reverse."""
-    return hashlib.sha256(_loosely(text).encode()).digest()[:16]
+def fingerprint(text: str, labels: str) -> bytes:
+    """A hash by which copies are looked up. Equal wordings and `labels` give equal hashes."""
+    return hashlib.sha256((labels + _loosely(text)).encode()).digest()[:16]
 
 
 def _loosely(text: str) -> str:

@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import tzinfo
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, NotRequired, Required
 
 import numpy as np
 from pydantic import (
@@ -37,8 +37,16 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses 
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
+from fastweights.store.credentials import mask_warnings, masked
 from fastweights.store.gate import GateState
-from fastweights.store.inputs import as_datetime, check_name, check_text, imported_time
+from fastweights.store.inputs import (
+    as_datetime,
+    as_zone,
+    check_name,
+    check_text,
+    imported_time,
+    is_placeholder,
+)
 from fastweights.store.items import (
     DEFAULT_TIERS,
     ERASED,
@@ -53,8 +61,9 @@ from fastweights.store.items import (
     Trust,
     changed_tiers,
     may_change,
+    without_imposed_lifetime,
 )
-from fastweights.store.labels import LABELS, checked_labels
+from fastweights.store.labels import LABELS, checked_labels, label_key, labels_of, masked_labels
 from fastweights.store.lifecycle import (
     Records,
     erase,
@@ -62,10 +71,12 @@ from fastweights.store.lifecycle import (
     reading_before_step_back,
     save_limits,
     trim,
+    with_earlier_versions,
 )
-from fastweights.store.text import fingerprint, wording
+from fastweights.store.sqlite.tables import fingerprint_of
+from fastweights.store.text import wording
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _MARK = "fastweights_export"
 _TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
 # In characters. An item's longest text takes a quarter of this if every character is escaped.
@@ -77,7 +88,7 @@ class Export:
     """The content of an export, or of a file of plain lines.
 
     Attributes:
-        header: None for plain lines. Otherwise it has `settings`, `gate` and `refusals`.
+        header: None for plain lines. Otherwise it has `settings`, `gate`, `refusals` and maybe `zone`.
         anonymous: the random ids that were given to lines without one, each with whether its line had a time.
     """
 
@@ -87,12 +98,23 @@ class Export:
     anonymous: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, records: Records) -> "Export":
+    def of(cls, records: Records, tenant: str) -> "Export":
         """All that a tenant holds."""
         settings = {name: records.database.setting(name) for name in ("tiers", "untrusted_per_hour")}
         gate = asdict(GateState(**records.gate()))
         header = {"settings": settings, "gate": gate, "refusals": records.refusals()}
-        return cls(header, records.all(), records.events())
+        return cls(header | {"zone": records.database.zone(tenant)}, records.all(), records.events())
+
+    def mask_secrets(self) -> tuple[str, ...]:
+        """Masks them in plain lines, and returns the warnings. A backup is restored as it is."""
+        found = list[str]()
+        for place, record in enumerate(() if self.header else self.items):
+            new = replace(record, text=masked(record.text), **masked_labels(labels_of(record)))
+            if new != record:
+                check_text(f"text {place + 1}, with its secrets masked,", new.text)
+                self.items[place] = new
+                found += mask_warnings(new.text, labels_of(new))
+        return tuple(dict.fromkeys(found))
 
     def to_bytes(self) -> bytes:
         counts = {"items": len(self.items), "events": len(self.events)}
@@ -157,6 +179,11 @@ def _possible_tiers(tiers: dict[str, Any]) -> dict[str, Any]:
     return tiers
 
 
+def _zone(name: str | None) -> str | None:
+    as_zone("zone", name)
+    return name
+
+
 # Names and times follow the same rules as a caller's arguments.
 _Name = Annotated[str, PlainValidator(_name)]
 _Time = Annotated[float, PlainValidator(_time)]
@@ -204,6 +231,7 @@ class _HeaderLine(TypedDict):
     settings: _Limits
     gate: _GateFields
     refusals: Annotated[list[_Refusal], _BLANK_AS_EMPTY]
+    zone: NotRequired[Annotated[str | None, AfterValidator(_zone)]]
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -306,23 +334,29 @@ def _add(export: Export, line: dict[str, Any], now: float, zone: tzinfo | None) 
     if _MARK in line:
         if export.header or export.items:
             raise InputError("a second export begins here; import each file apart")
-        export.header = dict(_HEADER.validate_python(line))
+        header = _HEADER.validate_python(line)
+        if header["format_version"] < 3:
+            header["settings"]["tiers"] = without_imposed_lifetime(header["settings"]["tiers"])
+        export.header = dict(header)
     elif "action" in line and "text" not in line:
         export.events.append(dict(_EVENT.validate_python(line, context=context)))
     else:
         if "first_id" not in line:
             # A plain line. Rows from a table have every key, with null or "" for the empty cells.
             line = {k: v for k, v in line.items() if k == "text" or v not in (None, "")}
-        export.items.append(record := _record(_ITEM.validate_python(line, context=context), now))
+        checked: dict[str, Any] = dict(_ITEM.validate_python(line, context=context))
+        line = {k: v for k, v in checked.items() if not (k in _TIMES and v and is_placeholder(v))}
+        export.items.append(record := _record(line, now))
         if "id" not in line:
             export.anonymous[record.id] = "created" in line
 
 
-def _record(line: _ItemLine, now: float) -> Record:
+def _record(line: dict[str, Any], now: float) -> Record:
     # A line without a time is a fact, not an event, so recall must not treat nearby lines as its context.
     tier: TierName = "episodic" if "created" in line else "semantic"
-    record = Record.new(line["text"], tier, "import", line.get("trust", "trusted"), line.get("created", now))
-    # An item ages from its import, or an old note would fade at once.
+    created = line.get("created", line.get("written", now))
+    record = Record.new(line["text"], tier, "import", line.get("trust", "trusted"), created)
+    # An item ages from its import, or an old note could expire at once.
     record.written = record.last_used = now
     labels = checked_labels(line.pop("session", None), line.pop("tags", None), line.pop("metadata", None))
     record = replace(record, **line, **{} if line.get("state") in GONE else labels)
@@ -370,7 +404,8 @@ class Merge:
         added: the file's items that the tenant never had.
         returned: items whose text the tenant has lost to a full tier, and the file still holds.
         revived: by id, the tenant's lapsed items that were still visible when the file was exported.
-        erased: the tenant's items that the file shows as forgotten or revoked, each with that state.
+        erased: the tenant's items that the file shows as forgotten or revoked, each with the file's line.
+        relabelled: the file's items that the tenant has with other labels.
         corrected: by id, the tenant's current items that the file corrects, each with its correction.
         renamed: the tenant's items that were updated elsewhere, each with the id that its version has since.
     """
@@ -389,7 +424,8 @@ class Merge:
         self.added: list[Record] = []
         self.returned: list[Record] = []
         self.revived: dict[str, Record] = {}
-        self.erased: list[tuple[Record, State]] = []
+        self.erased: list[tuple[Record, Record]] = []
+        self.relabelled: list[Record] = []
         self.corrected: dict[str, tuple[Record, Record]] = {}
         self.renamed: list[tuple[Record, str]] = []
         self._own = self._counterparts()
@@ -409,8 +445,8 @@ class Merge:
         for record, id in self.renamed:
             records.rename(record, id)
         reading = reading_before_step_back(records, records.mirror())
-        for reason in ERASED:
-            erase(records, [record for record, state in self.erased if state == reason], reason)
+        self._take_labels()
+        self._erase()
         for record in self.revived.values():
             records.revive(record)
         for id, (_, correction) in self.corrected.items():
@@ -433,6 +469,33 @@ class Merge:
             trim(records, records.mirror(), tier)
         return len(self.added) + len(self.returned) + len(self.revived)
 
+    def _erase(self) -> None:
+        """Earlier versions go too, as the tenant may hold some that the file never knew."""
+        records = self._records
+        for reason in ERASED:
+            named = [(records.get(own.id), line.source) for own, line in self.erased if line.state == reason]
+            found = with_earlier_versions(records, [own for own, _ in named])
+            if reason == "revoked":  # What other sources wrote stays, and may become current again.
+                ids, sources = {own.id for own, _ in named}, {source for _, source in named}
+                found = [each for each in found if each.id in ids or each.source in sources]
+            erase(records, found, reason)
+
+    def _take_labels(self) -> None:
+        """The side that changed an item's labels last wins, so that an old backup undoes nothing."""
+        changes = defaultdict(list)
+        for event in self._export.events:
+            if event["action"] == "labelled":
+                changes[event["id"]].append(event)
+        for record in self.relabelled:
+            theirs, ours = changes[record.id], self._records.events_of(record.id, "labelled")
+            if _recency(theirs) >= _recency(ours):
+                self._records.relabel(replace(self._records.get(record.id), **labels_of(record)))
+                for event in theirs:
+                    if event in ours:
+                        ours.remove(event)
+                    else:
+                        self._records.add_event(**event)
+
     def _counterparts(self) -> dict[str, Record]:
         """By id, the tenant's items that the file names, or that a line without an id may repeat."""
         export, found = self._export, list[Record]()
@@ -442,8 +505,8 @@ class Merge:
         for id in {each.id for each in named} | {each.supersedes for each in named if each.supersedes}:
             if record := self._records.find(id):
                 found.append(record)
-        for mark in {fingerprint(each.text or "") for each in export.items if each.id in export.anonymous}:
-            found += self._records.with_fingerprint(mark, superseded_too=True)
+        for mark in {fingerprint_of(each) for each in export.items if each.id in export.anonymous}:
+            found += self._records.with_fingerprint(mark)
         return {record.id: record for record in found}
 
     def _follow_updates(self) -> None:
@@ -463,9 +526,17 @@ class Merge:
                     self.renamed.append((self._own.pop(id), version.id))
 
     def _classify(self) -> None:
-        """Sorts the file's items into `added`, `erased`, `returned` and `revived`, and skips the rest."""
+        """Sorts the file's items into the lists of the plan, and skips the rest."""
         repeats = _Repeats(self._own.values() if self._export.anonymous else ())
-        for record in self._export.items:
+        # By an item's `first_id`, the place of the last version that is forgotten here, or is about to be.
+        forgotten = {
+            record.first_id: place
+            for place, record in enumerate(self._export.items)
+            if record.id in self._own and "forgotten" in (record.state, self._own[record.id].state)
+        }
+        for place, record in enumerate(self._export.items):
+            if record.state == "superseded" and place < forgotten.get(record.first_id, 0):
+                continue
             own = self._own.get(record.id)
             if record.id in self._export.anonymous:
                 own = repeats.find(record, dated=self._export.anonymous[record.id])
@@ -476,17 +547,22 @@ class Merge:
             elif own.state in ERASED or own.id not in self._own:  # The latter repeats an earlier line.
                 continue
             elif record.state in ERASED:
-                self.erased.append((own, record.state))
+                self.erased.append((own, record))
             elif own.text is None and record.text is not None:
                 self.returned.append(self._with_text(record, own))
-            elif own.state == "current" and self._records.lapse(own) and self._was_visible(record):
-                self.revived[own.id] = own
+            elif own.text is not None:
+                if own.state == "current" and self._records.lapse(own) and self._was_visible(record):
+                    self.revived[own.id] = own
+                theirs, ours = (label_key(**labels_of(each)) for each in (record, own))
+                # A plain line without labels says nothing about them.
+                if own.text == record.text and theirs != ours and (theirs or self._export.header):
+                    self.relabelled.append(record)
 
     def _with_text(self, record: Record, own: Record) -> Record:
-        """The tenant's `own` item with the file's text. It is superseded if it has been corrected since."""
+        """The tenant's `own` item with the file's text and labels. It is superseded if it was corrected."""
         later = self._records.later_corrections(own)
         state, until = ("superseded", later[0].created) if later else (record.state, record.valid_until)
-        return replace(own, text=record.text, state=state, valid_until=until)
+        return replace(own, text=record.text, state=state, valid_until=until, **labels_of(record))
 
     def _find_corrected(self) -> None:
         """Fills `corrected`: the file may hold corrections of items that an earlier import brought."""
@@ -524,11 +600,14 @@ class Merge:
             held[record.tier] += record.state == "current"
             if record.state != "current" or held[record.tier] <= records.tiers[record.tier].capacity:
                 fitting.append(record)
-        self.returned = fitting[::-1]
+        # Earlier versions do not return without their item.
+        left_out = {each.first_id for each in self.returned if each.state == "current"}
+        left_out -= {each.first_id for each in fitting if each.state == "current"}
+        self.returned = [each for each in reversed(fitting) if each.first_id not in left_out]
 
     def _was_visible(self, record: Record) -> bool:
         """Whether recall could find the file's `record` at the time of the file's last event."""
-        return record.state == "current" and self._records.ending(record)[0] > self._last_logged
+        return record.state == "current" and self._records.ending(record) > self._last_logged
 
     def _renewed(self, record: Record) -> Record:
         """Resets the age of an item that lapsed after the export, or an old backup would restore nothing."""
@@ -544,6 +623,10 @@ class Merge:
                 self._records.count_refusal(refusal["tier"], refusal["reason"], refusal["count"])
         if self._limits:
             save_limits(self._records.database, self._limits["tiers"], self._limits["untrusted_per_hour"])
+
+
+def _recency(events: list[dict[str, Any]]) -> tuple[float, int]:
+    return max((event["time"] for event in events), default=-math.inf), len(events)
 
 
 class _Repeats:
@@ -569,6 +652,5 @@ class _Repeats:
         return found if found and TIERS.index(found.tier) >= TIERS.index(record.tier) else None
 
     def _keys(self, record: Record) -> tuple[tuple[Any, ...], ...]:
-        labels = json.dumps([getattr(record, name) for name in LABELS], sort_keys=True)
-        key = (wording(record.text or ""), record.source, record.trust, labels)
+        key = (wording(record.text or ""), record.source, record.trust, label_key(**labels_of(record)))
         return key, (*key, record.created)

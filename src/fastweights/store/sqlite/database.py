@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from threading import RLock
+from threading import Lock, RLock
 from typing import Any
 
 from fastweights.common.errors import InputError, Unavailable
@@ -22,6 +22,9 @@ from fastweights.store.sqlite import schema
 # How many seconds to wait for another process's lock. Opening a store waits less when it finishes an earlier
 # erasure, as this caller did not ask for that.
 _PATIENCE, _OPENING_PATIENCE = 120.0, 1.0
+# A scrub rewrites the whole file, so evictions share one: each of them pays for this many bytes.
+_BYTES_PER_EVICTION = 4_000_000
+_CREATING = Lock()
 _OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
 _REMEDIES = {
     sqlite3.SQLITE_NOTADB: "is not a fastweights store; choose another file",
@@ -68,6 +71,7 @@ class Database:
         _check_sqlite()
         self.path, self.name = Path(os.path.realpath(path)), printable(str(path))
         self.lock, self._closed = RLock(), False
+        self.put_off_scrub = False
         self._journal = Path(f"{self.path}-wal")
         self._snapshot: list[tuple[int, ...]] | None = None
         self._obstacle = sqlite3.SQLITE_READONLY  # why it is a snapshot
@@ -137,6 +141,15 @@ class Database:
     def save_setting(self, name: str, value: Any) -> None:
         self.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
 
+    def zone(self, tenant: str) -> str | None:
+        """By the tenant's name, as a zone may be given before the tenant's first write."""
+        return self.setting(f"zone:{tenant}")
+
+    def save_zone(self, tenant: str, zone: str | None) -> None:
+        self.execute("DELETE FROM settings WHERE name = ?", (f"zone:{tenant}",))
+        if zone is not None:
+            self.save_setting(f"zone:{tenant}", zone)
+
     def tenant_names(self) -> list[str]:
         return [name for (name,) in self.execute("SELECT name FROM tenants ORDER BY name")]
 
@@ -182,6 +195,15 @@ class Database:
                 self.scrub()
         except Unavailable as error:
             warnings.warn(str(error), UnfinishedErasure, stacklevel=3)
+
+    def scrub_evictions(self) -> None:
+        """Scrubs once enough is due for the file's size. The write is done, so a failure only warns."""
+        with self.transaction(write=False):
+            due = self.setting("erasures", 0) - self.setting("scrubbed", 0)
+            size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        self.put_off_scrub = due * _BYTES_PER_EVICTION < size
+        if not self.put_off_scrub:
+            self.resume_scrub()
 
     def _rewrite(self) -> None:
         with self.transaction(write=True):
@@ -319,6 +341,11 @@ class Database:
 
 def _connection(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
     address = f"{path.as_uri()}?{options}" if path.name != ":memory:" else path.name
+    if options == "mode=rwc" and path.name != ":memory:":
+        # SQLite would let everyone read a new file. It gives the journals this one's mode, and reports any
+        # fault itself. The lock keeps other threads from opening it first: our close would drop their locks.
+        with _CREATING, suppress(OSError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     connection = sqlite3.connect(address, _PATIENCE, isolation_level=None, check_same_thread=False, uri=True)
     try:
         connection.row_factory = sqlite3.Row

@@ -1,14 +1,18 @@
 """The store's tables, which docs/formats.md describes, and how an older file comes to have them."""
 
+import json
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fastweights.store.text import search_terms
+from fastweights.store.inputs import is_placeholder
+from fastweights.store.items import without_imposed_lifetime
+from fastweights.store.labels import label_key
+from fastweights.store.text import fingerprint, search_terms
 
 APPLICATION_ID = int.from_bytes(b"fwAM")
-VERSION = 2
+VERSION = 3
 
 _FIRST_TABLES = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -115,15 +119,38 @@ def upgrade(connection: sqlite3.Connection) -> None:
         for number, tenant, state, text in texts.fetchall():
             length = index_words(connection.execute, number, prefix(tenant, state), text)
             connection.execute("UPDATE contents SET length = ? WHERE number = ?", (length, number))
+    if version < 3:
+        connection.execute("CREATE INDEX items_by_state ON items (tenant, state)")
+        _drop_imposed_lifetime(connection)
+        # Version 2 left labels out of a fingerprint, and took the year 1 for a time.
+        labelled = connection.execute(
+            "SELECT number, text, session, tags, metadata FROM labels JOIN contents USING (number)"
+        )
+        for number, text, session, tags, metadata in labelled.fetchall():
+            mark = fingerprint(text, label_key(session, json.loads(tags), json.loads(metadata)))
+            connection.execute("UPDATE items SET fingerprint = ? WHERE number = ?", (mark, number))
+        connection.create_function("is_placeholder", 1, lambda time: time and is_placeholder(time))
+        for name in ("created", "valid_from"):
+            connection.execute(f"UPDATE items SET {name} = written WHERE is_placeholder({name})")
     connection.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _drop_imposed_lifetime(connection: sqlite3.Connection) -> None:
+    for (stored,) in connection.execute("SELECT value FROM settings WHERE name = 'tiers'").fetchall():
+        tiers = json.dumps(without_imposed_lifetime(json.loads(stored)))
+        connection.execute("UPDATE settings SET value = ? WHERE name = 'tiers'", (tiers,))
 
 
 @contextmanager
 def stand_ins(connection: sqlite3.Connection) -> Iterator[None]:
-    """For an older file that cannot be written: within the block, the new tables exist and are empty."""
-    _run(connection, _LABEL_TABLES.format(place="temp"))
+    """For an older file that cannot be written: within the block, temporary tables make it read as new."""
+    connection.execute("CREATE TABLE temp.settings AS SELECT * FROM main.settings")
+    _drop_imposed_lifetime(connection)
+    if connection.execute("PRAGMA user_version").fetchone()[0] < 2:
+        _run(connection, _LABEL_TABLES.format(place="temp"))
     yield  # After an error, the rollback drops them.
-    _run(connection, "DROP TABLE temp.labels; DROP TABLE temp.label_index")
+    for table in ("settings", "labels", "label_index"):
+        connection.execute(f"DROP TABLE IF EXISTS temp.{table}")
 
 
 def prefix(tenant: int, state: str) -> str:

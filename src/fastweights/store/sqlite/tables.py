@@ -1,15 +1,15 @@
 """One tenant's rows of the store's file."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from sqlite3 import Cursor, Row
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastweights.store.items import STORED_FIELDS, Record, State, TierName, Trust
-from fastweights.store.labels import LABELS, Condition, index_entries
+from fastweights.store.items import PAUSE, STORED_FIELDS, Record, State, TierName, Trust
+from fastweights.store.labels import LABELS, Condition, index_entries, label_key, labels_of
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.schema import index_words, prefix
 from fastweights.store.text import fingerprint
@@ -19,10 +19,11 @@ _COLUMNS = [name for name in STORED_FIELDS if name not in ("text", *LABELS)]
 _NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
 _BACKDATED = (
     "(SELECT max(time) FROM events WHERE events.tenant = items.tenant AND events.id = items.id "
-    "AND action = 'backdated') AS backdated"
+    "AND action = 'backdated')"
 )
 _COMPUTED = {"backdated": _BACKDATED, "asks": "instr(text, '?') OR instr(text, '？')"}
 _JOINED = "LEFT JOIN contents USING (number) LEFT JOIN labels USING (number)"
+_CHUNK = 200
 _COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 
 
@@ -78,7 +79,7 @@ class TenantTables:
     def current_versions(self, number: int) -> list[int]:
         """The numbers of the current versions of the item in this row."""
         rows = self._run(
-            "SELECT number FROM items WHERE tenant = :tenant AND state = 'current' "
+            "SELECT number FROM items WHERE tenant = :tenant AND +state = 'current' "
             "AND first_id = (SELECT first_id FROM items WHERE number = :number) ORDER BY +number",
             number=int(number),
         )
@@ -89,6 +90,50 @@ class TenantTables:
         required = [self._meeting(each) for each in labels if each.operator != "$ne"]
         found = reduce(np.intersect1d, required or [self._listed("items WHERE tenant = ?")])
         return reduce(np.setdiff1d, [self._meeting(each) for each in labels if each.operator == "$ne"], found)
+
+    def by_label(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        """Those of `numbers` that have the label `name`, in the order of its values."""
+        query = (
+            "SELECT number FROM label_index WHERE tenant = :tenant AND name = :name ORDER BY value, number"
+        )
+        ordered = np.fromiter((number for (number,) in self._run(query, name=name)), np.int64)
+        return ordered[np.isin(ordered, numbers)]
+
+    def having(
+        self,
+        numbers: np.ndarray,
+        states: Collection[State],
+        cutoffs: Mapping[str, float],
+        choices: Mapping[str, Collection[str] | None],
+        created: tuple[float, float],
+    ) -> Iterator[Record]:
+        """Those of these items that pass, in the order of `numbers`. Only those that are taken are read.
+
+        Args:
+            states: an item must be in one of these. Whether a backdated one has expired is not tested.
+            cutoffs: by tier, the last time of writing that has expired.
+            choices: by a column's name, the values that it may have, or None for any.
+            created: the start and the end of a period.
+        """
+        old = " OR ".join(["0", *["tier = ? AND written <= ?"] * len(cutoffs)])
+        expired = f"fingerprint IS NOT NULL AND state != 'quarantined' AND ({old})"
+        state = f"CASE WHEN {expired} THEN 'expired' ELSE state END"
+        tests = [
+            f"({state} IN ({_places(states)}) OR {_BACKDATED} IS NOT NULL) AND ? <= created AND created < ?"
+        ]
+        values = [*(each for pair in cutoffs.items() for each in pair), *states, *created]
+        for column, allowed in choices.items():
+            if allowed is not None:
+                tests.append(f"{column} IN ({_places(allowed)})")
+                values += allowed
+        for start in range(0, len(numbers), _CHUNK):
+            chunk = numbers[start : start + _CHUNK].tolist()
+            query = f"SELECT number FROM items WHERE number IN ({_places(chunk)}) AND {' AND '.join(tests)}"
+            passed = {number for (number,) in self.database.execute(query, chunk + values)}
+            yield from (self.at(number) for number in chunk if number in passed)
+
+    def in_states(self, states: Collection[str]) -> np.ndarray:
+        return self._listed(f"items WHERE tenant = ? AND state IN ({_places(states)})", *states)
 
     def number_of(self, record: Record) -> int:
         query = "SELECT number FROM items WHERE tenant = ? AND id = ?"
@@ -105,9 +150,24 @@ class TenantTables:
     def unrevoked_from(self, source: str) -> list[Record]:
         return self._records("source = :source AND state != 'revoked'", source=source)
 
-    def with_fingerprint(self, mark: bytes, *, superseded_too: bool) -> list[Record]:
-        condition = "fingerprint = :mark AND (:superseded_too OR state != 'superseded')"
-        return self._records(condition, mark=mark, superseded_too=superseded_too)
+    def with_fingerprint(self, mark: bytes) -> list[Record]:
+        return self._records("fingerprint = :mark", mark=mark)
+
+    def like(self, record: Record, source: str | None, near: float | None) -> Iterator[Record]:
+        """The current and quarantined items with the fingerprint of `record`, each read when it is taken.
+
+        Any `source` must be theirs, and episodic ones must have been said within a pause of any time `near`.
+        """
+        numbers = self._listed(
+            "items INDEXED BY items_by_fingerprint WHERE tenant = ? AND fingerprint = ? "
+            "AND state != 'superseded' AND coalesce(source = ?, 1) "
+            "AND (tier != 'episodic' OR coalesce(abs(created - ?) <= ?, 1))",
+            fingerprint_of(record),
+            source,
+            near,
+            PAUSE,
+        )
+        return map(self.at, numbers)
 
     def changed_since(self, change: int) -> list[ChangedRow]:
         columns = ", ".join(_COMPUTED.get(name, name) for name in ChangedRow._fields)
@@ -125,7 +185,7 @@ class TenantTables:
         number = self._run(
             f"INSERT INTO items (tenant, change, fingerprint, {', '.join(_COLUMNS)}) "
             f"VALUES (:tenant, {_NEXT_CHANGE}, :fingerprint, :{', :'.join(_COLUMNS)})",
-            fingerprint=record.text and fingerprint(record.text),
+            fingerprint=record.text and fingerprint_of(record),
             **vars(record),
         ).lastrowid
         if number and record.text is not None and vector is not None:
@@ -160,7 +220,7 @@ class TenantTables:
         """Replaces the item's labels with those of `record`."""
         self._delete_labels(number := self.number_of(record))
         self._put_labels(number, record)
-        self.update(record, tier=record.tier)  # Mirrors follow changes of this row.
+        self.update(record, fingerprint=fingerprint_of(record))
 
     def delete_text(self, record: Record, **values: Any) -> None:
         """Deletes an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
@@ -173,7 +233,7 @@ class TenantTables:
     def restore_text(self, record: Record, vector: np.ndarray) -> None:
         """Undoes `delete_text`: the row takes the text and every other field of `record`."""
         values = {name: getattr(record, name) for name in _COLUMNS if name != "id"}
-        self.update(record, fingerprint=fingerprint(record.text or ""), **values)
+        self.update(record, fingerprint=fingerprint_of(record), **values)
         self._put_text(self.number_of(record), record, vector)
 
     # The word index
@@ -189,14 +249,13 @@ class TenantTables:
     def texts_of(self, numbers: Iterable[int]) -> dict[int, str]:
         """By number. It is much quicker than reading whole records."""
         chosen = list(map(int, numbers))
-        query = f"SELECT number, text FROM contents WHERE number IN ({', '.join('?' * len(chosen))})"
+        query = f"SELECT number, text FROM contents WHERE number IN ({_places(chosen)})"
         return dict(self.database.execute(query, chosen).fetchall())
 
     def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
         """The terms of each of these items, which must be current."""
         chosen = list(map(int, numbers))
-        places = ", ".join("?" * len(chosen))
-        rows = self.database.execute(f"SELECT terms FROM words WHERE rowid IN ({places})", chosen)
+        rows = self.database.execute(f"SELECT terms FROM words WHERE rowid IN ({_places(chosen)})", chosen)
         return [set(f" {stored}".split(f" {prefix(self.tenant, 'current')}")[1:]) for (stored,) in rows]
 
     # The log, and the counts of refused texts
@@ -257,7 +316,7 @@ class TenantTables:
     def _records(self, condition: str = "1", **parameters: Any) -> list[Record]:
         # The + keeps SQLite from choosing an index for the order, in place of one for the condition.
         rows = self._run(
-            f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} FROM items {_JOINED} "
+            f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} AS backdated FROM items {_JOINED} "
             f"WHERE tenant = :tenant AND {condition} ORDER BY +number",
             **parameters,
         )
@@ -273,9 +332,9 @@ class TenantTables:
         if operator in _COMPARISONS:
             # SQLite would put every number below every text.
             kinds = "'text'" if isinstance(values[0], str) else "'integer', 'real'"
-            test = f"value {_COMPARISONS[operator]} ? AND typeof(value) IN ({kinds})"
+            test, values = f"value {_COMPARISONS[operator]} ? AND typeof(value) IN ({kinds})", values[:1]
         else:
-            test = f"value IN ({', '.join('?' * len(values))})"
+            test = f"value IN ({_places(values)})"
         return self._listed(f"label_index WHERE tenant = ? AND name = ? AND {test}", name, *values)
 
     def _listed(self, rows: str, *parameters: Any) -> np.ndarray:
@@ -304,6 +363,14 @@ class TenantTables:
     def _delete_labels(self, number: int) -> None:
         for table in ("labels", "label_index"):
             self._run(f"DELETE FROM {table} WHERE number = :number", number=number)
+
+
+def _places(values: Collection[Any]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def fingerprint_of(record: Record) -> bytes:
+    return fingerprint(record.text or "", label_key(**labels_of(record)))
 
 
 def _record(row: Row) -> Record:
