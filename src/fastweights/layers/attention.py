@@ -13,6 +13,7 @@ from fastweights.layers.decoding import Decoder, array, parts, project
 from fastweights.layers.rotary import Turns, frequencies, rotate, still_channels, table, turns
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Lookback, checked_flags, zero_padding
+from fastweights.ops.spoiling import latest, lengths, none_of, spoil
 from fastweights.ops.state import State, state_dtype
 
 
@@ -138,7 +139,15 @@ class WindowAttention(Decoder):
 
         window = self.window_size or stream.shape[1]
         ages = None if afresh and context is None and time <= window else lookback.ages
-        y = _attend(q, stream, persistent, ages, self.window_size) if time else q
+        bad = ~lengths(stream.flatten(2)).isfinite()
+        if not time:
+            y = q
+        elif none_of(bad):
+            y = _attend(q, stream, persistent, ages, self.window_size)
+        else:
+            y = _attend(q, zero_padding(stream, ~bad), persistent, ages, self.window_size)
+            times = torch.arange(stream.shape[1] - time, stream.shape[1], device=x.device)
+            y = spoil(y, latest(bad)[:, -time:] >= times - lookback.ages.clamp(max=window - 1))
         y = zero_padding(lookback.restore(self.output(y.flatten(2))), mask)
         return y, self._state(lookback.tail(stream, window), lookback.end_age)
 

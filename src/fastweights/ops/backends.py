@@ -17,12 +17,12 @@ from fastweights.ops import autograd, blockwise, fusing, layerwise, reference, u
 from fastweights.ops.layout import join_time, span_size, split_time
 from fastweights.ops.network import Tokens, Update, flatten_inputs
 from fastweights.ops.rules import DELTA, BlockRule
+from fastweights.ops.spoiling import Scanned, causal_scan
 from fastweights.ops.state import MemoryState
 from fastweights.ops.stepping import gate_names
 from fastweights.ops.triton import fit, trust
 
 Backend = Literal["auto", "chunked", "cpu", "reference", "triton"]
-Scanned = tuple[Tensor, MemoryState, Tensor]
 # From the tokens, the state, the update, the mask, the reset and then the rule's own gates.
 Scan = Callable[..., Scanned]
 
@@ -75,7 +75,7 @@ def choose(backend: Backend, tokens: Tokens, state: MemoryState, update: Update)
         return partial(autograd.scan, backend)
     if backend == "triton" and tokens.q.shape[1] == 1 and not _is_recorded(tokens, state):
         return import_module("fastweights.ops.triton.step").step
-    return partial(_in_spans, partial(autograd.scan, backend))
+    return partial(causal_scan, partial(_in_spans, partial(autograd.scan, backend)))
 
 
 def _choose_for_parts(backend: Backend, tokens: Tokens, state: MemoryState, update: Update) -> Scan:
@@ -89,7 +89,9 @@ def _choose_for_parts(backend: Backend, tokens: Tokens, state: MemoryState, upda
             return torch.compiler.disable(partial(_choose_and_scan, backend))
         return reference.scan
     if resolve(backend, tokens, state, update) == "chunked":
-        return partial(_in_spans, blockwise.scan if isinstance(update.rule, BlockRule) else layerwise.scan)
+        if isinstance(update.rule, BlockRule):  # No token reads its own chunk.
+            return partial(_in_spans, blockwise.scan)
+        return partial(causal_scan, partial(_in_spans, layerwise.scan))
     if fast:
         _say_slow(_why_not_chunked(update))
     return reference.scan
