@@ -12,6 +12,7 @@ from statistics import fmean
 
 from experiments import TEST_BOOK, copy_books, fastweights, print_table
 
+PAPERS_HOPE = "--model hope --set continuum_gated=false"
 MODELS = {
     "mag": "--variant mag",
     "window": "--variant window",
@@ -22,12 +23,13 @@ MODELS = {
     "mal": "--variant mal",
     "lmm": "--variant lmm",
     "full": "--variant full",
-    "hope": "--model hope",
-    "hope-without-writes": "--model hope --set memory_writes=false",
-    "hope-without-self-modification": "--model hope --set self_modifying=false",
+    "hope-gated": "--model hope",
+    "hope": PAPERS_HOPE,
+    "hope-without-writes": f"{PAPERS_HOPE} --set memory_writes=false",
+    "hope-without-self-modification": f"{PAPERS_HOPE} --set self_modifying=false",
     "hope-without-continuum": "--model hope --set continuum_periods=[]",
-    "hope-one-level": "--model hope --set continuum_periods=[64]",
-    "hope-two-levels": "--model hope --set continuum_periods=[64,128]",
+    "hope-one-level": f"{PAPERS_HOPE} --set continuum_periods=[64]",
+    "hope-two-levels": f"{PAPERS_HOPE} --set continuum_periods=[64,128]",
     "hope-attention": "--model hope --variant attention",
     # The paper's ablation, which is of the memory alone.
     "lmm-linear": "--variant lmm --set memory_depth=1",

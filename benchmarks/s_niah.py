@@ -21,8 +21,8 @@ UNGUIDED = "--guide 0 --write-cost 0.002"
 LONGER = "--steps 2000 --task passkey-near-miss --batch-size 14 --set memory_heads=1"
 MODELS = {
     **{variant: f"{RECIPE} --variant {variant} {TITANS}" for variant in ("mac", "mag", "mal", "lmm")},
-    "hope": f"{RECIPE} {HOPE}",
-    "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 2200 --set continuum_gated=true",
+    "hope": f"{RECIPE} {HOPE} --set continuum_gated=false",
+    "hope-gated": f"{RECIPE} {HOPE} {MUON} --steps 2200",
     # One block of attention cannot copy a string.
     "window": f"{RECIPE} --variant window {TITANS} --set num_hidden_layers=2",
     "full": f"{RECIPE} {MUON} --steps 2400 --variant full " + settings(hidden_size=96, num_hidden_layers=2),

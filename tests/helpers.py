@@ -50,14 +50,16 @@ class MovingAverage(torch.nn.Module):
         return self.output(torch.stack(means, 1)), {"mean": mean}
 
 
-def make_config(**settings):
-    return (fw.HopeConfig if settings.get("variant") in HOPES else fw.TitansConfig)(**settings)
+def make_config(sizes=None, **changes):
+    """A model takes those of `SIZES` and `sizes` that it has a use for."""
+    kind = fw.HopeConfig if changes.get("variant") in HOPES else fw.TitansConfig
+    return kind(**kind._in_use(SIZES | (sizes or {}), changes) | changes)
 
 
 def make_model(memory=None, mixers=None, **changes):
     """A small model whose weights are away from their initial values."""
     torch.manual_seed(0)
-    config = make_config(**{**SIZES, **changes})
+    config = make_config(**changes)
     return perturb(build(config, memory, mixers)).eval()
 
 

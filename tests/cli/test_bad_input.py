@@ -97,8 +97,11 @@ def test_bad_files(refused, name, content, phrases):
         ("--write-cost 1 --variant window", "no block of this model has a write gate"),
         (
             "--model hope --variant attention --set continuum_gated=true",
-            "needs both a memory and a continuum",
+            "continuum_gated=True would have no effect",
         ),
+        ("--variant full --set window_size=8", "window_size=8 would have no effect"),
+        ("--guide 0.1", "--guide acts only on a recall task"),
+        ("--held-out a.txt --held-out-share 0.1", "both --held-out and --held-out-share"),
         ("--curriculum 16,64", "rise from 2 to --length 32"),
         ("--carry 4", "too few for its --carry"),
         ("--carry 999 --steps 999", "one sample takes 31968"),

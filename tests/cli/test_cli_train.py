@@ -169,8 +169,8 @@ def test_every_variant_trains_on_json_lines(variant, tmp_path):
     ("options", "level"),
     [
         *((f"--optimizer {name}", "memory.weights") for name in OPTIMIZERS[1:]),
-        ("--model hope --optimizer delta-gd", "key and value memories"),
-        ("--model hope --variant attention --set continuum_periods=[4,12]", "MLP of period 12"),
+        ("--model hope --optimizer delta-gd", "MLP of period 4 "),
+        ("--model hope --variant attention --set continuum_periods=[4,32]", "MLP of period 32"),
     ],
 )
 @pytest.mark.slow
@@ -180,7 +180,7 @@ def test_every_optimizer_and_hope_train_and_generate(options, level, tmp_path, c
     assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN, *options.split()]) == 0
     printed = capsys.readouterr()
     assert "memory not writing" in printed.out
-    assert ("period 32 cannot learn its rate" in printed.err) == ("hope --optimizer" in options)
+    assert ("period 32 cannot learn its rate" in printed.err) == ("[4,32]" in options)
     assert main(["generate", out, "The", "--tokens", "3"]) == 0
     assert main(["levels", out]) == 0
     assert level in capsys.readouterr().out

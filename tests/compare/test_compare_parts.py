@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from fastweights.common.plugins import load_object
+from fastweights.common.sources import code_checksums, code_digest
 from fastweights.compare.models import make_model
 from fastweights.compare.report import summary, t_95
 from fastweights.compare.search import Search
 from fastweights.compare.settings import Entry, Settings, Training
-from fastweights.compare.sources import code_checksums
 from fastweights.compare.tasks import make_task, predictions
-from fastweights.compare.trial import Result, Scores
+from fastweights.compare.trial import Result, Scores, Trial
 from fastweights.data.probes import IGNORED
 
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
@@ -65,9 +65,23 @@ def task(kind, tmp_path, **settings):
     return make_task(Entry(kind, kind, settings), Training(steps=40, batch_tokens=64), tmp_path / "out")
 
 
-def model(kind, **settings):
+def model(kind, shared=SIZES, **settings):
     entry = Entry(kind, kind, settings)
-    return make_model(entry, Settings(models=[entry], tasks=[entry], changes=SIZES), vocab_size=257)
+    return make_model(entry, Settings(models=[entry], tasks=[entry], changes=shared), vocab_size=257)
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "hope-attention"])
+def test_a_shared_setting_passes_over_a_model_that_has_no_use_for_it(kind):
+    shared = SIZES | dict(window_size=4, memory_rule="minibatch", continuum_gated=True)
+    assert ("window_size=4" in repr(model(kind, shared).make())) == (kind == "window")
+
+
+def test_trials_that_had_the_papers_defaults_are_not_taken_for_todays(tmp_path):
+    assert model("hope").identity["settings"]["continuum_gated"]
+    assert "continuum_gated" not in model("hope", continuum_gated=False).identity["settings"]
+    for optimizer in ("adamw", "delta-gd"):
+        trial = Trial(model("mag", optimizer=optimizer), task("parity", tmp_path), 0.1, 0, tmp_path)
+        assert ("optimizer_defaults" in trial.identity) == (optimizer == "delta-gd")
 
 
 def test_levels_join_one_by_one_with_equal_tokens(tmp_path):
@@ -148,6 +162,7 @@ def test_a_checksum_covers_what_the_code_imports_and_nothing_else(tmp_path, monk
         (tmp_path / name).write_text(source)
     load_object(reference)
     for name, source in files.items():
-        before = code_checksums(reference)
-        (tmp_path / name).write_text(f"{source}\nx = 1")
-        assert (code_checksums(reference) == before) == (name == "unused.py")
+        for checksum, edit in ((code_checksums, "x = 0"), (code_digest, "x = 1")):
+            before = checksum(reference)
+            (tmp_path / name).write_text(f"{source}\n{edit}")
+            assert (checksum(reference) == before) == (name == "unused.py")

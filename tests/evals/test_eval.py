@@ -43,7 +43,7 @@ def models(tmp_path_factory):
     for name in (*OURS, *OTHERS):
         torch.manual_seed(0)
         if name in OURS:
-            model = make_model(variant=name, vocab_size=257, chunk_size=32, window_size=64)
+            model = make_model(sizes=dict(window_size=64), variant=name, vocab_size=257, chunk_size=32)
         else:
             model = perturb(transformers.AutoModelForCausalLM.from_config(OTHERS[name])).eval()
         model.save_pretrained(folder / name)

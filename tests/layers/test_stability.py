@@ -91,7 +91,7 @@ def test_gradients_stay_finite(layer):
 @pytest.mark.slow
 def test_models_stay_finite(variant, trained):
     sizes = dict(vocab_size=32, hidden_size=DIM, num_hidden_layers=1, num_attention_heads=1, window_size=64)
-    model = build(make_config(variant=variant, **sizes))
+    model = build(make_config(sizes | dict(chunk_size=64), variant=variant))
     # Over 64K tokens, full attention takes minutes, and MAC and Hope a minute and a half between them.
     time = LONG if LONG_TESTS else {"attention": 4096, "mac": 8192, "hope": 8192}.get(variant, LONG)
 

@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
-from helpers import SIZES, VARIANTS, make_model
+from helpers import FORMATS, SIZES, VARIANTS, make_model, read_json
 from safetensors.torch import load_file, save_file
 
 import fastweights as fw
@@ -43,6 +44,64 @@ def test_a_misspelt_setting_is_refused(typed, meant):
 def test_a_setting_of_the_other_model_is_refused(model, setting):
     with pytest.raises(ValueError, match="belongs to another model"):
         fw.models.preset("tiny", model=model, **setting)
+
+
+@pytest.mark.parametrize("variant", ["hope", "attention"])
+def test_hope_has_no_window(variant):
+    for make in (fw.HopeConfig, partial(preset, "tiny", model="hope")):
+        with pytest.raises(ValueError, match="no setting 'window_size'"):
+            make(variant=variant, window_size=8)
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "idle"),
+    [
+        ("titans", dict(variant="full"), dict(window_size=8)),
+        ("titans", dict(layer_pattern="lmm,hope-attention"), dict(window_size=8)),
+        ("titans", dict(layer_pattern="hope"), dict(persistent_tokens=8)),
+        ("titans", dict(layer_pattern="hope"), dict(memory_momentum=False)),
+        ("titans", dict(variant="window"), dict(memory_rule="minibatch")),
+        ("titans", dict(memory_decay=False), dict(memory_decay_to="zero")),
+        ("titans", {}, dict(continuum_gated=True)),
+        ("hope", dict(variant="attention"), dict(memory_depth=3)),
+        ("hope", dict(variant="attention"), dict(self_modifying=False)),
+        ("hope", dict(self_modifying=False), dict(projection_chunk_size=8)),
+        ("hope", dict(continuum_periods=[]), dict(continuum_form="nested")),
+    ],
+    ids=str,
+)
+def test_a_setting_that_would_do_nothing_is_refused_unless_it_was_saved(model, others, idle):
+    with pytest.raises(ValueError, match=f"{next(iter(idle))}=.* would have no effect"):
+        preset("tiny", model=model, **others, **idle)
+    CONFIGS[model].from_dict(preset("tiny", model=model, **others).to_dict() | idle)
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        (dict(memory_depth=3), dict(memory=partial(fw.NeuralMemory, depth=1))),
+        (dict(variant="window"), dict(memory=fw.NeuralMemory)),
+        (dict(memory_writes=False, layer_pattern="mine"), dict(mixers={"mine": fw.NeuralMemory})),
+    ],
+)
+def test_a_setting_and_code_that_overrides_it_are_refused(settings, code):
+    with pytest.raises(ValueError, match=r"no effect|no block would use|does not reach"):
+        make_model(**settings, **code)
+
+
+@pytest.mark.parametrize("settings", [dict(variant="hope"), dict(layer_pattern="hope,hope-attention")])
+@pytest.mark.parametrize("given", [{}, dict(continuum_gated=False)])
+def test_hopes_continuum_is_gated_by_default_and_loads_as_it_was_saved(settings, given, tmp_path):
+    (model := make_model(**settings, **given)).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert model.layers[0].gated == loaded.layers[0].gated == (not given)
+    assert ("continuum_gated" in read_json(tmp_path / "config.json")) == (not given)
+
+
+def test_a_stored_gated_hybrid_gives_the_logits_that_it_gave():
+    model = fw.TitansForCausalLM.from_pretrained(folder := FORMATS / "v4" / "models" / "hybrid-gated")
+    expected = load_file(folder.parent / "logits.safetensors")[folder.name]
+    torch.testing.assert_close(model(torch.arange(30)[None]).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_preset_that_cannot_match_the_parameters_says_so():

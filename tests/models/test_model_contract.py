@@ -29,7 +29,7 @@ CASES = {
     "errors": dict(variant="window", error_memory_size=24),
     "hybrid": dict(layer_pattern="mine,hope,mag", num_hidden_layers=3, mixers={"mine": MovingAverage}),
     "hope": dict(variant="hope"),
-    "hope-gated": dict(variant="hope", continuum_gated=True, num_hidden_layers=1),
+    "hope-ungated": dict(variant="hope", continuum_gated=False, num_hidden_layers=1),
     "hope-attention": dict(variant="attention", continuum_form="independent", continuum_periods=[3, 8]),
     "hope-nested": dict(
         variant="hope",

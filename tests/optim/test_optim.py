@@ -110,8 +110,9 @@ def test_deep_momentum_is_gradient_descent_on_its_objective(shape, iterations):
 
 def test_a_linear_memory_gives_sgd_and_muon():
     gradients = torch.randn(STEPS, 4, 12)
-    assert_close(run(DeepMomentum, gradients, hidden=0), run(torch.optim.SGD, gradients, momentum=0.9))
-    ours = run(DeepMomentum, gradients, hidden=0, newton_schulz_steps=5)
+    plain = run(DeepMomentum, gradients, hidden=0, newton_schulz_steps=0)
+    assert_close(plain, run(torch.optim.SGD, gradients, momentum=0.9))
+    ours = run(DeepMomentum, gradients, hidden=0)
     muon = run(torch.optim.Muon, gradients, momentum=0.9, nesterov=False, weight_decay=0)
     assert (ours - muon).norm() < 0.03 * muon.norm()  # torch iterates in bfloat16.
 
@@ -137,11 +138,23 @@ def test_m3_is_algorithm_1(shape, averages):
     assert_follows(loop, M3, shape, betas=betas, slow_weight=0.4, period=3, eps=0.01, averages=averages)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "default", "papers"),
+    [(DeltaGD, "erasure", 0.01, 1), (DeepMomentum, "newton_schulz_steps", 5, 0)],
+)
+def test_the_default_is_what_trains_well_and_a_saved_state_keeps_its_own(kind, name, default, papers):
+    layer = nn.Linear(2, 2)
+    new, old = (kind(layer if kind is DeltaGD else layer.parameters(), **x) for x in ({}, {name: papers}))
+    assert new.param_groups[0][name] == default
+    new.load_state_dict(old.state_dict())
+    assert new.param_groups[0][name] == papers
+
+
 def test_delta_gd_solves_the_proximal_problem():
     """Equation 57 is the minimum of equation 56."""
     layer = nn.Linear(4, 3, bias=False).double()
     before, x, u = layer.weight.detach().clone(), F.normalize(randn(4), dim=0), randn(3)
-    optimizer = DeltaGD(layer, lr=0.7)
+    optimizer = DeltaGD(layer, lr=0.7, erasure=1)
     (layer(x) @ -u).backward()
     optimizer.step()
     w = layer.weight.detach().requires_grad_()

@@ -96,14 +96,14 @@ def test_adamw_is_the_trainers(tmp_path):
 @pytest.mark.parametrize("variant", ["mag", "hope"])
 @pytest.mark.slow
 def test_no_weight_jumps_where_its_gradient_is_near_zero(name, variant):
-    model = build(make_config(variant=variant, **SIZES))
+    model = build(make_config(variant=variant))
     before, optimizer = parameters_to_vector(model.parameters()), make_optimizer(name, model, None)
     train(model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1), 1)
     assert 0 < (parameters_to_vector(model.parameters()) - before).abs().max() < 1
 
 
 def test_muon_takes_the_continuums_matrices():
-    model = build(make_config(variant="hope", **SIZES))
+    model = build(make_config(variant="hope"))
     level, taken = model.layers[0].continuum.levels[0], make_optimizer("muon", model, None).param_groups[0]
     assert {level.up, level.down} < set(taken["params"])
 

@@ -35,6 +35,22 @@ def test_at_a_constant_rate_extensions_equal_one_longer_run(source, tmp_path, mo
     assert not Path("run/unfinished-run").exists()
 
 
+def test_each_extension_keeps_the_model_that_it_replaces(refused, capsys):
+    assert train("run") == 0
+    Path("run/model.safetensors").chmod(0o600)
+    finished = {name: x for name, x in run_files(Path("run")).items() if not name.startswith("last-step")}
+    assert resume("run", "--steps 5") == 0
+    assert "kept in run/step-3" in capsys.readouterr().err
+    second = weights("run")
+    Path("run/step-5").mkdir()
+    refused(MORE, "run/step-5, which exists")
+    Path("run/step-5").rmdir()
+    assert main(MORE) == 0
+    assert run_files(Path("run/step-3")) == finished and weights("run/step-5") == second != weights("run")
+    assert Path("run/step-3/model.safetensors").stat().st_mode & 0o777 == 0o600
+    assert main(["generate", "run/step-3", "a", "--tokens", "1"]) == 0
+
+
 def test_an_extension_begins_new_samples_at_the_curriculums_last_length():
     options = dict(length=10, curriculum=[4], carry=3, batch_size=1)
     first, longer = (
@@ -70,6 +86,7 @@ def test_a_stopped_extension_loses_nothing(where, monkeypatch, capsys):
 
     assert resume("run", "" if begun else "--steps 8") == resume("whole", "--steps 8") == 0
     assert weights("run") == weights("whole") != before["model.safetensors"]
+    assert weights("run/step-3") == before["model.safetensors"]
     assert metrics("run") == metrics("whole")
     assert [step for step, _ in metrics("run")["validation_bits_per_byte"]] == [2, 3, 4, 6, 8]
 

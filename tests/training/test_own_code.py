@@ -1,11 +1,12 @@
 """Training with a user's memory, rule, mixer or task, and with shipped memories and hybrids."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import make_model, read_json
+from helpers import FORMATS, make_model, read_json
 from training_cases import book, metrics, resume, stop_before_checkpoint, train, weights  # noqa: F401
 
 from fastweights.cli import main
@@ -37,7 +38,7 @@ class Centred(torch.nn.Module):
     def forward(self, x, state, mask, reset):
         if self.training:
             self.mean.lerp_(x.detach().mean((0, 1)), 0.5)
-        return self.linear(x - self.mean), None
+        return torch.dropout(self.linear(x - self.mean), 0.1, self.training), None
 
 
 def bit(rng, depth):
@@ -87,6 +88,35 @@ def test_a_run_resumes_only_when_given_its_code_again(flags, options, monkeypatc
     assert Path("ran").exists()
     assert weights("../run") == weights("../whole") and metrics("../run") == metrics("../whole")
     assert read_json(Path("../run/config.json"))["custom_memory"]
+
+
+def test_a_run_goes_on_with_edited_code_only_when_told_to(monkeypatch, refused, capsys):
+    flags, again = (
+        "--rule mine.py:Descent",
+        ["train", "--out", "run", "--resume", "--rule", "mine.py:Descent"],
+    )
+    with monkeypatch.context() as patch:
+        stop_before_checkpoint(patch, 3)
+        assert train("run", f"{flags} --save-every 2") == 130
+    capsys.readouterr()
+    edited = CODE.replace("- gates.lr", "- 2 * gates.lr")
+    Path("mine.py").write_text(edited)
+    refused(again, "the code of --rule Descent is not what", "--accept-edits")
+    assert resume("run", f"{flags} --accept-edits") == 0
+    capsys.readouterr()
+
+    Path("mine.py").write_text(CODE)
+    refused([*again, "--steps", "4"], "the code of --rule Descent is not what")
+    Path("mine.py").write_text(f'"""My rules."""\n# A comment\n{edited}', newline="\r\n")
+    assert resume("run", f"{flags} --steps 4") == 0
+
+
+def test_a_stored_run_of_version_5_knows_its_code(refused):
+    shutil.copytree(FORMATS / "v5" / "own-rule", "run")
+    Path("ran").touch()
+    refused(["train", "--out", "run", "--resume", "--rule", "mine.py:Descent"], "is not what the run")
+    assert resume("run", "--rule run/descent.py:Descent") == 0
+    assert metrics("run")["bits_per_byte"] == pytest.approx(6.4237, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -34,7 +34,15 @@ from fastweights.data.tasks import BABI_TASKS, LISTINGS
 from fastweights.training import run
 from fastweights.training.code import code_flags
 from fastweights.training.folder import RunFolder
-from fastweights.training.settings import TASKS, TRACKERS, Compute, TrainingSettings, check_option
+from fastweights.training.settings import (
+    AUTOMATIC,
+    OPTIMIZERS,
+    TASKS,
+    TRACKERS,
+    Compute,
+    TrainingSettings,
+    check_option,
+)
 
 # Options, by their panel in --help.
 _text, _model, _tasks, _training, _watching = (
@@ -55,7 +63,7 @@ def load_recipe(context: typer.Context, file: Path | None) -> Path | None:
     options = {
         parameter.opts[0].removeprefix("--"): parameter
         for parameter in context.command.params
-        if parameter.opts[0].startswith("--") and parameter.name not in ("recipe", "resume")
+        if parameter.opts[0].startswith("--") and parameter.name not in ("recipe", "resume", "accept_edits")
     }
     defaults = context.default_map = {}
     for key, value in recipe.items():
@@ -84,6 +92,9 @@ def train(
     ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in DIR. More --steps extend a finished one.")
+    ] = False,
+    accept_edits: Annotated[
+        bool, Option("--accept-edits", help="With --resume, go on although your own code has changed.")
     ] = False,
     recipe: Annotated[
         Path | None,
@@ -191,7 +202,7 @@ def train(
     ] = TrainingSettings.batch_size,
     accumulate: Annotated[int, _training(help="Batches in a step.")] = TrainingSettings.accumulate,
     optimizer: Annotated[
-        str, _training(help="adamw, sgd, muon, delta-gd, delta-momentum, deep-momentum or m3.")
+        str, _training(help=f"One of {', '.join(OPTIMIZERS)}.")
     ] = TrainingSettings.optimizer,
     learning_rate: Annotated[
         float | None, _training(help="The peak rate.", show_default="by optimizer and width")
@@ -248,8 +259,9 @@ def train(
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
     options = _chosen_settings(context)
+    compute = Compute(backend, device, dtype, _trackers(trackers), accept_edits)
     try:
-        metrics = run.train(out, options, resume, Compute(backend, device, dtype, _trackers(trackers)))
+        metrics = run.train(out, options, resume, compute)
     except KeyboardInterrupt:
         if (folder := RunFolder(out)).has_plan() and not folder.is_finished():
             print(f"Stopped. Next: {run.resume_command(folder, options)}", file=sys.stderr)
@@ -273,7 +285,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         return {
             name: value
             for name, value in context.params.items()
-            if name not in ("out", "resume", "recipe", "backend", "device", "dtype", "trackers")
+            if name not in ("out", "resume", "recipe", *vars(AUTOMATIC))
             and getattr(context.get_parameter_source(name), "name", None) == source
             and value not in (None, ())
         }
@@ -283,6 +295,8 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         recipe = {name: value for name, value in recipe.items() if name not in ("dataset", "subset")}
     if "memory" in typed or "rule" in typed:  # A run has one of the two.
         recipe = {name: value for name, value in recipe.items() if name not in ("memory", "rule")}
+    if "held_out" in typed:
+        recipe.pop("held_out_share", None)
     options = recipe | typed
 
     def absolute(path: str) -> str:

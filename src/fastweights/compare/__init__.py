@@ -6,7 +6,6 @@ Start reading at `run.py`.
     settings   the options, and their checks
     tasks      probes, text and needles, as samples to train on and to score
     models     our models and transformers' baselines, at equal parameters
-    sources    checksums of a user's code
     trial      one model trained on one task, at one rate and seed, and the file of its result
     search     the learning rates and seeds that a model still needs on a task
     report     the tables and the plot

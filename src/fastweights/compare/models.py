@@ -15,9 +15,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, Mamba2Config, PreTrainedModel
 
 from fastweights.common.errors import InputError
+from fastweights.common.sources import code_checksums
 from fastweights.common.terminal import warn
 from fastweights.compare.settings import Entry, Settings
-from fastweights.compare.sources import code_checksums
 from fastweights.layers import NeuralMemory
 from fastweights.memories import MEMORIES
 from fastweights.models.presets import (
@@ -94,11 +94,12 @@ class Model:
 def check_changes(settings: Settings) -> None:
     """Refuses a `--set` that no model has. One that only these lack is a warning, to suit recipes."""
     known = {name for config in CONFIGS.values() for name in config._settings()} - {*_FIXED, "variant"}
-    families = [CONFIGS[_OURS[entry.kind]["model"]] for entry in settings.models if entry.kind in _OURS]
+    ours = [_OURS[entry.kind] | entry.settings for entry in settings.models if entry.kind in _OURS]
+    used = {name for own in ours for name in CONFIGS[own["model"]]._in_use(settings.changes, own)}
     for name in settings.changes:
         if name not in known:
             raise InputError(f"--set cannot change {name!r}; choose from {', '.join(sorted(known))}")
-        if name not in _SIZES and not any(name in family._settings() for family in families):
+        if name not in _SIZES and name not in used:
             warn(f"none of these models has the setting {name}")
 
 
@@ -146,8 +147,8 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
         if name in references and ":" not in str(references[name]):
             raise InputError(f"{name}= takes FILE.py:NAME; choose a built-in one with {setting}=")
     code = UserCode(references.get("memory"), references.get("rule"), mixers).arguments()
-    known = CONFIGS[kind["model"]]._settings().keys() - {"intermediate_size"}
-    changes = {name: value for name, value in shared.items() if name in known} | kind | own
+    family = CONFIGS[kind["model"]]
+    changes = family._in_use(shared, kind | own) | kind | own
 
     def config(width: int) -> Any:
         settings: dict[str, Any] = changes | {"intermediate_size": width}
@@ -160,11 +161,16 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
         step = width_multiple(config(1024))  # Any width gives the same step.
         changes["intermediate_size"] = matching_width(make, budget, step)
     checksums = {}
-    for setting, listed in references.items():
-        for given in mixers if setting == "mixer" else [listed]:
+    for setting, named in references.items():
+        for given in mixers if setting == "mixer" else [named]:
             alias, _, reference = given.rpartition("=") if setting == "mixer" else ("", "", given)
             checksums[f"{setting}:{alias}:{reference.rpartition(':')[2]}"] = code_checksums(reference)
-    identity = {"preset": size, "settings": changes, "code": checksums}
+    # Stored trials are found by these. They list every `--set` of the family, and the gate only if it is on.
+    listed = {name: value for name, value in shared.items() if name in family._settings()} | changes
+    listed.pop("continuum_gated", None)
+    if config(changes["intermediate_size"]).continuum_gated:
+        listed["continuum_gated"] = True
+    identity = {"preset": size, "settings": listed, "code": checksums}
     return partial(make, changes["intermediate_size"]), identity
 
 

@@ -23,8 +23,8 @@ from transformers import PreTrainedModel
 from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object
+from fastweights.common.sources import code_checksums
 from fastweights.compare.settings import Entry, Training
-from fastweights.compare.sources import code_checksums
 from fastweights.data.corpus import TokenFile, write_corpus
 from fastweights.data.documents import FileSplit, Texts
 from fastweights.data.haystack import Haystack, Role, Scorer, join

@@ -27,6 +27,7 @@ from fastweights.compare.models import Model
 from fastweights.compare.tasks import Part, Task, predictions
 from fastweights.training.loop import MAX_GRADIENT_NORM
 from fastweights.training.optimizers import make_optimizer, make_schedule
+from fastweights.training.settings import PAPERS_OPTIMIZERS
 
 FORMAT_VERSION = 1
 _CURVE_POINTS = 20
@@ -71,7 +72,10 @@ class Trial:
 
     @property
     def identity(self) -> dict[str, Any]:
-        parts = {"model": self.model.identity, "task": self.task.identity}
+        parts: dict[str, Any] = {"model": self.model.identity, "task": self.task.identity}
+        # Trials that earlier releases stored under such a name had the paper's settings.
+        if self.model.training.get("optimizer", self.task.training.optimizer) in PAPERS_OPTIMIZERS:
+            parts["optimizer_defaults"] = 2
         return parts | {"learning_rate": self.learning_rate, "seed": self.seed}
 
     @property

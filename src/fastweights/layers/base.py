@@ -14,14 +14,19 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_sizes
 
 
-class FastWeightLayer(nn.Module):
-    """A layer whose weights change as it reads, unless its `writes` is False.
+class Writer(nn.Module):
+    """A module whose weights change as it reads, unless its `writes` is False."""
+
+    writes: bool
+
+
+class FastWeightLayer(Writer):
+    """A `Writer` that is a whole layer.
 
     Such a layer learns well only from particular starting values, some of which are in its submodules.
     `_draw_parameters` yields each of those parameters with its value.
     """
 
-    writes: bool
     _description: str  # the settings that give a state its meaning
 
     @torch.no_grad()
@@ -38,12 +43,15 @@ class FastWeightLayer(nn.Module):
 
 
 def has_writes(module: nn.Module) -> bool:
-    return any(isinstance(m, FastWeightLayer) and m.writes for m in module.modules())
+    return any(isinstance(m, Writer) and m.writes for m in module.modules())
 
 
 @contextmanager
 def writes_disabled(module: nn.Module) -> Iterator[None]:
     """Inside the block, no memory in `module` writes or decays. Reads go on.
+
+    `module` is a model, a memory, one level of a continuum, or anything that holds those. Any other module is
+    refused, except for a whole model without a memory, which is its own control.
 
     Example:
         >>> layer, x = fw.NeuralMemory(dim=32, heads=2), torch.randn(1, 10, 32)
@@ -52,7 +60,12 @@ def writes_disabled(module: nn.Module) -> Iterator[None]:
         >>> torch.equal(state.memory.weights[0][0], layer.initial_weights[0])
         True
     """
-    memories = [(m, m.writes) for m in module.modules() if isinstance(m, FastWeightLayer)]
+    memories = [(m, m.writes) for m in module.modules() if isinstance(m, Writer)]
+    if not memories and not hasattr(module, "save_pretrained"):
+        raise ValueError(
+            f"this {type(module).__name__} holds no memory whose writes can be stopped; "
+            "pass the model, a memory layer, or a level of a continuum"
+        )
     for memory, _ in memories:
         memory.writes = False
     try:

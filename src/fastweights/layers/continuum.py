@@ -15,6 +15,7 @@ from fastweights.layers.base import (
     FastWeightLayer,
     Level,
     PlainBackend,
+    Writer,
     check_input,
     check_state,
     without_autocast,
@@ -84,22 +85,33 @@ class ContinuumMemory(FastWeightLayer):
         check_sizes(dim=dim, hidden_size=hidden_size)
         check_periods("periods", periods, form)
         check_choice("backend", backend, PlainBackend)
-        self.dim, self.form, self.writes, self.backend = dim, form, writes, backend
+        self.dim, self.form, self.backend = dim, form, backend
         periods = tuple(periods)
         self._description = f"{dim=}, {hidden_size=}, {periods=}, {form=}"
         cycles = (*periods[1:], periods[-1]) if form == "nested" else periods
         self.levels = nn.ModuleList(
             _MLP(dim, hidden_size, *each) for each in zip(periods, cycles, strict=True)
         )
+        self.writes = writes
         self.target = nn.Linear(dim, dim, bias=False)
         # Each level keeps the same share from period to period, so its reach is in proportion to its period.
         self.retention_bias = nn.Parameter(torch.empty(1))  # FSDP takes no scalars.
         self.shares = nn.Parameter(torch.empty(len(periods))) if form == "independent" else None
         self.reset_parameters()
 
+    @property
+    def writes(self) -> bool:
+        """Whether any level writes. Setting it sets them all."""
+        return any(mlp.writes for mlp in self._mlps())
+
+    @writes.setter
+    def writes(self, writes: bool) -> None:
+        for mlp in self._mlps():
+            mlp.writes = writes
+
     def memory_levels(self) -> list[Level]:
         """Each level's weights, and a nested level's starting weights. See `describe_levels`."""
-        return [level for mlp in self._mlps() for level in mlp.describe() if self.writes]
+        return [level for mlp in self._mlps() for level in mlp.describe() if mlp.writes]
 
     def forward(
         self,
@@ -158,12 +170,12 @@ class ContinuumMemory(FastWeightLayer):
             normal = mlp.norm(x if total is None or shares is not None else x + total)
             key, logit = _cast(normal, dtype), mlp.rate(normal)
             with without_autocast(x.device):
-                if decoding and strength is None and chunked.can_wait(level, mlp.period):
-                    y, level = chunked.read_and_wait(Waiting(key, value, logit, mlp.max_lr), level)
+                lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
+                lr = lr if strength is None else lr * _cast(strength, dtype)
+                if decoding and mlp.writes and chunked.can_wait(level, mlp.period):
+                    y, level = chunked.read_and_wait(Waiting(key, value, lr), level)
                 else:
-                    lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
-                    lr = lr if strength is None else lr * _cast(strength, dtype)
-                    schedule = mlp.schedule(self.writes, self.retention_bias, gated=strength is not None)
+                    schedule = mlp.schedule(self.retention_bias, gated=strength is not None)
                     y, level = scan(key, value, lr, level, schedule, mask, reset)
             y = _cast(y if shares is None else y * shares[i], x.dtype)
             total = y if total is None else total + y
@@ -174,7 +186,7 @@ class ContinuumMemory(FastWeightLayer):
     def _decodes(self, x: Tensor) -> bool:
         """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""
         followed = torch.is_grad_enabled() or torch.compiler.is_compiling()
-        return x.shape[1] == 1 and self.writes and self.backend != "reference" and not followed
+        return x.shape[1] == 1 and self.backend != "reference" and not followed
 
     def _mlps(self) -> list["_MLP"]:
         return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
@@ -187,7 +199,7 @@ class ContinuumMemory(FastWeightLayer):
             yield self.shares, torch.ones_like(self.shares)
 
 
-class _MLP(nn.Module):
+class _MLP(Writer):
     """One level's initial weights, and how it learns."""
 
     def __init__(self, dim: int, hidden_size: int, period: int, cycle: int) -> None:
@@ -213,10 +225,10 @@ class _MLP(nn.Module):
         copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
         return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
 
-    def schedule(self, write: bool, retention_bias: Tensor, gated: bool) -> Schedule:
+    def schedule(self, retention_bias: Tensor, gated: bool) -> Schedule:
         retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
         transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
-        return Schedule(self.period, self.cycle, write, retention, transfer, gated)
+        return Schedule(self.period, self.cycle, self.writes, retention, transfer, gated)
 
     def describe(self) -> Iterator[Level]:
         def level(name: str, compresses: str, period: int) -> Level:

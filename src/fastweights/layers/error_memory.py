@@ -6,7 +6,7 @@ context to the error that the model made there. `ops/error_scan.py` has the recu
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -159,8 +159,14 @@ class ErrorMemory(FastWeightLayer):
         )
         preconditioner = self.whitening + torch.eye(self.dim, dtype=table.dtype, device=table.device)
         scan = reference_scan if self.backend == "reference" else chunked_scan
+        memory = state.memory
+        # Without writes, the unfinished chunk's step must not be taken either. It waits for them.
+        held = {} if self.writes else {"step": memory.step, "log_retention": memory.log_retention}
+        memory = replace(memory, **{name: torch.zeros_like(each) for name, each in held.items()})
         with without_autocast(x.device):
-            y, memory = scan(tokens, state.memory, table, preconditioner, self.chunk_size, mask, reset)
+            y, memory = scan(tokens, memory, table, preconditioner, self.chunk_size, mask, reset)
+        goes_on = None if reset is None else ~reset.any(1)
+        memory = replace(memory, **{name: zero_padding(each, goes_on) for name, each in held.items()})
         return y.to(x.dtype), ErrorMemoryState(memory, codes, self._description)
 
     def _grams(

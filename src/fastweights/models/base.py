@@ -37,6 +37,7 @@ from fastweights.models.cache import NOTHING_READ, CacheContent, MemoryCache
 from fastweights.models.config import Config
 from fastweights.models.offloading import is_dispatched, weights_loaded
 from fastweights.models.packing import packed_starts
+from fastweights.models.provenance import Identity, Provenance
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
 
@@ -109,6 +110,7 @@ class Block(GradientCheckpointingLayer, Decoder):
         return self.down(F.silu(gate) * value)
 
 
+_OWN_CACHE = "pass a cache that this model returned, or None to start afresh"
 _ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "memory_backend", "format_version")
 # What other models and our layers call these arguments. `**kwargs` would drop them in silence.
 _OTHER_NAMES = {
@@ -144,6 +146,7 @@ class Backbone(PreTrainedModel, Decoder):
             for name in config._settings()
             if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
         ]
+        self._identity = Identity()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(blocks)
         self.norm = RMSNorm(config.hidden_size)
@@ -168,7 +171,7 @@ class Backbone(PreTrainedModel, Decoder):
         PreTrainedModel.__init__(part, whole.config)
         part.embed_tokens, part.layers, part.norm = whole.embed_tokens, whole.layers, whole.norm
         part.error_memory = whole.error_memory
-        shared = "training", "_backend", "_memory_backend", "_architecture_names"
+        shared = "training", "_backend", "_memory_backend", "_architecture_names", "_identity"
         vars(part).update(
             {name: getattr(whole, name) for name in shared}, _whole=whole, all_tied_weights_keys={}
         )
@@ -245,6 +248,8 @@ class Backbone(PreTrainedModel, Decoder):
         self._follow_config()
         architecture = self._architecture()
         earlier = _open_cache(cache, architecture, batch)
+        use_cache = self.config.use_cache if use_cache is None else use_cache
+        provenance = self._provenance(earlier.provenance, x, use_cache)
         mask, reset = _flags(x, attention_mask, position_ids, earlier, kwargs)
         x = embeddings = zero_padding(x, mask)
 
@@ -270,8 +275,7 @@ class Backbone(PreTrainedModel, Decoder):
             new_states.append(state)
 
         rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
-        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture)
-        use_cache = self.config.use_cache if use_cache is None else use_cache
+        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture, provenance)
         if use_cache and (time > 1 or torch.compiler.is_compiling()):
             content = content._dense()  # A compiled step would compile again for a cache with other strides.
         return (
@@ -280,6 +284,24 @@ class Backbone(PreTrainedModel, Decoder):
             (*hidden_states, x) if output_hidden_states else None,
             tuple(traces) if output_traces else None,
         )
+
+    def _provenance(self, earlier: Provenance | None, x: Tensor, use_cache: bool) -> Provenance | None:
+        """That of the cache which reading `x` makes. Raises if the `earlier` cache is from other weights."""
+        is_own = earlier is not None and earlier.maker == self._identity.name
+        if is_own and x.shape[1] == 1:  # A decoded token has no time to spare.
+            return earlier
+        if not use_cache and (is_own or earlier is None):
+            return None
+        modules = filter(None, (self.embed_tokens, self.layers, self.norm, self.error_memory))
+        now = Provenance.of(self._identity, (p for module in modules for p in module.parameters()), x.device)
+        # A graph cannot branch on the weights.
+        if not (earlier is None or is_own or torch.compiler.is_compiling() or now.has_weights_of(earlier)):
+            raise ValueError(f"the cache is from another model (it had other weights); {_OWN_CACHE}")
+        return now
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._identity.renew()
+        super()._load_from_state_dict(*args, **kwargs)
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """As transformers' own. Whoever may read `config.json` may read the weights too."""
@@ -326,15 +348,14 @@ def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: 
     """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
     if cache is None:
         return NOTHING_READ
-    remedy = "pass a cache that this model returned, or None to start afresh"
     if not isinstance(cache, MemoryCache):
-        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {remedy}")
+        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {_OWN_CACHE}")
     content = cache._content
     if not content.blocks:
         return content
     for name, ours in architecture.items():
         if (theirs := content.architecture.get(name)) != ours:
-            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {remedy}")
+            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {_OWN_CACHE}")
     if content.rows.shape[0] != batch:
         raise ValueError(
             f"the cache has {len(content.rows)} rows but the input has {batch}; "

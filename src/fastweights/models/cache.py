@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from fastweights.models.provenance import Provenance
 from fastweights.ops.state import State, map_tensors
 
 
@@ -18,11 +19,12 @@ class CacheContent(State):
     # One number, on the CPU. A compiled step would take an int for a constant, and compile for each value.
     columns: Tensor
     architecture: dict[str, Any]  # the settings of the model that made it
+    provenance: Provenance | None = None
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """`columns` belongs to no row, and stays where reading it waits for no device."""
         blocks, rows = map_tensors(function, (self.blocks, self.rows))
-        return type(self)(blocks, rows, self.columns, self.architecture)
+        return type(self)(blocks, rows, self.columns, self.architecture, self.provenance)
 
 
 NOTHING_READ = CacheContent((), torch.empty(0, device="cpu"), torch.tensor(0, device="cpu"), {})

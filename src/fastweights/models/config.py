@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,9 +12,9 @@ from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import check_heads
 from fastweights.ops.backends import Backend
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # Format 4 is a hybrid with `continuum_gated`, which only Hope had before.
 # The format that brought each later setting. An earlier release would store it as a note, and build another
-# model. A config is saved without those that are unset, in the earliest format that has the rest.
+# model. A config is saved without those that are unset or false, in the earliest format that has the rest.
 _SINCE_FORMAT = {
     **dict.fromkeys(("memory_type", "layer_pattern", "custom_mixers"), 2),
     **dict.fromkeys(("error_memory_size", "memory_heads", "memory_head_size", "continuum_gated"), 3),
@@ -60,6 +61,7 @@ class Config(PreTrainedConfig):
     memory_depth: int = 2
     memory_expansion: int = 2
     error_memory_size: int | None = None
+    continuum_gated: bool | None = None
     memory_writes: bool = True
     memory_backend: Backend = "auto"
     tie_word_embeddings: bool = True
@@ -78,6 +80,7 @@ class Config(PreTrainedConfig):
         self._refuse_misspellings(kwargs)
         self._fill_defaults()
         self._check()
+        self._refuse_idle_settings()
         self.format_version = self._format()
         super().__post_init__(**kwargs)
 
@@ -94,12 +97,12 @@ class Config(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """What is saved. That leaves out `memory_backend`, which the next machine may not have."""
-        left_out = {"memory_backend", *(n for n in _SINCE_FORMAT if getattr(self, n, None) is None)}
+        left_out = {"memory_backend", *(n for n in _SINCE_FORMAT if not getattr(self, n, None))}
         saved = {name: value for name, value in super().to_dict().items() if name not in left_out}
         return saved | {"format_version": self._format()}
 
     def _format(self) -> int:
-        used = (since for name, since in _SINCE_FORMAT.items() if getattr(self, name, None) is not None)
+        used = (since for name, since in _SINCE_FORMAT.items() if getattr(self, name, None))
         return max(used, default=1)
 
     @classmethod
@@ -117,6 +120,31 @@ class Config(PreTrainedConfig):
     def _no_such_setting(cls, name: str) -> str:
         return f"{cls._family}Config has no setting {name!r}; choose from {', '.join(cls._settings())}"
 
+    @classmethod
+    def _in_use(cls, shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the `shared` settings that a model with its `own` settings has a use for."""
+        unchecked = cls()
+        vars(unchecked).update({**shared, **own})
+        wanted = cls._settings().keys() - unchecked._idle_settings().keys()
+        return {name: value for name, value in shared.items() if name in wanted}
+
+    @property
+    def _is_saved(self) -> bool:
+        """A saved config keeps the defaults of its release, and what that release let through."""
+        return self.transformers_version is not None
+
+    def _idle_settings(self) -> dict[str, str]:
+        """The settings that would do nothing beside the others, each with the reason."""
+        raise NotImplementedError
+
+    def _default(self, name: str) -> Any:
+        return False if name == "continuum_gated" else getattr(type(self), name)
+
+    def _refuse_idle_settings(self) -> None:
+        for name, reason in self._idle_settings().items():
+            if not self._is_saved and (value := getattr(self, name)) != self._default(name):
+                raise ValueError(f"{name}={value!r} would have no effect, as {reason}; leave the setting out")
+
     def _feed_forward_size(self) -> int:
         assert self.intermediate_size is not None  # `_fill_defaults` has set it.
         return self.intermediate_size
@@ -128,6 +156,8 @@ class Config(PreTrainedConfig):
     def _fill_defaults(self) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 3 * self.hidden_size
+        if self.continuum_gated is None:
+            self.continuum_gated = not self._is_saved and "continuum_gated" not in self._idle_settings()
 
     def _check(self) -> None:
         positive = (
@@ -150,17 +180,15 @@ class Config(PreTrainedConfig):
 
     def _refuse_misspellings(self, extras: dict[str, Any]) -> None:
         """transformers stores any unknown setting in silence. One that resembles ours is a mistake."""
-        # A saved config, which has a version, may hold notes that only resemble later settings.
-        saved = self.transformers_version is not None
+        saved = self._is_saved  # It may hold notes that only resemble later settings.
         ours = [name for name in self._settings() if not (saved and name in _SINCE_FORMAT)]
-        # A window alone is let through, so that one set of sizes can serve both families.
-        theirs = {name for family in Config.__subclasses__() for name in family._settings()} - {"window_size"}
+        theirs = {name for family in Config.__subclasses__() for name in family._settings()}
         for name in extras:
             if name in _INSTEAD and _INSTEAD[name] in ours:
                 raise ValueError(f"{self._family}Config has no setting {name!r}; use {_INSTEAD[name]}")
             if name in _NOT_FOLLOWED and not saved:
                 raise ValueError(self._no_such_setting(name))
-            if name in theirs and name not in ours:
+            if name in theirs and name not in ours and not saved:
                 raise ValueError(f"{self._family}Config has no setting {name!r}; it belongs to another model")
             close = [known for known in ours if known in (f"memory_{name}", f"continuum_{name}")]
             if close := close or difflib.get_close_matches(name, ours, n=1, cutoff=0.85):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers.continuum import Form, check_periods
+from fastweights.layers.gates import write_strength
 from fastweights.layers.norm import RMSNorm
 from fastweights.layers.self_modifying import check_self_modifying
 from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
@@ -31,8 +32,9 @@ class HopeConfig(Config):
         continuum_periods: each level's period. None is one, two and four times `chunk_size`.
             An empty list puts an ordinary feed-forward network in the continuum's place.
         continuum_form: as in `ContinuumMemory`.
-        continuum_gated: True lets the continuum learn from a token only as hard as its block's memory writes
-            it. So filler that the memory ignores cannot move the continuum either.
+        continuum_gated: True, the default where a block has both, lets the continuum learn from a token only
+            as hard as the memory writes it. So filler that the memory ignores cannot move the continuum
+            either. False is the paper's continuum, which learns from every token.
         error_memory_size: as in `TitansConfig`.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
         self_modifying_objective: the `objective` of `SelfModifyingMemory`.
@@ -50,21 +52,33 @@ class HopeConfig(Config):
     variant: Variant = "hope"
     continuum_periods: list[int] | None = None
     continuum_form: Form = "sequential"
-    continuum_gated: bool | None = None
     self_modifying: bool = True
     projection_chunk_size: int | None = None
     self_modifying_objective: NamedObjective = "dot_product"
 
     def _fill_defaults(self) -> None:
         super()._fill_defaults()
-        if self.continuum_gated is False:  # Only a setting that is None is left out of a saved config.
-            self.continuum_gated = None
         if self.projection_chunk_size is None:
             self.projection_chunk_size = self.chunk_size
         if self.continuum_periods is None and isinstance(size := self.chunk_size, int):
             self.continuum_periods = [size, 2 * size, 4 * size]
         elif isinstance(self.continuum_periods, tuple):
             self.continuum_periods = list(self.continuum_periods)
+
+    def _idle_settings(self) -> dict[str, str]:
+        idle: dict[str, str] = {}
+        own = "projection_chunk_size", "self_modifying_objective"
+        if self.variant == "attention":
+            memory = *own, "self_modifying", "memory_depth", "memory_expansion", "continuum_gated"
+            idle |= dict.fromkeys(memory, "attention stands in the memory's place")
+        elif not self.self_modifying:
+            idle |= dict.fromkeys(own, "the memory does not modify itself")
+        if self.continuum_periods in ([], ()):
+            idle |= dict.fromkeys(("continuum_form", "continuum_gated"), "there is no continuum")
+        return idle
+
+    def _default(self, name: str) -> Any:
+        return self.chunk_size if name == "projection_chunk_size" else super()._default(name)
 
     def _state_is_bounded(self) -> bool:
         return self.variant != "attention"
@@ -75,12 +89,18 @@ class HopeConfig(Config):
         check_choice("continuum_form", self.continuum_form, Form)
         if self.continuum_periods != []:
             check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
-        if self.continuum_gated and (self.variant == "attention" or not self.continuum_periods):
-            raise ValueError(
-                "continuum_gated needs both a memory and a continuum in each block; leave it out"
-            )
         if self.variant == "hope" and self.self_modifying:
             check_self_modifying(self.memory_depth, self.projection_chunk_size, self.self_modifying_objective)
+
+
+def periods_within(length: int, chunk_size: int) -> list[int]:
+    """The default periods, halved until the longest ends inside a training sample of `length` tokens.
+
+    A level whose period never ends in training cannot learn its rate.
+    """
+    while chunk_size > 1 and 4 * chunk_size >= length:
+        chunk_size //= 2
+    return [chunk_size, 2 * chunk_size, 4 * chunk_size]
 
 
 class HopeBlock(Block):
@@ -93,7 +113,7 @@ class HopeBlock(Block):
         self.mixer_norm = RMSNorm(dim)
         self.mixer = _make_mixer(config)
         self.has_trace = not isinstance(self.mixer, WindowAttention)
-        self.continuum, self.gated = None, bool(config.continuum_gated)
+        self.continuum, self.gated = None, bool(config.continuum_gated and periods)
         if periods:
             self.continuum = ContinuumMemory(
                 dim,
@@ -124,7 +144,8 @@ class HopeBlock(Block):
         if self.continuum is None:
             added = self.feed_forward(x)
         else:
-            strength = trace.strength.mean(2) if self.gated and trace is not None else None
+            # From the gate's logit, so that the continuum goes on learning if only the memory is frozen.
+            strength = write_strength(trace.strength_logit).mean(2) if self.gated and trace else None
             added, continuum_state = self.continuum(
                 x, continuum_state, mask, reset, target=embeddings, strength=strength
             )

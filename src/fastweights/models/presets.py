@@ -65,11 +65,10 @@ def preset(
         raise ValueError(f"model must be one of {', '.join(CONFIGS)}, got {model!r}")
     sizes: dict[str, Any] = dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True))
     kind = CONFIGS[model]
-    settings = {**_taken_by(kind, sizes), **changes}
+    settings = kind._in_use(sizes, changes) | changes
     config = kind(**settings)
-    # A config stores any other name as a note. One set of sizes may serve both families, window and all.
-    known = {field.name for field in fields(kind)} | {"window_size"}
-    if unknown := sorted(changes.keys() - known):
+    # A config stores any other name as a note.
+    if unknown := sorted(changes.keys() - {field.name for field in fields(kind)}):
         raise ValueError(kind._no_such_setting(unknown[0]))
     if memory is not None and isinstance(config, TitansConfig):
         config._check_memories(memory)
@@ -156,10 +155,6 @@ def matching_width(make: Callable[[int], nn.Module], parameters: int, multiple: 
 
 def _count_parameters(config: Config, *code: Any) -> int:
     return count_parameters(lambda: build(config, *code))
-
-
-def _taken_by(kind: type[Config], settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name in kind._settings()}
 
 
 def width_multiple(config: Config) -> int:

@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, WindowAttention
 from fastweights.layers.attention import AttentionState
-from fastweights.layers.base import check_heads
+from fastweights.layers.base import check_heads, has_writes
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import Decoder, array, blend, is_plain, normed, parts, project
 from fastweights.layers.neural_memory import MemoryLayer, NeuralMemoryState, join_traces
@@ -76,6 +76,7 @@ class TitansConfig(Config):
         num_attention_heads: heads of attention, and by default of the memory.
         memory_heads, memory_head_size: the memory's own. By default, its heads share the width out.
         error_memory_size: the key size of an `ErrorMemory` before the head, or None for none.
+        continuum_gated: as in `HopeConfig`, for the blocks "hope" of a pattern.
         intermediate_size: the feed-forward width; three times `hidden_size` if None.
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
@@ -115,7 +116,7 @@ class TitansConfig(Config):
 
     def _pattern(self) -> list[Layer]:
         """The blocks that repeat. Without a `layer_pattern`, that is one."""
-        entries = [self.variant] if self.layer_pattern is None else _entries(self.layer_pattern)
+        entries = [str(self.variant)] if self.layer_pattern is None else _entries(self.layer_pattern)
         return [Layer(mixer, memory or None) for mixer, _, memory in (e.partition(":") for e in entries)]
 
     def _has_default_memory(self) -> bool:
@@ -129,8 +130,30 @@ class TitansConfig(Config):
     def _hope(self, mixer: str) -> HopeConfig:
         """For a block of Hope's: the settings that both families have, and Hope's defaults for its own."""
         shared = {name: getattr(self, name) for name in Config._settings()}
-        shared["variant"] = HOPES[mixer]
-        return HopeConfig(**shared)
+        own: dict[str, Any] = {"variant": HOPES[mixer]}
+        return HopeConfig(**HopeConfig._in_use(shared, own) | own)
+
+    def _idle_settings(self) -> dict[str, str]:
+        """A variant without attention, or without a memory, still takes that part's sizes.
+
+        So one recipe serves a model and its controls. `check_followed` covers what a memory fixes.
+        """
+        mixers, idle = {mixer for mixer, _ in self._pattern()}, dict[str, str]()
+        if mixers & {"full", *HOPES} and not mixers & {"mac", "mag", "mal", "window"}:
+            idle["window_size"] = "no block's attention has a window"
+        if not mixers & {*get_args(Variant)}:
+            idle["persistent_tokens"] = "only Titans' own blocks have them"
+        if not mixers & {*_WITH_MEMORY}:
+            choices = "objective", "rule", "decay_to", "momentum", "decay"
+            idle |= {f"memory_{name}": "no block has a memory of Titans' family" for name in choices}
+        elif not self.memory_decay:
+            idle["memory_decay_to"] = "the memory does not decay"
+        if "hope" not in mixers:
+            idle["continuum_gated"] = 'no block is a "hope"'
+        return idle
+
+    def _format(self) -> int:
+        return 4 if self.continuum_gated else super()._format()
 
     def _check(self) -> None:
         if self.layer_pattern is None:
@@ -463,6 +486,8 @@ class TitansBlock(Block):
         if name in mixers:
             self.mixer = UserMixer(name, mixers[name], dim, heads)
             self.has_trace = isinstance(self.mixer.module, MemoryLayer)
+            if not (config.memory_writes or config._is_saved) and has_writes(self.mixer):
+                raise ValueError(f"memory_writes=False does not reach the mixer {name}; give it writes=False")
         elif name in _WITH_BOTH:
             self.mixer = _WITH_BOTH[name](config, attention(), make_memory(config, memory))
         elif name == "lmm":
@@ -505,7 +530,7 @@ class TitansModel(Backbone):
             config = copy.deepcopy(config)
         if isinstance(memory, str):
             raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
-        if memory is not None and (config.memory_type is not None or config.layer_pattern is not None):
+        if memory is not None and not config.custom_memory:
             config._check_memories(memory)
         record_memory(config, memory)
         record_mixers(config, own_mixers, [mixer for mixer, _ in config._pattern()], _BUILT_IN)

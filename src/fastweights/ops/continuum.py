@@ -24,8 +24,7 @@ class Waiting(NamedTuple):
 
     x: Tensor
     target: Tensor
-    logit: Tensor
-    max_lr: float  # Its rate is this times σ(logit), which costs less to find for many tokens at once.
+    lr: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +63,7 @@ class LevelState(State):
             return self
         # The tokens were read without gradient, whatever the mode is now.
         with torch.no_grad(), torch.autocast(self._previous.device.type, enabled=False):
-            *parts, (max_lr, *_) = zip(*self._waiting, strict=True)
-            x, target, logit = (torch.cat(part, 1) for part in parts)
-            lr = (torch.sigmoid(logit) * max_lr).to(x.dtype)
+            x, target, lr = (torch.cat(part, 1) for part in zip(*self._waiting, strict=True))
             previous = torch.cat([self._previous[:, None], x[:, :-1]], 1)
             pending = add_steps(self._pending, self.weights, previous, target, lr)
         last, position = self._waiting[-1].x[:, 0], self._position + len(self._waiting)

@@ -29,7 +29,8 @@ class DeepMomentum(NestedOptimizer):
         lr: η.
         momentum: α.
         hidden: the network's width. With 0 only M is left, which is ordinary momentum.
-        newton_schulz_steps: σ is this many steps of Newton–Schulz; Muon takes 5. With 0, σ does nothing.
+        newton_schulz_steps: σ is this many steps of Newton–Schulz, as in Muon. With 0, σ does nothing:
+            that is equation 50, which trains far worse.
         weight_decay: as in AdamW.
 
     Example:
@@ -43,10 +44,10 @@ class DeepMomentum(NestedOptimizer):
         self,
         params: ParamsT,
         *,
-        lr: float = 1e-3,
+        lr: float = 0.03,
         momentum: float = 0.9,
         hidden: int = 32,
-        newton_schulz_steps: int = 0,
+        newton_schulz_steps: int = 5,
         weight_decay: float = 0.0,
     ) -> None:
         defaults = {

@@ -27,8 +27,8 @@ class DeltaGD(NestedOptimizer):
     Args:
         model: its linear layers are watched for as long as the optimizer exists.
         params: parameters or groups of them. The default is all of the model's.
-        lr: η.
-        erasure: λ, from 0 to 1. The paper has 1.
+        lr: η. The default makes η′ 0.75, which suits gradients that are clipped to a norm of 1.
+        erasure: λ, from 0 to 1. The paper has 1, which trains far worse.
         weight_decay: as in AdamW.
 
     Example:
@@ -43,8 +43,8 @@ class DeltaGD(NestedOptimizer):
         model: nn.Module,
         params: ParamsT | None = None,
         *,
-        lr: float = 0.1,
-        erasure: float = 1.0,
+        lr: float = 3.0,
+        erasure: float = 0.01,
         weight_decay: float = 0.0,
     ) -> None:
         if not isinstance(model, nn.Module):

@@ -8,7 +8,7 @@ With a pretrained base, the weights are only the memory's.
 
 A finished run keeps its last checkpoint, but for the weights, so that it can be extended.
 
-There is no random state to keep: no model uses dropout, and a sample depends only on its number.
+There is no random state to keep: each step is seeded anew, and a sample depends only on its number.
 """
 
 import json

@@ -1,15 +1,18 @@
 """The user's own code in a run: tasks, and the model's memory, rule or mixers.
 
 `run.json` records how that code was named, but those names are never loaded. Code comes only from the options
-of the command at hand, so a resumed run must be given them again.
+of the command at hand, so a resumed run must be given them again. It also records a digest of
+each, so that an edit does not pass unnoticed.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import names_code
+from fastweights.common.sources import code_digest
 from fastweights.common.terminal import shell_path
 from fastweights.data.tasks import Task, needle_task
 from fastweights.training.settings import TrainingSettings, option
@@ -24,10 +27,12 @@ class Code:
     Attributes:
         tasks: the user's tasks, under the names that the run began with.
         model: the arguments `memory` and `mixers` of `preset` and `build`, where there are any.
+        digests: of each object's code, by its option and name, as in "--rule Descent".
     """
 
     tasks: Mapping[str, Task] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, options: Mapping[str, Any], settings: TrainingSettings) -> "Code":
@@ -41,7 +46,16 @@ class Code:
         from fastweights.models.user_code import UserCode  # It imports torch.
 
         memory = None if settings.shipped_memory is not None else options.get("memory")
-        return cls(tasks, UserCode(memory, options.get("rule"), options.get("mixers")).arguments())
+        model = UserCode(memory, options.get("rule"), options.get("mixers")).arguments()
+        return cls(tasks, model, _digests(options))
+
+    def check_unedited(self, digests: Mapping[str, str] | None) -> None:
+        """Raises unless this is the code whose `digests` a run recorded."""
+        if edited := [name for name, digest in (digests or {}).items() if self.digests.get(name) != digest]:
+            raise InputError(
+                f"the code of {' and '.join(edited)} is not what the run has trained with; "
+                "undo the edit, or add --accept-edits to go on with the new code"
+            )
 
 
 NO_CODE = Code()
@@ -60,6 +74,17 @@ def code_flags(options: Mapping[str, Any]) -> str:
 def without_files(references: list[str] | str | None) -> list[str]:
     """What must stay the same on resuming: each object's name. Its file may have moved."""
     return [":" * names_code(each) + each.rpartition(":")[2] for each in _listed(references)]
+
+
+def _digests(options: Mapping[str, Any]) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for name in CODE_SETTINGS:
+        for given in filter(names_code, _listed(options.get(name))):
+            reference = re.sub(r"^[\w-]+=", "", given) if name == "mixers" else given
+            if not reference.startswith("fastweights.") or ".py:" in reference:  # An upgrade is no edit.
+                key = f"{option(name)} {reference.rpartition(':')[2]}"
+                digests[key] = digests.get(key, "") + code_digest(reference)  # Two may share a name.
+    return digests
 
 
 def _listed(references: list[str] | str | None) -> list[str]:

@@ -7,7 +7,8 @@ Each is written atomically, as the last act of its stage. So a run that is kille
 before a stage or after it, and can go on from there.
 
 An extension of a finished run has a `run.json` of its own among the checkpoints, and leaves the finished run
-as it is until its end. Removing that file is its last act.
+as it is until its end. It then copies the finished run to `step-N/`, and replaces it. Removing its own
+`run.json` is its last act.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,13 +25,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fastweights.common.errors import InputError
-from fastweights.common.files import DRAFT, publishing, write_whole
+from fastweights.common.files import DRAFT, publishing, sync, write_whole
 from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths, check_model_files
-from fastweights.training.settings import TRACKERS, TrainingSettings
+from fastweights.training.settings import PAPERS_OPTIMIZERS, TRACKERS, TrainingSettings
 
 # The remedy for a damaged run.
 RESTORE = "restore it from a copy, or start anew in another --out"
-_PLAN_VERSION, _METRICS_VERSION = 4, 2
+_PLAN_VERSION, _METRICS_VERSION = 5, 2
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Plan:
         dtype: the `--dtype` that the run began with. Version 1 lacks it.
         checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
         trackers: the `--tracker` that the run began with. Versions 1 and 2 lack it.
+        code: `Code.digests` of what the run trains with. It is None before version 5.
     """
 
     settings: TrainingSettings
@@ -50,6 +52,7 @@ class Plan:
     dtype: str = "auto"
     checksums: dict[str, str] | None = None
     trackers: list[str] = field(default_factory=list)
+    code: dict[str, str] | None = None
 
 
 @contextmanager
@@ -156,6 +159,8 @@ class RunFolder(RunPaths):
             if not set(content.get("trackers", [])) <= set(TRACKERS):
                 raise ValueError
             settings = {"plain": version < 4, **content["settings"]}  # Those releases converted no file.
+            if version < 5 and (papers := PAPERS_OPTIMIZERS.get(settings.get("optimizer", ""))):
+                settings["optimizer"] = papers  # That is what its name then meant.
             return Plan(**{**content, "settings": TrainingSettings(**settings)})
         except UNREADABLE:
             raise Damaged(file, remedy) from None
@@ -163,6 +168,26 @@ class RunFolder(RunPaths):
     def weights_file(self) -> Path:
         """Where the finished run has what it trained, under the names that a checkpoint uses."""
         return self.path / (ADAPTER_FILE if self.read_plan().settings.base else "model.safetensors")
+
+    def kept_at(self, step: int) -> Path:
+        """Where an extension keeps the run that had finished at `step`."""
+        return self.path / f"step-{step}"
+
+    def keep_finished(self, step: int, names: Iterable[str]) -> None:
+        """Copies the files that an extension from `step` will replace: these `names`, and the two records."""
+        if (kept := self.kept_at(step)).exists():  # An earlier attempt may have replaced some already.
+            return
+        # Not by `publishing`, as each copy must keep its file's mode.
+        (draft := self.work / kept.name).mkdir(exist_ok=True)
+        for file in (self.plan_file, self.metrics_file, *(self.path / name for name in names)):
+            if file.is_file():
+                (copy := draft / file.name).unlink(missing_ok=True)
+                shutil.copyfile(file, copy)
+                sync(copy)
+                shutil.copymode(file, copy)
+        sync(draft)
+        draft.rename(kept)
+        sync(self.path)
 
     def finish(self, metrics: dict[str, Any]) -> None:
         """Marks the run as finished. Its model must have been saved."""

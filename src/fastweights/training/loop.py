@@ -158,6 +158,8 @@ class Loop:
         return batch_loss(output, batch, self.settings, self.progress.global_step)
 
     def _step(self) -> Tensor:
+        # A mixer or a base may have dropout, and a resumed run must draw what it would have drawn.
+        torch.manual_seed(hash((self.settings.seed, self.progress.global_step, self.processes.rank)))
         tally = self.accumulate_gradients()
         nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         self.optimizer.step()

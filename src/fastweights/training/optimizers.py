@@ -26,9 +26,11 @@ _DEFAULT_RATES = {
     "adamw": (0.512, -1),  # 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4)
     "sgd": (0.1, 0),
     "muon": (0.512, -1),
-    "delta-gd": (0.3, 0),
+    "delta-gd": (3.0, 0),
+    "delta-gd-paper": (0.3, 0),
     "delta-momentum": (0.3, 0),
-    "deep-momentum": (0.1, 0),
+    "deep-momentum": (0.03, 0),
+    "deep-momentum-paper": (0.1, 0),
     "m3": (3e-4, 0),
 }
 _DEFAULT_DECAYS = {"adamw": 0.1, "muon": 0.1}  # The others have none.
@@ -56,10 +58,14 @@ def make_optimizer(
             return SGD(groups, lr=lr, momentum=0.9)
         case "delta-gd":
             return DeltaGD(model, groups, lr=lr)
+        case "delta-gd-paper":
+            return DeltaGD(model, groups, lr=lr, erasure=1.0)
         case "delta-momentum":
             return DeltaMomentum(groups, lr=lr)
         case "deep-momentum":
             return DeepMomentum(groups, lr=lr)
+        case "deep-momentum-paper":
+            return DeepMomentum(groups, lr=lr, newton_schulz_steps=0)
         case _:
             return M3(groups, lr=lr)
 

@@ -22,7 +22,7 @@ from fastweights.common.integrity import Damaged
 from fastweights.data.documents import FileSplit
 from fastweights.training.code import CODE_SETTINGS, Code, code_flags, without_files
 from fastweights.training.folder import RESTORE, RunFolder
-from fastweights.training.settings import AUTOMATIC, Compute, TrainingSettings, option
+from fastweights.training.settings import AUTOMATIC, PAPERS_OPTIMIZERS, Compute, TrainingSettings, option
 
 # Importing torch takes seconds. Modules that need it are imported late, so that bad input is refused at once.
 if TYPE_CHECKING:
@@ -83,10 +83,14 @@ def _lead(
 
     beginning = new or folder.is_finished()
     split = _split(settings, folder) if beginning and settings.texts else None
+    if beginning and settings.extended_at and (kept := folder.kept_at(settings.first_step)).exists():
+        raise InputError(f"an extension keeps the finished model in {kept}, which exists; move that away")
     code = Code.load(options, settings)
+    if not (new or compute.accept_edits):
+        code.check_unedited(folder.read_plan().code)
     with folder.claim():
         from fastweights.training.processes import Processes
-        from fastweights.training.stages import check_prepared, fit, follow_base, prepare
+        from fastweights.training.stages import check_prepared, fit, follow_changes, prepare
 
         if _stage(folder) != stage:  # Reading the text takes time, and the folder was not locked meanwhile.
             raise InputError(f"another process has just trained in {folder.path}; run the command again")
@@ -94,7 +98,7 @@ def _lead(
             prepare(settings, split, folder, compute, code)
         else:
             check_prepared(folder)
-            follow_base(folder, settings, compute)
+            follow_changes(folder, settings, compute, code)
         with _failing_cleanly(folder, settings, beginning, resume_command(folder, options)):
             fit(folder, processes or Processes(compute.device), compute, code)
     return folder.read_metrics()
@@ -147,7 +151,7 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
     if options.get("texts") or options.get("dataset"):
         folder.check_free()
         settings = TrainingSettings(**options)
-        settings.check_applicable(options)
+        settings.check_new(options)
         return settings
     if resume:
         raise InputError(
@@ -159,7 +163,9 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
 
 def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSettings:
     """The run's own settings, or those of an extension if it has finished and `options` has more steps."""
-    stored = folder.read_plan().settings
+    stored = (plan := folder.read_plan()).settings
+    if plan.code is None and PAPERS_OPTIMIZERS.get(options.get("optimizer", "")) == stored.optimizer:
+        options = options | {"optimizer": stored.optimizer}  # the command that began it, before version 5
     if (steps := options.get("steps", 0)) > stored.steps and folder.is_finished():
         moved = {name: options[name] for name in _PATHS if name in options and getattr(stored, name)}
         stored = replace(stored, steps=steps, extended_at=[*stored.extended_at, stored.steps], **moved)

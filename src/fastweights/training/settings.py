@@ -26,7 +26,12 @@ ADAPTER = "adapter"  # the variant of a run that has a base
 # A base settles all of these.
 _NOT_WITH_BASE = ("tokenizer", "preset", "model", "variant", "memory", "rule", "mixers")
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
-OPTIMIZERS = ("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3")
+# For each optimizer whose default is not the paper's setting, the name of the one that is.
+PAPERS_OPTIMIZERS = {"delta-gd": "delta-gd-paper", "deep-momentum": "deep-momentum-paper"}
+OPTIMIZERS = (
+    *("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3"),
+    *PAPERS_OPTIMIZERS.values(),
+)
 SCHEDULES = ("wsd", "cosine", "linear", "constant")
 TRACKERS = ("tensorboard", "wandb")
 # As in the configs, which cannot be imported without torch. A test holds the two together.
@@ -39,12 +44,14 @@ class Compute:
 
     Attributes:
         trackers: some of `TRACKERS`, or None for those that the run began with.
+        accept_edits: whether the user's code may differ from what the run has trained with.
     """
 
     backend: "Backend" = "auto"
     device: str = "auto"
     dtype: str = "auto"
     trackers: tuple[str, ...] | None = None
+    accept_edits: bool = False
 
     def after(self, dtype: str, trackers: list[str]) -> "Compute":
         """For a run that began with this `dtype` and `trackers`. It keeps each, unless given another."""
@@ -224,6 +231,14 @@ class TrainingSettings:
                 "tokenizer; leave that out, and shape the memory with --set"
             )
 
+    def check_new(self, given: Collection[str]) -> None:
+        """The same for a new run. A stored one may have been given these."""
+        self.check_applicable(given)
+        if "held_out_share" in given and self.held_out:
+            raise InputError("there are both --held-out and --held-out-share; give one of the two")
+        if "guide" in given and self.guide and not self.recall_tasks:
+            raise InputError("--guide acts only on a recall task; give one with --task, or leave it out")
+
     def check_processes(self, count: int) -> None:
         """Refuses settings that cannot run in `count` processes under `torchrun`."""
         if self.batch_size % count:
@@ -231,7 +246,7 @@ class TrainingSettings:
                 f"--batch-size {self.batch_size} does not divide among {count} processes; "
                 f"use a multiple of {count}"
             )
-        if self.optimizer == "delta-gd":
+        if self.optimizer.startswith("delta-gd"):
             raise InputError(
                 "delta-gd learns from the inputs of one process; choose another --optimizer, or run alone"
             )

@@ -2,7 +2,7 @@
 
     `prepare`          stores the config, the tokenizer and the corpus of a new run, or of an extension
     `check_prepared`   checks that those are still whole, when a run is resumed
-    `follow_base`      notes the new place of a pretrained base that has moved
+    `follow_changes`   notes a pretrained base that has moved, and the user's code as it now is
     `fit`              trains, scores the model and saves it
     `follow`           takes the same training steps in the other processes
 
@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from transformers.utils import logging
 from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.integrity import Damaged, check_model_files, checksums, first_changed
-from fastweights.common.terminal import warn
+from fastweights.common.terminal import escaped, warn
 from fastweights.data.corpus import Dataset, DatasetSplit, DatasetStream, TokenFile, Windows, write_corpus
 from fastweights.data.documents import FileSplit
 from fastweights.data.haystack import Haystack
@@ -36,6 +37,7 @@ from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer, train_tok
 from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
 from fastweights.models.config import Config
+from fastweights.models.hope import HopeConfig, periods_within
 from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
 from fastweights.ops.backends import Backend
@@ -104,8 +106,9 @@ def prepare(
         _check_corpus(settings, tokenizer, draft, counts.unknown_tokens)
         # A config saves modeling_fastweights.py beside it. That copy is never loaded, so it may change.
         sums = checksums(file for file in draft.iterdir() if file.is_file() and file.suffix != ".py")
+    trackers = list(compute.trackers or ())
     plan = Plan(
-        settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums, list(compute.trackers or ())
+        settings, counts.train_bytes, counts.held_out_bytes, compute.dtype, sums, trackers, code.digests
     )
     if before:
         _check_same_text(before, plan, folder)
@@ -121,11 +124,12 @@ def check_prepared(folder: RunFolder) -> None:
         raise Damaged(changed, RESTORE)
 
 
-def follow_base(folder: RunFolder, settings: TrainingSettings, compute: Compute) -> None:
-    """If a resumed run's `settings` name its base anew, checks that it is the same model, and stores that."""
+def follow_changes(folder: RunFolder, settings: TrainingSettings, compute: Compute, code: Code) -> None:
+    """Stores what a resumed run was given anew: its base's place, if that is the same model, and its code."""
     if settings.base != (plan := folder.read_plan()).settings.base:
         stored_adapter(folder.work, settings, compute.after(plan.dtype, plan.trackers), torch.device("cpu"))
-        folder.write_plan(replace(plan, settings=settings))
+    if settings.base != plan.settings.base or code.digests != (plan.code or {}):
+        folder.write_plan(replace(plan, settings=settings, code=code.digests))
 
 
 def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -> None:
@@ -165,6 +169,9 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
         tokenizer.save_pretrained(draft)
         checkpoints.keep(plan.settings.steps, draft / folder.last_step.name)
         save(plot_run(metrics), draft / "loss.png")
+        if start := plan.settings.first_step:
+            folder.keep_finished(start, [file.name for file in draft.iterdir()])
+            print(f"The model of step {start} is kept in {escaped(folder.kept_at(start))}.", file=sys.stderr)
     folder.finish(metrics)
 
 
@@ -360,7 +367,13 @@ def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase,
         fixed["memory_type"] = settings.shipped_memory
     try:
         with UserCode().explained():
-            return preset(settings.preset, model=settings.model, **fixed, **settings.changes, **code.model)
+            make = partial(
+                preset, settings.preset, model=settings.model, **fixed, **settings.changes, **code.model
+            )
+            config = make()
+            if isinstance(config, HopeConfig) and "continuum_periods" not in settings.changes:
+                return make(continuum_periods=periods_within(settings.length, config.chunk_size))
+            return config
     except InputError:
         raise
     except ValueError as error:
