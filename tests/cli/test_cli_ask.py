@@ -57,11 +57,13 @@ def test_ask_prints_the_answer_and_its_sources_beside_a_writer(run, made):
     assert declined.out == f"{NOTHING}\n" and "--min-score would use: hand\\nbook, Vault (" in declined.err
 
 
-def test_a_changed_file_and_an_empty_memory_are_pointed_out(run):
-    for text, warned in (("The ferry leaves at 7.", False), ("The ferry leaves at 9.", True)):
+def test_an_edited_file_answers_with_its_new_text_and_an_empty_memory_is_pointed_out(run):
+    for text, replaces in (("The ferry leaves at 7.", False), ("The ferry leaves at 9.", True)):
         Path("ferry.txt").write_text(text)
-        printed = run("read", "ferry.txt", "--memory", "memory", "--no-plot").err
-        assert ("holds its earlier text too" in printed) == warned
+        printed = run("read", "ferry.txt", "--memory", "memory", "--no-plot").out
+        assert ("in place of its earlier text" in printed) == replaces
+        answer = run("ask", "When does the ferry leave?", *ASK[2:], "--min-score", "0", "--json").out
+        assert [each["text"] for each in json.loads(answer)["sources"] if "ferry" in each["text"]] == [text]
     with fw.Reader.open("memory") as reader:
         assert reader.forget("ferry.txt") == 2
         reader.rollback(0)

@@ -469,6 +469,10 @@ def test_the_default_reader_on_its_real_model(tmp_path):
         assert source.text == file.read_text()
         reader.forget(file)
         assert reader.generate(prompt, max_new_tokens=5) not in (" 7365", " 4821")
+        reader.rollback(0)
+        reader.read(" the" * 200, source="junk")
+        reader.read("It rained all that week, and the roads were bad. ", source="diary")
+        assert reader.revision and reader.log()[-1].probe > 0.1  # Only together do they harm the probe.
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ from fastweights.reader.memory import (
 )
 from fastweights.reader.settings import ReaderSettings
 from fastweights.reader.sliding import SlidingWindow, without_memories
-from fastweights.reader.slots import WithSlots
+from fastweights.reader.slots import WithSlots, with_slots_from
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
 
@@ -171,15 +171,20 @@ class ModelWithMemory:
         if not math.isfinite(harm + change):
             return Attempt(Reading(reading.losses, _NOT_FINITE), state)
         # What earlier texts did is not held against this one. Most reads need not ask how much that was.
-        if harm > margin and (own := harm - max(0.0, self._harm(state))) > margin:
+        start = after.count - len(ids)
+        if harm > margin and (own := self._harm(after, start) - max(0.0, self._harm(state, start))) > margin:
             verdict = f"rejected: the probe is {own:.3f} nats worse for it, over {margin:g}"
             return Attempt(Reading(reading.losses, verdict), state, change, harm)
         return Attempt(reading, after, change, harm)
 
-    def _harm(self, state: ReaderState) -> float:
-        """How much worse than the base model the probe will be, once all of `state` is learned."""
+    def _harm(self, state: ReaderState, start: int = 0) -> float:
+        """How much worse than under the base model the probe will be, once all of `state` is learned.
+
+        The slots from before the position `start` are left out. Junk in them may do no harm until a good
+        text joins it.
+        """
         with self.computing():
-            learned = self.memory.settled(state)
+            learned = with_slots_from(start, self.memory.settled(state))
         return self._probe_loss(learned) - self._base_probe_loss
 
     def _probe_loss(self, learned: Tensors) -> float:

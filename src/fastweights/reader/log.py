@@ -44,7 +44,7 @@ class LogEntry:
         surprise: the mean loss in nats, each chunk's from before it was learned.
         change: ‖the memory after − before‖ / ‖the weights that it starts from‖.
         probe: the probe's mean loss with this memory minus that with none, in nats, if it was scored.
-        probe_margin: the most by which this read was allowed to raise `probe` above 0 or its last value.
+        probe_margin: the most that this read alone was allowed to add to `probe`.
         memory_hash: SHA-256 of the revision's tensors. A `forget` that makes a revision has one too.
         device, threads, dtype, torch: how it was computed.
         hash: of the log up to and including this entry. Later entries do not change it.

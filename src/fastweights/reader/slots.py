@@ -130,6 +130,12 @@ def stored_slots(learned: Tensors) -> Slots | None:
     return _stored(Slots, learned) if len(learned.get("slots.values", ())) else None
 
 
+def with_slots_from(start: int, learned: Tensors) -> Tensors:
+    """`learned` less the slots from before the position `start`."""
+    slots = stored_slots(learned) if start else None
+    return learned | _named(slots.take(slots.positions >= start)) if slots else learned
+
+
 def moved_past(state: ReaderState, position: int, chunk_size: int) -> ReaderState:
     """`state` with an empty window, at the first chunk's start that is not before `position`."""
     return ReaderState(state.learned, state.tokens[:1], position + -position % chunk_size)
