@@ -7,6 +7,7 @@ neediest heads get each kind of memory in turn, fitted as `convert` fits them. T
 window's KL divergence from the base that the memory removes, on unseen texts.
 """
 
+from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
@@ -40,7 +41,7 @@ DESIGNS = {
 def prepared(data, split):
     """The block's lessons and its heads' needs, and for each unseen text its input and the last states."""
     base, tokenizer = load_named("HuggingFaceTB/SmolLM2-135M", "cpu", "bfloat16")
-    blocks, lessons = Blocks(base, LENGTH, torch.device("cpu")), Lessons([], [], [])
+    blocks, lessons = Blocks(base, LENGTH, torch.device("cpu")), Lessons(WINDOW)
     draw = partial(
         draw_samples, tokenizer, window=WINDOW, length=LENGTH, tokens=SAMPLES * LENGTH // 2, seed=0
     )
@@ -55,7 +56,7 @@ def prepared(data, split):
     unseen = {}
     for kind, (samples, held_out) in zip(KINDS, drawn, strict=True):
         for ids in samples:
-            through(through(blocks.embed(ids), range(BLOCK)), [BLOCK], partial(lessons.add, window=WINDOW))
+            through(through(blocks.embed(ids), range(BLOCK)), [BLOCK], lessons.add)
         inputs = [through(blocks.embed(ids), range(BLOCK)) for ids in held_out]
         unseen[kind] = [(x, through(x, range(BLOCK, len(blocks)))) for x in inputs]
     needs = [measure_needs(blocks, samples[0], WINDOW) for samples, _ in drawn]
@@ -72,7 +73,7 @@ def divergences(data, split, name):
         best = worth.abs().topk(HEADS).indices
         sizes = [key_size * (head in best) for head in range(len(worth))]
         branch = HeadBranch(BLOCK, blocks.heads[BLOCK].shape, sizes, {"rule": "delta"} | options)
-    with writes_disabled(branch if name == "no writes" else torch.nn.Identity()):
+    with writes_disabled(branch) if name == "no writes" else nullcontext():
         if branch is not None:
             fit_block(branch, lessons, metric, STEPS, seed=0)
         totals = dict.fromkeys(KINDS, 0.0)

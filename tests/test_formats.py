@@ -152,7 +152,7 @@ def test_a_stopped_conversion_goes_on_to_where_it_would_have_ended(tmp_path):
     TOKENIZER.save_pretrained(base := shutil.copytree(V1 / "models" / "llama", tmp_path / "base"))
     sizes = dict(window=16, length=40, tokens=40, steps=2, joint_steps=2, dtype="float32")
     report = fw.convert(base, [STORY], out, held_out=[STORY[9:]], progress=False, **sizes)
-    assert report.scores["The memory"].perplexity == pytest.approx(317.104, rel=1e-4)
+    assert report.scores["The memory"].perplexity == pytest.approx(323.881, rel=1e-4)
 
 
 def test_a_stopped_run_with_a_base_resumes_to_where_it_would_have_ended(tmp_path):
@@ -177,7 +177,7 @@ def test_a_first_store_is_read_as_it_is_without_room_and_upgraded_with_its_vecto
         assert texts(memory.recall("北京", 1)) == ["北京"] and memory.items(tags="x") == []
     assert version == 1 and stored_vectors(file) == (1, vectors)
     with open_store(file, clock) as store:
-        assert everything(store.tenant("a")) == before and stored_vectors(file) == (2, vectors)
+        assert everything(store.tenant("a")) == before and stored_vectors(file) == (3, vectors)
         assert store.tenant("a").remember("Gulls", tags="x").stored
         assert texts(store.tenant("a").recall("birds", tags="x")) == ["Gulls"]
     with closing(sqlite3.connect(file)) as raw:

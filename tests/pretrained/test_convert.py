@@ -12,11 +12,11 @@ from tiny_models import IDS, TOKENIZER, save_tiny, tiny
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.layers.base import has_writes
-from fastweights.pretrained.adapter.attention import slide
+from fastweights.pretrained.adapter.attention import HeadBranch, slide
+from fastweights.pretrained.adapter.file import StoredMemory
 from fastweights.pretrained.conversion import fitting, report, run
 from fastweights.pretrained.conversion.blocks import Blocks
-from fastweights.pretrained.conversion.choosing import choose_key_sizes, measure_needs
+from fastweights.pretrained.conversion.choosing import choose_sizes, measure_needs
 from fastweights.pretrained.conversion.samples import draw_samples
 
 FILE = "memory_adapter.safetensors"
@@ -70,9 +70,19 @@ def test_a_head_that_nothing_listens_to_gets_no_memory_and_the_best_gets_the_lar
     base.model.layers[1].self_attn.o_proj.weight.data[:, :16] = 0
     worth = measure_needs(Blocks(base, 40, torch.device("cpu")), torch.tensor(IDS[:40]), 8).worth
     assert worth[1, 0] == 0 and worth.count_nonzero() == 5
-    assert choose_key_sizes(worth, 10_000, 16, may_grow=False) == {0: [16, 16], 1: [0, 16], 2: [16, 16]}
+    sizes, _ = choose_sizes(worth, 1000, (2, 2, 16), may_grow=False, keeps_pairs=False)
+    assert sizes == {0: [16, 16], 1: [0, 16], 2: [16, 16]}
     worth = torch.tensor([[0.001, -1.0], [0.1, 0.01]])
-    assert choose_key_sizes(worth, 256 + 64, 16, may_grow=True) == {0: [0, 256], 1: [64, 0]}
+    assert choose_sizes(worth, 80, (2, 2, 16), True, keeps_pairs=False) == ({0: [0, 256], 1: [64, 0]}, {})
+    assert choose_sizes(worth, 80, (2, 2, 16), True, True) == ({0: [0, 64], 1: [64, 0]}, {0: [0, 320]})
+
+
+def test_the_gate_learns_which_pairs_the_worthy_head_attends_to():
+    branch = HeadBranch(0, (2, 1, 4), [], {"rule": "delta"}, [5], reach=9)
+    lessons, pairs = fitting.Lessons(8), 3 + torch.randn(4000, 8) * torch.arange(1, 9)
+    lessons.far_use.append((pairs, (pairs[:, [1, 6]] / torch.tensor([2, 7])).exp(), torch.ones(4000)))
+    fitting.fit_gates(branch, lessons, torch.tensor([0.0, -1.0]), seed=0)
+    assert torch.corrcoef(torch.stack([pairs @ branch.kept[0].gate[:, 0], pairs[:, 6]]))[0, 1] > 0.98
 
 
 def test_held_out_samples_share_no_text_with_training_and_no_text_crowds_out_the_rest():
@@ -86,19 +96,25 @@ def test_held_out_samples_share_no_text_with_training_and_no_text_crowds_out_the
 
 
 def test_the_memory_comes_nearer_the_base_than_its_controls_and_every_command_takes_it(capsys, monkeypatch):
-    monkeypatch.setattr(run, "choose_key_sizes", lambda *_: {block: [16, 16] for block in range(3)})
+    monkeypatch.setattr(run, "choose_sizes", lambda *_: ({n: [16, 16] for n in range(3)}, {1: [12]}))
     arguments = ["convert", "base", "texts", "--out", "out", "--held-out", "texts/0.txt", *OPTIONS]
     assert main([*arguments, "--steps", "40", "--tokens", "2000", "--joint-steps", "5"]) == 0
     table, stored = capsys.readouterr().out, json.loads(Path("out/conversion.json").read_bytes())
     assert all(f"{score['perplexity']:.2f}" in table for score in stored["scores"].values())
     sizes = {name: score["cache_bytes"] for name, score in stored["scores"].items()}
     assert sizes[report.WINDOW] < sizes[report.MEMORY] <= sizes[report.WIDER] < sizes[report.FULL]
-    assert len(sizes) == 7 and not Path("out", "unfinished-conversion").exists()
+    makers = report.variants(
+        tiny(), TOKENIZER, *map(StoredMemory.read, (Path("out"), Path("out", run.CONTROL)))
+    )
+    when_full = report.losses(makers[report.PAIRS](), torch.tensor(IDS * 3))[1]
+    assert when_full == pytest.approx(sizes[report.MEMORY], rel=0.02)
+    assert len(sizes) == 8 and not Path("out", "unfinished-conversion").exists()
 
     ids, window = torch.tensor([list(TEXTS[0][:48].encode())]), tiny()
     slide(window, 8)
     memory, control = (fw.load_memory(tiny(), folder) for folder in ("out", "out/without-writes"))
-    assert divergence(memory, tiny(), ids) < divergence(control, tiny(), ids) and not has_writes(control)
+    assert divergence(memory, tiny(), ids) < divergence(control, tiny(), ids)
+    assert {type(m).__name__ for m in control.modules() if getattr(m, "writes", False)} == {"KeptPairs"}
     assert divergence(memory, tiny(), ids) < 0.9 * divergence(window, tiny(), ids)
     assert main(["generate", "out", TEXTS[0][:200], "--tokens", "3"]) == 0
     assert main(["eval", "perplexity", "out", "texts/0.txt", "--max-tokens", "300"]) == 0
@@ -109,7 +125,7 @@ def test_the_memory_comes_nearer_the_base_than_its_controls_and_every_command_ta
 @pytest.mark.parametrize(("stage", "calls"), [("fit_block", 3), ("pull_together", 2), ("pull_together", 4)])
 def test_a_stopped_conversion_goes_on_to_the_same_memory(stage, calls, monkeypatch):
     monkeypatch.setattr(run, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(run, "choose_key_sizes", lambda *_: {0: [16, 0], 1: [16, 64], 2: [0, 16]})
+    monkeypatch.setattr(run, "choose_sizes", lambda *_: ({0: [16, 0], 1: [16, 64]}, {1: [4], 2: [8]}))
     monkeypatch.setattr(run, "compare", lambda *_: report.Report({}, 0))
     real, count = getattr(fitting, stage), [0]
 
@@ -139,8 +155,9 @@ def test_a_stopped_conversion_goes_on_to_the_same_memory(stage, calls, monkeypat
 )
 def test_other_families_and_rules(family, rule):
     save_tiny("other", family)
-    result = fw.convert("other", TEXTS, "out", rule=rule, progress=False, **SMALL)
-    assert len({score.perplexity for score in result.scores.values()}) == 7
+    keep_pairs = family != "qwen3"
+    result = fw.convert("other", TEXTS, "out", rule=rule, keep_pairs=keep_pairs, progress=False, **SMALL)
+    assert len({score.perplexity for score in result.scores.values()}) == 7 + keep_pairs
     assert fw.load_memory(tiny(family), "out")._memory_settings["memory"]["rule"] == rule
 
 

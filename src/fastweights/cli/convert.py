@@ -48,6 +48,9 @@ def convert(
     rule: Annotated[
         str, Option(help="delta, minibatch, or a memory of the family, such as lact.", metavar="NAME")
     ] = "delta",
+    keep_pairs: Annotated[
+        bool, Option("--keep-pairs/--neural-only", help="Let the heads that copy keep some keys and values.")
+    ] = True,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Draws the samples and the first weights.")] = 0,
     device: Device = "auto",
     dtype: Annotated[
@@ -82,6 +85,7 @@ def convert(
         steps=steps,
         joint_steps=joint_steps,
         rule=rule,
+        keep_pairs=keep_pairs,
         seed=seed,
         device=device,
         dtype=dtype,

@@ -27,7 +27,6 @@ SPAN = 1024
 _QUERIES = 64
 # Fused attention needs a head's size to be a multiple of 8, so the sink's one channel takes as many.
 _SINK_CHANNELS = 8
-_LEAST_SHARE = 1e-7  # float16 holds nothing smaller
 
 
 class Rotation:
@@ -129,6 +128,7 @@ class Attended(NamedTuple):
     output: Tensor  # `[batch, time, query heads, size]`
     sink_share: Tensor  # `[batch, time, query heads]`, the log of the sink's share of the attention
     leaving: Tensor  # `[batch, time, 2 × heads, size]`, the pair that each token pushes out of the window
+    sinks: Tensor  # `[batch, time or 1, 2 × heads, size]`, each token's
     window: Window
 
 
@@ -157,9 +157,11 @@ def attend(
     stream = torch.cat([before.latest.to(pairs.dtype), pairs], 1)
     ages, sinks = None, before.sink.to(pairs.dtype)
     if time == 1 and places.youngest and _kernel_fits(q, stream, sinks, rotate):
-        x, table = map(widened, (q, stream, sinks)), (widened(rotate.cos), widened(rotate.sin))
+        x = map(widened, (q, stream, sinks))
+        table = widened(rotate.cos[: window + 1]), widened(rotate.sin[: window + 1])
         output, share = kernels("heads").run_attention(*x, places.ages, table, scale, keeps_sink)
-        return Attended(output.to(q.dtype), _logarithm(share), stream[:, :1], Window(stream[:, 1:], sinks))
+        after = Window(stream[:, 1:], sinks)
+        return Attended(output.to(q.dtype), _logarithm(share), stream[:, :1], sinks, after)
     if places.youngest < window:
         ages = places.lookback(q.device).ages
         starts = torch.arange(1, time + 1, device=q.device) - ages
@@ -168,7 +170,7 @@ def attend(
 
     if places.is_first and time <= window:
         output = _as_the_base(q, pairs, rotate, scale)
-        return Attended(output, q.new_zeros(q.shape[:3]), stream[:, :time], after)
+        return Attended(output, q.new_zeros(q.shape[:3]), stream[:, :time], sinks, after)
     outputs = []
     for start in range(0, time, SPAN):
         span = slice(start, start + SPAN)
@@ -176,7 +178,7 @@ def attend(
         keys = stream[:, start : start + window + SPAN]
         outputs.append(_attend_span(q[:, span], keys, own_sinks, own_ages, rotate, scale, keeps_sink))
     output, share = (join_time(list(parts)) for parts in zip(*outputs, strict=True))
-    return Attended(output, share, stream[:, :time], after)
+    return Attended(output, share, stream[:, :time], sinks, after)
 
 
 def _kernel_fits(q: Tensor, stream: Tensor, sink: Tensor, rotate: Rotation) -> bool:
@@ -192,7 +194,7 @@ def _kernel_fits(q: Tensor, stream: Tensor, sink: Tensor, rotate: Rotation) -> b
 
 
 def _logarithm(share: Tensor) -> Tensor:
-    return widened(share).clamp(min=_LEAST_SHARE).log()
+    return widened(share).clamp(min=1e-7 if share.dtype == torch.float16 else 1e-20).log()
 
 
 def _moved_on(stream: Tensor, before: Window, sinks: Tensor, places: Places) -> Window:

@@ -322,8 +322,11 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
             raise ValueError('a window needs the model loaded with attn_implementation="sdpa" or "eager"')
     branches: list[Branch]
     if slides:
-        planned = zip(settings["layers"], settings["key_sizes"], strict=True)
-        branches = [HeadBranch(block, settings["shape"], sizes, options) for block, sizes in planned]
+        capacities = settings.get("capacities") or [[]] * len(settings["layers"])
+        branches = [
+            HeadBranch(block, settings["shape"], sizes, options, kept, settings.get("reach", 0))
+            for block, sizes, kept in zip(settings["layers"], settings["key_sizes"], capacities, strict=True)
+        ]
     else:
         check_sizes(dim=settings["dim"])
         branches = [MemoryBranch(n, config.hidden_size, settings["dim"], options) for n in settings["layers"]]
@@ -346,7 +349,7 @@ def attach(model: Model, settings: AdapterSettings, branches: Sequence[Branch], 
         share_with_adapters(model, [attention[branch.block] for branch in branches])
     if settings["source"] == "attention":
         assert settings["window"] is not None
-        slide(base, settings["window"])
+        slide(base, settings["window"], reach=settings.get("reach", 0))
         base.base_model.register_forward_hook(record_pass, with_kwargs=True)
         _stand_in(base, "forward", forward_with_slots)
         _stand_in(base, "forward", forward_in_pieces)

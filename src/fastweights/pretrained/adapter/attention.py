@@ -5,6 +5,7 @@ cache. Its config names `_attend` as its implementation, which so receives unrot
 """
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
 from fastweights.layers.head_memory import HeadInputs, HeadMemory
 from fastweights.memories import MEMORIES
-from fastweights.ops import MemoryState
 from fastweights.ops.layout import zero_padding
 from fastweights.ops.state import State
 from fastweights.pretrained import sliding
@@ -35,18 +35,21 @@ from fastweights.pretrained.adapter.calls import (
 )
 from fastweights.pretrained.adapter.inputs import PrepareCall
 from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers
+from fastweights.pretrained.kept import KeptPairs, Scoring
 
 RULES = ("delta", "minibatch", *MEMORIES)
 _IMPLEMENTATION = _TURNS = "fastweights_sliding"
 _TRIAL_TOKENS = 16
 # A rough share of the residual stream's energy for what all of one block's heads add to it.
 _BLOCK_ENERGY = 0.01
+# The memories' gates see no lower share of the sink. float16 holds nothing smaller.
+_LEAST_LOG_SHARE = math.log(1e-7)
 
 
 @dataclass(frozen=True, eq=False)
 class BlockState(State):
     window: sliding.Window
-    memories: tuple[MemoryState | None, ...]
+    memories: tuple[Any, ...]  # the states of the branch's `memories`, and then of its `kept`
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,43 +78,63 @@ class Seen(NamedTuple):
 
         The pair is drawn by the query's attention. The call must have had a window that spans its text.
         """
-        (time, heads), device = self.q.shape[1:3], self.q.device
-        k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
-        places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
-        q, keys = self.q[:, places], torch.arange(time, device=device)
-        scores = torch.einsum("bqhd,bkhd->bqhk", self.rotate(q, places), self.rotate(k, slice(time))).float()
-        distance = places[:, None, None] - keys
-        hidden = (distance < 0) | (distance >= (self.own_window or time))
-        far = (scores * self.scale).masked_fill_(hidden, -torch.inf).softmax(-1)
-        far = far.mul_((distance >= window) & (keys > 0)).cumsum_(-1)
-        weight = far[..., -1:]
+        places, far, _ = self._far_attention(window, count)
+        k, v = (x.repeat_interleave(self.q.shape[2] // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
+        q, weight = self.q[:, places], far.cumsum_(-1)[..., -1:]
         # An even spread of quantiles in place of random ones, so that the result repeats.
         quantiles = (places * 0.618034 % 1)[:, None, None]
         drawn = torch.searchsorted(far, weight * quantiles).expand_as(q)
         return tuple(x.flatten(0, 1) for x in (q, k.gather(1, drawn), v.gather(1, drawn), weight[..., 0]))
 
+    def far_use(self, window: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For the gates of `KeptPairs`: how about `count` queries use each pair from beyond `window`.
+
+        Returns the pairs `[tokens, 2 × heads × size]`, the sums of their squared attention
+        `[tokens, query heads]`, and `[tokens]`, the attention that they would get if it were even.
+        """
+        places, far, is_far = self._far_attention(window, count)
+        even = (is_far[:, 0] / places[:, None]).sum(0).repeat(len(far))
+        return self.pairs.flatten(2).flatten(0, 1), far.square_().sum(1).mT.flatten(0, 1), even
+
+    def _far_attention(self, window: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Some queries' places, their attention `[batch, queries, heads, time]` beyond `window`, its mask."""
+        (time, heads), device = self.q.shape[1:3], self.q.device
+        k = self.pairs.chunk(2, 2)[0].repeat_interleave(2 * heads // self.pairs.shape[2], 2)
+        places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
+        q, keys = self.rotate(self.q[:, places], places), torch.arange(time, device=device)
+        scores = torch.einsum("bqhd,bkhd->bqhk", q, self.rotate(k, slice(time))).float()
+        distance = places[:, None, None] - keys
+        seen = (distance >= 0) & (distance < (self.own_window or time))
+        is_far = seen & (distance >= window) & (keys > 0)
+        return places, (scores * self.scale).masked_fill_(~seen, -torch.inf).softmax(-1).mul_(is_far), is_far
+
 
 class HeadBranch(Branch):
     """One block's memories. `key_sizes` has a number for each query head, which is 0 if it has no memory.
 
-    `options` are a `rule` from `RULES`, and further arguments of `HeadMemory`.
+    `options` are a `rule` from `RULES`, and further arguments of `HeadMemory`. `capacities` has a number for
+    each key head: the pairs that it keeps, and sees from no further than `reach`.
     """
 
     def __init__(
-        self, block: int, shape: Sequence[int], key_sizes: Sequence[int], options: Mapping[str, Any]
+        self,
+        block: int,
+        shape: Sequence[int],
+        key_sizes: Sequence[int],
+        options: Mapping[str, Any],
+        capacities: Sequence[int] = (),
+        reach: int = 0,
     ) -> None:
         super().__init__(block)
         check_choice("rule", rule := options["rule"], RULES)
         parts = {**options, **(MEMORIES[rule].keywords if rule in MEMORIES else {})}
         query_heads, key_heads, size = shape
+        shape = query_heads, key_heads, size
         self.memories = nn.ModuleList(
-            HeadMemory(
-                [head for head, own in enumerate(key_sizes) if own == key_size],
-                (query_heads, key_heads, size),
-                key_size,
-                **parts,
-            )
-            for key_size in sorted(set(key_sizes) - {0})
+            HeadMemory(heads, shape, key_size, **parts) for key_size, heads in _by_size(key_sizes)
+        )
+        self.kept = nn.ModuleList(
+            KeptPairs(heads, shape, capacity, reach) for capacity, heads in _by_size(capacities)
         )
 
     def __iter__(self) -> Iterator[HeadMemory]:
@@ -122,12 +145,28 @@ class HeadBranch(Branch):
         for memory in self:
             memory.align(*samples)
 
+    def with_kept(
+        self, x: HeadInputs, scoring: Scoring, tables: Sequence[Any] = ()
+    ) -> tuple[HeadInputs, list[Any]]:
+        """What the memories get once attention has seen the kept pairs too, and the new tables."""
+        after = []
+        for kept, table in zip(self.kept, tables or [None] * len(self.kept), strict=True):
+            x, table = kept(x, scoring, table)
+            after.append(table)
+        return x._replace(sink_share=x.sink_share.clamp(min=_LEAST_LOG_SHARE)), after
+
     def forward(
-        self, x: HeadInputs, states: tuple[MemoryState | None, ...] = (), pairs: Tensor | None = None
-    ) -> tuple[Tensor, tuple[MemoryState | None, ...], BranchTrace | None]:
+        self,
+        x: HeadInputs,
+        scoring: Scoring,
+        states: tuple[Any, ...] = (),
+        pairs: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Any, ...], BranchTrace | None]:
         """All heads' outputs, and the new states. Given the call's own `pairs`, it also makes a trace."""
+        count = len(self.memories)
+        x, tables = self.with_kept(x, scoring, states[count:])
         output, after, traces = x.output, [], []
-        for memory, state in zip(self, states or [None] * len(self.memories), strict=True):
+        for memory, state in zip(self, states[:count] or [None] * count, strict=True):
             added, new = memory(x, state)
             output = output.index_add(2, memory.chosen, added.to(output.dtype))
             after.append(new)
@@ -135,13 +174,18 @@ class HeadBranch(Branch):
                 energy = (added / memory.value_scale).square().mean(-1) * _BLOCK_ENERGY / x.q.shape[2]
                 traces.append((*vars(memory.trace(x, pairs, state)).values(), energy))
         fields = [torch.cat(parts, 2) for parts in zip(*traces, strict=True)]
-        return output, tuple(after), HeadTrace(*fields) if fields else None
+        return output, (*after, *tables), HeadTrace(*fields) if fields else None
 
 
-def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None) -> None:
+def _by_size(sizes: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """Each size but 0, with the heads that have it."""
+    return [(size, [n for n, own in enumerate(sizes) if own == size]) for size in sorted(set(sizes) - {0})]
+
+
+def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None, reach: int = 0) -> None:
     """Makes the attention of `model` slide, in place. `undo` is told how to take that back.
 
-    `inspect_heads` says whether the model allows it.
+    `inspect_heads` says whether the model allows it. `reach` is that of its `KeptPairs`.
     """
     undo = undo or ExitStack()
     for block, attention in enumerate(attention_modules(model).values()):
@@ -157,8 +201,8 @@ def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None) ->
             for name, fixed in (("rope_type", "default"), ("inv_freq", module.original_inv_freq)):
                 undo.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, fixed)
-    hook = model.base_model.register_forward_pre_hook(PrepareCall(window, "attention"), with_kwargs=True)
-    undo.callback(hook.remove)
+    prepare = PrepareCall(window, "attention", reach)
+    undo.callback(model.base_model.register_forward_pre_hook(prepare, with_kwargs=True).remove)
     undo.callback(delattr, model, "_sliding_window")
     model._sliding_window = window  # type: ignore[assignment]
 
@@ -239,7 +283,9 @@ def _attend(
     is_idle = places.oldest <= window and not torch.is_grad_enabled() and inputs.traces is None
     if BRANCH in module._modules and not is_idle:
         x = HeadInputs(q, attended.leaving, output, attended.sink_share, *places.beyond(window, q.device))
-        output, memories, trace = call_branch(module, x, memories, None if inputs.traces is None else pairs)
+        scoring = Scoring(rotate, scaling, window, attended.sinks)
+        traced = None if inputs.traces is None else pairs
+        output, memories, trace = call_branch(module, x, scoring, memories, traced)
     inputs.after[block] = BlockState(attended.window, memories)
 
     def restored(x: Tensor) -> Tensor:

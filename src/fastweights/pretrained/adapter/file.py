@@ -37,6 +37,8 @@ class AdapterSettings(TypedDict):
     dim: NotRequired[int]
     shape: NotRequired[list[int]]  # This and the next are for the source "attention"; see `HeadBranch`.
     key_sizes: NotRequired[list[list[int]]]  # for each of `layers`
+    capacities: NotRequired[list[list[int]]]  # likewise, if `convert` has let heads keep pairs
+    reach: NotRequired[int]
     memory: dict[str, Any]  # further arguments of the memory's layer
     source: Source  # Version 1 lacks it.
 
@@ -138,8 +140,8 @@ AutoConfig.register(WholeConfig.model_type, WholeConfig)
 
 def holds_whole(folder: Path) -> bool:
     """Whether `save_pretrained` wrote a model with a memory there."""
-    shim = folder / f"{_SHIM_MODULE}.py"
-    return shim.is_file() and b"WholeConfig" in shim.read_bytes()
+    config = folder / "config.json"
+    return config.is_file() and f'"{WholeConfig.model_type}"'.encode() in config.read_bytes()
 
 
 def save_whole(

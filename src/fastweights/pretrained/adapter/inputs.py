@@ -37,6 +37,7 @@ class PrepareCall:
 
     window: int | None
     source: Source = "block"
+    reach: int = 0  # of `KeptPairs`
 
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
         accepted = inspect.signature(model.forward).parameters
@@ -111,7 +112,7 @@ class PrepareCall:
             MemoryStates.of(cache).columns += time
         return {
             INPUTS_KEYWORD: replace(inputs, mask=mask, reset=starts, places=places, window=window),
-            "position_ids": torch.arange(window + min(time, SPAN), device=real.device)[None],
+            "position_ids": torch.arange(max(window, self.reach) + min(time, SPAN), device=real.device)[None],
             "attention_mask": real.new_ones(1, 1, 1, 1),  # transformers passes on any mask of 4 dimensions.
         }
 

@@ -1,4 +1,4 @@
-"""Which heads need a memory, and how large.
+"""Which heads need a memory or kept pairs, and how many.
 
 Every head's output is moved part of the way from the window's to full attention's. The gradient of the
 model's divergence from the base then says what each head's missing part is worth to the predictions. One
@@ -17,7 +17,11 @@ from fastweights.pretrained.conversion.blocks import Blocks
 # About as far as the memories get, less what they are sure to get.
 _PART_OF_THE_WAY = 0.3
 # Each key size, in head sizes, with what it adds to the one before for each row that it costs.
-_SIZES = {1: 20.0, 4: 4.0, 16: 1.0}
+_KEY_SIZES = {1: 20.0, 4: 4.0, 16: 1.0}
+# The same for the number of kept pairs, in windows.
+_CAPACITIES = {4: 1.0, 8: 0.4}
+# With kept pairs: their part of the budget, the memories' part, and how much of a head's worth they leave.
+_PAIRS_PART, _ROWS_PART, _LEFT_BY_PAIRS = 0.72, 0.4, 0.3
 
 
 class Needs(NamedTuple):
@@ -62,24 +66,40 @@ def measure_needs(blocks: Blocks, ids: Tensor, window: int) -> Needs:
     return Needs(worth / total, torch.stack([blend.metric for blend in blends.values()]) / total)
 
 
-def choose_key_sizes(worth: Tensor, rows: int, size: int, may_grow: bool) -> dict[int, list[int]]:
-    """Shares out about `rows` of memory, best value first. Gives the key sizes of each block that gets any.
+def choose_sizes(
+    worth: Tensor, window: int, shape: tuple[int, int, int], may_grow: bool, keeps_pairs: bool
+) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """By block: each query head's key size, and the pairs that each key head keeps.
 
-    A head whose worth is negative holds others back, and needs its memory as much as they do. Unless a key
-    `may_grow`, it has the head's `size`.
+    Together they take about the bytes of a window in 16 bits, where a pair costs as much as a memory's row.
+    Unless a key `may_grow`, it has the head's size.
     """
-    sizes = list(_SIZES.items())[: None if may_grow else 1]
+    _, key_heads, size = shape
+    # A head whose worth is negative holds others back, and needs its memory as much as they do.
+    worth, rows = worth.abs().unflatten(1, (key_heads, -1)), window * key_heads * len(worth)
+    capacities = {}
+    if keeps_pairs:
+        sizes = {factor * window: gain for factor, gain in _CAPACITIES.items()}
+        capacities, rows = _shared_out(worth.sum(2), sizes, _PAIRS_PART * rows), round(_ROWS_PART * rows)
+    for block, own in capacities.items():
+        worth[block, torch.tensor(own) > 0] *= _LEFT_BY_PAIRS
+    sizes = {factor * size: gain for factor, gain in _KEY_SIZES.items() if may_grow or factor == 1}
+    return _shared_out(worth.flatten(1), sizes, rows), capacities
+
+
+def _shared_out(worth: Tensor, sizes: dict[int, float], budget: float) -> dict[int, list[int]]:
+    """Spends `budget` on `sizes`, best value first. Gives the heads' sizes of each block that gets any."""
     offers = [
-        (-abs(value) * gain, block, head, factor * size)
+        (-value * gain, block, head, size)
         for block, values in enumerate(worth.tolist())
         for head, value in enumerate(values)
-        for factor, gain in sizes
+        for size, gain in sizes.items()
         if value
     ]
     chosen: dict[int, list[int]] = {}
-    for _, block, head, key_size in sorted(offers):
+    for _, block, head, size in sorted(offers):
         own = chosen.get(block, [0] * worth.shape[1])
-        if (cost := key_size - own[head]) > rows and chosen:
+        if (cost := size - own[head]) > budget and chosen:
             break
-        own[head], chosen[block], rows = key_size, own, rows - cost
+        own[head], chosen[block], budget = size, own, budget - cost
     return chosen

@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers.head_memory import HeadInputs
@@ -12,46 +12,92 @@ from fastweights.ops.state import map_tensors
 from fastweights.pretrained import sliding
 from fastweights.pretrained.adapter.attention import HeadBranch, Seen
 from fastweights.pretrained.conversion.blocks import Blocks
+from fastweights.pretrained.kept import KeptPairs, Scoring
 
 BLOCK_RATE, JOINT_RATE = 0.012, 0.003
-# `HeadMemory.align` gets about this many queries from each of this many samples.
+_GATE_RATE, _GATE_STEPS, _GATE_BATCH = 0.004, 300, 2048
+# `HeadMemory.align` and `fit_gates` get about this many queries from each of this many samples.
 _ALIGNING_QUERIES, _ALIGNING_SAMPLES = 512, 24
 # The share of the loss that weighs all directions of a head's output alike.
 _EVEN_SHARE = 0.2
 
 
-class Lessons(NamedTuple):
-    """What one block's memories learn from, on the CPU."""
+class Lessons:
+    """What one block's branch learns from. The large parts wait on the CPU."""
 
-    inputs: list[HeadInputs]
-    targets: list[Tensor]  # full attention's outputs
-    far_pairs: list[tuple[Tensor, ...]]
+    def __init__(self, window: int, keeps_pairs: bool = False) -> None:
+        self.window, self.keeps_pairs = window, keeps_pairs
+        self.inputs: list[HeadInputs] = []
+        self.targets: list[Tensor] = []  # full attention's outputs
+        self.scorings: list[Scoring] = []
+        self.far_pairs: list[tuple[Tensor, ...]] = []
+        self.far_use: list[tuple[Tensor, ...]] = []
 
-    def add(self, seen: Seen, window: int) -> None:
+    def add(self, seen: Seen) -> None:
         """Takes a sample that went through the base's own attention."""
-        places = sliding.Places.of_first(*seen.q.shape[:2])
+        places, window = sliding.Places.of_first(*seen.q.shape[:2]), self.window
         near = sliding.attend(seen.q, seen.pairs, None, places, seen.rotate, window=window, scale=seen.scale)
         # Nothing is written or read until the first token has left.
         parts = seen.q, near.leaving, near.output, near.sink_share, seen.attended.output
         q, leaving, output, share, target = (x[:, window + 1 :].cpu().contiguous() for x in parts)
         self.inputs.append(HeadInputs(q, leaving, output, share, None, None))
         self.targets.append(target)
+        self.scorings.append(Scoring(seen.rotate, seen.scale, window, near.window.sink))
         if len(self.far_pairs) < _ALIGNING_SAMPLES:
             self.far_pairs.append(tuple(x.cpu() for x in seen.far_pairs(window, _ALIGNING_QUERIES)))
+            if self.keeps_pairs:
+                self.far_use.append(tuple(x.cpu() for x in seen.far_use(window, _ALIGNING_QUERIES)))
+
+    def on_device(self, index: int, branch: HeadBranch) -> HeadInputs:
+        device = next(branch.parameters()).device
+        return HeadInputs(*map_tensors(lambda part: part.to(device), tuple(self.inputs[index])))
+
+    @torch.no_grad()
+    def attend_to_kept(self, branch: HeadBranch) -> None:
+        """Adds the kept pairs to the window's outputs, so that the memories learn only what is still lost."""
+        for index, scoring in enumerate(self.scorings):
+            x = branch.with_kept(self.on_device(index, branch), scoring)[0]
+            self.inputs[index] = HeadInputs(*map_tensors(Tensor.cpu, tuple(x)))
+
+
+def fit_gates(branch: HeadBranch, lessons: Lessons, worth: Tensor, seed: int) -> None:
+    """Fits the gates of the branch's `KeptPairs`, by Poisson regression on the attention that pairs get.
+
+    The attention is squared, as the memories can stand in for what is spread thin. A query head counts by its
+    `worth` `[query heads]`.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    for kept in branch.kept:
+        assert isinstance(kept, KeptPairs)
+        pairs, use, even = (torch.cat(parts).float() for parts in zip(*lessons.far_use, strict=True))
+        use = (use * worth.abs()).unflatten(1, (-1, kept.group)).sum(2)[:, kept.chosen.cpu()]
+        use, spread = F.normalize(use, p=1, dim=0, eps=1e-30) * even.sum(), pairs.std(0).clamp(min=1e-6)
+        pairs = pairs.sub_(pairs.mean(0)).div_(spread)
+        weight, bias = (torch.zeros(rows, use.shape[1], requires_grad=True) for rows in (len(spread), 1))
+        optimizer = torch.optim.AdamW([weight, bias], weight_decay=0.3)
+        for step in range(_GATE_STEPS):
+            rows = torch.randint(len(pairs), (_GATE_BATCH,), generator=generator)
+            logarithm = pairs[rows] @ weight + bias
+            (even[rows, None] * logarithm.clamp(max=30).exp() - use[rows] * logarithm).mean().backward()
+            nn.utils.clip_grad_norm_([weight, bias], 0.5)
+            take_step(optimizer, _GATE_RATE, step, _GATE_STEPS)
+        kept.gate.copy_(weight.detach() / spread[:, None])
 
 
 def fit_block(branch: HeadBranch, lessons: Lessons, metric: Tensor, steps: int, seed: int) -> None:
-    """Trains `branch` to give full attention's outputs.
+    """Trains the memories of `branch` to give full attention's outputs.
 
     A miss counts by `metric` `[heads, size, size]`, so mostly in the directions that the predictions feel.
     """
+    if not branch.memories:
+        return
     branch.align([torch.cat(parts) for parts in zip(*lessons.far_pairs, strict=True)])
     device, size = next(branch.parameters()).device, metric.shape[-1]
     metric = metric / metric.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
     metric = torch.lerp(metric, torch.eye(size), _EVEN_SHARE).to(device)
-    optimizer = adam(branch.parameters())
+    optimizer = adam(branch.memories.parameters())
     for step, index in zip(range(steps), shuffled(len(lessons.targets), seed), strict=False):
-        x = HeadInputs(*map_tensors(lambda part: part.to(device), tuple(lessons.inputs[index])))
+        x = lessons.on_device(index, branch)
         lost = lessons.targets[index].to(device) - x.output
         for memory in branch:
             miss = memory(x, None)[0] - lost[:, :, memory.chosen]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,8 @@ from fastweights.pretrained.anatomy import weight_sharing_copy
 from fastweights.pretrained.sliding import SPAN
 
 WINDOW, FULL = "The window alone", "Full attention"
-NO_WRITES, WIDER = "The same branch, trained without writes", "A wider window, of as many bytes"
+NO_WRITES, WIDER = "The same branch, trained without neural writes", "A wider window, of as many bytes"
+PAIRS = "Kept pairs alone, of as many bytes"
 MEMORY, SLOTS, BOTH = "The memory", "Slots", "The memory and slots"
 _SLOTS = 65_536
 
@@ -54,7 +55,7 @@ def variants(
     base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, memory: StoredMemory, control: StoredMemory
 ) -> dict[str, Callable[[], Any]]:
     """What makes each row's model. They share the weights of `base`, which stays as it is."""
-    window = memory.settings["window"]
+    window, capacities = memory.settings["window"], memory.settings.get("capacities", [])
     assert window is not None
 
     def make(stored: StoredMemory, slots: bool = False) -> Any:
@@ -63,18 +64,32 @@ def variants(
         return with_slots(attach_stored(model, stored), added)
 
     def bare(size: int) -> StoredMemory:
-        changes: Any = {"layers": [], "key_sizes": [], "window": size}
+        changes: Any = {"layers": [], "key_sizes": [], "capacities": [], "window": size}
         return memory._replace(settings=memory.settings | changes)
 
-    def wider() -> Any:
-        ids = torch.zeros(window + 2, dtype=torch.long)
-        ours, plain = (losses(make(stored), ids)[1] for stored in (memory, bare(window)))
-        return make(bare(math.ceil((window + 1) * ours / plain) - 1))
+    def pairs_alone(factor: float) -> StoredMemory:
+        """The control's tables, `factor` times as large."""
+        own = {n: sizes for n, sizes in zip(memory.settings["layers"], capacities, strict=True) if any(sizes)}
+        larger = [[math.ceil(factor * size) for size in sizes] for sizes in own.values()]
+        changes: Any = {"layers": list(own), "key_sizes": [[]] * len(own), "capacities": larger}
+        # The biases were trained beside a branch, so these start again from zero.
+        tensors = {name: x * (not name.endswith(".bias")) for name, x in control.tensors.items()}
+        return control._replace(settings=control.settings | changes, tensors=tensors)
+
+    def most_bytes(stored: StoredMemory) -> int:
+        full = window + 2 + max(map(max, capacities), default=0)
+        return losses(make(stored), torch.zeros(full, dtype=torch.long))[1]
+
+    ours, plain = (cache(partial(most_bytes, stored)) for stored in (memory, bare(window)))
+
+    def more_pairs() -> Any:
+        return make(pairs_alone((ours() - plain()) / (most_bytes(pairs_alone(1)) - plain())))
 
     return {
         WINDOW: partial(make, bare(window)),
         NO_WRITES: partial(make, control),
-        WIDER: wider,
+        WIDER: lambda: make(bare(math.ceil((window + 1) * ours() / plain()) - 1)),
+        **({PAIRS: more_pairs} if capacities else {}),
         MEMORY: partial(make, memory),
         SLOTS: partial(make, bare(window), slots=True),
         BOTH: partial(make, memory, slots=True),

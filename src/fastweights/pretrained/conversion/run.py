@@ -1,6 +1,7 @@
 """`convert`: its stages in order, and the files from which a stopped conversion goes on.
 
-Beside each memory, the same branch is trained without writes, for as long. It is the report's control.
+Beside each memory, the same branch is trained for as long without its neural writes. It is the report's
+control.
 
 Under torchrun, each process fits every n-th block, and the others read its file. In the last stage each takes
 its own samples. So the processes must share the folder.
@@ -25,7 +26,7 @@ from rich.progress import Progress
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.checks import check_choice, check_flags, check_sizes
 from fastweights.common.devices import find_device, is_fast_at_bfloat16, own_device
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing, write_whole
@@ -39,7 +40,7 @@ from fastweights.pretrained.adapter.model import holds_adapter, saved_digest
 from fastweights.pretrained.anatomy import short_text_limit
 from fastweights.pretrained.conversion import fitting
 from fastweights.pretrained.conversion.blocks import Blocks
-from fastweights.pretrained.conversion.choosing import Needs, choose_key_sizes, measure_needs
+from fastweights.pretrained.conversion.choosing import Needs, choose_sizes, measure_needs
 from fastweights.pretrained.conversion.report import Report, compare, variants
 from fastweights.pretrained.conversion.samples import draw_samples
 from fastweights.pretrained.identity import commit_of, ids_digest
@@ -50,6 +51,8 @@ _FORMAT_VERSION = 1
 _LENGTH, _RANKING_SAMPLES = 4096, 6
 # The last stage leaves out the lowest blocks, up to this share of the heads' worth, which halves its cost.
 _FROZEN_WORTH = 0.25
+# Kept pairs are seen from at most this many windows away. That scored better than their true distance.
+_REACH = 8
 _SECONDS_BETWEEN_SAVES = 60
 
 
@@ -64,6 +67,7 @@ class Plan:
     steps: int
     joint_steps: int
     rule: str
+    keep_pairs: bool
     dtype: str
     seed: int
 
@@ -80,6 +84,7 @@ def convert(
     steps: int = 100,
     joint_steps: int = 32,
     rule: str = "delta",
+    keep_pairs: bool = True,
     seed: int = 0,
     device: str = "auto",
     dtype: str = "auto",
@@ -93,12 +98,13 @@ def convert(
         base: the folder or Hugging Face name of a model like Llama, Qwen3, Mistral or Gemma 3.
         texts: the documents themselves. Those shorter than two windows are left out.
         held_out: documents for the report. By default, a few of `texts`.
-        window: the tokens that attention still sees. The memories hold as many numbers as half a window.
+        window: the tokens that attention still sees. What lies beyond takes about as many bytes.
         length: the most tokens in a sample. By default 4,096, or the model's limit.
         tokens: how much of the texts to use.
         steps: for each block, of one sample each.
         joint_steps: for a last stage, which trains the memories together on the base's predictions.
         rule: as in `attach_memory`.
+        keep_pairs: lets the heads that copy keep some keys and values. Otherwise all memory is neural.
         dtype: the base's type. "auto" is bfloat16 where the device is fast at it, and otherwise float32.
 
     Returns:
@@ -110,6 +116,7 @@ def convert(
     check_sizes(tokens=tokens, steps=steps, length=1 if length is None else length)
     check_sizes(0, joint_steps=joint_steps, seed=seed)
     check_choice("rule", rule, RULES)
+    check_flags(keep_pairs=keep_pairs)
     if out.exists() and not (out / CONVERSION_WORK).is_dir() and (out.is_file() or any(out.iterdir())):
         state = "holds a finished conversion" if (out / REPORT_FILE).exists() else "is not an empty folder"
         raise InputError(f"{escaped(out)} {state}; choose another for the result")
@@ -141,6 +148,7 @@ def convert(
             steps=steps,
             joint_steps=joint_steps,
             rule=rule,
+            keep_pairs=keep_pairs,
             dtype=dtype,
             **sizes,
         )
@@ -210,15 +218,20 @@ class Conversion:
         return Needs(worth * torch.tensor(is_cut)[:, None], metric)
 
     def settings(self, model: Any, needs: Needs) -> AdapterSettings:
-        window, rule = self.plan.window, self.plan.rule
-        _, key_heads, size = shape = self.blocks.heads[0].shape
+        window, rule, shape = self.plan.window, self.plan.rule, self.blocks.heads[0].shape
         is_linear = rule not in MEMORIES or "structure" not in MEMORIES[rule].keywords
-        key_sizes = choose_key_sizes(needs.worth, window * key_heads * len(self.blocks), size, is_linear)
+        key_sizes, capacities = choose_sizes(needs.worth, window, shape, is_linear, self.plan.keep_pairs)
         if not key_sizes or not needs.worth.isfinite().all():
             raise InputError(
                 "the window changes none of the model's predictions, or they are not finite; try float32"
             )
-        return head_settings(model, shape, key_sizes, window, {"rule": rule})
+        key_sizes = {block: [0] * shape[0] for block in capacities} | key_sizes
+        settings = head_settings(model, shape, key_sizes, window, {"rule": rule})
+        if capacities:
+            settings["capacities"] = [capacities.get(block, [0] * shape[1]) for block in settings["layers"]]
+            seen = (self.blocks.heads[block].own_window or self.plan.length for block in capacities)
+            settings["reach"] = min(_REACH * window, min(self.plan.length, *seen) - 1)
+        return settings
 
     def fit(self, makers: list[Callable[[], list[HeadBranch]]], needs: Needs) -> list[nn.ModuleDict]:
         """The trained memories and their controls, each by block, from what makes their new branches."""
@@ -228,7 +241,7 @@ class Conversion:
             both.append(
                 nn.ModuleDict({str(branch.block): branch for branch in make()}).to(self.blocks.device)
             )
-        targets = self._fit_each_block(both, needs.metric)
+        targets = self._fit_each_block(both, needs)
         below = needs.worth.abs().sum(1).cumsum(0) / needs.worth.abs().sum()
         for name, branches in zip(("memory", "control"), both, strict=True):
             for block, branch in list(branches.items())[:-1]:
@@ -236,7 +249,7 @@ class Conversion:
             self._fit_together(name, branches, targets)
         return both
 
-    def _fit_each_block(self, both: list[nn.ModuleDict], metric: Tensor) -> list[Tensor]:
+    def _fit_each_block(self, both: list[nn.ModuleDict], needs: Needs) -> list[Tensor]:
         """Returns the base's last hidden states for each sample."""
         plan, blocks, own = self.plan, self.blocks, list(both[0])[self.rank :: self.count]
         pairs = {block: nn.ModuleList([branches[block] for branches in both]) for block in both[0]}
@@ -250,16 +263,19 @@ class Conversion:
         hidden = hidden or [blocks.embed(ids) for ids in self.samples]
 
         for number in self.shown("Fitting the blocks", range(first, len(blocks)), done=first):
-            lessons = fitting.Lessons([], [], [])
-            observe = partial(lessons.add, window=plan.window) if number in missing else None
+            pair: Any = pairs[str(number)] if number in missing else None
+            lessons = fitting.Lessons(plan.window, keeps_pairs=bool(pair and pair[0].kept))
+            observe = lessons.add if pair else None
             with torch.no_grad():
                 for index, x in enumerate(hidden):
                     hidden[index] = blocks.run(number, x, plan.length, observe=observe).cpu()
-            if number in missing:
-                for branch in pairs[str(number)]:
-                    assert isinstance(branch, HeadBranch)
-                    fitting.fit_block(branch, lessons, metric[number], plan.steps, plan.seed + number)
-                self._save(f"block-{number}", pairs[str(number)].state_dict())
+            if pair:
+                fitting.fit_gates(pair[0], lessons, needs.worth[number], plan.seed)
+                pair[1].kept.load_state_dict(pair[0].kept.state_dict())
+                lessons.attend_to_kept(pair[0])
+                for branch in pair:
+                    fitting.fit_block(branch, lessons, needs.metric[number], plan.steps, plan.seed + number)
+                self._save(f"block-{number}", pair.state_dict())
             if self._is_time_to_save(number + 1 == len(blocks)):
                 named = {str(index): x for index, x in enumerate(hidden)}
                 self._save("hidden", named | {"block": torch.tensor(number + 1)})
