@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from transformers import AutoConfig, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
 from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
@@ -42,7 +42,7 @@ from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.adapter.model import AdaptedModel
-from fastweights.pretrained.loading import encode, use_backend
+from fastweights.pretrained.loading import encode, pretrained_tokenizer, use_backend
 from fastweights.training.adapters import new_adapter, stored_adapter
 from fastweights.training.batches import Batches, TextSource
 from fastweights.training.checkpoints import Checkpoints, gather_weights
@@ -134,7 +134,7 @@ def follow_changes(folder: RunFolder, settings: TrainingSettings, compute: Compu
 
 def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -> None:
     """The first process's work: trains from the latest checkpoint, then scores the model and saves it."""
-    plan, tokenizer, device = folder.read_plan(), _stored_tokenizer(folder.work), processes.device
+    plan, tokenizer, device = folder.read_plan(), pretrained_tokenizer(folder.work), processes.device
     compute, scale = compute.after(plan.dtype, plan.trackers), loss_scale(folder, tokenizer)
     checkpoints = Checkpoints(folder.work)
     step = _starting_step(folder, checkpoints, scale)
@@ -196,7 +196,7 @@ def make_loop(
 
     It makes its own model, unless it is given an untrained one.
     """
-    settings, tokenizer = folder.read_plan().settings, _stored_tokenizer(folder.work)
+    settings, tokenizer = folder.read_plan().settings, pretrained_tokenizer(folder.work)
     train, held_out = TokenFile.pair(folder.work, tokenizer)
     text: TextSource = Windows(train, settings.seed)
     if settings.dataset and TEXT in settings.tasks:
@@ -271,7 +271,7 @@ def _starting_point(
 ) -> tuple[Config | AdaptedModel, PreTrainedTokenizerBase]:
     """What the model of a new run or an extension is made from, and its tokenizer."""
     if settings.extended_at:
-        tokenizer = _stored_tokenizer(folder.path)
+        tokenizer = pretrained_tokenizer(folder.path)
         if settings.base:
             return stored_adapter(folder.path, settings, compute, find_device(compute.device)), tokenizer
         return _stored_config(folder.path), tokenizer
@@ -338,10 +338,6 @@ def _reporting_out_of_memory() -> Iterator[None]:
 
 def _stored_config(folder: Path) -> Config:
     return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def _stored_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, code: Code) -> Config:
@@ -451,7 +447,7 @@ def _checked_tokenizer(work: Path, with_config: bool = True) -> PreTrainedTokeni
     except Exception:
         raise Damaged(work / "config.json", RESTORE) from None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(work, trust_remote_code=False)
+        tokenizer = pretrained_tokenizer(work)
     except Exception:  # tokenizers has no error class of its own.
         raise Damaged(work / "tokenizer.json", RESTORE) from None
     if config and (len(tokenizer), tokenizer.eos_token_id) != (config.vocab_size, config.eos_token_id):
