@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fastweights.common.errors import InputError, first_line
+from fastweights.pretrained.loading import pretrained_tokenizer
 
 _SEPARATOR = "<|endoftext|>"
 
@@ -48,7 +49,7 @@ def _byte_level(backend: Tokenizer) -> PreTrainedTokenizerBase:
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     """The tokenizer of a Hugging Face name or a folder. It is given an `eos_token` if it has none."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = pretrained_tokenizer(name)
     except Exception as error:  # tokenizers has no error class of its own.
         raise InputError(
             f"cannot load the tokenizer {name} ({first_line(error)}); "

@@ -13,14 +13,14 @@ from typing import Any, Self
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError, first_line
 from fastweights.layers.base import FastWeightLayer, without_autocast
 from fastweights.ops.state import State, state_dtype
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, trial
 from fastweights.pretrained.anatomy import running_device
-from fastweights.pretrained.loading import check_tokenizer
+from fastweights.pretrained.loading import check_tokenizer, pretrained_tokenizer, standard_tokenizer
 from fastweights.pretrained.slots.memory import SlotMemory, calibrated, check_capacity
 from fastweights.pretrained.slots.stream import Stream, StreamReader
 from fastweights.pretrained.slots.table import Vocabulary, Whitening
@@ -157,15 +157,13 @@ def make_slots(
         raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
     if tokenizer is None:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                model.name_or_path, config=model.config, trust_remote_code=False, **download
-            )
+            tokenizer = pretrained_tokenizer(model.name_or_path, config=model.config, **download)
             check_tokenizer(tokenizer, model)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"slots need the tokenizer of {model.name_or_path} ({first_line(error)}); give tokenizer="
             ) from None
-    check_tokenizer(tokenizer, model)
+    check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
     return ModelSlots(model, capacity, tokenizer, settings["window"])
 
 
