@@ -296,6 +296,20 @@ def test_loopback_has_several_names(served, host):
     assert served.raw(route="/v1/models", method="GET", Host=host)[0] == 200
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["with the head", "after the refusal"])
+def test_a_refused_request_with_a_malformed_body_gets_one_answer_and_no_traceback(served, caplog, late):
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+    with socket.create_connection(("127.0.0.1", served.port), timeout=30) as client:
+        client.sendall(head if late else head + b"no size\r\n")
+        answer = client.recv(1)
+        if late:
+            client.sendall(b"no size\r\n")
+        answer += b"".join(iter(lambda: client.recv(1000), b""))
+    until(lambda: not served.server.server_state.tasks)
+    assert answer.startswith(b"HTTP/1.1 415" if late else b"HTTP/1.1 400") and answer.count(b"HTTP/1.1") == 1
+    assert not [record for record in caplog.records if record.exc_info]
+
+
 def test_a_key(folder):
     with running(folder, key="s3cret") as served:
         assert served.ask(extra_headers={"Host": "proxy.example"}).sources
