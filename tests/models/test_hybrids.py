@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import FORMATS, SIZES, MovingAverage, make_model, read_json
+from helpers import FORMATS, SIZES, MovingAverage, make_model, perturb, read_json
+from tiny_models import tiny
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -221,6 +222,37 @@ def test_the_running_backend_is_that_of_the_slowest_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pattern", "frozen"), [("mag", ""), ("lmm:normed", "layers.1"), ("hope", "layers.0.continuum.levels.0")]
+)
+def test_a_checkpointed_block_repeats_the_writes_of_its_forward_pass(pattern, frozen):
+    model = make_model(layer_pattern=pattern, memory_backend="chunked").double().train()
+
+    def gradients():
+        model.zero_grad()
+        with fw.writes_disabled(model.get_submodule(frozen)):
+            loss = model(IDS, labels=IDS).loss
+        (loss + model(IDS, labels=IDS).loss).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    expected = gradients()
+    model.activation_checkpointing_enable()
+    torch.testing.assert_close(gradients(), expected)
+
+
+def test_so_does_a_block_of_a_pretrained_model_with_a_memory():
+    def gradients(checkpointed):
+        model = perturb(fw.attach_memory(tiny(), window=4)).train()
+        if checkpointed:
+            model.activation_checkpointing_enable()
+        with fw.writes_disabled(model):
+            loss = model(IDS, labels=IDS).loss
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
+
+
 def test_activation_checkpointing_with_a_shipped_structure_keeps_the_traces_gradients():
     model = make_model(layer_pattern="window,lmm:normed").double().train()
 

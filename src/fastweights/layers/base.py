@@ -3,9 +3,10 @@
 Every layer is called as `y, state = layer(x, state, mask, reset)`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -60,19 +61,52 @@ def writes_disabled(module: nn.Module) -> Iterator[None]:
         >>> torch.equal(state.memory.weights[0][0], layer.initial_weights[0])
         True
     """
-    memories = [(m, m.writes) for m in module.modules() if isinstance(m, Writer)]
+    memories = [m for m in module.modules() if isinstance(m, Writer)]
     if not memories and not hasattr(module, "save_pretrained"):
         raise ValueError(
             f"this {type(module).__name__} holds no memory whose writes can be stopped; "
             "pass the model, a memory layer, or a level of a continuum"
         )
-    for memory, _ in memories:
-        memory.writes = False
+    repeat_writes_in_backward(module)
+    with _writes_set(dict.fromkeys(memories, False)):
+        yield
+
+
+def repeat_writes_in_backward(model: nn.Module) -> None:
+    """Makes each block that transformers checkpoints run again with the `writes` of its first run.
+
+    The backward pass may come after `writes_disabled` has ended.
+    """
+    for block in model.modules():
+        checkpoint = vars(block).get("_gradient_checkpointing_func")
+        if checkpoint and getattr(checkpoint, "func", None) is not _with_same_writes:
+            vars(block)["_gradient_checkpointing_func"] = partial(_with_same_writes, checkpoint)
+
+
+def _with_same_writes(checkpoint: Callable[..., Any], forward: Any, *inputs: Any, **options: Any) -> Any:
+    """transformers gives `forward` as a `partial` whose first argument is the block."""
+    if not isinstance(forward, partial) or torch.compiler.is_compiling():  # A graph repeats itself.
+        return checkpoint(forward, *inputs, **options)
+    writes = {m: m.writes for m in forward.args[0].modules() if isinstance(m, Writer)}
+
+    def run(*inputs: Any) -> Any:
+        with _writes_set(writes):
+            return forward(*inputs)
+
+    return checkpoint(run, *inputs, **options)
+
+
+@contextmanager
+def _writes_set(writes: Mapping[Writer, bool]) -> Iterator[None]:
+    """A continuum sets all its levels, so it must come before them, as it does in `modules()`."""
+    before = {memory: memory.writes for memory in writes}
     try:
+        for memory, value in writes.items():
+            memory.writes = value
         yield
     finally:
-        for memory, writes in memories:
-            memory.writes = writes
+        for memory, value in before.items():
+            memory.writes = value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ from transformers import (
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
 from fastweights.layers import ErrorMemory, MemoryTrace
-from fastweights.layers.base import FastWeightLayer
+from fastweights.layers.base import FastWeightLayer, repeat_writes_in_backward
 from fastweights.layers.decoding import Decoder, array, is_plain, normed, parts, project, swiglu
 from fastweights.layers.norm import RMSNorm
 from fastweights.models.backend import set_backend
@@ -298,6 +298,10 @@ class Backbone(PreTrainedModel, Decoder):
         if not (earlier is None or is_own or torch.compiler.is_compiling() or now.has_weights_of(earlier)):
             raise ValueError(f"the cache is from another model (it had other weights); {_OWN_CACHE}")
         return now
+
+    def _set_gradient_checkpointing(self, *args: Any, **kwargs: Any) -> None:
+        super()._set_gradient_checkpointing(*args, **kwargs)
+        repeat_writes_in_backward(self)  # `writes_disabled` may be given only a part of a block.
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._identity.renew()
