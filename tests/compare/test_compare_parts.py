@@ -151,6 +151,31 @@ def test_predictions_are_the_models_own_logits(kind):
     torch.testing.assert_close(logits, built(torch.tensor(ids)).logits.flatten(0, 1)[::3])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("RATE = 1", "RATE = 2", True),
+        ("return RATE", "return -RATE", True),
+        ("return 3", "return 4", True),
+        ("math as lib", "cmath as lib", True),
+        ("return 5", "return 6", False),
+        ("RATE = 1", "import os\nRATE = 1\nclass Next(Mine): ...\nmemory = Next()", False),
+    ],
+)
+def test_a_digest_covers_the_definitions_that_the_object_can_reach(tmp_path, old, new, counts):
+    def digest(source):
+        (tmp_path / "mine.py").write_text(source)
+        return code_digest(f"{tmp_path}/mine.py:Mine")
+
+    source = (
+        "import math as lib\nRATE = 1\ndef rate(): return RATE\nclass Mine: step = rate, lib.e\n"
+        "@register\ndef hook(): return 3\ndef other(): return 5\n"
+    )
+    assert (digest(source) != digest(source.replace(old, new))) == counts
+    source += "Mine.pick = lambda name: globals()[name]"
+    assert digest(source) != digest(source.replace(old, new))
+
+
 @pytest.mark.parametrize("reference", ["summed.py:f", "summed:f"])
 def test_a_checksum_covers_what_the_code_imports_and_nothing_else(tmp_path, monkeypatch, reference):
     monkeypatch.chdir(tmp_path)
@@ -162,7 +187,7 @@ def test_a_checksum_covers_what_the_code_imports_and_nothing_else(tmp_path, monk
         (tmp_path / name).write_text(source)
     load_object(reference)
     for name, source in files.items():
-        for checksum, edit in ((code_checksums, "x = 0"), (code_digest, "x = 1")):
+        for checksum, edit in ((code_checksums, "x = 0"), (code_digest, "print(1)")):
             before = checksum(reference)
             (tmp_path / name).write_text(f"{source}\n{edit}")
             assert (checksum(reference) == before) == (name == "unused.py")

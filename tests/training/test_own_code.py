@@ -111,6 +111,26 @@ def test_a_run_goes_on_with_edited_code_only_when_told_to(monkeypatch, refused, 
     assert resume("run", f"{flags} --steps 4") == 0
 
 
+def test_no_command_loads_a_run_with_edited_code_until_that_is_accepted(refused, capsys):
+    rule = ["--rule", "mine.py:Descent"]
+    assert train("run", " ".join(rule)) == resume("run", " ".join([*rule, "--steps", "4"])) == 0
+    generate, trained = ["generate", "run", "Hi", "--tokens", "1", *rule], weights("run")
+    Path("mine.py").write_text(f"{CODE}\nclass Another(Descent): ...")
+    assert main(generate) == 0
+    capsys.readouterr()
+
+    Path("mine.py").write_text(CODE.replace("- gates.lr", "- 2 * gates.lr"))
+    Path("a.txt").write_text("Some text")
+    for command in (
+        generate,
+        ["eval", "perplexity", "run/step-3", "a.txt", *rule],
+        ["read", "a.txt", "--memory", "memory", "--model", "run", *rule],
+    ):
+        refused(command, "the code of --rule Descent is not what", "--resume --accept-edits")
+    assert resume("run", " ".join([*rule, "--accept-edits"])) == main(generate) == 0
+    assert weights("run") == trained and not Path("run/unfinished-run").exists()
+
+
 def test_a_stored_run_of_version_5_knows_its_code(refused):
     shutil.copytree(FORMATS / "v5" / "own-rule", "run")
     Path("ran").touch()

@@ -2,8 +2,10 @@
 
 import ast
 import hashlib
+import re
 import site
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -12,10 +14,43 @@ def code_checksums(reference: str) -> list[str]:
     return sorted(hashlib.sha256(content).hexdigest() for content in _sources(reference))
 
 
+def code_digests(flags: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """For the loaded references given to each flag, a digest by flag and name, as in "--rule Descent"."""
+    digests: dict[str, str] = {}
+    for flag, references in flags.items():
+        for given in references:
+            reference = re.sub(r"^[\w-]+=", "", given) if flag == "--mixer" else given
+            if not reference.startswith("fastweights.") or ".py:" in reference:  # An upgrade is no edit.
+                key = f"{flag} {reference.rpartition(':')[2]}"
+                digests[key] = digests.get(key, "") + code_digest(reference)  # Two may share a name.
+    return digests
+
+
 def code_digest(reference: str) -> str:
-    """One SHA-256 for that code, which its comments, docstrings, layout and line ends do not change."""
-    trees = sorted(_spelled(_parsed(source)) for source in _sources(reference))
-    return hashlib.sha256("\n".join(trees).encode()).hexdigest()
+    """One SHA-256 for that code. Comments, docstrings, layout and unused definitions do not change it."""
+    trees = list(map(_parsed, _sources(reference)))
+    unused, used = {node for tree in trees for node in tree.body}, {reference.rpartition(":")[2]}
+    while found := {node for node in unused if not _defined(node) or _defined(node) & used}:
+        unused -= found
+        for part in (part for node in found for part in ast.walk(node)):
+            # A variable, an attribute and an import may each name a definition.
+            used.update(word for _, word in ast.iter_fields(part) if isinstance(word, str))
+    if not used & {"globals", "vars", "getattr", "eval"}:  # These can reach a name that is spelled nowhere.
+        for tree in trees:
+            tree.body = [node for node in tree.body if node not in unused]
+    return hashlib.sha256("\n".join(sorted(map(_spelled, trees))).encode()).hexdigest()
+
+
+def _defined(node: ast.stmt) -> set[str]:
+    """The names that `node` binds, if it does nothing else. A decorator may register its function."""
+    match node:
+        case ast.ClassDef() | ast.FunctionDef(decorator_list=[]):
+            return {node.name}
+        case ast.Assign(targets=[ast.Name(name)]):
+            return {name}
+        case ast.Import() | ast.ImportFrom():
+            return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+    return set()
 
 
 def _sources(reference: str) -> list[bytes]:

@@ -4,17 +4,21 @@ A config only describes a user's parts. Their code comes from what the user name
 """
 
 import inspect
+import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from fastweights.common.errors import InputError, first_line
+from fastweights.common.integrity import UNREADABLE, RunPaths
 from fastweights.common.plugins import load_object
+from fastweights.common.sources import code_digests
 from fastweights.layers import NeuralMemory
 from fastweights.models.records import CodeError
 from fastweights.models.titans import MIXER_NAME
@@ -68,7 +72,23 @@ class UserCode:
         for flag, (given, record) in flags.items():
             if given is not None and not getattr(config, record, None):
                 raise InputError(f"this model was made without {flag}; leave that out")
-        return self.arguments()
+        arguments = self.arguments()
+        if self:
+            self._check_unedited(RunPaths(Path(config.name_or_path)))
+        return arguments
+
+    def _check_unedited(self, run: RunPaths) -> None:
+        """Raises if the model is that of a run, which trained with other code under these names."""
+        trained = {}
+        with suppress(OSError, *UNREADABLE):
+            trained = dict(json.loads(run.plan_file.read_bytes())["code"])
+        flags = {"--memory": [self.memory], "--rule": [self.rule], "--mixer": self.mixers or ()}
+        for name, digest in code_digests({flag: filter(None, x) for flag, x in flags.items()}).items():
+            if trained.get(name, digest) != digest:
+                raise InputError(
+                    f"the code of {name} is not what the run has trained with; undo the edit, or accept "
+                    f"it once, by giving the run's code to: {run.resume_command()} --accept-edits"
+                )
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -5,14 +5,13 @@ of the command at hand, so a resumed run must be given them again. It also recor
 each, so that an edit does not pass unnoticed.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import names_code
-from fastweights.common.sources import code_digest
+from fastweights.common.sources import code_digests
 from fastweights.common.terminal import shell_path
 from fastweights.data.tasks import Task, needle_task
 from fastweights.training.settings import TrainingSettings, option
@@ -47,7 +46,8 @@ class Code:
 
         memory = None if settings.shipped_memory is not None else options.get("memory")
         model = UserCode(memory, options.get("rule"), options.get("mixers")).arguments()
-        return cls(tasks, model, _digests(options))
+        flags = {option(name): filter(names_code, _listed(options.get(name))) for name in CODE_SETTINGS}
+        return cls(tasks, model, code_digests(flags))
 
     def check_unedited(self, digests: Mapping[str, str] | None) -> None:
         """Raises unless this is the code whose `digests` a run recorded."""
@@ -74,17 +74,6 @@ def code_flags(options: Mapping[str, Any]) -> str:
 def without_files(references: list[str] | str | None) -> list[str]:
     """What must stay the same on resuming: each object's name. Its file may have moved."""
     return [":" * names_code(each) + each.rpartition(":")[2] for each in _listed(references)]
-
-
-def _digests(options: Mapping[str, Any]) -> dict[str, str]:
-    digests: dict[str, str] = {}
-    for name in CODE_SETTINGS:
-        for given in filter(names_code, _listed(options.get(name))):
-            reference = re.sub(r"^[\w-]+=", "", given) if name == "mixers" else given
-            if not reference.startswith("fastweights.") or ".py:" in reference:  # An upgrade is no edit.
-                key = f"{option(name)} {reference.rpartition(':')[2]}"
-                digests[key] = digests.get(key, "") + code_digest(reference)  # Two may share a name.
-    return digests
 
 
 def _listed(references: list[str] | str | None) -> list[str]:

@@ -18,7 +18,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +133,12 @@ class RunFolder(RunPaths):
     def write_plan(self, plan: Plan) -> None:
         """Begins a run, or an extension."""
         _write_plan(self.extension_file if plan.settings.extended_at else self.plan_file, plan)
+
+    def accept_code(self, digests: dict[str, str]) -> None:
+        """Makes this the finished run's code, so that other commands load its model with it."""
+        with self.claim():
+            if self.is_finished():
+                _write_plan(self.plan_file, replace(self.read_plan(), code=digests))
 
     def withdraw_plan(self) -> None:
         """Undoes `write_plan`, so that `claim` clears up."""

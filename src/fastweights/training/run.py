@@ -76,7 +76,9 @@ def _lead(
     if folder.is_finished():
         metrics = folder.read_metrics()  # before `claim`, which clears a finished run's checkpoints away
         if settings.steps == folder.read_plan().settings.steps:
-            if folder.work.exists():
+            if compute.accept_edits and folder.read_plan().code:
+                folder.accept_code(Code.load(options, settings).digests)
+            elif folder.work.exists():
                 with folder.claim():
                     pass
             return metrics
