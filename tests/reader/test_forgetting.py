@@ -122,7 +122,7 @@ def test_without_copies_one_unnamed_text_is_not_parted_from_the_others(tmp_path)
     with open_slots(tmp_path, passages=False) as reader:
         for text in TEXTS.values():
             reader.read(text)
-        with pytest.raises(ValueError, match="no exact copy; forget all"):
+        with pytest.raises(ValueError, match=r"no exact copy; .* forget\(None\)"):
             reader.forget(TEXTS["secret"])
         assert reader.revision == 3 and reader.forget(None) == 3 and not holds_digits(tmp_path)
 
@@ -155,6 +155,26 @@ def test_a_whole_file_replaces_its_earlier_text_and_a_part_of_one_does_not(tmp_p
         assert held(reader) == ["One. Three.", "Four."]
         with pytest.raises(ValueError, match="give source="):
             reader.read("Five.", replace=True)
+
+
+def test_a_file_keeps_its_source_however_its_path_is_spelled(tmp_path, monkeypatch):
+    def read(text, path):
+        Path(path).write_text(text)
+        reader.read(text, source=path)
+
+    monkeypatch.chdir(tmp_path)
+    Path("sub").mkdir()
+    with open_slots(tmp_path / "memory") as reader:
+        read("One.", "notes.txt")
+        read("Two.", tmp_path / "notes.txt")
+        monkeypatch.chdir("sub")
+        read("Another file.", "notes.txt")
+        read("Three.", "../notes.txt")
+        read("Another, edited.", "./notes.txt")
+        read("Four.", "../notes.txt")
+        assert held(reader) == ["Another, edited.", "Four."] and reader.log()[-1].source == "notes.txt"
+        reader.forget("../notes.txt")
+        assert held(reader) == ["Another, edited."]
 
 
 def test_a_new_version_that_is_rejected_leaves_the_old_one(tmp_path):

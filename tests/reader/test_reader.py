@@ -401,6 +401,16 @@ def test_a_text_is_judged_with_its_end_and_not_for_that_of_another(tmp_path, per
         assert reader.revision == 2 and reader.log()[-1].probe > 0.05
 
 
+def test_junk_in_small_pieces_cannot_add_up_in_the_weights(tmp_path):
+    options = dict(window=64, rate=0.02, max_change=0.2, probe=STORY[:40])
+    with open_reader(tmp_path, probe_margin=0.05, **options) as reader:
+        with pytest.raises(RejectedRead, match="earlier reads together, over 3 times"):
+            for piece in range(60):
+                reader.read("7" * 8, source=str(piece))
+        assert 0.05 < reader.log()[-2].probe <= 0.15 < reader.log()[-1].probe
+        assert reader.read(STORY[:40]).accepted  # It does no harm.
+
+
 @pytest.mark.parametrize("model", ["llama", "mag", "hope"])
 def test_the_probe_meets_what_a_whole_chunk_would_have_taught(tmp_path, model):
     """With chunks of 8, these 5 tokens wait. With chunks of 5 they are learned."""

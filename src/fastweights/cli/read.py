@@ -28,7 +28,7 @@ from fastweights.data.documents import Texts
 
 if TYPE_CHECKING:
     from fastweights.models.user_code import UserCode
-    from fastweights.reader import LogEntry, Reader, Reading
+    from fastweights.reader import Reader, Reading
 
 _FIXED = "Fixed when the memory is made"
 
@@ -143,32 +143,33 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
 
     from fastweights.pretrained.identity import text_digest
     from fastweights.reader import RejectedRead
+    from fastweights.reader.drafts import file_of, file_sources
     from fastweights.reader.folder import MemoryFolder, saving
     from fastweights.reader.plot import plot_reading
 
     earlier = MemoryFolder.open(memory, read_only=True).documents()
-    files = list(map(Path, texts.paths))
-    names, digests = _names(files, earlier), {file: text_digest(texts.text(file)) for file in files}
-    now = {names[file]: digests[file] for file in files if file.is_file()}  # A pipe's name says nothing.
+    digests = {str(file): text_digest(texts.text(file)) for file in map(Path, texts.paths)}
+    names = file_sources(digests, earlier)
+    now = {names[file]: digests[file] for file in digests if file_of(file)}  # A pipe's name says nothing.
     edited = {read.source for read in earlier if now.get(read.source or "", read.text_hash) != read.text_hash}
     # Each earlier read lets one file be skipped. So if two files have the same text, a command that is run
     # again after an interruption still reads it twice in all.
     finished = Counter(read.text_hash for read in earlier if not again and read.source not in edited)
     with_memory, without_memory, rejected = [], [], 0
-    for file in files:
-        text, name = texts.text(file), names[file]
-        if not (replaces := name in edited) and finished[digests[file]]:
+    for file in digests:
+        text = texts.text(Path(file))
+        if not (replaces := names[file] in edited) and finished[digests[file]]:
             finished[digests[file]] -= 1
             print(f"{escaped(file)}: skipped, as its text is already learned (--again reads it anew)")
             continue
         if not text:
-            reader.read("", source=name, replace=replaces, progress=True)
+            reader.read("", source=file, replace=replaces, progress=True)
             continue
         # A new version does not go on from the old one, as a text of the same source would.
-        source = "" if replaces else name
+        source = "" if replaces else file
         control = reader.score(text, memory=False, source=source, progress=True) if plot else None
         try:
-            reading = reader.read(text, source=name, replace=replaces, progress=True)
+            reading = reader.read(text, source=file, replace=replaces, progress=True)
         except RejectedRead as error:
             reading, rejected = error.reading, rejected + 1
         note = ", in place of its earlier text" if replaces and reading.accepted else ""
@@ -185,23 +186,6 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
             f"the guards rejected {rejected} of {len(texts.paths)} files, so they were not learned; check "
             "their text, or if the probe rejected them, raise --probe-margin"
         )
-
-
-def _names(files: list[Path], earlier: "list[LogEntry]") -> dict[Path, str]:
-    """The source of each file. It keeps the one that it has, however its path is spelled this time."""
-    from fastweights.reader.drafts import file_of, is_of_another_file
-
-    latest = {read.source: read for read in earlier if read.source}
-    known = {read.file or file_of(source): source for source, read in latest.items()}
-    names = {}
-    for file in files:
-        name, real = str(file), file_of(str(file))
-        if real and real in known:
-            name = known[real]
-        elif real and name in latest and is_of_another_file(latest[name], real):
-            name = real
-        names[file] = name
-    return names
 
 
 def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") -> str:

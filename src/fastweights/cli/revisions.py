@@ -109,14 +109,7 @@ def forget(
     from fastweights.reader import forgetting
 
     with closing(_open_folder(memory, read_only=False)) as folder:
-        # `read` names a file as a path prints, so "./notes.txt" is "notes.txt".
-        known = forgetting.sources(folder)
-        names = [
-            str(Path(name)) if name not in known and str(Path(name)) in known else name for name in sources
-        ]
-        for name in names:
-            forgetting.check_can_forget(folder, name)
-        for name in names:
+        for name in [forgetting.forgettable(folder, name) for name in sources]:
             outcome = "forgotten" if forgetting.forget(folder, name) else "already gone"
             print(f"{escaped(name)}: {outcome}; revision {folder.log.revision}")
 

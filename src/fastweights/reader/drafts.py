@@ -5,7 +5,7 @@ a file that is rejected or interrupted leaves the old one in place.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from os.path import isfile, realpath
@@ -87,7 +87,7 @@ class Draft:
             self._log = self._log.then(
                 "forget", source=source, memory_hash=tensors_digest(self.state.tensors())
             )
-            remedy = "forget all that have this source"
+            remedy = "take back all texts without a source, with forget(None)"
         else:
             earlier = {read.revision for read in held[: held.index(reads[0])]}
             start = max(earlier.intersection(self._log.kept), default=0)
@@ -98,8 +98,8 @@ class Draft:
         others = [read for read in held if read.revision not in settled]
         if any(read.passages_hash != read.text_hash for read in others):
             raise InputError(
-                f"the text from {reads[0].name!r} was learned together with others, of which the folder "
-                f"has no exact copy; {remedy}"
+                f"{repr(source) if source else 'the text'} was learned together with others, of which the "
+                f"folder has no exact copy; {remedy}"
             )
         for read in others:
             self.read(self._folder.text(read), read.source, None, label, read.file)
@@ -115,21 +115,27 @@ def file_of(source: str | None) -> str | None:
     return realpath(source) if source and isfile(source) else None  # noqa: PTH113 (any text may be a source)
 
 
-def is_of_another_file(read: LogEntry, file: str) -> bool:
-    """Whether `read` came from a file of the same name elsewhere. One that is gone may have moved here."""
-    return read.file != file and file_of(read.file) is not None
+def file_sources(paths: Iterable[str], earlier: Iterable[LogEntry]) -> dict[str, str]:
+    """The source for each of `paths`. A file keeps the one that it has, however it is spelled this time.
+
+    One whose name another file has taken goes by its full path. If that file is gone, it has moved here.
+    """
+    sources = {path: path for path in paths}
+    if files := {path: file for path in sources if (file := file_of(path))}:
+        latest = {read.source: read.file or file_of(read.source) for read in earlier if read.source}
+        known = {file: source for source, file in latest.items()}
+        for path, file in files.items():
+            sources[path] = known.get(file, file if file_of(latest.get(path)) else path)
+    return sources
 
 
-def is_edited_file(source: str | None, text: Text, earlier: Sequence[LogEntry]) -> bool:
-    """Whether `text` is all that the file `source` holds now, and the `earlier` reads of it are outdated."""
-    if not (earlier and isinstance(text, str) and (file := file_of(source))):
+def is_edited_file(file: str | None, text: Text, earlier: Sequence[LogEntry]) -> bool:
+    """Whether `text` is all that `file` holds now, and the `earlier` reads of it are outdated."""
+    if not (file and earlier and isinstance(text, str)):
         return False
     digest, status = text_digest(text), Path(file).stat()
-    return (
-        any(read.text_hash != digest for read in earlier)
-        and not any(is_of_another_file(read, file) for read in earlier)
-        and digest in _digests(file, status.st_ctime_ns, status.st_size)
-    )
+    is_outdated = any(read.text_hash != digest for read in earlier)
+    return is_outdated and digest in _digests(file, status.st_ctime_ns, status.st_size)
 
 
 @lru_cache(1)  # A file that is read in pieces is converted only once.

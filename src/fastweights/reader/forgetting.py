@@ -2,13 +2,14 @@
 
 from collections.abc import Container
 from difflib import get_close_matches
+from pathlib import PurePath
 
 import torch
 
 from fastweights.common.errors import InputError
 from fastweights.pretrained.identity import tensors_digest
 from fastweights.reader.answering.answerer import erase_forgotten
-from fastweights.reader.drafts import Draft
+from fastweights.reader.drafts import Draft, file_sources
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.log import UNNAMED, span
 from fastweights.reader.memory import ReaderState
@@ -21,9 +22,11 @@ def sources(folder: MemoryFolder) -> set[str]:
     return {entry.name for entry in folder.log.revisions().values()}
 
 
-def check_can_forget(folder: MemoryFolder, source: str) -> None:
-    folder.check_writable()
-    if source not in (known := sources(folder)):
+def forgettable(folder: MemoryFolder, name: str) -> str:
+    """The source that `name` is, or whose file it names. Raises unless `forget` would succeed."""
+    known, of_file = sources(folder), file_sources([name], folder.log.revisions().values())[name]
+    source = next((each for each in (name, of_file, str(PurePath(name))) if each in known), name)
+    if source not in known:
         close = get_close_matches(source, known, n=1)
         remedy = f"did you mean {close[0]!r}?" if close else "the log lists its sources"
         raise InputError(f"this memory holds nothing from {source!r:.200}; {remedy}")
@@ -34,11 +37,12 @@ def check_can_forget(folder: MemoryFolder, source: str) -> None:
             f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
             f"revision {before}, forget it then, and read the later texts again"
         )
+    return source
 
 
-def forget(folder: MemoryFolder, source: str) -> int:
-    """Erases every read of `source`, and returns how many the folder held. A second call finishes a first."""
-    check_can_forget(folder, source)
+def forget(folder: MemoryFolder, name: str) -> int:
+    """Erases every read of a source, and returns how many the folder held. A second call finishes a first."""
+    source = forgettable(folder, name)
     log, logged = folder.log, None if source == UNNAMED else source
     erased = {revision for revision, read in log.kept_documents().items() if read.source == logged}
     spans = [span(read) for read in log.documents() if read.source == logged]

@@ -35,6 +35,7 @@ from fastweights.reader.sliding import SlidingWindow, without_memories
 from fastweights.reader.slots import WithSlots, with_slots_from
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
+_MARGINS_IN_ALL = 3  # More than 2, so that one accepted text never gets the next rejected.
 
 
 @dataclass(frozen=True)
@@ -170,12 +171,22 @@ class ModelWithMemory:
         harm = self._harm(after)
         if not math.isfinite(harm + change):
             return Attempt(Reading(reading.losses, _NOT_FINITE), state)
-        # What earlier texts did is not held against this one. Most reads need not ask how much that was.
-        start = after.count - len(ids)
-        if harm > margin and (own := self._harm(after, start) - max(0.0, self._harm(state, start))) > margin:
-            verdict = f"rejected: the probe is {own:.3f} nats worse for it, over {margin:g}"
-            return Attempt(Reading(reading.losses, verdict), state, change, harm)
+        if harm > margin and (reason := self._objection(state, after, after.count - len(ids), margin)):
+            return Attempt(Reading(reading.losses, f"rejected: {reason}"), state, change, harm)
         return Attempt(reading, after, change, harm)
+
+    def _objection(self, before: ReaderState, after: ReaderState, start: int, margin: float) -> str | None:
+        """Why to reject the text that begins at the position `start`.
+
+        It is judged alone. But junk in small pieces adds up in learned weights, so their sum has a limit too.
+        """
+        total = self._harm(after, start)
+        if (own := total - max(0.0, self._harm(before, start))) > margin:
+            return f"the probe is {own:.3f} nats worse for it, over {margin:g}"
+        if own > 0 and total > _MARGINS_IN_ALL * margin:
+            limit = f"{_MARGINS_IN_ALL} times {margin:g}"
+            return f"the probe is {total:.3f} nats worse for it and earlier reads together, over {limit}"
+        return None
 
     def _harm(self, state: ReaderState, start: int = 0) -> float:
         """How much worse than under the base model the probe will be, once all of `state` is learned.

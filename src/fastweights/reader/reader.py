@@ -26,7 +26,7 @@ from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.answering.answerer import Answer, Answerer, erase_forgotten
 from fastweights.reader.answering.chats import Messages, SavedChat, checked_messages
 from fastweights.reader.answering.replies import AnswerOptions, Options
-from fastweights.reader.drafts import Draft, file_of, is_edited_file
+from fastweights.reader.drafts import Draft, file_of, file_sources, is_edited_file
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.forgetting import forget, forget_text, sources
 from fastweights.reader.frozen_model import (
@@ -216,22 +216,20 @@ class Reader:
         A str is plain text, even where it spells a special token. Set `special_tokens` for one that is your
         own markup, such as a chat template's. The log then records the hash of its ids.
         """
-        source = None if source in (None, UNNAMED) else str(source)
-        if replace and source is None:
+        if replace and source in (None, UNNAMED):
             raise InputError("a text replaces those of the same source; give source=")
         with self._using():
             self._folder.check_writable()
-            base = self._model.base
+            base, file = self._model.base, file_of(None if source is None else str(source))
+            source = self._logged(source)
             earlier = [read for read in self._folder.documents() if read.source == source]
             if special_tokens and isinstance(text, str) and base.has_special_tokens(text):
                 text = base.ids(text, special_tokens)
-            replaces = is_edited_file(source, text, earlier) if replace is None else replace and bool(earlier)
+            replaces = is_edited_file(file, text, earlier) if replace is None else replace and bool(earlier)
             draft = Draft(self._folder, self._model, self._state())
             if replaces:
                 draft.remove(earlier, "Reading again" if progress else None)
-            reading = draft.read(
-                text, source, self._probe_margin, "Reading" if progress else None, file_of(source)
-            )
+            reading = draft.read(text, source, self._probe_margin, "Reading" if progress else None, file)
             if replaces or reading.tokens:
                 draft.save()
                 self._loaded_revision, self._loaded_state = self.revision, draft.state
@@ -253,7 +251,7 @@ class Reader:
         """
         with self._using():
             ids, state = self._model.base.ids(text, special_tokens), self._state()
-            if source is not None and self._folder.log.starts_document(str(source)):
+            if source is not None and self._folder.log.starts_document(self._logged(source)):
                 state = self._model.end_document(state)
             if memory:
                 return self._model.run(state, ids, False, "Scoring" if progress else None)[0]
@@ -342,16 +340,13 @@ class Reader:
         """
         with self._using():
             self._folder.check_writable()
-            if source is None or isinstance(source, PathLike | int):
-                return forget(self._folder, UNNAMED if source is None else str(source))
-            if isinstance(source, str) and source in sources(self._folder):
-                return forget(self._folder, source)
-            unnamed = {
-                read.text_hash for read in self._folder.log.revisions().values() if read.source is None
-            }
-            if found := unnamed & by_hash(self._model.base, [source], unnamed).keys():
-                return forget_text(self._folder, Draft(self._folder, self._model, self._state()), found)
-            return forget(self._folder, str(source))  # It explains that there is no such source.
+            name = UNNAMED if source is None else str(source)
+            if not (source is None or isinstance(source, PathLike | int) or name in sources(self._folder)):
+                reads = self._folder.log.revisions().values()
+                unnamed = {read.text_hash for read in reads if read.source is None}
+                if found := unnamed & by_hash(self._model.base, [source], unnamed).keys():
+                    return forget_text(self._folder, Draft(self._folder, self._model, self._state()), found)
+            return forget(self._folder, name)
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
@@ -397,6 +392,12 @@ class Reader:
             if self._closed:
                 raise ValueError("this reader is closed; open its folder again")
             yield
+
+    def _logged(self, source: str | PathLike[str] | None) -> str | None:
+        """`source` as the log has it."""
+        if source in (None, UNNAMED):
+            return None
+        return file_sources([str(source)], self._folder.documents())[str(source)]
 
     def _for_answers(self) -> Tensors:
         """The memory that the model answers with. An answer has a window of its own.
