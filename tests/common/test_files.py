@@ -41,7 +41,7 @@ def test_a_file_keeps_its_mode_and_its_link(tmp_path, old):
 
 
 def test_a_private_file_is_never_open_to_others(tmp_path):
-    with replacing(tmp_path / "a", private=True) as draft:
+    with replacing(tmp_path / "a", 0o600) as draft:
         draft.touch()
         assert mode(draft.parent) == 0o700
     write_whole(tmp_path / "b", b"", private=True)

@@ -32,21 +32,21 @@ def write_whole(file: Path, content: bytes, *, private: bool = False) -> None:
     if file.exists() and not file.is_file():
         file.write_bytes(content)
         return
-    with replacing(file, private=private) as draft:
+    with replacing(file, 0o600 if private else 0o777) as draft:
         draft.write_bytes(content)
 
 
 @contextmanager
-def replacing(file: Path, allowed: int = 0o777, *, private: bool = False) -> Iterator[Path]:
+def replacing(file: Path, allowed: int = 0o777) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `file` unless the block fails.
 
     The file is on the disk when the block is over. An existing file keeps its mode, a new one gets the
-    umask's within `allowed`, and a link is written through. A new `private` file is its owner's alone, as
-    every draft is. Of two writers at once both succeed, and the later one stays.
+    umask's within `allowed`, and a link is written through. Of two writers at once both succeed, and the
+    later one stays.
     """
     with _drafts(_behind_links(file).parent, file) as drafts:
         yield (draft := drafts / file.name)
-        _move(draft, file, _new_mode(drafts) & (0o600 if private else allowed))
+        _move(draft, file, _new_mode(drafts) & allowed)
 
 
 @contextmanager
