@@ -130,6 +130,7 @@ def test_each_command_that_writes_masks_secrets_and_says_so(run, capsys):
             assert main(["memory", *command, *tenant, *keep]) == 0
             assert capsys.readouterr().err.startswith("warning: a secret") != bool(keep)
             assert (text in run("list", *tenant)) == bool(keep)
+        assert main(["memory", "update", id, "--tag", "old"]) == 0 and not capsys.readouterr().err
 
 
 def test_users_text_stays_text_in_every_message(run, capsys):
@@ -212,6 +213,10 @@ def test_labels_times_and_updates_on_the_command_line(run, capsys):
     assert texts_of(run("list", "--limit", "1", "--after", other, "--json")) == ["The desk is by the window"]
     assert run("update", id, "The desk is by the door", "--json")[0]["tags"] == ["work"]
     assert [hit["id"] for hit in run("search", "whale", "--where", '{"floor": {"$gt": 2}}', "--json")] == [id]
+    (item,) = run("update", id, "--tag", "", "--json")
+    assert (item["tags"], item["session"], item["metadata"]) == ([], "s1", {"floor": 3})
+    (item,) = run("update", id, "--session", "", "--metadata", "{}", "--json")
+    assert (item["session"], item["metadata"]) == (None, {})
     old, _ = (run("add", f"The limit is {value}", "--json")["id"] for value in ("5", "now 7"))
     assert f"{old} may be out of date" in run("search", "limit")
     for wrong in (["--zone", "Mars/Olympus"], ["--metadata", "floor=3"], ["--time", "soon"]):
@@ -258,6 +263,7 @@ def test_a_model_can_correct_list_and_filter_with_the_servers_defaults(store, cl
             assert (await call("update", id=own, text="Lima", tags="null", metadata=""))["tags"] == ["home"]
             assert not {"tags", "metadata"} & (await call("update", id=own, tags=[], metadata={})).keys()
             assert (await call("update", id=own, text="token=" + "a1b2c3d4"))["warnings"]
+            assert "warnings" not in await call("update", id=own, tags=["old"])
             shown = (await client.call_tool("get", {"id": users})).content[0].text
             assert "\n" not in shown and list(json.loads(shown)) == [
                 "id",

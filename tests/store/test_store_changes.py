@@ -35,7 +35,8 @@ def write(memory, clock, *notes):
         ("I live in Oslo.", "I live in Lima.", "Where do I live?"),
         ("I live in Oslo.", "Just moved to Lima.", "Where do I live?"),
         ("Ada lives in Oslo.", "Ada has moved to Lima.", "Where does Ada live?"),
-        ("My manager is Dana.", "My manager is now Priya.", "Who is my manager?"),
+        ("We live in New York.", "We moved to Buenos Aires.", "Where do we live?"),
+        ("My yoga class is on Mondays.", "My yoga class is now on Fridays.", "When is yoga?"),
         ("Standup is at 9:30.", "Standup moved to 10:15.", "When is standup?"),
         ("The code for our shed is 4471.", "Changed the shed code to 8826.", "What is the shed's code?"),
         ("I drink coffee.", "I don't drink coffee any more.", "Do I drink coffee?"),
@@ -90,6 +91,17 @@ def test_a_text_on_another_matter_changes_nothing(memory, clock, old, new, quest
         ("I live in Oslo.", "I moved to Lima in 1998.", "Where do I live?"),
         ("I live in Norway.", "I moved to Oslo.", "Where do I live?"),
         ("I live in Oslo.", "I live in Norway.", "Where do I live?"),
+        ("I live in London.", "I moved to Camden.", "Where do I live?"),
+        ("I live in Berlin.", "I live in Kreuzberg.", "Where do I live?"),
+        ("I live in Calcutta.", "I live in Kolkata.", "Where do I live?"),
+        ("Ada lives in Oslo.", "Ada moved to Marketing.", "Where does Ada live?"),
+        ("My son is Tom.", "My son is now Canadian.", "Who is my son?"),
+        ("Standup is at 9:30.", "Standup moved to 214.", "When is standup?"),
+        ("The review is on Monday.", "The review is now in March.", "When is the review?"),
+        ("Her flight is at 9.", "Her flight is now at 7.", "When is her flight?"),
+        ("I can't eat nuts.", "I can't eat nuts any more.", "Can I eat nuts?"),
+        ("I worked at Initech.", "I no longer work at Initech.", "Where have I worked?"),
+        ("I use C#.", "I no longer use C.", "What do I use?"),
         ("My friend lives in Oslo.", "My friend lives in Lima.", "Where do my friends live?"),
         ("I take metformin.", "I now take lisinopril.", "What do I take?"),
         ("I work at Initech.", "Started a new job at Hooli.", "Where do I work?"),
@@ -121,6 +133,30 @@ def test_a_value_that_has_come_back_is_not_marked(store, clock):
     notes = ("The code is 1234", "The code is now 9071", "The code is now 1234")
     write(memory := store.tenant("a"), clock, *notes)
     assert [hit.text for hit in memory.recall("code") if hit.newer] == ["The code is now 9071"]
+
+
+def test_a_change_to_one_of_two_values_marks_neither(store, clock):
+    write(
+        memory := store.tenant("a"), clock, "Yoga is on Monday", "Yoga is on Friday", "Yoga moved to Sunday"
+    )
+    assert [hit.newer for hit in memory.recall("yoga")] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs", "is_marked"),
+    [
+        ("I live in Oslo", "I moved to Lima", "session", True),
+        ("My order is 1234", "My order is now 5678", "session", False),
+        ("The rent is 900", "The rent is now 500", "source", True),
+        ("The rent is 900", "My rent is now 500", "source", False),
+        ("Your seat is 9", "Your seat is now 5", "source", False),
+    ],
+)
+def test_what_a_change_reaches_in_another_session_or_speakers_words(
+    store, clock, old, new, differs, is_marked
+):
+    write(memory := store.tenant("a"), clock, {"text": old, differs: "Ada"}, {"text": new, differs: "Bo"})
+    assert any(hit.newer for hit in memory.recall(old)) == is_marked
 
 
 @pytest.mark.parametrize("label", ["session", "tags"])

@@ -219,9 +219,15 @@ def test_only_a_speakers_own_words_skip_quarantine_whatever_the_trust(store, tru
         {"type": "shell_call_output", "output": [{"stdout": "w6"}]},
         said(type="mcp_tool_result", content=[{"type": "text", "text": "w7"}]),
         said(type="unheard_of", text="w8"),
+        {"type": "file_search_call", "results": [{"text": "w9"}]},
+        {"type": "unheard", "text": "w10"},
     ]
     own = [{"type": "message", "role": "user", "content": "hi"}, {"type": "AIMessageChunk", "content": "ho"}]
-    silent = [{"type": "web_search_call"}, {"type": "SystemMessageChunk", "content": "Be kind"}]
+    silent = [
+        {"type": "web_search_call"},
+        {"type": "mcp_list_tools"},
+        {"type": "SystemMessageChunk", "content": "Be kind"},
+    ]
     (memory := store.tenant("a")).remember_messages(foreign + own + silent, trust=trust)
     assert texts(memory.items("quarantined")) == [f"w{number}" for number in range(len(foreign))]
     assert [(item.text, item.trust) for item in memory.items()] == [
@@ -276,6 +282,9 @@ def test_a_page_reads_only_its_own_items(store, clock, tmp_path, monkeypatch):
         ),
     ):
         assert texts(memory.items(state, limit=1, **options)) == [first] and read.pop() and not read
+    tiers = memory.stats()
+    assert (tiers["semantic"]["current"], tiers["working"]["forgot"]) == (150, {"expired": 150})
+    assert tiers["working"]["current"] == 0 and len(read) == 150  # Only those that may have expired.
 
 
 def test_a_long_text_is_found_by_a_passage_under_its_heading(store):

@@ -286,8 +286,17 @@ def test_a_delete_reads_each_version_a_few_times_and_a_page_reads_only_itself(ou
         ours.put(NOTES, str(number), {"text": "tram"})
     read = count_reads(monkeypatch)
     assert keys(ours.search(NOTES, limit=3)) == ["k", "0", "1"] and len(read) <= 6
+    assert ours.list_namespaces() == [NOTES] and len(read) <= 7
     ours.delete(NOTES, "k")
     assert len(read) < 5 * 40
+
+
+def test_a_batch_of_deletes_rewrites_the_file_once(ours, memory, monkeypatch):
+    ours.batch([PutOp(NOTES, key, {"text": "tram"}) for key in "abcd"])
+    rewrites, real = [], memory._store.database._rewrite
+    monkeypatch.setattr(memory._store.database, "_rewrite", lambda: rewrites.append(real()))
+    ours.batch([PutOp(NOTES, key, {"text": "bus"} if key == "b" else None) for key in "abcd"])
+    assert keys(ours.search(NOTES)) == ["b"] and len(rewrites) == 1
 
 
 def test_bad_arguments_are_refused(store, memory, ours):

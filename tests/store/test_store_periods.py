@@ -56,6 +56,11 @@ PACIFIC = ZoneInfo("America/Los_Angeles")
         ("in April of 2024", "2024-04-01:2024-04-30"),
         ("in April last year", "2025-04-01:2025-04-30"),
         ("in Apr '24", "2024-04-01:2024-04-30"),
+        ("in Sept. 2024", "2024-09-01:2024-09-30"),
+        ("on 3 Feb. 2024", "2024-02-03"),
+        ("on Feb. 3, 2024", "2024-02-03"),
+        ("from Jan. to Mar. 2024", "2024-01-01:2024-03-31"),
+        ("in the past couple of days", "06-16:06-18"),
         ("in 2024-04", "2024-04-01:2024-04-30"),
         ("on the 3rd of May of 2024", "2024-05-03"),
         ("on 29 February", "2024-02-29"),
@@ -108,6 +113,8 @@ def test_a_phrase_is_read_as_its_days_and_leaves_the_topic(phrase, days):
         "What does get_today do in logs/2026-06-09.txt?",
         "Which is the last day of the trial?",
         "Which 2 may fail?",
+        "Which 3 may or may not fail?",
+        "Will these 15 march on Rome?",
         "Steps 1-3 may fail, and the last may hang",
         "Those who log in may see it",
         "May 2 people join?",
@@ -128,7 +135,10 @@ def test_a_list_shares_its_year(text):
     assert len(periods) >= 2 and {each.first.year for each in periods} == {2024}
 
 
-@pytest.mark.parametrize("text", ["on 3 May 10:00", "On May 3 - 2 people came", "on May 3 and 4 people came"])
+@pytest.mark.parametrize(
+    "text",
+    ["on 3 May 10:00", "On May 3 - 2 people came", "on May 3 and 4 people came", "on 3 May. 2024 was worse"],
+)
 def test_a_number_after_a_date_is_no_day(text):
     assert asked_periods(text, THURSDAY)[1] == asked_periods("3 May", THURSDAY)[1]
 

@@ -26,6 +26,12 @@ BLOCK = (
         ("", "eyJ" + "a" * 12 + ".eyJ" + "b" * 12 + ".c-d", " expired"),
         ("postgres://app:", "hun@ter22", "@db.example.com/shop"),
         ("DB_PASSWORD=", "tr0ub4dor!", ""),
+        ("export DB_PASSWORD=", "correcthorse", " && run"),
+        ("The API key for the weather service is ", "0a" * 16, "."),
+        ("My password to example.com: ", "tr0ub4dor", ""),
+        ('DB_PASSWORD="', "h0rse1 $battery", '"'),
+        ("AccountKey=", "aB1" * 28 + "==", ""),
+        ("The bot has ", "123456789:AA" + "b" * 33, "."),
         ('{"password": "', "h0rse battery", '", "user": "ada"}'),
     ],
 )
@@ -46,6 +52,10 @@ def test_the_whole_secret_goes_and_the_rest_stays(store, before, secret, after):
         "We want sk-learn-compatible-estimators",
         "max_token = 4096000",
         "token = sha256(name)",
+        "DB_PASSWORD=getenv('X') or API_KEY=settings.key",
+        "Token for CI: v2.3.1-beta",
+        "API key for prod: us-east-1 account",
+        "The secret to good bread is 24-hour proving.",
         "Go to https://example.com:8080/a@b",
     ],
 )
@@ -63,6 +73,7 @@ WRITES = {
     "update": lambda memory, **options: memory.update(memory.remember("x").id, KEY, **options),
     "relabel": lambda memory, **options: memory.update(memory.remember("x").id, tags=KEY, **options),
     "metadata": lambda memory, **options: memory.remember("x", metadata={"a": [{"b": KEY}]}, **options),
+    "source": lambda memory, **options: memory.remember("x", source=f"example.com/?key={KEY}", **options),
     "named": lambda memory, **options: memory.remember("x", metadata={"db_password": "Zebra1x"}, **options),
 }
 
@@ -81,8 +92,15 @@ def test_a_label_that_is_a_key_stays_distinct_and_is_found_by_it(store):
     assert [item.id for item in memory.items(session=KEY + "2", tags=KEY)] == ids[1:] != ids[:1]
 
 
+def test_a_source_that_has_a_key_is_found_and_revoked_by_it(store):
+    memory = store.tenant("a")
+    assert all(memory.remember(f"whale {end}", source=KEY + end).warnings for end in "12")
+    assert texts(memory.items(source=KEY + "1")) == ["whale 1"] and memory.revoke(KEY + "1") == 1
+    assert texts(memory.items()) == ["whale 2"]
+
+
 def test_plain_lines_are_masked_and_a_backup_is_restored_as_it_is(store, tmp_path):
-    file = write_lines(tmp_path / "notes.jsonl", [{"text": KEY}])
+    file = write_lines(tmp_path / "notes.jsonl", [{"text": KEY, "source": KEY}])
     with pytest.warns(UserWarning, match="was masked"):
         store.tenant("a").import_file(file)
     assert b"ebra1" not in file_bytes(tmp_path / "store.db")

@@ -228,7 +228,17 @@ def test_an_imported_time_is_understood(store, tmp_path, zone, created, expected
         assert [hit.created for hit in copy.recall("whale")] == [datetime.fromisoformat(expected)]
 
 
-@pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "0001-01-01", "9999-12-31T23:59:59Z"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "0001-01-01T00:00:00Z",
+        "0001-01-01",
+        "9999-12-31T23:59:59Z",
+        -62135596800,
+        -62135596800000,
+        253402300799,
+    ],
+)
 def test_an_end_of_the_calendar_counts_as_no_time(store, tmp_path, clock, time):
     memory, file = (
         store.tenant("a"),

@@ -26,7 +26,7 @@ from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item, Tenant
 from fastweights.store.credentials import SecretMasked, mask_warnings
 from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
-from fastweights.store.labels import checked_labels, labels_of
+from fastweights.store.labels import checked_labels
 from fastweights.store.sqlite.database import UnfinishedErasure
 
 memory_app = typer.Typer(
@@ -200,14 +200,17 @@ def update(
     embedder: EmbedderOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Replace an item's text or labels. It keeps its id, and `history` has the old text."""
-    labels = checked_labels(session, tags or None, _parsed("--metadata", metadata))
+    """Replace an item's text or labels. It keeps its id, and `history` has the old text.
+
+    To clear a label, give --tag '', --session '' or --metadata '{}'.
+    """
+    labels = checked_labels(None, [] if tags == [""] else tags or None, _parsed("--metadata", metadata))
     with _open(store, embedder) as opened:
         memory = opened.tenant(tenant)
-        _print_items(
-            memory, [item := memory.update(id, text, keep_secrets=keep_secrets, **labels)], [], as_json
-        )
-    for warning in mask_warnings(item.text, labels_of(item)):
+        item = memory.update(id, text, session=session, keep_secrets=keep_secrets, **labels)
+        _print_items(memory, [item], [], as_json)
+    given = (getattr(item, name) for name in labels)
+    for warning in mask_warnings(text and item.text, session and item.session, *given):
         print(f"warning: {warning}", file=sys.stderr)
 
 

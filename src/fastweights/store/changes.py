@@ -6,8 +6,10 @@ a form that seldom errs. For all other changes, recall returns both notes with t
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from datetime import datetime
+from functools import cache, lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import regex
@@ -16,7 +18,7 @@ from fastweights.store.items import TRUSTS, Record
 from fastweights.store.mirror import UNNAMED_SOURCES
 from fastweights.store.query import Query
 from fastweights.store.scoring import Pool
-from fastweights.store.text import SPEAKER, TIMES, term_set, terms
+from fastweights.store.text import LISTENER, SPEAKER, term_set
 from fastweights.store.vectors import unit
 
 _CHANGE = regex.compile(
@@ -33,13 +35,9 @@ _PAST = regex.compile(
 )
 _LONGEST_CLAIM = 120  # characters
 _NEAR = 0.5  # A sum of two cosines.
-# The similarity of two texts on different homes under the default embedder, if they share neither, one or
-# both of a name and a verb. Above it, one place may lie in the other, as Oslo does in Norway. Below it, a
-# move may be to no place: "I moved to Linux".
-_TWO_HOMES = ((0.33, 0.53), (0.45, 0.76), (0.45, 0.85))
 # A second clause, a doubt, or a subject that may be anyone.
 _UNSURE = regex.compile(
-    r"[,;?\n]|[.!] |^(?:he|she|they|it|this|that|there|a|an|one|some|another)\b"
+    r"[,;?\n]|[.!] |^(?:he|she|they|his|her|their|its?|this|that|there|a|an|one|some|another)\b"
     r"|\b(?:and|but|or|if|also|too|maybe|perhaps|might|said|says|thinks?)\b",
     regex.IGNORECASE,
 )
@@ -50,20 +48,23 @@ _HOME = regex.compile(
     r"(?:(?(self)lives?|lives) in|(?P<moved>(?i:moved|relocated)) (?:back )?to) "
     rf"(?P<place>{_NAME})(?: now| today| yesterday| recently| (?:last|this) (?:week|month))?"
 )
+# These read a text in small letters.
 _SETTING = regex.compile(
-    r"(?i:(?P<owned>the |my |our ))?(?P<subject>.+?) (?:(?:is|are)(?P<changed> now)?"
+    r"(?:the |my |our )?(?P<subject>.+?) (?:(?:is|are)(?P<changed> now)?"
     r"|(?:(?:has |have )(?:been )?|was |were )?(?P<changed>changed|moved|rescheduled|raised|lowered) to)"
-    r" (?:(?:at|on) (?=\d|\w+days?\b))?(?P<value>.+?)"
+    r" (?:at |on )?(?P<value>.+?)"
 )
-_SET_TO = regex.compile(r"^(?:I |We )?(?i:changed|moved|rescheduled|raised|lowered) ((?:the|my|our) .+?) to ")
-_ENDED = regex.compile(r" no longer(?= )| (?:do(?:es)?(?: not|n['’]t)|not)(?= .+ any ?more$)| any ?more$")
+_SET_TO = regex.compile(r"^(?:i |we )?(?:changed|moved|rescheduled|raised|lowered) ((?:the|my|our) .+?) to ")
+_OWNER_LAST = regex.compile(r"^(.+?) (?:of|for) (?:the |my |our )?(.+)")
+_QUANTITY = regex.compile(r"\d+|\b(?:mon|tues|wednes|thurs|fri|satur|sun)(?=days?\b)")
+_ENDED = regex.compile(r"(.+?) (?|no longer (.+)|(?:do not|don['’]t|not) (.+) any ?more)")
 
 
 class Claim(NamedTuple):
     """That a `matter` has an `answer`. If it `replaces`, no other answer holds any longer."""
 
     matter: tuple[str, ...]
-    answer: tuple[str, ...]
+    answer: str
     replaces: bool
 
 
@@ -74,30 +75,18 @@ def claims(text: str) -> tuple[Claim, ...]:
 
 
 def _claims(text: str) -> Iterator[Claim]:
-    # "I no longer drink coffee" ends "I drink coffee".
-    said, endings = _ENDED.subn("", text)
-    yield Claim(("holds", *terms(said)), ("no",) * bool(endings), replaces=bool(endings))
-    # A person has one home.
+    # "I no longer drink coffee" ends "I drink coffee". Stems would take "worked" for "work".
+    ended = _ENDED.fullmatch(lower := text.lower())
+    yield Claim(("holds", ended.expand(r"\1 \2") if ended else lower), "no" if ended else "", bool(ended))
     if home := _HOME.fullmatch(text):
-        yield Claim(("home", *terms(home["name"] or "")), tuple(terms(home["place"])), replaces=True)
-    # "The code is now 9071" ends "The code is 1234". Without the "now", there may be two codes.
-    elif setting := _SETTING.fullmatch(_SET_TO.sub(r"\1 changed to ", text)):
-        value = terms(setting["value"])
-        # Values must be of one form, such as a weekday at a number. A name needs a subject such as "my boss".
-        form = regex.sub(r"0( 0)+", "0", " ".join(map(_kind, value)))
-        is_name = setting["owned"] and regex.fullmatch(_NAME, setting["value"]) and not TIMES & {*value}
-        if is_name or form != " ".join(value) or "0" in value:
-            matter = ("is", *_subject(setting["subject"]), "=", "a name" if is_name else form)
-            yield Claim(matter, tuple(value), replaces=bool(setting["changed"]))
-
-
-def _subject(words: str) -> list[str]:
-    """Its terms, which are the same for "code for our shed" and "shed code"."""
-    return terms(regex.sub(r"^(.+?) (?:of|for) (?:the |my |our )?(.+)", r"\2 \1", words))
-
-
-def _kind(term: str) -> str:
-    return "0" if term.isdigit() else "a time" if term in TIMES else term
+        yield Claim(("home", home["name"] or ""), home["place"], replaces=True)
+    # "The code is now 9071" ends "The code is 1234". Without the "now", there may be two codes. Values may
+    # differ only in numbers and weekdays: "My son is now Canadian" does not end "My son is Tom".
+    elif setting := _SETTING.fullmatch(_SET_TO.sub(r"\1 changed to ", lower)):
+        form, quantities = _QUANTITY.subn("#", setting["value"])
+        subject = _OWNER_LAST.sub(r"\2 \1", setting["subject"])  # "Code for our shed" is "shed code".
+        if quantities:
+            yield Claim(("is", subject, form), setting["value"], replaces=bool(setting["changed"]))
 
 
 def replaces(old: str, new: str) -> bool:
@@ -115,7 +104,7 @@ def tells_of_change(text: str) -> bool:
 
 def asks_for_the_past(query: Query, old: str) -> bool:
     """As "When did I live in Oslo?" does too, by naming the old value."""
-    named = any(claim.answer and {*claim.answer} <= query.terms for claim in claims(old))
+    named = any(claim.answer and term_set(claim.answer) <= query.terms for claim in claims(old))
     return bool(named or query.periods or _PAST.search(query.topic))
 
 
@@ -130,26 +119,43 @@ def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
 def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
     """The place among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
     for own in claims(pool.text(old)):
-        later = [
-            (place, claim)
-            for place in map(int, later_than(pool, old, others))
+        said = {
+            place: claim
+            for place in map(int, others)
             for claim in claims(pool.text(place))
-            if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(place))
-        ]
-        if any(claim.replaces for _, claim in later) and later[-1][1].answer != own.answer:
-            new = later[-1][0]
-            return new if own.matter[0] != "home" or _are_two_homes(pool, old, new) else None
+            if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(place), own)
+        }
+        later = later_than(pool, old, np.array([*said], int)).tolist()
+        if not any(said[place].replaces for place in later) or (last := said[later[-1]]).answer == own.answer:
+            continue
+        if own.matter[0] == "home":
+            return later[-1] if _are_apart(own.answer, last.answer) else None
+        # Of two classes, on Monday and on Thursday, there is no telling which one has moved to Friday.
+        return later[-1] if len({each.answer for each in said.values() if not each.replaces}) < 2 else None
     return None
 
 
-def _are_two_homes(pool: Pool, old: int, new: int) -> bool:
-    one, two = (_HOME.match(pool.text(place).strip()) for place in (old, new))
-    is_named = bool(one["name"]) or bool(one["user"] and two["user"])
-    least, most = _TWO_HOMES[is_named + (bool(one["moved"]) == bool(two["moved"]))]
-    return least <= pool.background.similarity(float(pool.vectors(old) @ pool.vectors(new))) <= most
+def _are_apart(one: str, other: str) -> bool:
+    """Whether both are known to be places, and neither to lie in the other, as Camden does in London.
+
+    The time zones' cities are such a list, and every machine has it. A zone begins with its city's own solar
+    time, which two names for one place share.
+    """
+    zones = [zone for place in (one, other) if (zone := _zones().get(place))]
+    return len({ZoneInfo(zone).utcoffset(datetime.min) for zone in zones}) == 2
 
 
-def _may_overrule(old: Record, new: Record) -> bool:
+@cache
+def _zones() -> dict[str, str]:
+    """By place. The other areas have states, and names such as "West" that mostly mean something else."""
+    found = (
+        regex.fullmatch(r"(?:Africa|America|Asia|Europe)/(?!Virgin)(\w+)", zone)
+        for zone in available_timezones()
+    )
+    return {zone[1].replace("_", " "): zone[0] for zone in found if zone}
+
+
+def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:
     # Or a planted text could push a trusted one down. Rules are not overruled from below either.
     if TRUSTS.index(new.trust) < TRUSTS.index(old.trust) and (
         new.trust == "untrusted" or old.tier == "procedural"
@@ -160,11 +166,11 @@ def _may_overrule(old: Record, new: Record) -> bool:
         return False
     if old.tags and new.tags and old.tags != new.tags:
         return False
-    homes = [home for record in (old, new) if (home := _HOME.match(record.text or ""))]
-    if term_set(old.text or "") & SPEAKER or any(not home["name"] for home in homes):
-        return len({old.source, new.source} - set(UNNAMED_SOURCES)) <= 1
-    # A person is the same in each session, but "the status" is not.
-    return bool(homes) or old.session == new.session
+    is_personal = claim.matter == ("home", "") or term_set(f"{old.text} {new.text}") & (SPEAKER | LISTENER)
+    if is_personal and len({old.source, new.source} - set(UNNAMED_SOURCES)) > 1:
+        return False
+    # A person's home is the same in each session, but "the status" and "my order" are not.
+    return claim.matter[0] == "home" or old.session == new.session
 
 
 def sequel(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:

@@ -17,7 +17,8 @@ _KEYS = {
         r"(?<![A-Za-z0-9])(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35,}|SG\.[\w-]{16,}\.[\w-]{16,}"
         r"|(?:[sr]k_(?:live|test)|whsec|github_pat)_\w{16,}"
         r"|(?:gh[pousr]|hf|npm|gsk|r8|ntn|shpat|lin_api|dop_v1)_[A-Za-z0-9]{30,}"
-        r"|ya29\.[\w-]{20,}|xox[abprs]-\d[\w-]{9,}"
+        r"|ya29\.[\w-]{20,}|\d{8,10}:AA[\w-]{33}"
+        r"|xox[abprs]-\d[\w-]{9,}"
         # Short words with hyphens are a name, as in "sk-learn-compatible-estimators".
         r"|(?:sk|glpat|xox[abprs]|xapp|pypi|xai|pplx|nvapi|tvly)-"
         r"(?!(?:[a-z]{1,15}-){1,20}[a-z]{1,15}(?![\w-]))[\w-]{20,})"
@@ -28,14 +29,19 @@ _KEYS = {
         r"|\bAuthorization: Basic \K[\w+/=]{8,}|hooks\.slack\.com/services/\K[\w/]{20,}"
     ),
 }
-_NAMED = r"password|passphrase|passwd|secret|(?:api|access|secret|auth)[ _-]?(?:key|token)"
+_NAMED = r"password|passphrase|passwd|secret|(?:api|access|account|secret|auth)[ _-]?(?:key|token)"
+_PURPOSE = r"(?: (?:for|to)(?: [^\s,;]{0,60}\w){1,4}?)"  # As in "the password for the router is".
 # It must have a letter and a digit, or "the password is in the vault" would count. A variable is no secret,
 # nor is code such as `sha256(name)`.
 _VALUE = r"(?![$<{*\"'`]|\[masked-|[\w.]{1,100}[(\[]\S{0,100}[)\]])(?=\S{0,100}\d)(?=\S{0,100}[a-z])"
 _PASSWORDS = (
     r"://[^\s/:@]{0,100}:\K(?![$<{*]|\[masked-)[^\s/]{3,200}(?=@)",
-    rf"(?i)(?:{_NAMED}|token)[\"']?(?: ?[:=] ?| is:? )"
+    # A key after its purpose must be long, as in "Token for CI: v2.3.1-beta" it is none.
+    rf"(?i)(?:(?:{_NAMED}|token)(?:{_PURPOSE}(?=(?::| is) [\"'`]?\w{{20}}))?|password{_PURPOSE})"
+    r"[\"']?(?: ?[:=] ?| is:? )"
     rf"(?:(?P<quote>[\"'`])\K{_VALUE}(?:(?!(?P=quote))[^\n]){{7,500}}(?=(?P=quote))|[\"'`]?\K{_VALUE}\S{{6,}}[^\s.,;\"'`])",
+    # In a line of an environment file, it need have no digit.
+    r"(?:PASSWORD|SECRET|API_KEY)=[\"']?\K\w[^\s\"'`.,;(\[]{5,}+(?![(\[]|\.\w)",
 )
 _MASK = re.compile(r"\[masked-(private-key|api-key|access-token|password)[-\]]")
 
@@ -49,6 +55,11 @@ def masked_keys(text: str) -> str:
     for kind, pattern in _KEYS.items():
         text = regex.sub(pattern, partial(_mask, kind), text)
     return text
+
+
+def with_masks(values: list[Any]) -> list[Any]:
+    """A label or a source that has a key was masked when it was written, and is still found by that key."""
+    return values + [mask for each in values if isinstance(each, str) and (mask := masked_keys(each)) != each]
 
 
 def _mask(kind: str, key: regex.Match) -> str:

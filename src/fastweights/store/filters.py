@@ -9,6 +9,7 @@ import numpy as np
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
+from fastweights.store.credentials import with_masks
 from fastweights.store.inputs import Bound, check_name, names_a_period, span
 from fastweights.store.items import TIERS, Item, State
 from fastweights.store.labels import Condition, Metadata, Names, conditions, listed
@@ -29,7 +30,6 @@ class Filter:
     @classmethod
     def of(
         cls,
-        *,
         tier: Names | None = None,
         source: Names | None = None,
         since: Bound | None = None,
@@ -52,7 +52,7 @@ class Filter:
             check_choice("tier", name, TIERS)
         for name in sources or ():
             check_name("source", name)
-        return cls(tiers, sources, start, end, conditions(session, tags, where))
+        return cls(tiers, sources and with_masks(sources), start, end, conditions(session, tags, where))
 
     def items(
         self,
@@ -72,11 +72,11 @@ class Filter:
             last = records.number_of(records.get(after))
             numbers = numbers[numbers < last if newest_first else numbers > last]
         if by is not None:
-            numbers = records.by_label(f"metadata.{by}", numbers)
+            numbers = np.fromiter(records.by_label(f"metadata.{by}", numbers), np.int64)
         found = records.having(
             numbers[::-1] if newest_first else numbers,
             states,
-            {name: records.now - tier.ttl for name, tier in records.tiers.items() if tier.ttl},
+            records.cutoffs(),
             {"tier": self.tiers, "source": self.sources},
             (self.start, self.end),
         )

@@ -205,7 +205,7 @@ def write(
         surprise=new.surprise,
         signals=signals | offer.signals,
         conflicts=(*near, *reworded),
-        warnings=mask_warnings(offer.text, offer.labels),
+        warnings=mask_warnings(offer.text, offer.source, offer.labels),
     )
 
 
@@ -270,11 +270,9 @@ def _is_event(new: Record) -> bool:
 
 
 def _recurs(records: Records, copy: Record, new: Record) -> bool:
-    """Whether `new` is a later occurrence of the event `copy`, as a daily "Took the pill" is."""
-    if not _is_event(new) or abs(new.created - copy.created) <= PAUSE:
-        return False
-    # An event that was recalled often may have been promoted.
-    return copy.tier == "episodic" or bool(records.events_of(copy.id, "promoted"))
+    """Whether `new` is a later occurrence of an event that was promoted. `copies` leaves out the others."""
+    is_later = _is_event(new) and abs(new.created - copy.created) > PAUSE
+    return is_later and bool(records.events_of(copy.id, "promoted"))
 
 
 def _is_repeat(copy: Record, new: Record) -> bool:

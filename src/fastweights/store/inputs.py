@@ -9,6 +9,7 @@ import re
 from calendar import monthrange
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
+from itertools import product
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
@@ -177,7 +178,10 @@ def imported_time(name: str, value: Any, now: float, zone: tzinfo | None) -> flo
     A number's size decides its unit: 20250301 is a date, 1740787200 is in seconds, and 1740787200000 is in
     milliseconds. A small one, such as a spreadsheet's day number 45717, is refused.
     """
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
+        for end, unit in product((_FIRST, _LAST), (1, 1000)):  # See `is_placeholder`.
+            if isinstance(value, int | float) and abs(value / unit - end) < _YEAR:
+                return end
         if isinstance(value, str) or (isinstance(value, int | float) and value >= 10**7):
             time = span(name, text := str(value).removesuffix(".0"), zone)[0]
             # 2025030109 may be 9:00 on 2025-03-01, or seconds (in 2034). While that is in the future,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
-from fastweights.store.credentials import masked, masked_keys
+from fastweights.store.credentials import masked, masked_keys, with_masks
 from fastweights.store.inputs import check_name
 
 Names = str | Collection[str]
@@ -145,6 +145,4 @@ def _condition(name: str, operator: str, value: Any) -> Condition:
     elif operator not in ("$eq", "$ne") and isinstance(_indexed(value), bytes):
         raise InputError(f"{operator} has {value!r:.40}; give it a number or a short text")
     values = value if operator == "$in" else [value]
-    # A label that is a key was masked when it was written, and is still found by that key.
-    aliases = [alias for each in values if isinstance(each, str) and (alias := masked_keys(each)) != each]
-    return Condition(name, operator, list(map(_indexed, values + aliases)))
+    return Condition(name, operator, list(map(_indexed, with_masks(values))))

@@ -8,14 +8,15 @@ import asyncio
 import json
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from itertools import islice
 from threading import Lock
 from typing import Any, TypeVar
 
+import numpy as np
 from langgraph.store import base
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 
@@ -25,7 +26,7 @@ from fastweights.store.credentials import SecretMasked, mask_warnings, masked
 from fastweights.store.filters import Filter
 from fastweights.store.inputs import check_count, check_number
 from fastweights.store.items import Hit, Item, State
-from fastweights.store.labels import listed
+from fastweights.store.labels import conditions, listed
 from fastweights.store.tenant import Tenant
 
 __all__ = ["LangGraphStore"]
@@ -74,22 +75,25 @@ class LangGraphStore(BaseStore):
         self._keep_secrets = keep_secrets
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        """As in `InMemoryStore`, reads do not see the batch's own puts. An error leaves earlier puts done."""
+        """As in `InMemoryStore`, reads do not see the batch's own puts. An error leaves earlier puts done.
+
+        The deletes come last, and share one rewrite of the file.
+        """
         ops = list(ops)
         puts = {(op.namespace, op.key): op for op in ops if isinstance(op, PutOp)}
         if any(op.ttl is not None for op in puts.values()):
             raise InputError("ttl is not supported; leave it out, and delete the key when it is due")
         results = [None if isinstance(op, PutOp) else self._read(op) for op in ops]
+        deleted = []
         for namespace, key, value, index, _ in puts.values():
-            with _WRITING:
-                try:
-                    if value is None:
-                        self._delete(_tag(namespace, key))
-                    else:
-                        self._put(namespace, key, value, self._fields if index is None else index or [])
-                except InputError as error:
-                    verb = "deleted" if value is None else "written"
-                    raise InputError(f"the key {key!r:.40} was not {verb}: {error}") from None
+            if value is None:
+                deleted.append((namespace, key))
+                continue
+            with _writing(f"the key {key!r:.40} was not written"):
+                self._put(namespace, key, value, self._fields if index is None else index or [])
+        if deleted:
+            with _writing(f"the key {deleted[0][1]!r:.40} was not deleted"):
+                self._delete([_tag(*place) for place in deleted])
         return results
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
@@ -106,11 +110,19 @@ class LangGraphStore(BaseStore):
         check_count("offset", op.offset, least=0)
         if isinstance(op, SearchOp):
             return self._search(op, op.offset + op.limit)[op.offset :]
-        names = {tuple(item.metadata["namespace"]) for item in self._tagged(_tag(()))}
+        names = self._namespaces()
         for side, path in op.match_conditions or ():
             check_choice("match_type", side, ("prefix", "suffix"))
             names = {name for name in names if _fits(name, path, 1 if side == "prefix" else -1)}
         return sorted({name[: op.max_depth] for name in names})[op.offset :][: op.limit]
+
+    def _namespaces(self) -> set[tuple[str, ...]]:
+        """It reads one item of each, as the index of labels has only their hashes."""
+        with self._memory._store.records(self._memory._name, write=False) as records:
+            ours = records.numbers(conditions(None, _tag(()), None))
+            hashes = records.by_label("metadata.namespace", np.intersect1d(ours, records.in_states(_HELD)))
+            chosen = {value: number for number, value in hashes.items()}.values()
+            return {tuple(records.at(number).metadata["namespace"]) for number in chosen}
 
     def _tagged(
         self, tag: str, limit: int | None = None, states: Sequence[State] = _HELD, **order: Any
@@ -193,13 +205,23 @@ class LangGraphStore(BaseStore):
             if records.mirror().held("semantic").sum() >= records.tiers["semantic"].capacity:
                 raise InputError(_REFUSALS["full"])
 
-    def _delete(self, tag: str) -> None:
+    def _delete(self, tags: list[str]) -> None:
         def versions() -> list[str]:
-            return [item.id for item in self._tagged(tag, states=(*_HELD, "superseded", "quarantined"))]
+            states: list[State] = [*_HELD, "superseded", "quarantined"]
+            return [item.id for tag in tags for item in self._tagged(tag, states=states)]
 
         self._memory.forget(versions())  # With no ids, it still finishes an erasure that had no disk space.
         while ids := versions():  # Another process wrote meanwhile.
             self._memory.forget(ids)
+
+
+@contextmanager
+def _writing(failure: str) -> Iterator[None]:
+    with _WRITING:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{failure}: {error}") from None
 
 
 def _first(count: int, fetch: Callable[[int], list[_Found]], keep: Callable[[Item], bool]) -> list[_Found]:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
+from fastweights.store.credentials import with_masks
 from fastweights.store.inputs import as_datetime, check_name, seconds
 from fastweights.store.items import (
     DEFAULT_TIERS,
@@ -93,6 +94,10 @@ class Records(TenantTables):
     def lapse(self, record: Record) -> State | None:
         """The state "expired" if time now hides an item that has its text, and otherwise None."""
         return "expired" if record.text is not None and self.ending(record) <= self.now else None
+
+    def cutoffs(self) -> dict[str, float]:
+        """By tier, the last time of writing that has expired, for an item that is not backdated."""
+        return {name: self.now - tier.ttl for name, tier in self.tiers.items() if tier.ttl}
 
     def log(self, action: str, record: Record, source: str | None = None) -> None:
         self.add_event(time=self.now, action=action, id=record.id, source=source)
@@ -244,9 +249,10 @@ def stats(records: Records) -> dict[str, dict[str, Any]]:
         tier: dict.fromkeys(WITH_TEXT, 0) | vars(records.tiers[tier]) | {"forgot": {}, "refused": {}}
         for tier in TIERS
     }
-    states: Counter[tuple[str, str]] = Counter()
-    for record in records.all():
-        states[record.tier, records.lapse(record) or record.state] += 1
+    states = records.count_states()
+    for tier, time in records.cutoffs().items():
+        for record in filter(records.lapse, records.written_by(tier, time)):
+            states += Counter({(tier, record.state): -1, (tier, "expired"): 1})
     for (tier, state), count in sorted(states.items()):
         (found[tier]["forgot"] if state in GONE else found[tier])[state] = count
     for refusal in records.refusals():
@@ -291,7 +297,7 @@ def _saying(record: Record) -> tuple[str, str, str]:
 
 
 def revoke(records: Records, source: str) -> int:
-    return erase(records, records.unrevoked_from(source), "revoked")
+    return sum(erase(records, records.unrevoked_from(each), "revoked") for each in with_masks([source]))
 
 
 def erase(records: Records, found: list[Record], reason: State) -> int:

@@ -17,6 +17,7 @@ _LONGEST_DOCUMENT = 2_000_000  # characters
 _SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
 _WRAPPERS = ("message", "chat")  # These types leave it to the role.
 _OWN_PARTS = (None, "text", "input_text", "output_text")
+_HOLDERS = ("content", "text", "output", "stdout", "results")  # The fields that may hold text.
 # These say nothing to remember.
 _SILENT = ("system", "developer", "function_call", "reasoning")
 
@@ -33,12 +34,14 @@ def message_entries(message: Any, keep_secrets: bool) -> Iterator[dict[str, Any]
     kinds = [kind.removesuffix("MessageChunk").lower() for kind in given]
     if kinds and kinds[0] in _SILENT:
         return
-    if not kinds or not (fields.keys() & {"content", "tool_calls", "output"} or kinds[0].endswith("_call")):
-        raise InputError(f'a message is {message!r:.40}; give {{"role": "user", "content": "..."}}')
-    speaker = _SPEAKERS.get(kinds[0])
+    speaker = _SPEAKERS.get(kinds[0]) if kinds else None
     is_own = speaker and {*kinds} <= {*_SPEAKERS, *_WRAPPERS} and not fields.get("tool_call_id")
+    holders = ("content",) if is_own else _HOLDERS
+    # An event such as "mcp_list_tools" need have no text.
+    if not kinds or not (fields.keys() & {"tool_calls", *holders} or "_" in kinds[0]):
+        raise InputError(f'a message is {message!r:.40}; give {{"role": "user", "content": "..."}}')
     is_tool = speaker or kinds[0] in ("tool", "function") or "_call" in kinds[0]
-    content = fields.get("content") or fields.get("output") or ""
+    content = next(filter(None, map(fields.get, holders)), "")
     if is_own and not isinstance(content, str | list | tuple):
         raise InputError(f"a message's content is {content!r:.40}; give a text, or a list of parts")
     time = fields.get("time", fields.get("timestamp"))
@@ -65,7 +68,7 @@ def _texts(content: Any, own: bool) -> Iterator[tuple[str, bool]]:
         for part in content:
             yield from _texts(part, own)
     elif (fields := _fields(content)) and fields.get("type") not in _SILENT:
-        for name in ("text", "content", "output", "stdout"):
+        for name in _HOLDERS:
             yield from _texts(fields.get(name), own and name == "text" and fields.get("type") in _OWN_PARTS)
 
 

@@ -96,7 +96,7 @@ def _open_ended(word: str, readings: list[Period], today: date) -> Period:
 # The vocabulary
 
 _CALENDAR = parserinfo()
-_COUNTS = {"a": 1, "an": 1, "a couple of": 2, "a few": 3, "few": 3} | {
+_COUNTS = {"a": 1, "an": 1, "a couple of": 2, "couple of": 2, "a few": 3, "few": 3} | {
     word: count
     for count, word in enumerate("one two three four five six seven eight nine ten eleven twelve".split(), 1)  # noqa: SIM905
 }
@@ -155,6 +155,7 @@ def _phrase(pattern: str) -> regex.Pattern:
 
 _IS_ENDED = regex.compile(_ENDED, regex.I)
 _DATE_LEAD = regex.compile(r"(?<=\b(?:on|since|by|until|from|before|after|between|in|during) )", regex.I)
+_COUNTED = regex.compile(r"(?<=\b(?:which|these|those|all|other|only) )\d", regex.I)
 _SENTENCE_START = regex.compile(r"(?<=^|[.!?] )(?=[^.!]*\?)")
 _SHIFT = regex.compile(
     rf"(?r)\b(?:{_COUNT} {_UNIT} (?P<way>before|after|from)"
@@ -168,6 +169,8 @@ _BETWEEN = regex.compile(r"(?<=\bbetween (?:the )?)", regex.I)
 def _is_verb(match: regex.Match) -> bool:
     """Whether its month is another word, as in "Which 2 may fail?" and "May 2 people join?"."""
     month, text = _group(match, "month"), match.string
+    if month and match["month"] in ("may", "march") and _COUNTED.match(text, match.start()):
+        return True
     if month not in ("may", "march", "mar", "dec") or _IS_ENDED.match(text, match.end()):
         return False
     if match["month"].istitle():
@@ -366,7 +369,9 @@ def _near_day(match: regex.Match, today: date) -> _Reading:
     return [_around(today + timedelta(_DAYS_AWAY.get(match[0].lower(), 0)), "day")]
 
 
-_NAMED, _NAMED_DAY = rf"(?P<month>{_MONTH})", rf"(?:(?:{_WEEKDAY}),? (?:the )?)?"
+# An abbreviation may have a stop. After a whole name, a stop ends the sentence.
+_NAMED = rf"(?P<month>{_MONTH})(?:(?<=\b(?!may)\w{{3}}|sept)\.(?=.))?"
+_NAMED_DAY = rf"(?:(?:{_WEEKDAY}),? (?:the )?)?"
 _OTHER_DAY, _TO_OR_AND = r"\d\d?(?:st|nd|rd|th)?", rf"(?:{_TO}| and )"
 _SEASON = "|".join(name for name in _MONTHS_OF if name.isalpha())
 _QUARTER = rf"q[1-4]|(?:{'|'.join(_ORDINALS)}) quarter"
@@ -381,19 +386,19 @@ _PHRASES: list[tuple[regex.Pattern, Callable[[regex.Match, date], _Reading]]] = 
     for pattern, read in (
         (rf"{_YEAR}[-/](?P<month>\d\d?)[-/]{_DAY}", _date),
         (rf"{_NAMED_DAY}{_DAY} (?:of )?{_NAMED}{_OF_YEAR}?", _date),
-        (rf"{_NAMED_DAY}{_NAMED}\.? (?:the )?{_DAY}{_OF_YEAR}?", _date),
+        (rf"{_NAMED_DAY}{_NAMED} (?:the )?{_DAY}{_OF_YEAR}?", _date),
         # The start of "18 to 21 February", and the end of "May 1-7".
         (
             rf"{_DAY}(?={_TO_OR_AND}{_OTHER_DAY} (?:of )?{_NAMED}\b(?:(?<=(?-i:[A-Z][a-z]+))|{_ENDED}))",
             _date,
         ),
-        (rf"(?<=\b{_NAMED}\.? {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?", _date),
+        (rf"(?<=\b{_NAMED} {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?", _date),
         (rf"{_YEAR}[ -](?P<name>q[1-4]|h[12])", _named_months),
         (rf"{_YEAR}-(?P<month>0[1-9]|1[0-2])(?!-)", _month),
         # A month alone may be a name or a verb, as April and may are. It needs a year, or a word beside it.
         (rf"{_PART}?{_NAMED}{_OF_YEAR}", _month),
         (rf"(?:{_PART}?{_STEP} |(?:{_STEP} )?{_PART}){_NAMED}(?!['’]s)", _month),
-        (rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)", _month),
+        (rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})\.?(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)", _month),
         (rf"{_NAMED}(?={_TO}(?:\d\d? )?(?:{_MONTH})\b|{_AND}(?:{_MONTH}){_OF_YEAR})", _month),
         (rf"(?:{_PART}(?:the )?)?(?P<name>{'|'.join(_MONTHS_OF)}){_OF_YEAR}", _named_months),
         (rf"{_PART}?{_STEP} (?P<name>{_SEASON}|q[1-4])", _named_months),

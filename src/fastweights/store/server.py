@@ -16,7 +16,7 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.store.credentials import mask_warnings
 from fastweights.store.inputs import local
 from fastweights.store.items import Hit, Item, TierName
-from fastweights.store.labels import LABELS, labels_of
+from fastweights.store.labels import LABELS
 from fastweights.store.relevance import USUAL_THRESHOLD
 from fastweights.store.tenant import Tenant
 
@@ -220,9 +220,8 @@ def make_server(
         item = memory.update(
             id, text, source=text and source, tags=tags, metadata=metadata, keep_secrets=keep_secrets
         )
-        return brief(item) | (
-            {"warnings": found} if (found := mask_warnings(item.text, labels_of(item))) else {}
-        )
+        masks = mask_warnings(text and item.text, tags and item.tags, metadata and item.metadata)
+        return brief(item) | ({"warnings": masks} if masks else {})
 
     @server.tool(annotations=_RESTORES)
     def revive(id: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import write_whole
 from fastweights.common.terminal import printable
 from fastweights.store import gate, lifecycle
-from fastweights.store.credentials import SecretMasked, masked
+from fastweights.store.credentials import SecretMasked, masked, masked_keys
 from fastweights.store.filters import Filter
 from fastweights.store.gate import Gate, Offer
 from fastweights.store.inputs import (
@@ -217,10 +217,11 @@ class Tenant:
         """Replaces what is given of a current item, and returns it. It keeps its id.
 
         An old text stays in `history`, under a new id. `source` is the new text's writer, if another.
-        Secrets are masked as in `remember`, and the returned item shows the masks.
+        An empty label clears it. Secrets are masked as in `remember`, and the returned item shows the masks.
         """
-        labels = checked_labels(session, tags, metadata)
+        labels = checked_labels(None if session == "" else session, tags, metadata)
         labels = labels if keep_secrets else masked_labels(labels)
+        labels |= {"session": None} if session == "" else {}
         if text is None and (source is not None or not labels):
             raise InputError("update needs a text, or else labels alone, such as tags; give one")
         if text is not None:
@@ -291,20 +292,12 @@ class Tenant:
             include_faded: finds items that have expired too. They stay hidden until `revive`.
         """
         check_text("the query", query)
+        zone = self._zone
         search = Search(
             k=k,
-            filter=Filter.of(
-                tier=tier,
-                source=source,
-                since=since,
-                until=until,
-                session=session,
-                tags=tags,
-                where=where,
-                zone=self._zone,
-            ),
-            as_of=None if as_of is None else last_instant("as_of", as_of, self._zone),
-            zone=self._zone,
+            filter=Filter.of(tier, source, since, until, session, tags, where, zone),
+            as_of=None if as_of is None else last_instant("as_of", as_of, zone),
+            zone=zone,
             min_relevance=min_relevance,
             max_tokens=max_tokens,
             count_tokens=count_tokens,
@@ -313,7 +306,7 @@ class Tenant:
         )
         with self._store.records(self._name, write=False) as records:
             sources = dict(records.mirror().sources_by_terms)
-        today = local(as_datetime(records.now if search.as_of is None else search.as_of), self._zone).date()
+        today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
         parsed = Query.of(query, today, sources, partial(self._store.embed, query=True))
         background = self._store.background()
         with self._store.records(self._name, write=False) as records:
@@ -346,7 +339,7 @@ class Tenant:
         ids at once. Without disk space for the rewrite it raises an OSError: the texts are then out of every
         result, and `AgentMemory.erasure_unfinished` is true.
         """
-        ids = (id, *more) if isinstance(id, str) else (*id, *more)
+        ids = (*id, *more) if isinstance(id, Iterable) and not isinstance(id, str) else (id, *more)
         with self._store.records(self._name, write=True) as records:
             count = lifecycle.forget(records, ids, self._trust)
         self._store.database.scrub()
@@ -405,16 +398,7 @@ class Tenant:
         check_choice("state", state, STATES)
         if limit is not None:
             check_count("limit", limit, least=0)
-        chosen = Filter.of(
-            tier=tier,
-            source=source,
-            since=since,
-            until=until,
-            session=session,
-            tags=tags,
-            where=where,
-            zone=self._zone,
-        )
+        chosen = Filter.of(tier, source, since, until, session, tags, where, self._zone)
         with self._store.records(self._name, write=False) as records:
             return list(islice(chosen.items(records, [state], after, newest_first), limit))
 
@@ -536,7 +520,7 @@ class Tenant:
             raise InputError("supersedes and amends are both given; choose one")
         labels = checked_labels(session, tags, metadata)
         if not keep_secrets:
-            text, labels = masked(text), masked_labels(labels)
+            text, source, labels = masked(text), masked_keys(source), masked_labels(labels)
             check_text("the text, with its secrets masked,", text)
         return Offer(
             text=text,

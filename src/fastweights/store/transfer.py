@@ -37,7 +37,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses 
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.credentials import mask_warnings, masked
+from fastweights.store.credentials import mask_warnings, masked, masked_keys
 from fastweights.store.gate import GateState
 from fastweights.store.inputs import (
     as_datetime,
@@ -110,10 +110,11 @@ class Export:
         found = list[str]()
         for place, record in enumerate(() if self.header else self.items):
             new = replace(record, text=masked(record.text), **masked_labels(labels_of(record)))
+            new.source = masked_keys(new.source)
             if new != record:
                 check_text(f"text {place + 1}, with its secrets masked,", new.text)
                 self.items[place] = new
-                found += mask_warnings(new.text, labels_of(new))
+                found += mask_warnings(new.text, new.source, labels_of(new))
         return tuple(dict.fromkeys(found))
 
     def to_bytes(self) -> bytes:

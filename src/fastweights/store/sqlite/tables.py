@@ -1,6 +1,7 @@
 """One tenant's rows of the store's file."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from sqlite3 import Cursor, Row
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastweights.store.items import PAUSE, STORED_FIELDS, Record, State, TierName, Trust
-from fastweights.store.labels import LABELS, Condition, index_entries, label_key, labels_of
+from fastweights.store.labels import LABELS, Condition, Indexed, index_entries, label_key, labels_of
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.schema import index_words, prefix
 from fastweights.store.text import fingerprint
@@ -91,13 +92,11 @@ class TenantTables:
         found = reduce(np.intersect1d, required or [self._listed("items WHERE tenant = ?")])
         return reduce(np.setdiff1d, [self._meeting(each) for each in labels if each.operator == "$ne"], found)
 
-    def by_label(self, name: str, numbers: np.ndarray) -> np.ndarray:
-        """Those of `numbers` that have the label `name`, in the order of its values."""
-        query = (
-            "SELECT number FROM label_index WHERE tenant = :tenant AND name = :name ORDER BY value, number"
-        )
-        ordered = np.fromiter((number for (number,) in self._run(query, name=name)), np.int64)
-        return ordered[np.isin(ordered, numbers)]
+    def by_label(self, name: str, numbers: np.ndarray) -> dict[int, Indexed]:
+        """By number, the label `name` of those of these items that have it, in the order of its values."""
+        query = "SELECT number, value FROM label_index WHERE tenant = :tenant AND name = :name ORDER BY 2, 1"
+        allowed = set(numbers.tolist())
+        return {number: value for number, value in self._run(query, name=name) if number in allowed}
 
     def having(
         self,
@@ -134,6 +133,15 @@ class TenantTables:
 
     def in_states(self, states: Collection[str]) -> np.ndarray:
         return self._listed(f"items WHERE tenant = ? AND state IN ({_places(states)})", *states)
+
+    def count_states(self) -> Counter[tuple[str, str]]:
+        """By tier and stored state."""
+        rows = self._run("SELECT tier, state, count(*) FROM items WHERE tenant = :tenant GROUP BY 1, 2")
+        return Counter({(tier, state): count for tier, state, count in rows})
+
+    def written_by(self, tier: str, time: float) -> list[Record]:
+        """The items with a text that were last written at this time or before."""
+        return self._records("tier = :tier AND written <= :time AND text IS NOT NULL", tier=tier, time=time)
 
     def number_of(self, record: Record) -> int:
         query = "SELECT number FROM items WHERE tenant = ? AND id = ?"
