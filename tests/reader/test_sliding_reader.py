@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.layers.head_memory import HeadMemory
+from fastweights.pretrained.adapter.attach import attach, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import slide
 from fastweights.reader import sliding
 from fastweights.reader.frozen_model import FrozenModel
@@ -25,6 +26,15 @@ def converted(base=None, **options):
         if isinstance(module, HeadMemory):
             perturb(module, 0.1)
     return model
+
+
+def keeping_pairs():
+    """As from `convert`: one block has only kept pairs, and one has memories too."""
+    settings = head_settings(model := tiny(), (2, 1, 16), {1: [0, 0], 2: [16, 16]}, 24, {})
+    settings |= {"capacities": [[10], [20]], "reach": 40}
+    for branch in (branches := make_branches(model, settings)):
+        branch.kept[0].gate.normal_(std=0.3)
+    return attach(model, settings, branches, freeze=True)
 
 
 @torch.no_grad()
@@ -73,9 +83,10 @@ def test_a_converted_models_memories_write_as_it_reads(tmp_path, monkeypatch, op
         assert torch.equal(reader.score(IDS[:20], memory=False).losses, before)
 
 
-def test_a_reopened_folder_goes_on_bit_for_bit_and_generates_what_it_scores(tmp_path, monkeypatch):
+@pytest.mark.parametrize("make", [converted, keeping_pairs])
+def test_a_reopened_folder_goes_on_bit_for_bit_and_generates_what_it_scores(tmp_path, monkeypatch, make):
     monkeypatch.setattr(FrozenModel, "continuation", lambda self, prompt, made: made)
-    model = converted()
+    model = make()
     for piece in torch.tensor(IDS).tensor_split([5, 12, 41, 100]):
         with open_slots(tmp_path / "pieces", model) as reader:
             reader.read(piece)
@@ -87,8 +98,9 @@ def test_a_reopened_folder_goes_on_bit_for_bit_and_generates_what_it_scores(tmp_
 
 
 @pytest.mark.parametrize("order", [["secret", "other"], ["other", "secret"]])
-def test_a_forgotten_text_leaves_nothing_in_the_window_or_the_heads(tmp_path, order):
-    model, left = converted(), []
+@pytest.mark.parametrize("make", [converted, keeping_pairs])
+def test_a_forgotten_text_leaves_nothing_in_the_window_or_the_heads(tmp_path, order, make):
+    model, left = make(), []
     for name, secret in dict(a="0123456789" * 7, b="9753186420" * 7).items():
         with open_slots(tmp_path / name, model) as reader:
             for source in order:

@@ -160,9 +160,11 @@ class KeptPairs(FastWeightLayer):
         q, key_at = q * scoring.scale, F.pad(position + (reach - scoring.window), (0, 1), value=_QUERIES)
         scores = _products(rotate(q, now + reach), rotate(k, key_at.clamp(0, reach + q.shape[1] - 1)))
         if not known((key_at.amin(1) >= now[:, -1]).all()):
-            at_reach = _products(rotate(q, slice(reach, reach + 1)), rotate(k, slice(1)))
+            # Position 0 turns nothing, but some models scale there.
+            at_reach = _products(rotate(q, slice(reach, reach + 1)) * rotate.cos[0], k)
             scores = at_reach.where(key_at[:, None, None] < now[..., None, None], scores)
-        scores += F.pad(torch.where(visible, 0, -torch.inf), (0, 1)).to(scores.dtype)[:, :, None]
+        hidden = F.pad(~visible, (0, 1)).to(scores.dtype)[:, :, None]
+        scores.add_(hidden, alpha=torch.finfo(scores.dtype).min / 2)
         scores[..., -1] = mass
         shares = scores.softmax(3)
         return (shares.flatten(1, 2) @ v[:, :, 0]).view_as(q), shares[..., -1].clone(), held

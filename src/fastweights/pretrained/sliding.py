@@ -37,12 +37,14 @@ class Rotation:
 
     def __call__(self, x: Tensor, positions: slice | Tensor) -> Tensor:
         """`x` `[batch, time, heads, size]` at `positions`: a slice, `[time]` or `[batch, time]`."""
-        cos, sin, half = (
-            self.cos[positions][..., None, :],
-            self.sin[positions][..., None, :],
-            x.shape[-1] // 2,
+        cos, sin = (
+            (table[positions] if isinstance(positions, slice) else F.embedding(positions, table))[
+                ..., None, :
+            ]
+            for table in (self.cos, self.sin)
         )
-        return x * cos + x.roll(half, -1) * torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
 
 
 @dataclass(frozen=True, eq=False)
