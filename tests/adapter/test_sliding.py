@@ -201,6 +201,17 @@ def test_generate_with_padding_equals_each_row_alone(family, beams, monkeypatch)
         assert torch.equal(model.generate(prompt, use_cache=False, **options)[0, -7:], together[row])
 
 
+@pytest.mark.parametrize("source", ["attention", "block"])
+@torch.no_grad()
+def test_a_cache_goes_on_in_a_copy_of_its_model_and_not_with_other_weights(source):
+    model = converted(source=source)
+    cache, twin = model(ROWS[:, :10]).cache, copy.deepcopy(model)
+    close(twin(ROWS[:, 10:], cache=copy.deepcopy(cache)).logits, model(ROWS).logits[:, 10:])
+    perturb(twin)
+    with pytest.raises(ValueError, match="other weights"):
+        twin(ROWS[:, 10:], cache=cache)
+
+
 @torch.no_grad()
 def test_packed_documents_are_as_each_alone():
     model = converted()

@@ -12,6 +12,7 @@ from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import MemoryTrace
 from fastweights.models.offloading import weights_loaded
+from fastweights.models.provenance import Provenance
 from fastweights.pretrained.anatomy import running_device, short_text_limit, vocabulary_size
 from fastweights.pretrained.sliding import Places
 
@@ -40,6 +41,7 @@ class MemoryStates(DummyLayer):
         super().__init__()
         self.states: dict[int, Any] = {}
         self.columns = 0  # counted only where this is the cache's one layer
+        self.provenance: Provenance | None = None
 
     @classmethod
     def of(cls, cache: Cache) -> "MemoryStates":
@@ -55,7 +57,7 @@ class MemoryStates(DummyLayer):
         return last
 
     def reset(self) -> None:
-        self.states, self.columns = {}, 0
+        self.states, self.columns, self.provenance = {}, 0, None
 
     def get_seq_length(self) -> int:
         return self.columns

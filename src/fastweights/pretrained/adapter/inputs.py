@@ -13,7 +13,7 @@ positions from 0 up, of which it makes the table of rotations that each block ne
 
 import inspect
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fastweights.models.packing import packed_starts
+from fastweights.models.provenance import Identity, Provenance
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs, MemoryStates, Source
 from fastweights.pretrained.anatomy import attention_implementation, has_recurrent_layers
 from fastweights.pretrained.sliding import SPAN, Ages, Places
@@ -38,6 +39,7 @@ class PrepareCall:
     window: int | None
     source: Source = "block"
     reach: int = 0  # of `KeptPairs`
+    identity: Identity = field(default_factory=Identity)
 
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
         accepted = inspect.signature(model.forward).parameters
@@ -49,7 +51,7 @@ class PrepareCall:
             raise ValueError(f"the input has shape {list(tokens.shape)}; give [batch, time], each at least 1")
         time = tokens.shape[1]
 
-        cache = self._cache(model, call)
+        cache = self._cache(model, call, tokens.device)
         seen = 0 if cache is None else int(cache.get_seq_length())
         history = _real_tokens(call.get("attention_mask"), tokens, seen)
         real, positions = history[:, -time:], _text_positions(call.get("position_ids"), tokens)
@@ -116,7 +118,7 @@ class PrepareCall:
             "attention_mask": real.new_ones(1, 1, 1, 1),  # transformers passes on any mask of 4 dimensions.
         }
 
-    def _cache(self, model: Any, call: dict[str, Any]) -> Cache | None:
+    def _cache(self, model: Any, call: dict[str, Any], device: torch.device) -> Cache | None:
         """The call's cache, made here if the model would make one, and with all its layers in place."""
         if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
             return None  # Checkpointed blocks run twice, and would write to a cache twice.
@@ -134,6 +136,12 @@ class PrepareCall:
             cache.layers = DynamicCache(config=model.config).layers
             if self.window:
                 cache.layers = [DynamicSlidingWindowLayer(self.window) for _ in cache.layers]
+        states = MemoryStates.of(cache)
+        if states.provenance is None or states.provenance.maker != self.identity.name:
+            own = Provenance.of(self.identity, model.parameters(), device)
+            if states.provenance and not own.has_weights_of(states.provenance):
+                raise ValueError("the cache is from a model with other weights; read the text again")
+            states.provenance = own
         return cache
 
 
