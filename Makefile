@@ -5,8 +5,12 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+TEXT ?= docs/results.md
 
-.PHONY: demo test test-slow lint
+.PHONY: long-text demo test test-slow lint
+long-text: $(VENV)/.ready
+	$(BIN)/python examples/long_text.py "$(TEXT)"
+
 demo: $(VENV)/.ready
 	$(BIN)/fastweights demo
 

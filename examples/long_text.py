@@ -1,6 +1,6 @@
 """SmolLM2-135M reads a long text, as it is and as a Titans model. Plots loss, speed and memory by position.
 
-    python examples/long_text.py runs/titans BOOK.txt
+    python examples/long_text.py BOOK.txt
 
 The base stops at its last position. Without its writes, the converted model has only its window.
 """
@@ -20,6 +20,7 @@ from fastweights.data import read_document
 from fastweights.pretrained.conversion.report import cache_bytes
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
+MEMORY = Path(__file__).parents[1] / "checkpoints" / "smollm2-135m-titans"
 
 
 @torch.no_grad()
@@ -37,10 +38,10 @@ def read(model, ids, piece):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("memory", type=Path, help="the folder that `fastweights convert` wrote")
     parser.add_argument("text", type=Path)
+    parser.add_argument("--memory", type=Path, default=MEMORY, help="a folder from `fastweights convert`")
     parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--out", type=Path, default=Path("long-text.png"))
+    parser.add_argument("--out", type=Path, default=Path("runs/long-text.png"))
     options = parser.parse_args(arguments)
     ids = torch.tensor(
         AutoTokenizer.from_pretrained(BASE)(read_document(options.text), verbose=False).input_ids
@@ -80,6 +81,7 @@ def main(arguments=None):
         axis.set(title=title, xlabel="Position")
     axes[1].set_ylim(0)
     axes[2].legend()
+    options.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(options.out, dpi=110)
     print(f"Wrote {options.out}")
 

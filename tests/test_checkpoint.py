@@ -1,5 +1,6 @@
-"""The trained model in checkpoints/ opens as a user would open it, and is what its recipe and card say."""
+"""The trained models in checkpoints/ open as a user would open them, and are what their cards say."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -14,6 +15,7 @@ import fastweights.models
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINT = ROOT / "checkpoints" / "titans-novels"
+CONVERTED, BASE = ROOT / "checkpoints" / "smollm2-135m-titans", "HuggingFaceTB/SmolLM2-135M"
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +58,36 @@ def test_it_recalls_names_from_beyond_its_attention(model):
     # These are the README's figures. Any change to what the stored weights compute moves them.
     nats = [each.sum().item() for each in (writing[first], writing[last], not_writing[last])]
     assert nats == pytest.approx([149.2, 52.6, 145.1], abs=0.1)
+
+
+@pytest.fixture(scope="module")
+def converted():
+    try:
+        base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"{BASE} cannot be downloaded")
+    return fw.load_memory(base, CONVERTED)
+
+
+@pytest.mark.slow
+def test_the_converted_model_is_what_its_card_says_and_its_example_recalls(converted, monkeypatch, capsys):
+    card = (CONVERTED / "README.md").read_text("utf-8")
+    assert f"{converted.num_parameters(only_trainable=True):,} parameters" in card
+    plan = json.loads((CONVERTED / "conversion.json").read_bytes())
+    assert "--tokens {tokens} --steps {steps} --joint-steps {joint_steps} ".format(**plan) in card
+    assert sum(file.stat().st_size for file in CONVERTED.rglob("*")) < 15e6
+    monkeypatch.chdir(ROOT)
+    exec(re.findall(r"```python\n(.*?)```", card, re.DOTALL)[0], {})
+    assert "week. The safe's code is 4821" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_converted_model_recalls_names_from_beyond_its_window(converted):
+    story = (ROOT / "examples" / "lighthouse.txt").read_text("utf-8")
+    ids = AutoTokenizer.from_pretrained(BASE)(story, return_tensors="pt").input_ids
+    writing = converted(ids, labels=ids).loss.item()
+    with fw.writes_disabled(converted):
+        not_writing = converted(ids, labels=ids).loss.item()
+    # Any change to what the stored weights compute moves these.
+    assert [writing, not_writing] == pytest.approx([2.411, 2.652], abs=0.002)

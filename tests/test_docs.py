@@ -60,9 +60,12 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.fixture
 def converted(workplace):
-    """Stands in for what the README's `fastweights convert` writes."""
+    """Stands in for what `fastweights convert` writes, and for the checkpoint, whose base is not tiny."""
     model = fw.attach_memory(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), window=16)
-    fw.save_memory(model, "runs/titans")
+    Path("checkpoints").unlink()
+    for folder in ("runs/titans", "checkpoints/smollm2-135m-titans"):
+        fw.save_memory(model, folder)
+    Path("checkpoints/titans-novels").symlink_to(ROOT / "checkpoints" / "titans-novels")
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,8 @@ def test_the_long_text_example_plots_each_model_as_far_as_it_reads(tmp_path, cap
     save_tiny(example["BASE"])
     fw.save_memory(fw.attach_memory(tiny(), window=16), "memory")
     Path("story.txt").write_text(STORY * 3, "utf-8")
-    example["main"](["memory", "story.txt", "--tokens", "256"])
+    example["main"](["story.txt", "--memory", "memory", "--tokens", "256"])
     out = capsys.readouterr().out
     assert (out.count("on 256 tokens"), out.count("on 128 tokens")) == (3, 1) and Path(
-        "long-text.png"
+        "runs/long-text.png"
     ).exists()

@@ -157,7 +157,7 @@ def make_slots(
         raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
     if tokenizer is None:
         try:
-            tokenizer = pretrained_tokenizer(model.name_or_path, config=model.config, **download)
+            tokenizer = pretrained_tokenizer(str(model.name_or_path), config=model.config, **download)
             check_tokenizer(tokenizer, model)
         except (OSError, ValueError) as error:
             raise InputError(
