@@ -37,14 +37,12 @@ class Rotation:
 
     def __call__(self, x: Tensor, positions: slice | Tensor) -> Tensor:
         """`x` `[batch, time, heads, size]` at `positions`: a slice, `[time]` or `[batch, time]`."""
-        cos, sin = (
-            (table[positions] if isinstance(positions, slice) else F.embedding(positions, table))[
-                ..., None, :
-            ]
-            for table in (self.cos, self.sin)
-        )
+        if isinstance(positions, slice):
+            cos, sin = self.cos[positions], self.sin[positions]
+        else:
+            cos, sin = F.embedding(positions, self.cos), F.embedding(positions, self.sin)
         first, second = x.chunk(2, -1)
-        return x * cos + torch.cat([-second, first], -1) * sin
+        return x * cos[..., None, :] + torch.cat([-second, first], -1) * sin[..., None, :]
 
 
 @dataclass(frozen=True, eq=False)

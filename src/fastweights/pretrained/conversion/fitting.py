@@ -66,13 +66,15 @@ def fit_gates(branch: HeadBranch, lessons: Lessons, worth: Tensor, seed: int) ->
     The attention is squared, as the memories can stand in for what is spread thin. A query head counts by its
     `worth` `[query heads]`.
     """
-    generator = torch.Generator().manual_seed(seed)
+    if not branch.kept:
+        return
+    pairs, attention, even = (torch.cat(parts).float() for parts in zip(*lessons.far_use, strict=True))
+    spread, generator = pairs.std(0).clamp(min=1e-6), torch.Generator().manual_seed(seed)
+    pairs.sub_(pairs.mean(0)).div_(spread)
     for kept in branch.kept:
         assert isinstance(kept, KeptPairs)
-        pairs, use, even = (torch.cat(parts).float() for parts in zip(*lessons.far_use, strict=True))
-        use = (use * worth.abs()).unflatten(1, (-1, kept.group)).sum(2)[:, kept.chosen.cpu()]
-        use, spread = F.normalize(use, p=1, dim=0, eps=1e-30) * even.sum(), pairs.std(0).clamp(min=1e-6)
-        pairs = pairs.sub_(pairs.mean(0)).div_(spread)
+        use = (attention * worth.abs()).unflatten(1, (-1, kept.group)).sum(2)[:, kept.chosen.cpu()]
+        use = F.normalize(use, p=1, dim=0, eps=1e-30) * even.sum()
         weight, bias = (torch.zeros(rows, use.shape[1], requires_grad=True) for rows in (len(spread), 1))
         optimizer = torch.optim.AdamW([weight, bias], weight_decay=0.3)
         for step in range(_GATE_STEPS):
