@@ -7,6 +7,9 @@ from hypothesis import settings
 # The tensors are tiny, so more threads only wait for each other.
 torch.set_num_threads(1)
 
+# Every test is a small job, which would otherwise take the kernels or not as the earlier tests decide.
+os.environ["FASTWEIGHTS_CPU_KERNELS"] = "always"
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 

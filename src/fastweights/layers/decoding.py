@@ -51,7 +51,7 @@ def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
     for other in others:
         if other.dtype != dtype:
             return False
-    return dtype in (torch.float32, torch.float64) and not fusing.misfit(x, *others)
+    return dtype in (torch.float32, torch.float64) and fusing.may_fuse(backend, x, *others)
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fastweights.ops import autograd, blockwise, fusing, layerwise, reference, unrolling
+from fastweights.ops import autograd, blockwise, fusing, layerwise, reference, unrolling, workload
 from fastweights.ops.layout import join_time, span_size, split_time
 from fastweights.ops.network import Tokens, Update, flatten_inputs
 from fastweights.ops.rules import DELTA, BlockRule
@@ -53,7 +53,7 @@ def resolve(backend: Backend, tokens: Tokens, state: MemoryState, update: Update
     if backend == "auto":
         if trust.auto_takes(tokens, state, update):
             backend = "triton"
-        elif not (one_token and _is_recorded(tokens, state)) and not _cpu_misfit(tokens, state):
+        elif _auto_takes_cpu(tokens, state):
             backend = "cpu"
         else:
             backend = "reference" if one_token else "chunked"
@@ -167,6 +167,14 @@ def _rules_scan(
 
 def _is_recorded(tokens: Tokens, state: MemoryState) -> bool:
     return fusing.is_recorded(*flatten_inputs(tokens, state))
+
+
+def _auto_takes_cpu(tokens: Tokens, state: MemoryState) -> bool:
+    time, recorded = tokens.q.shape[1], _is_recorded(tokens, state)
+    if not tokens.q.is_cpu or (time == 1 and recorded):
+        return False
+    work = time * sum(w.numel() for w in state.weights) * (1 + recorded)
+    return workload.takes_kernels(work) and not _cpu_misfit(tokens, state)
 
 
 def _cpu_misfit(tokens: Tokens, state: MemoryState) -> str | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastweights.common.errors import first_line
+from fastweights.ops import workload
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
@@ -42,7 +43,7 @@ def may_fuse(backend: str, *tensors: Tensor) -> bool:
     """Whether a layer under `backend` may run a CPU kernel on `tensors`. The compiler fuses for itself."""
     if backend not in ("auto", "cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return not misfit(*tensors)
+    return (backend == "cpu" or (tensors[0].is_cpu and workload.takes_kernels())) and not misfit(*tensors)
 
 
 @cache

@@ -13,7 +13,7 @@ import copy
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -40,6 +40,7 @@ from fastweights.models.config import Config
 from fastweights.models.hope import HopeConfig, periods_within
 from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
+from fastweights.ops import workload
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.loading import encode, pretrained_tokenizer, use_backend
@@ -145,9 +146,13 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
         )
     with _reporting_out_of_memory():
         model = _untrained_model(folder, compute, device, code)
-    _say_backend(model, compute, device)
     held_out = HeldOut(folder, tokenizer, code, processes.count)
-    with tracking(compute.trackers or (), folder, step) as track, _reporting_out_of_memory():
+    with (
+        _planned(plan.settings, model),
+        tracking(compute.trackers or (), folder, step) as track,
+        _reporting_out_of_memory(),
+    ):
+        _say_backend(model, compute, device)
 
         def track_step(step: int, entry: Mapping[str, float], scores: Mapping[str, float]) -> None:
             training = {**entry, "bits_per_byte": entry["loss"] * scale if "loss" in entry else None}
@@ -180,7 +185,8 @@ def follow(folder: RunFolder, processes: Processes, step: int, compute: Compute,
     plan = folder.read_plan()
     with _reporting_out_of_memory(), suppress(Diverged, NotSaved):
         loop = make_loop(folder, processes, step, compute.after(plan.dtype, plan.trackers), code)
-        loop.run()
+        with _planned(plan.settings, loop.model):
+            loop.run()
         gather_weights(loop.model)
 
 
@@ -314,6 +320,11 @@ def _check_model(
     use_backend(model, backend, device)
     if settings.write_cost and not any(block.has_trace for block in model.layers):
         raise InputError("no block of this model has a write gate; leave out --write-cost")
+
+
+def _planned(settings: TrainingSettings, model: Trained) -> AbstractContextManager[None]:
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return workload.planned(settings.steps * settings.accumulate, settings.training_tokens, parameters)
 
 
 def _say_backend(model: Trained, compute: Compute, device: torch.device) -> None:
