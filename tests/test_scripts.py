@@ -17,8 +17,8 @@ from tiny_models import TOKENIZER, tiny
 
 import fastweights as fw
 
-SCRIPTS = sorted([*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")])
-OPTIONAL = {"fastembed", "onnx", "titans_pytorch", "triton"}
+SCRIPTS = sorted([*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/*.py")])
+OPTIONAL = {"fastembed", "titans_pytorch", "triton"}
 MANUAL = "\n".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 
@@ -27,7 +27,7 @@ def run(monkeypatch):
     """Gives a script's names. With `arguments`, it runs as `python SCRIPT ARGUMENTS` would."""
 
     def names(script, arguments=None):
-        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.syspath_prepend(ROOT / script.relative_to(ROOT).parts[0])
         monkeypatch.setattr("sys.argv", [str(script), *(arguments or [])])
         try:
             return runpy.run_path(str(script), run_name=None if arguments is None else "__main__")
@@ -91,7 +91,8 @@ def test_a_script_fits_the_package_and_takes_its_documented_commands(script, run
         return stop
 
     parse_all, parse_known = argparse.ArgumentParser.parse_args, argparse.ArgumentParser.parse_known_args
-    pattern = rf"python {script.parent.name}/{script.name}([^`\n]*)"
+    path = script.relative_to(ROOT).as_posix().removesuffix("/__main__.py")
+    pattern = rf"python {path}([^`\n]*)"
     commands = set(re.findall(pattern, (source + MANUAL).replace("\\\n", "")))
     assert commands, "the script does not say how to run it"
     for command in commands:
