@@ -92,6 +92,19 @@ def test_float32_is_near_the_float64_reference(sizes, chunk_size, rule):
     assert_near(train(inputs, **options), exact, 1e-5)
 
 
+@pytest.mark.parametrize("decay_to", ["initial", "zero"])
+@pytest.mark.parametrize("sizes", [(16, 32), (16, 32, 16)])
+@pytest.mark.parametrize("momentum", [0, 1e-3, 0.1, 0.3, 0.55, 0.99])
+def test_gradients_are_exact_however_soon_the_momentum_fades(momentum, sizes, decay_to):
+    inputs = make_inputs(sizes, time=180, batch=1, heads=2)
+    inputs[4] = (momentum * (1 - 0.1 * torch.rand_like(inputs[4]))).log()
+    inputs[3][:, 50:60] = 0  # A closed gate still has a gradient.
+    inputs[5][:, 70], inputs[5][:, 110] = -torch.inf, -torch.inf
+    exact = train(inputs, torch.float64, backend="reference", decay_to=decay_to)
+    close(train(inputs, torch.float64, decay_to=decay_to), exact)
+    assert_near(train(inputs, decay_to=decay_to), exact, 1e-5)
+
+
 @pytest.mark.parametrize("count", [2, 4])
 def test_the_number_of_threads_changes_no_bit(threads, count, monkeypatch):
     monkeypatch.setattr("fastweights.ops.cpu.launch._WORK_FOR_A_THREAD", 1)

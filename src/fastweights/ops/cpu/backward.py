@@ -3,16 +3,21 @@
 The recurrence would need every token's weights again. With x_j a layer's input, δ_j the error at its output,
 W and S from the piece's start, and D = W − R:
 
-    W_t = W + (b_t − 1) D + c_t S + Σ_j weights[t, j] x_jᵀδ_j
-    S_t =                   m_t S + Σ_j momentum[t, j] x_jᵀδ_j
+    W_t = R + b_t D + c_t S + Σ_j weights[t, j] x_jᵀδ_j
+    S_t =             m_t S + Σ_j momentum[t, j] x_jᵀδ_j
 
 Row t of a table is for the state after t tokens. b and c are stored as two more columns of `weights`, and m
 as one of `momentum`. Each row then follows from the last by the memory's own recurrence.
+
+Momentum soon fades. Once m_n is below rounding, D and S only decay together, and later tokens need a product
+with one matrix in place of two: b_t D + c_t S = e_t E, where E = b_n D + c_n S. e is a third such column.
 
 A name that starts with d is a gradient. The *miss* is M(k) − v, before the rule "delta" scales it.
 """
 
 from typing import NamedTuple
+
+import numpy as np
 
 from fastweights.ops.cpu.launch import flush_subnormals, restore_subnormals
 from fastweights.ops.cpu.matrices import (
@@ -72,7 +77,7 @@ from fastweights.ops.cpu.vectors import (
     zeros,
 )
 
-_OF_S, _OF_D = PIECE, PIECE + 1
+_OF_S, _OF_D, _OF_E = PIECE, PIECE + 1, PIECE + 2
 TABLE_SHAPE = PIECE + 1, PIECE + LANES
 _BEFORE, _AFTER = 0, 1  # what to add to a token's index to find its row
 
@@ -93,13 +98,23 @@ class Work(NamedTuple):
     d: Rows
     xT: Array
     deltaT: Array
-    WT: Array
+    RT: Array
     DT: Array
     ST: Array
+    ET: Array
     spareT: Array
-    dD: Array
+    dE: Array
     inputs: Array  # spare, [PIECE, in]
     outputs: Array  # spare, [PIECE, out]
+
+
+class Span(NamedTuple):
+    """What a piece's gates and options leave to be computed. The first three are multiples of `LANES`."""
+
+    rows: int
+    faded: int  # n: tokens from here on take E in place of D and S. At 0, S has no part in any read.
+    remembered: int  # the last S holds nothing of the tokens before this
+    to_initial: bool
 
 
 class Gradients(NamedTuple):
@@ -218,55 +233,62 @@ def write_and_read_backward(
     if options.deep and options.reads:
         clear(piece.lower.y, size, rows)
         activate(piece.upper.h, piece.lower.y, rows)
-    carries = _unroll(tables, piece.gates, size)
+    span = _unroll(tables, piece.gates, size, options.to_initial)
 
-    _ending_backward(above, piece.upper, upper, dupper, tables, size, carries, options.to_initial)
+    _ending_backward(above, piece.upper, upper, dupper, tables, size, span)
     if options.reads:
-        _query_backward(above, piece.upper, dupper, tables, rows, carries)
+        _query_backward(above, piece.upper, dupper, tables, span)
     if options.deep:
-        _ending_backward(below, piece.lower, lower, dlower, tables, size, carries, options.to_initial)
+        _ending_backward(below, piece.lower, lower, dlower, tables, size, span)
         if options.reads:
             times_slope(below.d.y, above.d.h, piece.lower.y, rows)
-            _query_backward(below, piece.lower, dlower, tables, rows, carries)
+            _query_backward(below, piece.lower, dlower, tables, span)
             add(below.d.h, above.d.y, 1.0, rows)
         _hidden_errors_backward(buffers, upper.anchor, dupper.anchor, rows, options.hidden_rate)
 
-    _last_errors_backward(buffers, upper.anchor, dupper, size, carries, options)
-    _finish(above.dD, dupper, options.to_initial)
+    _last_errors_backward(buffers, upper.anchor, dupper, size, span, options)
+    _finish(above, upper, dupper, tables, span)
     if options.deep:
-        dz = below.d.y
-        times_slope(dz, above.d.x, piece.z, rows)
-        add(dz, below.outputs, 1.0, rows)
+        dz = below.outputs
+        for t in range(rows):
+            for j in range(0, dz.shape[1], LANES):
+                store(dz, t, j, load(dz, t, j) + load(above.d.x, t, j) * load(piece.slope, t, j))
         transpose(below.spareT, lower.anchor, len(lower.anchor))
         add_product(below.d.x, dz, below.spareT, rows)
         add_outer_products(dlower.anchor, piece.k, dz, rows)
         if options.squared:
             add(below.d.x, above.d.delta, 1.0, rows)
-        _finish(below.dD, dlower, options.to_initial)
+        _finish(below, lower, dlower, tables, span)
     scale(above.d.delta, above.d.delta, -1.0, rows)  # dv = −d(M(k) − v)
     _unroll_backward(tables, piece.gates, buffers.dgates, size)
 
 
 @jit
-def _unroll(tables: Tables, gates: Array, size: int) -> bool:
-    """Fills the tables, and clears their gradients. Returns whether any token keeps some momentum."""
-    weights, momentum, rows = tables.weights, tables.momentum, round_up(size) + 1
+def _unroll(tables: Tables, gates: Array, size: int, to_initial: bool) -> Span:
+    """Fills the tables, and clears their gradients."""
+    weights, momentum, rows = tables.weights, tables.momentum, round_up(size)
     clear(momentum, 0, 1)
     clear(weights, 0, 1)
-    clear(weights, size + 1, rows)
-    clear(tables.dweights, 0, rows)
-    clear(tables.dmomentum, 0, rows)
+    clear(weights, size + 1, rows + 1)
+    clear(tables.dweights, 0, rows + 1)
+    clear(tables.dmomentum, 0, rows + 1)
     momentum[0, _OF_S] = weights[0, _OF_D] = 1
-    carries = False
+    rounding, faded = np.finfo(gates.dtype).eps, 0 if gates[MOMENTUM, 0] == 0 else rows
     for t in range(size):
+        if t < faded and t % LANES == 0 and momentum[t, _OF_S] < rounding:
+            faded, weights[t, _OF_E] = t, 1
         eta, beta = spread(gates, MOMENTUM, t), spread(gates, RETENTION, t)
-        carries |= gates[MOMENTUM, t] != 0
         for j in range(0, weights.shape[1], LANES):
             S = eta * load(momentum, t, j)
             store(momentum, t + 1, j, S)
             store(weights, t + 1, j, beta * load(weights, t, j) + S)
         momentum[t + 1, t] = weights[t + 1, t] = -gates[RATE, t]
-    return carries
+
+    oldest, share = size, 1.0
+    while oldest and not share < rounding:
+        oldest -= 1
+        share *= gates[MOMENTUM, oldest]
+    return Span(rows, faded, oldest // LANES * LANES, to_initial)
 
 
 @jit
@@ -293,41 +315,50 @@ def _unroll_backward(tables: Tables, gates: Array, dgates: Array, size: int) -> 
 
 @jit
 def _ending_backward(
-    work: Work, rows: Rows, layer: Layer, d: Layer, tables: Tables, size: int, carries: bool, to_initial: bool
+    work: Work, rows: Rows, layer: Layer, d: Layer, tables: Tables, size: int, span: Span
 ) -> None:
-    """Starts the layer's gradients from those of its W and S at the piece's end, and makes its transposes."""
-    count, inputs = round_up(size), len(layer.W)
+    """Starts the layer's gradients from those of its W and S at the piece's end, and makes its transposes.
+
+    From here until `_finish`, `d.W` is the gradient of D.
+    """
+    count, inputs, weights = span.rows, len(layer.W), tables.weights
     clear(work.d.x, 0, count)
     clear(work.d.delta, 0, count)
     clear(work.d.h, 0, count)
-    _outer_products_backward(work, rows, d.W, tables.weights[size], tables.dweights[size], 0, count)
-    # Without momentum, S holds the last write alone.
-    first = 0 if carries else count - LANES
+    _outer_products_backward(work, rows, d.W, weights[size], tables.dweights[size], 0, count)
+    first = span.remembered
     _outer_products_backward(work, rows, d.S, tables.momentum[size], tables.dmomentum[size], first, count)
 
-    decay, carry = spread(tables.weights, size, _OF_D) - 1, spread(tables.weights, size, _OF_S)
-    momentum, D = spread(tables.momentum, size, _OF_S), work.dD
-    copy(D, layer.W, inputs)
-    if to_initial:
-        add(D, layer.initial, -1.0, inputs)
-    transpose(work.DT, D, inputs)
-    transpose(work.WT, layer.W, inputs)
-    if carries:
-        transpose(work.ST, layer.S, inputs)
-    transpose(work.xT, rows.x, count)
-    transpose(work.deltaT, rows.delta, count)
-    ddecay = dcarry = dmomentum = zeros(D)
+    decay, carry = spread(weights, size, _OF_D), spread(weights, size, _OF_S)
+    momentum, spare = spread(tables.momentum, size, _OF_S), work.dE
+    ddecay = dcarry = dmomentum = zeros(spare)
     for i in range(inputs):
-        for j in range(0, D.shape[1], LANES):
-            S, dW, dS = load(layer.S, i, j), load(d.W, i, j), load(d.S, i, j)
-            ddecay += load(D, i, j) * dW
+        for j in range(0, spare.shape[1], LANES):
+            D, S, dW, dS = load(layer.W, i, j), load(layer.S, i, j), load(d.W, i, j), load(d.S, i, j)
+            if span.to_initial:
+                D -= load(layer.initial, i, j)
+                store(d.initial, i, j, load(d.initial, i, j) + dW)
+            ddecay += D * dW
             dcarry += S * dW
             dmomentum += S * dS
-            store(work.dD, i, j, decay * dW)
+            store(spare, i, j, D)
+            store(d.W, i, j, decay * dW)
             store(d.S, i, j, carry * dW + momentum * dS)
     tables.dweights[size, _OF_D] += total(ddecay)
     tables.dweights[size, _OF_S] += total(dcarry)
     tables.dmomentum[size, _OF_S] += total(dmomentum)
+
+    transpose(work.DT, spare, inputs)
+    transpose(work.xT, rows.x, count)
+    transpose(work.deltaT, rows.delta, count)
+    if span.to_initial:
+        transpose(work.RT, layer.initial, inputs)
+    if span.faded:
+        transpose(work.ST, layer.S, inputs)
+    if 0 < span.faded < count:
+        scale(work.ET, work.DT, weights[span.faded, _OF_D], len(work.ET))
+        add(work.ET, work.ST, weights[span.faded, _OF_S], len(work.ET))
+        clear(work.dE, 0, inputs)
 
 
 @jit
@@ -348,11 +379,11 @@ def _outer_products_backward(
 
 
 @jit
-def _query_backward(work: Work, rows: Rows, d: Layer, tables: Tables, count: int, carries: bool) -> None:
+def _query_backward(work: Work, rows: Rows, d: Layer, tables: Tables, span: Span) -> None:
     """For y_t = h_t W_t."""
-    _weigh(tables, rows.h, work.xT, count, _AFTER)
-    add_transposed_triangular_product(work.d.delta, tables.weighted, work.d.y, count)
-    _read_backward(work, rows.x, rows.h, work.d.h, work.d.y, d, tables, count, _AFTER, carries)
+    _weigh(tables, rows.h, work.xT, span.rows, _AFTER)
+    add_transposed_triangular_product(work.d.delta, tables.weighted, work.d.y, span.rows)
+    _read_backward(work, rows.x, rows.h, work.d.h, work.d.y, d, tables, span, _AFTER)
 
 
 @jit
@@ -366,19 +397,10 @@ def _weigh(tables: Tables, h: Array, xT: Array, count: int, when: int) -> None:
 
 @jit
 def _read_backward(
-    work: Work,
-    x: Array,
-    h: Array,
-    dh: Array,
-    dy: Array,
-    d: Layer,
-    tables: Tables,
-    count: int,
-    when: int,
-    carries: bool,
+    work: Work, x: Array, h: Array, dh: Array, dy: Array, d: Layer, tables: Tables, span: Span, when: int
 ) -> None:
     """All gradients but δ's of a read with h, before or after each token's write. `_weigh` goes first."""
-    dscores, weights, dweights = tables.dscores, tables.weights, tables.dweights
+    dscores, weights, dweights, count = tables.dscores, tables.weights, tables.dweights, span.rows
     multiply_to_diagonal(dscores, dy, work.deltaT, count)
     for t in range(count):
         for j in range(0, t + 1, LANES):
@@ -388,19 +410,26 @@ def _read_backward(
     add_triangular_product(dh, dscores, x, count)
     add_transposed_triangular_product(work.d.x, dscores, h, count)
 
-    add_product(dh, dy, work.WT, count)
-    add_outer_products(d.W, h, dy, count)
-    for column in range(_OF_S if carries else _OF_D, _OF_D + 1):
-        flipped, dmatrix, offset = (work.ST, d.S, 0) if column == _OF_S else (work.DT, work.dD, 1)
+    if span.to_initial:
+        add_product(dh, dy, work.RT, count)
+        add_outer_products(d.initial, h, dy, count)
+    both = span.faded or count
+    for column, flipped, dmatrix, first, stop in (
+        (_OF_D, work.DT, d.W, 0, both),
+        (_OF_S, work.ST, d.S, 0, span.faded),
+        (_OF_E, work.ET, work.dE, both, count),
+    ):
+        if first == stop:
+            continue
         through = work.inputs
-        multiply(through, dy, flipped, count)
-        for t in range(count):
-            share = spread(weights, t + when, column) - offset
+        multiply(through[first:], dy[first:], flipped, stop - first)
+        for t in range(first, stop):
+            share = spread(weights, t + when, column)
             dweights[t + when, column] += row_dot(through, h, t)
             for j in range(0, h.shape[1], LANES):
                 store(dh, t, j, load(dh, t, j) + share * load(through, t, j))
                 store(through, t, j, share * load(h, t, j))
-        add_outer_products(dmatrix, through, dy, count)
+        add_outer_products(dmatrix, through[first:], dy[first:], stop - first)
 
 
 @jit
@@ -419,53 +448,68 @@ def _hidden_errors_backward(
     piece, dback, dz = buffers.piece, buffers.lower.d.delta, buffers.lower.outputs
     for t in range(count):
         for j in range(0, dz.shape[1], LANES):
-            _, slope, bend = silu(load(piece.z, t, j))
             ddelta = rate * load(dback, t, j)
-            store(dback, t, j, ddelta * slope)
-            store(dz, t, j, ddelta * bend * load(piece.back, t, j))
+            store(dback, t, j, ddelta * load(piece.slope, t, j))
+            store(dz, t, j, ddelta * load(piece.bend, t, j) * load(piece.back, t, j))
     add_product(buffers.upper.d.delta, dback, anchor, count)
     add_outer_products(danchor, dback, piece.upper.delta, count)
 
 
 @inlined_early
 def _last_errors_backward(
-    buffers: Gradients, anchor: Array, d: Layer, size: int, carries: bool, options: Options
+    buffers: Gradients, anchor: Array, d: Layer, size: int, span: Span, options: Options
 ) -> None:
     """For δ = scale × miss. It turns δ's gradient into the miss's, in place."""
     work, rows = buffers.upper, buffers.piece.upper
     if options.delta:
-        _delta_backward(buffers, d, size, carries, options)
+        _delta_backward(buffers, d, size, span, options)
     if options.less_anchor or (options.squared and not options.delta):  # The miss holds x × anchor.
         transpose(work.spareT, anchor, len(anchor))
         add_product(work.d.x, work.d.delta, work.spareT, round_up(size))
         add_outer_products(d.anchor, rows.x, work.d.delta, round_up(size))
 
 
-@jit
-def _delta_backward(buffers: Gradients, d: Layer, size: int, carries: bool, options: Options) -> None:
+@inlined_early
+def _delta_backward(buffers: Gradients, d: Layer, size: int, span: Span, options: Options) -> None:
     work, rows, tables, gates = buffers.upper, buffers.piece.upper, buffers.tables, buffers.piece.gates
-    x, dx, dmiss, count = rows.x, work.d.x, work.d.delta, round_up(size)
+    x, dx, dmiss = rows.x, work.d.x, work.d.delta
     if options.squared:
-        _weigh(tables, x, work.xT, count, _BEFORE)
-    for t in range(size - 1, -1, -1):
-        factor = spread(gates, SCALE, t)
-        for j in range(0, dmiss.shape[1], LANES):
-            done = factor * load(dmiss, t, j)
-            store(dmiss, t, j, done)
-            # Each miss read the errors before it.
-            for earlier in range(t if options.squared else 0):
-                store(dmiss, earlier, j, load(dmiss, earlier, j) + spread(tables.weighted, t, earlier) * done)
-        if gates[SCALE, t] < 1:
-            dlength = -2 * row_dot(dmiss, rows.delta, t)
-            for j in range(0, x.shape[1], LANES):
-                store(dx, t, j, load(dx, t, j) + dlength * load(x, t, j))
+        _weigh(tables, x, work.xT, span.rows, _BEFORE)
+    # Each miss read the errors before it: those of its own band one by one, and the earlier in a product.
+    for first in range(span.rows - LANES, -1, -LANES):
+        stop = min(first + LANES, size)
+        for t in range(stop - 1, first - 1, -1):
+            for j in range(0, dmiss.shape[1], LANES):
+                derror = load(dmiss, t, j)
+                for later in range(stop - 1 if options.squared else t, t, -1):
+                    derror += spread(tables.weighted, later, t) * load(dmiss, later, j)
+                store(dmiss, t, j, spread(gates, SCALE, t) * derror)
+            if gates[SCALE, t] < 1:
+                dlength = -2 * row_dot(dmiss, rows.delta, t)
+                for j in range(0, x.shape[1], LANES):
+                    store(dx, t, j, load(dx, t, j) + dlength * load(x, t, j))
+        if options.squared:
+            add_outer_products(dmiss[:first], tables.weighted[first:], dmiss[first:], LANES)
     if options.squared:
-        _read_backward(work, x, x, dx, dmiss, d, tables, count, _BEFORE, carries)
+        _read_backward(work, x, x, dx, dmiss, d, tables, span, _BEFORE)
 
 
 @jit
-def _finish(dD: Array, d: Layer, to_initial: bool) -> None:
-    """For D = W − R."""
-    add(d.W, dD, 1.0, len(dD))
-    if to_initial:
-        add(d.initial, dD, -1.0, len(dD))
+def _finish(work: Work, layer: Layer, d: Layer, tables: Tables, span: Span) -> None:
+    """For E = b_n D + c_n S, and D = W − R."""
+    if 0 < span.faded < span.rows:
+        decay, carry = spread(tables.weights, span.faded, _OF_D), spread(tables.weights, span.faded, _OF_S)
+        ddecay = dcarry = zeros(d.W)
+        for i in range(len(d.W)):
+            for j in range(0, d.W.shape[1], LANES):
+                D, dE = load(layer.W, i, j), load(work.dE, i, j)
+                if span.to_initial:
+                    D -= load(layer.initial, i, j)
+                ddecay += D * dE
+                dcarry += load(layer.S, i, j) * dE
+                store(d.W, i, j, load(d.W, i, j) + decay * dE)
+                store(d.S, i, j, load(d.S, i, j) + carry * dE)
+        tables.dweights[span.faded, _OF_D] += total(ddecay)
+        tables.dweights[span.faded, _OF_S] += total(dcarry)
+    if span.to_initial:
+        add(d.initial, d.W, -1.0, len(d.W))

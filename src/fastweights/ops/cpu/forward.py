@@ -46,8 +46,8 @@ from fastweights.ops.cpu.vectors import (
     zeros,
 )
 
-# Each row of a strip holds a vector of each of these.
-_W, _S, _R = 0, LANES, 2 * LANES
+# Each row of a strip holds a vector of each of these. Carrying D = W − R in place of W saves a multiplication.
+_D, _S, _R = 0, LANES, 2 * LANES
 STRIP_WIDTH = 3 * LANES
 
 
@@ -178,10 +178,10 @@ def _sweep(
     for column in range(0, layer.W.shape[1], LANES):
         prediction = nothing
         for i in range(inputs):
-            W = load(layer.W, i, column)
-            store(strip, i, _W, W)
+            W, R = load(layer.W, i, column), load(layer.initial, i, column) if options.to_initial else nothing
+            store(strip, i, _D, W - R)
             store(strip, i, _S, load(layer.S, i, column))
-            store(strip, i, _R, load(layer.initial, i, column) if options.to_initial else nothing)
+            store(strip, i, _R, R)
             prediction += spread(x, 0, i) * W
 
         for t in range(size):
@@ -207,7 +207,9 @@ def _sweep(
 
         if keeps:
             for i in range(inputs):
-                store(layer.W, i, column, load(strip, i, _W))
+                W, D = load(layer.W, i, column), load(strip, i, _D)
+                # In this form, closed gates leave W exactly as it was.
+                store(layer.W, i, column, W + (D - (W - load(strip, i, _R))) if options.to_initial else D)
                 store(layer.S, i, column, load(strip, i, _S))
 
 
@@ -244,15 +246,14 @@ def _write_strip(token: Any, reads: bool, predicts: bool, carries: bool) -> tupl
 
 @inlined
 def _write_row(strip: Array, i: int, step: Any, eta: Any, beta: Any, carries: bool) -> Any:
-    # In these forms, a retention of 1 leaves W exactly as it was.
+    """Returns the row of W after the write."""
+    S = step
     if carries:
-        S = eta * load(strip, i, _S) + step
+        S += eta * load(strip, i, _S)
         store(strip, i, _S, S)
-        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + S)
-    else:
-        W = beta * load(strip, i, _W) + ((1 - beta) * load(strip, i, _R) + step)
-    store(strip, i, _W, W)
-    return W
+    D = beta * load(strip, i, _D) + S
+    store(strip, i, _D, D)
+    return D + load(strip, i, _R)
 
 
 @jit

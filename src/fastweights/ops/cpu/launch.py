@@ -4,6 +4,7 @@ A second pool of threads would compete with torch's, which keep spinning between
 """
 
 import ctypes
+import gc
 import hashlib
 import platform
 import sys
@@ -110,8 +111,14 @@ def _source_digest() -> str:
 
 
 def _load_or_compile(compiled: Any, arguments: tuple[Any, ...]) -> None:
-    with event.install_listener("numba:compile", _NOTICE):
-        compiled(*arguments)
+    collects = gc.isenabled()
+    gc.disable()  # Walking all of torch's objects, again and again, would add a sixth to the wait.
+    try:
+        with event.install_listener("numba:compile", _NOTICE):
+            compiled(*arguments)
+    finally:
+        if collects:
+            gc.enable()
 
 
 class _Notice(event.Listener):

@@ -5,6 +5,7 @@
 """
 
 import math
+from itertools import islice
 from typing import Any
 
 from llvmlite import ir
@@ -19,15 +20,17 @@ from fastweights.ops.cpu.vectors import (
     intrinsic,
     jit,
     load,
-    round_up,
     store,
     total,
     zeros,
 )
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # those that Numba compiles for
-# A tile of the result stays in registers, and takes half of them.
-_TILE_ROWS, _TILE_VECTORS = (8, 2) if "+avx512f" in _FEATURES else (4, 1)
+_HAS_AVX512 = "+avx512f" in _FEATURES
+# A tile of the result stays in registers: 16 of AVX-512's 32, or up to 12 of AVX2's 16. The heights of a
+# band's tiles add up to `LANES`.
+_TILE_HEIGHTS, _TILE_VECTORS = ((8, 8), 2) if _HAS_AVX512 else ((6, 5, 5), 1)
+_SQUARE = LANES if _HAS_AVX512 else LANES // 2  # the side of a square that is transposed in registers
 _FULL, _LOWER_RESULT, _LOWER_LEFT, _UPPER_LEFT = range(4)
 
 
@@ -74,30 +77,36 @@ def _product(
     down, across = (1, A.shape[1]) if transposed else (A.shape[1], 1)
     width = rows if shape == _LOWER_RESULT else B.shape[1]
     for column in range(0, width, _TILE_VECTORS * LANES):
-        for row in range(column if shape == _LOWER_RESULT else 0, rows, _TILE_ROWS):
-            first = row if shape == _UPPER_LEFT else 0
-            stop = row + _TILE_ROWS if shape == _LOWER_LEFT else depth
-            end = round_up(row + 1) if shape == _LOWER_RESULT else width
+        for row in range(column if shape == _LOWER_RESULT else 0, rows, LANES):
+            end = row + LANES if shape == _LOWER_RESULT else width
             if column + _TILE_VECTORS * LANES <= end:
-                _wide_tile(C, A, B, (row, column, first, stop, down, across), add)
+                _wide_band(C, A, B, (row, column, depth, down, across, shape), add)
             elif _TILE_VECTORS > 1:
-                _narrow_tile(C, A, B, (row, column, first, stop, down, across), add)
+                _narrow_band(C, A, B, (row, column, depth, down, across, shape), add)
 
 
-def _tile(vectors: int) -> Any:
-    """Makes the instructions for `_TILE_ROWS` rows of C by `vectors` vectors.
+def _band(vectors: int) -> Any:
+    """Makes the instructions for `LANES` rows of C by `vectors` vectors, from (row, column).
 
-    The tile starts at (row, column), and sums over k from `first` to `stop`. The left operand's entry
-    (i, k) is `i × down + k × across` numbers into A.
+    The left operand's entry (i, k) is `i × down + k × across` numbers into A.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        C, A, B, place, add = arguments
-        kind = signature.args[0]
-        row, column, first, stop, down, across = cgutils.unpack_tuple(builder, place)
-        emit, index = Emitter(context, builder, kind.dtype), row.type
-        rows = [builder.add(row, index(i)) for i in range(_TILE_ROWS)]
-        columns = [builder.add(column, index(j * LANES)) for j in range(vectors)]
+        builder.function.attributes.add("noinline")  # A copy for each caller is no faster.
+        row, column, *rest = cgutils.unpack_tuple(builder, arguments[3])
+        columns = [builder.add(column, row.type(j * LANES)) for j in range(vectors)]
+        rows = (builder.add(row, row.type(i)) for i in range(LANES))
+        for height in _TILE_HEIGHTS:
+            tile(context, builder, signature.args[0], arguments, list(islice(rows, height)), columns, *rest)
+
+    def tile(
+        context: Any, builder: Any, kind: Any, arguments: Any, rows: Any, columns: Any, *rest: Any
+    ) -> None:
+        (C, A, B, _, add), (depth, down, across, shape) = arguments, rest
+        emit, index = Emitter(context, builder, kind.dtype), depth.type
+        lower, upper = (builder.icmp_signed("==", shape, index(each)) for each in (_LOWER_LEFT, _UPPER_LEFT))
+        first = builder.select(upper, rows[0], index(0))
+        stop = builder.select(lower, builder.add(rows[-1], index(1)), depth)
         lefts = [emit.address(kind, A, index(0), builder.mul(i, down)) for i in rows]
         sums = [[cgutils.alloca_once_value(builder, emit.constant(0)) for _ in columns] for _ in rows]
 
@@ -120,33 +129,36 @@ def _tile(vectors: int) -> Any:
             emit.store(address, builder.load(running))
 
     @intrinsic
-    def tile(_: Any, C: Any, A: Any, B: Any, place: Any, add: Any) -> Any:
+    def band(_: Any, C: Any, A: Any, B: Any, place: Any, add: Any) -> Any:
         return types.none(C, C, C, types.UniTuple(types.intp, 6), types.boolean), generate
 
-    return tile
+    return band
 
 
-_wide_tile, _narrow_tile = _tile(_TILE_VECTORS), _tile(1)
+_wide_band, _narrow_band = _band(_TILE_VECTORS), _band(1)
 
 
 @jit
 def transpose(target: Array, source: Array, rows: int) -> None:
     """target = sourceᵀ."""
-    for row in range(0, rows, LANES):
-        for column in range(0, source.shape[1], LANES):
-            _transpose_square(target, source, row, column)
+    for column in range(0, source.shape[1], LANES):
+        for row in range(0, rows, _SQUARE):
+            for within in range(0, LANES, _SQUARE):
+                _transpose_square(target, source, row, column + within)
 
 
 @intrinsic
 def _transpose_square(_: Any, target: Any, source: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        builder.function.attributes.add("noinline")
         to, of, i, j = arguments
-        emit, half = Emitter(context, builder, source.dtype), LANES // 2
-        lines = [emit.load(emit.address(source, of, builder.add(i, i.type(n)), j)) for n in range(LANES)]
-        # Interleaving the two halves moves one bit from a number's row index to its column index.
-        halves = [[start + n // 2 + n % 2 * LANES for n in range(LANES)] for start in (0, half)]
-        for _ in range(LANES.bit_length() - 1):
-            lines = [emit.shuffle(lines[n], lines[n + half], lanes) for n in range(half) for lanes in halves]
+        emit, side = Emitter(context, builder, source.dtype, _SQUARE), range(_SQUARE)
+        lines = [emit.load(emit.address(source, of, builder.add(i, i.type(n)), j)) for n in side]
+        # Each round swaps one bit of a number's row index with that bit of its column index.
+        for bit in (1 << power for power in range(_SQUARE.bit_length() - 1)):
+            low = [_SQUARE + n - bit if n & bit else n for n in side]
+            high = [lane + bit for lane in low]
+            lines = [emit.shuffle(lines[n & ~bit], lines[n | bit], high if n & bit else low) for n in side]
         for n, line in enumerate(lines):
             emit.store(emit.address(target, to, builder.add(j, j.type(n)), i), line)
 

@@ -225,7 +225,8 @@ def make_piece(new: Any, size: int, hidden: int, out: int) -> Piece:
         q=first.h,
         v=new(PIECE, out),
         gates=new(4, PIECE),
-        z=new(PIECE, hidden),
+        slope=new(PIECE, hidden),
+        bend=new(PIECE, hidden),
         back=new(PIECE, hidden),
         prediction=new(PIECE, out),
         flipped_anchor=new(out, hidden),
@@ -235,7 +236,7 @@ def make_piece(new: Any, size: int, hidden: int, out: int) -> Piece:
 
 
 def _work(new: Any, inputs: int, outputs: int) -> Work:
-    flipped: list[Array] = [new(outputs, inputs) for _ in range(4)]
+    flipped: list[Array] = [new(outputs, inputs) for _ in range(5)]
     return Work._make(
         [
             _rows(new, inputs, outputs),

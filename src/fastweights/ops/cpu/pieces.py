@@ -93,7 +93,8 @@ class Piece(NamedTuple):
     q: Array  # the first layer's h
     v: Array
     gates: Array  # [4, PIECE]
-    z: Array  # the lower layer's output for the key
+    slope: Array  # SiLU′ at the lower layer's output for the key
+    bend: Array  # SiLU″ there
     back: Array  # the upper layer's error, carried back to its input
     prediction: Array  # the last layer's output for the key
     flipped_anchor: Array  # the upper layer's, transposed
@@ -204,9 +205,13 @@ def find_last_inputs(piece: Piece, lower_anchor: Array, size: int, options: Opti
     """The last layer's input for each key, and the scale of its error."""
     x = piece.upper.x
     if options.deep:
-        multiply(piece.z, piece.k, lower_anchor, round_up(size))
-        activate(x, piece.z, size)
-        clear(x, size, round_up(size))
+        multiply(x, piece.k, lower_anchor, round_up(size))
+        for t in range(round_up(size)):
+            for j in range(0, x.shape[1], LANES):
+                value, slope, bend = silu(load(x, t, j))
+                store(x, t, j, value)
+                store(piece.slope, t, j, slope)
+                store(piece.bend, t, j, bend)
     for t in range(size):
         piece.gates[SCALE, t] = 1 / max(row_dot(x, x, t), 1) if options.delta else 1
 
@@ -214,10 +219,10 @@ def find_last_inputs(piece: Piece, lower_anchor: Array, size: int, options: Opti
 @jit
 def find_hidden_errors(piece: Piece, upper_anchor: Array, size: int, rate: float) -> None:
     """The lower layer's errors, from the upper one's."""
-    z, back, delta = piece.z, piece.back, piece.lower.delta
+    back, delta = piece.back, piece.lower.delta
     transpose(piece.flipped_anchor, upper_anchor, len(upper_anchor))
     multiply(back, piece.upper.delta, piece.flipped_anchor, round_up(size))
     for t in range(size):
-        for j in range(0, z.shape[1], LANES):
-            store(delta, t, j, rate * load(back, t, j) * silu(load(z, t, j))[1])
+        for j in range(0, back.shape[1], LANES):
+            store(delta, t, j, rate * load(back, t, j) * load(piece.slope, t, j))
     clear(delta, size, round_up(size))

@@ -67,9 +67,9 @@ class _VectorModel(models.PrimitiveModel):
 class Emitter:
     """Writes the instructions that work on vectors of one type."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, dtype: types.Float) -> None:
+    def __init__(self, context: Any, builder: ir.IRBuilder, dtype: types.Float, lanes: int = LANES) -> None:
         self.context, self.builder, self.dtype = context, builder, dtype
-        self.type = context.get_value_type(Vector(dtype))
+        self.type = ir.VectorType(context.get_value_type(dtype), lanes)
 
     def address(self, kind: types.Array, matrix: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
         array = self.context.make_array(kind)(self.context, self.builder, matrix)
@@ -90,7 +90,7 @@ class Emitter:
         return self.shuffle(first, first, [0] * LANES)
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
-        return self.builder.shuffle_vector(a, b, ir.VectorType(_INT32, LANES)(lanes))
+        return self.builder.shuffle_vector(a, b, ir.VectorType(_INT32, len(lanes))(lanes))
 
     def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.builder.fadd(self.builder.fmul(a, b, flags=_FUSE), c, flags=_FUSE)
