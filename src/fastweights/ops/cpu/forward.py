@@ -46,7 +46,7 @@ from fastweights.ops.cpu.vectors import (
     zeros,
 )
 
-# Each row of a strip holds a vector of each of these. Carrying D = W − R in place of W saves a multiplication.
+# Each row of a strip holds a vector of each of these. D is W − R, which saves a multiplication.
 _D, _S, _R = 0, LANES, 2 * LANES
 STRIP_WIDTH = 3 * LANES
 
