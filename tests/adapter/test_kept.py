@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import fastweights as fw
 from fastweights.layers.head_memory import HeadInputs
+from fastweights.ops.fusing import kernels
 from fastweights.pretrained import kept, sliding
 from fastweights.pretrained.adapter.attach import attach, head_settings, make_branches
 
@@ -71,6 +72,26 @@ def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces,
                     layer, q[row, own], pairs[row, own], rotation(30, 8), window
                 )
                 torch.testing.assert_close((output[row, beyond, 2:], share[row, beyond, 2:]), expected)
+
+
+@pytest.mark.parametrize(("capacity", "reach"), [(1, 2), (5, 9), (18, 12), (40, 40)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_decoding_step_equals_torchs(capacity, reach, dtype, monkeypatch):
+    calls, real = [], kernels("heads").run_kept
+    monkeypatch.setattr(kernels("heads"), "run_kept", lambda *x: calls.append(1) or real(*x))
+    layer, table, turns = perturb(kept.KeptPairs([2, 0], (6, 3, 32), capacity, reach)), None, rotation(50, 32)
+    layer.gate.normal_(std=0.01)
+    rotate = sliding.Rotation(*(1.1 * x.to(dtype) for x in (turns.cos, turns.sin)))
+    scoring = kept.Scoring(rotate, 0.1, 3, torch.randn(2, 1, 6, 32).to(dtype))
+    for t in range(30):
+        reset = torch.tensor([[False], [True]]) if t == 20 else None
+        x = HeadInputs(*torch.randn(3, 2, 1, 6, 32).to(dtype), -torch.rand(2, 1, 6), None, reset)
+        with torch.no_grad():
+            fused, after = layer(x, scoring, table)
+        expected, table = layer(x, scoring, table)  # With gradients, and from a table that nothing changed.
+        torch.testing.assert_close(fused, expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.05)
+        torch.testing.assert_close(vars(after), vars(table), rtol=0, atol=0)
+    assert len(calls) == 28
 
 
 def with_pairs(base, capacities, key_sizes=(0, 0, 0, 0), reach=40):

@@ -170,7 +170,12 @@ def test_pieces_equal_one_pass_and_every_parameter_learns(family, options):
 
 @pytest.mark.parametrize(
     ("family", "decay", "dtype"),
-    [("llama", True, torch.float32), ("gemma3_text", False, torch.float32), ("llama", True, torch.float16)],
+    [
+        ("llama", True, torch.float32),
+        ("gemma3_text", False, torch.float32),
+        ("llama", True, torch.float16),
+        ("llama", True, torch.bfloat16),
+    ],
 )
 def test_the_fused_decoding_step_equals_one_pass(family, decay, dtype, monkeypatch):
     base = tiny(family, num_attention_heads=4, num_key_value_heads=2, head_dim=32).to(dtype)
@@ -183,7 +188,7 @@ def test_the_fused_decoding_step_equals_one_pass(family, decay, dtype, monkeypat
     with torch.no_grad():
         cache = model(ROWS[:, :3], attention_mask=mask[:, :3]).cache
         steps = [model(ROWS[:, t, None], attention_mask=mask[:, : t + 1], cache=cache) for t in range(3, 26)]
-    tolerance = dict(rtol=0, atol=1e-4 if dtype == torch.float32 else 0.02)
+    tolerance = dict(rtol=0, atol={torch.float32: 1e-4, torch.float16: 0.02}.get(dtype, 0.16))
     torch.testing.assert_close(torch.cat([x.logits for x in steps], 1), expected[:, 3:], **tolerance)
     assert (calls.count("run_attention"), calls.count("run_memory")) == (3 * 23, 2 * 12)
 

@@ -21,11 +21,13 @@ from torch import Tensor, nn
 
 from fastweights.common.checks import check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, without_autocast
+from fastweights.layers.decoding import array, is_sharded
 from fastweights.layers.head_memory import HeadInputs
-from fastweights.ops.layout import join_time, known, take
+from fastweights.ops.fusing import kernels
+from fastweights.ops.layout import free_to_read, join_time, known, take
 from fastweights.ops.matrices import widened
-from fastweights.ops.state import State
-from fastweights.pretrained.sliding import Rotation
+from fastweights.ops.state import State, state_dtype
+from fastweights.pretrained.sliding import LEAST_SHARE, Rotation, kernel_fits
 
 # A pair loses one unit of priority in this many times the capacity.
 _PATIENCE = 8
@@ -41,11 +43,13 @@ class Scoring(NamedTuple):
     window: int
     sinks: Tensor  # as in `Attended`
 
-    def of_sink(self, q: Tensor) -> Tensor:
-        """The sink's score `[batch, time, query heads]`, as seen from the edge of a full window."""
-        keys = self.rotate(self.sinks.chunk(2, 2)[0], slice(1))
-        q = self.rotate(q, slice(self.window, self.window + 1)).unflatten(2, (keys.shape[2], -1))
-        return self.scale * (widened(q) * keys[:, :, :, None]).sum(-1).flatten(2)
+    def of_sink(self, q: Tensor, keys: Tensor) -> Tensor:
+        """The sink's score `[rows, time, group]`, as seen from the edge of a full window.
+
+        `q` is `[rows, time, group, size]`, and the sink's `keys` are `[rows, time or 1, 1, size]`.
+        """
+        q, keys = self.rotate(q, slice(self.window, self.window + 1)), self.rotate(keys, slice(1))
+        return self.scale * (widened(q) * keys).sum(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,14 +101,17 @@ class KeptPairs(FastWeightLayer):
             return y.transpose(1, 2).index_select(1, self.chosen).flatten(0, 1)
 
         with without_autocast(x.q.device):
-            worth = (x.leaving.detach().flatten(2).to(self.gate.dtype) @ self.gate).mT.flatten(0, 1)
+            worth = x.leaving.detach().flatten(2).to(self.gate.dtype) @ self.gate
+        if table is not None and (stepped := self._fused_step(x, scoring, table, worth)):
+            return stepped
         pairs = own(x.leaving, of_pairs=True)
         pairs = pairs.bfloat16() if pairs.dtype == torch.float32 else pairs
         leaves = x.q.new_ones(batch, time, dtype=torch.bool) if x.mask is None else x.mask
         leaves = leaves.repeat_interleave(heads, 0)
-        worth = worth.where(leaves & self.writes, -torch.inf)
+        worth = worth.mT.flatten(0, 1).where(leaves & self.writes, -torch.inf)
         # The sink's score and its share give the log of the window's denominator.
-        q, mass = own(x.q), own(scoring.of_sink(x.q) - x.sink_share) - self.bias.repeat(batch, 1)[:, None]
+        q, share, sinks = own(x.q), own(x.sink_share), own(scoring.sinks, of_pairs=True)
+        mass = scoring.of_sink(q, sinks[:, :, :1]) - share - self.bias.repeat(batch, 1)[:, None]
 
         held = Table(pairs[:, :0], worth[:, :0], worth[:, :0].int())
         held = held if table is None else table._map(lambda y: y.flatten(0, 1))
@@ -123,9 +130,35 @@ class KeptPairs(FastWeightLayer):
             return y.unflatten(2, (-1, self.group)).index_copy(2, self.chosen, rows).flatten(2, 3)
 
         output = put_back(x.output, torch.addcmul(far, near_share[..., None], own(x.output)))
-        lower = near_share.to(x.sink_share.dtype).clamp(min=1e-20).log()
-        x = x._replace(output=output, sink_share=put_back(x.sink_share, own(x.sink_share) + lower))
+        lower = near_share.to(x.sink_share.dtype).clamp(min=LEAST_SHARE).log()
+        x = x._replace(output=output, sink_share=put_back(x.sink_share, share + lower))
         return x, held._map(lambda y: y.unflatten(0, (batch, heads)))
+
+    def _fused_step(
+        self, x: HeadInputs, scoring: Scoring, table: Table, worth: Tensor
+    ) -> tuple[HeadInputs, Table] | None:
+        """`forward` for one decoded token on a CPU, or None unless all fits: the kernel checks no index."""
+        (rotate, scale, window, sinks), reach = scoring, max(self.reach, scoring.window)
+        if not (self.writes and x.mask is None and x.reset is None) or is_sharded(self):
+            return None
+        if x.q.dtype == torch.float16 or not kernel_fits(x.q, x.leaving, sinks, rotate, reach):
+            return None
+        kernel, chosen, bias, held = kernels("heads"), array(self.chosen), self.bias, (*vars(table).values(),)
+        (batch, _, query_heads, size), wide = x.q.shape, state_dtype(x.q.dtype)
+        places = batch, len(chosen), table.worth.shape[-1]
+        types = wide if wide == torch.float64 else torch.bfloat16, wide, torch.int32, wide, wide
+        shapes = (*places, 2, size), places, places, (batch, 1, len(chosen)), (len(chosen), self.group)
+        if (
+            [(y.dtype, y.shape) for y in (*held, worth, bias)] != list(zip(types, shapes, strict=True))
+            or (x.output.shape, x.sink_share.shape) != (x.q.shape, x.q.shape[:3])
+            or not 0 <= chosen.min() <= chosen.max() < x.leaving.shape[2] // 2 == query_heads // self.group
+        ):
+            return None
+        settings = _PATIENCE * self.capacity, window, reach, float(scale), LEAST_SHARE
+        keeping, turns = kernel.Keeping(chosen, array(bias), *settings), (rotate.cos, rotate.sin)
+        output, share, after = kernel.run_kept(keeping, self.capacity, (sinks, *x[:4]), turns, worth, held)
+        x = x._replace(output=output.to(x.output.dtype), sink_share=share.to(x.sink_share.dtype))
+        return x, Table(*after)
 
     def _attend(
         self,
@@ -154,20 +187,40 @@ class KeptPairs(FastWeightLayer):
         visible = arrival[:, None] <= now.masked_fill(~leaves, -(2**31))[..., None]
         visible &= visible.cumsum(2, dtype=torch.int32) <= self.capacity
 
+        reach = max(self.reach, scoring.window)
+        key_at = position + (reach - scoring.window)
+        if not known((key_at.amin(1) >= now[:, -1]).all()):
+            key_at, order = key_at.sort(1)
+            pairs, visible = take(pairs, order), visible.gather(2, order[:, None].expand_as(visible))
+
         # One extra pair, which is all zeros, stands for the window. It goes last.
         k, v = F.pad(pairs, (0, 0, 0, 0, 0, 1)).to(q.dtype).split(1, 2)
-        rotate, reach = scoring.rotate, max(self.reach, scoring.window)
-        q, key_at = q * scoring.scale, F.pad(position + (reach - scoring.window), (0, 1), value=_QUERIES)
-        scores = _products(rotate(q, now + reach), rotate(k, key_at.clamp(0, reach + q.shape[1] - 1)))
-        if not known((key_at.amin(1) >= now[:, -1]).all()):
-            # Position 0 turns nothing, but some models scale there.
-            at_reach = _products(rotate(q, slice(reach, reach + 1)) * rotate.cos[0], k)
-            scores = at_reach.where(key_at[:, None, None] < now[..., None, None], scores)
+        key_at = F.pad(key_at, (0, 1), value=_QUERIES)
+        scores = _scores(q * scoring.scale, k, now, key_at, scoring.rotate, reach)
         hidden = F.pad(~visible, (0, 1)).to(scores.dtype)[:, :, None]
         scores.add_(hidden, alpha=torch.finfo(scores.dtype).min / 2)
         scores[..., -1] = mass
         shares = scores.softmax(3)
         return (shares.flatten(1, 2) @ v[:, :, 0]).view_as(q), shares[..., -1].clone(), held
+
+
+def _scores(q: Tensor, k: Tensor, now: Tensor, key_at: Tensor, rotate: Rotation, reach: int) -> Tensor:
+    """`_products`, with `q` at `now + reach`, and `k` at `key_at`, but no further back than `reach`.
+
+    If any key is further, they must come oldest first. Then only those that cross that line are scored twice.
+    """
+    always, ever = 0, k.shape[1] - 1
+    if free_to_read(key_at):
+        always, ever = int((key_at < now[:, :1]).sum(1).min()), int((key_at < now[:, -1:]).sum(1).max())
+    keys = rotate(k[:, always:], key_at[:, always:].clamp(0, reach + q.shape[1] - 1))
+    near = _products(rotate(q, now + reach), keys)
+    if not ever:
+        return near
+    # Position 0 turns nothing, but some models scale there.
+    far = _products(rotate(q, slice(reach, reach + 1)) * rotate.cos[0], k[:, :ever])
+    (far, if_far), (if_near, near) = far.tensor_split([always], 3), near.tensor_split([ever - always], 3)
+    crossing = if_far.where(key_at[:, None, None, always:ever] < now[..., None, None], if_near)
+    return torch.cat([far, crossing, near], 3)
 
 
 def _products(q: Tensor, k: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from fastweights.layers.decoding import can_fuse
 from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Lookback, join_time, take
 from fastweights.ops.matrices import widened
-from fastweights.ops.state import State
+from fastweights.ops.state import State, map_tensors
 
 # A long call goes in spans of this many tokens, each with positions of its own.
 SPAN = 1024
@@ -27,6 +27,8 @@ SPAN = 1024
 _QUERIES = 64
 # Fused attention needs a head's size to be a multiple of 8, so the sink's one channel takes as many.
 _SINK_CHANNELS = 8
+# A share of attention is raised to this before its log is taken.
+LEAST_SHARE = 1e-20
 
 
 class Rotation:
@@ -156,12 +158,13 @@ def attend(
         before = Window(pairs.new_zeros(batch, window, *pairs.shape[2:]), pairs[:, :1])
     stream = torch.cat([before.latest.to(pairs.dtype), pairs], 1)
     ages, sinks = None, before.sink.to(pairs.dtype)
-    if time == 1 and places.youngest and _kernel_fits(q, stream, sinks, rotate):
-        x = map(widened, (q, stream, sinks))
-        table = widened(rotate.cos[: window + 1]), widened(rotate.sin[: window + 1])
-        output, share = kernels("heads").run_attention(*x, places.ages, table, scale, keeps_sink)
+    if time == 1 and places.youngest and kernel_fits(q, stream, sinks, rotate, stream.shape[1] - 1):
+        x, table = (q, stream, sinks), (rotate.cos, rotate.sin)
+        if q.dtype == torch.float16:
+            x, table = map_tensors(widened, (x, (rotate.cos[: window + 1], rotate.sin[: window + 1])))
+        output, share = kernels("heads").run_attention(*x, places.ages, table, scale, keeps_sink, LEAST_SHARE)
         after = Window(stream[:, 1:], sinks)
-        return Attended(output.to(q.dtype), _logarithm(share), stream[:, :1], sinks, after)
+        return Attended(output.to(q.dtype), share, stream[:, :1], sinks, after)
     if places.youngest < window:
         ages = places.lookback(q.device).ages
         starts = torch.arange(1, time + 1, device=q.device) - ages
@@ -181,20 +184,22 @@ def attend(
     return Attended(output, share, stream[:, :time], sinks, after)
 
 
-def _kernel_fits(q: Tensor, stream: Tensor, sink: Tensor, rotate: Rotation) -> bool:
-    """Whether the CPU's kernel takes this decoded token. It checks no index."""
+def kernel_fits(q: Tensor, pairs: Tensor, sink: Tensor, rotate: Rotation, furthest: int) -> bool:
+    """Whether the CPU's kernels take this decoded token, and positions to `furthest`. They check no index."""
+    (batch, _, query_heads, size), lines = q.shape, pairs.shape[2]
     return (
         can_fuse("auto", widened(q))
-        and q.dtype == stream.dtype == rotate.cos.dtype
-        and q.shape[3] % (2 * kernels("vectors").LANES) == 0
-        and sink.shape == (len(q), 1, stream.shape[2], q.shape[3])
-        and rotate.cos.shape[1] == q.shape[3]
-        and len(rotate.cos) >= stream.shape[1]
+        and q.dtype == pairs.dtype == sink.dtype == rotate.cos.dtype == rotate.sin.dtype
+        and size % (2 * kernels("vectors").LANES) == 0 == 2 * query_heads % lines
+        and sink.shape == (batch, 1, lines, size) == (pairs.shape[0], 1, lines, pairs.shape[3])
+        and rotate.cos.shape == rotate.sin.shape
+        and rotate.cos.shape[1] == size
+        and rotate.cos.shape[0] > furthest
     )
 
 
 def _logarithm(share: Tensor) -> Tensor:
-    return widened(share).clamp(min=1e-7 if share.dtype == torch.float16 else 1e-20).log()
+    return widened(share).clamp(min=1e-7 if share.dtype == torch.float16 else LEAST_SHARE).log()
 
 
 def _moved_on(stream: Tensor, before: Window, sinks: Tensor, places: Places) -> Window:

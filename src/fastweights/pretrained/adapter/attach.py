@@ -155,7 +155,7 @@ def attach_memory(
         settings = head_settings(base, seen[0].shape, key_sizes, window, shared | of_heads)
         branches = make_branches(base, settings)
         for branch in branches:
-            branch.align(seen[branch.block].far_pairs(1, _ALIGNING_TOKENS))
+            branch.align(seen[branch.block].far_attention(1, _ALIGNING_TOKENS).drawn_pairs())
     else:
         memory = dict(heads=4, convolution_size=4) | shared | of_block
         settings = dict(

@@ -73,31 +73,8 @@ class Seen(NamedTuple):
         """The query heads, the key heads, and a head's size."""
         return self.q.shape[2], self.pairs.shape[2] // 2, self.q.shape[3]
 
-    def far_pairs(self, window: int, count: int) -> tuple[Tensor, ...]:
-        """For `HeadMemory.align`: about `count` queries of each row, each with a pair from beyond `window`.
-
-        The pair is drawn by the query's attention. The call must have had a window that spans its text.
-        """
-        places, far, _ = self._far_attention(window, count)
-        k, v = (x.repeat_interleave(self.q.shape[2] // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
-        q, weight = self.q[:, places], far.cumsum_(-1)[..., -1:]
-        # An even spread of quantiles in place of random ones, so that the result repeats.
-        quantiles = (places * 0.618034 % 1)[:, None, None]
-        drawn = torch.searchsorted(far, weight * quantiles).expand_as(q)
-        return tuple(x.flatten(0, 1) for x in (q, k.gather(1, drawn), v.gather(1, drawn), weight[..., 0]))
-
-    def far_use(self, window: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For the gates of `KeptPairs`: how about `count` queries use each pair from beyond `window`.
-
-        Returns the pairs `[tokens, 2 × heads × size]`, the sums of their squared attention
-        `[tokens, query heads]`, and `[tokens]`, the attention that they would get if it were even.
-        """
-        places, far, is_far = self._far_attention(window, count)
-        even = (is_far[:, 0] / places[:, None]).sum(0).repeat(len(far))
-        return self.pairs.flatten(2).flatten(0, 1), far.square_().sum(1).mT.flatten(0, 1), even
-
-    def _far_attention(self, window: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Some queries' places, their attention `[batch, queries, heads, time]` beyond `window`, its mask."""
+    def far_attention(self, window: int, count: int) -> "FarAttention":
+        """For about `count` queries of each row. The call must have had a window that spans its text."""
         (time, heads), device = self.q.shape[1:3], self.q.device
         k = self.pairs.chunk(2, 2)[0].repeat_interleave(2 * heads // self.pairs.shape[2], 2)
         places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
@@ -106,7 +83,37 @@ class Seen(NamedTuple):
         distance = places[:, None, None] - keys
         seen = (distance >= 0) & (distance < (self.own_window or time))
         is_far = seen & (distance >= window) & (keys > 0)
-        return places, (scores * self.scale).masked_fill_(~seen, -torch.inf).softmax(-1).mul_(is_far), is_far
+        shares = (scores * self.scale).masked_fill_(~seen, -torch.inf).softmax(-1).mul_(is_far)
+        return FarAttention(self.q[:, places], self.pairs, places, shares, is_far)
+
+
+class FarAttention(NamedTuple):
+    """How some queries attend to the pairs beyond a window."""
+
+    q: Tensor
+    pairs: Tensor
+    places: Tensor  # `[queries]`
+    shares: Tensor  # `[batch, queries, heads, time]`, zero inside the window
+    is_far: Tensor  # `[queries, 1, time]`
+
+    def drawn_pairs(self) -> tuple[Tensor, ...]:
+        """For `HeadMemory.align`: each query, with a pair that is drawn by its attention."""
+        q, sums = self.q, self.shares.cumsum(-1)
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
+        # An even spread of quantiles in place of random ones, so that the result repeats.
+        quantiles = (self.places * 0.618034 % 1)[:, None, None]
+        drawn = torch.searchsorted(sums, sums[..., -1:] * quantiles).expand_as(q)
+        weight = sums[..., -1].clone()
+        return tuple(x.flatten(0, 1) for x in (q, k.gather(1, drawn), v.gather(1, drawn), weight))
+
+    def use(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For the gates of `KeptPairs`: how the queries use each pair.
+
+        Returns the pairs `[tokens, 2 × heads × size]`, the sums of their squared attention
+        `[tokens, query heads]`, and `[tokens]`, the attention that they would get if it were even.
+        """
+        even = (self.is_far[:, 0] / self.places[:, None]).sum(0).repeat(len(self.q))
+        return self.pairs.flatten(2).flatten(0, 1), self.shares.square().sum(1).mT.flatten(0, 1), even
 
 
 class HeadBranch(Branch):
@@ -141,7 +148,7 @@ class HeadBranch(Branch):
         return (memory for memory in self.memories if isinstance(memory, HeadMemory))
 
     def align(self, samples: Sequence[Tensor]) -> None:
-        """`samples` are from `Seen.far_pairs`."""
+        """`samples` are from `FarAttention.drawn_pairs`."""
         for memory in self:
             memory.align(*samples)
 

@@ -44,9 +44,10 @@ class Lessons:
         self.targets.append(target)
         self.scorings.append(Scoring(seen.rotate, seen.scale, window, near.window.sink))
         if len(self.far_pairs) < _ALIGNING_SAMPLES:
-            self.far_pairs.append(tuple(x.cpu() for x in seen.far_pairs(window, _ALIGNING_QUERIES)))
+            far = seen.far_attention(window, _ALIGNING_QUERIES)
+            self.far_pairs.append(tuple(x.cpu() for x in far.drawn_pairs()))
             if self.keeps_pairs:
-                self.far_use.append(tuple(x.cpu() for x in seen.far_use(window, _ALIGNING_QUERIES)))
+                self.far_use.append(tuple(x.cpu() for x in far.use()))
 
     def on_device(self, index: int, branch: HeadBranch) -> HeadInputs:
         device = next(branch.parameters()).device
@@ -56,7 +57,9 @@ class Lessons:
     def attend_to_kept(self, branch: HeadBranch) -> None:
         """Adds the kept pairs to the window's outputs, so that the memories learn only what is still lost."""
         for index, scoring in enumerate(self.scorings):
-            x = branch.with_kept(self.on_device(index, branch), scoring)[0]
+            # Without pairs, only the sink's share changes, and it can do so where it is.
+            x = self.on_device(index, branch) if branch.kept else self.inputs[index]
+            x = branch.with_kept(x, scoring)[0]
             self.inputs[index] = HeadInputs(*map_tensors(Tensor.cpu, tuple(x)))
 
 
