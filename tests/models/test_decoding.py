@@ -11,7 +11,8 @@ from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from transformers import CompileConfig
 
-from fastweights.layers import WindowAttention, decoding
+from fastweights.layers import WindowAttention, functional
+from fastweights.layers.decoding import rows
 from fastweights.layers.norm import RMSNorm
 from fastweights.ops.cpu import attention, step
 from fastweights.ops.cpu import launch as launcher
@@ -42,9 +43,9 @@ def launches(monkeypatch):
 
     for module in (attention, launcher, step):
         monkeypatch.setattr(module, "launch", spy)
-    decoding._kernel.cache_clear()  # It keeps the `launch` that it met first.
+    rows._kernel.cache_clear()  # It keeps the `launch` that it met first.
     yield counts
-    decoding._kernel.cache_clear()
+    rows._kernel.cache_clear()
 
 
 def close(actual, expected):
@@ -81,7 +82,8 @@ def test_token_by_token_equals_all_at_once(case, launches):
     close(torch.cat(logits, 1)[real], whole.logits[:, 3:][real])
     close(*(model(ids[:, :5], cache=each).logits for each in (cache, whole.cache)))
     assert launches["project"] and bool(launches["attend"]) == (case not in ("lmm", "hope"))
-    assert bool(launches["recall"]) == case.startswith("mac")
+    assert bool(launches["recall"]) == bool(launches["convolve"]) == case.startswith("mac")
+    assert bool(launches["self_modifying_step"]) == (case == "hope")
 
 
 @pytest.mark.parametrize("case", ["mac", "mag", "full"])
@@ -148,12 +150,12 @@ def test_the_small_kernels_equal_torch_at_any_width(width, dtype, launches):
     x, y, z = torch.randn(3, 2, 1, width, dtype=dtype)
     z[0, 0, :2] = torch.tensor([-1e4, 1e4])
     for found, expected in [
-        (decoding.project(linear, x.numpy()), linear(x)),
-        (decoding.normed(norm, x.numpy()), norm(x)),
-        (decoding.swiglu(torch.cat([z, x], -1).numpy()), F.silu(z) * x),
-        (decoding.blend(x.numpy(), y.numpy(), z.numpy()), torch.lerp(x, y, z.sigmoid())),
+        (functional.project(linear, x, "auto"), linear(x)),
+        (functional.normed(norm, x, "auto"), norm(x)),
+        (torch.from_numpy(rows.swiglu(torch.cat([z, x], -1).numpy())), F.silu(z) * x),
+        (functional.blend(x, y, z, "auto"), torch.lerp(x, y, z.sigmoid())),
     ]:
-        torch.testing.assert_close(torch.from_numpy(found), expected)
+        torch.testing.assert_close(found, expected)
     assert launches == dict(project=1, rms_norm=1, swiglu=1, blend=1)
 
 
@@ -201,6 +203,16 @@ def test_what_is_done_to_a_projection_or_a_norm_applies_to_a_decoded_token(case,
     logits = decode(model, ids)
     close(logits, model(ids).logits[:, 3:])
     assert launches["attend"] == 8 and not torch.allclose(logits, unchanged)
+
+
+@pytest.mark.parametrize("case", ["lmm", "hope"])
+def test_a_projection_that_a_hook_cuts_short_is_refused(case):
+    model, ids = model_for(case), torch.randint(32, (1, 4))
+    cache = model(ids[:, :3]).cache
+    memory = next(module for module in model.modules() if hasattr(module, "qkv"))
+    memory.qkv.register_forward_hook(lambda _, __, y: y[..., :16])
+    with pytest.raises(ValueError, match="the memory's projections must give"):
+        model(ids[:, 3:], cache=cache)
 
 
 def test_hooks_on_a_convolution_and_on_all_modules_see_a_decoded_token():

@@ -260,14 +260,18 @@ def test_a_whole_layer_in_float32_is_near_its_float64_reference(kind):
 @pytest.fixture
 def fused_steps(monkeypatch):
     """For each call with one token, whether the step's kernel took it."""
-    taken, step = [], neural_memory._fused_step
+    taken = []
 
-    def spy(*arguments):
-        result = step(*arguments)
-        taken.append(result is not None)
-        return result
+    def watch(step):
+        def spy(*arguments):
+            result = step(*arguments)
+            taken.append(result is not None)
+            return result
 
-    monkeypatch.setattr(neural_memory, "_fused_step", spy)
+        return spy
+
+    for kind in (NeuralMemory, SelfModifyingMemory):
+        monkeypatch.setattr(kind, "_step", watch(kind._step))
     return taken
 
 
@@ -281,25 +285,31 @@ def fused_steps(monkeypatch):
         dict(objective="dot_product", decay_to="zero"),
         dict(momentum=False, decay=False, convolution_size=2),
         dict(writes=False),
+        dict(head_size=32),
+        dict(projection_chunk_size=4),
+        dict(projection_chunk_size=3, objective="squared_error", expansion=3),
+        dict(projection_chunk_size=5, writes=False),
     ],
     ids=str,
 )
 @torch.no_grad()
 def test_the_fused_step_equals_the_reference(fused_steps, options):
-    layer = perturb(NeuralMemory(32, 2, chunk_size=4, **options)).double()
+    kind = SelfModifyingMemory if "projection_chunk_size" in options else NeuralMemory
+    layer = perturb(kind(32, 2, chunk_size=4, **options)).double()
     x, mask = torch.randn(2, 14, 32, dtype=torch.float64), torch.ones(2, 14, dtype=torch.bool)
     mask[0, :2] = False  # The rows end their chunks at different times.
     y, state = layer(x[:, :3], mask=mask[:, :3])
-    outputs = [y]
+    outputs, traces = [y], []
     for token in x[:, 3:].split(1, 1):
         before = deepcopy(state_tensors(state))
-        y, following = layer(token, state)
+        y, following, trace = layer(token, state, return_trace=True)
         identical(state_tensors(state), before)
-        outputs, state = [*outputs, y], following
+        outputs, state, traces = [*outputs, y], following, [*traces, trace]
     assert fused_steps == [True] * 11
     layer.backend = "reference"
-    expected, end = layer(x, mask=mask)
+    expected, end, trace = layer(x, mask=mask, return_trace=True)
     close((torch.cat(outputs, 1), state_tensors(state)), (expected, state_tensors(end)))
+    close(state_tensors(neural_memory.join_traces(traces)), [field[:, 3:] for field in state_tensors(trace)])
 
 
 @pytest.mark.parametrize("name", ["qkv", "convolution", "gates", "gates.strength", "norm", "output"])

@@ -4,7 +4,8 @@ from fastweights.layers.attention import PersistentMemory, WindowAttention
 from fastweights.layers.base import Level, writes_disabled
 from fastweights.layers.continuum import ContinuumMemory
 from fastweights.layers.error_memory import ErrorMemory
-from fastweights.layers.neural_memory import MemoryTrace, NeuralMemory
+from fastweights.layers.memory_state import MemoryTrace
+from fastweights.layers.neural_memory import NeuralMemory
 from fastweights.layers.self_modifying import SelfModifyingMemory
 
 __all__ = [

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_sizes
 from fastweights.layers.base import Level, check_heads, check_input, check_state
-from fastweights.layers.decoding import Decoder, array, parts, project
-from fastweights.layers.rotary import Turns, frequencies, rotate, still_channels, table, turns
-from fastweights.ops.fusing import kernels
+from fastweights.layers.decoding import attention as decoding
+from fastweights.layers.functional import FollowsBackend
+from fastweights.layers.rotary import Turns, rotate, still_channels, table, turns
 from fastweights.ops.layout import Lookback, checked_flags, zero_padding
 from fastweights.ops.spoiling import latest, lengths, none_of, spoil
 from fastweights.ops.state import State, state_dtype
@@ -47,7 +46,7 @@ class AttentionState(State):
         return self._age.shape[0]
 
 
-class WindowAttention(Decoder):
+class WindowAttention(FollowsBackend):
     """Causal attention with rotary positions, at a cost of O(time × window).
 
     Args:
@@ -118,8 +117,11 @@ class WindowAttention(Decoder):
         if state is not None:
             check_state(state, self._description, batch)
             if time == 1 and batch:
-                if mask is None and reset is None and self._can_fuse(x, state._history, prefix, context):
-                    return self._fused_step(x, state, prefix, context)
+                ordinary = mask is None and reset is None
+                if ordinary and (
+                    stepped := decoding.attend(self, x, state._history, state._age, prefix, context)
+                ):
+                    return stepped[0], AttentionState(*stepped[1:], self._description)
                 return self._step(x, state, mask, reset, prefix, context)
         age = torch.zeros(batch, dtype=torch.long, device=x.device) if state is None else state._age
         lookback = Lookback(age, time, mask, reset)
@@ -177,26 +179,6 @@ class WindowAttention(Decoder):
         before = _pad_time(history, after.shape[1] - history.shape[1], 0)
         after = torch.where(mask.view(-1, 1, 1, 1, 1, 1), after, before)
         return zero_padding(y, mask), self._state(after, age + mask[:, 0])
-
-    def _can_fuse(self, x: Tensor, history: Tensor, prefix: Tensor | None, context: Tensor | None) -> bool:
-        given = [each for each in (prefix, context) if each is not None]
-        return self._fuses(x, history, *given) and self.dim // self.heads % kernels("vectors").LANES == 0
-
-    def _fused_step(
-        self, x: Tensor, state: AttentionState, prefix: Tensor | None, context: Tensor | None
-    ) -> tuple[Tensor, AttentionState]:
-        """`_step` for a real token on a CPU."""
-        linear, token, window, size = parts(self), array(x), self.window_size, self.dim // self.heads
-        sources = token if context is None else np.concatenate([token, array(context)], 1)
-        y, history, age = kernels("attention").run(
-            project(linear["query"], token),
-            project(linear["key_value"], sources),
-            None if prefix is None else project(linear["key_value"], array(prefix)),
-            array(state._history),
-            array(state._age),
-            *_kernel_tables(x, window or 0, sources.shape[1], size),
-        )
-        return torch.from_numpy(project(linear["output"], y)), AttentionState(history, age, self._description)
 
     def _keys_and_values(self, x: Tensor) -> Tensor:
         return self.key_value(x).unflatten(-1, (2, self.heads, self.dim // self.heads))
@@ -261,16 +243,6 @@ def _window_positions(
     like = torch.empty(0, dtype=dtype, device=device)
     cos, sin = turns(like, -lags.clamp(min=0)[:, None], size)
     return lags, Turns(torch.where(lags[:, None] < 0, still_channels(like, size), cos), sin)
-
-
-@table
-def _kernel_tables(
-    dtype: torch.dtype, device: torch.device, window: int, sources: int, size: int
-) -> tuple[np.ndarray, ...]:
-    """The frequencies, and the cosines and sines of a window's keys. A `window` of 0 is none."""
-    like = torch.empty(0, dtype=dtype, device=device)
-    turn = _window_positions(like, window, sources, 0, size)[1]
-    return array(frequencies(like, size)), array(turn.cos), array(turn.sin)
 
 
 def _rotate_by_age(q: Tensor, stream: Tensor, ages: Tensor) -> tuple[Tensor, Tensor]:

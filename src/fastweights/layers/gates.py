@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.functional import project
 from fastweights.ops.backends import Backend
 from fastweights.ops.state import state_dtype
 
@@ -18,7 +19,9 @@ MAX_MOMENTUM = 0.8
 # The share of the sigmoid's range that maps to a strength of exactly zero.
 DEAD_ZONE = 0.05
 CLOSED_LOGIT = math.log(DEAD_ZONE / (1 - DEAD_ZONE))
-_FEATURES = 64
+# A self-modifying gate memory's own values are held below this.
+GATE_BOUND = 4.0
+FEATURES = 64
 STRENGTH_BIAS, FORGETTING_BIAS = 0.0, -5.0
 
 
@@ -65,8 +68,8 @@ class Gates(nn.Module):
     ) -> None:
         super().__init__()
         self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
-        self.features = nn.Linear(dim, _FEATURES)
-        self.convolution = CausalConvolution(_FEATURES, context)
+        self.features = nn.Linear(dim, FEATURES)
+        self.convolution = CausalConvolution(FEATURES, context)
         self.strength = _Logit(heads, bias=STRENGTH_BIAS)
         self.momentum = _Logit(heads, bias=-2.0) if momentum else None
         self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
@@ -83,7 +86,8 @@ class Gates(nn.Module):
         backend: Backend = "auto",
     ) -> tuple[GateValues, Tensor]:
         """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
-        features, history = self.convolution.activated(self.features(x), history, mask, reset, backend)
+        features = project(self.features, x, backend)
+        features, history = self.convolution.activated(features, history, mask, reset, backend)
         logit = self.strength(features)
         strength = write_strength(logit)
         log_momentum = log_retention = None
@@ -103,12 +107,12 @@ class _Logit(nn.Module):
     def __init__(self, heads: int, bias: float) -> None:
         super().__init__()
         self.initial_bias = bias
-        self.weight = nn.Parameter(torch.empty(heads, _FEATURES))
+        self.weight = nn.Parameter(torch.empty(heads, FEATURES))
         self.bias = nn.Parameter(torch.empty(heads))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=0.5 * _FEATURES**-0.5)
+        nn.init.normal_(self.weight, std=0.5 * FEATURES**-0.5)
         nn.init.constant_(self.bias, self.initial_bias)
 
     def forward(self, features: Tensor) -> Tensor:

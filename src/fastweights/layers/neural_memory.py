@@ -4,15 +4,14 @@
     x ─ `Gates` ─ θ, η, β ────────────────────────────────────┴ `ops.memory_scan` ─ norm, output gate ─ y
 
 `MemoryLayer` is everything around the scan, which Hope's memory shares. `NeuralMemory` adds the gates and the
-scan. `_fused_step`, at the end, is the same layer for one decoded token on a CPU.
+scan.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,56 +19,21 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.decoding import array, can_fuse, is_sharded, parts, project
-from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, Gates, GateValues
-from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.layers.decoding.memory import Stepped, neural_step, recall
+from fastweights.layers.functional import project
+from fastweights.layers.gates import Gates, GateValues
+from fastweights.layers.memory_state import MemoryTrace, NeuralMemoryState
+from fastweights.layers.norm import RMSNorm
 from fastweights.layers.structure import draw_mlp, mlp_weights
-from fastweights.ops import MemoryState, fusing, memory_read
+from fastweights.ops import MemoryState, memory_read
 from fastweights.ops.backends import Backend, refusal
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
-from fastweights.ops.network import Objective, Start, Tokens, Update, flat
+from fastweights.ops.network import Objective, Tokens, Update
 from fastweights.ops.rule_checks import check_rule
 from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule
 from fastweights.ops.scan import check_objective, read_only, run_scan
-from fastweights.ops.state import State, Weights, where_rows
+from fastweights.ops.state import Weights
 from fastweights.ops.structure import ModuleStructure
-
-
-@dataclass(frozen=True, eq=False)
-class NeuralMemoryState(State):
-    """What a memory layer carries between calls: its `memory`, and the convolutions' last inputs."""
-
-    memory: MemoryState
-    _feeders: tuple[MemoryState, ...]  # the memories that make its keys, values and gates, if any
-    _qkv_history: Tensor | None
-    _gate_history: Tensor | None
-    _owner: str
-
-    def _rows(self) -> int:
-        return len(self.memory.position)
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryTrace(State):
-    """What a memory did at each token. Every field is `[batch, time, heads]`, and zero at padding.
-
-    Attributes:
-        surprise: the memory's loss on the token's key and value, before writing them. No gradient.
-        strength: the write's size, from 0 (no write, no decay) to 1. Training can penalise it.
-        lr: θ, the strength times the largest stable rate.
-        momentum: η.
-        forgetting: α = 1 − β.
-        strength_logit: what the strength is made from. The gate is closed below −2.94, where only this has
-            a gradient, so a loss on it can keep a margin or open the gate again.
-    """
-
-    surprise: Tensor
-    strength: Tensor
-    lr: Tensor
-    momentum: Tensor
-    forgetting: Tensor
-    strength_logit: Tensor
-
 
 # The reads, the state after them, the gates, and each token's surprise.
 Scanned = tuple[Tensor, NeuralMemoryState, GateValues, Tensor]
@@ -148,14 +112,16 @@ class MemoryLayer(FastWeightLayer):
             state = self._initial_state(len(x), prefix)
         check_state(state, self._description, len(x))
 
-        if x.shape[1] == 1 and not return_trace and (stepped := self._step(x, state, mask, reset)):
-            return stepped
+        if x.shape[1] == 1 and (stepped := self._step(x, state, mask, reset)):
+            y, state, fields = stepped
+            return (y, state, MemoryTrace(*map(torch.from_numpy, fields))) if return_trace else (y, state)
         outputs, traces = [], []
         for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
             piece = zero_padding(piece, real)
             read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
+            gate = F.silu(project(self.output_gate, piece, self.backend))
             outputs.append(
-                self.output(self.norm(read).flatten(2).to(piece.dtype) * F.silu(self.output_gate(piece)))
+                project(self.output, self.norm(read).flatten(2).to(piece.dtype) * gate, self.backend)
             )
             if trace is not None:
                 traces.append(trace)
@@ -164,7 +130,7 @@ class MemoryLayer(FastWeightLayer):
 
     def _step(
         self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, NeuralMemoryState] | None:
+    ) -> Stepped | None:
         """`forward` for one token by a faster way, if there is one."""
         return None
 
@@ -211,7 +177,7 @@ class MemoryLayer(FastWeightLayer):
     ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
         # Values are unit length too: the bounds on the gates hold only for bounded targets.
         qkv, history = self.convolution.activated(
-            self.qkv(x), state._qkv_history, mask, reset, self.backend, (3, self.heads)
+            project(self.qkv, x, self.backend), state._qkv_history, mask, reset, self.backend, (3, self.heads)
         )
         state = replace(state, _qkv_history=history)
         read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)
@@ -351,17 +317,18 @@ class NeuralMemory(MemoryLayer):
             yield self.place_gates, torch.zeros_like(self.place_gates)
         yield from super()._draw_parameters()
 
-    def _read(self, q: Tensor, memory: MemoryState) -> Tensor:
-        """`ops.memory_read`, for any structure."""
+    def _read(self, q: Tensor, memory: MemoryState, weights: Weights) -> Tensor:
+        """`ops.memory_read` with `weights` in place of the memory's own, for any structure."""
         if (structure := self._update.structure) is None:
-            return memory_read(q, memory)
-        q = q.transpose(1, 2).to(memory.weights[0].dtype)
-        return structure.apply(q, structure.split(memory.weights)).transpose(1, 2)
+            recalled = recall(q, weights, self.backend)
+            return memory_read(q, replace(memory, weights=weights)) if recalled is None else recalled
+        q = q.transpose(1, 2).to(weights[0].dtype)
+        return structure.apply(q, structure.split(weights)).transpose(1, 2)
 
     def _step(
         self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, NeuralMemoryState] | None:
-        return _fused_step(self, x, state, mask, reset)
+    ) -> Stepped | None:
+        return neural_step(self, x, state, mask, reset)
 
     def _write_and_read(
         self,
@@ -412,81 +379,3 @@ def _name(objective: Objective) -> str:
     return (
         objective if isinstance(objective, str) else getattr(objective, "__name__", type(objective).__name__)
     )
-
-
-def _fused_step(
-    layer: NeuralMemory, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, NeuralMemoryState] | None:
-    """`layer.forward` for `x` `[batch, 1, dim]` on a CPU, or None if the kernel does not fit.
-
-    Four projections and one kernel replace about two hundred operations. Hooks, adapters and quantisation on
-    the layer's `nn.Linear` modules apply, as `project` calls such a module. Of the other submodules it takes
-    the parameters alone, so it stands aside if one has a hook.
-    """
-    update = layer._update
-    if torch.is_grad_enabled() or not x.is_cpu or not update.is_built_in:
-        return None
-    part, start = parts(layer), Start.of(state.memory)
-    gates, norm, gate_part = part["gates"], part["norm"], parts(part["gates"])
-    convolutions = part["convolution"], gate_part["convolution"]
-    makers: list[Any] = [gate_part.get(name) for name in ("strength", "momentum", "forgetting")]
-    if is_sharded(layer) or fusing.has_hooks(norm, gates, *convolutions, *makers):
-        return None
-    taps = [convolution.weight for convolution in convolutions]
-    histories: list[Any] = [state._qkv_history, state._gate_history]
-    if any(each is None for each in (*taps, *histories)):
-        return None
-    logits = [maker and (maker.weight, maker.bias) for maker in makers]
-    parameters = [norm.weight, *taps, *[p for pair in logits for p in pair or ()]]
-    if not can_fuse(layer.backend, x, *parameters, *histories, *flat(start)):
-        return None
-    kernel = fusing.kernels("step")
-    if not _kernel_fits(layer, len(x), kernel.LANES, start, taps, histories):
-        return None
-    if (mask is not None and not mask.all()) or (reset is not None and reset.any()):
-        return None
-
-    token, (qkv_taps, gate_taps), (qkv_before, gate_before) = (
-        array(x),
-        map(array, taps),
-        map(array, histories),
-    )
-    y, qkv_after, gate_after = np.empty_like(token), np.empty_like(qkv_before), np.empty_like(gate_before)
-    strength, momentum, forgetting = [pair and kernel.Logit(*map(array, pair)) for pair in logits]
-    off = kernel.Logit(strength.weight[:0], strength.bias)
-    bounds = gates.max_lr, MAX_MOMENTUM, DEAD_ZONE, bool(layer.writes)
-    W, S = kernel.run(
-        update,
-        kernel.Convolution(project(part["qkv"], token), qkv_taps, qkv_before, qkv_after),
-        kernel.Convolution(project(gate_part["features"], token), gate_taps, gate_before, gate_after),
-        kernel.Gates(strength, momentum or off, forgetting or off, *bounds),
-        start,
-        kernel.Output(array(norm.weight), project(part["output_gate"], token), y, EPSILON),
-    )
-    memory = _moved_on(state.memory, W, S, update.chunk_size)
-    after = NeuralMemoryState(
-        memory, (), torch.from_numpy(qkv_after), torch.from_numpy(gate_after), state._owner
-    )
-    return torch.from_numpy(project(part["output"], y)), after
-
-
-def _kernel_fits(
-    layer: NeuralMemory, batch: int, lanes: int, start: Start, taps: list[Tensor], histories: list[Tensor]
-) -> bool:
-    """The kernel checks no index, so every shape must be as it expects."""
-    size, hidden = layer.head_size, start.weights[0].shape[-1]
-    layers = [(size, size)] if len(start.weights) == 1 else [(size, hidden), (hidden, size)]
-    shapes = [(batch, layer.heads, *each) for each in layers]
-    return (
-        layer.heads * size == layer.dim
-        and size % lanes == hidden % lanes == 0
-        and all([w.shape for w in matrices] == shapes for matrices in start)
-        and [h.shape for h in histories] == [(batch, w.shape[0] - 1, w.shape[1]) for w in taps]
-    )
-
-
-def _moved_on(memory: MemoryState, weights: Weights, momentum: Weights, chunk_size: int) -> MemoryState:
-    ends = [(start + 1) % chunk_size for start in memory.position.tolist()]
-    position = torch.from_numpy(np.array(ends, np.int64))
-    anchor = memory.anchor if all(ends) else where_rows(position == 0, weights, memory.anchor)
-    return MemoryState(weights, momentum, anchor, memory.initial_weights, position)

@@ -16,8 +16,18 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import Level, check_heads
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.gates import DEAD_ZONE, FORGETTING_BIAS, STRENGTH_BIAS, GateValues, write_strength
-from fastweights.layers.neural_memory import MemoryLayer, NeuralMemoryState, Scanned
+from fastweights.layers.decoding.memory import Stepped, self_modifying_step
+from fastweights.layers.functional import project
+from fastweights.layers.gates import (
+    DEAD_ZONE,
+    FORGETTING_BIAS,
+    GATE_BOUND,
+    STRENGTH_BIAS,
+    GateValues,
+    write_strength,
+)
+from fastweights.layers.memory_state import NeuralMemoryState
+from fastweights.layers.neural_memory import MemoryLayer, Scanned
 from fastweights.layers.norm import EPSILON, normalize
 from fastweights.layers.structure import draw_mlp, mlp_weights
 from fastweights.ops import MemoryState, autograd, fusing, memory_read
@@ -121,6 +131,11 @@ class SelfModifyingMemory(MemoryLayer):
     def _first_weights(self) -> list[Weights]:
         return [tuple(self.initial_weights), tuple(self.key_value_weights), (self.gate_weights,)]
 
+    def _step(
+        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
+    ) -> Stepped | None:
+        return self_modifying_step(self, x, state, mask, reset)
+
     def _write_and_read(
         self,
         x: Tensor,
@@ -166,7 +181,7 @@ class _GateContext(nn.Module):
         reset: Tensor | None,
         backend: Backend = "auto",
     ) -> tuple[Tensor, Tensor]:
-        return self.convolution.activated(self.features(x), history, mask, reset, backend)
+        return self.convolution.activated(project(self.features, x, backend), history, mask, reset, backend)
 
 
 def check_self_modifying(depth: int, projection_chunk_size: object, objective: object) -> None:
@@ -177,10 +192,6 @@ def check_self_modifying(depth: int, projection_chunk_size: object, objective: o
 
 
 # The terms of the equations. Vectors are `[batch, time, heads, dim]`.
-
-
-# A gate memory's own values are held below this.
-GATE_BOUND = 4.0
 
 
 class Inputs(NamedTuple):
@@ -290,7 +301,7 @@ def reference_scan(
 
         memories = written if mask is None else _choose(mask[:, t], written, memories)
         y = memory_read(q, memories.main)
-        results.append((y, gates.strength_logit, gates.lr, gates.log_retention, surprise[:, None]))
+        results.append((y, gates.strength_logit, gates.lr, gates.log_retention, surprise))
     y, logit, lr, log_retention, surprise = (
         zero_padding(torch.cat(x, 1), mask) for x in zip(*results, strict=True)
     )

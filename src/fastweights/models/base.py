@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -30,7 +29,7 @@ from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
 from fastweights.layers import ErrorMemory, MemoryTrace
 from fastweights.layers.base import FastWeightLayer, repeat_writes_in_backward
-from fastweights.layers.decoding import Decoder, array, is_plain, normed, parts, project, swiglu
+from fastweights.layers.functional import FollowsBackend, normed, project, swiglu_network
 from fastweights.layers.norm import RMSNorm
 from fastweights.models.backend import set_backend
 from fastweights.models.cache import NOTHING_READ, CacheContent, MemoryCache
@@ -40,9 +39,6 @@ from fastweights.models.packing import packed_starts
 from fastweights.models.provenance import Identity, Provenance
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
-
-# 2 MB of float32, and enough tokens for a matrix product to be efficient.
-_HIDDEN_IN_CACHE, _FEWEST_TOKENS = 2**19, 512
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
@@ -68,7 +64,7 @@ class SelfInitialised(nn.Module):
         raise NotImplementedError
 
 
-class Block(GradientCheckpointingLayer, Decoder):
+class Block(GradientCheckpointingLayer, FollowsBackend):
     """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
 
     Its first state is None. So is its trace, unless it `has_trace` and is `traced`.
@@ -82,32 +78,7 @@ class Block(GradientCheckpointingLayer, Decoder):
         self.down = nn.Linear(hidden_size, dim, bias=False)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        if self._fuses(x):
-            part = parts(self)
-            hidden = swiglu(project(part["up"], normed(part["feed_forward_norm"], array(x))))
-            return torch.from_numpy(project(part["down"], hidden))
-        if not self._goes_in_slices(x):
-            return self._swiglu(x)
-        tokens = max(_HIDDEN_IN_CACHE // self.up.out_features, _FEWEST_TOKENS)
-        return torch.cat([self._swiglu(piece) for piece in x.flatten(0, 1).split(tokens)]).view(x.shape)
-
-    def _goes_in_slices(self, x: Tensor) -> bool:
-        """Whether to take a few tokens at a time, so that the hidden layer stays in a CPU's cache.
-
-        Autograd keeps all of that layer anyway, and a hook or an adapter should see one call.
-        """
-        if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return False
-        plain = (
-            is_plain(self.feed_forward_norm, RMSNorm)
-            and is_plain(self.up, nn.Linear)
-            and is_plain(self.down, nn.Linear)
-        )
-        return plain and x.shape[0] * x.shape[1] > _FEWEST_TOKENS
-
-    def _swiglu(self, x: Tensor) -> Tensor:
-        gate, value = self.up(self.feed_forward_norm(x)).chunk(2, -1)
-        return self.down(F.silu(gate) * value)
+        return swiglu_network(self.feed_forward_norm, self.up, self.down, x, self._backend)
 
 
 _OWN_CACHE = "pass a cache that this model returned, or None to start afresh"
@@ -131,7 +102,7 @@ class BackboneOutput(ModelOutput):
     traces: tuple[MemoryTrace, ...] | None = None
 
 
-class Backbone(PreTrainedModel, Decoder):
+class Backbone(PreTrainedModel, FollowsBackend):
     """A model without its language-model head. Its parameters have the same names with the head."""
 
     config: Config
@@ -191,7 +162,7 @@ class Backbone(PreTrainedModel, Decoder):
     def memory_backend(self, backend: Backend) -> None:
         set_backend(self, backend)
         for module in self.modules():
-            if isinstance(module, Decoder):
+            if isinstance(module, FollowsBackend):
                 module._backend = backend
         self.config.memory_backend = self._memory_backend = backend
 
@@ -266,7 +237,7 @@ class Backbone(PreTrainedModel, Decoder):
             new_states.append(state)
             if trace is not None:
                 traces.append(trace)
-        x = torch.from_numpy(normed(self.norm, array(x))) if self._fuses(x) else self.norm(x)
+        x = normed(self.norm, x, self._backend)
         if (errors := self.error_memory) is not None:
             with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
                 table = self.embed_tokens.weight.to(x.device)
@@ -470,7 +441,7 @@ class CausalLM(Backbone, GenerationMixin):
             raise ValueError(f"logits_to_keep must be 0 or more, got {logits_to_keep}")
         elif x.shape[1] > 1:
             x = x[:, -logits_to_keep:]
-        logits = torch.from_numpy(project(self.lm_head, array(x))) if self._fuses(x) else self.lm_head(x)
+        logits = project(self.lm_head, x, self._backend)
         loss = (
             None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         )

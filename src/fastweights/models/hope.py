@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_choice
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers.continuum import Form, check_periods
+from fastweights.layers.functional import normed
 from fastweights.layers.gates import write_strength
 from fastweights.layers.norm import RMSNorm
 from fastweights.layers.self_modifying import check_self_modifying
@@ -135,7 +136,7 @@ class HopeBlock(Block):
         traced: bool = False,
     ) -> Mixed:
         mixer_state, continuum_state = state or (None, None)
-        inputs = self._normed(self.mixer_norm, x), mixer_state, mask, reset
+        inputs = normed(self.mixer_norm, x, self._backend), mixer_state, mask, reset
         if isinstance(self.mixer, WindowAttention):
             (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:

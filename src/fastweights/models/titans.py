@@ -16,12 +16,11 @@ In a hybrid, `layer_pattern` chooses each block: one of these, one of Hope's, or
 import copy
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple, get_args
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -30,9 +29,10 @@ from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, Wind
 from fastweights.layers.attention import AttentionState
 from fastweights.layers.base import check_heads, has_writes
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.decoding import Decoder, array, blend, is_plain, normed, parts, project
-from fastweights.layers.neural_memory import MemoryLayer, NeuralMemoryState, join_traces
-from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.layers.functional import FollowsBackend, blend, convolved, normed, project
+from fastweights.layers.memory_state import NeuralMemoryState
+from fastweights.layers.neural_memory import MemoryLayer, join_traces
+from fastweights.layers.norm import RMSNorm
 from fastweights.memories import MEMORIES
 from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
 from fastweights.models.config import Config
@@ -40,7 +40,6 @@ from fastweights.models.hope import HopeBlock, HopeConfig
 from fastweights.models.memory_settings import MakeMemory, check_followed, make_memory
 from fastweights.models.records import record_memory, record_mixers
 from fastweights.models.user_mixer import MakeMixer, UserMixer
-from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import Blocks, at_first_token, known, zero_padding
 from fastweights.ops.network import NamedObjective
 from fastweights.ops.rules import DecayTo, RuleName
@@ -231,7 +230,7 @@ def _entries(pattern: Any) -> list[str]:
     raise ValueError(f"layer_pattern is {pattern!r}; list names, as in lmm:gated-deltanet,window")
 
 
-class AttentionAlone(Decoder):
+class AttentionAlone(nn.Module):
     """The controls, which have no memory."""
 
     def __init__(self, attention: WindowAttention) -> None:
@@ -251,7 +250,7 @@ class AttentionAlone(Decoder):
         return y, state, None
 
 
-class MemoryAlone(Decoder):
+class MemoryAlone(nn.Module):
     """LMM: the long-term memory, without attention."""
 
     def __init__(self, memory: NeuralMemory) -> None:
@@ -270,7 +269,7 @@ class MemoryAlone(Decoder):
         return remember(self.memory, x, state, mask, reset, prefix, traced)
 
 
-class MemoryAsGate(Decoder):
+class MemoryAsGate(FollowsBackend):
     """MAG, equations 26–28: the two side by side, each normalised, joined channel by channel by a gate."""
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
@@ -293,16 +292,13 @@ class MemoryAsGate(Decoder):
         attention_state, memory_state = state or (None, None)
         near, attention_state = self.attention(x, attention_state, mask, reset, prefix=prefix)
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
-        if self._fuses(x, near, far):
-            part = parts(self)
-            both = normed(part["attention_norm"], array(near)), normed(part["memory_norm"], array(far))
-            y = torch.from_numpy(blend(*both, project(part["gate"], array(x))))
-        else:
-            y = torch.lerp(self.attention_norm(near), self.memory_norm(far), torch.sigmoid(self.gate(x)))
+        backend = self._backend
+        near, far = normed(self.attention_norm, near, backend), normed(self.memory_norm, far, backend)
+        y = blend(near, far, project(self.gate, x, backend), backend)
         return y, (attention_state, memory_state), trace
 
 
-class MemoryAsLayer(Decoder):
+class MemoryAsLayer(FollowsBackend):
     """MAL, equations 29–31: memory, then attention over its result, each on a residual path."""
 
     def __init__(self, config: TitansConfig, attention: WindowAttention, memory: NeuralMemory) -> None:
@@ -322,7 +318,7 @@ class MemoryAsLayer(Decoder):
         attention_state, memory_state = state or (None, None)
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         near, attention_state = self.attention(
-            self._normed(self.norm, x + far), attention_state, mask, reset, prefix=prefix
+            normed(self.norm, x + far, self._backend), attention_state, mask, reset, prefix=prefix
         )
         return far + near, (attention_state, memory_state), trace
 
@@ -336,7 +332,7 @@ class SegmentState(State):
     position: Tensor  # [batch]: its tokens so far
 
 
-class MemoryAsContext(Decoder):
+class MemoryAsContext(FollowsBackend):
     """MAC, equations 21–25: recall from memory, attend over that and the segment, write the result back.
 
     A segment's recall needs the writes of the one before, so this variant runs a segment at a time.
@@ -365,12 +361,10 @@ class MemoryAsContext(Decoder):
         if state is None:
             memory = self.memory._initial_state(len(x), prefix)
             state = SegmentState(memory, memory.memory.weights, None, None, memory.memory.position)
-        elif mask is None and reset is None and self._can_fuse(x, state):
-            return self._fused_step(x, state, prefix, traced)
-        queries, history = self.query_convolution.activated(
-            self.query(x), state.query_history, mask, reset, self.memory.backend, (1, self.heads)
+        queries = project(self.query, x, self._backend)
+        queries, history = convolved(
+            self.query_convolution, queries, state.query_history, mask, reset, self._backend, self.heads
         )
-        queries = queries.squeeze(2)
         if x.shape[1] == 1:  # One token lies in one segment, so there is nothing to deal.
             restarts = None if reset is None else reset[:, 0]
             y, state, trace = self._segment(x, queries, mask, restarts, state, history, prefix, traced)
@@ -389,43 +383,6 @@ class MemoryAsContext(Decoder):
 
         return segments.gather(outputs), state, join_traces(traces)._map(to_tokens) if traced else None
 
-    def _can_fuse(self, x: Tensor, state: SegmentState) -> bool:
-        """A token that opens a segment takes the general path, as does a memory that the kernel lacks."""
-        convolution, history, weights = self.query_convolution, state.query_history, state.first_weights
-        taps = convolution.weight
-        return (
-            self.recall_projection is None
-            and taps is not None
-            and history is not None
-            and self._fuses(x, taps, history, *weights)
-            and is_plain(convolution, CausalConvolution)
-            and self.memory._update.structure is None
-            and all(state.position.tolist())
-            and kernels("step").recall_fits(x.shape, taps.shape, history.shape, [w.shape for w in weights])
-        )
-
-    def _fused_step(self, x: Tensor, state: Any, prefix: Tensor | None, traced: bool) -> Mixed:
-        """`_segment` for a real token on a CPU."""
-        token, taps = array(x), self.query_convolution.weight
-        assert taps is not None
-        recalled, history = kernels("step").run_recall(
-            project(self.query, token),
-            array(taps),
-            array(state.query_history),
-            [array(w) for w in state.first_weights],
-            EPSILON,
-        )
-        context = torch.from_numpy(normed(self.recall_norm, recalled))
-        y, attention = self.attention(x, state.attention, None, None, prefix=prefix, context=context)
-        near = array(y.to(x.dtype))  # A hook may have changed the type, and the kernels take one.
-        written = normed(self.write_norm, token + near)
-        read, memory, trace = remember(
-            self.memory, torch.from_numpy(written), state.memory, None, None, None, traced
-        )
-        output = torch.from_numpy(blend(near, array(read.to(x.dtype)), project(self.gate, written)))
-        position = torch.from_numpy((array(state.position) + 1) % self.segment_size)
-        return output, SegmentState(memory, state.first_weights, attention, history, position), trace
-
     def _segment(
         self,
         x: Tensor,
@@ -438,7 +395,7 @@ class MemoryAsContext(Decoder):
         traced: bool,
     ) -> tuple[Tensor, SegmentState, MemoryTrace | None]:
         """Reads at most one segment of each row, or what remains of one. Padding comes last in `mask`."""
-        time, memory = x.shape[1], state.memory.memory
+        time, memory, backend = x.shape[1], state.memory.memory, self._backend
         first_weights, earlier, position = state.first_weights, state.attention, state.position
         opens = None  # the rows that begin a segment, if any may
         if restarts is not None or not known(position.all()):
@@ -451,18 +408,18 @@ class MemoryAsContext(Decoder):
             if known(opens.all()):
                 earlier = opens = None
 
-        recalled = self.memory._read(queries, replace(memory, weights=first_weights)).flatten(2)
+        recalled = self.memory._read(queries, memory, first_weights).flatten(2)
         if self.recall_projection is not None:
-            recalled = self.recall_projection(recalled.to(x.dtype))
-        context = self.recall_norm(recalled).to(x.dtype)
+            recalled = project(self.recall_projection, recalled.to(x.dtype), backend)
+        context = normed(self.recall_norm, recalled, backend).to(x.dtype)
         y, attention = self.attention(
             x, earlier, mask, at_first_token(opens, time), prefix=prefix, context=context
         )
-        written = self.write_norm(x + y)
+        written = normed(self.write_norm, x + y, backend)
         read, memory_state, trace = remember(
             self.memory, written, state.memory, mask, at_first_token(restarts, time), None, traced
         )
-        output = torch.lerp(y, read, torch.sigmoid(self.gate(written)))
+        output = blend(y, read, project(self.gate, written, backend), backend)
 
         position = (position + (time if mask is None else mask.sum(1))) % self.segment_size
         return output, SegmentState(memory_state, first_weights, attention, query_history, position), trace
@@ -506,7 +463,9 @@ class TitansBlock(Block):
         traced: bool = False,
     ) -> Mixed:
         prefix = None if self.persistent is None else self.persistent()
-        mixed, state, trace = self.mixer(self._normed(self.mixer_norm, x), state, mask, reset, prefix, traced)
+        mixed, state, trace = self.mixer(
+            normed(self.mixer_norm, x, self._backend), state, mask, reset, prefix, traced
+        )
         x = x + mixed
         return x + self.feed_forward(x), state, trace
 

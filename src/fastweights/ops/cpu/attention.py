@@ -176,7 +176,7 @@ def run(
         new: `[batch, sources, 2 × heads × size]`, this token's keys and values.
         persistent: `[tokens, 2 × heads × size]`.
         history, age: as in `AttentionState`.
-        frequencies: `[size]`, as in `layers._rotary`.
+        frequencies: `[size]`, as in `layers.rotary`.
         cos, sin: `[keys, size]`, for each key of a window, oldest first. Without a window they are empty.
     """
     batch, tokens, sources, _, heads, size = history.shape

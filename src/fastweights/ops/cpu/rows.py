@@ -7,12 +7,27 @@ import math
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.np.arrayobj import populate_array
 
-from fastweights.ops.cpu.vectors import LANES, Array, exp, jit, load, prefetch, sigmoid, store, total, zeros
+from fastweights.ops.cpu.vectors import (
+    LANES,
+    Array,
+    exp,
+    intrinsic,
+    jit,
+    load,
+    prefetch,
+    sigmoid,
+    store,
+    total,
+    zeros,
+)
 
 
-def project(first: int, stop: int, _: Any, y: Array, x: Array, W: Array, bias: Array) -> None:
-    """y = xWᵀ + bias, for outputs `first` up to `stop`. The bias may be empty."""
+def project(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, bias_at: int) -> None:
+    """y = xWᵀ + bias, for outputs `first` up to `stop`. Without a bias, its address is 0."""
+    W, bias = matrix_at(weight_at, x, 0, y.shape[1], x.shape[1]), matrix_at(bias_at, x, 0, 1, y.shape[1])
     whole, last = _whole(x), stop - 1
     for i in range(first, stop, 4):
         # The time goes into fetching W, and four rows at once keep more of it on its way.
@@ -30,14 +45,15 @@ def project(first: int, stop: int, _: Any, y: Array, x: Array, W: Array, bias: A
                 d += inputs * load(W, outputs[3], j)
             sums = total(a), total(b), total(c), total(d)
             for n in range(4):
-                value = sums[n] + bias[outputs[n]] if len(bias) else sums[n]
+                value = sums[n] + bias[0, outputs[n]] if bias_at else sums[n]
                 for j in range(whole, x.shape[1]):
                     value += x[row, j] * W[outputs[n], j]
                 y[row, outputs[n]] = value
 
 
-def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight: Array, epsilon: float) -> None:
+def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, epsilon: float) -> None:
     whole, width = _whole(x), x.shape[1]
+    weight = matrix_at(weight_at, x, 0, 1, width)
     for row in range(first, stop):
         sums = zeros(x)
         for j in range(0, whole, LANES):
@@ -47,7 +63,7 @@ def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight: Array, e
             squares += x[row, j] * x[row, j]
         scale = 1 / math.sqrt(squares / width + epsilon)
         for j in range(width):
-            y[row, j] = x[row, j] * scale * weight[j]
+            y[row, j] = x[row, j] * scale * weight[0, j]
 
 
 def swiglu(first: int, stop: int, _: Any, y: Array, x: Array) -> None:
@@ -70,6 +86,22 @@ def blend(first: int, stop: int, _: Any, y: Array, start: Array, end: Array, log
             store(y, row, j, a + (b - a) / (1 + exp(0 - load(logit, row, j))))
         for j in range(whole, y.shape[1]):
             y[row, j] = start[row, j] + (end[row, j] - start[row, j]) * sigmoid(logit[row, j])
+
+
+@intrinsic
+def matrix_at(_: Any, address: Any, like: Any, index: Any, rows: Any, columns: Any) -> Any:
+    """Matrix `index` of the stack that starts at an `ops.arrays.address`, in the type of the array `like`."""
+    kind = types.Array(like.dtype, 2, "C")
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        start, _, number, height, width = arguments
+        matrix, size = context.make_array(kind)(context, builder), width.type(like.dtype.bitwidth // 8)
+        before = builder.mul(number, builder.mul(height, width))
+        data = builder.gep(builder.inttoptr(start, matrix.data.type), [before])
+        populate_array(matrix, data, [height, width], [builder.mul(width, size), size], size, None)
+        return matrix._getvalue()
+
+    return kind(types.intp, like, types.intp, types.intp, types.intp), generate
 
 
 @jit

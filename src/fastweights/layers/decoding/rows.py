@@ -1,0 +1,108 @@
+"""A decoded token's small operations, on arrays.
+
+A function that is given a module uses a kernel only if the module is a plain one. Otherwise it calls the
+module, so hooks, adapters, quantisation and offloading apply.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.decoding import parameters
+from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.ops.arrays import TYPES, Array, address, array
+from fastweights.ops.fusing import kernels
+
+# With more rows, or with more weights and several threads, torch's matrix product is the faster.
+_MOST_ROWS, _MOST_WEIGHTS = 4, 2**17
+
+
+def project(linear: Any, x: Array) -> Array:
+    """`linear(x)`."""
+    own = parameters(linear, nn.Linear)
+    if "bias" not in own:
+        return _call(linear, x)
+    weight, bias, dtype = own.get("weight"), own["bias"], TYPES[x.dtype]
+    count, width = linear.out_features, x.shape[-1]
+    weight_at, bias_at = address(weight, dtype, (count, width)), address(bias, dtype, (count,))
+    if weight is None or not weight_at or not (bias_at or bias is None):
+        return _call(linear, x)
+    if x.size > _MOST_ROWS * width or (count * width > _MOST_WEIGHTS and torch.get_num_threads() > 1):
+        return F.linear(torch.from_numpy(x), weight, bias).numpy()
+    y = np.empty((*x.shape[:-1], count), x.dtype)
+    _kernel("project", dtype)(count, 0, y.reshape(-1, count), x.reshape(-1, width), weight_at, bias_at)
+    return y
+
+
+def normed(norm: nn.Module, x: Array) -> Array:
+    """`norm(x)`."""
+    dtype, width = TYPES[x.dtype], x.shape[-1]
+    if not (weight_at := address(parameters(norm, RMSNorm).get("weight"), dtype, (width,))):
+        return _call(norm, x)
+    y = np.empty(x.shape, x.dtype)
+    rows = y.reshape(-1, width)
+    _kernel("rms_norm", dtype)(len(rows), 0, rows, x.reshape(-1, width), weight_at, EPSILON)
+    return y
+
+
+def swiglu(x: Array) -> Array:
+    """SiLU of the first half of the last dimension, times the second."""
+    rows = x.reshape(-1, x.shape[-1])
+    y = np.empty((len(rows), rows.shape[1] // 2), x.dtype)
+    _kernel("swiglu", TYPES[x.dtype])(len(y), 0, y, rows)
+    return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def blend(start: Array, end: Array, logit: Array) -> Array:
+    """`lerp(start, end, sigmoid(logit))`, for arrays of one shape."""
+    y, shape = np.empty(start.shape, start.dtype), (-1, start.shape[-1])
+    rows = y.reshape(shape)
+    _kernel("blend", TYPES[y.dtype])(
+        len(rows), 0, rows, start.reshape(shape), end.reshape(shape), logit.reshape(shape)
+    )
+    return y
+
+
+def convolution_at(
+    convolution: Any, history: Tensor | None, dtype: torch.dtype, rows: int, channels: int
+) -> tuple[int, int] | None:
+    """The addresses of its weights and its `history`, if the kernels take them for a token of these sizes."""
+    if not (own := parameters(convolution, CausalConvolution)) or channels % kernels("vectors").LANES:
+        return None
+    weight_at = address(own.get("weight"), dtype, (convolution.reach + 1, channels))
+    history_at = address(history, dtype, (rows, convolution.reach, channels))
+    return (weight_at, history_at) if weight_at and history_at else None
+
+
+def begin_convolution(convolution: Any, x: Array, at: tuple[int, int]) -> Any:
+    """The kernels' `Convolution`, with room for the next history."""
+    rows, _, channels = x.shape
+    return kernels("step").Convolution(x, *at, np.empty((rows, convolution.reach, channels), x.dtype))
+
+
+def convolve(
+    convolution: nn.Module, x: Tensor, history: Tensor | None, heads: int
+) -> tuple[Array, Array] | None:
+    """`functional.convolved`, or None if the kernel does not fit."""
+    kernel, (rows, _, channels) = kernels("step"), x.shape
+    at = convolution_at(convolution, history, x.dtype, rows, channels)
+    if at is None or channels % (heads * kernel.LANES):
+        return None
+    begun = begin_convolution(convolution, array(x), at)
+    return kernel.run_convolution(begun, heads, EPSILON), begun.new_history
+
+
+def _call(module: nn.Module, x: Array) -> Array:
+    return array(module(torch.from_numpy(x)).to(TYPES[x.dtype]))
+
+
+@cache
+def _kernel(name: str, dtype: torch.dtype) -> Callable[..., None]:
+    """`launch` for a kernel of `ops.cpu.rows`. Callers give a `work` of 0, to stay on one thread."""
+    return partial(kernels("launch").launch, getattr(kernels("rows"), name), dtype)

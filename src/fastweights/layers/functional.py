@@ -1,0 +1,90 @@
+"""The small operations that layers and models are written in. Each picks its own kernel, if one fits.
+
+A function that is given a module computes what calling that module would, so hooks, adapters, quantisation
+and offloading apply. A `backend` other than "auto" or "cpu" rules the kernels out.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastweights.layers.convolution import CausalConvolution
+from fastweights.layers.decoding import can_fuse, is_plain, rows
+from fastweights.layers.norm import RMSNorm
+from fastweights.ops.arrays import array
+from fastweights.ops.backends import Backend
+
+# 2 MB of float32, and enough tokens for a matrix product to be efficient.
+_HIDDEN_IN_CACHE, _FEWEST_TOKENS = 2**19, 512
+
+
+class FollowsBackend(nn.Module):
+    """A module without a `backend` of its own. A model gives it its `memory_backend`, for these functions."""
+
+    _backend: Backend = "auto"
+
+
+def project(linear: nn.Module, x: Tensor, backend: Backend) -> Tensor:
+    """`linear(x)`, for `x` `[batch, time, ...]`."""
+    if can_fuse(backend, x):
+        return torch.from_numpy(rows.project(linear, array(x)))
+    return linear(x)
+
+
+def normed(norm: nn.Module, x: Tensor, backend: Backend) -> Tensor:
+    """`norm(x)`, for `x` `[batch, time, ...]`."""
+    if can_fuse(backend, x):
+        return torch.from_numpy(rows.normed(norm, array(x)))
+    return norm(x)
+
+
+def blend(start: Tensor, end: Tensor, logit: Tensor, backend: Backend) -> Tensor:
+    """From `start` toward `end`, by the sigmoid of `logit`. All are `[batch, time, dim]`."""
+    # A hook may return anything that broadcasts.
+    if can_fuse(backend, start, end, logit) and start.shape == end.shape == logit.shape:
+        return torch.from_numpy(rows.blend(array(start), array(end), array(logit)))
+    return torch.lerp(start, end, torch.sigmoid(logit))
+
+
+def convolved(
+    convolution: CausalConvolution,
+    x: Tensor,
+    history: Tensor | None,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: Backend,
+    heads: int,
+) -> tuple[Tensor, Tensor]:
+    """`convolution.activated`, as `[batch, time, heads, size]` with heads of unit length, and the history."""
+    one_token = mask is None and reset is None and can_fuse(backend, x)
+    if one_token and (found := rows.convolve(convolution, x, history, heads)):
+        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+    y, history = convolution.activated(x, history, mask, reset, backend, (1, heads))
+    return y.squeeze(2), history
+
+
+def swiglu_network(norm: nn.Module, up: nn.Linear, down: nn.Module, x: Tensor, backend: Backend) -> Tensor:
+    """`down(SiLU(a) b)`, where a and b are the halves of `up(norm(x))`. `x` is `[batch, time, dim]`."""
+    if can_fuse(backend, x):
+        hidden = rows.swiglu(rows.project(up, rows.normed(norm, array(x))))
+        return torch.from_numpy(rows.project(down, hidden))
+
+    def network(x: Tensor) -> Tensor:
+        gate, value = up(norm(x)).chunk(2, -1)
+        return down(F.silu(gate) * value)
+
+    if not _goes_in_slices(norm, up, down, x):
+        return network(x)
+    tokens = max(_HIDDEN_IN_CACHE // up.out_features, _FEWEST_TOKENS)
+    return torch.cat([network(piece) for piece in x.flatten(0, 1).split(tokens)]).view(x.shape)
+
+
+def _goes_in_slices(norm: nn.Module, up: nn.Module, down: nn.Module, x: Tensor) -> bool:
+    """Whether to take a few tokens at a time, so that the hidden layer stays in a CPU's cache.
+
+    Autograd keeps all of that layer anyway, and a hook or an adapter should see one call.
+    """
+    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    plain = is_plain(norm, RMSNorm) and is_plain(up, nn.Linear) and is_plain(down, nn.Linear)
+    return plain and x.shape[0] * x.shape[1] > _FEWEST_TOKENS
