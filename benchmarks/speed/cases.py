@@ -19,6 +19,10 @@ from typing import NamedTuple
 
 from experiments import TRAINING_BOOKS, copy_books
 
+from fastweights.common.files import replacing
+
+CHECKPOINTS = Path(__file__).parents[2] / "checkpoints"
+
 
 class Timing(NamedTuple):
     """What a job returns if it measures itself, as for one token of many, or a percentile of many calls."""
@@ -57,6 +61,10 @@ class Missing(Exception):
     """A row cannot run here. The message says how to get what it needs."""
 
 
+class Compiled(Exception):
+    """A process has compiled kernels, which it does only once. So it is timed again."""
+
+
 def peer(module: str, requirement: str) -> ModuleType:
     if find_spec(module) is None:
         raise Missing(f"pip install {requirement}")
@@ -75,8 +83,9 @@ sys.exit(status != 0)
 
 
 def users_environment() -> dict[str, str]:
-    """For a process that chooses its kernels as a user's would."""
-    return {name: value for name, value in os.environ.items() if name != "FASTWEIGHTS_CPU_KERNELS"}
+    """For a process that chooses its kernels, and keeps its bytecode, as a user's would."""
+    unset = "FASTWEIGHTS_CPU_KERNELS", "PYTHONDONTWRITEBYTECODE"
+    return {name: value for name, value in os.environ.items() if name not in unset}
 
 
 @dataclass(frozen=True)
@@ -104,12 +113,21 @@ class Bench:
         books = copy_books(self.data, self.out / "books")
         return "\n".join(books[name].read_text("utf-8") for name in TRAINING_BOOKS)
 
+    def file(self, characters: int) -> Path:
+        """A file of so much `text`, which repeats if it must."""
+        if not (file := self.out / f"{'books' if self.data else 'help'}-{characters}.txt").exists():
+            with replacing(file) as draft, draft.open("w", encoding="utf-8") as output:
+                output.writelines(self.text[:left] for left in range(characters, 0, -len(self.text)))
+        return file
+
     def python(self, *arguments: object, **variables: str) -> Timing:
         """Runs a fresh Python to its end. The peak is its resident memory."""
         command = [sys.executable, "-S", "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=users_environment() | variables, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError("".join(done.stderr.strip().splitlines()[-1:]) or "the process was killed")
+        if "compiling CPU kernels" in done.stderr and "NUMBA_CACHE_DIR" not in variables:
+            raise Compiled
         wall, cpu, peak = json.loads(done.stdout)
         return Timing(cpu if self.cpu_time else wall, peak * (1 if sys.platform == "darwin" else 1024))
 

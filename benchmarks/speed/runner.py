@@ -19,7 +19,7 @@ from fastweights.bench.measure import peak_bytes_of
 from fastweights.bench.run import describe_device, versions
 from fastweights.common.devices import failure_of
 from fastweights.common.terminal import table_lines
-from speed.cases import Bench, Case, Job, Missing, Rivals, Timing
+from speed.cases import Bench, Case, Compiled, Job, Missing, Rivals, Timing
 
 FOLDER = Path(__file__).parent
 THREADS = torch.get_num_threads()
@@ -36,7 +36,10 @@ def measure(case: Case, bench: Bench, repeats: int | None = None) -> dict:
 
     def timed(job: Job) -> Timing:
         start = bench.clock()
-        result = job()
+        try:
+            result = job()
+        except Compiled:
+            start, result = bench.clock(), job()
         return result if isinstance(result, Timing) else Timing(bench.clock() - start)
 
     torch.manual_seed(bench.seed)
