@@ -1,5 +1,7 @@
 """Running a command line, and turning a user's mistake into one line."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -11,7 +13,7 @@ from fastweights.common.terminal import escaped
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = _as_whole_process() if arguments is None else arguments
     # An MCP host waits for `memory serve`, which needs none of the other commands' imports.
     if arguments[:1] == ["memory"] and arguments[1:]:
         return memory_main(arguments[1:], "fastweights memory")
@@ -24,7 +26,19 @@ def memory_main(arguments: list[str] | None = None, name: str = "fastweights-mem
     """`fastweights memory` alone, which is all that the package fastweights-memory has."""
     from fastweights.cli.memory import memory_app
 
-    return _run(memory_app, name, sys.argv[1:] if arguments is None else arguments)
+    return _run(memory_app, name, _as_whole_process() if arguments is None else arguments)
+
+
+def _as_whole_process() -> list[str]:
+    """Sets up a process that does nothing but run the command, and returns its arguments.
+
+    torch and transformers make a million objects that live until the end. The collector would go through all
+    of them several times while they load, and again at the exit, for over a second in all.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)  # The imports take about half as many collections of the middle.
+    atexit.register(gc.freeze)
+    return sys.argv[1:]
 
 
 def _run(app: typer.Typer, name: str, arguments: list[str]) -> int:
