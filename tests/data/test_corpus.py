@@ -9,9 +9,10 @@ from helpers import FORMATS, TEXT
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastweights.data import corpus
 from fastweights.data.corpus import TokenFile, Windows, document_positions, write_corpus
 from fastweights.data.documents import FileSplit, Texts
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.data.tokenizer import byte_tokenizer, train_tokenizer
 from fastweights.pretrained.loading import encode
 
 TOKENIZER = byte_tokenizer()
@@ -113,3 +114,19 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
     tracemalloc.stop()
     assert len(train) == 19_000_001
     assert peak < 3_000_000
+
+
+@pytest.mark.parametrize("limits", [(2**20, 4096), (200, 4096), (2**20, 7)])
+def test_texts_that_are_tokenized_together_get_their_own_ids(limits, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "_BATCH_CHARACTERS", limits[0])
+    monkeypatch.setattr(corpus, "_BATCH_PIECES", limits[1])
+    (file := tmp_path / "a.jsonl").write_text(JSON_LINES + '{"text": "a <|endoftext|>"}', "utf-8")
+    tokenizer, split = (
+        train_tokenizer([TEXT], 280),
+        FileSplit.plan(Texts([str(file)]), Texts([]), 0.1, tmp_path / "out"),
+    )
+    write_corpus(split, tokenizer, tmp_path, as_bytes=False)
+    expected = [[], []]
+    for is_held_out, (text, starts) in split.pieces():
+        expected[is_held_out] += [tokenizer.eos_token_id] * starts + encode(tokenizer, text)
+    assert [each.read(0, len(each)).tolist() for each in TokenFile.pair(tmp_path, tokenizer)] == expected

@@ -24,6 +24,7 @@ from fastweights.pretrained.loading import encode
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15  # 0.618... × 2⁶⁴
 _STORED_DATASET_BYTES = 20_000_000
+_BATCH_CHARACTERS, _BATCH_PIECES = 2**20, 4096
 
 
 @dataclass(frozen=True)
@@ -79,25 +80,43 @@ def write_corpus(
     train, held_out = TokenFile.pair(folder, tokenizer)
     separator = np.array([train.separator], train.dtype).tobytes()
     total_bytes = held_out_bytes = unknown_tokens = 0
+    unknown = tokenizer.unk_token_id
     with (
         train.path.open("wb") as train_file,
         held_out.path.open("wb") as held_out_file,
         progress_bars(transient=True) as bars,
     ):
         task = bars.add_task("Tokenizing", total=split.total_bytes)
-        for is_held_out, (text, starts_document) in split.pieces():
-            data = text.encode()
-            if as_bytes:
-                ids = np.frombuffer(data, np.uint8).astype(train.dtype)
-            else:
-                ids = np.array(encode(tokenizer, text), train.dtype)
-                unknown_tokens += int(np.count_nonzero(ids == tokenizer.unk_token_id))
-            file = held_out_file if is_held_out else train_file
-            file.write(separator * starts_document + ids.tobytes())
-            total_bytes += len(data)
-            held_out_bytes += len(data) if is_held_out else 0
-            bars.advance(task, len(data))
+        for batch in _batches(split.pieces()):
+            texts = [piece.text for _, piece in batch]
+            rows = [None] * len(texts) if as_bytes else _encode_all(tokenizer, texts)
+            for (is_held_out, (text, starts_document)), row in zip(batch, rows, strict=True):
+                data = text.encode()
+                ids = np.array(np.frombuffer(data, np.uint8) if row is None else row, train.dtype)
+                unknown_tokens += 0 if row is None or unknown is None else row.count(unknown)
+                file = held_out_file if is_held_out else train_file
+                file.write(separator * starts_document + ids.tobytes())
+                total_bytes += len(data)
+                held_out_bytes += len(data) if is_held_out else 0
+            bars.update(task, completed=total_bytes)
     return CorpusCounts(total_bytes - held_out_bytes, held_out_bytes, unknown_tokens)
+
+
+def _batches(pieces: Iterator[tuple[bool, Piece]]) -> Iterator[list[tuple[bool, Piece]]]:
+    batch, characters = [], 0
+    for is_held_out, piece in pieces:
+        batch.append((is_held_out, piece))
+        characters += len(piece.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _encode_all(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """`encode` for each text. A tokenizer spreads the texts of one call over all cores."""
+    return tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
 
 
 class Windows:
