@@ -126,7 +126,9 @@ def _html_text(html: str) -> str:
             opened.pop()
             preformatted -= element.tag == "pre"
             if not opened:
-                return re.sub(r"[\r\v\f\n]+", gap, "".join(texts)).lstrip("\n").rstrip()
+                # Most gaps are one space, which needs no call.
+                text = re.sub(r"[\r\v\f\n]{2,}|[\v\f]", gap, "".join(texts)).replace(_SPACE, " ")
+                return text.lstrip("\n").rstrip()
             opened[-1][2].append(_laid_out(element.tag or "", texts))
         elif child.is_text_node:
             text = (child.text_content or "").replace("\xa0", " ")
