@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_range
 from fastweights.layers.base import Level
-from fastweights.ops.matrices import widened
+from fastweights.ops.matrices import product, widened
 from fastweights.optim.base import Group, NestedOptimizer
 
 
@@ -94,7 +94,8 @@ class DeltaGD(NestedOptimizer):
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
         rate = group["lr"] / (1 + group["lr"])
         if group["erasure"] and parameter in self._inputs:
-            parameter.sub_(widened(parameter) @ self._inputs[parameter].mean(), alpha=rate * group["erasure"])
+            erased = product(widened(parameter), self._inputs[parameter].mean())
+            parameter.sub_(erased, alpha=rate * group["erasure"])
         parameter.sub_(grad, alpha=rate)
 
 
@@ -119,7 +120,7 @@ class _Inputs:
         # An input with no gradient, such as padding, wrote nothing, so it erases nothing.
         x = F.normalize(widened(x), dim=-1).where(surprise.any(-1, keepdim=True), 0).reshape(-1, x.shape[-1])
         with torch.autocast(x.device.type, enabled=False):
-            self.total = x.T @ x if self.total is None else self.total.addmm_(x.T, x)
+            self.total = product(x.T, x) if self.total is None else self.total.add_(product(x.T, x))
 
     def mean(self) -> Tensor:
         assert self.weight is not None

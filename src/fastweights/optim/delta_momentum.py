@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_flags, check_range
 from fastweights.layers.base import Level
-from fastweights.ops.matrices import as_matrices, norms, widened
+from fastweights.ops.matrices import as_matrices, norms, product, widened
 from fastweights.optim.base import Group, NestedOptimizer, slot_level
 
 
@@ -84,7 +84,7 @@ class DeltaMomentum(NestedOptimizer):
         momentum = state["momentum"]
         m, g = widened(as_matrices(momentum)), widened(as_matrices(grad))
         if erasure := group["erasure"]:
-            erased = m @ (g.mT @ g) if g.shape[1] > g.shape[2] else m @ g.mT @ g
+            erased = product(m, product(g.mT, g)) if g.shape[1] > g.shape[2] else product(product(m, g.mT), g)
             # Unbounded, the term overshoots and grows once λ‖g‖² passes 1 + α.
             erased /= norms(g).square().clamp(min=1 / erasure)
             momentum.mul_(group["momentum"]).sub_(erased.view_as(momentum))
