@@ -15,7 +15,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -31,6 +30,7 @@ from fastweights.data.haystack import Haystack, Role, Scorer, join
 from fastweights.data.probes import IGNORED, PROBES, Probe, Samples
 from fastweights.data.tasks import NEEDLES, names_code, needle_task
 from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.ops.losses import cross_entropies
 from fastweights.training.settings import TEXT
 
 Part = Literal["train", "validation", "test"]
@@ -66,7 +66,7 @@ class Level:
         nats = right = count = 0.0
         for first in range(0, len(samples[0]), rows):
             logits, targets = predictions(model, *(x[first : first + rows] for x in samples))
-            nats += F.cross_entropy(logits, targets, reduction="sum").item()
+            nats += cross_entropies(logits, targets).sum().item()
             right += (logits.argmax(-1) == targets).sum().item()
             count += len(targets)
         return nats / count, right / count if self.metric == ACCURACY else nats / count / math.log(2)

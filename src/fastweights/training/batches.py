@@ -23,6 +23,7 @@ from fastweights.data.tasks import Task
 from fastweights.layers import MemoryTrace
 from fastweights.layers.gates import CLOSED_LOGIT
 from fastweights.models.base import Output
+from fastweights.ops.losses import cross_entropies
 from fastweights.pretrained.adapter.attention import HeadTrace
 from fastweights.pretrained.adapter.calls import BranchTrace
 from fastweights.training.processes import Processes
@@ -130,7 +131,7 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: i
     targets, roles, weights = (
         x[:, last].flatten() for x in (batch.targets, batch.target_roles, batch.weights)
     )
-    losses = F.cross_entropy(output.logits.flatten(0, 1).float(), targets, reduction="none")
+    losses = cross_entropies(output.logits.flatten(0, 1), targets)
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()
     if settings.guide and settings.recall_tasks and output.traces:

@@ -20,6 +20,7 @@ from fastweights.data.haystack import Haystack, Scorer
 from fastweights.data.tasks import training_tasks
 from fastweights.layers.base import has_writes, writes_disabled
 from fastweights.models.base import CausalLM
+from fastweights.ops.losses import cross_entropies
 from fastweights.training.checkpoints import Progress
 from fastweights.training.code import Code
 from fastweights.training.folder import RunFolder
@@ -140,9 +141,7 @@ def count_bits(model: Trained, tokens: TokenFile, training_length: int) -> float
             output = model(ids[None, :-1], cache=cache, position_ids=positions[None], use_cache=carried)
             cache = output.cache
             # A separator is not text, so it costs nothing.
-            nats += F.cross_entropy(
-                output.logits[0], ids[1:], ignore_index=tokens.separator, reduction="sum"
-            ).item()
+            nats += cross_entropies(output.logits[0], ids[1:])[ids[1:] != tokens.separator].sum().item()
     return nats / math.log(2)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from fastweights.data.corpus import document_positions
+from fastweights.ops.losses import cross_entropies
 from fastweights.training.metrics import RECALL_SAMPLES, HeldOut
 from fastweights.training.processes import Trained
 from fastweights.training.settings import TEXT, TrainingSettings
@@ -55,9 +55,7 @@ class Validation:
             fields, cache = (samples[:, :-1], positions[:, :-1], samples[:, 1:]), None
             for ids, places, targets in zip(*(x.split(self.settings.length, 1) for x in fields), strict=True):
                 output = self.model(ids, cache=cache, position_ids=places, use_cache=True)
-                cache, logits = output.cache, output.logits.flatten(0, 1)
-                nats += F.cross_entropy(
-                    logits, targets.flatten(), ignore_index=tokens.separator, reduction="sum"
-                ).item()
+                cache, losses = output.cache, cross_entropies(output.logits.flatten(0, 1), targets.flatten())
+                nats += losses[targets.flatten() != tokens.separator].sum().item()
         # The samples are taken to have as many bytes to a token as the whole text has.
         return nats / math.log(2) / (len(starts) * length * self.held_out.bytes / (len(tokens) - 1))
