@@ -3,6 +3,7 @@
 A case that the system kills for its memory, or that faults the GPU, then takes no other case with it.
 """
 
+import math
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastweights.common.devices import OUT_OF_MEMORY, Step, failure_of, seconds_of
+from fastweights.ops import workload
 
 
 class Measurement(NamedTuple):
@@ -31,7 +33,10 @@ def measure(build: Callable[[], Step], repeats: int, timeout: float | None = Non
     """Measures the step that `build` returns. `build` runs in the new process, so it must pickle."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     # The fork server imports these once for all cases. A backward pass would import the slow second one.
-    context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
+    modules = ["torch", "torch.fx.experimental.symbolic_shapes"]
+    if not torch.cuda.is_available():  # A fork fails if an import has touched the GPU.
+        modules += ["torch._dynamo", "numba", "fastweights.bench.layers"]
+    context.set_forkserver_preload(modules)
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_measure_in_child, args=(sender, build, repeats, torch.get_num_threads()))
     child.start()
@@ -56,10 +61,11 @@ def _measure_in_child(sender: Connection, build: Callable[[], Step], repeats: in
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     try:
-        step = build()
-        step()  # compiles, tunes and fills caches
-        seconds = statistics.median(seconds_of(step) for _ in range(repeats))
-        sender.send(Measurement(seconds, peak_bytes_of(step)))
+        with workload.planned(math.inf):  # A few steps stand for a long job, which has the CPU kernels.
+            step = build()
+            step()  # compiles, tunes and fills caches
+            seconds = statistics.median(seconds_of(step) for _ in range(repeats))
+            sender.send(Measurement(seconds, peak_bytes_of(step)))
     except Exception as error:
         sender.send(Measurement(failure=failure_of(error)))
 

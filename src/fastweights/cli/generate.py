@@ -59,17 +59,18 @@ def generate(
             _check_prompt(prompt)
             if not writes:
                 raise InputError("a reader learns nothing while it generates; leave out --no-writes")
+            from fastweights.evals.model import planned_reading
             from fastweights.pretrained.sampling import TerminalStreamer
 
             code = model_code(model_memory, rule, mixers)
-            with open_reader(
-                Path(memory), model, code, device, dtype, backend=backend, read_only=True
-            ) as reader:
+            reader = open_reader(Path(memory), model, code, device, dtype, backend=backend, read_only=True)
+            with reader, planned_reading(reader._model.base.model, len(prompt), tokens):
                 reader.generate(prompt, streamer=TerminalStreamer(reader.tokenizer), **sampling)
         case [folder, prompt] if memory is None or _names_code(memory):
             _check_prompt(prompt)
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
+            from fastweights.evals.model import planned_reading
             from fastweights.pretrained.adapter.file import holds_whole
             from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
             from fastweights.pretrained.anatomy import position_limit
@@ -108,7 +109,8 @@ def generate(
             use_backend(trained, backend)
             if not writes:
                 stop_writes(trained, folder)
-            print_continuation(trained, tokenizer, prompt, window=window, **sampling)
+            with planned_reading(trained, len(prompt), tokens):
+                print_continuation(trained, tokenizer, prompt, window=window, **sampling)
         case _:
             raise InputError("generate takes DIR PROMPT, or PROMPT --memory DIR; put the prompt in quotes")
 

@@ -1,5 +1,6 @@
 """`fastweights serve`: a memory that `read` wrote, behind OpenAI's chat API."""
 
+import math
 from contextlib import closing, suppress
 from importlib.util import find_spec
 from typing import Annotated
@@ -43,13 +44,20 @@ def serve(
     from fastweights.serve.access import listen
 
     with listen(host, port, api_key) as socket:
+        from fastweights.ops import workload
         from fastweights.serve.following import FollowingReader
         from fastweights.serve.queueing import RequestQueue
         from fastweights.serve.server import Server
 
         code = model_code(model_memory, rule, mixers)
         opened = open_for_questions(memory, model, code, device, dtype, embedder)
-        with closing(FollowingReader(opened)) as reader, suppress(KeyboardInterrupt):
+        # A server has no end, and an answer must not depend on how many came before it.
+        with (
+            workload.planned(math.inf),
+            closing(FollowingReader(opened)) as reader,
+            suppress(KeyboardInterrupt),
+        ):
+            reader.compile_kernels()
             server = Server(RequestQueue(reader, queue), name, api_key)
             url = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"
             print(escaped(f"Serving {memory} as the model {name} at {url} (Ctrl-C stops it)"), flush=True)

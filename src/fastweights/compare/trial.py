@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 from transformers import PreTrainedModel, set_seed
@@ -25,6 +24,8 @@ from fastweights.common.files import write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged
 from fastweights.compare.models import Model
 from fastweights.compare.tasks import Part, Task, predictions
+from fastweights.ops import workload
+from fastweights.ops.losses import cross_entropies
 from fastweights.training.loop import MAX_GRADIENT_NORM
 from fastweights.training.optimizers import make_optimizer, make_schedule
 from fastweights.training.settings import PAPERS_OPTIMIZERS
@@ -98,7 +99,21 @@ class Trial:
         raise InputError(f"{file} is from a later release; upgrade fastweights")
 
     def run(self, device: torch.device) -> Result:
-        """Trains, scores and stores the result."""
+        """Trains, scores and stores the result.
+
+        Its own size decides on the CPU kernels. So the trials before it, `--jobs` and resuming have no say.
+        """
+        steps, tokens = self.task.training.steps, self.task.training.batch_tokens
+        with workload.planned(steps, steps * tokens, self.model.parameters):
+            # The first step in a process loads or compiles kernels, which is no part of a model's seconds.
+            predictions(self.model.build().to(device).train(), *self.task.batch(0, 0))[0].sum().backward()
+            result = self._result(device)
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        content = {"format_version": FORMAT_VERSION, **self.identity, "result": result.model_dump()}
+        write_whole(self.file, (json.dumps(content, indent=1) + "\n").encode())
+        return result
+
+    def _result(self, device: torch.device) -> Result:
         set_seed(self.seed)
         model = self.model.build().to(device)
         start, processor_start = time.perf_counter(), time.process_time()
@@ -114,9 +129,6 @@ class Trial:
         if len(losses) == self.task.training.steps:
             result.test = self._score(model, "test")
             result.validation = None if self.seed else self._score(model, "validation")
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        content = {"format_version": FORMAT_VERSION, **self.identity, "result": result.model_dump()}
-        write_whole(self.file, (json.dumps(content, indent=1) + "\n").encode())
         return result
 
     def _train(self, model: PreTrainedModel) -> list[float]:
@@ -127,7 +139,7 @@ class Trial:
         )
         schedule = make_schedule(optimizer, settings, 0)
         for step in range(settings.steps):
-            loss = F.cross_entropy(*predictions(model, *self.task.batch(self.seed, step)))
+            loss = cross_entropies(*predictions(model, *self.task.batch(self.seed, step))).mean()
             if not loss.isfinite():
                 break
             losses.append(loss.item())

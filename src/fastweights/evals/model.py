@@ -4,12 +4,12 @@
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -18,11 +18,20 @@ from fastweights.layers.base import has_writes
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.ops import workload
 from fastweights.ops.backends import Backend
+from fastweights.ops.losses import cross_entropies
 from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
 from fastweights.pretrained.anatomy import position_limit
-from fastweights.pretrained.context import CachedContext, LanguageModel
+from fastweights.pretrained.context import PIECE_TOKENS, CachedContext, LanguageModel
 from fastweights.pretrained.loading import load_named, stop_writes, use_backend
+
+
+def planned_reading(model: LanguageModel, tokens: int, calls: int) -> AbstractContextManager[None]:
+    """Chooses once whether `model` takes the CPU kernels, for `tokens` in so many texts or `calls`."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    # A pass without gradients is a third of a training step.
+    return workload.planned((calls + tokens / PIECE_TOKENS) / 3, tokens / 3, parameters)
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class EvaluatedModel:
             tokens = torch.tensor([ids])
             logits = context.read(tokens[:, :-1], keep=len(ids) - 1)
             assert logits is not None
-            return F.cross_entropy(logits[0], tokens[0, 1:].to(logits.device), reduction="none").cpu()
+            return cross_entropies(logits[0], tokens[0, 1:].to(logits.device)).cpu()
 
         for piece in document:
             unread += piece

@@ -26,7 +26,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.result_files import result_folder
 from fastweights.common.terminal import progress_bars
 from fastweights.data.documents import Texts
-from fastweights.evals.model import EvaluatedModel, ModelChoice
+from fastweights.evals.model import EvaluatedModel, ModelChoice, planned_reading
 from fastweights.evals.results import Z_95, write_results
 from fastweights.pretrained.loading import encode
 
@@ -137,7 +137,8 @@ def _measure(
 
     total = Tally()
     by_position: dict[int, Tally] = defaultdict(Tally)
-    with progress_bars() as bars:
+    passes = 3 if short_past else 1  # With a short past, each token is read twice more.
+    with planned_reading(evaluated.model, passes * tokens, documents), progress_bars() as bars:
         bar = bars.add_task("Reading", total=tokens)
         for document in texts.documents():
             pieces = (ids for ids, _ in _encoded(evaluated, document, max_tokens))

@@ -24,7 +24,7 @@ from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.data.documents import Texts
 from fastweights.data.haystack import Haystack, Scorer
 from fastweights.data.tasks import Stories, Task
-from fastweights.evals.model import EvaluatedModel, ModelChoice
+from fastweights.evals.model import EvaluatedModel, ModelChoice, planned_reading
 from fastweights.evals.results import Z_95, write_results
 from fastweights.pretrained.loading import encode
 
@@ -131,8 +131,10 @@ def score_recall(
     for name, task in tasks.items():
         haystack.check_fits(name, task, min(settings.lengths))
     batch_size = settings.batch_size or (_DEFAULT_BATCH_SIZE if evaluated.state_is_bounded() else 1)
-    with progress_bars() as bars:
-        bar = bars.add_task("Asking", total=len(tasks) * sum(settings.lengths) * settings.samples)
+    tokens = len(tasks) * sum(settings.lengths) * settings.samples
+    batches = len(tasks) * len(settings.lengths) * math.ceil(settings.samples / batch_size)
+    with planned_reading(evaluated.model, tokens, batches), progress_bars() as bars:
+        bar = bars.add_task("Asking", total=tokens)
         advance = partial(bars.advance, bar)
         scorer = Scorer(evaluated.model, haystack, settings.seed, batch_size, advance, evaluated.window)
         return [

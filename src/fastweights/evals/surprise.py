@@ -19,7 +19,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.result_files import result_folder
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.documents import Texts
-from fastweights.evals.model import EvaluatedModel, ModelChoice
+from fastweights.evals.model import EvaluatedModel, ModelChoice, planned_reading
 from fastweights.evals.results import write_results
 from fastweights.pretrained.context import PIECE_TOKENS
 
@@ -37,7 +37,7 @@ def run_surprise(choice: ModelChoice, texts: Texts, max_tokens: int, layer: int 
     ids, token_texts, cut = _first_tokens(evaluated, texts, max_tokens)
     if memories and evaluated.window and len(ids) >= evaluated.window:
         raise InputError(f"{evaluated.name} has only {evaluated.window} positions; lower --max-tokens")
-    with result_folder(out):
+    with result_folder(out), planned_reading(evaluated.model, len(ids), 1):
         values, shown = {}, []
         if memories:
             layer = memories[-1] if layer is None else layer

@@ -12,6 +12,7 @@ from typing import Any
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.passages import fits
 from fastweights.common.terminal import escaped
+from fastweights.layers.base import has_writes
 from fastweights.reader import Answer, Reader
 from fastweights.reader.folder import MemoryFolder
 from fastweights.serve.protocol import ApiError
@@ -38,6 +39,11 @@ class FollowingReader:
         self._opened_at: object = None
         self._checked_at: object = None
         self._catch_up()  # The log may have changed while the model was loaded.
+
+    def compile_kernels(self) -> None:
+        """Runs a base that has a memory on a few tokens, so that no client waits for the compiler."""
+        if has_writes(self._reader._model.base.model):
+            self._reader.generate("One, two, three", max_new_tokens=3, temperature=0)
 
     def check_fits(self, messages: Messages) -> None:
         """Refuses a chat that is plainly too long, without a wait for the model."""

@@ -164,7 +164,8 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
         progress = loop.run(Watcher(Validation(model, held_out, plan.settings, device), track_step))
         model.load_state_dict(gather_weights(loop.model))
         del loop  # frees the optimizer
-        metrics = measure(model.to(device).eval(), held_out) | curves(progress, scale)
+        with _planned(plan.settings, model, scored=2 * len(held_out.tokens)):  # with writes, and without
+            metrics = measure(model.to(device).eval(), held_out) | curves(progress, scale)
         final = {name: x for name, x in metrics.items() if name.startswith(("bits_per_byte", "recall"))}
         track(None, _flattened({"held_out": final}))
 
@@ -322,9 +323,12 @@ def _check_model(
         raise InputError("no block of this model has a write gate; leave out --write-cost")
 
 
-def _planned(settings: TrainingSettings, model: Trained) -> AbstractContextManager[None]:
+def _planned(settings: TrainingSettings, model: Trained, scored: int = 0) -> AbstractContextManager[None]:
+    """A short run may still have much to score. A `scored` token costs a third of a trained one."""
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return workload.planned(settings.steps * settings.accumulate, settings.training_tokens, parameters)
+    return workload.planned(
+        settings.steps * settings.accumulate, settings.training_tokens + scored / 3, parameters
+    )
 
 
 def _say_backend(model: Trained, compute: Compute, device: torch.device) -> None:
