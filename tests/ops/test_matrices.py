@@ -29,7 +29,7 @@ LAYOUTS = {
 )
 def test_it_has_the_value_and_both_derivatives_of_torchs_product(shapes, layout):
     leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    assert matrices._suits_onednn(*leaves)
+    assert matrices.suits_onednn(*leaves)
 
     def results(multiply):
         y = multiply(*map(layout, leaves)).mul_(0.1)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from fastweights.common.checks import check_sizes
 from fastweights.layers.base import Level, check_heads, check_input, check_state
 from fastweights.layers.decoding import attention as decoding
-from fastweights.layers.functional import FollowsBackend
+from fastweights.layers.functional import FollowsBackend, project
 from fastweights.layers.rotary import Turns, rotate, still_channels, table, turns
+from fastweights.ops import fusing
 from fastweights.ops.layout import Lookback, checked_flags, zero_padding
 from fastweights.ops.spoiling import latest, lengths, none_of, spoil
 from fastweights.ops.state import State, state_dtype
@@ -128,8 +129,8 @@ class WindowAttention(FollowsBackend):
 
         sources = x[:, :, None] if context is None else torch.stack([x, context], 2)
         sources = lookback.compact(zero_padding(sources, mask))
-        q = self.query(sources[:, :, 0]).unflatten(-1, (self.heads, -1))
-        stream = self._keys_and_values(sources)
+        q = project(self.query, sources[:, :, 0], self._backend).unflatten(-1, (self.heads, -1))
+        stream = self._split(project(self.key_value, sources, self._backend))
         afresh = state is None and reset is None
         if self.window_size is None:
             q, stream = _rotate_by_age(
@@ -137,20 +138,21 @@ class WindowAttention(FollowsBackend):
             )
         if state is not None:
             stream = torch.cat([state._history.to(stream.dtype), stream], 1)
-        persistent = self._keys_and_values(x.new_empty(0, self.dim) if prefix is None else prefix)
+        persistent = self._split(self.key_value(x.new_empty(0, self.dim) if prefix is None else prefix))
 
         window = self.window_size or stream.shape[1]
         ages = None if afresh and context is None and time <= window else lookback.ages
         bad = ~lengths(stream.flatten(2)).isfinite()
+        attend = _attend_by_kernel if self._fits_kernel(q, stream, persistent) else _attend
         if not time:
             y = q
         elif none_of(bad):
-            y = _attend(q, stream, persistent, ages, self.window_size)
+            y = attend(q, stream, persistent, ages, self.window_size)
         else:
-            y = _attend(q, zero_padding(stream, ~bad), persistent, ages, self.window_size)
+            y = attend(q, zero_padding(stream, ~bad), persistent, ages, self.window_size)
             times = torch.arange(stream.shape[1] - time, stream.shape[1], device=x.device)
             y = spoil(y, latest(bad)[:, -time:] >= times - lookback.ages.clamp(max=window - 1))
-        y = zero_padding(lookback.restore(self.output(y.flatten(2))), mask)
+        y = zero_padding(lookback.restore(project(self.output, y.flatten(2), self._backend)), mask)
         return y, self._state(lookback.tail(stream, window), lookback.end_age)
 
     def _step(
@@ -180,8 +182,17 @@ class WindowAttention(FollowsBackend):
         after = torch.where(mask.view(-1, 1, 1, 1, 1, 1), after, before)
         return zero_padding(y, mask), self._state(after, age + mask[:, 0])
 
-    def _keys_and_values(self, x: Tensor) -> Tensor:
-        return self.key_value(x).unflatten(-1, (2, self.heads, self.dim // self.heads))
+    def _split(self, keys_and_values: Tensor) -> Tensor:
+        return keys_and_values.unflatten(-1, (2, self.heads, self.dim // self.heads))
+
+    def _fits_kernel(self, q: Tensor, *others: Tensor) -> bool:
+        return (
+            q.dtype in (torch.float32, torch.float64)
+            and q.numel() > 0
+            and all(other.dtype == q.dtype for other in others)
+            and fusing.may_fuse(self._backend, q, *others)
+            and q.shape[-1] % fusing.kernels("vectors").LANES == 0
+        )
 
     def _state(self, history: Tensor, age: Tensor) -> AttentionState:
         # Widening a history that grows with the text would only double the cost of each token.
@@ -303,6 +314,24 @@ def _attend(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible, is_causal=ages is None
     )
     return y.transpose(1, 2)[:, skipped:].unflatten(0, (batch, blocks)).flatten(1, 2)[:, :time]
+
+
+def _attend_by_kernel(
+    q: Tensor, stream: Tensor, persistent: Tensor, ages: Tensor | None, window_size: int | None
+) -> Tensor:
+    """`_attend` on a CPU."""
+    time, (_, tokens, sources, *_) = q.shape[1], stream.shape
+    (k, v), places = stream.unbind(3), torch.arange(tokens, device=q.device)
+    own = places[tokens - time :]
+    reach = own if ages is None else ages
+    if window_size is not None:
+        # In float64, the angles stay exact however long the call.
+        cos, sin = turns(q, places.double().view(-1, 1, 1), q.shape[-1])
+        q, k = Turns(cos[-time:], sin[-time:])(q), Turns(cos[:, None], sin[:, None])(k)
+        reach = reach.clamp(max=window_size - 1)
+    persistent_k, persistent_v = _without_position(persistent).unbind(1)
+    keys, values = [persistent_k, k.flatten(1, 2)], [persistent_v, v.flatten(1, 2)]
+    return fusing.kernels("window").attend(q, keys, values, (own - reach) * sources, (own + 1) * sources)
 
 
 def _pad_time(x: Tensor, before: int, after: int) -> Tensor:

@@ -4,18 +4,23 @@ A function that is given a module computes what calling that module would, so ho
 and offloading apply. A `backend` other than "auto" or "cpu" rules the kernels out.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding import can_fuse, is_plain, rows
-from fastweights.layers.norm import RMSNorm
+from fastweights.layers.norm import EPSILON, RMSNorm
+from fastweights.ops import fusing
 from fastweights.ops.arrays import array
 from fastweights.ops.backends import Backend
+from fastweights.ops.matrices import product, suits_onednn
 
 # 2 MB of float32, and enough tokens for a matrix product to be efficient.
 _HIDDEN_IN_CACHE, _FEWEST_TOKENS = 2**19, 512
+_FEWEST_NUMBERS = 2**15  # Below this, PyTorch is done before a kernel is set up.
 
 
 class FollowsBackend(nn.Module):
@@ -24,17 +29,23 @@ class FollowsBackend(nn.Module):
     _backend: Backend = "auto"
 
 
-def project(linear: nn.Module, x: Tensor, backend: Backend) -> Tensor:
+def project(linear: Any, x: Tensor, backend: Backend) -> Tensor:
     """`linear(x)`, for `x` `[batch, time, ...]`."""
     if can_fuse(backend, x):
         return torch.from_numpy(rows.project(linear, array(x)))
-    return linear(x)
+    if backend == "reference" or not (_is_unwatched(linear, nn.Linear) and suits_onednn(x, linear.weight.T)):
+        return linear(x)
+    y = product(x, linear.weight.T)
+    return y if linear.bias is None else y + linear.bias
 
 
-def normed(norm: nn.Module, x: Tensor, backend: Backend) -> Tensor:
+def normed(norm: Any, x: Tensor, backend: Backend) -> Tensor:
     """`norm(x)`, for `x` `[batch, time, ...]`."""
     if can_fuse(backend, x):
         return torch.from_numpy(rows.normed(norm, array(x)))
+    fits = _is_unwatched(norm, RMSNorm) and (norm.weight.shape, norm.weight.dtype) == (x.shape[-1:], x.dtype)
+    if fits and _has_many_rows(backend, x, norm.weight):
+        return fusing.kernels("pointwise").RMSNorm.apply(x, norm.weight, EPSILON)
     return norm(x)
 
 
@@ -70,13 +81,34 @@ def swiglu_network(norm: nn.Module, up: nn.Linear, down: nn.Module, x: Tensor, b
         return torch.from_numpy(rows.project(down, hidden))
 
     def network(x: Tensor) -> Tensor:
-        gate, value = up(norm(x)).chunk(2, -1)
-        return down(F.silu(gate) * value)
+        return project(down, _swiglu(project(up, normed(norm, x, backend), backend), backend), backend)
 
     if not _goes_in_slices(norm, up, down, x):
         return network(x)
     tokens = max(_HIDDEN_IN_CACHE // up.out_features, _FEWEST_TOKENS)
-    return torch.cat([network(piece) for piece in x.flatten(0, 1).split(tokens)]).view(x.shape)
+    return torch.cat([network(piece) for piece in x.flatten(0, 1)[None].split(tokens, 1)], 1).view(x.shape)
+
+
+def _swiglu(x: Tensor, backend: Backend) -> Tensor:
+    if _has_many_rows(backend, x, vectors=2):
+        return fusing.kernels("pointwise").SwiGLU.apply(x)
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def _has_many_rows(backend: Backend, x: Tensor, *others: Tensor, vectors: int = 1) -> bool:
+    """Whether `ops.cpu.pointwise` takes `x`, whose rows must divide into groups of this many `vectors`."""
+    return (
+        x.dtype == torch.float32
+        and fusing.may_fuse(backend, x, *others)
+        and x.numel() >= _FEWEST_NUMBERS
+        and x.shape[-1] % (vectors * fusing.kernels("vectors").LANES) == 0
+    )
+
+
+def _is_unwatched(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether nothing would notice if `module` were not called, on the way forward or back."""
+    return not torch.compiler.is_compiling() and is_plain(module, kind) and not fusing.has_hooks(module)
 
 
 def _goes_in_slices(norm: nn.Module, up: nn.Module, down: nn.Module, x: Tensor) -> bool:

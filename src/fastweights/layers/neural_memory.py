@@ -20,7 +20,7 @@ from fastweights.common.checks import check_choice, check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, neural_step, recall
-from fastweights.layers.functional import project
+from fastweights.layers.functional import normed, project
 from fastweights.layers.gates import Gates, GateValues
 from fastweights.layers.memory_state import MemoryTrace, NeuralMemoryState
 from fastweights.layers.norm import RMSNorm
@@ -120,9 +120,8 @@ class MemoryLayer(FastWeightLayer):
             piece = zero_padding(piece, real)
             read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
             gate = F.silu(project(self.output_gate, piece, self.backend))
-            outputs.append(
-                project(self.output, self.norm(read).flatten(2).to(piece.dtype) * gate, self.backend)
-            )
+            read = normed(self.norm, read, self.backend).flatten(2).to(piece.dtype)
+            outputs.append(project(self.output, read * gate, self.backend))
             if trace is not None:
                 traces.append(trace)
         y = join_time(outputs)

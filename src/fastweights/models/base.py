@@ -39,6 +39,7 @@ from fastweights.models.packing import packed_starts
 from fastweights.models.provenance import Identity, Provenance
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
+from fastweights.ops.loss import next_token_loss
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
@@ -391,6 +392,7 @@ class CausalLM(Backbone, GenerationMixin):
     """Embeddings, blocks that carry a state, and a language-model head."""
 
     base_model_prefix = "model"
+    _loss_function = staticmethod(next_token_loss)
     _backbone_class: ClassVar[type[Backbone]]
     _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
 

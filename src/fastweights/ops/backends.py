@@ -103,7 +103,7 @@ def _choose_and_scan(
     return choose(backend, tokens, state, update)(tokens, state, update, *others)
 
 
-@torch.compiler.assume_constant_result
+@fusing.constant_result
 def _needs_one_graph(backend: Backend) -> bool:
     """Whether this trace allows no graph break. Only the token loop can serve it, and this says so."""
     # torch has no public way to ask about `fullgraph`.

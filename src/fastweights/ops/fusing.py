@@ -4,9 +4,10 @@ A kernel reads a tensor's memory directly. It must stand aside where that would 
 is watching: a hook, a tensor subclass, a `torch.func` transform, or the compiler.
 """
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from fastweights.common.errors import first_line
 from fastweights.ops import workload
 
 _ORDINARY = Tensor, torch.nn.Parameter
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def misfit(*tensors: Tensor) -> str | None:
@@ -68,7 +70,13 @@ def is_recorded(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-@torch.compiler.assume_constant_result
+def constant_result(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_result
 def _missing_compiler() -> str | None:
     return _try_numba()
 

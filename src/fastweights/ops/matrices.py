@@ -22,7 +22,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, by the faster of torch's two libraries. `b` is one matrix, or a stack like `a`."""
-    if not _suits_onednn(a, b):
+    if not suits_onednn(a, b):
         return a @ b
     if b.ndim > 2:
         pairs = zip(a.flatten(0, -3), b.flatten(0, -3), strict=True)
@@ -31,7 +31,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return multiply(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
 
 
-def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Whether `product` differs from `@` for these."""
     if not (_ONEDNN_IS_FASTER and a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32):
         return False
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
@@ -44,7 +45,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and min(rows, inner, columns) >= _SHORTEST_SIDE
         and a.numel() > 0
         and a.layout == b.layout == torch.strided
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not wrapper_misfit(a, b)
     )
 
@@ -109,7 +110,7 @@ def newton_schulz(x: Tensor, steps: int = 5) -> Tensor:
 
 def _add_product(beta: float, x: Tensor, alpha: float, a: Tensor, b: Tensor) -> Tensor:
     """βx + αab."""
-    if _suits_onednn(a, b):
+    if suits_onednn(a, b):
         return torch.add(beta * x, product(a, b), alpha=alpha)
     return torch.baddbmm(x, a, b, beta=beta, alpha=alpha)
 

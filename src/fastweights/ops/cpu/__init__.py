@@ -6,6 +6,7 @@
     forward, backward   the scan's two kernels, which `passes` calls from PyTorch
     self_modifying      Hope's memory, built on those two
     convolution         what comes before a layer's scan
+    window, pointwise   the rest of a block, for many tokens: attention, the norms and SwiGLU
     step, attention, rows   one decoded token
     heads               the same for a converted model
 

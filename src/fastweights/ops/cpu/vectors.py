@@ -173,6 +173,16 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """The larger in each lane."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return a(a, a), generate
+
+
+@intrinsic
 def exp(_: Any, vector: Any) -> Any:
     """eˣ. It is exactly 1 at 0, and 0 at −inf. In float32, it stops rising at 88."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastweights.ops.fusing import wrapper_misfit
+from fastweights.ops.fusing import constant_result, wrapper_misfit
 from fastweights.ops.network import Tokens, Update
 from fastweights.ops.state import MemoryState
 
@@ -64,7 +64,7 @@ def size_misfit(sizes: Sizes) -> str | None:
     return f"has kernels for memories of sizes {', '.join(map(arrows, KERNEL_SIZES))}, not {arrows(sizes)}"
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def device_misfit(device: torch.device) -> str | None:
     """An architecture that the tests do not compile for is let through, for the check to judge."""
     if not _HAS_TRITON:
@@ -84,7 +84,7 @@ def device_misfit(device: torch.device) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def build_misfit(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> str | None:
     """For a size that has kernels, on a device that can run some."""
     chip = chip_of(device)

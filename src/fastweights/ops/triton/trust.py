@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fastweights.common.errors import InputError, first_line
-from fastweights.ops.fusing import is_recorded
+from fastweights.ops.fusing import constant_result, is_recorded
 from fastweights.ops.network import Tokens, Update, flatten_inputs
 from fastweights.ops.state import MemoryState
 from fastweights.ops.triton.fit import Sizes, chip_of, kernel_dtype, misfit, sizes_of
@@ -57,7 +57,7 @@ def auto_takes(tokens: Tokens, state: MemoryState, update: Update) -> bool:
     return chosen == "trust" or _takes(tokens.q.device, sizes_of(tokens, state), kernel_dtype(tokens), use)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def setting() -> str:
     value = os.environ.get(SETTING_VARIABLE) or "check"
     if value not in _SETTINGS:
@@ -104,7 +104,7 @@ def _is_on_gpu(x: Tensor) -> bool:
     return x.is_cuda
 
 
-@torch.compiler.assume_constant_result  # It runs while the compiler traces, and stays out of the graph.
+@constant_result  # It runs while the compiler traces, and stays out of the graph.
 def _takes(device: torch.device, sizes: Sizes, dtype: torch.dtype, use: str) -> bool:
     key = device, sizes, dtype
     return getattr(_decided.get(key) or _decided.setdefault(key, _decide(*key)), use)
