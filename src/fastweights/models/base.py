@@ -39,7 +39,7 @@ from fastweights.models.packing import packed_starts
 from fastweights.models.provenance import Identity, Provenance
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
-from fastweights.ops.loss import next_token_loss
+from fastweights.ops.losses import next_token_loss
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
 
