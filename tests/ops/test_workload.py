@@ -43,6 +43,23 @@ def test_one_huge_call_takes_the_kernels_at_once():
     assert chosen(1_000_000) == "cpu"
 
 
+def test_a_call_that_begins_on_pytorch_ends_on_it_unless_it_is_huge():
+    with workload.one_call():
+        assert {chosen(32_768) for _ in range(10)} == {"chunked"}
+        assert chosen(1_000_000) == "cpu"
+
+
+def test_the_next_call_takes_the_kernels_that_the_last_one_earned(monkeypatch):
+    monkeypatch.setattr(workload, "_allowance", 1)
+    layer, x = NeuralMemory(32, 2), torch.randn(1, 1100, 32)
+    fused = NeuralMemory(32, 2, backend="cpu")
+    fused.load_state_dict(layer.state_dict())
+    first, second, expected = layer(x)[0], layer(x)[0], fused(x)[0]
+    assert torch.equal(second, expected) and not torch.equal(first, expected)
+    layer.backend = "chunked"
+    assert torch.equal(first, layer(x)[0])
+
+
 def test_the_variable_and_the_backend_overrule_the_work(monkeypatch):
     assert chosen(2, "cpu") == "cpu" and chosen(2) == "chunked"
     monkeypatch.setenv(workload.VARIABLE, "always")

@@ -25,7 +25,7 @@ from fastweights.layers.gates import Gates, GateValues
 from fastweights.layers.memory_state import MemoryTrace, NeuralMemoryState
 from fastweights.layers.norm import RMSNorm
 from fastweights.layers.structure import draw_mlp, mlp_weights
-from fastweights.ops import MemoryState, memory_read
+from fastweights.ops import MemoryState, memory_read, workload
 from fastweights.ops.backends import Backend, refusal
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
 from fastweights.ops.network import Objective, Tokens, Update
@@ -116,14 +116,15 @@ class MemoryLayer(FastWeightLayer):
             y, state, fields = stepped
             return (y, state, MemoryTrace(*map(torch.from_numpy, fields))) if return_trace else (y, state)
         outputs, traces = [], []
-        for piece, real, first in split_time(span_size(x, self.chunk_size), x, mask, reset):
-            piece = zero_padding(piece, real)
-            read, state, trace = self._scan(piece, state, real, first, write=self.writes, trace=return_trace)
-            gate = F.silu(project(self.output_gate, piece, self.backend))
-            read = normed(self.norm, read, self.backend).flatten(2).to(piece.dtype)
-            outputs.append(project(self.output, read * gate, self.backend))
-            if trace is not None:
-                traces.append(trace)
+        with workload.one_call():
+            for piece, *flags in split_time(span_size(x, self.chunk_size), x, mask, reset):
+                piece = zero_padding(piece, flags[0])
+                read, state, trace = self._scan(piece, state, *flags, write=self.writes, trace=return_trace)
+                gate = F.silu(project(self.output_gate, piece, self.backend))
+                read = normed(self.norm, read, self.backend).flatten(2).to(piece.dtype)
+                outputs.append(project(self.output, read * gate, self.backend))
+                if trace is not None:
+                    traces.append(trace)
         y = join_time(outputs)
         return (y, state, join_traces(traces)) if return_trace else (y, state)
 

@@ -37,6 +37,7 @@ from fastweights.models.config import Config
 from fastweights.models.offloading import is_dispatched, weights_loaded
 from fastweights.models.packing import packed_starts
 from fastweights.models.provenance import Identity, Provenance
+from fastweights.ops import workload
 from fastweights.ops.backends import Backend
 from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
 from fastweights.ops.losses import next_token_loss
@@ -230,21 +231,24 @@ class Backbone(PreTrainedModel, FollowsBackend):
         dispatched = is_dispatched(vars(self).get("_whole", self))
         hidden_states, new_states, traces = [], [], []
         states = iter(earlier.blocks)
-        for block in self.layers:
-            if output_hidden_states:
-                hidden_states.append(x)
-            with weights_loaded(block) if dispatched else nullcontext():
-                x, state, trace = block(x, next(states, None), mask, reset, embeddings, output_traces)
-            new_states.append(state)
-            if trace is not None:
-                traces.append(trace)
-        x = normed(self.norm, x, self._backend)
-        if (errors := self.error_memory) is not None:
-            with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
-                table = self.embed_tokens.weight.to(x.device)
-                added, state = errors(x, next(states, None), mask, reset, embeddings=embeddings, table=table)
-            x = x + added
-            new_states.append(state)
+        with workload.one_call():
+            for block in self.layers:
+                if output_hidden_states:
+                    hidden_states.append(x)
+                with weights_loaded(block) if dispatched else nullcontext():
+                    x, state, trace = block(x, next(states, None), mask, reset, embeddings, output_traces)
+                new_states.append(state)
+                if trace is not None:
+                    traces.append(trace)
+            x = normed(self.norm, x, self._backend)
+            if (errors := self.error_memory) is not None:
+                with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
+                    table = self.embed_tokens.weight.to(x.device)
+                    added, state = errors(
+                        x, next(states, None), mask, reset, embeddings=embeddings, table=table
+                    )
+                x = x + added
+                new_states.append(state)
 
         rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
         content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture, provenance)

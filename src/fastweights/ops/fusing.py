@@ -17,6 +17,7 @@ from fastweights.common.errors import first_line
 from fastweights.ops import workload
 
 _ORDINARY = Tensor, torch.nn.Parameter
+_LOST_FOR_A_NUMBER = 4  # in `workload`'s nanoseconds
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -45,7 +46,9 @@ def may_fuse(backend: str, *tensors: Tensor) -> bool:
     """Whether a layer under `backend` may run a CPU kernel on `tensors`. The compiler fuses for itself."""
     if backend not in ("auto", "cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return (backend == "cpu" or (tensors[0].is_cpu and workload.takes_kernels())) and not misfit(*tensors)
+    x = tensors[0]
+    wanted = backend == "cpu" or (x.is_cpu and workload.takes_kernels(_LOST_FOR_A_NUMBER * x.numel()))
+    return wanted and not misfit(*tensors)
 
 
 @cache
