@@ -97,12 +97,12 @@ def _run_forward(x: Tensor, history: Tensor, weight: Tensor, parts: int, call: C
 def _launch(kernel: Any, inputs: tuple[Tensor, ...], *arguments: Any) -> None:
     x, stream = inputs[0], Stream(*map(array, inputs))
     count, work = len(x) * x.shape[2], _WORK_FOR_A_NUMBER * x.numel()
-    launch(kernel, x.dtype, count, work, stream, *arguments, scratch=partial(_scratch, stream.x))
+    launch(kernel, x.dtype, count, work, stream, *arguments, scratch=partial(_scratch, x))
 
 
-def _scratch(x: Array) -> Scratch:
-    z, y, dz = np.empty((3, *x.shape[2:]), x.dtype)
-    return Scratch(np.empty(x.shape[1] + 1, np.int64), z, y, dz, np.empty(x.shape[2], x.dtype))
+def _scratch(x: Tensor) -> Scratch:
+    z, y, dz = x.new_empty(3, *x.shape[2:]).numpy()  # torch starts it on a cache line, where NumPy does not.
+    return Scratch(np.empty(x.shape[1] + 1, np.int64), z, y, dz, np.empty(x.shape[2], z.dtype))
 
 
 def forward(
