@@ -174,6 +174,18 @@ assert os.wait()[1] == 0 and "torch" not in sys.modules
     assert not list(home.iterdir())
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_texts_of_mixed_lengths_get_their_own_vectors_with_little_padding(folder, monkeypatch, threads):
+    monkeypatch.setattr(exported, "THREADS", threads)
+    rng, embed = np.random.default_rng(0), Embedder.of(folder)
+    mixed = ["".join(rng.choice(list("abé "), length)) for length in rng.integers(0, 20, 80) ** 2]
+    np.testing.assert_allclose(embed(mixed), np.vstack([embed([text]) for text in mixed]), atol=1e-6)
+    lengths = rng.integers(3, 257, 500)
+    runs = exported._runs(lengths.tolist())
+    assert sum(len(run) * lengths[run].max() for run in runs) < 1.01 * lengths.sum()
+    assert len(exported._runs([100] * 5)) == (1 if threads == 1 else 5)
+
+
 def test_a_dense_step_is_applied(folder):
     dense = {"2_Dense/config": {"activation_function": "torch.nn.modules.activation.Tanh"}}
     declare(folder, {"pooling_mode": "cls"}, [("Dense", "2_Dense"), ("Normalize", "3_Normalize")], **dense)

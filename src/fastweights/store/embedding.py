@@ -26,7 +26,8 @@ EmbedderSource = str | PathLike[str] | Embed
 # An embedder is recognised by its vector for this text. A name would not do: functions can share one, and
 # folders move.
 _PROBE = "The keeper of the lighthouse ordered 12 barrels of oil on Monday."
-_BATCH = 32
+# Texts in one call. A model divides its own further, among threads that all wait at the call's end.
+_FUNCTION_BATCH, _MODEL_BATCH = 32, 512
 
 _UNRELATED = (
     "Marta repainted her kitchen last spring.",
@@ -127,10 +128,8 @@ class Embedder:
 
     def __call__(self, texts: list[str], query: bool = False) -> np.ndarray:
         """`[texts, dim]` in float32. Texts of like length go together, which saves padding."""
-        order = np.argsort([len(text) for text in texts])
-        batches = (
-            [texts[i] for i in order[start : start + _BATCH]] for start in range(0, len(texts), _BATCH)
-        )
+        order, size = np.argsort(list(map(len, texts))), _MODEL_BATCH if self.is_model else _FUNCTION_BATCH
+        batches = ([texts[i] for i in order[start : start + size]] for start in range(0, len(texts), size))
         function = self.for_queries if query else self.for_items
         return np.vstack([self._batch(function, batch) for batch in batches])[np.argsort(order)]
 

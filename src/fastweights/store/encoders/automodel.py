@@ -1,6 +1,7 @@
 """An encoder of any architecture, through transformers. It has the interface of `ExportedEncoder`."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoConfig, AutoModel,
 from transformers.utils import logging
 
 from fastweights.store.encoders.files import ModelFiles
+
+_BATCH = 32
 
 if hasattr(os, "register_at_fork"):
     # A forked child has none of torch's threads, and would wait for them for ever.
@@ -31,16 +34,20 @@ class AutoEncoder:
         usable = positions - unused if positions > 0 else 512
         self.most_tokens = int(min(self._tokenizer.model_max_length, usable))
 
-    @torch.inference_mode()
-    def states(self, texts: list[str], longest: int) -> list[np.ndarray]:
-        longest = min(longest, self.most_tokens)
-        batch = self._tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
-        states = self._model(**batch).last_hidden_state.float().numpy()
-        return [each[:length] for each, length in zip(states, batch.attention_mask.sum(1), strict=True)]
+    def states(self, texts: list[str], longest: int) -> Iterator[tuple[int, np.ndarray]]:
+        for start in range(0, len(texts), _BATCH):
+            yield from enumerate(self._run(texts[start : start + _BATCH], longest), start)
 
     def prompt_length(self, prompt: str) -> int:
         ids = self._tokenizer(prompt).input_ids
         return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
+
+    @torch.inference_mode()
+    def _run(self, texts: list[str], longest: int) -> list[np.ndarray]:
+        longest = min(longest, self.most_tokens)
+        batch = self._tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
+        states = self._model(**batch).last_hidden_state.float().numpy()
+        return [each[:length] for each, length in zip(states, batch.attention_mask.sum(1), strict=True)]
 
 
 def _has_shards(files: ModelFiles) -> bool:

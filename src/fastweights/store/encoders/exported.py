@@ -1,22 +1,27 @@
 """A model's published ONNX file, on ONNX Runtime. It needs no torch, and starts ten times sooner."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from fastweights.store.encoders.files import ModelFiles
+from fastweights.store.runtime import session
 
 # Exports that are published apart from their model, each tested against it.
 _EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 # These count their positions from after the padding's index.
 _SKIP_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
-# The tokens of one call of the model, with their padding. More gain little, and take more memory.
-_RUN = 256
-_THREADS = min(4, os.cpu_count() or 1)
+# The most tokens in one call of the model, with their padding. More would not stay in the cache.
+_RUN = 512
+# A call reads all of the weights, which takes about as long as this many tokens do.
+_CALL = 16
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(16, _CORES)
 
 
 def find_export(files: ModelFiles) -> Path | None:
@@ -49,23 +54,25 @@ class ExportedEncoder:
             positions -= config.get("pad_token_id", 1) + 1
         stated = (files.json("tokenizer_config.json") or {}).get("model_max_length")
         self.most_tokens = int(min(positions, stated or positions))
-        self._session = _session(export)
+        self._session = session(export)
         outputs = {each.name for each in self._session.get_outputs()}
         self._output = "token_embeddings" if "token_embeddings" in outputs else "last_hidden_state"
         self._run([[0]])  # An export with other inputs or outputs fails now.
 
-    def states(self, texts: list[str], longest: int) -> list[np.ndarray]:
-        """`[tokens, dim]` for each text, which is cut to `longest` tokens."""
+    def states(self, texts: list[str], longest: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each text's index and its `[tokens, dim]`, in any order. A text is cut to `longest` tokens."""
         self._tokenizer.enable_truncation(min(longest, self.most_tokens))
-        runs: list[list[list[int]]] = []
-        for ids in (self._tokenizer.encode(text).ids or [0] for text in texts):
-            if not runs or max(map(len, [*runs[-1], ids])) * (len(runs[-1]) + 1) > _RUN:
-                runs.append([])
-            runs[-1].append(ids)
-        if len(runs) == 1:
-            return self._run(runs[0])
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return [states for run in pool.map(self._run, runs) for states in run]
+        ids = [self._tokenizer.encode(text).ids or [0] for text in texts]
+
+        def run(indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+            return zip(indices, self._run([ids[index] for index in indices]), strict=True)
+
+        runs = _runs(list(map(len, ids)))
+        if len(runs) == 1 or THREADS == 1:
+            yield from chain.from_iterable(map(run, runs))
+        else:
+            with ThreadPoolExecutor(THREADS) as pool:
+                yield from chain.from_iterable(pool.map(run, runs))
 
     def prompt_length(self, prompt: str) -> int:
         """How many of a text's first tokens belong to `prompt`."""
@@ -83,17 +90,18 @@ class ExportedEncoder:
         return [each[:length] for each, length in zip(states, lengths, strict=True)]
 
 
-def _session(export: Path) -> Any:
-    # As it is imported, ONNX Runtime would store an id for this device, and start to report to its makers.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()  # Some builds for Windows ignore the variable.
-    options = onnxruntime.SessionOptions()
-    # A forked child has none of the session's threads, and would wait for them for ever. So the session gets
-    # none, and `states` has threads that end with the call.
-    options.intra_op_num_threads = 1
-    # Both keep buffers for each length of text that they have seen.
-    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4  # Its errors are raised too.
-    return onnxruntime.InferenceSession(export, options, providers=["CPUExecutionProvider"])
+def _runs(lengths: list[int]) -> list[list[int]]:
+    """The indices of the texts of each call, longest first. A call's padding costs less than a call."""
+    runs: list[list[int]] = []
+    # Calls are short enough for every thread to get some, and for the last ones to end together.
+    most = min(_RUN, max(4 * _CALL, sum(lengths) // (2 * THREADS - 1)))
+    room = padding = width = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding += width - lengths[index]
+        if not room or padding > _CALL:
+            runs.append([])
+            width = lengths[index]
+            room, padding = max(1, most // width), 0
+        runs[-1].append(index)
+        room -= 1
+    return runs

@@ -213,8 +213,11 @@ def _encode(
 ) -> np.ndarray:
     texts = [(prompt + text).lower() if recipe.lower_case else prompt + text for text in texts]
     start = model.prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
-    states = model.states(texts, longest or model.most_tokens)
-    vectors = np.stack([np.hstack([_pooled(mode, x, start) for mode in recipe.pooling]) for x in states])
+    pooled = {
+        index: np.hstack([_pooled(mode, states, start) for mode in recipe.pooling])
+        for index, states in model.states(texts, longest or model.most_tokens)
+    }
+    vectors = np.stack([pooled[index] for index in range(len(texts))])
     for step in steps:
         vectors = step(vectors)
     return vectors[:, : recipe.dimensions]
