@@ -1,7 +1,7 @@
 """Masking text that looks like a secret, which a memory would repeat to whoever recalls it."""
 
 import re
-from functools import partial
+from functools import cache, partial
 from hashlib import sha256
 from typing import Any
 
@@ -43,6 +43,7 @@ _PASSWORDS = (
     # In a line of an environment file, it need have no digit.
     r"(?:PASSWORD|SECRET|API_KEY)=[\"']?\K\w[^\s\"'`.,;(\[]{5,}+(?![(\[]|\.\w)",
 )
+_compiled = cache(regex.compile)  # The library's own cache takes longer than most searches.
 _MASK = re.compile(r"\[masked-(private-key|api-key|access-token|password)[-\]]")
 
 
@@ -53,7 +54,7 @@ class SecretMasked(UserWarning):
 def masked_keys(text: str) -> str:
     """A key's mask has a short hash, so that two keys stay apart. A password could be guessed from one."""
     for kind, pattern in _KEYS.items():
-        text = regex.sub(pattern, partial(_mask, kind), text)
+        text = _compiled(pattern).sub(partial(_mask, kind), text)
     return text
 
 
@@ -76,8 +77,8 @@ def masked(value: Any, name: str = "") -> Any:
         return value
     value = masked_keys(value)
     for pattern in _PASSWORDS:
-        value = regex.sub(pattern, "[masked-password]", value)
-    is_named = name and regex.search(f"(?i)(?:{_NAMED})$", name)
+        value = _compiled(pattern).sub("[masked-password]", value)
+    is_named = name and _compiled(f"(?i)(?:{_NAMED})$").search(name)
     return "[masked-password]" if is_named and regex.fullmatch(rf"(?i){_VALUE}\S{{7,}}", value) else value
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from functools import partial
+from functools import cache, partial
 
 import regex
 from dateutil.parser import parserinfo
@@ -48,8 +48,10 @@ def mentions(text: str, today: date) -> list[Mention]:
     """The times that `text` names, if it was said on `today`."""
     found: list[Mention] = []
     taken: set[int] = set()
-    for pattern, read in _PHRASES if _ANY_TIME.search(text.lower()) else ():
-        for match in pattern.finditer(text):
+    lower = text.lower()
+    cued = {cues for cues in _CUES if any(map(lower.__contains__, cues))}
+    for cues, pattern, read in _PHRASES if cued else ():
+        for match in _phrase(pattern).finditer(text) if cues in cued else ():
             if taken.isdisjoint(range(*match.span())) and not _is_verb(match):
                 taken.update(range(*match.span()))
                 with suppress(ValueError, OverflowError):  # "31 June" is no time.
@@ -132,7 +134,8 @@ _SHARES = (
 _MONTH = "|".join(name for names in _CALENDAR.MONTHS for name in reversed(names))
 _WEEKDAY = "|".join(names[-1] for names in _CALENDAR.WEEKDAYS)
 _COUNT = rf"(?<!\w-)(?P<count>\d{{1,3}}|{'|'.join(sorted(_COUNTS, key=len, reverse=True))})"
-_STEP, _UNIT = f"(?P<step>{'|'.join(_STEPS)})", "(?P<unit>day|week|fortnight|month|quarter|year)s?"
+_UNITS = ("day", "week", "fortnight", "month", "quarter", "year")
+_STEP, _UNIT = f"(?P<step>{'|'.join(_STEPS)})", f"(?P<unit>{'|'.join(_UNITS)})s?"
 _DAY, _DIGITS = r"(?P<day>\d\d?)(?:st|nd|rd|th)?(?!:\d| ?[ap]m\b)", r"(?:19|20)\d\d"
 _YEAR = rf"(?P<year>{_DIGITS})(?! ?(?:ms|px|[kmg]b|bytes|bits|tokens|steps|words|lines|rows)\b)"
 _OF_YEAR = rf"(?:,? ?(?:of |in )?{_YEAR}| ['’](?P<year>\d\d)| (?:of )?(?P<year>last|this|next) year)"
@@ -146,6 +149,7 @@ _ENDED = (
 )
 
 
+@cache  # Compiling them all would slow every command's start.
 def _phrase(pattern: str) -> regex.Pattern:
     # Not inside a word, a path or an identifier.
     return regex.compile(rf"(?<![\w/.])(?:{pattern})(?![\w/]|\.\w)", regex.IGNORECASE | regex.ASCII)
@@ -376,49 +380,55 @@ _OTHER_DAY, _TO_OR_AND = r"\d\d?(?:st|nd|rd|th)?", rf"(?:{_TO}| and )"
 _SEASON = "|".join(name for name in _MONTHS_OF if name.isalpha())
 _QUARTER = rf"q[1-4]|(?:{'|'.join(_ORDINALS)}) quarter"
 _LEADS = "in|during|since|before|after|until|between"
-# Every phrase has one of these. Most texts have none, and one search tells that.
-_ANY_TIME = regex.compile(
-    rf"\d|day|week|month|quarter|year|night|morning|morrow|noon|evening|\b(?:{_MONTH.lower()}|{_SEASON})\b"
-)
+# A phrase is sought only in a text that has one of its cues, as a search takes a hundred times as long.
+_DIGIT_CUES, _SEASON_CUES = tuple("0123456789"), tuple(_MONTHS_OF)
+_MONTH_CUES = tuple(names[0].lower() for names in _CALENDAR.MONTHS)
+_WEEKDAY_CUES = (*_WEEKDAY.lower().split("|"), "weekend")
+_NEAR_CUES = (*_DAYS_AWAY, "today", "tonight", "this morning", "this afternoon", "this evening")
 # Where two phrases overlap, the one that is listed first wins.
-_PHRASES: list[tuple[regex.Pattern, Callable[[regex.Match, date], _Reading]]] = [
-    (_phrase(pattern), read)
-    for pattern, read in (
-        (rf"{_YEAR}[-/](?P<month>\d\d?)[-/]{_DAY}", _date),
-        (rf"{_NAMED_DAY}{_DAY} (?:of )?{_NAMED}{_OF_YEAR}?", _date),
-        (rf"{_NAMED_DAY}{_NAMED} (?:the )?{_DAY}{_OF_YEAR}?", _date),
-        # The start of "18 to 21 February", and the end of "May 1-7".
-        (
-            rf"{_DAY}(?={_TO_OR_AND}{_OTHER_DAY} (?:of )?{_NAMED}\b(?:(?<=(?-i:[A-Z][a-z]+))|{_ENDED}))",
-            _date,
-        ),
-        (rf"(?<=\b{_NAMED} {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?", _date),
-        (rf"{_YEAR}[ -](?P<name>q[1-4]|h[12])", _named_months),
-        (rf"{_YEAR}-(?P<month>0[1-9]|1[0-2])(?!-)", _month),
-        # A month alone may be a name or a verb, as April and may are. It needs a year, or a word beside it.
-        (rf"{_PART}?{_NAMED}{_OF_YEAR}", _month),
-        (rf"(?:{_PART}?{_STEP} |(?:{_STEP} )?{_PART}){_NAMED}(?!['’]s)", _month),
-        (rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})\.?(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)", _month),
-        (rf"{_NAMED}(?={_TO}(?:\d\d? )?(?:{_MONTH})\b|{_AND}(?:{_MONTH}){_OF_YEAR})", _month),
-        (rf"(?:{_PART}(?:the )?)?(?P<name>{'|'.join(_MONTHS_OF)}){_OF_YEAR}", _named_months),
-        (rf"{_PART}?{_STEP} (?P<name>{_SEASON}|q[1-4])", _named_months),
-        (
-            rf"(?:{_PART}|(?<=\b(?:(?:{_LEADS}|by|from) (?:the )?|q\d{_TO_OR_AND})))"
-            rf"(?P<name>{_QUARTER})(?! of)",
-            _named_months,
-        ),
-        (rf"(?:{_PART}|(?<=\b(?:in|during|since) )){_YEAR}", _named_months),
-        (rf"(?<=\b(?:(?:{_LEADS}|by|from) |{_DIGITS}{_TO_OR_AND})){_YEAR}{_ENDED}", _named_months),
-        (rf"{_COUNT} {_UNIT} (?:(?P<ago>ago)|from now)|(?<=\bin ){_COUNT} {_UNIT}(?! of)", _away),
-        (rf"{_UNIT} (?P<twice>before (?P<step>last)|after (?P<step>next)){_ENDED}", _stepped),
-        (
-            rf"(?<!every |each )(?:{_STEP} |(?<=the )|(?!weekend))(?P<weekday>{_WEEKDAY}|weekend)"
-            r"(?: (?:of )?(?P<week>last|this|next) week|(?! of))",
-            _weekday,
-        ),
-        (rf"(?:past|(?<=the )last) (?:{_COUNT} )?{_UNIT}(?! of)", _stretch),
-        (rf"(?P<step>last|next|coming) {_COUNT} {_UNIT}(?! of)", _stretch),
-        (rf"(?:{_PART}?{_STEP}|{_PART}the(?! day)) {_UNIT}(?! of)", _stepped),
-        (rf"{'|'.join(_DAYS_AWAY)}|today|tonight|this (?:morning|afternoon|evening)", _near_day),
-    )
+_PHRASES: list[tuple[tuple[str, ...], str, Callable[[regex.Match, date], _Reading]]] = [
+    (_DIGIT_CUES, rf"{_YEAR}[-/](?P<month>\d\d?)[-/]{_DAY}", _date),
+    (_DIGIT_CUES, rf"{_NAMED_DAY}{_DAY} (?:of )?{_NAMED}{_OF_YEAR}?", _date),
+    (_DIGIT_CUES, rf"{_NAMED_DAY}{_NAMED} (?:the )?{_DAY}{_OF_YEAR}?", _date),
+    # The start of "18 to 21 February", and the end of "May 1-7".
+    (
+        _DIGIT_CUES,
+        rf"{_DAY}(?={_TO_OR_AND}{_OTHER_DAY} (?:of )?{_NAMED}\b(?:(?<=(?-i:[A-Z][a-z]+))|{_ENDED}))",
+        _date,
+    ),
+    (_DIGIT_CUES, rf"(?<=\b{_NAMED} {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?", _date),
+    (_DIGIT_CUES, rf"{_YEAR}[ -](?P<name>q[1-4]|h[12])", _named_months),
+    (_DIGIT_CUES, rf"{_YEAR}-(?P<month>0[1-9]|1[0-2])(?!-)", _month),
+    # A month alone may be a name or a verb, as April and may are. It needs a year, or a word beside it.
+    (_MONTH_CUES, rf"{_PART}?{_NAMED}{_OF_YEAR}", _month),
+    (_MONTH_CUES, rf"(?:{_PART}?{_STEP} |(?:{_STEP} )?{_PART}){_NAMED}(?!['’]s)", _month),
+    (
+        _MONTH_CUES,
+        rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})\.?(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)",
+        _month,
+    ),
+    (_MONTH_CUES, rf"{_NAMED}(?={_TO}(?:\d\d? )?(?:{_MONTH})\b|{_AND}(?:{_MONTH}){_OF_YEAR})", _month),
+    (_SEASON_CUES, rf"(?:{_PART}(?:the )?)?(?P<name>{'|'.join(_MONTHS_OF)}){_OF_YEAR}", _named_months),
+    (_SEASON_CUES, rf"{_PART}?{_STEP} (?P<name>{_SEASON}|q[1-4])", _named_months),
+    (
+        _SEASON_CUES,
+        rf"(?:{_PART}|(?<=\b(?:(?:{_LEADS}|by|from) (?:the )?|q\d{_TO_OR_AND})))"
+        rf"(?P<name>{_QUARTER})(?! of)",
+        _named_months,
+    ),
+    (_DIGIT_CUES, rf"(?:{_PART}|(?<=\b(?:in|during|since) )){_YEAR}", _named_months),
+    (_DIGIT_CUES, rf"(?<=\b(?:(?:{_LEADS}|by|from) |{_DIGITS}{_TO_OR_AND})){_YEAR}{_ENDED}", _named_months),
+    (_UNITS, rf"{_COUNT} {_UNIT} (?:(?P<ago>ago)|from now)|(?<=\bin ){_COUNT} {_UNIT}(?! of)", _away),
+    (_UNITS, rf"{_UNIT} (?P<twice>before (?P<step>last)|after (?P<step>next)){_ENDED}", _stepped),
+    (
+        _WEEKDAY_CUES,
+        rf"(?<!every |each )(?:{_STEP} |(?<=the )|(?!weekend))(?P<weekday>{_WEEKDAY}|weekend)"
+        r"(?: (?:of )?(?P<week>last|this|next) week|(?! of))",
+        _weekday,
+    ),
+    (_UNITS, rf"(?:past|(?<=the )last) (?:{_COUNT} )?{_UNIT}(?! of)", _stretch),
+    (_UNITS, rf"(?P<step>last|next|coming) {_COUNT} {_UNIT}(?! of)", _stretch),
+    (_UNITS, rf"(?:{_PART}?{_STEP}|{_PART}the(?! day)) {_UNIT}(?! of)", _stepped),
+    (_NEAR_CUES, "|".join(_NEAR_CUES), _near_day),
 ]
+_CUES = {cues for cues, _, _ in _PHRASES}
