@@ -18,7 +18,6 @@ from fastweights.evals.locomo import read_conversations
 from fastweights.store import relevance
 from fastweights.store.items import DAY
 from fastweights.store.recall import Ranked, Search
-from fastweights.store.scoring import best
 
 RIDGE, HITS = 0.02, 5
 # LoCoMo has many questions, and cites only some of the turns that bear on each.
@@ -59,7 +58,7 @@ class Examples:
                 return ids[pool.record(place).id] in versions
 
             ranked = Ranked(pool, query, ranking, search)
-            answered = any(map(is_version, best(ranked.scores, HITS)))
+            answered = any(map(is_version, ranked.scores.best(HITS)))
             self.hits += [(signs, answered, weight)] if (signs := ranked.judged()) else []
             return []
 

@@ -18,7 +18,7 @@ import fastweights as fw
 from fastweights.cli import main
 
 V1 = Path(__file__).parent / "formats" / "v1"
-VECTORS = "SELECT number, text, vector FROM contents"
+VECTORS = "SELECT text, vector FROM contents"
 PROMPT = torch.tensor([list(b"The whale saw the whale and swam home.")])
 
 
@@ -180,8 +180,6 @@ def test_a_first_store_is_read_as_it_is_without_room_and_upgraded_with_its_vecto
         assert everything(store.tenant("a")) == before and stored_vectors(file) == (3, vectors)
         assert store.tenant("a").remember("Gulls", tags="x").stored
         assert texts(store.tenant("a").recall("birds", tags="x")) == ["Gulls"]
-    with closing(sqlite3.connect(file)) as raw:
-        assert "june" not in str(raw.execute("SELECT terms FROM words").fetchall())
 
 
 def test_a_store_with_labels_and_its_export_hold_what_they_held(tmp_path, clock):

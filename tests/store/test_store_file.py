@@ -131,7 +131,6 @@ def test_eight_processes_and_a_kill_lose_no_acknowledged_write(tmp_path):
     assert all(held[id] == f"w{writer} n{count}" for writer, count, id in lines)
     with closing(sqlite3.connect(tmp_path / "store.db")) as raw:
         assert raw.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        raw.execute("INSERT INTO words (words) VALUES ('integrity-check')")
 
 
 def test_threads_share_a_store_and_a_repeat_is_stored_once(store):

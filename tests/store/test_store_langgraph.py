@@ -291,12 +291,12 @@ def test_a_delete_reads_each_version_a_few_times_and_a_page_reads_only_itself(ou
     assert len(read) < 5 * 40
 
 
-def test_a_batch_of_deletes_rewrites_the_file_once(ours, memory, monkeypatch):
+def test_a_batch_of_deletes_scrubs_the_file_once(ours, memory, monkeypatch):
     ours.batch([PutOp(NOTES, key, {"text": "tram"}) for key in "abcd"])
-    rewrites, real = [], memory._store.database._rewrite
-    monkeypatch.setattr(memory._store.database, "_rewrite", lambda: rewrites.append(real()))
+    scrubs, real = [], memory._store.database.scrub
+    monkeypatch.setattr(memory._store.database, "scrub", lambda: scrubs.append(real()))
     ours.batch([PutOp(NOTES, key, {"text": "bus"} if key == "b" else None) for key in "abcd"])
-    assert keys(ours.search(NOTES)) == ["b"] and len(rewrites) == 1
+    assert keys(ours.search(NOTES)) == ["b"] and len(scrubs) == 1
 
 
 def test_bad_arguments_are_refused(store, memory, ours):

@@ -7,8 +7,6 @@ import pytest
 from helpers import room_for
 from stores import DAY, everything, file_bytes, open_store, texts
 
-from fastweights.store.sqlite import database
-
 FORMATS = Path(__file__).parents[1] / "formats"
 LABELS = dict(session="s", tags=("t",), metadata={"n": 1})
 
@@ -83,17 +81,13 @@ def test_no_import_brings_an_earlier_version_of_a_forgotten_item(store, tmp_path
     assert copy.import_file(file) == 0
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_an_eviction_takes_every_version_out_of_the_bytes(tmp_path, monkeypatch, is_large):
+def test_an_eviction_takes_every_version_out_of_the_bytes(tmp_path):
     with open_store(path := tmp_path / "store.db", tiers={"working": {"capacity": 1}}) as store:
-        if is_large:
-            monkeypatch.setattr(database, "_BYTES_PER_EVICTION", 1)
         memory = store.tenant("a")
         id = corrected(memory, "working")
         memory.remember("rope", "working")
         assert [(item.text, item.state) for item in memory.history(id)] == [(None, "evicted")] * 3
-        assert (b"zebra" in file_bytes(path)) == store.erasure_unfinished == is_large
-    assert b"zebra" not in file_bytes(path)
+        assert b"zebra" not in file_bytes(path) and not store.erasure_unfinished
 
 
 def test_a_backup_returns_an_evicted_item_whole_or_not_at_all(tmp_path):

@@ -109,7 +109,7 @@ def asks_for_the_past(query: Query, old: str) -> bool:
 
 
 def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
-    """Those of the places `others` that were said after `old` and not in the future, in order."""
+    """Those of the slots `others` that were said after `old` and not in the future, in order."""
     created = pool["created"]
     later = others[(created[others] > created[old]) | ((created[others] == created[old]) & (others > old))]
     later = later[created[later] <= pool.records.now]
@@ -117,16 +117,18 @@ def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
 
 
 def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
-    """The place among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
+    """The slot among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
     for own in claims(pool.text(old)):
         said = {
-            place: claim
-            for place in map(int, others)
-            for claim in claims(pool.text(place))
-            if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(place), own)
+            slot: claim
+            for slot in others.tolist()
+            for claim in claims(pool.text(slot))
+            if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(slot), own)
         }
+        if not any(claim.replaces for claim in said.values()):
+            continue
         later = later_than(pool, old, np.array([*said], int)).tolist()
-        if not any(said[place].replaces for place in later) or (last := said[later[-1]]).answer == own.answer:
+        if not any(said[slot].replaces for slot in later) or (last := said[later[-1]]).answer == own.answer:
             continue
         if own.matter[0] == "home":
             return later[-1] if _are_apart(own.answer, last.answer) else None
@@ -174,7 +176,7 @@ def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:
 
 
 def sequel(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:
-    """The later place that is nearest to both `old` and the query, if it is near enough to be news of it."""
+    """The later slot that is nearest to both `old` and the query, if it is near enough to be news of it."""
     later = later_than(pool, old, others)
     wanted = unit(pool.vectors(old) - pool.centre) + unit(query.vector - pool.centre)
     nearness = np.einsum("nd,d->n", unit(pool.vectors(later) - pool.centre), wanted)

@@ -1,9 +1,11 @@
 """The arguments by which `recall` and `items` choose among a tenant's items."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
+from functools import partial, reduce
+from itertools import filterfalse
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from fastweights.store.items import TIERS, Item, State
 from fastweights.store.labels import Condition, Metadata, Names, conditions, listed
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import Mirror
+from fastweights.store.ranks import distinct
 
 
 @dataclass(frozen=True)
@@ -62,19 +65,29 @@ class Filter:
         newest_first: bool = False,
         by: str | None = None,
     ) -> Iterator[Item]:
-        """The items in these states that pass, in the order of writing or of the metadata key `by`.
+        """The items in these states that pass, in the order of writing or of their metadata's text `by`.
 
         An item is read only when it is taken, so a page costs little in a large tenant.
         """
-        stored = {*states, *(("current", "superseded") if "expired" in states else ())}
-        numbers = records.numbers(self.labels) if self.labels else records.in_states(stored)
-        if after is not None:
-            last = records.number_of(records.get(after))
-            numbers = numbers[numbers < last if newest_first else numbers > last]
+        last = None if after is None else records.number_of(records.get(after))
+        numbers: Iterable[int]
+        if required := [records.meeting(each) for each in self.labels if each.operator != "$ne"]:
+            chosen = reduce(partial(np.intersect1d, assume_unique=True), map(distinct, required))
+            if last is not None:
+                chosen = chosen[chosen < last if newest_first else chosen > last]
+            numbers = map(int, chosen[::-1] if newest_first else chosen)
+        else:
+            stored = {*states, *(("current", "superseded") if "expired" in states else ())}
+            numbers = records.in_states(stored, last, back=newest_first)
+        for condition in self.labels:
+            if condition.operator == "$ne":
+                numbers = filterfalse(set(records.meeting(condition).tolist()).__contains__, numbers)
         if by is not None:
-            numbers = np.fromiter(records.by_label(f"metadata.{by}", numbers), np.int64)
+            values = records.metadata_values(by)
+            texts = (number for number in numbers if isinstance(values.get(number), str))
+            numbers = sorted(texts, key=values.__getitem__, reverse=newest_first)
         found = records.having(
-            numbers[::-1] if newest_first else numbers,
+            numbers,
             states,
             records.cutoffs(),
             {"tier": self.tiers, "source": self.sources},
@@ -84,18 +97,22 @@ class Filter:
 
     def mask(self, records: Records, mirror: Mirror) -> np.ndarray:
         """The slots that pass. Here an item also passes by the time and source of any repeat of it."""
-        allowed = (self.start <= mirror["created"]) & (mirror["created"] < self.end)
+        allowed = np.ones(mirror.size, bool)
+        if (self.start, self.end) != (-math.inf, math.inf):
+            allowed = (self.start <= mirror["created"]) & (mirror["created"] < self.end)
         if self.sources is not None:
             allowed &= np.isin(mirror["source"], [mirror.sources.get(name, -1) for name in self.sources])
         if mirror.repeats and not allowed.all():
             repeated = [
                 n for n, repeats in mirror.repeats.items() if any(self._has(*each) for each in repeats)
             ]
-            allowed |= np.isin(mirror["number"], repeated)
+            allowed[mirror.slots(repeated)] = True
         if self.tiers is not None:
             allowed &= np.isin(mirror["tier"], [TIERS.index(name) for name in self.tiers])
-        if self.labels:
-            allowed &= np.isin(mirror["number"], records.numbers(self.labels))
+        for condition in self.labels:
+            allowed &= np.isin(
+                mirror["number"], records.meeting(condition), invert=condition.operator == "$ne"
+            )
         return allowed
 
     def _has(self, time: float, source: str) -> bool:

@@ -12,7 +12,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,8 @@ from fastweights.store.lifecycle import Records, make_room, promote, reading_bef
 from fastweights.store.mirror import QUARANTINED, Mirror
 from fastweights.store.repeats import conflicts, copies, is_routine
 from fastweights.store.scoring import Pool
-from fastweights.store.surprise import asks, memory_error, text_signals
-from fastweights.store.text import wording
+from fastweights.store.surprise import memory_error, text_signals
+from fastweights.store.text import asks, wording
 
 # A text is compared with this many of the latest visible items. The gate keeps no model of its own, so an
 # erased item leaves no trace in it.
@@ -156,18 +157,18 @@ def write(
     # An item that the writer may not supersede stays current, beside its amendment.
     tier, old = new.tier, corrected if corrected and may_change(new.trust, corrected) else None
 
-    slots, state = np.flatnonzero(mirror.visible(records.now)), GateState(**records.gate())
+    visible, state = mirror.visible(records.now), GateState(**records.gate())
     state.resume(new.created)
     said = gate.budget is not None and any(copies(records, new))
     alike = copies(records, new, near=new.created if _is_event(new) else None)
     held = [copy for copy in alike if not (records.lapse(copy) or _recurs(records, copy, new))]
-    pool = Pool(records, mirror, slots, background)
+    pool = Pool(records, mirror, visible, background)
     near, reworded = conflicts(pool, new, vector, corrected.text if corrected else None)
     same = None if corrected else next((copy for copy in held if _is_repeat(copy, new)), None)
     if same:
         reason, signals = _count_repeat(records, mirror, same, new), {}
     else:
-        window = slots[-_WINDOW:]
+        window = pool.latest(_WINDOW)
         signals = _own_signals(pool, window, offer.text, vector, state.asked)
         if routine := gate.budget is not None and not said and is_routine(records, mirror, window, new):
             signals = dict.fromkeys(signals, 0.0)
@@ -197,7 +198,7 @@ def write(
     # Untrusted text must not steer what is kept after it.
     if offer.trust != "untrusted":
         state.surprise, state.asked = new.surprise, asks(offer.text)
-        records.save_gate(asdict(state))
+        records.save_gate(vars(state))
     return Remembered(
         stored=stored,
         id=new.id if stored else same.id if same and reason == "repeat" else None,
@@ -236,10 +237,12 @@ def _own_signals(
     pool: Pool, window: np.ndarray, text: str, vector: np.ndarray, answers: bool
 ) -> dict[str, float]:
     """`words`, `details` and `memory`, against the items in the slots `window`."""
-    signals = text_signals(text, pool.records.terms_of(pool.mirror["number"][window]), answers)
+    signals = text_signals(
+        text, partial(pool.records.count_having, pool["number"][window]), len(window), answers
+    )
     if not len(window):
         return signals | {"memory": 1.0}
-    vector, history = map(pool.background.removed, (vector, pool.mirror["vector"][window]))
+    vector, history = map(pool.background.removed, (vector, pool.vectors(window)))
     return signals | {"memory": memory_error(vector, history)}
 
 

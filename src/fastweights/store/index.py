@@ -10,12 +10,14 @@ no lock and no right to write.
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from fastweights.common.terminal import printable
 from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, same_embedder
 from fastweights.store.interface import AgentMemory
 from fastweights.store.items import Record
-from fastweights.store.scoring import Pool, Words, best
+from fastweights.store.scoring import Pool, Words
 from fastweights.store.text import COMMON, search_terms
 
 _TENANT = "index"
@@ -70,14 +72,12 @@ class TextIndex:
             return []
         vector, background = self._store.embed([query], query=True)[0], self._store.background()
         with self._store.records(_TENANT, write=False) as records:
-            slots = (mirror := records.mirror()).searched(records.now, None, lapsed_too=False)
-            if not len(pool := Pool(records, mirror, slots, background)):
+            members = (mirror := records.mirror()).searched(records.now, None, lapsed_too=False)
+            if not len(pool := Pool(records, mirror, members, background)):
                 return []
             terms = set(search_terms(query))
-            scores = (
-                _MEANING * pool.meaning(vector) + (1 - _MEANING) * Words(pool, terms - COMMON or terms).scores
-            )
-            return list(map(pool.record, best(scores.clip(1e-300), count)))
+            scores = pool.meaning(vector).then(_mixed, Words(pool, terms - COMMON or terms).scores, members)
+            return list(map(pool.record, scores.best(count)))
 
     def save(self, file: Path) -> None:
         """Writes a new `file`, which is an ordinary store."""
@@ -85,3 +85,7 @@ class TextIndex:
 
     def close(self) -> None:
         self._memory.close()
+
+
+def _mixed(meaning: np.ndarray, words: np.ndarray, member: np.ndarray) -> np.ndarray:
+    return (_MEANING * meaning + (1 - _MEANING) * words).clip(1e-300) * member

@@ -12,7 +12,7 @@ from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, EmbedderSource
 from fastweights.store.gate import Gate
 from fastweights.store.inputs import Time, as_zone, check_count, check_name, check_number, expanded
-from fastweights.store.items import DEFAULT_TIERS, TRUSTS, TierChanges, Trust, changed_tiers
+from fastweights.store.items import DEFAULT_TIERS, TRUSTS, WITH_TEXT, TierChanges, Trust, changed_tiers
 from fastweights.store.opened import OpenStore
 from fastweights.store.sqlite.database import Database
 from fastweights.store.tenant import Tenant
@@ -114,13 +114,12 @@ class AgentMemory:
             return database.tenant_names()
 
     def erase_tenant(self, name: str) -> int:
-        """Erases a tenant's items, log and name from the file's bytes. Returns how many texts it held."""
+        """Erases a tenant's items, log and name by rewriting the file. Returns how many texts it held."""
         check_name("the tenant's name", name)
         with self._store.records(name, write=True) as records:
-            count = sum(record.text is not None for record in records.all())
+            count = sum(n for (_, state), n in records.count_states().items() if state in WITH_TEXT)
             records.delete_tenant()
             records.database.save_zone(name, None)
-            records.database.note_erasure()
             self._store.mirrors.drop(records.tenant)
         self._store.database.scrub()
         return count
@@ -129,9 +128,6 @@ class AgentMemory:
         """Closes the file. Nothing is lost without this, as every write is saved when it returns."""
         with (database := self._store.database).lock, closing(database):
             self._store.mirrors.clear()
-            if database.put_off_scrub:
-                database.put_off_scrub = False
-                database.resume_scrub()
 
     def __enter__(self) -> Self:
         return self

@@ -302,6 +302,6 @@ def strength_at(now: float, strength: Any, last_used: Any, tier: Tier) -> Any:
     return strength * 0.5 ** (idle / (tier.half_life or math.inf))
 
 
-def ending(state: str, written: float, tier: Tier) -> float:
-    """When an item expires. Its time to live does not run while it waits in quarantine."""
-    return written + tier.ttl if tier.ttl and state != "quarantined" else math.inf
+def lifetime(state: str, tier: Tier) -> float:
+    """How long after its writing an item expires. That time does not run while it waits in quarantine."""
+    return tier.ttl if tier.ttl and state != "quarantined" else math.inf

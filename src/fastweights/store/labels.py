@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from hashlib import sha256
+from hashlib import blake2b, sha256
 from typing import Any, NamedTuple
 
 from fastweights.common.checks import check_choice
@@ -12,7 +12,7 @@ from fastweights.store.inputs import check_name
 
 Names = str | Collection[str]
 Metadata = Mapping[str, Any]
-# A label as the file indexes it. Values of different types are never equal, and bytes have no order.
+# A label as it is indexed. Values of different types are never equal, and bytes have no order.
 Indexed = str | int | float | bytes
 
 _MOST_TAGS, _MOST_KEYS, _MOST_CHOICES = 100, 100, 500
@@ -98,10 +98,21 @@ def index_entries(
     entries = [("tag", tag) for tag in tags] + [(f"metadata.{key}", value) for key, value in metadata.items()]
     if session is not None:
         entries.append(("session", session))
-    return [(name, _indexed(value)) for name, value in entries]
+    return [(name, indexed(value)) for name, value in entries]
 
 
-def _indexed(value: Any) -> Indexed:
+def entry_key(name: str, value: Indexed) -> bytes:
+    """16 bytes, which are equal for equal labels."""
+    if isinstance(value, bytes):
+        spelled = f"b{value.hex()}"
+    else:
+        spelled = (
+            f"t{value}" if isinstance(value, str) else f"n{int(value) if value == int(value) else value}"
+        )
+    return blake2b(f"{len(name)}:{name}{spelled}".encode(), digest_size=16).digest()
+
+
+def indexed(value: Any) -> Indexed:
     if isinstance(value, str) and len(value) <= _LONGEST_INDEXED:
         return value
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**63:
@@ -142,7 +153,7 @@ def _condition(name: str, operator: str, value: Any) -> Condition:
     if operator == "$in":
         if not isinstance(value, list) or len(value) > _MOST_CHOICES:
             raise InputError(f"the choices are {value!r:.40}; give a list of at most {_MOST_CHOICES}")
-    elif operator not in ("$eq", "$ne") and isinstance(_indexed(value), bytes):
+    elif operator not in ("$eq", "$ne") and isinstance(indexed(value), bytes):
         raise InputError(f"{operator} has {value!r:.40}; give it a number or a short text")
     values = value if operator == "$in" else [value]
-    return Condition(name, operator, list(map(_indexed, with_masks(values))))
+    return Condition(name, operator, list(map(indexed, with_masks(values))))

@@ -16,7 +16,6 @@ from itertools import islice
 from threading import Lock
 from typing import Any, TypeVar
 
-import numpy as np
 from langgraph.store import base
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 
@@ -49,8 +48,8 @@ _Found = TypeVar("_Found", bound=Item)
 class LangGraphStore(BaseStore):
     """A tenant as the `store` of a LangGraph graph. It sees only the items that it wrote.
 
-    A put that cannot be stored raises a ValueError. A delete erases every version of the value, which
-    rewrites the file. If two processes create one key at once, the later item hides the other.
+    A put that cannot be stored raises a ValueError. A delete erases every version of the value. If two
+    processes create one key at once, the later item hides the other.
 
     Args:
         fields: the paths in a value that queries match, unless a put has its own `index`. The default is
@@ -77,7 +76,7 @@ class LangGraphStore(BaseStore):
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """As in `InMemoryStore`, reads do not see the batch's own puts. An error leaves earlier puts done.
 
-        The deletes come last, and share one rewrite of the file.
+        The deletes come last, together.
         """
         ops = list(ops)
         puts = {(op.namespace, op.key): op for op in ops if isinstance(op, PutOp)}
@@ -119,9 +118,10 @@ class LangGraphStore(BaseStore):
     def _namespaces(self) -> set[tuple[str, ...]]:
         """It reads one item of each, as the index of labels has only their hashes."""
         with self._memory._store.records(self._memory._name, write=False) as records:
-            ours = records.numbers(conditions(None, _tag(()), None))
-            hashes = records.by_label("metadata.namespace", np.intersect1d(ours, records.in_states(_HELD)))
-            chosen = {value: number for number, value in hashes.items()}.values()
+            (condition,) = conditions(None, _tag(()), None)
+            ours = set(records.meeting(condition).tolist()).intersection(records.in_states(_HELD))
+            hashes = records.metadata_values("namespace")
+            chosen = {hashes[number]: number for number in ours & hashes.keys()}.values()
             return {tuple(records.at(number).metadata["namespace"]) for number in chosen}
 
     def _tagged(

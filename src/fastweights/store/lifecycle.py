@@ -9,9 +9,11 @@ Time never deletes an item, because the clock may be wrong. `Records` is a tenan
 the changes of state that are logged. The functions below it decide which items change.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,17 +38,18 @@ from fastweights.store.items import (
     aged_from,
     changed_tiers,
     check_may_change,
-    ending,
+    lifetime,
     may_change,
     strength_at,
 )
-from fastweights.store.labels import label_key, labels_of
+from fastweights.store.labels import Condition, Indexed, label_key, labels_of
 from fastweights.store.mirror import Mirror, MirrorCache
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.tables import TenantTables
 from fastweights.store.text import wording
 
 _UNTRUSTED_PER_HOUR = 60
+_SHOWN = [field.name for field in fields(Item)]
 _PROMOTIONS: dict[TierName, TierName] = {"episodic": "semantic", "working": "episodic"}
 # An item is promoted if it is at least a half-life old, and still this strong.
 _LASTING_STRENGTH = 2.0
@@ -60,11 +63,19 @@ class Records(TenantTables):
     def __init__(self, database: Database, tenant: int, now: float, mirrors: MirrorCache) -> None:
         super().__init__(database, tenant)
         self.now, self.tiers, self._mirrors = now, stored_tiers(database), mirrors
-        self.evicted = False
+        self.needs_scrub = False  # of an erasure that the caller did not ask for
 
     def mirror(self) -> Mirror:
         """The tenant's mirror, brought up to date. It shows later changes only after `Mirror.follow`."""
-        return self._mirrors.get(self, self.tiers)
+        return self._mirrors.mirror(self, self.tiers)
+
+    def meeting(self, condition: Condition) -> np.ndarray:
+        """See `LabelIndex.meeting`."""
+        return self._mirrors.labels(self).meeting(self, condition)
+
+    def metadata_values(self, key: str) -> dict[int, Indexed]:
+        """See `LabelIndex.values`."""
+        return self._mirrors.labels(self).values(self, key)
 
     def get(self, id: str) -> Record:
         """Like `find`, for an id that a caller gave: an unknown one is an error."""
@@ -75,7 +86,7 @@ class Records(TenantTables):
 
     def item(self, record: Record) -> Item:
         """`record` as a caller sees it, with its state and strength at this time."""
-        shown = {field.name: getattr(record, field.name) for field in fields(Item)}
+        shown = {name: getattr(record, name) for name in _SHOWN}
         if reason := self.lapse(record):
             shown |= {"state": reason, "valid_until": self._last_seen(record)}
         for name in ("created", "last_used", "valid_from", "valid_until"):
@@ -89,7 +100,7 @@ class Records(TenantTables):
 
     def ending(self, record: Record) -> float:
         """When `record` expires, unless it is written again."""
-        return ending(record.state, self._aged_from(record.written, record), self.tiers[record.tier])
+        return self._aged_from(record.written, record) + lifetime(record.state, self.tiers[record.tier])
 
     def lapse(self, record: Record) -> State | None:
         """The state "expired" if time now hides an item that has its text, and otherwise None."""
@@ -117,7 +128,7 @@ class Records(TenantTables):
         self.log("revived", record)
 
     def supersede(self, old: Record, new: Record) -> None:
-        self.move(old, "superseded", valid_until=new.valid_from or new.created)
+        self.update(old, state="superseded", valid_until=new.valid_from or new.created)
         self.log("superseded", old, new.source)
 
     def remove(self, record: Record, reason: State) -> None:
@@ -129,8 +140,16 @@ class Records(TenantTables):
         replaced = [each for each in self.versions(record) if each.state == "superseded"]
         for each in (*replaced, record):
             self.remove(each, self.lapse(each) or "evicted")
+        self._scrub_afterwards()
+
+    def relabel(self, record: Record) -> None:
+        super().relabel(record)
+        if self.database.is_wasteful():
+            self._scrub_afterwards()
+
+    def _scrub_afterwards(self) -> None:
         self.database.note_erasure()
-        self.evicted = True
+        self.needs_scrub = True
 
     def _aged_from(self, time: float, record: Record) -> float:
         return time if record.backdated is None else float(aged_from(time, record.backdated, self.now))
@@ -144,8 +163,12 @@ class Records(TenantTables):
 
 
 def stored_tiers(database: Database) -> dict[str, Tier]:
-    stored = database.setting("tiers")
-    return {name: Tier(**limits) for name, limits in stored.items()} if stored else DEFAULT_TIERS
+    return _tiers_in(database.setting_text("tiers"))
+
+
+@lru_cache(16)  # Every transaction asks.
+def _tiers_in(stored: str | None) -> dict[str, Tier]:
+    return {name: Tier(**limits) for name, limits in json.loads(stored).items()} if stored else DEFAULT_TIERS
 
 
 def has_default_limits(database: Database) -> bool:
@@ -230,14 +253,21 @@ def trim(records: Records, mirror: Mirror, tier: TierName) -> None:
 def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_trust: int) -> bool:
     """Removes items until `size` are left, or none if it cannot. `most_trust` is an index into `TRUSTS`."""
     held = mirror.held(tier)
-    if (excess := np.count_nonzero(held) - size) <= 0:
+    if (excess := int(np.count_nonzero(held)) - size) <= 0:
         return True
     lapsed = mirror.lapsed(records.now)
     slots = np.flatnonzero(held & (lapsed | (mirror["trust"] <= most_trust)))
     if tier == "procedural" or len(slots) < excess:
         return False
-    order = np.lexsort((mirror.strengths(slots, records.now), mirror["trust"][slots], ~lapsed[slots]))
-    for record in map(records.at, mirror["number"][slots[order[:excess]]]):
+    ranks = mirror["trust"][slots] + np.int8(len(TRUSTS)) * ~lapsed[slots]
+    strengths = mirror.strengths(slots, records.now)
+    # Only the weakest of each rank can go, so the others need no sorting.
+    likely = np.zeros(len(slots), bool)
+    for rank in np.flatnonzero(np.bincount(ranks)):
+        own = strengths[ranks == rank]
+        likely |= (ranks == rank) & (strengths <= np.partition(own, last := min(excess, len(own)) - 1)[last])
+    order = np.lexsort((strengths[likely], ranks[likely]))
+    for record in map(records.at, mirror["number"][slots[likely][order[:excess]]]):
         records.evict(record)
     mirror.follow(records)
     return True
@@ -325,5 +355,5 @@ def _restore(records: Records, revoked: Record) -> None:
         hidden_with_it = (twin.state, twin.valid_until) == ("superseded", last.valid_until)
         if hidden_with_it and wording(twin.text or "") == wording(last.text or ""):
             # It could not be used while it was hidden, so that time does not weaken it.
-            records.move(twin, "current", valid_until=None, last_used=records.now)
+            records.update(twin, state="current", valid_until=None, last_used=records.now)
             records.log("restored", twin)

@@ -4,28 +4,38 @@ The file stays the truth. Each write gives its row the tenant's next `change` nu
 reads the rows whose number it has not seen. So a mirror keeps up with other processes at little cost.
 """
 
-import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Tier, aged_from, ending, strength_at
-from fastweights.store.sqlite.tables import VECTOR, ChangedRow, TenantTables
-from fastweights.store.text import terms
-from fastweights.store.vectors import SKETCH_WORDS, sketch_distances, sketches
+from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Record, Tier, aged_from, lifetime, strength_at
+from fastweights.store.label_index import LabelIndex
+from fastweights.store.labels import label_key, labels_of
+from fastweights.store.postings import Postings
+from fastweights.store.ranks import Scores
+from fastweights.store.sqlite.private import COUNT_BITS, HASH, MOST_REPEATS, SUMMARY, VECTOR, term_key
+from fastweights.store.sqlite.tables import ChangedRows, TenantTables
+from fastweights.store.text import fingerprint, short_hash, terms
+from fastweights.store.vectors import RoundedVectors, with_room
 
-CURRENT, QUARANTINED = WITH_TEXT.index("current"), WITH_TEXT.index("quarantined")
-_SUPERSEDED, _GONE = WITH_TEXT.index("superseded"), -1
+CURRENT, QUARANTINED, SUPERSEDED = map(WITH_TEXT.index, ("current", "quarantined", "superseded"))
+_GONE = -1
 # The default sources. A query that has the word "chat" or "import" is not asking for one of these.
 UNNAMED_SOURCES = ("chat", "cli", "mcp", "import")
-_MOST_MIRRORS, _MOST_MIRRORED_ITEMS = 1000, 500_000
-_TYPES = {
+_MOST_MIRRORS, _MOST_MIRRORED_ITEMS = 2000, 500_000
+# Up to this many numbers in all vectors, comparing each one is quicker than finding those that matter.
+_FEW_NUMBERS = 2_000_000
+_FEW_GONE = 100
+_CHOICES = {"state": WITH_TEXT, "tier": TIERS, "trust": TRUSTS}
+_REALS = ("created", "written", "last_used", "strength", "valid_from", "valid_until", "backdated")
+_TYPES: dict[str, Any] = {
     "number": np.int64,
-    **dict.fromkeys(("state", "tier", "trust", "asks"), np.int8),
+    "fingerprint": HASH,
+    **dict.fromkeys((*_CHOICES, "asks"), np.int8),
     **dict.fromkeys(("source", "session", "length"), np.int32),
-    **dict.fromkeys(("created", "written", "last_used", "strength", "valid_from", "valid_until"), float),
-    **dict.fromkeys(("backdated", "end", "later_end"), float),
+    **dict.fromkeys((*_REALS, "end", "later_end"), float),
 }
 
 
@@ -35,6 +45,7 @@ class Mirror:
     Most columns are a `Record`'s fields. `state`, `tier` and `trust` are indices into `WITH_TEXT`, `TIERS`
     and `TRUSTS`, and `source` is a value of `sources`. `number` is the item's row in the file, and `length`
     its count of terms. `session` is a code, and `asks` whether its text has a question mark.
+    `fingerprint` is of its text and labels.
     `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
 
     Attributes:
@@ -44,43 +55,50 @@ class Mirror:
     """
 
     def __init__(self, tiers: dict[str, Tier]) -> None:
-        self.tiers, self.size, self._seen = tiers, 0, 0
+        self.tiers, self.size, self._seen, self._gone = tiers, 0, 0, 0
         self.sources: dict[str, int] = {}
         self.repeats: dict[int, list[tuple[float, str]]] = {}
         self.corrections: dict[str, int] = {}
         self._sessions: dict[str | None, int] = {}
         self.sources_by_terms: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
-        self._columns["vector"] = np.empty((0, 0), VECTOR)
-        self._columns["sketch"] = np.empty((0, SKETCH_WORDS), np.uint64)
+        self._lifetimes = np.array([[lifetime(state, tiers[name]) for name in TIERS] for state in WITH_TEXT])
+        self._postings = Postings()
+        self._rounded: RoundedVectors | None = None
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name][: self.size]
 
+    def is_wasteful(self) -> bool:
+        """Whether many slots are of items that are gone."""
+        return self._gone > _FEW_GONE + self.size // 5
+
     def follow(self, tables: TenantTables) -> None:
         """Applies the rows that have changed since the last call."""
-        rows = tables.changed_since(self._seen)
-        last = self["number"][-1] if self.size else 0
-        if any(row.number <= last and row.vector is not None and self._lacks(row.number) for row in rows):
-            # An import gave an item its text back. Slots are in the order of writing, so all are read again.
-            self.size = self._seen = 0
-            return self.follow(tables)
-        for row in rows:
-            self.repeats.pop(row.number, None)
-            if row.supersedes and row.vector is not None:
-                self.corrections[row.supersedes] = max(row.number, self.corrections.get(row.supersedes, 0))
-            if row.uses and row.vector is not None and (said := tables.events_of(row.id, "repeated")):
-                self.repeats[row.number] = [(event["time"], event["source"]) for event in said]
-            if row.number <= last and (slot := self["number"].searchsorted(row.number)) < self.size:
-                if row.vector is not None:
-                    for name, value in zip(_TYPES, self._values(row), strict=True):
-                        self._columns[name][slot] = value
-                elif self["number"][slot] == row.number:
-                    self["state"][slot] = _GONE
-                    self["vector"][slot], self["sketch"][slot] = 0, 0
-        if new := [row for row in rows if row.number > last and row.vector is not None]:
-            self._append(new)
-        self._seen = max((row.change for row in rows), default=self._seen)
+        if (latest := tables.last_change()) == self._seen:
+            return
+        last = int(self["number"][-1]) if self.size else 0
+        for slot in self.slots(tables.emptied_since(self._seen)) if self.size else ():
+            self._erase(slot)
+        room = self.size + tables.count_new(self._seen, last)
+        for rows in tables.changed_since(self._seen, last):
+            known = self.slots(old := [number for number in rows.number if number <= last])
+            if len(known) < len(old):
+                # An import gave an item its text back. Slots are in order, so all are read again.
+                vars(self).update(vars(Mirror(self.tiers)))
+                return self.follow(tables)
+            start = self.size
+            if len(known) < len(rows.number):
+                self._append(rows.vector[len(known) :], rows.terms[len(known) :], room)
+            self._set(np.concatenate([known, np.arange(start, self.size)]), rows)
+            self._link(tables, rows)
+        self._seen = latest
+
+    def slots(self, numbers: Any) -> np.ndarray:
+        """Of those of these rows that have a text."""
+        slots = self["number"].searchsorted(numbers := np.asarray(numbers, np.int64))
+        slots = slots[inside := slots < self.size]
+        return slots[(self["number"][slots] == numbers[inside]) & (self["state"][slots] != _GONE)]
 
     def lapsed(self, now: float) -> np.ndarray:
         """A mask of the items that have expired."""
@@ -102,11 +120,11 @@ class Mirror:
         return found if lapsed_too else found & ~self.lapsed(now)
 
     def searched(self, now: float, as_of: float | None, lapsed_too: bool) -> np.ndarray:
-        """The slots that recall scores: the visible items, and the superseded ones, which lead to them."""
+        """A mask of what recall scores: the visible items, and superseded ones, which lead to them."""
         found = self.visible(now, as_of, lapsed_too)
-        if as_of is None and (superseded := self["state"] == _SUPERSEDED).any():
+        if as_of is None and (superseded := self["state"] == SUPERSEDED).any():
             found |= superseded if lapsed_too else superseded & ~self.lapsed(now)
-        return np.flatnonzero(found)
+        return found
 
     def strengths(self, slots: np.ndarray, now: float) -> np.ndarray:
         """`[slots]`: each item's strength at the time `now`."""
@@ -117,91 +135,132 @@ class Mirror:
             result[among] = strength_at(now, self["strength"][own], used, self.tiers[name])
         return result
 
-    def cosines(self, vector: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        # Not `@`: BLAS's threads would compete with the embedder's, and its rounding depends on a row's
-        # position, so equal items would not tie.
-        return np.einsum("nd,d->n", self["vector"][slots], vector) if self.size else np.empty(0, VECTOR)
+    def cosines(self, vector: np.ndarray) -> Scores:
+        """`[slots]`, with a unit `vector`. The mirror must not be empty."""
+        vectors = self["vector"]
 
-    def near(self, vector: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
-        """The `count` of `slots` whose sketches are nearest to that of `vector`, and as many that tie."""
-        if len(slots) <= count:
-            return slots
-        distances = sketch_distances(self["sketch"], vector)[slots]
-        farthest = np.partition(distances, count - 1)[count - 1]
-        # Every copy of one text ties, and there may be thousands.
-        return np.union1d(slots[distances < farthest], slots[distances == farthest][-count:])
+        def exact(slots: np.ndarray | slice) -> np.ndarray:
+            if isinstance(slots, np.ndarray) and 4 * len(slots) > len(vectors):
+                return exact(slice(None))[slots]  # It saves a large copy.
+            # Not `@`: BLAS's threads would compete with the embedder's, and its rounding depends on a row's
+            # position, so equal items would not tie.
+            return np.einsum("nd,d->n", vectors[slots], vector)
 
-    def _lacks(self, number: int) -> bool:
-        slot = self["number"].searchsorted(number)
-        return bool(self["number"][slot] != number or self["state"][slot] == _GONE)
+        if vectors.size <= _FEW_NUMBERS:
+            return Scores(exact(slice(None)))
+        if self._rounded is None:
+            # A command searches only once, which would not pay for rounding the vectors.
+            self._rounded = RoundedVectors(vectors.shape[1])
+            return Scores(exact(slice(None)))
+        self._rounded.follow(vectors)
+        return Scores(self._rounded.ceilings(vector), exact)
 
-    def _values(self, row: ChangedRow) -> tuple[Any, ...]:
-        """One value for each column, in the order of `_TYPES`."""
-        tier = self.tiers[row.tier]
-        backdated = -math.inf if row.backdated is None else row.backdated
-        if row.source not in self.sources:
-            if row.source not in UNNAMED_SOURCES:
-                self.sources_by_terms[tuple(terms(row.source))].append(row.source)
-            self.sources[row.source] = len(self.sources)
-        return (
-            row.number,
-            WITH_TEXT.index(row.state),
-            TIERS.index(row.tier),
-            TRUSTS.index(row.trust),
-            row.asks,
-            self.sources[row.source],
-            self._sessions.setdefault(row.session, len(self._sessions)),
-            row.length,
-            row.created,
-            row.written,
-            row.last_used,
-            row.strength,
-            math.inf if row.valid_from is None else row.valid_from,
-            math.inf if row.valid_until is None else row.valid_until,
-            backdated,
-            ending(row.state, row.written, tier),
-            ending(row.state, max(row.written, backdated), tier),
+    def occurrences(self, term: str) -> tuple[np.ndarray, np.ndarray]:
+        """The slots that have `term`, in order, and how often each has it. They may be of any state."""
+        found = self._postings.find(term_key(term))
+        return found >> COUNT_BITS, found & MOST_REPEATS
+
+    def like(self, records: Iterable[Record]) -> np.ndarray:
+        """The slots of the items that may have the wording and the labels of one of these."""
+        marks = [fingerprint(each.text or "") ^ _labels_mark(each) for each in records]
+        own = self["fingerprint"]
+        return np.flatnonzero(own == marks[0] if len(marks) == 1 else np.isin(own, np.array(marks, HASH)))
+
+    def _append(self, vectors: tuple[bytes, ...], terms: tuple[bytes, ...], room: int) -> None:
+        """Makes slots for these items, and room for as many as will come."""
+        new = np.frombuffer(b"".join(vectors), VECTOR).reshape(len(vectors), -1)
+        self._columns.setdefault("vector", new[:0])
+        if room > len(self._columns["number"]):
+            for name, column in self._columns.items():
+                self._columns[name] = with_room(column, self.size, room)
+        start, self.size = self.size, self.size + len(new)
+        self["vector"][start:] = new
+        keys = np.frombuffer(b"".join(terms), HASH)
+        slots = np.arange(start, self.size, dtype=HASH).repeat([len(each) // HASH.itemsize for each in terms])
+        self._postings.add(keys, slots << COUNT_BITS | keys & MOST_REPEATS)
+
+    def _set(self, slots: np.ndarray, rows: ChangedRows) -> None:
+        for source in sorted(set(rows.source).difference(self.sources)):
+            if source not in UNNAMED_SOURCES:
+                self.sources_by_terms[tuple(terms(source))].append(source)
+            self.sources[source] = len(self.sources)
+        for session in set(rows.session):
+            self._sessions.setdefault(session, len(self._sessions))
+        new = {name: np.array(getattr(rows, name), _TYPES[name]) for name in ("number", *_REALS)}
+        coders: dict[str, Callable[[Any], int]] = {name: each.index for name, each in _CHOICES.items()}
+        coders |= {"source": self.sources.__getitem__, "session": self._sessions.__getitem__}
+        new |= {
+            name: np.fromiter(map(code, getattr(rows, name)), _TYPES[name]) for name, code in coders.items()
+        }
+        summary = np.frombuffer(b"".join(rows.summary), SUMMARY)
+        new |= {name: summary[name] for name in ("length", "asks")}
+        new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(b"".join(rows.fingerprint), HASH)
+        lasts = self._lifetimes[new["state"], new["tier"]]
+        new["end"], new["later_end"] = (
+            new["written"] + lasts,
+            np.maximum(new["written"], new["backdated"]) + lasts,
         )
-
-    def _append(self, rows: list[ChangedRow]) -> None:
-        new: dict[str, Any] = dict(zip(_TYPES, zip(*map(self._values, rows), strict=True), strict=True))
-        vectors = b"".join(row.vector for row in rows if row.vector)
-        new["vector"] = np.frombuffer(vectors, VECTOR).reshape(len(rows), -1)
-        new["sketch"] = sketches(new["vector"])
-        if self.size + len(rows) > len(self._columns["number"]):
-            # Growing also drops the slots of items that are gone.
-            held = np.flatnonzero(self["state"] != _GONE)
-            room = (len(held) + len(rows)) * 5 // 4 + 16
-            for name, old in self._columns.items():
-                self._columns[name] = np.empty((room, *np.shape(new[name][0])), old.dtype)
-                if len(held):
-                    self._columns[name][: len(held)] = old[held]
-            self.size = len(held)
         for name, values in new.items():
-            self._columns[name][self.size : self.size + len(rows)] = values
-        self.size += len(rows)
+            self._columns[name][slots] = values
+
+    def _link(self, tables: TenantTables, rows: ChangedRows) -> None:
+        for number, old, id in zip(rows.number, rows.supersedes, rows.repeated, strict=True):
+            if old:
+                self.corrections[old] = max(number, self.corrections.get(old, 0))
+            if id:
+                self.repeats[number] = [
+                    (each["time"], each["source"]) for each in tables.events_of(id, "repeated")
+                ]
+
+    def _erase(self, slot: int) -> None:
+        self["state"][slot], self["vector"][slot], self["fingerprint"][slot] = _GONE, 0, 0
+        self.repeats.pop(self["number"][slot], None)
+        self._gone += 1
+        if self._rounded:
+            self._rounded.erase(slot)
+
+
+def _labels_mark(record: Record) -> int:
+    return short_hash(key) if (key := label_key(**labels_of(record))) else 0
+
+
+_Copy = TypeVar("_Copy", Mirror, LabelIndex)
 
 
 class MirrorCache:
-    """The mirrors of the tenants that were used most recently. One that was dropped is read again on need."""
+    """The mirrors and the indexes of labels that were used most recently. Others are read again on need."""
 
     def __init__(self) -> None:
-        self._mirrors: dict[int, Mirror] = {}  # the least recently used first
+        self._copies: dict[tuple[int, type], Any] = {}  # the least recently used first
 
-    def get(self, tables: TenantTables, tiers: dict[str, Tier]) -> Mirror:
+    def mirror(self, tables: TenantTables, tiers: dict[str, Tier]) -> Mirror:
         """The tenant's mirror, brought up to date."""
-        mirror = self._mirrors.pop(tables.tenant, None)
-        if mirror is None or mirror.tiers != tiers:
-            mirror = Mirror(tiers)
-            room = _MOST_MIRRORED_ITEMS - sum(other.size for other in self._mirrors.values())
-            while room < 0 or len(self._mirrors) >= _MOST_MIRRORS:
-                room += self._mirrors.pop(next(iter(self._mirrors))).size
-        mirror.follow(tables)
-        self._mirrors[tables.tenant] = mirror
-        return mirror
+        if (old := self._copies.get((tables.tenant, Mirror))) and old.tiers != tiers:
+            self.drop(tables.tenant)
+        return self._get(tables, Mirror, tiers)
+
+    def labels(self, tables: TenantTables) -> LabelIndex:
+        """The same for its labels. They are apart, so that a listing need not read vectors."""
+        return self._get(tables, LabelIndex)
 
     def drop(self, tenant: int) -> None:
-        self._mirrors.pop(tenant, None)
+        for kind in (Mirror, LabelIndex):
+            self._copies.pop((tenant, kind), None)
 
     def clear(self) -> None:
-        self._mirrors.clear()
+        self._copies.clear()
+
+    def _get(self, tables: TenantTables, kind: type[_Copy], *arguments: Any) -> _Copy:
+        copy: _Copy | None = self._copies.pop((tables.tenant, kind), None)
+        if copy is None or copy.is_wasteful():
+            copy = kind(*arguments)
+            # Much less room goes to an item's labels than to its vector.
+            sizes = {key: each.size // (1 if key[1] is Mirror else 8) for key, each in self._copies.items()}
+            room = _MOST_MIRRORED_ITEMS - sum(sizes.values())
+            for key, size in sizes.items():
+                if key[0] != tables.tenant and (room < 0 or len(self._copies) >= _MOST_MIRRORS):
+                    room += size
+                    del self._copies[key]
+        copy.follow(tables)
+        self._copies[tables.tenant, kind] = copy
+        return copy

@@ -1,6 +1,7 @@
 """What an `AgentMemory` and its tenants use together, while this process has the file open."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from datetime import tzinfo
 from threading import Lock
@@ -16,6 +17,8 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import MirrorCache
 from fastweights.store.sqlite.database import Database, ReadOnly
 
+_MOST_WORDS = 4096
+
 
 class OpenStore:
     """The connection, clock, embedder and mirrors."""
@@ -24,16 +27,17 @@ class OpenStore:
         self.database, self._clock = database, clock
         self._embedder: Embedder | None = None
         self._embedder_lock = Lock()
+        self._words: dict[str, np.ndarray] = {}  # the least recently used first
         self.mirrors = MirrorCache()
 
     @contextmanager
-    def records(self, name: str, write: bool, create: bool = False) -> Iterator[Records]:
+    def records(self, name: str, write: bool, create: bool = False, synced: bool = True) -> Iterator[Records]:
         """A transaction on the tenant `name`. Unless `create` is set, one that does not exist is empty."""
         database, tenant = self.database, 0
         with database.lock:
             changes = database.changes()
             try:
-                with database.transaction(write):
+                with database.transaction(write, synced):
                     tenant = database.tenant_number(name, create)
                     yield (records := Records(database, tenant, self.now(), self.mirrors))
             except BaseException as error:
@@ -41,8 +45,8 @@ class OpenStore:
                 if database.changes() != changes or not isinstance(error, InputError):
                     self.mirrors.drop(tenant)
                 raise
-            if records.evicted:
-                database.scrub_evictions()
+            if records.needs_scrub:
+                database.resume_scrub()  # The write is done, so a failure only warns.
 
     def zone(self, tenant: str) -> tzinfo | None:
         with self.database.transaction(write=False):
@@ -77,6 +81,34 @@ class OpenStore:
         embedder = self.embedder()
         with self._embedder_lock:
             return embedder(texts, query)
+
+    def embed_query(
+        self, worker: Executor, text: str, words: list[str]
+    ) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
+        """A query's vector, and a function that gives `[words, dim]` for some of its words, each alone.
+
+        The words take as long as the query, and are needed last. So they are kept, as words recur, and a
+        model embeds the others on `worker` while the search goes on. A caller's function stays in its thread.
+        """
+        embedder = self.embedder()
+        with self._embedder_lock:
+            known = {word: self._words.pop(word) for word in words if word in self._words}
+            self._words |= known
+        missing = [word for word in words if word not in known]
+
+        def completed(new: Iterable[np.ndarray]) -> np.ndarray:
+            known.update(zip(missing, map(np.copy, new), strict=True))
+            with self._embedder_lock:
+                self._words |= known
+                while len(self._words) > _MOST_WORDS:
+                    del self._words[next(iter(self._words))]
+            return np.array([known[word] for word in words])
+
+        if missing and embedder.is_model:
+            (vector,) = self.embed([text], query=True)
+            return vector, worker.submit(lambda: completed(self.embed(missing, query=True))).result
+        vector, *new = self.embed([text, *missing], query=True)
+        return vector, completed(new).view
 
     def background(self) -> Background:
         embedder = self.embedder()

@@ -34,7 +34,7 @@ class Query:
         sources: the sources that it names.
         speaker_terms: the terms of a speaker's name that `vector` leaves out. Each turn of that speaker
             would match the name, and the rest of the query would hardly count.
-        words: the terms of each of its longest words, which `word_vectors` `[words, dim]` embeds alone.
+        words: the terms of each of its longest words, which `word_vectors()` `[words, dim]` embeds alone.
     """
 
     topic: str
@@ -44,7 +44,7 @@ class Query:
     speaker_terms: frozenset[str]
     vector: np.ndarray
     words: list[frozenset[str]]
-    word_vectors: np.ndarray
+    word_vectors: Callable[[], np.ndarray]
 
     @classmethod
     def of(
@@ -52,25 +52,28 @@ class Query:
         text: str,
         today: date,
         sources: Mapping[tuple[str, ...], list[str]],
-        embed: Callable[[list[str]], np.ndarray],
+        embed: Callable[[str, list[str]], tuple[np.ndarray, Callable[[], np.ndarray]]],
     ) -> "Query":
         """`sources` has the tenant's sources, by the terms of their names."""
         topic, periods = asked_periods(text, today)
         found = list(_WORD.finditer(topic))
         mentioned, speaker = list[str](), list[regex.Match]()
-        runs = (found[i : i + n] for i in range(len(found)) for n in range(1, _LONGEST_SOURCE + 1))
-        for run in runs if sources else ():
-            if named := sources.get(tuple(term for word in run for term in terms(word[1]))):
+        stems = [tuple(terms(word[1])) for word in found]
+        spans = (slice(i, i + n) for i in range(len(found)) for n in range(1, _LONGEST_SOURCE + 1))
+        for span in spans if sources else ():
+            if named := sources.get(sum(stems[span], ())):
                 mentioned += named
                 # "What is my email?" needs its last word, even if that is also a source.
-                speaker += run if run[0][0][0].isupper() and len(sources) > 1 else []
+                speaker += found[span] if found[span.start][0][0].isupper() and len(sources) > 1 else []
         starts = {word.start() for word in speaker}
         rest = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
         words = [
-            word[1].lower() for word in found if word.start() not in starts and term_set(word[1]) - _FILLER
+            word[1].lower()
+            for word, own in zip(found, stems, strict=True)
+            if word.start() not in starts and not _FILLER.issuperset(own)
         ]
         words = sorted(dict.fromkeys(words), key=len, reverse=True)[:_MOST_WORDS]
-        vectors = embed([rest if _WORD.search(rest) else text, *words])
+        vector, word_vectors = embed(rest if _WORD.search(rest) else text, words)
         every = frozenset(search_terms(topic))
         return cls(
             topic=topic,
@@ -79,7 +82,7 @@ class Query:
             terms=every - _FILLER or (frozenset() if periods else every - COMMON or every),
             sources=mentioned,
             speaker_terms=term_set(" ".join(word[1] for word in speaker)),
-            vector=vectors[0],
+            vector=vector,
             words=list(map(term_set, words)),
-            word_vectors=vectors[1:],
+            word_vectors=word_vectors,
         )

@@ -27,7 +27,7 @@ from fastweights.store.mirror import CURRENT
 from fastweights.store.periods import mentions
 from fastweights.store.query import Query
 from fastweights.store.relevance import Signs, chance_of_answer, is_open_question, relevance, signs_of
-from fastweights.store.scoring import Pool, Ranking, Words, best
+from fastweights.store.scoring import Pool, Ranking, Words
 from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
 
 # How many of the best items each step looks at.
@@ -45,82 +45,100 @@ class Ranked:
     """A pool's items in order for a query.
 
     Attributes:
-        scores: `[places]`. It is 0 for an item that cannot be a hit, and above 0 for the others.
-        newer: by an item's place, that of the latest item which amends or ends it.
+        scores: `[slots]`. It is 0 for an item that cannot be a hit, and above 0 for the others.
+        newer: by an item's slot, that of the latest item which amends or ends it.
     """
 
     def __init__(self, pool: Pool, query: Query, ranking: Ranking, search: "Search") -> None:
         self._pool, self._query, self.words = pool, query, Words(pool, query.terms)
         self.newer: dict[int, int] = {}
-        # By place, the items whose match an item has inherited.
+        # By slot, the items whose match an item has inherited.
         self._stands_for: dict[int, list[int]] = {}
-        self._in_time = np.zeros(len(pool), bool)
+        self._signs: dict[int, list[Signs]] = {}
+        self._in_time = np.zeros(len(pool.members), bool)
         self.scores = ranking.scores(pool, query, self.words)
         if query.periods:
             self._find_in_time(search.zone)
-            self.scores = (1 - ranking.time) * self.scores + ranking.time * self._in_time
-        if search.strength_weight:
-            self.scores *= 1 - search.strength_weight / (
-                1 + pool.mirror.strengths(pool.slots, pool.records.now)
+            weight = ranking.time
+            self.scores = self.scores.then(
+                lambda x, timely: (1 - weight) * x + weight * timely, self._in_time
             )
+        if search.strength_weight:
+            strengths = pool.mirror.strengths(np.arange(len(pool.members)), pool.records.now)
+            self.scores = self.scores.then(np.multiply, 1 - search.strength_weight / (1 + strengths))
         # Filters come after scoring, so that they change no statistic.
-        allowed = search.filter.mask(pool.records, pool.mirror)[pool.slots]
+        allowed = search.filter.mask(pool.records, pool.mirror) & pool.members
         if search.as_of is None:
             self._pass_to_successors()
             allowed &= pool["state"] == CURRENT
-        self.scores = np.where(allowed, self.scores.clip(_LEAST), 0)
-        if len(leading := best(self.scores, 1)):
+        self.scores = self.scores.then(
+            lambda x, allowed: np.where(allowed, np.maximum(x, _LEAST), 0), allowed
+        )
+        if len(leading := self.scores.best(_MAYBE_SEQUELS)):
             if not query.periods:
                 self._take_second_step(leading[0], ranking.second_step)
             if ranking.latest_first:
-                self._lift_sequel(leading := best(self.scores, _MAYBE_SEQUELS))
+                self._lift_sequel(leading := self.scores.best(_MAYBE_SEQUELS))
                 self._find_changes(leading)
 
     def judged(self) -> list[Signs]:
         """The signs of the best few items, from which comes the chance that the hits hold an answer."""
-        leading = islice(filter(None, map(self.signs, best(self.scores, 10))), _LEADING)
+        leading = islice(filter(None, map(self.signs, self.scores.best(10))), _LEADING)
         return [each for signs in leading for each in signs]
 
-    def signs(self, place: int) -> list[Signs]:
+    def signs(self, slot: int) -> list[Signs]:
         """Of relevance, for an item and for those that it stands for. An open question has none."""
-        places = () if is_open_question(self._pool, place) else (place, *self._stands_for.get(place, ()))
-        return [signs_of(self._pool, self._query, each, self._in_time[each]) for each in places]
+        if slot not in self._signs:
+            slots = () if is_open_question(self._pool, slot) else (slot, *self._stands_for.get(slot, ()))
+            self._signs[slot] = [
+                signs_of(self._pool, self._query, each, self._in_time[each]) for each in slots
+            ]
+        return self._signs[slot]
 
     def _find_in_time(self, zone: tzinfo | None) -> None:
         """An item is of a period if it was written in it, or if its own text names a time in it."""
-        pool, periods, nearby = self._pool, self._query.periods, np.zeros(len(self._pool), bool)
+        pool, periods, nearby = self._pool, self._query.periods, np.zeros_like(self._in_time)
         for period in periods:
             start, end = span("the time", period.first, zone)[0], span("the time", period.last, zone)[1]
             written_in = Filter(tiers=None, sources=None, start=start, end=end, labels=[])
-            self._in_time |= written_in.mask(pool.records, pool.mirror)[pool.slots]
+            self._in_time |= written_in.mask(pool.records, pool.mirror)
             nearby |= (start - _NEARBY <= pool["created"]) & (pool["created"] < end + _NEARBY)
         # Reading is slow, so only the likeliest texts are read: by topic, nearness and the date's words.
         days = " ".join(f"{each.first:%B %b} {each.first.day} {each.first}" for each in periods)
-        dated = Words(pool, set(terms(days)))
-        scores = (self.scores + 1e-9) * ~self._in_time
-        chosen = (scores, scores * nearby, (scores + dated.scores) * (dated.scores > 0) * ~self._in_time)
-        for place in {place for each in chosen for place in best(each, _READ_FOR_TIMES)}:
-            written = local(as_datetime(pool["created"][place]), zone).date()
-            self._in_time[place] = any(
+        dated = Words(pool, set(terms(days))).scores
+        unknown = pool.members & ~self._in_time
+        chosen = (
+            self.scores.then(lambda x, among: (x + 1e-9) * among, unknown),
+            self.scores.then(lambda x, among: (x + 1e-9) * among, unknown & nearby),
+            self.scores.then(
+                lambda x, words, among: (x + 1e-9 + words) * among, dated, unknown & (dated > 0)
+            ),
+        )
+        pool.fetch(slots := {slot for each in chosen for slot in each.best(_READ_FOR_TIMES)})
+        for slot in slots:
+            written = local(as_datetime(pool["created"][slot]), zone).date()
+            self._in_time[slot] = any(
                 # "This year" does not put an item on a given day.
                 named.overlaps(asked)
                 and (mention.is_range or named.last - named.first <= max(asked.last - asked.first, _WEEK))
-                for mention in mentions(pool.text(place), written)
+                for mention in mentions(pool.text(slot), written)
                 for named in mention.readings
                 for asked in periods
             )
 
     def _pass_to_successors(self) -> None:
-        superseded = np.flatnonzero(self._pool["state"] != CURRENT)
-        for old in superseded[best(self.scores[superseded], _SUPERSEDED)]:
+        if not (superseded := (self._pool["state"] != CURRENT) & self._pool.members).any():
+            return
+        for old in self.scores.then(np.multiply, superseded).best(_SUPERSEDED):
             if (new := self._current_version(self._pool["number"][old])) is not None:
                 self.scores[new] = max(self.scores[new], self.scores[old])
                 self._stands_for.setdefault(new, []).append(old)
 
     def _current_version(self, number: int) -> int | None:
-        """The place of the current version of the item in this row, if that is in the pool."""
-        places, _ = self._pool.places(np.array(self._pool.records.current_versions(number), int))
-        return int(places[-1]) if len(places) else None
+        """The slot of the current version of the item in this row, if that is in the pool."""
+        slots = self._pool.mirror.slots(self._pool.records.current_versions(number))
+        slots = slots[self._pool.members[slots]]
+        return int(slots[-1]) if len(slots) else None
 
     def _take_second_step(self, first: int, weight: float) -> None:
         """If the best item says that the landlady is Odile, lifts the items that speak of Odile."""
@@ -128,38 +146,39 @@ class Ranked:
         names = sorted(name_terms(pool.text(first)) - COMMON - SPEAKER - TIMES - self._query.terms)
         for name in names[:_MOST_NAMES]:
             found = pool.occurrences(name, 3 * _MOST_NAMESAKES)
-            if found is None or not 1 < len(places := found[0]) <= _MOST_NAMESAKES:
+            if found is None or not 1 < len(slots := found[0]) <= _MOST_NAMESAKES:
                 continue
-            link = pool.rarity(len(places)) / pool.rarity(2)
-            for place in places[(self.scores[places] > 0) & (places != first)]:
+            link = pool.rarity(len(slots)) / pool.rarity(2)
+            for slot in slots[(self.scores[slots] > 0) & (slots != first)]:
                 # A sentence's first word is no name if the other item has it in small letters.
-                if name in name_terms(pool.text(place)):
-                    links[place] = max(link, links.get(place, 0))
-        for place, link in links.items():
-            self.scores[place] += weight * link * (self.scores[first] - self.scores[place])
+                if name in name_terms(pool.text(slot)):
+                    links[slot] = max(link, links.get(slot, 0))
+        for slot, link in links.items():
+            self.scores[slot] += weight * link * (self.scores[first] - self.scores[slot])
 
     def _lift_sequel(self, leading: np.ndarray) -> None:
         """It is only a guess that this is news, so it marks nothing and passes no leading hit."""
-        if (place := changes.sequel(self._pool, self._query, leading[0], leading[_LEADING:])) is not None:
-            self.scores[place] += _SEQUEL_LIFT * (self.scores[leading[_LEADING - 1]] - self.scores[place])
+        if (slot := changes.sequel(self._pool, self._query, leading[0], leading[_LEADING:])) is not None:
+            self.scores[slot] += _SEQUEL_LIFT * (self.scores[leading[_LEADING - 1]] - self.scores[slot])
 
     def _find_changes(self, leading: np.ndarray) -> None:
-        pool, scores = self._pool, self.scores.copy()
-        for old in map(int, leading[:_MAYBE_CHANGED]):
+        pool, maybe_changed = self._pool, leading[:_MAYBE_CHANGED]
+        pool.fetch(leading[:_MAYBE_CHANGES])
+        for old, score in zip(maybe_changed.tolist(), self.scores[maybe_changed], strict=True):
             if (new := self._amendment(old)) is None:
                 new = changes.replacement(pool, old, leading[:_MAYBE_CHANGES])
             if new is None:
                 continue
             self.newer[old] = new
             if not changes.asks_for_the_past(self._query, pool.text(old)):
-                self.scores[new] = min(1.0, max(self.scores[new], scores[old] + _JUST_AHEAD))
+                self.scores[new] = min(1.0, max(self.scores[new], score + _JUST_AHEAD))
                 self._stands_for.setdefault(new, []).append(old)
 
-    def _amendment(self, place: int) -> int | None:
-        """The place of the item that amends this one, if there is one and it can be a hit."""
-        number = self._pool.mirror.corrections.get(self._pool.record(place).id, 0)
-        new = self._current_version(number) if number > self._pool["number"][place] else None
-        return new if new is not None and new != place and self.scores[new] else None
+    def _amendment(self, slot: int) -> int | None:
+        """The slot of the item that amends this one, if there is one and it can be a hit."""
+        number = self._pool.mirror.corrections.get(self._pool.record(slot).id, 0)
+        new = self._current_version(number) if number > self._pool["number"][slot] else None
+        return new if new is not None and new != slot and self.scores[new] else None
 
 
 # Choosing the hits
@@ -204,22 +223,22 @@ class Search:
         room = math.inf if self.max_tokens is None else self.max_tokens
         most = self.k if self.k is not None else 10 if self.max_tokens is None else self.max_tokens
         hits: list[Hit] = []
-        if not len(places := best(ranked.scores, most + _SPARE_CANDIDATES)):
+        if not len(slots := ranked.scores.best(most + _SPARE_CANDIDATES)):
             return []
         chance, too_long, weak = chance_of_answer(ranked.judged()), 0, 0
-        for place in places:
+        for slot in slots:
             if len(hits) + weak == most or too_long == _SPARE_CANDIDATES:
                 break
-            score = float(ranked.scores[place])
-            own = relevance(chance, chance_of_answer(ranked.signs(place)), score / ranked.scores[places[0]])
+            score = float(ranked.scores[slot])
+            own = relevance(chance, chance_of_answer(ranked.signs(slot)), score / ranked.scores[slots[0]])
             if own < self.min_relevance:
                 weak += 1
                 continue
-            if (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(place))) > room:
+            if (cost := 0 if self.max_tokens is None else self.count_tokens(pool.text(slot))) > room:
                 too_long += 1
                 continue
-            item = pool.records.item(pool.record(place))
-            newer = pool.record(ranked.newer[place]).id if place in ranked.newer else None
+            item = pool.records.item(pool.record(slot))
+            newer = pool.record(ranked.newer[slot]).id if slot in ranked.newer else None
             hits.append(Hit(**vars(item), score=score * (score > _LEAST), relevance=own, newer=newer))
             room -= cost
         return hits

@@ -6,6 +6,8 @@ of a hit. The strongest of the best few hits gives the chance that the hits hold
 share in that, as an answer can take several notes and the second may have none of the question's words.
 """
 
+import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ import regex
 
 from fastweights.store.query import Query
 from fastweights.store.scoring import Pool
-from fastweights.store.text import TIMES, names_and_numbers, search_terms, sentences, term_set
+from fastweights.store.text import TIMES, asks, names_and_numbers, search_terms, sentences, term_set
 from fastweights.store.vectors import unit
 
 # Under it, the MCP server marks a hit as weak.
@@ -49,37 +51,41 @@ class Signs(NamedTuple):
 WEIGHTS = Signs(similarity=8.8, rest=4.5, lacks_name=-1.4, lacks_number=-1.3, in_time=7.5, constant=-3.8)
 
 
-def signs_of(pool: Pool, query: Query, place: int, in_time: bool) -> Signs:
-    text, vector = pool.text(place), pool.vectors(place)
+def signs_of(pool: Pool, query: Query, slot: int, in_time: bool) -> Signs:
+    text, vector = pool.text(slot), pool.vectors(slot)
     has = set(search_terms(text))
     held = np.array([bool(word & has) for word in query.words], bool)
     rest = _NOTHING_LEFT if query.words else 0.0
     if not held.all():
-        item, words = unit(pool.background.removed(vector)), pool.background.removed(query.word_vectors)
+        item, words = unit(pool.background.removed(vector)), pool.background.removed(query.word_vectors())
         shared, lacked = unit(words[held].sum(0)), unit(words[~held].sum(0))
         rest = float(lacked @ unit(item - (item @ shared) * shared))
     similarity = pool.background.similarity(float(vector @ query.vector))
     if query.terms and query.terms <= has:
         similarity = max(similarity, _EVERY_WORD)
-    has_number = bool(has & _NUMBERS) or any(map(str.isdigit, text))
+    lacks_number = bool(_WANTS_NUMBER.search(query.topic)) and not (
+        has & _NUMBERS or any(map(str.isdigit, text))
+    )
     return Signs(
         similarity=similarity,
         rest=rest,
         lacks_name=bool(names_and_numbers(query.topic) - query.speaker_terms - has),
-        lacks_number=bool(_WANTS_NUMBER.search(query.topic)) and not has_number,
+        lacks_number=lacks_number,
         in_time=in_time,
     )
 
 
-def is_open_question(pool: Pool, place: int) -> bool:
+def is_open_question(pool: Pool, slot: int) -> bool:
     """Whether the item only asks, and no other speaker answers. It matches well, and says nothing."""
-    if not all(part.rstrip().endswith(("?", "？")) for part in sentences(pool.text(place))):
+    text = pool.text(slot)
+    if not asks(text) or not all(part.rstrip().endswith(("?", "？")) for part in sentences(text)):
         return False
-    return place + 1 == len(pool) or pool["source"][place + 1] == pool["source"][place]
+    return (following := pool.following(slot)) is None or pool["source"][following] == pool["source"][slot]
 
 
 def chance_of_answer(signs: list[Signs]) -> float:
-    return float(1 / (1 + np.exp(-np.max(np.dot(signs, WEIGHTS))))) if signs else 0.0
+    logits = [math.fsum(map(operator.mul, each, WEIGHTS)) for each in signs]
+    return (1 + math.tanh(max(logits) / 2)) / 2 if signs else 0.0  # The logistic function.
 
 
 def relevance(of_hits: float, own: float, share: float) -> float:

@@ -1,15 +1,16 @@
 """Finding the items that a new text repeats, nearly repeats or seems to change."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from fastweights.store.changes import replaces, tells_of_change
-from fastweights.store.items import DAY, PAUSE, Item, Record
+from fastweights.store.items import DAY, PAUSE, TIERS, Item, Record
+from fastweights.store.labels import label_key, labels_of
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import Mirror
-from fastweights.store.scoring import Pool, Words, best
+from fastweights.store.mirror import SUPERSEDED, Mirror
+from fastweights.store.ranks import best
+from fastweights.store.scoring import Pool, Words
 from fastweights.store.text import (
     COMMON,
     LISTENER,
@@ -18,8 +19,8 @@ from fastweights.store.text import (
     sentences,
     share_most_words,
     template,
+    term_counts,
     term_set,
-    terms,
     without_codes,
     wording,
 )
@@ -28,8 +29,6 @@ from fastweights.store.text import (
 _CANDIDATES, _LOOKUP_TERMS = 10, 6
 _MOST_POSTINGS = 500  # A more frequent term does little to find one item.
 _MOST_CONFLICTS = 5
-# Only this many items, chosen by their sketches, have their vectors compared.
-_SHORTLIST = 500
 # A short text that tells of a change is taken to change the nearest item, if they are this alike.
 _SAME_MATTER, _SHORT = 0.42, 2
 # This many lines in a day that differ only in their digits are a log. With codes, one line is enough.
@@ -42,9 +41,19 @@ def copies(records: Records, of: Record, near: float | None = None) -> Iterator[
     A text with "I" or "you" matches only its own source's items: "I resign" is news from each new speaker.
     With `near`, episodic items that were said over a pause away from that time are left out.
     """
-    text = of.text or ""
-    alike = records.like(of, of.source if term_set(text) & (SPEAKER | LISTENER) else None, near)
-    return (record for record in alike if wording(record.text or "") == wording(text))
+    mirror, text = records.mirror(), of.text or ""
+    slots = mirror.like([of])
+    slots = slots[mirror["state"][slots] != SUPERSEDED]
+    if len(slots) and term_set(text) & (SPEAKER | LISTENER):
+        slots = slots[mirror["source"][slots] == mirror.sources.get(of.source, -1)]
+    if len(slots) and near is not None:
+        is_event = mirror["tier"][slots] == TIERS.index("episodic")
+        slots = slots[~is_event | (np.abs(mirror["created"][slots] - near) <= PAUSE)]
+    return (each for each in map(records.at, mirror["number"][slots]) if _saying(each) == _saying(of))
+
+
+def _saying(record: Record) -> tuple[str, str]:
+    return wording(record.text or ""), label_key(**labels_of(record))
 
 
 def conflicts(
@@ -58,20 +67,22 @@ def conflicts(
     if not len(pool):
         return [], []
     mirror, text = pool.mirror, new.text or ""
-    near = mirror.near(vector, pool.slots, _SHORTLIST)
+    cosines = mirror.cosines(vector)
     # An embedder may miss a text that differs by one word, so the word index gives candidates too.
-    counts = Counter(terms(text))
+    counts = term_counts(text)
     words = sorted(counts.keys() - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
-    candidates = np.union1d(
-        near[best(mirror.cosines(vector, near) + 1, _CANDIDATES)],
-        pool.slots[best(Words(pool, words, _MOST_POSTINGS).scores, _CANDIDATES)],
-    )
-    texts, cosines = pool.records.texts_of(mirror["number"][candidates]), mirror.cosines(vector, candidates)
+    candidates = {
+        *cosines.then(lambda cosine, member: (cosine + 1) * member, pool.members).best(_CANDIDATES),
+        *best(Words(pool, words, _MOST_POSTINGS).scores, _CANDIDATES),
+    }
+    pool.fetch(candidates)
     seen, found, reworded = {wording(text), wording(corrected or text)}, list[int](), list[int]()
     may_reword = len(sentences(text)) <= _SHORT and tells_of_change(text)
-    for cosine, slot in sorted(zip(cosines, candidates, strict=True), reverse=True):
-        other, similarity = texts[mirror["number"][slot]], pool.background.similarity(cosine)
-        if share_most_words(counts, Counter(terms(other))) or differ_in_details(text, other, similarity):
+    for cosine, slot in sorted(
+        zip(cosines[np.fromiter(candidates, int)], candidates, strict=True), reverse=True
+    ):
+        other, similarity = pool.text(slot), pool.background.similarity(cosine)
+        if share_most_words(counts, term_counts(other)) or differ_in_details(text, other, similarity):
             found += [slot] * (wording(other) not in seen)
             seen.add(wording(other))
         elif corrected is None and not reworded:

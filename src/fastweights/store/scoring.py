@@ -9,21 +9,22 @@ docs/agent-memory.md has the details.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from fastweights.store.embedding import Background
-from fastweights.store.items import PAUSE, TIERS, Record, State
+from fastweights.store.items import PAUSE, TIERS, Record
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import CURRENT, Mirror
+from fastweights.store.mirror import CURRENT, SUPERSEDED, Mirror
 from fastweights.store.query import Query
+from fastweights.store.ranks import Scores, distinct
 from fastweights.store.vectors import unit
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.2  # BM25's k₁ and b
-# A term with more occurrences than this is skipped: it says little, and its postings are slow to read.
+# A term with more occurrences than this is skipped: it says little.
 _MOST_POSTINGS = 4000
 _MOST_TERMS = 64
 # The centre is the mean of the latest 512 vectors and of 50 copies of the embedder's background vector.
@@ -35,77 +36,90 @@ _UNRELATED, _RELATED = 0.3, 0.45
 
 
 class Pool:
-    """The items that one search ranks. An item's *place* is its index in `slots`, and in every score.
+    """The items that one search ranks: the slots of a mirror that the mask `members` has.
 
-    Statistics, such as a term's frequency, count these items alone.
+    Statistics, such as a term's frequency, count these items alone, and so does `len`. Columns and scores
+    have every slot of the mirror, so that none has to be copied.
     """
 
-    def __init__(self, records: Records, mirror: Mirror, slots: np.ndarray, background: Background) -> None:
-        self.records, self.mirror, self.slots, self.background = records, mirror, slots, background
-        self._columns: dict[str, np.ndarray] = {}
+    def __init__(self, records: Records, mirror: Mirror, members: np.ndarray, background: Background) -> None:
+        self.records, self.mirror, self.members, self.background = records, mirror, members, background
+        self._count = int(np.count_nonzero(members))
         self._records: dict[int, Record] = {}
         self._texts: dict[int, str] = {}
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return self._count
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """`[places]`: a column of the mirror."""
-        if name not in self._columns:
-            column = self.mirror[name]
-            self._columns[name] = column if len(column) == len(self) else column[self.slots]
-        return self._columns[name]
+        """`[slots]`: a column of the mirror."""
+        return self.mirror[name]
 
-    def record(self, place: int) -> Record:
-        if place not in self._records:
-            self._records[place] = self.records.at(self["number"][place])
-        return self._records[place]
+    def record(self, slot: int) -> Record:
+        if slot not in self._records:
+            self._records[slot] = self.records.at(self["number"][slot])
+        return self._records[slot]
 
-    def text(self, place: int) -> str:
-        if place not in self._texts:
-            (self._texts[place],) = self.records.texts_of([self["number"][place]]).values()
-        return self._texts[place]
+    def text(self, slot: int) -> str:
+        if slot not in self._texts:
+            self.fetch([slot])
+        return self._texts[slot]
 
-    def vectors(self, places: np.ndarray | int | slice) -> np.ndarray:
-        return self.mirror["vector"][self.slots[places]]
+    def fetch(self, slots: Iterable[int]) -> None:
+        """Reads the texts of these slots together, which is quicker than one by one."""
+        numbers = {slot: int(self["number"][slot]) for slot in map(int, slots) if slot not in self._texts}
+        texts = self.records.texts_of(numbers.values()) if numbers else {}
+        self._texts |= {slot: texts[number] for slot, number in numbers.items()}
 
-    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places of those of these rows that are in the pool, and a mask of which those are."""
-        places = self["number"].searchsorted(numbers).clip(max=len(self) - 1)
-        present = self["number"][places] == numbers
-        return places[present], present
+    def vectors(self, slots: np.ndarray | int) -> np.ndarray:
+        return self.mirror["vector"][slots]
+
+    def latest(self, count: int) -> np.ndarray:
+        """The slots of the last `count` members."""
+        start = max(0, len(self) - count)
+        return start + np.flatnonzero(self.members[start:])[-count:]
+
+    def following(self, slot: int) -> int | None:
+        """The slot of the next member."""
+        later = self.members[slot + 1 :]
+        return slot + 1 + int(later.argmax()) if later.any() else None
 
     @cached_property
     def centre(self) -> np.ndarray:
         """`[dim]`: what the items have in common, which cannot tell them apart."""
-        latest = self.vectors(slice(-_CENTRE_ITEMS, None))
+        latest = self.vectors(self.latest(_CENTRE_ITEMS))
         return (latest.sum(0) + _CENTRE_PRIOR * self.background.centre) / (len(latest) + _CENTRE_PRIOR)
 
-    def meaning(self, vector: np.ndarray, centred: bool = True) -> np.ndarray:
-        """`[places]`, from 0 to 1."""
+    @cached_property
+    def mean_length(self) -> float:
+        others = self["length"][~self.members].sum() if len(self) < len(self.members) else 0
+        return float((self["length"].sum() - others) / len(self)) or 1
+
+    def meaning(self, vector: np.ndarray, centred: bool = True) -> Scores:
+        """`[slots]`, from 0 to 1."""
         vector = unit(vector - (self.centre if centred else self.background.centre))
-        return self.background.products(self.mirror.cosines(vector)[self.slots], vector).clip(0, 1)
+        return self.mirror.cosines(vector).then(
+            lambda each: self.background.products(each, vector).clip(0, 1)
+        )
 
     def occurrences(self, term: str, most: int | None = None) -> tuple[np.ndarray, np.ndarray] | None:
-        """The places of the items that have `term`, and how often each has it. None if it is too frequent."""
-        current, *hidden = (
-            self.records.postings(term, state, most or _MOST_POSTINGS) for state in self._states
-        )
-        if current is None:
-            return None
-        found, counts = np.unique(
-            np.hstack([current, *(x for x in hidden if x is not None)]), return_counts=True
-        )
-        places, present = self.places(found)
-        return places, counts[present]
+        """The slots of the members that have `term`, and how often each has it. None if it is too frequent.
+
+        Each state is counted apart, so that no hidden item can make a term look frequent.
+        """
+        (slots, counts), most = self.mirror.occurrences(term), most or _MOST_POSTINGS
+        kept = self.members[slots]
+        if counts.sum() > most:
+            states = self["state"][slots]
+            if counts[states == CURRENT].sum() > most:
+                return None
+            if counts[states == SUPERSEDED].sum() > most:
+                kept &= states == CURRENT
+        return slots[kept], counts[kept]
 
     def rarity(self, count: int) -> float:
         """BM25's idf of a term that `count` items have."""
         return math.log(1 + (len(self) - count + 0.5) / (count + 0.5))
-
-    @cached_property
-    def _states(self) -> list[State]:
-        return ["current", "superseded"] if (self["state"] != CURRENT).any() else ["current"]
 
 
 class Words:
@@ -113,10 +127,8 @@ class Words:
 
         Σ idf · tf / (tf + k₁ (1 − b + b · length / mean length))  /  Σ idf
 
-    FTS5's own `bm25()` is not used, as its statistics would count other tenants and the quarantine.
-
     Attributes:
-        scores: `[places]`, from 0 to 1.
+        scores: `[slots]`, from 0 to 1.
         rarities: each term's idf, as a share of their sum.
     """
 
@@ -125,22 +137,21 @@ class Words:
         found = {
             term: where for term in longest if (where := pool.occurrences(term, most_postings)) is not None
         }
-        total = sum(pool.rarity(len(places)) for places, _ in found.values())
-        self.rarities = {term: pool.rarity(len(places)) / total for term, (places, _) in found.items()}
-        self.scores, self._parts = np.zeros(len(pool)), []
-        mean_length = pool["length"].mean() or 1
-        for term, (places, counts) in found.items():
-            damping = _SATURATION * (1 + _LENGTH_WEIGHT * (pool["length"][places] / mean_length - 1))
-            self.scores[places] += (part := self.rarities[term] * counts / (counts + damping))
-            if len(places):
-                self._parts.append((places, part))
+        total = sum(pool.rarity(len(slots)) for slots, _ in found.values())
+        self.rarities = {term: pool.rarity(len(slots)) / total for term, (slots, _) in found.items()}
+        self.scores, self._parts = np.zeros(len(pool.members)), []
+        for term, (slots, counts) in found.items():
+            damping = _SATURATION * (1 + _LENGTH_WEIGHT * (pool["length"][slots] / pool.mean_length - 1))
+            self.scores[slots] += (part := self.rarities[term] * counts / (counts + damping))
+            if len(slots):
+                self._parts.append((slots, part))
 
     def by_term(self, wanted: np.ndarray) -> np.ndarray:
-        """`[terms, wanted]`: each term's part of the scores at the places `wanted`."""
+        """`[terms, wanted]`: each term's part of the scores at the slots `wanted`."""
         parts = np.zeros((len(self._parts), len(wanted)))
-        for row, (places, part) in zip(parts, self._parts, strict=True):
-            at = places.searchsorted(wanted).clip(max=len(places) - 1)
-            row += part[at] * (places[at] == wanted)
+        for row, (slots, part) in zip(parts, self._parts, strict=True):
+            at = np.minimum(slots.searchsorted(wanted), len(slots) - 1)
+            row += part[at] * (slots[at] == wanted)
         return parts
 
 
@@ -166,60 +177,54 @@ class Ranking:
     second_step: float = 0.45
     latest_first: bool = True
 
-    def scores(self, pool: Pool, query: Query, words: Words) -> np.ndarray:
-        """`[places]`, from 0 to 1, for the query's topic and sources."""
+    def scores(self, pool: Pool, query: Query, words: Words) -> Scores:
+        """`[slots]`, from 0 to 1, for the query's topic and sources."""
         # A speaker's name is most of what turns have in common, so a query without it needs no centring.
         meaning = pool.meaning(query.vector, centred=not query.speaker_terms)
-        scores = self._in_context(pool, self.meaning * meaning + (1 - self.meaning) * words.scores, words)
+        scores = meaning.then(lambda x, words: self.meaning * x + (1 - self.meaning) * words, words.scores)
+        self._lift_in_context(pool, scores, words)
         codes = [pool.mirror.sources.get(name, -1) for name in query.sources]
-        if codes and (named := np.isin(pool["source"], codes)).any():
-            scores *= np.where(named, 1, self.other_sources)
+        if codes and (named := np.isin(pool["source"], codes) & pool.members).any():
+            return scores.then(np.multiply, np.where(named, 1, self.other_sources))
         return scores
 
-    def _in_context(self, pool: Pool, own: np.ndarray, words: Words) -> np.ndarray:
+    def _lift_in_context(self, pool: Pool, own: Scores, words: Words) -> None:
         """Lifts each event toward the better-scoring turns around it.
 
         In a conversation, the query's words are often in the turn before the answer. Only working and
         episodic items are events; facts and procedures have no neighbours.
         """
-        events = np.flatnonzero((pool["tier"] <= TIERS.index("episodic")) & (pool["state"] == CURRENT))
+        is_event = (pool["tier"] <= TIERS.index("episodic")) & (pool["state"] == CURRENT) & pool.members
+        if len(events := np.flatnonzero(is_event)) < 2:
+            return
+        leading = (own if is_event.all() else own.then(np.multiply, is_event)).best(_LIFTING)
         reach = max((abs(offset) for offset, _ in self.context), default=0)
-        around = np.unique(best(own[events], _LIFTING)[:, None] + np.arange(-reach, reach + 1))
+        around = distinct(events.searchsorted(leading)[:, None] + np.arange(-reach, reach + 1))
         if len(around := around[(around >= 0) & (around < len(events))]) < 2:
-            return own
-        places = events[around]
-        links = _links(pool, places) * (np.diff(around) == 1)
-        before, terms = own[places], words.by_term(places)
+            return
+        slots = events[around]
+        links = _links(pool, slots) * (np.diff(around) == 1)
+        before, terms = own[slots], words.by_term(slots)
         lifted, nearby = before.copy(), terms.copy()
         for offset, weight in self.context:
-            if abs(offset) >= len(places):
+            if abs(offset) >= len(slots):
                 continue
             early, late = slice(None, -abs(offset)), slice(abs(offset), None)
             item, neighbour = (early, late) if offset > 0 else (late, early)
-            link = np.lib.stride_tricks.sliding_window_view(links, abs(offset)).prod(1)
-            lifted[item] += weight * link * (before[neighbour] - before[item]).clip(0)
+            link = math.prod(links[step:][: len(slots) - abs(offset)] for step in range(abs(offset)))
+            lifted[item] += weight * link * np.maximum(before[neighbour] - before[item], 0)
             nearby[:, item] = np.maximum(nearby[:, item], link * terms[:, neighbour])
-        own[places] = (lifted + self.nearby_words * (nearby - terms).sum(0)).clip(max=1)
-        return own
+        own[slots] = (lifted + self.nearby_words * (nearby - terms).sum(0)).clip(max=1)
 
 
-def _links(pool: Pool, places: np.ndarray) -> np.ndarray:
-    """`[places − 1]`, from 0 to 1: how far each event goes on from the one before it.
+def _links(pool: Pool, slots: np.ndarray) -> np.ndarray:
+    """`[slots − 1]`, from 0 to 1: how far each event goes on from the one before it.
 
     It does if it is of the same session and episode, and is either alike in meaning or follows a question.
     """
-    vectors, first, second = pool.vectors(places), places[:-1], places[1:]
+    vectors, first, second = pool.vectors(slots), slots[:-1], slots[1:]
     similarity = pool.background.similarity(np.einsum("nd,nd->n", vectors[:-1], vectors[1:]))
     related = ((similarity - _UNRELATED) / (_RELATED - _UNRELATED)).clip(0, 1)
     together = np.abs(pool["created"][second] - pool["created"][first]) <= PAUSE
     together &= pool["session"][first] == pool["session"][second]
     return together * np.maximum(related, pool["asks"][first])
-
-
-def best(scores: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` highest scores above 0, best first. A tie goes to the later item."""
-    # A sample's best give a floor that at least `count` reach, so that only those above it are sorted.
-    sample = scores[:: 1 + len(scores) // (1000 * max(1, math.isqrt(count)))]
-    floor = np.partition(sample, -count)[-count] if 0 < count < len(sample) else 0
-    places = np.flatnonzero(scores >= floor if floor > 0 else scores > 0)[::-1]
-    return places[np.argsort(-scores[places], kind="stable")][:count]

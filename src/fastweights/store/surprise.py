@@ -14,6 +14,7 @@ from fastweights.store.text import (
     LISTENER,
     SPEAKER,
     TIMES,
+    asks,
     names_and_numbers,
     sentences,
     term_set,
@@ -28,21 +29,20 @@ _MANY_WORDS = 25
 _MEMORY_RATE = 0.5
 
 
-def asks(text: str) -> bool:
-    return "?" in text or "？" in text
-
-
-def text_signals(text: str, history: list[set[str]], answers: bool) -> dict[str, float]:
+def text_signals(
+    text: str, count_having: Callable[[frozenset[str]], dict[str, int]], recent: int, answers: bool
+) -> dict[str, float]:
     """The signals `words` and `details`, which need no embedding.
 
-    `history` holds the terms of each recent item. `answers` is whether the previous text was a question.
+    `count_having` gives, for each of some terms, how many of the `recent` items have it. `answers` is whether
+    the previous text was a question.
     """
     own = term_set(text := without_codes(text))
-    seen = Counter(term for item in history for term in own & item)
+    seen = Counter(count_having(own))
 
     def surprisal(words: frozenset[str]) -> float:
         """Σ −log p(word), scaled so that a word which no recent item has counts 1."""
-        return math.fsum(1 - math.log(seen[word] + 1, len(history) + 2) for word in words)
+        return math.fsum(1 - math.log(seen[word] + 1, recent + 2) for word in words)
 
     statements = [term_set(part) for part in sentences(text) if not asks(part)]
     # Sentences with "you" are mostly courtesy ("You must be proud!"), and state little.
@@ -64,8 +64,8 @@ def memory_error(vector: np.ndarray, history: np.ndarray) -> float:
     """
     # I − M is the product of the factors I − ½ xᵀx, the latest first. So v(I − M) needs no matrix.
     error = vector.copy()
-    for x in history[::-1]:
-        error -= _MEMORY_RATE * (error @ x) * x
+    for x, step in zip(history[::-1], _MEMORY_RATE * history[::-1], strict=True):
+        error -= error.dot(x) * step
     return min(1.0, float(np.linalg.norm(error)))
 
 

@@ -6,6 +6,7 @@ A method checks its arguments, embeds any text, and then opens a transaction in 
 
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import tzinfo
@@ -307,14 +308,19 @@ class Tenant:
         with self._store.records(self._name, write=False) as records:
             sources = dict(records.mirror().sources_by_terms)
         today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
-        parsed = Query.of(query, today, sources, partial(self._store.embed, query=True))
+        ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
         background = self._store.background()
-        with self._store.records(self._name, write=False) as records:
-            slots = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
-            ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
-            hits = search.hits(Pool(records, mirror, slots, background), parsed, ranking)
+        with ThreadPoolExecutor(1) as worker:
+            parsed = Query.of(query, today, sources, partial(self._store.embed_query, worker))
+            with self._store.records(self._name, write=False) as records:
+                members = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
+                hits = search.hits(Pool(records, mirror, members, background), parsed, ranking)
         if hits and strengthen and as_of is None and self._trust != "untrusted":
-            with suppress(ReadOnly, Unavailable), self._store.records(self._name, write=True) as records:
+            # A little strength is not worth a wait for the disk.
+            with (
+                suppress(ReadOnly, Unavailable),
+                self._store.records(self._name, write=True, synced=False) as records,
+            ):
                 reinforce(records, hits)
         return hits
 
@@ -335,9 +341,9 @@ class Tenant:
     def forget(self, id: str | Iterable[str], *more: str) -> int:
         """Erases these items' texts from the file's bytes, and returns how many texts went.
 
-        Their earlier versions go too, and a later correction stays. It rewrites the whole file, so give many
-        ids at once. Without disk space for the rewrite it raises an OSError: the texts are then out of every
-        result, and `AgentMemory.erasure_unfinished` is true.
+        Their earlier versions go too, and a later correction stays. If the disk is full, or another program
+        keeps reading the file, it may raise an OSError: the texts are then out of every result, and
+        `AgentMemory.erasure_unfinished` is true.
         """
         ids = (*id, *more) if isinstance(id, Iterable) and not isinstance(id, str) else (id, *more)
         with self._store.records(self._name, write=True) as records:
@@ -367,7 +373,7 @@ class Tenant:
             if not lifecycle.make_room(records, mirror, record.tier, record.trust):
                 raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
             now = records.now
-            records.move(record, "current", valid_from=now, written=now, last_used=now)
+            records.update(record, state="current", valid_from=now, written=now, last_used=now)
             records.log("approved", record)
 
     def history(self, id: str) -> list[Item]:

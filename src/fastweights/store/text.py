@@ -30,10 +30,11 @@ _SYMBOL = regex.compile(r"[\p{So}\p{No}]")
 # Unicode does not count these as a letter with an accent. The last four differ between Arabic keyboards.
 _PLAIN_LETTERS = str.maketrans("łøđðħıٱىیک", "loddhiاييك") | str.maketrans({"æ": "ae", "œ": "oe"})
 _CAMEL_HUMP = regex.compile(r"(?<=[\p{Ll}\d])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
+_INNER_CAPITAL = regex.compile(r"\p{Lu}(?<=\w.)")
 _WORD = regex.compile(r"\w+")
 _TYPOGRAPHIC = re.compile("[‘’“”–—…]")
-_ASCII_PIECE = re.compile(r"[a-z0-9]+|\$")
 _LONGEST_WORD = 100
+_ASCII_PIECE = re.compile(rf"([a-z0-9]{{1,{_LONGEST_WORD}}}|\$)(?:(?<!\$)[a-z0-9]+|)")
 # One search or write compares the same few dozen texts in many ways.
 _remembered = lru_cache(256)
 # Stop words.
@@ -51,7 +52,7 @@ def terms(text: str) -> list[str]:
     """
     # The same result, several times as fast.
     if (text := _TYPOGRAPHIC.sub(" ", text)).isascii():
-        return [_stem(word[:_LONGEST_WORD]) for word in _ASCII_PIECE.findall(text.lower())]
+        return list(map(_stem, _ASCII_PIECE.findall(text.lower())))
     return list(_unicode_terms(text))
 
 
@@ -78,9 +79,17 @@ def _stem(word: str) -> str:
 @_remembered
 def search_terms(text: str) -> tuple[str, ...]:
     """The terms by which a text is indexed and sought: "getURLPath" also gives get, url and path."""
+    if not _INNER_CAPITAL.search(text):
+        return tuple(terms(text))
     mixed = (word for word in _WORD.findall(text) if not (word[1:].islower() or word.isupper()))
     parts = (part for word in mixed for part in _CAMEL_HUMP.split(word) if 1 < len(part) < len(word))
     return (*terms(text), *terms(" ".join(parts)))
+
+
+@_remembered
+def term_counts(text: str) -> Counter[str]:
+    """Callers share the result, so must not change it."""
+    return Counter(terms(text))
 
 
 @_remembered
@@ -101,6 +110,10 @@ _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？])")
 
 def sentences(text: str) -> list[str]:
     return [part for part in _SENTENCE_END.split(text) if part]
+
+
+def asks(text: str) -> bool:
+    return "?" in text or "？" in text
 
 
 def name_terms(text: str) -> frozenset[str]:
@@ -144,11 +157,17 @@ def wording(text: str) -> str:
     return text if _NOT_PROSE.search(text) else _loosely(text)
 
 
-def fingerprint(text: str, labels: str) -> bytes:
-    """A hash by which copies are looked up. Equal wordings and `labels` give equal hashes."""
-    return hashlib.sha256((labels + _loosely(text)).encode()).digest()[:16]
+def fingerprint(text: str) -> int:
+    """A hash by which copies are looked up. Equal wordings give equal hashes."""
+    return short_hash(_loosely(text))
 
 
+def short_hash(text: str) -> int:
+    """64 bits."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+@_remembered
 def _loosely(text: str) -> str:
     """Equal for texts that differ only in spacing, initial capitals, a leading "the" and a final stop."""
     text = " ".join(unicodedata.normalize("NFC", text).replace("’", "'").split())
@@ -167,8 +186,9 @@ def template(text: str) -> str:
 
 def share_most_words(one: Counter[str], two: Counter[str]) -> bool:
     """Whether two texts' counts of terms have a Dice overlap of 0.6 or more, or differ in one term."""
+    common = one.keys() & two.keys()
     shared, totals = (
-        sum(min(one[term], two[term]) for term in one.keys() & two.keys()),
+        sum(map(min, map(one.__getitem__, common), map(two.__getitem__, common))),
         (one.total(), two.total()),
     )
     return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)

@@ -73,7 +73,6 @@ from fastweights.store.lifecycle import (
     trim,
     with_earlier_versions,
 )
-from fastweights.store.sqlite.tables import fingerprint_of
 from fastweights.store.text import wording
 
 _FORMAT_VERSION = 3
@@ -506,8 +505,9 @@ class Merge:
         for id in {each.id for each in named} | {each.supersedes for each in named if each.supersedes}:
             if record := self._records.find(id):
                 found.append(record)
-        for mark in {fingerprint_of(each) for each in export.items if each.id in export.anonymous}:
-            found += self._records.with_fingerprint(mark)
+        if (mirror := self._records.mirror()).size:
+            alike = mirror.like(each for each in export.items if each.id in export.anonymous)
+            found += map(self._records.at, mirror["number"][alike])
         return {record.id: record for record in found}
 
     def _follow_updates(self) -> None:

@@ -1,7 +1,7 @@
 """The connection to a store's file.
 
 It opens the file, runs transactions, turns SQLite's errors into messages with a remedy, and *scrubs* the
-file, which rewrites it so that deleted text is gone from its bytes.
+file, so that erased text is gone from its bytes and its journal's.
 """
 
 import json
@@ -13,19 +13,19 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Lock, RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
-from fastweights.store.sqlite import schema
+from fastweights.store.sqlite import private, schema
 
 # How many seconds to wait for another process's lock. Opening a store waits less when it finishes an earlier
 # erasure, as this caller did not ask for that.
 _PATIENCE, _OPENING_PATIENCE = 120.0, 1.0
-# A scrub rewrites the whole file, so evictions share one: each of them pays for this many bytes.
-_BYTES_PER_EVICTION = 4_000_000
+# The room of erased rows is taken back once they are this share of the file, and this many bytes.
+_MOST_ZEROED, _FEW_BYTES = 1 / 3, 1_000_000
 _CREATING = Lock()
-_OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
+_OLDEST_SQLITE = (3, 24)  # for ON CONFLICT, and for updates in place
 _REMEDIES = {
     sqlite3.SQLITE_NOTADB: "is not a fastweights store; choose another file",
     sqlite3.SQLITE_CORRUPT: "is damaged; restore it from a copy or an export",
@@ -47,6 +47,8 @@ _PRAGMAS = (
     # Deleted text must not survive in a freed page or a temporary file.
     "secure_delete = ON",
     "temp_store = MEMORY",
+    # A recall writes about 20 pages, and fewer than one in a hundred should wait for a checkpoint.
+    "wal_autocheckpoint = 2500",
     "trusted_schema = OFF",
 )
 
@@ -57,6 +59,13 @@ class ReadOnly(InputError):
 
 class UnfinishedErasure(RuntimeWarning):
     """Erased text can no longer be recalled, but is still in the file's bytes."""
+
+
+class _UpgradedCopy(NamedTuple):
+    """Of an older file that cannot be written. Its `version` changes when the file does."""
+
+    connection: sqlite3.Connection
+    version: object
 
 
 class Database:
@@ -71,10 +80,11 @@ class Database:
         _check_sqlite()
         self.path, self.name = Path(os.path.realpath(path)), printable(str(path))
         self.lock, self._closed = RLock(), False
-        self.put_off_scrub = False
         self._journal = Path(f"{self.path}-wal")
         self._snapshot: list[tuple[int, ...]] | None = None
         self._obstacle = sqlite3.SQLITE_READONLY  # why it is a snapshot
+        self._copy: _UpgradedCopy | None = None
+        self._reads_copy = False
         with self._using():
             self._connection = self._connect()
             try:
@@ -87,29 +97,20 @@ class Database:
         with self.lock:
             self._closed = True
             self._connection.close()
+            self._drop_copy()
 
     def execute(self, statement: str, parameters: Any = ()) -> sqlite3.Cursor:
-        return self._connection.execute(statement, parameters)
+        connection = self._copy.connection if self._copy and self._reads_copy else self._connection
+        return connection.execute(statement, parameters)
 
     @contextmanager
-    def transaction(self, write: bool) -> Iterator[None]:
-        """Commits if the block ends normally, and otherwise rolls back."""
-        with self._using():
-            # The obstacle may have gone, or the snapshot may be out of date.
-            if self._snapshot and (write or self._snapshot != self._signature()):
-                self._connection.close()
-                self._connection = self._connect()
-            if self._snapshot and write:
-                raise self._explained(self._obstacle)
-            try:
-                self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                with self._latest_tables(write):
-                    yield
-                self._connection.commit()
-            finally:
-                self._connection.rollback()
-                if self._snapshot and self._snapshot[0] != self._signature()[0]:
-                    raise Unavailable(f"another program changed {self.name} while it was read; try again")
+    def transaction(self, write: bool, synced: bool = True) -> Iterator[None]:
+        """Commits if the block ends normally, and otherwise rolls back.
+
+        A write that is not `synced` does not wait for the disk, so a power cut may undo it.
+        """
+        with self._transaction(write, synced), self._latest_tables(write):
+            yield
 
     def copy_from(self, file: Path) -> None:
         """Takes the content of `file`, which must never be changed in place, as it is read without locks."""
@@ -135,8 +136,10 @@ class Database:
         return rows[0][0] if rows else None
 
     def setting(self, name: str, default: Any = None) -> Any:
-        stored = self.value("SELECT value FROM settings WHERE name = ?", name)
-        return default if stored is None else json.loads(stored)
+        return default if (stored := self.setting_text(name)) is None else json.loads(stored)
+
+    def setting_text(self, name: str) -> Any:
+        return self.value("SELECT value FROM settings WHERE name = ?", name)
 
     def save_setting(self, name: str, value: Any) -> None:
         self.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
@@ -160,24 +163,42 @@ class Database:
             number = self.execute("INSERT INTO tenants VALUES (NULL, ?, '{}')", (name,)).lastrowid
         return number or 0
 
-    def note_erasure(self) -> None:
-        """Records that a scrub is due. Call it in the transaction that deletes, in case of a kill."""
-        self.save_setting("erasures", self.setting("erasures", 0) + 1)
+    def zero(self, pointer: str, row: int) -> None:
+        """See `private.zero`."""
+        self.save_setting("zeroed", self.setting("zeroed", 0) + private.zero(self.execute, pointer, row))
+
+    def is_wasteful(self) -> bool:
+        size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        return bool(self.setting("zeroed", 0) > max(_FEW_BYTES, _MOST_ZEROED * size))
+
+    def note_erasure(self, rewrite: bool = False) -> None:
+        """Records that a scrub is due. Call it in the transaction that erases, in case of a kill.
+
+        `rewrite` says that zeroing rows was not enough, so that the scrub must rewrite the file.
+        """
+        self.save_setting("erasures", count := self.setting("erasures", 0) + 1)
+        if rewrite:
+            self.save_setting("rewrite", count)
 
     def needs_scrub(self) -> bool:
         return bool(self.setting("erasures", 0) > self.setting("scrubbed", 0))
 
     def scrub(self) -> None:
-        """Rewrites the file, if an erasure is due. Call it outside a transaction.
+        """Finishes the erasures that are due. Call it outside a transaction.
 
-        Deleting a row is not enough: its text lingers in the word index's old segments, in unused parts of
-        pages, and in the journal.
+        Mostly it only has to move the zeros from the journal to the file, and to empty the journal.
         """
         with self.transaction(write=False):
             if not self.needs_scrub():
                 return
+            erasures = self.setting("erasures")
+            rewrite = (
+                self.setting("rewrite", 0) > self.setting("scrubbed", 0)
+                or self.setting("layout") != self.value("PRAGMA schema_version")
+                or self.is_wasteful()
+            )
         try:
-            self._rewrite()
+            self._finish(self._rewrite() if rewrite else erasures)
         except (Unavailable, ReadOnly, MemoryError) as error:
             # A failed rewrite leaves a journal that fills the disk, so free that space.
             with suppress(Unavailable, ReadOnly), self._waiting(0):
@@ -196,26 +217,50 @@ class Database:
         except Unavailable as error:
             warnings.warn(str(error), UnfinishedErasure, stacklevel=3)
 
-    def scrub_evictions(self) -> None:
-        """Scrubs once enough is due for the file's size. The write is done, so a failure only warns."""
-        with self.transaction(write=False):
-            due = self.setting("erasures", 0) - self.setting("scrubbed", 0)
-            size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
-        self.put_off_scrub = due * _BYTES_PER_EVICTION < size
-        if not self.put_off_scrub:
-            self.resume_scrub()
-
-    def _rewrite(self) -> None:
+    def _rewrite(self) -> int:
+        """Returns the count of the erasures that it covers."""
         with self.transaction(write=True):
-            erasures = self.setting("erasures", 0)
-            self.execute("INSERT INTO words (words) VALUES ('rebuild')")
+            private.delete_unused(self.execute)
+            self.save_setting("zeroed", 0)
+            self.note_erasure(rewrite=True)
+            erasures = self.setting("erasures")
         with self._using():
             self.execute("VACUUM")
+        with self.transaction(write=True, synced=False):
+            schema.note_own_layout(self._connection)
+        return int(erasures)
+
+    def _finish(self, erasures: int) -> None:
+        with self._using():
+            if self._snapshot:
+                raise self._explained(self._obstacle)
             patience = self.value("PRAGMA busy_timeout") / 1000
             if not _eventually(lambda: not self.value("PRAGMA wal_checkpoint(TRUNCATE)"), patience):
                 raise Unavailable(f"another program is reading {self.name}; close that one")
-        with self.transaction(write=True):
+        with self.transaction(write=True, synced=False):
             self.save_setting("scrubbed", max(erasures, self.setting("scrubbed", 0)))
+
+    @contextmanager
+    def _transaction(self, write: bool, synced: bool = True) -> Iterator[None]:
+        with self._using():
+            # The obstacle may have gone, or the snapshot may be out of date.
+            if self._snapshot and (write or self._snapshot != self._signature()):
+                self._connection.close()
+                self._connection = self._connect()
+            if self._snapshot and write:
+                raise self._explained(self._obstacle)
+            try:
+                if not synced:
+                    self.execute("PRAGMA synchronous = NORMAL")
+                self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield
+                self._connection.commit()
+            finally:
+                self._connection.rollback()
+                if not synced:
+                    self.execute("PRAGMA synchronous = FULL")
+                if self._snapshot and self._snapshot[0] != self._signature()[0]:
+                    raise Unavailable(f"another program changed {self.name} while it was read; try again")
 
     def _connect(self) -> sqlite3.Connection:
         self._obstacle = sqlite3.SQLITE_READONLY
@@ -245,7 +290,7 @@ class Database:
         return found
 
     def _prepare(self) -> None:
-        with self.transaction(write=False):
+        with self._transaction(write=False):
             is_new = self._is_new()
         if not _eventually(self._use_wal, _PATIENCE):
             raise self._explained(sqlite3.SQLITE_BUSY)
@@ -263,15 +308,26 @@ class Database:
 
     @contextmanager
     def _latest_tables(self, write: bool) -> Iterator[None]:
-        """Within a transaction: a write upgrades an older file first, and a read leaves it as it is."""
+        """Within a transaction: a write upgrades an older file first, and a read sees an upgraded copy."""
         if self.value("PRAGMA user_version") == schema.VERSION or (self._is_new() and not write):
-            yield
+            self._drop_copy()
         elif write:
             schema.upgrade(self._connection)
-            yield
         else:
-            with schema.stand_ins(self._connection):
-                yield
+            version = self._snapshot or self.value("PRAGMA data_version")
+            if self._copy is None or self._copy.version != version:
+                self._drop_copy()
+                self._copy = _UpgradedCopy(_upgraded_in_memory(self._connection), version)
+            self._reads_copy = True
+        try:
+            yield
+        finally:
+            self._reads_copy = False
+
+    def _drop_copy(self) -> None:
+        if self._copy:
+            self._copy.connection.close()
+        self._copy = None
 
     def _is_new(self) -> bool:
         if self.value("PRAGMA application_id") == schema.APPLICATION_ID:
@@ -357,15 +413,20 @@ def _connection(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
     return connection
 
 
+def _upgraded_in_memory(source: sqlite3.Connection) -> sqlite3.Connection:
+    source.backup(copy := _connection(Path(":memory:"), ""))
+    with copy:
+        copy.execute("BEGIN")
+        schema.upgrade(copy)
+    return copy
+
+
 def _check_sqlite() -> None:
-    with closing(sqlite3.connect(":memory:")) as probe, suppress(sqlite3.OperationalError):
-        probe.execute("CREATE VIRTUAL TABLE words USING fts5 (terms)")
-        if sqlite3.sqlite_version_info >= _OLDEST_SQLITE:
-            return
-    raise InputError(
-        f"the store needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with FTS5, and this "
-        f"Python has {sqlite3.sqlite_version}; use a Python with such a build"
-    )
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise InputError(
+            f"the store needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
+            f"{sqlite3.sqlite_version}; use a Python with such a build"
+        )
 
 
 def _primary_code(error: sqlite3.Error) -> int:

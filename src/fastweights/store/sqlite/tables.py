@@ -1,63 +1,78 @@
 """One tenant's rows of the store's file."""
 
+import heapq
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from operator import itemgetter
 from sqlite3 import Cursor, Row
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastweights.store.items import PAUSE, STORED_FIELDS, Record, State, TierName, Trust
-from fastweights.store.labels import LABELS, Condition, Indexed, index_entries, label_key, labels_of
+from fastweights.store.items import STORED_FIELDS, Record, State
+from fastweights.store.labels import LABELS, labels_of
+from fastweights.store.sqlite import private
 from fastweights.store.sqlite.database import Database
-from fastweights.store.sqlite.schema import index_words, prefix
-from fastweights.store.text import fingerprint
+from fastweights.store.sqlite.private import HASH, MOST_REPEATS, VECTOR, add_content, add_labels, term_key
 
-VECTOR = np.dtype("<f4")
 _COLUMNS = [name for name in STORED_FIELDS if name not in ("text", *LABELS)]
 _NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
+_OWN_EVENTS = "events.tenant = items.tenant AND events.id = items.id"
 _BACKDATED = (
-    "(SELECT max(time) FROM events WHERE events.tenant = items.tenant AND events.id = items.id "
-    "AND action = 'backdated')"
+    f"(SELECT max(time) FROM events INDEXED BY backdated_by_id WHERE {_OWN_EVENTS} AND action = 'backdated')"
 )
-_COMPUTED = {"backdated": _BACKDATED, "asks": "instr(text, '?') OR instr(text, '？')"}
-_JOINED = "LEFT JOIN contents USING (number) LEFT JOIN labels USING (number)"
+_REPEATS = f"SELECT 1 FROM events WHERE {_OWN_EVENTS} AND action = 'repeated'"
+_JOINED = "LEFT JOIN contents USING (content) LEFT JOIN labels USING (labelling)"
+_FIELDS = [*STORED_FIELDS, "backdated"]
+_RECORDS = f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} FROM items {_JOINED}"
+_CHANGED = "items INDEXED BY items_by_change WHERE tenant = :tenant AND change > :change"
 _CHUNK = 200
-_COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 
 
-class ChangedRow(NamedTuple):
-    """What a `Mirror` needs of an item. `length` and `vector` are None if the item has lost its text."""
+class ChangedRows(NamedTuple):
+    """What a `Mirror` needs of some items that have a text, as a tuple for each column.
 
-    number: int
-    change: int
-    id: str
-    supersedes: str | None
-    session: str | None
-    asks: bool | None
-    state: State
-    tier: TierName
-    trust: Trust
-    source: str
-    strength: float
-    uses: int
-    created: float
-    written: float
-    last_used: float
-    valid_from: float | None
-    valid_until: float | None
-    length: int | None
-    vector: bytes | None
-    backdated: float | None
+    `terms` and `vector` never change, so they are None for an item that the mirror has.
+    """
+
+    number: tuple[int, ...]
+    supersedes: tuple[str | None, ...]
+    repeated: tuple[str | None, ...]  # its id, if it has repeats
+    session: tuple[str | None, ...]
+    state: tuple[str, ...]
+    tier: tuple[str, ...]
+    trust: tuple[str, ...]
+    source: tuple[str, ...]
+    strength: tuple[float, ...]
+    created: tuple[float, ...]
+    written: tuple[float, ...]
+    last_used: tuple[float, ...]
+    valid_from: tuple[float, ...]
+    valid_until: tuple[float, ...]
+    backdated: tuple[float, ...]
+    fingerprint: tuple[bytes, ...]  # of its labels
+    summary: tuple[bytes, ...]
+    terms: tuple[bytes, ...]
+    vector: tuple[bytes, ...]
+
+
+_COMPUTED = {
+    "repeated": f"CASE WHEN uses AND EXISTS ({_REPEATS}) THEN id END",
+    "backdated": f"coalesce({_BACKDATED}, -9e999)",
+    "fingerprint": "coalesce(fingerprint, zeroblob(8))",
+    **{name: f"coalesce({name}, 9e999)" for name in ("valid_from", "valid_until")},
+    **{name: f"CASE WHEN number > :last THEN {name} END" for name in ("terms", "vector")},
+}
+_CHANGED_COLUMNS = ", ".join(_COMPUTED.get(name, name) for name in ChangedRows._fields)
 
 
 class TenantTables:
     """One tenant's rows, for use inside a transaction. Lists are in the order of writing.
 
-    An item has an `id`, which callers see, and a `number`, which is its row in the items, contents and words
-    tables. An event is a dict of `time`, `action`, `id` and `source`.
+    An item has an `id`, which callers see, and a `number`, which is its row in the table of items. An event
+    is a dict of `time`, `action`, `id` and `source`.
     """
 
     def __init__(self, database: Database, tenant: int) -> None:
@@ -86,21 +101,9 @@ class TenantTables:
         )
         return [number for (number,) in rows]
 
-    def numbers(self, labels: Sequence[Condition] = ()) -> np.ndarray:
-        """The numbers of the items that meet all of these conditions, in order."""
-        required = [self._meeting(each) for each in labels if each.operator != "$ne"]
-        found = reduce(np.intersect1d, required or [self._listed("items WHERE tenant = ?")])
-        return reduce(np.setdiff1d, [self._meeting(each) for each in labels if each.operator == "$ne"], found)
-
-    def by_label(self, name: str, numbers: np.ndarray) -> dict[int, Indexed]:
-        """By number, the label `name` of those of these items that have it, in the order of its values."""
-        query = "SELECT number, value FROM label_index WHERE tenant = :tenant AND name = :name ORDER BY 2, 1"
-        allowed = set(numbers.tolist())
-        return {number: value for number, value in self._run(query, name=name) if number in allowed}
-
     def having(
         self,
-        numbers: np.ndarray,
+        numbers: Iterable[int],
         states: Collection[State],
         cutoffs: Mapping[str, float],
         choices: Mapping[str, Collection[str] | None],
@@ -115,7 +118,7 @@ class TenantTables:
             created: the start and the end of a period.
         """
         old = " OR ".join(["0", *["tier = ? AND written <= ?"] * len(cutoffs)])
-        expired = f"fingerprint IS NOT NULL AND state != 'quarantined' AND ({old})"
+        expired = f"content IS NOT NULL AND state != 'quarantined' AND ({old})"
         state = f"CASE WHEN {expired} THEN 'expired' ELSE state END"
         tests = [
             f"({state} IN ({_places(states)}) OR {_BACKDATED} IS NOT NULL) AND ? <= created AND created < ?"
@@ -125,14 +128,28 @@ class TenantTables:
             if allowed is not None:
                 tests.append(f"{column} IN ({_places(allowed)})")
                 values += allowed
-        for start in range(0, len(numbers), _CHUNK):
-            chunk = numbers[start : start + _CHUNK].tolist()
+        remaining = map(int, numbers)
+        while chunk := list(islice(remaining, _CHUNK)):
             query = f"SELECT number FROM items WHERE number IN ({_places(chunk)}) AND {' AND '.join(tests)}"
             passed = {number for (number,) in self.database.execute(query, chunk + values)}
             yield from (self.at(number) for number in chunk if number in passed)
 
-    def in_states(self, states: Collection[str]) -> np.ndarray:
-        return self._listed(f"items WHERE tenant = ? AND state IN ({_places(states)})", *states)
+    def in_states(
+        self, states: Collection[str], after: int | None = None, back: bool = False
+    ) -> Iterator[int]:
+        """The numbers of the items in these stored states, from `after` on, read as they are taken."""
+        query = (
+            "SELECT number FROM items WHERE tenant = :tenant AND state = :state "
+            f"AND number {'<' if back else '>'} :last ORDER BY number {'DESC' * back} LIMIT {_CHUNK}"
+        )
+
+        def walk(state: str) -> Iterator[int]:
+            last = after or (2**63 - 1 if back else 0)
+            while rows := self._run(query, state=state, last=last).fetchall():
+                yield from (number for (number,) in rows)
+                (last,) = rows[-1]
+
+        return heapq.merge(*map(walk, states), reverse=back)
 
     def count_states(self) -> Counter[tuple[str, str]]:
         """By tier and stored state."""
@@ -141,7 +158,9 @@ class TenantTables:
 
     def written_by(self, tier: str, time: float) -> list[Record]:
         """The items with a text that were last written at this time or before."""
-        return self._records("tier = :tier AND written <= :time AND text IS NOT NULL", tier=tier, time=time)
+        return self._records(
+            "tier = :tier AND written <= :time AND content IS NOT NULL", tier=tier, time=time
+        )
 
     def number_of(self, record: Record) -> int:
         query = "SELECT number FROM items WHERE tenant = ? AND id = ?"
@@ -158,46 +177,64 @@ class TenantTables:
     def unrevoked_from(self, source: str) -> list[Record]:
         return self._records("source = :source AND state != 'revoked'", source=source)
 
-    def with_fingerprint(self, mark: bytes) -> list[Record]:
-        return self._records("fingerprint = :mark", mark=mark)
+    def texts_of(self, numbers: Iterable[int]) -> dict[int, str]:
+        """By number. It is much quicker than reading whole records."""
+        return dict(self._contents("number, text", numbers).fetchall())
 
-    def like(self, record: Record, source: str | None, near: float | None) -> Iterator[Record]:
-        """The current and quarantined items with the fingerprint of `record`, each read when it is taken.
+    def count_having(self, numbers: Iterable[int], terms: Collection[str]) -> dict[str, int]:
+        """By term, how many of these items have it."""
+        stored = np.sort(np.frombuffer(b"".join(map(itemgetter(0), self._contents("terms", numbers))), HASH))
+        keys = np.array(list(map(term_key, terms)), HASH)
+        counts = stored.searchsorted(keys | MOST_REPEATS, "right") - stored.searchsorted(keys)
+        return dict(zip(terms, counts.tolist(), strict=True))
 
-        Any `source` must be theirs, and episodic ones must have been said within a pause of any time `near`.
-        """
-        numbers = self._listed(
-            "items INDEXED BY items_by_fingerprint WHERE tenant = ? AND fingerprint = ? "
-            "AND state != 'superseded' AND coalesce(source = ?, 1) "
-            "AND (tier != 'episodic' OR coalesce(abs(created - ?) <= ?, 1))",
-            fingerprint_of(record),
-            source,
-            near,
-            PAUSE,
+    # Following changes. Each write gives its row the tenant's next `change` number.
+
+    def last_change(self) -> int:
+        return self.database.value("SELECT max(change) FROM items WHERE tenant = ?", self.tenant) or 0
+
+    def count_new(self, change: int, last: int) -> int:
+        """How many of the changed items have a text, and come after the number `last`."""
+        query = f"SELECT count(content) FROM {_CHANGED} AND number > :last"
+        return int(self._run(query, change=change, last=last).fetchone()[0])
+
+    def emptied_since(self, change: int) -> list[int]:
+        """The numbers of the changed items that have no text."""
+        rows = self._run(f"SELECT number FROM {_CHANGED} AND content IS NULL", change=change)
+        return [number for (number,) in rows]
+
+    def changed_since(self, change: int, last: int) -> Iterator[ChangedRows]:
+        """In order of writing, a few at a time. The caller has the items up to the number `last`."""
+        query = (
+            f"SELECT {_CHANGED_COLUMNS} FROM items {_JOINED} "
+            f"WHERE number IN (SELECT number FROM {_CHANGED}) AND content IS NOT NULL ORDER BY number"
         )
-        return map(self.at, numbers)
+        return map(ChangedRows._make, self._columns(query, change=change, last=last))
 
-    def changed_since(self, change: int) -> list[ChangedRow]:
-        columns = ", ".join(_COMPUTED.get(name, name) for name in ChangedRow._fields)
-        rows = self._run(
-            f"SELECT {columns} FROM items INDEXED BY items_by_change {_JOINED} "
-            "WHERE tenant = :tenant AND change > :change",
-            change=change,
-        )
-        return sorted(map(ChangedRow._make, rows), key=lambda row: row.number)
+    def label_keys_since(self, change: int) -> Iterator[Iterable[tuple[Any, ...]]]:
+        """The numbers of some changed items, and the keys of their labels, which may be empty."""
+        keys = "coalesce((SELECT keys FROM labels WHERE labels.labelling = items.labelling), x'')"
+        query = f"SELECT number, {keys} FROM {_CHANGED} AND (:change OR labelling IS NOT NULL)"
+        return self._columns(query, change=change)
+
+    def metadata_since(self, change: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each changed item's number and metadata."""
+        metadata = "(SELECT metadata FROM labels WHERE labels.labelling = items.labelling)"
+        query = f"SELECT number, {metadata} FROM {_CHANGED} AND (:change OR labelling IS NOT NULL)"
+        for numbers, stored in self._columns(query, change=change):
+            # Parsing many at once is several times as fast.
+            yield from zip(numbers, json.loads(f"[{','.join(each or '{}' for each in stored)}]"), strict=True)
 
     # Writing items
 
     def insert(self, record: Record, vector: np.ndarray | None) -> None:
         """`vector` is None for an item without a text."""
-        number = self._run(
-            f"INSERT INTO items (tenant, change, fingerprint, {', '.join(_COLUMNS)}) "
-            f"VALUES (:tenant, {_NEXT_CHANGE}, :fingerprint, :{', :'.join(_COLUMNS)})",
-            fingerprint=record.text and fingerprint_of(record),
+        self._run(
+            f"INSERT INTO items (tenant, change, content, labelling, {', '.join(_COLUMNS)}) "
+            f"VALUES (:tenant, {_NEXT_CHANGE}, :content, :labelling, :{', :'.join(_COLUMNS)})",
+            **self._add_text(record, vector),
             **vars(record),
-        ).lastrowid
-        if number and record.text is not None and vector is not None:
-            self._put_text(number, record, vector)
+        )
 
     def update(self, record: Record, **values: Any) -> None:
         """Sets some of the row's fields. `record` itself is left as it was."""
@@ -211,13 +248,6 @@ class TenantTables:
             **values,
         )
 
-    def move(self, record: Record, state: State, **values: Any) -> None:
-        """Changes the state of an item that keeps its text, and indexes it under the new state."""
-        self.update(record, state=state, **values)
-        index_words(
-            self.database.execute, self.number_of(record), prefix(self.tenant, state), record.text or ""
-        )
-
     def rename(self, record: Record, id: str) -> None:
         """Gives the item and its events another id."""
         for table, column in (("items", "id"), ("items", "first_id"), ("events", "id")):
@@ -226,45 +256,18 @@ class TenantTables:
 
     def relabel(self, record: Record) -> None:
         """Replaces the item's labels with those of `record`."""
-        self._delete_labels(number := self.number_of(record))
-        self._put_labels(number, record)
-        self.update(record, fingerprint=fingerprint_of(record))
+        self._zero(record, "labelling")
+        self.update(record, labelling=add_labels(self.database.execute, **labels_of(record)))
 
     def delete_text(self, record: Record, **values: Any) -> None:
-        """Deletes an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
-        number = self.number_of(record)
-        for table in ("contents", "words"):
-            self._run(f"DELETE FROM {table} WHERE rowid = :number", number=number)
-        self._delete_labels(number)
-        self.update(record, fingerprint=None, **values)
+        """Erases an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
+        self._zero(record, *private.TABLES)
+        self.update(record, content=None, labelling=None, **values)
 
     def restore_text(self, record: Record, vector: np.ndarray) -> None:
         """Undoes `delete_text`: the row takes the text and every other field of `record`."""
         values = {name: getattr(record, name) for name in _COLUMNS if name != "id"}
-        self.update(record, fingerprint=fingerprint_of(record), **values)
-        self._put_text(self.number_of(record), record, vector)
-
-    # The word index
-
-    def postings(self, term: str, state: State, most: int) -> np.ndarray | None:
-        """An item's number for each occurrence of `term` in this state, or None if there are over `most`."""
-        ((count, numbers),) = self.database.execute(
-            "SELECT count(*), group_concat(doc) FROM (SELECT doc FROM postings WHERE term = ? LIMIT ?)",
-            (prefix(self.tenant, state) + term, most + 1),
-        )
-        return None if count > most else np.fromstring(numbers or "", np.int64, sep=",")
-
-    def texts_of(self, numbers: Iterable[int]) -> dict[int, str]:
-        """By number. It is much quicker than reading whole records."""
-        chosen = list(map(int, numbers))
-        query = f"SELECT number, text FROM contents WHERE number IN ({_places(chosen)})"
-        return dict(self.database.execute(query, chosen).fetchall())
-
-    def terms_of(self, numbers: Iterable[int]) -> list[set[str]]:
-        """The terms of each of these items, which must be current."""
-        chosen = list(map(int, numbers))
-        rows = self.database.execute(f"SELECT terms FROM words WHERE rowid IN ({_places(chosen)})", chosen)
-        return [set(f" {stored}".split(f" {prefix(self.tenant, 'current')}")[1:]) for (stored,) in rows]
+        self.update(record, **self._add_text(record, vector), **values)
 
     # The log, and the counts of refused texts
 
@@ -313,75 +316,61 @@ class TenantTables:
         return bool(self._run("SELECT 1 FROM tenants WHERE tenant != :tenant LIMIT 1").fetchall())
 
     def delete_tenant(self) -> None:
-        for table in ("contents", "words", "labels"):
-            self._run(f"DELETE FROM {table} WHERE rowid IN (SELECT number FROM items WHERE tenant = :tenant)")
-        for table in ("items", "label_index", "events", "refusals", "tenants"):
+        """The file must then be rewritten, which also takes the rows that the items pointed to."""
+        for table in ("items", "events", "refusals", "tenants"):
             self._run(f"DELETE FROM {table} WHERE tenant = :tenant")
+        self.database.note_erasure(rewrite=True)
 
     def _run(self, statement: str, **parameters: Any) -> Cursor:
         return self.database.execute(statement, {"tenant": self.tenant, **parameters})
 
     def _records(self, condition: str = "1", **parameters: Any) -> list[Record]:
         # The + keeps SQLite from choosing an index for the order, in place of one for the condition.
-        rows = self._run(
-            f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} AS backdated FROM items {_JOINED} "
-            f"WHERE tenant = :tenant AND {condition} ORDER BY +number",
-            **parameters,
-        )
+        rows = self._run(f"{_RECORDS} WHERE tenant = :tenant AND {condition} ORDER BY +number", **parameters)
         return list(map(_record, rows))
 
     def _events(self, condition: str = "1", **parameters: Any) -> list[dict[str, Any]]:
         query = f"SELECT time, action, id, source FROM events WHERE tenant = :tenant AND {condition}"
         return list(map(dict, self._run(f"{query} ORDER BY +event", **parameters)))
 
-    def _meeting(self, condition: Condition) -> np.ndarray:
-        """For "$ne", the numbers of the items that have the value, and so fail."""
-        name, operator, values = condition
-        if operator in _COMPARISONS:
-            # SQLite would put every number below every text.
-            kinds = "'text'" if isinstance(values[0], str) else "'integer', 'real'"
-            test, values = f"value {_COMPARISONS[operator]} ? AND typeof(value) IN ({kinds})", values[:1]
-        else:
-            test = f"value IN ({_places(values)})"
-        return self._listed(f"label_index WHERE tenant = ? AND name = ? AND {test}", name, *values)
+    def _columns(self, query: str, **parameters: Any) -> Iterator[Iterable[tuple[Any, ...]]]:
+        """A query's result, some rows at a time, as a tuple for each column."""
+        cursor = self._run(query, **parameters)
+        cursor.row_factory = None
+        while rows := cursor.fetchmany(_CHUNK):
+            yield zip(*rows, strict=True)
 
-    def _listed(self, rows: str, *parameters: Any) -> np.ndarray:
-        numbers = self.database.value(f"SELECT group_concat(number) FROM {rows}", self.tenant, *parameters)
-        return np.sort(np.fromstring(numbers or "", np.int64, sep=","))
-
-    def _put_text(self, number: int, record: Record, vector: np.ndarray) -> None:
-        length = index_words(
-            self.database.execute, number, prefix(self.tenant, record.state), record.text or ""
+    def _contents(self, columns: str, numbers: Iterable[int]) -> Cursor:
+        chosen = list(map(int, numbers))
+        query = (
+            f"SELECT {columns} FROM items JOIN contents USING (content) WHERE number IN ({_places(chosen)})"
         )
-        content = (number, length, record.text, vector.astype(VECTOR).tobytes())
-        self.database.execute("INSERT INTO contents VALUES (?, ?, ?, ?)", content)
-        self._put_labels(number, record)
+        return self.database.execute(query, chosen)
 
-    def _put_labels(self, number: int, record: Record) -> None:
-        if entries := index_entries(record.session, record.tags, record.metadata):
-            tags, metadata = (json.dumps(each, ensure_ascii=False) for each in (record.tags, record.metadata))
-            self.database.execute(
-                "INSERT INTO labels VALUES (?, ?, ?, ?)", (number, record.session, tags, metadata)
-            )
-        for entry in entries:
-            self.database.execute(
-                "INSERT INTO label_index VALUES (?, ?, ?, ?)", (number, self.tenant, *entry)
-            )
+    def _add_text(self, record: Record, vector: np.ndarray | None) -> dict[str, int | None]:
+        """Returns the columns of the item's row that point to its text and its labels."""
+        if record.text is None or vector is None:
+            return dict.fromkeys(private.TABLES)
+        return {
+            "content": add_content(self.database.execute, record.text, vector.astype(VECTOR).tobytes()),
+            "labelling": add_labels(self.database.execute, **labels_of(record)),
+        }
 
-    def _delete_labels(self, number: int) -> None:
-        for table in ("labels", "label_index"):
-            self._run(f"DELETE FROM {table} WHERE number = :number", number=number)
+    def _zero(self, record: Record, *pointers: str) -> None:
+        query = "SELECT content, labelling FROM items WHERE tenant = :tenant AND id = :id"
+        rows = self._run(query, id=record.id).fetchone()
+        for pointer in pointers:
+            if rows[pointer] is not None:
+                self.database.zero(pointer, rows[pointer])
 
 
 def _places(values: Collection[Any]) -> str:
     return ", ".join("?" * len(values))
 
 
-def fingerprint_of(record: Record) -> bytes:
-    return fingerprint(record.text or "", label_key(**labels_of(record)))
-
-
 def _record(row: Row) -> Record:
-    tags, metadata = tuple(json.loads(row["tags"] or "[]")), json.loads(row["metadata"] or "{}")
-    fields: dict[str, Any] = {**row, "tags": tags, "metadata": metadata}
+    fields = dict(zip(_FIELDS, row, strict=True))
+    tags, metadata = fields.pop("tags"), fields.pop("metadata")
+    if tags is not None:
+        fields |= {"tags": tuple(json.loads(tags)), "metadata": json.loads(metadata)}
     return Record(**fields)
