@@ -1,5 +1,7 @@
 """The error memory. test_model_contract.py holds a model that has one to the streaming contract."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from transformers import AutoModel
 import fastweights as fw
 from fastweights.layers import ErrorMemory
 from fastweights.ops.error_scan import ErrorState, ErrorTokens, reference_scan
+from fastweights.ops.fusing import kernels
 
 
 def close(actual, expected):
@@ -20,27 +23,68 @@ def close(actual, expected):
 @settings(max_examples=15)
 @given(
     seed=st.integers(0, 2**16),
-    sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    sizes=st.lists(st.integers(1, 20), min_size=1, max_size=3),
     chunk_size=st.integers(1, 5),
     ragged=st.booleans(),
+    shared=st.booleans(),
 )
-def test_chunks_equal_the_reference_in_reads_state_and_gradients(seed, sizes, chunk_size, ragged):
+def test_chunks_equal_the_reference_in_reads_state_and_gradients(seed, sizes, chunk_size, ragged, shared):
     torch.manual_seed(seed)
     layer, shape = perturb(ErrorMemory(6, 10, chunk_size)).double(), (3, sum(sizes))
     x, table = (torch.randn(size).double().requires_grad_() for size in ((*shape, 6), (11, 6)))
     ids, mask, reset = torch.randint(11, shape), torch.rand(shape) < 0.8, torch.rand(shape) < 0.1
 
+    head = torch.nn.Linear(6, 11, bias=False)
+    head.weight = table = torch.nn.Parameter(table)
+
     def results(backend, pieces):
         layer.backend, state, reads = backend, None, []
         for h, tokens, *flags in zip(*(each.split(pieces, 1) for each in (x, ids, mask, reset)), strict=True):
-            y, state = layer(h, state, *flags * ragged, embeddings=table[tokens], table=table)
-            reads.append(y)
+            flags = flags if ragged else (None, None)
+            y, state, logits = layer._before(head if shared else None, h, state, *flags, table[tokens], table)
+            assert (logits is not None) == (shared and backend == "auto")
+            reads.append(torch.cat([y, head(h + y) if logits is None else logits.div_(1)], 2))
         y = torch.cat(reads, 1)
         loss = y.sin().sum() + state.memory.step.sum() + 0 * x.sum()
         gradients = torch.autograd.grad(loss, [x, table, *layer.parameters()], materialize_grads=True)
         return y, state_tensors(state), gradients
 
     close(results("auto", sizes), results("reference", [sum(sizes)]))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Has an entry for each of the decoding kernel's passes over the table."""
+    calls, real = [], kernels("errors").predict
+    monkeypatch.setattr(kernels("errors"), "predict", lambda *x: calls.append(1) or real(*x))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("dim", "key_size", "vocabulary", "threads"), [(16, 1, 1, 3), (16, 10, 37, 1), (48, 33, 100, 3)]
+)
+@torch.no_grad()
+def test_decoding_equals_the_reference(dim, key_size, vocabulary, threads, passes, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    layer, table = perturb(ErrorMemory(dim, key_size, 3)), torch.randn(vocabulary, dim) / 4
+    x, embeddings = torch.randn(2, 3, 16, dim)
+    start = layer(x, mask=torch.rand(3, 16) < 0.7, embeddings=embeddings, table=table)[1]
+    before = [each.clone() for each in state_tensors(start)]
+
+    def results(backend):
+        layer.backend, state, own, steps = backend, start, table.clone(), []
+        for t in range(16):
+            own.data.mul_(1.5 if t == 5 else 1)  # No version counter sees this.
+            with fw.writes_disabled(layer) if 8 <= t < 12 else nullcontext():
+                y, state = layer(x[:, t, None], state, embeddings=embeddings[:, t, None], table=own)
+            steps.append((y, state_tensors(state)))
+        return steps
+
+    decoded = results("auto")
+    assert len(passes) == 16 + 2
+    torch.testing.assert_close(decoded, results("reference"), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(decoded, results("auto"), rtol=0, atol=0)
+    torch.testing.assert_close(state_tensors(start), type(state_tensors(start))(before), rtol=0, atol=0)
 
 
 def test_a_chunks_step_is_gradient_descent_on_the_cross_entropy():

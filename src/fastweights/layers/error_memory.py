@@ -7,7 +7,9 @@ context to the error that the model made there. `ops/error_scan.py` has the recu
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,9 +23,21 @@ from fastweights.layers.base import (
     check_state,
     without_autocast,
 )
+from fastweights.layers.decoding import can_fuse, is_plain, is_sharded, parts, rows
+from fastweights.layers.functional import project
 from fastweights.layers.norm import EPSILON, normalize
-from fastweights.ops.error_scan import ErrorState, ErrorTokens, chunked_scan, reference_scan
-from fastweights.ops.layout import Lookback, checked_flags, zero_padding
+from fastweights.ops.arrays import Array, array
+from fastweights.ops.error_scan import ErrorState, ErrorTokens, Logits, chunked_scan, reference_scan, stepped
+from fastweights.ops.fusing import has_hooks, kernels, wrapper_misfit
+from fastweights.ops.layout import (
+    Lookback,
+    checked_flags,
+    free_to_read,
+    join_time,
+    span_size,
+    split_time,
+    zero_padding,
+)
 from fastweights.ops.state import State, state_dtype
 
 # A key is made from the latest token, the latest two, and so on up to this many.
@@ -32,6 +46,8 @@ _LONGEST_GRAM = 3
 _MAX_GAIN, _FORGETTING_LOGIT = 8.0, -10.5
 # At this size the sine wraps around, so tokens with like embeddings still get codes that differ.
 _PHASE = 2.0
+# With more rows, torch's matrix products are faster than the decoding kernel.
+_MOST_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +72,7 @@ class ErrorMemory(FastWeightLayer):
         key_size: the matrix is `[key_size, dim]`. A larger one tells more contexts apart.
         chunk_size: tokens between its steps. A token cannot recall its own chunk, so let attention cover one.
         writes: False leaves the matrix empty. See also `writes_disabled`.
-        backend: "reference" goes token by token; the others a chunk at a time.
+        backend: "reference" goes token by token; the others a chunk at a time. "auto" decodes with a kernel.
 
     Example:
         >>> table, ids = torch.randn(100, 32), torch.randint(100, (1, 200))
@@ -81,6 +97,7 @@ class ErrorMemory(FastWeightLayer):
         self.dim, self.key_size, self.chunk_size = dim, key_size, chunk_size
         self.writes, self.backend = writes, backend
         self._description = f"{dim=}, {key_size=}, {chunk_size=}"
+        self._squared_length = 1.0  # `_decode`'s guess, on which no result depends
         self.code = nn.Linear(dim, key_size, bias=False)
         self.context = nn.Linear(dim, key_size, bias=False)
         # The gain, the rate and the forgetting, and then the weight of each of a key's parts.
@@ -121,6 +138,46 @@ class ErrorMemory(FastWeightLayer):
         Returns:
             What to add to `x`, `[batch, time, dim]`, and the state after the last token.
         """
+        return self._run(x, state, mask, reset, embeddings, table, False)[:2]
+
+    def _before(
+        self,
+        head: nn.Module | None,
+        x: Tensor,
+        state: ErrorMemoryState | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        embeddings: Tensor,
+        table: Tensor,
+    ) -> tuple[Tensor, ErrorMemoryState, Tensor | None]:
+        """Calls this layer. Also gives `head(x + added)`, if that comes for free and nobody could tell."""
+        if (
+            head is not None
+            and free_to_read(x)
+            and is_plain(head, nn.Linear)
+            and is_plain(self, ErrorMemory)
+            and head.weight is table
+            and head.bias is None
+            and x.dtype == table.dtype == state_dtype(x.dtype)
+            and not (
+                has_hooks(head, self) or is_sharded(head) or is_sharded(self) or wrapper_misfit(x, table)
+            )
+            and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
+        ):
+            return self._run(x, state, mask, reset, embeddings, table, self.backend != "reference")
+        added, after = self(x, state, mask, reset, embeddings=embeddings, table=table)
+        return added, after, None
+
+    def _run(
+        self,
+        x: Tensor,
+        state: ErrorMemoryState | None,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        embeddings: Tensor,
+        table: Tensor,
+        with_logits: bool,
+    ) -> tuple[Tensor, ErrorMemoryState, Tensor | None]:
         check_input(x, self.dim)
         if embeddings.shape != x.shape or table.shape[1:] != (self.dim,):
             raise ValueError(
@@ -135,30 +192,49 @@ class ErrorMemory(FastWeightLayer):
             state = ErrorMemoryState(memory, codes, self._description)
         check_state(state, self._description, len(x))
         if not x.numel():
-            return x, state
+            return x, state, None
+        if mask is None and reset is None and self._decodes(x, state, embeddings, table):
+            return self._decode(x, state, embeddings, table)
 
-        state = state.to(table.dtype)
+        # A write moves a logit in proportion to the squared length of the embeddings.
+        squared_length = torch.linalg.vector_norm(table, dim=1).square().mean()
+        logits, places, state, reads = None, None, state.to(table.dtype), []
+        if with_logits:
+            places = torch.arange(x.shape[:2].numel(), device=x.device).view(x.shape[:2])
+            logits = Logits(x.new_empty(*places.shape, len(table)), places)
+            if mask is not None:  # The scan leaves out padding.
+                logits._replace(places=places[~mask]).predict(x[~mask], table)
+        for *span, own in split_time(span_size(x, self.chunk_size), x, embeddings, mask, reset, places):
+            y, state = self._scan(state, table, squared_length, logits and logits._replace(places=own), *span)
+            reads.append(y)
+        return join_time(reads), state, logits and logits.values
+
+    def _scan(
+        self,
+        state: ErrorMemoryState,
+        table: Tensor,
+        squared_length: Tensor,
+        logits: Logits | None,
+        x: Tensor,
+        embeddings: Tensor,
+        mask: Tensor | None,
+        reset: Tensor | None,
+    ) -> tuple[Tensor, ErrorMemoryState]:
         x, embeddings = zero_padding(x, mask), zero_padding(embeddings, mask)
         normal = normalize(x, self.dim**0.5).to(x.dtype)
         gain, rate, forgetting, shares = self.gates(normal).to(table.dtype).tensor_split([1, 2, 3], 2)
-        grams, codes = self._grams(embeddings, state._codes, mask, reset)
-        *gram_shares, context_share = shares.sigmoid().split(1, 2)
-        keys = self.context(normal) * context_share
-        for gram, share in zip(grams, gram_shares, strict=True):
-            keys = torch.addcmul(keys, share, gram)
-
-        # A write moves a logit in proportion to the squared length of the embeddings.
-        squared_length = torch.linalg.vector_norm(table).square() / len(table) + EPSILON
+        gram_shares, context_share = shares.sigmoid().tensor_split([_LONGEST_GRAM], 2)
+        grams, codes = self._grams(embeddings, gram_shares, state._codes, mask, reset)
         tokens = ErrorTokens(
             x.to(table.dtype),
             embeddings.to(table.dtype),
-            normalize(keys),
-            gain.sigmoid() * (_MAX_GAIN / squared_length),
+            normalize(torch.addcmul(grams, context_share, project(self.context, normal, self.backend))),
+            gain.sigmoid() * (_MAX_GAIN / (squared_length + EPSILON)),
             rate.sigmoid() * self.writes,
             -F.softplus(forgetting[..., 0] + _FORGETTING_LOGIT) * self.writes,
         )
         preconditioner = self.whitening + torch.eye(self.dim, dtype=table.dtype, device=table.device)
-        scan = reference_scan if self.backend == "reference" else chunked_scan
+        scan = reference_scan if self.backend == "reference" else partial(chunked_scan, logits=logits)
         memory = state.memory
         # Without writes, the unfinished chunk's step must not be taken either. It waits for them.
         held = {} if self.writes else {"step": memory.step, "log_retention": memory.log_retention}
@@ -170,26 +246,93 @@ class ErrorMemory(FastWeightLayer):
         return y.to(x.dtype), ErrorMemoryState(memory, codes, self._description)
 
     def _grams(
-        self, embeddings: Tensor, history: Tensor, mask: Tensor | None, reset: Tensor | None
-    ) -> tuple[list[Tensor], Tensor]:
-        """For each n, the code `[batch, time, key_size]` of the last n tokens; and the new history.
+        self, embeddings: Tensor, shares: Tensor, history: Tensor, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The sum `[batch, time, key_size]` of the last n tokens' codes, by `shares`; and the new history.
 
         An n-gram's code is the product of its tokens' codes, each rotated by its place. So it is nearly
         orthogonal to that of any other n-gram. It is zero where the document is shorter than n.
         """
         (batch, time, _), reach = embeddings.shape, _LONGEST_GRAM - 1
-        phases = self.code(normalize(embeddings, _PHASE * self.dim**0.5).to(embeddings.dtype))
+        scaled = normalize(embeddings, _PHASE * self.dim**0.5).to(embeddings.dtype)
+        phases = project(self.code, scaled, self.backend)
         # History is zero before its document's start, so all of it is safe to look at.
         lookback = Lookback(torch.full((batch,), reach, device=history.device), time, mask, reset)
         stream = torch.cat([history, lookback.compact(2**0.5 * phases.to(history.dtype).sin())], 1)
-        grams = [stream[:, reach:]]
-        for lag in range(1, _LONGEST_GRAM):
+        # Horner's rule, from the earliest token on.
+        *shorter, grams = lookback.compact(shares).split(1, 2)
+        for lag in range(reach, 0, -1):
             earlier = stream[:, reach - lag : -lag].roll(lag, 2)
-            grams.append(grams[-1] * zero_padding(earlier, None if reset is None else lookback.ages >= lag))
-        return [lookback.restore(gram) for gram in grams], lookback.tail(stream, reach)
+            earlier = zero_padding(earlier, None if reset is None else lookback.ages >= lag)
+            grams = torch.addcmul(shorter.pop(), earlier, grams)
+        return lookback.restore(grams * stream[:, reach:]), lookback.tail(stream, reach)
+
+    def _decodes(self, x: Tensor, state: ErrorMemoryState, embeddings: Tensor, table: Tensor) -> bool:
+        """Whether the CPU's kernels take this call. They check no index."""
+        *memory, position = vars(state.memory).values()
+        given, (size, dim) = (*memory, state._codes), (self.key_size, self.dim)
+        if is_sharded(self) or not can_fuse(self.backend, x, embeddings, table, self.whitening, *given):
+            return False
+        shapes = (size, dim), (size, dim), (), (size,), (dim,), (_LONGEST_GRAM - 1, size)
+        return (
+            len(x) <= _MOST_ROWS
+            and len(table) > 0
+            and dim % kernels("vectors").LANES == 0
+            and [each.shape for each in given] == [(len(x), *shape) for shape in shapes]
+            and (position.shape, self.whitening.shape) == ((len(x),), (dim, dim))
+        )
+
+    def _decode(
+        self, x: Tensor, state: ErrorMemoryState, embeddings: Tensor, table: Tensor
+    ) -> tuple[Tensor, ErrorMemoryState, Tensor]:
+        """`_run` for one token."""
+        kernel, part, memory = kernels("errors"), parts(self), state.memory
+        h, embedding = array(x), array(embeddings)
+        normal = _scaled(h, 1.0)
+        token = kernel.Token(
+            embedding[:, 0],
+            *(
+                rows.project(part[name], inputs).reshape(len(h), size)
+                for name, inputs, size in (
+                    ("gates", normal, 3 + _LONGEST_GRAM + 1),
+                    ("code", _scaled(embedding, _PHASE), self.key_size),
+                    ("context", normal, self.key_size),
+                )
+            ),
+        )
+        old = kernel.Written(*map(array, (state._codes, memory.key, memory.step, memory.log_retention)))
+        fixed = map(array, (memory.weights, memory.expected, self.whitening))
+        read, new = kernel.run_step(token, old, *fixed, _FORGETTING_LOGIT, EPSILON)
+
+        # The gain needs the table's squared length, which only the pass after it finds. So the last one is
+        # tried, and the pass is repeated if the table has changed.
+        found = self._squared_length
+        for _ in range(2):
+            guess, y = found, read * (_MAX_GAIN / (found + EPSILON))
+            logits, expected, found = kernel.predict(h[:, 0] + y, table)
+            if found == guess:
+                break
+            self._squared_length = found
+
+        codes, key, step, log_retention = map(torch.from_numpy, new)
+        if not self.writes:
+            step, log_retention = memory.step, memory.log_retention
+        position = array(memory.position) + 1
+        ends, positions = position == self.chunk_size, torch.from_numpy(position % self.chunk_size)
+        memory = ErrorState(memory.weights, step, log_retention, key, torch.from_numpy(expected), positions)
+        if self.writes and ends.any():
+            memory = stepped(memory, torch.from_numpy(ends))
+        state = ErrorMemoryState(memory, codes, self._description)
+        return torch.from_numpy(y[:, None]), state, torch.from_numpy(logits[:, None])
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         for weight in (self.code.weight, self.context.weight):
             yield weight, torch.randn_like(weight) * self.dim**-0.5
         for parameter in (self.gates.weight, self.gates.bias, self.whitening):
             yield parameter, torch.zeros_like(parameter)
+
+
+def _scaled(x: Array, root_mean_square: float) -> Array:
+    """`normalize` for a decoded token."""
+    with np.errstate(all="ignore"):  # As in torch, a NaN passes in silence.
+        return x / np.sqrt((x * x).sum(-1, keepdims=True) / (x.shape[-1] * root_mean_square**2) + EPSILON)

@@ -8,6 +8,7 @@
     convolution         what comes before a layer's scan
     window, pointwise   the rest of a block, for many tokens: attention, the norms and SwiGLU
     step, attention, rows   one decoded token
+    errors              the same for an error memory
     heads               the same for a converted model
 
 Numba is slow to import, so other packages load these modules with `ops.fusing.kernels`.
