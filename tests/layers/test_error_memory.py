@@ -87,6 +87,36 @@ def test_decoding_equals_the_reference(dim, key_size, vocabulary, threads, passe
     torch.testing.assert_close(state_tensors(start), type(state_tensors(start))(before), rtol=0, atol=0)
 
 
+def test_generate_passes_over_the_table_once_for_a_token(passes, monkeypatch):
+    model, ids = make_model(variant="window", error_memory_size=24), torch.randint(32, (2, 6))
+    options = dict(max_new_tokens=7, min_new_tokens=7, output_logits=True, return_dict_in_generate=True)
+    projected, real = [], fw.models.base.project
+    monkeypatch.setattr(fw.models.base, "project", lambda *x: projected.append(x[0]) or real(*x))
+    with torch.inference_mode():
+        made = model.generate(ids, **options)
+    assert (len(passes), projected.count(model.lm_head)) == (6 + 1, 1)
+    expected = model(made.sequences.clone()).logits[:, 5:-1]
+    torch.testing.assert_close(torch.stack(made.logits, 1), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_training_keeps_nothing_of_the_vocabularys_size_and_a_hook_still_sees_the_head():
+    model = make_model(variant="window", error_memory_size=24, vocab_size=101)
+    ids, mask = torch.randint(101, (2, 13)), torch.arange(13) < torch.tensor([[13], [9]])
+
+    def results():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            logits = model(ids, attention_mask=mask).logits
+        gradients = torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
+        return logits, gradients, any(x.shape[1:][-1:] == (101,) for x in kept)
+
+    shared, calls = results(), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    apart = results()
+    torch.testing.assert_close(shared[:2], apart[:2], rtol=1e-3, atol=1e-3)
+    assert (shared[2], apart[2], calls) == (False, True, [1])
+
+
 def test_a_chunks_step_is_gradient_descent_on_the_cross_entropy():
     table, hidden, keys = (torch.randn(size).double() for size in ((11, 6), (1, 8, 6), (1, 8, 10)))
     ids, ones, W = torch.randint(11, (1, 8)), torch.ones(1, 8, 1).double(), torch.randn(1, 10, 6).double() / 9

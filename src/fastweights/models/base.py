@@ -190,9 +190,8 @@ class Backbone(PreTrainedModel, FollowsBackend):
         if kwargs.get("labels") is not None:
             raise ValueError(f"a model without a head takes no labels; use {self.config._family}ForCausalLM")
         inputs = input_ids, inputs_embeds, attention_mask, position_ids
-        return BackboneOutput(
-            *self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs)
-        )
+        _, *fields = self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs, None)
+        return BackboneOutput(*fields)
 
     def _read(
         self,
@@ -205,8 +204,9 @@ class Backbone(PreTrainedModel, FollowsBackend):
         output_hidden_states: bool | None,
         output_traces: bool,
         kwargs: dict[str, Any],
+        head: nn.Module | None,
     ) -> tuple[Any, ...]:
-        """The fields of `BackboneOutput`."""
+        """All the logits of `head` if an error memory has made them, and the fields of `BackboneOutput`."""
         for name, message in _OTHER_NAMES.items():
             if kwargs.get(name) is not None:
                 raise ValueError(message)
@@ -240,13 +240,13 @@ class Backbone(PreTrainedModel, FollowsBackend):
                 new_states.append(state)
                 if trace is not None:
                     traces.append(trace)
-            x = normed(self.norm, x, self._backend)
+            x, logits = normed(self.norm, x, self._backend), None
             if (errors := self.error_memory) is not None:
                 with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
                     table = self.embed_tokens.weight.to(x.device)
-                    added, state = errors(
-                        x, next(states, None), mask, reset, embeddings=embeddings, table=table
-                    )
+                    # Whoever gets the hidden states may want their gradient, which such logits would skip.
+                    head, state = None if output_hidden_states else head, next(states, None)
+                    added, state, logits = errors._before(head, x, state, mask, reset, embeddings, table)
                 x = x + added
                 new_states.append(state)
 
@@ -255,6 +255,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         if use_cache and (time > 1 or torch.compiler.is_compiling()):
             content = content._dense()  # A compiled step would compile again for a cache with other strides.
         return (
+            logits,
             x,
             MemoryCache._holding(content) if use_cache else None,
             (*hidden_states, x) if output_hidden_states else None,
@@ -440,14 +441,23 @@ class CausalLM(Backbone, GenerationMixin):
             kwargs: `cu_seqlens`, `cu_seq_lens_q` or `seq_idx` mark packed documents. The rest go to the loss.
         """
         inputs = input_ids, inputs_embeds, attention_mask, position_ids
-        x, *others = self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs)
+        head = None
+        if self.config.error_memory_size and isinstance(logits_to_keep, int):
+            is_step = input_ids is not None and input_ids.shape[1:] == (1,)
+            # Without gradients, making all the logits inside the memory would raise the peak of memory.
+            if is_step or (torch.is_grad_enabled() and not logits_to_keep):
+                head = self.lm_head
+        logits, x, *others = self._read(
+            *inputs, cache, use_cache, output_hidden_states, output_traces, kwargs, head
+        )
         if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim:
             x = x[:, logits_to_keep]
         elif logits_to_keep < 0:
             raise ValueError(f"logits_to_keep must be 0 or more, got {logits_to_keep}")
         elif x.shape[1] > 1:
             x = x[:, -logits_to_keep:]
-        logits = project(self.lm_head, x, self._backend)
+        if logits is None:
+            logits = project(self.lm_head, x, self._backend)
         loss = (
             None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         )
