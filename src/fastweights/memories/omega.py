@@ -32,11 +32,13 @@ class Polynomial(nn.Module):
         nn.init.normal_(self.down.weight, std=0.1 * size**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Each monomial is the product of two entries of (1, x). A matrix picks them faster than an index.
-        z = F.pad(x, (1, 0), value=1.0)
+        # Each monomial is an entry of the outer product of (s₀, s₁, s₂x) and (1, x), and keeps only those two
+        # vectors for the backward pass.
+        z, degrees = F.pad(x, (1, 0), value=1.0), torch.arange(x.shape[-1] + 2, device=x.device).clamp(max=2)
+        scaled = F.pad(x, (2, 0), value=1.0) * self.scales.index_select(-1, degrees)
         i, j = torch.triu_indices(z.shape[-1], z.shape[-1], device=x.device)
-        pick, degrees = torch.eye(z.shape[-1], dtype=x.dtype, device=x.device), (i > 0).int() + (j > 0).int()
-        features = (z @ pick[:, i]) * (z @ pick[:, j]) * self.scales[..., degrees]
+        outer = (scaled[..., :, None] @ z[..., None, :]).flatten(-2)
+        features = outer.index_select(-1, (i + (j > 0)) * z.shape[-1] + j)
         return x + self.down(F.gelu(self.up(features)))
 
 

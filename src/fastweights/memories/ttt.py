@@ -9,6 +9,7 @@ The paper's chunks are 16 tokens. docs/rules.md lists our departures from it.
 
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -59,7 +60,7 @@ class TTT(Rule):
         return w.replace(value=w.anchor - tau * total, momentum=total)
 
     def end_chunk(self, w: FastWeight) -> FastWeight:
-        return w.replace(momentum=0 * w.momentum)
+        return w.replace(momentum=torch.zeros_like(w.momentum))
 
 
 ttt_linear = partial(NeuralMemory, structure=linear, rule=TTT())
