@@ -14,7 +14,7 @@ from fastweights.layers.norm import normalize
 from fastweights.ops import MemoryState, memory_scan
 
 DIM = 8
-pytestmark = pytest.mark.filterwarnings("ignore:this memory runs a token at a time")
+pytestmark = pytest.mark.filterwarnings("error:this memory runs a token at a time")
 
 
 class Residual(nn.Module):
@@ -166,7 +166,6 @@ def with_a_plain_tensor(size):
         (dict(structure=with_a_plain_tensor), "other tensors"),
         (dict(structure=lambda size: Matrix(size).requires_grad_(False)), "frozen parameters"),
         (dict(objective=nn.Bilinear(4, 4, 1)), "must have no parameters"),
-        (dict(structure=Matrix, backend="chunked"), '"minibatch" for any'),
         (dict(structure=Matrix, rule="minibatch", backend="cpu"), "only the built-in parts"),
         (dict(rule=fw.ops.Delta), r"pass Delta\(\)"),
         (dict(objective="cosine"), "squared_error, dot_product"),

@@ -14,7 +14,8 @@ from torch import nn
 
 import fastweights as fw
 from fastweights.memories import MEMORIES
-from fastweights.ops import BlockRule, MemoryState, Minibatch, Rule, backends, memory_scan
+from fastweights.ops import BlockRule, Delta, MemoryState, Minibatch, Rule, backends, memory_scan
+from fastweights.ops.structure import ModuleStructure
 
 DIM = 8
 
@@ -39,7 +40,25 @@ CHUNKED = {
     "a layer used twice": lambda x, m: m.linear(torch.tanh(m.linear(x))),
     "pointwise parameters": lambda x, m: m.a * x * (1 + m.b.sigmoid()) - m.b,
     "a softmax": lambda x, m: torch.matmul(m.linear(x).softmax(-1), m.W),
+    "a change in place": lambda x, m: m.linear(x).relu_() @ m.W,
+    "a mask": lambda x, m: m.linear(x) + (x * (m.linear(x) > 0)) @ m.W,
 }
+
+
+class Sum(nn.Module):
+    """Two layers on fixed features, one of them learned slowly. `finish` gets the sum of their outputs."""
+
+    slow_weights = ("features.weight", "features.bias")
+
+    def __init__(self, finish, size):
+        super().__init__()
+        self.finish, self.features, self.linear = finish, nn.Linear(size, 6), nn.Linear(6, size)
+        self.W = nn.Parameter(torch.randn(size, size) / size)
+
+    def forward(self, x):
+        return self.finish(x, self.linear(self.features(x).tanh()) + x @ self.W)
+
+
 LOOPED = {
     "a normalised matrix": lambda x, m: x @ F.normalize(m.W),
     "an einsum": lambda x, m: torch.einsum("...i,ij->...j", x, m.W),
@@ -123,11 +142,65 @@ def said():
         yield caught
 
 
+@pytest.mark.parametrize("rule", ["minibatch", "delta"])
 @pytest.mark.parametrize("name", CHUNKED)
-def test_a_structure_of_linear_layers_runs_chunked(name):
+def test_a_structure_of_linear_layers_runs_chunked(name, rule):
     assert_chunked_equals_reference(
-        make(structure=partial(Module, CHUNKED[name]), objective=huber, rule="minibatch")
+        make(structure=partial(Module, CHUNKED[name]), objective=huber, rule=rule)
     )
+
+
+class Ahead(Minibatch):
+    def gradient_at(self, w, gates):
+        return w.value + gates.momentum * w.momentum
+
+
+class Bounded(Delta):
+    def error(self, error, gates):
+        return error.tanh() * gates.retention
+
+
+class Anchored(Delta):
+    def gradient_at(self, w, gates):
+        return w.anchor
+
+
+@pytest.mark.parametrize(
+    ("objective", "rule"),
+    [("squared_error", "delta"), ("squared_error", Bounded()), ("dot_product", Ahead()), (huber, "delta")],
+)
+def test_an_affine_structure_runs_once_a_piece(objective, rule):
+    calls = []
+    structure = partial(Sum, lambda x, y: calls.append(1) or x + y)
+    layer = make(structure=structure, objective=objective, rule=rule)
+    calls.clear()
+    layer(torch.randn(1, 8, DIM, dtype=torch.float64))
+    assert len(calls) == 3  # two pieces' keys, and all the queries
+    assert_chunked_equals_reference(layer)
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda x, y: y.clamp(-50, 50), lambda x, y: 1.001 * y, lambda x, y: x * y]
+)
+def test_a_structure_that_is_nearly_affine_is_not_taken_for_it(finish):
+    assert not ModuleStructure(partial(Sum, finish), 4).affine
+
+
+@pytest.mark.parametrize("rule", ["delta", TwoMomenta(), Adam()])
+def test_every_way_of_taking_the_inner_gradient_agrees(rule):
+    """`torch.func` takes it in inference mode and in a frozen layer, and plain autograd otherwise."""
+    structure = partial(Module, CHUNKED["a change in place"])
+    layer = make(structure=structure, objective=huber, rule=rule)
+    x = torch.randn(2, 6, DIM, dtype=torch.float64)
+    y, state = layer(x)
+    layer.backend = "reference"
+    after = layer(x[:, :1], state)[0]
+    layer.requires_grad_(False).backend = "auto"
+    for mode in torch.no_grad, torch.inference_mode, torch.enable_grad:
+        with mode():
+            ours, state = layer(x)
+            torch.testing.assert_close((ours, layer(x[:, :1], state)[0]), (y, after))
+        assert not any(each.requires_grad for each in (ours, *state_tensors(state)))
 
 
 @pytest.mark.parametrize("name", LOOPED)
@@ -139,9 +212,9 @@ def test_any_module_runs_chunked_under_a_block_rule_that_has_state(name):
         assert_chunked_equals_reference(make(structure=partial(Module, LOOPED[name]), rule=Adam()))
 
 
-@settings(max_examples=12)
+@settings(max_examples=20)
 @given(
-    rule=st.sampled_from([TwoMomenta(), Minibatch(), Adam()]),
+    rule=st.sampled_from([TwoMomenta(), Minibatch(), Adam(), Delta(), Ahead(), Bounded(), Anchored()]),
     options=st.fixed_dictionaries(
         dict(
             depth=st.integers(1, 3),
@@ -165,24 +238,23 @@ def test_a_large_chunk_goes_in_pieces(monkeypatch):
         assert_chunked_equals_reference(make(chunk_size=9, rule=TwoMomenta()), time=25, cut=7, padded=padded)
 
 
-@pytest.mark.parametrize("rule", ["minibatch", Adam()])
+@pytest.mark.parametrize("rule", ["minibatch", "delta", Adam()])
 def test_an_empty_slot_gives_an_objective_no_zero(rule):
     assert_chunked_equals_reference(make(rule=rule, objective=cosine), padded=False)
 
 
-class Ahead(Minibatch):
+class Normalised(Minibatch):
     def gradient_at(self, w, gates):
-        return w.value + w.momentum
+        return w.value.tanh()
 
 
 SLOW = {
-    'the rule "delta"': dict(objective=huber),
     "uses .clamp": dict(rule=Stepping(lambda g, w: g.clamp(-1e9, 1e9))),
     "uses sign": dict(rule=Stepping(lambda g, w: torch.sign(g))),
     "by another": dict(rule=Stepping(lambda g, w: g * w.value)),
     "adds a constant": dict(rule=Stepping(lambda g, w: g + 0.01)),
     "more than add and scale": dict(rule=Stepping(lambda g, w: g**3)),
-    "elsewhere than at the anchor": dict(rule=Ahead()),
+    "uses .tanh": dict(rule=Normalised()),
     "uses a matrix": dict(rule="minibatch", structure=partial(Module, LOOPED["an einsum"])),
     "sums over a bias": dict(rule="minibatch", structure=partial(Module, LOOPED["a sum over a bias"])),
     "mixes tokens": dict(rule="minibatch", structure=partial(Module, LOOPED["a mean over everything"])),
@@ -254,6 +326,19 @@ def test_the_operation_takes_a_rule_with_its_gates():
         scan(rule=TwoMomenta(), extra_gates=dict(boost=lr, mix=x))
 
 
+@pytest.mark.parametrize("rule", ["delta", Ahead(), Adam()])
+def test_the_operation_takes_a_users_parts_under_torch_func(rule):
+    state = MemoryState.initial(list(0.3 * torch.randn(2, 1, 1, 4, 4)))
+
+    def loss(x):
+        return memory_scan(x, x, x, state, lr=0.1 * x[..., 0], rule=rule, objective=huber, chunk_size=3)[
+            0
+        ].sum()
+
+    x = torch.rand(1, 7, 1, 4, requires_grad=True)
+    torch.testing.assert_close(torch.func.grad(loss)(x), torch.autograd.grad(loss(x), x)[0])
+
+
 def in_place(self, w, gradient, gates):
     w.value.sub_(gradient)
     return w
@@ -306,7 +391,7 @@ def test_building_a_layer_draws_only_its_own_weights():
     make_module(4)
     expected = torch.rand(1)
     torch.manual_seed(0)
-    fw.ops.structure.ModuleStructure(make_module, 4)
+    ModuleStructure(make_module, 4)
     assert torch.rand(1) == expected
 
 

@@ -6,6 +6,7 @@ other parts, "chunked" means `blockwise` under a block rule, and otherwise `laye
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import Literal
@@ -90,11 +91,19 @@ def _choose_for_parts(backend: Backend, tokens: Tokens, state: MemoryState, upda
         return reference.scan
     if resolve(backend, tokens, state, update) == "chunked":
         if isinstance(update.rule, BlockRule):  # No token reads its own chunk.
-            return partial(_in_spans, blockwise.scan)
+            return partial(_layered, partial(_in_spans, blockwise.scan))
         return partial(causal_scan, partial(_in_spans, layerwise.scan))
     if fast:
         _say_slow(_why_not_chunked(update))
-    return reference.scan
+    return reference.scan if backend == "reference" else partial(_layered, reference.scan)
+
+
+def _layered(
+    scan: Scan, tokens: Tokens, state: MemoryState, update: Update, *others: Tensor | None
+) -> Scanned:
+    """`scan`, which runs a layered structure without `vmap`. The compiler cannot follow that."""
+    fits = not (torch.compiler.is_compiling() or (update.structure and update.structure.misfit))
+    return scan(tokens, state, replace(update, layered=fits), *others)
 
 
 def _choose_and_scan(
@@ -127,8 +136,6 @@ def _rules_backends(update: Update, depth: int) -> tuple[str, ...]:
 def _why_not_chunked(update: Update) -> str | None:
     if isinstance(update.rule, BlockRule):
         return None
-    if update.is_delta:
-        return 'the rule "delta" has a chunked form only for the built-in parts, and "minibatch" for any'
     return (update.structure and update.structure.misfit) or unrolling.misfit(update)
 
 

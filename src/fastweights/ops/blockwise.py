@@ -14,7 +14,7 @@ from fastweights.ops import stepping
 from fastweights.ops.layout import Blocks, known, take, zero_padding
 from fastweights.ops.network import Tokens, Update
 from fastweights.ops.rules import FastWeight, StepGates
-from fastweights.ops.state import MemoryState
+from fastweights.ops.state import MemoryState, where_rows
 
 
 def scan(
@@ -29,47 +29,61 @@ def scan(
     inputs = (zero_padding(x, mask).to(state.weights[0].dtype) for x in (*tokens, *extra))
     q, k, v, *gates = inputs
     chunks = Blocks.deal(state.position, q.shape[1], update.chunk_size, mask, reset)
-    starts = []
+    reads, surprises = [], []
+    weights = before = stepping.unpack(state, update)
     with torch.autocast(q.device.type, enabled=False):
-        for filled, restarts, pairs in chunks.each(as_recent(k, v, gates)):
+        for filled, restarts, *vectors, pairs in chunks.each(q, k, v, _as_recent(k, v, gates)):
             if restarts is not None:
-                state = stepping.choose_rows(restarts, stepping.fresh(state, update), state)
-            starts.append(state.weights)
-            state = write(pairs, k.shape[-1], filled, state, update)
+                fresh = stepping.fresh(state, update)
+                weights = stepping.choose_weights(restarts, stepping.unpack(fresh, update), weights)
+                recent = where_rows(restarts, (_recent(fresh),), (_recent(state),))[0]
+                state = replace(state, position=state.position * ~restarts, recent=recent)
+            if filled is not None:
+                vectors = [torch.where(filled[..., None, None], x, stepping.filler(x)) for x in vectors]
+            queries, keys, values = (x.transpose(1, 2) for x in vectors)
+            start, loss = [w.value for w in weights], None
+            reads.append(stepping.apply(queries, start, update).transpose(1, 2))
 
-        # Only the writes depend on each other. The reads take each chunk as a row of its own.
-        weights = tuple(torch.stack(each, 1).flatten(0, 1) for each in zip(*starts, strict=True))
-        filled = chunks.filled[..., None, None]
-        rows = (torch.where(filled, chunks.split(x), stepping.filler(x)).flatten(0, 1) for x in (q, k, v))
-        y, surprise = (x.unflatten(0, filled.shape[:2]) for x in stepping.read(tuple(rows), weights, update))
-    return chunks.join(y).to(tokens.q.dtype), state, chunks.join(surprise)
+            state, ends = _take(pairs, filled, state, update)
+            if not known(~ends.any()):
+                weights, loss = _step(ends, weights, _recent(state), k.shape[-1], update)
+            # A step finds the losses at the same weights, and a full chunk comes last in its window.
+            if loss is None or filled is not None:
+                loss = stepping.surprise(keys, values, start, update)
+            surprises.append(loss[..., -pairs.shape[1] :].mT)
+    state = stepping.pack(weights, before, state, update)
+    return chunks.gather(reads).to(tokens.q.dtype), state, chunks.gather(surprises)
 
 
-def as_recent(k: Tensor, v: Tensor, gates: Sequence[Tensor]) -> Tensor:
-    """Tokens as a state keeps them, `[batch, t, heads, features]`. `gates` are as in `reference.write`."""
+def write(k: Tensor, v: Tensor, gates: Sequence[Tensor], state: MemoryState, update: Update) -> MemoryState:
+    """Takes one pair as `reference.write` does, and steps if it ends a chunk."""
+    state, ends = _take(_as_recent(k, v, gates), None, state, update)
+    if known(~ends.any()):
+        return state
+    before = stepping.unpack(state, update)
+    return stepping.pack(_step(ends, before, _recent(state), k.shape[-1], update)[0], before, state, update)
+
+
+def _as_recent(k: Tensor, v: Tensor, gates: Sequence[Tensor]) -> Tensor:
+    """Tokens as a state keeps them, `[batch, t, heads, features]`."""
     return torch.cat([k, v, torch.stack(list(gates), -1)], -1)
 
 
-def write(
-    pairs: Tensor, key_size: int, filled: Tensor | None, state: MemoryState, update: Update
-) -> MemoryState:
-    """Takes tokens from `as_recent` that lie within one chunk, and steps if they end it.
+def _recent(state: MemoryState) -> Tensor:
+    assert state.recent is not None
+    return state.recent
+
+
+def _take(
+    pairs: Tensor, filled: Tensor | None, state: MemoryState, update: Update
+) -> tuple[MemoryState, Tensor]:
+    """Keeps tokens from `_as_recent` that lie within one chunk. Also returns the rows in which they end it.
 
     Padding comes last in `filled` `[batch, t]`.
     """
-    assert state.recent is not None
     count = pairs.shape[1] if filled is None else filled.sum(1)
-    recent, position = _append(state.recent, pairs, count), (state.position + count) % update.chunk_size
-    state, ends = replace(state, position=position, recent=recent), (position == 0) & (count > 0)
-    if known(~ends.any()):
-        return state
-
-    weights, gates = stepping.unpack(state, update), 3 + len(stepping.gate_names(update.rule))
-    window = recent.transpose(1, 2).split([key_size, recent.shape[-1] - key_size - gates, gates], -1)
-    stepped = _step(weights, window, update)
-    if not known(ends.all()):
-        stepped = [stepping.choose_weights(ends, *pair) for pair in zip(stepped, weights, strict=True)]
-    return stepping.pack(stepped, state, update, position)
+    recent, position = _append(_recent(state), pairs, count), (state.position + count) % update.chunk_size
+    return replace(state, position=position, recent=recent), (position == 0) & (count > 0)
 
 
 def _append(recent: Tensor, new: Tensor, count: Tensor | int) -> Tensor:
@@ -80,12 +94,15 @@ def _append(recent: Tensor, new: Tensor, count: Tensor | int) -> Tensor:
     return take(torch.cat([recent, new], 1), count[:, None] + torch.arange(window, device=count.device))
 
 
-def _step(weights: Sequence[FastWeight], window: Sequence[Tensor], update: Update) -> list[FastWeight]:
-    """`window` has the keys, the values and the gates, each `[batch, heads, window, ...]`."""
-    rule, size, (k, v, gates) = update.rule, update.chunk_size, window
+def _step(
+    ends: Tensor, weights: Sequence[FastWeight], recent: Tensor, key_size: int, update: Update
+) -> tuple[list[FastWeight], Tensor]:
+    """The weights after a step in the rows that `ends` flags, and the losses `[batch, heads, window]`."""
+    size, count = update.chunk_size, 3 + len(stepping.gate_names(update.rule))
+    k, v, gates = recent.transpose(1, 2).split([key_size, recent.shape[-1] - key_size - count, count], -1)
     place = torch.arange(-k.shape[2], 0, device=k.device)[:, None] % size
-    tokens = stepping.step_gates(rule, place, gates.split(1, -1))
-    gradients, _ = stepping.gradients(k, v, [w.value for w in weights], tokens, update, weight=tokens.lr)
+    tokens = stepping.step_gates(update.rule, place, gates.split(1, -1))
+    gradients, loss = stepping.gradients(k, v, [w.value for w in weights], tokens, update, weight=tokens.lr)
 
     def mean(gate: Tensor) -> Tensor:
         return gate[..., -size:, :].mean(-2, keepdim=True)
@@ -93,8 +110,5 @@ def _step(weights: Sequence[FastWeight], window: Sequence[Tensor], update: Updat
     retention = gates[..., -size:, 2:3].sum(-2, keepdim=True).exp()
     extra = {name: mean(gate) for name, gate in tokens.extra.items()}
     chunk = StepGates(torch.ones_like(retention), mean(tokens.momentum), retention, mean(tokens.place), extra)
-    fast = update.network(tuple(w.value for w in weights)).fast
-    return [
-        stepping.end_chunk(rule, rule.step(w, gradient, chunk)) if is_fast else w
-        for w, gradient, is_fast in zip(weights, gradients, fast, strict=True)
-    ]
+    stepped = stepping.end_chunks(ends, stepping.step(weights, gradients, chunk, update), update)
+    return stepping.choose_weights(ends, stepped, weights), loss

@@ -1,7 +1,7 @@
 """The chunked form for users' parts: any objective, any linear rule, and a network of linear layers.
 
-A token's gradient for a matrix is an outer product xᵀδ, of the layer's input and the error at its output.
-With `unrolling`'s coefficients, a query's product with its own token's weights is then
+`gradients` finds each token's gradient as an outer product xᵀδ, or `chaining` does where it depends on the
+writes before. With `unrolling`'s coefficients, a query's product with its own token's weights is then
 
     h_t W_t = a_t (h_t W_0) + b_t (h_t S_0) + … + Σ_j A[t,j] (h_t·x_j) δ_j
 
@@ -13,34 +13,32 @@ go a piece at a time; all reads run at once. Autograd differentiates all of it. 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweights.ops import stepping
+from fastweights.ops import chaining, stepping
+from fastweights.ops.gradients import Write, backpropagate
 from fastweights.ops.layout import Blocks, known, zero_padding
-from fastweights.ops.network import Tokens, Update, error_and_loss
-from fastweights.ops.rules import FastWeight, StepGates
+from fastweights.ops.network import Tokens, Update
+from fastweights.ops.rules import FastWeight
 from fastweights.ops.state import MemoryState, map_tensors
-from fastweights.ops.structure import Structure
-from fastweights.ops.unrolling import VALUE, Sum, changing, terms_of, unroll
+from fastweights.ops.structure import Constant, Structure
+from fastweights.ops.unrolling import (
+    VALUE,
+    Coefficients,
+    TokenWeights,
+    add_product,
+    add_scaled,
+    changing,
+    terms_of,
+    unroll,
+)
 
 _PIECE = 64
-
-
-class Write(NamedTuple):
-    """Each token's gradient for one use of a parameter, as leftᵀ right. Both are `[n, t, size]`."""
-
-    left: Tensor | None  # None for a vector, whose gradient is `right`
-    right: Tensor
-
-
-class Ending(NamedTuple):
-    """A `Sum` at the end of one piece, taken apart."""
-
-    of_terms: dict[int, Tensor]  # [n, 1, 1] for each starting tensor that counts
-    of_gradients: Tensor  # [n, t, 1]
 
 
 def scan(
@@ -53,7 +51,7 @@ def scan(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     """As `reference.scan`, a piece at a time."""
     batch, time, heads, _ = tokens.q.shape
-    size = _piece_size(update.chunk_size)
+    size = _piece_size(update)
     pieces = Blocks.deal(state.position % size, time, size, mask, reset)
 
     def to_pieces(x: Tensor) -> Tensor:
@@ -70,9 +68,12 @@ def scan(
     return to_tokens(y).to(tokens.q.dtype), state, to_tokens(surprise)
 
 
-def _piece_size(chunk_size: int) -> int:
+def _piece_size(update: Update) -> int:
+    # Where `chaining` runs a whole network for each token, each also copies all of the piece before it.
+    in_turn = update.is_delta and update.structure is not None and not update.structure.affine
+    best, chunk_size = _PIECE / 2 if in_turn else _PIECE, update.chunk_size
     divisors = (size for size in range(1, chunk_size + 1) if chunk_size % size == 0)
-    return min(divisors, key=lambda size: abs(math.log(size / _PIECE)))
+    return min(divisors, key=lambda size: abs(math.log(size / best)))
 
 
 def _scan_pieces(
@@ -84,8 +85,7 @@ def _scan_pieces(
         """`[batch, pieces, ...]` to `[pieces, n, ...]`."""
         return x.repeat_interleave(heads, 0).transpose(0, 1)
 
-    def unpack(state: MemoryState) -> list[FastWeight]:
-        weights = stepping.unpack(state, update)
+    def flat(weights: Sequence[FastWeight]) -> list[FastWeight]:
         return [FastWeight(*map_tensors(lambda x: x.flatten(0, 1), tuple(w))) for w in weights]
 
     starts, ends, position = _positions(pieces, state.position, update.chunk_size)
@@ -94,31 +94,37 @@ def _scan_pieces(
     if filled is not None:
         q, k = (torch.where(filled, x, stepping.filler(x)) for x in (q, k))
         v = torch.where(filled, v, -stepping.filler(v))
-    weights, token_gates = unpack(state), stepping.step_gates(rule, place, gates)
-    unrolled = unroll(update, len(weights[0].state), token_gates, filled)
+    before, token_gates = stepping.unpack(state, update), stepping.step_gates(rule, place, gates)
+    unrolled = unroll(update, len(before[0].state), token_gates, filled)
     restarts = None if pieces.restarts is None else to_memories(pieces.restarts)
-    fresh = [] if restarts is None else unpack(stepping.fresh(state, update))
+    fresh = [] if restarts is None else flat(stepping.unpack(stepping.fresh(state, update), update))
 
-    begun, written, surprises = [], [], []
-    endings = zip(*(_endings(end, *q.shape[::2]) for end in unrolled.end), strict=True)
-    by_piece = stepping.split_gates(token_gates, Tensor.unbind)
-    each = zip(k.unbind(), v.unbind(), by_piece, endings, to_memories(ends), strict=True)
-    for i, (keys, values, piece_gates, ending, ends_chunk) in enumerate(each):
+    def each_piece(table: Coefficients | None) -> Sequence[Coefficients | None]:
+        return [None] * len(q) if table is None else table.cut(Tensor.unbind)
+
+    weights, begun, written, surprises = flat(before), [], [], []
+    tables = zip(*map(each_piece, (unrolled.at, *unrolled.end)), strict=True)
+    each = zip(k, v, stepping.split_gates(token_gates, Tensor.unbind), tables, to_memories(ends), strict=True)
+    for i, (keys, values, piece_gates, (at, *ending), ends_chunk) in enumerate(each):
         if restarts is not None and not known(~restarts[i].any()):
-            weights = [stepping.choose_weights(restarts[i], *w) for w in zip(fresh, weights, strict=True)]
-        writes, surprise = _writes(keys, values, [w.anchor for w in weights], piece_gates, structure, update)
+            weights = stepping.choose_weights(restarts[i], fresh, weights)
+        if at is None:
+            anchors, adjust = [w.anchor for w in weights], partial(rule.error, gates=piece_gates)
+            found = backpropagate(keys, values, Constant(anchors, keys.shape[1]), anchors, adjust, update)
+        else:
+            found = chaining.gradients(keys, values, weights, at, piece_gates, update)
         begun.append(weights)
-        written.append(writes)
-        surprises.append(surprise)
+        written.append(found.writes(structure))
+        surprises.append(found.loss)
         weights = [
-            _finish(_advance(w, own, ending), ends_chunk, update) if fast else w
-            for w, own, fast in zip(weights, writes, structure.fast, strict=True)
+            _advance(w, own, ending) if fast else w
+            for w, own, fast in zip(weights, written[-1], structure.fast, strict=True)
         ]
+        weights = stepping.end_chunks(ends_chunk, weights, update)
 
-    reading = _TokenWeights(begun, written, unrolled.values, structure.fast)
-    y = structure.run(q.flatten(0, 1), reading).unflatten(0, q.shape[:2])
     last = [FastWeight(*map_tensors(lambda x: x.unflatten(0, (batch, heads)), tuple(w))) for w in weights]
-    return y, stepping.pack(last, state, update, position), torch.stack(surprises)
+    state = stepping.pack(last, before, replace(state, position=position), update)
+    return _read(q, unrolled.values, begun, written, structure), state, torch.stack(surprises)
 
 
 def _positions(pieces: Blocks, position: Tensor, chunk_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,76 +137,22 @@ def _positions(pieces: Blocks, position: Tensor, chunk_size: int) -> tuple[Tenso
     return torch.stack(starts, 1), torch.stack(ends, 1), position
 
 
-def _endings(total: Sum | None, pieces: int, tokens: int) -> list[Ending | None]:
-    if total is None:
-        return [None] * pieces
-    of_terms, of_gradients = _split(total.coefficients, tokens)
-    each = {term: of_terms[term].unbind() for term in sorted(total.terms)}
-    return [
-        Ending({term: each[term][i] for term in each}, column)
-        for i, column in enumerate(of_gradients.mT.unbind())
-    ]
-
-
-class _Tapped:
-    """`Parameters` at the anchor, with a zero added to each product and vector. Its gradient is δ."""
-
-    def __init__(
-        self, anchors: Sequence[Tensor], outputs: Sequence[Tensor], vectors: dict[int, Tensor]
-    ) -> None:
-        self.anchors, self.outputs, self.vectors = anchors, outputs, vectors
-        self.inputs: list[Tensor] = []
-
-    def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
-        W, zero = self.anchors[index], self.outputs[len(self.inputs)]
-        self.inputs.append(x)
-        return torch.baddbmm(zero, x, W.mT if transposed else W)
-
-    def vector(self, index: int) -> Tensor:
-        return self.anchors[index] + self.vectors[index]
-
-
-def _writes(
-    k: Tensor, v: Tensor, anchors: Sequence[Tensor], gates: StepGates, structure: Structure, update: Update
-) -> tuple[list[list[Write]], Tensor]:
-    """Each parameter's writes from one piece's pairs `[n, t, size]`, and their losses."""
-
-    def zeros(size: int) -> Tensor:
-        return k.new_zeros(()).expand(*k.shape[:2], size)
-
-    def predict(outputs: list[Tensor], vectors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        tapped = _Tapped(anchors, outputs, dict(zip(structure.vectors, vectors, strict=True)))
-        return structure.run(k, tapped), tapped.inputs
-
-    outputs = [
-        zeros(anchors[index].shape[1 if transposed else 2]) for index, transposed in structure.products
-    ]
-    vectors = [zeros(anchors[index].shape[2]) for index in structure.vectors]
-    prediction, pull_back, *inputs = torch.func.vjp(predict, outputs, vectors, has_aux=True)
-    error, loss = error_and_loss(update.objective, prediction, v)
-    deltas, vector_gradients = pull_back(update.rule.error(error, gates))
-
-    writes: list[list[Write]] = [[] for _ in anchors]
-    for (index, transposed), x, delta in zip(structure.products, inputs[0], deltas, strict=True):
-        writes[index].append(Write(delta, x) if transposed else Write(x, delta))
-    for index, gradient in zip(structure.vectors, vector_gradients, strict=True):
-        writes[index].append(Write(None, gradient))
-    return writes, loss
-
-
-def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Ending | None]) -> FastWeight:
+def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Coefficients | None]) -> FastWeight:
     """A parameter after a piece."""
     terms = terms_of(w)
 
     def evaluate(of_terms: dict[int, Tensor], of_gradients: Tensor) -> Tensor:
-        result = _weighted_sum([(coefficient, terms[i]) for i, coefficient in of_terms.items()], w.value)
+        result = None
         for left, right in writes:
             if left is None:
-                result.baddbmm_(of_gradients.mT, right)
+                result = add_product(result, of_gradients, right)
             elif left.shape[-1] < right.shape[-1]:
-                result.baddbmm_((left * of_gradients).mT, right)
+                result = add_product(result, left.mT * of_gradients, right)
             else:
-                result.baddbmm_(left.mT, right * of_gradients)
+                result = add_product(result, left.mT, right * of_gradients.mT)
+        for term, coefficient in of_terms.items():
+            result = add_scaled(result, terms[term], coefficient)
+        assert result is not None
         return result
 
     before = changing(w)
@@ -208,77 +160,25 @@ def _advance(w: FastWeight, writes: Sequence[Write], ending: Sequence[Ending | N
     return w.replace(value=value, momentum=momentum, state=tuple(state))
 
 
-def _split(coefficients: Tensor, tokens: int) -> tuple[list[Tensor], Tensor]:
-    """A `Sum`'s coefficient for each starting tensor, and those of the gradients."""
-    *of_terms, of_gradients = coefficients.split([*[1] * (coefficients.shape[-1] - tokens), tokens], -1)
-    return of_terms, of_gradients
+def _read(
+    q: Tensor,
+    at: Coefficients,
+    begun: Sequence[Sequence[FastWeight]],
+    written: Sequence[Sequence[Sequence[Write]]],
+    structure: Structure,
+) -> Tensor:
+    """M(q) for `[pieces, n, t, size]`, with the weights after each token's own write."""
 
+    def join(tensors: Sequence[Any]) -> Any:
+        return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(list(tensors))
 
-def _weighted_sum(pairs: Sequence[tuple[Tensor, Tensor]], like: Tensor) -> Tensor:
-    if not pairs:
-        return torch.zeros_like(like)
-    total = pairs[0][0] * pairs[0][1]
-    for coefficient, x in pairs[1:]:
-        total.addcmul_(coefficient, x)
-    return total
-
-
-def _finish(w: FastWeight, ends_chunk: Tensor, update: Update) -> FastWeight:
-    if known(~ends_chunk.any()):
-        return w
-    ended = stepping.end_chunk(update.rule, w)
-    return ended if known(ends_chunk.all()) else stepping.choose_weights(ends_chunk, ended, w)
-
-
-class _TokenWeights:
-    """`Parameters` that give each token the weights after its own write. Its memories are `pieces × n`."""
-
-    def __init__(
-        self,
-        begun: Sequence[Sequence[FastWeight]],
-        written: Sequence[Sequence[Sequence[Write]]],
-        values: Sum,
-        fast: Sequence[bool],
-    ) -> None:
-        self.begun, self.written, self.fast, self.terms = begun, written, fast, sorted(values.terms)
-        coefficients, self.tokens = values.coefficients.flatten(0, 1), values.coefficients.shape[2]
-        self.of_terms, self.of_gradients = _split(coefficients, self.tokens)
-
-    def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
-        def start(term: int) -> Tensor:
-            return self._term(index, term).mT if transposed else self._term(index, term)
-
-        if not self.fast[index]:
-            return torch.bmm(x, start(VALUE))
-        # On a CPU, a pass over memory costs as much as a product. So add in place, and scale the narrow side.
-        y = x.new_zeros(*x.shape[:2], self.begun[0][index].value.shape[1 if transposed else 2])
-        for left, right in self._writes(index):
-            assert left is not None
-            inputs, errors = (right, left) if transposed else (left, right)
-            y.baddbmm_(torch.bmm(x, inputs.mT) * self.of_gradients, errors)
-        for term in self.terms:
-            if x.shape[-1] <= y.shape[-1]:
-                y.baddbmm_(x * self.of_terms[term], start(term))
-            else:
-                y.addcmul_(torch.bmm(x, start(term)), self.of_terms[term])
-        return y
-
-    def vector(self, index: int) -> Tensor:
-        start = self._term(index, VALUE).expand(-1, self.tokens, -1)
-        if not self.fast[index]:
-            return start
-        total = _weighted_sum([(self.of_terms[term], self._term(index, term)) for term in self.terms], start)
-        return torch.baddbmm(total, self.of_gradients, self._writes(index)[0].right)
-
-    def _term(self, index: int, term: int) -> Tensor:
-        return torch.cat([terms_of(weights[index])[term] for weights in self.begun])
-
-    def _writes(self, index: int) -> list[Write]:
-        """A parameter's writes, in all pieces at once."""
-        joined = []
-        for use in zip(*(writes[index] for writes in self.written), strict=True):
-            lefts = [write.left for write in use if write.left is not None]
-            joined.append(
-                Write(torch.cat(lefts) if lefts else None, torch.cat([write.right for write in use]))
-            )
-        return joined
+    (at,) = at.cut(lambda x: [x.flatten(0, 1)])
+    terms, writes = [], []
+    for fast, weights, own in zip(
+        structure.fast, zip(*begun, strict=True), zip(*written, strict=True), strict=True
+    ):
+        terms.append({t: join([terms_of(w)[t] for w in weights]) for t in (at.of_terms if fast else [VALUE])})
+        writes.append([Write(*map(join, zip(*use, strict=True))) for use in zip(*own, strict=True)])
+    return structure.run(q.flatten(0, 1), TokenWeights(terms, writes, at, structure.fast)).unflatten(
+        0, q.shape[:2]
+    )

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastweights.ops.rules import DecayTo, Delta, Minibatch, Rule
 from fastweights.ops.state import MemoryState, Weights
 from fastweights.ops.structure import MLP, Structure
+from fastweights.ops.tapping import differentiate
 
 NamedObjective = Literal["squared_error", "dot_product"]
 # From M(k) and v, both `[..., dim]`, to each pair's loss `[...]`.
@@ -31,6 +32,7 @@ class Update:
     structure: Structure | None = None  # None is the built-in network
     reads: bool = True  # False lets a backend return zeros for the reads and the surprise
     one_chunk: bool = False  # promises that no row goes past the end of its unfinished chunk
+    layered: bool = False  # lets `Structure.run` take the place of `apply`, which is slower
 
     @property
     def is_built_in(self) -> bool:
@@ -166,7 +168,7 @@ def error_and_loss(objective: Objective, prediction: Tensor, v: Tensor) -> tuple
         return miss, surprise(miss)
     if objective == "dot_product":
         return -v, -torch.linalg.vecdot(prediction.detach(), v.detach())
-    loss, pull_back = torch.func.vjp(lambda y: objective(y, v), prediction)[:2]
+    (loss,), pull_back = differentiate(lambda tap: [objective(tap(prediction), v)], [v.shape], prediction, v)
     if loss.shape != v.shape[:-1]:
         raise ValueError(
             f"the objective must give one loss for each pair, {list(v.shape[:-1])}, got {list(loss.shape)}; "

@@ -4,6 +4,7 @@ It takes any structure, any objective and any rule.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,10 +45,10 @@ def _each_token(
         q, k, v, *gates = (x[:, t : t + 1] for x in inputs)
         if isinstance(update.rule, BlockRule):
             read, surprise = stepping.read((q, k, v), state.weights, update)
-            written = blockwise.write(blockwise.as_recent(k, v, gates), k.shape[-1], None, state, update)
+            written = blockwise.write(k, v, gates, state, update)
         else:
             values, written, surprise = write(k, v, gates, state, update)
-            read = update.network(state.weights).apply(q.transpose(1, 2), values).transpose(1, 2)
+            read = stepping.apply(q.transpose(1, 2), values, update).transpose(1, 2)
         state = written if mask is None else choose_rows(mask[:, t], written, state)
         reads.append(read)
         surprises.append(surprise)
@@ -61,30 +62,24 @@ def write(
 
     Returns the parameters that the token reads, the state after it, and its surprise.
     """
-    rule, structure = update.rule, update.network(state.weights)
-    token = stepping.step_gates(rule, state.position.view(-1, 1, 1, 1), [g.mT[..., None] for g in gates])
-    weights = stepping.unpack(state, update)
+    token = stepping.step_gates(
+        update.rule, state.position.view(-1, 1, 1, 1), [g.mT[..., None] for g in gates]
+    )
+    before = stepping.unpack(state, update)
 
-    gradients, loss = _gradients(k.transpose(1, 2), v.transpose(1, 2), weights, token, update)
-    weights = [
-        rule.step(w, gradient, token) if fast else w
-        for w, gradient, fast in zip(weights, gradients, structure.fast, strict=True)
-    ]
-    values = [w.value for w in weights]
+    gradients, loss = _gradients(k.transpose(1, 2), v.transpose(1, 2), before, token, update)
+    weights = stepping.step(before, gradients, token, update)
 
     position = (state.position + 1) % update.chunk_size
-    ends = position == 0
-    weights = [
-        stepping.choose_weights(ends, stepping.end_chunk(rule, w), w) if fast else w
-        for w, fast in zip(weights, structure.fast, strict=True)
-    ]
-    return values, stepping.pack(weights, state, update, position), loss.mT
+    after = stepping.end_chunks(position == 0, weights, update)
+    state = stepping.pack(after, before, replace(state, position=position), update)
+    return [w.value for w in weights], state, loss.mT
 
 
 def _gradients(
     k: Tensor, v: Tensor, weights: Sequence[FastWeight], gates: StepGates, update: Update
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Each parameter's gradient for one pair, `[batch, heads, 1, dim]`, and the loss."""
+    """Each fast parameter's gradient for one pair, `[batch, heads, 1, dim]`, and the loss."""
     if update.structure is not None:
         pairs = zip(weights, update.structure.fast, strict=True)
         at = [update.rule.gradient_at(w, gates) if fast else w.value for w, fast in pairs]

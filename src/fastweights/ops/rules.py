@@ -83,8 +83,8 @@ class Rule:
     """An update rule that steps at every token, so that a token reads its own write. Subclasses give `step`.
 
     A rule holds settings, but no tensors, and changes no tensor in place. Autograd differentiates it. It runs
-    a chunk at a time if `step` only adds its tensors and scales them by gates, and `gradient_at` is the
-    anchor. Anything nonlinear can go in `error` or `end_chunk` at no such cost.
+    a chunk at a time if `step` and `gradient_at` only add its tensors and scale them by gates, and fastest if
+    `gradient_at` is the anchor. Anything nonlinear can go in `error` or `end_chunk` at no such cost.
 
     Attributes:
         uses_momentum, uses_decay: False tells a layer not to build that gate.

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
 
+from fastweights.ops.gradients import Write, backpropagate
+from fastweights.ops.layout import known
 from fastweights.ops.network import Update, error_and_loss
 from fastweights.ops.rules import BlockRule, FastWeight, Rule, StepGates
 from fastweights.ops.state import MemoryState, Weights, where_rows
+from fastweights.ops.structure import Constant
 
 
 def unpack(state: MemoryState, update: Update) -> list[FastWeight]:
@@ -25,17 +29,25 @@ def unpack(state: MemoryState, update: Update) -> list[FastWeight]:
     ]
 
 
-def pack(weights: Sequence[FastWeight], state: MemoryState, update: Update, position: Tensor) -> MemoryState:
-    """`state`, with `weights` in place of what `unpack` took from it."""
-    join = update.network(state.weights).join
-    return MemoryState(
-        join([w.value for w in weights]),
-        join([w.momentum for w in weights]),
-        join([w.anchor for w in weights]),
-        state.initial_weights,
-        position,
-        tuple([w.state for w in weights]) if state.rule_state else (),
-        state.recent,
+def pack(
+    weights: Sequence[FastWeight], before: Sequence[FastWeight], state: MemoryState, update: Update
+) -> MemoryState:
+    """`state`, with `weights` in place of those that `unpack` took from it `before`."""
+
+    def joined(field: str, old: Weights) -> Weights:
+        new = [getattr(w, field) for w in weights]
+        if all(x is getattr(w, field) for x, w in zip(new, before, strict=True)):
+            return old
+        return update.network(old).join(new)
+
+    value = joined("value", state.weights)
+    anchored = all(w.anchor is w.value for w in weights)
+    return replace(
+        state,
+        weights=value,
+        momentum=joined("momentum", state.momentum),
+        anchor=value if anchored else joined("anchor", state.anchor),
+        rule_state=tuple([w.state for w in weights]) if state.rule_state else (),
     )
 
 
@@ -91,36 +103,104 @@ def split_gates(gates: StepGates, split: Callable[[Tensor], Sequence[Tensor]]) -
     ]
 
 
+def apply(x: Tensor, parameters: Sequence[Tensor], update: Update) -> Tensor:
+    """`Structure.apply`, by the faster way if `update` allows it."""
+    structure = update.network(tuple(parameters))
+    if not update.layered:
+        return structure.apply(x, parameters)
+    constant = Constant([p.flatten(0, 1) for p in parameters], x.shape[2])
+    return structure.run(x.flatten(0, 1), constant).unflatten(0, x.shape[:2])
+
+
 def gradients(
-    k: Tensor, v: Tensor, at: Sequence[Tensor], gates: StepGates, update: Update, weight: Tensor | float = 1.0
+    k: Tensor, v: Tensor, at: Sequence[Tensor], gates: StepGates, update: Update, weight: Tensor | None = None
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Each parameter's gradient of Σ weight × loss, and the losses. k and v are `[batch, heads, t, dim]`."""
-    prediction, pull_back = torch.func.vjp(partial(update.network(tuple(at)).apply, k), tuple(at))[:2]
+    """Each fast parameter's gradient of Σ weight × loss, and the losses, for `[batch, heads, t, dim]`."""
+    structure = update.network(tuple(at))
+
+    def weighted(error: Tensor) -> Tensor:
+        error = update.rule.error(error, gates)
+        return error if weight is None else weight * error
+
+    def predict(*written: Tensor) -> Tensor:
+        left = list(written)
+        return structure.apply(k, [left.pop(0) if f else p for p, f in zip(at, structure.fast, strict=True)])
+
+    if update.layered:
+        return _layered_gradients(k, v, at, weighted, update)
+    fast = [p for p, f in zip(at, structure.fast, strict=True) if f]
+    prediction, pull_back = torch.func.vjp(predict, *fast)[:2]
     error, loss = error_and_loss(update.objective, prediction, v)
-    return pull_back(weight * update.rule.error(error, gates))[0], loss
+    return pull_back(weighted(error)), loss
+
+
+def _layered_gradients(
+    k: Tensor, v: Tensor, at: Sequence[Tensor], adjust: Callable[[Tensor], Tensor], update: Update
+) -> tuple[Sequence[Tensor], Tensor]:
+    structure, memories = update.network(tuple(at)), k.shape[:2]
+    k, v, *flat = (x.flatten(0, 1) for x in (k, v, *at))
+
+    def adjust_flat(error: Tensor) -> Tensor:
+        return adjust(error.unflatten(0, memories)).flatten(0, 1)
+
+    found = backpropagate(k, v, Constant(flat, k.shape[1]), flat, adjust_flat, update)
+    totals = [
+        reduce(add, map(Write.total, own)).view_as(p) if own else torch.zeros_like(p)
+        for own, p, fast in zip(found.writes(structure), at, structure.fast, strict=True)
+        if fast
+    ]
+    return totals, found.loss.unflatten(0, memories)
+
+
+def step(
+    weights: Sequence[FastWeight], gradients: Sequence[Tensor], gates: StepGates, update: Update
+) -> list[FastWeight]:
+    """The rule's step on each fast parameter."""
+    left, fast = list(gradients), update.network(tuple([w.value for w in weights])).fast
+    return [update.rule.step(w, left.pop(0), gates) if f else w for w, f in zip(weights, fast, strict=True)]
+
+
+def end_chunks(ends: Tensor, weights: Sequence[FastWeight], update: Update) -> list[FastWeight]:
+    """`weights`, after the end of a chunk where `ends` flags their first dimension."""
+    if known(~ends.any()):
+        return list(weights)
+    ended = []
+    for w, fast in zip(weights, update.network(tuple([w.value for w in weights])).fast, strict=True):
+        w = update.rule.end_chunk(w) if fast else w
+        ended.append(w._replace(anchor=w.value))
+    return choose_weights(ends, ended, weights)
 
 
 def read(vectors: Sequence[Tensor], weights: Weights, update: Update) -> tuple[Tensor, Tensor]:
     """M(q), and the loss on k and v, without a write. `vectors` are those three, `[batch, t, heads, dim]`."""
-    structure, (q, k, v) = update.network(weights), (x.transpose(1, 2) for x in vectors)
-    parameters = structure.split(weights)
+    parameters, (q, k, v) = update.network(weights).split(weights), (x.transpose(1, 2) for x in vectors)
+    if update.layered and q.shape[2] == 1 and not torch.is_grad_enabled():  # Two tokens cost as much as one.
+        y, prediction = apply(torch.cat([q, k], 2), parameters, update).chunk(2, 2)
+        return y.transpose(1, 2), error_and_loss(update.objective, prediction, v)[1].mT
+    return apply(q, parameters, update).transpose(1, 2), surprise(k, v, parameters, update).mT
+
+
+def surprise(k: Tensor, v: Tensor, parameters: Sequence[Tensor], update: Update) -> Tensor:
+    """The loss on pairs `[batch, heads, t, dim]`."""
     with torch.no_grad():
-        surprise = error_and_loss(update.objective, structure.apply(k, parameters), v)[1]
-    return structure.apply(q, parameters).transpose(1, 2), surprise.mT
+        return error_and_loss(update.objective, apply(k, parameters, update), v)[1]
 
 
-def end_chunk(rule: Rule, w: FastWeight) -> FastWeight:
-    w = rule.end_chunk(w)
-    return w._replace(anchor=w.value)
-
-
-def choose_weights(rows: Tensor, chosen: FastWeight, others: FastWeight) -> FastWeight:
+def choose_weights(
+    rows: Tensor, chosen: Sequence[FastWeight], others: Sequence[FastWeight]
+) -> list[FastWeight]:
     """`chosen` where `rows` flags the first dimension, and `others` in the rest."""
-    a, b = ((w.value, w.momentum, w.anchor, *w.state) for w in (chosen, others))
-    value, momentum, anchor, *state = (
-        x if x is y else where_rows(rows, (x,), (y,))[0] for x, y in zip(a, b, strict=True)
-    )
-    return FastWeight(value, momentum, tuple(state), anchor, others.initial, others.rest)
+    if known(rows.all()):
+        return list(chosen)
+
+    def choose(new: FastWeight, old: FastWeight) -> FastWeight:
+        a, b = ((w.value, w.momentum, w.anchor, *w.state) for w in (new, old))
+        value, momentum, anchor, *state = (
+            x if x is y else where_rows(rows, (x,), (y,))[0] for x, y in zip(a, b, strict=True)
+        )
+        return FastWeight(value, momentum, tuple(state), anchor, old.initial, old.rest)
+
+    return [choose(*pair) for pair in zip(chosen, others, strict=True)]
 
 
 def choose_rows(rows: Tensor, chosen: MemoryState, others: MemoryState) -> MemoryState:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastweights.common.errors import first_line
+from fastweights.ops.matrices import product
 from fastweights.ops.state import Weights
 
 
@@ -26,8 +27,8 @@ class Parameters(Protocol):
         """A bias or a scale, `[memories, tokens, size]`."""
 
 
-class Product(NamedTuple):
-    """One call of `Parameters.product`."""
+class Use(NamedTuple):
+    """One call of `Parameters.product`, or a vector."""
 
     parameter: int
     transposed: bool
@@ -38,14 +39,18 @@ class Structure:
 
     Attributes:
         fast: for each parameter, whether it is written.
-        products: the calls of `Parameters.product` that `run` makes, in their order.
         vectors: the parameters that `run` takes from `Parameters.vector`.
+        fast_uses: each fast vector, and then each product that `run` makes with a fast matrix, in its order.
+        fixed: for each of those, whether no fast weight affects its input.
+        affine: whether each fast weight has one use, which is fixed and only added to the output.
         misfit: why `run` cannot serve, if it cannot.
     """
 
     fast: Sequence[bool]
-    products: Sequence[Product]
     vectors: Sequence[int] = ()
+    fast_uses: Sequence[Use]
+    fixed: Sequence[bool]
+    affine: bool
     misfit: str | None = None
 
     def split(self, weights: Weights) -> Weights:
@@ -69,11 +74,11 @@ class MLP(Structure):
     """The built-in network: xW at depth 1, and x + MLP(x) above it."""
 
     def __init__(self, depth: int) -> None:
-        self.fast = [True] * depth
-        self.products = [Product(index, False) for index in range(depth)]
+        self.fast, self.fast_uses = [True] * depth, [Use(index, False) for index in range(depth)]
+        self.fixed, self.affine = [index == 0 for index in range(depth)], depth == 1
 
     def apply(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        return self.run(x, _Constant(parameters, x.shape[-2]))
+        return self.run(x, Constant(parameters, x.shape[-2]))
 
     def run(self, x: Tensor, parameters: Parameters) -> Tensor:
         y = parameters.product(x, 0, False)
@@ -92,6 +97,7 @@ class ModuleStructure(Structure):
         self.name = type(self.module).__name__
         self.parameters = dict(self.module.named_parameters())
         self.counts = [p.numel() for p in self.parameters.values()]
+        self.rows = [len(p) if p.ndim > 1 else 1 for p in self.parameters.values()]
         slow = set(getattr(self.module, "slow_weights", ()))
         self.fast = [name not in slow for name in self.parameters]
         self._check(slow)
@@ -104,8 +110,9 @@ class ModuleStructure(Structure):
         return torch.stack([nn.utils.parameters_to_vector(m.parameters())[None] for m in modules])
 
     def split(self, weights: Weights) -> Weights:
-        pieces = zip(weights[0].split(self.counts, -1), self.parameters.values(), strict=True)
-        return tuple([w.reshape(*w.shape[:2], len(p) if p.ndim > 1 else 1, -1) for w, p in pieces])
+        batch, heads = weights[0].shape[:2]
+        pieces = zip(weights[0].split_with_sizes(self.counts, -1), self.rows, strict=True)
+        return tuple([w.reshape(batch, heads, rows, -1) for w, rows in pieces])
 
     def join(self, parameters: Sequence[Tensor]) -> Weights:
         return (torch.cat([p.flatten(2) for p in parameters], -1)[:, :, None],)
@@ -145,36 +152,87 @@ class ModuleStructure(Structure):
             )
 
     def _try_run(self) -> str | None:
-        """Finds `products`, and holds `run` to `apply` on a few memories of one token each."""
+        """Finds how `run` uses the weights, and holds it to `apply` on a few memories of one token each."""
         with torch.device("cpu"), torch.no_grad():  # A model may be built on the meta device.
             numbers = torch.Generator().manual_seed(0)
             drawn = torch.randn(7, 1, 1, self.size + sum(self.counts), generator=numbers, dtype=torch.float32)
             x, flat = (drawn * self.size**-0.5).split([self.size, sum(self.counts)], -1)
             parameters = self.split((flat,))
-            constant = _Constant([p[:, 0] for p in parameters], 1)
             try:
-                ours, theirs = self.run(x[:, 0], constant), self.apply(x, parameters)[:, 0]
+                theirs = self.apply(x, parameters)[:, 0]
+                ours = self._probe(x[:, 0], [p[:, 0] for p in parameters])
             except Exception as error:  # Whatever it is, the token loop may not meet it.
                 return f"the structure {self.name} has no chunked form ({first_line(error)})"
-        self.products = constant.calls
         if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5):
             return f"the structure {self.name} mixes tokens, or sums over a bias or a scale"
         return None
 
+    def _probe(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """Sets `fast_uses`, `fixed` and `affine`, by running with the fast weights scaled. Returns M(x)."""
 
-class _Constant:
+        def scaled(factor: float) -> tuple[Tensor, Tapped, list[Tensor]]:
+            weights = [factor * p if fast else p for p, fast in zip(parameters, self.fast, strict=True)]
+            outputs: list[Tensor] = []
+
+            def note(y: Tensor) -> Tensor:
+                outputs.append(y.clone())
+                return y
+
+            tapped = Tapped(Constant(weights, 1), self, note)
+            return self.run(x.clone(), tapped), tapped, outputs
+
+        # The huge factor finds a bound, such as a clamp, that the drawn weights stay within.
+        drawn, huge, zero, unknown = map(scaled, (1.0, 1e12, 0.0, torch.nan))
+        self.fast_uses = drawn[1].uses
+        same = list(map(torch.equal, drawn[1].inputs, unknown[1].inputs))
+        self.fixed = [True] * (len(self.fast_uses) - len(same)) + same
+
+        def only_adds(y: Tensor, _: Tapped, outputs: list[Tensor]) -> bool:
+            miss = y - zero[0] - sum(outputs)
+            return all(each.shape == y.shape for each in outputs) and bool(miss.norm() < 1e-6 * y.norm())
+
+        once = len({use.parameter for use in self.fast_uses}) == len(self.fast_uses)
+        self.affine = once and all(self.fixed) and only_adds(*drawn) and only_adds(*huge)
+        return drawn[0]
+
+
+class Constant:
     """`Parameters` that are the same for all of a memory's tokens."""
 
     def __init__(self, parameters: Sequence[Tensor], tokens: int) -> None:
         self.parameters, self.tokens = parameters, tokens
-        self.calls: list[Product] = []
 
     def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
-        self.calls.append(Product(index, transposed))
-        return x @ (self.parameters[index].mT if transposed else self.parameters[index])
+        return product(x, self.parameters[index].mT if transposed else self.parameters[index])
 
     def vector(self, index: int) -> Tensor:
         return self.parameters[index].expand(-1, self.tokens, -1)
+
+
+class Tapped:
+    """`Parameters` that pass the output of each use of a fast weight through `tap`.
+
+    Attributes:
+        uses: those so far.
+        inputs: those of the products among them.
+    """
+
+    def __init__(self, source: Parameters, structure: Structure, tap: Callable[[Tensor], Tensor]) -> None:
+        self.source, self.fast, self.tap = source, structure.fast, tap
+        self.vectors = {index: tap(source.vector(index)) for index in structure.vectors if self.fast[index]}
+        self.uses = [Use(index, False) for index in self.vectors]
+        self.inputs: list[Tensor] = []
+
+    def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
+        y = self.source.product(x, index, transposed)
+        if not self.fast[index]:
+            return y
+        self.uses.append(Use(index, transposed))
+        self.inputs.append(x)
+        return self.tap(y)
+
+    def vector(self, index: int) -> Tensor:
+        return self.vectors[index] if self.fast[index] else self.source.vector(index)
 
 
 _PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
@@ -192,7 +250,7 @@ class _Redirect(TorchFunctionMode):
         super().__init__()
         self.source, self.memories = source, memories
         self.vectors = {id(p): index for index, p in enumerate(own) if p.ndim < 2}
-        self.matrices = {id(p): Product(index, False) for index, p in enumerate(own) if p.ndim >= 2}
+        self.matrices = {id(p): Use(index, False) for index, p in enumerate(own) if p.ndim >= 2}
         self.views: list[Tensor] = []  # kept alive, so that their ids stay theirs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -207,9 +265,9 @@ class _Redirect(TorchFunctionMode):
             return self._product(args[0], args[1], transposed=False)
         if func in _TRANSPOSES and (matrix := self.matrices.get(id(args[0]))):
             self.views.append(view := func(*args))
-            self.matrices[id(view)] = Product(matrix.parameter, not matrix.transposed)
+            self.matrices[id(view)] = Use(matrix.parameter, not matrix.transposed)
             return view
-        return func(*self._redirect(args), **{name: self._redirect(x) for name, x in kwargs.items()})
+        return func(*map(self._redirect, args), **{name: self._redirect(x) for name, x in kwargs.items()})
 
     def _redirect(self, x: Any) -> Any:
         if type(x) in (tuple, list):
@@ -221,7 +279,7 @@ class _Redirect(TorchFunctionMode):
     def _product(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         if x.ndim != 2 or weight.ndim != 2 or id(weight) not in self.matrices:
             raise ValueError("a linear layer's weight is no parameter, or its input is not one row a token")
-        matrix, x = self.matrices[id(weight)], self._redirect(x).unflatten(0, (self.memories, -1))
+        matrix, x = self.matrices[id(weight)], self._redirect(x).reshape(self.memories, -1, x.shape[1])
         return self.source.product(x, matrix.parameter, matrix.transposed != transposed).flatten(0, 1)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

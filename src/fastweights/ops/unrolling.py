@@ -9,13 +9,14 @@ A `Sum` holds those coefficients in place of the matrices. It refuses any other 
 not linear is found out, and never approximated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastweights.ops.gradients import Write
 from fastweights.ops.network import Update
 from fastweights.ops.rules import FastWeight, StepGates
 from fastweights.ops.stepping import gate_names, split_gates, step_gates
@@ -101,11 +102,32 @@ def _gate(x: Any) -> Any:
     return x
 
 
-class Unrolled(NamedTuple):
-    """A rule's effect on n memories in each of some pieces."""
+class Coefficients(NamedTuple):
+    """A `Sum` taken apart, with a row for each of some tokens."""
 
-    values: Sum  # W_t after each token: [pieces, n, t, coefficients]
-    end: tuple[Sum | None, ...]  # W, S and the rule's state after the piece; None if unchanged
+    of_terms: dict[int, Tensor]  # [..., rows, 1] for each starting tensor that counts
+    of_gradients: Tensor  # [..., rows, t]
+
+    @staticmethod
+    def of(rows: Sequence[Sum], tokens: int) -> "Coefficients":
+        table = torch.cat([row.coefficients for row in rows], 2)
+        *of_terms, of_gradients = table.split([*[1] * (table.shape[-1] - tokens), tokens], -1)
+        # A sum of gradients alone still needs a term, to give its zero a shape.
+        terms = sorted(frozenset().union(*(row.terms for row in rows))) or [VALUE]
+        return Coefficients({term: of_terms[term] for term in terms}, of_gradients)
+
+    def cut(self, split: Callable[[Tensor], Sequence[Tensor]]) -> list["Coefficients"]:
+        """Those of each part, where `split` cuts one tensor into its parts."""
+        parts = zip(*map(split, (*self.of_terms.values(), self.of_gradients)), strict=True)
+        return [Coefficients(dict(zip(self.of_terms, own, strict=True)), last) for *own, last in parts]
+
+
+class Unrolled(NamedTuple):
+    """A rule's effect on n memories in each of some pieces. Its tensors start with `[pieces, n]`."""
+
+    at: Coefficients | None  # where each token's gradient is taken; None is the anchor
+    values: Coefficients  # W_t after each token
+    end: tuple[Coefficients | None, ...]  # W, S and the rule's state after the piece; None if unchanged
 
 
 def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) -> Unrolled:
@@ -119,10 +141,9 @@ def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) 
         start[VALUE], start[MOMENTUM], tuple(start[STATE:]), start[ANCHOR], start[INITIAL], rest
     )
 
-    values = []
+    at, values = [], []
     for t, token in enumerate(split_gates(gates, lambda gate: gate.split(1, 2))):
-        if not t and update.rule.gradient_at(w, token) is not w.anchor:
-            raise NotLinear("it takes its gradient elsewhere than at the anchor")
+        at.append(_where(None, update.rule.gradient_at(w, token), w.anchor))
         gradient: Any = Sum(units[count + t], frozenset())
         stepped: Any = update.rule.step(w, gradient, token)
         pairs = zip(changing(stepped), changing(w), strict=True)
@@ -130,9 +151,12 @@ def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) 
         w = w.replace(value=value, momentum=S, state=state)
         values.append(value)
 
-    every = Sum(torch.cat([v.coefficients for v in values], 2), frozenset().union(*(v.terms for v in values)))
-    before = start[VALUE], start[MOMENTUM], *start[STATE:]
-    return Unrolled(every, tuple(None if a is b else a for a, b in zip(changing(w), before, strict=True)))
+    ends = zip(changing(w), (start[VALUE], start[MOMENTUM], *start[STATE:]), strict=True)
+    return Unrolled(
+        None if not update.is_delta and all(each is w.anchor for each in at) else Coefficients.of(at, tokens),
+        Coefficients.of(values, tokens),
+        tuple(None if last is first else Coefficients.of([last], tokens) for last, first in ends),
+    )
 
 
 def changing(w: FastWeight) -> tuple[Any, ...]:
@@ -162,3 +186,56 @@ def misfit(update: Update) -> str | None:
             cause = error if isinstance(error, NotLinear) else "it does more than add and scale its tensors"
             return f"the rule {update.rule.name} has no chunked form, as {cause}"
     return None
+
+
+class TokenWeights:
+    """`Parameters` that give each token the weights that its row of `at` describes.
+
+    `terms` has each parameter's starting tensors, as `terms_of` lists them.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Sequence[Tensor] | dict[int, Tensor]],
+        writes: Sequence[Sequence[Write]],
+        at: Coefficients,
+        fast: Sequence[bool],
+    ) -> None:
+        self.terms, self.writes, self.at, self.fast = terms, writes, at, fast
+
+    def term(self, index: int, term: int, transposed: bool = False) -> Tensor:
+        return self.terms[index][term].mT if transposed else self.terms[index][term]
+
+    def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
+        if not self.fast[index]:
+            return torch.bmm(x, self.term(index, VALUE, transposed))
+        y = None
+        # On a CPU, a pass over memory costs as much as a product. So add in place, and scale the narrow side.
+        for left, right in self.writes[index]:
+            assert left is not None
+            inputs, errors = (right, left) if transposed else (left, right)
+            y = add_product(y, torch.bmm(x, inputs.mT) * self.at.of_gradients, errors)
+        for term, coefficient in self.at.of_terms.items():
+            M = self.term(index, term, transposed)
+            if M.shape[1] <= M.shape[2]:
+                y = add_product(y, x * coefficient, M)
+            else:
+                y = add_scaled(y, torch.bmm(x, M), coefficient)
+        assert y is not None
+        return y
+
+    def vector(self, index: int) -> Tensor:
+        if not self.fast[index]:
+            return self.term(index, VALUE).expand(-1, self.at.of_gradients.shape[1], -1)
+        coefficients = [*self.at.of_terms.values(), *[self.at.of_gradients] * len(self.writes[index])]
+        rows = [self.term(index, term) for term in self.at.of_terms] + [w.right for w in self.writes[index]]
+        return torch.bmm(torch.cat(coefficients, 2), torch.cat(rows, 1))
+
+
+def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """Adds ab in place. None is zero."""
+    return torch.bmm(a, b) if total is None else total.baddbmm_(a, b)
+
+
+def add_scaled(total: Tensor | None, x: Tensor, coefficient: Tensor) -> Tensor:
+    return x * coefficient if total is None else total.addcmul_(x, coefficient)
