@@ -59,3 +59,30 @@ def test_it_follows_autocast_vmap_and_torchs_errors():
 def test_newton_schulz_is_the_same_on_both_libraries():
     x = torch.randn(2, 20, 40)
     torch.testing.assert_close(newton_schulz(x), newton_schulz(x.double()).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 8])
+@pytest.mark.parametrize("shape", [(2, 5, 7), (2, 4, 30), (30, 4)])
+def test_newton_schulz_has_the_value_and_both_derivatives_of_its_plain_steps(shape, steps):
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+    def plain(y, steps):
+        y = y / y.norm(dim=(-2, -1), keepdim=True)
+        for _ in range(steps):
+            gram = y @ y.mT
+            y = 3.4445 * y + (-4.7750 * gram + 2.0315 * gram @ gram) @ y
+        return y
+
+    def results(function):
+        y = function(x, steps)
+        (first,) = torch.autograd.grad(y.sin().sum(), x, retain_graph=True)
+        (again,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y, first, torch.autograd.grad(again.square().sum(), x)
+
+    torch.testing.assert_close(results(newton_schulz), results(plain))
+
+
+def test_newton_schulz_keeps_its_precision_on_a_wide_matrix_of_nearly_low_rank():
+    x = torch.linalg.qr(torch.randn(32, 32))[0] * torch.logspace(0, -6, 32) @ torch.randn(32, 400)
+    exact = newton_schulz(x.double())
+    assert (newton_schulz(x) - exact).norm() < 5e-5 * exact.norm()
