@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fastweights.ops import matrices
-from fastweights.ops.matrices import newton_schulz, product
+from fastweights.ops.matrices import product
+from fastweights.ops.orthogonal import newton_schulz
 
 
 @pytest.fixture(autouse=True)
