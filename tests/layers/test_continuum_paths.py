@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastweights.layers import ContinuumMemory
-from fastweights.ops import layout
+from fastweights.layers import continuum as layer_module
+from fastweights.ops import layout, matrices
 from fastweights.ops.chunked import continuum as chunked
 
 DIM, ROWS = 8, 3
@@ -74,6 +75,61 @@ def test_every_path_equals_the_reference(form, flagged, hidden, monkeypatch):
         close(stream(layer, x, target, flags), results[0][:2])
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("flagged", [False, True])
+def test_rows_taken_one_at_a_time_equal_the_reference(form, flagged, monkeypatch):
+    """As where oneDNN multiplies. Stretches of zero strength make some rows skip a step."""
+    monkeypatch.setattr(chunked, "suits_onednn", lambda *_: True)
+    monkeypatch.setattr(matrices, "suits_onednn", lambda *_: True)
+    monkeypatch.setattr(matrices, "_onednn_product", torch.mm)
+    layer, x, results = continuum(form=form), noise(ROWS, 30, DIM).requires_grad_(), []
+    strength = (torch.rand(ROWS, 30) * (torch.rand(ROWS, 6) < 0.6).repeat_interleave(5, 1)).double()
+    mask, reset = torch.rand(ROWS, 30) < 0.75, torch.rand(ROWS, 30) < 0.1
+    mask[0], reset[:2] = True, False
+    inputs = [x, strength.requires_grad_(), *layer.parameters()]
+    for layer.backend in ("reference", "chunked"):
+        state, outputs = None, []
+        for span in (slice(13), slice(13, 30)):
+            flags = (mask[:, span], reset[:, span]) if flagged else ()
+            y, state = layer(x[:, span], state, *flags, strength=strength[:, span])
+            outputs += [y, *state_tensors(state)]
+        loss = sum(output.sin().sum() for output in outputs if output.is_floating_point())
+        results.append((outputs, torch.autograd.grad(loss, inputs, materialize_grads=True)))
+    close(results[1], results[0])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("dim", "hidden"), [(16, 32), (21, 37)])
+@torch.no_grad()
+def test_the_decoding_kernel_equals_the_reference_under_a_gate(form, dim, hidden, monkeypatch):
+    taken, read_levels = [], layer_module.read_levels
+    monkeypatch.setattr(
+        layer_module, "read_levels", lambda *given: taken.append(read_levels(*given)) or taken[-1]
+    )
+    layer = perturb(ContinuumMemory(dim, hidden, (2, 4, 12), form=form)).double()
+    x, target = noise(2, ROWS, 30, dim)
+    strength = (torch.rand(ROWS, 30) * (torch.rand(ROWS, 6) < 0.6).repeat_interleave(5, 1)).double()
+    mask = torch.arange(30) >= torch.tensor([[0], [1], [2]])
+    y, state = layer(x[:, :3], None, mask[:, :3], target=target[:, :3], strength=strength[:, :3])
+    for t in range(3, 30):
+        step, state = layer(x[:, t, None], state, target=target[:, t, None], strength=strength[:, t, None])
+        y = torch.cat([y, step], 1)
+    assert len(taken) == 27 and all(taken)
+    layer.backend = "reference"
+    expected, end = layer(x, None, mask, target=target, strength=strength)
+    close((y, state_tensors(state)), (expected, state_tensors(end)))
+
+
+@pytest.mark.parametrize("name", ["target", "levels.1.norm", "levels.2.rate"])
+@torch.no_grad()
+def test_a_hook_on_any_part_sees_a_decoded_token_once(name):
+    layer, calls = continuum(), []
+    state = layer(noise(1, 3, DIM))[1]
+    layer.get_submodule(name).register_forward_hook(lambda *_: calls.append(name))
+    layer(noise(1, 1, DIM), state)
+    assert len(calls) == 1
+
+
 def test_a_state_does_not_follow_the_parameters():
     layer = continuum()
     with torch.no_grad():
@@ -123,7 +179,7 @@ def test_a_token_inside_a_period_reads_each_matrix_once_and_copies_none(hidden, 
 
     if hidden:
         hide_values(monkeypatch)
-    layer, uses = ContinuumMemory(DIM, 6, (4, 8)).double(), []
+    layer, uses = ContinuumMemory(DIM, 6, (4, 8), backend="chunked").double(), []
     state = layer(noise(1, 3, DIM))[1]
     for _ in range(3):  # across the end of a period
         state = layer(noise(1, 1, DIM), state)[1].detach()

@@ -14,7 +14,7 @@ from transformers import CompileConfig
 from fastweights.layers import WindowAttention, functional
 from fastweights.layers.decoding import rows
 from fastweights.layers.norm import RMSNorm
-from fastweights.ops.cpu import attention, step
+from fastweights.ops.cpu import attention, continuum, step
 from fastweights.ops.cpu import launch as launcher
 
 # Heads of 16 fill the kernels' vectors. The feed-forward width leaves a remainder.
@@ -41,7 +41,7 @@ def launches(monkeypatch):
         counts[kernel.__name__] += 1
         launch(kernel, *arguments, **options)
 
-    for module in (attention, launcher, step):
+    for module in (attention, continuum, launcher, step):
         monkeypatch.setattr(module, "launch", spy)
     rows._kernel.cache_clear()  # It keeps the `launch` that it met first.
     yield counts
@@ -84,6 +84,7 @@ def test_token_by_token_equals_all_at_once(case, launches):
     assert launches["project"] and bool(launches["attend"]) == (case not in ("lmm", "hope"))
     assert bool(launches["recall"]) == bool(launches["convolve"]) == case.startswith("mac")
     assert bool(launches["self_modifying_step"]) == (case == "hope")
+    assert bool(launches["read_levels"]) == (case in HOPES)
 
 
 @pytest.mark.parametrize("case", ["mac", "mag", "full"])

@@ -20,6 +20,8 @@ from fastweights.layers.base import (
     check_state,
     without_autocast,
 )
+from fastweights.layers.decoding.continuum import read_levels
+from fastweights.layers.functional import normed, project
 from fastweights.layers.norm import EPSILON, RMSNorm, normalize
 from fastweights.ops.chunked import continuum as chunked
 from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
@@ -155,6 +157,8 @@ class ContinuumMemory(FastWeightLayer):
             state = state.to(state_dtype(x.dtype))
         dtype = state.levels[0].weights[0].dtype
         decoding = not fresh and mask is None and reset is None and self._decodes(x)
+        if decoding and (read := read_levels(self, x, state.levels, target, strength)):
+            return read[0], self._taught(state, read[1], gated=strength is not None)
         x, target = zero_padding(x, mask), zero_padding(target, mask)
         if strength is not None:
             strength = zero_padding(strength[..., None], mask)
@@ -162,12 +166,16 @@ class ContinuumMemory(FastWeightLayer):
             target = F.rms_norm(target, (self.dim,), eps=EPSILON)
         else:
             target = normalize(target, self.dim**0.5)
-        value, total, states = _cast(self.target(_cast(target, x.dtype)), dtype), None, []
+        value, total, states = (
+            _cast(project(self.target, _cast(target, x.dtype), self.backend), dtype),
+            None,
+            [],
+        )
 
         scan = reference_scan if self.backend == "reference" else partial(chunked.scan, fresh=fresh)
         shares = self.shares
         for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
-            normal = mlp.norm(x if total is None or shares is not None else x + total)
+            normal = normed(mlp.norm, x if total is None or shares is not None else x + total, self.backend)
             key, logit = _cast(normal, dtype), mlp.rate(normal)
             with without_autocast(x.device):
                 lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
@@ -182,6 +190,16 @@ class ContinuumMemory(FastWeightLayer):
             states.append(level)
         assert total is not None
         return total, ContinuumState(tuple(states), self._description)
+
+    def _taught(self, state: ContinuumState, tokens: list[Waiting], gated: bool) -> ContinuumState:
+        """`state` after a token that its levels have read already."""
+        levels = [
+            level._with_waiting(token)
+            if mlp.writes and chunked.can_wait(level, mlp.period)
+            else chunked.learn_token(token, level, mlp.schedule(self.retention_bias, gated))
+            for mlp, level, token in zip(self._mlps(), state.levels, tokens, strict=True)
+        ]
+        return ContinuumState(tuple(levels), self._description)
 
     def _decodes(self, x: Tensor) -> bool:
         """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""

@@ -161,8 +161,12 @@ class SelfModifyingMemory(MemoryLayer):
             scan = reference_scan
         else:
             scan = chunked_scan
-        read, memories, gates, surprise = scan(inputs, memories, options, mask, reset)
-        state = replace(state, memory=memories.main, _feeders=memories[1:], _gate_history=history)
+        read, written, gates, surprise = scan(inputs, memories, options, mask, reset)
+        # There is no momentum, so nothing reads S. It stays as it is, and a decoded token need not write it.
+        main, *feeders = (
+            replace(new, momentum=old.momentum) for new, old in zip(written, memories, strict=True)
+        )
+        state = replace(state, memory=main, _feeders=tuple(feeders), _gate_history=history)
         return read, state, gates, surprise
 
 

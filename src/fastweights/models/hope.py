@@ -9,7 +9,13 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_choice
-from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
+from fastweights.layers import (
+    ContinuumMemory,
+    MemoryTrace,
+    NeuralMemory,
+    SelfModifyingMemory,
+    WindowAttention,
+)
 from fastweights.layers.continuum import Form, check_periods
 from fastweights.layers.functional import normed
 from fastweights.layers.gates import write_strength
@@ -145,12 +151,16 @@ class HopeBlock(Block):
         if self.continuum is None:
             added = self.feed_forward(x)
         else:
-            # From the gate's logit, so that the continuum goes on learning if only the memory is frozen.
-            strength = write_strength(trace.strength_logit).mean(2) if self.gated and trace else None
+            strength = self._strength(trace) if self.gated and trace else None
             added, continuum_state = self.continuum(
                 x, continuum_state, mask, reset, target=embeddings, strength=strength
             )
         return x + added, (mixer_state, continuum_state), trace if traced else None
+
+    def _strength(self, trace: MemoryTrace) -> Tensor:
+        """The continuum's gate, `[batch, time]`."""
+        # From the gate's logit if the memory is frozen, so that the continuum goes on learning.
+        return (trace.strength if self.mixer.writes else write_strength(trace.strength_logit)).mean(2)
 
 
 class HopeModel(Backbone):

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.ops import network
 from fastweights.ops.layout import note_position, noted_position, zero_padding
+from fastweights.ops.matrices import plus_product, product
 from fastweights.ops.state import State, Weights, state_dtype, where_rows
 
 # The largest change to a matrix in one period, as a root mean square over its columns' lengths.
@@ -101,10 +103,12 @@ class Schedule(NamedTuple):
 
 def add_steps(pending: Weights, weights: Weights, previous: Tensor, target: Tensor, lr: Tensor) -> Weights:
     """`pending` plus the gradients of `lr` ½‖MLP(previous) − target‖², for tokens `[batch, time, ...]`."""
-    inputs, preactivations = network.layer_inputs(previous, weights)
-    error = lr * (inputs[-1] @ weights[-1] - target)
-    errors = *network.hidden_errors(error, preactivations, weights), error
-    return tuple(torch.baddbmm(total, h.mT, d) for total, h, d in zip(pending, inputs, errors, strict=True))
+    up, down = weights
+    z = product(previous, up)
+    hidden, gate = F.silu(z), torch.sigmoid(z)
+    error = lr * (product(hidden, down) - target)
+    delta = product(error, down.mT) * (gate + hidden * (1 - gate))
+    return plus_product(pending[0], previous.mT, delta), plus_product(pending[1], hidden.mT, error)
 
 
 def step(
@@ -121,7 +125,8 @@ def step(
 
 def was_taught(pending: Weights) -> Tensor:
     """`[batch]`: whether any token of the period had a gradient."""
-    return pending[-1].flatten(1).any(1)
+    total = pending[-1].detach()
+    return (total.amax((1, 2)) != 0) | (total.amin((1, 2)) != 0)  # `any` takes four times as long.
 
 
 def next_restart(restart: Weights, weights: Weights, transfer: Tensor) -> Weights:

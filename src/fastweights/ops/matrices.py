@@ -21,6 +21,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, by the faster of torch's two libraries. `b` is one matrix, or a stack like `a`."""
     if not suits_onednn(a, b):
         return a @ b
+    if b.ndim == 3 and len(b) == 1:  # Stacking would copy the result.
+        return product(a[0], b[0])[None]
     if b.ndim > 2:
         # Taken apart as it lies in memory, a transposed stack gets a gradient that lies the same way.
         each = [x.T for x in b.mT.flatten(0, -3)] if b.stride(-2) == 1 else list(b.flatten(0, -3))
@@ -28,6 +30,13 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         return torch.stack([product(*pair) for pair in pairs]).unflatten(0, a.shape[:-2])
     multiply = _Product.apply if is_recorded(a, b) else _onednn_product
     return multiply(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+
+
+def plus_product(total: Tensor, a: Tensor, b: Tensor, *, in_place: bool = False) -> Tensor:
+    """`total + a @ b`, for three stacks."""
+    if suits_onednn(a, b):
+        return total.add_(product(a, b)) if in_place else product(a, b).add_(total)
+    return total.baddbmm_(a, b) if in_place else torch.baddbmm(total, a, b)
 
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -7,6 +7,7 @@ the kernels in `ops.cpu`, or returns None if they do not fit. The layers' own co
     rows                the small operations, behind `layers.functional`
     attention           `WindowAttention`
     memory              `NeuralMemory` and `SelfModifyingMemory`
+    continuum           `ContinuumMemory`
 
 This file says when a kernel may stand in.
 """

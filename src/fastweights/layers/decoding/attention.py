@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastweights.layers.decoding import can_fuse, is_sharded, parts
-from fastweights.layers.decoding.rows import project
+from fastweights.layers.decoding import can_fuse, is_plain, is_sharded, parts
+from fastweights.layers.decoding.rows import MOST_ROWS, project
 from fastweights.layers.rotary import frequencies, table, turns
 from fastweights.ops.arrays import Array, array
 from fastweights.ops.fusing import kernels
@@ -29,13 +29,27 @@ def attend(
     sources = token if context is None else np.concatenate([token, array(context)], 1)
     y, history, age = kernels("attention").run(
         project(linear["query"], token),
-        project(linear["key_value"], sources),
-        None if prefix is None else project(linear["key_value"], array(prefix)),
+        *_keys_and_values(linear["key_value"], sources, None if prefix is None else array(prefix)),
         array(history),
         array(age),
         *_tables(x, layer.window_size or 0, sources.shape[1], size),
     )
     return torch.from_numpy(project(linear["output"], y)), history, age
+
+
+def _keys_and_values(linear: nn.Module, sources: Array, prefix: Array | None) -> tuple[Array, Array | None]:
+    """Those of `sources` `[batch, sources, dim]`, and of `prefix` `[tokens, dim]`."""
+    if prefix is None:
+        return project(linear, sources), None
+    batch, count, dim = sources.shape
+    if (
+        batch * count + len(prefix) > MOST_ROWS
+        or prefix.shape[1:] != (dim,)
+        or not is_plain(linear, nn.Linear)
+    ):
+        return project(linear, sources), project(linear, prefix)
+    both = project(linear, np.concatenate([sources.reshape(-1, dim), prefix]))  # one pass over the weights
+    return both[: batch * count].reshape(batch, count, both.shape[1]), both[batch * count :]
 
 
 @table

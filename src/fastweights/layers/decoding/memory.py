@@ -58,8 +58,9 @@ def self_modifying_step(
     )
     if not all(biases) or [len(memory.weights) for memory in before] != [2, 2, 1]:
         return None
-    main = _open(before[0], x, heads, size, size)
-    key_value, gates = _open(before[1], x, 2 * heads, size, size), _open(before[2], x, heads, size, 2)
+    main = _open(before[0], x, heads, size, size, carries=False)
+    key_value = _open(before[1], x, 2 * heads, size, size, carries=False)
+    gates = _open(before[2], x, heads, size, 2, carries=False)
     if not (main and key_value and gates) or (around := _begin(layer, x, state, heads * size)) is None:
         return None
 
@@ -103,7 +104,10 @@ class _Opened(NamedTuple):
     momentum: Weights
 
 
-def _open(memory: MemoryState, x: Tensor, heads: int, size: int, out: int) -> _Opened | None:
+def _open(
+    memory: MemoryState, x: Tensor, heads: int, size: int, out: int, carries: bool = True
+) -> _Opened | None:
+    """None if `memory` does not fit the token `x`. Unless it `carries` momentum, S stays as it is."""
     kernel, dtype, layers = kernels("step"), x.dtype, _layers(memory.weights, size, out)
     if not layers:
         return None
@@ -116,8 +120,9 @@ def _open(memory: MemoryState, x: Tensor, heads: int, size: int, out: int) -> _O
         if not all(at):
             return None
         weights.append(torch.empty_like(old[0]))
-        momentum.append(torch.empty_like(old[0]))
-        stacks.append(kernel.Stack((*at, weights[-1].data_ptr(), momentum[-1].data_ptr()), *layer))
+        momentum.append(torch.empty_like(old[0]) if carries else old[1])
+        new_at = weights[-1].data_ptr(), momentum[-1].data_ptr() if carries else 0
+        stacks.append(kernel.Stack((*at, *new_at), *layer))
     return _Opened((stacks[-2], stacks[-1]), tuple(weights), tuple(momentum))
 
 

@@ -19,8 +19,9 @@ from fastweights.layers.norm import EPSILON, RMSNorm
 from fastweights.ops.arrays import TYPES, Array, address, array
 from fastweights.ops.fusing import kernels
 
-# With more rows, or with more weights and several threads, torch's matrix product is the faster.
-_MOST_ROWS, _MOST_WEIGHTS = 4, 2**17
+# torch's matrix product is the faster with more rows. With several threads, it is so for more weights too,
+# and for more multiplications.
+MOST_ROWS, _MOST_WEIGHTS, _MOST_MULTIPLICATIONS = 12, 2**17, 2**20
 
 
 def project(linear: Any, x: Array) -> Array:
@@ -33,7 +34,8 @@ def project(linear: Any, x: Array) -> Array:
     weight_at, bias_at = address(weight, dtype, (count, width)), address(bias, dtype, (count,))
     if weight is None or not weight_at or not (bias_at or bias is None):
         return _call(linear, x)
-    if x.size > _MOST_ROWS * width or (count * width > _MOST_WEIGHTS and torch.get_num_threads() > 1):
+    is_large = count * width > _MOST_WEIGHTS or count * x.size > _MOST_MULTIPLICATIONS
+    if x.size > MOST_ROWS * width or (is_large and torch.get_num_threads() > 1):
         return F.linear(torch.from_numpy(x), weight, bias).numpy()
     y = np.empty((*x.shape[:-1], count), x.dtype)
     _kernel("project", dtype)(count, 0, y.reshape(-1, count), x.reshape(-1, width), weight_at, bias_at)
@@ -42,12 +44,15 @@ def project(linear: Any, x: Array) -> Array:
 
 def normed(norm: nn.Module, x: Array) -> Array:
     """`norm(x)`."""
-    dtype, width = TYPES[x.dtype], x.shape[-1]
-    if not (weight_at := address(parameters(norm, RMSNorm).get("weight"), dtype, (width,))):
-        return _call(norm, x)
-    y = np.empty(x.shape, x.dtype)
+    weight_at = address(parameters(norm, RMSNorm).get("weight"), TYPES[x.dtype], x.shape[-1:])
+    return rms_normed(x, weight_at) if weight_at else _call(norm, x)
+
+
+def rms_normed(x: Array, weight_at: int) -> Array:
+    """What `RMSNorm` gives with the weight at this address. 0 stands for a weight of ones."""
+    y, width = np.empty(x.shape, x.dtype), x.shape[-1]
     rows = y.reshape(-1, width)
-    _kernel("rms_norm", dtype)(len(rows), 0, rows, x.reshape(-1, width), weight_at, EPSILON)
+    _kernel("rms_norm", TYPES[x.dtype])(len(rows), 0, rows, x.reshape(-1, width), weight_at, EPSILON)
     return y
 
 

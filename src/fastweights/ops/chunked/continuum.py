@@ -15,6 +15,8 @@ weights.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from torch import Tensor
 
 from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart, was_taught
 from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
+from fastweights.ops.matrices import plus_product, product, suits_onednn
 from fastweights.ops.state import Weights, where_rows
 
 _ABSENT = None, None  # in place of the two matrices
@@ -38,13 +41,6 @@ class Period(NamedTuple):
     counts: Tensor | None = None  # [batch]: each row's tokens; None if every slot holds one
 
 
-class Decay(NamedTuple):
-    """Before its step, a matrix W becomes `retention` W + `floor`."""
-
-    retention: Tensor
-    floor: Weights  # (1 − retention) × the initial weights, which is the same in every period
-
-
 class _Activations(NamedTuple):
     stream: Tensor  # [batch, 1 + width, dim]: the input before the period, then the period's
     gate: Tensor  # [batch, 1 + width, hidden]: σ(x U)
@@ -54,50 +50,38 @@ class _Activations(NamedTuple):
 
 
 def learn(
-    period: Period, previous: Tensor, weights: Weights, pending: Weights | None, decay: Decay | None
+    period: Period, previous: Tensor, weights: Weights, pending: Weights | None
 ) -> tuple[Tensor, Tensor, Weights]:
     """Reads a period, and adds its steps to `pending`, for which None is zero.
 
     Returns:
-        The outputs `[batch, width, dim]`, each row's last input `[batch, dim]`, and two matrices: without
-        `decay` the new pending sums, and with it the weights after their step on those sums.
+        The outputs `[batch, width, dim]`, each row's last input `[batch, dim]`, and the new sums.
     """
-    # The compiler does better from the plain operations: it fuses them, and drops those that nobody uses.
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return _learn(period, previous, weights, pending, decay)[:3]
-    retention, floor = decay or (None, _ABSENT)
-    y, last, *result = _Learn.apply(*period, previous, retention, *weights, *(pending or _ABSENT), *floor)
-    return y, last, tuple(result)
+    if _is_plain():
+        return _read_and_sum(period, previous, weights, pending)[:3]
+    y, last, *sums = _Learn.apply(*period, previous, *weights, *(pending or _ABSENT))
+    return y, last, tuple(sums)
 
 
-def step_rows(rows: Tensor, weights: Weights, sums: Weights, initial: Weights, retention: Tensor) -> Weights:
-    """The weights after a step in `rows` `[batch, 1, 1]`. The other rows' stay as they are, bit for bit."""
+def take_step(
+    weights: Weights, sums: Weights, initial: Weights, retention: Tensor, rows: Tensor | None
+) -> Weights:
+    """`ops.continuum.step` in `rows` `[batch, 1, 1]`, or in all. The others' weights stay, bit for bit."""
     # Those keep all their weights and take none of their step, which spares a pass to choose afterwards.
-    kept = torch.where(rows, retention.to(weights[0].dtype), 1)
-    return tuple(
-        torch.addcmul(torch.lerp(R, W, kept), G, _step_scale(G) * rows, value=-1)
-        for W, G, R in zip(weights, sums, initial, strict=True)
-    )
+    kept = retention.to(weights[0].dtype)
+    kept = kept if rows is None else torch.where(rows, kept, 1)
+    step = _step if _is_plain() else _Step.apply
+    return tuple(step(*matrices, kept, rows)[0] for matrices in zip(weights, sums, initial, strict=True))
+
+
+def _is_plain() -> bool:
+    # The compiler does better from the plain operations: it fuses them, and drops those that nobody uses.
+    return not torch.is_grad_enabled() or torch.compiler.is_compiling()
 
 
 def last_input(stream: Tensor, counts: Tensor | None) -> Tensor:
     """`[batch, dim]`. It is a copy, so that a state does not keep the whole of `stream` alive."""
     return stream[:, -1].clone() if counts is None else take(stream, counts[:, None])[:, 0]
-
-
-def _learn(
-    period: Period, previous: Tensor, weights: Weights, pending: Weights | None, decay: Decay | None
-) -> tuple[Tensor, Tensor, Weights, _Activations, Weights]:
-    """What `learn` returns, then the activations and the scale of each step taken."""
-    y, last, sums, activations = _read_and_sum(period, previous, weights, pending)
-    if decay is None:
-        return y, last, sums, activations, ()
-    scales, moved = tuple(map(_step_scale, sums)), []
-    for floor, W, total, scale in zip(decay.floor, weights, sums, scales, strict=True):
-        # This is `ops.continuum.step`. The new weights take the place of the sum, unless autograd needs that.
-        place = None if torch.is_grad_enabled() else total
-        moved.append(torch.addcmul(floor, total, scale, value=-1, out=place).addcmul_(W, decay.retention))
-    return y, last, tuple(moved), activations, scales
 
 
 def _read_and_sum(
@@ -106,14 +90,14 @@ def _read_and_sum(
     up, down = weights
     # One pass serves both purposes, as the output that a token reads is the next token's prediction.
     stream = torch.cat([previous[:, None], period.x], 1)
-    z = torch.bmm(stream, up)
+    z = product(stream, up)
     gate = torch.sigmoid(z)
     hidden = z * gate if torch.is_grad_enabled() else z.mul_(gate)
-    outputs = torch.bmm(hidden, down)
+    outputs = product(hidden, down)
 
     miss = outputs[:, :-1] - period.target
     error = period.lr * miss
-    back = torch.bmm(error, down.mT)
+    back = product(error, down.mT)
     keys = hidden[:, :-1]
     delta = _slope(gate[:, :-1], keys).mul_(back)
     totals = pending or _ABSENT
@@ -129,29 +113,15 @@ def _slope(gate: Tensor, hidden: Tensor) -> Tensor:
 
 def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     if total is None:
-        return torch.bmm(a, b)
+        return product(a, b)
     # For one token, this passes over `total` once, where `baddbmm` copies it first.
-    return torch.addcmul(total, a, b) if b.shape[1] == 1 else torch.baddbmm(total, a, b)
+    return torch.addcmul(total, a, b) if b.shape[1] == 1 else plus_product(total, a, b)
 
 
-def _step_scale(total: Tensor) -> Tensor:
-    """`[batch, 1, 1]`: what caps the step on the sum `total`."""
-    # In two stages, as one long norm in float32 loses digits.
-    squares = torch.linalg.vector_norm(total, dim=2, keepdim=True).square().sum(1, keepdim=True)
-    return torch.rsqrt(1 + squares / _longest_square(total))
-
-
-def _longest_square(W: Tensor) -> float:
-    """The squared norm that no step of a matrix like `W` exceeds."""
-    return MAX_CHANGE**2 * W.shape[2]
-
-
-def _unflatten(inputs: Sequence[Any]) -> tuple[Period, Tensor, Weights, Weights | None, Decay | None]:
+def _unflatten(inputs: Sequence[Any]) -> tuple[Period, Tensor, Weights, Weights | None]:
     """The arguments of `learn`, from those of `_Learn`."""
-    x, target, lr, counts, previous, retention, *matrices = inputs
-    weights, pending, floor = tuple(matrices[:2]), tuple(matrices[2:4]), tuple(matrices[4:])
-    decay = None if retention is None else Decay(retention, floor)
-    return Period(x, target, lr, counts), previous, weights, None if pending[0] is None else pending, decay
+    x, target, lr, counts, previous, up, down, *pending = inputs
+    return Period(x, target, lr, counts), previous, (up, down), None if pending[0] is None else tuple(pending)
 
 
 class _Learn(torch.autograd.Function):
@@ -159,11 +129,11 @@ class _Learn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        y, last, result, activations, scales = _learn(*_unflatten(inputs))
+        y, last, sums, activations = _read_and_sum(*_unflatten(inputs))
         # Training seldom uses the state after the last period. Its gradient then comes as None, not zeros.
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *activations, *scales, *(result if scales else ()))
-        return y, last, *result
+        ctx.save_for_backward(*inputs, *activations)
+        return y, last, *sums
 
     @staticmethod
     def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -171,7 +141,7 @@ class _Learn(torch.autograd.Function):
         with torch.autocast(saved[0].device.type, enabled=False):
             if torch.is_grad_enabled():
                 return _differentiable_backward(doutputs, saved[:count], ctx.needs_input_grad)
-            return _backward(doutputs, saved[:count], saved[count:])
+            return _backward(doutputs, saved[:count], _Activations(*saved[count:]))
 
 
 def _differentiable_backward(
@@ -180,8 +150,8 @@ def _differentiable_backward(
     """Autograd's own backward pass, for a caller who will take a second derivative."""
     # The inputs descend from one another. Views of them get only the gradient that comes from this period.
     inputs = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, needed, strict=True)]
-    y, last, result, _, _ = _learn(*_unflatten(inputs))
-    pairs = zip((y, last, *result), doutputs, strict=True)
+    y, last, sums, _ = _read_and_sum(*_unflatten(inputs))
+    pairs = zip((y, last, *sums), doutputs, strict=True)
     outputs, seeds = zip(*((x, d) for x, d in pairs if d is not None and x.requires_grad), strict=True)
     found = iter(
         torch.autograd.grad(outputs, [*compress(inputs, needed)], seeds, create_graph=True, allow_unused=True)
@@ -190,89 +160,99 @@ def _differentiable_backward(
 
 
 def _backward(
-    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], saved: Sequence[Tensor]
+    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], activations: _Activations
 ) -> tuple[Tensor | None, ...]:
-    (dy, dlast, *dresult), (period, _, weights, pending, decay) = doutputs, _unflatten(inputs)
-    stream, gate, hidden, miss, back, *of_step = saved
-    activations = _Activations(stream, gate, hidden, miss, back)
-    scales, moved = of_step[: len(weights)], of_step[len(weights) :]
-    dretention, dweights, dsums, dfloor = None, None, None, None
-    if any(d is not None for d in dresult):
-        dsums = tuple(torch.zeros_like(W) if d is None else d for d, W in zip(dresult, weights, strict=True))
-        if decay is not None:
-            (dretention, dfloor), dweights, dsums = _step_backward(dsums, weights, moved, scales, decay)
-    dstream, dtarget, dlr, dweights = _read_and_sum_backward(
-        dy, dsums, dweights, period.lr, weights, activations
-    )
+    (dy, dlast, *given), (period, _, weights, pending) = doutputs, _unflatten(inputs)
+    dsums = None
+    if any(d is not None for d in given):
+        dsums = tuple(torch.zeros_like(W) if d is None else d for d, W in zip(given, weights, strict=True))
+    dstream, dtarget, dlr, dweights = _read_and_sum_backward(dy, dsums, period.lr, weights, activations)
     if dlast is not None and period.counts is None:
         dstream[:, -1].add_(dlast)
     elif dlast is not None and period.counts is not None:
         dstream.scatter_add_(1, period.counts[:, None, None].expand_as(dlast[:, None]), dlast[:, None])
-    dpending = None if pending is None else dsums
-    dmatrices = *dweights, *(dpending or _ABSENT), *(dfloor or _ABSENT)
-    return dstream[:, 1:], dtarget, dlr, None, dstream[:, 0], dretention, *dmatrices
-
-
-def _step_backward(
-    dmoved: Weights, weights: Weights, moved: Sequence[Tensor], scales: Sequence[Tensor], decay: Decay
-) -> tuple[Decay, Weights, Weights]:
-    """The gradients of the decay, the weights and the sums."""
-    dretention, dfloor, dweights, dsums = torch.zeros_like(decay.retention), [], [], []
-    for d, W, after, scale, floor in zip(dmoved, weights, moved, scales, decay.floor, strict=True):
-        dretention += torch.dot(d.flatten(), W.flatten())
-        dfloor.append(d.sum_to_size(floor.shape))
-        # The step is found again from the weights around it, which halves the matrices that are kept.
-        step = torch.addcmul(floor, W, decay.retention).sub_(after)
-        # A longer sum gets a smaller scale, which takes back some of the gradient that lies along it.
-        scratch = d * step
-        along = scratch.sum((1, 2), keepdim=True)
-        dsums.append(torch.addcmul(d, step, along, value=-1 / _longest_square(W), out=step).mul_(-scale))
-        dweights.append(torch.mul(d, decay.retention, out=scratch))
-    return Decay(dretention, tuple(dfloor)), tuple(dweights), tuple(dsums)
+    dpending = _ABSENT if pending is None or dsums is None else dsums
+    return dstream[:, 1:], dtarget, dlr, None, dstream[:, 0], *dweights, *dpending
 
 
 def _read_and_sum_backward(
-    dy: Tensor | None,
-    dsums: Weights | None,
-    dweights: Weights | None,
-    lr: Tensor,
-    weights: Weights,
-    activations: _Activations,
+    dy: Tensor | None, dsums: Weights | None, lr: Tensor, weights: Weights, activations: _Activations
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Weights]:
-    """The gradients of the stream, the target, the rate and the weights. The last adds to `dweights`."""
+    """The gradients of the stream, the target, the rate and the weights."""
     (up, down), (stream, gate, hidden, miss, back) = weights, activations
-    dup, ddown = dweights or _ABSENT
     slope = _slope(gate, hidden)
     doutputs = torch.zeros_like(stream) if dy is None else torch.cat([torch.zeros_like(dy[:, :1]), dy], 1)
     if dsums is None:
-        dz = torch.bmm(doutputs, down.mT).mul_(slope)
-        dweights = _accumulate(dup, stream.mT, dz), _accumulate(ddown, hidden.mT, doutputs)
-        return torch.bmm(dz, up.mT), None, None, dweights
+        dz = product(doutputs, down.mT).mul_(slope)
+        return product(dz, up.mT), None, None, (product(stream.mT, dz), product(hidden.mT, doutputs))
 
     error, delta = lr * miss, back * slope[:, :-1]
-    ddelta = torch.bmm(stream[:, :-1], dsums[0])
+    ddelta = product(stream[:, :-1], dsums[0])
     dback = ddelta * slope[:, :-1]
-    derror = torch.bmm(dback, down).baddbmm_(hidden[:, :-1], dsums[1])
+    derror = _add_product(product(dback, down), hidden[:, :-1], dsums[1])
     dlr = torch.linalg.vecdot(derror, miss)[..., None]
     dtarget = derror.mul_(-lr)
     doutputs[:, :-1].sub_(dtarget)
-    ddown = _accumulate(ddown, hidden.mT, doutputs).baddbmm_(dback.mT, error)
+    ddown = _add_product(product(hidden.mT, doutputs), dback.mT, error)
 
-    dhidden = torch.bmm(doutputs, down.mT)
-    dhidden[:, :-1].baddbmm_(error, dsums[1].mT)
+    dhidden = product(doutputs, down.mT)
+    _add_product(dhidden[:, :-1], error, dsums[1].mT)
     dz = dhidden.mul_(slope)
     # SiLU″ = SiLU′ + σ (1 − 2 SiLU′), and `delta` is `back` SiLU′.
     bend = torch.sub(back, delta, alpha=2, out=dback)
     dz[:, :-1].addcmul_(ddelta, torch.addcmul(delta, gate[:, :-1], bend, out=bend))
 
-    dstream = torch.bmm(dz, up.mT)
-    dstream[:, :-1].baddbmm_(delta, dsums[0].mT)
-    return dstream, dtarget, dlr, (_accumulate(dup, stream.mT, dz), ddown)
+    dstream = product(dz, up.mT)
+    _add_product(dstream[:, :-1], delta, dsums[0].mT)
+    return dstream, dtarget, dlr, (product(stream.mT, dz), ddown)
 
 
-def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """`total` + `a` `b`, in place."""
-    return torch.bmm(a, b) if total is None else total.baddbmm_(a, b)
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return plus_product(total, a, b, in_place=True)
+
+
+def _step(W: Tensor, total: Tensor, R: Tensor, kept: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+    """One matrix after its step on the sum `total`, and the scale `[batch, 1, 1]` that caps that step."""
+    # In two stages, as one long norm in float32 loses digits.
+    squares = torch.linalg.vector_norm(total, dim=2, keepdim=True).square().sum(1, keepdim=True)
+    scale = torch.rsqrt(1 + squares / _longest_square(W))
+    scale = scale if rows is None else scale * rows
+    return torch.lerp(R, W, kept).addcmul_(total, scale, value=-1), scale
+
+
+def _longest_square(W: Tensor) -> float:
+    """The squared norm that no step of a matrix like `W` exceeds."""
+    return MAX_CHANGE**2 * W.shape[2]
+
+
+class _Step(torch.autograd.Function):
+    """`_step`. It keeps no sum, as the step can be found again from the weights around it."""
+
+    @staticmethod
+    def forward(ctx: Any, W: Tensor, total: Tensor, R: Tensor, kept: Tensor, rows: Tensor | None) -> Any:
+        moved, scale = _step(W, total, R, kept, rows)
+        ctx.save_for_backward(W, R, kept, moved, scale)
+        return moved, scale
+
+    @staticmethod
+    def backward(ctx: Any, d: Tensor, dscale: Tensor) -> tuple[Tensor | None, ...]:
+        """`dscale` is zero, except in a second derivative."""
+        W, R, kept, moved, scale = ctx.saved_tensors
+        with torch.autocast(W.device.type, enabled=False):
+            change = W - R
+            dkept = _dots(d, change).sum_to_size(kept.shape)
+            step = torch.addcmul(R, change, kept).sub_(moved)
+            # A longer sum gets a smaller scale, which takes back some of the gradient that lies along it.
+            along = (_dots(d, step) - scale * dscale) * scale / _longest_square(W)
+            dW = d * kept
+            return dW, (d * -scale).addcmul_(step, along), d - dW, dkept, None
+
+
+def _dots(a: Tensor, b: Tensor) -> Tensor:
+    """`[batch, 1, 1]`: the inner product of each row's two matrices."""
+    if len(a) == 1:  # This makes no tensor of their size.
+        return torch.dot(a.flatten(), b.flatten()).view(1, 1, 1)
+    return (a * b).sum((1, 2), keepdim=True)
 
 
 # A whole call.
@@ -299,7 +279,10 @@ def scan(
 
     `fresh` says that `state` has read nothing, which off the CPU cannot be seen without waiting for it.
     """
-    level, whole = _Level(state._settled(), schedule, fresh), Period(x, target, lr)
+    state, whole = state._settled(), Period(x, target, lr)
+    if len(x) > 1 and schedule.write and suits_onednn(x[:, : schedule.period], state.weights[0]):
+        return _each_row_alone(whole, state, schedule, mask, reset, fresh)
+    level = _Level(state, schedule, fresh)
     start = 0 if fresh else _shared_position(level.position)
     if mask is None and reset is None and start is not None:
         y = _in_step(level, whole, start)
@@ -330,16 +313,55 @@ def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState
     return _read(token.x, state.weights), state._with_waiting(token)
 
 
+def learn_token(token: Waiting, state: LevelState, schedule: Schedule) -> LevelState:
+    """The state after a token that was read without gradient, and that cannot wait."""
+    if not schedule.write:
+        state = state._settled()
+        return replace(state, _previous=token.x[:, 0], _position=(state._position + 1) % schedule.cycle)
+    level = _Level(state._with_waiting(token)._settled(), schedule, fresh=False)
+    level.close(*level.move_on(0))
+    return level.state()
+
+
+def _each_row_alone(
+    whole: Period,
+    state: LevelState,
+    schedule: Schedule,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    fresh: bool,
+) -> tuple[Tensor, LevelState]:
+    """`scan`, where products take one row at a time in any case. Its matrices then stay in the cache."""
+    split, outputs, ends = cache(lambda tensor: tensor.split(1)), [], []
+    for row in range(len(whole.x)):
+        x, target, lr = (split(each)[row] for each in whole[:3])
+        real = None if mask is None or mask[row].all() else mask[row, None]
+        starts = None if reset is None or not reset[row].any() else reset[row, None]
+        start = state._map(lambda tensor, row=row: split(tensor)[row])  # type: ignore[misc]
+        y, end = scan(x, target, lr, start, schedule, real, starts, fresh=fresh)
+        outputs.append(y)
+        ends.append(end)
+
+    def joined(field: str) -> Weights:
+        return tuple(map(torch.cat, zip(*(getattr(end, field) for end in ends), strict=True)))
+
+    restart = state._restart if schedule.transfer is None else joined("_restart")
+    previous, position = (
+        torch.cat([end._previous for end in ends]),
+        torch.cat([end._position for end in ends]),
+    )
+    after = LevelState(joined("weights"), joined("_pending"), restart, state._initial, previous, position)
+    return torch.cat(outputs), after
+
+
 class _Level:
-    """A level on its way through one call. It replaces its tensors, and never writes to them."""
+    """A level on its way through one call. It never writes to a tensor that it was given."""
 
     def __init__(self, state: LevelState, schedule: Schedule, fresh: bool) -> None:
         self.schedule, self.initial = schedule, state._initial
         self.weights, self.restart = state.weights, state._restart
         self.pending = None if fresh else state._pending  # None is zero.
         self.previous, self.position = state._previous, state._position
-        self._fresh = fresh
-        self._known_decay: Decay | None = None
 
     def state(self) -> LevelState:
         # Rows share their first weights. What moves gets one layout, so that a step compiles only once.
@@ -363,17 +385,19 @@ class _Level:
         `goes_on` says that every row has more tokens in this call. Then each has ended its period, or is
         about to start a document and lose its weights, so all can step.
         """
-        tokens = period.x.shape[1] if period.counts is None else period.counts
+        period_ends, cycle_ends = self.move_on(period.x.shape[1] if period.counts is None else period.counts)
+        return self.read(period, goes_on or period_ends, cycle_ends)
+
+    def move_on(self, tokens: Tensor | int) -> tuple[_Rows, _Rows]:
+        """Counts each row's `tokens`. Returns the rows whose period ends, and those whose cycle does."""
         self.position = (self.position + tokens) % self.schedule.cycle
 
         def at_end_of(size: int) -> _Rows:
             rows = self.position % size == 0
-            return _all_or_none(rows if period.counts is None else rows & (period.counts > 0))
+            return _all_or_none(rows & (tokens > 0) if isinstance(tokens, Tensor) else rows)
 
         nested = self.schedule.transfer is not None
-        return self.read(
-            period, goes_on or at_end_of(self.schedule.period), nested and at_end_of(self.schedule.cycle)
-        )
+        return at_end_of(self.schedule.period), nested and at_end_of(self.schedule.cycle)
 
     def read(self, period: Period, period_ends: _Rows, cycle_ends: _Rows) -> Tensor:
         """The outputs `[batch, width, dim]`. The level steps in the rows whose period ends."""
@@ -381,36 +405,43 @@ class _Level:
             self.previous = last_input(torch.cat([self.previous[:, None], period.x], 1), period.counts)
             return _read(period.x, self.weights)
 
-        inputs = period, self.previous, self.weights, self.pending
-        if period_ends is True and not self.schedule.gated:
-            y, self.previous, self.weights = learn(*inputs, self._decay())
-            self.pending = None
-        else:
-            y, self.previous, self.pending = learn(*inputs, None)
-            if period_ends is not False:
-                stepping = was_taught(self.pending) if self.schedule.gated else True
-                self._step_in_rows(torch.as_tensor(stepping & period_ends), self.pending)
+        y, self.previous, self.pending = learn(period, self.previous, self.weights, self.pending)
+        self.close(period_ends, cycle_ends)
+        return y
+
+    def close(self, period_ends: _Rows, cycle_ends: _Rows) -> None:
+        """Steps and restarts, just after the sums were added to."""
+        assert self.pending is not None
+        if period_ends is not False and self.schedule.gated:
+            period_ends = _all_or_none(was_taught(self.pending) & period_ends)
+        if period_ends is not False:
+            self._step(period_ends, self.pending)
         if cycle_ends is not False and (transfer := self.schedule.transfer) is not None:
             moved = next_restart(self.restart, self.weights, transfer)
             self.restart = _where(cycle_ends, moved, self.restart)
             self.weights = _where(cycle_ends, self.restart, self.weights)
-        return y
 
-    def _decay(self) -> Decay:
-        if self._known_decay is None:
-            retention = self.schedule.retention.to(self.initial[0].dtype)
-            initial = (R[:1] if self._fresh else R for R in self.initial)  # Fresh rows are all alike.
-            self._known_decay = Decay(retention, tuple(R * (1 - retention) for R in initial))
-        return self._known_decay
-
-    def _step_in_rows(self, rows: Tensor, pending: Weights) -> None:
-        rows = rows.view(-1, 1, 1)
-        self.weights = step_rows(rows, self.weights, pending, self.initial, self.schedule.retention)
-        self.pending = tuple(torch.where(rows, 0, total) for total in pending)
+    def _step(self, rows: _Rows, sums: Weights) -> None:
+        matrices, retention = (self.weights, sums, self.initial), self.schedule.retention
+        if not isinstance(rows, Tensor):
+            self.weights, self.pending = take_step(*matrices, retention, None), None
+        elif torch.is_grad_enabled() or not free_to_read(rows):
+            rows = rows.view(-1, 1, 1)
+            self.weights = take_step(*matrices, retention, rows)
+            self.pending = tuple(torch.where(rows, 0, total) for total in sums)
+        else:  # In a padded batch, each row ends its periods at tokens of its own.
+            index = rows.nonzero()[:, 0]
+            weights, totals, initial = (tuple(W[index] for W in each) for each in matrices)
+            moved = take_step(weights, totals, initial, retention, None)
+            self.weights = tuple(
+                W.index_copy(0, index, new) for W, new in zip(self.weights, moved, strict=True)
+            )
+            self.pending = tuple(total.index_fill_(0, index, 0) for total in sums)  # No state holds them yet.
 
 
 def _read(x: Tensor, weights: Weights) -> Tensor:
-    return torch.bmm(F.silu(torch.bmm(x, weights[0])), weights[1])
+    multiply = torch.bmm if x.shape[1] == 1 else product  # A decoded token has no time for views.
+    return multiply(F.silu(multiply(x, weights[0])), weights[1])
 
 
 def _in_step(level: _Level, whole: Period, position: int) -> Tensor:

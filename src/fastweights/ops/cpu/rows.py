@@ -19,10 +19,14 @@ from fastweights.ops.cpu.vectors import (
     load,
     prefetch,
     sigmoid,
+    spread,
     store,
     total,
     zeros,
 )
+
+# A weight that comes from memory takes about as long as this many multiplications in the cache.
+STREAMED = 4
 
 
 def project(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, bias_at: int) -> None:
@@ -52,18 +56,38 @@ def project(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, b
 
 
 def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, epsilon: float) -> None:
-    whole, width = _whole(x), x.shape[1]
-    weight = matrix_at(weight_at, x, 0, 1, width)
     for row in range(first, stop):
-        sums = zeros(x)
+        normalize_row(y, x, row, weight_at, epsilon)
+
+
+@jit
+def normalize_row(y: Array, x: Array, row: int, weight_at: int, epsilon: float) -> None:
+    """To a root mean square of 1, and then times the weight, unless its address is 0."""
+    whole, width, sums = _whole(x), x.shape[1], zeros(x)
+    for j in range(0, whole, LANES):
+        sums += load(x, row, j) * load(x, row, j)
+    squares = total(sums)
+    for j in range(whole, width):
+        squares += x[row, j] * x[row, j]
+    scale, weight = 1 / math.sqrt(squares / width + epsilon), matrix_at(weight_at, x, 0, 1, width)
+    for j in range(0, whole, LANES):
+        scaled = load(x, row, j) * scale
+        store(y, row, j, scaled * load(weight, 0, j) if weight_at else scaled)
+    for j in range(whole, width):
+        y[row, j] = x[row, j] * scale * (weight[0, j] if weight_at else 1)
+
+
+@jit
+def add_row_product(y: Array, x: Array, W: Array) -> None:
+    """y += xW, for the first row of each."""
+    whole = _whole(W)
+    for i in range(len(W)):
+        factor = spread(x, 0, i)
         for j in range(0, whole, LANES):
-            sums += load(x, row, j) * load(x, row, j)
-        squares = total(sums)
-        for j in range(whole, width):
-            squares += x[row, j] * x[row, j]
-        scale = 1 / math.sqrt(squares / width + epsilon)
-        for j in range(width):
-            y[row, j] = x[row, j] * scale * weight[0, j]
+            fetch_ahead(W, i, j)
+            store(y, 0, j, load(y, 0, j) + factor * load(W, i, j))
+        for j in range(whole, W.shape[1]):
+            y[0, j] += x[0, i] * W[i, j]
 
 
 def swiglu(first: int, stop: int, _: Any, y: Array, x: Array) -> None:

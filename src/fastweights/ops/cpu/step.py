@@ -17,7 +17,7 @@ from fastweights.ops.cpu.launch import flush_subnormals, launch, restore_subnorm
 from fastweights.ops.cpu.matrices import add, clear, copy, normalize_rows, row_dot
 from fastweights.ops.cpu.passes import options_of, thread_buffers
 from fastweights.ops.cpu.pieces import Options, activate
-from fastweights.ops.cpu.rows import fetch_ahead, matrix_at
+from fastweights.ops.cpu.rows import STREAMED, add_row_product, fetch_ahead, matrix_at
 from fastweights.ops.cpu.vectors import (
     LANES,
     Array,
@@ -35,8 +35,6 @@ from fastweights.ops.cpu.vectors import (
 from fastweights.ops.network import Update
 from fastweights.ops.rules import DELTA
 
-# A weight that comes from memory takes about as long as this many multiplications in the cache.
-STREAMED = 8
 _STREAMS = 6  # the fields of `Matrices`
 
 
@@ -79,7 +77,7 @@ class Matrices(NamedTuple):
     anchor: Array
     initial: Array
     new_W: Array
-    new_S: Array
+    new_S: Array  # It has no rows if its address is 0, for a memory that keeps no S.
 
 
 class Rates(NamedTuple):
@@ -124,7 +122,7 @@ def _one_memory(layer: Stack, memory: int, like: Array) -> Matrices:
         matrix_at(at[2], like, memory, rows, columns),
         matrix_at(at[3], like, memory, rows, columns),
         matrix_at(at[4], like, memory, rows, columns),
-        matrix_at(at[5], like, memory, rows, columns),
+        matrix_at(at[5], like, memory, rows if at[5] else 0, columns),
     )
 
 
@@ -167,14 +165,6 @@ def _finish(around: Around, read: Array, surprise: float, rates: Rates, row: int
     fields = surprise, rates.strength, rates.theta, rates.eta, -math.expm1(rates.log_beta), rates.logit
     for i, value in enumerate(fields):
         around.trace[i, row, 0, head] = value
-
-
-@jit
-def add_row_product(y: Array, x: Array, W: Array) -> None:
-    for i in range(len(W)):
-        for j in range(0, W.shape[1], LANES):
-            fetch_ahead(W, i, j)
-            store(y, 0, j, load(y, 0, j) + spread(x, 0, i) * load(W, i, j))
 
 
 @jit
@@ -249,8 +239,8 @@ def _write(
     for i in range(len(layer.W)):
         step = theta * spread(x, 0, i)
         for j in range(0, y.shape[1], LANES):
-            for matrix in (layer.W, layer.new_S, layer.new_W):
-                fetch_ahead(matrix, i, j)
+            fetch_ahead(layer.W, i, j)
+            fetch_ahead(layer.new_W, i, j)
             S, R = 0 - step * load(delta, 0, j), zeros(y)
             if rates.eta != 0:  # A matrix that has no effect is not fetched.
                 fetch_ahead(layer.S, i, j)
@@ -259,7 +249,9 @@ def _write(
                 fetch_ahead(layer.initial, i, j)
                 R = load(layer.initial, i, j)
             W = beta * load(layer.W, i, j) + ((1 - beta) * R + S)
-            store(layer.new_S, i, j, S)
+            if len(layer.new_S):
+                fetch_ahead(layer.new_S, i, j)
+                store(layer.new_S, i, j, S)
             store(layer.new_W, i, j, W)
             store(y, 0, j, load(y, 0, j) + spread(h, 0, i) * W)
 
@@ -423,7 +415,6 @@ def self_modifying_step(
             if kind == _MAIN:
                 _finish(around, work.read, surprise, rates, row, head)
         _copy_columns(narrow.new_W, wide.new_W)
-        _copy_columns(narrow.new_S, wide.new_S)
     restore_subnormals(mode)
 
 
