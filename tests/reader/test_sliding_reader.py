@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.layers.head_memory import HeadMemory
+from fastweights.ops import workload
 from fastweights.pretrained.adapter.attach import attach, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import slide
 from fastweights.reader import sliding
@@ -111,6 +112,15 @@ def test_a_forgotten_text_leaves_nothing_in_the_window_or_the_heads(tmp_path, or
             left.append(load_file(tmp_path / name / "revision-000003.safetensors"))
             del left[-1]["learned.slots.worth"]
     torch.testing.assert_close(*left, rtol=0, atol=0)
+
+
+def test_a_read_replays_in_a_process_that_has_taken_the_kernels_since(tmp_path, monkeypatch):
+    monkeypatch.delenv(workload.VARIABLE)
+    monkeypatch.setattr(workload, "_lost", 0.0)
+    with open_slots(tmp_path, converted()) as reader:
+        reader.read(STORY)
+        monkeypatch.setattr(workload, "_lost", 1e12)
+        assert reader.verify([STORY]) == 1
 
 
 def test_a_converted_model_is_found_again_by_its_folder(tmp_path):

@@ -7,7 +7,7 @@ predict. States are values, so a rejected read needs no undoing: the caller keep
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from fastweights.common.terminal import progress_bars
 from fastweights.layers import writes_disabled
 from fastweights.models.base import CausalLM
+from fastweights.ops import workload
 from fastweights.reader.continuum import MlpMemory
 from fastweights.reader.frozen_model import FrozenModel
 from fastweights.reader.log import ACCEPTED
@@ -117,7 +118,7 @@ class ModelWithMemory:
 
     def end_document(self, state: ReaderState) -> ReaderState:
         """The state from which another document starts. Weights that learn read all as one stream."""
-        with self.computing():
+        with self.computing(), self._planned(0):
             return self.slots_alone.end_document(state) if self.slots_alone else state
 
     @contextmanager
@@ -131,6 +132,12 @@ class ModelWithMemory:
         ):
             yield
 
+    def _planned(self, tokens: int) -> AbstractContextManager[None]:
+        """Chooses the CPU kernels by a text's size alone, so that a replay in any process does the same."""
+        # A pass without gradients is about a third of a training step.
+        passes = tokens / self.memory.chunk_size
+        return workload.planned(passes / 3, tokens / 3, self.base.model.num_parameters())
+
     def run(
         self, state: ReaderState, ids: Tensor, write: bool, label: str | None = None
     ) -> tuple[Reading, ReaderState]:
@@ -139,7 +146,7 @@ class ModelWithMemory:
         Returns the losses and the new state. A `label` shows a progress bar.
         """
         losses, done = torch.empty(len(ids)), 0
-        with self.computing(), progress_bars(hidden=label is None) as bars:
+        with self.computing(), self._planned(len(ids)), progress_bars(hidden=label is None) as bars:
             bar = bars.add_task(label or "", total=len(ids))
             for piece, after in feed(self.memory, state, ids, write):
                 losses[done : done + len(piece)] = piece
