@@ -24,6 +24,11 @@ def train(size: str, steps: int, rows: int, length: int, as_llama: bool = False)
         optimizer.zero_grad()
 
 
+def tokenize(folder: str, file: str) -> None:
+    tokenizer, text = AutoTokenizer.from_pretrained(folder).backend_tokenizer, Path(file).read_text("utf-8")
+    tokenizer.encode_batch_fast([text[start : start + 2**16] for start in range(0, len(text), 2**16)])
+
+
 @torch.no_grad()
 def score(folder: str, file: str, passes: int) -> None:
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

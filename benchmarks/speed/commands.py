@@ -7,6 +7,9 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from fastweights.data.tokenizer import byte_tokenizer
 from speed.cases import CHECKPOINTS, Bench, Case, Job, Rivals, Timing
 
 NOVELS = CHECKPOINTS / "titans-novels"
@@ -30,6 +33,7 @@ STARTS = {
     "eval surprise {run} {text} --out {new}": "transformers",
     COMPARE + " --task recall --steps 1 --seeds 1": "transformers",
     "demo --steps 1 --max-length 128 --samples 1 --out {new}": "transformers",
+    "convert {llama} {text} --out {new} --window 16 --length 64 --tokens 512 --steps 1": "transformers",
     "bench --lengths 64 --repeats 1 --out {new}": "torch",
 }
 
@@ -41,6 +45,14 @@ def trained(bench: Bench) -> Path:
     return folder
 
 
+@cache
+def tiny_llama(bench: Bench) -> Path:
+    sizes = dict(vocab_size=257, hidden_size=64, intermediate_size=64, num_attention_heads=2)
+    LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1)).save_pretrained(folder := bench.out / "llama")
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def command(bench: Bench, line: str, characters: int = 2000, memory: Path | None = None) -> Job:
     """In `line`, {new} is a path that is free, or else a copy of `memory`."""
 
@@ -48,8 +60,8 @@ def command(bench: Bench, line: str, characters: int = 2000, memory: Path | None
         with TemporaryDirectory(dir=bench.out) as folder:
             paths = dict(text=bench.file(characters), short=bench.file(1000), novels=NOVELS)
             paths["new"] = Path(folder, "new")
-            if "{run}" in line:
-                paths["run"] = trained(bench)
+            made = {"run": trained, "llama": tiny_llama}
+            paths |= {name: make(bench) for name, make in made.items() if f"{{{name}}}" in line}
             if memory:
                 shutil.copytree(memory, paths["new"])
             return bench.command(*(word.format_map(paths) for word in shlex.split(line)))
@@ -93,8 +105,12 @@ def cases(bench: Bench) -> Iterator[Case]:
             yield case(name, text, rival, ours, theirs, steps * rows * length)
     large, small = (command(bench, f"{train} --steps 1", size) for size in (bench.size(200) * 10**6, 10**6))
     yield case("scaling, train", f"{bench.size(200)} MB of text", "1 MB", large, small)
+    characters, novels = bench.size(10) * 10**6, str(NOVELS)
+    ours = command(bench, f"{train} --steps 1 --tokenizer {{novels}}", characters)
+    theirs = bare(bench, "tokenize", novels, partial(bench.file, characters))
+    yield case("train, tokenizing", f"{bench.size(10)} MB of text", "the tokenizer alone", ours, theirs)
 
-    characters, novels = bench.size(100_000), str(NOVELS)
+    characters = bench.size(100_000)
     ours = command(bench, "eval perplexity {novels} {text} --out {new}", characters)
     theirs = bare(bench, "score", novels, partial(bench.file, characters), 3)
     yield case("eval perplexity", f"{characters} characters", "its 3 passes, bare", ours, theirs)

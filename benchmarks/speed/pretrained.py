@@ -116,7 +116,7 @@ def cases(bench: Bench) -> Iterator[Case]:
         for count in (bench.size(128), bench.size(usual)):
             prepare = partial(converted, bench, use, count)
             yield Case(f"converted model, {name}", f"{count} tokens", "its base", prepare, repeats=1)
-    for line in ("read {text}", "ask Who? --tokens 1 --min-score 0", "forget text", "revisions log"):
+    for line in ("read {text}", "ask Who? --tokens 1 --min-score 0", "chat", "forget text", "revisions log"):
         prepare = partial(starting, bench, line)
         yield Case(f"start, {line.split()[0]}", "the least", "importing transformers", prepare, **once)
     for count in (1, bench.size(32)):
