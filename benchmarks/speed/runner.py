@@ -68,7 +68,8 @@ def table(results: list[tuple[Case, dict]]) -> Iterator[str]:
     rows = [["Ratio", "Target", "What", "Input", "Ours", "Theirs", "Rival", "Peak MB", ""]]
     for case, result in sorted(results, key=lambda pair: -pair[1]["ratio"] / (pair[0].target or 1)):
         target = f"{'missed ' * (result['ratio'] > case.target)}{case.target:.2f}" if case.target else ""
-        peaks = " / ".join(f"{peak / 2**20:.0f}" for peak in result["peak_bytes"] if peak)
+        peaks = " / ".join(f"{peak / 2**20:.0f}" if peak else "-" for peak in result["peak_bytes"])
+        peaks = peaks if any(result["peak_bytes"]) else ""
         times = map(duration, result["seconds"])
         rows.append(
             [
