@@ -36,6 +36,6 @@ def test_the_size_of_the_job_alone_decides(command, is_large, tmp_path, monkeypa
     if is_large:
         monkeypatch.setattr(workload, "_ALLOWANCE_IF_PLANNED", 1e6)
     choices = set()
-    monkeypatch.setattr(workload, "takes_kernels", lambda work=0: bool(choices.add(workload.is_large())))
+    monkeypatch.setattr(workload, "takes_kernels", lambda work=0: bool(choices.add(workload._is_large())))
     assert main(shlex.split(command)) == 0
     assert choices == {is_large}

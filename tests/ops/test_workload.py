@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_a_call_that_begins_on_pytorch_ends_on_it_unless_it_is_huge():
 
 
 def test_the_next_call_takes_the_kernels_that_the_last_one_earned(monkeypatch):
-    monkeypatch.setattr(workload, "_allowance", 1)
+    monkeypatch.setattr(workload, "_ALLOWANCE", 1)
     layer, x = NeuralMemory(32, 2), torch.randn(1, 1100, 32)
     fused = NeuralMemory(32, 2, backend="cpu")
     fused.load_state_dict(layer.state_dict())
@@ -77,6 +78,13 @@ def test_a_planned_job_keeps_one_backend_whatever_came_before():
     assert [chosen(2), chosen(1_000_000)] == ["chunked", "cpu"]
     with workload.planned(steps=10, tokens=20_000, parameters=500_000):
         assert {chosen(1_000_000) for _ in range(3)} == {"chunked"}
+
+
+def test_one_threads_plan_does_not_reach_another():
+    with workload.planned(steps=1e6), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(chosen, 2).result() == "chunked"
+        workload.start_kernels()
+        assert pool.submit(chosen, 2).result() == "cpu"
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,6 +1,5 @@
 """`fastweights serve`: a memory that `read` wrote, behind OpenAI's chat API."""
 
-import math
 from contextlib import closing, suppress
 from importlib.util import find_spec
 from typing import Annotated
@@ -52,11 +51,8 @@ def serve(
         code = model_code(model_memory, rule, mixers)
         opened = open_for_questions(memory, model, code, device, dtype, embedder)
         # A server has no end, and an answer must not depend on how many came before it.
-        with (
-            workload.planned(math.inf),
-            closing(FollowingReader(opened)) as reader,
-            suppress(KeyboardInterrupt),
-        ):
+        workload.start_kernels()
+        with closing(FollowingReader(opened)) as reader, suppress(KeyboardInterrupt):
             reader.compile_kernels()
             server = Server(RequestQueue(reader, queue), name, api_key)
             url = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"

@@ -86,7 +86,7 @@ def _explanation(entry: LogEntry, base: FrozenModel) -> str:
         for facts in (vars(entry), base.arithmetic())
     )
     if then == now:
-        return "it was altered, or read on another kind of processor"
+        return "it was altered, or read on another kind of processor or by another release of fastweights"
     return f"it was read {escaped(then)} and replayed {now}, so verify it as it was read"
 
 
