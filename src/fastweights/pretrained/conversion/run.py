@@ -8,6 +8,7 @@ its own samples. So the processes must share the folder.
 """
 
 import json
+import math
 import os
 import shutil
 import time
@@ -33,6 +34,7 @@ from fastweights.common.files import replacing, write_whole
 from fastweights.common.integrity import CONVERSION_WORK, UNREADABLE, Damaged
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.memories import MEMORIES
+from fastweights.ops import workload
 from fastweights.pretrained.adapter.attach import DEFAULT_WINDOW, has_memory, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import RULES, HeadBranch
 from fastweights.pretrained.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
@@ -123,7 +125,12 @@ def convert(
     if holds_adapter(Path(name)):
         raise InputError(f"{escaped(name)} is a memory already; give its base")
 
-    with _processes(device) as (place, rank, count), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with (
+        _processes(device) as (place, rank, count),
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+        workload.planned(math.inf),  # A conversion is long, and must compute the same when it is resumed.
+    ):
         model, tokenizer = load_pretrained(name, device="cpu", dtype=(dtype := _dtype(dtype, place)))
         if has_memory(model):
             raise InputError(f"{escaped(name)} has a memory already; give its base")
