@@ -1,6 +1,6 @@
 """`memory_scan` on one thread, beside ONNX Runtime's and transformers' gated delta rules.
 
-Neither rival has momentum or a second layer. Ours runs with momentum.
+Neither rival has momentum or a second layer. Ours runs with momentum, unless a row says otherwise.
 """
 
 import timeit
@@ -27,12 +27,13 @@ CHAINS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
 def multiply_adds(sizes: tuple[int, ...], backward: bool) -> float:
     """The kernels' multiply-adds for one token and head. Recomputed and pointwise work is not counted."""
     weights = sizes[0] * sizes[1]  # in each layer
-    # A write is four for each weight. A read, a prediction and each pass through the anchor are one.
-    count = weights * (6 if len(sizes) == 2 else 2 * 4 + 2 + 1 + 2)
+    # A write is three for each weight. A read, a prediction and each pass through the anchor are one.
+    count = weights * (5 if len(sizes) == 2 else 2 * 3 + 2 + 1 + 2)
     if not backward:
         return count
-    # Going back, a read or a prediction is six, a write is four, and a pass through the anchor is two.
-    count += weights * (2 * 6 + 4 if len(sizes) == 2 else 3 * 6 + 2 * 4 + 2 * 2)
+    # Going back, a read or a prediction is four, and a write or a pass through the anchor is two. Momentum
+    # adds two to a read and to a write, but here it fades within a quarter of a chunk.
+    count += weights * (2 * 4.5 + 2.5 if len(sizes) == 2 else 3 * 4.5 + 2 * 2.5 + 2 * 2)
     # A read also meets the earlier half of its chunk, in five products.
     reads = [*pairwise(sizes), sizes[-2:]]
     return count + sum(CHUNK / 2 * (3 * inputs + 2 * outputs) for inputs, outputs in reads)
@@ -86,7 +87,9 @@ def onnx_rule(q, k, v, lr, log_retention) -> Job:
     return lambda: torch.from_numpy(session.run(None, feed)[0]).view_as(v)
 
 
-def scans(bench: Bench, shape: tuple[int, int, int], depth: int, backward: bool) -> Rivals:
+def scans(
+    bench: Bench, shape: tuple[int, int, int], depth: int, backward: bool, same_rule: bool = False
+) -> Rivals:
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
     length, heads, size = shape
@@ -98,7 +101,8 @@ def scans(bench: Bench, shape: tuple[int, int, int], depth: int, backward: bool)
     weights = [(0.1 * torch.randn(1, heads, *pair)).requires_grad_() for pair in pairwise(sizes)]
 
     def ours() -> torch.Tensor:
-        gates = dict(lr=lr, log_momentum=log_momentum, log_retention=log_retention)
+        gates = dict(lr=lr, log_retention=log_retention)
+        gates |= dict(decay_to="zero") if same_rule else dict(log_momentum=log_momentum)
         return memory_scan(q, k, v, MemoryState.initial(weights), rule="delta", **gates)[0]
 
     def theirs() -> torch.Tensor:
@@ -114,7 +118,7 @@ def scans(bench: Bench, shape: tuple[int, int, int], depth: int, backward: bool)
     onnx = onnx_rule(q, k, v, lr, log_retention)
     # The rivals agree with each other, so both are called rightly. transformers scales q.
     torch.testing.assert_close(onnx(), theirs() * size**0.5, atol=1e-4, rtol=0)
-    return Rivals(torch.no_grad()(ours), onnx, share)
+    return Rivals(torch.no_grad()(ours), onnx, None if same_rule else share)
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -131,3 +135,7 @@ def cases(bench: Bench) -> Iterator[Case]:
                 threads=1,
                 count_tensors=True,
             )
+        name, text = "scan, depth 1, forward, the rival's rule", "{} tokens, {} heads of {}".format(*shape)
+        yield Case(
+            name, text, "ONNX Runtime", partial(scans, bench, shape, 1, False, True), repeats=15, threads=1
+        )
