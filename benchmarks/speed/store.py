@@ -4,7 +4,8 @@ Items are runs of 8 to 40 words of the text, and queries have 10. Embedding 100,
 so only the first 8,000 are real. Each of the others joins halves of two of those, and its vector is their
 normalised sum. The stores are kept in the output folder, and the rows work on copies.
 
-No query is asked twice, as the store keeps the vectors of a query's words.
+No query is asked twice, as the store keeps the vectors of a query's words. It embeds new ones on a second
+thread, so a recall takes more processor time than it takes by the clock.
 """
 
 import json
@@ -20,6 +21,7 @@ from functools import cache, partial
 from itertools import count, islice, product, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
@@ -202,21 +204,22 @@ def documents(bench: Bench, number: int) -> list[str]:
 
 
 @cache
-def fastembed(folder: Path):
-    """With the store's own ONNX file, length and number of threads."""
+def fastembed(folder: Path, threads: int):
+    """With the store's own ONNX file and its length."""
     library, files = peer("fastembed", "fastembed"), ModelFiles(DEFAULT_EMBEDDER)
     folder.mkdir(exist_ok=True)
     shutil.copyfile(exported.find_export(files), folder / "model.onnx")
     shutil.copyfile(files.path("tokenizer.json"), folder / "tokenizer.json")
     config = files.json("tokenizer_config.json") | {"model_max_length": 256}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return library.TextEmbedding(DEFAULT_EMBEDDER, threads=exported.THREADS, specific_model_path=str(folder))
+    return library.TextEmbedding(DEFAULT_EMBEDDER, threads=threads, specific_model_path=str(folder))
 
 
 @contextmanager
 def embedding(bench: Bench, number: int, way: str, **options: int):
     """The rival is given all passages at once, and stores nothing."""
-    model, files = fastembed(bench.out / "fastembed"), documents(bench, number)
+    threads = 1 if bench.cpu_time else exported.THREADS  # The rival's threads spin while they wait.
+    model, files = fastembed(bench.out / "fastembed", threads), documents(bench, number)
     texts = [entry["text"] for file in files for entry in document_entries(file, keep_secrets=False)]
     np.testing.assert_allclose(list(model.embed(texts[:4])), embedder()(texts[:4]), atol=2e-6)
 
@@ -230,11 +233,12 @@ def embedding(bench: Bench, number: int, way: str, **options: int):
             for file in files if way == "remember_document" else ():
                 store.tenant("a").remember_document(file)
 
-    yield Rivals(
-        partial(embedder(), texts) if way == "vectors alone" else store_them,
-        lambda: list(model.embed(texts, **options)),
-        lambda seconds: f"{len(texts) / seconds:,.0f} passages a second",
-    )
+    with patch.object(exported, "THREADS", threads):
+        yield Rivals(
+            partial(embedder(), texts) if way == "vectors alone" else store_them,
+            lambda: list(model.embed(texts, **options)),
+            lambda seconds: f"{len(texts) / seconds:,.0f} passages a second",
+        )
 
 
 # The commands, and MCP

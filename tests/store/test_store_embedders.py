@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -184,6 +185,28 @@ def test_texts_of_mixed_lengths_get_their_own_vectors_with_little_padding(folder
     runs = exported._runs(lengths.tolist())
     assert sum(len(run) * lengths[run].max() for run in runs) < 1.01 * lengths.sum()
     assert len(exported._runs([100] * 5)) == (1 if threads == 1 else 5)
+
+
+@pytest.mark.parametrize("on_torch", [False, True])
+def test_threads_share_a_model_whose_queries_and_items_have_other_lengths(folder, on_torch):
+    declare(folder, {}, sentence_bert_config={"document_length": 60, "query_length": 5})
+    functions, batch = encoder.Encoder(str(folder), on_torch=on_torch).own_functions(), ["whale " * 20] * 20
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda embed: embed(batch), functions * 10))
+    np.testing.assert_allclose(results, [embed(batch) for embed in functions] * 10, atol=1e-6)
+
+
+def test_a_thread_that_outlives_the_main_one_can_remember_and_recall(folder):
+    script = f"""
+import threading, fastweights as fw
+memory = fw.AgentMemory(":memory:", embedder={str(folder)!r}).tenant("a")
+def work():
+    threading.main_thread().join()
+    memory.remember_many(["whale " * 50, "gull"])
+    print(len(memory.recall("a white whale")))
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"2"
 
 
 def test_a_dense_step_is_applied(folder):

@@ -7,10 +7,11 @@ import gc
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime, tzinfo
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
@@ -353,7 +354,7 @@ def serve(
     own_zone = as_zone("--zone", zone)
     with _open(store, embedder, creates=True) as opened:
         # The model loads while the SDK is imported, which makes so many classes that collecting them is slow.
-        Thread(target=_load_embedder, args=(opened,)).start()
+        Thread(target=_prepare, args=(opened.load_embedder,)).start()
         gc.disable()
         from fastweights.store.server import make_server
 
@@ -361,13 +362,15 @@ def serve(
         server = make_server(memory, source, min_relevance, keep_secrets)
         gc.freeze()
         gc.enable()
+        # A first search reads the tenant, which is then done before the model asks.
+        Thread(target=_prepare, args=(partial(memory.recall, "?", 0),)).start()
         server.run()
 
 
-def _load_embedder(store: AgentMemory) -> None:
+def _prepare(step: Callable[[], object]) -> None:
     # The first call that needs it tries again, and reports the error.
     with suppress(ValueError, Unavailable):
-        store.load_embedder()
+        step()
 
 
 def _parsed(name: str, text: str | None) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import tzinfo
 from threading import Lock
 from typing import Any
@@ -79,7 +79,8 @@ class OpenStore:
     def embed(self, texts: list[str], query: bool = False) -> np.ndarray:
         """`[texts, dim]`, of unit length."""
         embedder = self.embedder()
-        with self._embedder_lock:
+        # A caller's function may not be safe for threads.
+        with nullcontext() if embedder.is_model else self._embedder_lock:
             return embedder(texts, query)
 
     def embed_query(
@@ -88,7 +89,7 @@ class OpenStore:
         """A query's vector, and a function that gives `[words, dim]` for some of its words, each alone.
 
         The words take as long as the query, and are needed last. So they are kept, as words recur, and a
-        model embeds the others on `worker` while the search goes on. A caller's function stays in its thread.
+        model embeds the others on `worker` meanwhile. A caller's function stays in its thread.
         """
         embedder = self.embedder()
         with self._embedder_lock:
@@ -105,8 +106,8 @@ class OpenStore:
             return np.array([known[word] for word in words])
 
         if missing and embedder.is_model:
-            (vector,) = self.embed([text], query=True)
-            return vector, worker.submit(lambda: completed(self.embed(missing, query=True))).result
+            later = worker.submit(lambda: completed(self.embed(missing, query=True)))
+            return self.embed([text], query=True)[0], later.result
         vector, *new = self.embed([text, *missing], query=True)
         return vector, completed(new).view
 

@@ -10,7 +10,7 @@ import numpy as np
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` highest scores above 0, best first. A tie goes to the later item."""
     # A sample's best give a floor that at least `count` reach, so that only those above it are sorted.
-    sample = scores[:: 1 + len(scores) // (1000 * max(1, math.isqrt(count)))]
+    sample = scores[:: 1 + math.isqrt(len(scores) // max(1, count)) // 2]
     indices = _reaching(scores, _nth(sample, count))[::-1]
     indices = indices[scores[indices] >= _nth(scores[indices], count)]
     return indices[np.argsort(-scores[indices], kind="stable")][:count]

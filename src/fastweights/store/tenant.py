@@ -6,7 +6,6 @@ A method checks its arguments, embeds any text, and then opens a transaction in 
 
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import tzinfo
@@ -56,6 +55,7 @@ from fastweights.store.messages import document_entries, message_entries
 from fastweights.store.opened import OpenStore
 from fastweights.store.query import Query
 from fastweights.store.recall import Search, estimate_tokens, reinforce
+from fastweights.store.runtime import Workers
 from fastweights.store.scoring import Pool, Ranking
 from fastweights.store.sqlite.database import ReadOnly
 from fastweights.store.surprise import Outcome, caller_signals
@@ -310,7 +310,7 @@ class Tenant:
         today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
         ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
         background = self._store.background()
-        with ThreadPoolExecutor(1) as worker:
+        with Workers(1) as worker:
             parsed = Query.of(query, today, sources, partial(self._store.embed_query, worker))
             with self._store.records(self._name, write=False) as records:
                 members = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class AutoEncoder:
         )
         self._tokenizer.padding_side = "right"  # Or a text's positions would depend on its batch.
         self._model = model = _model(files.name)
+        self._lock = Lock()  # Each call sets the tokenizer's length, and uses all of torch's threads.
         positions = getattr(model.config, "max_position_embeddings", 0)
         # RoBERTa and MPNet count their positions from after the padding's index.
         unused = getattr(getattr(model, "embeddings", None), "padding_idx", -1) + 1
@@ -36,10 +38,13 @@ class AutoEncoder:
 
     def states(self, texts: list[str], longest: int) -> Iterator[tuple[int, np.ndarray]]:
         for start in range(0, len(texts), _BATCH):
-            yield from enumerate(self._run(texts[start : start + _BATCH], longest), start)
+            with self._lock:
+                states = self._run(texts[start : start + _BATCH], longest)
+            yield from enumerate(states, start)
 
     def prompt_length(self, prompt: str) -> int:
-        ids = self._tokenizer(prompt).input_ids
+        with self._lock:
+            ids = self._tokenizer(prompt).input_ids
         return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
 
     @torch.inference_mode()

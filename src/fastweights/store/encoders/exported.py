@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from fastweights.store.encoders.files import ModelFiles
-from fastweights.store.runtime import session
+from fastweights.store.runtime import Workers, session
 
 # Exports that are published apart from their model, each tested against it.
 _EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
@@ -45,9 +45,12 @@ def _with_weights(files: ModelFiles, file: Path) -> Path:
 
 
 class ExportedEncoder:
+    """Threads can share it."""
+
     def __init__(self, files: ModelFiles, export: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(files.path("tokenizer.json")))
         self._tokenizer.no_padding()
+        self._tokenizing = Lock()
         config = files.json("config.json")
         positions = config.get("max_position_embeddings") or 512
         if config.get("model_type") in _SKIP_POSITIONS:
@@ -61,8 +64,9 @@ class ExportedEncoder:
 
     def states(self, texts: list[str], longest: int) -> Iterator[tuple[int, np.ndarray]]:
         """Each text's index and its `[tokens, dim]`, in any order. A text is cut to `longest` tokens."""
-        self._tokenizer.enable_truncation(min(longest, self.most_tokens))
-        ids = [self._tokenizer.encode(text).ids or [0] for text in texts]
+        with self._tokenizing:
+            self._tokenizer.enable_truncation(min(longest, self.most_tokens))
+            ids = [self._tokenizer.encode(text).ids or [0] for text in texts]
 
         def run(indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
             return zip(indices, self._run([ids[index] for index in indices]), strict=True)
@@ -71,12 +75,13 @@ class ExportedEncoder:
         if len(runs) == 1 or THREADS == 1:
             yield from chain.from_iterable(map(run, runs))
         else:
-            with ThreadPoolExecutor(THREADS) as pool:
+            with Workers(THREADS) as pool:
                 yield from chain.from_iterable(pool.map(run, runs))
 
     def prompt_length(self, prompt: str) -> int:
         """How many of a text's first tokens belong to `prompt`."""
-        special = self._tokenizer.encode(prompt).special_tokens_mask
+        with self._tokenizing:
+            special = self._tokenizer.encode(prompt).special_tokens_mask
         return len(special) - special[-1]
 
     def _run(self, texts: list[list[int]]) -> list[np.ndarray]:
