@@ -4,6 +4,8 @@ A decoded token meets hundreds of tensors. To make an array of each, and have Nu
 several times as much as to pass its address.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -19,11 +21,14 @@ def array(x: Tensor) -> Array:
     return x.contiguous().numpy()
 
 
-def address(x: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+def address(x: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     """Where `x` is, or 0 unless it is an ordinary, C-contiguous CPU tensor of this type and shape.
 
     A kernel opens it with `cpu.rows.matrix_at`. The caller must hold `x` until then.
     """
-    if x is None or type(x) not in _ORDINARY or x.dtype is not dtype or x.shape != shape:
+    if type(x) not in _ORDINARY or x.dtype is not dtype or x.shape != shape or not x.is_cpu:
         return 0
-    return x.data_ptr() if x.is_cpu and x.layout is torch.strided and x.is_contiguous() else 0
+    try:
+        return x.data_ptr() if x.is_contiguous() else 0
+    except RuntimeError:  # It is sparse, for one.
+        return 0

@@ -112,17 +112,19 @@ def _open(
     if not layers:
         return None
     stacks, weights, momentum = [kernel.NO_LAYER], [], []
-    for layer, *old in zip(
-        layers, memory.weights, memory.momentum, memory.anchor, memory.initial_weights, strict=True
-    ):
-        shape = x.shape[0], heads, *layer
-        at = [address(w, dtype, shape) for w in old]
-        if not all(at):
+    for i, layer in enumerate(layers):
+        shape, W, S = (x.shape[0], heads, *layer), memory.weights[i], memory.momentum[i]
+        W_at, anchor_at = address(W, dtype, shape), address(memory.anchor[i], dtype, shape)
+        initial_at, S_at = (
+            address(memory.initial_weights[i], dtype, shape),
+            carries and address(S, dtype, shape),
+        )
+        if not (W_at and anchor_at and initial_at and (S_at or not carries)):
             return None
-        weights.append(torch.empty_like(old[0]))
-        momentum.append(torch.empty_like(old[0]) if carries else old[1])
-        new_at = weights[-1].data_ptr(), momentum[-1].data_ptr() if carries else 0
-        stacks.append(kernel.Stack((*at, *new_at), *layer))
+        weights.append(torch.empty_like(W))
+        momentum.append(torch.empty_like(W) if carries else S)
+        new_at = weights[i].data_ptr(), momentum[i].data_ptr() if carries else 0
+        stacks.append(kernel.Stack((W_at, int(S_at), anchor_at, initial_at, *new_at), *layer))
     return _Opened((stacks[-2], stacks[-1]), tuple(weights), tuple(momentum))
 
 

@@ -80,13 +80,16 @@ def normalize_row(y: Array, x: Array, row: int, weight_at: int, epsilon: float) 
 @jit
 def add_row_product(y: Array, x: Array, W: Array) -> None:
     """y += xW, for the first row of each."""
-    whole = _whole(W)
-    for i in range(len(W)):
-        factor = spread(x, 0, i)
+    whole, fours = _whole(W), len(W) // 4 * 4
+    for i in range(0, fours, 4):  # Each row would wait for the sum that the row before has just stored.
+        a, b, c, d = spread(x, 0, i), spread(x, 0, i + 1), spread(x, 0, i + 2), spread(x, 0, i + 3)
         for j in range(0, whole, LANES):
-            fetch_ahead(W, i, j)
-            store(y, 0, j, load(y, 0, j) + factor * load(W, i, j))
-        for j in range(whole, W.shape[1]):
+            for n in range(4):
+                fetch_ahead(W, i + 4 + n, j)
+            sums = a * load(W, i, j) + b * load(W, i + 1, j) + c * load(W, i + 2, j) + d * load(W, i + 3, j)
+            store(y, 0, j, load(y, 0, j) + sums)
+    for i in range(0 if whole < W.shape[1] else fours, len(W)):
+        for j in range(whole if i < fours else 0, W.shape[1]):
             y[0, j] += x[0, i] * W[i, j]
 
 

@@ -73,7 +73,7 @@ class Matrices(NamedTuple):
     """One layer's state in one memory."""
 
     W: Array
-    S: Array
+    S: Array  # It is not read if η is 0.
     anchor: Array
     initial: Array
     new_W: Array
@@ -105,9 +105,30 @@ class Scratch(NamedTuple):
     scale: Array
 
 
-def _scratch(new: Any, size: int, hidden: int, out: int) -> Scratch:
-    widths = size, size, out, *[hidden] * 4, out, out
-    return Scratch._make([*(new(1, width) for width in widths), new(1)])
+# A thread has one buffer, which the kernels cut up. Numba would take longer over each array than they do.
+_SCRATCH_ROWS = len(Scratch._fields)
+
+
+@jit
+def _scratch(buffer: Array, size: int, hidden: int, out: int) -> Scratch:
+    """In the first rows of `buffer`."""
+    at, apart = np.intp(buffer.ctypes.data), buffer.strides[0]
+    return Scratch(
+        matrix_at(at, buffer, 0, 1, size),
+        matrix_at(at + apart, buffer, 0, 1, size),
+        matrix_at(at + 2 * apart, buffer, 0, 1, out),
+        matrix_at(at + 3 * apart, buffer, 0, 1, hidden),
+        matrix_at(at + 4 * apart, buffer, 0, 1, hidden),
+        matrix_at(at + 5 * apart, buffer, 0, 1, hidden),
+        matrix_at(at + 6 * apart, buffer, 0, 1, hidden),
+        matrix_at(at + 7 * apart, buffer, 0, 1, out),
+        matrix_at(at + 8 * apart, buffer, 0, 1, out),
+        buffer[9],
+    )
+
+
+def _buffer(new: Any, rows: int, width: int) -> Array:
+    return new(rows, width)
 
 
 # What every memory's step is made of.
@@ -256,10 +277,10 @@ def _write(
             store(y, 0, j, load(y, 0, j) + spread(h, 0, i) * W)
 
 
-def _launch(kernel: Any, around: Around, weights: int, scratch: tuple[Any, ...], *arguments: Any) -> None:
-    """Runs `kernel` on each row and head. `scratch` is what makes a thread's buffers, then their sizes."""
+def _launch(kernel: Any, around: Around, weights: int, buffer: tuple[int, int], *arguments: Any) -> None:
+    """Runs `kernel` on each row and head. `buffer` is the shape of a thread's."""
     dtype, count = TYPES[around.y.dtype], around.trace.size // len(around.trace)
-    buffers = partial(thread_buffers, scratch[0], scratch[1:], dtype)
+    buffers = partial(thread_buffers, _buffer, buffer, dtype)
     launch(kernel, dtype, count, count * weights * _STREAMS * STREAMED, around, *arguments, scratch=buffers)
 
 
@@ -280,14 +301,18 @@ class Gates(NamedTuple):
 def step(
     first: int,
     stop: int,
-    scratch: tuple[Scratch, Array],
+    buffer: Array,
     around: Around,
     options: Options,
     gates: Gates,
     state: Network,
 ) -> None:
     """For memories `first` up to `stop`."""
-    mode, heads, (work, features) = flush_subnormals(), around.trace.shape[3], scratch
+    mode, heads, size = flush_subnormals(), around.trace.shape[3], state[1].columns
+    work = _scratch(buffer, size, state[0].columns, size)
+    features = matrix_at(
+        np.intp(buffer[_SCRATCH_ROWS:].ctypes.data), buffer, 0, 1, around.features.x.shape[2]
+    )
     for memory in range(first, stop):
         row, head = divmod(memory, heads)
         _begin(work, around, row, head)
@@ -322,20 +347,16 @@ def _logit(features: Array, at: tuple[int, int], head: int) -> float:
 def run(update: Update, around: Around, gates: Gates, state: Network) -> None:
     """Fills the new histories, the new matrices, y and the trace."""
     size, hidden = state[1].columns, state[0].columns
-    scratch = _step_scratch, size, hidden, around.features.x.shape[2]
+    buffer = _SCRATCH_ROWS + 1, max(size, hidden, around.features.x.shape[2])
     _launch(
         step,
         around,
         size * (2 * hidden or size),
-        scratch,
+        buffer,
         options_of(update, 2 if hidden else 1),
         gates,
         state,
     )
-
-
-def _step_scratch(new: Any, size: int, hidden: int, features: int) -> tuple[Scratch, Array]:
-    return _scratch(new, size, hidden, size), new(1, features)
 
 
 # `SelfModifyingMemory`. `layers/self_modifying.py` has the equations.
@@ -354,25 +375,27 @@ class OwnGates(NamedTuple):
     write: bool
 
 
-class OwnScratch(NamedTuple):
-    work: tuple[Scratch, ...]  # for each state
-    made: tuple[Array, Array]  # k and v
-    context: Array
-    gate: Matrices  # a gate memory's two columns, then zeros up to a whole vector
-
-
 def self_modifying_step(
     first: int,
     stop: int,
-    scratch: OwnScratch,
+    buffer: Array,
     around: Around,
     options: tuple[Options, ...],
     gates: OwnGates,
     states: tuple[Network, ...],
 ) -> None:
     """For heads `first` up to `stop`, counted through the batch."""
-    mode, main, (k, v), wide = flush_subnormals(), scratch.work[_MAIN], scratch.made, scratch.gate
-    heads, size = around.trace.shape[3], k.shape[1]
+    mode, heads, size = flush_subnormals(), around.trace.shape[3], states[_MAIN][0].rows
+    works = (
+        _scratch(buffer, size, states[_MAIN][0].columns, size),
+        _scratch(buffer[_SCRATCH_ROWS:], size, states[_KEY_VALUE][0].columns, size),
+        _scratch(buffer[2 * _SCRATCH_ROWS :], size, 0, LANES),
+    )
+    made = _scratch(buffer[3 * _SCRATCH_ROWS :], size, 0, size)
+    main, context, k, v = works[_MAIN], made.q, made.k, made.v
+    # A gate memory has two columns. It is copied into whole vectors, whose other columns affect nothing.
+    at, apart = int(np.intp(buffer[4 * _SCRATCH_ROWS :].ctypes.data)), LANES * buffer.strides[0]
+    wide = _one_memory(Stack((at, at, at + apart, at + 2 * apart, at + 3 * apart, 0), size, LANES), 0, k)
     bias, share_bias = (
         matrix_at(gates.bias_at, k, 0, heads, 2),
         matrix_at(gates.share_bias_at, k, 0, 3, heads),
@@ -380,27 +403,27 @@ def self_modifying_step(
     for each in range(first, stop):
         row, head = divmod(each, heads)
         _begin(main, around, row, head)
-        _convolve(scratch.context, around.features, row, head * size, True)
+        _convolve(context, around.features, row, head * size, True)
         places = each, each + row * heads, each + (row + 1) * heads, each  # of its memories, in their states
         narrow = _one_memory(states[_GATE][1], each, k)
         _copy_columns(wide.W, narrow.W)
         _copy_columns(wide.anchor, narrow.anchor)
         _copy_columns(wide.initial, narrow.initial)
 
-        for i, source in enumerate((main.k, main.v)):  # equation 86
+        for i, (source, result) in enumerate(((main.k, k), (main.v, v))):  # equation 86
             lower = _one_memory(states[_KEY_VALUE][0], places[1 + i], k)
             upper = _one_memory(states[_KEY_VALUE][1], places[1 + i], k)
-            _read(scratch.made[i], source, scratch.work[_KEY_VALUE].z, lower.anchor, upper.anchor)
-            normalize_rows(scratch.made[i], main.scale, around.epsilon, 1)
-        logits = scratch.work[_GATE].read
+            _read(result, source, works[_KEY_VALUE].z, lower.anchor, upper.anchor)
+            normalize_rows(result, main.scale, around.epsilon, 1)
+        logits = works[_GATE].read
         clear(logits, 0, 1)
-        add_row_product(logits, scratch.context, wide.anchor)
+        add_row_product(logits, context, wide.anchor)
         logit = np.float64(logits[0, 0] + bias[head, 0])
         strength = write_strength(logit, gates.dead_zone) * gates.write
         log_beta = -strength * softplus(np.float64(logits[0, 1] + bias[head, 1]))
 
         for memory, kind in enumerate(_STATE_OF):
-            work, lower = scratch.work[kind], _one_memory(states[kind][0], places[memory], k)
+            work, lower = works[kind], _one_memory(states[kind][0], places[memory], k)
             upper = wide if kind == _GATE else _one_memory(states[kind][1], places[memory], k)
             copy(work.k, k, 1)
             _read(work.v, v, work.z, lower.anchor, upper.anchor)  # 87
@@ -430,32 +453,16 @@ def run_self_modifying(
     chunk_sizes: tuple[int, ...], squared: bool, around: Around, gates: OwnGates, states: tuple[Network, ...]
 ) -> None:
     """As `run`, for the main memories, the key and value memories, and the gate memories."""
-    size, hidden, key_value_hidden = (
-        states[_MAIN][0].rows,
-        states[_MAIN][0].columns,
-        states[_KEY_VALUE][0].columns,
-    )
-    scratch, weights = (
-        (_own_scratch, size, hidden, key_value_hidden),
-        2 * size * (hidden + 2 * key_value_hidden),
-    )
-    _launch(self_modifying_step, around, weights, scratch, _own_options(chunk_sizes, squared), gates, states)
+    main, key_value = states[_MAIN][0], states[_KEY_VALUE][0]
+    buffer = 4 * (_SCRATCH_ROWS + LANES), max(main.rows, main.columns, key_value.columns)
+    weights = 2 * main.rows * (main.columns + 2 * key_value.columns)
+    _launch(self_modifying_step, around, weights, buffer, _own_options(chunk_sizes, squared), gates, states)
 
 
 @cache
 def _own_options(chunk_sizes: tuple[int, ...], squared: bool) -> tuple[Options, ...]:
     updates = (Update(DELTA, "initial", size) for size in chunk_sizes)
     return tuple(options_of(update, depth, squared) for update, depth in zip(updates, (2, 2, 1), strict=True))
-
-
-def _own_scratch(new: Any, size: int, hidden: int, key_value_hidden: int) -> OwnScratch:
-    shapes = (hidden, size), (key_value_hidden, size), (0, LANES)
-    return OwnScratch(
-        tuple(_scratch(new, size, *shape) for shape in shapes),
-        (new(1, size), new(1, size)),
-        new(1, size),
-        Matrices._make(new(size, LANES) for _ in Matrices._fields),
-    )
 
 
 # MAC's recall: its query's convolution, and a read of the memory without a write.
