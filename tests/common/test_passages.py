@@ -23,7 +23,7 @@ def texts(text, size):
 def test_passages_fit_and_hold_the_whole_text_in_order(text, size):
     text = text.replace("---", "").replace("===", "")  # A heading is no part of a passage's text.
     found = texts(text, size)
-    assert all(0 < len(passage) <= size and passage in text for passage in found)
+    assert all(0 < len(passage) <= size for passage in found)
     assert "".join("".join(found).split()) == "".join(text.split())
 
 
@@ -31,7 +31,7 @@ def test_passages_fit_and_hold_the_whole_text_in_order(text, size):
 def test_paragraphs_stay_whole_and_a_title_joins_the_next(newline):
     paragraphs = [" ".join(SENTENCES[:3]), SENTENCES[3]]
     text = (newline * 2).join(["Whales", *paragraphs])
-    assert texts(text, 200) == [f"Whales{newline * 2}{paragraphs[0]}", paragraphs[1]]
+    assert texts(text, 200) == [f"Whales\n\n{paragraphs[0]}", paragraphs[1]]
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,101 @@ def test_a_passage_has_the_headings_above_it():
     code = "```\n# a comment\n```"
     text = f"Top\n===\n\n## One ##\nFirst.\n### Deep\n{code}\n## Alone\n\nTwo\n---\nSecond.\n# End\nLast."
     assert list(split(text, 200, len)) == [
-        Passage("First.", "One, Top"),
-        Passage(code, "Deep, One, Top"),
-        Passage("## Alone", "Alone, Top"),
-        Passage("Second.", "Two, Top"),
+        Passage("First.", "Top > One"),
+        Passage(code, "Top > One > Deep"),
+        Passage("Alone\n\nSecond.", "Top > Two"),
         Passage("Last.", "End"),
     ]
+    assert Passage("First.", "Top > One").headed("a.md") == "a.md > Top > One\nFirst."
+    assert texts("# Only\n# titles", 200) == ["Only\n\ntitles"]
+    assert list(split("# Be kind.\nx = 1", 200, len, "a.py")) == [Passage("# Be kind.\nx = 1")]
+
+
+def test_the_levels_of_restructured_headings_go_by_first_use():
+    text = "=====\n Top\n=====\nOne\n~~~\nA.\n\nDeep\n====\n\nB.\n\nDeeper\n^^^^^^\nC.\n\nTwo\n~~~\nD."
+    found = [passage.heading for passage in split(text, 200, len)]
+    assert found == ["Top > One", "Top > One > Deep", "Top > One > Deep > Deeper", "Top > Two"]
+
+
+@pytest.mark.parametrize(
+    "menu",
+    [
+        ".. _boats:",
+        ".. contents:: Inside\n   :depth: 2",
+        "* [Home](/)\n* [About](about.html)",
+        "1. Boats .... 3\n2. Oars .... 4\n3. Sails .... 9",
+        "[![build](https://a.example/b.svg)](https://a.example)",
+    ],
+)
+def test_a_menu_is_no_passage(menu):
+    assert texts(f"{menu}\n\n# Boats\nA.\n# Oars\nB.\n# Sails\nC.", 200) == ["A.", "B.", "C."]
+
+
+@pytest.mark.parametrize(
+    "text", ["- eggs\n- milk\n- tea", "[Ada](https://a.example), [Bo](https://b.example)", "[Rates](r.md)"]
+)
+def test_a_list_is_no_menu(text):
+    assert texts(text, 200) == [text]
+
+
+def test_a_label_stays_with_what_it_names():
+    long = " ".join(SENTENCES[:2])
+    found = texts(f"{long}\n\nExample:\n\n{long}\n\nSee above.", 200)
+    assert found == [long, f"Example:\n\n{long}\n\nSee above."]
+
+
+ROWS = [("Depot", "Trucks"), *((f"Town {number}", str(90 - number)) for number in range(30))]
+
+
+def table(row, top="", under="", end="", rows=ROWS):
+    header, *lines = (row.format(*each) for each in rows)
+    return "".join([top, header, under, *lines, end])
+
+
+RULE, BORDER = "+---------+--------+\n", "======== ======\n"
+TABLES = {
+    "a.md": table("| {} | {} |\n", under="|:--|--:|\n"),
+    "bare.md": table("{} | {}\n", under="--- | ---\n"),
+    "a.csv": table('"{}",{}\r\n', "\ufeff"),
+    "excel.CSV": table("{};{}\n", "sep=;\n"),
+    "a.tsv": table("{}\t{}\n"),
+    "simple.rst": table("{:8} {}\n", BORDER, BORDER, BORDER),
+    "grid.rst": table("| {:7} | {:6} |\n" + RULE, RULE).replace(
+        f"s |\n{RULE}", "s |\n+=========+========+\n"
+    ),
+    "sql.txt": table("| {:7} | {:6} |\n", RULE, RULE, RULE),
+    "list.rst": table("   * - {}\n     - {}\n", ".. list-table::\n   :header-rows: 1\n\n"),
+    "csv.rst": table("   {}, {}\n", ".. csv-table::\n   :header:", "\n"),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_row_has_its_header(name):
+    found = [passage.text.split("\n") for passage in split(TABLES[name], 100, len, name)]
+    assert len(found) > 1 and {lines[0] for lines in found} == {"| Depot | Trucks |"}
+    assert [line for lines in found for line in lines[1:]] == [f"| {a} | {b} |" for a, b in ROWS[1:]]
+
+
+def test_a_new_row_changes_only_its_own_passage():
+    before, after = (
+        set(split(table("{},{}\n", rows=rows), 100, len, "a.csv"))
+        for rows in (ROWS, [*ROWS[:3], ("Lund", "7"), *ROWS[3:]])
+    )
+    assert len(before - after) <= 1 and len(after - before) <= 2
+
+
+def test_a_wide_row_names_each_cell_and_a_caption_is_on_every_passage():
+    found = texts(
+        f"Whales:\n\n| Name | Seen | Age |\n|-|-|-|\n| Moby | {' '.join(SENTENCES[:3])} | 90 |", 120
+    )
+    assert all(text.startswith("Whales:\nName: Moby\n") for text in found) and len(found) > 1
+    cells = [line for text in found for line in text.split("\n")[2:]]
+    assert cells == [*(f"Seen: {each}" for each in SENTENCES[:3]), "Age: 90"]
+
+
+def test_a_cell_of_several_lines_is_one():
+    text = f"{BORDER}Depot    Notes\n{BORDER}Oslo     by the\n         fjord\n{BORDER}\nAfter."
+    assert texts(text, 200) == ["| Depot | Notes |\n| Oslo | by the fjord |", "After."]
 
 
 def test_the_items_of_a_list_are_sentences():

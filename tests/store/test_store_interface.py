@@ -288,10 +288,12 @@ def test_a_page_reads_only_its_own_items(store, clock, tmp_path, monkeypatch):
 
 
 def test_a_long_text_is_found_by_a_passage_under_its_heading(store):
-    filler = "\n\n".join(f"Paragraph w{number} says little. " * 9 for number in range(100))
-    results = store.tenant("a").remember_document(f"{filler}\n\n# Boats\n\nThe skiff leaks.", tags="manual")
+    filler = "\n\n".join(f"Paragraph w{number} says little. " * 12 for number in range(100))
+    labels = dict(tags="manual", source="fleet.md", metadata={"year": 2020})
+    results = store.tenant("a").remember_document(f"{filler}\n\n# Boats\n\nThe skiff leaks.", **labels)
     (hit,) = store.tenant("a").recall("boats", 1, tags="manual")
-    assert len(results) == 101 and (hit.text, hit.tier) == ("Boats\nThe skiff leaks.", "semantic")
+    assert len(results) == 101 and (hit.text, hit.tier) == ("fleet.md > Boats\nThe skiff leaks.", "semantic")
+    assert hit.metadata == {"heading": "Boats", "year": 2020}
 
 
 def test_each_method_has_an_async_twin(store):

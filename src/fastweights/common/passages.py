@@ -1,14 +1,19 @@
 """Cutting a document into passages that fit a window, at the places where a person would.
 
-A passage is a paragraph. Short paragraphs are joined, and a long one is halved, again and again, at the best
-break near its middle. No passage crosses a Markdown heading. Nothing here needs a model.
+A passage is a paragraph, or some rows of a table under its header. Short paragraphs are joined, and a long
+one is halved, again and again, at the best break near its middle. No passage crosses a heading. Each cut
+depends only on the text near it, so an edit changes few passages. Nothing here needs a model.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
+from pathlib import PurePosixPath
+from zlib import crc32
 
 import regex
+
+from fastweights.common.tables import FENCED, Rows, csv_rows, prose_and_tables
 
 CountTokens = Callable[[str], int]
 
@@ -16,11 +21,24 @@ CountTokens = Callable[[str], int]
 _CHARACTERS_A_TOKEN = 16
 
 _PARAGRAPH_BREAK = regex.compile(r"\n[^\S\n]*+\n|[\f\u2029]")
+_RULE = r"""(?P<mark>[-=~^"'+*#_]|`(?=````))(?P=mark){2,}+"""
 # Fenced code is matched too, so that its comments are not taken for headings.
 _HEADING = regex.compile(
-    r"^(?P<fence>```|~~~)(?s:.*?)^(?P=fence)"
-    r"|^(?P<hashes>#{1,6})[ \t]++(?P<title>.{1,200}+)$"
-    r"|(?<=\A|\n\r?\n)(?P<title>\S.{0,200}+)\n(?P<line>={3,}|-{3,})[ \t\r]*+$",
+    r"^(?P<hashes>#{1,6})[ \t]++(?P<title>.{1,200}+)$"
+    rf"|(?<=\A|\n\n|[=~^*-]{{3}}\n)(?:(?P<over>{_RULE})[ \t]*+\n[ \t]*+)?"
+    r"(?P<title>(?!```|~~~)(?=.*\w)\S.{0,200}+)\n"
+    rf"(?(over)(?P=over)|{_RULE})[ \t]*+$"
+    rf"|{FENCED}",
+    regex.MULTILINE,
+)
+_FRONT_MATTER = regex.compile(r"---\n(?:.*+\n){1,100}?---\n")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+# In these, a line that begins with # is a comment.
+_CODE_SUFFIXES = (".py", ".sh", ".r", ".rb", ".pl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".tf")
+# What only leads elsewhere: a label, a table of contents, a badge, or a link within the same site.
+_SIGNPOST = regex.compile(
+    r"^\.\. _[^:\n]++:[ \t]*+$|^\.\. (?:contents|toctree)::.*+|\[!\[[^][]*+\]\([^()]*+\)\]\([^()]*+\)"
+    r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))|^\[[^][]++\]: (?!\w++:)[#./]\S++$",
     regex.MULTILINE,
 )
 # The stop after an initial, a title or an item's number, or before a small letter, ends no sentence.
@@ -45,22 +63,37 @@ _BREAKS = tuple(
 
 @dataclass(frozen=True)
 class Passage:
-    """`text` is a part of a document, letter for letter. `heading` is one line: the titles above it."""
+    """A part of a document.
+
+    Attributes:
+        text: prose letter for letter, or a table's header and some of its rows, with | between the cells.
+        heading: one line, with the titles above it, as in "Setup > Linux".
+    """
 
     text: str
     heading: str = ""
 
-    def headed(self) -> str:
-        """What is searched and shown to the model. A paragraph often leaves its subject to its heading."""
-        return f"{self.heading}\n{self.text}" if self.heading else self.text
+    def headed(self, name: str = "") -> str:
+        """What is searched and shown to a model. A paragraph often leaves its subject to these titles."""
+        titles = " > ".join(filter(None, (name, self.heading)))
+        return f"{titles}\n{self.text}" if titles else self.text
 
 
-def split(text: str, size: int, count: CountTokens) -> Iterator[Passage]:
-    """The passages of `text` in order, each of at most `size` tokens without its heading."""
-    for heading, section in _sections(text):
-        heading = next(pieces(heading, max(1, size // 4), count), "")
-        for paragraph in _paragraphs(section, size, count):
-            yield from (Passage(piece, heading) for piece in pieces(paragraph, size, count))
+def split(text: str, size: int, count: CountTokens, name: str = "") -> Iterator[Passage]:
+    """The passages of `text` in order, each of at most `size` tokens without its titles and table's header.
+
+    The ending of the file's `name` tells CSV and code from Markdown, reStructuredText and plain text.
+    """
+    text, suffix = regex.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), PurePosixPath(name).suffix.lower()
+    if suffix in _TABLE_SUFFIXES and len(rows := csv_rows(text)) > 1:
+        yield from map(Passage, _table(rows, "", size, count))
+        return
+    sections = [([], text)] if suffix in _CODE_SUFFIXES else _sections(text)
+    known = {_letters(title) for titles, _ in sections for title in titles}
+    for titles, section in sections:
+        while len(titles) > 1 and not fits(" > ".join(titles), size // 2, count):
+            titles = titles[1:]
+        yield from (Passage(each, " > ".join(titles)) for each in _section(section, known, size, count))
 
 
 def pieces(text: str, size: int, count: CountTokens) -> Iterator[str]:
@@ -94,29 +127,108 @@ def fits(text: str, size: int, count: CountTokens) -> bool:
     return len(text) <= size * _CHARACTERS_A_TOKEN and count(text) <= size
 
 
-def _sections(text: str) -> Iterator[tuple[str, str]]:
-    """Each stretch between two headings, with the titles above it, the nearest first."""
+def _sections(text: str) -> list[tuple[list[str], str]]:
+    """Each stretch between two headings, with the titles above it, the outermost first."""
+    front = _FRONT_MATTER.match(text)
+    headings = [found for found in _HEADING.finditer(text, front.end() if front else 0) if not found["fence"]]
+    # Markdown fixes the levels of its two underlines. In reStructuredText, they go by first use.
+    styles = [("=", False), ("-", False)] if any(found["hashes"] for found in headings) else []
     titles: dict[int, str] = {}  # by level
-    start, own = 0, ""
-    for found in (*(found for found in _HEADING.finditer(text) if not found["fence"]), None):
-        section = text[start : found.start() if found else None]
-        level = (
-            0 if found is None else len(found["hashes"]) if found["hashes"] else 1 + ("-" in found["line"])
-        )
-        # A heading with nothing under it is a passage itself, as it may be all that says something.
-        if section.strip() or level <= max(titles, default=0):
-            yield ", ".join(reversed(titles.values())), section.strip() or own
+    sections: list[tuple[list[str], str]] = []
+    start, own, bare = 0, "", ""
+    for found in (*headings, None):
+        level = len(found["hashes"] or "") if found else 0
+        if found and not level:
+            if (style := (found["mark"], bool(found["over"]))) not in styles:
+                styles.append(style)
+            level = 1 + styles.index(style)
+        if (section := text[start : found.start() if found else None]).strip():
+            sections.append((list(titles.values()), bare + section.lstrip("\n")))
+            bare = ""
+        elif level <= max(titles, default=-1):
+            bare += f"{own}\n\n"  # A heading with nothing under it is kept with what follows.
         if found:
-            titles = {above: title for above, title in titles.items() if above < level}
-            titles[level] = " ".join(found["title"].split()).rstrip(" #")
-            start, own = found.end(), found[0]
-
-
-def _paragraphs(section: str, size: int, count: CountTokens) -> Iterator[str]:
-    """Its paragraphs. One that is too short to stand alone, such as a title, is joined to the next."""
-    start = 0
-    for found in _PARAGRAPH_BREAK.finditer(section):
-        if not fits(paragraph := section[start : found.start()].strip(), size // 4, count):
-            yield paragraph
+            own = " ".join(found["title"].split()).rstrip(" #")
+            titles = {above: title for above, title in titles.items() if above < level} | {level: own}
             start = found.end()
-    yield section[start:]
+    if bare:
+        above, section = sections.pop() if sections else (list(titles.values())[:-1], "")
+        sections.append((above, f"{section}\n\n{bare}"))
+    return sections
+
+
+def _section(section: str, titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
+    """The texts of its passages. A label, such as "Example:" or a caption, stays with what it names."""
+    short = ""
+    for part in prose_and_tables(section):
+        if isinstance(part, list):
+            yield from _table(part, short, size, count)
+            short = ""
+            continue
+        *whole, short = _paragraphs(part, titles, size, count)
+        if whole and short and fits(short, size // 8, count) and section.endswith(part):
+            whole[-1], short = f"{whole[-1]}\n\n{short}", ""
+        yield from (piece for paragraph in whole for piece in pieces(paragraph, size, count))
+    if short:
+        yield short
+
+
+def _paragraphs(prose: str, titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
+    """Paragraphs that are long enough to stand alone, and lastly a short or empty rest."""
+    joined = ""
+    for paragraph in _PARAGRAPH_BREAK.split(prose):
+        if not paragraph.strip() or _is_menu(paragraph, titles):
+            continue
+        joined = f"{joined}\n\n{paragraph.rstrip()}".lstrip()
+        if not fits(joined, size if joined.endswith(":") else size // 3, count):
+            yield joined
+            joined = ""
+    yield joined
+
+
+def _is_menu(paragraph: str, titles: set[str]) -> bool:
+    """Whether it has nothing but signposts, or only lists the document's own `titles`."""
+    if len(lines := paragraph.strip().split("\n")) > 2 and all(_letters(line) in titles for line in lines):
+        return True
+    signs = list(_SIGNPOST.finditer(paragraph))
+    if not signs or (len(signs) == 1 and signs[0]["link"]):
+        return False
+    return not _letters(regex.sub(r"(?m)^[ \t]++:[\w-]++:.*+", "", _SIGNPOST.sub("", paragraph)))
+
+
+def _letters(text: str) -> str:
+    return regex.sub(r"\P{L}++", "", text).casefold()
+
+
+def _table(rows: Rows, caption: str, size: int, count: CountTokens) -> Iterator[str]:
+    """Rows under the caption and the header. A row that is too wide for that has each cell after its name."""
+    names, above = rows[0], f"{caption}\n".lstrip()
+    header, *lines = (f"| {' | '.join(row)} |" for row in rows)
+    narrow, has_room = list[str](), fits(header, size // 2, count)
+    for row, line in zip(rows[1:], lines, strict=True):
+        if has_room and fits(line, size, count):
+            narrow.append(line)
+            continue
+        yield from (f"{above}{header}\n{each}" for each in _runs(narrow, size, count))
+        narrow = []
+        key, *cells = [
+            f"{name:.200}: {piece}".removeprefix(": ")
+            for name, cell in zip_longest(names, row, fillvalue="")
+            for piece in pieces(cell, max(1, size // 2), count)
+        ]
+        yield from (f"{above}{key}\n{each}".rstrip() for each in _runs(cells or [""], size, count))
+    yield from (f"{above}{header}\n{each}" for each in _runs(narrow, size, count))
+
+
+def _runs(lines: list[str], size: int, count: CountTokens) -> Iterator[str]:
+    """Whole lines that fit together. Cuts go by the lines' hashes, so that a new line moves no others."""
+    hashes, pending = [crc32(line.encode()) for line in lines], [(0, len(lines))] * bool(lines)
+    while pending:
+        start, end = pending.pop()
+        if end - start <= size and fits(run := "\n".join(lines[start:end]), size, count):
+            yield run
+        elif end - start == 1:
+            yield lines[start]
+        else:
+            cut = min(range(start + 1, end), key=lambda at: (hashes[at], abs(2 * at - start - end)))
+            pending += [(cut, end), (start, cut)]

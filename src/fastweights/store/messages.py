@@ -1,18 +1,16 @@
-"""Chat messages and long texts, as the arguments of one `remember` for each passage."""
+"""Chat messages, as the arguments of one `remember` for each passage."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 from fastweights.common.errors import InputError
-from fastweights.common.passages import pieces, split
+from fastweights.common.passages import pieces
 from fastweights.store.credentials import masked
+from fastweights.store.documents import LONGEST_DOCUMENT, PASSAGE
 from fastweights.store.inputs import check_text
 from fastweights.store.recall import estimate_tokens
 
-# By `estimate_tokens`. The default embedder reads all of such a passage, and its heading.
-_PASSAGE = 240
-_LONGEST_DOCUMENT = 2_000_000  # characters
 # The kinds of message that a speaker writes, under each library's names. Any other kind is untrusted.
 _SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
 _WRAPPERS = ("message", "chat")  # These types leave it to the role.
@@ -20,11 +18,6 @@ _OWN_PARTS = (None, "text", "input_text", "output_text")
 _HOLDERS = ("content", "text", "output", "stdout", "results")  # The fields that may hold text.
 # These say nothing to remember.
 _SILENT = ("system", "developer", "function_call", "reasoning")
-
-
-def document_entries(text: str, keep_secrets: bool) -> Iterator[dict[str, Any]]:
-    whole = _whole("the document", text, keep_secrets).removeprefix("\ufeff")
-    return ({"text": passage.headed()} for passage in split(whole, _PASSAGE, estimate_tokens))
 
 
 def message_entries(message: Any, keep_secrets: bool) -> Iterator[dict[str, Any]]:
@@ -51,12 +44,12 @@ def message_entries(message: Any, keep_secrets: bool) -> Iterator[dict[str, Any]
             source = fields.get("name") or (speaker if own else "tool" if is_tool else given[0])
             # A tool passes on what strangers wrote.
             entry = {"source": source, "time": time} | ({} if own else {"trust": "untrusted"})
-            yield from ({"text": piece, **entry} for piece in pieces(text, _PASSAGE, estimate_tokens))
+            yield from ({"text": piece, **entry} for piece in pieces(text, PASSAGE, estimate_tokens))
 
 
 def _whole(name: str, text: str, keep_secrets: bool) -> str:
     """Secrets are masked before a text is cut, as the second half of a key no longer looks like one."""
-    check_text(name, text, _LONGEST_DOCUMENT)
+    check_text(name, text, LONGEST_DOCUMENT)
     return text if keep_secrets else masked(text)
 
 

@@ -23,6 +23,7 @@ from fastweights.common.files import write_whole
 from fastweights.common.terminal import printable
 from fastweights.store import gate, lifecycle
 from fastweights.store.credentials import SecretMasked, masked, masked_keys
+from fastweights.store.documents import LONGEST_DOCUMENT, document_entries
 from fastweights.store.filters import Filter
 from fastweights.store.gate import Gate, Offer
 from fastweights.store.inputs import (
@@ -51,7 +52,7 @@ from fastweights.store.items import (
     check_may_change,
 )
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
-from fastweights.store.messages import document_entries, message_entries
+from fastweights.store.messages import message_entries
 from fastweights.store.opened import OpenStore
 from fastweights.store.query import Query
 from fastweights.store.recall import Search, estimate_tokens, reinforce
@@ -199,9 +200,14 @@ class Tenant:
     def remember_document(self, text: str, **shared: Any) -> list[Remembered]:
         """Cuts a text of up to 2,000,000 characters into passages, and offers them with `remember_many`.
 
-        Each passage begins with the Markdown headings above it. The default tier is "semantic".
+        Each passage begins with the `source`, such as a file's name, and with the headings above it, which
+        are also its `metadata["heading"]`. The default tier is "semantic".
         """
-        entries = document_entries(text, shared.get("keep_secrets", False))
+        check_text("the document", text, LONGEST_DOCUMENT)
+        check_name("source", shared.get("source", "chat"))
+        own = checked_labels(None, None, shared.get("metadata")).get("metadata", {})
+        entries = document_entries(text, shared.get("source", ""), shared.get("keep_secrets", False))
+        entries = [entry | {"metadata": entry["metadata"] | own} for entry in entries]
         return self.remember_many(entries, **{"tier": "semantic"} | shared)
 
     def update(

@@ -1,0 +1,25 @@
+"""A document as items: the one way in which `sync`, `remember_document` and a reader's index cut a text."""
+
+from typing import Any
+
+from fastweights.common.passages import split
+from fastweights.store.credentials import masked, masked_keys
+from fastweights.store.recall import estimate_tokens
+
+# By `estimate_tokens`. The default embedder reads all of such a passage, and its titles.
+PASSAGE = 240
+LONGEST_DOCUMENT = 2_000_000  # characters, of a text that passes the gate
+
+
+def document_entries(text: str, name: str = "", keep_secrets: bool = False) -> list[dict[str, Any]]:
+    """The `text` and `metadata` of an item for each passage, in order. Its `source` should be the `name`.
+
+    A text's first line has the file's name and the headings above it, which `metadata["heading"]` has alone.
+    """
+    if not keep_secrets:
+        # Before the text is cut, as the second half of a key no longer looks like one.
+        text, name = masked(text), masked_keys(name)
+    return [
+        {"text": passage.headed(name), "metadata": {"heading": passage.heading}}
+        for passage in split(text, PASSAGE, estimate_tokens, name)
+    ]
