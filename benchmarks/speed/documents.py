@@ -28,7 +28,7 @@ def docx(file: Path, paragraphs: list[str]) -> Job:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         document = f'<w:document xmlns:w="{namespace}"><w:body>{body}</w:body></w:document>'
         archive.writestr("word/document.xml", document)
-    return partial(peer("mammoth", EXTRA).extract_raw_text, str(file))
+    return partial(peer("anydoc", EXTRA).to_markdown, str(file))
 
 
 def pdf(file: Path, paragraphs: list[str]) -> Job:
@@ -56,7 +56,7 @@ def conversions(bench: Bench, write: Callable[..., Job], characters: int) -> Riv
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    for write, library in {html: "selectolax", docx: "mammoth", pdf: "pypdfium2"}.items():
+    for write, library in {html: "selectolax", docx: "anydoc", pdf: "pypdfium2"}.items():
         for characters in (bench.size(3000), bench.size(200_000)):
             prepare = partial(conversions, bench, write, characters)
             yield Case(

@@ -96,7 +96,7 @@ def test_what_cannot_be_read_is_reported(monkeypatch, capsys):
         Path("books", link).symlink_to(target)
     assert found("*.txt") == "acg"
     warned = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
-    assert warned == ["books/gone", "books/knot", "books/up", "books/x/y"]
+    assert sorted(warned) == ["books/gone", "books/knot", "books/up", "books/x/y"]
 
 
 @pytest.mark.parametrize(

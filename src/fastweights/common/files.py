@@ -6,8 +6,11 @@ it into place. It locks that folder meanwhile, so a later writer can tell an aba
     `write_whole`   one file, from bytes
     `replacing`     one file, which the caller writes
     `publishing`    a folder, which the caller fills
+
+`open_text` opens a user's text file for reading.
 """
 
+import codecs
 import errno
 import os
 import shutil
@@ -16,6 +19,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import TextIOWrapper
 from pathlib import Path
 
 if sys.platform != "win32":
@@ -25,6 +29,24 @@ DRAFT = ".draft"
 _DRAFT_PREFIX = ".fastweights-"
 # The lock file of a `Reader`'s folder. A search for text knows such a folder by it.
 MEMORY_LOCK = "memory.lock"
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
+}
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a file's byte-order mark names, if it has one."""
+    return next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), None)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIOWrapper]:
+    """Opens a file or a pipe in the encoding of its byte-order mark, or else in `encoding`."""
+    with path.open("rb") as file, TextIOWrapper(file, marked_encoding(file.peek(4)) or encoding) as text:
+        yield text
 
 
 def write_whole(file: Path, content: bytes, *, private: bool = False) -> None:

@@ -1,7 +1,7 @@
 """What models are trained and tested on. Only `read_document` and the parts of a recall task are public.
 
 documents   users' files and folders, read as text
-conversion  the text of HTML, PDF and Word files
+conversion  HTML, PDF and Word files as Markdown
 tokenizer   the byte tokenizer, and loading any other
 corpus      that text as tokens on disk, and streamed datasets
 tasks       recall problems, as sentences

@@ -11,13 +11,14 @@ Importing torch takes seconds. This module does without it, so a command can ref
 """
 
 import json
+import re
 import stat
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import cached_property, reduce
+from functools import cached_property
 from io import StringIO
 from itertools import chain, groupby
 from os import PathLike
@@ -25,7 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
 
 from fastweights.common.errors import InputError
-from fastweights.common.files import MEMORY_LOCK
+from fastweights.common.files import MEMORY_LOCK, open_text
 from fastweights.common.integrity import RunPaths
 from fastweights.common.terminal import warn
 from fastweights.data.conversion import LEAVE_OUT, convert, needs_conversion
@@ -34,9 +35,6 @@ from fastweights.data.conversion import LEAVE_OUT, convert, needs_conversion
 MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
-_ANY_DEPTH = "**"
-# For each way in which a path can match a pattern so far, the number of the pattern's parts that it has used.
-_Places = frozenset[int]
 
 
 def find_files(paths: Iterable[str], glob: str) -> list[Path]:
@@ -45,7 +43,7 @@ def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     A search skips hidden files, empty files, Word's lock files and the folders of training runs. It follows
     links, and returns a file once however many names it has.
     """
-    pattern, files = _Glob(glob), []
+    pattern, files = _pattern(glob), []
     for path in map(Path, paths):
         if path.is_dir():
             if not (found := _search(path, pattern)):
@@ -70,91 +68,59 @@ def _is_word_lock(path: Path) -> bool:
     return path.name.startswith("~$") and path.stat().st_size < 1000 and b"\0" in path.read_bytes()
 
 
-class _Glob:
-    """A pattern for the end of a path. It is matched one name at a time, while a search descends.
-
-    `Path.match` will not do: before Python 3.13, it takes `**` for exactly one folder.
-    """
-
-    def __init__(self, glob: str) -> None:
-        parts = []
-        for part in Path(glob or "*").parts:
-            # "**.txt" means "**/*.txt".
-            parts += [_ANY_DEPTH, part] if part.startswith(_ANY_DEPTH) and part != _ANY_DEPTH else [part]
-        if not parts:
-            raise InputError(f"--glob is {glob!r}, which names no file; give a pattern such as '*.txt'")
-        self.any_depth = _ANY_DEPTH in parts
-        self._parts = [_ANY_DEPTH, *parts, *["*"] * (parts[-1] == _ANY_DEPTH)]
-
-    def after(self, names: Iterable[str]) -> _Places:
-        """Where a path that starts with `names` stands in the pattern."""
-        return reduce(self.step, names, frozenset([0]))
-
-    def step(self, places: _Places, name: str) -> _Places:
-        """Where a path that stood at `places` stands after one more name."""
-        before, after = set(places), set()
-        for place, part in enumerate(self._parts):
-            if place in before and part == _ANY_DEPTH:
-                before.add(place + 1)  # `**` may stand for no folder at all.
-                after.add(place)
-            elif place in before and fnmatch(name, part):
-                after.add(place + 1)
-        return frozenset(after)
-
-    def matches(self, places: _Places) -> bool:
-        return len(self._parts) in places
-
-    def hides(self, name: str) -> bool:
-        """As in a shell, a name that starts with a dot is found only by a pattern that spells the dot."""
-        asked_for = any(part.startswith(".") and fnmatch(name, part) for part in self._parts)
-        return name.startswith(".") and not asked_for
+def _pattern(glob: str) -> list[str]:
+    """The parts of a pattern for the end of a path. `**.txt` means `**/*.txt`, and `x/**` means `x/**/*`."""
+    if not (parts := Path(re.sub(r"(?<![^/])\*\*(?!/)", "**/*", glob or "*")).parts):
+        raise InputError(f"--glob is {glob!r}, which names no file; give a pattern such as '*.txt'")
+    return [*parts, "*"] if parts[-1] == "**" else list(parts)
 
 
-def _search(folder: Path, glob: _Glob) -> list[Path]:
+def _matches(names: Sequence[str], pattern: list[str]) -> bool:
+    """`Path.match` will not do: before Python 3.13, it takes `**` for exactly one folder."""
+    if not (pattern and names):
+        return set(pattern) <= {"**"}
+    if pattern[-1] == "**":
+        return _matches(names, pattern[:-1]) or _matches(names[:-1], pattern)
+    return fnmatch(names[-1], pattern[-1]) and _matches(names[:-1], pattern[:-1])
+
+
+def _search(folder: Path, pattern: list[str]) -> list[Path]:
+    files, above, depth = list(_walk(folder, pattern)), folder.absolute().parts, len(folder.parts)
     # A pattern may begin above the folder: `books/*.txt` finds files in the folder /x/books. With `**`, names
     # above the folder count only if nothing matches without them. Otherwise `x/**/*` would match all of
     # /x/books, and not just /x/books/x.
-    names, left_out = folder.absolute().parts, dict[Path, str]()
-    for start in dict.fromkeys([glob.after(names[-1:] if glob.any_depth else names), glob.after(names)]):
-        if found := sorted(_distinct(_walk(folder, glob, start, left_out))):
+    for start in (above[-1:] if "**" in pattern else above, above):
+        if found := [file for file in files if _matches(start + file.parts[depth:], pattern)]:
             break
-    for path, reason in sorted(left_out.items()):
-        warn(f"{path} is left out, as {reason}")
-    return found
+    for lock in (locks := set(filter(_is_word_lock, found))):
+        warn(f"{lock} is left out, as it is Word's lock file for an open document")
+    return sorted(_distinct(file for file in found if file not in locks))
 
 
-def _walk(top: Path, glob: _Glob, start: _Places, left_out: dict[Path, str]) -> Iterator[Path]:
-    """Yields the matching files below `top`, and adds to `left_out` what it cannot search, with the reason.
-
-    Links are followed last, so that a file is met under its real name first.
-    """
-    plain, linked = [(top, start)], deque[tuple[Path, _Places]]()
-    above, entered = top.resolve().parents, set()
-    while plain or linked:
-        path, places = plain.pop() if plain else linked.popleft()
+def _walk(top: Path, pattern: list[str]) -> Iterator[Path]:
+    """The files with content below `top`. Links come last, so a file is first met under its real name."""
+    pending, above, entered = deque([top]), top.resolve().parents, set()
+    dotted = [part for part in pattern if part.startswith(".")]
+    while pending:
         try:
-            status = path.stat()
-            if stat.S_ISREG(status.st_mode) and status.st_size and glob.matches(places):
-                if _is_word_lock(path):
-                    left_out[path] = "it is Word's lock file for an open document"
-                else:
-                    yield path
-            # Links can form a cycle. A folder is entered again only from a new place in the pattern, as
-            # other files may match from there.
-            if not stat.S_ISDIR(status.st_mode) or (real := path.resolve(), places) in entered:
+            if stat.S_ISREG((status := (path := pending.popleft()).stat()).st_mode) and status.st_size:
+                yield path
+            if not stat.S_ISDIR(status.st_mode):
                 continue
-            entered.add((real, places))
-            if real in above:
-                left_out[path] = f"it leads to a folder that holds {top}"
-            elif not RunPaths(path).holds_run():
+            # Links can form a cycle. A folder is entered again only by a path that fits more of the pattern.
+            fit = sum(_matches(path.parts, ["**", *pattern[:n], "**"]) for n in range(len(pattern)))
+            if (real := path.resolve()) in above:
+                warn(f"{path} is left out, as it leads to a folder that holds {top}")
+            elif (real, fit) not in entered and not RunPaths(path).holds_run():
+                entered.add((real, fit))
                 for entry in sorted(path.iterdir(), reverse=True):
-                    if not glob.hides(entry.name):
-                        pending = linked if entry.is_symlink() else plain
-                        pending.append((entry, glob.step(places, entry.name)))
+                    # As in a shell, a hidden name is found only by a pattern that spells its dot.
+                    if not entry.name.startswith(".") or any(fnmatch(entry.name, part) for part in dotted):
+                        (pending.append if entry.is_symlink() else pending.appendleft)(entry)
         except OSError as error:
             if path == top:
                 raise
-            left_out[path] = f"it cannot be read ({error.strerror})"
+            warn(f"{path} is left out, as it cannot be read ({error.strerror})")
 
 
 def _distinct(files: Iterable[Path]) -> list[Path]:
@@ -175,10 +141,10 @@ class Piece(NamedTuple):
 def read_document(path: str | PathLike[str], *, encoding: str = "utf-8", text_key: str = "text") -> str:
     """The text of one file, as `fastweights read` takes it. Raises a ValueError that names any fault.
 
-    HTML, PDF and Word files need the extra `documents`. Any other file, such as Markdown, is read as it is.
+    HTML, PDF and Word files become Markdown, with the extra `documents`. Any other file is read as it is.
 
     Args:
-        encoding: of a text file, and of HTML that declares none.
+        encoding: of a text file without a byte-order mark, and of HTML that declares none.
         text_key: the key of the texts in JSON Lines. They get a blank line between them.
 
     Example:
@@ -247,7 +213,7 @@ def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
 
 def _refuse_binary(path: Path, text: str) -> None:
     if "\0" in text:
-        raise InputError(f"{path} is binary (it holds NUL bytes); {LEAVE_OUT}, or try --encoding utf-16")
+        raise InputError(f"{path} is binary (it holds NUL bytes); {LEAVE_OUT}, or try --encoding utf-16-le")
 
 
 @dataclass(frozen=True)
@@ -285,20 +251,22 @@ class Texts:
 
     def pieces_of(self, path: Path) -> Iterator[Piece]:
         """The text of one file, with "\\n" for every line end and without byte-order marks."""
+        encoding = self.encoding
         try:
             if not self.plain and needs_conversion(path):
                 if path not in self._converted:
                     self._converted[path] = convert(path, self.encoding)
                 yield from _text_pieces(path, StringIO(self._converted[path]))
                 return
-            with path.open(encoding=self.encoding) as file:
+            with open_text(path, encoding) as file:
+                encoding = file.encoding
                 if path.suffix.lower() in _JSON_SUFFIXES:
                     yield from _json_pieces(path, file, self.text_key)
                 else:
                     yield from _text_pieces(path, file)
         except UnicodeError:
             raise InputError(
-                f"{path} is not {self.encoding.upper()} text; name its encoding with --encoding "
+                f"{path} is not {encoding.upper()} text; name its encoding with --encoding "
                 f"(such as cp1252 or utf-16), or if it is binary, {LEAVE_OUT}"
             ) from None
         except LookupError:
