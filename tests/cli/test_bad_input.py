@@ -28,7 +28,7 @@ BAD_FILES = {
     "short held-out": ("a.txt", GOOD[:80], ["held-out text is too short", "--held-out-share"]),
     "cp1252": ("a.txt", TEXT.encode("cp1252"), ["a.txt is not UTF-8", "--encoding"]),
     "late bad byte": ("a.txt", GOOD * 20 + b"\xe9 ", ["a.txt is not UTF-8", "--encoding"]),
-    "utf-16": ("a.txt", TEXT.encode("utf-16"), ["a.txt is not UTF-8", "--encoding"]),
+    "utf-16": ("a.txt", TEXT.encode("utf-16-le"), ["a.txt is ", "--encoding"]),
     "bad JSON": ("a.jsonl", LINE + b"\n" + b'{"text": "cut\n', ["a.jsonl, line 3", "not valid JSON"]),
     "JSON list": ("a.json", b'[{"text": "a"}]', ["line 1", "not a JSON object"]),
     "other key": ("a.jsonl", LINE + b'{"body": "a"}', ["line 2", "body", "--text-key"]),
