@@ -194,11 +194,11 @@ def test_a_token_inside_a_period_reads_each_matrix_once_and_copies_none(hidden, 
 @torch.no_grad()
 def test_decoded_tokens_that_wait_are_learned_all_the_same(form, padded, monkeypatch):
     monkeypatch.setattr(chunked, "_MOST_WAITING", 4)
-    layer, x, results = continuum(form=form), noise(ROWS, 28, DIM), []
+    layer, x, results = continuum(form=form), noise(ROWS, 30, DIM), []
     mask = torch.arange(3) >= torch.tensor([[0], [1], [1]]) if padded else None
     for layer.backend in ("reference", "auto"):
         state, outputs, waiting = layer(x[:, :3], None, mask)[1], [], []
-        for t in range(3, 28):
+        for t in range(3, 30):
             layer(noise(ROWS, 1, DIM), state)  # a fork, which must leave no mark
             layer.writes = t != 17
             y, state = layer(x[:, t, None], state)

@@ -43,7 +43,8 @@ class LevelState(State):
     _initial: Weights
     _previous: Tensor  # [batch, dim]: the last input, which waits for its target
     _position: Tensor  # [batch]: tokens into the cycle
-    # The tensors above do not count these tokens yet. No period ends among them.
+    # The tensors above do not count these tokens yet. A row whose period ended among them has learned
+    # them up to there, and has a rate of zero for those.
     _waiting: tuple[Waiting, ...] = ()
 
     @staticmethod

@@ -296,12 +296,13 @@ def scan(
 def can_wait(state: LevelState, period: int) -> bool:
     """Whether one more token is known to end no row's period, and there is room for it to wait."""
     if free_to_read(state._position):
-        furthest = max([position % period for position in state._position.tolist()], default=0)
+        starts = state._position.tolist()
     elif (start := noted_position(state._position)) is not None:
-        furthest = start % period
+        starts = [start]
     else:
         return False
-    return len(state._waiting) < min(period - 1 - furthest, _MOST_WAITING)
+    count = len(state._waiting) + 1
+    return count <= _MOST_WAITING and all((start + count) % period for start in starts)
 
 
 def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState]:
@@ -318,9 +319,40 @@ def learn_token(token: Waiting, state: LevelState, schedule: Schedule) -> LevelS
     if not schedule.write:
         state = state._settled()
         return replace(state, _previous=token.x[:, 0], _position=(state._position + 1) % schedule.cycle)
-    level = _Level(state._with_waiting(token)._settled(), schedule, fresh=False)
+    state = state._with_waiting(token)
+    ending = ((state._position + len(state._waiting)) % schedule.period == 0).nonzero()[:, 0]
+    if len(ending) < len(state._position) and len(state._waiting) <= _MOST_WAITING:
+        return _catch_up_in(ending, state, schedule)
+    return _catch_up(state, schedule)
+
+
+def _catch_up(state: LevelState, schedule: Schedule) -> LevelState:
+    """Learns the waiting tokens, and steps in the rows whose period the last one ends."""
+    level = _Level(state._settled(), schedule, fresh=False)
     level.close(*level.move_on(0))
     return level.state()
+
+
+def _catch_up_in(rows: Tensor, state: LevelState, schedule: Schedule) -> LevelState:
+    """The same in the rows with these indices. In a padded batch, periods end at different tokens."""
+    x, target, lr = (torch.cat(part, 1) for part in zip(*state._waiting, strict=True))
+    tokens = map(Waiting, *(part[rows].split(1, 1) for part in (x, target, lr)))
+    before = replace(state, _waiting=())._map(lambda tensor: tensor[rows])
+    after = _catch_up(replace(before, _waiting=tuple(tokens)), schedule)
+
+    def put(everyone: Weights, theirs: Weights) -> Weights:
+        return tuple(old.index_copy(0, rows, new) for old, new in zip(everyone, theirs, strict=True))
+
+    # The tokens go on waiting for the other rows. These rows will count them again, at a rate of zero.
+    rates = lr.index_fill(0, rows, 0).split(1, 1)
+    return replace(
+        state,
+        weights=put(state.weights, after.weights),
+        _pending=put(state._pending, after._pending),
+        _restart=state._restart if schedule.transfer is None else put(state._restart, after._restart),
+        _position=state._position.index_copy(0, rows, after._position - len(rates)),
+        _waiting=tuple(token._replace(lr=rate) for token, rate in zip(state._waiting, rates, strict=True)),
+    )
 
 
 def _each_row_alone(
@@ -355,7 +387,7 @@ def _each_row_alone(
 
 
 class _Level:
-    """A level on its way through one call. It never writes to a tensor that it was given."""
+    """A level on its way through one call. It replaces its tensors, and never writes to them."""
 
     def __init__(self, state: LevelState, schedule: Schedule, fresh: bool) -> None:
         self.schedule, self.initial = schedule, state._initial
@@ -422,21 +454,9 @@ class _Level:
             self.weights = _where(cycle_ends, self.restart, self.weights)
 
     def _step(self, rows: _Rows, sums: Weights) -> None:
-        matrices, retention = (self.weights, sums, self.initial), self.schedule.retention
-        if not isinstance(rows, Tensor):
-            self.weights, self.pending = take_step(*matrices, retention, None), None
-        elif torch.is_grad_enabled() or not free_to_read(rows):
-            rows = rows.view(-1, 1, 1)
-            self.weights = take_step(*matrices, retention, rows)
-            self.pending = tuple(torch.where(rows, 0, total) for total in sums)
-        else:  # In a padded batch, each row ends its periods at tokens of its own.
-            index = rows.nonzero()[:, 0]
-            weights, totals, initial = (tuple(W[index] for W in each) for each in matrices)
-            moved = take_step(weights, totals, initial, retention, None)
-            self.weights = tuple(
-                W.index_copy(0, index, new) for W, new in zip(self.weights, moved, strict=True)
-            )
-            self.pending = tuple(total.index_fill_(0, index, 0) for total in sums)  # No state holds them yet.
+        chosen = rows.view(-1, 1, 1) if isinstance(rows, Tensor) else None
+        self.weights = take_step(self.weights, sums, self.initial, self.schedule.retention, chosen)
+        self.pending = None if chosen is None else tuple(torch.where(chosen, 0, total) for total in sums)
 
 
 def _read(x: Tensor, weights: Weights) -> Tensor:
