@@ -299,7 +299,7 @@ def test_a_long_text_is_found_by_a_passage_under_its_heading(store):
 def test_each_method_has_an_async_twin(store):
     names = {name for name in vars(Tenant) if name[0] != "_"}
     twins = {name for name in names if inspect.iscoroutinefunction(getattr(Tenant, name))}
-    assert twins == {f"a{name}" for name in names - twins}
+    assert twins == {f"a{name}".replace("async", "async_") for name in names - twins}
 
     async def use(memory):
         await asyncio.gather(*(memory.aremember(f"whale w{number}", tags="t") for number in range(8)))

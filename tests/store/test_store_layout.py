@@ -44,6 +44,8 @@ def test_the_small_package_has_all_that_its_commands_need(tmp_path):
     )
     with_mcp = {*full["project"]["dependencies"], *full["project"]["optional-dependencies"]["mcp"]}
     assert set(small["project"]["dependencies"]) <= with_mcp
+    for extra, names in small["project"]["optional-dependencies"].items():
+        assert names == full["project"]["optional-dependencies"][extra]
     assert small["project"]["version"] == full["project"]["version"]
     for source, target in small["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
         (tmp_path / target).parent.mkdir(exist_ok=True)
@@ -58,7 +60,10 @@ import {module} as entry, fastweights.store.server
 assert entry.__file__.startswith({str(tmp_path.resolve())!r})
 for line in (["add", "whale", "--embedder", "model"], ["export", "a.jsonl"], ["search", "whale today"]):
     assert entry.{function}(line) == 0
+assert entry.{function}(["sync", "docs"]) == 0
 """
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/a.md").write_text("Whales sing.")
     save_embedder(tmp_path / "model")
     assert "torch" in absent and b"whale" in subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path

@@ -25,6 +25,7 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable, table_lines
 from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item, Tenant
 from fastweights.store.credentials import SecretMasked, mask_warnings
+from fastweights.store.documents import NotSynced
 from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
 from fastweights.store.items import TierName, Trust
 from fastweights.store.labels import checked_labels
@@ -113,6 +114,40 @@ def add(
     print(f"{verdict}: {printable(result.id)}" if result.id else verdict)
     for item in result.conflicts:
         print(f"May conflict with {printable(item.id)}: {printable(item.text or '')}")
+
+
+@memory_app.command()
+def sync(
+    folder: Annotated[str, Argument(help="Text, Markdown, CSV, HTML, PDF and Word files.", metavar="FOLDER")],
+    store: StoreOption = _STORE,
+    tenant: TenantOption = _TENANT,
+    glob: Annotated[str, Option(help="Which files to add, at any depth.", metavar="PATTERN")] = "*",
+    encoding: Encoding = "utf-8",
+    keep_secrets: SecretsOption = False,
+    allow_empty: Annotated[
+        bool, Option("--allow-empty", help="Let a missing or empty folder erase its passages.")
+    ] = False,
+    embedder: EmbedderOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make the passages from a folder equal to its documents. If a file fails, the status is 1."""
+    check_name("--tenant", tenant)
+    # A folder that is not there leaves no new store behind.
+    if not (allow_empty or expanded(store).exists() or expanded(folder).is_dir()):
+        raise InputError(f"{printable(folder)} is not a folder; check the path")
+    with _open(store, embedder, creates=True) as opened, _printing_warnings():
+        result = opened.tenant(tenant).sync(
+            folder, glob=glob, encoding=encoding, keep_secrets=keep_secrets, allow_empty=allow_empty
+        )
+    if as_json:
+        _print_json(asdict(result))
+    else:
+        for change in ("added", "updated", "removed"):
+            for name in getattr(result, change):
+                print(f"{change.title()}: {printable(name)}")
+        print("Files:", ", ".join(f"{len(names):,} {change}" for change, names in vars(result).items()))
+    if result.failed:
+        raise typer.Exit(1)
 
 
 @memory_app.command()
@@ -401,7 +436,7 @@ def _open(path: Path, embedder: str | None = None, creates: bool = False) -> Ite
 @contextmanager
 def _printing_warnings() -> Iterator[None]:
     with warnings.catch_warnings(record=True) as caught:
-        for category in (UnfinishedErasure, SecretMasked):
+        for category in (UnfinishedErasure, SecretMasked, NotSynced):
             warnings.simplefilter("always", category)
         yield
     for warning in caught:

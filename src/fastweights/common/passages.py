@@ -21,7 +21,7 @@ CountTokens = Callable[[str], int]
 _CHARACTERS_A_TOKEN = 16
 
 _PARAGRAPH_BREAK = regex.compile(r"\n[^\S\n]*+\n|[\f\u2029]")
-_RULE = r"""(?P<mark>[-=~^"'+*#_]|`(?=````))(?P=mark){2,}+"""
+_RULE = r"""(?P<mark>[-=~^"'+*#_.:]|`(?=````))(?P=mark){2,}+"""
 # Fenced code is matched too, so that its comments are not taken for headings.
 _HEADING = regex.compile(
     r"^(?P<hashes>#{1,6})[ \t]++(?P<title>.{1,200}+)$"

@@ -37,6 +37,10 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
 
 
+class NoFiles(InputError):
+    """A folder in which a search found nothing."""
+
+
 def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     """The files in `paths`, and the files that match `glob` at any depth in the folders in `paths`.
 
@@ -47,7 +51,7 @@ def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     for path in map(Path, paths):
         if path.is_dir():
             if not (found := _search(path, pattern)):
-                raise InputError(
+                raise NoFiles(
                     f"{path} holds no text in files that match {glob!r}; check the folder and --glob"
                 )
             files += found

@@ -4,8 +4,8 @@ Nothing here needs torch, except an embedder that is not a BERT. docs/architectu
 """
 
 from fastweights.store.interface import AgentMemory
-from fastweights.store.items import Event, Hit, Item, Remembered, Tier
+from fastweights.store.items import Event, Hit, Item, Remembered, Synced, Tier
 from fastweights.store.relevance import USUAL_THRESHOLD
 from fastweights.store.tenant import Tenant
 
-__all__ = ["USUAL_THRESHOLD", "AgentMemory", "Event", "Hit", "Item", "Remembered", "Tenant", "Tier"]
+__all__ = ["USUAL_THRESHOLD", "AgentMemory", "Event", "Hit", "Item", "Remembered", "Synced", "Tenant", "Tier"]

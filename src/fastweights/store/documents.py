@@ -11,6 +11,10 @@ PASSAGE = 240
 LONGEST_DOCUMENT = 2_000_000  # characters, of a text that passes the gate
 
 
+class NotSynced(UserWarning):
+    """About a file that `sync` left as it was."""
+
+
 def document_entries(text: str, name: str = "", keep_secrets: bool = False) -> list[dict[str, Any]]:
     """The `text` and `metadata` of an item for each passage, in order. Its `source` should be the `name`.
 
@@ -20,6 +24,6 @@ def document_entries(text: str, name: str = "", keep_secrets: bool = False) -> l
         # Before the text is cut, as the second half of a key no longer looks like one.
         text, name = masked(text), masked_keys(name)
     return [
-        {"text": passage.headed(name), "metadata": {"heading": passage.heading}}
+        {"text": passage.headed(" ".join(name.split())), "metadata": {"heading": passage.heading}}
         for passage in split(text, PASSAGE, estimate_tokens, name)
     ]

@@ -132,6 +132,29 @@ class Remembered:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Synced:
+    """What `sync` did with each file, by its path in the folder. A renamed file is removed and added.
+
+    Attributes:
+        failed: why each of these files was not read or did not fit. Its earlier passages stay.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("fleet").mkdir()
+        >>> _ = Path("fleet/boats.md").write_text("The skiff leaks.")
+        >>> with fw.AgentMemory("fleet.db") as store:
+        ...     store.tenant("ada").sync("fleet")
+        Synced(added=['boats.md'], updated=[], removed=[], unchanged=[], failed={})
+    """
+
+    added: list[str] = field(default_factory=list)
+    updated: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    unchanged: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Event:
     """A line of the audit log. It holds no text.
 

@@ -12,7 +12,7 @@ from datetime import tzinfo
 from functools import partial, wraps
 from inspect import signature
 from itertools import islice
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -20,10 +20,10 @@ import numpy as np
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import write_whole
-from fastweights.common.terminal import printable
+from fastweights.common.terminal import escaped, printable
 from fastweights.store import gate, lifecycle
 from fastweights.store.credentials import SecretMasked, masked, masked_keys
-from fastweights.store.documents import LONGEST_DOCUMENT, document_entries
+from fastweights.store.documents import LONGEST_DOCUMENT, NotSynced, document_entries
 from fastweights.store.filters import Filter
 from fastweights.store.gate import Gate, Offer
 from fastweights.store.inputs import (
@@ -47,6 +47,7 @@ from fastweights.store.items import (
     Item,
     Remembered,
     State,
+    Synced,
     TierName,
     Trust,
     check_may_change,
@@ -209,6 +210,38 @@ class Tenant:
         entries = document_entries(text, shared.get("source", ""), shared.get("keep_secrets", False))
         entries = [entry | {"metadata": entry["metadata"] | own} for entry in entries]
         return self.remember_many(entries, **{"tier": "semantic"} | shared)
+
+    def sync(
+        self,
+        folder: str | PathLike[str],
+        *,
+        glob: str = "*",
+        encoding: str = "utf-8",
+        keep_secrets: bool = False,
+        allow_empty: bool = False,
+    ) -> Synced:
+        """Makes the passages from `folder` equal to its documents, and touches no other item.
+
+        Only new passages are embedded, and those that are gone are erased as by `forget`. A file that cannot
+        be read keeps its passages, with a warning. If a call is interrupted, the next one finishes its work.
+
+        Args:
+            glob: which files to add, at any depth. A file that is synced already stays so while it exists.
+            encoding: of text files without a byte-order mark.
+            keep_secrets: stores keys and passwords. Otherwise they are masked, with a warning.
+            allow_empty: lets a missing or empty folder erase all of its passages. Otherwise it is an error.
+        """
+        from fastweights.store.folders import Sync  # Few callers need the readers of files.
+
+        self._check_trusted("sync a folder")
+        check_text("the folder's path", printable(fspath(folder)))
+        run = Sync(self._store, self._name, expanded(folder), glob, encoding, keep_secrets)
+        result = run.run(allow_empty)
+        for message in run.masks:
+            warnings.warn(message, SecretMasked, stacklevel=2)
+        for message in result.failed.values():
+            warnings.warn(escaped(message), NotSynced, stacklevel=2)
+        return result
 
     def update(
         self,
@@ -490,6 +523,7 @@ class Tenant:
     aremember_many = _in_thread(remember_many)
     aremember_messages = _in_thread(remember_messages)
     aremember_document = _in_thread(remember_document)
+    async_ = _in_thread(sync)  # `async` is a keyword.
     aupdate = _in_thread(update)
     aget = _in_thread(get)
     arecall = _in_thread(recall)
