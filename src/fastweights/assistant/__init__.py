@@ -1,0 +1,1 @@
+"""Answering from an agent's memory, with any language model."""
