@@ -28,7 +28,7 @@ def test_the_size_of_the_job_alone_decides(command, is_large, tmp_path, monkeypa
     make_model(vocab_size=257, num_hidden_layers=1, chunk_size=64).save_pretrained("model")
     byte_tokenizer().save_pretrained("model")
     Path("a.txt").write_text(TEXT[:100], "utf-8")
-    monkeypatch.delenv(workload.VARIABLE)
+    monkeypatch.setattr(workload, "_CHOICE", "auto")
     monkeypatch.setattr(
         loading, "_sees_ahead", lambda model: False
     )  # It runs before the job's size is known.

@@ -44,6 +44,33 @@ def make_flags(flagged):
     return (torch.rand(shape) < 0.75, torch.rand(shape) < 0.1) if flagged else ()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("flagged", [False, True])
+@pytest.mark.parametrize(("dim", "hidden", "periods"), [(8, 6, (1, 4, 15)), (32, 40, (16, 64, 100))])
+def test_the_cpu_kernel_equals_the_reference(dim, hidden, periods, flagged, gated, monkeypatch):
+    layer, time = perturb(ContinuumMemory(dim, hidden, periods)).double(), 230
+    x, target, strength = inputs = noise(2, time, dim), noise(2, time, dim), torch.rand(2, time).double()
+    strength[0, 60:135] = 0  # whole periods that teach nothing
+    flags = (torch.rand(2, time) < 0.85, torch.rand(2, time) < 0.01) if flagged else (None, None)
+    leaves = [*(each.requires_grad_() for each in inputs), *layer.parameters()]
+
+    def results(backend):
+        layer.backend, state, found = backend, None, []
+        for part in (slice(0, 7), slice(7, 200), slice(200, None)):
+            theirs = [None if each is None else each[:, part] for each in flags]
+            given = dict(target=target[:, part], strength=strength[:, part] if gated else None)
+            y, state = layer(x[:, part], state, *theirs, **given)
+            found += [y, *state_tensors(state)]
+        generator = torch.Generator().manual_seed(1)
+        loss = sum((t * torch.randn(t.shape, generator=generator)).sum() for t in found)
+        return found, torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    expected = results("reference")
+    monkeypatch.delattr(chunked, "learn")
+    close(results("auto"), expected)
+
+
 def hide_values(monkeypatch):
     """As on a GPU, or under the compiler, where Python does not look at a position."""
     for module in (chunked, layout):
@@ -77,9 +104,8 @@ def test_every_path_equals_the_reference(form, flagged, hidden, monkeypatch):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("flagged", [False, True])
-def test_rows_taken_one_at_a_time_equal_the_reference(form, flagged, monkeypatch):
+def test_products_taken_a_row_at_a_time_equal_the_reference(form, flagged, monkeypatch):
     """As where oneDNN multiplies. Stretches of zero strength make some rows skip a step."""
-    monkeypatch.setattr(chunked, "suits_onednn", lambda *_: True)
     monkeypatch.setattr(matrices, "suits_onednn", lambda *_: True)
     monkeypatch.setattr(matrices, "_onednn_product", torch.mm)
     layer, x, results = continuum(form=form), noise(ROWS, 30, DIM).requires_grad_(), []

@@ -18,7 +18,7 @@ from fastweights.ops.rules import DELTA
 
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
-    monkeypatch.delenv(workload.VARIABLE)
+    monkeypatch.setattr(workload, "_CHOICE", "auto")
     monkeypatch.setattr(workload, "_lost", 0.0)
 
 
@@ -63,11 +63,11 @@ def test_the_next_call_takes_the_kernels_that_the_last_one_earned(monkeypatch):
 
 def test_the_variable_and_the_backend_overrule_the_work(monkeypatch):
     assert chosen(2, "cpu") == "cpu" and chosen(2) == "chunked"
-    monkeypatch.setenv(workload.VARIABLE, "always")
+    monkeypatch.setattr(workload, "_CHOICE", "always")
     assert chosen(2) == "cpu"
-    monkeypatch.setenv(workload.VARIABLE, "never")
+    monkeypatch.setattr(workload, "_CHOICE", "never")
     assert chosen(1_000_000) == "chunked"
-    monkeypatch.setenv(workload.VARIABLE, "yes")
+    monkeypatch.setattr(workload, "_CHOICE", "yes")
     with pytest.raises(ValueError, match="FASTWEIGHTS_CPU_KERNELS must be one of auto, always, never"):
         chosen(2)
 
@@ -109,4 +109,4 @@ for changes in ({"variant": "mac"}, {"error_memory_size": 64}, {"model": "hope"}
     model.generate(ids, max_new_tokens=20)
 assert "numba" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ)
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {workload.VARIABLE: ""})

@@ -115,7 +115,7 @@ def test_a_forgotten_text_leaves_nothing_in_the_window_or_the_heads(tmp_path, or
 
 
 def test_a_read_replays_in_a_process_that_has_taken_the_kernels_since(tmp_path, monkeypatch):
-    monkeypatch.delenv(workload.VARIABLE)
+    monkeypatch.setattr(workload, "_CHOICE", "auto")
     monkeypatch.setattr(workload, "_lost", 0.0)
     with open_slots(tmp_path, converted()) as reader:
         reader.read(STORY)

@@ -23,6 +23,7 @@ from fastweights.layers.base import (
 from fastweights.layers.decoding.continuum import read_levels
 from fastweights.layers.functional import normed, project
 from fastweights.layers.norm import EPSILON, RMSNorm, normalize
+from fastweights.ops import fusing
 from fastweights.ops.chunked import continuum as chunked
 from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
 from fastweights.ops.layout import checked_flags, zero_padding
@@ -36,6 +37,8 @@ _MAX_RETENTION = 0.999
 _RATE = 4.0
 # The projection that makes the levels' targets starts as this multiple of the identity.
 _TARGET = 0.5
+# With a matrix this large, PyTorch uses all threads well enough to beat a kernel that leaves one idle.
+_LARGE_MATRIX = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +187,8 @@ class ContinuumMemory(FastWeightLayer):
                     y, level = chunked.read_and_wait(Waiting(key, value, lr), level)
                 else:
                     schedule = mlp.schedule(self.retention_bias, gated=strength is not None)
-                    y, level = scan(key, value, lr, level, schedule, mask, reset)
+                    run = fusing.kernels("level").scan if self._fits_kernel(key, level, schedule) else scan
+                    y, level = run(key, value, lr, level, schedule, mask, reset)
             y = _cast(y if shares is None else y * shares[i], x.dtype)
             total = y if total is None else total + y
             states.append(level)
@@ -200,6 +204,15 @@ class ContinuumMemory(FastWeightLayer):
             for mlp, level, token in zip(self._mlps(), state.levels, tokens, strict=True)
         ]
         return ContinuumState(tuple(levels), self._description)
+
+    def _fits_kernel(self, x: Tensor, level: LevelState, schedule: Schedule) -> bool:
+        if not x.is_cpu or x.shape[1] == 1 or not schedule.write or schedule.transfer is not None:
+            return False
+        up = level.weights[0]
+        # The kernel gives each row one thread.
+        return fusing.may_fuse(self.backend, x, up, schedule.retention) and (
+            len(x) * max(1, _LARGE_MATRIX // up[0].numel()) >= torch.get_num_threads()
+        )
 
     def _decodes(self, x: Tensor) -> bool:
         """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""

@@ -17,6 +17,7 @@ import torch
 from fastweights.common.checks import check_choice
 
 VARIABLE = "FASTWEIGHTS_CPU_KERNELS"
+_CHOICE = os.environ.get(VARIABLE) or "auto"  # read once, as a decoded token asks forty times
 _ALLOWANCE = 1e9
 # A job that is known in advance cannot grow, so it may lose more before it risks a wait for the compiler.
 _ALLOWANCE_IF_PLANNED = 4e9
@@ -65,9 +66,10 @@ def _is_large() -> bool | None:
     """None is not yet."""
     if torch.compiler.is_compiling():
         return True
-    if (choice := os.environ.get(VARIABLE) or "auto") != "auto":
-        check_choice(VARIABLE, choice, ("auto", "always", "never"))
-        return choice == "always"
+    if _CHOICE != "auto":
+        if _CHOICE != "always":
+            check_choice(VARIABLE, _CHOICE, ("auto", "always", "never"))
+        return _CHOICE == "always"
     if (large := _planned_as_large.get()) is not None:
         return large
     allowance = _ALLOWANCE_IN_A_CALL if _in_a_call.get() else _ALLOWANCE

@@ -16,7 +16,6 @@ weights.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from torch import Tensor
 
 from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart, was_taught
 from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
-from fastweights.ops.matrices import plus_product, product, suits_onednn
+from fastweights.ops.matrices import plus_product, product
 from fastweights.ops.state import Weights, where_rows
 
 _ABSENT = None, None  # in place of the two matrices
@@ -280,8 +279,6 @@ def scan(
     `fresh` says that `state` has read nothing, which off the CPU cannot be seen without waiting for it.
     """
     state, whole = state._settled(), Period(x, target, lr)
-    if len(x) > 1 and schedule.write and suits_onednn(x[:, : schedule.period], state.weights[0]):
-        return _each_row_alone(whole, state, schedule, mask, reset, fresh)
     level = _Level(state, schedule, fresh)
     start = 0 if fresh else _shared_position(level.position)
     if mask is None and reset is None and start is not None:
@@ -353,37 +350,6 @@ def _catch_up_in(rows: Tensor, state: LevelState, schedule: Schedule) -> LevelSt
         _position=state._position.index_copy(0, rows, after._position - len(rates)),
         _waiting=tuple(token._replace(lr=rate) for token, rate in zip(state._waiting, rates, strict=True)),
     )
-
-
-def _each_row_alone(
-    whole: Period,
-    state: LevelState,
-    schedule: Schedule,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    fresh: bool,
-) -> tuple[Tensor, LevelState]:
-    """`scan`, where products take one row at a time in any case. Its matrices then stay in the cache."""
-    split, outputs, ends = cache(lambda tensor: tensor.split(1)), [], []
-    for row in range(len(whole.x)):
-        x, target, lr = (split(each)[row] for each in whole[:3])
-        real = None if mask is None or mask[row].all() else mask[row, None]
-        starts = None if reset is None or not reset[row].any() else reset[row, None]
-        start = state._map(lambda tensor, row=row: split(tensor)[row])  # type: ignore[misc]
-        y, end = scan(x, target, lr, start, schedule, real, starts, fresh=fresh)
-        outputs.append(y)
-        ends.append(end)
-
-    def joined(field: str) -> Weights:
-        return tuple(map(torch.cat, zip(*(getattr(end, field) for end in ends), strict=True)))
-
-    restart = state._restart if schedule.transfer is None else joined("_restart")
-    previous, position = (
-        torch.cat([end._previous for end in ends]),
-        torch.cat([end._position for end in ends]),
-    )
-    after = LevelState(joined("weights"), joined("_pending"), restart, state._initial, previous, position)
-    return torch.cat(outputs), after
 
 
 class _Level:

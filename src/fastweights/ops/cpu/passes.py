@@ -1,6 +1,6 @@
 """One call's forward and backward passes: from tensors to the kernels' arrays, and back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from threading import get_ident
 from typing import Any
@@ -154,9 +154,9 @@ def options_of(update: Update, depth: int, less_anchor: bool = False) -> Options
     )
 
 
-def layers_of(state: Start, as_array: Callable[[Tensor], Array] = array) -> tuple[Layer, Layer]:
+def layers_of(state: Start) -> tuple[Layer, Layer]:
     """The lower and the upper layer of a state, or of its gradients. At depth 1, the lower one is empty."""
-    *lower, upper = [Layer(*map(as_array, matrices)) for matrices in zip(*state, strict=True)]
+    *lower, upper = [Layer(*map(array, matrices)) for matrices in zip(*state, strict=True)]
     if lower:
         return lower[0], upper
     empty = np.empty((*upper.W.shape[:2], 0, 0), upper.W.dtype)
