@@ -1,4 +1,4 @@
-"""`fastweights serve`, through the official client and through raw HTTP, on 127.0.0.1."""
+"""`fastweights serve --memory`, through the official client and through raw HTTP, on 127.0.0.1."""
 
 import http.client
 import json
@@ -26,6 +26,7 @@ from fastweights.serve import app
 from fastweights.serve.access import listen
 from fastweights.serve.following import FollowingReader
 from fastweights.serve.queueing import RequestQueue
+from fastweights.serve.reading import Reading
 from fastweights.serve.server import Server
 
 TEXTS = {"ferry.txt": "The ferry leaves at noon.", "vault.txt": "The vault code is 7291."}
@@ -116,9 +117,9 @@ def running(folder, key=None, queue=4):
         return real_chat(reader, messages, on_text=watched, **options)
 
     with ExitStack() as stack:
-        listening = stack.enter_context(listen("127.0.0.1", 0, key))
+        listening = stack.enter_context(listen("127.0.0.1", 0, bool(key)))
         reader = stack.enter_context(closing(FollowingReader(open_memory(folder, read_only=True))))
-        server = Server(RequestQueue(reader, queue), "tiny", key)
+        server = Server(Reading(RequestQueue(reader, queue), "tiny"), {key: "default"} if key else {})
         served = Running(listening.getsockname()[1], server, key)
         stack.enter_context(served.client)
         # Only this server's readers are watched.
@@ -151,7 +152,7 @@ def shared(folder):
 
 @pytest.fixture
 def served(shared):
-    until(lambda: not shared.server.queue.admitted)
+    until(lambda: not shared.server.backend.queue.admitted)
     shared.calls.clear()
     return shared
 
@@ -227,6 +228,21 @@ def test_defaults_that_ask_for_nothing_are_accepted(served):
     assert served.ask(**defaults).choices == served.ask().choices
 
 
+def test_an_agents_request_is_answered_in_words(served):
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    used = [
+        {"role": "assistant", "content": None, "tool_calls": [call], "name": "guide"},
+        {"role": "tool", "tool_call_id": "1", "content": "11:00"},
+    ]
+    said = {"role": "assistant", "content": "Eleven."}
+    asked = {"role": "user", "content": [{"type": "text", "text": FERRY, "id": "a"}], "name": "ada"}
+    for ending in ([], used):
+        messages = [*user("Time?"), *used, said | {"reasoning_content": "Hm."}, asked, *ending]
+        assert served.ask(messages, tools=tools, metadata={"step": 1}).choices[0].message.content
+        assert served.calls[-1][0] == [*user("Time?"), said, *user(FERRY)]
+
+
 def test_the_models_routes(served):
     assert [each.id for each in served.client.models.list()] == ["tiny"]
     assert served.client.models.retrieve("tiny").object == "model"
@@ -245,7 +261,10 @@ def test_the_models_routes(served):
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"},
+            "tool_choice",
+        ),
         ({"response_format": {"type": "json_object"}}, "response_format.type"),
         ({"store": True}, "store"),
         ({"name": "default"}, "name"),  # It would open a saved chat.
@@ -255,8 +274,9 @@ def test_the_models_routes(served):
         ({"max_completion_tokens": 5}, "max_tokens"),
         ({"stop": [""]}, "stop[0]"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
-        ({"messages": user(None)}, "messages[0].content"),
+        ({"messages": [{"role": "robot", "content": "1"}]}, "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": "1"}]}, None),
+        ({"messages": user(None)}, None),
         ({"messages": user([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0].type"),
         ({"messages": [{"role": "assistant", "content": "A"}], "stream": True}, None),
     ],
@@ -322,7 +342,7 @@ def test_a_key(folder):
 def test_oversized_requests_are_refused_while_the_model_is_busy(served, monkeypatch):
     with served.pausing(), served.ask(stream=True):
         # Neither body is ever finished.
-        chunk = b"%x\r\n" % (app.MAX_BODY_BYTES + 1) + b" " * (app.MAX_BODY_BYTES + 1)
+        chunk = b"%x\r\n" % (Reading.largest_body + 1) + b" " * (Reading.largest_body + 1)
         for body, headers in (
             (b"", {"Content-Length": "5000000000"}),
             (chunk, {"Transfer-Encoding": "chunked"}),
@@ -366,7 +386,7 @@ def test_a_client_that_leaves_stops_its_answer(served, stream):
         with served.connect() as connection:
             served.send(connection, {"stream": stream, "max_tokens": 12})
             assert served.paused.wait(30)
-        until(lambda: not served.server.queue.admitted)
+        until(lambda: not served.server.backend.queue.admitted)
     served.ask()
     abandoned, whole = (pieces for *_, pieces in served.calls)
     assert len(abandoned) == 1 < len(whole)
@@ -376,11 +396,11 @@ def test_the_queue_is_bounded_and_those_who_leave_free_their_places(served):
     with served.pausing(), served.ask(stream=True), ExitStack() as waiting:
         for _ in range(4):
             served.send(waiting.enter_context(served.connect()))
-        until(lambda: served.server.queue.admitted == 5)
+        until(lambda: served.server.backend.queue.admitted == 5)
         with pytest.raises(openai.RateLimitError):
             served.ask()
         waiting.close()
-        until(lambda: served.server.queue.admitted == 1)
+        until(lambda: served.server.backend.queue.admitted == 1)
     assert served.ask().sources and len(served.calls) == 2
 
 
@@ -444,7 +464,7 @@ def test_another_address_needs_a_key(host, refused, monkeypatch):
 
 def test_a_key_allows_another_address(monkeypatch):
     monkeypatch.setattr(socket, "create_server", lambda address, family: (address, family))
-    assert listen("::", 80, "s3cret") == (("::", 80), socket.AF_INET6)
+    assert listen("::", 80, has_keys=True) == (("::", 80), socket.AF_INET6)
 
 
 def test_mistakes_at_the_start(served, refused, monkeypatch):
@@ -479,7 +499,7 @@ def test_the_command_serves_the_manuals_example_until_ctrl_c(tmp_path, pytestcon
         try:
             port = re.search(r"127\.0\.0\.1:(\d+)/v1", process.stdout.readline())[1]
             manual = (pytestconfig.rootpath / "docs/serve.md").read_text("utf-8")
-            example = re.search(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)[1].replace(
+            example = re.findall(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)[-1].replace(
                 "8000", port
             )
             with pytest.raises(openai.AuthenticationError):
@@ -501,8 +521,8 @@ def test_stopping_ends_the_answers_under_way(folder):
         with served.pausing():
             stream = served.ask(stream=True)
             served.send(waiting)
-            until(lambda: served.server.queue.admitted == 2)
-            served.server.queue.stop()
+            until(lambda: served.server.backend.queue.admitted == 2)
+            served.server.backend.queue.stop()
         with pytest.raises(openai.APIError, match="stopping"):
             list(stream)
         assert waiting.getresponse().status == 503 and len(served.calls) == 1

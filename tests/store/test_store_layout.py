@@ -61,6 +61,9 @@ assert entry.__file__.startswith({str(tmp_path.resolve())!r})
 for line in (["add", "whale", "--embedder", "model"], ["export", "a.jsonl"], ["search", "whale today"]):
     assert entry.{function}(line) == 0
 assert entry.{function}(["sync", "docs"]) == 0
+import fastweights.serve.server
+fastweights.serve.server.Server.run = lambda *_: None
+assert entry.serve_main(["--base-url", "http://127.0.0.1:1/v1", "--port", "0"]) == 0
 """
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("Whales sing.")

@@ -17,16 +17,26 @@ def main(arguments: list[str] | None = None) -> int:
     # An MCP host waits for `memory serve`, which needs none of the other commands' imports.
     if arguments[:1] == ["memory"] and arguments[1:]:
         return memory_main(arguments[1:], "fastweights memory")
+    if arguments[:1] == ["serve"]:
+        return serve_main(arguments[1:], "fastweights serve")
     from fastweights.cli.app import app
 
     return _run(app, "fastweights", arguments)
 
 
 def memory_main(arguments: list[str] | None = None, name: str = "fastweights-memory") -> int:
-    """`fastweights memory` alone, which is all that the package fastweights-memory has."""
+    """`fastweights memory` alone, for the package fastweights-memory."""
     from fastweights.cli.memory import memory_app
 
     return _run(memory_app, name, _as_whole_process() if arguments is None else arguments)
+
+
+def serve_main(arguments: list[str] | None = None, name: str = "fastweights-serve") -> int:
+    """`fastweights serve` alone, for the same package."""
+    from fastweights.cli.serve import serve
+
+    (app := typer.Typer(add_completion=False, pretty_exceptions_enable=False)).command()(serve)
+    return _run(app, name, _as_whole_process() if arguments is None else arguments)
 
 
 def _as_whole_process() -> list[str]:

@@ -1,11 +1,23 @@
 """A memory behind OpenAI's chat API, for `fastweights serve`. Nothing here is public.
 
-protocol    the requests that are accepted, and the shapes of answers and errors
+errors      refusals, in OpenAI's shape
+keys        the clients' keys, and the tenant of each
 access      where the server listens, and whom it answers
-following   a reader that keeps up with its folder
-queueing    the queue of requests, and the one thread that runs the model
-app         the routes, on Starlette
+app         the routes, on Starlette. They lead to one of two backends.
 server      running them, on Uvicorn
 
-`protocol` and `access` import neither torch nor the web framework, so a bad option is refused at once.
+A store, in front of a model that another server runs. None of this imports torch.
+
+proxy       the backend: recall, ask the upstream, remember
+upstream    the calls to that server, and what a client may see of its replies
+turns       what is new in a request, and storing that once
+
+A reader's folder, with its own model.
+
+reading     the backend
+protocol    the requests that it accepts, and the shapes of its answers
+following   a reader that keeps up with its folder
+queueing    the queue of requests, and the one thread that runs the model
+
+`errors`, `keys` and `access` import neither torch nor the web framework, so a bad option is refused at once.
 """

@@ -1,70 +1,82 @@
-"""The routes. Every refusal has OpenAI's shape, so that its clients raise their usual errors."""
+"""The routes, and all that the two backends have in common: keys, CORS, limits, and clients that leave."""
 
 import asyncio
 import json
-import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Protocol
 
+import anyio
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fastweights.common.errors import InputError, Unavailable, first_line
-from fastweights.common.terminal import warn
-from fastweights.reader import Answer
-from fastweights.serve.access import check_access
-from fastweights.serve.protocol import ApiError, ChatRequest, Completion, Json
-from fastweights.serve.queueing import RequestQueue
+from fastweights.serve.access import admitted
+from fastweights.serve.errors import ApiError, Json, as_api_error
+from fastweights.serve.keys import Keys
 
-MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _CLIENT_LEFT = 499  # Nobody receives it.
 
+# It is left once its response has been sent, and cancelled as soon as the client has gone.
+Answering = AbstractAsyncContextManager[Response]
 
-def make_app(queue: RequestQueue, name: str, key: str | None) -> Starlette:
-    """Serves `queue` as the model `name`."""
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "fastweights"}
 
-    def check_name(asked: str | None) -> None:
-        if asked not in (None, name):
-            raise ApiError(404, "model_not_found", f"there is no model {asked!r:.80}; use {name!r}", "model")
+class Backend(Protocol):
+    """What answers. `largest_body` is in bytes."""
 
-    async def models(request: Request) -> Response:
-        return _json({"object": "list", "data": [card]})
+    largest_body: int
 
-    async def model(request: Request) -> Response:
-        check_name(request.path_params["name"])
-        return _json(card)
+    def models(self, name: str | None) -> Answering:
+        """One model's card, or the list."""
 
-    async def completions(request: Request) -> Response:
+    def complete(self, body: bytes, headers: Mapping[str, str], tenant: str) -> Answering: ...
+
+    def stop(self) -> None:
+        """The server is stopping, and clients are still connected."""
+
+    async def close(self) -> None:
+        """The last client has gone."""
+
+
+def make_app(backend: Backend, keys: Keys) -> Starlette:
+    async def models(request: Request) -> ASGIApp:
+        return _while_connected(backend.models(request.path_params.get("name")))
+
+    async def completions(request: Request) -> ASGIApp:
         try:
-            chat = ChatRequest.parse(await _body(request))
-            check_name(chat.model)
-            return await _complete(request, chat, queue, Completion(name, chat.stream_options.include_usage))
+            body = await _body(request, backend.largest_body)
         except ClientDisconnect:
             return Response(status_code=_CLIENT_LEFT)
-        except Exception as error:
-            return _refusal(_as_api_error(error))
+        return _while_connected(backend.complete(body, request.headers, request.scope["tenant"]))
 
     routes = [
         Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
+        Route("/v1/models/{name:path}", models),
         Route("/v1/chat/completions", completions, methods=["POST"]),
     ]
+    middleware = [Middleware(_guarded, keys)]
+    if keys:
+        # A browser first asks, without the key, whether it may send it. No cookie counts here, so a page
+        # from any origin can do only what its key allows.
+        allowed = dict(allow_origins=["*"], allow_methods=["GET", "POST"], allow_headers=["*"])
+        cors = Middleware(CORSMiddleware, **allowed, expose_headers=["*"], allow_private_network=True)  # type: ignore[arg-type]
+        middleware.insert(0, cors)
     handlers = dict.fromkeys((ApiError, HTTPException), _handle)
-    return Starlette(routes=routes, middleware=[Middleware(_guarded, key)], exception_handlers=handlers)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-def _guarded(app: ASGIApp, key: str | None) -> ASGIApp:
+def _guarded(app: ASGIApp, keys: Keys) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            check_access(Headers(scope=scope), key)
+            scope["tenant"] = admitted(Headers(scope=scope), keys)
         except ApiError as error:
             await _refusal(error)(scope, receive, send)
         else:
@@ -73,12 +85,12 @@ def _guarded(app: ASGIApp, key: str | None) -> ASGIApp:
     return guard
 
 
-async def _body(request: Request) -> bytes:
+async def _body(request: Request, largest: int) -> bytes:
     """Starlette's own limit on a body refuses in plain text, so this one is ours."""
 
     def check_size(size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise ApiError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES:,} bytes; send less")
+        if size > largest:
+            raise ApiError(413, "request_too_large", f"the body is over {largest:,} bytes; send less")
 
     check_size(int(request.headers.get("content-length", 0)))
     # A form on a web page cannot send this type.
@@ -97,68 +109,41 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _complete(request: Request, chat: ChatRequest, queue: RequestQueue, shapes: Completion) -> Response:
-    pieces = asyncio.Queue[str | None]()  # None follows the last.
-    answering = asyncio.create_task(queue.answer(chat, pieces.put_nowait))
-    # The body has been read, so the next message can only say that the client has left.
-    leaving = asyncio.ensure_future(request.receive())
-    leaving.add_done_callback(lambda _: answering.cancel())
-    answering.add_done_callback(lambda _: leaving.cancel())
-    answering.add_done_callback(lambda _: pieces.put_nowait(None))
+def _while_connected(answering: Answering) -> ASGIApp:
+    """Starlette alone would not notice a client that leaves while the model is silent."""
 
-    # A stream starts with its first piece, so that an error before that still gets its own status.
-    if (first := await pieces.get()) is None:
-        if answering.cancelled():
-            raise ClientDisconnect
-        answer = answering.result()
-        if not chat.stream:
-            return _json(shapes.whole(answer))
-    events = _events(first, pieces, answering, shapes)
-    return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            tasks.cancel_scope.cancel()
 
+        async with anyio.create_task_group() as tasks, AsyncExitStack() as stack:
+            tasks.start_soon(watch)
+            stack.callback(tasks.cancel_scope.cancel)
+            try:
+                response = await stack.enter_async_context(answering)
+            except Exception as error:
+                response = _refusal(as_api_error(error))
+            if isinstance(response, StreamingResponse):
+                await response.stream_response(send)
+            else:
+                await response(scope, receive, send)
 
-async def _events(
-    piece: str | None, later: asyncio.Queue[str | None], answering: asyncio.Task[Answer], shapes: Completion
-) -> AsyncIterator[str]:
-    def event(content: Json) -> str:
-        return f"data: {json.dumps(content)}\n\n"
-
-    yield event(shapes.chunk(role="assistant", content=""))
-    while piece is not None:
-        yield event(shapes.chunk(content=piece))
-        piece = await later.get()
-    if answering.cancelled():
-        return
-    if error := answering.exception():
-        yield event(_as_api_error(error).body())
-    else:
-        yield "".join(map(event, shapes.last_chunks(answering.result()))) + "data: [DONE]\n\n"
-
-
-def _as_api_error(error: BaseException) -> ApiError:
-    """What is not the client's fault is printed, and the client learns none of the server's paths."""
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, InputError):
-        return ApiError(400, "invalid_request", str(error))
-    if isinstance(error, Unavailable):
-        warn(str(error))
-        return ApiError(503, "memory_unavailable", "the memory cannot be read; see the server's output")
-    warn(f"an answer failed with {type(error).__name__}: {first_line(error)}")
-    return ApiError(500, "internal_error", "the answer failed; see the server's output")
+    return respond
 
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}; the routes are POST /v1/chat/completions and GET /v1/models"
         return _refusal(ApiError(error.status_code, "unknown_route", message), error.headers)
-    return _refusal(_as_api_error(error))
+    return _refusal(as_api_error(error))
 
 
 def _refusal(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
-    return _json(error.body(), error.status, headers or _ERROR_HEADERS.get(error.status))
+    return json_response(error.body(), error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # Starlette's `JSONResponse` fails on a source whose file's name is not UTF-8.
     return Response(json.dumps(content), status, headers, "application/json")

@@ -15,7 +15,7 @@ from fastweights.common.terminal import escaped
 from fastweights.layers.base import has_writes
 from fastweights.reader import Answer, Reader
 from fastweights.reader.folder import MemoryFolder
-from fastweights.serve.protocol import ApiError
+from fastweights.serve.errors import ApiError
 
 Messages = list[dict[str, str]]
 

@@ -1,7 +1,7 @@
 """OpenAI's chat completions, as far as a reader can honour them.
 
 A field that would change the answer is honoured or refused. So `ChatRequest` lists each one that it accepts,
-some only with the value that asks for nothing.
+some only with the value that asks for nothing. Tools may be offered, as a model is free to call none.
 """
 
 import json
@@ -13,23 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from fastweights.serve.errors import ApiError, Json
+
 if TYPE_CHECKING:
     from fastweights.reader import Answer
-
-Json = dict[str, Any]
-
-
-class ApiError(Exception):
-    """A refusal, with its HTTP status. `code` is for programs, and `param` names the field at fault."""
-
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-
-    def body(self) -> Json:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 class _Object(BaseModel):
@@ -48,14 +35,16 @@ class _Object(BaseModel):
         }
 
 
-class _TextPart(_Object):
+class _TextPart(_Object, extra="ignore"):
     type: Literal["text"]
     text: str
 
 
-class _Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[_TextPart]
+class _Message(_Object, extra="ignore"):
+    """Its other fields, such as `name` and `tool_calls`, tell of the past and ask for nothing."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: list[_TextPart] = []
 
     @field_validator("content", mode="before")
     @classmethod
@@ -98,6 +87,8 @@ class ChatRequest(_Object):
     store: Literal[False] = False
     response_format: _ResponseFormat | None = None
     modalities: list[Literal["text"]] = []
+    tools: list[Json] = []
+    functions: list[Json] = []
     tool_choice: Literal["none", "auto"] = "none"
     function_call: Literal["none", "auto"] = "none"
     parallel_tool_calls: bool = False
@@ -108,7 +99,7 @@ class ChatRequest(_Object):
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
-    metadata: dict[str, str] = {}
+    metadata: Json = {}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -125,7 +116,13 @@ class ChatRequest(_Object):
             raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8 ({error})") from None
 
     def chat(self) -> list[dict[str, str]]:
-        return [message.for_reader() for message in self.messages]
+        """A reader has no tools, so their calls and their output are left out."""
+        chat = [message.for_reader() for message in self.messages]
+        if chat[-1]["role"] in ("tool", "function"):  # The question that led to the call is still open.
+            while len(chat) > 1 and chat[-1]["role"] != "user":
+                chat.pop()
+        spoken = [each for each in chat[:-1] if each["content"] and each["role"] not in ("tool", "function")]
+        return [*spoken, chat[-1]]
 
     def options(self) -> Json:
         """The keywords for `Reader.chat`. What the client left out keeps the reader's default."""

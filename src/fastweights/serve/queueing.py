@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 from fastweights.reader import Answer
+from fastweights.serve.errors import ApiError
 from fastweights.serve.following import FollowingReader
-from fastweights.serve.protocol import ApiError, ChatRequest
+from fastweights.serve.protocol import ChatRequest
 
 
 class RequestQueue:
