@@ -27,7 +27,7 @@ from fastweights.ops.cpu.caching import KernelCache
 from fastweights.ops.cpu.vectors import OPTIONS, Array, intrinsic
 
 # Waking the other threads, which must each take Python's lock, costs about this many multiplications.
-_WORK_FOR_A_THREAD = 4_000_000
+_WORK_FOR_A_THREAD = 20_000_000
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH_SUBNORMALS = 0x8040  # in x86's MXCSR register: results, and operands
 _NO_FLAGS = np.zeros((0, 0), bool)
