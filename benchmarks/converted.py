@@ -193,15 +193,14 @@ class Study:
             output = model(ids[None], logits_to_keep=1)
             times.append(time.perf_counter())
             size = report.cache_bytes(output.cache)
-            for _ in range(32 if len(ids) <= 8 * K else 3):
+            for _ in range(32):
                 output = model(output.logits.argmax(-1), cache=output.cache)
                 times.append(time.perf_counter())
             prompt, *tokens = torch.tensor(times, dtype=torch.float64).diff().tolist()
             return [prompt, 1000 * statistics.median(tokens), size / 1e6]
 
-        ids, rows = next(iter(self.starts("novels", 32 * K).values())), []
-        for count in (K // 2, 8 * K, 32 * K):
-            chosen = (FULL, MEMORY, BOTH) if count <= 8 * K else (FULL, MEMORY)
+        ids, rows, chosen = next(iter(self.starts("novels", 8 * K).values())), [], (FULL, MEMORY, BOTH)
+        for count in (K // 2, 8 * K):
             each = {v: self.kept(f"speed {count} {v}", partial(timed, v, ids[:count])) for v in chosen}
             for variant, own in each.items():
                 cells = (f"{x:.2f} ({base / x:.2f}×)" for x, base in zip(own, each[FULL], strict=True))
