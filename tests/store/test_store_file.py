@@ -453,3 +453,11 @@ def test_a_file_that_is_not_a_store_of_ours_is_refused_and_left_alone(tmp_path, 
     with pytest.raises(ValueError, match=phrase):
         fw.AgentMemory(path)
     assert file_bytes(path) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_an_import_is_read_by_its_byte_order_mark(tmp_path, encoding):
+    (file := tmp_path / "notes.jsonl").write_text('{"text": "Åse has a boat."}\r\n', encoding, newline="")
+    with fw.AgentMemory(tmp_path / "memory.db", embedder=bag_of_words) as store:
+        store.tenant("a").import_file(file)
+        assert texts(store.tenant("a").items()) == ["Åse has a boat."]

@@ -36,6 +36,7 @@ from pydantic_core.core_schema import custom_error_schema
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses the one in `typing`.
 
 from fastweights.common.errors import InputError
+from fastweights.common.files import open_text
 from fastweights.common.terminal import printable
 from fastweights.store.credentials import mask_warnings, masked, masked_keys
 from fastweights.store.gate import GateState
@@ -301,7 +302,7 @@ def read_export(path: Path, encoding: str, now: float, zone: tzinfo | None) -> E
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. An overlong one is refused before it is read whole."""
     try:
-        with path.open(encoding=encoding) as file:
+        with open_text(path, encoding) as file:
             for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), 1):
                 if len(line) > _LONGEST_LINE:
                     raise InputError(
@@ -313,7 +314,7 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     except (UnicodeError, LookupError):
         raise InputError(
             f"{printable(str(path))} is not {printable(encoding)} text; "
-            "name its encoding, such as cp1252 or utf-16"
+            "name its encoding, such as cp1252"
         ) from None
 
 
