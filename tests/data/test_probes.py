@@ -1,5 +1,6 @@
 """Each probe is solved here by a plain loop that reads only the ids, and never looks ahead."""
 
+import re
 from itertools import groupby
 
 import numpy as np
@@ -15,10 +16,10 @@ def samples(probe, rows=40, training=False, seed=0, **settings):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", [name for name in PROBES if name not in ("aa", "abab")])
 def test_the_seed_alone_decides_the_samples(name, training):
-    first, again, other = (samples(PROBES[name], 3, training, seed) for seed in (0, 0, 1))
-    assert first == again != other and first[0] != first[1]
+    first, again, other = (samples(PROBES[name], 8, training, seed) for seed in (0, 0, 1))
+    assert first == again != other and first.count(first[0]) < 8
 
 
 @pytest.mark.parametrize(("pairs", "length", "vocab_size"), [(1, None, 4), (8, None, 18), (5, 61, 101)])
@@ -113,6 +114,43 @@ def test_parity_trains_on_every_place_and_scores_the_last():
         assert targets == [IGNORED] * 63 + [ids.count(1) % 2]
 
 
+def next_in_runs(runs, text):
+    """For aⁿbⁿ and the like: the run of the next symbol, `runs` at the end, and 0 while n is not known."""
+    n = text.count("a")
+    word = "".join(symbol * n for symbol in "abc"[:runs])
+    assert word.startswith(text)
+    return 0 if len(text) == n else len(text) // n
+
+
+def open_kinds(text):
+    depths = [text.count(opening) - text.count(closing) for opening, closing in ("ac", "bd")]
+    assert min(depths) >= 0
+    return (depths[0] > 0) + 2 * (depths[1] > 0)
+
+
+LANGUAGES = {
+    "parity": lambda text: text.count("b") % 2,
+    "aa": lambda text: bool(re.fullmatch("(aa)*", text)),
+    "abab": lambda text: bool(re.fullmatch("(abab)*", text)),
+    "anbn": lambda text: next_in_runs(2, text),
+    "anbncn": lambda text: next_in_runs(3, text),
+    "shuffle-2": open_kinds,
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", LANGUAGES)
+def test_a_language_is_scored_past_the_length_that_it_trains_on(name, training):
+    places = set()
+    for ids, targets in samples(PROBES[name], training=training, length=12, scored_length=24):
+        text, asked = "".join("abcd"[i] for i in ids), [t for t, x in enumerate(targets) if x != IGNORED]
+        assert len(ids) == (12 if training else 24)
+        assert [targets[t] for t in asked] == [LANGUAGES[name](text[: t + 1]) for t in asked]
+        assert training or not asked or asked[-1] >= 12
+        places |= set(asked)
+    assert places == set(range(12)) if training else 23 in places
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -125,6 +163,8 @@ def test_parity_trains_on_every_place_and_scores_the_last():
         ("selective-copy", {"length": 33}),
         ("memorization", {"length": 9}),
         ("parity", {"length": 0.5}),
+        ("abab", {"scored_length": 7}),
+        ("anbncn", {"vocab_size": 3}),
     ],
 )
 def test_settings_that_cannot_be_met_are_refused(name, settings):

@@ -9,10 +9,17 @@ A probe is a function `(rng, rows, training, **settings)` that returns `Samples`
     selective-copy    copying tokens from among blanks (MAD)
     memorization      a fixed table, which must be learned in the weights (MAD)
     parity            whether the ones so far are odd in number
+    aa, abab          the languages (aa)* and (abab)*: whether the text so far is a word
+    anbn, anbncn      aⁿbⁿ and aⁿbⁿcⁿ: which symbols may come next
+    shuffle-2         two kinds of brackets, each balanced on its own: which kinds are open
+
+The last six are the formal languages of Nested Learning's table 5. They train on `length` symbols, and are
+scored on `scored_length`, which is the same by default.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -177,7 +184,15 @@ def memorization(
     return _in_turn(keys, np.full_like(keys, mark)), _in_turn(np.full_like(keys, IGNORED), table[keys])
 
 
-def parity(rng: Generator, rows: int, training: bool, *, length: int = 64, vocab_size: int = 2) -> Samples:
+def parity(
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    length: int = 64,
+    scored_length: int | None = None,
+    vocab_size: int = 2,
+) -> Samples:
     """Random bits, and the parity of those so far. A larger `vocab_size` gives the sum modulo that.
 
         ids       1 0 1 1
@@ -185,10 +200,88 @@ def parity(rng: Generator, rows: int, training: bool, *, length: int = 64, vocab
 
     Training is on every place. Only the last is scored, as the first few are easy.
     """
-    check_sizes(length=length)
+    length = _length(1, training, length, scored_length)
     check_sizes(2, vocab_size=vocab_size)
     ids = rng.integers(vocab_size, size=(rows, length))
     return ids, np.where(training | (np.arange(length) == length - 1), ids.cumsum(1) % vocab_size, IGNORED)
+
+
+def repeated(
+    word: tuple[int, ...],
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    length: int = 64,
+    scored_length: int | None = None,
+    vocab_size: int = 2,
+) -> Samples:
+    """`word` again and again, and a 1 wherever a repeat ends. The language has no other prefixes to draw.
+
+        ids       0 1 0 1 0 1 0 1
+        targets   0 0 0 1 0 0 0 1
+
+    The second half is scored, at the symbols that the word ends in. So guessing scores a half.
+    """
+    length = _length(2 * len(word), training, length, scored_length)
+    check_sizes(2, vocab_size=vocab_size)
+    ids, places = np.tile(np.resize(word, length), (rows, 1)), np.arange(length)
+    scored = (places >= length // 2) & (ids == word[-1])
+    return ids, np.where(scored | training, (places + 1) % len(word) == 0, IGNORED)
+
+
+def counted(
+    runs: int,
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    length: int = 64,
+    scored_length: int | None = None,
+    vocab_size: int = 4,
+) -> Samples:
+    """n of each of `runs` symbols, and then the blank `runs`. From the second run, the target is the next id.
+
+        ids       0 0 1 1 2 2 3
+        targets   0 0 1 2 2 3 .
+
+    In the first run, 0 stands for "0 or 1". A scored word fills over half of its row. Only the last two
+    places of each later run are scored, where a wrong count shows. So guessing scores a half.
+    """
+    length = _length(2 * runs, training, length, scored_length)
+    check_sizes(runs + 1, vocab_size=vocab_size)
+    most, places = length // runs, np.arange(length)
+    n = rng.integers(1 if training else most // 2 + 1, most + 1, (rows, 1))
+    ids = np.minimum(places // n, runs)
+    scored = (ids > 0) & (places % n >= n - 2)
+    return ids, np.where((ids < runs) & (scored | training), (ids > 0) * ((places + 1) // n), IGNORED)
+
+
+def shuffle(
+    rng: Generator,
+    rows: int,
+    training: bool,
+    *,
+    length: int = 64,
+    scored_length: int | None = None,
+    vocab_size: int = 4,
+) -> Samples:
+    """Brackets of two kinds: 0 and 1 open, and 2 and 3 close. A target has a bit for each open kind.
+
+        ids       0 1 0 2 2 3
+        targets   1 3 3 3 2 0
+
+    Each symbol is of a random kind. It closes half of the time, if that kind is open. The second half is
+    scored, where the symbol closes, as opening needs no count.
+    """
+    length = _length(8, training, length, scored_length)
+    check_sizes(4, vocab_size=vocab_size)
+    kinds, steps = rng.integers(2, size=(rows, length)), rng.choice([-1, 1], (rows, length))
+    # The size of a free walk is a walk that turns back at zero.
+    depths = np.abs((np.eye(2, dtype=int)[kinds] * steps[..., None]).cumsum(1))
+    closes = np.diff(depths.sum(2), prepend=0) < 0
+    scored = closes & (np.arange(length) >= length // 2)
+    return kinds + 2 * closes, np.where(scored | training, (depths > 0) @ [1, 2], IGNORED)
 
 
 PROBES: dict[str, Probe] = {
@@ -198,7 +291,18 @@ PROBES: dict[str, Probe] = {
     "selective-copy": selective_copy,
     "memorization": memorization,
     "parity": parity,
+    "aa": partial(repeated, (0, 0)),
+    "abab": partial(repeated, (0, 1, 0, 1)),
+    "anbn": partial(counted, 2),
+    "anbncn": partial(counted, 3),
+    "shuffle-2": shuffle,
 }
+
+
+def _length(least: int, training: bool, length: int, scored_length: int | None) -> int:
+    scored_length = length if scored_length is None else scored_length
+    check_sizes(least, length=length, scored_length=scored_length)
+    return length if training else scored_length
 
 
 def _distinct(rng: Generator, shape: tuple[int, ...], below: int, count: int) -> np.ndarray:
