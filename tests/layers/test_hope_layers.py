@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import fastweights as fw
 from fastweights.layers import ContinuumMemory, SelfModifyingMemory
 from fastweights.layers.gates import write_strength
+from fastweights.layers.neural_memory import join_traces
 from fastweights.layers.norm import normalize
 from fastweights.layers.self_modifying import ScanOptions, Write, _write_token, main_value
 from fastweights.ops import MemoryState, memory_read
@@ -73,6 +74,66 @@ STREAMS = dict(seed=st.integers(0, 2**16), sizes=st.lists(st.integers(1, 14), mi
 def test_the_chunked_continuum_equals_its_reference(gated, seed, sizes, **options):
     torch.manual_seed(seed)
     assert_backends_agree(continuum(**options), sizes, gated=gated)
+
+
+@settings(max_examples=12)
+@given(**STREAMS, form=st.sampled_from(FORMS), frozen=st.booleans())
+@torch.no_grad()
+def test_the_levels_trace_is_the_references_however_the_stream_is_cut(seed, sizes, form, frozen):
+    torch.manual_seed(seed)
+    layer, sizes = continuum(form=form, target_size=3, backend="reference"), [*sizes, 1, 0]
+    layer.levels[1].writes = not frozen
+    x, labels = noise(3, sum(sizes), DIM), F.one_hot(torch.randint(3, (3, sum(sizes))), 3)
+    mask, reset = torch.rand(x.shape[:2]) < 0.8, torch.rand(x.shape[:2]) < 0.06
+    y, _, whole = layer(x, None, mask, reset, target=labels, return_trace=True)
+    layer.backend, state, traces = "chunked", None, []
+    for piece, real, first, target in zip(
+        *(t.split(sizes, 1) for t in (x, mask, reset, labels)), strict=True
+    ):
+        _, state, trace = layer(piece, state, real, first, target=target, return_trace=True)
+        traces.append(trace)
+    close(vars(join_traces(traces)), vars(whole))
+    close([whole.output.sum(2), layer(x, None, mask, reset, target=labels)[0]], [y, y])
+    assert not any(field[~mask].any() for field in vars(whole).values())
+    assert whole.surprise[mask].all() and (whole.lr[..., 1] == 0)[mask].sum() == frozen * mask.sum()
+
+
+def test_a_levels_surprise_is_its_loss_under_the_weights_of_the_tokens_period():
+    layer, x, target = continuum((3,), target_size=5, backend="chunked"), noise(1, 8, DIM), noise(1, 8, 5)
+    keys, values = layer.levels[0].norm(x[0]), layer.target(normalize(target[0], 5**0.5))
+    surprise = layer(x, target=target, return_trace=True)[2].surprise
+    for t in range(1, 8):
+        up, down = layer(x[:, :t], target=target[:, :t])[1].levels[0].weights
+        close(surprise[0, t, 0], (F.silu(keys[t - 1] @ up) @ down - values[t]).square().sum() / 2)
+
+
+@torch.no_grad()
+def test_an_untrained_continuum_learns_labels_as_it_reads_whole_or_token_by_token():
+    layer, labels = ContinuumMemory(32, periods=(4, 16), target_size=3), torch.randint(3, (1, 200))
+    x, target = torch.randn(3, 32)[labels] + 0.5 * torch.randn(1, 200, 32), F.one_hot(labels.roll(1, 1))
+    whole, (first, state) = layer(x, target=target)[0], layer(x[:, :180], target=target[:, :180])
+    for t in range(180, 200):
+        y, state = layer(x[:, t, None], state, target=target[:, t, None])
+        first = torch.cat([first, y], 1)
+    torch.testing.assert_close(first, whole, rtol=1e-4, atol=1e-4)
+    with fw.writes_disabled(layer):
+        frozen = layer(x, target=target)[0]
+    on, off = (((y @ layer.target.weight).argmax(-1) == labels)[:, 100:].sum() for y in (whole, frozen))
+    assert on > 95 and off < 75
+    with pytest.raises(ValueError, match=r"target must have the shape \[1, 200, 3\]"):
+        layer(x)
+
+
+@torch.no_grad()
+def test_a_model_gives_the_trace_of_each_continuum():
+    sizes = dict(hidden_size=16, num_hidden_layers=3, num_attention_heads=1, chunk_size=2)
+    model = fw.TitansForCausalLM(fw.TitansConfig(layer_pattern="lmm,hope,hope-attention", **sizes))
+    model.memory_backend, ids = "chunked", torch.randint(257, (2, 9))
+    output = model(ids, output_traces="levels")
+    assert [trace.output.shape for trace in output.traces] == [(2, 9, 3, 16)] * 2
+    torch.testing.assert_close(output.logits, model(ids).logits)
+    with pytest.raises(ValueError, match="output_traces must be"):
+        model(ids, output_traces="level")
 
 
 @pytest.mark.parametrize("backend", ["reference", "chunked"])

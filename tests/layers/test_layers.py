@@ -210,3 +210,31 @@ def test_mistakes_name_their_cause():
 def test_layers_do_not_import_transformers():
     program = "import sys, fastweights as fw; fw.NeuralMemory(8); sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("kind", [fw.NeuralMemory, fw.layers.SelfModifyingMemory])
+@torch.no_grad()
+def test_separate_keys_and_values_are_projected_in_the_inputs_place(kind):
+    layer = perturb(kind(8, heads=2, chunk_size=4, backend="chunked")).double()
+    (x, keys, values), mask = inputs(3, 2, 9, 8), torch.rand(2, 9) < 0.8
+    projections = zip((x, keys, values), layer.qkv.weight.chunk(3), strict=True)
+    by_hand = torch.cat([part @ weight.T for part, weight in projections], -1)
+    with layer.qkv.register_forward_hook(lambda *_: by_hand * mask[..., None]):
+        expected = layer(x, mask=mask)[0]
+
+    keys[~mask] = values[~mask] = torch.nan
+    state, outputs = None, []
+    for piece, real, k, v in zip(*(t.split([5, 1, 3], 1) for t in (x, mask, keys, values)), strict=True):
+        y, state = layer(piece, state, real, keys=k, values=v)
+        outputs.append(y)
+    close(torch.cat(outputs, 1), expected)
+    with pytest.raises(ValueError, match="values must have the input's shape"):
+        layer(x, values=values[..., :3])
+
+
+@torch.no_grad()
+def test_a_decoded_token_takes_a_separate_value():
+    layer, (x, values) = fw.NeuralMemory(32, heads=2), torch.randn(2, 1, 6, 32)
+    state = layer(x[:, :5], values=values[:, :5])[1]
+    last = layer(x[:, 5:], state, values=values[:, 5:])[0]
+    torch.testing.assert_close(last, layer(x, values=values)[0][:, 5:], rtol=1e-4, atol=1e-4)

@@ -2,7 +2,7 @@
 
 from fastweights.layers.attention import PersistentMemory, WindowAttention
 from fastweights.layers.base import Level, writes_disabled
-from fastweights.layers.continuum import ContinuumMemory
+from fastweights.layers.continuum import ContinuumMemory, ContinuumTrace
 from fastweights.layers.error_memory import ErrorMemory
 from fastweights.layers.memory_state import MemoryTrace
 from fastweights.layers.neural_memory import NeuralMemory
@@ -10,6 +10,7 @@ from fastweights.layers.self_modifying import SelfModifyingMemory
 
 __all__ = [
     "ContinuumMemory",
+    "ContinuumTrace",
     "ErrorMemory",
     "Level",
     "MemoryTrace",

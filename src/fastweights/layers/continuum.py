@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -52,6 +52,22 @@ class ContinuumState(State):
         return len(self.levels[0]._position)
 
 
+@dataclass(frozen=True, eq=False)
+class ContinuumTrace(State):
+    """What each level did at each token, fastest first. Every field is zero at padding.
+
+    Attributes:
+        surprise: `[batch, time, levels]`, the loss of the level's prediction of this token's projected
+            target, before it learns that. A frozen level has one too. No gradient.
+        lr: `[batch, time, levels]`, θ. It is zero in a frozen level.
+        output: `[batch, time, levels, dim]`, what the level added. The sum is the layer's output.
+    """
+
+    surprise: Tensor
+    lr: Tensor
+    output: Tensor
+
+
 class ContinuumMemory(FastWeightLayer):
     """MLPs that go on learning as they read, each at its own period. It replaces a feed-forward network.
 
@@ -62,6 +78,7 @@ class ContinuumMemory(FastWeightLayer):
         dim: the size of the input and the output.
         hidden_size: the hidden width of each level. None is `dim`.
         periods: each level's tokens between steps, in rising order.
+        target_size: the size of a target, such as the number of classes. None is `dim`.
         form: "sequential" chains the levels. "nested" also restarts each level whenever the next slower
             one steps, from weights that it learns at that slower rate. "independent" runs the levels
             side by side, and takes a learned sum.
@@ -81,16 +98,18 @@ class ContinuumMemory(FastWeightLayer):
         hidden_size: int | None = None,
         periods: Sequence[int] = (64, 128, 256),
         *,
+        target_size: int | None = None,
         form: Form = "sequential",
         writes: bool = True,
         backend: PlainBackend = "auto",
     ) -> None:
         super().__init__()
         hidden_size = dim if hidden_size is None else hidden_size
-        check_sizes(dim=dim, hidden_size=hidden_size)
+        target_size = dim if target_size is None else target_size
+        check_sizes(dim=dim, hidden_size=hidden_size, target_size=target_size)
         check_periods("periods", periods, form)
         check_choice("backend", backend, PlainBackend)
-        self.dim, self.form, self.backend = dim, form, backend
+        self.dim, self.target_size, self.form, self.backend = dim, target_size, form, backend
         periods = tuple(periods)
         self._description = f"{dim=}, {hidden_size=}, {periods=}, {form=}"
         cycles = (*periods[1:], periods[-1]) if form == "nested" else periods
@@ -98,7 +117,7 @@ class ContinuumMemory(FastWeightLayer):
             _MLP(dim, hidden_size, *each) for each in zip(periods, cycles, strict=True)
         )
         self.writes = writes
-        self.target = nn.Linear(dim, dim, bias=False)
+        self.target = nn.Linear(target_size, dim, bias=False)
         # Each level keeps the same share from period to period, so its reach is in proportion to its period.
         self.retention_bias = nn.Parameter(torch.empty(1))  # FSDP takes no scalars.
         self.shares = nn.Parameter(torch.empty(len(periods))) if form == "independent" else None
@@ -127,23 +146,26 @@ class ContinuumMemory(FastWeightLayer):
         *,
         target: Tensor | None = None,
         strength: Tensor | None = None,
-    ) -> tuple[Tensor, ContinuumState]:
+        return_trace: bool = False,
+    ) -> tuple[Any, ...]:
         """Runs each token through the levels, and teaches them the token.
 
         Args:
             x: `[batch, time, dim]`. Each level normalises its own input.
             state, mask, reset: as in `NeuralMemory`.
-            target: `[batch, time, dim]`, what each token teaches, such as its embedding. None is `x`.
+            target: `[batch, time, target_size]`, what the token before should have predicted, such as this
+                one's embedding, or that one's one-hot label. Only its direction counts. None is `x`.
             strength: `[batch, time]`, from 0 to 1. It scales each token's rate, so 0 teaches nothing.
                 A period that teaches a level nothing then makes it forget nothing either.
+            return_trace: also return a `ContinuumTrace`.
 
         Returns:
             What the levels add to `x`, `[batch, time, dim]`, and the state after the last token.
         """
         target = x if target is None else target
         check_input(x, self.dim)
-        if target.shape != x.shape:
-            raise ValueError(f"target must have the input's shape {list(x.shape)}, got {list(target.shape)}")
+        if list(target.shape) != (shape := [*x.shape[:2], self.target_size]):
+            raise ValueError(f"target must have the shape {shape}, got {list(target.shape)}")
         if strength is not None and strength.shape != x.shape[:2]:
             raise ValueError(f"strength must be {list(x.shape[:2])}, got {list(strength.shape)}")
         mask, reset = checked_flags(x, mask, reset)
@@ -154,26 +176,27 @@ class ContinuumMemory(FastWeightLayer):
             )
         check_state(state, self._description, len(x))
         if not x.numel():
-            return x, state
+            none = x.new_zeros(*x.shape[:2], len(self.levels), self.dim)
+            return (
+                (x, state, ContinuumTrace(none[..., 0], none[..., 0], none)) if return_trace else (x, state)
+            )
 
+        target = target if target.is_floating_point() else target.to(x.dtype)
         if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
             state = state.to(state_dtype(x.dtype))
         dtype = state.levels[0].weights[0].dtype
-        decoding = not fresh and mask is None and reset is None and self._decodes(x)
+        decoding = not (fresh or return_trace) and mask is None and reset is None and self._decodes(x)
         if decoding and (read := read_levels(self, x, state.levels, target, strength)):
             return read[0], self._taught(state, read[1], gated=strength is not None)
         x, target = zero_padding(x, mask), zero_padding(target, mask)
         if strength is not None:
             strength = zero_padding(strength[..., None], mask)
         if decoding and target.dtype.itemsize >= 4:  # the same function, in one call
-            target = F.rms_norm(target, (self.dim,), eps=EPSILON)
+            target = F.rms_norm(target, (self.target_size,), eps=EPSILON)
         else:
-            target = normalize(target, self.dim**0.5)
-        value, total, states = (
-            _cast(project(self.target, _cast(target, x.dtype), self.backend), dtype),
-            None,
-            [],
-        )
+            target = normalize(target, self.target_size**0.5)
+        value = _cast(project(self.target, _cast(target, x.dtype), self.backend), dtype)
+        total, states, traces = None, [], []
 
         scan = reference_scan if self.backend == "reference" else partial(chunked.scan, fresh=fresh)
         shares = self.shares
@@ -186,14 +209,22 @@ class ContinuumMemory(FastWeightLayer):
                 if decoding and mlp.writes and chunked.can_wait(level, mlp.period):
                     y, level = chunked.read_and_wait(Waiting(key, value, lr), level)
                 else:
-                    schedule = mlp.schedule(self.retention_bias, gated=strength is not None)
+                    schedule = mlp.schedule(self.retention_bias, strength is not None, return_trace)
                     run = fusing.kernels("level").scan if self._fits_kernel(key, level, schedule) else scan
                     y, level = run(key, value, lr, level, schedule, mask, reset)
+            if return_trace:
+                y, surprise = y[..., :-1], y[..., -1].detach()
             y = _cast(y if shares is None else y * shares[i], x.dtype)
+            if return_trace:
+                traces.append((surprise, lr[..., 0] * mlp.writes, y))
             total = y if total is None else total + y
             states.append(level)
         assert total is not None
-        return total, ContinuumState(tuple(states), self._description)
+        state = ContinuumState(tuple(states), self._description)
+        if not return_trace:
+            return total, state
+        fields = (zero_padding(torch.stack(field, 2), mask) for field in zip(*traces, strict=True))
+        return total, state, ContinuumTrace(*fields)
 
     def _taught(self, state: ContinuumState, tokens: list[Waiting], gated: bool) -> ContinuumState:
         """`state` after a token that its levels have read already."""
@@ -206,7 +237,13 @@ class ContinuumMemory(FastWeightLayer):
         return ContinuumState(tuple(levels), self._description)
 
     def _fits_kernel(self, x: Tensor, level: LevelState, schedule: Schedule) -> bool:
-        if not x.is_cpu or x.shape[1] == 1 or not schedule.write or schedule.transfer is not None:
+        if (
+            not x.is_cpu
+            or x.shape[1] == 1
+            or not schedule.write
+            or schedule.traced
+            or schedule.transfer is not None
+        ):
             return False
         up = level.weights[0]
         # The kernel gives each row one thread.
@@ -223,8 +260,12 @@ class ContinuumMemory(FastWeightLayer):
         return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        # Where the output layer shares the embeddings, a step then makes the tokens just seen likelier.
-        yield self.target.weight, _TARGET * torch.eye(self.dim, device=self.target.weight.device)
+        weight = self.target.weight
+        if self.target_size == self.dim:
+            # Where the output layer shares the embeddings, a step then makes the tokens just seen likelier.
+            yield weight, _TARGET * torch.eye(self.dim, device=weight.device)
+        else:
+            yield weight, _TARGET * self.target_size**-0.5 * torch.randn_like(weight)
         yield self.retention_bias, torch.full_like(self.retention_bias, 2.0)
         if self.shares is not None:
             yield self.shares, torch.ones_like(self.shares)
@@ -256,10 +297,10 @@ class _MLP(Writer):
         copies = (w.to(state_dtype(w.dtype), copy=True) for w in (self.up, self.down))
         return LevelState._starting_at(tuple(w.expand(batch, -1, -1) for w in copies))
 
-    def schedule(self, retention_bias: Tensor, gated: bool) -> Schedule:
+    def schedule(self, retention_bias: Tensor, gated: bool, traced: bool = False) -> Schedule:
         retention = _MAX_RETENTION * torch.sigmoid(retention_bias)
         transfer = None if self.transfer_bias is None else torch.sigmoid(self.transfer_bias)
-        return Schedule(self.period, self.cycle, self.writes, retention, transfer, gated)
+        return Schedule(self.period, self.cycle, self.writes, retention, transfer, gated, traced)
 
     def describe(self) -> Iterator[Level]:
         def level(name: str, compresses: str, period: int) -> Level:

@@ -89,6 +89,8 @@ class MemoryLayer(FastWeightLayer):
         mask: Tensor | None = None,
         reset: Tensor | None = None,
         *,
+        keys: Tensor | None = None,
+        values: Tensor | None = None,
         prefix: Tensor | None = None,
         return_trace: bool = False,
     ) -> tuple[Any, ...]:
@@ -99,6 +101,8 @@ class MemoryLayer(FastWeightLayer):
             state: from an earlier call, to go on with its stream. It is not changed.
             mask: `[batch, time]`, True for real tokens. Padding is skipped, and its output is zero.
             reset: `[batch, time]`, True at the first token of a document.
+            keys, values: shaped like `x`, to be projected into keys or values in its place. `x` still
+                makes the queries and the gates.
             prefix: `[tokens, dim]`, persistent tokens that every document finds already written.
                 It is used when `state` is None; a state remembers it.
             return_trace: also return a `MemoryTrace`.
@@ -107,19 +111,28 @@ class MemoryLayer(FastWeightLayer):
             y `[batch, time, dim]`, and the state after the last token.
         """
         check_input(x, self.dim)
+        for name, given in (("keys", keys), ("values", values)):
+            if given is not None and given.shape != x.shape:
+                raise ValueError(
+                    f"{name} must have the input's shape {list(x.shape)}, got {list(given.shape)}"
+                )
         mask, reset = checked_flags(x, mask, reset)
         if state is None:
             state = self._initial_state(len(x), prefix)
         check_state(state, self._description, len(x))
 
-        if x.shape[1] == 1 and (stepped := self._step(x, state, mask, reset)):
+        if x.shape[1] == 1 and keys is values is None and (stepped := self._step(x, state, mask, reset)):
             y, state, fields = stepped
             return (y, state, MemoryTrace(*map(torch.from_numpy, fields))) if return_trace else (y, state)
         outputs, traces = [], []
         with workload.one_call():
-            for piece, *flags in split_time(span_size(x, self.chunk_size), x, mask, reset):
-                piece = zero_padding(piece, flags[0])
-                read, state, trace = self._scan(piece, state, *flags, write=self.writes, trace=return_trace)
+            for real, first, *parts in split_time(
+                span_size(x, self.chunk_size), mask, reset, x, keys, values
+            ):
+                piece, *pair = (part if part is None else zero_padding(part, real) for part in parts)
+                read, state, trace = self._scan(
+                    piece, state, real, first, *pair, write=self.writes, trace=return_trace
+                )
                 gate = F.silu(project(self.output_gate, piece, self.backend))
                 read = normed(self.norm, read, self.backend).flatten(2).to(piece.dtype)
                 outputs.append(project(self.output, read * gate, self.backend))
@@ -171,13 +184,23 @@ class MemoryLayer(FastWeightLayer):
         state: NeuralMemoryState,
         mask: Tensor | None,
         reset: Tensor | None,
+        keys: Tensor | None = None,
+        values: Tensor | None = None,
         *,
         write: bool,
         trace: bool,
     ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
+        qkv = project(self.qkv, x, self.backend)
+        if keys is not None or values is not None:
+            # The whole module projects each, so that its hooks, adapters and quantisation apply.
+            each = (
+                qkv if part is None else project(self.qkv, part, self.backend)
+                for part in (None, keys, values)
+            )
+            qkv = torch.cat([projected.chunk(3, -1)[i] for i, projected in enumerate(each)], -1)
         # Values are unit length too: the bounds on the gates hold only for bounded targets.
         qkv, history = self.convolution.activated(
-            project(self.qkv, x, self.backend), state._qkv_history, mask, reset, self.backend, (3, self.heads)
+            qkv, state._qkv_history, mask, reset, self.backend, (3, self.heads)
         )
         state = replace(state, _qkv_history=history)
         read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
-from fastweights.layers import ErrorMemory, MemoryTrace
+from fastweights.layers import ContinuumTrace, ErrorMemory, MemoryTrace
 from fastweights.layers.base import FastWeightLayer, repeat_writes_in_backward
 from fastweights.layers.functional import FollowsBackend, normed, project, swiglu_network
 from fastweights.layers.norm import RMSNorm
@@ -43,6 +43,7 @@ from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
 from fastweights.ops.losses import next_token_loss
 
 Mixed = tuple[Tensor, Any, MemoryTrace | None]
+Traced = bool | Literal["levels"]
 
 
 def remember(
@@ -101,7 +102,7 @@ class BackboneOutput(ModelOutput):
     last_hidden_state: Tensor | None = None
     cache: MemoryCache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    traces: tuple[MemoryTrace, ...] | None = None
+    traces: tuple[Any, ...] | None = None
 
 
 class Backbone(PreTrainedModel, FollowsBackend):
@@ -183,7 +184,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
-        output_traces: bool = False,
+        output_traces: Traced = False,
         **kwargs: Any,
     ) -> BackboneOutput:
         """Reads tokens, learning as it goes. The arguments are those of the model with the head."""
@@ -202,7 +203,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         cache: MemoryCache | None,
         use_cache: bool | None,
         output_hidden_states: bool | None,
-        output_traces: bool,
+        output_traces: Traced,
         kwargs: dict[str, Any],
         head: nn.Module | None,
     ) -> tuple[Any, ...]:
@@ -212,6 +213,8 @@ class Backbone(PreTrainedModel, FollowsBackend):
                 raise ValueError(message)
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give either input_ids or inputs_embeds")
+        if isinstance(output_traces, str) and output_traces != "levels":
+            raise ValueError(f'output_traces must be True, False or "levels", got {output_traces!r}')
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if x.ndim != 3 or not x.shape[0] or not x.shape[1]:
             raise ValueError(
@@ -238,7 +241,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
                 with weights_loaded(block) if dispatched else nullcontext():
                     x, state, trace = block(x, next(states, None), mask, reset, embeddings, output_traces)
                 new_states.append(state)
-                if trace is not None:
+                if isinstance(trace, ContinuumTrace if output_traces == "levels" else MemoryTrace):
                     traces.append(trace)
             x, logits = normed(self.norm, x, self._backend), None
             if (errors := self.error_memory) is not None:
@@ -383,14 +386,15 @@ class Output(ModelOutput):
         logits: `[batch, time, vocab_size]`.
         cache: pass it to the next call to go on with the stream.
         hidden_states: `[batch, time, hidden_size]` before each block, then as the head gets it.
-        traces: a `MemoryTrace` for each block that has a memory.
+        traces: a `MemoryTrace` for each block that has a memory. With `output_traces="levels"`, a
+            `ContinuumTrace` for each that has a continuum.
     """
 
     loss: Tensor | None = None
     logits: Tensor | None = None
     cache: MemoryCache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    traces: tuple[MemoryTrace, ...] | None = None
+    traces: tuple[Any, ...] | None = None
 
 
 class CausalLM(Backbone, GenerationMixin):
@@ -425,7 +429,7 @@ class CausalLM(Backbone, GenerationMixin):
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
-        output_traces: bool = False,
+        output_traces: Traced = False,
         **kwargs: Any,
     ) -> Output:
         """Reads tokens, learning as it goes, and predicts each next one.

@@ -21,7 +21,7 @@ from fastweights.layers.functional import normed
 from fastweights.layers.gates import write_strength
 from fastweights.layers.norm import RMSNorm
 from fastweights.layers.self_modifying import check_self_modifying
-from fastweights.models.base import Backbone, Block, CausalLM, Mixed, register, remember
+from fastweights.models.base import Backbone, Block, CausalLM, Traced, register, remember
 from fastweights.models.config import Config
 from fastweights.ops.network import NamedObjective
 
@@ -139,22 +139,29 @@ class HopeBlock(Block):
         mask: Tensor | None,
         reset: Tensor | None,
         embeddings: Tensor,
-        traced: bool = False,
-    ) -> Mixed:
+        traced: Traced = False,
+    ) -> tuple[Tensor, Any, Any]:
         mixer_state, continuum_state = state or (None, None)
         inputs = normed(self.mixer_norm, x, self._backend), mixer_state, mask, reset
         if isinstance(self.mixer, WindowAttention):
             (mixed, mixer_state), trace = self.mixer(*inputs), None
         else:
-            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, traced or self.gated)
+            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, bool(traced) or self.gated)
         x = x + mixed
         if self.continuum is None:
             added = self.feed_forward(x)
         else:
             strength = self._strength(trace) if self.gated and trace else None
-            added, continuum_state = self.continuum(
-                x, continuum_state, mask, reset, target=embeddings, strength=strength
+            added, continuum_state, *levels = self.continuum(
+                x,
+                continuum_state,
+                mask,
+                reset,
+                target=embeddings,
+                strength=strength,
+                return_trace=traced == "levels",
             )
+            trace = levels[0] if levels else trace
         return x + added, (mixer_state, continuum_state), trace if traced else None
 
     def _strength(self, trace: MemoryTrace) -> Tensor:

@@ -546,7 +546,7 @@ def _reentrant(checkpointed: Callable, block: Callable, *inputs: Any) -> Mixed:
 
     def unpacked(*inputs: Any) -> tuple[Any, ...]:
         x, state, trace = block(*inputs)
-        return x, state, *(() if trace is None else vars(trace).values())
+        return x, state, type(trace), *(() if trace is None else vars(trace).values())
 
-    x, state, *fields = checkpointed(unpacked, *inputs, use_reentrant=True)
-    return x, state, MemoryTrace(fields[0].detach(), *fields[1:]) if fields else None
+    x, state, kind, *fields = checkpointed(unpacked, *inputs, use_reentrant=True)
+    return x, state, kind(fields[0].detach(), *fields[1:]) if fields else None

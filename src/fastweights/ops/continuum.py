@@ -100,6 +100,18 @@ class Schedule(NamedTuple):
     retention: Tensor  # the share of its change that a level keeps for one more period
     transfer: Tensor | None  # the share of a cycle's change that a nested level starts the next one with
     gated: bool = False  # whether a period that taught nothing also forgets nothing
+    traced: bool = False  # whether a scan's outputs are `with_surprise`
+
+
+def read(x: Tensor, weights: Weights) -> Tensor:
+    multiply = torch.bmm if x.shape[1] == 1 else product  # A decoded token has no time for views.
+    return multiply(F.silu(multiply(x, weights[0])), weights[1])
+
+
+def with_surprise(y: Tensor, previous: Tensor, target: Tensor, weights: Weights) -> Tensor:
+    """A period's outputs, each with its token's loss as one more channel, which so follows it everywhere."""
+    predictions = torch.cat([read(previous[:, None], weights), y[:, :-1]], 1)
+    return torch.cat([y, network.surprise(predictions - target)[..., None]], -1)
 
 
 def add_steps(pending: Weights, weights: Weights, previous: Tensor, target: Tensor, lr: Tensor) -> Weights:
@@ -152,8 +164,10 @@ def reference_scan(
     for t in range(x.shape[1]):
         if reset is not None:
             state = LevelState._starting_at(state._initial)._in_rows(reset[:, t], state)
-        (_, h), _ = network.layer_inputs(x[:, t, None], state.weights)
-        outputs.append(h @ state.weights[-1])
+        y = read(x[:, t, None], state.weights)
+        if schedule.traced:
+            y = with_surprise(y, state._previous, target[:, t, None], state.weights)
+        outputs.append(y)
         written = _write(x[:, t], target[:, t, None], lr[:, t, None], state, schedule)
         state = written if mask is None else written._in_rows(mask[:, t], state)
     return zero_padding(torch.cat(outputs, 1), mask), state

@@ -20,10 +20,18 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.ops.continuum import MAX_CHANGE, LevelState, Schedule, Waiting, next_restart, was_taught
+from fastweights.ops.continuum import (
+    MAX_CHANGE,
+    LevelState,
+    Schedule,
+    Waiting,
+    next_restart,
+    read,
+    was_taught,
+    with_surprise,
+)
 from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
 from fastweights.ops.matrices import plus_product, product
 from fastweights.ops.state import Weights, where_rows
@@ -308,7 +316,7 @@ def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState
     No read depends on its step until the period ends. Adding that step now would copy both matrices of
     sums, and cost more than the read. So it waits, to be added with others in one product.
     """
-    return _read(token.x, state.weights), state._with_waiting(token)
+    return read(token.x, state.weights), state._with_waiting(token)
 
 
 def learn_token(token: Waiting, state: LevelState, schedule: Schedule) -> LevelState:
@@ -399,13 +407,14 @@ class _Level:
 
     def read(self, period: Period, period_ends: _Rows, cycle_ends: _Rows) -> Tensor:
         """The outputs `[batch, width, dim]`. The level steps in the rows whose period ends."""
-        if not self.schedule.write:
-            self.previous = last_input(torch.cat([self.previous[:, None], period.x], 1), period.counts)
-            return _read(period.x, self.weights)
-
-        y, self.previous, self.pending = learn(period, self.previous, self.weights, self.pending)
-        self.close(period_ends, cycle_ends)
-        return y
+        previous, weights = self.previous, self.weights
+        if self.schedule.write:
+            y, self.previous, self.pending = learn(period, previous, weights, self.pending)
+            self.close(period_ends, cycle_ends)
+        else:
+            y = read(period.x, weights)
+            self.previous = last_input(torch.cat([previous[:, None], period.x], 1), period.counts)
+        return with_surprise(y, previous, period.target, weights) if self.schedule.traced else y
 
     def close(self, period_ends: _Rows, cycle_ends: _Rows) -> None:
         """Steps and restarts, just after the sums were added to."""
@@ -423,11 +432,6 @@ class _Level:
         chosen = rows.view(-1, 1, 1) if isinstance(rows, Tensor) else None
         self.weights = take_step(self.weights, sums, self.initial, self.schedule.retention, chosen)
         self.pending = None if chosen is None else tuple(torch.where(chosen, 0, total) for total in sums)
-
-
-def _read(x: Tensor, weights: Weights) -> Tensor:
-    multiply = torch.bmm if x.shape[1] == 1 else product  # A decoded token has no time for views.
-    return multiply(F.silu(multiply(x, weights[0])), weights[1])
 
 
 def _in_step(level: _Level, whole: Period, position: int) -> Tensor:
