@@ -24,6 +24,11 @@ from speed.models import decoding, prompt
 
 BASE, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Write a very long story about this."
+SYNC = """
+import sys, fastweights as fw
+memory = fw.AgentMemory(sys.argv[1]).tenant("a")
+assert memory.sync(sys.argv[2]).added and memory.recall("Who saw it?") and "torch" not in sys.modules
+"""
 
 
 def loaded(name: str = BASE) -> PreTrainedModel:
@@ -56,6 +61,28 @@ def reading(bench: Bench, kind: str, count: int) -> Rivals:
             F.cross_entropy(model(inputs[None], use_cache=False).logits[0], targets)
 
     return Rivals(read, bare, lambda seconds: f"{count / seconds:,.0f} tokens a second")
+
+
+def syncing(bench: Bench, characters: int) -> Rivals:
+    """From a fresh process to its first recall. The bare pass is timed on 2,048 tokens, and scaled up."""
+    shutil.rmtree(folder := bench.out / "synced", ignore_errors=True)
+    folder.mkdir()
+    text = bench.file(characters).read_text("utf-8")
+    for start in range(0, len(text), 20_000):
+        (folder / f"part-{start // 20_000}.txt").write_text(text[start : start + 20_000], "utf-8")
+    count, bare = len(AutoTokenizer.from_pretrained(BASE).encode(text)), reading(bench, "slots", 2048).theirs
+
+    def ours() -> Timing:
+        with TemporaryDirectory(dir=bench.out) as scratch:
+            return bench.python("-c", SYNC, Path(scratch, "memory.db"), folder)
+
+    def scaled() -> Timing:
+        bare()  # The first pass is slower.
+        start = bench.clock()
+        bare()
+        return Timing((bench.clock() - start) * count / 2048)
+
+    return Rivals(ours, scaled, lambda seconds: f"{count / seconds:,.0f} tokens a second")
 
 
 def converted(bench: Bench, use: Callable[..., Job], count: int) -> Rivals:
@@ -112,6 +139,8 @@ def cases(bench: Bench) -> Iterator[Case]:
     for kind, count in [("slots", bench.size(256)), ("slots", bench.size(2048)), ("mlps", bench.size(512))]:
         prepare = partial(reading, bench, kind, count)
         yield Case(f"reader, {kind}", f"{count} tokens", "the base's one pass", prepare, **once)
+    prepare = partial(syncing, bench, size := bench.size(1_000_000))
+    yield Case("sync and recall", f"{size} characters", "the base's one pass", prepare, target=0.1, **once)
     for name, use, usual in [("prompt", prompt, 2048), ("decoded token", partial(decoding, tokens=16), 1024)]:
         for count in (bench.size(128), bench.size(usual)):
             prepare = partial(converted, bench, use, count)
