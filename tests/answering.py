@@ -8,7 +8,7 @@ from stores import bag_of_words
 from tiny_models import TOKENIZER, tiny
 
 import fastweights as fw
-from fastweights.reader.answering.turns import topic_terms
+from fastweights.store.text import COMMON, term_set
 
 HANDBOOK = "Ysolde signs supplier contracts.\n\n# Vault\n\nThe vault code is kestrel9041."
 DIARY = "Marsh founded Kethra.\n\n# Marsh\n\nHe was born in Dundee."
@@ -17,7 +17,7 @@ NOTHING = "I have read nothing that answers this."
 
 @cache
 def model():
-    return tiny(max_position_embeddings=512, num_hidden_layers=1)
+    return tiny(max_position_embeddings=400, num_hidden_layers=1)
 
 
 class Embedder:
@@ -28,7 +28,7 @@ class Embedder:
 
     def __call__(self, texts):
         self.texts += texts
-        vectors = bag_of_words([" ".join(topic_terms(text)) for text in texts])
+        vectors = bag_of_words([" ".join(term_set(text) - COMMON) for text in texts])
         return np.where(vectors.any(1, keepdims=True), vectors, 1)
 
 
@@ -44,17 +44,18 @@ def reader_of_both(folder, **options):
     return reader
 
 
-def script(reader, answer="Yes."):
+def script(answerer, answer="Yes."):
     """Makes the model say `answer` and then end. Returns a list that gets the ids of each prompt."""
     prompts, tokens = [], [*answer.encode(), 256]
 
-    def predict(learned, inputs, keep, cache=None):
+    def predict(inputs, cache):
         if cache is None:
             prompts.append(inputs.tolist())
         place = cache or 0
-        return 100 * torch.eye(257)[tokens[place]][None], place + 1
+        return 100 * torch.eye(257)[tokens[min(place, len(tokens) - 1)]], place + 1
 
-    reader._model.memory.predict = predict
+    model = answerer._answerer.model if hasattr(answerer, "_answerer") else answerer._model
+    model.predict = predict
     return prompts
 
 

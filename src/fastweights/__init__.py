@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastweights import memories, ops, optim, testing
+    from fastweights.assistant import Assistant
     from fastweights.layers import NeuralMemory, writes_disabled
     from fastweights.models import HopeConfig, HopeForCausalLM, TitansConfig, TitansForCausalLM
     from fastweights.optim import describe_levels
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AgentMemory",
+    "Assistant",
     "HopeConfig",
     "HopeForCausalLM",
     "NeuralMemory",
@@ -42,6 +44,7 @@ _SUBPACKAGES = (
     "optim",
     "reader",
     "store",
+    "assistant",
     "testing",
     "data",
 )
@@ -59,6 +62,7 @@ _HOMES = {
     "save_memory": "pretrained.adapter",
     "convert": "pretrained.conversion",
     "AgentMemory": "store",
+    "Assistant": "assistant",
 }
 
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastweights.common.passages import Passage, sentences, split
-from fastweights.reader.answering.turns import is_small_talk, is_statement, query_for, statements
+from fastweights.common.passages import Passage, split
 
 SENTENCES = [f"Dr. J. Smith saw {number} whales, e.g. near the U.S. coast." for number in range(10, 22)]
 
@@ -40,7 +39,6 @@ def test_paragraphs_stay_whole_and_a_title_joins_the_next(newline):
 def test_a_long_paragraph_is_cut_between_sentences(text):
     found = [" ".join(passage.split()) for passage in texts(text, 170)]
     assert found == [" ".join(SENTENCES[start : start + 3]) for start in range(0, 12, 3)]
-    assert [" ".join(sentence.split()) for sentence in sentences(text)] == SENTENCES
 
 
 def test_text_without_spaces_is_cut_at_its_stops_and_never_before_an_accent():
@@ -147,50 +145,3 @@ def test_a_wide_row_names_each_cell_and_a_caption_is_on_every_passage():
 def test_a_cell_of_several_lines_is_one():
     text = f"{BORDER}Depot    Notes\n{BORDER}Oslo     by the\n         fjord\n{BORDER}\nAfter."
     assert texts(text, 200) == ["| Depot | Notes |\n| Oslo | by the fjord |", "After."]
-
-
-def test_the_items_of_a_list_are_sentences():
-    assert sentences("Bring:\n- a hat\n2. A coat\n3. A map") == ["Bring:", "- a hat", "2. A coat", "3. A map"]
-
-
-@pytest.mark.parametrize(
-    ("turn", "kind"),
-    [
-        ("Hello! How are you?", "small talk"),
-        ("ok, thanks", "small talk"),
-        ("My cat is called Biscuit.", "statement"),
-        ("Hi! i live in lima", "statement"),
-        ("Hi! Who signs?", "question"),
-        ("who is the signer", "question"),
-        ("Please tell me about refunds.", "question"),
-        ("I want to know the code.", "question"),
-        ("capital of Mongolia", "question"),
-        ("I am new. Who signs?", "question"),
-    ],
-)
-def test_kinds_of_turn(turn, kind):
-    assert (
-        "small talk" if is_small_talk(turn) else "statement" if is_statement(turn) else "question"
-    ) == kind
-
-
-def test_only_what_a_turn_tells_is_kept_as_a_statement():
-    assert statements("Hello. I am Ada. Where is Lima? I like tea.") == "I am Ada. I like tea."
-
-
-@pytest.mark.parametrize(
-    ("earlier", "turn", "added"),
-    [
-        ([("When did Tesla die?", "In New York.")], "and when was he born?", " Tesla"),
-        ([("Who founded Kethra?", "Leo Marsh founded Kethra.")], "When was he born?", " Leo Marsh"),
-        ([("Who is Tesla?", ""), ("Thanks!", "Sure."), ("Was he tall?", "Yes.")], "Was he rich?", " Tesla"),
-        ([("When is the ferry?", "At noon.")], "Is it full?", " ferry"),
-        ([("When is the ferry?", "At noon.")], "What about Sundays?", " When is the ferry?"),
-        ([("When did Tesla die?", "")], "Did Luther like his work?", ""),
-        ([("When did Tesla die?", "")], "And what is the code?", ""),
-        ([], "When was he born?", ""),
-    ],
-)
-def test_a_follow_up_is_completed(earlier, turn, added):
-    query = query_for(turn, earlier)
-    assert (query.text, query.follows_up) == (turn + added, bool(added))

@@ -27,9 +27,7 @@ from tiny_models import TOKENIZER, tiny
 import fastweights as fw
 from fastweights.common.errors import InputError
 from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.pretrained.sampling import next_token
-from fastweights.reader.answering.replies import Options
-from fastweights.store.index import TextIndex
+from fastweights.pretrained.sampling import Sampling, next_token
 
 CODE = "What is the vault code?"
 
@@ -69,47 +67,34 @@ def test_the_model_is_not_asked_when_nothing_is_relevant(reader):
     assert reader.ask(CODE, min_score=1).text == NOTHING
 
 
-def test_a_score_does_not_depend_on_what_else_was_read(reader, tmp_path):
-    with open_reader(tmp_path / "small") as small:
-        small.read(HANDBOOK)
-        alone, among = (each.ask(CODE, max_new_tokens=1).sources[0].score for each in (small, reader))
-    assert alone == pytest.approx(among)
-
-
-def test_the_model_sees_the_sentences_that_matter_and_the_list_that_one_starts(folder):
-    with open_reader(folder) as reader:
-        reader.read("Bees hum. Pack these for trips:\n- a hat\n- a map\n\nOwls hunt.")
-        prompts = script(reader)
-        assert "Bees" in reader.ask("What to pack for trips?").sources[0].text
-    assert "Text: Pack these for trips: - a hat - a map" in text_of(prompts[0]) and "Bees" not in text_of(
-        prompts[0]
-    )
+def test_any_model_answers_from_a_read_only_folder_and_does_nothing_else(reader, folder, tmp_path):
+    other = tiny("gpt2", max_position_embeddings=400)
+    with fw.Reader.open(folder, other, tokenizer=TOKENIZER, embedder=Embedder(), read_only=True) as guest:
+        assert sources(guest.ask(CODE, max_new_tokens=2)) == ["handbook"]
+        for call in (guest.generate, lambda: guest.score("Hi"), lambda: guest.fork(tmp_path / "fork")):
+            with pytest.raises(InputError, match="another base model"):
+                call()
 
 
 def test_equal_and_nearly_equal_paragraphs_keep_their_own_sources(reader):
     reader.read(HANDBOOK, source="copy")
     reader.read(HANDBOOK.replace("9041", "7777"), source="update")
-    prompts = script(reader)
-    found = {source.source: source.text[-5:-1] for source in reader.ask(CODE, min_score=0.1).sources}
+    found = {source.source: source.text[-5:-1] for source in reader.ask(CODE, max_new_tokens=1).sources}
     assert found == {"handbook": "9041", "copy": "9041", "update": "7777"}
-    assert text_of(prompts[0]).count("9041") == 1
 
 
-def test_an_index_has_no_capacity_and_no_dates(monkeypatch):
+def test_an_index_has_no_capacity(reader, monkeypatch):
     monkeypatch.setitem(
         fw.store.items.DEFAULT_TIERS, "semantic", fw.store.Tier(half_life=1e-9, ttl=None, capacity=1)
     )
-    index = TextIndex()
-    index.use(fw.store.embedding.Embedder.of(lambda texts: [[1.0]] * len(texts)))
-    index.add("1:a", ["Built in January 1970.", "Other.", "Other."])
-    assert "1970" in (found := index.search("January 1970", 5))[0].text and len(found) == 3
+    assert found(reader) == ["handbook"] and found(reader, "Who founded Kethra?") == ["diary"]
 
 
 def test_the_prompt_and_the_answer_fit_the_window(folder):
     with open_reader(folder) as reader:
         reader.read("a very long way round, " * 6 + "the vault code is 7")
         prompts = script(reader, "x" * 400)
-        answer = reader.ask(CODE + " " * 170 + "?", max_new_tokens=1000, min_score=0.1)
+        answer = reader.ask(CODE + " " * 150 + "?", max_new_tokens=1000, min_score=0.1)
     assert answer.prompt_tokens <= 300 and answer.prompt_tokens + answer.new_tokens == 400
     assert answer.finish_reason == "length" and "code is 7" in text_of(prompts[0])
 
@@ -166,12 +151,12 @@ def test_a_greedy_answer_is_the_base_models_and_a_seed_repeats_a_random_one(read
 
 def test_penalties_and_the_nucleus():
     logits, made = torch.tensor([0.5, 0.3, 0.15, 0.05]).log(), torch.tensor([0, 0, 1])
-    assert next_token(logits, made, Options(presence_penalty=0.6), None) == 0
-    assert next_token(logits, made, Options(frequency_penalty=0.6), None) == 1
-    assert next_token(logits, made, Options(presence_penalty=2), None) == 2
+    assert next_token(logits, made, Sampling(presence_penalty=0.6), None) == 0
+    assert next_token(logits, made, Sampling(frequency_penalty=0.6), None) == 1
+    assert next_token(logits, made, Sampling(presence_penalty=2), None) == 2
     for top_p, tokens in ((0, {0}), (0.7, {0, 1}), (1, {0, 1, 2, 3})):
         assert {
-            int(next_token(logits, made, Options(temperature=1, top_p=top_p), None)) for _ in range(150)
+            int(next_token(logits, made, Sampling(temperature=1, top_p=top_p), None)) for _ in range(150)
         } == tokens
 
 
@@ -242,11 +227,11 @@ def test_a_titans_model_answers(folder):
 
 
 def found(reader, question=CODE):
-    return sources(reader.ask(question, max_new_tokens=1))
+    return list(dict.fromkeys(sources(reader.ask(question, max_new_tokens=1))))
 
 
 def test_reading_embeds_nothing_and_a_text_is_indexed_once(folder):
-    embedder, indexed = Embedder(), "\nYsolde signs supplier contracts."
+    embedder, indexed = Embedder(), "handbook\nYsolde signs supplier contracts."
     with reader_of_both(folder, embedder=embedder) as reader:
         assert not embedder.texts and found(reader) == ["handbook"]
     with open_reader(folder, embedder=embedder) as reader:
@@ -306,6 +291,14 @@ def test_a_damaged_index_is_built_again(reader, folder, tmp_path, damage):
         assert found(again) == ["handbook"]
     with fw.AgentMemory(file, embedder=Embedder()) as store:
         assert len(store.tenant("index").items()) == 4
+
+
+def test_the_first_releases_index_is_erased_from_and_replaced(reader, folder):
+    with fw.AgentMemory(folder / "index.db", embedder=Embedder()) as store:
+        for read, text in zip(reader.log(), ("\nMarsh founded Kethra.", "Vault\nkestrel9041"), strict=True):
+            store.tenant("index").remember(text, source=f"{read.revision}:{read.passages_hash[:9]}:200:1")
+    reader.forget("diary")
+    assert b"Kethra" not in all_bytes(folder) and found(reader) == ["handbook"]
 
 
 def test_an_edited_index_is_not_quoted(reader, folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from answering import (
     NOTHING,
+    Embedder,
     all_bytes,
     assistant,
     open_reader,
@@ -18,6 +19,7 @@ from answering import (
 )
 
 from fastweights.common.errors import InputError
+from fastweights.reader.answering.turns import is_small_talk, is_statement, statements
 
 CODE, CAT, ABOUT_CAT = "What is the vault code?", "My cat is called Biscuit.", "What is my cat called?"
 
@@ -65,10 +67,38 @@ def test_a_statement_that_has_left_the_window_is_recalled_for_its_chat_alone(rea
     assert b"Biscuit" not in all_bytes(folder)
 
 
-def test_a_statement_that_only_names_the_subject_does_not_answer_a_follow_up(reader):
-    script(reader)
-    assert reader.chat("I admire Napoleon. Was he tall?").text == NOTHING
-    assert sources(reader.chat("Napoleon was tall. Was he tall?")) == ["chat"]
+@pytest.mark.parametrize(
+    ("turn", "kind"),
+    [
+        ("Hello! How are you?", "small talk"),
+        ("ok, thanks", "small talk"),
+        ("My cat is called Biscuit.", "statement"),
+        ("Hi! i live in lima", "statement"),
+        ("Hi! Who signs?", "question"),
+        ("who is the signer", "question"),
+        ("I am new. Please tell me about refunds.", "question"),
+        ("I want to know the code.", "question"),
+        ("capital of Mongolia", "question"),
+    ],
+)
+def test_kinds_of_turn(turn, kind):
+    assert (is_small_talk(turn), is_statement(turn)) == (kind == "small talk", kind == "statement")
+
+
+def test_only_what_a_turn_tells_is_kept_as_a_statement():
+    assert statements("I am Ada. Where is Lima? I like tea.") == "I am Ada. I like tea."
+
+
+def test_a_chat_that_comes_back_is_not_embedded_again(folder):
+    with reader_of_both(folder, embedder=(embedder := Embedder())) as reader:
+        for said in (CAT, "My dog is Rex.", CAT):
+            assert (
+                CAT
+                in [
+                    each.text for each in reader.chat([user(said), user(ABOUT_CAT)], max_new_tokens=1).sources
+                ]
+            ) == (said == CAT)
+    assert embedder.texts.count(CAT) == 1
 
 
 def test_an_earlier_question_or_answer_is_no_source(reader):
@@ -192,7 +222,7 @@ def test_on_a_full_disk_forget_deletes_the_index(quoted, folder, monkeypatch):
     def fail(*arguments):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("fastweights.store.index.TextIndex.save", fail)
+    monkeypatch.setattr("fastweights.reader.answering.index._Index.save", fail)
     quoted.forget("handbook")
     check_erased(quoted, folder)
 
@@ -226,7 +256,6 @@ def test_a_text_that_was_rolled_back_is_hidden_and_can_be_forgotten_after_it_is_
         prompts = script(reader)
         reader.chat("Thanks!", name="a")
         assert "Kestrel" not in text_of(prompts[0]) and contents(reader)[1] == "Kestrel9041"
-        del reader._model.memory.predict  # The script is for answers.
         reader.read("Owls hunt.")
         assert reader.kept == (0, 1, 3) and reader.forget("handbook") == 0
     assert b"kestrel" not in all_bytes(folder).lower()

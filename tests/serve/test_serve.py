@@ -359,7 +359,7 @@ def test_oversized_requests_are_refused_while_the_model_is_busy(served, monkeypa
 
 def test_a_failure_is_printed_and_the_server_goes_on(served, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.reader.answering.answerer.reply", lambda *_, **__: {}["/secret/path"])
+        patch.setattr("fastweights.assistant.local.LocalModel.reply", lambda *_, **__: {}["/secret/path"])
         status, body = served.raw()
     assert status == 500 and "secret" not in body and "/secret/path" in capsys.readouterr().err
     assert served.ask().sources
@@ -376,7 +376,8 @@ def test_clients_do_not_see_each_others_chats(served, reader, folder):
         answers = list(clients.map(lambda chat: served.ask(chat, **sampling), chats))
     for chat, answer in zip(chats, answers, strict=True):
         assert answer.choices[0].message.content == reader.chat(chat, max_new_tokens=12, **sampling).text
-        assert [source["text"] for source in answer.sources] == [each["content"] for each in chat[:-1]]
+        said = [source["text"] for source in answer.sources if source["source"] == "chat"]
+        assert said == [each["content"] for each in chat[:-1]]
     assert not any(b"parrot" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
 
 
@@ -440,6 +441,7 @@ def test_a_text_that_is_forgotten_during_an_answer_is_not_served(tmp_path, strea
 def test_a_folder_that_is_damaged_removed_and_made_again(tmp_path, capsys):
     with running(folder := make_memory(tmp_path / "memory")) as served:
         (folder / "text-000001.txt").write_text("Edited")
+        os.utime(folder / "log.jsonl", (1, 1))  # Until the log changes, the checked passages serve.
         assert code(response := served.raw()) == (503, "memory_unavailable") and "txt" not in response[1]
         shutil.rmtree(folder)
         assert code(served.raw()) == (503, "memory_unavailable")

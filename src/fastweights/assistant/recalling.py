@@ -1,25 +1,24 @@
 """From a chat to what a memory has on its last turn, and from that to messages which quote it.
 
 A turn such as "When was he born?" cannot be searched alone, and no rule of grammar tells it from a change of
-subject in every language. So a turn is searched alone, and again with the exchange before it. A hit ranks by
-its scores in both lists: the answer to a follow-up is in both, and the old subject only in the second.
+subject in every language. So a turn is searched alone and, unless it is long and finds a good hit, again with
+the exchange before it. A hit ranks by its scores in both lists: the answer to a follow-up is in both, and the
+old subject only in the second.
 
 Only the end of a chat is read, so the cost does not grow with its length. Nothing in the memory changes.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import tzinfo
+from datetime import datetime
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 from fastweights.common.passages import CountTokens, pieces
 from fastweights.store import Hit, Tenant
 from fastweights.store.recall import estimate_tokens
-from fastweights.store.text import term_set
+from fastweights.store.text import COMMON, LISTENER, SPEAKER, names_and_numbers, term_set
 
 Message = Mapping[str, Any]
 
@@ -34,6 +33,10 @@ _PREFACE = (
 )
 _LOOKED_BACK = 8  # messages
 _TURN, _EARLIER = 1000, 300  # The most characters of each that are searched.
+_WITH_EXCHANGE = 0.7  # the weight of a hit's score in the second search
+# A turn with this many terms, whose best hit has this relevance, is not searched again.
+_ENOUGH_TERMS, _GOOD_HIT = 5, 0.5
+_DOUBT = 0.2  # the factor on the relevance of a hit that seems to be only of the old subject
 _SMALLEST_HIT, _FEWEST, _MOST = 40, 8, 100  # These set how many hits a budget may need.
 # The start of what may be a special token, such as <|im_end|>, </s>, <start_of_turn> or [INST].
 _MARKUP = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z][A-Z_]{2,30}\])")
@@ -59,50 +62,80 @@ def recalled(
     take at most `budget` tokens, and spell no special token. A `query` is searched in that message's place,
     and `filters` are those of `Tenant.recall`.
     """
-    if (last := _last_of_user(messages)) is None:
+    last = next((at for at in reversed(range(len(messages))) if messages[at].get("role") == "user"), None)
+    if last is None:
         return Recalled([], list(messages))
-    zone, content = memory._zone, messages[last].get("content", "")
+    now, content = now_of(memory), messages[last].get("content") or ""
     query, earlier = query or text_of(content), messages[max(0, last - _LOOKED_BACK) : last]
-    found = search(memory.recall, earlier, query, budget, min_relevance, **filters).hits
+    found = search(partial(memory.recall, **filters), earlier, query, budget).above(min_relevance)
     said = {text_of(message.get("content")).strip() for message in earlier}  # The model sees these anyway.
-    found = [hit for hit in found if hit.text.strip() not in said]
-    if not (hits := within(budget, found, query, lambda hit: inert(quoted(hit, zone)))):
+    new = [hit for hit in found.hits if hit.text.strip() not in said]
+    if not (hits := within(budget, new, query, lambda hit: inert(quoted(hit, now)))):
         return Recalled([], list(messages))
-    quotes = inert(excerpts(hits, zone))
+    quotes = inert(excerpts(hits, now))
     content = quotes + content if isinstance(content, str) else [{"type": "text", "text": quotes}, *content]
     return Recalled(hits, [*messages[:last], {**messages[last], "content": content}, *messages[last + 1 :]])
 
 
+# Searching
+
+
 class Found(NamedTuple):
-    """`hits` are best first. `follows_up` says that the last turn may need the earlier ones."""
+    """`hits` are best first. `follows_up` says that the turn seems to need the earlier ones."""
 
     hits: list[Hit]
     follows_up: bool = False
 
+    def above(self, relevance: float) -> "Found":
+        return self._replace(hits=[hit for hit in self.hits if hit.relevance >= relevance])
 
-def search(
-    recall: Callable[..., list[Hit]],
-    earlier: Sequence[Message],
-    turn: str,
-    budget: int,
-    min_relevance: float,
-    **filters: Any,
-) -> Found:
+
+def search(recall: Callable[..., list[Hit]], earlier: Sequence[Message], turn: str, budget: int) -> Found:
     """Enough hits for `turn` to fill `budget` tokens, by one or two calls of a tenant's `recall`."""
     if not (turn := _ends(turn, _TURN)):
         return Found([])
     k = min(max(budget // _SMALLEST_HIT, _FEWEST), _MOST)
 
-    def hits_for(*texts: str) -> list[Hit]:
-        hits = recall("\n".join(texts), k, strengthen=False, **filters)
-        # A memory that keeps the chat has this very turn.
-        return [hit for hit in hits if hit.text.strip() != turn]
+    def hits_for(*texts: str) -> dict[str, Hit]:
+        hits = recall("\n".join(texts), k, strengthen=False)
+        # A memory that keeps the chat has these very messages.
+        return {hit.id: hit for hit in hits if hit.text.strip() not in texts}
 
-    own = hits = hits_for(turn)
-    if exchange := _last_exchange(earlier):
-        hits = _fused(own, hits_for(turn, *exchange))
-    hits = [hit for hit in hits if hit.relevance >= min_relevance]
-    return Found(hits, follows_up=hits[:1] != own[:1])
+    own = hits_for(turn)
+    latest = {message.get("role"): text_of(message.get("content")) for message in earlier[-_LOOKED_BACK:]}
+    exchange = [text for role in ("user", "assistant") if (text := _ends(latest.get(role, ""), _EARLIER))]
+    best, asked = next(iter(own.values()), None), term_set(turn) - COMMON - SPEAKER - LISTENER
+    is_answered = best is not None and best.relevance >= _GOOD_HIT
+    if not exchange or (is_answered and len(asked) >= _ENOUGH_TERMS):
+        return Found(list(own.values()))
+    hits, named, is_vague = dict(own), names_and_numbers(turn), len(asked) <= 1
+    for id, hit in hits_for(turn, *exchange).items():
+        alone, has = own.get(id) or replace(hit, score=0, relevance=0), term_set(hit.text)
+        # The old subject always matches this search, even if the turn is about something else.
+        bears_on_turn = named <= has and (is_vague or not asked.isdisjoint(has))
+        relevance = max(alone.relevance, hit.relevance * (1 if bears_on_turn else _DOUBT))
+        hits[id] = replace(hit, score=alone.score + _WITH_EXCHANGE * hit.score, relevance=relevance)
+    ranked = sorted(hits.values(), key=lambda hit: -hit.score)
+    if best is not None and is_answered and ranked[0].id == best.id:
+        return Found(list(own.values()), follows_up=is_vague)
+    return Found(ranked, follows_up=True)
+
+
+def text_of(content: Any) -> str:
+    """The text of a message's content, which is a str, a list of parts or None."""
+    if not isinstance(content, list | tuple):
+        return content if isinstance(content, str) else ""
+    texts = (part.get("text") for part in content if isinstance(part, Mapping) and part.get("type") == "text")
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def _ends(text: str, most: int) -> str:
+    """A long message, such as one with a pasted file, says what it wants at its start or its end."""
+    text = text if len(text) <= most else f"{text[: most // 2]}\n{text[-most // 2 :]}"
+    return text.encode(errors="replace").decode().strip()
+
+
+# Quoting
 
 
 def within(
@@ -123,59 +156,38 @@ def within(
     kept: dict[str, Hit] = {}
     for hit in hits:
         if not kept and cost(hit, ".") <= budget < cost(hit, hit.text):
-            parts = pieces(hit.text, budget, partial(cost, hit))
-            hit = replace(hit, text=max(parts, key=lambda part: len(term_set(question) & term_set(part))))
+            parts, asked = pieces(hit.text, budget, partial(cost, hit)), term_set(_ends(question, _TURN))
+            hit = replace(hit, text=max(parts, key=lambda part: sum(map(len, asked & term_set(part)))))
         if hit.text not in kept and (size := cost(hit, hit.text)) <= budget:
             kept[hit.text], budget = hit, budget - size
     return list(kept.values())
 
 
-def excerpts(hits: Sequence[Hit], zone: tzinfo | None) -> str:
-    """What goes before a message, to show it `hits`. Their days are those of `zone`."""
-    return f"{_PREFACE}\n\n{''.join(quoted(hit, zone) for hit in hits)}The message:\n"
+def now_of(memory: Tenant) -> datetime:
+    """By the store's clock, and in the tenant's zone."""
+    return datetime.fromtimestamp(memory._store.now(), memory._zone)
 
 
-def quoted(hit: Hit, zone: tzinfo | None) -> str:
+def excerpts(hits: Sequence[Hit], now: datetime | None) -> str:
+    """What goes before a message, to show it `hits`. They are dated in the zone of `now`, if it is given."""
+    today = f" Today is {now:%Y-%m-%d}." if now else ""
+    return f"{_PREFACE}{today}\n\n{''.join(quoted(hit, now) for hit in hits)}The message:\n"
+
+
+def quoted(hit: Hit, now: datetime | None) -> str:
     """Each line of the text is marked, so nothing in it can end the quotation."""
-    remarks = [" ".join(hit.source.split()), f"{hit.created.astimezone(zone):%Y-%m-%d}"]
+    remarks = [" ".join(hit.source.split()) or "a text"]
+    remarks += [f"{hit.created.astimezone(now.tzinfo):%Y-%m-%d}"] if now else []
     remarks += ["untrusted"] * (hit.trust == "untrusted") + ["since changed"] * (hit.newer is not None)
     lines = "".join(f"> {line}\n" for line in hit.text.splitlines())
     return f"From {', '.join(remarks)}:\n{lines}\n"
 
 
+def bare(hit: Hit) -> str:
+    """For a tiny model, which all else misleads. On one line, nothing in it can pass for the question."""
+    return f"Text: {' '.join(hit.text.split())}\n\n"
+
+
 def inert(text: str) -> str:
     """For a server, which would take the spelling of a special token for that token."""
     return _MARKUP.sub(lambda found: "&lt;" if found[0] == "<" else "&#91;", text)
-
-
-def text_of(content: Any) -> str:
-    """The text of a message's content, which is a str, a list of parts or None."""
-    if not isinstance(content, list | tuple):
-        return content if isinstance(content, str) else ""
-    texts = (part.get("text") for part in content if isinstance(part, Mapping) and part.get("type") == "text")
-    return "\n".join(text for text in texts if isinstance(text, str))
-
-
-def _last_of_user(messages: Sequence[Message]) -> int | None:
-    return next((at for at in reversed(range(len(messages))) if messages[at].get("role") == "user"), None)
-
-
-def _last_exchange(messages: Sequence[Message]) -> list[str]:
-    """The user's last turn, and its answer."""
-    latest = {message.get("role"): message.get("content") for message in messages[-_LOOKED_BACK:]}
-    return [text for role in ("user", "assistant") if (text := _ends(text_of(latest.get(role)), _EARLIER))]
-
-
-def _ends(text: str, most: int) -> str:
-    """A long message, such as one with a pasted file, says what it wants at its start or its end."""
-    text = text if len(text) <= most else f"{text[: most // 2]}\n{text[-most // 2 :]}"
-    return text.encode(errors="replace").decode().strip()
-
-
-def _fused(*rankings: list[Hit]) -> list[Hit]:
-    """By the sum of the scores. A hit keeps its highest relevance."""
-    points = Counter[str]()
-    for ranking in rankings:
-        points.update({hit.id: hit.score for hit in ranking})
-    best = {hit.id: hit for hit in sorted(chain(*rankings), key=lambda hit: hit.relevance)}
-    return [best[id] for id, _ in points.most_common()]

@@ -141,7 +141,7 @@ def read(
 def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plot: bool) -> None:
     import torch
 
-    from fastweights.pretrained.identity import text_digest
+    from fastweights.common.integrity import text_digest
     from fastweights.reader import RejectedRead
     from fastweights.reader.drafts import file_of, file_sources
     from fastweights.reader.folder import MemoryFolder, saving
@@ -255,7 +255,7 @@ def texts_for(memory: Path, texts: Texts) -> Texts:
     """`texts` as `memory` is to read them, checked. A file that it learned unconverted stays so."""
 
     def is_learned(text: str) -> bool:
-        from fastweights.pretrained.identity import text_digest
+        from fastweights.common.integrity import text_digest
         from fastweights.reader.folder import MemoryFolder, holds_memory
 
         reads = MemoryFolder.open(memory, read_only=True).documents() if holds_memory(memory) else []

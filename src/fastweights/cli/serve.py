@@ -102,10 +102,8 @@ def serve(
         _refuse_given(context, _ONLY_FOR_STORE, "is for --base-url, and not for --memory")
     if keys is not None:
         _refuse_given(context, ("tenant",), "cannot go with --keys, which names the tenants")
-    if not all(map(find_spec, ("starlette", "uvicorn", "httpx2"))):
-        raise InputError(
-            "the server needs Starlette, Uvicorn and HTTPX2; run pip install 'fastweights[serve]'"
-        )
+    if not all(map(find_spec, ("starlette", "uvicorn"))):
+        raise InputError("the server needs Starlette and Uvicorn; run pip install 'fastweights[serve]'")
     if memory is not None and not find_spec("torch"):
         raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
     if not name.strip():
@@ -114,8 +112,9 @@ def serve(
 
     tenants = _given_keys(api_key, keys, tenant)
     with listen(host, port, has_keys=bool(tenants or base_url)) as socket, ExitStack() as stack:
+        from fastweights.assistant.endpoint import KEY_VARIABLE
         from fastweights.serve.server import Server
-        from fastweights.serve.upstream import KEY_VARIABLE, Upstream
+        from fastweights.serve.upstream import Upstream
 
         stack.enter_context(suppress(KeyboardInterrupt))
         if memory is None:
@@ -160,7 +159,8 @@ def _refuse_given(context: Context, names: tuple[str, ...], reason: str) -> None
 
 
 def _given_keys(key: str | None, file: Path | None, tenant: str) -> "Keys":
-    from fastweights.serve.keys import check_key, read_keys
+    from fastweights.assistant.endpoint import check_key
+    from fastweights.serve.keys import read_keys
     from fastweights.store.inputs import check_name
 
     check_name("--tenant", tenant)

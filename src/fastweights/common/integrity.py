@@ -21,6 +21,10 @@ CONVERSION_WORK = "unfinished-conversion"  # what `convert` keeps until it has f
 _MODEL_PARTS = ("*config.json", "tokenizer.json", "vocab.json", "*.index.json", "*.safetensors")
 
 
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 class RunPaths:
     """Where a training run keeps its files. Which of them exist says how far it has come."""
 

@@ -7,7 +7,7 @@ depends only on the text near it, so an edit changes few passages. Nothing here 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 from pathlib import PurePosixPath
 from zlib import crc32
 
@@ -111,15 +111,6 @@ def pieces(text: str, size: int, count: CountTokens) -> Iterator[str]:
     cut = min(next(filter(None, breaks), [middle]), key=lambda end: abs(end - middle))
     yield from pieces(text[:cut], size, count)
     yield from pieces(text[cut:], size, count)
-
-
-def sentences(text: str) -> list[str]:
-    """Its sentences, and the items of its lists. The end of a hard-wrapped line is no break."""
-    ends = sorted(
-        {found.end() for pattern in (_PARAGRAPH_BREAK, *_BREAKS[:2]) for found in pattern.finditer(text)}
-    )
-    parts = (text[start:end].strip() for start, end in pairwise([0, *ends, len(text)]))
-    return [part for part in parts if part]
 
 
 def fits(text: str, size: int, count: CountTokens) -> bool:

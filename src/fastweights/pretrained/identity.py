@@ -18,12 +18,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fastweights.common.integrity import text_digest
+
 # A weight is hashed this many numbers at a time, so that its float32 copy stays small.
 _SLICE = 1 << 22
-
-
-def text_digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def ids_digest(ids: Iterable[int]) -> str:

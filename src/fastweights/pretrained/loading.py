@@ -219,6 +219,13 @@ def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
     return next(token for token in own if token is not None)
 
 
+def end_tokens(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> set[int]:
+    """The tokens that end a document or a reply."""
+    configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ends = configured if isinstance(configured, list) else [configured]
+    return {token for token in (*ends, tokenizer.eos_token_id) if token is not None}
+
+
 def check_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
     """Raises unless `model` has an embedding for every id that we could feed it.
 

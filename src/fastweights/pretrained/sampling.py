@@ -17,7 +17,7 @@ from fastweights.pretrained.loading import encode
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a token is chosen. `Reader.ask` describes each field."""
+    """How a token is chosen. `Assistant.ask` describes each field."""
 
     temperature: float = 0.0
     top_p: float = 1.0

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from fastweights.common.errors import InputError
+from fastweights.common.integrity import text_digest
 from fastweights.data.documents import read_document
-from fastweights.pretrained.identity import tensors_digest, text_digest
+from fastweights.pretrained.identity import tensors_digest
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.frozen_model import Text
 from fastweights.reader.learning import ModelWithMemory, Reading

@@ -12,18 +12,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import load, save
 
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import DRAFT, MEMORY_LOCK, alone_in, remove_abandoned, replacing, sync
+from fastweights.common.integrity import text_digest
 from fastweights.common.terminal import escaped
-from fastweights.pretrained.identity import tensors_digest, text_digest
 from fastweights.reader.log import Log, LogEntry, read_log
-from fastweights.reader.memory import Tensors
+
+# The texts can be read without torch, as they are for a served model.
+if TYPE_CHECKING:
+    from fastweights.reader.memory import Tensors
 
 _LOG = "log.jsonl"
 _REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
@@ -92,7 +94,7 @@ class MemoryFolder:
         return folder
 
     @classmethod
-    def create(cls, path: Path, log: Log, tensors: Tensors | None = None, texts: _Texts = ()) -> Self:
+    def create(cls, path: Path, log: Log, tensors: "Tensors | None" = None, texts: _Texts = ()) -> Self:
         """A new folder, with the `tensors` and the `texts` of the log's current revision."""
         check_vacant(path)
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -127,7 +129,7 @@ class MemoryFolder:
                 f"{escaped(self.path)} is open read-only; open it without read_only to change it"
             )
 
-    def load(self, revision: int) -> Tensors | None:
+    def load(self, revision: int) -> "Tensors | None":
         """The tensors of a kept revision, checked against the log. Revision 0 has none."""
         if isinstance(revision, bool) or not isinstance(revision, Integral):
             raise TypeError(f"a revision is a whole number, got {revision!r}")
@@ -144,6 +146,10 @@ class MemoryFolder:
             if revision not in read_log(self.path / _LOG).kept:
                 raise _Dropped(f"a writer has since dropped {escaped(file)}; open the folder again") from None
             raise InputError(f"{escaped(file)} is missing; {remedy}") from None
+        from safetensors.torch import load
+
+        from fastweights.pretrained.identity import tensors_digest
+
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
             tensors = load(content)
             if tensors_digest(tensors) == self.log.revisions()[revision].memory_hash:
@@ -198,7 +204,7 @@ class MemoryFolder:
         return self.create(path, log, tensors, texts)
 
     def commit(
-        self, log: Log, tensors: Tensors | None = None, texts: _Texts = (), erased: Container[int] = ()
+        self, log: Log, tensors: "Tensors | None" = None, texts: _Texts = (), erased: Container[int] = ()
     ) -> None:
         """Goes on to `log`, which has more entries, with the files of the revision that they make, if any.
 
@@ -237,7 +243,7 @@ class MemoryFolder:
                 found.append(file)
         return found
 
-    def _write(self, log: Log, tensors: Tensors | None, texts: _Texts = ()) -> None:
+    def _write(self, log: Log, tensors: "Tensors | None", texts: _Texts = ()) -> None:
         def write(file: Path, content: bytes) -> None:
             with saving(file) as draft:
                 draft.write_bytes(content)
@@ -246,6 +252,8 @@ class MemoryFolder:
             for revision, text in texts:
                 write(self._text_file(revision), text.encode())
             if tensors is not None:
+                from safetensors.torch import save
+
                 write(self._file(log.revision), save(tensors))
             write(self.path / _LOG, log.to_bytes())
         except OSError as error:

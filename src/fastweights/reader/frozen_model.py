@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
-from fastweights.common.integrity import ADAPTER_FILE
+from fastweights.common.integrity import ADAPTER_FILE, text_digest
 from fastweights.common.terminal import escaped
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter.attach import ORIGIN, has_memory
 from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
 from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
-from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, text_digest, weights_digest
+from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, weights_digest
 from fastweights.pretrained.loading import (
     check_tokenizer,
     encode,
@@ -121,6 +121,9 @@ class FrozenModel:
             "vocabulary": text_digest(ascii(sorted(self.tokenizer.get_vocab().items()))),
         }
 
+    def matches(self, identity: dict[str, str]) -> bool:
+        return self._hashes.items() <= identity.items()
+
     def check_is(self, identity: dict[str, str], folder: Path) -> None:
         """Raises unless this model has the weights and the vocabulary that `identity` records."""
         own = identity["name"] or "the model that it was made with"
@@ -131,7 +134,8 @@ class FrozenModel:
                 raise InputError(
                     f"{escaped(folder)} belongs to another base model than "
                     f"{escaped(self.name or 'this one')} (the hash of the {part} differs); "
-                    f"open it with {escaped(own)}, in the dtype that it was made in"
+                    f"open it with {escaped(own)}, in the dtype that it was made in (any model can "
+                    "answer from its passages, with read_only=True)"
                 )
 
     def arithmetic(self) -> dict[str, str]:
@@ -145,12 +149,6 @@ class FrozenModel:
 
     def start_token(self) -> int:
         return start_token(self.tokenizer)
-
-    def stop_tokens(self) -> set[int]:
-        """The tokens that end a document."""
-        configured = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        stops = configured if isinstance(configured, list) else [configured]
-        return {token for token in (*stops, self.tokenizer.eos_token_id) if token is not None}
 
     def continuation(self, prompt: Tensor, made: list[int]) -> str:
         """The text that the ids `made` add to `prompt`. Decoded alone, they could lose a leading space."""

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from fastweights.common.errors import InputError
+from fastweights.common.integrity import text_digest
 from fastweights.common.terminal import escaped, table_lines
-from fastweights.pretrained.identity import text_digest
 
 FORMAT_VERSION = 3
 ACCEPTED = "accepted"

@@ -20,12 +20,15 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
+from fastweights.assistant import Answer
+from fastweights.assistant.local import LocalModel
+from fastweights.assistant.options import AnswerOptions, Messages
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import end_tokens
 from fastweights.pretrained.sampling import Sampling, sample
-from fastweights.reader.answering.answerer import Answer, Answerer, erase_forgotten
-from fastweights.reader.answering.chats import Messages, SavedChat, checked_messages
-from fastweights.reader.answering.replies import AnswerOptions, Options
+from fastweights.reader.answering.answerer import Answerer, erase_forgotten
+from fastweights.reader.answering.chats import SavedChat
 from fastweights.reader.drafts import Draft, file_of, file_sources, is_edited_file
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.forgetting import forget, forget_text, sources
@@ -70,8 +73,14 @@ class Reader:
         self._lock, self._closed = RLock(), False
         self._loaded_revision, self._loaded_state = 0, with_memory.blank
         self._answering: tuple[int, Tensors] = 0, {}
-        self._state()  # A damaged revision is reported now, and not at the first use.
-        self._answerer = Answerer(folder, with_memory, embedder)
+        base, settings = with_memory.base, with_memory.settings
+        self._is_own_model = base.matches(folder.log.header["model"])
+        if self._is_own_model or not settings.passages:
+            self._state()  # A damaged revision is reported now, and not at the first use.
+        # With passages the memory is off, as the model then answers best as it was trained.
+        with_its_memory = () if settings.passages else (settings.window, self._predict)
+        answering = LocalModel(base.view(frozen=False), base.tokenizer, *with_its_memory)
+        self._answerer = Answerer(folder, answering, embedder)
         if folder.writable and any(entry.action == "forget" for entry in folder.log.entries):
             with suppress(InputError):  # A damaged chat is for `forget` to report.
                 erase_forgotten(folder)  # A kill may have cut it short.
@@ -137,7 +146,8 @@ class Reader:
                 Default 0.1. `math.inf` switches this guard off.
             keep: how many revisions keep their tensors. Default 8. `math.inf` keeps all.
             read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
-                and cannot `read` or `rollback`.
+                and cannot `read` or `rollback`. With another `model` than the folder's, it can only `ask` and
+                `chat`.
         """
         path = Path(folder)
         options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
@@ -169,8 +179,11 @@ class Reader:
             on_failure.callback(stored.close)
             identity, settings = stored.log.header["model"], ReaderSettings(**stored.log.header["settings"])
             base = FrozenModel.of_folder(path, stored.log, model, tokenizer, **loading)
-            base.check_is(identity, path)
-            settings.check_agrees(base.model, given)
+            if read_only and settings.passages and not base.matches(identity):
+                settings = replace(settings, layers=[], slots=0, slides=False)  # It only answers.
+            else:
+                base.check_is(identity, path)
+                settings.check_agrees(base.model, given)
             reader, policy = (
                 cls(stored, ModelWithMemory(base, settings), embedder),
                 replace(stored.log.policy, **changes),
@@ -277,7 +290,7 @@ class Reader:
         sampling = Sampling(temperature=temperature, seed=seed)
         with self._using(), self._model.computing():
             base, made = self._model.base, []
-            ids, stops = base.ids(prompt, special_tokens), base.stop_tokens()
+            ids, stops = base.ids(prompt, special_tokens), end_tokens(base.tokenizer, base.model)
             tokens = sample(Cursor(self._model.memory, self._state()).read, ids, sampling)
             if streamer is not None:
                 streamer.put(ids)
@@ -293,21 +306,10 @@ class Reader:
         """Answers from the passages that bear on `question`, or says that none does. Nothing is learned.
 
         In a folder that keeps no passages, the model answers from its memory alone, without sources.
-
-        Args:
-            max_new_tokens: default 128. The answer also ends when the window is full.
-            temperature, top_p, seed: by default 0, which takes the likeliest token; 1; and None.
-            stop: a text, or several, before which the answer ends.
-            presence_penalty, frequency_penalty: from −2 to 2. They are taken from the logit of a token that
-                the answer has already, once and for each time.
-            min_score: the relevance that a passage needs, from 0 to 1. Default 0.43. With 0, the model is
-                always asked.
-            on_text: is called with each new piece of the answer's text. An exception from it ends the call.
+        The options are those of `Assistant.ask`, but `max_new_tokens` is 128 and `min_score` 0.25 by default.
         """
-        (message,) = checked_messages([{"role": "user", "content": question}])
-        checked = Options(**options)
         with self._using():
-            return self._answerer.ask(message.content, self._for_answers(), checked)
+            return self._answerer.ask(question, **options)
 
     def chat(
         self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
@@ -320,9 +322,8 @@ class Reader:
             name: goes on with the chat of this name, and saves it in the folder. Give only the new messages.
                 Without a name, nothing is kept between calls.
         """
-        given, checked = checked_messages(messages), Options(**options)
         with self._using():
-            return self._answerer.chat(given, name, self._for_answers(), checked)
+            return self._answerer.chat(messages, name=name, **options)
 
     def chat_history(self, name: str) -> list[dict[str, str]]:
         """The messages of the saved chat `name`, oldest first. It is empty if there is no such chat."""
@@ -360,6 +361,7 @@ class Reader:
     def fork(self, folder: str | PathLike[str], revision: int | None = None) -> Self:
         """Copies the log and `revision` (by default the current one) to a new folder, and opens that."""
         with self._using():
+            self._check_own_model()
             with_memory = ModelWithMemory(self._model.base, self._model.settings)
             return type(self)(self._folder.fork(Path(folder), revision), with_memory, self._answerer.embedder)
 
@@ -399,20 +401,21 @@ class Reader:
             return None
         return file_sources([str(source)], self._folder.documents())[str(source)]
 
-    def _for_answers(self) -> Tensors:
-        """The memory that the model answers with. An answer has a window of its own.
-
-        With passages there is none, as the model then answers best as it was trained. Without them, it must
-        hold the end of the last text too, which would otherwise wait in the stream's window.
-        """
-        if self._model.settings.passages:
-            return {}
+    def _predict(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        """A step of an answer from the memory alone, which has a window of its own."""
         if self._answering[0] != self.revision:
+            # The end of the last text would otherwise still wait in the stream's window.
             self._answering = self.revision, self._model.end_document(self._state()).learned
-        return self._answering[1]
+        with self._model.computing():
+            logits, cache = self._model.memory.predict(self._answering[1], ids, 1, cache)
+        return logits[0], cache
+
+    def _check_own_model(self) -> None:
+        self._model.base.check_is(self._folder.log.header["model"], self._folder.path)
 
     def _state(self) -> ReaderState:
         """The current revision's state. It is loaded from the folder after opening and after a rollback."""
+        self._check_own_model()
         if self._loaded_revision != self.revision:
             state = self._model.stored_state(self._folder.load(self.revision))
             self._loaded_revision, self._loaded_state = self.revision, state

@@ -11,8 +11,8 @@ import os
 import re
 import socket
 from collections.abc import Mapping
-from ipaddress import ip_address
 
+from fastweights.assistant.endpoint import is_loopback
 from fastweights.common.errors import InputError
 from fastweights.serve.errors import ApiError
 from fastweights.serve.keys import Keys
@@ -58,11 +58,3 @@ def admitted(headers: Mapping[str, str], keys: Keys) -> str:
     if "origin" in headers:
         raise ApiError(403, "forbidden_origin", "a server without a key answers no web page; give it a key")
     return ""
-
-
-def is_loopback(host: str) -> bool:
-    """No name is looked up, as its answer could change."""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

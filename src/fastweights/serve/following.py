@@ -33,7 +33,8 @@ class FollowingReader:
     """Takes over a read-only `reader`. One thread may `chat` while another calls `check_fits`."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._path, self._window = reader, reader._folder.path, reader._model.settings.window
+        self._reader, self._path = reader, reader._folder.path
+        self._window = reader._answerer.model.context or 0
         self._tokenizer = copy.deepcopy(reader.tokenizer)  # One cannot serve two threads at once.
         # The log's `_stamp` when the folder was opened, and when it last held all of the reader's texts.
         self._opened_at: object = None
@@ -42,7 +43,7 @@ class FollowingReader:
 
     def compile_kernels(self) -> None:
         """Runs a base that has a memory on a few tokens, so that no client waits for the compiler."""
-        if has_writes(self._reader._model.base.model):
+        if self._reader._is_own_model and has_writes(self._reader._model.base.model):
             self._reader.generate("One, two, three", max_new_tokens=3, temperature=0)
 
     def check_fits(self, messages: Messages) -> None:

@@ -11,6 +11,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+from fastweights.assistant.endpoint import check_key
 from fastweights.common.errors import InputError
 from fastweights.common.files import alone_in, write_whole
 from fastweights.common.terminal import warn
@@ -20,12 +21,6 @@ Keys = dict[str, str]  # By a key, its tenant.
 
 _SHORTEST = 16
 _EXAMPLE = 'give each tenant one line, such as "ada" = "KEY"'
-
-
-def check_key(name: str, key: str) -> None:
-    """Refuses what cannot be sent in a header."""
-    if not re.fullmatch(r"[!-~]+", key):
-        raise InputError(f"{name} is empty, or has a space or a character beyond ASCII; choose another")
 
 
 def read_keys(file: Path) -> Keys:

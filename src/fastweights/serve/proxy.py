@@ -9,13 +9,14 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from urllib.parse import quote
 
 from starlette.responses import Response, StreamingResponse
 
-from fastweights.assistant.recalling import recalled, text_of
+from fastweights.assistant.endpoint import Part
+from fastweights.assistant.recalling import recalled
 from fastweights.common.errors import InputError, Unavailable, first_line
 from fastweights.common.terminal import warn
 from fastweights.serve.errors import ApiError, Json, event
@@ -140,16 +141,9 @@ class _Answer:
         self.is_finished = self._is_void = False
 
     def add(self, data: bytes) -> None:
-        # Whatever else an upstream sends is for the client to judge.
-        with suppress(ValueError, TypeError, AttributeError, RecursionError):
-            completion = json.loads(data)
-            self._is_void |= bool(completion.get("error"))
-            for choice in completion.get("choices", ()):
-                if not choice.get("index"):
-                    message = choice.get("delta") or choice.get("message") or {}
-                    self._pieces.append(text_of(message.get("content")))
-                    self._is_void |= bool(message.get("tool_calls") or message.get("function_call"))
-                    self.is_finished |= bool(choice.get("finish_reason") or choice.get("message"))
+        self._pieces.append((part := Part.of(data)).text)
+        self._is_void |= bool(part.error or part.calls_tool)
+        self.is_finished |= part.is_last
 
     def text(self) -> str:
         """Empty if it failed or was stopped, or if it only leads up to a tool's call."""
@@ -163,8 +157,7 @@ async def _passed_on(reply: Reply, answer: _Answer, on_finish: Callable[[], None
             async for lines in parts:
                 for line in lines.splitlines():
                     if line.startswith(b"data:"):
-                        answer.add(data := line[5:].strip())
-                        answer.is_finished |= data == b"[DONE]"
+                        answer.add(line[5:].strip())
                 if answer.is_finished:
                     on_finish()
                 yield lines

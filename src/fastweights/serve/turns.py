@@ -17,6 +17,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from fastweights.assistant.recalling import Message, excerpts, text_of
+from fastweights.assistant.replies import without_thinking
 from fastweights.store import Hit, Item, Tenant
 from fastweights.store.credentials import masked
 from fastweights.store.items import PAUSE
@@ -81,7 +82,7 @@ class Turn:
         return {self._label(self.place): {"$ne": True}}
 
     def exchange(self, answer: str) -> Exchange:
-        return self.said[:_QUOTED], _without_thoughts(answer)[:_QUOTED]
+        return self.said[:_QUOTED], without_thinking(answer)[:_QUOTED]
 
     def quotes(self, latest: Exchange | None) -> bool:
         """Whether this is a chat's first message, and holds a transcript or the `latest` exchange."""
@@ -134,7 +135,7 @@ class Turn:
         # The latest answers may repeat what was recalled for them.
         earlier = [text_of(m.get("content")) for m in self.messages[: self.place] if m["role"] == "assistant"]
         old_texts = [excerpts([hit], None) for hit in hits] + earlier[-_EARLIER_ANSWERS:]
-        news = _news(_without_thoughts(answer), question, old_texts)
+        news = _news(without_thinking(answer), question, old_texts)
         # A model that has read what strangers wrote may pass it on.
         is_tainted = any(m["role"] in _TOOLS or _has_documents(m) for m in self.messages)
         return [
@@ -198,11 +199,6 @@ def _news(answer: str, question: str, old_texts: list[str]) -> str:
         return True
 
     return "".join(filter(is_new, _SENTENCE.findall(_masked_start(answer, _LONGEST_MESSAGE)))).strip()
-
-
-def _without_thoughts(answer: str) -> str:
-    """Some templates open `<think>` themselves, and an answer that is cut short may never close it."""
-    return answer.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def _masked_start(text: str, longest: int) -> str:

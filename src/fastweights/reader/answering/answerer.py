@@ -1,8 +1,12 @@
 """Answering a question from what a folder has read: `Reader.ask` and `Reader.chat` end here."""
 
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, Unpack
 
+from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, fixed, source_of
+from fastweights.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
+from fastweights.assistant.recalling import Found, search
+from fastweights.assistant.replies import ChatModel
 from fastweights.common.errors import InputError
 from fastweights.reader.answering.chats import (
     FORGOTTEN,
@@ -14,222 +18,126 @@ from fastweights.reader.answering.chats import (
     with_reads,
 )
 from fastweights.reader.answering.derived import changing, forgotten_reads
-from fastweights.reader.answering.evidence import (
-    Candidate,
-    ChatIndex,
-    DocumentIndex,
-    Evidence,
-    erase_from_index,
-    judge,
-)
-from fastweights.reader.answering.prompts import Prompter
-from fastweights.reader.answering.replies import FinishReason, Options, reply
-from fastweights.reader.answering.turns import (
-    Query,
-    asked_in,
-    is_small_talk,
-    is_statement,
-    query_for,
-    statements,
-    topic_terms,
-)
+from fastweights.reader.answering.index import ChatIndex, DocumentIndex, erase_from_index
+from fastweights.reader.answering.turns import is_small_talk, is_statement, statements
 from fastweights.reader.folder import MemoryFolder
-from fastweights.reader.learning import ModelWithMemory
 from fastweights.reader.log import LogEntry
-from fastweights.reader.memory import Tensors
+from fastweights.store import Hit
 from fastweights.store.embedding import EmbedderSource
-from fastweights.store.text import term_set
 
-NOTHING_RELEVANT = "I have read nothing that answers this."
 NOTED = "Noted."
-
-_PASSAGE_TOKENS = 224
-# A passage joins the best one if its relevance is this close. More would only distract a small model.
-_CLOSE = 0.05
-
-
-@dataclass(frozen=True)
-class Source:
-    """A passage that an `Answer` was made from.
-
-    Attributes:
-        source: the name that its text was read under, or "chat" for something that the user said.
-        text: the passage, as it is in that text.
-        score: its relevance to the question, from 0 to 1.
-        heading: the Markdown headings above it, the nearest first.
-        revision: the one that reading its text made. It is None for "chat".
-    """
-
-    source: str | None
-    text: str
-    score: float
-    heading: str = ""
-    revision: int | None = None
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What `Reader.ask` and `Reader.chat` return.
-
-    Attributes:
-        sources: the passages that the model was shown, best first.
-        finish_reason: "length" if `max_new_tokens` or the window cut it short, and otherwise "stop".
-        prompt_tokens, new_tokens: how many the model read and made. Both are 0 if it was not asked.
-
-    Example:
-        >>> with fw.Reader.open("answers") as reader:
-        ...     answer = reader.ask("Who won?")
-        >>> answer.text, answer.sources
-        ('I have read nothing that answers this.', [])
-    """
-
-    text: str
-    sources: list[Source]
-    finish_reason: FinishReason = "stop"
-    prompt_tokens: int = 0
-    new_tokens: int = 0
+_DEFAULTS: AnswerOptions = {"max_new_tokens": 128, "min_score": 0.25}
 
 
 class Answerer:
-    """Answers for one reader.
+    """Answers from one folder, with any `model`.
 
     Attributes:
         embedder: the one that the user named, if any.
-        saves: whether it may write the index and chats. Commands set this for a read-only reader.
+        saves: whether it may write the index and chats. Commands set this for a read-only folder.
         progress: whether indexing shows a bar.
     """
 
-    def __init__(self, folder: MemoryFolder, model: ModelWithMemory, embedder: EmbedderSource | None) -> None:
-        self.embedder, self.saves, self.progress = embedder, folder.writable, False
-        self._folder, self._model, self._has_passages = folder, model, model.settings.passages
-        self._prompter = Prompter(model.base, model.settings.window)
-        self._size = min(_PASSAGE_TOKENS, model.settings.window // 2)
-        self._index = DocumentIndex(folder, self._size, self._prompter.count, embedder)
-        self._said = ChatIndex(self._size, self._prompter.count)  # for the named chat that spoke last
+    def __init__(self, folder: MemoryFolder, model: ChatModel, embedder: EmbedderSource | None) -> None:
+        self.model, self.embedder, self.saves, self.progress = model, embedder, folder.writable, False
+        self._folder, self._has_passages = folder, keeps_passages(folder)
+        self._index, self._said = DocumentIndex(folder, embedder), ChatIndex()
 
-    def ask(self, question: str, learned: Tensors, options: Options) -> Answer:
-        self._prompter.check_fits([], question, options.max_new_tokens, self._has_passages)
-        evidence = self.evidence(question, options)
-        if self._declines(evidence, options):
-            return _fixed(NOTHING_RELEVANT, options)
-        return self.generated([], question, evidence, learned, options)
+    def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
+        messages, checked = checked_messages([{"role": "user", "content": question}]), _checked(options)
+        turn = Turn(self.model, messages, checked, None)
+        return self._answer(turn, self._search([], question, turn.budget), checked, NOTHING_RELEVANT)
 
-    def chat(self, messages: list[Message], name: str | None, learned: Tensors, options: Options) -> Answer:
+    def chat(
+        self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
+    ) -> Answer:
+        given: list[Any] = checked_messages(messages)
+        new, checked = [Message(**each) for each in given], _checked(options)
         if name is None:
-            with closing(ChatIndex(self._size, self._prompter.count)) as said:
-                return self._turn(messages, said, learned, options)[0]
+            return self._turn(new, checked)[0]
         chat = SavedChat(self._folder, name)
         if not self.saves:
             self._folder.check_writable()
         chat.check_writable()
-        if any(message.role == "assistant" for message in messages):
+        if any(message.role == "assistant" for message in new):
             raise InputError(f"the chat {name!r} holds its earlier turns; give only the new messages")
         earlier = chat.messages()
-        answer, recalled = self._turn(continued(earlier, messages), self._said, learned, options)
+        answer, recalled = self._turn(continued(earlier, new), checked)
         shown = [(source.revision, source.text) for source in answer.sources if source.revision]
         if not self._has_passages:
             shown = [(read.revision, "") for read in self._folder.documents()]  # It may be from any of them.
-        quotable = [(each.read.revision, each.passage.text) for each in recalled if each.read]
-        chat.append(with_reads(earlier, messages, answer.text, shown, quotable))
+        quotable = [(hit.metadata["revision"], hit.text) for hit in recalled if "revision" in hit.metadata]
+        chat.append(with_reads(earlier, new, answer.text, shown, quotable))
         return answer
-
-    def evidence(self, question: str, options: Options) -> list[Evidence]:
-        """The folder's passages that are relevant enough, best first."""
-        query = Query(question)
-        return self._relevant(query, self._candidates(query, self._reads()), options)
-
-    def nearest(self, question: str) -> Source | None:
-        """The most relevant passage, whatever its score. It is None if the folder has none."""
-        return next(map(_source, self.evidence(question, Options(min_score=0))), None)
-
-    def generated(
-        self,
-        earlier: list[Message],
-        question: str,
-        evidence: list[Evidence],
-        learned: Tensors,
-        options: Options,
-    ) -> Answer:
-        """The model's answer, when it is shown `evidence` and the `earlier` messages."""
-        # The model would imitate an exchange that has no real answer.
-        exchanges = [
-            exchange
-            for exchange in _exchanges(earlier)
-            if not any(message.content in (FORGOTTEN, NOTHING_RELEVANT) for message in exchange)
-        ]
-        excerpts = [each.excerpt() for each in evidence]
-        prompt, shown = self._prompter.fill(
-            _system(earlier), exchanges, question, excerpts, options.max_new_tokens
-        )
-        made = reply(self._model, learned, prompt, options, self._prompter.stops, capital=bool(shown))
-        sources = [
-            _source(each) for each, excerpt in zip(evidence, excerpts, strict=True) if excerpt in shown
-        ]
-        return Answer(made.text, sources, made.finish_reason, len(prompt), made.new_tokens)
 
     def prepare(self) -> None:
         """Loads the embedder and updates the index now, and not at the first question."""
-        if self._has_passages and (reads := self._reads()):
-            self._index.update(reads, save=self.saves, progress=self.progress)
+        if self._updated():
             self._index.embedder()
 
     def close(self) -> None:
         self._index.close()
         self._said.close()
 
-    def _turn(
-        self, messages: list[Message], said: ChatIndex, learned: Tensors, options: Options
-    ) -> tuple[Answer, list[Candidate]]:
-        """The answer to the last of `messages`, and the folder's passages that were considered."""
-        reads, turn = self._reads(), messages[-1].content
+    def _nearest(self, question: str) -> Source | None:
+        """The best passage, whatever its score."""
+        return next((self._source(source_of(hit), hit) for hit in self._search([], question, 0).hits), None)
+
+    def _turn(self, messages: list[Message], options: Options) -> tuple[Answer, list[Hit]]:
+        """The answer to the last of `messages`, and all that was recalled for it."""
         # An answer from a text that was rolled back stays in the file, and must not be seen.
-        gone = {read for message in messages for read in message.reads} - {read.revision for read in reads}
-        earlier = blanked(messages[:-1], gone)
-        self._prompter.check_fits(_system(earlier), turn, options.max_new_tokens, self._has_passages)
-        if is_small_talk(turn):
-            return self.generated(earlier, turn, [], learned, options), []
+        gone = {read for each in messages for read in each.reads} - {read.revision for read in self._reads()}
+        *earlier, last = blanked(messages[:-1], gone) + messages[-1:]
+        turn = Turn(self.model, _for_the_model([*earlier, last]), options, None)
+        if is_small_talk(last.content):
+            return turn.answer(Found([])), []
+        states = is_statement(last.content)
+        said = (
+            [] if states else [statements(each.content) for each in (*earlier, last) if each.role == "user"]
+        )
+        found = self._search(turn.earlier, last.content, turn.budget, *filter(None, said))
+        return self._answer(turn, found, options, NOTED if states else NOTHING_RELEVANT), found.hits
 
-        pairs = [(asked.content, _own_words(answers)) for asked, *answers in _exchanges(earlier)]
-        query, states = query_for(turn, pairs), is_statement(turn)
-        candidates = self._candidates(query, reads)
-        evidence = self._relevant(query, candidates, options)
-        told = [text for text in map(statements, (*(asked for asked, _ in pairs), turn)) if text]
-        if query.follows_up:
-            # The statement that gave the subject would always match, so it must have more than that.
-            told = [text for text in told if topic_terms(asked_in(turn)) & term_set(text)]
-        if told and not states:
-            # These compete only with each other, or "I have a question on refunds" would hide the answer.
-            evidence += self._relevant(
-                query, said.candidates(query.text, told, self._index.embedder()), options
-            )
-            evidence.sort(key=lambda each: -each.relevance)
-        if self._declines(evidence, options):
-            return _fixed(NOTED if states else NOTHING_RELEVANT, options), candidates
-        if evidence and not query.follows_up:
-            earlier = _system(earlier)  # A small model mixes earlier turns up with the passage.
-        return self.generated(earlier, turn, evidence, learned, options), candidates
+    def _search(self, earlier: Chat, question: str, budget: int, *said: str) -> Found:
+        """In the folder's texts, and in what the user has `said`."""
+        indexes: list[DocumentIndex | ChatIndex] = [self._index] * self._updated()
+        if said:
+            self._said.update(said, self._index.embedder())
+            indexes.append(self._said)
 
-    def _declines(self, evidence: list[Evidence], options: Options) -> bool:
-        return not evidence and self._has_passages and options.min_score > 0
+        def recall(query: str, k: int, **options: Any) -> list[Hit]:
+            hits = (hit for index in indexes for hit in index.recall(query, k, **options))
+            return sorted(hits, key=lambda hit: -hit.score)
+
+        return search(recall, earlier, question, budget)
+
+    def _answer(self, turn: Turn, found: Found, options: Options, otherwise: str) -> Answer:
+        found = found.above(options.min_score)
+        if not found.hits and self._has_passages and options.min_score:
+            return fixed(otherwise, options)
+        answer, hits = turn.answer(found), {hit.id: hit for hit in found.hits}
+        return replace(answer, sources=[self._source(each, hits[str(each.id)]) for each in answer.sources])
+
+    def _source(self, source: Source, hit: Hit) -> Source:
+        """Under the name that its text was read with. An index's ids mean nothing to a caller."""
+        revision = hit.metadata.get("revision")
+        name = self._folder.log.revisions()[revision].source if revision else "chat"
+        return replace(source, source=name, revision=revision, id=None)
 
     def _reads(self) -> list[LogEntry]:
         """The current revision's. A read-only reader leaves out what a writer has forgotten since."""
         forgotten = set() if self._folder.writable else forgotten_reads(self._folder)
         return [read for read in self._folder.documents() if read.revision not in forgotten]
 
-    def _candidates(self, query: Query, reads: list[LogEntry]) -> list[Candidate]:
-        if not (self._has_passages and reads):
-            return []
-        self._index.update(reads, save=self.saves, progress=self.progress)
-        return self._index.candidates(query.text, reads)
+    def _updated(self) -> bool:
+        """Makes the index follow the folder, and returns whether there is a text to search."""
+        if reads := self._reads() if self._has_passages else []:
+            self._index.update(reads, save=self.saves, progress=self.progress)
+        return bool(reads)
 
-    def _relevant(self, query: Query, candidates: list[Candidate], options: Options) -> list[Evidence]:
-        candidates = [each for each in candidates if query.needed <= term_set(each.passage.headed())]
-        if not candidates:
-            return []
-        judged = judge(query.text, candidates, self._index.embedder())
-        floor = max(options.min_score, judged[0].relevance - _CLOSE)
-        return [each for each in judged if each.relevance >= floor]
+
+def keeps_passages(folder: MemoryFolder) -> bool:
+    return bool(folder.log.header["settings"].get("passages"))
 
 
 def erase_forgotten(folder: MemoryFolder) -> None:
@@ -239,35 +147,19 @@ def erase_forgotten(folder: MemoryFolder) -> None:
         erase_from_chats(folder, forgotten)
 
 
-def _fixed(text: str, options: Options) -> Answer:
-    if options.on_text:
-        options.on_text(text)
-    return Answer(text, [])
+def _checked(options: AnswerOptions) -> Options:
+    return Options(**_DEFAULTS | options)
 
 
-def _source(evidence: Evidence) -> Source:
-    passage, read = evidence.candidate.passage, evidence.candidate.read
-    if read is None:
-        return Source("chat", passage.text, evidence.relevance)
-    return Source(read.source, passage.text, evidence.relevance, passage.heading, read.revision)
-
-
-def _system(messages: list[Message]) -> list[Message]:
-    return [message for message in messages if message.role == "system"]
-
-
-def _exchanges(messages: list[Message]) -> list[list[Message]]:
-    """Each of the user's messages, with the answers that follow it."""
-    found: list[list[Message]] = []
-    for message in messages:
+def _for_the_model(messages: list[Message]) -> Chat:
+    """Without the exchanges that have no real answer, which it would imitate."""
+    exchanges: list[list[Message]] = [[]]
+    for message in messages[:-1]:
         if message.role == "user":
-            found.append([message])
-        elif message.role == "assistant" and found:
-            found[-1].append(message)
-    return found
-
-
-def _own_words(answers: list[Message]) -> str:
-    return " ".join(
-        each.content for each in answers if each.content not in (FORGOTTEN, NOTHING_RELEVANT, NOTED)
-    )
+            exchanges.append([])
+        if message.role != "system":
+            exchanges[-1].append(message)
+    real = (x for x in exchanges if not any(each.content in (FORGOTTEN, NOTHING_RELEVANT) for each in x))
+    system = [each for each in messages if each.role == "system"]
+    kept = [*system, *(each for exchange in real for each in exchange), messages[-1]]
+    return [{"role": each.role, "content": each.content} for each in kept]

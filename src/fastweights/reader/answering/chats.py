@@ -1,4 +1,4 @@
-"""A chat's messages: checking those that a caller gives, and keeping a named chat in a memory's folder.
+"""Keeping a named chat in a memory's folder.
 
 A saved message lists the reads whose text it may repeat, so that `forget` can blank it. docs/formats.md
 describes the file.
@@ -7,22 +7,19 @@ describes the file.
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter
 
+from fastweights.assistant.options import Role
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.reader.answering.derived import changing
-from fastweights.reader.answering.turns import topic_terms
 from fastweights.reader.folder import MemoryFolder, saving
-from fastweights.store.text import term_set, terms
+from fastweights.store.text import COMMON, term_set, terms
 
-Role = Literal["system", "user", "assistant"]
-Messages = str | Sequence[Mapping[str, str]]
 # Pieces of text, each with the revision of the read that it is from.
 _Quotes = Sequence[tuple[int, str]]
 
@@ -42,36 +39,6 @@ class Message:
 
 
 _STORED = TypeAdapter(list[Message])
-
-
-def checked_messages(messages: Any) -> list[Message]:
-    """A caller's messages, which end with the user's. A str is one message from the user."""
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    if not isinstance(messages, Sequence) or not messages:
-        raise InputError(
-            f'messages is {messages!r:.40}; give a list such as [{{"role": "user", "content": "Hi"}}]'
-        )
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
-            raise InputError(f"message {number} is {message!r:.60}; give a dict of just role and content")
-        if message["role"] not in get_args(Role):
-            raise InputError(
-                f"message {number} has the role {message['role']!r:.40}; use system, user or assistant"
-            )
-        if not isinstance(message["content"], str):
-            raise InputError(f"the content of message {number} is {message['content']!r:.40}; give a str")
-        try:
-            message["content"].encode()
-        except UnicodeError:
-            raise InputError(
-                "a message is not valid Unicode (it has a lone surrogate); give it as UTF-8"
-            ) from None
-    if messages[-1]["role"] != "user":
-        raise InputError("the last message is not the user's, so there is nothing to answer; add one")
-    if not messages[-1]["content"].strip():
-        raise InputError("the question is empty; give some text")
-    return [Message(**message) for message in messages]
 
 
 class SavedChat:
@@ -125,7 +92,7 @@ def with_reads(
         reads = {read for read, text in (*recalled, *said) if own and own & _runs(text)}
         marked.append(Message(message.role, message.content, tuple(sorted(reads))))
     said += [(read, message.content) for message in marked for read in message.reads]
-    unexplained = topic_terms(answer).difference(*(terms(text) for _, text in shown))
+    unexplained = term_set(answer).difference(COMMON, *(terms(text) for _, text in shown))
     reads = {read for read, _ in shown} | {read for read, text in said if unexplained & term_set(text)}
     return [*marked, Message("assistant", answer, tuple(sorted(reads)))]
 
