@@ -151,7 +151,7 @@ class _Answer:
 
 
 async def _passed_on(reply: Reply, answer: _Answer, on_finish: Callable[[], None]) -> AsyncGenerator[bytes]:
-    """`on_finish` is called before the client can know that the answer is whole."""
+    """`on_finish` is called before the client can know that the answer has ended."""
     try:
         async with aclosing(reply.lines()) as parts:
             async for lines in parts:
@@ -162,4 +162,5 @@ async def _passed_on(reply: Reply, answer: _Answer, on_finish: Callable[[], None
                     on_finish()
                 yield lines
     except ApiError as error:
+        on_finish()
         yield b"\n" + event(error.body())

@@ -16,13 +16,13 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import Any, Self
 
-from fastweights.assistant.recalling import Message, excerpts, text_of
+from fastweights.assistant.recalling import FUNCTION_WORDS, Message, excerpts, text_of
 from fastweights.assistant.replies import without_thinking
 from fastweights.store import Hit, Item, Tenant
 from fastweights.store.credentials import masked
 from fastweights.store.items import PAUSE
 from fastweights.store.messages import message_entries
-from fastweights.store.text import COMMON, LISTENER, SPEAKER, names_and_numbers, term_set
+from fastweights.store.text import names_and_numbers, term_set
 
 Entry = dict[str, Any]
 Exchange = tuple[str, str]  # The starts of a user's message and of its answer.
@@ -49,7 +49,6 @@ _SIDE_REQUEST = re.compile(
 _TRANSCRIPT = [re.compile(rf"^(?:{roles}):", re.I | re.M) for roles in ("user|human", "assistant|ai")]
 _QUERY_TAG = re.compile(r"</?user_query>")
 _SENTENCE = re.compile(r".+?(?:[.!?](?=\s)|[。！？\n]|\Z)\s*", re.DOTALL)
-_FUNCTION_WORDS = COMMON | SPEAKER | LISTENER
 _SHORT = 3  # Any two sentences may share stems of this length, such as "can" and "not".
 
 
@@ -181,7 +180,7 @@ def _news(answer: str, question: str, old_texts: list[str]) -> str:
     another if they share a name, a number, two long words, or half of its words. Those of the `question` do
     not count, since any answer has them.
     """
-    given = term_set(question[:_LONGEST_MESSAGE]) | _FUNCTION_WORDS
+    given = term_set(question[:_LONGEST_MESSAGE]) | FUNCTION_WORDS
     old = {
         (term_set(sentence), names_and_numbers(sentence))
         for text in old_texts
