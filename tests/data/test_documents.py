@@ -86,12 +86,12 @@ def test_links_are_followed_and_each_file_comes_once(capsys):
 
 
 def test_what_cannot_be_read_is_reported(monkeypatch, capsys):
-    def iterdir(folder, original=Path.iterdir):  # Modes would not stop root.
-        if folder.name == "y":
-            raise PermissionError(errno.EACCES, "Permission denied")
+    def scandir(folder, original=os.scandir):  # Modes would not stop root.
+        if Path(folder).name == "y":
+            raise PermissionError(errno.EACCES, "Permission denied", folder)
         return original(folder)
 
-    monkeypatch.setattr(Path, "iterdir", iterdir)
+    monkeypatch.setattr(os, "scandir", scandir)
     for link, target in {"gone": "nowhere", "knot": "knot", "up": ".."}.items():
         Path("books", link).symlink_to(target)
     assert found("*.txt") == "acg"

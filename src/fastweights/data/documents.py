@@ -11,19 +11,18 @@ Importing torch takes seconds. This module does without it, so a command can ref
 """
 
 import json
+import os
 import re
-import stat
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import cached_property
 from io import StringIO
 from itertools import chain, groupby
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
+
+from wcmatch import glob as wcmatch
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import MEMORY_LOCK, open_text
@@ -47,10 +46,10 @@ def find_files(paths: Iterable[str], glob: str) -> list[Path]:
     A search skips hidden files, empty files, Word's lock files and the folders of training runs. It follows
     links, and returns a file once however many names it has.
     """
-    pattern, files = _pattern(glob), []
+    files = []
     for path in map(Path, paths):
         if path.is_dir():
-            if not (found := _search(path, pattern)):
+            if not (found := _search(path, glob)):
                 raise NoFiles(
                     f"{path} holds no text in files that match {glob!r}; check the folder and --glob"
                 )
@@ -72,59 +71,54 @@ def _is_word_lock(path: Path) -> bool:
     return path.name.startswith("~$") and path.stat().st_size < 1000 and b"\0" in path.read_bytes()
 
 
-def _pattern(glob: str) -> list[str]:
-    """The parts of a pattern for the end of a path. `**.txt` means `**/*.txt`, and `x/**` means `x/**/*`."""
-    if not (parts := Path(re.sub(r"(?<![^/])\*\*(?!/)", "**/*", glob or "*")).parts):
-        raise InputError(f"--glob is {glob!r}, which names no file; give a pattern such as '*.txt'")
-    return [*parts, "*"] if parts[-1] == "**" else list(parts)
-
-
-def _matches(names: Sequence[str], pattern: list[str]) -> bool:
-    """`Path.match` will not do: before Python 3.13, it takes `**` for exactly one folder."""
-    if not (pattern and names):
-        return set(pattern) <= {"**"}
-    if pattern[-1] == "**":
-        return _matches(names, pattern[:-1]) or _matches(names[:-1], pattern)
-    return fnmatch(names[-1], pattern[-1]) and _matches(names[:-1], pattern[:-1])
-
-
-def _search(folder: Path, pattern: list[str]) -> list[Path]:
-    files, above, depth = list(_walk(folder, pattern)), folder.absolute().parts, len(folder.parts)
+def _search(folder: Path, glob: str) -> list[Path]:
+    pattern = Path(re.sub(r"(?<![^/])\*\*(?!/)", "**/*", glob or "*"))  # `**.txt` means `**/*.txt`.
+    matches = wcmatch.compile(f"**/{pattern.as_posix()}", flags=wcmatch.GLOBSTAR | wcmatch.DOTGLOB).match
+    names = [file.relative_to(folder) for file in _files_below(folder, pattern.parts)]
+    whole, real = Path(os.path.normpath(folder.absolute())), folder.resolve()
     # A pattern may begin above the folder: `books/*.txt` finds files in the folder /x/books. With `**`, names
     # above the folder count only if nothing matches without them. Otherwise `x/**/*` would match all of
     # /x/books, and not just /x/books/x.
-    for start in (above[-1:] if "**" in pattern else above, above):
-        if found := [file for file in files if _matches(start + file.parts[depth:], pattern)]:
+    for start in (Path(whole.name) if "**" in pattern.parts else whole, whole):
+        if found := [name for name in names if matches(start / name)]:
             break
-    for lock in (locks := set(filter(_is_word_lock, found))):
+    found.sort(key=lambda name: ((real / name).resolve() != real / name, name))  # Real names before links.
+    files = _distinct(folder / name for name in found)
+    for lock in (locks := set(filter(_is_word_lock, files))):
         warn(f"{lock} is left out, as it is Word's lock file for an open document")
-    return sorted(_distinct(file for file in found if file not in locks))
+    return sorted(set(files) - locks)
 
 
-def _walk(top: Path, pattern: list[str]) -> Iterator[Path]:
-    """The files with content below `top`. Links come last, so a file is first met under its real name."""
-    pending, above, entered = deque([top]), top.resolve().parents, set()
-    dotted = [part for part in pattern if part.startswith(".")]
-    while pending:
+def _files_below(top: Path, pattern: Sequence[str]) -> Iterator[Path]:
+    """`glob` would go round a cycle of links, and pass in silence over what it cannot read."""
+    above, entered = top.resolve().parents, set()
+
+    def left_out(error: OSError) -> None:
+        if Path(error.filename) == top:
+            raise error
+        warn(f"{error.filename} is left out, as it cannot be read ({error.strerror})")
+
+    def is_wanted(path: Path) -> bool:
+        # As in a shell, a hidden name is found only by a pattern that spells its dot.
+        if path != top and path.name[0] == "." and not wcmatch.globmatch(path.name, pattern):
+            return False
         try:
-            if stat.S_ISREG((status := (path := pending.popleft()).stat()).st_mode) and status.st_size:
-                yield path
-            if not stat.S_ISDIR(status.st_mode):
-                continue
-            # Links can form a cycle. A folder is entered again only by a path that fits more of the pattern.
-            fit = sum(_matches(path.parts, ["**", *pattern[:n], "**"]) for n in range(len(pattern)))
-            if (real := path.resolve()) in above:
+            if not path.is_dir():
+                return path.stat().st_size > 0 and path.is_file()
+            # Links lead into a folder again only through other names of the pattern.
+            way = path.resolve(), frozenset(pattern).intersection(path.parts)
+            if way[0] in above:
                 warn(f"{path} is left out, as it leads to a folder that holds {top}")
-            elif (real, fit) not in entered and not RunPaths(path).holds_run():
-                entered.add((real, fit))
-                for entry in sorted(path.iterdir(), reverse=True):
-                    # As in a shell, a hidden name is found only by a pattern that spells its dot.
-                    if not entry.name.startswith(".") or any(fnmatch(entry.name, part) for part in dotted):
-                        (pending.append if entry.is_symlink() else pending.appendleft)(entry)
+            elif not (way in entered and path.is_symlink()):
+                entered.add(way)
+                return not RunPaths(path).holds_run()
         except OSError as error:
-            if path == top:
-                raise
-            warn(f"{path} is left out, as it cannot be read ({error.strerror})")
+            left_out(error)
+        return False
+
+    for folder, folders, files in os.walk(top, onerror=left_out, followlinks=True) if is_wanted(top) else ():
+        folders[:] = [name for name in sorted(folders) if is_wanted(Path(folder, name))]
+        yield from filter(is_wanted, (Path(folder, name) for name in files))
 
 
 def _distinct(files: Iterable[Path]) -> list[Path]:
@@ -142,7 +136,7 @@ class Piece(NamedTuple):
     starts_document: bool
 
 
-def read_document(path: str | PathLike[str], *, encoding: str = "utf-8", text_key: str = "text") -> str:
+def read_document(path: str | os.PathLike[str], *, encoding: str = "utf-8", text_key: str = "text") -> str:
     """The text of one file, as `fastweights read` takes it. Raises a ValueError that names any fault.
 
     HTML, PDF and Word files become Markdown, with the extra `documents`. Any other file is read as it is.
