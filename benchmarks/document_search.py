@@ -2,8 +2,8 @@
 
     python benchmarks/document_search.py DATA --out runs/documents
 
-The 150 questions in `questions/` are model-written. The 90 of test.txt are scored, or with --validation the
-60 of tuning.txt, which are on other files. A line "# NAME = SOURCE" names a file, from the PEPs in DATA or
+The 184 questions in `questions/` are model-written. The 90 of test.txt are scored, or with --validation the
+94 of tuning.txt, which are on other files. A line "# NAME = SOURCE" names a file, from the PEPs in DATA or
 from Debian 12's /usr/share; pandoc makes the Word files. Each line under it is a question, and after each |
 a quotation. The sources hold the evidence if those from that file have every quotation, by their letters
 and digits.
@@ -123,7 +123,8 @@ def xquad(data: Path, folder: Path, validation: bool) -> list[Question]:
 
 
 def long_tables(data: Path, folder: Path, validation: bool) -> list[Question]:
-    """One table of 30 rows in each format. Each has its own towns."""
+    """One table of 30 rows in each format, among the real files. Each has its own towns."""
+    real_files(data, folder, validation)
     towns = np.reshape(
         Path(__file__).with_name("questions").joinpath("towns.txt").read_text().split(), (3, 30)
     )

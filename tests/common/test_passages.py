@@ -93,6 +93,32 @@ def test_a_label_stays_with_what_it_names():
     assert found == [long, f"Example:\n\n{long}\n\nSee above."]
 
 
+@pytest.mark.parametrize(
+    ("term", "title"),
+    [
+        ("Q:  Who saw\n    them?", "Q: Who saw them?"),
+        ("  4.1. Sightings at Sea.", "4.1. Sightings at Sea."),
+        ("Sightings", "Sightings"),
+        (".. py:function:: see(whales)", "see(whales)"),
+    ],
+)
+def test_a_term_starts_a_passage_and_heads_the_next(term, title):
+    first, second = " ".join(SENTENCES[:2]), " ".join(SENTENCES[2:4])
+    assert list(split(f"# Log\nCalm.\n\n{term}\n\n    {first}\n\n    {second}", 200, len)) == [
+        Passage("Calm.", "Log"),
+        Passage(f"{term.strip()}\n\n    {first}", "Log"),
+        Passage(second, f"Log > {title}"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "other", ["12", "Run:\n\nmake test", "    make test", "```\n\nmake test\n\nls -l;\n```", "“Who?”"]
+)
+def test_a_page_number_a_command_or_a_speech_is_no_term(other):
+    text = "\n\n".join(["Calm.", other, *SENTENCES])
+    assert {passage.heading for passage in split(text, 200, len)} == {""}
+
+
 ROWS = [("Depot", "Trucks"), *((f"Town {number}", str(90 - number)) for number in range(30))]
 
 

@@ -1,8 +1,8 @@
 """Cutting a document into passages that fit a window, at the places where a person would.
 
 A passage is a paragraph, or some rows of a table under its header. Short paragraphs are joined, and a long
-one is halved, again and again, at the best break near its middle. No passage crosses a heading. Each cut
-depends only on the text near it, so an edit changes few passages. Nothing here needs a model.
+one is halved, again and again, at the best break near its middle. No passage crosses a heading, or a
+term such as a FAQ's question. Each cut depends only on the text near it, so an edit changes few passages.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,6 +29,17 @@ _HEADING = regex.compile(
     r"(?P<title>(?!```|~~~)(?=.*\w)\S.{0,200}+)\n"
     rf"(?(over)(?P=over)|{_RULE})[ \t]*+$"
     rf"|{FENCED}",
+    regex.MULTILINE,
+)
+# A paragraph that names the text below it, though nothing marks it as a heading: an entry of a manual in
+# reStructuredText; or a question, a numbered clause or a few words, above text that is none of these.
+_TERM = regex.compile(
+    r"^\.\. (?:\w++:)?(?:class|command|data|envvar|exception|function|macro|method|option|variable):: ++"
+    r"(?P<term>.{1,100}+)$"
+    r"|^(?P<indent> {0,4}+)(?=\w)(?<=\A\s*|[^:\s]\s*\n[ \t]*\n *)"
+    r"(?P<term>(?P<title>(?:\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])"
+    r"|^\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
+    rf"(?=\s*\n(?P=indent) *+(?!(?&title))\S)|{FENCED}",
     regex.MULTILINE,
 )
 _FRONT_MATTER = regex.compile(r"---\n(?:.*+\n){1,100}?---\n")
@@ -91,9 +102,10 @@ def split(text: str, size: int, count: CountTokens, name: str = "") -> Iterator[
     sections = [([], text)] if suffix in _CODE_SUFFIXES else _sections(text)
     known = {_letters(title) for titles, _ in sections for title in titles}
     for titles, section in sections:
-        while len(titles) > 1 and not fits(" > ".join(titles), size // 2, count):
-            titles = titles[1:]
-        yield from (Passage(each, " > ".join(titles)) for each in _section(section, known, size, count))
+        for term, parts in [("", [section])] if suffix in _CODE_SUFFIXES else _entries(section):
+            # The first passage has the term in its text.
+            for number, each in enumerate(_entry(parts, known, size, count)):
+                yield Passage(each, _heading([*titles, term] if number and term else titles, size, count))
 
 
 def pieces(text: str, size: int, count: CountTokens) -> Iterator[str]:
@@ -148,16 +160,35 @@ def _sections(text: str) -> list[tuple[list[str], str]]:
     return sections
 
 
-def _section(section: str, titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
+def _heading(titles: list[str], size: int, count: CountTokens) -> str:
+    while len(titles) > 1 and not fits(" > ".join(titles), size // 2, count):
+        titles = titles[1:]
+    return " > ".join(titles)
+
+
+def _entries(section: str) -> Iterator[tuple[str, list[str | Rows]]]:
+    """Each term of a section, with the prose and tables from it up to the next. The first term is empty."""
+    term, parts = "", list[str | Rows]()
+    for part in prose_and_tables(section):
+        start = 0
+        for found in _TERM.finditer(part) if isinstance(part, str) else ():
+            if found["term"]:
+                yield term, [*parts, part[start : found.start()]]
+                term, parts, start = " ".join(found["term"].split()), [], found.start()
+        parts.append(part[start:])
+    yield term, parts
+
+
+def _entry(parts: list[str | Rows], titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
     """The texts of its passages. A label, such as "Example:" or a caption, stays with what it names."""
     short = ""
-    for part in prose_and_tables(section):
+    for part in parts:
         if isinstance(part, list):
             yield from _table(part, short, size, count)
             short = ""
             continue
         *whole, short = _paragraphs(part, titles, size, count)
-        if whole and short and fits(short, size // 8, count) and section.endswith(part):
+        if whole and short and fits(short, size // 8, count) and part is parts[-1]:
             whole[-1], short = f"{whole[-1]}\n\n{short}", ""
         yield from (piece for paragraph in whole for piece in pieces(paragraph, size, count))
     if short:

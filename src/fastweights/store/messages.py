@@ -7,10 +7,11 @@ from typing import Any
 from fastweights.common.errors import InputError
 from fastweights.common.passages import pieces
 from fastweights.store.credentials import masked
-from fastweights.store.documents import LONGEST_DOCUMENT, PASSAGE
+from fastweights.store.documents import LONGEST_DOCUMENT
 from fastweights.store.inputs import check_text
 from fastweights.store.recall import estimate_tokens
 
+_PIECE = 240  # By `estimate_tokens`. The default embedder reads all of such a text.
 # The kinds of message that a speaker writes, under each library's names. Any other kind is untrusted.
 _SPEAKERS = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant"}
 _WRAPPERS = ("message", "chat")  # These types leave it to the role.
@@ -44,7 +45,7 @@ def message_entries(message: Any, keep_secrets: bool) -> Iterator[dict[str, Any]
             source = fields.get("name") or (speaker if own else "tool" if is_tool else given[0])
             # A tool passes on what strangers wrote.
             entry = {"source": source, "time": time} | ({} if own else {"trust": "untrusted"})
-            yield from ({"text": piece, **entry} for piece in pieces(text, PASSAGE, estimate_tokens))
+            yield from ({"text": piece, **entry} for piece in pieces(text, _PIECE, estimate_tokens))
 
 
 def _whole(name: str, text: str, keep_secrets: bool) -> str:

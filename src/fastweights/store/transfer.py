@@ -313,8 +313,7 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
                     yield number, line
     except (UnicodeError, LookupError):
         raise InputError(
-            f"{printable(str(path))} is not {printable(encoding)} text; "
-            "name its encoding, such as cp1252"
+            f"{printable(str(path))} is not {printable(encoding)} text; name its encoding, such as cp1252"
         ) from None
 
 
