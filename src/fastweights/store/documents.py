@@ -7,7 +7,7 @@ from fastweights.store.credentials import masked, masked_keys
 from fastweights.store.recall import estimate_tokens
 
 # By `estimate_tokens`. Passages of 100 or of 240 were found less often.
-_PASSAGE = 160
+PASSAGE = 160
 LONGEST_DOCUMENT = 2_000_000  # characters, of a text that passes the gate
 
 
@@ -25,5 +25,5 @@ def document_entries(text: str, name: str = "", keep_secrets: bool = False) -> l
         text, name = masked(text), masked_keys(name)
     return [
         {"text": passage.headed(" ".join(name.split())), "metadata": {"heading": passage.heading}}
-        for passage in split(text, _PASSAGE, estimate_tokens, name)
+        for passage in split(text, PASSAGE, estimate_tokens, name)
     ]
