@@ -36,6 +36,7 @@ from fastweights.training.code import code_flags
 from fastweights.training.folder import RunFolder
 from fastweights.training.settings import (
     AUTOMATIC,
+    NOT_WITH_INIT,
     OPTIMIZERS,
     TASKS,
     TRACKERS,
@@ -127,6 +128,14 @@ def train(
         str,
         _text(help="bytes, bpe:SIZE to train one, a Hugging Face name, or a folder.", callback=expand_home),
     ] = TrainingSettings.tokenizer,
+    init_from: Annotated[
+        str | None,
+        _model(
+            help="Start from the weights and the tokenizer of this run or saved model.",
+            metavar="DIR",
+            callback=expand_home,
+        ),
+    ] = None,
     base: Annotated[
         str | None,
         _model(
@@ -295,6 +304,9 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         recipe = {name: value for name, value in recipe.items() if name not in ("dataset", "subset")}
     if "memory" in typed or "rule" in typed:  # A run has one of the two.
         recipe = {name: value for name, value in recipe.items() if name not in ("memory", "rule")}
+    if "init_from" in typed:  # So a model can go on with the recipe that made it.
+        settled = [*NOT_WITH_INIT, *["memory"] * (not names_code(recipe.get("memory", "")))]
+        recipe = {name: value for name, value in recipe.items() if name not in settled}
     if "held_out" in typed:
         recipe.pop("held_out_share", None)
     options = recipe | typed
@@ -311,6 +323,7 @@ def _chosen_settings(context: typer.Context) -> dict[str, Any]:
         "texts": lambda paths: list(map(absolute, paths)),
         "held_out": lambda paths: list(map(absolute, paths)),
         "babi": absolute,
+        "init_from": absolute,
         "dataset": absolute_if_folder,
         "base": absolute_if_folder,
         "tasks": list,

@@ -24,6 +24,8 @@ from fastweights.pretrained.loading import encode
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15  # 0.618... × 2⁶⁴
 _STORED_DATASET_BYTES = 20_000_000
+# Text that becomes the unknown token costs almost no bits, so more of it would flatter a model's score.
+MAX_UNKNOWN_SHARE = 0.01
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**20, 4096
 
 
@@ -89,7 +91,7 @@ def write_corpus(
         task = bars.add_task("Tokenizing", total=split.total_bytes)
         for batch in _batches(split.pieces()):
             texts = [piece.text for _, piece in batch]
-            rows = [None] * len(texts) if as_bytes else _encode_all(tokenizer, texts)
+            rows = [None] * len(texts) if as_bytes else encode_all(tokenizer, texts)
             for (is_held_out, (text, starts_document)), row in zip(batch, rows, strict=True):
                 data = text.encode()
                 ids = np.array(np.frombuffer(data, np.uint8) if row is None else row, train.dtype)
@@ -114,7 +116,7 @@ def _batches(pieces: Iterator[tuple[bool, Piece]]) -> Iterator[list[tuple[bool, 
         yield batch
 
 
-def _encode_all(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+def encode_all(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     """`encode` for each text. A tokenizer spreads the texts of one call over all cores."""
     return tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
 

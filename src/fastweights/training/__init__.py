@@ -7,6 +7,7 @@ Start reading at `run.py`.
     code          the user's own tasks, memory, rule or mixers
     folder        the run's folder: its lock, `run.json` and `metrics.json`
     stages        preparing the corpus and the config; then training, scoring and saving
+    origin        the trained model that `--init-from` starts from
     adapters      the memory of a run that has a pretrained base
     batches       the samples of each step, and their loss
     loop          the training loop

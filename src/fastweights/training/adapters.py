@@ -41,7 +41,7 @@ def new_adapter(settings: TrainingSettings, compute: Compute) -> tuple[AdaptedMo
     if isinstance(arguments.get("layers"), int):
         arguments["layers"] = [arguments["layers"]]
     if holds_adapter(Path(name)):
-        raise InputError(f"{name} is an adapter; give --base its base, or extend its run with --resume")
+        raise InputError(f"{name} is an adapter; give --base its base, or go on with --init-from")
 
     device = find_device(compute.device)
     base, tokenizer = load_named(name, str(device), _dtype_name(compute, device))
@@ -69,11 +69,11 @@ def new_adapter(settings: TrainingSettings, compute: Compute) -> tuple[AdaptedMo
 
 def stored_adapter(
     folder: Path, settings: TrainingSettings, compute: Compute, device: torch.device
-) -> AdaptedModel:
-    """The run's base on `device`, with the memory that is in `folder`."""
-    model, _ = AdaptedModel.load(folder, settings.base, str(device), _dtype_name(compute, device))
+) -> tuple[AdaptedModel, PreTrainedTokenizerBase]:
+    """The run's base on `device`, with the memory that is in `folder`, and the base's tokenizer."""
+    model, tokenizer = AdaptedModel.load(folder, settings.base, str(device), _dtype_name(compute, device))
     use_backend(model, compute.backend)
-    return model
+    return model, tokenizer
 
 
 def _dtype_name(compute: Compute, device: torch.device) -> str:

@@ -153,6 +153,10 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
     if options.get("texts") or options.get("dataset"):
         folder.check_free()
         settings = TrainingSettings(**options)
+        if settings.init_from:
+            from fastweights.training.origin import settled_by_origin
+
+            settings = TrainingSettings(**options | settled_by_origin(settings, options))
         settings.check_new(options)
         return settings
     if resume:

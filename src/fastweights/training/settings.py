@@ -25,6 +25,8 @@ TEXT = "text"  # the name of the language-modelling task
 ADAPTER = "adapter"  # the variant of a run that has a base
 # A base settles all of these.
 _NOT_WITH_BASE = ("tokenizer", "preset", "model", "variant", "memory", "rule", "mixers")
+# And a model to start from settles these.
+NOT_WITH_INIT = ("tokenizer", "preset", "model", "variant", "changes")
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 # For each optimizer whose default is not the paper's setting, the name of the one that is.
 PAPERS_OPTIMIZERS = {"delta-gd": "delta-gd-paper", "deep-momentum": "deep-momentum-paper"}
@@ -83,6 +85,7 @@ class TrainingSettings:
     encoding: str = "utf-8"
     text_key: str = "text"
     plain: bool = False
+    init_from: str | None = None
     base: str | None = None
     tokenizer: str = BYTES
     preset: str = "tiny"
@@ -234,6 +237,9 @@ class TrainingSettings:
     def check_new(self, given: Collection[str]) -> None:
         """The same for a new run. A stored one may have been given these."""
         self.check_applicable(given)
+        settled = [option(name) for name in NOT_WITH_INIT if name in given and name != "tokenizer"]
+        if self.init_from and (names := settled + ["--memory"] * bool(self.shipped_memory)):
+            raise InputError(f"--init-from brings its own model; leave out {' and '.join(names)}")
         if "held_out_share" in given and self.held_out:
             raise InputError("there are both --held-out and --held-out-share; give one of the two")
         if "guide" in given and self.guide and not self.recall_tasks:

@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_model as load_weights
 from transformers import AutoConfig, PreTrainedTokenizerBase, set_seed
 from transformers.utils import logging
 
@@ -29,13 +30,22 @@ from fastweights.common.devices import OUT_OF_MEMORY, failure_of, find_device
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.integrity import Damaged, check_model_files, checksums, first_changed
 from fastweights.common.terminal import escaped, warn
-from fastweights.data.corpus import Dataset, DatasetSplit, DatasetStream, TokenFile, Windows, write_corpus
+from fastweights.data.corpus import (
+    MAX_UNKNOWN_SHARE,
+    Dataset,
+    DatasetSplit,
+    DatasetStream,
+    TokenFile,
+    Windows,
+    write_corpus,
+)
 from fastweights.data.documents import FileSplit
 from fastweights.data.haystack import Haystack
 from fastweights.data.tasks import find_babi_file, training_tasks
 from fastweights.data.tokenizer import byte_tokenizer, load_tokenizer, train_tokenizer
 from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
+from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
 from fastweights.models.hope import HopeConfig, periods_within
 from fastweights.models.presets import CONFIGS, build, preset
@@ -51,6 +61,7 @@ from fastweights.training.code import NO_CODE, Code
 from fastweights.training.folder import RESTORE, Plan, RunFolder, saving
 from fastweights.training.loop import Diverged, Loop, NotSaved, Watcher, training_dtype
 from fastweights.training.metrics import HeldOut, curves, loss_scale, measure, progress_of
+from fastweights.training.origin import load_origin
 from fastweights.training.plots import plot_run, save
 from fastweights.training.processes import Processes, Trained
 from fastweights.training.settings import AUTOMATIC, BYTES, TEXT, Compute, TrainingSettings
@@ -66,7 +77,6 @@ _NOT_SETTABLE = (
     "memory_backend",
 )
 _MIN_HELD_OUT_TOKENS = 16
-_MAX_UNKNOWN_SHARE = 0.01
 _TOKENIZER_BYTES = 100_000_000
 # These serve the checks of a version 1 run.
 _PIECE_TOKENS = 1 << 20
@@ -85,7 +95,7 @@ def prepare(
     """Stores what training needs in the run's folder, and then its plan. `split` is None for a dataset.
 
     An extension takes the config and the tokenizer of the finished run, and tokenizes its text again. With a
-    base, the memory's file stands in for the config.
+    base, the memory's file stands in for the config. With `--init-from`, the first weights are stored too.
     """
     as_bytes = settings.tokenizer == BYTES and not settings.base
     if before := folder.read_plan() if settings.extended_at else None:
@@ -220,7 +230,8 @@ def make_loop(
 def curves_so_far(folder: RunFolder) -> dict[str, Any]:
     """The `steps` and the curves of an unfinished run, at its newest checkpoint."""
     progress = Checkpoints(folder.work).newest_progress()
-    scale = loss_scale(folder, _checked_tokenizer(folder.work, not folder.read_plan().settings.base))
+    settings = folder.read_plan().settings
+    scale = loss_scale(folder, _checked_tokenizer(folder.work, not (settings.base or settings.init_from)))
     return {"steps": progress.global_step, **curves(progress, scale)}
 
 
@@ -275,13 +286,15 @@ def _starting_point(
     folder: RunFolder,
     compute: Compute,
     code: Code,
-) -> tuple[Config | AdaptedModel, PreTrainedTokenizerBase]:
+) -> tuple[Config | Trained, PreTrainedTokenizerBase]:
     """What the model of a new run or an extension is made from, and its tokenizer."""
     if settings.extended_at:
         tokenizer = pretrained_tokenizer(folder.path)
         if settings.base:
-            return stored_adapter(folder.path, settings, compute, find_device(compute.device)), tokenizer
+            return stored_adapter(folder.path, settings, compute, find_device(compute.device))[0], tokenizer
         return _stored_config(folder.path), tokenizer
+    if settings.init_from:
+        return load_origin(settings, compute)
     if settings.base:
         return new_adapter(settings, compute)
     if settings.bpe_size:
@@ -305,9 +318,11 @@ def _learned_tokenizer(text: FileSplit | DatasetSplit, size: int) -> PreTrainedT
 def _untrained_model(folder: RunFolder, compute: Compute, device: torch.device, code: Code) -> Trained:
     """One of ours is on the CPU, and a base on `device`. Raises if the backend could not run it there."""
     if (settings := folder.read_plan().settings).base:
-        return stored_adapter(folder.work, settings, compute, device)
+        return stored_adapter(folder.work, settings, compute, device)[0]
     with UserCode().explained():
         model = build(_stored_config(folder.work), **code.model)
+    if settings.init_from and not settings.extended_at:
+        load_weights(model, folder.work / "model.safetensors")
     use_backend(model, compute.backend, device)
     return model
 
@@ -393,13 +408,16 @@ def _make_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase,
 
 def _check_trainable(
     settings: TrainingSettings,
-    start: Config | AdaptedModel,
+    start: Config | Trained,
     tokenizer: PreTrainedTokenizerBase,
     compute: Compute,
     code: Code,
 ) -> None:
     """Refuses a backend or a type that this machine cannot run, and a length that a task does not fit in."""
     device, length = find_device(compute.device), settings.length
+    if tokenizer.eos_token_id is None:
+        raise InputError("the model's tokenizer has no eos_token to separate documents; give it one")
+    start = start.config if isinstance(start, CausalLM) else start
     if isinstance(start, Config):
         _check_model(start, settings, compute.backend, device, code)
     training_dtype(compute.dtype, device)
@@ -433,12 +451,11 @@ def _check_corpus(
             f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
             f"{_MIN_HELD_OUT_TOKENS}; {remedy}"
         )
-    # Text that becomes the unknown token costs almost no bits, so the score would flatter the model.
-    if (share := unknown_tokens / (len(train) + len(held_out))) > _MAX_UNKNOWN_SHARE:
+    if (share := unknown_tokens / (len(train) + len(held_out))) > MAX_UNKNOWN_SHARE:
         raise InputError(
             f"the tokenizer {settings.base or settings.tokenizer} cannot spell this text ({share:.0%} of its "
             f"tokens are {tokenizer.unk_token}); choose another "
-            + ("--base" if settings.base else "--tokenizer, such as bytes")
+            + ("model" if settings.init_from else "--base" if settings.base else "--tokenizer, such as bytes")
         )
 
 

@@ -1,0 +1,76 @@
+"""`fastweights train --init-from`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import FORMATS
+from safetensors.torch import load_file
+from tiny_models import save_tiny
+from training_cases import book, metrics, resume, stop_before_checkpoint, train, weights  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fastweights.cli import main
+from fastweights.data.tokenizer import byte_tokenizer
+
+FINISHED = FORMATS / "v1" / "finished"
+
+
+def command(out, origin, options=""):
+    Path("new.txt").write_text("for x in range(9): print(x)\n" * 20)
+    rest = f"--steps 4 --length 16 --batch-size 2 --save-every 2 {options}"
+    return ["train", "new.txt", "--out", out, "--init-from", str(origin), *rest.split()]
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    monkeypatch.setattr("fastweights.training.stages.save", lambda figure, file: None)
+
+
+def test_a_run_goes_on_with_new_text_and_resumes_without_its_origin(monkeypatch):
+    assert train("first", "--tokenizer bpe:300 --variant lmm") == 0
+    assert main(command("whole", "first")) == 0
+    with monkeypatch.context() as patch:
+        stop_before_checkpoint(patch, 2)
+        assert main(command("stopped", "first")) != 0
+    vocabulary, before = AutoTokenizer.from_pretrained("first").get_vocab(), weights("first")
+    shutil.rmtree("first")
+    assert resume("stopped") == 0 and weights("stopped") == weights("whole") != before
+    assert AutoTokenizer.from_pretrained("stopped").get_vocab() == vocabulary
+    assert metrics("stopped")["variant"] == "lmm" and resume("stopped", "--steps 5") == 0
+
+
+def test_a_saved_model_without_a_tokenizer_is_where_training_starts():
+    saved = AutoModelForCausalLM.from_pretrained(FORMATS / "v1" / "models" / "window")
+    saved.resize_token_embeddings(len(byte_tokenizer()), mean_resizing=False)
+    saved.bfloat16().save_pretrained("saved")
+    assert main(command("run", "saved", "--tokenizer bytes --learning-rate 1e-9")) == 0
+    trained = AutoModelForCausalLM.from_pretrained("run")
+    torch.testing.assert_close(trained.state_dict(), saved.float().state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_memory_goes_on_with_its_base():
+    save_tiny("base")
+    options = "--base base --steps 2 --length 24 --batch-size 2 --set window=8 --learning-rate 0.1"
+    assert main(["train", "book.txt", "--out", "first", *options.split()]) == 0
+    assert main(command("run", "first", "--learning-rate 1e-9")) == 0
+    first, second = (load_file(Path(out, "memory_adapter.safetensors")) for out in ("first", "run"))
+    torch.testing.assert_close(second, first, rtol=0, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("origin", "options", "phrase"),
+    [
+        ("nowhere", "", "holds no model"),
+        (FINISHED, "--variant mac --set window_size=4", "leave out --variant and --set"),
+        (FINISHED, "--tokenizer bytes", "its own tokenizer"),
+        (FINISHED, "--base gpt2", "leave out --base"),
+        (FORMATS / "v1" / "unfinished", "", "has not finished"),
+        (FORMATS / "v1" / "models" / "llama", "", "use --base"),
+        (FORMATS / "v1" / "models" / "mag", "", "has no tokenizer"),
+        (FORMATS / "v1" / "models" / "mag", "--tokenizer bytes", "does not fit"),
+    ],
+)
+def test_bad_input_is_refused(refused, origin, options, phrase):
+    refused(command("run", origin, options), phrase)
