@@ -51,7 +51,7 @@ def trained(monkeypatch):
     trials, run = [], Trial.run
 
     def recording(trial, device):
-        trials.append((trial.model.identity["kind"], trial.learning_rate, trial.seed))
+        trials.append((trial.model.identity["kind"], trial.point["learning_rate"], trial.seed))
         return run(trial, device)
 
     def compare(options):

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from fastweights.common.plugins import load_object
 from fastweights.common.sources import code_checksums, code_digest
-from fastweights.compare.models import make_model
+from fastweights.compare.learners import make_learner
 from fastweights.compare.report import summary, t_95
 from fastweights.compare.search import Search
 from fastweights.compare.settings import Entry, Settings, Training
@@ -20,16 +21,20 @@ from fastweights.data.probes import IGNORED
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
 
 
-def searched(loss_at, rates, widen=0):
+def searched(loss_at, rates, widen=0, **axes):
     """A finished search of two seeds. The test's loss prefers the rates that validation does not."""
-    search = Search(rates, widen, 2)
+    search = Search({"learning_rate": rates, **axes}, widen, 2)
     while missing := search.missing():
-        for rate, seed in missing:
-            loss = loss_at(rate)
+        for point, seed in missing:
+            loss = loss_at(*dict(point).values())
             scores = [None if loss is None else Scores(loss=sign * loss, levels={}) for sign in (1, -1)]
             facts = dict(losses=[], seconds=0, processor_seconds=0, device="cpu", versions={})
-            search.results[rate, seed] = Result(validation=scores[0], test=scores[1], **facts)
+            search.results[point, seed] = Result(validation=scores[0], test=scores[1], **facts)
     return search
+
+
+def outcome(search, name="learning_rate"):
+    return search.axes[name], dict(search.best)[name], search.edges.get(name)
 
 
 @pytest.mark.parametrize(
@@ -44,14 +49,26 @@ def searched(loss_at, rates, widen=0):
 )
 def test_validation_chooses_the_rate_and_the_grid_widens_at_an_edge(ideal, widen, rates, best, edge):
     search = searched(lambda rate: abs(math.log(rate / ideal)), [4, 1, 2], widen)
-    assert (search.rates, search.best, search.edge) == (rates, best, edge)
-    assert set(search.results) == {(rate, 0) for rate in rates} | {(best, 1)}
+    assert outcome(search) == (rates, best, edge)
+    assert {(point[0][1], seed) for point, seed in search.results} == {(rate, 0) for rate in rates} | {
+        (best, 1)
+    }
 
 
 def test_a_search_goes_below_rates_that_diverge():
     search = searched(lambda rate: None if rate >= 1 else 1 - rate, [1, 2], widen=3)
-    assert (search.rates, search.best, search.edge) == ([0.25, 0.5, 1, 2], 0.5, None)
-    assert searched(lambda rate: 1, [1]).edge is None
+    assert outcome(search) == ([0.25, 0.5, 1, 2], 0.5, None)
+    assert searched(lambda rate: 1, [1]).edges == {}
+
+
+def test_each_setting_is_searched_with_the_rate_and_widens_by_itself():
+    search = searched(lambda rate, x, y: abs(x - 100) + abs(rate - 4) + y, [1, 2, 4], 3, x=[1, 10], y=[0, 1])
+    assert outcome(search) == ([1, 2, 4, 8], 4, None) and outcome(search, "x") == (
+        [1, 10, 100, 1000],
+        100,
+        None,
+    )
+    assert outcome(search, "y") == ([0, 1], 0, "lowest") and len(search.results) == 4 * 4 * 2 + 1
 
 
 def test_intervals_are_students():
@@ -67,20 +84,22 @@ def task(kind, tmp_path, **settings):
 
 def model(kind, shared=SIZES, **settings):
     entry = Entry(kind, kind, settings)
-    return make_model(entry, Settings(models=[entry], tasks=[entry], changes=shared), vocab_size=257)
+    return make_learner(
+        entry, Settings(models=[entry], tasks=[entry], changes=shared), task("parity", Path(), vocab_size=257)
+    )
 
 
 @pytest.mark.parametrize("kind", ["full", "window", "hope-attention"])
 def test_a_shared_setting_passes_over_a_model_that_has_no_use_for_it(kind):
     shared = SIZES | dict(window_size=4, memory_rule="minibatch", continuum_gated=True)
-    assert ("window_size=4" in repr(model(kind, shared).make())) == (kind == "window")
+    assert ("window_size=4" in repr(model(kind, shared).build())) == (kind == "window")
 
 
 def test_trials_that_had_the_papers_defaults_are_not_taken_for_todays(tmp_path):
     assert model("hope").identity["settings"]["continuum_gated"]
     assert "continuum_gated" not in model("hope", continuum_gated=False).identity["settings"]
     for optimizer in ("adamw", "delta-gd"):
-        trial = Trial(model("mag", optimizer=optimizer), task("parity", tmp_path), 0.1, 0, tmp_path)
+        trial = Trial(model("mag", optimizer=optimizer), task("parity", tmp_path), {}, 0, tmp_path)
         assert ("optimizer_defaults" in trial.identity) == (optimizer == "delta-gd")
 
 

@@ -11,11 +11,12 @@ from typer import Context, Option
 from fastweights.cli.options import Device, Out, expand_home
 from fastweights.cli.train import load_recipe, parse_change
 from fastweights.common.errors import InputError
-from fastweights.compare.settings import Entry, Settings, Training
+from fastweights.compare.settings import DOMAINS, Entry, Settings, Training
 
 _models, _training, _search = (partial(Option, rich_help_panel=x) for x in ("Models", "Training", "Search"))
-_PATHS = ("files", "validation", "test")
-_WORDS = ("name", "glob", "encoding", "text_key", "memory", "rule", "mixer")  # never numbers or levels
+_PATHS = ("files", "validation", "test", "folder", "encoder")
+# These are never numbers or levels.
+_WORDS = ("name", "glob", "encoding", "text_key", "label_key", "memory", "rule", "mixer", "method")
 
 
 def compare(
@@ -26,7 +27,7 @@ def compare(
         Option(
             "--model",
             help="llama, mamba2, hope, a variant or a memory, with any settings, "
-            'as in "mag rule=mine.py:Mine". May repeat.',
+            'as in "mag rule=mine.py:Mine". For classes: least-squares, class-means or head. May repeat.',
             metavar="MODEL",
         ),
     ] = None,
@@ -34,8 +35,8 @@ def compare(
         list[str] | None,
         Option(
             "--task",
-            help='A probe, as in "mqar pairs=4,8,16"; "text files=PATH"; a needle task; '
-            "or FILE.py:NAME. May repeat.",
+            help='A probe, as in "mqar pairs=4,8,16"; "text files=PATH"; a needle task; FILE.py:NAME; '
+            'or a sequence, "domains files=PATH,PATH" or "classes files=FILE.csv". May repeat.',
             metavar="TASK",
         ),
     ] = None,
@@ -50,7 +51,9 @@ def compare(
             "--set", help="Change a setting in each model that has it. May repeat.", metavar="NAME=VALUE"
         ),
     ] = None,
-    steps: Annotated[int, _training(help="Optimizer steps in a trial.")] = Training.steps,
+    steps: Annotated[
+        int, _training(help="Optimizer steps in a trial, or in each task of a sequence.")
+    ] = Training.steps,
     batch_tokens: Annotated[int, _training(help="Tokens in a step, as whole rows.")] = Training.batch_tokens,
     scored_tokens: Annotated[
         int, _training(help="Tokens of each level to validate on, and to test on.")
@@ -113,10 +116,20 @@ def _parse_entry(flag: str, text: str) -> Entry:
         name, _, value = word.partition("=")
         if not value or (name := name.replace("-", "_")) in settings:
             raise InputError(f"in {flag} {text!r}, {name} has no value or comes twice; {form}")
-        if name in (*_PATHS, *_WORDS):
-            settings[name] = expand_home(value) if name in _PATHS else value
-        elif flag == "--task" and "," in value and not value.startswith("["):
-            settings[name] = tuple(parse_change(f"{name}={part}")[1] for part in value.split(","))
+        parts = tuple(parse_change(f"{name}={part}")[1] for part in value.split(","))
+        if name in _PATHS:
+            several = kind == DOMAINS or name == "encoder"
+            settings[name] = expand_home(tuple(value.split(",")) if several else value)
+            if not all(settings[name]):
+                raise InputError(f"in {flag} {text!r}, {name} has an empty path; put no space after a comma")
+        elif name in _WORDS:
+            settings[name] = value
+        elif (
+            parts[1:]
+            and value[0] != "["
+            and (flag == "--task" or all(isinstance(x, int | float) for x in parts))
+        ):
+            settings[name] = parts
         else:
             settings[name] = parse_change(word)[1]
     return Entry(settings.pop("name", " ".join(text.split())), kind, settings)

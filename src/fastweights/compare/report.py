@@ -1,26 +1,23 @@
-"""A comparison's tables, for the terminal, Markdown and JSON, and its plot. All are made from the JSON."""
+"""A comparison's tables, for the terminal, Markdown and JSON. All are made from the JSON."""
 
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from fastweights.common.files import write_whole
 from fastweights.common.terminal import escaped, table_lines
 from fastweights.compare.models import Model
-from fastweights.compare.search import Search
-from fastweights.compare.tasks import ACCURACY, BITS_PER_BYTE, Task
+from fastweights.compare.plot import SHOWN, Json, plot
+from fastweights.compare.search import Point, Search
+from fastweights.compare.sequences import Sequence
+from fastweights.compare.settings import RATE
+from fastweights.compare.tasks import Task
 from fastweights.evals.results import write_results
 
-Json = dict[str, Any]
-
-# Each metric's name, its scale and its decimals.
-_SHOWN = {ACCURACY: ("accuracy in %", 100, 1), BITS_PER_BYTE: ("bits per byte", 1, 3)}
 _UNEQUAL_SHARE = 0.05
-_PANELS_IN_ROW = 6
+_EDGES = {"lowest": " (low)", "highest": " (high)", None: ""}
 
 
 def t_95(freedom: int) -> float:
@@ -40,23 +37,43 @@ def summary(scores: list[float | None]) -> Json:
     return {"mean": mean, "interval": interval, "seeds": scores}
 
 
-def row(name: str, model: Model, task: Task, search: Search) -> Json:
+def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
     """One model's results on one task, from its finished `search`."""
+
+    def tried(point: Point) -> Json:
+        result, entry = (
+            search.results[point, 0],
+            {**dict(point), "validation_loss": search.validation_loss(point)},
+        )
+        if isinstance(task, Sequence) and result.validation and result.test:
+            entry |= {"validation": result.validation.levels, "test": result.test.levels}
+        return entry
+
     results = [search.results[search.best, seed] for seed in range(search.seeds)]
     finished = [result for result in results if result.test is not None]
+    matrices = [x.test.matrix for x in results if x.test and x.test.matrix]
+    means = [
+        [summary(list(x))["mean"] for x in zip(*rows, strict=True)] for rows in zip(*matrices, strict=True)
+    ]
     return {
         "name": name,
         **model.identity,
         "budget": model.budget,
-        "learning_rate": search.best,
-        "edge": search.edge,
-        "search": [{"learning_rate": x, "validation_loss": search.validation_loss(x)} for x in search.rates],
+        RATE: dict(search.best).get(RATE),
+        "edge": search.edges.get(RATE),
+        "chosen": {
+            setting: {"value": value, "edge": search.edges.get(setting)}
+            for setting, value in search.best
+            if setting != RATE and search.axes[setting][1:]
+        },
+        "search": list(map(tried, search.points)),
         "diverged": len(results) - len(finished),
         "seconds": statistics.median(result.cost for result in finished or results),
         "levels": {
             level: summary([None if x.test is None else x.test.levels[level] for x in results])
             for level in task.levels
         },
+        **({"matrix": means} if matrices else {}),
     }
 
 
@@ -65,75 +82,66 @@ def write_report(out: Path, tables: list[Json], seeds: int) -> None:
     spread = f"mean of {seeds} seeds ± its 95% interval" if seeds > 1 else "one seed"
     markdown = []
     for table in tables:
-        title = escaped(f"{table['name']}: {_SHOWN[table['metric']][0]} on the test data, {spread}")
+        title = escaped(f"{table['name']}: {SHOWN[table['metric']][0]} on the test data, {spread}")
         cells, notes = _cells(table), list(map(escaped, _notes(table)))
         print(title, *table_lines(cells, right=range(1, len(cells[0]))), *notes, "", sep="\n")
-        lines = ["| " + " | ".join(escaped(x).replace("|", r"\|") for x in line) + " |" for line in cells]
-        lines.insert(1, "|---|" + "--:|" * (len(cells[0]) - 1))
-        markdown += [title, "\n".join(lines), *notes]
-    write_results(out, "compare", {"seeds": seeds, "tasks": tables}, _plot(tables))
+        markdown += [title, _markdown(cells), *notes]
+        markdown += [_markdown(_matrix(table, model)) for model in table["models"] if "matrix" in model]
+    write_results(out, "compare", {"seeds": seeds, "tasks": tables}, plot(tables))
     write_whole(out / "compare.md", ("\n\n".join(markdown) + "\n").encode(errors="backslashreplace"))
     print(f"The tables in Markdown: {escaped(out / 'compare.md')}")
 
 
+def _markdown(cells: list[list[str]]) -> str:
+    lines = ["| " + " | ".join(escaped(x).replace("|", r"\|") for x in line) + " |" for line in cells]
+    return "\n".join([lines[0], "|---|" + "--:|" * (len(cells[0]) - 1), *lines[1:]])
+
+
+def _shown(table: Json, *numbers: float | None) -> str:
+    _, scale, decimals = SHOWN[table["metric"]]
+    return " ± ".join(f"{scale * number:z.{decimals}f}" for number in numbers if number is not None)
+
+
 def _cells(table: Json) -> list[list[str]]:
-    unit, scale, decimals = _SHOWN[table["metric"]]
-
-    def score(level: Json) -> str:
-        if (mean := level["mean"]) is None:
-            return "diverged"
-        numbers = [mean, level["interval"][1] - mean] if level["interval"] else [mean]
-        return " ± ".join(f"{scale * number:.{decimals}f}" for number in numbers)
-
+    unit = SHOWN[table["metric"]][0]
     rows = [
         ["model", *(level or unit for level in table["models"][0]["levels"]), "rate", "parameters", "seconds"]
     ]
     for model in table["models"]:
-        rate = (
-            f"{model['learning_rate']:g}"
-            + {"lowest": " (low)", "highest": " (high)", None: ""}[model["edge"]]
+        scores = [
+            "diverged"
+            if model["diverged"] == len(x["seeds"])
+            else _shown(table, x["mean"], x["interval"] and x["interval"][1] - x["mean"])
+            for x in model["levels"].values()
+        ]
+        chosen = [f"{model[RATE]:g}{_EDGES[model['edge']]}"] if model[RATE] else []
+        chosen += [f"{name}={x['value']}{_EDGES[x['edge']]}" for name, x in model["chosen"].items()]
+        rows.append(
+            [model["name"], *scores, ", ".join(chosen), f"{model['parameters']:,}", f"{model['seconds']:.0f}"]
         )
-        scores = map(score, model["levels"].values())
-        rows.append([model["name"], *scores, rate, f"{model['parameters']:,}", f"{model['seconds']:.0f}"])
     return rows
+
+
+def _matrix(table: Json, model: Json) -> list[list[str]]:
+    stages = table["sequence"] if model["matrix"][2:] else ["all"]
+    rows = zip(["before", *(f"after {stage}" for stage in stages)], model["matrix"], strict=True)
+    cells = [[name, *(_shown(table, x) for x in scores)] for name, scores in rows]
+    return [[model["name"], *table["sequence"]], *(line for line in cells if any(line[1:]))]
 
 
 def _notes(table: Json) -> list[str]:
     notes = []
-    if any(model["edge"] for model in table["models"]):
-        notes.append("(low), (high): the best rate is at that edge of the grid; a better one may lie beyond.")
+    if any(x["edge"] for model in table["models"] for x in (model, *model["chosen"].values())):
+        notes.append(
+            "(low), (high): the best value is at that edge of the grid; a better one may lie beyond."
+        )
     for model in table["models"]:
         if model["diverged"] and any(level["mean"] is not None for level in model["levels"].values()):
             notes.append(
                 f"{model['name']} diverged with {model['diverged']} of the seeds, which its scores leave out."
             )
-        if abs(excess := model["parameters"] / model["budget"] - 1) > _UNEQUAL_SHARE:
+        if model["budget"] and abs(excess := model["parameters"] / model["budget"] - 1) > _UNEQUAL_SHARE:
             notes.append(
                 f"{model['name']} is {excess:+.0%} off the {model['budget']:,} parameters of the preset."
             )
     return notes
-
-
-def _plot(tables: list[Json]) -> Figure:
-    """A panel for each level, in which a model has its mean and interval, and a grey dot for each seed."""
-    panels = [(table, level) for table in tables for level in table["models"][0]["levels"]]
-    names = [escaped(model["name"]) for model in tables[0]["models"]]
-    columns, rows = min(len(panels), _PANELS_IN_ROW), math.ceil(len(panels) / _PANELS_IN_ROW)
-    figure = Figure(figsize=(2.5 + 2 * columns, rows * (1.3 + 0.27 * len(names))), layout="constrained")
-    for number, (table, level) in enumerate(panels):
-        unit, scale, _ = _SHOWN[table["metric"]]
-        axes = figure.add_subplot(rows, columns, number + 1, xlabel=unit, ylim=(len(names) - 0.5, -0.5))
-        axes.set_title(f"{escaped(table['name']):.30}\n{escaped(level)}", fontsize=10, parse_math=False)
-        axes.set_yticks(range(len(names)), [""] * len(names) if number % columns else names, parse_math=False)
-        axes.grid(color="0.92")
-        if table["metric"] == ACCURACY:
-            axes.set_xlim(-4, 104)
-        for place, model in enumerate(table["models"]):
-            scores = model["levels"][level]
-            seeds = [scale * score for score in scores["seeds"] if score is not None]
-            axes.plot(seeds, [place] * len(seeds), ".", color="0.6")
-            if scores["interval"]:
-                axes.plot(scale * np.array(scores["interval"]), [place] * 2, color="C0")
-            if scores["mean"] is not None:
-                axes.plot(scale * scores["mean"], place, "o", color="C0", markersize=4)
-    return figure

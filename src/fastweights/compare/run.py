@@ -21,10 +21,12 @@ from fastweights.common.devices import OUT_OF_MEMORY, failure_of, use_device
 from fastweights.common.errors import InputError
 from fastweights.common.result_files import result_folder
 from fastweights.common.terminal import escaped, warn
-from fastweights.compare.models import check_changes, make_model
+from fastweights.compare.learners import make_learner
+from fastweights.compare.models import check_changes
 from fastweights.compare.report import row, write_report
-from fastweights.compare.search import Search
-from fastweights.compare.settings import Settings, blaming
+from fastweights.compare.search import Point, Search
+from fastweights.compare.sequences import Domains, Sequence, make_sequence
+from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Settings, blaming
 from fastweights.compare.tasks import Task, make_task
 from fastweights.compare.trial import Result, Trial, versions
 
@@ -36,38 +38,40 @@ class _Job(NamedTuple):
 
     task: str
     model: str
-    learning_rate: float
+    point: Point
     seed: int
 
 
 class _Comparison:
-    """Every task, and every model at each task's vocabulary. Making this checks them all."""
+    """Every task, and every model as each task needs it. Making this checks them all."""
 
     def __init__(self, settings: Settings, out: Path) -> None:
         logging.set_verbosity_error()  # Mamba-2 asks for its GPU kernels, also on a CPU.
         self.out, self.device = out, use_device(settings.device)
-        self.tasks: dict[str, Task] = {}
+        self.tasks: dict[str, Task | Sequence] = {}
         for entry in settings.tasks:
             with blaming("--task", entry):
-                self.tasks[entry.name] = make_task(entry, settings.training, out)
+                make = make_sequence if entry.kind in (DOMAINS, CLASSES) else make_task
+                self.tasks[entry.name] = make(entry, settings.training, out)
         self.models = {}
-        for entry, vocab_size in product(settings.models, {task.vocab_size for task in self.tasks.values()}):
+        for entry, (name, task) in product(settings.models, self.tasks.items()):
             with blaming("--model", entry):
-                self.models[entry.name, vocab_size] = make_model(entry, settings, vocab_size)
-                self.models[entry.name, vocab_size].check_own_code(vocab_size)
+                self.models[name, entry.name] = make_learner(entry, settings, task)
+                self.models[name, entry.name].check_own_code()
         check_changes(settings)
-        for (name, vocab_size), model in self.models.items():
-            chunk = model.block_size()
-            for task_name, task in self.tasks.items():
-                if task.vocab_size == vocab_size and any(x.length <= chunk for x in task.levels.values()):
-                    warn(
-                        f"{name} steps once in {chunk} tokens, so its memory does nothing in {task_name}'s "
-                        "shortest samples; lower chunk_size"
-                    )
+        for (task_name, name), model in self.models.items():
+            if isinstance(task := self.tasks[task_name], Task | Domains) and task.length <= (
+                chunk := model.block_size()
+            ):
+                warn(
+                    f"{name} steps once in {chunk} tokens, so its memory does nothing in {task_name}'s "
+                    "shortest samples; lower chunk_size"
+                )
 
     def trial(self, job: _Job) -> Trial:
-        task = self.tasks[job.task]
-        return Trial(self.models[job.model, task.vocab_size], task, job.learning_rate, job.seed, self.out)
+        return Trial(
+            self.models[job.task, job.model], self.tasks[job.task], dict(job.point), job.seed, self.out
+        )
 
     def run(self, job: _Job) -> Result:
         try:
@@ -82,8 +86,7 @@ def compare(settings: Settings, out: Path) -> None:
     """Prints the tables, and writes `compare.json`, `compare.md` and `compare.png` to `out`."""
     comparison = _Comparison(settings, out)
     searches = {
-        (task.name, model.name): Search(settings.learning_rates, settings.widen, settings.seeds)
-        for task, model in product(settings.tasks, settings.models)
+        names: Search(x.axes, settings.widen, settings.seeds) for names, x in comparison.models.items()
     }
 
     def due() -> list[_Job]:
@@ -111,28 +114,29 @@ def compare(settings: Settings, out: Path) -> None:
 
         finished = _in_turn(comparison, due) if settings.jobs == 1 else _at_once(settings, out, due)
         for number, (job, result) in enumerate(finished, len(stored) + 1):
-            searches[job.task, job.model].results[job.learning_rate, job.seed] = result
+            searches[job.task, job.model].results[job.point, job.seed] = result
             # Widening may add to this.
-            total = sum(len(search.rates) + search.seeds - 1 for search in searches.values())
+            total = sum(len(search.points) + search.seeds - 1 for search in searches.values())
             print(f"{number}/{total} {escaped(_described(job, result))}", file=sys.stderr, flush=True)
 
     tables = []
     for name, task in comparison.tasks.items():
         rows = [
-            row(model.name, comparison.models[model.name, task.vocab_size], task, searches[name, model.name])
-            for model in settings.models
+            row(x.name, comparison.models[name, x.name], task, searches[name, x.name])
+            for x in settings.models
         ]
-        tables.append({"name": name, "metric": task.metric, **task.identity, "models": rows})
+        order = {"sequence": task.names} if isinstance(task, Sequence) else {}
+        tables.append({"name": name, "metric": task.metric, **task.identity, **order, "models": rows})
     write_report(out, tables, settings.seeds)
 
 
 def _described(job: _Job, result: Result) -> str:
     # The test scores are left out, so that watching a search cannot tune on them.
-    outcome = "diverged" if result.test is None else f"training loss {result.losses[-1]:.3f}"
-    if result.validation is not None:
-        outcome += f", validation loss {result.validation.loss:.3f}"
-    trial = f"{job.model} on {job.task}, rate {job.learning_rate:g}, seed {job.seed}"
-    return f"{trial}: {outcome} ({result.cost:.0f} s)"
+    outcome = [f"training loss {loss:.3f}" for loss in result.losses[-1:]]
+    outcome += [f"validation loss {result.validation.loss:.3f}"] if result.validation else []
+    point = "".join(f", {'rate' if name == RATE else name} {value}" for name, value in job.point)
+    said = "diverged" if result.test is None else ", ".join(outcome) or "done"
+    return f"{job.model} on {job.task}{point}, seed {job.seed}: {said} ({result.cost:.0f} s)"
 
 
 def _in_turn(comparison: _Comparison, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:

@@ -9,12 +9,15 @@ from typing import Any
 from fastweights.common.errors import InputError
 from fastweights.training.settings import TrainingSettings, option
 
+DOMAINS, CLASSES = "domains", "classes"  # the kinds of task that are sequences
+RATE = "learning_rate"  # among the settings that are searched
+
 
 @dataclass(frozen=True)
 class Entry:
     """A `--model` or a `--task`: its `name` in the tables, its first word, and the settings after that.
 
-    In a task, a tuple holds one value for each level.
+    A tuple holds a task's values for each level or domain, or the values that a model's search tries.
     """
 
     name: str
@@ -69,10 +72,15 @@ class Settings:
         for name, least in (("widen", 0), ("seeds", 1), ("jobs", 1)):
             if getattr(self, name) < least:
                 raise InputError(f"--{name} is {getattr(self, name)}; use {least} or more")
-        if bad := [rate for rate in self.learning_rates if not 0 < rate < math.inf]:
-            raise InputError(f"--learning-rates has {bad[0]}; use positive numbers")
+        check_rates(self.learning_rates)
         if self.widen and len(set(self.learning_rates)) < 2:
             raise InputError("--widen goes on by the step between two rates; give more --learning-rates")
+
+
+def check_rates(rates: tuple[Any, ...]) -> tuple[float, ...]:
+    if bad := [rate for rate in rates if isinstance(rate, str) or not 0 < rate < math.inf]:
+        raise InputError(f"--learning-rates has {bad[0]}; use positive numbers")
+    return tuple(map(float, rates))
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object
 from fastweights.common.sources import code_checksums
-from fastweights.compare.settings import Entry, Training
+from fastweights.compare.settings import CLASSES, DOMAINS, Entry, Training
 from fastweights.data.corpus import TokenFile, write_corpus
 from fastweights.data.documents import FileSplit, Texts
 from fastweights.data.haystack import Haystack, Role, Scorer, join
@@ -34,13 +34,13 @@ from fastweights.ops.losses import cross_entropies
 from fastweights.training.settings import TEXT
 
 Part = Literal["train", "validation", "test"]
-_PARTS: tuple[Part, ...] = ("train", "validation", "test")
+PARTS: tuple[Part, ...] = ("train", "validation", "test")
 ACCURACY, BITS_PER_BYTE = "accuracy", "bits_per_byte"
 
-_READING = ("files", "validation", "test", "glob", "encoding", "text_key")
+READING = ("files", "validation", "test", "glob", "encoding", "text_key")
 _HELD_OUT_SHARE = 0.1
-_SEPARATOR = 256  # in the byte tokenizer
-_TEXT_LENGTH = 256
+SEPARATOR = 256  # in the byte tokenizer
+TEXT_LENGTH = 256
 _SCORING_BATCHES = 4  # Scoring keeps no activations, so it reads this many training batches at once.
 
 
@@ -60,7 +60,7 @@ class Level:
     @torch.no_grad()
     def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
         """The mean loss of the targets in nats, and the `metric`."""
-        rng = np.random.default_rng([0, 0, _PARTS.index(part)])  # Training's seeds have 0 in the last place.
+        rng = np.random.default_rng([0, 0, PARTS.index(part)])  # Training's seeds have 0 in the last place.
         samples = self.draw(rng, self.rows(training.scored_tokens), part)
         rows = self.rows(_SCORING_BATCHES * training.batch_tokens)
         nats = right = count = 0.0
@@ -89,7 +89,7 @@ class _ProbeLevel(Level):
                 "a probe takes (rng, rows, training, vocab_size=...); write it so, or give "
                 "files= if this is a needle task"
             )
-        _refuse_unknown(settings, names)
+        refuse_unknown(settings, names)
         bound = signature.bind(None, None, None, **settings)
         bound.apply_defaults()
         self.probe, self.settings, self.vocab_size = probe, settings, bound.arguments["vocab_size"]
@@ -113,19 +113,19 @@ class _ProbeLevel(Level):
         return ids, targets
 
 
-class _TextLevel(Level):
-    """Windows of bytes, each read from a fresh state. Held-out ones are spread evenly, and never overlap."""
+class TextLevel(Level):
+    """Windows of tokens, each read from a fresh state. Held-out ones are spread evenly, and never overlap."""
 
-    vocab_size, metric = _SEPARATOR + 1, BITS_PER_BYTE
+    vocab_size, metric = SEPARATOR + 1, BITS_PER_BYTE
 
-    def __init__(self, texts: dict[Part, np.ndarray], length: int) -> None:
+    def __init__(self, texts: dict[Part, np.ndarray], length: int, separator: int = SEPARATOR) -> None:
         check_sizes(2, length=length)
         for part, text in texts.items():
             if len(text) <= length:
                 raise InputError(
-                    f"the {part} text has only {len(text)} bytes; add text, or lower length={length}"
+                    f"the {part} text has only {len(text)} tokens; add text, or lower length={length}"
                 )
-        self.texts, self.length = texts, length
+        self.texts, self.length, self.separator = texts, length, separator
 
     def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
         text = self.texts[part]
@@ -136,10 +136,10 @@ class _TextLevel(Level):
             rows = min(rows, windows)
             starts = (2 * np.arange(rows) + 1) * windows // (2 * rows) * self.length
         ids = text[starts[:, None] + np.arange(self.length + 1)].astype(np.int64)
-        return ids[:, :-1], np.where(ids == _SEPARATOR, IGNORED, ids)[:, 1:]
+        return ids[:, :-1], np.where(ids == self.separator, IGNORED, ids)[:, 1:]
 
 
-class _NeedleLevel(_TextLevel):
+class _NeedleLevel(TextLevel):
     """A needle task in each part's own text. Only answers are trained on. It is scored like `eval needle`."""
 
     metric = ACCURACY
@@ -159,7 +159,7 @@ class _NeedleLevel(_TextLevel):
 
     def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
         rows = self.rows(_SCORING_BATCHES * training.batch_tokens)
-        scorer = Scorer(model, self.haystacks[part], _PARTS.index(part), rows, lambda tokens: None)
+        scorer = Scorer(model, self.haystacks[part], PARTS.index(part), rows, lambda tokens: None)
         scores = scorer.score(self.task, self.length, self.rows(training.scored_tokens))
         return super().score(model, part, training)[0], float(np.mean(scores))
 
@@ -175,6 +175,11 @@ class Task:
     @property
     def vocab_size(self) -> int:
         return max(level.vocab_size for level in self.levels.values())
+
+    @property
+    def length(self) -> int:
+        """That of the shortest samples."""
+        return min(level.length for level in self.levels.values())
 
     @property
     def metric(self) -> str:
@@ -196,18 +201,18 @@ class Task:
 def make_task(entry: Entry, training: Training, out: Path) -> Task:
     """Runs the code that `entry` names, and reads its text, less any files in the folder `out`."""
     kind, settings = entry.kind, dict(entry.settings)
-    training = replace(training, **_take(settings, *asdict(training)))
+    training = replace(training, **take(settings, *asdict(training)))
     identity: dict[str, Any] = {"kind": kind.rpartition(":")[2], "training": asdict(training)}
     make_level: Callable[[dict[str, Any]], Level]
 
     if kind in (TEXT, *NEEDLES) or (names_code(kind) and "files" in settings):
-        _refuse_unknown(settings, [*_READING, "length"])
-        texts = _read(out, **_take(settings, *_READING))
+        refuse_unknown(settings, [*READING, "length"])
+        texts = read_parts(out, **take(settings, *READING))
         identity["text"] = {part: hashlib.sha256(text.data).hexdigest() for part, text in texts.items()}
-        settings.setdefault("length", _TEXT_LENGTH)
+        settings.setdefault("length", TEXT_LENGTH)
 
         def make_level(own: dict[str, Any]) -> Level:
-            return _TextLevel(texts, **own) if kind == TEXT else _NeedleLevel(texts, name=kind, **own)
+            return TextLevel(texts, **own) if kind == TEXT else _NeedleLevel(texts, name=kind, **own)
 
     elif kind in PROBES or names_code(kind):
 
@@ -216,7 +221,8 @@ def make_task(entry: Entry, training: Training, out: Path) -> Task:
 
     else:
         raise InputError(
-            f"there is no such task; choose from {', '.join([*PROBES, TEXT, *NEEDLES])}, or FILE.py:NAME"
+            f"there is no such task; choose from {', '.join([*PROBES, TEXT, *NEEDLES, DOMAINS, CLASSES])}, "
+            "or FILE.py:NAME"
         )
 
     levels = {label: make_level(settings | own) for label, own in _level_settings(settings).items()}
@@ -236,7 +242,7 @@ def _level_settings(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return labelled
 
 
-def _read(
+def read_parts(
     out: Path,
     files: str | None = None,
     validation: str | None = None,
@@ -264,12 +270,11 @@ def _read(
     return {"train": train, "validation": rest[:cut], "test": rest[cut:]}
 
 
-def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+def take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: settings.pop(name) for name in names if name in settings}
 
 
-def _refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
+def refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
     if unknown := [name for name in settings if name not in known]:
-        raise InputError(
-            f"it has no setting {unknown[0]!r}; choose from {', '.join([*known, *asdict(Training())])}"
-        )
+        choices = ", ".join(dict.fromkeys([*known, *asdict(Training())]))
+        raise InputError(f"it has no setting {unknown[0]!r}; choose from {choices}")

@@ -1,4 +1,4 @@
-"""A trial: one model, trained on one task at one learning rate and seed, and then scored.
+"""A trial: one model, trained on one task at one point of its search and one seed, and then scored.
 
 Its result is stored whole as `trials/CHECKSUM.json`. The checksum covers all that the result depends on, and
 no name or path. So a changed setting, text or code has another file, and an unchanged one finds its own.
@@ -7,8 +7,12 @@ no name or path. So a changed setting, text or code has another file, and an unc
 import hashlib
 import json
 import math
+import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,30 +20,38 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
-from torch import nn
-from transformers import PreTrainedModel, set_seed
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import set_seed
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged
+from fastweights.compare.methods import JOINT, Stage
 from fastweights.compare.models import Model
-from fastweights.compare.tasks import Part, Task, predictions
+from fastweights.compare.sequences import FINAL, Course, Domains, Matrix, Sequence
+from fastweights.compare.settings import RATE, Training
+from fastweights.compare.tasks import ACCURACY, Part, Task, predictions
 from fastweights.ops import workload
 from fastweights.ops.losses import cross_entropies
-from fastweights.training.loop import MAX_GRADIENT_NORM
+from fastweights.training.loop import Diverged, take_steps
 from fastweights.training.optimizers import make_optimizer, make_schedule
 from fastweights.training.settings import PAPERS_OPTIMIZERS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CURVE_POINTS = 20
 
 
 class Scores(BaseModel):
-    """The mean of the levels' losses, in nats, and the task's metric for each level."""
+    """The mean of the levels' losses, in nats, and the task's metric for each level.
+
+    A sequence's `levels` are measures of its `matrix`, and `loss` is its final error rate or bits per byte.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False)
     loss: float
-    levels: dict[str, float]
+    levels: dict[str, float | None]
+    matrix: Matrix | None = None
 
 
 class Result(BaseModel):
@@ -63,11 +75,28 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in ("fastweights", "torch", "transformers")}
 
 
+class _Log:
+    """The losses of a trial's steps, and the time that it has trained."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+        self.seconds = self.processor_seconds = 0.0
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        start, processor_start = time.perf_counter(), time.process_time()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
+            self.processor_seconds += time.process_time() - processor_start
+
+
 @dataclass(frozen=True)
 class Trial:
     model: Model
-    task: Task
-    learning_rate: float
+    task: Task | Sequence
+    point: dict[str, Any]
     seed: int
     out: Path
 
@@ -77,7 +106,7 @@ class Trial:
         # Trials that earlier releases stored under such a name had the paper's settings.
         if self.model.training.get("optimizer", self.task.training.optimizer) in PAPERS_OPTIMIZERS:
             parts["optimizer_defaults"] = 2
-        return parts | {"learning_rate": self.learning_rate, "seed": self.seed}
+        return parts | self.point | {"seed": self.seed}
 
     @property
     def file(self) -> Path:
@@ -91,7 +120,7 @@ class Trial:
             content = json.loads(file.read_bytes())
             if content["format_version"] <= FORMAT_VERSION:
                 result = Result.model_validate(content["result"])
-                if result.test is None or result.test.levels.keys() == self.task.levels.keys():
+                if result.test is None or result.test.levels.keys() == set(self.task.levels):
                     return result
                 raise ValueError
         except UNREADABLE:
@@ -103,58 +132,131 @@ class Trial:
 
         Its own size decides on the CPU kernels. So the trials before it, `--jobs` and resuming have no say.
         """
-        steps, tokens = self.task.training.steps, self.task.training.batch_tokens
-        with workload.planned(steps, steps * tokens, self.model.parameters):
-            # The first step in a process loads or compiles kernels, which is no part of a model's seconds.
-            predictions(self.model.build().to(device).train(), *self.task.batch(0, 0))[0].sum().backward()
-            result = self._result(device)
+        training, log = replace(self.task.training, **self.model.training), _Log()
+        parts: list[Part] = ["test"] if self.seed else ["test", "validation"]
+        scores: dict[Any, Scores] = {}
+        with (
+            workload.planned(training.steps, training.steps * training.batch_tokens, self.model.parameters),
+            suppress(Diverged),
+        ):
+            if isinstance(self.task, Task | Domains):
+                # A process's first step loads or compiles kernels, which is no part of a model's seconds.
+                ids = np.zeros(
+                    (max(1, training.batch_tokens // self.task.length), self.task.length), np.int64
+                )
+                predictions(self.model.build().to(device).train(), ids, ids)[0].sum().backward()
+            if isinstance(self.task, Task):
+                scores = self._one_task(self.task, training, parts, device, log)
+            elif self.task.refits:
+                runs = [
+                    self._in_turn(self.task, training, [x], device, _Log() if n else log)
+                    for n, x in enumerate(parts)
+                ]
+                scores = runs[0] | runs[-1]
+            else:
+                scores = self._in_turn(self.task, training, parts, device, log)
+        result = Result(
+            **scores,
+            losses=[
+                round(piece.mean(), 4) for piece in np.array_split(log.losses, _CURVE_POINTS) if piece.size
+            ],
+            seconds=log.seconds,
+            processor_seconds=log.processor_seconds,
+            device=device.type,
+            versions=versions(),
+        )
         self.file.parent.mkdir(parents=True, exist_ok=True)
         content = {"format_version": FORMAT_VERSION, **self.identity, "result": result.model_dump()}
         write_whole(self.file, (json.dumps(content, indent=1) + "\n").encode())
         return result
 
-    def _result(self, device: torch.device) -> Result:
+    def _one_task(
+        self, task: Task, training: Training, parts: list[Part], device: torch.device, log: _Log
+    ) -> dict[Part, Scores]:
+        def loss(step: int) -> Tensor:
+            return cross_entropies(*predictions(model, *task.batch(self.seed, step))).mean()
+
+        model, optimizer = self._start(training, device)
+        with log.timing():
+            _train(model, optimizer, training, self.seed, log, training.steps, loss)
+        scores = {}
+        for part in parts:
+            losses, levels = zip(
+                *(x.score(model.eval(), part, training) for x in task.levels.values()), strict=True
+            )
+            _check_finite(mean := float(np.mean(losses)))
+            scores[part] = Scores(loss=mean, levels=dict(zip(task.levels, levels, strict=True)))
+        return scores
+
+    def _in_turn(
+        self, task: Sequence, training: Training, parts: list[Part], device: torch.device, log: _Log
+    ) -> dict[Part, Scores]:
+        """Each task has a schedule of its own, and the optimizer keeps its state from one to the next."""
+        course: Course = task.course(
+            self.model.tokenizer, self.seed, refit="validation" not in parts and task.refits
+        )
+        model, optimizer = self._start(training, device)
+        own = {name: value for name, value in self.point.items() if name != RATE}
+        method = self.model.method(**own) if self.model.method else None
+        places = list(range(len(task.steps)))
+        stages = [places] if self.model.identity["method"] == JOINT else [[place] for place in places]
+        matrices = {part: [course.scores(0, model.eval(), part)] for part in parts}
+        for number, tasks in enumerate(stages):
+            met, rng = tasks[-1] + 1, np.random.default_rng([self.seed, number, 3])
+            draw, steps = partial(course.draw, tasks, rng), sum(task.steps[x] for x in tasks)
+            with log.timing():
+                if method is None:
+                    model.write(*(torch.from_numpy(x).to(device) for x in draw(sys.maxsize)))
+                else:
+                    seed = int(rng.integers(2**32))
+                    train = partial(_train, model, optimizer, training, seed, log, steps)
+                    is_last, predict = tasks is stages[-1], partial(course.predict, met)
+                    method.learn(
+                        Stage(
+                            model.train(), optimizer, number, is_last, course.rows, rng, draw, predict, train
+                        )
+                    )
+            for part, matrix in matrices.items():
+                matrix.append(course.scores(met, model.eval(), part))
+                _check_finite(sum(filter(None, matrix[-1])))
+        scores = {}
+        for part, matrix in matrices.items():
+            final: Any = (levels := task.measures(matrix, course.weights(part)))[FINAL]
+            scores[part] = Scores(
+                loss=1 - final if task.metric == ACCURACY else final, levels=levels, matrix=matrix
+            )
+        return scores
+
+    def _start(self, training: Training, device: torch.device) -> tuple[Any, Any]:
+        """The untrained model, and its optimizer if it takes steps."""
         set_seed(self.seed)
+        if self.model.method is None:
+            return self.model.build(**self.point).to(device), None
         model = self.model.build().to(device)
-        start, processor_start = time.perf_counter(), time.process_time()
-        losses = self._train(model)
-        pieces = np.array_split(losses, _CURVE_POINTS)
-        result = Result(
-            losses=[round(piece.mean(), 4) for piece in pieces if piece.size],
-            seconds=time.perf_counter() - start,
-            processor_seconds=time.process_time() - processor_start,
-            device=device.type,
-            versions=versions(),
-        )
-        if len(losses) == self.task.training.steps:
-            result.test = self._score(model, "test")
-            result.validation = None if self.seed else self._score(model, "validation")
-        return result
+        return model, make_optimizer(training.optimizer, model, self.point[RATE], training.weight_decay)
 
-    def _train(self, model: PreTrainedModel) -> list[float]:
-        """Each step's loss, up to the first that is not finite."""
-        settings, losses = replace(self.task.training, **self.model.training).as_for_train(), []
-        optimizer = make_optimizer(
-            settings.optimizer, model.train(), self.learning_rate, settings.weight_decay
-        )
-        schedule = make_schedule(optimizer, settings, 0)
-        for step in range(settings.steps):
-            loss = cross_entropies(*predictions(model, *self.task.batch(self.seed, step))).mean()
-            if not loss.isfinite():
-                break
-            losses.append(loss.item())
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
-            optimizer.step()
-            schedule.step()
-            model.zero_grad()
-        return losses
 
-    def _score(self, model: PreTrainedModel, part: Part) -> Scores | None:
-        levels = self.task.levels
-        losses, scores = zip(
-            *(x.score(model.eval(), part, self.task.training) for x in levels.values()), strict=True
-        )
-        if not math.isfinite(loss := float(np.mean(losses))):
-            return None
-        return Scores(loss=loss, levels=dict(zip(levels, scores, strict=True)))
+def _train(
+    model: nn.Module,
+    optimizer: Optimizer,
+    training: Training,
+    seed: int,
+    log: _Log,
+    steps: int,
+    loss: Callable[[int], Tensor],
+) -> None:
+    def backward(step: int) -> float:
+        _check_finite(number := (value := loss(step)).item())
+        value.backward()
+        return number
+
+    if steps:
+        optimizer.zero_grad()  # `DeltaGD` has seen the inputs of any backward pass since its last step.
+        schedule = make_schedule(optimizer, replace(training, steps=steps).as_for_train(), 0)
+        for value in take_steps(model.train(), optimizer, schedule, range(steps), (seed, 0), backward):
+            log.losses.append(value)
+
+
+def _check_finite(value: float) -> None:
+    if not math.isfinite(value):
+        raise Diverged

@@ -1,6 +1,7 @@
 """The training loop, for one process or many.
 
-A step sums the gradients of `accumulate` batches, clips them, and calls the optimizer.
+`take_steps` is the loop itself, which `compare` runs too. `Loop` gives it a run's batches, and logs,
+validates and saves between its steps.
 
 transformers' `Trainer` does not serve here: it carries no state from batch to batch, pickles its
 checkpoints, and falls back from FSDP2 to DDP on a CPU, where we test both.
@@ -8,10 +9,12 @@ checkpoints, and falls back from FSDP2 to DDP on a CPU, where we test both.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fastweights.common.devices import is_fast_at_bfloat16
 from fastweights.common.errors import FailedRun, InputError
@@ -24,7 +27,8 @@ from fastweights.training.processes import Processes, Trained
 from fastweights.training.settings import TrainingSettings
 
 _LOG_POINTS = 200
-MAX_GRADIENT_NORM = 1.0
+_MAX_GRADIENT_NORM = 1.0
+_Tally = TypeVar("_Tally")
 
 
 class Diverged(FailedRun):
@@ -43,6 +47,29 @@ def training_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise InputError("this GPU has no bfloat16; use --dtype float32")
     return getattr(torch, name)
+
+
+def take_steps(
+    model: nn.Module,
+    optimizer: Optimizer,
+    schedule: LRScheduler,
+    steps: range,
+    seed: tuple[int, int],
+    backward: Callable[[int], _Tally],
+) -> Iterator[_Tally]:
+    """Takes each of `steps`, and yields what `backward(step)` returned when it had made the gradients.
+
+    `seed` is the run's seed and the process's rank.
+    """
+    for step in steps:
+        # A mixer or a base may have dropout, and a resumed run must draw what it would have drawn.
+        torch.manual_seed(hash((seed[0], step, seed[1])))
+        tally = backward(step)
+        nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+        optimizer.step()
+        schedule.step()
+        model.zero_grad()
+        yield tally
 
 
 class Watcher(NamedTuple):
@@ -92,12 +119,18 @@ class Loop:
         settings, progress, saved = self.settings, self.progress, self.progress.global_step
         label = f"Training {settings.variant}"
         tallies: list[Tensor] = []
+
+        def backward(step: int) -> tuple[Any, Tensor]:
+            return self.schedule.get_last_lr()[0], self.accumulate_gradients()
+
         with progress_bars(hidden=self.processes.rank > 0) as bars:
             where = self.processes.device.type + f" × {self.processes.count}" * (self.processes.count > 1)
             bar = bars.add_task(f"{label} on {where}", total=settings.steps, completed=saved)
-            for step in range(saved + 1, settings.steps + 1):
-                rate = self.schedule.get_last_lr()[0]
-                tallies.append(self._step())
+            remaining, seed = range(saved, settings.steps), (settings.seed, self.processes.rank)
+            steps = take_steps(self.model, self.optimizer, self.schedule, remaining, seed, backward)
+            for step, (rate, tally) in enumerate(steps, saved + 1):
+                progress.global_step = step
+                tallies.append(tally)
                 bars.update(bar, completed=step)
                 # A checkpoint holds no cache, so one that is due waits for a step at which the samples end.
                 saving = step == settings.steps or (
@@ -156,17 +189,6 @@ class Loop:
             )
         self.cache = None if output.cache is None else output.cache.detach()
         return batch_loss(output, batch, self.settings, self.progress.global_step)
-
-    def _step(self) -> Tensor:
-        # A mixer or a base may have dropout, and a resumed run must draw what it would have drawn.
-        torch.manual_seed(hash((self.settings.seed, self.progress.global_step, self.processes.rank)))
-        tally = self.accumulate_gradients()
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
-        self.optimizer.step()
-        self.schedule.step()
-        self.model.zero_grad()
-        self.progress.global_step += 1
-        return tally
 
     def _log(self, tallies: list[Tensor]) -> dict[str, float]:
         """Records the mean losses since the last call, and returns them."""
