@@ -1,34 +1,33 @@
 """Fits the logistic model of whether a hit answers a query (store/relevance.py), and prints its weights.
 
-    python benchmarks/fit_recall.py DATA
+    python benchmarks/fit_recall.py DATA --out runs/recall
 
-It sees the note sets, the pairs and the LoCoMo conversations that are for tuning, and nothing held out.
+It sees the sets of agent_recall.py that are for tuning. Each kind of memory counts equally. A further line
+for each sign gives the loss of a model without it, when each kind in turn is left out of the fit.
 """
 
-import argparse
-import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
-from agent_notes import FOLDER, Filled, NoteSet
+from agent_recall import Case, Question, cases
+from experiments import parser
 
-import fastweights as fw
-from fastweights.evals.locomo import read_conversations
-from fastweights.store import relevance
-from fastweights.store.items import DAY
 from fastweights.store.recall import Ranked, Search
+from fastweights.store.relevance import Signs
 
-RIDGE, HITS = 0.02, 5
-# LoCoMo has many questions, and cites only some of the turns that bear on each.
-CHAT_WEIGHT = 0.3
+RIDGE, HITS, EACH_KIND = 0.02, 5, 200
+KINDS = {"LoCoMo": "chats", "Assistant": "chats", "Friends": "chats", "Notes": "notes"}
+# The signs of a question's best hits `[hits, signs]`, whether they hold an answer, and the example's weight.
+Example = tuple[np.ndarray, bool, float]
 
 
-def fitted(examples: list[tuple[tuple[float, ...], bool, float]]) -> np.ndarray:
-    """Weighted logistic regression, by Newton's method."""
-    signs, truths, counts = (np.array(column, float) for column in zip(*examples, strict=True))
-    weights = np.zeros(signs.shape[1])
+def fitted(examples: list[Example]) -> np.ndarray:
+    """Weighted logistic regression by Newton's method, on the hit that is the strongest at each step."""
+    hits, truths, counts = zip(*examples, strict=True)
+    weights, truths, counts = np.zeros(hits[0].shape[1]), np.array(truths), np.array(counts)
     for _ in range(30):
+        signs = np.array([each[(each @ weights).argmax()] for each in hits])
         chances = 1 / (1 + np.exp(-signs @ weights))
         gradient = signs.T @ (counts * (chances - truths)) + RIDGE * weights
         curvature = (signs.T * counts * chances * (1 - chances)) @ signs + RIDGE * np.eye(len(weights))
@@ -36,72 +35,58 @@ def fitted(examples: list[tuple[tuple[float, ...], bool, float]]) -> np.ndarray:
     return weights
 
 
-def fitted_on_strongest(examples: list[tuple[list[relevance.Signs], bool, float]]) -> np.ndarray:
-    """A question has several hits' signs. Which of them counts depends on the weights, so this iterates."""
-    weights = fitted([(signs[0], *rest) for signs, *rest in examples])
-    for _ in range(10):
-        weights = fitted([(max(signs, key=weights.dot), *rest) for signs, *rest in examples])
-    return weights
+def loss(examples: list[Example], weights: np.ndarray) -> float:
+    logits = [(signs @ weights).max() * (-1 if truth else 1) for signs, truth, _ in examples]
+    return float(np.average(np.logaddexp(0, logits), weights=[count for *_, count in examples]))
 
 
-class Examples:
-    """Stands in for `Search.hits`, and collects the signs that recall computes for each question."""
+def judged(case: Case, question: Question) -> tuple[list[Signs], bool]:
+    def hits(search: Search, pool, query, ranking) -> list:
+        ranked = Ranked(pool, query, ranking, search)
+        ids = {pool.record(slot).id for slot in ranked.scores.best(HITS)}
+        found.extend([ranked.judged(), any(ids & part for part in question.evidence)])
+        return []
 
-    def __init__(self) -> None:
-        self.hits = []
-
-    def collect(self, memory: fw.store.Tenant, ids: dict, question: dict, weight: float) -> None:
-        versions = {*question.get("outdated", ()), *question["answers"]}
-
-        def hits(search: Search, pool, query, ranking) -> list:
-            def is_version(place: int) -> bool:
-                return ids[pool.record(place).id] in versions
-
-            ranked = Ranked(pool, query, ranking, search)
-            answered = any(map(is_version, ranked.scores.best(HITS)))
-            self.hits += [(signs, answered, weight)] if (signs := ranked.judged()) else []
-            return []
-
-        Search.hits = hits
-        memory.recall(question["question"])
+    found = []
+    with patch.object(Search, "hits", hits):
+        case.recall(question)
+    return tuple(found)
 
 
-def questions(data: Path) -> Iterator[tuple[fw.store.Tenant, dict, dict, float]]:
-    for name in ("assistant", "office"):
-        store = Filled(NoteSet.read(name))
-        yield from ((store.memory, store.ids, question, 1) for question in store.notes.questions)
-    # Short changes and false alarms, each among a few other notes, as in a store that is still small.
-    for index, pair in enumerate(json.loads((FOLDER / "pairs.json").read_bytes())):
-        others = [note["text"] for note in store.notes.notes[index : index + 6]]
-        texts = [pair["old"], *others[:3], pair["new"], *others[3:]]
-        memory = fw.AgentMemory(":memory:").tenant("pair")
-        results = memory.remember_many(
-            dict(text=text, time=10**9 + DAY * day) for day, text in enumerate(texts)
-        )
-        ids = {result.id: text for result, text in zip(results, texts, strict=True)}
-        answers = (
-            dict(answers=[pair["new"]], outdated=[pair["old"]])
-            if pair["changed"]
-            else dict(answers=[pair["old"]])
-        )
-        yield memory, ids, dict(question=pair["question"], **answers), 1
-    for talk in read_conversations(data / "locomo", ["conv-26", "conv-30"]):
-        memory = fw.AgentMemory(":memory:", clock=lambda end=talk.turns[-1].time: end).tenant(
-            "talk", zone="UTC"
-        )
-        results = memory.remember_many(dict(text=t.text, source=t.speaker, time=t.time) for t in talk.turns)
-        ids = {result.id: index for index, result in enumerate(results)}
-        for question in talk.questions:
-            yield memory, ids, dict(question=question.text, answers=question.evidence), CHAT_WEIGHT
+def examples_by_kind(every: list[Case]) -> dict[str, list[Example]]:
+    """Within a kind each set counts equally, and half of its weight is for questions that have an answer.
+
+    Of the others, some are on the set's own subjects. The rest are off its topic, as XQuAD's are.
+    """
+    trivia = [
+        Question(each.text, []) for case in every if case.name == "xquad" for each in case.questions[::30]
+    ]
+    found = []
+    for case in every:
+        for each in case.questions + trivia * (case.name != "xquad"):
+            share = 2 if each.evidence else 1
+            found.append(((case.name, share, each in trivia), *judged(case, each)))
+    sizes, kinds = Counter(group for group, *_ in found), {}
+    for (name, share, off_topic), signs, answered in found:
+        if signs:
+            example = np.array(signs), answered, share / sizes[name, share, off_topic]
+            kinds.setdefault(KINDS.get(name.split(",")[0], "documents"), []).append(example)
+    totals = {kind: sum(count for *_, count in own) for kind, own in kinds.items()}
+    return {kind: [(*x, EACH_KIND * n / totals[kind]) for *x, n in own] for kind, own in kinds.items()}
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    options.add_argument("data", type=Path, metavar="DATA")
-    examples = Examples()
-    for arguments in questions(options.parse_args().data):
-        examples.collect(*arguments)
-    print(relevance.__name__, relevance.Signs(*fitted_on_strongest(examples.hits).round(1).tolist()))
+    given = parser(__doc__).parse_args()
+    kinds = examples_by_kind(
+        [case for case in cases(given.data, given.out, True) if case.name != "long-tables"]
+    )
+    print(Signs(*fitted([each for own in kinds.values() for each in own]).round(1).tolist()))
+    for without in (None, *Signs._fields[:-1]):
+        kept, losses = np.array([name != without for name in Signs._fields]), {}
+        for kind, own in kinds.items():
+            rest = [(x * kept, *y) for other in kinds.values() if other is not own for x, *y in other]
+            losses[kind] = round(loss(own, fitted(rest)), 3)
+        print(f"without {without}:", losses)
 
 
 if __name__ == "__main__":

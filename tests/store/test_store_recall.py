@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
-from fastweights.store import scoring
+from fastweights.store import pool, scoring
 from fastweights.store.text import COMMON, terms
 
 WORDS = [
@@ -38,45 +38,46 @@ def reference_scores(items, query, speaker):
 
     vectors = [unit(v) for v in bag_of_words(texts(items))]
     asked = unit(bag_of_words([query.replace(speaker, "")])[0])
-    asked = asked if speaker else unit(asked - sum(vectors) / (len(items) + 50))
     documents = [terms(item.text) for item in items]
     mean_length = np.mean(list(map(len, documents)))
     rarity = {}
     for word in set(terms(query)) - COMMON:
         count = sum(word in document for document in documents)
         rarity[word] = math.log(1 + (len(items) - count + 0.5) / (count + 0.5))
-    own, parts = [], []
+    parts = []
     for vector, document in zip(vectors, documents, strict=True):
         damping = 1.2 * (0.8 + 0.2 * len(document) / mean_length)
         counts = np.array([min(3, document.count(word)) for word in rarity])
-        parts.append(counts / (counts + damping) * list(rarity.values()) / sum(rarity.values()))
-        own.append(0.55 * max(0, vector @ asked) + 0.45 * parts[-1].sum())
+        words = counts / (counts + damping) * list(rarity.values()) / sum(rarity.values())
+        parts.append(np.array([0.55 * max(0, vector @ asked), *(0.45 * words)]))
 
-    def link(i, j):
-        together = abs(items[i].created - items[j].created).total_seconds() <= 1800
-        related = 1 if "?" in items[i].text else np.clip((vectors[i] @ vectors[j] - 0.3) / 0.15, 0, 1)
-        return together * (items[i].session == items[j].session) * related
-
-    scores, events = list(own), [i for i, item in enumerate(items) if item.tier == "episodic"]
-    for place, i in enumerate(events):
-        nearby = parts[i]
-        for offset, weight in {-1: 0.45, -2: 0.25, 1: 0.1, 2: 0.15}.items():
-            if 0 <= place + offset < len(events):
-                j, way = events[place + offset], events[min(place, place + offset) :][: abs(offset) + 1]
-                linked = math.prod(link(*pair) for pair in pairwise(way))
-                scores[i] += weight * linked * max(0, own[j] - own[i])
-                nearby = np.maximum(nearby, linked * parts[j])
-        scores[i] += 0.2 * (nearby - parts[i]).sum()
-    return {
-        item.id: score * (0.75 if speaker and item.source != speaker else 1)
-        for item, score in zip(items, scores, strict=True)
-    }
+    events = [i for i, item in enumerate(items) if item.tier == "episodic"]
+    asks = np.array([item.text.endswith("?") for item in items])
+    put = [n for n, (i, j) in enumerate(pairwise(events)) if asks[i] and items[i].source != items[j].source]
+    links = [
+        abs(items[i].created - items[j].created).total_seconds() <= 1800
+        and items[i].session == items[j].session
+        and any(abs(n - other) <= 16 for other in put)
+        for n, (i, j) in enumerate(pairwise(events))
+    ]
+    scores = np.sum(parts, 1)
+    for n, i in enumerate(events):
+        near = [m for m in range(len(events)) if abs(m - n) <= 6 and all(links[min(m, n) : max(m, n)])]
+        own, context = parts[i].sum(), np.max([0.9 ** abs(m - n) * parts[events[m]] for m in near], 0).sum()
+        question = parts[events[n - 1]].sum() if n - 1 in near and asks[events[n - 1]] else 0
+        scores[i] = own + 0.5 * (context - own) + 0.4 * max(0, question - own)
+    scores *= [0.65 if speaker and item.source != speaker else 1 for item in items]
+    if asks[np.argsort(-scores)[:3]].any():
+        best = sorted(scores[~asks])[-3:]
+        last = min(score for score in best if score > best[-1] / 3)
+        scores = np.where(asks, np.minimum(scores, last * (0.9 + 0.1 * scores)), scores)
+    return {item.id: score for item, score in zip(items, scores, strict=True)}
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, seed):
     rng, memory = random.Random(seed), store.tenant("a")
-    memory._ranking = scoring.Ranking(second_step=0, latest_first=False)
+    memory._ranking = scoring.Ranking(common_share=2, second_step=0, latest_first=False)
 
     def text():
         return " ".join(rng.choices(WORDS, k=rng.randint(2, 8))) + rng.choice(["", "", "?"])
@@ -97,7 +98,7 @@ def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, s
 
 def test_a_neighbour_lifts_an_answer_but_no_unrelated_note(store):
     def score(tenant, before):
-        store.tenant(tenant).remember_many([before, "Oslo"])
+        store.tenant(tenant).remember_many([before, dict(text="Oslo", source="Bo")])
         return next(hit.score for hit in store.tenant(tenant).recall("ferret home") if hit.text == "Oslo")
 
     assert score("notes", "The ferret is at home.") == pytest.approx(score("alone", "Rope"), abs=0.02)
@@ -179,17 +180,17 @@ def test_a_query_of_signs_alone_or_an_empty_tenant_is_no_error(store):
 
 
 def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, monkeypatch):
-    monkeypatch.setattr(scoring, "_MOST_POSTINGS", 4)
+    monkeypatch.setattr(pool, "_MOST_POSTINGS", 4)
     memory = store.tenant("a")
     memory.remember("gull " * 50, "semantic")
     assert memory.recall("gull")[0].score > 0.8
     for number in range(3):
         memory.remember(f"gull {number}", "semantic")
-    assert memory.recall("gull")[0].score <= 0.55
+    assert memory.recall("gull")[0].score == pytest.approx(0.55)
 
 
 def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
-    monkeypatch.setattr(scoring, "_MOST_POSTINGS", 4)
+    monkeypatch.setattr(pool, "_MOST_POSTINGS", 4)
     memory, id = store.tenant("a"), None
     for number in range(6):
         id = memory.remember(f"gull {number}", supersedes=id).id

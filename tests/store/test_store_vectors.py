@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from stores import DAY, START, bag_of_words, open_store, texts
 
-from fastweights.store import mirror, opened
+from fastweights.store import mirror
 from fastweights.store.embedding import Embedder
 from fastweights.store.postings import Postings
 from fastweights.store.ranks import Scores, best
@@ -142,18 +142,13 @@ def test_filters_on_labels_agree_with_a_look_at_each_item(tmp_path):
                 assert {hit.id for hit in memory.recall("w", 999, where={"x": {"$ne": bound}})} == others
 
 
-@pytest.mark.parametrize("is_model", [False, True])
-def test_a_querys_words_are_embedded_once_and_only_the_latest_are_kept(store, monkeypatch, is_model):
+def test_a_recall_embeds_its_query_alone_once_the_profiles_phrases_are_known(store):
     def embed(batch):
         embedded.extend(batch)
         return bag_of_words(batch)
 
-    monkeypatch.setattr(opened, "_MOST_WORDS", 3)
-    (memory := store.tenant("a")).remember("whale oil")
-    expected, embedded = memory.recall("whale rope", strengthen=False), []
-    store._store.adopt(replace(Embedder.of(bag_of_words), is_model=is_model, for_queries=embed))
-    for query, words in {"rope tar": ["tar"], "gull mast": ["gull", "mast"], "tar whale": ["whale"]}.items():
-        embedded.clear()
-        memory.recall(query, strengthen=False)
-        assert sorted(embedded) == sorted([query, *words])
-    assert memory.recall("whale rope", strengthen=False) == expected
+    (memory := store.tenant("a")).remember("I live on whale oil")
+    expected, embedded = memory.recall("Who am I?", strengthen=False), []
+    store._store.adopt(replace(Embedder.of(bag_of_words), for_queries=embed))
+    assert memory.recall("Who am I?", strengthen=False) == expected and memory.recall("rope tar")
+    assert embedded == ["Who am I?", "rope tar"]

@@ -102,12 +102,14 @@ def _conversation(sample: dict[str, Any]) -> Conversation:
 
 _TOP = 10
 # Ablations of the ranking, each of which adds a part to the one before. The default adds the rest.
-_PLAIN = Ranking(context=(), other_sources=1, time=0, second_step=0, latest_first=False)
+_PLAIN = Ranking(
+    context=0, reply=0, other_speakers=1, answers_first=False, time=0, second_step=0, latest_first=False
+)
 _RANKINGS = {
     "embeddings alone": replace(_PLAIN, meaning=1),
     "BM25 alone": replace(_PLAIN, meaning=0),
     "both": _PLAIN,
-    "both, with neighbours": replace(_PLAIN, context=Ranking.context),
+    "both, with neighbours": replace(_PLAIN, context=Ranking.context, reply=Ranking.reply),
 }
 _SIGNALS = Gate().weights
 

@@ -6,20 +6,17 @@ a form that seldom errs. For all other changes, recall returns both notes with t
 """
 
 from collections.abc import Iterator
-from datetime import datetime
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
-from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import regex
 
-from fastweights.store.items import TRUSTS, Record
+from fastweights.store.items import GRAPH_SOURCE, TRUSTS, Record
 from fastweights.store.mirror import UNNAMED_SOURCES
+from fastweights.store.pool import Pool
 from fastweights.store.query import Query
-from fastweights.store.scoring import Pool
-from fastweights.store.text import LISTENER, SPEAKER, term_set
-from fastweights.store.vectors import unit
+from fastweights.store.text import LISTENER, SPEAKER, TIMES, term_set
 
 _CHANGE = regex.compile(
     r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
@@ -34,7 +31,10 @@ _PAST = regex.compile(
     regex.IGNORECASE,
 )
 _LONGEST_CLAIM = 120  # characters
-_NEAR = 0.5  # A sum of two cosines.
+# What a name may stand for. People also move to Linux, or to Marketing.
+_PLACES, _OTHERS = ["city", "country", "state", "neighbourhood"], ["software", "department", "company"]
+# From this similarity, one of two places may well lie in the other, or be it by another name.
+_NESTED = 0.6
 # A second clause, a doubt, or a subject that may be anyone.
 _UNSURE = regex.compile(
     r"[,;?\n]|[.!] |^(?:he|she|they|his|her|their|its?|this|that|there|a|an|one|some|another)\b"
@@ -116,7 +116,7 @@ def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
     return later[np.lexsort((later, created[later]))]
 
 
-def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
+def replacement(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:
     """The slot among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
     for own in claims(pool.text(old)):
         said = {
@@ -131,30 +131,19 @@ def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
         if not any(said[slot].replaces for slot in later) or (last := said[later[-1]]).answer == own.answer:
             continue
         if own.matter[0] == "home":
-            return later[-1] if _are_apart(own.answer, last.answer) else None
+            moved = any(tells_of_change(pool.text(slot)) for slot in later if said[slot] == last)
+            return later[-1] if _is_elsewhere(pool, query, own.answer, last.answer, moved) else None
         # Of two classes, on Monday and on Thursday, there is no telling which one has moved to Friday.
         return later[-1] if len({each.answer for each in said.values() if not each.replaces}) < 2 else None
     return None
 
 
-def _are_apart(one: str, other: str) -> bool:
-    """Whether both are known to be places, and neither to lie in the other, as Camden does in London.
-
-    The time zones' cities are such a list, and every machine has it. A zone begins with its city's own solar
-    time, which two names for one place share.
-    """
-    zones = [zone for place in (one, other) if (zone := _zones().get(place))]
-    return len({ZoneInfo(zone).utcoffset(datetime.min) for zone in zones}) == 2
-
-
-@cache
-def _zones() -> dict[str, str]:
-    """By place. The other areas have states, and names such as "West" that mostly mean something else."""
-    found = (
-        regex.fullmatch(r"(?:Africa|America|Asia|Europe)/(?!Virgin)(\w+)", zone)
-        for zone in available_timezones()
-    )
-    return {zone[1].replace("_", " "): zone[0] for zone in found if zone}
+def _is_elsewhere(pool: Pool, query: Query, old: str, new: str, moved: bool) -> bool:
+    """Whether the embedder takes `new` for a place. Without a move, Oslo and Norway can both be home."""
+    vectors = query.embed_words([old, new, *_PLACES, *_OTHERS])
+    old_kind, new_kind = (vectors[:2] @ pool.background.removed(vectors[2:]).T).argmax(1)
+    apart = old_kind == new_kind and pool.background.similarity(vectors[0] @ vectors[1]) < _NESTED
+    return bool(new_kind < len(_PLACES) and not term_set(new) & TIMES and (moved or apart))
 
 
 def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:
@@ -164,20 +153,15 @@ def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:
     ):
         return False
     # Items whose labels disagree are about different things. So are two speakers' words on themselves.
-    if any(old.metadata[key] != new.metadata[key] for key in old.metadata.keys() & new.metadata.keys()):
+    # Of a graph's labels, all but the namespace only hold its key and its value.
+    in_graph = old.source == new.source == GRAPH_SOURCE
+    keys = {"namespace"} if in_graph else old.metadata.keys() & new.metadata.keys()
+    if any(old.metadata.get(key) != new.metadata.get(key) for key in keys):
         return False
-    if old.tags and new.tags and old.tags != new.tags:
+    if old.tags and new.tags and old.tags != new.tags and not in_graph:
         return False
     is_personal = claim.matter == ("home", "") or term_set(f"{old.text} {new.text}") & (SPEAKER | LISTENER)
     if is_personal and len({old.source, new.source} - set(UNNAMED_SOURCES)) > 1:
         return False
     # A person's home is the same in each session, but "the status" and "my order" are not.
     return claim.matter[0] == "home" or old.session == new.session
-
-
-def sequel(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:
-    """The later slot that is nearest to both `old` and the query, if it is near enough to be news of it."""
-    later = later_than(pool, old, others)
-    wanted = unit(pool.vectors(old) - pool.centre) + unit(query.vector - pool.centre)
-    nearness = np.einsum("nd,d->n", unit(pool.vectors(later) - pool.centre), wanted)
-    return int(later[nearness.argmax()]) if nearness.max(initial=0) >= _NEAR else None

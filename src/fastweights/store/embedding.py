@@ -81,10 +81,6 @@ class Background:
         """`vectors` `[..., dim]` minus the centre, scaled back to about unit length."""
         return (vectors - self.centre) / (1 - self.floor) ** 0.5
 
-    def products(self, products: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """`removed(vectors) @ other`, given `products = vectors @ other`. It saves copying the vectors."""
-        return (products - float(self.centre @ other)) / (1 - self.floor) ** 0.5
-
 
 @dataclass(frozen=True)
 class Embedder:

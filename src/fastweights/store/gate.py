@@ -39,8 +39,8 @@ from fastweights.store.items import (
 from fastweights.store.labels import labels_of
 from fastweights.store.lifecycle import Records, make_room, promote, reading_before_step_back
 from fastweights.store.mirror import QUARANTINED, Mirror
+from fastweights.store.pool import Pool
 from fastweights.store.repeats import conflicts, copies, is_routine
-from fastweights.store.scoring import Pool
 from fastweights.store.surprise import memory_error, text_signals
 from fastweights.store.text import asks, wording
 

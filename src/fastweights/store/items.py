@@ -35,6 +35,8 @@ ERASED: tuple[State, ...] = ("forgotten", "revoked")
 HOUR, DAY = 3600.0, 86400.0
 # Texts that are more seconds apart than this belong to different episodes.
 PAUSE = 1800.0
+# The source of the items that hold a LangGraph store's values.
+GRAPH_SOURCE = "LangGraphStore"
 
 
 @dataclass(frozen=True, kw_only=True)

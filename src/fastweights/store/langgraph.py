@@ -1,7 +1,8 @@
 """One tenant as LangGraph's long-term store.
 
 Each key is an item in the semantic tier. Its metadata has the value, its text is what a query is matched
-with, and its tags stand for the key and for each prefix of the namespace.
+with, and its tags stand for the key and for each prefix of the namespace. Its session stands for the
+namespace, so that only values in one namespace are neighbours.
 """
 
 import asyncio
@@ -24,13 +25,13 @@ from fastweights.common.errors import InputError
 from fastweights.store.credentials import SecretMasked, mask_warnings, masked
 from fastweights.store.filters import Filter
 from fastweights.store.inputs import check_count, check_number
-from fastweights.store.items import Hit, Item, State
+from fastweights.store.items import GRAPH_SOURCE, Hit, Item, State
 from fastweights.store.labels import conditions, listed
 from fastweights.store.tenant import Tenant
 
 __all__ = ["LangGraphStore"]
 
-_SOURCE, _INDEXED = "LangGraphStore", "langgraph:indexed"
+_SOURCE, _INDEXED = GRAPH_SOURCE, "langgraph:indexed"
 _LONGEST_TEXT, _DEEPEST = 20_000, 97  # An item has 100 tags at most, and three are not for a label.
 _HELD: tuple[State, ...] = ("expired", "current")  # Time hides no key.
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
@@ -180,13 +181,14 @@ class LangGraphStore(BaseStore):
         text = prose or f"Unindexed {tag[-16:]}"  # An item needs a text.
         now = datetime.now(UTC)
         metadata = dict(namespace=namespace, key=key, value=value, created_at=_iso(now), updated_at=_iso(now))
+        labels: dict[str, Any] = dict(session=_tag(namespace), tags=tags)
         if old := self._find(namespace, key):
             later = max(now, datetime.fromisoformat(old.metadata["updated_at"]) + timedelta(microseconds=1))
             times = dict(created_at=old.metadata["created_at"], updated_at=_iso(later))
             try:
                 if old.state != "current":
                     self._memory.revive(old.id)
-                self._memory.update(old.id, text, tags=tags, metadata=metadata | times, keep_secrets=True)
+                self._memory.update(old.id, text, metadata=metadata | times, keep_secrets=True, **labels)
                 return
             except InputError:
                 if self._memory.get(old.id).text is not None:  # Or else another process has just deleted it.
@@ -194,7 +196,7 @@ class LangGraphStore(BaseStore):
         self._check_room()
         # The value is masked already, and a namespace or a key must come back as it is.
         result = self._memory.remember(
-            text, "semantic", _SOURCE, tags=tags, metadata=metadata, keep_secrets=True
+            text, "semantic", _SOURCE, metadata=metadata, keep_secrets=True, **labels
         )
         if result.reason in _REFUSALS:
             raise InputError(_REFUSALS[result.reason])

@@ -33,7 +33,8 @@ _REALS = ("created", "written", "last_used", "strength", "valid_from", "valid_un
 _TYPES: dict[str, Any] = {
     "number": np.int64,
     "fingerprint": HASH,
-    **dict.fromkeys((*_CHOICES, "asks"), np.int8),
+    "marks": np.uint8,
+    **dict.fromkeys(_CHOICES, np.int8),
     **dict.fromkeys(("source", "session", "length"), np.int32),
     **dict.fromkeys((*_REALS, "end", "later_end"), float),
 }
@@ -44,7 +45,7 @@ class Mirror:
 
     Most columns are a `Record`'s fields. `state`, `tier` and `trust` are indices into `WITH_TEXT`, `TIERS`
     and `TRUSTS`, and `source` is a value of `sources`. `number` is the item's row in the file, and `length`
-    its count of terms. `session` is a code, and `asks` whether its text has a question mark.
+    its count of terms. `session` is a code, and `marks` is `turns.marks` of its text.
     `fingerprint` is of its text and labels.
     `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
 
@@ -193,7 +194,7 @@ class Mirror:
             name: np.fromiter(map(code, getattr(rows, name)), _TYPES[name]) for name, code in coders.items()
         }
         summary = np.frombuffer(b"".join(rows.summary), SUMMARY)
-        new |= {name: summary[name] for name in ("length", "asks")}
+        new |= {name: summary[name] for name in ("length", "marks")}
         new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(b"".join(rows.fingerprint), HASH)
         lasts = self._lifetimes[new["state"], new["tier"]]
         new["end"], new["later_end"] = (

@@ -1,7 +1,6 @@
 """What an `AgentMemory` and its tenants use together, while this process has the file open."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import tzinfo
 from threading import Lock
@@ -17,7 +16,7 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import MirrorCache
 from fastweights.store.sqlite.database import Database, ReadOnly
 
-_MOST_WORDS = 4096
+_MOST_WORDS = 256
 
 
 class OpenStore:
@@ -27,7 +26,7 @@ class OpenStore:
         self.database, self._clock = database, clock
         self._embedder: Embedder | None = None
         self._embedder_lock = Lock()
-        self._words: dict[str, np.ndarray] = {}  # the least recently used first
+        self._words: dict[str, np.ndarray] = {}
         self.mirrors = MirrorCache()
 
     @contextmanager
@@ -83,33 +82,13 @@ class OpenStore:
         with nullcontext() if embedder.is_model else self._embedder_lock:
             return embedder(texts, query)
 
-    def embed_query(
-        self, worker: Executor, text: str, words: list[str]
-    ) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
-        """A query's vector, and a function that gives `[words, dim]` for some of its words, each alone.
-
-        The words take as long as the query, and are needed last. So they are kept, as words recur, and a
-        model embeds the others on `worker` meanwhile. A caller's function stays in its thread.
-        """
-        embedder = self.embedder()
-        with self._embedder_lock:
-            known = {word: self._words.pop(word) for word in words if word in self._words}
-            self._words |= known
-        missing = [word for word in words if word not in known]
-
-        def completed(new: Iterable[np.ndarray]) -> np.ndarray:
-            known.update(zip(missing, map(np.copy, new), strict=True))
-            with self._embedder_lock:
-                self._words |= known
-                while len(self._words) > _MOST_WORDS:
-                    del self._words[next(iter(self._words))]
-            return np.array([known[word] for word in words])
-
-        if missing and embedder.is_model:
-            later = worker.submit(lambda: completed(self.embed(missing, query=True)))
-            return self.embed([text], query=True)[0], later.result
-        vector, *new = self.embed([text, *missing], query=True)
-        return vector, completed(new).view
+    def embed_words(self, words: list[str]) -> np.ndarray:
+        """`[words, dim]`, as for queries. The vectors are kept, as recall's own few phrases recur."""
+        known = self._words if len(self._words) < _MOST_WORDS else {}
+        if missing := [word for word in words if word not in known]:
+            known = known | dict(zip(missing, self.embed(missing, query=True), strict=True))
+        self._words = known
+        return np.array([known[word] for word in words])
 
     def background(self) -> Background:
         embedder = self.embedder()

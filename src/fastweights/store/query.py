@@ -1,6 +1,6 @@
-"""A query, taken apart: the times and the sources that it names, its topic, and the vectors of that."""
+"""A query, taken apart: the times and the speakers that it names, its topic, and the vector of that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 
@@ -8,11 +8,14 @@ import numpy as np
 import regex
 
 from fastweights.store.periods import Period, asked_periods
+from fastweights.store.pool import Pool
 from fastweights.store.text import COMMON, LISTENER, SPEAKER, search_terms, term_set, terms
 
 _WORD = regex.compile(r"([\p{L}\p{M}\p{N}]+)(?:['’]s\b)?")
 _LONGEST_SOURCE = 3  # A query can name a source of up to this many words.
-_MOST_WORDS = 8
+_MOST_WORDS = 32  # that are tested for being names
+# Fewer items than this make no name common, and no label a speaker's.
+_FEWEST_NAMESAKES, _FEWEST_TURNS = 9, 3
 # Words of a question that say nothing of its topic, as in "Did I tell you anything?".
 _FILLER = (
     COMMON
@@ -22,67 +25,103 @@ _FILLER = (
         "us am can could should there any anything something happen tell told note mention record save go get"
     )
 )
+# A query with no other words asks about a person as a whole, as "Summarise all that you remember of me" does.
+_KNOWING = term_set(
+    "know known knew remember recall learn learnt stored memory memories summarise summarize summary "
+    "describe introduce list show give share shared say said everything all so far already now else please "
+    "profile facts things details information info personal background bio overview kind sort person "
+    "ve d m hi hey myself user"
+)
+_ABOUT_SELF = regex.compile(
+    r"\b(?:(?:about|of|on|describe|know) (?:me|myself|(?:the|this) user\b(?! \w))|am i|i am"
+    r"|i(?:['’]ve| have)? told|my (?:profile|bio))\b",
+    regex.IGNORECASE,
+)
+_ASKED = regex.compile(r"\b(?:ask(?:ed)?|questions?)\b", regex.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Query:
-    """What recall works from.
+class Parsed:
+    """A query's words.
 
     Attributes:
         topic: the query without its times.
         terms: the topic's terms that are worth seeking.
-        sources: the sources that it names.
-        speaker_terms: the terms of a speaker's name that `vector` leaves out. Each turn of that speaker
-            would match the name, and the rest of the query would hardly count.
-        words: the terms of each of its longest words, which `word_vectors()` `[words, dim]` embeds alone.
+        sources, labels: the speakers that it names, as sources and as terms of `turns.label_terms`.
+        left_out: the terms of the names that `gist` lacks. A speaker's name, or any that many events have,
+            would draw the query's vector to all of those items, and the rest of it would hardly count.
+        gist: what is embedded.
+        of_self: whether it speaks of "I", and not of "you".
+        seeks_questions: as "What did I ask about tea?" does.
+        wants_profile: whether it asks for all that is known of a person.
     """
 
     topic: str
     periods: list[Period]
     terms: frozenset[str]
     sources: list[str]
-    speaker_terms: frozenset[str]
-    vector: np.ndarray
-    words: list[frozenset[str]]
-    word_vectors: Callable[[], np.ndarray]
+    labels: list[str]
+    left_out: frozenset[str]
+    gist: str
+    of_self: bool
+    seeks_questions: bool
+    wants_profile: bool
 
     @classmethod
-    def of(
-        cls,
-        text: str,
-        today: date,
-        sources: Mapping[tuple[str, ...], list[str]],
-        embed: Callable[[str, list[str]], tuple[np.ndarray, Callable[[], np.ndarray]]],
-    ) -> "Query":
-        """`sources` has the tenant's sources, by the terms of their names."""
+    def of(cls, text: str, today: date, pool: Pool, common_share: float) -> "Parsed":
+        """A name is common if `common_share` of the pool's items have it."""
         topic, periods = asked_periods(text, today)
         found = list(_WORD.finditer(topic))
-        mentioned, speaker = list[str](), list[regex.Match]()
         stems = [tuple(terms(word[1])) for word in found]
-        spans = (slice(i, i + n) for i in range(len(found)) for n in range(1, _LONGEST_SOURCE + 1))
-        for span in spans if sources else ():
-            if named := sources.get(sum(stems[span], ())):
-                mentioned += named
-                # "What is my email?" needs its last word, even if that is also a source.
-                speaker += found[span] if found[span.start][0][0].isupper() and len(sources) > 1 else []
-        starts = {word.start() for word in speaker}
-        rest = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
-        words = [
-            word[1].lower()
-            for word, own in zip(found, stems, strict=True)
-            if word.start() not in starts and not _FILLER.issuperset(own)
-        ]
-        words = sorted(dict.fromkeys(words), key=len, reverse=True)[:_MOST_WORDS]
-        vector, word_vectors = embed(rest if _WORD.search(rest) else text, words)
+        sources, labels, speakers, common = list[str](), list[str](), set[int](), set[int]()
+        known = pool.mirror.sources_by_terms
+        spans = (range(i, i + n) for n in range(1, _LONGEST_SOURCE + 1) for i in range(len(found) - n + 1))
+        for span in spans if known else ():
+            if named := known.get(sum(stems[span.start : span.stop], ())):
+                sources += named
+                speakers.update(span if len(known) > 1 else ())
+        telling = [i for i, own in enumerate(stems) if not _FILLER.issuperset(own)]
+        for i in telling[:_MOST_WORDS]:
+            turns, is_name = len(pool.events_with(label := f"{stems[i][0]}:")), found[i][0][0].isupper()
+            count = len(pool.events_with(stems[i][0])) if turns or is_name else 0
+            if turns >= max(_FEWEST_TURNS, count / 2):
+                labels.append(label)
+                speakers.add(i)
+            elif count >= max(_FEWEST_NAMESAKES, common_share * len(pool)):
+                common.add(i)
+        # "What is my email?" needs its last word, even if that is also a source.
+        speakers = {i for i in speakers if found[i][0][0].isupper()}
+        matter = {i for i in telling if not _KNOWING.issuperset(stems[i])} - speakers
+        # "Who is Ada?" has nothing but the name.
+        names = speakers | (common if matter - common else set())
+        starts = {found[i].start() for i in names}
+        gist = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
         every = frozenset(search_terms(topic))
+        is_personal = bool(speakers or _ABOUT_SELF.search(topic))
+        wants_profile = is_personal and not matter and not periods and len(found) > 1
         return cls(
             topic=topic,
             periods=periods,
             # "To be or not to be" is sought by its common words, but "What happened yesterday?" by none.
             terms=every - _FILLER or (frozenset() if periods else every - COMMON or every),
-            sources=mentioned,
-            speaker_terms=term_set(" ".join(word[1] for word in speaker)),
-            vector=vector,
-            words=list(map(term_set, words)),
-            word_vectors=word_vectors,
+            sources=sources,
+            labels=labels,
+            left_out=frozenset(term for i in names for term in stems[i]),
+            gist=gist if _WORD.search(gist) else text,
+            of_self=wants_profile or bool(every & SPEAKER and not every & LISTENER),
+            seeks_questions=bool(_ASKED.search(topic)),
+            wants_profile=wants_profile,
         )
+
+
+@dataclass(frozen=True)
+class Query(Parsed):
+    """What recall works from.
+
+    Attributes:
+        vector: `[dim]`, of the gist.
+        embed_words: gives `[words, dim]` for other short texts.
+    """
+
+    vector: np.ndarray
+    embed_words: Callable[[list[str]], np.ndarray]

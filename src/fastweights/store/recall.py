@@ -4,8 +4,9 @@
 
 1. favours the items of a time that the query names;
 2. passes a superseded item's score to its successor;
-3. lifts the items that share a rare name with the best one, for questions that take two steps;
-4. brings later news of the best item up behind the leading ones, and puts an item ahead of one that it ends.
+3. keeps an item that only asks behind the leading statements;
+4. lifts the items that share a rare name with the best one, for questions that take two steps;
+5. puts an item ahead of one that it ends.
 
 `Search` applies one call's limits, and `reinforce` then counts the hits as used.
 """
@@ -25,19 +26,24 @@ from fastweights.store.items import DAY, Hit
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import CURRENT
 from fastweights.store.periods import mentions
+from fastweights.store.pool import Pool, Words
 from fastweights.store.query import Query
-from fastweights.store.relevance import Signs, chance_of_answer, is_open_question, relevance, signs_of
-from fastweights.store.scoring import Pool, Ranking, Words
-from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, terms
+from fastweights.store.relevance import Signs, chance_of_answer, relevance, signs_of
+from fastweights.store.scoring import Ranking
+from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, search_terms, terms
+from fastweights.store.turns import ONLY_ASKS
 
 # How many of the best items each step looks at.
-_READ_FOR_TIMES, _SUPERSEDED, _MAYBE_SEQUELS = 40, 30, 200
+_READ_FOR_TIMES, _SUPERSEDED = 40, 30
 _MAYBE_CHANGED, _MAYBE_CHANGES = 10, 30
 _MOST_NAMES, _MOST_NAMESAKES = 8, 12
-_LEADING = 3
+_LEADING, _SEARCHED = 3, 120
 # "Yesterday" and "last Friday" are in items that were written near the day that they mean.
 _NEARBY, _WEEK = 8 * DAY, timedelta(7)
-_SEQUEL_LIFT = 0.8
+# A statement with less than this share of the best one's score is taken to be no answer.
+_MAY_ANSWER = 1 / 3
+# A question that is longer than the query by more terms than this often has facts in it.
+_SPARE_TERMS = 9
 _JUST_AHEAD, _LEAST = 1e-6, 1e-300
 
 
@@ -50,13 +56,14 @@ class Ranked:
     """
 
     def __init__(self, pool: Pool, query: Query, ranking: Ranking, search: "Search") -> None:
-        self._pool, self._query, self.words = pool, query, Words(pool, query.terms)
+        self._pool, self._query = pool, query
         self.newer: dict[int, int] = {}
         # By slot, the items whose match an item has inherited.
         self._stands_for: dict[int, list[int]] = {}
         self._signs: dict[int, list[Signs]] = {}
         self._in_time = np.zeros(len(pool.members), bool)
-        self.scores = ranking.scores(pool, query, self.words)
+        allowed = search.filter.mask(pool.records, pool.mirror) & pool.members
+        self.scores = self._for_topic = ranking.scores(pool, query, allowed)
         if query.periods:
             self._find_in_time(search.zone)
             weight = ranking.time
@@ -67,19 +74,20 @@ class Ranked:
             strengths = pool.mirror.strengths(np.arange(len(pool.members)), pool.records.now)
             self.scores = self.scores.then(np.multiply, 1 - search.strength_weight / (1 + strengths))
         # Filters come after scoring, so that they change no statistic.
-        allowed = search.filter.mask(pool.records, pool.mirror) & pool.members
         if search.as_of is None:
             self._pass_to_successors()
             allowed &= pool["state"] == CURRENT
         self.scores = self.scores.then(
             lambda x, allowed: np.where(allowed, np.maximum(x, _LEAST), 0), allowed
         )
-        if len(leading := self.scores.best(_MAYBE_SEQUELS)):
-            if not query.periods:
-                self._take_second_step(leading[0], ranking.second_step)
-            if ranking.latest_first:
-                self._lift_sequel(leading := self.scores.best(_MAYBE_SEQUELS))
-                self._find_changes(leading)
+        # As many as the steps below and most callers will ask for, so that the scores are searched once.
+        leading = self.scores.best(_SEARCHED)
+        if ranking.answers_first and self._say_nothing(leading[:_LEADING]).any():
+            self._hold_back_questions()
+        if len(leading) and not query.periods and not query.wants_profile:
+            self._take_second_step(self.scores.best(_SEARCHED)[0], ranking.second_step)
+        if ranking.latest_first:
+            self._find_changes(self.scores.best(_MAYBE_CHANGES))
 
     def judged(self) -> list[Signs]:
         """The signs of the best few items, from which comes the chance that the hits hold an answer."""
@@ -87,11 +95,12 @@ class Ranked:
         return [each for signs in leading for each in signs]
 
     def signs(self, slot: int) -> list[Signs]:
-        """Of relevance, for an item and for those that it stands for. An open question has none."""
+        """Of relevance, for an item and for those that it stands for."""
         if slot not in self._signs:
-            slots = () if is_open_question(self._pool, slot) else (slot, *self._stands_for.get(slot, ()))
+            slots = () if self._say_nothing(slot) else (slot, *self._stands_for.get(slot, ()))
             self._signs[slot] = [
-                signs_of(self._pool, self._query, each, self._in_time[each]) for each in slots
+                signs_of(self._pool, self._query, each, self._for_topic[each], self._in_time[each])
+                for each in slots
             ]
         return self._signs[slot]
 
@@ -140,6 +149,22 @@ class Ranked:
         slots = slots[self._pool.members[slots]]
         return int(slots[-1]) if len(slots) else None
 
+    def _say_nothing(self, slots: np.ndarray | slice | int) -> np.ndarray:
+        """Whether these items only ask, and are too short to tell much that the query does not."""
+        longest = -1 if self._query.seeks_questions else len(search_terms(self._query.topic)) + _SPARE_TERMS
+        return np.asarray(
+            (self._pool["marks"][slots] & ONLY_ASKS > 0) & (self._pool["length"][slots] <= longest)
+        )
+
+    def _hold_back_questions(self) -> None:
+        """A copy of the query matches better than any answer does."""
+        only_asks = self._say_nothing(slice(None))
+        best = self.scores[self.scores.then(np.multiply, ~only_asks).best(_LEADING)]
+        if len(best := best[best > max(_LEAST, _MAY_ANSWER * best.max(initial=0))]):
+            self.scores = self.scores.then(
+                lambda x, asks: np.where(asks, np.minimum(x, best[-1] * (0.9 + 0.1 * x)), x), only_asks
+            )
+
     def _take_second_step(self, first: int, weight: float) -> None:
         """If the best item says that the landlady is Odile, lifts the items that speak of Odile."""
         pool, links = self._pool, dict[int, float]()
@@ -156,17 +181,12 @@ class Ranked:
         for slot, link in links.items():
             self.scores[slot] += weight * link * (self.scores[first] - self.scores[slot])
 
-    def _lift_sequel(self, leading: np.ndarray) -> None:
-        """It is only a guess that this is news, so it marks nothing and passes no leading hit."""
-        if (slot := changes.sequel(self._pool, self._query, leading[0], leading[_LEADING:])) is not None:
-            self.scores[slot] += _SEQUEL_LIFT * (self.scores[leading[_LEADING - 1]] - self.scores[slot])
-
     def _find_changes(self, leading: np.ndarray) -> None:
         pool, maybe_changed = self._pool, leading[:_MAYBE_CHANGED]
-        pool.fetch(leading[:_MAYBE_CHANGES])
+        pool.fetch(leading)
         for old, score in zip(maybe_changed.tolist(), self.scores[maybe_changed], strict=True):
             if (new := self._amendment(old)) is None:
-                new = changes.replacement(pool, old, leading[:_MAYBE_CHANGES])
+                new = changes.replacement(pool, self._query, old, leading)
             if new is None:
                 continue
             self.newer[old] = new
@@ -230,7 +250,8 @@ class Search:
             if len(hits) + weak == most or too_long == _SPARE_CANDIDATES:
                 break
             score = float(ranked.scores[slot])
-            own = relevance(chance, chance_of_answer(ranked.signs(slot)), score / ranked.scores[slots[0]])
+            signs, share = ranked.signs(slot), score / ranked.scores[slots[0]]
+            own = relevance(chance, chance_of_answer(signs), share) if signs else 0.0
             if own < self.min_relevance:
                 weak += 1
                 continue

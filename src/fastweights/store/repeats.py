@@ -9,8 +9,8 @@ from fastweights.store.items import DAY, PAUSE, TIERS, Item, Record
 from fastweights.store.labels import label_key, labels_of
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import SUPERSEDED, Mirror
+from fastweights.store.pool import Pool, Words
 from fastweights.store.ranks import best
-from fastweights.store.scoring import Pool, Words
 from fastweights.store.text import (
     COMMON,
     LISTENER,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import tzinfo
-from functools import partial, wraps
+from functools import wraps
 from inspect import signature
 from itertools import islice
 from os import PathLike, fspath
@@ -55,10 +55,10 @@ from fastweights.store.items import (
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.messages import message_entries
 from fastweights.store.opened import OpenStore
-from fastweights.store.query import Query
+from fastweights.store.pool import Pool
+from fastweights.store.query import Parsed, Query
 from fastweights.store.recall import Search, estimate_tokens, reinforce
-from fastweights.store.runtime import Workers
-from fastweights.store.scoring import Pool, Ranking
+from fastweights.store.scoring import Ranking
 from fastweights.store.sqlite.database import ReadOnly
 from fastweights.store.surprise import Outcome, caller_signals
 
@@ -344,16 +344,20 @@ class Tenant:
             strength_weight=strength_weight,
             include_faded=include_faded,
         )
-        with self._store.records(self._name, write=False) as records:
-            sources = dict(records.mirror().sources_by_terms)
-        today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
         ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
         background = self._store.background()
-        with Workers(1) as worker:
-            parsed = Query.of(query, today, sources, partial(self._store.embed_query, worker))
-            with self._store.records(self._name, write=False) as records:
-                members = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
-                hits = search.hits(Pool(records, mirror, members, background), parsed, ranking)
+
+        def pool_of(records: lifecycle.Records) -> Pool:
+            members = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
+            return Pool(records, mirror, members, background)
+
+        with self._store.records(self._name, write=False) as records:
+            today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
+            parsed = Parsed.of(query, today, pool_of(records), ranking.common_share)
+        vector = self._store.embed([parsed.gist], query=True)[0]
+        asked = Query(**vars(parsed), vector=vector, embed_words=self._store.embed_words)
+        with self._store.records(self._name, write=False) as records:
+            hits = search.hits(pool_of(records), asked, ranking)
         if hits and strengthen and as_of is None and self._trust != "untrusted":
             # A little strength is not worth a wait for the disk.
             with (

@@ -17,12 +17,13 @@ from sqlite3 import Cursor
 import numpy as np
 
 from fastweights.store.labels import Metadata, entry_key, index_entries, label_key
-from fastweights.store.text import asks, fingerprint, search_terms, short_hash
+from fastweights.store.text import fingerprint, search_terms, short_hash
+from fastweights.store.turns import label_terms, marks
 
 Execute = Callable[..., Cursor]
 
 VECTOR, HASH = np.dtype("<f4"), np.dtype("<u8")
-SUMMARY = np.dtype([("fingerprint", HASH), ("length", "<u4"), ("asks", "u1")])
+SUMMARY = np.dtype([("fingerprint", HASH), ("length", "<u4"), ("marks", "u1")])
 # A term's count in an item is in the low bits of its hash, up to 3. BM25 gives little for more, and without
 # a limit one text could make a term look too frequent to search for.
 COUNT_BITS, MOST_REPEATS = 2, 3
@@ -37,7 +38,8 @@ def add_content(execute: Execute, text: str, vector: bytes) -> int | None:
     """Returns the new row's number."""
     counts = Counter(search_terms(text))
     terms = [term_key(term) | min(count, MOST_REPEATS) for term, count in counts.items()]
-    summary = np.array((fingerprint(text), counts.total(), asks(text)), SUMMARY)
+    terms += [term_key(term) | 1 for term in dict.fromkeys(label_terms(text))]
+    summary = np.array((fingerprint(text), counts.total(), marks(text)), SUMMARY)
     values = summary.tobytes(), np.array(terms, HASH).tobytes(), vector, text
     return execute("INSERT INTO contents VALUES (NULL, ?, ?, ?, ?)", values).lastrowid
 

@@ -1,0 +1,55 @@
+"""Scoring items for a query such as "What do you know about me?", which has no topic to match.
+
+It is taken as one query for each side of a life, and the hits take turns among those.
+"""
+
+import numpy as np
+import regex
+
+from fastweights.store.pool import Pool
+from fastweights.store.query import Query
+from fastweights.store.ranks import Scores
+from fastweights.store.turns import OF_SELF
+from fastweights.store.vectors import unit
+
+_SIDES = [
+    "My name is",
+    "I live in a city",
+    "I work as, my job",
+    "my husband, wife, children and family",
+    "I am allergic, my health",
+    "I like and prefer",
+    "my hobby, sport",
+    "my pet dog or cat",
+    "I am years old, my birthday",
+    "I am vegetarian, my diet",
+]
+_CANDIDATES = 200
+_OF_SELF = regex.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur)\b|^(?:i|(?i:(?:the )?user))\b(?!:)")
+# The factors for a text that does not speak of its writer, and for each better hit on the same side.
+_IMPERSONAL, _SAME_SIDE = 0.5, 0.6
+# Any statement about oneself is a part of a profile, however far it is from every side.
+_LEAST_SIMILARITY = 0.15
+
+
+def scores(pool: Pool, query: Query, among: np.ndarray) -> Scores:
+    """`[slots]`, from 0 to 1. It is 0 outside the mask `among`."""
+    sides = unit(pool.background.removed(query.embed_words(_SIDES)))
+    # Among many items, those with an "I" are the likelier ones.
+    likely = among * np.where(pool["marks"] & OF_SELF, 1, 0.9)
+    nearness = pool.mirror.cosines(unit(sides.sum(0))).then(lambda x, weight: (x + 1.001) * weight, likely)
+    pool.fetch(slots := nearness.best(_CANDIDATES))
+    similarities = np.einsum("nd,sd->ns", unit(pool.background.removed(pool.vectors(slots))), sides)
+    own = similarities.max(1).clip(_LEAST_SIMILARITY, 1)
+    own *= [1 if is_personal(pool, slot) else _IMPERSONAL for slot in slots]
+    result, turns = np.zeros(len(among)), np.zeros(len(sides))
+    for place in np.argsort(-own, kind="stable"):
+        side = similarities[place].argmax()
+        result[slots[place]] = own[place] * _SAME_SIDE ** turns[side]
+        turns[side] += 1
+    return Scores(result)
+
+
+def is_personal(pool: Pool, slot: int) -> bool:
+    """Whether the item speaks of its writer, or of "the user". A document's "we" is someone else."""
+    return bool(_OF_SELF.search(pool.text(slot))) and not pool.is_passage(slot)
