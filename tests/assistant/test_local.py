@@ -1,5 +1,7 @@
 """`Assistant` with a Hugging Face model. tests/reader/test_answers.py has its prompts and its sampling."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from answering import model, script, text_of
@@ -61,6 +63,14 @@ def test_a_larger_model_gets_more_and_dated_quotations(memory):
     assistant._model._parameters = 10**9
     assert len(assistant.ask(CODE).sources) > 2 * len(few) > 2 * len(assistant.ask(CODE, budget=50).sources)
     assert ["From chat, 20" in text_of(each) for each in prompts[:2]] == [False, True]
+
+
+def test_a_tiny_model_is_spared_a_hit_far_behind_the_best(memory):
+    assistant, (best,) = chatting(memory), memory.recall(CODE)
+    hits = [replace(best, id=str(x), text=str(x), relevance=x) for x in (0.9, 0.8, 0.3)]
+    assistant._recall = lambda *_, **__: hits
+    script(assistant)
+    assert [len(assistant.ask(CODE, min_score=least).sources) for least in (None, 0.25)] == [2, 3]
 
 
 def test_a_tiny_model_gets_a_row_of_a_long_table_with_its_header(memory):

@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import partial
 
 from fastweights.assistant.options import Chat, Options
-from fastweights.assistant.recalling import Found, bare, excerpts, quoted, within
+from fastweights.assistant.recalling import LEAST_RELEVANCE, Found, bare, excerpts, quoted, within
 from fastweights.assistant.replies import ChatModel, FinishReason
 from fastweights.common.errors import InputError
 from fastweights.common.passages import fits
@@ -25,6 +25,8 @@ _SHARE_OF_HITS, _LEAST_SHARE, _MOST_BUDGET = 0.4, 512, 4000
 _PARAMETERS_A_TOKEN, _TINY_BUDGET = 500_000, 270
 _ONE_PASSAGE = 800  # The best hit may take this many tokens, as a table that is cut loses its header.
 _TINY = 3e8  # parameters
+# It answers from any hit that it is shown. So a hit needs this relevance, and this share of the best one's.
+_TINY_RELEVANCE, _TINY_SHARE = 0.25, 0.7
 _TINY_INSTRUCTION = "Answer in one short sentence."
 _INSTRUCTION = (
     "You answer from excerpts of the user's documents, notes and earlier chats. Be brief, and use the user's "
@@ -87,13 +89,6 @@ def source_of(hit: Hit) -> Source:
     return Source(hit.source, text, hit.relevance, heading if isinstance(heading, str) else "", id=hit.id)
 
 
-def fixed(text: str, options: Options) -> Answer:
-    """An answer for which no model is asked."""
-    if options.on_text:
-        options.on_text(text)
-    return Answer(text, [])
-
-
 class Turn:
     """The last of `messages`, as `model` is to answer it. Making one refuses a turn that cannot fit.
 
@@ -101,6 +96,7 @@ class Turn:
 
     Attributes:
         budget: the most tokens that its hits may take.
+        min_score: the relevance that they need.
     """
 
     def __init__(self, model: ChatModel, messages: Chat, options: Options, now: datetime | None) -> None:
@@ -114,6 +110,8 @@ class Turn:
         if parameters is not None:
             suited = min(suited, max(parameters / _PARAMETERS_A_TOKEN, _TINY_BUDGET))
         self.budget = options.budget or int(suited)
+        usual = _TINY_RELEVANCE if self._is_tiny else LEAST_RELEVANCE
+        self.min_score = usual if options.min_score is None else options.min_score
         self._for_the_best = options.budget or max(self.budget, _ONE_PASSAGE)
         if model.context is None:
             return  # Only the server can tell.
@@ -130,7 +128,15 @@ class Turn:
             )
         self.budget, self._for_the_best = min(self.budget, free), min(self._for_the_best, free)
 
-    def answer(self, found: Found) -> Answer:
+    def answer(self, found: Found, otherwise: str | None = None) -> Answer:
+        """If no hit is relevant enough, the answer is `otherwise`, or without that the model's own."""
+        found = found.above(self.min_score)
+        if otherwise and self.min_score and not found.hits:
+            if self._options.on_text:
+                self._options.on_text(otherwise)
+            return Answer(otherwise, [])
+        if self._is_tiny and self._options.min_score is None and found.hits:
+            found = found.above(_TINY_SHARE * found.hits[0].relevance)
         with (model := self._model).lock:
             shown = bare if self._is_tiny else partial(quoted, now=self._now)
             best = model.count(shown(found.hits[0])) if found.hits else 0

@@ -5,9 +5,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, Unpack
 
-from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, fixed, source_of
+from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
 from fastweights.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
-from fastweights.assistant.recalling import Found, now_of, search
+from fastweights.assistant.recalling import now_of, search
 from fastweights.assistant.replies import ChatModel
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
@@ -70,12 +70,12 @@ class Assistant:
             presence_penalty, frequency_penalty: from −2 to 2. They are taken from the logit of a token that
                 the answer has already, once and for each time.
             min_score: the relevance that a source needs, from 0 to 1. With 0, the model is always asked.
+                Default 0.1, or 0.25 for a tiny model.
             budget: the most tokens of sources. By default, what suits the model's size and context.
             on_text: is called with each new piece of the answer's text. An exception from it ends the call.
         """
-        checked = Options(**options)
-        turn, found = self._searched(checked_messages([{"role": "user", "content": question}]), checked)
-        return turn.answer(found) if found.hits or not checked.min_score else fixed(NOTHING_RELEVANT, checked)
+        messages = checked_messages([{"role": "user", "content": question}])
+        return self._answer(messages, Options(**options), NOTHING_RELEVANT)
 
     def chat(
         self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
@@ -91,16 +91,14 @@ class Assistant:
         """
         new, checked = checked_messages(messages), Options(**options)
         if name is None:
-            turn, found = self._searched(new, checked)
-            return turn.answer(found)
+            return self._answer(new, checked)
         session = _session(name)
         if any(each["role"] == "assistant" for each in new):
             raise InputError(f"the chat {name!r} holds its earlier turns; give only the new messages")
         earlier = self._chats.get(name, [])
         system = _said_by("system", new) or _said_by("system", earlier)
         turns = [each for each in (*earlier, *new) if each["role"] != "system"][-_KEPT_MESSAGES:]
-        turn, found = self._searched(system + turns, checked)
-        answer = turn.answer(found)
+        answer = self._answer(system + turns, checked)
         self._memory.remember_messages(_said_by("user", new), session=session)
         self._chats[name] = [*system, *turns, {"role": "assistant", "content": answer.text}]
         return answer
@@ -115,9 +113,9 @@ class Assistant:
         """The best hit, whatever its score."""
         return next(map(source_of, search(self._recall, [], question, 0).hits), None)
 
-    def _searched(self, messages: Chat, options: Options) -> tuple[Turn, Found]:
+    def _answer(self, messages: Chat, options: Options, otherwise: str | None = None) -> Answer:
         turn = Turn(self._model, messages, options, now_of(self._memory))
-        return turn, search(self._recall, turn.earlier, turn.question, turn.budget).above(options.min_score)
+        return turn.answer(search(self._recall, turn.earlier, turn.question, turn.budget), otherwise)
 
 
 def chat_model(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, get_args
 
-from fastweights.assistant.recalling import LEAST_RELEVANCE
 from fastweights.common.errors import InputError
 
 Role = Literal["system", "user", "assistant"]
@@ -24,7 +23,7 @@ class AnswerOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     presence_penalty: float
     frequency_penalty: float
-    min_score: float
+    min_score: float | None
     budget: int | None
     on_text: Callable[[str], None] | None
 
@@ -40,15 +39,16 @@ class Options:
     stop: str | Sequence[str] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    min_score: float = LEAST_RELEVANCE
+    min_score: float | None = None
     budget: int | None = None
     on_text: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         self._check("max_new_tokens", Integral, 1, math.inf)
         self._check("temperature", Real, 0, math.inf)
-        for name in ("top_p", "min_score"):
-            self._check(name, Real, 0, 1)
+        self._check("top_p", Real, 0, 1)
+        if self.min_score is not None:
+            self._check("min_score", Real, 0, 1)
         for name in ("presence_penalty", "frequency_penalty"):
             self._check(name, Real, -2, 2)
         if self.budget is not None:

@@ -38,7 +38,7 @@ _TRIAL, _TRIAL_TOKENS = [{"role": "user", "content": "What is 1 + 1? Reply with 
 # Under these names, servers list a model's context. llama.cpp has its own in "meta".
 _CONTEXT_FIELDS = ("max_model_len", "n_ctx", "context_length", "context_window", "max_context_length")
 _SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?)([mb])(?![a-z\d])")
-_TOO_LONG = re.compile(r"context[ _-]?(length|size|window)|too (long|many tokens)|max_model_len|n_ctx", re.I)
+_TOO_LONG = re.compile(r"context[ _-]?(length|size|window)|too (long|many tokens)|max.model.len|n_ctx", re.I)
 _CHECK_URL = "check the base URL, which mostly ends in /v1"
 
 
@@ -198,7 +198,8 @@ class ServedModel(ChatModel):
                 f"the prompt is too long for the context of {self._name} ({said}); give its length as "
                 "context= (--context), or shorten the question"
             )
-        if status in (400, 404) and "model" in said.lower() and self._name not in self._cards:
+        names_model = "model" in said.lower() or self._name in said
+        if status in (400, 404) and names_model and self._name not in self._cards:
             names = printable(", ".join(list(self._cards)[:20]))
             remedy = f"it has {names}" if names else "check the name"
             return InputError(f"{server} has no model {self._name!r} ({said}); {remedy}")

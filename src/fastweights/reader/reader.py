@@ -306,7 +306,7 @@ class Reader:
         """Answers from the passages that bear on `question`, or says that none does. Nothing is learned.
 
         In a folder that keeps no passages, the model answers from its memory alone, without sources.
-        The options are those of `Assistant.ask`, but `max_new_tokens` is 128 and `min_score` 0.25 by default.
+        The options are those of `Assistant.ask`, but `max_new_tokens` is 128 by default.
         """
         with self._using():
             return self._answerer.ask(question, **options)

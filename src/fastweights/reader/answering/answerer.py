@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Unpack
 
-from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, fixed, source_of
+from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
 from fastweights.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
 from fastweights.assistant.recalling import Found, search
 from fastweights.assistant.replies import ChatModel
@@ -26,7 +26,7 @@ from fastweights.store import Hit
 from fastweights.store.embedding import EmbedderSource
 
 NOTED = "Noted."
-_DEFAULTS: AnswerOptions = {"max_new_tokens": 128, "min_score": 0.25}
+_DEFAULTS: AnswerOptions = {"max_new_tokens": 128}
 
 
 class Answerer:
@@ -46,7 +46,7 @@ class Answerer:
     def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
         messages, checked = checked_messages([{"role": "user", "content": question}]), _checked(options)
         turn = Turn(self.model, messages, checked, None)
-        return self._answer(turn, self._search([], question, turn.budget), checked, NOTHING_RELEVANT)
+        return self._answer(turn, self._search([], question, turn.budget), NOTHING_RELEVANT)
 
     def chat(
         self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
@@ -96,7 +96,7 @@ class Answerer:
             [] if states else [statements(each.content) for each in (*earlier, last) if each.role == "user"]
         )
         found = self._search(turn.earlier, last.content, turn.budget, *filter(None, said))
-        return self._answer(turn, found, options, NOTED if states else NOTHING_RELEVANT), found.hits
+        return self._answer(turn, found, NOTED if states else NOTHING_RELEVANT), found.hits
 
     def _search(self, earlier: Chat, question: str, budget: int, *said: str) -> Found:
         """In the folder's texts, and in what the user has `said`."""
@@ -111,11 +111,9 @@ class Answerer:
 
         return search(recall, earlier, question, budget)
 
-    def _answer(self, turn: Turn, found: Found, options: Options, otherwise: str) -> Answer:
-        found = found.above(options.min_score)
-        if not found.hits and self._has_passages and options.min_score:
-            return fixed(otherwise, options)
-        answer, hits = turn.answer(found), {hit.id: hit for hit in found.hits}
+    def _answer(self, turn: Turn, found: Found, otherwise: str) -> Answer:
+        answer = turn.answer(found, otherwise if self._has_passages else None)
+        hits = {hit.id: hit for hit in found.hits}
         return replace(answer, sources=[self._source(each, hits[str(each.id)]) for each in answer.sources])
 
     def _source(self, source: Source, hit: Hit) -> Source:
