@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastweights.pretrained.adapter import attach_memory, load_memory, save_memory
     from fastweights.pretrained.conversion import convert
     from fastweights.reader import Reader
+    from fastweights.states import load_state, save_state
     from fastweights.store import AgentMemory
 
 __all__ = [
@@ -27,10 +28,12 @@ __all__ = [
     "convert",
     "describe_levels",
     "load_memory",
+    "load_state",
     "memories",
     "ops",
     "optim",
     "save_memory",
+    "save_state",
     "testing",
     "writes_disabled",
 ]
@@ -61,6 +64,8 @@ _HOMES = {
     "load_memory": "pretrained.adapter",
     "save_memory": "pretrained.adapter",
     "convert": "pretrained.conversion",
+    "load_state": "states",
+    "save_state": "states",
     "AgentMemory": "store",
     "Assistant": "assistant",
 }

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
@@ -16,7 +17,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+
+if TYPE_CHECKING:  # A layer's state is saved without transformers.
+    from transformers import PreTrainedModel
 
 from fastweights.common.integrity import text_digest
 
@@ -54,7 +57,7 @@ def weights_digest(parameters: Iterable[Tensor]) -> str:
 # The hub's commit. A loaded model does not say which one it is from, so the download cache is asked.
 
 
-def commit_of(name: str, model: PreTrainedModel) -> str:
+def commit_of(name: str, model: "PreTrainedModel") -> str:
     """The cached commit of `name` whose weights are most like those of `model`.
 
     It is "" for a model from a folder, or from another cache than the default one.
