@@ -301,13 +301,14 @@ def test_the_first_releases_index_is_erased_from_and_replaced(reader, folder):
     assert b"Kethra" not in all_bytes(folder) and found(reader) == ["handbook"]
 
 
-def test_an_edited_index_is_not_quoted(reader, folder):
+def test_an_edited_index_is_not_quoted_but_mended(reader, folder):
     found(reader)
     reader.close()
     file = folder / "index.db"
     file.write_bytes(file.read_bytes().replace(b"is kestrel9041", b"is kestrel0000"))
-    with open_reader(folder) as again, pytest.raises(InputError, match="differs from the texts; delete it"):
-        again.ask(CODE)
+    with open_reader(folder) as again:
+        assert "kestrel9041" in again.ask(CODE, max_new_tokens=1).sources[0].text
+    assert b"is kestrel0000" not in file.read_bytes()
 
 
 def test_another_embedder_indexes_the_texts_again_and_a_function_must_be_named(reader, folder):

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.passages import pieces
-from fastweights.common.terminal import escaped, printable, progress_bars
+from fastweights.common.terminal import printable, progress_bars
 from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.reader.log import LogEntry
@@ -87,7 +87,7 @@ class DocumentIndex:
     def __init__(self, folder: MemoryFolder, embedder: EmbedderSource | None) -> None:
         self._folder, self._embedder, self._file = folder, embedder, folder.path / INDEX
         self._index: _Index | None = None
-        self._reads: dict[str, LogEntry] = {}
+        self._reads, self._saves = dict[str, LogEntry](), False  # as of the last `update`
         self._vouched: dict[str, set[int]] = {}  # by key, the hashes of the passages that its text has
 
     def embedder(self) -> Embedder:
@@ -96,7 +96,7 @@ class DocumentIndex:
 
     def update(self, reads: Sequence[LogEntry], *, save: bool, progress: bool = False) -> None:
         """Makes the index hold the texts of `reads`, and no others."""
-        index = self._loaded()
+        index, self._saves = self._loaded(), save
         # With the hash, an index that was copied from another folder is not taken for this one's.
         self._reads = {f"{read.revision}:{read.passages_hash}:{PASSAGE}:{_VERSION}": read for read in reads}
         if index.keys == self._reads.keys():
@@ -116,18 +116,23 @@ class DocumentIndex:
 
     def recall(self, query: str, k: int, **options: Any) -> list[Hit]:
         """From the reads of the last `update`. A hit's metadata has its read's "revision"."""
-        index, hits = self._loaded(), []
-        for hit in index.tenant.recall(query, k, **options):
-            # The log vouches for the texts, and not for the index.
-            if hit.source not in self._vouched:
-                self._passages(hit.source)
-            if hash(hit.text) not in self._vouched[hit.source]:
-                raise InputError(
-                    f"{escaped(self._file)} differs from the texts; delete it, and it is built again"
-                )
-            read = self._reads[hit.source]
-            hits.append(replace(hit, source=_name(read), metadata=hit.metadata | {"revision": read.revision}))
-        return hits
+        index = self._loaded()
+        hits = index.tenant.recall(query, k, **options)
+        # The log vouches for the texts, and not for the index, which may be edited or cut in another way.
+        if wrong := {hit.source for hit in hits if not self._is_vouched(hit)}:
+            index.remove(wrong)
+            self.update(list(self._reads.values()), save=self._saves)
+            hits = index.tenant.recall(query, k, **options)
+        return [
+            replace(hit, source=_name(read), metadata=hit.metadata | {"revision": read.revision})
+            for hit in filter(self._is_vouched, hits)
+            for read in [self._reads[hit.source]]
+        ]
+
+    def _is_vouched(self, hit: Hit) -> bool:
+        if hit.source not in self._vouched:
+            self._passages(hit.source)
+        return hash(hit.text) in self._vouched[hit.source]
 
     def close(self) -> None:
         if self._index is not None:
