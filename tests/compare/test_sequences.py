@@ -81,7 +81,7 @@ def test_the_measures_of_a_matrix():
 
 def test_a_head_forgets_classes_and_each_baseline_helps(embedded, monkeypatch):
     models = ["head", "head method=ewc strength=0,1e3", "head method=replay ratio=1", "head method=joint"]
-    models += ["class-means", "class-means name=again"]
+    models += ["class-means", "least-squares features=64"]
     options = f"{CLASSES} --steps 20 --seeds 2 " + " ".join(f"--model '{model}'" for model in models)
     plain, ewc, *others = rows = compare(options)
     assert means(rows, "final")[0] < 0.7 and means(others, "final") == [1] * 4

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights import layers
 from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object, names_code
@@ -24,6 +23,7 @@ from fastweights.compare.models import OWN_TRAINING, TRAINED, Model, make_model,
 from fastweights.compare.sequences import Classes, Domains, Sequence
 from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Entry, Settings, check_rates
 from fastweights.compare.tasks import Task, take
+from fastweights.layers import LeastSquaresMemory
 from fastweights.models.presets import count_parameters
 
 
@@ -67,7 +67,7 @@ class ClassMeans(nn.Module):
 class LeastSquares(nn.Module):
     def __init__(self, size: int, classes: int, **settings: Any) -> None:
         super().__init__()
-        self.memory, self.state = layers.LeastSquaresMemory(size, classes, **settings), None
+        self.memory, self.state = LeastSquaresMemory(size, classes, **settings), None
         self.register_buffer("place", torch.empty(0))  # As in the others, a buffer shows the device.
 
     def write(self, vectors: Tensor, labels: Tensor) -> None:

@@ -97,7 +97,9 @@ def _matrix(table: Json, model: Json, axes: Axes) -> None:
     count, colours = len(table["sequence"]), "viridis" if table["metric"] == ACCURACY else "viridis_r"
     scale, edges = SHOWN[table["metric"]][1], (0.5, count + 0.5, count + 0.5, 0.5)
     scores = scale * np.array(model["matrix"][1:], float)
-    image = axes.imshow(scores, colours, vmin=scale * min(known), vmax=scale * max(known), extent=edges)
+    image = axes.imshow(
+        scores, colours, vmin=scale * min(known), vmax=scale * max(known), extent=edges, aspect="auto"
+    )
     axes.set(xlabel="score on task", ylabel="after task")
     axes.set_title(f"{escaped(model['name']):.30}", fontsize=9, parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
