@@ -133,7 +133,7 @@ def test_killed_jobs_end_and_resume_to_the_results_of_one_process(trained):
         while len(list(Path().glob("out/trials/*.json"))) < 2:
             assert process.poll() is None
             time.sleep(0.01)
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     deadline = time.monotonic() + 20
     while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):

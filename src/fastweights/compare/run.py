@@ -1,7 +1,6 @@
 """A comparison from start to end: check every entry, train the trials that are not stored, and report."""
 
 import io
-import multiprocessing
 import os
 import signal
 import sys
@@ -26,7 +25,7 @@ from fastweights.compare.models import check_changes
 from fastweights.compare.report import row, write_report
 from fastweights.compare.search import Point, Search
 from fastweights.compare.sequences import Domains, Sequence, make_sequence
-from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Settings, blaming
+from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Settings, blaming, prepare_workers
 from fastweights.compare.tasks import Task, make_task
 from fastweights.compare.trial import Result, Trial, versions
 
@@ -146,7 +145,7 @@ def _in_turn(comparison: _Comparison, due: Callable[[], list[_Job]]) -> Iterator
 
 def _at_once(settings: Settings, out: Path, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:
     running: dict[Future[Result], _Job] = {}
-    context = multiprocessing.get_context("spawn")
+    context = prepare_workers()
     # Closing `alive` ends the workers, and so does the death of this process.
     lifeline, alive = context.Pipe(duplex=False)
     with ProcessPoolExecutor(settings.jobs, context, _start_worker, (settings, out, lifeline)) as pool:

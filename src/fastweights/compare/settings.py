@@ -1,6 +1,8 @@
 """What a comparison was asked to do. This module imports no torch, as the command line takes its defaults."""
 
 import math
+import multiprocessing
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -75,6 +77,20 @@ class Settings:
         check_rates(self.learning_rates)
         if self.widen and len(set(self.learning_rates)) < 2:
             raise InputError("--widen goes on by the step between two rates; give more --learning-rates")
+
+
+def prepare_workers() -> Any:
+    """The context in which `--jobs` start. Call this before importing torch, so the two imports overlap.
+
+    On Linux, one clean process imports the libraries, and every job is a fork of it.
+    """
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["fastweights.compare.run"])
+    forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def check_rates(rates: tuple[Any, ...]) -> tuple[float, ...]:
