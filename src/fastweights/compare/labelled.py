@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import open_text
-from fastweights.compare.tasks import PARTS, Part
+from fastweights.compare.settings import PARTS, Part
 
 Examples = list[tuple[str, str]]  # texts and their labels
 

@@ -27,15 +27,13 @@ from fastweights.common.integrity import UNREADABLE
 from fastweights.common.terminal import progress_bars
 from fastweights.compare.labelled import read_labelled
 from fastweights.compare.methods import joined
-from fastweights.compare.settings import CLASSES, DOMAINS, Entry, Training
+from fastweights.compare.settings import CLASSES, DOMAINS, PARTS, Entry, Part, Training
 from fastweights.compare.tasks import (
     ACCURACY,
     BITS_PER_BYTE,
-    PARTS,
     READING,
     SEPARATOR,
     TEXT_LENGTH,
-    Part,
     TextLevel,
     predictions,
     read_parts,

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fastweights.common.errors import InputError
 from fastweights.training.settings import TrainingSettings, option
 
+Part = Literal["train", "validation", "test"]
+PARTS: tuple[Part, ...] = ("train", "validation", "test")
 DOMAINS, CLASSES = "domains", "classes"  # the kinds of task that are sequences
 RATE = "learning_rate"  # among the settings that are searched
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object
 from fastweights.common.sources import code_checksums
-from fastweights.compare.settings import CLASSES, DOMAINS, Entry, Training
+from fastweights.compare.settings import CLASSES, DOMAINS, PARTS, Entry, Part, Training
 from fastweights.data.corpus import TokenFile, write_corpus
 from fastweights.data.documents import FileSplit, Texts
 from fastweights.data.haystack import Haystack, Role, Scorer, join
@@ -33,8 +33,6 @@ from fastweights.data.tokenizer import byte_tokenizer
 from fastweights.ops.losses import cross_entropies
 from fastweights.training.settings import TEXT
 
-Part = Literal["train", "validation", "test"]
-PARTS: tuple[Part, ...] = ("train", "validation", "test")
 ACCURACY, BITS_PER_BYTE = "accuracy", "bits_per_byte"
 
 READING = ("files", "validation", "test", "glob", "encoding", "text_key")

@@ -30,8 +30,8 @@ from fastweights.common.integrity import UNREADABLE, Damaged
 from fastweights.compare.methods import JOINT, Stage
 from fastweights.compare.models import Model
 from fastweights.compare.sequences import FINAL, Course, Domains, Matrix, Sequence
-from fastweights.compare.settings import RATE, Training
-from fastweights.compare.tasks import ACCURACY, Part, Task, predictions
+from fastweights.compare.settings import RATE, Part, Training
+from fastweights.compare.tasks import ACCURACY, Task, predictions
 from fastweights.ops import workload
 from fastweights.ops.losses import cross_entropies
 from fastweights.training.loop import Diverged, take_steps
