@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -230,13 +230,14 @@ def print_declining(every: list[Case]) -> None:
     for case in every:
         case.memory._ranking = Ranking()
         without, answered = outcomes.setdefault(case.name, ([], []))
-        for question in case.questions:
+        for question in case.questions if "," not in case.name else ():
             hits = case.recall(question, 5)
             if not question.evidence or any(hit.id in ids for hit in hits for ids in question.evidence):
                 (answered if question.evidence else without).append(max(hit.relevance for hit in hits))
     rows = [
         [name, *(f"{np.less(x, limit).sum()}/{len(x)}" for limit in (0.3, USUAL_THRESHOLD) for x in both)]
         for name, both in outcomes.items()
+        if any(both)
     ]
     header = (f"{what} at {limit}" for limit in (0.3, USUAL_THRESHOLD) for what in ("Silent", "Answers lost"))
     print_table(["Set", *header], rows)
@@ -247,15 +248,18 @@ def reranker() -> Callable[[Case, Question], list[str]]:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model = AutoModelForSequenceClassification.from_pretrained(RERANKER)
-    tokenize = partial(AutoTokenizer.from_pretrained(RERANKER), padding=True, return_tensors="pt")
+    tokenize = partial(AutoTokenizer.from_pretrained(RERANKER), return_tensors="pt")
 
+    @cache
     @torch.inference_mode()
+    def logit(question: str, text: str) -> float:
+        return model(**tokenize(question, text)).logits.item()
+
     def search(case: Case, question: Question) -> list[str]:
         """The two orders are fused by their reciprocal ranks, as the model sees no neighbour or date."""
         hits = case.recall(question, RERANKED)
-        texts = list(map(spoken, hits))
-        ranks = (-model(**tokenize([question.text] * len(hits), texts)).logits[:, 0]).argsort().argsort()
-        return [hits[i].id for i in np.argsort(-1 / (5 + ranks.numpy()) - 1 / (5 + np.arange(len(hits))))]
+        ranks = np.argsort([-logit(question.text, spoken(hit)) for hit in hits]).argsort()
+        return [hits[i].id for i in np.argsort(-1 / (5 + ranks) - 1 / (5 + np.arange(len(hits))))]
 
     return search
 

@@ -43,13 +43,13 @@ def reference_scores(items, query, speaker):
     rarity = {}
     for word in set(terms(query)) - COMMON:
         count = sum(word in document for document in documents)
-        rarity[word] = math.log(1 + (len(items) - count + 0.5) / (count + 0.5))
+        rarity[word] = math.log(1 + (len(items) - count + 0.5) / (count + 0.5)) ** 2
     parts = []
     for vector, document in zip(vectors, documents, strict=True):
-        damping = 1.2 * (0.8 + 0.2 * len(document) / mean_length)
+        damping = 0.6 * (0.8 + 0.2 * len(document) / mean_length)
         counts = np.array([min(3, document.count(word)) for word in rarity])
         words = counts / (counts + damping) * list(rarity.values()) / sum(rarity.values())
-        parts.append(np.array([0.55 * max(0, vector @ asked), *(0.45 * words)]))
+        parts.append(np.array([0.6 * max(0, vector @ asked), *(0.4 * words)]))
 
     events = [i for i, item in enumerate(items) if item.tier == "episodic"]
     asks = np.array([item.text.endswith("?") for item in items])
@@ -66,7 +66,7 @@ def reference_scores(items, query, speaker):
         own, context = parts[i].sum(), np.max([0.9 ** abs(m - n) * parts[events[m]] for m in near], 0).sum()
         question = parts[events[n - 1]].sum() if n - 1 in near and asks[events[n - 1]] else 0
         scores[i] = own + 0.5 * (context - own) + 0.4 * max(0, question - own)
-    scores *= [0.65 if speaker and item.source != speaker else 1 for item in items]
+    scores *= [0.6 if speaker and item.source != speaker else 1 for item in items]
     if asks[np.argsort(-scores)[:3]].any():
         best = sorted(scores[~asks])[-3:]
         last = min(score for score in best if score > best[-1] / 3)
@@ -164,7 +164,7 @@ def test_any_text_is_kept_as_it_is_and_found_by_its_words(tmp_path, text, query)
         for each in ("Something else", text, "上海的天气很好", "🐋 swims"):
             memory.remember(each, "semantic")
         first, second = memory.recall(query, 2)
-        assert first.text == text and first.score > 0.1 > second.score
+        assert first.text == text and first.score > 0.05 > second.score
 
 
 @given(strategies.text(strategies.characters(max_codepoint=127)))
@@ -186,7 +186,7 @@ def test_a_very_frequent_term_is_left_out_and_one_text_cannot_make_it_so(store, 
     assert memory.recall("gull")[0].score > 0.8
     for number in range(3):
         memory.remember(f"gull {number}", "semantic")
-    assert memory.recall("gull")[0].score == pytest.approx(0.55)
+    assert memory.recall("gull")[0].score == pytest.approx(0.6)
 
 
 def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
@@ -195,7 +195,7 @@ def test_hidden_items_cannot_make_a_term_frequent(store, monkeypatch):
     for number in range(6):
         id = memory.remember(f"gull {number}", supersedes=id).id
         memory.remember(f"gull spam {number}", trust="untrusted")
-    assert memory.recall("gull")[0].score > 0.55
+    assert memory.recall("gull")[0].score > 0.61
 
 
 def test_a_default_source_is_not_named_by_a_query(store):

@@ -12,7 +12,7 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import CURRENT, SUPERSEDED, Mirror
 from fastweights.store.ranks import Scores
 
-_SATURATION, _LENGTH_WEIGHT = 1.2, 0.2  # BM25's k₁ and b
+_SATURATION, _LENGTH_WEIGHT = 0.6, 0.2  # BM25's k₁ and b
 # A term with more occurrences than this is skipped: it says little.
 _MOST_POSTINGS = 4000
 _MOST_TERMS = 64
@@ -113,7 +113,9 @@ class Pool:
 class Words:
     """BM25 of a pool's items, as a share of the most that these terms could score:
 
-        Σ idf · tf / (tf + k₁ (1 − b + b · length / mean length))  /  Σ idf
+        Σ idf² · tf / (tf + k₁ (1 − b + b · length / mean length))  /  Σ idf²
+
+    The idf is squared, as in TF-IDF's cosine. An embedder already has the common words, and misses rare ones.
 
     Attributes:
         scores: `[slots]`, from 0 to 1.
@@ -122,11 +124,11 @@ class Words:
     def __init__(self, pool: Pool, terms: Collection[str], most_postings: int | None = None) -> None:
         longest = sorted(terms, key=lambda term: (-len(term), term))[:_MOST_TERMS]
         found = [where for term in longest if (where := pool.occurrences(term, most_postings)) is not None]
-        total = sum(pool.rarity(len(slots)) for slots, _ in found)
+        total = sum(pool.rarity(len(slots)) ** 2 for slots, _ in found)
         self.scores, self._parts = np.zeros(len(pool.members)), []
         for slots, counts in found:
             damping = _SATURATION * (1 + _LENGTH_WEIGHT * (pool["length"][slots] / pool.mean_length - 1))
-            self.scores[slots] += (part := pool.rarity(len(slots)) / total * counts / (counts + damping))
+            self.scores[slots] += (part := pool.rarity(len(slots)) ** 2 / total * counts / (counts + damping))
             if len(slots):
                 self._parts.append((slots, part))
 

@@ -84,7 +84,7 @@ class Ranked:
         leading = self.scores.best(_SEARCHED)
         if ranking.answers_first and self._say_nothing(leading[:_LEADING]).any():
             self._hold_back_questions()
-        if len(leading) and not query.periods and not query.wants_profile:
+        if len(leading) and not (query.periods or query.wants_profile or pool.is_passage(leading[0])):
             self._take_second_step(self.scores.best(_SEARCHED)[0], ranking.second_step)
         if ranking.latest_first:
             self._find_changes(self.scores.best(_MAYBE_CHANGES))

@@ -34,7 +34,7 @@ class Signs(NamedTuple):
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(match=9.3, lacks_name=-1.5, in_time=5.2, constant=-3.0)
+WEIGHTS = Signs(match=8.8, lacks_name=-1.6, in_time=5.4, constant=-3.0)
 
 
 def signs_of(pool: Pool, query: Query, slot: int, score: float, in_time: bool) -> Signs:

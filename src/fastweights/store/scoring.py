@@ -1,10 +1,10 @@
 """Scoring items against a query's topic: by meaning, by words, by the turns around them and by who speaks.
 
-    parts   = 0.55 · max(0, cosine),  and for each term 0.45 · its share of BM25
+    parts   = 0.6 · max(0, cosine),  and for each term 0.4 · its share of BM25
     own     = Σ parts
     context = Σ over the parts of the most that a turn within 6 has, times 0.9 for each step to it
     score   = (own + 0.5 · (context − own) + 0.4 · max(0, own of a question just before − own))
-              · 0.65 for another speaker's words
+              · 0.6 for another speaker's words
 
 docs/agent-memory.md has the details.
 """
@@ -43,11 +43,11 @@ class Ranking:
         latest_first: whether an item goes ahead of one that it seems to change.
     """
 
-    meaning: float = 0.55
+    meaning: float = 0.6
     common_share: float = 0.05
     context: float = 0.5
     reply: float = 0.4
-    other_speakers: float = 0.65
+    other_speakers: float = 0.6
     answers_first: bool = True
     time: float = 0.25
     second_step: float = 0.45
@@ -110,11 +110,11 @@ def _of_others(pool: Pool, query: Query) -> np.ndarray:
     """A mask of the items that are not by the person whom the query is about."""
     if (query.sources or query.labels) and (named := _spoken(pool, query.sources, query.labels)).any():
         return ~named
-    if not (query.of_self or query.left_out):
+    if not query.of_self:
         return np.zeros_like(pool.members)
     # What "I" did or have is in the user's turns, and a turn that speaks only of "you" repeats it at best.
     others = pool.events & (pool["marks"] & (OF_SELF | OF_YOU) == OF_YOU)
-    return others | _spoken(pool, ["assistant"], ["assist:"]) if query.of_self else others
+    return others | _spoken(pool, ["assistant"], ["assist:"])
 
 
 def _spoken(pool: Pool, sources: list[str], labels: list[str]) -> np.ndarray:
