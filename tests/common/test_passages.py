@@ -57,7 +57,8 @@ def test_a_passage_has_the_headings_above_it():
     ]
     assert Passage("First.", "Top > One").headed("a.md") == "a.md > Top > One\nFirst."
     assert texts("# Only\n# titles", 200) == ["Only\n\ntitles"]
-    assert list(split("# Be kind.\nx = 1", 200, len, "a.py")) == [Passage("# Be kind.\nx = 1")]
+    for name in ("a.py", "b/Makefile"):
+        assert list(split("# Be kind.\nx = 1", 200, len, name)) == [Passage("# Be kind.\nx = 1")]
 
 
 def test_the_levels_of_restructured_headings_go_by_first_use():
@@ -73,6 +74,7 @@ def test_the_levels_of_restructured_headings_go_by_first_use():
         ".. contents:: Inside\n   :depth: 2",
         "* [Home](/)\n* [About](about.html)",
         "1. Boats .... 3\n2. Oars .... 4\n3. Sails .... 9",
+        "[Oars]: oars.md#size\n[Sails]: #sails",
         "[![build](https://a.example/b.svg)](https://a.example)",
     ],
 )
@@ -149,6 +151,12 @@ def test_every_row_has_its_header(name):
     found = [passage.text.split("\n") for passage in split(TABLES[name], 100, len, name)]
     assert len(found) > 1 and {lines[0] for lines in found} == {"| Depot | Trucks |"}
     assert [line for lines in found for line in lines[1:]] == [f"| {a} | {b} |" for a, b in ROWS[1:]]
+
+
+@pytest.mark.parametrize("title", ["Depots, by size", "Depots, by size;\n;"])
+def test_a_title_above_a_sheet_is_not_its_header(title):
+    found = [passage.text for passage in split(table("{};{}\n", f"{title}\n"), 100, len, "a.csv")]
+    assert len(found) > 1 and all(text.startswith("Depots, by size\n| Depot | Trucks |\n") for text in found)
 
 
 def test_a_new_row_changes_only_its_own_passage():

@@ -123,6 +123,10 @@ def text_of(name, content, **options):
         ("<select><option>A<option selected>B</select><input type=password value=x>", "B"),
         ("<title/><script src='a.js'/><p>a<br/>b<textarea/>c", "a\nbc"),
         ("<a href='http://a.org'>a_b*c</a> <ruby>漢<rt>kan</rt></ruby><img alt=x src=y>", "a_b*c 漢"),
+        (
+            "<nav><a href=a.html>A</a> <a href=//b.org:80>B</a></nav><a href=c.html>C</a>",
+            "[A](a.html) B\n\nC",
+        ),
         ("<div>a" * 3000, "\n\n".join("a" * 3000)),
         ("<font>a" * 3000, "a" * 3000),
     ],

@@ -8,7 +8,6 @@ term such as a FAQ's question. Each cut depends only on the text near it, so an 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import PurePosixPath
 from zlib import crc32
 
 import regex
@@ -37,19 +36,22 @@ _TERM = regex.compile(
     r"^\.\. (?:\w++:)?(?:class|command|data|envvar|exception|function|macro|method|option|variable):: ++"
     r"(?P<term>.{1,100}+)$"
     r"|^(?P<indent> {0,4}+)(?=\w)(?<=\A\s*|[^:\s]\s*\n[ \t]*\n *)"
-    r"(?P<term>(?P<title>(?:\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])"
-    r"|^\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
+    r"(?P<term>(?P<title>(?:\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)"
+    r"|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])|^\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
     rf"(?=\s*\n(?P=indent) *+(?!(?&title))\S)|{FENCED}",
     regex.MULTILINE,
 )
 _FRONT_MATTER = regex.compile(r"---\n(?:.*+\n){1,100}?---\n")
-_TABLE_SUFFIXES = (".csv", ".tsv")
+_TABLE_SUFFIXES, _MOST_TITLE_ROWS = (".csv", ".tsv"), 6
 # In these, a line that begins with # is a comment.
-_CODE_SUFFIXES = (".py", ".sh", ".r", ".rb", ".pl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".tf")
+_CODE = regex.compile(
+    r"(?i)(?:\.(?:py|(?:ba|z)?sh|ps1|r|rb|pl|jl|ya?ml|toml|ini|cfg|conf|properties|env|tf|mk|cmake)"
+    r"|makefile|dockerfile|cmakelists\.txt|requirements\.txt)$"
+)
 # What only leads elsewhere: a label, a table of contents, a badge, or a link within the same site.
 _SIGNPOST = regex.compile(
     r"^\.\. _[^:\n]++:[ \t]*+$|^\.\. (?:contents|toctree)::.*+|\[!\[[^][]*+\]\([^()]*+\)\]\([^()]*+\)"
-    r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))|^\[[^][]++\]: (?!\w++:)[#./]\S++$",
+    r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))|^\[[^][]++\]: (?:[#./]|[\w/-]++\.(?:md|html))\S*+$",
     regex.MULTILINE,
 )
 # The stop after an initial, a title or an item's number, or before a small letter, ends no sentence.
@@ -95,14 +97,14 @@ def split(text: str, size: int, count: CountTokens, name: str = "") -> Iterator[
 
     The ending of the file's `name` tells CSV and code from Markdown, reStructuredText and plain text.
     """
-    text, suffix = regex.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), PurePosixPath(name).suffix.lower()
-    if suffix in _TABLE_SUFFIXES and len(rows := csv_rows(text)) > 1:
+    text, is_code = regex.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), _CODE.search(name)
+    if name.lower().endswith(_TABLE_SUFFIXES) and len(rows := csv_rows(text)) > 1:
         yield from map(Passage, _table(rows, "", size, count))
         return
-    sections = [([], text)] if suffix in _CODE_SUFFIXES else _sections(text)
+    sections = [([], text)] if is_code else _sections(text)
     known = {_letters(title) for titles, _ in sections for title in titles}
     for titles, section in sections:
-        for term, parts in [("", [section])] if suffix in _CODE_SUFFIXES else _entries(section):
+        for term, parts in [("", [section])] if is_code else _entries(section, known):
             # The first passage has the term in its text.
             for number, each in enumerate(_entry(parts, known, size, count)):
                 yield Passage(each, _heading([*titles, term] if number and term else titles, size, count))
@@ -166,13 +168,13 @@ def _heading(titles: list[str], size: int, count: CountTokens) -> str:
     return " > ".join(titles)
 
 
-def _entries(section: str) -> Iterator[tuple[str, list[str | Rows]]]:
+def _entries(section: str, titles: set[str]) -> Iterator[tuple[str, list[str | Rows]]]:
     """Each term of a section, with the prose and tables from it up to the next. The first term is empty."""
     term, parts = "", list[str | Rows]()
     for part in prose_and_tables(section):
         start = 0
         for found in _TERM.finditer(part) if isinstance(part, str) else ():
-            if found["term"]:
+            if found["term"] and _letters(found["term"]) not in titles:  # That would be a running head.
                 yield term, [*parts, part[start : found.start()]]
                 term, parts, start = " ".join(found["term"].split()), [], found.start()
         parts.append(part[start:])
@@ -224,6 +226,12 @@ def _letters(text: str) -> str:
 
 def _table(rows: Rows, caption: str, size: int, count: CountTokens) -> Iterator[str]:
     """Rows under the caption and the header. A row that is too wide for that has each cell after its name."""
+    # Above its header, a sheet may have a title, notes or groups of columns. Such rows are half empty.
+    first, width = rows[:-1][:_MOST_TITLE_ROWS], max(map(len, rows))
+    top = next((at for at, row in enumerate(first) if not row[0] or 2 * sum(map(bool, row)) > width), 0)
+    titled = "\n".join([caption, *(" | ".join(row).rstrip(" |") for row in rows[:top])])
+    if top and fits(titled, size // 2, count):
+        caption, rows = titled, rows[top:]
     names, above = rows[0], f"{caption}\n".lstrip()
     header, *lines = (f"| {' | '.join(row)} |" for row in rows)
     narrow, has_room = list[str](), fits(header, size // 2, count)

@@ -1,6 +1,7 @@
 """Finding the tables in Markdown, reStructuredText and CSV, as rows of cells."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from io import StringIO
 from itertools import groupby, pairwise
@@ -38,13 +39,18 @@ def prose_and_tables(text: str) -> Iterator[str | Rows]:
 
 
 def csv_rows(text: str) -> Rows:
-    """The separator is the commonest one in the header. It is empty if the text is not CSV."""
-    stated, lines = regex.match(r"sep=(.)\n", text), StringIO(text := text.lstrip("\n"))
-    header = regex.sub(r'"[^"]*+"', "", lines.readline())
-    separator = stated[1] if stated else max(",;\t|", key=header.count)  # Excel may state it.
-    lines.seek(stated.end() if stated else 0)
+    """The separator is the one that cuts most lines alike. The result is empty if the text is not CSV."""
+    if stated := regex.match(r"sep=(.)\n", text):  # Excel may state it.
+        text = text[stated.end() :]
+    start = regex.sub(r'"[^"]*+"', "", text[:20_000]).split("\n")[:50]
+
+    def agreement(separator: str) -> tuple[int, int]:
+        counts = Counter(line.count(separator) for line in start if separator in line)
+        return max(((lines, each) for each, lines in counts.items()), default=(0, 0))
+
+    separator = stated[1] if stated else max(",;\t|", key=agreement)
     try:
-        return _tidied(list(csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+        return _tidied(list(csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)))
     except csv.Error:
         return []
 

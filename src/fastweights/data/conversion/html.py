@@ -54,6 +54,9 @@ def markdown(path: Path, encoding: str) -> str:
         if _has_style(node, r"display\s*:\s*(block|flex|grid|table)"):
             node.insert_before(" ")
             node.insert_after(" ")
+    # A menu keeps its links within the site, by which `passages` knows it.
+    for link in tree.css("a:not(:is(nav, [role=navigation]) [href]), a[href*=':']"):
+        link.unwrap(delete_empty=True)
     _write_fields(tree)
     # These copy nodes, so inner ones come first.
     for node in reversed(tree.css("ol:is([type], [reversed], [style*=list-style], :has(> li[value]))")):
@@ -126,7 +129,7 @@ def _mark(tree: LexborHTMLParser) -> None:
             if (text.text_content or "").strip():
                 text.insert_before(mark)
                 text.insert_after(mark)
-    tree.unwrap_tags(["s", "del", "strike", "a"])
+    tree.unwrap_tags(["s", "del", "strike"])
 
 
 def _write_fields(tree: LexborHTMLParser) -> None:
