@@ -220,7 +220,11 @@ def embedding(bench: Bench, number: int, way: str, **options: int):
     """The rival is given all passages at once, and stores nothing."""
     threads = 1 if bench.cpu_time else exported.THREADS  # The rival's threads spin while they wait.
     model, files = fastembed(bench.out / "fastembed", threads), documents(bench, number)
-    texts = [entry["text"] for file in files for entry in document_entries(file, keep_secrets=False)]
+    names = [f"{place}.md" * (way == "sync") for place in range(number)]
+    texts = [entry["text"] for each in zip(files, names, strict=True) for entry in document_entries(*each)]
+    (synced := bench.out / f"documents-{number}").mkdir(exist_ok=True)
+    for place, file in enumerate(files):
+        (synced / f"{place}.md").write_text(file, "utf-8")
     np.testing.assert_allclose(list(model.embed(texts[:4])), embedder()(texts[:4]), atol=2e-6)
 
     def store_them() -> None:
@@ -230,6 +234,8 @@ def embedding(bench: Bench, number: int, way: str, **options: int):
         ):
             if way == "import_file":
                 store.tenant("a").import_file(write_lines(Path(folder, "items.jsonl"), texts))
+            if way == "sync":
+                store.tenant("a").sync(synced)
             for file in files if way == "remember_document" else ():
                 store.tenant("a").remember_document(file)
 
@@ -360,7 +366,7 @@ def cases(bench: Bench) -> Iterator[Case]:
     for keys, (name, call) in product((bench.size(20), bench.size(500)), GRAPH_CALLS.items()):
         yield case(f"LangGraph, {name}", f"{keys} keys", "InMemoryStore", graph, keys, call)
     for number, way in product(
-        (bench.size(3), bench.size(20)), ("vectors alone", "import_file", "remember_document")
+        (bench.size(3), bench.size(20)), ("vectors alone", "import_file", "remember_document", "sync")
     ):
         yield case(
             f"embedding, {way}",
