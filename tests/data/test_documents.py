@@ -32,6 +32,7 @@ def found(glob, folder="books"):
         ("**", "abcdefg"),
         ("*.txt", "acdeg"),
         ("**/*.txt", "acdeg"),
+        ("{{a,b}}.{{md,txt}}", "ab"),
         ("**.txt", "acdeg"),
         ("x/*.txt", "c"),
         ("x/**/*.txt", "cde"),

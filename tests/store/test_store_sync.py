@@ -126,6 +126,19 @@ def test_a_file_that_cannot_be_read_is_named_and_keeps_its_passages(memory, docs
     assert held(memory) == [*before, "new.md\nNew."]
 
 
+def test_json_is_read_litter_is_skipped_and_other_formats_are_named(memory, tmp_path):
+    files = {
+        "a.json": '{"port": 80}',
+        "b.jsonl": '{"text": "Hi."}',
+        "c.rtf": r"{\rtf1 Hi}",
+        "d.xlsx": b"PK\0",
+    }
+    write(tmp_path / "mixed", files | {"a.json~": "Old.", "Thumbs.db": b"\0"})
+    with pytest.warns(NotSynced, match="format that is not read"):
+        assert list(memory.sync(tmp_path / "mixed").failed) == ["c.rtf", "d.xlsx"]
+    assert held(memory) == ['a.json\n{"port": 80}', "b.jsonl\nHi."]
+
+
 def test_a_missing_or_empty_folder_erases_nothing(memory, docs):
     memory.sync(docs)
     before = memory.items()

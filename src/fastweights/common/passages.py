@@ -51,7 +51,8 @@ _CODE = regex.compile(
 # What only leads elsewhere: a label, a table of contents, a badge, or a link within the same site.
 _SIGNPOST = regex.compile(
     r"^\.\. _[^:\n]++:[ \t]*+$|^\.\. (?:contents|toctree)::.*+|\[!\[[^][]*+\]\([^()]*+\)\]\([^()]*+\)"
-    r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))|^\[[^][]++\]: (?:[#./]|[\w/-]++\.(?:md|html))\S*+$",
+    r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))"
+    r"|^\[[^][]++\]: (?:[#./]|[\w/-]++\.(?:md|html))\S*+$",
     regex.MULTILINE,
 )
 # The stop after an initial, a title or an item's number, or before a small letter, ends no sentence.

@@ -32,7 +32,7 @@ from fastweights.data.conversion import LEAVE_OUT, convert, needs_conversion
 
 # The most text that is held out when the user names none. More would only make scoring slow.
 MAX_AUTOMATIC_HELD_OUT_BYTES = 1_000_000
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
 
 
@@ -73,7 +73,8 @@ def _is_word_lock(path: Path) -> bool:
 
 def _search(folder: Path, glob: str) -> list[Path]:
     pattern = Path(re.sub(r"(?<![^/])\*\*(?!/)", "**/*", glob or "*"))  # `**.txt` means `**/*.txt`.
-    matches = wcmatch.compile(f"**/{pattern.as_posix()}", flags=wcmatch.GLOBSTAR | wcmatch.DOTGLOB).match
+    flags = wcmatch.GLOBSTAR | wcmatch.DOTGLOB | wcmatch.BRACE
+    matches = wcmatch.compile(f"**/{pattern.as_posix()}", flags=flags).match
     names = [file.relative_to(folder) for file in _files_below(folder, pattern.parts)]
     whole, real = Path(os.path.normpath(folder.absolute())), folder.resolve()
     # A pattern may begin above the folder: `books/*.txt` finds files in the folder /x/books. With `**`, names
@@ -218,7 +219,7 @@ def _refuse_binary(path: Path, text: str) -> None:
 class Texts:
     """The files and folders that a user named, and the options for reading them.
 
-    With `plain`, no file is converted, so HTML keeps its markup.
+    With `plain`, no file is converted, so HTML keeps its markup. With no `text_key`, JSON is plain text.
     """
 
     paths: list[str]
@@ -258,7 +259,7 @@ class Texts:
                 return
             with open_text(path, encoding) as file:
                 encoding = file.encoding
-                if path.suffix.lower() in _JSON_SUFFIXES:
+                if path.suffix.lower() in JSON_SUFFIXES and self.text_key:
                     yield from _json_pieces(path, file, self.text_key)
                 else:
                     yield from _text_pieces(path, file)

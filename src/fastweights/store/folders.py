@@ -9,8 +9,10 @@ import hashlib
 import json
 import mimetypes
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
-from fastweights.common.terminal import printable
-from fastweights.data.conversion import needs_conversion
-from fastweights.data.documents import NoFiles, Texts
+from fastweights.common.terminal import printable, progress_bars
+from fastweights.data.conversion import LEAVE_OUT, needs_conversion
+from fastweights.data.documents import JSON_SUFFIXES, NoFiles, Texts
 from fastweights.store import lifecycle
 from fastweights.store.credentials import mask_warnings, masked_keys
 from fastweights.store.documents import document_entries
@@ -34,7 +36,10 @@ _FOLDER, _DIGEST = "synced_folder", "synced_digest"  # keys of metadata
 _TIER: TierName = "semantic"
 # Files wait until they have this many new passages, which are then embedded and written together.
 _BATCH = 256
-_MEDIA = ("image/", "audio/", "video/", "font/")
+_MEDIA = ("image/", "audio/", "video/")
+# Media that Python does not know, fonts, compiled code, and what editors and file managers leave behind.
+_NO_DOCUMENT = re.compile(r"(?i)(\.(webp|mkv|m4a|flac|ogg|[ot]tf|woff2?|pyc)|~|^thumbs\.db|^desktop\.ini)$")
+_UNREAD_FORMAT = re.compile(r"(?i)\.(rtf|od[tsp]|pptx?|xls[xm]?|epub|pages|numbers|zip|7z|rar|tar|t?gz|xz)")
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,9 @@ class Sync:
         gone = {name for name, path in paths.items() if _is_gone(path, identities, self._folder)}
         try:
             self._write(list(map(_File, sorted(gone))), [])
-            self._update({name: path for name, path in (found | paths).items() if name not in gone})
+            present = [(name, path) for name, path in (found | paths).items() if name not in gone]
+            with progress_bars(transient=True) as bars:
+                self._update(bars.track(present, description="Syncing"))
         finally:
             self._store.database.scrub()
         return self._result
@@ -122,7 +129,8 @@ class Sync:
         names = {
             file.relative_to(self._folder).as_posix(): file
             for file in files
-            if os.path.realpath(file) not in own and not kinds.get(file.suffix.lower(), "").startswith(_MEDIA)
+            if not (kinds.get(file.suffix.lower(), "").startswith(_MEDIA) or _NO_DOCUMENT.search(file.name))
+            and os.path.realpath(file) not in own
         }
         if not (names or allow_empty):
             fault = f"has no documents that match {self._texts.glob!r}"
@@ -144,9 +152,9 @@ class Sync:
                 kept += len(_Change(file, stored).kept)
         return 2 * kept > total
 
-    def _update(self, paths: dict[str, Path]) -> None:
+    def _update(self, paths: Iterable[tuple[str, Path]]) -> None:
         files, texts, growth = list[_File](), list[str](), 0
-        for name, path in paths.items():
+        for name, path in paths:
             with self._store.records(self._tenant, write=False) as records:
                 stored, room = _stored(records, name, self._own_keys), _room(records)
             if (file := self._read(name, path, stored)) is None:
@@ -168,7 +176,7 @@ class Sync:
         passages, and while that holds, the stored passages are the right ones.
         """
         try:
-            check_name("the file's name", name)
+            check_name(f"the name of {printable(str(path))}", name)
             content = None
             if not path.stat().st_size:
                 return _File(name)
@@ -178,8 +186,7 @@ class Sync:
             passages = {str(each.text): {"heading": each.metadata.get("heading", "")} for each in stored}
             digests = [each.metadata.get(_DIGEST) for each in stored]
             if content is None or self._digest(content, passages) not in digests:
-                text = replace(self._texts).text(path)  # A copy, as `Texts` keeps what it has converted.
-                entries = document_entries(text, name, self._keep_secrets)
+                entries = document_entries(self._text(path), name, self._keep_secrets)
                 passages = {entry["text"]: entry["metadata"] for entry in entries}
         except (ValueError, OSError) as error:
             reason = getattr(error, "strerror", None)
@@ -188,6 +195,16 @@ class Sync:
         if content and passages:
             passages[min(passages)][_DIGEST] = self._digest(content, passages)
         return _File(name, {text: metadata | {_FOLDER: self._key} for text, metadata in passages.items()})
+
+    def _text(self, path: Path) -> str:
+        if _UNREAD_FORMAT.fullmatch(path.suffix):
+            raise InputError(
+                f"{path} is in a format that is not read; save it as .docx, .pdf or .csv, or {LEAVE_OUT}"
+            )
+        if path.suffix.lower() in JSON_SUFFIXES:
+            with suppress(InputError):  # Unless each of its lines has a "text", it is taken as it is written.
+                return self._texts.text(path)
+        return replace(self._texts, text_key="").text(path)  # A copy, as `Texts` keeps what it has converted.
 
     def _digest(self, content: str, passages: Iterable[str]) -> str:
         parts = [content, self._texts.encoding, self._keep_secrets, sorted(passages)]
