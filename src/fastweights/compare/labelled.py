@@ -69,6 +69,10 @@ def read_labelled(
     return {part: parts[part] for part in PARTS}, borrowed
 
 
+def _example(text: str, label: str) -> tuple[str, str]:
+    return text.strip(), " ".join(label.split())
+
+
 def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
     """Holds out a tenth of each label's texts. They are chosen by hash, so copies of a text go one way."""
     texts, held = defaultdict(set), set()
@@ -106,7 +110,7 @@ def _from_csv(path: Path, text: str, text_key: str, label_key: str | None) -> Ex
             cells = [cell.strip() for cell in row] + [""] * len(header)
             if not any(cells) or [cell.lower() for cell in cells[: len(header)]] == header:
                 continue
-            if any(cells[len(header) :]) or not all(example := (cells[columns[0]], cells[columns[1]])):
+            if any(cells[len(header) :]) or not all(example := _example(*(cells[x] for x in columns))):
                 raise csv.Error("it lacks a text or a label, or has more cells than the header")
             examples.append(example)
     except csv.Error as error:
@@ -123,7 +127,9 @@ def _from_json(path: Path, text: str, needed: Part) -> dict[Part, Examples]:
         parts = {_JSON_KEYS[key]: rows for key, rows in json.loads(text).items() if key in _JSON_KEYS}
         if not parts[needed] or not all(isinstance(row, list) for rows in parts.values() for row in rows):
             raise TypeError
-        return {part: [(x.strip(), str(label).strip()) for x, label in rows] for part, rows in parts.items()}
+        return {part: [_example(x, str(label)) for x, label in rows] for part, rows in parts.items()}
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); fix it") from None
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
         raise InputError(
             f'{path} is not JSON like {{"{needed}": [["a text", "its label"], ...]}}; give that or CSV'

@@ -61,9 +61,11 @@ def take_steps(
 
     `seed` is the run's seed and the process's rank.
     """
+    # Seeding every kind of device takes as long as a small model's step.
+    reseed = torch.default_generator.manual_seed if next(model.parameters()).is_cpu else torch.manual_seed
     for step in steps:
         # A mixer or a base may have dropout, and a resumed run must draw what it would have drawn.
-        torch.manual_seed(hash((seed[0], step, seed[1])))
+        reseed(hash((seed[0], step, seed[1])))
         tally = backward(step)
         nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
         optimizer.step()
