@@ -86,7 +86,7 @@ class EWC(Method):
     over the tasks so far. Each task's is estimated from `samples` rows.
     """
 
-    strength: Any = (1, 30, 900)
+    strength: Any = (100, 1000, 10_000)
     samples: int = 128
     _fisher: Tensor | float = field(init=False, default=0.0)
     _anchor: Tensor | None = field(init=False, default=None)
