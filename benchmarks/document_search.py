@@ -2,8 +2,8 @@
 
     python benchmarks/document_search.py DATA --out runs/documents
 
-The 184 questions in `questions/` are model-written. The 90 of test.txt are scored, or with --validation the
-94 of tuning.txt, which are on other files. A line "# NAME = SOURCE" names a file, from the PEPs in DATA or
+The 184 questions in `questions/` are model-written. The 82 of test.txt are scored, or with --validation the
+102 of tuning.txt, which are on other files. A line "# NAME = SOURCE" names a file, from the PEPs in DATA or
 from Debian 12's /usr/share; pandoc makes the Word files. Each line under it is a question, and after each |
 a quotation. The sources hold the evidence if those from that file have every quotation, by their letters
 and digits.
