@@ -149,8 +149,8 @@ class LeastSquaresMemory(Writer):
         value_size: int = 1,
         *,
         features: int = 4096,
-        width: float = 1.0,
-        ridge: float = 0.03,
+        width: float = 0.6,
+        ridge: float = 0.05,
         seed: int = 0,
     ) -> None:
         super().__init__()
