@@ -95,6 +95,11 @@ def test_a_head_forgets_classes_and_each_baseline_helps(embedded, monkeypatch):
     assert compare(options) == rows and len(embedded) == 1  # The one text shows that it is the same encoder.
 
 
+def test_a_setting_called_seed_is_not_taken_for_the_trials(embedded, no_plot):
+    compare(f"{CLASSES} --model 'least-squares features=8 seed=1,2'")
+    assert len(list(Path("out/trials").iterdir())) == 2
+
+
 def test_classes_come_in_another_order_for_each_seed_and_scored_texts_are_not_drawn(embedded):
     classes = Classes({"files": "intents.csv", "tasks": 3}, Training(), Path("out"))
     classes.vectors = {part: np.array(examples)[:, 0] for part, examples in classes.examples.items()}

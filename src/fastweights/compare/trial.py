@@ -29,7 +29,7 @@ from fastweights.common.files import write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged
 from fastweights.compare.methods import JOINT, Stage
 from fastweights.compare.models import Model
-from fastweights.compare.sequences import FINAL, Course, Domains, Matrix, Sequence
+from fastweights.compare.sequences import FINAL, Domains, Matrix, Sequence
 from fastweights.compare.settings import RATE, Part, Training
 from fastweights.compare.tasks import ACCURACY, Task, predictions
 from fastweights.ops import workload
@@ -106,7 +106,13 @@ class Trial:
         # Trials that earlier releases stored under such a name had the paper's settings.
         if self.model.training.get("optimizer", self.task.training.optimizer) in PAPERS_OPTIMIZERS:
             parts["optimizer_defaults"] = 2
-        return parts | self.point | {"seed": self.seed}
+        if self._others:
+            parts["settings"] = self._others
+        return parts | {RATE: self.point.get(RATE), "seed": self.seed}
+
+    @property
+    def _others(self) -> dict[str, Any]:
+        return {name: value for name, value in self.point.items() if name != RATE}
 
     @property
     def file(self) -> Path:
@@ -141,18 +147,14 @@ class Trial:
         ):
             if isinstance(self.task, Task | Domains):
                 # A process's first step loads or compiles kernels, which is no part of a model's seconds.
-                ids = np.zeros(
-                    (max(1, training.batch_tokens // self.task.length), self.task.length), np.int64
-                )
+                rows = max(1, training.batch_tokens // self.task.length)
+                ids = np.zeros((rows, self.task.length), np.int64)
                 predictions(self.model.build().to(device).train(), ids, ids)[0].sum().backward()
             if isinstance(self.task, Task):
                 scores = self._one_task(self.task, training, parts, device, log)
-            elif self.task.refits:
-                runs = [
-                    self._in_turn(self.task, training, [x], device, _Log() if n else log)
-                    for n, x in enumerate(parts)
-                ]
-                scores = runs[0] | runs[-1]
+            elif self.task.refits and not self.seed:
+                test = self._in_turn(self.task, training, ["test"], device, log)
+                scores = test | self._in_turn(self.task, training, ["validation"], device, _Log())
             else:
                 scores = self._in_turn(self.task, training, parts, device, log)
         result = Result(
@@ -192,12 +194,9 @@ class Trial:
         self, task: Sequence, training: Training, parts: list[Part], device: torch.device, log: _Log
     ) -> dict[Part, Scores]:
         """Each task has a schedule of its own, and the optimizer keeps its state from one to the next."""
-        course: Course = task.course(
-            self.model.tokenizer, self.seed, refit="validation" not in parts and task.refits
-        )
+        course = task.course(self.model.tokenizer, self.seed, task.refits and "validation" not in parts)
         model, optimizer = self._start(training, device)
-        own = {name: value for name, value in self.point.items() if name != RATE}
-        method = self.model.method(**own) if self.model.method else None
+        method = self.model.method(**self._others) if self.model.method else None
         places = list(range(len(task.steps)))
         stages = [places] if self.model.identity["method"] == JOINT else [[place] for place in places]
         matrices = {part: [course.scores(0, model.eval(), part)] for part in parts}
@@ -208,14 +207,10 @@ class Trial:
                 if method is None:
                     model.write(*(torch.from_numpy(x).to(device) for x in draw(sys.maxsize)))
                 else:
-                    seed = int(rng.integers(2**32))
-                    train = partial(_train, model, optimizer, training, seed, log, steps)
+                    train = partial(_train, model, optimizer, training, int(rng.integers(2**32)), log, steps)
                     is_last, predict = tasks is stages[-1], partial(course.predict, met)
-                    method.learn(
-                        Stage(
-                            model.train(), optimizer, number, is_last, course.rows, rng, draw, predict, train
-                        )
-                    )
+                    stage = Stage(model, optimizer, number, is_last, course.rows, rng, draw, predict, train)
+                    method.learn(stage)
             for part, matrix in matrices.items():
                 matrix.append(course.scores(met, model.eval(), part))
                 _check_finite(sum(filter(None, matrix[-1])))
