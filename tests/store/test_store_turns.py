@@ -127,12 +127,13 @@ def test_the_reply_goes_ahead_of_the_question_that_has_the_words(real, way, ques
     assert memory.recall("Where does Ada live?", min_relevance=USUAL_THRESHOLD)[0].text.endswith("Oslo.")
 
 
-def test_an_assistants_shrug_is_no_answer(real):
-    turns = ["Home is a flat in Oslo.", "Noted.", "Where do I live?", "I cannot know that."]
+@pytest.mark.parametrize("question", ["Where do I live?", "Can you tell me where I live?"])
+def test_an_assistants_shrug_is_no_answer(real, question):
+    turns = ["Home is a flat in Oslo.", "Noted.", question, "I cannot know that."]
     (memory := real.tenant("a")).remember_messages(
         dict(role=("user", "assistant")[i % 2], content=text) for i, text in enumerate(turns)
     )
-    assert memory.recall("Where do I live?")[0].text == turns[0]
+    assert memory.recall(question)[0].text == turns[0]
 
 
 def test_a_name_that_many_events_have_is_not_embedded(store, monkeypatch):
@@ -153,6 +154,7 @@ def test_a_name_that_many_events_have_is_not_embedded(store, monkeypatch):
         "What do you know about me?",
         "tell me about myself",
         "Who am I?",
+        "what do u know about me",
         "What have I told you so far?",
         "Summarize everything you remember about the user.",
     ],

@@ -30,13 +30,15 @@ _KNOWING = term_set(
     "know known knew remember recall learn learnt stored memory memories summarise summarize summary "
     "describe introduce list show give share shared say said everything all so far already now else please "
     "profile facts things details information info personal background bio overview kind sort person "
-    "ve d m hi hey myself user"
+    "u ve d m hi hey myself user"
 )
 _ABOUT_SELF = regex.compile(
-    r"\b(?:(?:about|of|on|describe|know) (?:me|myself|(?:the|this) user\b(?! \w))|am i|i am"
+    r"\b(?:(?:about|of|on|describe|know) (?:me|myself|(?:the|this) user\b(?! \w))|am i|i am|is the user"
     r"|i(?:['’]ve| have)? told|my (?:profile|bio))\b",
     regex.IGNORECASE,
 )
+# This "you" is only polite.
+_POLITE = regex.compile(r"^(?:can|could|do) (?:you|u) (?:tell me|know|remember|recall)\b", regex.IGNORECASE)
 _ASKED = regex.compile(r"\b(?:ask(?:ed)?|questions?)\b", regex.IGNORECASE)
 
 
@@ -97,6 +99,7 @@ class Parsed:
         starts = {found[i].start() for i in names}
         gist = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
         every = frozenset(search_terms(topic))
+        persons = term_set(_POLITE.sub("", topic))
         is_personal = bool(speakers or _ABOUT_SELF.search(topic))
         wants_profile = is_personal and not matter and not periods and len(found) > 1
         return cls(
@@ -108,7 +111,7 @@ class Parsed:
             labels=labels,
             left_out=frozenset(term for i in names for term in stems[i]),
             gist=gist if _WORD.search(gist) else text,
-            of_self=wants_profile or bool(every & SPEAKER and not every & LISTENER),
+            of_self=wants_profile or bool(persons & SPEAKER and not persons & LISTENER),
             seeks_questions=bool(_ASKED.search(topic)),
             wants_profile=wants_profile,
         )

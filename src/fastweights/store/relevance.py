@@ -16,7 +16,8 @@ from fastweights.store.text import names_and_numbers, search_terms
 
 # Under it, the MCP server marks a hit as weak.
 USUAL_THRESHOLD = 0.55
-_SHARED = 0.95
+# A hit shares fully in the best chance from two thirds of the best score.
+_SHARED, _CLOSE = 0.95, 1.5
 # A paraphrase earns nothing by its words, so its similarity counts for more here than in its score.
 _PARAPHRASE = 0.75
 # The least match of an item with every word of the query, as an embedder makes little of a booking's code.
@@ -57,4 +58,4 @@ def chance_of_answer(signs: list[Signs]) -> float:
 
 def relevance(of_hits: float, own: float, share: float) -> float:
     """A hit's `own` chance, moved toward that of the hits. It rises only by its `share` of the best score."""
-    return float(own + _SHARED * (of_hits - own) * (share if own < of_hits else 1))
+    return float(own + _SHARED * (of_hits - own) * (min(1, _CLOSE * share) if own < of_hits else 1))
