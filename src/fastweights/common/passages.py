@@ -5,7 +5,7 @@ one is halved, again and again, at the best break near its middle. No passage cr
 term such as a FAQ's question. Each cut depends only on the text near it, so an edit changes few passages.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from zlib import crc32
@@ -182,7 +182,7 @@ def _entries(section: str, titles: set[str]) -> Iterator[tuple[str, list[str | R
     yield term, parts
 
 
-def _entry(parts: list[str | Rows], titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
+def _entry(parts: Sequence[str | Rows], titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
     """The texts of its passages. A label, such as "Example:" or a caption, stays with what it names."""
     short = ""
     for part in parts:
