@@ -113,7 +113,7 @@ def test_a_question_that_was_put_to_nobody_lifts_no_note(real):
 def test_a_long_question_is_relevant_for_what_it_tells(real):
     text = "Which shelves would hold up best against the damp wall behind our chest freezer and two kayaks?"
     (memory := real.tenant("a")).remember_many([text, *OTHERS])
-    assert texts(memory.recall("Do we have kayaks or a freezer?", min_relevance=0.3)) == [text]
+    assert texts(memory.recall("Do we have kayaks or a freezer?", min_relevance=USUAL_THRESHOLD)) == [text]
 
 
 @pytest.mark.parametrize("way", ["source", "label"])
