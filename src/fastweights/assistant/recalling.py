@@ -26,8 +26,8 @@ Message = Mapping[str, Any]
 
 # In tokens of `estimate_tokens`, so under 5,000 bytes. It leaves most of a context of 4,096 tokens free.
 USUAL_BUDGET = 1600
-# A hit with less relevance is of no use to any model.
-LEAST_RELEVANCE = 0.1
+# Unrelated hits have up to about this relevance.
+LEAST_RELEVANCE = 0.15
 FUNCTION_WORDS = COMMON | SPEAKER | LISTENER
 
 _PREFACE = (
