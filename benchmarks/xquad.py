@@ -19,7 +19,7 @@ from experiments import needed, parser, print_table
 import fastweights as fw
 from fastweights.store import Tenant
 
-TUNING_ARTICLES, ANSWER_TOKENS, FLOORS = 12, 30, (0.15, 0.25, 0.43)
+TUNING_ARTICLES, ANSWER_TOKENS, FLOORS = 12, 30, (0.15, 0.35, 0.45)
 
 
 @dataclass(frozen=True)

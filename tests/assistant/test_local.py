@@ -61,13 +61,13 @@ def test_a_larger_model_gets_more_and_dated_quotations(memory):
     assistant = chatting(memory, base=tiny(max_position_embeddings=4096))
     prompts, few = script(assistant), assistant.ask(CODE).sources
     assistant._model._parameters = 10**9
-    assert len(assistant.ask(CODE).sources) > 2 * len(few) > 2 * len(assistant.ask(CODE, budget=50).sources)
+    assert len(assistant.ask(CODE).sources) > 5 > len(few) >= len(assistant.ask(CODE, budget=50).sources)
     assert ["From chat, 20" in text_of(each) for each in prompts[:2]] == [False, True]
 
 
 def test_a_tiny_model_is_spared_a_hit_far_behind_the_best(memory):
     assistant, (best,) = chatting(memory), memory.recall(CODE)
-    hits = [replace(best, id=str(x), text=str(x), relevance=x) for x in (0.9, 0.8, 0.3)]
+    hits = [replace(best, id=str(x), text=str(x), relevance=x) for x in (0.9, 0.89, 0.5)]
     assistant._recall = lambda *_, **__: hits
     script(assistant)
     assert [len(assistant.ask(CODE, min_score=least).sources) for least in (None, 0.25)] == [2, 3]

@@ -26,7 +26,7 @@ _PARAMETERS_A_TOKEN, _TINY_BUDGET = 500_000, 270
 _ONE_PASSAGE = 800  # The best hit may take this many tokens, as a table that is cut loses its header.
 _TINY = 3e8  # parameters
 # It answers from any hit that it is shown. So a hit needs this relevance, and this share of the best one's.
-_TINY_RELEVANCE, _TINY_SHARE = 0.25, 0.7
+_TINY_RELEVANCE, _TINY_SHARE = 0.35, 0.97
 _TINY_INSTRUCTION = "Answer in one short sentence."
 _INSTRUCTION = (
     "You answer from excerpts of the user's documents, notes and earlier chats. Be brief, and use the user's "

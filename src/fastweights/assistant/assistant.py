@@ -70,7 +70,7 @@ class Assistant:
             presence_penalty, frequency_penalty: from −2 to 2. They are taken from the logit of a token that
                 the answer has already, once and for each time.
             min_score: the relevance that a source needs, from 0 to 1. With 0, the model is always asked.
-                Default 0.15, or 0.25 for a tiny model.
+                Default 0.15, or 0.35 for a tiny model.
             budget: the most tokens of sources. By default, what suits the model's size and context.
             on_text: is called with each new piece of the answer's text. An exception from it ends the call.
         """

@@ -85,7 +85,7 @@ _MinScore = Annotated[
         min=0,
         max=1,
         help="The relevance that a source needs. 0 always asks the model.",
-        show_default="0.15, or 0.25 for a tiny model",
+        show_default="0.15, or 0.35 for a tiny model",
     ),
 ]
 _Json = Annotated[bool, Option("--json", help="Print each answer as one line of JSON, with whole passages.")]
