@@ -66,7 +66,7 @@ def reference_scores(items, query, speaker):
         own, context = parts[i].sum(), np.max([0.9 ** abs(m - n) * parts[events[m]] for m in near], 0).sum()
         question = parts[events[n - 1]].sum() if n - 1 in near and asks[events[n - 1]] else 0
         scores[i] = own + 0.5 * (context - own) + 0.4 * max(0, question - own)
-    scores *= [0.6 if speaker and item.source != speaker else 1 for item in items]
+    scores *= [0.6 if speaker and item.source != speaker and item.tier == "episodic" else 1 for item in items]
     if asks[np.argsort(-scores)[:3]].any():
         best = sorted(scores[~asks])[-3:]
         last = min(score for score in best if score > best[-1] / 3)

@@ -174,8 +174,10 @@ def test_a_question_about_oneself_gets_a_profile(real, query):
 def test_a_profile_is_of_the_speaker_who_is_named_and_a_topic_gets_none(real):
     memory = real.tenant("a")
     memory.remember_many(PROFILE, source="Ada")
-    memory.remember_many(["My name is Bo.", "I live in Lima.", *OTHERS], source="Bo")
-    assert set(texts(memory.recall("What do you know about Ada?", 4))) == set(PROFILE)
+    memory.remember_many(["My name is Bo.", "I live in Lima.", "Ada has a cat.", *OTHERS], source="Bo")
+    assert set(texts(memory.recall("What do you know about Ada?", 5))) == {*PROFILE, "Ada has a cat."}
+    memory.remember_document("Anyone may copy this program.", source="LICENSE")
+    assert memory.recall("Summarise LICENSE", min_relevance=0.3)[0].source == "LICENSE"
     assert texts(memory.recall("Tell me what you know about the router", 1)) == [OTHERS[1]]
     memory.remember_many(notes := ["The list is on the fridge.", "A user profile holds the settings."])
     assert [

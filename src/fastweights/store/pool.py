@@ -90,6 +90,15 @@ class Pool:
         slots, _ = self.mirror.occurrences(term)
         return slots[self.events[slots]]
 
+    def spoken(self, sources: list[str], labels: list[str]) -> np.ndarray:
+        """A mask of the members that have one of these sources, or that begin with one of these labels."""
+        found = np.zeros_like(self.members)
+        for code in {self.mirror.sources[name] for name in sources if name in self.mirror.sources}:
+            found |= (self["source"] == code) & self.members
+        for label in labels:
+            found[self.events_with(label)] = True
+        return found
+
     def occurrences(self, term: str, most: int | None = None) -> tuple[np.ndarray, np.ndarray] | None:
         """The slots of the members that have `term`, and how often each has it. None if it is too frequent.
 

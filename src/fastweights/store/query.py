@@ -93,6 +93,8 @@ class Parsed:
                 common.add(i)
         # "What is my email?" needs its last word, even if that is also a source.
         speakers = {i for i in speakers if found[i][0][0].isupper()}
+        if speakers and not (pool.spoken(sources, labels) & pool.events).any():
+            speakers = set()  # A file's name is a source too, but has no turns.
         matter = {i for i in telling if not _KNOWING.issuperset(stems[i])} - speakers
         # "Who is Ada?" has nothing but the name.
         names = speakers | (common if matter - common else set())

@@ -57,6 +57,9 @@ class Ranking:
         """`[slots]`, from 0 to 1. Only a profile depends on which items are `allowed` as hits."""
         others = _of_others(pool, query)
         if query.wants_profile:
+            for name in query.left_out:  # "Ada is a nurse" is of her, whoever said it.
+                slots = pool.events_with(name)
+                others[slots[pool["marks"][slots] & (OF_SELF | OF_YOU) == 0]] = False
             return profile.scores(pool, query, allowed & ~others & (pool["marks"] & ONLY_ASKS == 0))
         words = Words(pool, query.terms)
         scores = pool.meaning(query.vector).then(
@@ -65,6 +68,8 @@ class Ranking:
         self._lift_in_context(pool, query, scores, words)
         if not others.any():
             return scores
+        if (pool.events & ~others).any():
+            others &= pool.events  # A query about a speaker may as well be answered by a document.
         return scores.then(lambda x, others: np.where(others, self.other_speakers * x, x), others)
 
     def _lift_in_context(self, pool: Pool, query: Query, own: Scores, words: Words) -> None:
@@ -108,20 +113,10 @@ def _links(pool: Pool, events: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 def _of_others(pool: Pool, query: Query) -> np.ndarray:
     """A mask of the items that are not by the person whom the query is about."""
-    if (query.sources or query.labels) and (named := _spoken(pool, query.sources, query.labels)).any():
+    if (query.sources or query.labels) and (named := pool.spoken(query.sources, query.labels)).any():
         return ~named
     if not query.of_self:
         return np.zeros_like(pool.members)
     # What "I" did or have is in the user's turns, and a turn that speaks only of "you" repeats it at best.
     others = pool.events & (pool["marks"] & (OF_SELF | OF_YOU) == OF_YOU)
-    return others | _spoken(pool, ["assistant"], ["assist:"])
-
-
-def _spoken(pool: Pool, sources: list[str], labels: list[str]) -> np.ndarray:
-    """A mask of the members that have one of these sources, or that begin with one of these labels."""
-    found = np.zeros_like(pool.members)
-    for code in {pool.mirror.sources[name] for name in sources if name in pool.mirror.sources}:
-        found |= (pool["source"] == code) & pool.members
-    for label in labels:
-        found[pool.events_with(label)] = True
-    return found
+    return others | pool.spoken(["assistant"], ["assist:"])
