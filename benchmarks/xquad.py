@@ -1,4 +1,4 @@
-"""`Assistant` on XQuAD: its sources, when it declines, and its answers.
+"""`Assistant` on XQuAD: when it declines, and its answers. document_search.py scores the search itself.
 
     python benchmarks/xquad.py DATA --out runs/xquad
 
@@ -52,18 +52,13 @@ def share(flags: list[bool]) -> str:
     return f"{sum(flags)}/{len(flags)} ({mean(flags):.1%})"
 
 
-def report_search(memory: Tenant, questions: list[Question]) -> None:
-    files, article, passage, present, absent = {item.source for item in memory.items()}, [], [], [], []
+def report_declining(memory: Tenant, questions: list[Question]) -> None:
+    files, present, absent = {item.source for item in memory.items()}, [], []
     for each in questions:
         hits = memory.recall(each.text, strengthen=False)
         others = memory.recall(each.text, strengthen=False, source=sorted(files - {each.file}))
-        article.append(hits[0].source == each.file)
-        passage.append(article[-1] and each.answer in hits[0].text)
         present.append(max(hit.relevance for hit in hits))
         absent.append(max(hit.relevance for hit in others))
-    print_table(
-        ["The right article first", "Its passage with the answer"], [[share(article), share(passage)]]
-    )
     rows = [[at, share([x < at for x in present]), share([x >= at for x in absent])] for at in FLOORS]
     print_table(["`min_score`", "Declined", "Answered without the article"], rows)
 
@@ -98,7 +93,7 @@ def main() -> None:
     questions = [question for own in by_article for question in own]
     with fw.AgentMemory(arguments.out / "memory.db") as store:
         (memory := store.tenant(part)).sync(arguments.out / part)
-        report_search(memory, questions)
+        report_declining(memory, questions)
         if sample := random.Random(1).sample(questions, min(arguments.sample, len(questions))):
             report_answers(
                 fw.Assistant(memory, arguments.model, dtype=arguments.dtype), sample, arguments.budgets
