@@ -165,11 +165,18 @@ def test_a_language_model_forgets_a_domain_and_a_method_of_ones_own_runs(no_plot
         "    def __init__(self, after=(1, 2)): self.after = after\n"
         "    def learn(self, stage): stage.number < self.after and super().learn(stage)\n"
     )
-    methods = ["fine-tune", "mine.py:Stop", "replay ratio=1", "ewc strength=1e4 samples=4", "joint"]
+    methods = [
+        "fine-tune",
+        "mine.py:Stop",
+        "replay ratio=1",
+        "ewc strength=1e4 samples=4",
+        "dreams strength=3",
+        "joint",
+    ]
     models = " ".join(f"--model 'window method={method}'" for method in methods)
-    plain, own, replay, ewc, joint = rows = compare(f"{DOMAINS} --steps 15 {models}")
+    plain, own, replay, ewc, dreams, joint = rows = compare(f"{DOMAINS} --steps 15 {models}")
     assert plain["matrix"][1][0] < 1 < 2 < plain["matrix"][2][0] and plain["matrix"][:2] == ewc["matrix"][:2]
-    assert max(means([replay, ewc], "forgetting")) < means(rows, "forgetting")[0] / 2
+    assert max(means([replay, ewc, dreams], "forgetting")) < means(rows, "forgetting")[0] / 2
     assert means([joint], "final")[0] < means(rows, "final")[0]
     assert [x["test"]["forgetting"] for x in own["search"]] == [0, means(rows, "forgetting")[0]]
 
@@ -234,6 +241,7 @@ def test_clincs_json_brings_its_parts_and_copies_of_a_text_stay_together():
         ("--model 'mag method=ewc' --task parity", "", "for a sequence"),
         (f"--model 'head method=magic' {CLASSES}", "", "choose from fine-tune"),
         (f"--model 'head method=ewc strength=1,-1' {CLASSES}", "", "strength"),
+        (f"--model 'head method=dreams' {CLASSES}", "", "only a language model"),
         (f"--model 'head strength=1' {CLASSES}", "", "strength"),
         (f"--model 'head learning_rates=0' {CLASSES}", "", "positive"),
         (f"--model 'class-means method=replay' {CLASSES}", "", "takes no steps"),

@@ -11,7 +11,7 @@ import torch
 from distributed_worker import gradients
 from helpers import SMALL_RUN, TEXT, read_json
 from safetensors.torch import load_file
-from tiny_models import save_tiny
+from tiny_models import save_tiny, tiny
 from torch.distributed.run import parse_args
 from typer.main import get_command
 
@@ -60,6 +60,10 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
         tasks=["text", "passkey", "passkey", "passkey"],
         length=100,
     )
+    # Each process has its own dreams, but no weight moves here, so they add nothing to any gradient.
+    tiny("mag").save_pretrained(origin := tmp_path / "origin")
+    for way in ("ddp", "fsdp"):
+        cases[tmp_path / f"run-dreams-{way}"] = dict(init_from=str(origin), dreams=1, length=8, parallel=way)
     for run, options in cases.items():
         settings = TrainingSettings(texts=[str(text)], **options)
         with (folder := RunFolder(run)).claim():

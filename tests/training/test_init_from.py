@@ -41,6 +41,30 @@ def test_a_run_goes_on_with_new_text_and_resumes_without_its_origin(monkeypatch)
     assert metrics("stopped")["variant"] == "lmm" and resume("stopped", "--steps 5") == 0
 
 
+def test_dreams_keep_the_origin_in_a_run_that_is_resumed_and_extended(monkeypatch, refused, capsys):
+    ids = torch.tensor([list(Path("book.txt").read_bytes()[:64])])
+
+    def loss(out):
+        return AutoModelForCausalLM.from_pretrained(out)(ids, labels=ids).loss
+
+    assert train("first", "--variant window --steps 30 --learning-rate 0.03") == 0
+    options, before = "--learning-rate 0.03 --steps 8 --save-every 4 --dreams", loss("first")
+    assert main(command("plain", "first", f"{options} 0")) == 0
+    assert main(command("whole", "first", f"{options} 10")) == 0
+    assert loss("whole") - before < (loss("plain") - before) / 2
+    with monkeypatch.context() as patch:
+        stop_before_checkpoint(patch, 8)
+        assert main(command("stopped", "first", f"{options} 10")) != 0
+    origin = weights("first")
+    shutil.rmtree("first")
+    assert resume("stopped") == 0 and weights("stopped") == weights("whole")
+    assert resume("stopped", "--steps 9") == 0 and Path("stopped/origin.safetensors").read_bytes() == origin
+    Path("whole/origin.safetensors").unlink()
+    capsys.readouterr()
+    refused(["train", "--out", "whole", "--resume", "--steps", "9"], "--dreams needs")
+    refused(["train", "book.txt", "--out", "new", "--dreams", "1"], "give one with --init-from")
+
+
 def test_a_saved_model_without_a_tokenizer_is_where_training_starts():
     saved = AutoModelForCausalLM.from_pretrained(FORMATS / "v1" / "models" / "window")
     saved.resize_token_embeddings(len(byte_tokenizer()), mean_resizing=False)
@@ -65,6 +89,7 @@ def test_a_memory_goes_on_with_its_base():
         ("nowhere", "", "holds no model"),
         (FINISHED, "--variant mac --set window_size=4", "leave out --variant and --set"),
         (FINISHED, "--tokenizer bytes", "its own tokenizer"),
+        (FINISHED, "--dreams -1", "0 or a positive number"),
         (FINISHED, "--base gpt2", "leave out --base"),
         (FORMATS / "v1" / "unfinished", "", "has not finished"),
         (FORMATS / "v1" / "models" / "llama", "", "use --base"),

@@ -136,6 +136,10 @@ def train(
             callback=expand_home,
         ),
     ] = None,
+    dreams: Annotated[
+        float,
+        _model(help="With --init-from, forget less: the weight of a loss on text that it writes. Try 1."),
+    ] = TrainingSettings.dreams,
     base: Annotated[
         str | None,
         _model(

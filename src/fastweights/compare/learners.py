@@ -18,7 +18,7 @@ from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object, names_code
 from fastweights.common.sources import code_checksums
-from fastweights.compare.methods import JOINT, METHODS, Method
+from fastweights.compare.methods import JOINT, METHODS, Dreaming, Method
 from fastweights.compare.models import OWN_TRAINING, TRAINED, Model, make_model, trained_model
 from fastweights.compare.sequences import Classes, Domains, Sequence
 from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Entry, Settings, check_rates
@@ -103,6 +103,8 @@ def make_learner(entry: Entry, settings: Settings, task: Task | Sequence) -> Mod
         return Model(make, {"kind": entry.kind, "parameters": 0, **identity}, 0, 0, axes=axes, method=None)
 
     method = _method(name)
+    if isinstance(task, Classes) and issubclass(method, Dreaming):
+        raise InputError("only a language model can write dreams; use method=replay or method=ewc")
     if names_code(name):
         identity["method_code"] = code_checksums(name)
     defaults = {x.name: x.default for x in inspect.signature(method).parameters.values()}

@@ -1,4 +1,4 @@
-"""How a model is trained through a sequence of tasks: plain fine-tuning, and two ways to forget less."""
+"""How a model is trained through a sequence of tasks: plain fine-tuning, and ways to forget less."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.data.probes import Samples
 from fastweights.ops.losses import cross_entropies
+from fastweights.optim import Dreams
 
-__all__ = ["EWC", "Method", "Replay", "Stage"]
+__all__ = ["EWC", "Dreaming", "Method", "Replay", "Stage"]
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,27 @@ class EWC(Method):
         return loss + self.strength / 2 * torch.dot(self._fisher * moved, moved)
 
 
+@dataclass
+class Dreaming(Method):
+    """Adds `strength` times the loss of `optim.Dreams`, from the model as the last task left it."""
+
+    strength: Any = (0.3, 1, 3)
+    _dreams: Dreams | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        check_range(np.inf, strength=self.strength)
+
+    def learn(self, stage: Stage) -> None:
+        if stage.number:
+            length, seed = stage.draw(1)[0].shape[1], int(stage.rng.integers(2**32))
+            self._dreams = Dreams(stage.model, length=length, rows=max(1, stage.rows // 4), seed=seed)
+        super().learn(stage)
+
+    def loss(self, stage: Stage, step: int) -> Tensor:
+        loss = super().loss(stage, step)
+        return loss if self._dreams is None else loss + self.strength * self._dreams.loss(stage.model, step)
+
+
 def fisher(stage: Stage, samples: Samples) -> Tensor:
     """`[parameters]`: the mean over targets of (∇ log p)², for a target that is drawn from the model itself.
 
@@ -138,4 +160,10 @@ def _flat(tensors: Any) -> Tensor:
 
 
 JOINT = "joint"  # It trains as `Method` does, but on one task that holds them all.
-METHODS: dict[str, type[Method]] = {"fine-tune": Method, "replay": Replay, "ewc": EWC, JOINT: Method}
+METHODS: dict[str, type[Method]] = {
+    "fine-tune": Method,
+    "replay": Replay,
+    "ewc": EWC,
+    "dreams": Dreaming,
+    JOINT: Method,
+}

@@ -1,9 +1,10 @@
-"""The optimizers of Nested Learning, and the levels of a model with its optimizer. They need torch alone."""
+"""Nested Learning's optimizers, a loss against forgetting, and a model's levels. They need torch alone."""
 
 from fastweights.optim.deep_momentum import DeepMomentum
 from fastweights.optim.delta_gd import DeltaGD
 from fastweights.optim.delta_momentum import DeltaMomentum
+from fastweights.optim.dreams import Dreams
 from fastweights.optim.levels import describe_levels
 from fastweights.optim.m3 import M3
 
-__all__ = ["M3", "DeepMomentum", "DeltaGD", "DeltaMomentum", "describe_levels"]
+__all__ = ["M3", "DeepMomentum", "DeltaGD", "DeltaMomentum", "Dreams", "describe_levels"]

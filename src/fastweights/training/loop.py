@@ -20,6 +20,7 @@ from fastweights.common.devices import is_fast_at_bfloat16
 from fastweights.common.errors import FailedRun, InputError
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.data.corpus import DatasetStream
+from fastweights.optim import Dreams
 from fastweights.training.batches import Batch, Batches, batch_loss
 from fastweights.training.checkpoints import Checkpoints, Progress, gather_weights
 from fastweights.training.optimizers import make_optimizer, make_schedule
@@ -100,6 +101,13 @@ class Loop:
         dtype: torch.dtype,
     ) -> None:
         self.model, self.settings, self.checkpoints, self.processes = model, settings, checkpoints, processes
+        self.dreams = None
+        if settings.dreams:  # It copies the model, so this comes before any sharding or checkpoint.
+            rows, seed = (
+                max(1, settings.batch_size // processes.count // 4),
+                hash((settings.seed, processes.rank)),
+            )
+            self.dreams = Dreams(model.to(processes.device), length=settings.length, rows=rows, seed=seed)
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable()
         self.spread: nn.Module = processes.spread(model.train(), settings.parallel)
@@ -163,6 +171,11 @@ class Loop:
         settings, tallies = self.settings, []
         for index in range(settings.accumulate):
             batch, number = next(self.batches), settings.batch_after(self.progress.global_step) + index
+            if self.dreams:
+                with self.processes.accumulating(self.spread, more_follow=True):
+                    with torch.autocast(self.processes.device.type, torch.bfloat16, self.bf16):
+                        loss = self.dreams.loss(self.spread, number)
+                    (loss * settings.dreams / settings.accumulate).backward()
             # A base's logits are dear, so one row of text must not make every row compute all of them.
             parts = batch.text_and_recall() if settings.base and settings.carry == 1 else [batch]
             for part in parts:

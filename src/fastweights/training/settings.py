@@ -86,6 +86,7 @@ class TrainingSettings:
     text_key: str = "text"
     plain: bool = False
     init_from: str | None = None
+    dreams: float = 0.0
     base: str | None = None
     tokenizer: str = BYTES
     preset: str = "tiny"
@@ -140,7 +141,7 @@ class TrainingSettings:
             raise InputError(f"--held-out-share is {self.held_out_share}; use a number between 0 and 1")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise InputError(f"--learning-rate is {self.learning_rate}; use a positive number")
-        for name in ("guide", "write_cost", "weight_decay"):
+        for name in ("dreams", "guide", "write_cost", "weight_decay"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{option(name)} is {getattr(self, name)}; use 0 or a positive number")
         if not 0 <= (self.warmup or 0) < self.steps:
@@ -262,6 +263,8 @@ class TrainingSettings:
             raise InputError("there are both TEXT and --dataset; give one of the two")
         if self.base == "":
             raise InputError("--base is empty; give a model's folder, or its Hugging Face name")
+        if self.dreams and (self.base or not self.init_from):
+            raise InputError("--dreams keeps what a Titans or Hope model knows; give one with --init-from")
         if self.base and self.parallel == "fsdp":
             raise InputError("with --base only the memory trains, and nothing is sharded; use --parallel ddp")
         if self.base and self.carry > 1 and self.gradient_checkpointing:

@@ -76,6 +76,7 @@ _NOT_SETTABLE = (
     "custom_mixers",
     "memory_backend",
 )
+_FIRST_WEIGHTS, _KEPT_ORIGIN = "model.safetensors", "origin.safetensors"
 _MIN_HELD_OUT_TOKENS = 16
 _TOKENIZER_BYTES = 100_000_000
 # These serve the checks of a version 1 run.
@@ -111,6 +112,8 @@ def prepare(
             file = find_babi_file(settings.babi, name, "train")
             shutil.copyfile(file, draft / file.name)
         start.save_pretrained(draft)
+        if settings.dreams and before:
+            shutil.copyfile(_kept_origin(folder), draft / _FIRST_WEIGHTS)
         tokenizer.save_pretrained(draft)
         del start  # frees a base
         counts = write_corpus(text, tokenizer, draft, as_bytes=as_bytes)
@@ -184,6 +187,8 @@ def fit(folder: RunFolder, processes: Processes, compute: Compute, code: Code) -
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         checkpoints.keep(plan.settings.steps, draft / folder.last_step.name)
+        if plan.settings.dreams:
+            shutil.copyfile(folder.work / _FIRST_WEIGHTS, draft / _KEPT_ORIGIN)
         save(plot_run(metrics), draft / "loss.png")
         if start := plan.settings.first_step:
             folder.keep_finished(start, [file.name for file in draft.iterdir()])
@@ -315,14 +320,21 @@ def _learned_tokenizer(text: FileSplit | DatasetSplit, size: int) -> PreTrainedT
     return tokenizer
 
 
+def _kept_origin(folder: RunFolder) -> Path:
+    """An extension's dreams come from the same model as those of the first steps."""
+    if not (file := folder.path / _KEPT_ORIGIN).exists():
+        raise InputError(f"--dreams needs {file}; restore it, or start a new run with --init-from")
+    return file
+
+
 def _untrained_model(folder: RunFolder, compute: Compute, device: torch.device, code: Code) -> Trained:
     """One of ours is on the CPU, and a base on `device`. Raises if the backend could not run it there."""
     if (settings := folder.read_plan().settings).base:
         return stored_adapter(folder.work, settings, compute, device)[0]
     with UserCode().explained():
         model = build(_stored_config(folder.work), **code.model)
-    if settings.init_from and not settings.extended_at:
-        load_weights(model, folder.work / "model.safetensors")
+    if settings.dreams or (settings.init_from and not settings.extended_at):
+        load_weights(model, folder.work / _FIRST_WEIGHTS)
     use_backend(model, compute.backend, device)
     return model
 
