@@ -64,6 +64,7 @@ assert entry.{function}(["sync", "docs"]) == 0
 import fastweights.serve.server
 fastweights.serve.server.Server.run = lambda *_: None
 assert entry.serve_main(["--base-url", "http://127.0.0.1:1/v1", "--port", "0"]) == 0
+assert [entry.main(line.split()) for line in ("ask --help", "ask Who? --memory docs", "train")] == [0, 1, 2]
 """
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("Whales sing.")

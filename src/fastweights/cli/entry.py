@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import sys
+from importlib.util import find_spec
 
 import typer
 
@@ -19,8 +20,15 @@ def main(arguments: list[str] | None = None) -> int:
         return memory_main(arguments[1:], "fastweights memory")
     if arguments[:1] == ["serve"]:
         return serve_main(arguments[1:], "fastweights serve")
-    from fastweights.cli.app import app
+    if find_spec("fastweights.training"):
+        from fastweights.cli.app import app
+    else:  # The package fastweights-memory has the commands that need no torch.
+        from fastweights.cli import ask, memory, serve
 
+        app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+        for command in (ask.ask, ask.chat, serve.serve):
+            app.command()(command)
+        app.add_typer(memory.memory_app, name="memory")
     return _run(app, "fastweights", arguments)
 
 
@@ -60,6 +68,10 @@ def _run(app: typer.Typer, name: str, arguments: list[str]) -> int:
         return app(arguments or ["--help"], prog_name=name, standalone_mode=False) or 0
     except (InputError, Unavailable) as error:
         message, status = str(error), 1
+    except ModuleNotFoundError:
+        if find_spec("fastweights.training"):
+            raise
+        message, status = "fastweights-memory lacks what this needs; install all of fastweights", 1
     except OSError as error:
         message, status = f"{error}; check the path, its permissions and the free disk space", 1
     except typer.TyperException as error:
