@@ -76,6 +76,8 @@ def test_the_levels_of_restructured_headings_go_by_first_use():
         "1. Boats .... 3\n2. Oars .... 4\n3. Sails .... 9",
         "[Oars]: oars.md#size\n[Sails]: #sails",
         "[![build](https://a.example/b.svg)](https://a.example)",
+        "[![build][badge]][ci]",
+        "=-" * 30,
     ],
 )
 def test_a_menu_is_no_passage(menu):
@@ -87,6 +89,42 @@ def test_a_menu_is_no_passage(menu):
 )
 def test_a_list_is_no_menu(text):
     assert texts(text, 200) == [text]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4821\n9913\n7702",
+        "- Boats: $10\n- Oars: $2\n- Sails: $5",
+        "Boats ✅\nOars ❌\nSails ✅",
+        "[A](a.md) 10\n[B](b.md) 20",
+    ],
+)
+def test_numbers_and_signs_are_no_menu(text):
+    assert texts(f"# 2024\n{text}\n# Boats\nA.\n# Oars\nB.\n# Sails\nC.", 200)[0] == text
+
+
+@pytest.mark.parametrize("form", ["{}\n\n: {}", "{}\n: {}", "{}\n\n    {}"])
+def test_a_code_stays_with_its_meaning(form):
+    entries = [form.format(number, f"Fault of kind {'x' * number}") for number in range(20)]
+    found = texts("\n\n".join(entries), 200)
+    assert all(any(entry in passage for passage in found) for entry in entries)
+
+
+def test_plain_text_has_the_underlines_of_markdown_and_an_empty_heading_heads_nothing():
+    long = "\n\n".join(SENTENCES[:4])
+    found = split(f"Log\n---\n\nSea\n===\n\nEmpty\n---\n\nWhales\n---\n{long}", 200, len)
+    assert {passage.heading for passage in found} == {"Sea > Whales"}
+
+
+@pytest.mark.parametrize("head", ["Whales", "Chapter 4: Whales 17"])
+def test_a_running_head_is_no_term(head):
+    text = "\n\n".join(["# 4 Whales", "Calm.", head, *SENTENCES])
+    assert {passage.heading for passage in split(text, 200, len)} == {"4 Whales"}
+
+
+def test_the_targets_of_links_are_no_caption():
+    assert texts("[a]: https://a.example\n\n| A | B |\n|-|-|\n| 1 | 2 |", 200)[1] == "| A | B |\n| 1 | 2 |"
 
 
 def test_a_label_stays_with_what_it_names():
@@ -114,7 +152,17 @@ def test_a_term_starts_a_passage_and_heads_the_next(term, title):
 
 
 @pytest.mark.parametrize(
-    "other", ["12", "Run:\n\nmake test", "    make test", "```\n\nmake test\n\nls -l;\n```", "“Who?”"]
+    "other",
+    [
+        "12",
+        "Then run\n\n```\nmake\n```",
+        "It is built. You then run",
+        "Total\n\n12",
+        "Run:\n\nmake test",
+        "    make test",
+        "```\n\nmake test\n\nls -l;\n```",
+        "“Who?”",
+    ],
 )
 def test_a_page_number_a_command_or_a_speech_is_no_term(other):
     text = "\n\n".join(["Calm.", other, *SENTENCES])

@@ -85,7 +85,16 @@ def text_of(name, content, **options):
 @pytest.mark.parametrize(
     ("html", "text"),
     [
-        ("<title>T</title><style>p{}</style><script>x='<p>'</script><p>b<p>c", "T\n\nb\n\nc"),
+        ("<title>T</title><style>p{}</style><script>x='<p>'</script><p>b<p>c", "# T\n\nb\n\nc"),
+        ("<title>T</title><h1> T </h1>", "# T"),
+        ("<title>Site</title><h1>T</h1>", "Site\n\n# T"),
+        (
+            "<dl>x<dt>4\n a<dt>5<dd><p>b<p>c<dd>d</dd><div><dt>6<dd>e</div></dl>",
+            "x\n\n4 a, 5\n\n: b\n\nc\n\nd\n\n6\n\n: e",
+        ),
+        ("<dl><dt>a<dd><dt>b<dd>c</dl>", "a\n\n:\n\nb\n\n: c"),
+        ("<h2>A</h2><div class=note><h3>Note</h3>b</div>c", "## A\n\nNote\n\nb\n\nc"),
+        ("<code>--to\n\t\t <b>FILE</b></code>", "`--to FILE`"),
         ("<h1> A<br>b</h1><h2> </h2>c<h3>D</h3>", "# A b\n\nc\n\n### D"),
         ("<p>wh<b>ale</b>\r\n  <i> sings </i> &amp;&nbsp;di&shy;ves<!-- no --></p>", "whale sings & dives"),
         ("a<br>b <br> <br>c<div><div>d</div></div>e", "a\nb\n\nc\n\nd\n\ne"),
@@ -324,6 +333,12 @@ def test_a_pdf_keeps_its_columns_rows_and_broken_words():
         "An example of Anglo-Saxon\nthat goes\non here\nand over\nthe page.\n\n"
         "Name | Port\n--- | ---\nAda | Oslo\n"
     )
+
+
+def test_a_running_head_and_a_page_number_break_no_sentence():
+    pages = [(1, "Fees are due in"), (2, "full by May."), (3, "The end.")]
+    content = pdf(*([(50, 760, "Rules"), (50, 700, text), (50, 40, f"Page {n}")] for n, text in pages))
+    assert text_of("a.pdf", content).startswith("Rules\n\nFees are due in\nfull by May.\n\nPage 1\n\nRules\n")
 
 
 def test_scanned_pages_among_others_are_reported(capsys):

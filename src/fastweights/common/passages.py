@@ -7,7 +7,7 @@ term such as a FAQ's question. Each cut depends only on the text near it, so an 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from zlib import crc32
 
 import regex
@@ -31,14 +31,17 @@ _HEADING = regex.compile(
     regex.MULTILINE,
 )
 # A paragraph that names the text below it, though nothing marks it as a heading: an entry of a manual in
-# reStructuredText; or a question, a numbered clause or a few words, above text that is none of these.
+# reStructuredText; a line above its ": definition"; or a question, a numbered clause or a few words, above
+# words that are none of these, and no code.
 _TERM = regex.compile(
     r"^\.\. (?:\w++:)?(?:class|command|data|envvar|exception|function|macro|method|option|variable):: ++"
     r"(?P<term>.{1,100}+)$"
+    r"|^(?=[^:\s])(?<=\A\s*|\n\n)(?P<term>.{1,200}+)(?=\n\n?:\s)"
     r"|^(?P<indent> {0,4}+)(?=\w)(?<=\A\s*|[^:\s]\s*\n[ \t]*\n *)"
     r"(?P<term>(?P<title>(?:\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)"
-    r"|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])|^\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
-    rf"(?=\s*\n(?P=indent) *+(?!(?&title))\S)|{FENCED}",
+    r"|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])"
+    r"|^(?!.*\w\w\. \p{Lu})\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
+    rf"(?=\s*\n(?P=indent) *+(?!(?&title)|```|~~~)(?=.*\p{{L}})\S)|{FENCED}",
     regex.MULTILINE,
 )
 _FRONT_MATTER = regex.compile(r"---\n(?:.*+\n){1,100}?---\n")
@@ -48,13 +51,19 @@ _CODE = regex.compile(
     r"(?i)(?:\.(?:py|(?:ba|z)?sh|ps1|r|rb|pl|jl|ya?ml|toml|ini|cfg|conf|properties|env|tf|mk|cmake)"
     r"|makefile|dockerfile|cmakelists\.txt|requirements\.txt)$"
 )
-# What only leads elsewhere: a label, a table of contents, a badge, or a link within the same site.
+# What only leads elsewhere: a label, a table of contents, a badge, a rule, or a link within the same site.
 _SIGNPOST = regex.compile(
-    r"^\.\. _[^:\n]++:[ \t]*+$|^\.\. (?:contents|toctree)::.*+|\[!\[[^][]*+\]\([^()]*+\)\]\([^()]*+\)"
+    r"^\.\. _[^:\n]++:[ \t]*+$|^\.\. (?:contents|toctree)::.*+|^[-=*_~ ]{30,}+$"
+    r"|\[!\[[^][]*+\](?:\([^()]*+\)\]\([^()]*+\)|\[[^][]*+\]\]\[[^][]*+\])"
     r"|(?P<link>(?<!!)\[[^][]{0,80}+\]\((?!\w++:)[^()]*+\))"
     r"|^\[[^][]++\]: (?:[#./]|[\w/-]++\.(?:md|html))\S*+$",
     regex.MULTILINE,
 )
+# What a menu has beside its entries: their numbers, the pages after dots, and a directive's options.
+_TRIMMINGS = regex.compile(
+    r"(?m)^[ \t]*+\d++(?:\.\d++)*+[.)]?(?=\s)|\. ?\. ?\.++[ \t]*+\d++$|^[ \t]++:[\w-]++:.*+"
+)
+_LINK_TARGET = regex.compile(r"(?m)^\[[^][]++\]: \S")
 # The stop after an initial, a title or an item's number, or before a small letter, ends no sentence.
 _STOP = r"\.(?<!\b(?:\p{L}|Mr|Mrs|Ms|Dr|Prof|St|No|vs)\.|\n[ \t]*\d+\.)|[!?…؟।]"
 _SENTENCE_END = rf"""(?:{_STOP})["'”’)\]]*+(?=\s++[^\p{{Ll}}])|[。！？][」』”）]*+"""
@@ -66,6 +75,7 @@ _BREAKS = tuple(
             rf"(?:{_SENTENCE_END})(?=[ \t\r]*+\n)|\n(?=[ \t]*+(?:[-*+•|]|\d+[.)])[ \t])",
             _SENTENCE_END,
             r"[.!?](?=\s)",
+            r"\n\n",
             r"\n",
             r"[;:,](?=\s)|[，、；]",
             r"\s",
@@ -102,8 +112,8 @@ def split(text: str, size: int, count: CountTokens, name: str = "") -> Iterator[
     if name.lower().endswith(_TABLE_SUFFIXES) and len(rows := csv_rows(text)) > 1:
         yield from map(Passage, _table(rows, "", size, count))
         return
-    sections = [([], text)] if is_code else _sections(text)
-    known = {_letters(title) for titles, _ in sections for title in titles}
+    sections = [([], text)] if is_code else _sections(text, name.lower().endswith(".rst"))
+    known = {_name(title) for titles, _ in sections for title in titles} - {""}
     for titles, section in sections:
         for term, parts in [("", [section])] if is_code else _entries(section, known):
             # The first passage has the term in its text.
@@ -133,32 +143,34 @@ def fits(text: str, size: int, count: CountTokens) -> bool:
     return len(text) <= size * _CHARACTERS_A_TOKEN and count(text) <= size
 
 
-def _sections(text: str) -> list[tuple[list[str], str]]:
+def _sections(text: str, is_rst: bool) -> list[tuple[list[str], str]]:
     """Each stretch between two headings, with the titles above it, the outermost first."""
     front = _FRONT_MATTER.match(text)
     headings = [found for found in _HEADING.finditer(text, front.end() if front else 0) if not found["fence"]]
     # Markdown fixes the levels of its two underlines. In reStructuredText, they go by first use.
-    styles = [("=", False), ("-", False)] if any(found["hashes"] for found in headings) else []
+    marks = [(found["mark"], bool(found["over"])) for found in headings]
+    fixed = [("=", False), ("-", False)]
+    is_markdown = any(found["hashes"] for found in headings) or (set(marks) <= set(fixed) and not is_rst)
+    styles = list(dict.fromkeys(fixed * is_markdown + [mark for mark in marks if mark[0]]))
     titles: dict[int, str] = {}  # by level
     sections: list[tuple[list[str], str]] = []
     start, own, bare = 0, "", ""
     for found in (*headings, None):
         level = len(found["hashes"] or "") if found else 0
         if found and not level:
-            if (style := (found["mark"], bool(found["over"]))) not in styles:
-                styles.append(style)
-            level = 1 + styles.index(style)
+            level = 1 + styles.index((found["mark"], bool(found["over"])))
         if (section := text[start : found.start() if found else None]).strip():
             sections.append((list(titles.values()), bare + section.lstrip("\n")))
             bare = ""
         elif level <= max(titles, default=-1):
             bare += f"{own}\n\n"  # A heading with nothing under it is kept with what follows.
+            sections.insert(0, ([own], ""))  # It gives no passage, but is known as a title.
         if found:
             own = " ".join(found["title"].split()).rstrip(" #")
             titles = {above: title for above, title in titles.items() if above < level} | {level: own}
             start = found.end()
     if bare:
-        above, section = sections.pop() if sections else (list(titles.values())[:-1], "")
+        above, section = sections.pop() if sections[-1][1] else (list(titles.values())[:-1], "")
         sections.append((above, f"{section}\n\n{bare}"))
     return sections
 
@@ -175,11 +187,17 @@ def _entries(section: str, titles: set[str]) -> Iterator[tuple[str, list[str | R
     for part in prose_and_tables(section):
         start = 0
         for found in _TERM.finditer(part) if isinstance(part, str) else ():
-            if found["term"] and _letters(found["term"]) not in titles:  # That would be a running head.
+            if found["term"] and not _is_running_head(found["term"], titles):
                 yield term, [*parts, part[start : found.start()]]
                 term, parts, start = " ".join(found["term"].split()), [], found.start()
         parts.append(part[start:])
     yield term, parts
+
+
+def _is_running_head(line: str, titles: set[str]) -> bool:
+    """Whether it repeats one of the `titles`, or ends with one and a page's number."""
+    bare = (name := _name(line)).rstrip("0123456789")
+    return name in titles or (bare != name and any(bare[start:] in titles for start in range(len(bare))))
 
 
 def _entry(parts: Sequence[str | Rows], titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
@@ -187,6 +205,9 @@ def _entry(parts: Sequence[str | Rows], titles: set[str], size: int, count: Coun
     short = ""
     for part in parts:
         if isinstance(part, list):
+            if _LINK_TARGET.search(short):  # That is no caption.
+                yield short
+                short = ""
             yield from _table(part, short, size, count)
             short = ""
             continue
@@ -201,28 +222,35 @@ def _entry(parts: Sequence[str | Rows], titles: set[str], size: int, count: Coun
 def _paragraphs(prose: str, titles: set[str], size: int, count: CountTokens) -> Iterator[str]:
     """Paragraphs that are long enough to stand alone, and lastly a short or empty rest."""
     joined = ""
-    for paragraph in _PARAGRAPH_BREAK.split(prose):
-        if not paragraph.strip() or _is_menu(paragraph, titles):
-            continue
+    kept = [each for each in _PARAGRAPH_BREAK.split(prose) if each.strip() and not _is_menu(each, titles)]
+    for paragraph, following in pairwise([*kept, ""]):
         joined = f"{joined}\n\n{paragraph.rstrip()}".lstrip()
-        if not fits(joined, size if joined.endswith(":") else size // 3, count):
+        is_label = joined.endswith(":") or (
+            _indent(following) > _indent(paragraph) and fits(paragraph.strip(), size // 8, count)
+        )
+        if not fits(joined, size if is_label else size // 3, count):
             yield joined
             joined = ""
     yield joined
 
 
+def _indent(paragraph: str) -> int:
+    return len(line := paragraph.lstrip("\n")) - len(line.lstrip())
+
+
 def _is_menu(paragraph: str, titles: set[str]) -> bool:
-    """Whether it has nothing but signposts, or only lists the document's own `titles`."""
-    if len(lines := paragraph.strip().split("\n")) > 2 and all(_letters(line) in titles for line in lines):
+    """Whether it has nothing but signposts, or only lists the document's own `titles`. A price is more."""
+    if len(lines := paragraph.strip().split("\n")) > 2 and all(_name(line) in titles for line in lines):
         return True
     signs = list(_SIGNPOST.finditer(paragraph))
     if not signs or (len(signs) == 1 and signs[0]["link"]):
         return False
-    return not _letters(regex.sub(r"(?m)^[ \t]++:[\w-]++:.*+", "", _SIGNPOST.sub("", paragraph)))
+    return not _name(_SIGNPOST.sub("-", paragraph))
 
 
-def _letters(text: str) -> str:
-    return regex.sub(r"\P{L}++", "", text).casefold()
+def _name(text: str) -> str:
+    """What a title and its entry in a menu have in common."""
+    return regex.sub(r"[^\w\p{So}]++|_", "", _TRIMMINGS.sub("", text)).casefold()
 
 
 def _table(rows: Rows, caption: str, size: int, count: CountTokens) -> Iterator[str]:

@@ -6,6 +6,7 @@ In between, we write into the tree what a reader sees and that library would los
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
@@ -34,6 +35,10 @@ _OPTIONS = ConversionOptions(
     compact_tables=True,
     bullets="-",
 )
+# A heading in such a box would otherwise head all that follows the box.
+_BOXED_HEADINGS = (
+    ":is(aside, dd, .admonition, .note, .tip, .important, .caution, .warning) :is(h2, h3, h4, h5, h6)"
+)
 _TAG = re.compile(
     r"<!--.*?(?:-->|\Z)|<(script|style|textarea)\b[^<>]*(?<!/)>.*?(?:</\1|\Z)|<(/?)([a-z][\w:-]*+)[^<>]*+>",
     re.IGNORECASE | re.DOTALL,
@@ -58,14 +63,23 @@ def markdown(path: Path, encoding: str) -> str:
     for link in tree.css("a:not(:is(nav, [role=navigation]) [href]), a[href*=':']"):
         link.unwrap(delete_empty=True)
     _write_fields(tree)
+    for node in tree.css(":is(code, dt):not(pre *, :has(pre))"):
+        for text in [each for each in node.traverse(True) if "\n" in (each.text_content or "")]:
+            text.replace_with(re.sub(r"\s+", " ", text.text_content or ""))
     # These copy nodes, so inner ones come first.
+    for node in reversed(tree.css(_BOXED_HEADINGS)):
+        _replace(node, "p", node.inner_html or "")
+    for node in reversed(tree.css("dl:has(dt ~ dd)")):
+        _write_definitions(node)
     for node in reversed(tree.css("ol:is([type], [reversed], [style*=list-style], :has(> li[value]))")):
         _write_numbers(node)
     for node in reversed(tree.css("table:has([rowspan])")):
         _repeat_spanning_cells(path, node)
     for node in reversed(tree.css("table")):
         _open_layout_table(node)
-    title = "".join(f"<p>{node.inner_html}</p>" for node in tree.css("head > title")[:1])
+    first = " ".join("".join(node.text() for node in tree.css("h1")[:1]).split())
+    titles = [node for node in tree.css("head > title")[:1] if " ".join(node.text().split()) != first]
+    title = "".join(f"<{(tag := 'p' if first else 'h1')}>{node.inner_html}</{tag}>" for node in titles)
     result = convert(title + ((tree.body and tree.body.inner_html) or ""), _OPTIONS)
     if result.warnings:  # It has left something out.
         raise InputError(f"{path} cannot be converted whole ({result.warnings[0].message}); save it as text")
@@ -140,6 +154,24 @@ def _write_fields(tree: LexborHTMLParser) -> None:
         elif (node.attributes.get("type") or "").lower() in ("checkbox", "radio"):
             value = BOXES["checked" in node.attributes]
         node.replace_with(f" {value} ")
+
+
+def _write_definitions(glossary: LexborNode) -> None:
+    """Writes terms on a line, and ": " before what they mean. Bare paragraphs would not show the pairs."""
+    parts = []
+    nodes = [
+        each for node in glossary.iter(True) for each in (node.iter(True) if node.tag == "div" else [node])
+    ]
+    for is_term, group in groupby(
+        (node for node in nodes if node.tag == "dd" or node.text().strip()), lambda node: node.tag == "dt"
+    ):
+        inner = [(node.inner_html if node.tag in ("dt", "dd") else node.html) or "" for node in group]
+        if is_term:
+            parts.append(f"<div>{', '.join(map(str.strip, inner))}</div>")
+        else:
+            body = "".join(f"<div>{each}</div>" for each in inner)
+            parts.append(re.sub(r"^(\s*<(div|p)\b[^<>]*>)+\s*", r"\g<0>: ", body) if parts else body)
+    _replace(glossary, "div", "".join(parts))
 
 
 def _write_numbers(numbered: LexborNode) -> None:

@@ -130,13 +130,27 @@ def markdown(pages: list[list[Line]], *, hyphenates: bool) -> str:
     for cell in (cell for page in pages for line in page for cell in line):
         sizes[round(cell.size)] += len(cell.text)
     headings = sorted((size for size in sizes if size > 1.15 * sizes.most_common(1)[0][0]), reverse=True)
-    blocks = [block for page in pages for block in _blocks(page, headings)]
-    # A sentence may go on in the next column, or on the next page.
-    text = blocks[0] + "".join(
-        ("\n" if block[0].islower() and above[0] not in "#|" and above[-1] not in ".:!?" else "\n\n") + block
-        for above, block in pairwise(blocks)
-    )
+    text = "\n\n".join(_rejoined([list(_blocks(page, headings)) for page in pages]))
     return _mended(text, hyphenates) if "-\n" in text else text
+
+
+def _rejoined(pages: list[list[str]]) -> list[str]:
+    """A sentence may go on in the next column, or on the next page, whose number and head then follow it."""
+    seen = Counter(
+        each for page in pages for each in {re.sub(r"\d+", "0", block) for block in page[:2] + page[-2:]}
+    )
+    blocks, last = list[str](), None
+    for page in pages:
+        for n, block in enumerate(page):
+            repeats = seen[re.sub(r"\d+", "0", block)] > max(2, len(pages) / 3)
+            if repeats and not 2 <= n < len(page) - 2 and "\n" not in block:
+                blocks.append(block)
+            elif last is not None and block[0].islower() and blocks[last][-1] not in ".:!?":
+                blocks[last] += "\n" + block
+            else:
+                last = None if block[0] in "#|" else len(blocks)
+                blocks.append(block)
+    return blocks
 
 
 def _blocks(page: list[Line], headings: list[int]) -> Iterator[str]:
