@@ -4,8 +4,7 @@ Items are runs of 8 to 40 words of the text, and queries have 10. Embedding 100,
 so only the first 8,000 are real. Each of the others joins halves of two of those, and its vector is their
 normalised sum. The stores are kept in the output folder, and the rows work on copies.
 
-No query is asked twice, as the store keeps the vectors of a query's words. It embeds new ones on a second
-thread, so a recall takes more processor time than it takes by the clock.
+No query is asked twice.
 """
 
 import json

@@ -71,7 +71,7 @@ class Parsed:
 
     @classmethod
     def of(cls, text: str, today: date, pool: Pool, common_share: float) -> "Parsed":
-        """A name is common if `common_share` of the pool's items have it."""
+        """A name is common if events that make up `common_share` of the pool have it."""
         topic, periods = asked_periods(text, today)
         found = list(_WORD.finditer(topic))
         stems = [tuple(terms(word[1])) for word in found]
