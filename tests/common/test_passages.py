@@ -123,6 +123,10 @@ def test_a_running_head_is_no_term(head):
     assert {passage.heading for passage in split(text, 200, len)} == {"4 Whales"}
 
 
+def test_an_embedded_picture_is_no_text():
+    assert texts(f"![A](data:image/png;base64,{'iVB+' * 999}=) B", 200) == ["![A](data:image/png;base64,…) B"]
+
+
 def test_the_targets_of_links_are_no_caption():
     assert texts("[a]: https://a.example\n\n| A | B |\n|-|-|\n| 1 | 2 |", 200)[1] == "| A | B |\n| 1 | 2 |"
 

@@ -1,5 +1,6 @@
 """Keeping a tenant equal to a folder of documents."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -133,10 +134,23 @@ def test_json_is_read_litter_is_skipped_and_other_formats_are_named(memory, tmp_
         "c.rtf": r"{\rtf1 Hi}",
         "d.xlsx": b"PK\0",
     }
-    write(tmp_path / "mixed", files | {"a.json~": "Old.", "Thumbs.db": b"\0"})
+    write(
+        tmp_path / "mixed", files | {"a.json~": "Old.", "Thumbs.db": b"\0", "node_modules/a/b.md": "Theirs."}
+    )
     with pytest.warns(NotSynced, match="format that is not read"):
         assert list(memory.sync(tmp_path / "mixed").failed) == ["c.rtf", "d.xlsx"]
     assert held(memory) == ['a.json\n{"port": 80}', "b.jsonl\nHi."]
+
+
+def test_a_notebook_gives_its_cells_and_what_they_printed(memory, tmp_path):
+    outputs = [{"text": ["4\n", "5"]}, {"data": {"image/png": "iVBO", "text/plain": "<Figure>"}}]
+    cells = [
+        {"cell_type": "markdown", "source": ["# Köln\n", "It fell."]},
+        {"cell_type": "code", "source": "# Plot\nplot()", "outputs": outputs},
+    ]
+    memory.sync(write(tmp_path / "lab", {"a.ipynb": json.dumps({"cells": cells}), "b.ipynb": "[1]"}))
+    code = "```\n# Plot\nplot()\n\n4\n5\n\n<Figure>\n```"
+    assert held(memory) == [f"a.ipynb > Köln\nIt fell.\n\n{code}", "b.ipynb\n[1]"]
 
 
 def test_a_missing_or_empty_folder_erases_nothing(memory, docs):

@@ -44,6 +44,7 @@ _TERM = regex.compile(
     rf"(?=\s*\n(?P=indent) *+(?!(?&title)|```|~~~)(?=.*\p{{L}})\S)|{FENCED}",
     regex.MULTILINE,
 )
+_EMBEDDED_FILE = regex.compile(r"data:[\w/.+-]{1,80}+;base64,\K[A-Za-z0-9+/=]{200,}+")
 _FRONT_MATTER = regex.compile(r"---\n(?:.*+\n){1,100}?---\n")
 _TABLE_SUFFIXES, _MOST_TITLE_ROWS = (".csv", ".tsv"), 6
 # In these, a line that begins with # is a comment.
@@ -109,6 +110,7 @@ def split(text: str, size: int, count: CountTokens, name: str = "") -> Iterator[
     The ending of the file's `name` tells CSV and code from Markdown, reStructuredText and plain text.
     """
     text, is_code = regex.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), _CODE.search(name)
+    text = _EMBEDDED_FILE.sub("…", text)
     if name.lower().endswith(_TABLE_SUFFIXES) and len(rows := csv_rows(text)) > 1:
         yield from map(Passage, _table(rows, "", size, count))
         return

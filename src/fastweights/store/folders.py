@@ -39,6 +39,7 @@ _BATCH = 256
 _MEDIA = ("image/", "audio/", "video/")
 # Media that Python does not know, fonts, compiled code, and what editors and file managers leave behind.
 _NO_DOCUMENT = re.compile(r"(?i)(\.(webp|mkv|m4a|flac|ogg|[ot]tf|woff2?|pyc)|~|^thumbs\.db|^desktop\.ini)$")
+_INSTALLED = {"node_modules", "site-packages"}  # Folders of other people's code.
 _UNREAD_FORMAT = re.compile(r"(?i)\.(rtf|od[tsp]|pptx?|xls[xm]?|epub|pages|numbers|zip|7z|rar|tar|t?gz|xz)")
 
 
@@ -131,6 +132,7 @@ class Sync:
             for file in files
             if not (kinds.get(file.suffix.lower(), "").startswith(_MEDIA) or _NO_DOCUMENT.search(file.name))
             and os.path.realpath(file) not in own
+            and _INSTALLED.isdisjoint(file.relative_to(self._folder).parts)
         }
         if not (names or allow_empty):
             fault = f"has no documents that match {self._texts.glob!r}"
@@ -204,7 +206,11 @@ class Sync:
         if path.suffix.lower() in JSON_SUFFIXES:
             with suppress(InputError):  # Unless each of its lines has a "text", it is taken as it is written.
                 return self._texts.text(path)
-        return replace(self._texts, text_key="").text(path)  # A copy, as `Texts` keeps what it has converted.
+        text = replace(self._texts, text_key="").text(path)  # A copy, as `Texts` keeps what it has converted.
+        if path.suffix.lower() == ".ipynb":
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                return "\n\n".join(map(_cell_text, json.loads(text)["cells"]))
+        return text
 
     def _digest(self, content: str, passages: Iterable[str]) -> str:
         parts = [content, self._texts.encoding, self._keep_secrets, sorted(passages)]
@@ -246,6 +252,15 @@ class Sync:
             result.added.append(name)
         for message in () if self._keep_secrets else mask_warnings(change.new):
             self.masks.append(f"{printable(name)}: {message}")
+
+
+def _cell_text(cell: dict[str, Any]) -> str:
+    """A notebook's cell as Markdown, with the text that it printed and without its pictures."""
+    shown = (
+        each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.get("outputs", ())
+    )
+    text = "\n\n".join(filter(None, map("".join, (cell["source"], *shown))))
+    return f"```\n{text}\n```" if text and cell["cell_type"] == "code" else text
 
 
 def _synced_names(records: Records) -> dict[Any, set[str]]:
