@@ -176,7 +176,8 @@ def test_the_manuals_examples_run(trained):
 
 def test_stored_trials_are_reused_or_refused(trained, capsys):
     shutil.copytree(ROOT / "tests" / "formats" / "v1" / "comparison", "out")
-    options = "--model llama --model mag --task 'mqar pairs=1,2 vocab_size=8' --steps 30"
+    options = "--model llama --model 'mag memory_starts_empty=false'"
+    options += " --task 'mqar pairs=1,2 vocab_size=8' --steps 30"
     assert not trained(options)
     assert [row["levels"]["pairs=2"]["mean"] for row in rows()] == [0.3125, 0.1875]
     file = next(Path().glob("out/trials/*.json"))

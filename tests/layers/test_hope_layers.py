@@ -158,6 +158,7 @@ def test_a_closed_gate_makes_the_continuum_neither_learn_nor_forget(backend):
     chunk_size=st.sampled_from([1, 4, 7]),
     projection_chunk_size=st.sampled_from([None, 3, 8]),
     objective=st.sampled_from(OBJECTIVES),
+    rate=st.sampled_from([1, 2]),
 )
 def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
     torch.manual_seed(seed)
@@ -170,6 +171,7 @@ def test_chunked_self_modification_equals_its_reference(seed, sizes, **options):
     chunk_size=st.sampled_from([1, 4, 7]),
     projection_chunk_size=st.sampled_from([None, 3, 8]),
     objective=st.sampled_from(OBJECTIVES),
+    rate=st.sampled_from([1, 2]),
     writes=st.sampled_from([True, True, True, False]),
 )
 @pytest.mark.slow
@@ -359,3 +361,18 @@ def test_a_state_from_another_layer_is_refused(make):
 def test_invalid_settings_are_refused_when_the_layer_is_built(kind, options, message):
     with pytest.raises(ValueError, match=message):
         kind(DIM, **options)
+
+
+@pytest.mark.parametrize("rate", [1, 2])
+@torch.no_grad()
+def test_only_a_rate_above_one_flips_what_a_key_holds(rate):
+    layer = SelfModifyingMemory(16, heads=1, convolution_size=0, rate=rate)
+    layer.gate_bias.copy_(torch.tensor([30, -30]))
+    layer.initial_weights[0].mul_(4)  # A hidden layer shorter than 1 would shorten the step.
+    x, state, surprises = torch.randn(1, 1, 16), None, []
+    for _ in range(4):
+        _, state, trace = layer(x, state, return_trace=True)
+        surprises.append(trace.surprise.item())
+    # At 1 the error is gone after one write. At 2 it is reflected, and keeps its size.
+    assert surprises[1:] == pytest.approx([(rate - 1) * surprises[0]] * 3, abs=1e-4) and surprises[0] > 0.1
+    assert trace.lr.item() == rate

@@ -238,3 +238,31 @@ def test_a_decoded_token_takes_a_separate_value():
     state = layer(x[:, :5], values=values[:, :5])[1]
     last = layer(x[:, 5:], state, values=values[:, 5:])[0]
     torch.testing.assert_close(last, layer(x, values=values)[0][:, 5:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "depth", "expansion"), [(16, 2, 2), (5, 3, 3), (8, 4, 4)])
+@torch.no_grad()
+def test_a_memory_that_starts_empty_recalls_nothing_once_its_parameters_have_decayed(size, depth, expansion):
+    layer = fw.NeuralMemory(size, 1, depth, expansion, starts_empty=True).double()
+    for weight in layer.initial_weights:
+        weight.zero_()
+    queries = inputs(1, 7, 1, size)
+    close(fw.ops.memory_read(queries, layer(inputs(1, 0, size))[1].memory), 0 * queries)
+
+
+@torch.no_grad()
+def test_a_memory_that_starts_empty_holds_more_pairs():
+    keys, values = normalize(torch.randn(2, 8, 16, 1, 16))
+    recalled = []
+    for starts_empty in (False, True):
+        state = fw.NeuralMemory(16, 1, starts_empty=starts_empty)(torch.randn(8, 0, 16))[1].memory
+        _, state = fw.ops.memory_scan(keys, keys, values, state, lr=torch.full((8, 16, 1), 0.2), rule="delta")
+        scores = fw.ops.memory_read(keys, state)[:, :, 0] @ values[:, :, 0].mT
+        recalled.append((scores.argmax(2) == torch.arange(16)).float().mean())
+    assert recalled[0] < 0.3 and recalled[1] > 0.8
+
+
+@pytest.mark.parametrize("other", [dict(depth=1), dict(expansion=1), dict(rule="minibatch")], ids=str)
+def test_a_memory_that_cannot_start_empty_says_so(other):
+    with pytest.raises(ValueError, match="can start empty"):
+        fw.NeuralMemory(8, starts_empty=True, **other)

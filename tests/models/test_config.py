@@ -63,6 +63,8 @@ def test_hope_has_no_window(variant):
         ("titans", dict(variant="window"), dict(memory_rule="minibatch")),
         ("titans", dict(memory_decay=False), dict(memory_decay_to="zero")),
         ("titans", {}, dict(continuum_gated=True)),
+        ("titans", dict(variant="window"), dict(memory_rate=2)),
+        ("titans", dict(memory_depth=1), dict(memory_starts_empty=True)),
         ("hope", dict(variant="attention"), dict(memory_depth=3)),
         ("hope", dict(variant="attention"), dict(self_modifying=False)),
         ("hope", dict(self_modifying=False), dict(projection_chunk_size=8)),
@@ -98,9 +100,26 @@ def test_hopes_continuum_is_gated_by_default_and_loads_as_it_was_saved(settings,
     assert ("continuum_gated" in read_json(tmp_path / "config.json")) == (not given)
 
 
-def test_a_stored_gated_hybrid_gives_the_logits_that_it_gave():
-    model = fw.TitansForCausalLM.from_pretrained(folder := FORMATS / "v4" / "models" / "hybrid-gated")
-    expected = load_file(folder.parent / "logits.safetensors")[folder.name]
+@pytest.mark.parametrize(
+    ("settings", "empty"),
+    [
+        (dict(memory_rate=0.5), [True, True]),
+        (dict(memory_starts_empty=False), [False, False]),
+        (dict(layer_pattern="lmm:gated-deltanet,mag"), [False, True]),
+        (dict(memory=partial(fw.NeuralMemory, rule="minibatch")), [False, False]),
+    ],
+)
+def test_titans_own_memory_starts_empty_by_default_and_loads_as_it_was_saved(settings, empty, tmp_path):
+    make_model(**settings).save_pretrained(tmp_path)
+    loaded = fw.TitansForCausalLM.from_pretrained(tmp_path, memory=settings.get("memory"))
+    assert [block.mixer.memory.starts_empty for block in loaded.layers] == empty
+    assert loaded.layers[1].mixer.memory.gates.max_lr <= 0.2 * settings.get("memory_rate", 1)
+
+
+@pytest.mark.parametrize(("name", "logits"), [("hybrid-gated", "logits"), ("empty-rated", "empty-logits")])
+def test_a_model_of_format_4_gives_the_logits_that_it_gave(name, logits):
+    model = fw.TitansForCausalLM.from_pretrained(folder := FORMATS / "v4" / "models" / name)
+    expected = load_file(folder.parent / f"{logits}.safetensors")[name]
     torch.testing.assert_close(model(torch.arange(30)[None]).logits[0, -3:], expected, rtol=1e-4, atol=1e-4)
 
 

@@ -30,6 +30,7 @@ from fastweights.compare.methods import Method
 from fastweights.compare.settings import Entry, Settings
 from fastweights.layers import NeuralMemory
 from fastweights.memories import MEMORIES
+from fastweights.models.config import ON_IF_NEW
 from fastweights.models.presets import (
     CONFIGS,
     build,
@@ -208,11 +209,11 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
     if "intermediate_size" not in own:
         step = width_multiple(config(1024))  # Any width gives the same step.
         changes["intermediate_size"] = matching_width(make, budget, step)
-    # Stored trials are found by these. They list every `--set` of the family, and the gate only if it is on.
+    # Stored trials are found by these. They list every `--set` of the family, and later defaults if on.
     listed = {name: value for name, value in shared.items() if name in family._settings()} | changes
-    listed.pop("continuum_gated", None)
-    if config(changes["intermediate_size"]).continuum_gated:
-        listed["continuum_gated"] = True
+    made = config(changes["intermediate_size"])
+    listed = {name: value for name, value in listed.items() if name not in ON_IF_NEW}
+    listed |= {name: True for name in ON_IF_NEW if getattr(made, name, False)}
     identity = {"preset": size, "settings": listed, "code": sums}
     return partial(make, changes["intermediate_size"]), identity
 

@@ -3,6 +3,7 @@
 Every layer is called as `y, state = layer(x, state, mask, reset)`.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -142,6 +143,11 @@ def check_heads(dim: int, heads: int) -> None:
     check_sizes(dim=dim, heads=heads)
     if dim % heads:
         raise ValueError(f"the width {dim} does not divide into {heads} heads; use a multiple of {heads}")
+
+
+def check_rate(name: str, rate: object) -> None:
+    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
+        raise ValueError(f"{name} must be a positive number, got {rate!r}")
 
 
 def check_input(x: Tensor, dim: int) -> None:

@@ -7,7 +7,6 @@
 scan.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,14 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_state
+from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_rate, check_state
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, neural_step, recall
 from fastweights.layers.functional import normed, project
 from fastweights.layers.gates import Gates, GateValues
 from fastweights.layers.memory_state import MemoryTrace, NeuralMemoryState
 from fastweights.layers.norm import RMSNorm
-from fastweights.layers.structure import draw_mlp, mlp_weights
+from fastweights.layers.structure import draw_mlp, mlp_weights, near_empty
 from fastweights.ops import MemoryState, memory_read, workload
 from fastweights.ops.backends import Backend, refusal
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
@@ -233,6 +232,8 @@ class NeuralMemory(MemoryLayer):
             module maps `[..., size]` to the same shape. See docs/rules.md for which ones run fast.
         objective, rule, decay_to, backend: as in `ops.memory_scan`.
         rate: scales the bound on θ. 1 is stable for the built-in structures under the squared error.
+        starts_empty: True starts a deep memory near M(x) = 0, in place of M(x) = x, and it then recalls far
+            more pairs. `initial_weights` become small changes to that start. Models have it on by default.
         momentum, decay: False removes that gate. So does a rule that does not use it.
         convolution_size: tokens that a query, key or value sees; gates see twice as many. 0 removes both.
         writes: False leaves the memory at its initial weights. See also `writes_disabled`.
@@ -261,6 +262,7 @@ class NeuralMemory(MemoryLayer):
         momentum: bool = True,
         decay: bool = True,
         rate: float = 1.0,
+        starts_empty: bool = False,
         convolution_size: int = 4,
         writes: bool = True,
         backend: Backend = "auto",
@@ -275,8 +277,7 @@ class NeuralMemory(MemoryLayer):
         rule = as_rule(rule)
         check_choice("decay_to", decay_to, DecayTo)
         check_choice("backend", backend, Backend)
-        if not 0 < rate < math.inf:
-            raise ValueError(f"rate must be a positive number, got {rate!r}")
+        check_rate("rate", rate)
         if isinstance(objective, nn.Module) and objective.state_dict():
             raise ValueError(
                 "the objective must have no parameters or buffers, as nothing would train or save them"
@@ -291,6 +292,14 @@ class NeuralMemory(MemoryLayer):
         if heads * head_size != dim:
             shape = f"{head_size=}, {shape}"
         update = Update(rule, decay_to, chunk_size, objective, module)
+        if starts_empty:
+            # Its hidden layer is far from unit length, which only "delta" makes up for.
+            if module is not None or min(depth, expansion) < 2 or not update.is_delta:
+                raise ValueError(
+                    'only the built-in network under the rule "delta", with a depth and an expansion of 2 or '
+                    "more, can start empty; set starts_empty, or a model's memory_starts_empty, to False"
+                )
+            shape = f"{shape}, {starts_empty=}"
         if not update.has_built_in_rule:
             check_rule(rule, (head_size, head_size))
         if not update.is_built_in and (reason := refusal(backend, update, len(weights))):
@@ -310,7 +319,7 @@ class NeuralMemory(MemoryLayer):
             nn.Parameter(torch.empty(len(rule.place_gates), chunk_size)) if rule.place_gates else None
         )
         self._update = update
-        self.backend, self.writes = backend, writes
+        self.starts_empty, self.backend, self.writes = starts_empty, backend, writes
         # What a checkpoint's weights do not reveal about a memory from parts.
         self._parts = {
             "structure": module and module.name,
@@ -319,6 +328,7 @@ class NeuralMemory(MemoryLayer):
             "decay_to": decay_to,
             "rate": rate,
             "chunk_size": chunk_size,
+            **({"starts_empty": True} if starts_empty else {}),
         }
         self._description = (
             f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, rule={rule.name!r}, "
@@ -339,6 +349,10 @@ class NeuralMemory(MemoryLayer):
         if self.place_gates is not None:
             yield self.place_gates, torch.zeros_like(self.place_gates)
         yield from super()._draw_parameters()
+
+    def _first_weights(self) -> list[Weights]:
+        learned = tuple(self.initial_weights)
+        return [near_empty(learned) if self.starts_empty else learned]
 
     def _read(self, q: Tensor, memory: MemoryState, weights: Weights) -> Tensor:
         """`ops.memory_read` with `weights` in place of the memory's own, for any structure."""

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import Level, check_heads
+from fastweights.layers.base import Level, check_heads, check_rate
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, self_modifying_step
 from fastweights.layers.functional import project
@@ -56,6 +56,8 @@ class SelfModifyingMemory(MemoryLayer):
         projection_chunk_size: the same for keys, values and gates. None is `chunk_size`.
         objective: what delta gradient descent descends: "dot_product" (equation 92) or "squared_error"
             (93). Under the second, a repeated pair swings from chunk to chunk.
+        rate: the main memory's largest η. At 2, a write can flip the sign of what is stored, which tracking
+            a state such as parity needs. Above 1, a memory that also forgets fast can diverge.
         backend: as in `ops.memory_scan`, but there is no "triton".
 
     Example:
@@ -75,6 +77,7 @@ class SelfModifyingMemory(MemoryLayer):
         *,
         projection_chunk_size: int | None = None,
         objective: NamedObjective = "dot_product",
+        rate: float = 1.0,
         convolution_size: int = 4,
         writes: bool = True,
         backend: _Backend = "auto",
@@ -85,6 +88,7 @@ class SelfModifyingMemory(MemoryLayer):
         check_self_modifying(depth, projection_chunk_size, objective)
         check_sizes(0, convolution_size=convolution_size)
         check_choice("backend", backend, _Backend)
+        check_rate("rate", rate)
         size = dim // heads
         weights, gates = mlp_weights(heads, size, depth, expansion), _GateContext(dim, 2 * convolution_size)
         super().__init__(dim, heads, size, chunk_size, convolution_size, weights, gates)
@@ -93,7 +97,7 @@ class SelfModifyingMemory(MemoryLayer):
         self.gate_bias = nn.Parameter(torch.empty(heads, 2))
         self.share_bias = nn.Parameter(torch.empty(3 * heads))
         self.projection_chunk_size, self.objective = projection_chunk_size, objective
-        self.writes, self.backend = writes, backend
+        self.rate, self.writes, self.backend = rate, writes, backend
         self._description = (
             f"{dim=}, {heads=}, {depth=}, {expansion=}, {chunk_size=}, {projection_chunk_size=}, "
             f"{objective=}, {convolution_size=}"
@@ -134,7 +138,7 @@ class SelfModifyingMemory(MemoryLayer):
     def _step(
         self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
     ) -> Stepped | None:
-        return self_modifying_step(self, x, state, mask, reset)
+        return self_modifying_step(self, x, state, mask, reset) if self.rate == 1 else None
 
     def _write_and_read(
         self,
@@ -153,7 +157,7 @@ class SelfModifyingMemory(MemoryLayer):
             return inputs.q, state, GateValues(nothing, nothing, nothing, None, None), nothing
         shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
         sizes = self.chunk_size, self.projection_chunk_size
-        options = ScanOptions(*sizes, self.objective, write, self.backend, self.gate_bias, *shares)
+        options = ScanOptions(*sizes, self.objective, write, self.backend, self.gate_bias, *shares, self.rate)
         memories = Memories(*(memory._wide_enough(x.dtype) for memory in (state.memory, *state._feeders)))
         if _fused_fits(inputs, memories, options):
             scan = fused_scan
@@ -167,7 +171,7 @@ class SelfModifyingMemory(MemoryLayer):
             replace(new, momentum=old.momentum) for new, old in zip(written, memories, strict=True)
         )
         state = replace(state, memory=main, _feeders=tuple(feeders), _gate_history=history)
-        return read, state, gates, surprise
+        return read, state, gates._replace(lr=self.rate * gates.lr), surprise
 
 
 class _GateContext(nn.Module):
@@ -220,6 +224,7 @@ class ScanOptions(NamedTuple):
     gate_bias: Tensor  # [heads, 2]
     key_value_share: Tensor  # of η, [2 × heads]
     gate_share: Tensor  # of η, [heads]
+    rate: float = 1.0  # the main memory's share
 
 
 class Write(NamedTuple):
@@ -294,7 +299,8 @@ def reference_scan(
 
         k, v, gates = read_projections(for_key, for_value, context, memories, options)  # 86
         assert gates.log_retention is not None
-        for_main = Write(k, main_value(k, v, memories.main, options), gates.lr, gates.log_retention)  # 87
+        own = main_value(k, v, memories.main, options)  # 87
+        for_main = Write(k, own, options.rate * gates.lr, gates.log_retention)
         for_key_value, for_gates = projection_writes(k, v, gates, memories, options)
         main, surprise = _write_token(for_main, memories.main, options.chunk_size)  # 90
         written = Memories(
@@ -344,7 +350,9 @@ def chunked_scan(
 
     main, results = memories.main, []
     chunks = Blocks.deal(main.position, time, options.chunk_size, mask, reset)
-    for real, restarts, q, k, v, *their_gates in chunks.each(inputs.q, keys, values, lr, log_retention):
+    for real, restarts, q, k, v, *their_gates in chunks.each(
+        inputs.q, keys, values, options.rate * lr, log_retention
+    ):
         main = _restart(restarts, main)
         write = Write(k, main_value(k, v, main, options), *their_gates)
         y, main, surprise = _scan_chunk(q, write, main, options, real)
@@ -393,7 +401,9 @@ def fused_scan(
 ) -> tuple[Tensor, Memories, GateValues, Tensor]:
     """The reads, the memories after them, the gates, and the main memory's surprise."""
     kernel = fusing.kernels("self_modifying")
-    shares = torch.cat([torch.ones_like(options.gate_share), options.key_value_share, options.gate_share])
+    shares = torch.cat(
+        [torch.full_like(options.gate_share, options.rate), options.key_value_share, options.gate_share]
+    )
     states = [w for m in memories for w in flat(Start.of(m))]
     y, surprise, both_positions, gates, *last = autograd.run_pass(
         kernel.Pass,

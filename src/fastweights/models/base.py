@@ -338,7 +338,8 @@ def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: 
     if not content.blocks:
         return content
     for name, ours in architecture.items():
-        if (theirs := content.architecture.get(name)) != ours:
+        # A saved cache lacks the settings of later releases, which are off in its model.
+        if (theirs := content.architecture.get(name)) != ours and (theirs or ours):
             raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {_OWN_CACHE}")
     if content.rows.shape[0] != batch:
         raise ValueError(

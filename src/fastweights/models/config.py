@@ -9,16 +9,19 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import check_heads
+from fastweights.layers.base import check_heads, check_rate
 from fastweights.ops.backends import Backend
 
-FORMAT_VERSION = 4  # Format 4 is a hybrid with `continuum_gated`, which only Hope had before.
+FORMAT_VERSION = 4  # A hybrid with `continuum_gated` has format 4 too, as only Hope had that before.
 # The format that brought each later setting. An earlier release would store it as a note, and build another
 # model. A config is saved without those that are unset or false, in the earliest format that has the rest.
 _SINCE_FORMAT = {
     **dict.fromkeys(("memory_type", "layer_pattern", "custom_mixers"), 2),
     **dict.fromkeys(("error_memory_size", "memory_heads", "memory_head_size", "continuum_gated"), 3),
+    **dict.fromkeys(("memory_rate", "memory_starts_empty"), 4),
 }
+# Settings that are on in a new config that has a use for them, and off in a saved one that lacks them.
+ON_IF_NEW = ("continuum_gated", "memory_starts_empty")
 
 # Settings of other architectures, which someone may expect ours to follow.
 _NOT_FOLLOWED = {
@@ -60,6 +63,7 @@ class Config(PreTrainedConfig):
     convolution_size: int = 4
     memory_depth: int = 2
     memory_expansion: int = 2
+    memory_rate: float | None = None
     error_memory_size: int | None = None
     continuum_gated: bool | None = None
     memory_writes: bool = True
@@ -138,7 +142,7 @@ class Config(PreTrainedConfig):
         raise NotImplementedError
 
     def _default(self, name: str) -> Any:
-        return False if name == "continuum_gated" else getattr(type(self), name)
+        return False if name in ON_IF_NEW else getattr(type(self), name)
 
     def _refuse_idle_settings(self) -> None:
         for name, reason in self._idle_settings().items():
@@ -156,8 +160,9 @@ class Config(PreTrainedConfig):
     def _fill_defaults(self) -> None:
         if self.intermediate_size is None:
             self.intermediate_size = 3 * self.hidden_size
-        if self.continuum_gated is None:
-            self.continuum_gated = not self._is_saved and "continuum_gated" not in self._idle_settings()
+        for name in ON_IF_NEW:
+            if getattr(self, name, False) is None:
+                setattr(self, name, not self._is_saved and name not in self._idle_settings())
 
     def _check(self) -> None:
         positive = (
@@ -166,6 +171,8 @@ class Config(PreTrainedConfig):
         )
         check_sizes(1, **{name: getattr(self, name) for name in positive.split()})
         check_sizes(0, convolution_size=self.convolution_size)
+        if self.memory_rate is not None:
+            check_rate("memory_rate", self.memory_rate)
         if self.error_memory_size is True:
             raise ValueError("error_memory_size is the size of a key; give a number, such as 512")
         if self.error_memory_size is not None:

@@ -76,7 +76,14 @@ class HopeConfig(Config):
         idle: dict[str, str] = {}
         own = "projection_chunk_size", "self_modifying_objective"
         if self.variant == "attention":
-            memory = *own, "self_modifying", "memory_depth", "memory_expansion", "continuum_gated"
+            memory = (
+                *own,
+                "self_modifying",
+                "memory_depth",
+                "memory_expansion",
+                "memory_rate",
+                "continuum_gated",
+            )
             idle |= dict.fromkeys(memory, "attention stands in the memory's place")
         elif not self.self_modifying:
             idle |= dict.fromkeys(own, "the memory does not modify itself")
@@ -202,6 +209,7 @@ def _make_mixer(config: HopeConfig) -> nn.Module:
         return WindowAttention(dim, heads, window_size=None)
     sizes = dim, heads, config.memory_depth, config.memory_expansion, config.chunk_size
     shared: dict[str, Any] = {"convolution_size": config.convolution_size, "writes": config.memory_writes}
+    shared["rate"] = config.memory_rate or 1.0
     if not config.self_modifying:
         return NeuralMemory(*sizes, momentum=False, **shared)
     return SelfModifyingMemory(

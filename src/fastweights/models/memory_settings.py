@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from fastweights.layers import NeuralMemory
+from fastweights.memories import MEMORIES
 from fastweights.models.config import Config
 
 MakeMemory = Callable[..., NeuralMemory]
@@ -25,6 +26,7 @@ _ARGUMENTS = {
     "memory_decay_to": "decay_to",
     "memory_momentum": "momentum",
     "memory_decay": "decay",
+    "memory_rate": "rate",
     "convolution_size": "convolution_size",
     "memory_writes": "writes",
 }
@@ -40,8 +42,10 @@ def make_memory(config: Config, make: MakeMemory) -> NeuralMemory:
     settings = {
         argument: getattr(config, name) for name, argument in _ARGUMENTS.items() if _is_open(make, argument)
     }
-    if settings.get("head_size") is None:  # A user's function may not know this argument.
-        settings.pop("head_size", None)
+    # A user's function may not know the later arguments, which are None unless they are set.
+    settings = {argument: value for argument, value in settings.items() if value is not None}
+    if config.memory_starts_empty and make not in MEMORIES.values():
+        settings["starts_empty"] = True
     memory = make(config.hidden_size, config.memory_heads or config.num_attention_heads, **settings)
     if not isinstance(memory, NeuralMemory):
         raise ValueError(

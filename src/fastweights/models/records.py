@@ -46,7 +46,7 @@ def record_memory(config: Config, memory: MakeMemory | None) -> None:
             )
         return
     config.custom_memory = given = make_memory(config, memory)._parts
-    for name, value in stored.items():
+    for name, value in ({"starts_empty": None} | stored if stored else {}).items():
         if given.get(name) != value:
             raise CodeError(
                 f"this model's memory has {name} {value!r}, not {given.get(name)!r}",

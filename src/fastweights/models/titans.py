@@ -80,6 +80,7 @@ class TitansConfig(Config):
         window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         persistent_tokens: learned prefix tokens in each block; 0 is none.
         chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_backend` is not saved.
+            `memory_starts_empty` is on where Titans' own memory can follow it.
         custom_memory, custom_mixers: describe the `memory` and `mixers` that the model was given. It cannot
             be built with others.
 
@@ -101,6 +102,7 @@ class TitansConfig(Config):
     memory_decay_to: DecayTo = "initial"
     memory_momentum: bool = True
     memory_decay: bool = True
+    memory_starts_empty: bool | None = None
     custom_memory: dict[str, Any] | None = None
     memory_type: str | None = None
     layer_pattern: list[str] | str | None = None
@@ -147,6 +149,11 @@ class TitansConfig(Config):
             idle |= {f"memory_{name}": "no block has a memory of Titans' family" for name in choices}
         elif not self.memory_decay:
             idle["memory_decay_to"] = "the memory does not decay"
+        if not mixers & {*_WITH_MEMORY, "hope"}:
+            idle["memory_rate"] = "no block has a memory"
+        shallow = 1 in (self.memory_depth, self.memory_expansion)
+        if shallow or self.memory_rule != "delta" or self.memory_type or not self._has_default_memory():
+            idle["memory_starts_empty"] = 'no block has Titans\' own deep and wide memory under "delta"'
         if "hope" not in mixers:
             idle["continuum_gated"] = 'no block is a "hope"'
         return idle
@@ -487,6 +494,8 @@ class TitansModel(Backbone):
         own_mixers = dict(mixers or {})
         if memory is not None or own_mixers:
             config = copy.deepcopy(config)
+        if memory is not None and not config._is_saved:
+            config.memory_starts_empty = False  # A user's memory chooses for itself.
         if isinstance(memory, str):
             raise ValueError(f"memory= takes code; choose a shipped memory with memory_type={memory!r}")
         if memory is not None and not config.custom_memory:
