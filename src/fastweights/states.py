@@ -170,7 +170,7 @@ def _parts(value: Any) -> dict[str, Any]:
         value = value._map(lambda x: x)  # This settles any tokens or pairs that wait in it.
     if is_dataclass(value):
         return {each.name: getattr(value, each.name) for each in fields(value)}
-    return value._asdict() if isinstance(value, tuple) else vars(value)
+    return value._asdict() if hasattr(value, "_asdict") else vars(value)
 
 
 def _build(cls: Any, parts: dict[str, Any]) -> Any:
