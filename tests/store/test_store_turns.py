@@ -197,5 +197,5 @@ def test_a_graphs_store_ranks_as_recall_does(real):
     for query in ("Where do I live?", "dog's name", "What do you know about me?"):
         found = [(item.value["text"], item.score) for item in graph.search(("ada",), query=query)]
         assert found == [(hit.text, pytest.approx(hit.score)) for hit in memory.recall(query)]
-    graph.put(("bo",), "home", {"text": "I moved to Leeds."})
+    graph.put(("bo",), "home", {"text": "I moved to Paris."})
     assert [hit.text for hit in real.tenant("b").recall("Where do I live?") if hit.newer] == [PROFILE[1]]

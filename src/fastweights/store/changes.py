@@ -6,8 +6,10 @@ a form that seldom errs. For all other changes, recall returns both notes with t
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from datetime import datetime
+from functools import cache, lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import regex
@@ -16,7 +18,7 @@ from fastweights.store.items import GRAPH_SOURCE, TRUSTS, Record
 from fastweights.store.mirror import UNNAMED_SOURCES
 from fastweights.store.pool import Pool
 from fastweights.store.query import Query
-from fastweights.store.text import LISTENER, SPEAKER, TIMES, term_set
+from fastweights.store.text import LISTENER, SPEAKER, term_set
 
 _CHANGE = regex.compile(
     r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
@@ -31,10 +33,6 @@ _PAST = regex.compile(
     regex.IGNORECASE,
 )
 _LONGEST_CLAIM = 120  # characters
-# What a name may stand for. People also move to Linux, or to Marketing.
-_PLACES, _OTHERS = ["city", "country", "state", "neighbourhood"], ["software", "department", "company"]
-# From this similarity, one of two places may well lie in the other, or be it by another name.
-_NESTED = 0.6
 # A second clause, a doubt, or a subject that may be anyone.
 _UNSURE = regex.compile(
     r"[,;?\n]|[.!] |^(?:he|she|they|his|her|their|its?|this|that|there|a|an|one|some|another)\b"
@@ -116,7 +114,7 @@ def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
     return later[np.lexsort((later, created[later]))]
 
 
-def replacement(pool: Pool, query: Query, old: int, others: np.ndarray) -> int | None:
+def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
     """The slot among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
     for own in claims(pool.text(old)):
         said = {
@@ -131,19 +129,31 @@ def replacement(pool: Pool, query: Query, old: int, others: np.ndarray) -> int |
         if not any(said[slot].replaces for slot in later) or (last := said[later[-1]]).answer == own.answer:
             continue
         if own.matter[0] == "home":
-            moved = any(tells_of_change(pool.text(slot)) for slot in later if said[slot] == last)
-            return later[-1] if _is_elsewhere(pool, query, own.answer, last.answer, moved) else None
+            return later[-1] if _are_apart(own.answer, last.answer) else None
         # Of two classes, on Monday and on Thursday, there is no telling which one has moved to Friday.
         return later[-1] if len({each.answer for each in said.values() if not each.replaces}) < 2 else None
     return None
 
 
-def _is_elsewhere(pool: Pool, query: Query, old: str, new: str, moved: bool) -> bool:
-    """Whether the embedder takes `new` for a place. Without a move, Oslo and Norway can both be home."""
-    vectors = query.embed_words([old, new, *_PLACES, *_OTHERS])
-    old_kind, new_kind = (vectors[:2] @ pool.background.removed(vectors[2:]).T).argmax(1)
-    apart = old_kind == new_kind and pool.background.similarity(vectors[0] @ vectors[1]) < _NESTED
-    return bool(new_kind < len(_PLACES) and not term_set(new) & TIMES and (moved or apart))
+def _are_apart(one: str, other: str) -> bool:
+    """Whether both are known to be places, and neither to lie in the other, as Camden does in London.
+
+    The time zones' cities are such a list, and every machine has it. A zone begins with its city's own solar
+    time, which two names for one place share. An embedder cannot tell: Bondi is farther from Sydney than
+    Melbourne is.
+    """
+    zones = [zone for place in (one, other) if (zone := _zones().get(place))]
+    return len({ZoneInfo(zone).utcoffset(datetime.min) for zone in zones}) == 2
+
+
+@cache
+def _zones() -> dict[str, str]:
+    """By place. The other areas have states, and names such as "West" that mostly mean something else."""
+    found = (
+        regex.fullmatch(r"(?:Africa|America|Asia|Europe)/(?!Virgin)(\w+)", zone)
+        for zone in available_timezones()
+    )
+    return {zone[1].replace("_", " "): zone[0] for zone in found if zone}
 
 
 def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:

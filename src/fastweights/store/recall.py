@@ -186,7 +186,7 @@ class Ranked:
         pool.fetch(leading)
         for old, score in zip(maybe_changed.tolist(), self.scores[maybe_changed], strict=True):
             if (new := self._amendment(old)) is None:
-                new = changes.replacement(pool, self._query, old, leading)
+                new = changes.replacement(pool, old, leading)
             if new is None:
                 continue
             self.newer[old] = new
