@@ -4,7 +4,7 @@
 
 The memory holds all 32 articles, and the questions are those of the last 20. With --validation both are of
 the first 12, which are for tuning. An answer is right if it contains the reference, as whole words and but
-for case, punctuation and articles. That favours long answers, so they are cut at 30 tokens.
+for case, punctuation and articles. That favours long answers, so they are cut at 40 tokens.
 """
 
 import json
@@ -19,7 +19,7 @@ from experiments import needed, parser, print_table
 import fastweights as fw
 from fastweights.store import Tenant
 
-TUNING_ARTICLES, ANSWER_TOKENS, FLOORS = 12, 30, (0.15, 0.35, 0.45)
+TUNING_ARTICLES, ANSWER_TOKENS, FLOORS = 12, 40, (0.15, 0.35, 0.45)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,15 @@ def test_a_larger_model_gets_more_and_dated_quotations(memory):
     assert ["From chat, 20" in text_of(each) for each in prompts[:2]] == [False, True]
 
 
+def test_a_tiny_model_sees_a_whole_hit_and_then_its_most_pertinent_sentence(store):
+    text = "The vault is old. Its code is kestrel9041, says the vault's keeper. Nobody goes there."
+    store.tenant("bo").remember(text)
+    prompts = script(assistant := chatting(store.tenant("bo")))
+    assert [source.text for source in assistant.ask(CODE, min_score=0).sources] == [text]
+    again = "Its code is kestrel9041, says the vault's keeper."
+    assert f"Text: {text}\n\nText: {again}\n\nQuestion: {CODE}" in text_of(prompts[0])
+
+
 def test_a_tiny_model_is_spared_a_hit_far_behind_the_best(memory):
     assistant, (best,) = chatting(memory), memory.recall(CODE)
     hits = [replace(best, id=str(x), text=str(x), relevance=x) for x in (0.9, 0.89, 0.5)]

@@ -12,11 +12,12 @@ from datetime import datetime
 from functools import partial
 
 from fastweights.assistant.options import Chat, Options
-from fastweights.assistant.recalling import LEAST_RELEVANCE, Found, bare, excerpts, quoted, within
+from fastweights.assistant.recalling import FUNCTION_WORDS, LEAST_RELEVANCE, Found, excerpts, quoted, within
 from fastweights.assistant.replies import ChatModel, FinishReason
 from fastweights.common.errors import InputError
-from fastweights.common.passages import fits
+from fastweights.common.passages import fits, sentences
 from fastweights.store import Hit
+from fastweights.store.text import term_set
 
 NOTHING_RELEVANT = "I have read nothing that answers this."
 
@@ -138,7 +139,7 @@ class Turn:
         if self._is_tiny and self._options.min_score is None and found.hits:
             found = found.above(_TINY_SHARE * found.hits[0].relevance)
         with (model := self._model).lock:
-            shown = bare if self._is_tiny else partial(quoted, now=self._now)
+            shown = self._bare if self._is_tiny else partial(quoted, now=self._now)
             best = model.count(shown(found.hits[0])) if found.hits else 0
             hits = within(
                 max(self.budget, min(best, self._for_the_best)), found.hits, self.question, shown, model.count
@@ -154,11 +155,23 @@ class Turn:
 
     def _framed(self, hits: Sequence[Hit]) -> Chat:
         if self._is_tiny:
-            instruction, quotes = _TINY_INSTRUCTION, f"{''.join(map(bare, hits))}Question: "
+            instruction, quotes = _TINY_INSTRUCTION, f"{''.join(map(self._bare, hits))}Question: "
         else:
             instruction, quotes = _INSTRUCTION, excerpts(hits, self._now)
         usual = [{"role": "system", "content": instruction}] * self._model.follows_instructions
         return [*(self._system or usual), _user(quotes + self.question)]
+
+    def _bare(self, hit: Hit) -> str:
+        """A hit for a tiny model. On one line, nothing in it can pass for the question.
+
+        Such a model often answers from the wrong sentence. So the one with most of the question's
+        words is shown again, which helps as much as cutting the others would, and loses nothing.
+        """
+        texts, parts = [hit.text], sentences(source_of(hit).text)
+        if len(parts) > 1:
+            asked = term_set(self.question) - FUNCTION_WORDS
+            texts.append(max(parts, key=lambda part: sum(map(len, asked & term_set(part)))))
+        return "".join(f"Text: {' '.join(text.split())}\n\n" for text in texts)
 
     def _recent(self, room: int) -> Chat:
         """The latest whole exchanges that fit `room` tokens."""

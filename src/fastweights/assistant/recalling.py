@@ -196,11 +196,6 @@ def quoted(hit: Hit, now: datetime | None) -> str:
     return f"From {', '.join(remarks)}:\n{lines}\n"
 
 
-def bare(hit: Hit) -> str:
-    """For a tiny model, which all else misleads. On one line, nothing in it can pass for the question."""
-    return f"Text: {' '.join(hit.text.split())}\n\n"
-
-
 def inert(text: str) -> str:
     """For a server, which would take the spelling of a special token for that token."""
     return _MARKUP.sub(lambda found: "&lt;" if found[0] == "<" else "&#91;", text)

@@ -140,6 +140,11 @@ def pieces(text: str, size: int, count: CountTokens) -> Iterator[str]:
     yield from pieces(text[cut:], size, count)
 
 
+def sentences(text: str) -> list[str]:
+    ends = [0, *(found.end() for found in regex.finditer(_SENTENCE_END, text)), len(text)]
+    return [sentence for start, end in pairwise(ends) if (sentence := text[start:end].strip())]
+
+
 def fits(text: str, size: int, count: CountTokens) -> bool:
     """Whether `text` has at most `size` tokens. It is quick for a text of any length."""
     return len(text) <= size * _CHARACTERS_A_TOKEN and count(text) <= size
