@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -262,6 +263,17 @@ def test_bad_input_is_refused_before_any_work(refused, embedded, options, table,
     if table:
         Path("intents.csv").write_text(table)
     refused(shlex.split(f"{SMALL} {options}"), phrase)
+
+
+@pytest.mark.slow
+def test_the_published_recipes_models_run(embedded, no_plot):
+    models = tomllib.loads((ROOT / "recipes" / "compare-intents.toml").read_text("utf-8"))["model"]
+    # One point of each grid is enough, and least squares needs few features.
+    models = [
+        re.sub(r"(?<=\d),\S+", "", x).replace("least-squares", "least-squares features=8") for x in models
+    ]
+    rows = compare(f"{CLASSES} " + " ".join(f"--model {shlex.quote(model)}" for model in models))
+    assert len(rows) == 12 and all(final > 0.25 for final in means(rows, "final"))
 
 
 @pytest.mark.slow
