@@ -67,7 +67,8 @@ class ClassMeans(nn.Module):
 class LeastSquares(nn.Module):
     def __init__(self, size: int, classes: int, **settings: Any) -> None:
         super().__init__()
-        self.memory, self.state = LeastSquaresMemory(size, classes, **settings), None
+        self.memory = LeastSquaresMemory(size, classes, **settings)
+        self.state: Any = None
         self.register_buffer("place", torch.empty(0))  # As in the others, a buffer shows the device.
 
     def write(self, vectors: Tensor, labels: Tensor) -> None:

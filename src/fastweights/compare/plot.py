@@ -28,7 +28,7 @@ def plot(tables: list[Json]) -> Figure:
     models = len(tables[0]["models"])
     # Each band is a height and the panels of one row.
     bands: list[tuple[float, list[Callable[[Axes], None]]]] = [
-        (1.3 + 0.27 * models, [partial(_scores, *x, not n) for n, x in enumerate(panels)])
+        (1.3 + 0.27 * models, [partial(_scores, x[0], x[1], not n) for n, x in enumerate(panels)])
         for panels in _in_rows(levels)
     ]
     for table in tables:
