@@ -185,6 +185,23 @@ def test_a_profile_is_of_the_speaker_who_is_named_and_a_topic_gets_none(real):
     ] == notes
 
 
+def test_an_introduction_gives_a_name_and_small_talk_is_no_profile(real):
+    memory, hello = real.tenant("a"), "I'm Priya, and I work as a night nurse in Leeds."
+    facts = [hello, "My sister Anika is getting married.", "My car is a Fiesta.", "I took up bouldering."]
+    memory.remember_many([*facts, "ok", "Thanks", "What a lovely name. How old is he?", "Seven."])
+    assert texts(memory.recall("What's my name?", 1)) == [hello]
+    assert set(texts(memory.recall("What do you know about me?", 4))) == set(facts)
+    memory.remember("My name is Priya Rao.")
+    assert texts(memory.recall("Do you know my name?", 1)) == ["My name is Priya Rao."]
+
+
+def test_a_date_without_a_year_finds_a_passage_of_any_year(real):
+    memory, days = real.tenant("a"), [f"{day} March 2003" for day in range(1, 9)]
+    memory.remember_document("".join(f"# Sales\nOn {day} we sold 40.\n" for day in days))
+    assert all(day in memory.recall(f"Sales on {day[:-5]}?", 1)[0].text for day in days)
+    assert memory.recall("Sales on 29 February?")
+
+
 def test_a_graphs_store_ranks_as_recall_does(real):
     pytest.importorskip("langgraph")
     from fastweights.store.langgraph import LangGraphStore

@@ -28,6 +28,9 @@ _CANDIDATES = 200
 _OF_SELF = regex.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur)\b|^(?:i|(?i:(?:the )?user))\b(?!:)")
 # The factors for a text that does not speak of its writer, and for each better hit on the same side.
 _IMPERSONAL, _SAME_SIDE = 0.5, 0.6
+# The factor for a passage, or for a turn of so few terms, such as "ok".
+_ASIDE, _BARE_REPLY = 0.05, 2
+_INTRODUCES = regex.compile(r"\b(?i:i['’]m|i am|call me|my name(?: is|['’]s)) \p{Lu}\p{Ll}++(?!['’]s)")
 # Any statement about oneself is a part of a profile, however far it is from every side.
 _LEAST_SIMILARITY = 0.15
 
@@ -41,13 +44,20 @@ def scores(pool: Pool, query: Query, among: np.ndarray) -> Scores:
     pool.fetch(slots := nearness.best(_CANDIDATES))
     similarities = np.einsum("nd,sd->ns", unit(pool.background.removed(pool.vectors(slots))), sides)
     own = similarities.max(1).clip(_LEAST_SIMILARITY, 1)
-    own *= [1 if is_personal(pool, slot) else _IMPERSONAL for slot in slots]
+    is_aside = [pool["length"][slot] <= _BARE_REPLY or pool.is_passage(slot) for slot in slots]
+    own *= np.where([is_personal(pool, slot) for slot in slots], 1, np.where(is_aside, _ASIDE, _IMPERSONAL))
     result, turns = np.zeros(len(among)), np.zeros(len(sides))
     for place in np.argsort(-own, kind="stable"):
         side = similarities[place].argmax()
         result[slots[place]] = own[place] * _SAME_SIDE ** turns[side]
         turns[side] += 1
     return Scores(result)
+
+
+def introductions(pool: Pool, own: Scores) -> list[int]:
+    """The best items that give their writer's name. "I'm Ada" has no word of "What is my name?"."""
+    pool.fetch(slots := own.then(np.multiply, pool["marks"] & OF_SELF > 0).best(_CANDIDATES))
+    return [slot for slot in slots if _INTRODUCES.search(pool.text(slot)) and not pool.is_passage(slot)]
 
 
 def is_personal(pool: Pool, slot: int) -> bool:

@@ -7,7 +7,7 @@ from datetime import date
 import numpy as np
 import regex
 
-from fastweights.store.periods import Period, asked_periods
+from fastweights.store.periods import Period, asked_periods, mentions
 from fastweights.store.pool import Pool
 from fastweights.store.text import COMMON, LISTENER, SPEAKER, search_terms, term_set, terms
 
@@ -39,6 +39,7 @@ _ABOUT_SELF = regex.compile(
 )
 # This "you" is only polite.
 _POLITE = regex.compile(r"^(?:can|could|do) (?:you|u) (?:tell me|know|remember|recall)\b", regex.IGNORECASE)
+_OWN_NAME = regex.compile(r"\b(?:my (?:first |full )?name|am i called)(?: is| again)?\W*$", regex.IGNORECASE)
 _ASKED = regex.compile(r"\b(?:ask(?:ed)?|questions?)\b", regex.IGNORECASE)
 
 
@@ -48,6 +49,7 @@ class Parsed:
 
     Attributes:
         topic: the query without its times.
+        in_year: for each of its times that has no year, the period in any year.
         terms: the topic's terms that are worth seeking.
         sources, labels: the speakers that it names, as sources and as terms of `turns.label_terms`.
         left_out: the terms of the names that `gist` lacks. A speaker's name, or any that many events have,
@@ -56,10 +58,12 @@ class Parsed:
         of_self: whether it speaks of "I", and not of "you".
         seeks_questions: as "What did I ask about tea?" does.
         wants_profile: whether it asks for all that is known of a person.
+        wants_name: whether it asks for its writer's name.
     """
 
     topic: str
     periods: list[Period]
+    in_year: list[Callable[[int], Period]]
     terms: frozenset[str]
     sources: list[str]
     labels: list[str]
@@ -68,6 +72,7 @@ class Parsed:
     of_self: bool
     seeks_questions: bool
     wants_profile: bool
+    wants_name: bool
 
     @classmethod
     def of(cls, text: str, today: date, pool: Pool, common_share: float) -> "Parsed":
@@ -107,6 +112,7 @@ class Parsed:
         return cls(
             topic=topic,
             periods=periods,
+            in_year=[each.in_year for each in (mentions(text, today) if periods else ()) if each.in_year],
             # "To be or not to be" is sought by its common words, but "What happened yesterday?" by none.
             terms=every - _FILLER or (frozenset() if periods else every - COMMON or every),
             sources=sources,
@@ -116,6 +122,7 @@ class Parsed:
             of_self=wants_profile or bool(persons & SPEAKER and not persons & LISTENER),
             seeks_questions=bool(_ASKED.search(topic)),
             wants_profile=wants_profile,
+            wants_name=len(matter) <= 2 and bool(_OWN_NAME.search(topic)),
         )
 
 

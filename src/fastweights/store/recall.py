@@ -12,7 +12,8 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta, tzinfo
 from itertools import islice
@@ -25,7 +26,7 @@ from fastweights.store.inputs import as_datetime, check_count, check_number, loc
 from fastweights.store.items import DAY, Hit
 from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import CURRENT
-from fastweights.store.periods import mentions
+from fastweights.store.periods import Period, mentions
 from fastweights.store.pool import Pool, Words
 from fastweights.store.query import Query
 from fastweights.store.relevance import Signs, chance_of_answer, relevance, signs_of
@@ -126,13 +127,15 @@ class Ranked:
         pool.fetch(slots := {slot for each in chosen for slot in each.best(_READ_FOR_TIMES)})
         for slot in slots:
             written = local(as_datetime(pool["created"][slot]), zone).date()
+            # A document may be of any year, so "6 March" may mean that of the dates in it.
+            in_year = self._query.in_year if pool.is_passage(slot) else ()
             self._in_time[slot] = any(
                 # "This year" does not put an item on a given day.
                 named.overlaps(asked)
                 and (mention.is_range or named.last - named.first <= max(asked.last - asked.first, _WEEK))
                 for mention in mentions(pool.text(slot), written)
                 for named in mention.readings
-                for asked in periods
+                for asked in (*periods, *_in_year(in_year, named.first.year))
             )
 
     def _pass_to_successors(self) -> None:
@@ -199,6 +202,12 @@ class Ranked:
         number = self._pool.mirror.corrections.get(self._pool.record(slot).id, 0)
         new = self._current_version(number) if number > self._pool["number"][slot] else None
         return new if new is not None and new != slot and self.scores[new] else None
+
+
+def _in_year(times: Sequence[Callable[[int], Period]], year: int) -> Iterator[Period]:
+    for each in times:
+        with suppress(ValueError, OverflowError):  # Most years have no 29 February.
+            yield each(year)
 
 
 # Choosing the hits
