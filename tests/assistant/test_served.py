@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -12,6 +13,7 @@ from answering import reader_of_both
 from stores import save_embedder
 
 import fastweights as fw
+from fastweights.assistant.recalling import Found
 from fastweights.cli import main
 from fastweights.common.errors import InputError, Unavailable
 
@@ -259,7 +261,21 @@ def test_a_named_chat_goes_on_and_the_tenant_keeps_only_the_users_words(served, 
     server.failure = None
     assert [item.text for item in memory.items(session="chat:a")] == [cat, CODE]
     assert served().ask("What is my cat called?").sources[0].text == cat
-    assert assistant.forget_chat("a") == 2 and len(memory.items()) == 1
+    served().chat("And then?", name="a")
+    assert server.bodies[-1]["messages"][-3]["content"] == CODE
+    assert assistant.forget_chat("a") == 3 and len(memory.items()) == 1
+
+
+def test_a_models_refusal_is_its_answer(served, server):
+    server.failure = 200, {"choices": [{"message": {"content": None, "refusal": "I cannot."}}]}
+    assert served().ask(CODE).text == "I cannot."
+
+
+def test_a_passage_far_behind_the_best_hit_is_not_quoted(memory):
+    (best,) = memory.recall(CODE, 1)
+    note = replace(best, score=best.score / 4, metadata={})
+    found = Found([best, note, replace(note, metadata={"heading": ""})])
+    assert found.above(1e-9).hits == [best, note] and found.above(0) == found
 
 
 def test_the_commands_go_from_a_folder_to_an_answer(server, tmp_path, monkeypatch, capsys, refused):

@@ -251,6 +251,12 @@ def test_a_client_that_leaves_ends_the_call(served, has_begun):
     assert texts(served.items()) == ["I keep bees."] * has_begun
 
 
+def test_a_stream_that_just_ends_is_no_whole_answer(served):
+    served.upstream.script = lambda call: call.stream(chunk(content="Half of"), b"")
+    with pytest.raises(openai.APIError, match="broke off"):
+        served.ask("I keep bees.", stream=True)
+
+
 def test_an_upstream_that_breaks_off(served, capsys):
     def script(call):
         call.stream(chunk(content="Half of"), b"data: {")

@@ -15,6 +15,7 @@ from fastweights.store import Tenant
 from fastweights.store.inputs import check_count, check_name
 
 _FILTERS = ("tier", "source", "since", "until", "session", "tags", "where", "as_of")
+_UNKEPT = "(This answer was not kept.)"
 _KEPT_MESSAGES = 400  # of each named chat
 
 
@@ -95,7 +96,7 @@ class Assistant:
         session = _session(name)
         if any(each["role"] == "assistant" for each in new):
             raise InputError(f"the chat {name!r} holds its earlier turns; give only the new messages")
-        earlier = self._chats.get(name, [])
+        earlier = self._chats.get(name) or self._last_exchange(session)
         system = _said_by("system", new) or _said_by("system", earlier)
         turns = [each for each in (*earlier, *new) if each["role"] != "system"][-_KEPT_MESSAGES:]
         answer = self._answer(system + turns, checked)
@@ -108,6 +109,14 @@ class Assistant:
         items = self._memory.items(session=_session(name))
         self._chats.pop(name, None)
         return self._memory.forget([item.id for item in items]) if items else 0
+
+    def _last_exchange(self, session: str) -> Chat:
+        """Of a chat that began elsewhere, for a follow-up. Many templates need the roles to take turns."""
+        return [
+            message
+            for item in self._memory.items(session=session, source="user", newest_first=True, limit=1)
+            for message in ({"role": "user", "content": item.text}, {"role": "assistant", "content": _UNKEPT})
+        ]
 
     def _nearest(self, question: str) -> Source | None:
         """The best hit, whatever its score."""

@@ -90,7 +90,7 @@ class Part(NamedTuple):
             )
             said = choice.get("delta") or choice.get("message") or {}
             return cls(
-                text=text_of(said.get("content")),
+                text=text_of(said.get("content") or said.get("refusal")),
                 thinks=bool(said.get("reasoning_content") or said.get("reasoning")),
                 calls_tool=bool(said.get("tool_calls") or said.get("function_call")),
                 finish_reason=choice.get("finish_reason"),

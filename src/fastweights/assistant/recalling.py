@@ -40,6 +40,7 @@ _SUBJECT_WORDS, _WITH_SUBJECT = 6, 0.7  # in the second search, and the weight o
 # A turn stands alone with this many terms, or with fewer if it finds a hit of this relevance.
 _ENOUGH_TERMS, _FEWER_TERMS, _GOOD_HIT = 5, 3, 0.5
 _DOUBT = 0.2  # the factor on the relevance of a hit that seems to be only of the old subject
+_FAR_BEHIND = 1 / 3  # of the best score
 _SMALLEST_HIT, _FEWEST, _MOST = 40, 8, 100  # These set how many hits a budget may need.
 # The start of what may be a special token, such as <|im_end|>, </s>, <start_of_turn> or [INST].
 _MARKUP = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z][A-Z_]{2,30}\])")
@@ -90,7 +91,10 @@ class Found(NamedTuple):
     follows_up: bool = False
 
     def above(self, relevance: float) -> "Found":
-        return self._replace(hits=[hit for hit in self.hits if hit.relevance >= relevance])
+        """A passage far behind the best hit goes too, as its relevance is only a share of that one's."""
+        least = _FAR_BEHIND * max((hit.score for hit in self.hits), default=0) if relevance else 0
+        near = (hit for hit in self.hits if hit.score >= least or "heading" not in hit.metadata)
+        return self._replace(hits=[hit for hit in near if hit.relevance >= relevance])
 
 
 def search(recall: Callable[..., list[Hit]], earlier: Sequence[Message], turn: str, budget: int) -> Found:

@@ -112,7 +112,9 @@ class ServedModel(ChatModel):
                     is_cut = True
                     break
                 is_tagged = output.lstrip().startswith(tuple(THINKING_TAGS))
-                if may_be_opened and not (is_tagged or self._opened) and THINKING_END.search(output):
+                if may_be_opened and not (is_tagged or self._opened) and (end := THINKING_END.search(output)):
+                    if text.sent and options.on_text:  # What was shown is thinking, so it is set apart.
+                        options.on_text(output[: end.end()].lstrip()[len(text.sent) :] + "\n\n")
                     self._opened, text = True, AnswerText(options, opened=True)
                 self._thinks |= part.thinks or is_tagged or self._opened
                 if self._thinks and not (has_room or self._opened or text.sent) and (is_cut or not is_whole):

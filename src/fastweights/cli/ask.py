@@ -229,7 +229,7 @@ class _Chosen:
             from fastweights.assistant.endpoint import KEY_VARIABLE
 
             if self.name is None or any(self.own_parts):
-                raise InputError("--base-url takes only its server's name for a model; give that as --model")
+                raise InputError("--base-url needs --model; give only the name that its server has for one")
             return load(self.name, self.base_url, os.environ.get(KEY_VARIABLE))
         from fastweights.common.integrity import check_finished
         from fastweights.pretrained.loading import quiet_loading
@@ -317,7 +317,17 @@ def _show(answering: Callable[..., "Answer"], as_json: bool) -> "Answer":
     if as_json:
         print(json.dumps(asdict(answer := answering())), flush=True)
         return answer
-    answer = answering(on_text=lambda piece: print(escaped(piece, keep="\n\t"), end="", flush=True))
+    shown = []
+
+    def show(piece: str) -> None:
+        shown.append(piece)
+        print(escaped(piece, keep="\n\t"), end="", flush=True)
+
+    try:
+        answer = answering(on_text=show)
+    except (InputError, Unavailable):
+        print(end="\n" * bool(shown), flush=True)  # The error gets a line of its own.
+        raise
     print(" …" * (answer.finish_reason == "length"))
     for number, source in enumerate(answer.sources[:_PRINTED_SOURCES], 1):
         print(f"  [{number}] {_cited(source)}")

@@ -138,12 +138,13 @@ class _Answer:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self.is_finished = self._is_void = False
+        self.is_finished = self.is_under_way = self._is_void = False
 
     def add(self, data: bytes) -> None:
         self._pieces.append((part := Part.of(data)).text)
         self._is_void |= bool(part.error or part.calls_tool)
         self.is_finished |= part.is_last
+        self.is_under_way = not (self.is_finished or part.error)
 
     def text(self) -> str:
         """Empty if it failed or was stopped, or if it only leads up to a tool's call."""
@@ -161,6 +162,8 @@ async def _passed_on(reply: Reply, answer: _Answer, on_finish: Callable[[], None
                 if answer.is_finished:
                     on_finish()
                 yield lines
+        if answer.is_under_way:
+            raise reply.broke_off()
     except ApiError as error:
         on_finish()
         yield b"\n" + event(error.body())

@@ -77,9 +77,12 @@ class Reply:
                     held.clear()
                 held += chunk[end:]
         except httpx2.HTTPError as error:
-            raise self._upstream.failure("upstream_broke_off", "broke off its answer", error) from None
+            raise self.broke_off(error) from None
         if held:
             yield self._masked(bytes(held))
+
+    def broke_off(self, error: Exception | None = None) -> ApiError:
+        return self._upstream.failure("upstream_broke_off", "broke off its answer", error)
 
     async def whole(self) -> bytes:
         return b"".join([part async for part in self.lines()])
