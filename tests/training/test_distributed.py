@@ -86,7 +86,8 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
 def test_a_run_killed_in_a_step_resumes_to_the_same_loss(way, tmp_path):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     options = [str(tmp_path / "book.txt"), *SMALL_RUN, "--steps", "48", "--save-every", "8", "--carry", "3"]
-    options += ["--validate-every", "6"]
+    # At this width the default rate is so high that differences of rounding grow with each step.
+    options += ["--validate-every", "6", "--learning-rate", "0.005"]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     command = [
         *TORCHRUN,
