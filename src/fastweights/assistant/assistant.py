@@ -115,7 +115,10 @@ class Assistant:
         return [
             message
             for item in self._memory.items(session=session, source="user", newest_first=True, limit=1)
-            for message in ({"role": "user", "content": item.text}, {"role": "assistant", "content": _UNKEPT})
+            for message in (
+                {"role": "user", "content": str(item.text)},
+                {"role": "assistant", "content": _UNKEPT},
+            )
         ]
 
     def _nearest(self, question: str) -> Source | None:

@@ -66,8 +66,8 @@ class Ranking:
             lambda x, words: self.meaning * x + (1 - self.meaning) * words, words.scores
         )
         self._lift_in_context(pool, query, scores, words)
-        if query.wants_name and (slots := profile.introductions(pool, scores)):
-            scores[np.array(slots)] = (scores[np.array(slots)] + scores[scores.best(1)]).clip(max=1)
+        if query.wants_name and len(named := np.array(profile.introductions(pool, scores))):
+            scores[named] = (scores[named] + scores[scores.best(1)]).clip(max=1)
         if not others.any():
             return scores
         if (pool.events & ~others).any():
