@@ -128,7 +128,8 @@ class MemoryLayer(FastWeightLayer):
             for real, first, *parts in split_time(
                 span_size(x, self.chunk_size), mask, reset, x, keys, values
             ):
-                piece, *pair = (part if part is None else zero_padding(part, real) for part in parts)
+                piece = zero_padding(parts[0], real)
+                pair = [part if part is None else zero_padding(part, real) for part in parts[1:]]
                 read, state, trace = self._scan(
                     piece, state, real, first, *pair, write=self.writes, trace=return_trace
                 )

@@ -155,9 +155,18 @@ class SelfModifyingMemory(MemoryLayer):
         if not x.numel():
             nothing = inputs.q[..., 0].detach()
             return inputs.q, state, GateValues(nothing, nothing, nothing, None, None), nothing
-        shares = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
+        key_value_share, gate_share = torch.sigmoid(self.share_bias).split([2 * self.heads, self.heads])
         sizes = self.chunk_size, self.projection_chunk_size
-        options = ScanOptions(*sizes, self.objective, write, self.backend, self.gate_bias, *shares, self.rate)
+        options = ScanOptions(
+            *sizes,
+            self.objective,
+            write,
+            self.backend,
+            self.gate_bias,
+            key_value_share,
+            gate_share,
+            self.rate,
+        )
         memories = Memories(*(memory._wide_enough(x.dtype) for memory in (state.memory, *state._feeders)))
         if _fused_fits(inputs, memories, options):
             scan = fused_scan
