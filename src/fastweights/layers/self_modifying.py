@@ -56,8 +56,8 @@ class SelfModifyingMemory(MemoryLayer):
         projection_chunk_size: the same for keys, values and gates. None is `chunk_size`.
         objective: what delta gradient descent descends: "dot_product" (equation 92) or "squared_error"
             (93). Under the second, a repeated pair swings from chunk to chunk.
-        rate: the main memory's largest η. At 2, a write can flip the sign of what is stored, which tracking
-            a state such as parity needs. Above 1, a memory that also forgets fast can diverge.
+        rate: the main memory's largest η. At 2, a write can flip the sign of what is stored, which helps
+            to track parity. Above 1, a memory that also forgets fast can diverge.
         backend: as in `ops.memory_scan`, but there is no "triton".
 
     Example:
