@@ -29,6 +29,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SHORTER = {
     "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
     "base": ["--steps", "2", "--length", "128", "--curriculum", "128", "--set", "window=64"],
+    "init-from": SMALL_RUN[:2],
     "convert": ["--window", "16", "--tokens", "256", "--steps", "1", "--joint-steps", "1"],
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
@@ -133,6 +134,7 @@ def run_commands(page):
     for command in commands:
         arguments = shlex.split(command, comments=True)
         kind = "base" if re.match("train .*(--base|adapter-)", command) else arguments[arguments[0] == "eval"]
+        kind = "init-from" if "--init-from" in arguments else kind
         assert main(arguments + SHORTER.get(kind, [])) == 0, command
 
 

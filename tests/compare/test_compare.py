@@ -160,7 +160,7 @@ def test_the_published_recipe_runs(trained):
         f"--recipe {shlex.quote(str(recipe))} --widen 0 --set hidden_size=64 --set num_attention_heads=4 "
         "--task 'mqar pairs=2,5 vocab_size=12'"
     )
-    assert len(rows()) == 13 and not any(row["diverged"] for row in rows())
+    assert len(rows()) == 14 and not any(row["diverged"] for row in rows())
     assert all(row["parameters"] == pytest.approx(row["budget"], rel=0.05) for row in rows())
 
 
