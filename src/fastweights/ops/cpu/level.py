@@ -27,7 +27,7 @@ from fastweights.ops.cpu.matrices import (
     row_dot,
     transpose,
 )
-from fastweights.ops.cpu.passes import Padding, make_plan, result_like, thread_buffers, widened
+from fastweights.ops.cpu.passes import Padding, copied, make_plan, result_like, thread_buffers, widened
 from fastweights.ops.cpu.pieces import (
     CLOSES,
     FIRST,
@@ -102,7 +102,7 @@ def scan(
     tokens = x[:, :, None], target[:, :, None], lr, state._previous[:, None, None]
     inputs = *tokens, *state.weights, *state._pending, *state._initial, schedule.retention
     y, _, position, last, *ends = run_pass(Pass, inputs, state._position, schedule, mask, reset)
-    moved = dict(
+    moved: dict[str, Any] = dict(
         weights=tuple(ends[:2]), _pending=tuple(ends[2:]), _previous=last[:, 0, 0], _position=position
     )
     return y[:, :, 0], replace(state, **moved)
@@ -136,8 +136,8 @@ class Pass:
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
         tokens, matrices = self.tokens.widen(inputs[:4]), self.matrices.widen(inputs[4:-1])
-        ends, initial = [_copy(x) for x in matrices[:4]], matrices[4:]
-        pieces, y, last = self.plan.pieces, result_like(tokens[0], self.skips_tokens), _copy(tokens[3])
+        ends, initial = [copied(x) for x in matrices[:4]], matrices[4:]
+        pieces, y, last = self.plan.pieces, result_like(tokens[0], self.skips_tokens), copied(tokens[3])
         count = 1 + int(pieces[:, :, [RESTARTS, CLOSES]].sum((1, 2)).max()) if keep else 0
         kept = [W.new_empty(len(W), count, *W.shape[1:]) for W in initial]
         rows, (dim, hidden) = y.shape[1] + int(self.plan.counts.max()) if keep else 0, self.sizes
@@ -152,9 +152,9 @@ class Pass:
         (tokens, initial, kept), (dy, dlast, *dends) = saved, doutputs
         dtokens = [
             *(result_like(x, self.skips_tokens) for x in tokens[:3]),
-            _copy(widened(dlast, 1, self.dtype)),
+            copied(widened(dlast, 1, self.dtype)),
         ]
-        dmatrices = [*map(_copy, self.matrices.widen(dends)), *(R.new_zeros(R.shape) for R in initial)]
+        dmatrices = [*map(copied, self.matrices.widen(dends)), *(R.new_zeros(R.shape) for R in initial)]
         initial, dretention = [R.contiguous() for R in initial], np.zeros(len(dy))
         # The kernel takes the weights from `kept` and needs no sums, so anything of their shape stands in.
         level, d = _level(*tokens, *initial * 3), _level(*dtokens, *dmatrices)
@@ -168,10 +168,6 @@ class Pass:
         work = 5 * self.plan.tokens.size * math.prod(self.sizes)
         scratch = partial(thread_buffers, _make_buffers, self.sizes, self.dtype)
         launch(kernel, self.dtype, len(up), work, course, *arguments, scratch=scratch)
-
-
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _level(*tensors: Tensor) -> Level:

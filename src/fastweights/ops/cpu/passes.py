@@ -186,17 +186,17 @@ def widened(x: Tensor, dimensions: int, dtype: torch.dtype) -> Tensor:
     return F.pad(x, sides) if any(sides) else x
 
 
-def _copy(x: Tensor) -> Tensor:
+def copied(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(map(_copy, tensors))
+    return tuple(map(copied, tensors))
 
 
 def narrowed(x: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if x.shape != shape:
-        x = _copy(x[tuple(map(slice, shape))])
+        x = copied(x[tuple(map(slice, shape))])
     return x if x.dtype == dtype else x.to(dtype)
 
 
