@@ -22,6 +22,7 @@ SIZES = dict(hidden_size=32, intermediate_size=42, num_hidden_layers=1)
 CASES = {
     **{variant: dict(variant=variant) for variant in VARIANTS},
     **{variant: dict(variant=variant, continuum_periods=[4]) for variant in HOPES},
+    "hope-rate-2": dict(variant="hope", continuum_periods=[4], memory_rate=2),
     "mac-linear": dict(variant="mac", memory_depth=1, persistent_tokens=0),
 }
 
@@ -81,10 +82,10 @@ def test_token_by_token_equals_all_at_once(case, launches):
     real = mask[:, 3:].bool()
     close(torch.cat(logits, 1)[real], whole.logits[:, 3:][real])
     close(*(model(ids[:, :5], cache=each).logits for each in (cache, whole.cache)))
-    assert launches["project"] and bool(launches["attend"]) == (case not in ("lmm", "hope"))
+    assert launches["project"] and bool(launches["attend"]) == (model.config.variant not in ("lmm", "hope"))
     assert bool(launches["recall"]) == bool(launches["convolve"]) == case.startswith("mac")
-    assert bool(launches["self_modifying_step"]) == (case == "hope")
-    assert bool(launches["read_levels"]) == (case in HOPES)
+    assert bool(launches["self_modifying_step"]) == (model.config.variant == "hope")
+    assert bool(launches["read_levels"]) == (model.config.variant in HOPES)
 
 
 @pytest.mark.parametrize("case", ["mac", "mag", "full"])

@@ -138,7 +138,7 @@ class SelfModifyingMemory(MemoryLayer):
     def _step(
         self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
     ) -> Stepped | None:
-        return self_modifying_step(self, x, state, mask, reset) if self.rate == 1 else None
+        return self_modifying_step(self, x, state, mask, reset)
 
     def _write_and_read(
         self,

@@ -69,7 +69,7 @@ def self_modifying_step(
         chunk_sizes,
         layer.objective == "squared_error",
         around,
-        kernel.OwnGates(*biases, DEAD_ZONE, GATE_BOUND, bool(layer.writes)),
+        kernel.OwnGates(*biases, float(layer.rate), DEAD_ZONE, GATE_BOUND, bool(layer.writes)),
         (main.network, key_value.network, gates.network),
     )
     return _finish(layer, state, around, *map(_moved_on, before, (main, key_value, gates), chunk_sizes))

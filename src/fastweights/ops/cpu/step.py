@@ -370,6 +370,7 @@ _STATE_OF = _MAIN, _KEY_VALUE, _KEY_VALUE, _GATE
 class OwnGates(NamedTuple):
     bias_at: int  # [heads, 2]
     share_bias_at: int  # [3 × heads]: of the key, value and gate memories
+    rate: float  # the main memory's share
     dead_zone: float
     bound: float
     write: bool
@@ -432,7 +433,7 @@ def self_modifying_step(
                     work.v[0, j] = gates.bound * math.tanh(work.v[0, j] / gates.bound)
             else:
                 normalize_rows(work.v, work.scale, around.epsilon, 1)
-            share = 1.0 if kind == _MAIN else sigmoid(np.float64(share_bias[memory - 1, head]))
+            share = gates.rate if kind == _MAIN else sigmoid(np.float64(share_bias[memory - 1, head]))
             rates = Rates(logit, strength, share * strength, 0.0, log_beta)
             surprise = _learn(work, lower, upper, rates, options[kind])  # 90
             if kind == _MAIN:
