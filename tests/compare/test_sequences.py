@@ -17,6 +17,7 @@ from fastweights.cli import main
 from fastweights.compare.labelled import read_labelled
 from fastweights.compare.learners import Head
 from fastweights.compare.methods import Replay, Stage, fisher
+from fastweights.compare.plot import plot
 from fastweights.compare.sequences import Classes, Domains
 from fastweights.compare.settings import Training
 from fastweights.compare.trial import Trial
@@ -256,7 +257,8 @@ def test_clincs_json_brings_its_parts_and_copies_of_a_text_stay_together():
         (f"--model head {CLASSES}", "text,x,y\nHi,a,b", "label_key"),
         (f"--model head {CLASSES}", "text,label\nSo, no,a", "line 2"),
         (f"--model head {CLASSES}", 'text,label\n"So,a\nHi,b', "quotes"),
-        (f"--model head {CLASSES}", "text,label\nHi,a", "'a' has no"),
+        (f"--model head {CLASSES}", "text,label\nHi,a", "needs 3 different texts"),
+        (f"--model head {CLASSES}", "text,label\nHi,a\nHo,a\nHo,a\nSo,b", "fewer: 'a', 'b'"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(refused, embedded, options, table, phrase):
@@ -290,3 +292,16 @@ def test_the_manuals_examples_run(embedded):
         assert not any(
             row["diverged"] for row in compare(re.sub(r"--out \S+", "", command).replace("0,500", "0,2"))
         )
+
+
+def test_the_plot_tells_long_names_apart_and_shows_negative_forgetting():
+    score = {"mean": -0.3, "interval": None, "seeds": [-0.3]}
+    model = {"levels": dict.fromkeys(Domains.levels, score), "search": [], "matrix": [[0.5, 0.5]] * 3}
+    models = [model | {"name": f"trained folder={'runs/' * 15} method={x}"} for x in ("ewc", "dreams")]
+    name = "classes files=data/intents.csv tasks=2"
+    figure = plot([{"name": name, "metric": Classes.metric, "sequence": ["1", "2"], "models": models}])
+    figure.draw_without_rendering()
+    scores, _, matrices = (band.axes for band in figure.subfigs)
+    titles = [axes.title.get_window_extent() for axes in scores]
+    assert all(x.count_overlaps(titles) == 1 for x in titles) and scores[2].get_xlim()[0] < -30
+    assert [axes.get_title().split("=")[-1] for axes in matrices[:2]] == ["ewc", "dreams"]

@@ -4,7 +4,7 @@ import csv
 import hashlib
 import io
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from fastweights.common.errors import InputError
@@ -54,7 +54,13 @@ def read_labelled(
         else:
             found = _from_json(path, text, part)
             parts |= found if part == "train" else {part: found[part]}
-    borrowed = "validation" not in parts
+    borrowed, least = "validation" not in parts, 1 + len(PARTS) - len(parts)
+    counts = Counter(label for _, label in set(parts["train"]))
+    if rare := sorted(label for label, count in counts.items() if count < least):
+        raise InputError(
+            f"each label needs {least} different texts, as some are held out, and {len(rare)} of "
+            f"{len(counts)} have fewer: {str(rare)[1:-1]:.200}; add texts, or remove those labels"
+        )
     for part in PARTS[:0:-1]:
         if part not in parts:
             parts["train"], parts[part] = _hold_out(parts["train"])

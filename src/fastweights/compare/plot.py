@@ -1,6 +1,7 @@
 """A comparison's picture, made from its JSON: a panel for each level, and for a sequence some more."""
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -25,18 +26,19 @@ _PANELS_IN_ROW = 6
 
 def plot(tables: list[Json]) -> Figure:
     levels = [(table, level) for table in tables for level in table["models"][0]["levels"]]
-    models = len(tables[0]["models"])
+    names = [model["name"] for model in tables[0]["models"]]
     # Each band is a height and the panels of one row.
     bands: list[tuple[float, list[Callable[[Axes], None]]]] = [
-        (1.3 + 0.27 * models, [partial(_scores, x[0], x[1], not n) for n, x in enumerate(panels)])
+        (1.6 + 0.27 * len(names), [partial(_scores, x[0], x[1], not n) for n, x in enumerate(panels)])
         for panels in _in_rows(levels)
     ]
     for table in tables:
         if in_turn := [model for model in table["models"] if model.get("matrix", [])[2:]]:
             bands.append((4, [partial(_trade_off, table)]))
-            bands += [(2.4, [partial(_matrix, table, x) for x in panels]) for panels in _in_rows(in_turn)]
+            bands += [(2.7, [partial(_matrix, table, x) for x in panels]) for panels in _in_rows(in_turn)]
     heights = [height for height, _ in bands]
-    figure = Figure(figsize=(2.5 + 2 * max(len(x) for _, x in bands), sum(heights)), layout="constrained")
+    width = max(2.5, 0.6 + 0.09 * max(map(len, names))) + 2 * max(len(x) for _, x in bands)
+    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     for band, (_, panels) in zip(
         figure.subfigures(len(bands), squeeze=False, height_ratios=heights).flat, bands, strict=True
     ):
@@ -50,16 +52,24 @@ def _in_rows(panels: list[Any]) -> list[list[Any]]:
     return [panels[start : start + size] for start in range(0, len(panels), size)]
 
 
+def _title(name: str) -> str:
+    """It fits a panel. A long one keeps its end, where names tend to differ."""
+    lines = textwrap.wrap(escaped(name), 21, break_on_hyphens=False)
+    return "\n".join([lines[0] + "…", *lines[-3:]] if lines[4:] else lines)
+
+
 def _scores(table: Json, level: str, named: bool, axes: Axes) -> None:
     """A model has its mean and interval, and a grey dot for each seed."""
     unit, scale, _ = SHOWN[table["metric"]]
     names = [escaped(model["name"]) * named for model in table["models"]]
     axes.set(xlabel=unit, ylim=(len(names) - 0.5, -0.5))
-    axes.set_title(f"{escaped(table['name']):.30}\n{escaped(level)}", fontsize=10, parse_math=False)
+    axes.set_title(f"{_title(table['name'])}\n{escaped(level)}", fontsize=9, parse_math=False)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.grid(color="0.92")
     if table["metric"] == ACCURACY:
-        axes.set_xlim(-4, 104)
+        # Forgetting is below 0 if the earlier tasks got better.
+        lowest = min(x or 0 for model in table["models"] for x in model["levels"][level]["seeds"])
+        axes.set_xlim(scale * min(lowest, 0) - 4, 104)
     for place, model in enumerate(table["models"]):
         scores = model["levels"][level]
         seeds = [scale * score for score in scores["seeds"] if score is not None]
@@ -101,7 +111,7 @@ def _matrix(table: Json, model: Json, axes: Axes) -> None:
         scores, colours, vmin=scale * min(known), vmax=scale * max(known), extent=edges, aspect="auto"
     )
     axes.set(xlabel="score on task", ylabel="after task")
-    axes.set_title(f"{escaped(model['name']):.30}", fontsize=9, parse_math=False)
+    axes.set_title(_title(model["name"]), fontsize=9, parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     if (place := axes.get_subplotspec()) and place.is_last_col():
