@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 from helpers import FORMATS, MovingAverage, make_model, perturb, room_for, state_tensors
@@ -122,6 +123,13 @@ def test_plain_values_keep_their_types_and_a_shared_tensor_is_stored_once(file):
 def test_a_cache_loads_onto_a_device_as_it_would_move_there(file):
     cache = reloaded(MODELS["mac"]()(ROWS % 32).cache, file, "meta")
     assert cache.get_seq_length() == 45 and all(x.is_meta for x in state_tensors(cache._content))
+
+
+def test_a_state_dict_and_numpys_values_are_saved_beside_a_state(file):
+    weights, keys = torch.nn.Linear(2, 1).state_dict(), np.arange(6.0).reshape(3, 2)[::-1]
+    loaded = reloaded([weights, keys, {np.str_("a"): np.int64(3)}], file)
+    torch.testing.assert_close(loaded[0], weights)
+    assert isinstance(loaded[1], np.ndarray) and (loaded[1] == keys).all() and loaded[2] == {"a": 3}
 
 
 def test_a_failed_save_keeps_the_earlier_file(file):

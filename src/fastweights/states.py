@@ -5,6 +5,7 @@ node that is no plain value is `[kind, content]`. Loading builds only the classe
 """
 
 import json
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from inspect import signature
@@ -12,6 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save
@@ -77,11 +79,15 @@ def save_state(state: Any, file: str | PathLike[str]) -> None:
                 names[value] = name = str(len(names))
                 tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             return ["tensor", names[value]]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return ["array", encode(torch.from_numpy(value.copy()))]
+        if isinstance(value, np.number | np.bool_):
+            value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if type(value) in (tuple, list):
             return [type(value).__name__, list(map(encode, value))]
-        if type(value) is dict:
+        if type(value) in (dict, OrderedDict, defaultdict, Counter):
             return ["dict", list(map(encode, value.items()))]
         if isinstance(value, torch.dtype | torch.device):
             return [type(value).__name__, str(value).removeprefix("torch.")]
@@ -104,6 +110,8 @@ def load_state(file: str | PathLike[str], device: torch.device | str = "cpu") ->
         match node:
             case ["tensor", name]:
                 return tensors[name].to(device)
+            case ["array", tensor]:
+                return decode(tensor, torch.device("cpu")).numpy()
             case ["tuple" | "list" | "dict" as kind, items]:
                 return {"tuple": tuple, "list": list, "dict": dict}[kind](decode(x, device) for x in items)
             case ["dtype", name] if isinstance(dtype := vars(torch)[name], torch.dtype):
@@ -159,8 +167,8 @@ def _class(name: str) -> Any:
 def _name(cls: type) -> str:
     if cls.__name__ not in _MODULES or _class(cls.__name__) is not cls:
         raise ValueError(
-            f"a {cls.__name__} cannot be saved; give states, caches, tensors and plain values, "
-            "alone or in tuples, lists and dicts"
+            f"a {cls.__name__} cannot be saved; give states, caches, tensors, numeric arrays and plain "
+            "values, alone or in tuples, lists and dicts"
         )
     return cls.__name__
 
