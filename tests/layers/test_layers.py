@@ -221,6 +221,7 @@ def test_separate_keys_and_values_are_projected_in_the_inputs_place(kind):
     by_hand = torch.cat([part @ weight.T for part, weight in projections], -1)
     with layer.qkv.register_forward_hook(lambda *_: by_hand * mask[..., None]):
         expected = layer(x, mask=mask)[0]
+    assert torch.equal(layer(x, values=(x > 0).long())[0], layer(x, values=(x > 0).double())[0])
 
     keys[~mask] = values[~mask] = torch.nan
     state, outputs = None, []

@@ -47,6 +47,14 @@ def close(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=1e-9)
 
 
+def test_reversed_and_read_only_arrays_are_taken():
+    memory, (keys, labels), weights = make(), draw(9), torch.linspace(1, 2, 9).double()
+    k, v, c, queries = (x.numpy()[::-1] for x in (keys, labels, weights, QUERIES))
+    k.flags.writeable = False
+    expected = reference(memory, keys, F.one_hot(labels), weights)
+    close(memory.read(queries, memory.write(k, v, weights=c)).flip(0), expected)
+
+
 STEPS = st.tuples(
     st.sampled_from(["write", "write", "erase", "merge", "decay"]),
     st.sampled_from([0, 1, 1, 1, 3, 12, 13, 45]),
@@ -163,6 +171,7 @@ def test_writes_disabled_stops_writes_and_decay():
         (lambda m, k, v, s: m.read(k[:, :5], s), r"queries must be \[..., 6\]"),
         (lambda m, k, v, s: m.write(k, v[:2], s), "integer labels"),
         (lambda m, k, v, s: m.write(k, v.float(), s), "integer labels"),
+        (lambda m, k, v, s: m.write(k, ["a", "b", "c"], s), "labels must be numbers"),
         (lambda m, k, v, s: m.write(k, v - 100, s), "labels must be from 0"),
         (lambda m, k, v, s: m.write(k, v + 10**9, s), "labels must be from 0"),
         (lambda m, k, v, s: m.write(k / 0, v, s), "finite"),

@@ -237,7 +237,7 @@ class LeastSquaresMemory(Writer):
         keys = self._as_keys(keys, "keys").detach()
         state = self._empty(keys.device) if state is None else self._checked(state)
         values = self._as_values(values, keys.shape[:-1]).to(state._gram.device)
-        roots = torch.as_tensor(weights, dtype=torch.float64, device=values.device).detach().sqrt()
+        roots = _as_tensor(weights, "weights", torch.float64).to(values.device).detach().sqrt()
         if roots.shape not in ((), keys.shape[:-1]):
             raise ValueError(f"weights must be a number or {list(keys.shape[:-1])}, got {list(roots.shape)}")
         # One NaN would spoil the sums for good, as it could not be erased.
@@ -267,13 +267,13 @@ class LeastSquaresMemory(Writer):
         return state
 
     def _as_keys(self, keys: Any, name: str) -> Tensor:
-        if (keys := torch.as_tensor(keys)).shape[-1:] != (self.key_size,):
+        if (keys := _as_tensor(keys, name)).shape[-1:] != (self.key_size,):
             raise ValueError(f"{name} must be [..., {self.key_size}], got {list(keys.shape)}")
         return keys
 
     def _as_values(self, values: Any, pairs: torch.Size) -> Tensor:
         """Values `[pairs, value_size]`, or labels `[pairs]`."""
-        values = torch.as_tensor(values).detach()
+        values = _as_tensor(values, "values and labels").detach()
         if values.shape == (*pairs, self.value_size):
             return values.reshape(-1, self.value_size)
         if values.shape != pairs or (values.is_floating_point() and values.numel()):
@@ -285,6 +285,15 @@ class LeastSquaresMemory(Writer):
         if ((labels < 0) | (labels >= most)).any():
             raise ValueError(f"labels must be from 0 to {most - 1}; number the classes as they come")
         return labels
+
+
+def _as_tensor(x: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    if not isinstance(x, Tensor) and hasattr(x, "__array__"):
+        x = x.__array__().copy()  # torch cannot share an array that is reversed or read-only.
+    try:
+        return torch.as_tensor(x, dtype=dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, in a tensor, an array or lists ({error})") from None
 
 
 def _features(keys: Tensor, projection: Tensor) -> Tensor:

@@ -115,6 +115,7 @@ class MemoryLayer(FastWeightLayer):
                 raise ValueError(
                     f"{name} must have the input's shape {list(x.shape)}, got {list(given.shape)}"
                 )
+        keys, values = (given if given is None else given.to(x.dtype) for given in (keys, values))
         mask, reset = checked_flags(x, mask, reset)
         if state is None:
             state = self._initial_state(len(x), prefix)
