@@ -99,3 +99,9 @@ def test_a_memory_goes_on_with_its_base():
 )
 def test_bad_input_is_refused(refused, origin, options, phrase):
     refused(command("run", origin, options), phrase)
+
+
+def test_the_origin_is_refused_as_the_new_runs_folder(capsys):
+    shutil.copytree(FINISHED, "first")
+    assert main(command("first", "./first/")) == 1 and "another --out" in (said := capsys.readouterr().err)
+    assert "--resume" not in said and weights("first") == weights(FINISHED)

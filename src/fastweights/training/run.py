@@ -151,6 +151,8 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
     if folder.has_checkpoints() and not folder.has_plan():
         raise Damaged(folder.plan_file, RESTORE)  # A new run would take these checkpoints for its own.
     if options.get("texts") or options.get("dataset"):
+        if (origin := options.get("init_from")) and Path(origin).resolve() == folder.path.resolve():
+            raise InputError(f"--init-from leaves {folder.path} as it is; give the new run another --out")
         folder.check_free()
         settings = TrainingSettings(**options)
         if settings.init_from:
