@@ -305,3 +305,8 @@ def test_the_plot_tells_long_names_apart_and_shows_negative_forgetting():
     titles = [axes.title.get_window_extent() for axes in scores]
     assert all(x.count_overlaps(titles) == 1 for x in titles) and scores[2].get_xlim()[0] < -30
     assert [axes.get_title().split("=")[-1] for axes in matrices[:2]] == ["ewc", "dreams"]
+
+
+def test_both_spellings_of_an_accent_are_one_label():
+    Path("x.csv").write_text("text,label\na,caf\u00e9\nb,cafe\u0301\nc,caf\u00e9", "utf-8")
+    assert [label for ((_, label),) in read_labelled("x.csv")[0].values()] == ["caf\u00e9"] * 3

@@ -6,6 +6,7 @@ import io
 import json
 from collections import Counter, defaultdict
 from pathlib import Path
+from unicodedata import normalize
 
 from fastweights.common.errors import InputError
 from fastweights.common.files import open_text
@@ -76,7 +77,7 @@ def read_labelled(
 
 
 def _example(text: str, label: str) -> tuple[str, str]:
-    return text.strip(), " ".join(label.split())
+    return normalize("NFC", text.strip()), normalize("NFC", " ".join(label.split()))
 
 
 def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
