@@ -26,7 +26,7 @@ from fastweights.compare.report import row, write_report
 from fastweights.compare.search import Point, Search
 from fastweights.compare.sequences import Domains, Sequence, make_sequence
 from fastweights.compare.settings import CLASSES, DOMAINS, RATE, Settings, blaming, prepare_workers
-from fastweights.compare.tasks import Task, make_task
+from fastweights.compare.tasks import ACCURACY, Task, make_task
 from fastweights.compare.trial import Result, Trial, versions
 
 _TOO_LARGE = "lower --jobs or --batch-tokens, and run the command again"
@@ -116,7 +116,8 @@ def compare(settings: Settings, out: Path) -> None:
             searches[job.task, job.model].results[job.point, job.seed] = result
             # Widening may add to this.
             total = sum(len(search.points) + search.seeds - 1 for search in searches.values())
-            print(f"{number}/{total} {escaped(_described(job, result))}", file=sys.stderr, flush=True)
+            described = _described(job, comparison.tasks[job.task], result)
+            print(f"{number}/{total} {escaped(described)}", file=sys.stderr, flush=True)
 
     tables = []
     for name, task in comparison.tasks.items():
@@ -129,10 +130,11 @@ def compare(settings: Settings, out: Path) -> None:
     write_report(out, tables, settings.seeds)
 
 
-def _described(job: _Job, result: Result) -> str:
+def _described(job: _Job, task: Task | Sequence, result: Result) -> str:
     # The test scores are left out, so that watching a search cannot tune on them.
     outcome = [f"training loss {loss:.3f}" for loss in result.losses[-1:]]
-    outcome += [f"validation loss {result.validation.loss:.3f}"] if result.validation else []
+    measure = "error rate" if isinstance(task, Sequence) and task.metric == ACCURACY else "loss"
+    outcome += [f"validation {measure} {result.validation.loss:.3f}"] if result.validation else []
     point = "".join(f", {'rate' if name == RATE else name} {value}" for name, value in job.point)
     said = "diverged" if result.test is None else ", ".join(outcome) or "done"
     return f"{job.model} on {job.task}{point}, seed {job.seed}: {said} ({result.cost:.0f} s)"
