@@ -153,6 +153,18 @@ def test_a_notebook_gives_its_cells_and_what_they_printed(memory, tmp_path):
     assert held(memory) == [f"a.ipynb > Köln\nIt fell.\n\n{code}", "b.ipynb\n[1]"]
 
 
+def test_an_email_is_decoded(memory, tmp_path):
+    head = "From: ada@example.org\nSubject: =?utf-8?q?K=C3=B6ln?=\nContent-Type: text/"
+    encoded = "Content-Transfer-Encoding: quoted-printable\n\n=C5se le=\nft."
+    mails = {
+        "a.eml": f"{head}plain; charset=latin-1\n{encoded}",
+        "b.eml": f"{head}html\n\n<p>Hello</p>",
+    }
+    with pytest.warns(match="no plain text"):
+        assert list(memory.sync(write(tmp_path / "mail", mails)).failed) == ["b.eml"]
+    assert held(memory) == ["a.eml > Köln\nFrom: ada@example.org\n\nÅse left."]
+
+
 def test_a_missing_or_empty_folder_erases_nothing(memory, docs):
     memory.sync(docs)
     before = memory.items()
