@@ -12,7 +12,15 @@ from datetime import datetime
 from functools import partial
 
 from fastweights.assistant.options import Chat, Options
-from fastweights.assistant.recalling import FUNCTION_WORDS, LEAST_RELEVANCE, Found, excerpts, quoted, within
+from fastweights.assistant.recalling import (
+    FUNCTION_WORDS,
+    LEAST_RELEVANCE,
+    Found,
+    excerpts,
+    most_pertinent,
+    quoted,
+    within,
+)
 from fastweights.assistant.replies import ChatModel, FinishReason
 from fastweights.common.errors import InputError
 from fastweights.common.passages import fits, sentences
@@ -169,8 +177,7 @@ class Turn:
         """
         texts, parts = [hit.text], sentences(source_of(hit).text)
         if len(parts) > 1:
-            asked = term_set(self.question) - FUNCTION_WORDS
-            texts.append(max(parts, key=lambda part: sum(map(len, asked & term_set(part)))))
+            texts.append(most_pertinent(parts, term_set(self.question) - FUNCTION_WORDS))
         return "".join(f"Text: {' '.join(text.split())}\n\n" for text in texts)
 
     def _recent(self, room: int) -> Chat:

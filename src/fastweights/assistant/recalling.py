@@ -9,7 +9,7 @@ Only the end of a chat is read, so the cost does not grow with its length. Nothi
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -174,10 +174,15 @@ def within(
     for hit in hits:
         if not kept and cost(hit, ".") <= budget < cost(hit, hit.text):
             parts, asked = pieces(hit.text, budget, partial(cost, hit)), term_set(_ends(question, _TURN))
-            hit = replace(hit, text=max(parts, key=lambda part: sum(map(len, asked & term_set(part)))))
+            hit = replace(hit, text=most_pertinent(parts, asked))
         if hit.text not in kept and (size := cost(hit, hit.text)) <= budget:
             kept[hit.text], budget = hit, budget - size
     return list(kept.values())
+
+
+def most_pertinent(parts: Iterable[str], asked: frozenset[str]) -> str:
+    """The part with most of the `asked` terms. A longer term counts for more, as it tends to be rarer."""
+    return max(parts, key=lambda part: sum(map(len, asked & term_set(part))))
 
 
 def now_of(memory: Tenant) -> datetime:
