@@ -31,7 +31,7 @@ from fastweights.store.tenant import Tenant
 
 __all__ = ["LangGraphStore"]
 
-_SOURCE, _INDEXED = GRAPH_SOURCE, "langgraph:indexed"
+_INDEXED = "langgraph:indexed"
 _LONGEST_TEXT, _DEEPEST = 20_000, 97  # An item has 100 tags at most, and three are not for a label.
 _HELD: tuple[State, ...] = ("expired", "current")  # Time hides no key.
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
@@ -130,7 +130,7 @@ class LangGraphStore(BaseStore):
     ) -> list[Item]:
         """Unlike `Tenant.items`, it sees several states at one instant, and can go in a label's order."""
         with self._memory._store.records(self._memory._name, write=False) as records:
-            found = Filter.of(source=_SOURCE, tags=tag).items(records, states, **order)
+            found = Filter.of(source=GRAPH_SOURCE, tags=tag).items(records, states, **order)
             return list(islice((item for item in found if item.text is not None), limit))
 
     def _find(self, namespace: Sequence[str], key: str) -> Item | None:
@@ -149,7 +149,7 @@ class LangGraphStore(BaseStore):
             return self._memory.recall(
                 query,
                 k,
-                source=_SOURCE,
+                source=GRAPH_SOURCE,
                 tags=[prefix, _INDEXED],
                 min_relevance=self._min_relevance,
                 strengthen=False,
@@ -196,7 +196,7 @@ class LangGraphStore(BaseStore):
         self._check_room()
         # The value is masked already, and a namespace or a key must come back as it is.
         result = self._memory.remember(
-            text, "semantic", _SOURCE, metadata=metadata, keep_secrets=True, **labels
+            text, "semantic", GRAPH_SOURCE, metadata=metadata, keep_secrets=True, **labels
         )
         if result.reason in _REFUSALS:
             raise InputError(_REFUSALS[result.reason])

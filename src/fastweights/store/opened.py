@@ -16,8 +16,6 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.mirror import MirrorCache
 from fastweights.store.sqlite.database import Database, ReadOnly
 
-_MOST_WORDS = 256
-
 
 class OpenStore:
     """The connection, clock, embedder and mirrors."""
@@ -26,7 +24,7 @@ class OpenStore:
         self.database, self._clock = database, clock
         self._embedder: Embedder | None = None
         self._embedder_lock = Lock()
-        self._words: dict[str, np.ndarray] = {}
+        self._phrases: dict[tuple[str, ...], np.ndarray] = {}
         self.mirrors = MirrorCache()
 
     @contextmanager
@@ -82,13 +80,11 @@ class OpenStore:
         with nullcontext() if embedder.is_model else self._embedder_lock:
             return embedder(texts, query)
 
-    def embed_words(self, words: list[str]) -> np.ndarray:
-        """`[words, dim]`, as for queries. The vectors are kept, as recall's own few phrases recur."""
-        known = self._words if len(self._words) < _MOST_WORDS else {}
-        if missing := [word for word in words if word not in known]:
-            known = known | dict(zip(missing, self.embed(missing, query=True), strict=True))
-        self._words = known
-        return np.array([known[word] for word in words])
+    def embed_phrases(self, phrases: tuple[str, ...]) -> np.ndarray:
+        """`[phrases, dim]`, as for queries. The vectors are kept, so give only recall's own fixed phrases."""
+        if phrases not in self._phrases:
+            self._phrases[phrases] = self.embed(list(phrases), query=True)
+        return self._phrases[phrases]
 
     def background(self) -> Background:
         embedder = self.embedder()

@@ -12,7 +12,7 @@ from fastweights.store.ranks import Scores
 from fastweights.store.turns import OF_SELF
 from fastweights.store.vectors import unit
 
-_SIDES = [
+_SIDES = (
     "My name is",
     "I live in a city",
     "I work as, my job",
@@ -23,7 +23,7 @@ _SIDES = [
     "my pet dog or cat",
     "I am years old, my birthday",
     "I am vegetarian, my diet",
-]
+)
 _CANDIDATES = 200
 _OF_SELF = regex.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur)\b|^(?:i|(?i:(?:the )?user))\b(?!:)")
 # The factors for a text that does not speak of its writer, and for each better hit on the same side.
@@ -37,7 +37,7 @@ _LEAST_SIMILARITY = 0.15
 
 def scores(pool: Pool, query: Query, among: np.ndarray) -> Scores:
     """`[slots]`, from 0 to 1. It is 0 outside the mask `among`."""
-    sides = unit(pool.background.removed(query.embed_words(_SIDES)))
+    sides = unit(pool.background.removed(query.embed_phrases(_SIDES)))
     # Among many items, those with an "I" are the likelier ones.
     likely = among * np.where(pool["marks"] & OF_SELF, 1, 0.9)
     nearness = pool.mirror.cosines(unit(sides.sum(0))).then(lambda x, weight: (x + 1.001) * weight, likely)

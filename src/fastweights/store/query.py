@@ -132,8 +132,8 @@ class Query(Parsed):
 
     Attributes:
         vector: `[dim]`, of the gist.
-        embed_words: gives `[words, dim]` for other short texts.
+        embed_phrases: gives `[phrases, dim]` for recall's own fixed phrases.
     """
 
     vector: np.ndarray
-    embed_words: Callable[[list[str]], np.ndarray]
+    embed_phrases: Callable[[tuple[str, ...]], np.ndarray]

@@ -355,7 +355,7 @@ class Tenant:
             today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
             parsed = Parsed.of(query, today, pool_of(records), ranking.common_share)
         vector = self._store.embed([parsed.gist], query=True)[0]
-        asked = Query(**vars(parsed), vector=vector, embed_words=self._store.embed_words)
+        asked = Query(**vars(parsed), vector=vector, embed_phrases=self._store.embed_phrases)
         with self._store.records(self._name, write=False) as records:
             hits = search.hits(pool_of(records), asked, ranking)
         if hits and strengthen and as_of is None and self._trust != "untrusted":
