@@ -37,7 +37,7 @@ from mem0 import Memory
 from mem0.utils.factory import LlmFactory, RerankerFactory
 from spacy.lang.en import STOP_WORDS
 
-from fastweights.evals.locomo import CATEGORIES, Conversation, read_conversations
+from fastweights.lab.evals.locomo import CATEGORIES, Conversation, read_conversations
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 USER, TOP_TURNS = {"user_id": "user"}, 10

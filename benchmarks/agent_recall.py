@@ -29,7 +29,7 @@ from document_search import SETS, CachedEmbedder, letters, prepared, synced
 from experiments import parser, print_table
 
 import fastweights as fw
-from fastweights.evals.locomo import read_conversations
+from fastweights.lab.evals.locomo import read_conversations
 from fastweights.store import USUAL_THRESHOLD, Tenant
 from fastweights.store.messages import message_entries
 from fastweights.store.scoring import Ranking

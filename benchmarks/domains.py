@@ -27,11 +27,11 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 from transformers import get_wsd_schedule
 
+from fastweights.lab.training.optimizers import make_optimizer
 from fastweights.layers import ContinuumMemory
 from fastweights.models.presets import build, preset
 from fastweights.ops import workload
 from fastweights.optim import Dreams
-from fastweights.training.optimizers import make_optimizer
 
 DOMAINS = "novels", "peps", "code"
 SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "chunk_size": 8}

@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.pretrained.slots.memory import PLAIN_PROSE, gate_signals, new_slots, priority
 from fastweights.pretrained.slots.networks import WEIGHTS, Mixer, SlotNetworks
 from fastweights.pretrained.slots.search import Queries, Search

@@ -23,7 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastweights as fw
-from fastweights.bench.layers import (
+from fastweights.common.devices import Step
+from fastweights.common.terminal import table_lines
+from fastweights.lab.timing.layers import (
     CHUNK_SIZE,
     DEPTH_2,
     EXPANSION,
@@ -36,10 +38,8 @@ from fastweights.bench.layers import (
     layer_step,
     with_backward,
 )
-from fastweights.bench.measure import Measurement, measure
-from fastweights.bench.run import describe_device, versions
-from fastweights.common.devices import Step
-from fastweights.common.terminal import table_lines
+from fastweights.lab.timing.measure import Measurement, measure
+from fastweights.lab.timing.run import describe_device, versions
 
 
 class Sizes(NamedTuple):

@@ -19,7 +19,7 @@ import torch
 from experiments import fastweights, novels_archive, parser, print_table, settings
 from torch import Tensor
 
-from fastweights.evals.model import EvaluatedModel, ModelChoice
+from fastweights.lab.evals.model import EvaluatedModel, ModelChoice
 from fastweights.pretrained.loading import encode
 
 TOKENS, LONGEST_GRAM, FULL_CONTEXT = 32768, 3, 2048

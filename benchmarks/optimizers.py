@@ -19,9 +19,9 @@ from experiments import BODY
 from matplotlib.figure import Figure
 from transformers import get_wsd_schedule
 
+from fastweights.lab.training.optimizers import make_optimizer
 from fastweights.models import TitansForCausalLM, preset
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
-from fastweights.training.optimizers import make_optimizer
 
 SIZES = dict(
     hidden_size=64,

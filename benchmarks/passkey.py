@@ -7,7 +7,7 @@ python benchmarks/passkey.py DATA --out runs/evidence --model with-language --le
 
 from experiments import Experiments, correct, parser, print_table, settings
 
-from fastweights.demo import SIZES
+from fastweights.lab.demo import SIZES
 
 TASK, NEAR_MISSES = "--task passkey-text", "--task passkey-near-miss"
 RECALL = "--steps 1500 --length 160 --batch-size 16 --learning-rate 0.01 --optimizer muon"

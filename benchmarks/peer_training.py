@@ -20,11 +20,11 @@ from titans_pytorch import MemoryAsContextTransformer, MemoryMLP
 from torch import nn
 
 import fastweights as fw
-from fastweights.data.haystack import Haystack, Role, Scorer, join
-from fastweights.data.tasks import NEEDLES
-from fastweights.data.tokenizer import byte_tokenizer
-from fastweights.training.batches import guide_loss
-from fastweights.training.settings import TrainingSettings
+from fastweights.lab.samples.haystack import Haystack, Role, Scorer, join
+from fastweights.lab.samples.tasks import NEEDLES
+from fastweights.lab.samples.tokenizer import byte_tokenizer
+from fastweights.lab.training.batches import guide_loss
+from fastweights.lab.training.settings import TrainingSettings
 
 WIDTH, HEADS, WINDOW, TASK = 64, 2, 32, NEEDLES["passkey-text"]
 # Blocks, rows and tokens in a row.

@@ -75,7 +75,7 @@ def save_embedder(folder, seed=0):
     import torch
     from transformers import BertConfig, BertModel
 
-    from fastweights.data.tokenizer import byte_tokenizer
+    from fastweights.lab.samples.tokenizer import byte_tokenizer
 
     torch.manual_seed(seed)
     sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16)

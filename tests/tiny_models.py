@@ -7,7 +7,7 @@ from helpers import make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fastweights as fw
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 _EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)

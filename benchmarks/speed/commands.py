@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from speed.cases import CHECKPOINTS, Bench, Case, Job, Rivals, Timing
 
 NOVELS = CHECKPOINTS / "titans-novels"

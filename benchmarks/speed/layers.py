@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastweights as fw
-from fastweights.bench.layers import LayerSetup, titans_memory, with_backward
+from fastweights.lab.timing.layers import LayerSetup, titans_memory, with_backward
 from fastweights.memories import MEMORIES
 from speed.cases import Bench, Case, Job, Rivals, Timing, peer
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from fastweights.lab.training.optimizers import make_optimizer
+from fastweights.lab.training.settings import OPTIMIZERS
 from fastweights.models.presets import build, preset
-from fastweights.training.optimizers import make_optimizer
-from fastweights.training.settings import OPTIMIZERS
 from speed.cases import Bench, Case, Job, Rivals, Timing
 
 ORTHOGONAL = ("muon", "m3", "deep-momentum")

@@ -15,10 +15,10 @@ from statistics import median
 import torch
 
 import fastweights as fw
-from fastweights.bench.measure import peak_bytes_of
-from fastweights.bench.run import describe_device, versions
 from fastweights.common.devices import failure_of
 from fastweights.common.terminal import table_lines
+from fastweights.lab.timing.measure import peak_bytes_of
+from fastweights.lab.timing.run import describe_device, versions
 from speed.cases import Bench, Case, Compiled, Job, Missing, Rivals, Timing
 
 FOLDER = Path(__file__).parent

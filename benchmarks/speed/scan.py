@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastweights.bench.layers import with_backward
+from fastweights.lab.timing.layers import with_backward
 from fastweights.ops import MemoryState, memory_scan
 from speed.cases import Bench, Case, Job, Rivals, peer
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import TEXT, make_model
 
 from fastweights.cli import main
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.ops import workload
 from fastweights.pretrained import loading
 

@@ -174,7 +174,7 @@ def test_users_text_stays_text_in_every_message(run, capsys):
 
 def test_the_server_takes_days_placeholders_and_its_own_times(store, clock):
     mcp = pytest.importorskip("mcp")
-    from fastweights.store.server import make_server
+    from fastweights.agents.mcp import make_server
 
     async def talk():
         async with mcp.Client(make_server(store.tenant("a", trust="ordinary"), "mcp")) as client:
@@ -226,7 +226,7 @@ def test_labels_times_and_updates_on_the_command_line(run, capsys):
 
 def test_a_model_can_correct_list_and_filter_with_the_servers_defaults(store, clock):
     mcp = pytest.importorskip("mcp")
-    from fastweights.store.server import make_server
+    from fastweights.agents.mcp import make_server
 
     users = store.tenant("a").remember("Ada has a flat in Oslo", tags="home").id
     clock.now += DAY

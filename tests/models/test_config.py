@@ -11,9 +11,9 @@ from helpers import FORMATS, SIZES, VARIANTS, make_model, read_json
 from safetensors.torch import load_file, save_file
 
 import fastweights as fw
+from fastweights.lab.training.settings import _DEFAULT_VARIANTS
 from fastweights.models import preset
 from fastweights.models.presets import CONFIGS
-from fastweights.training.settings import _DEFAULT_VARIANTS
 
 
 def count_parameters(config):

@@ -11,7 +11,7 @@ from helpers import SIZES, make_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening
 
 import fastweights as fw
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.models import HopeModel, MemoryCache, TitansModel, preset
 from fastweights.ops import MemoryState, memory_scan

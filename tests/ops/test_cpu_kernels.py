@@ -18,7 +18,7 @@ from helpers import perturb, state_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastweights.bench.measure import peak_bytes_of
+from fastweights.lab.timing.measure import peak_bytes_of
 from fastweights.layers import NeuralMemory, SelfModifyingMemory, neural_memory
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.ops import MemoryState, memory_scan

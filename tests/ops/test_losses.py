@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from fastweights.bench.measure import peak_bytes_of
+from fastweights.lab.timing.measure import peak_bytes_of
 from fastweights.ops import losses
 from fastweights.ops.losses import cross_entropies, next_token_loss
 

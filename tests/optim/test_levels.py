@@ -13,11 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from fastweights.cli.levels import levels as print_levels
+from fastweights.lab.training.optimizers import make_optimizer
 from fastweights.layers.base import Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum, describe_levels
 from fastweights.optim.levels import _TORCH_SLOTS, optimizer_levels
 from fastweights.optim.probe import probe_levels
-from fastweights.training.optimizers import make_optimizer
 
 GRADIENTS, SQUARES = "gradients", "squared gradients"
 

@@ -8,11 +8,11 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
 import fastweights as fw
+from fastweights.lab.training.checkpoints import Checkpoints, Progress
+from fastweights.lab.training.optimizers import make_optimizer
+from fastweights.lab.training.settings import OPTIMIZERS
 from fastweights.models.presets import build
 from fastweights.optim import DeepMomentum, DeltaMomentum, muon
-from fastweights.training.checkpoints import Checkpoints, Progress
-from fastweights.training.optimizers import make_optimizer
-from fastweights.training.settings import OPTIMIZERS
 
 OPTIONS = {
     "preconditioned": lambda model: DeltaMomentum(model.parameters(), precondition=True),

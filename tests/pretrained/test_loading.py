@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import fastweights as fw
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.pretrained.loading import check_tokenizer, encode, load_named
 
 

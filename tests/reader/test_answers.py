@@ -26,7 +26,7 @@ from tiny_models import TOKENIZER, tiny
 
 import fastweights as fw
 from fastweights.common.errors import InputError
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.pretrained.sampling import Sampling, next_token
 
 CODE = "What is the vault code?"

@@ -22,7 +22,7 @@ from tiny_models import IDS, STORY, TOKENIZER, memory_hash, open_reader, save_ti
 from transformers import AutoModelForCausalLM
 
 import fastweights as fw
-from fastweights.data.tokenizer import byte_tokenizer
+from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.reader.folder import MemoryFolder
 
 TEXTS = [STORY[:19], STORY[19:30], STORY[30:50]]

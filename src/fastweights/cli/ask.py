@@ -28,8 +28,8 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import escaped, warn
 
 if TYPE_CHECKING:
-    from fastweights.assistant import Answer, Assistant, Source
-    from fastweights.assistant.replies import ChatModel
+    from fastweights.agents.assistant import Answer, Assistant, Source
+    from fastweights.agents.assistant.replies import ChatModel
     from fastweights.models.user_code import UserCode
     from fastweights.reader import Reader
     from fastweights.reader.answering.answerer import Answerer
@@ -117,7 +117,7 @@ def ask(
     mixers: MixerCode = None,
 ) -> None:
     """Answer a question from a store or a reader's folder, and show the sources."""
-    from fastweights.assistant.options import checked_messages
+    from fastweights.agents.assistant.options import checked_messages
 
     checked_messages(question)
     options = _options(tokens, budget, temperature, seed, min_score)
@@ -222,11 +222,11 @@ class _Chosen:
         return user_code(*self.own_parts, "--model-memory")
 
     def loaded(self) -> "ChatModel":
-        from fastweights.assistant.assistant import chat_model
+        from fastweights.agents.assistant.assistant import chat_model
 
         load = partial(chat_model, context=self.context, device=self.device, dtype=self.dtype)
         if self.base_url is not None:
-            from fastweights.assistant.endpoint import KEY_VARIABLE
+            from fastweights.agents.assistant.endpoint import KEY_VARIABLE
 
             if self.name is None or any(self.own_parts):
                 raise InputError("--base-url needs --model; give only the name that its server has for one")
@@ -249,7 +249,7 @@ def _check_one_memory(command: Context, folder: Path | None) -> None:
 
 @contextmanager
 def _of_store(file: Path, tenant: str, embedder: str | None, model: _Chosen) -> Iterator["Assistant"]:
-    from fastweights.assistant import Assistant
+    from fastweights.agents.assistant import Assistant
     from fastweights.store import AgentMemory
 
     if not file.exists():
@@ -286,7 +286,7 @@ def _of_folder(path: Path, embedder: str | None, model: _Chosen) -> Iterator["An
 def _options(
     tokens: int | None, budget: int | None, temperature: float, seed: int | None, min_score: float | None
 ) -> dict[str, Any]:
-    from fastweights.assistant.options import Options
+    from fastweights.agents.assistant.options import Options
 
     given = dict(
         max_new_tokens=tokens, budget=budget, temperature=temperature, seed=seed, min_score=min_score

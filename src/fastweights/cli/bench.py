@@ -1,4 +1,4 @@
-"""`fastweights bench`: its options. `fastweights.bench` does the work."""
+"""`fastweights bench`: its options. `fastweights.lab.timing` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,9 +37,9 @@ def bench(
         raise InputError(f"--width {width} does not divide into {heads} heads; use a multiple of {heads}")
     if check:
         _refuse_unused(context)
-    from fastweights.bench.check import run_check
-    from fastweights.bench.layers import LayerSetup, bench_device, bench_dtype
-    from fastweights.bench.run import run_bench
+    from fastweights.lab.timing.check import run_check
+    from fastweights.lab.timing.layers import LayerSetup, bench_device, bench_dtype
+    from fastweights.lab.timing.run import run_bench
 
     device_name = bench_device(device)
     dtype_name = bench_dtype(dtype, device_name)

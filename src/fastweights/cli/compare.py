@@ -11,7 +11,7 @@ from typer import Context, Option
 from fastweights.cli.options import Device, Out, expand_home
 from fastweights.cli.train import load_recipe, parse_change
 from fastweights.common.errors import InputError
-from fastweights.compare.settings import DOMAINS, Entry, Settings, Training, prepare_workers
+from fastweights.lab.compare.settings import DOMAINS, Entry, Settings, Training, prepare_workers
 
 _models, _training, _search = (partial(Option, rich_help_panel=x) for x in ("Models", "Training", "Search"))
 _PATHS = ("files", "validation", "test", "folder", "encoder")
@@ -95,7 +95,7 @@ def compare(
     )
     if jobs > 1:
         prepare_workers()
-    from fastweights.compare import run
+    from fastweights.lab.compare import run
 
     try:
         run.compare(settings, out)

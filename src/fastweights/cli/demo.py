@@ -1,4 +1,4 @@
-"""`fastweights demo`: its options. `fastweights.demo` does the work."""
+"""`fastweights demo`: its options. `fastweights.lab.demo` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +18,6 @@ def demo(
     dtype: Annotated[TrainingDtypeName, Option(help="The type to train and test in.")] = "auto",
 ) -> None:
     """Train a tiny Titans and a control to recall a hidden key, then test far past the training length."""
-    from fastweights.demo import run_demo
+    from fastweights.lab.demo import run_demo
 
     run_demo(out, steps=steps, max_length=max_length, samples=samples, seed=seed, device=device, dtype=dtype)

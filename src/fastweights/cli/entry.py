@@ -20,7 +20,7 @@ def main(arguments: list[str] | None = None) -> int:
         return memory_main(arguments[1:], "fastweights memory")
     if arguments[:1] == ["serve"]:
         return serve_main(arguments[1:], "fastweights serve")
-    if find_spec("fastweights.training"):
+    if find_spec("fastweights.lab"):
         from fastweights.cli.app import app
     else:  # The package fastweights-memory has the commands that need no torch.
         from fastweights.cli import ask, memory, serve
@@ -69,7 +69,7 @@ def _run(app: typer.Typer, name: str, arguments: list[str]) -> int:
     except (InputError, Unavailable) as error:
         message, status = str(error), 1
     except ModuleNotFoundError:
-        if find_spec("fastweights.training"):
+        if find_spec("fastweights.lab"):
             raise
         message, status = "fastweights-memory lacks what this needs; install all of fastweights", 1
     except OSError as error:

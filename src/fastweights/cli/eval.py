@@ -1,4 +1,4 @@
-"""`fastweights eval`, with one subcommand for each evaluation in `fastweights.evals`.
+"""`fastweights eval`, with one subcommand for each evaluation in `fastweights.lab.evals`.
 
 Each checks its options and reads its texts before it imports torch, so that a mistake is reported at once.
 """
@@ -28,8 +28,8 @@ from fastweights.cli.options import (
 )
 from fastweights.common.errors import InputError
 from fastweights.data.documents import Texts
-from fastweights.data.tasks import BABI_TASKS, NEEDLES, needle_task
-from fastweights.training.settings import check_option
+from fastweights.lab.samples.tasks import BABI_TASKS, NEEDLES, needle_task
+from fastweights.lab.training.settings import check_option
 
 eval_app = typer.Typer(
     help="Measure one of our models, an adapter, any causal model from transformers, or an agent's memory."
@@ -104,8 +104,8 @@ def perplexity(
     if short_past is not None and (short_past < 0 or short_past % 2):
         raise InputError(f"--short-past is {short_past}; give an even number of tokens, or 0")
     source = Texts(texts, glob, encoding, text_key, plain).checked()
-    from fastweights.evals.model import ModelChoice
-    from fastweights.evals.perplexity import run_perplexity
+    from fastweights.lab.evals.model import ModelChoice
+    from fastweights.lab.evals.perplexity import run_perplexity
 
     code = user_code(memory, rule, mixers)
     choice = ModelChoice(
@@ -148,8 +148,8 @@ def needle(
     filler = Texts(haystack or [], glob, encoding, text_key, plain).checked()
     tasks = {name: needle_task(name) for name in task or ["passkey", "number", "uuid"]}
     names, sizes = list(tasks), _lengths(lengths)
-    from fastweights.evals.model import ModelChoice
-    from fastweights.evals.recall import RecallSettings, run_needle
+    from fastweights.lab.evals.model import ModelChoice
+    from fastweights.lab.evals.recall import RecallSettings, run_needle
 
     settings = RecallSettings(
         tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
@@ -192,8 +192,8 @@ def babilong(
     """Spread the facts of a bAbI story through a long text, and ask its question."""
     filler = Texts(haystack or [], glob, encoding, text_key, plain).checked()
     names, sizes = _tasks(task or [*BABI_TASKS], BABI_TASKS), _lengths(lengths)
-    from fastweights.evals.model import ModelChoice
-    from fastweights.evals.recall import RecallSettings, run_babilong
+    from fastweights.lab.evals.model import ModelChoice
+    from fastweights.lab.evals.recall import RecallSettings, run_babilong
 
     settings = RecallSettings(
         tasks=names, lengths=sizes, samples=samples, haystack=filler, batch_size=batch_size, seed=seed
@@ -230,8 +230,8 @@ def surprise(
 ) -> None:
     """Write a page that colours a text by the memory's surprise, rate and forgetting, or by the loss."""
     source = Texts([text], Texts.glob, encoding, text_key, plain).checked()
-    from fastweights.evals.model import ModelChoice
-    from fastweights.evals.surprise import run_surprise
+    from fastweights.lab.evals.model import ModelChoice
+    from fastweights.lab.evals.surprise import run_surprise
 
     code = user_code(memory, rule, mixers)
     choice = ModelChoice(model, base=base, backend=backend, device=device, dtype=dtype, code=code)
@@ -259,7 +259,7 @@ def locomo(
     seed: Seed = 0,
 ) -> None:
     """Write long conversations to an agent's memory, and count the evidence that it recalls."""
-    from fastweights.evals.locomo import run_locomo
+    from fastweights.lab.evals.locomo import run_locomo
 
     run_locomo(
         data, out, names=conversation or [], embedder_name=embedder, budget=budget, ablate=ablate, seed=seed

@@ -59,7 +59,7 @@ def generate(
             _check_prompt(prompt)
             if not writes:
                 raise InputError("a reader learns nothing while it generates; leave out --no-writes")
-            from fastweights.evals.model import planned_reading
+            from fastweights.lab.evals.model import planned_reading
             from fastweights.pretrained.sampling import TerminalStreamer
 
             code = model_code(model_memory, rule, mixers)
@@ -70,7 +70,7 @@ def generate(
             _check_prompt(prompt)
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
-            from fastweights.evals.model import planned_reading
+            from fastweights.lab.evals.model import planned_reading
             from fastweights.pretrained.adapter.file import holds_whole
             from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
             from fastweights.pretrained.anatomy import position_limit

@@ -391,7 +391,7 @@ def serve(
         # The model loads while the SDK is imported, which makes so many classes that collecting them is slow.
         Thread(target=_prepare, args=(opened.load_embedder,)).start()
         gc.disable()
-        from fastweights.store.server import make_server
+        from fastweights.agents.mcp import make_server
 
         memory = opened.tenant(tenant, trust=trust, budget=budget, zone=own_zone)
         server = make_server(memory, source, min_relevance, keep_secrets)

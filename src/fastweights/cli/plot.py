@@ -9,7 +9,7 @@ from fastweights.cli.options import expand_home
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
 from fastweights.common.terminal import escaped, table_lines
-from fastweights.training.folder import RunFolder
+from fastweights.lab.training.folder import RunFolder
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -37,8 +37,8 @@ def plot(
     results = {name: _results(folder) for name, folder in folders.items()}
     if from_step > (last := max(result["steps"] for result in results.values())):
         raise InputError(f"--from-step is {from_step}, and no run has come that far; use {last} or less")
-    from fastweights.common.result_files import result_folder
-    from fastweights.training.plots import plot_runs, save
+    from fastweights.lab.result_files import result_folder
+    from fastweights.lab.training.plots import plot_runs, save
 
     with result_folder(out.parent), replacing(out) as draft:
         save(plot_runs(results, tokens if by == "tokens" else None, from_step), draft)
@@ -62,6 +62,6 @@ def _results(folder: RunFolder) -> dict[str, Any]:
         raise InputError(
             f"the run in {folder.path} has no checkpoint yet; wait for one, or leave the run out"
         )
-    from fastweights.training.stages import curves_so_far
+    from fastweights.lab.training.stages import curves_so_far
 
     return curves_so_far(folder)

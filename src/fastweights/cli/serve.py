@@ -18,9 +18,9 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, warn
 
 if TYPE_CHECKING:
-    from fastweights.serve.app import Backend
-    from fastweights.serve.keys import Keys
-    from fastweights.serve.upstream import Upstream
+    from fastweights.agents.serve.app import Backend
+    from fastweights.agents.serve.keys import Keys
+    from fastweights.agents.serve.upstream import Upstream
 
 _for_store = partial(Option, rich_help_panel="A store, for a model that another server runs")
 _for_folder = partial(Option, rich_help_panel="A folder that read wrote, with its own model")
@@ -108,13 +108,13 @@ def serve(
         raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
     if not name.strip():
         raise InputError("--name is empty; give the name that clients will ask for")
-    from fastweights.serve.access import listen
+    from fastweights.agents.serve.access import listen
 
     tenants = _given_keys(api_key, keys, tenant)
     with listen(host, port, has_keys=bool(tenants or base_url)) as socket, ExitStack() as stack:
-        from fastweights.assistant.endpoint import KEY_VARIABLE
-        from fastweights.serve.server import Server
-        from fastweights.serve.upstream import Upstream
+        from fastweights.agents.assistant.endpoint import KEY_VARIABLE
+        from fastweights.agents.serve.server import Server
+        from fastweights.agents.serve.upstream import Upstream
 
         stack.enter_context(suppress(KeyboardInterrupt))
         if memory is None:
@@ -126,9 +126,9 @@ def serve(
             from fastweights.cli.ask import open_for_questions
             from fastweights.cli.read import model_code
             from fastweights.ops import workload
-            from fastweights.serve.following import FollowingReader
-            from fastweights.serve.queueing import RequestQueue
-            from fastweights.serve.reading import Reading
+            from fastweights.reader.serving.backend import Reading
+            from fastweights.reader.serving.following import FollowingReader
+            from fastweights.reader.serving.queueing import RequestQueue
 
             code = model_code(model_memory, rule, mixers)
             opened = open_for_questions(memory, model, code, device, dtype, embedder)
@@ -142,7 +142,7 @@ def serve(
         lines = [f"Serving {served} at {url} (Ctrl-C stops it)"]
         # Any user of this machine can reach loopback, so a store is never served without a key.
         if memory is None and not tenants:
-            from fastweights.serve.keys import own_keys
+            from fastweights.agents.serve.keys import own_keys
 
             tenants = own_keys(file := Path(f"{store}.keys"), tenant)
             lines.append(f"Clients must send the key of the tenant {tenant}, which is in {file}")
@@ -159,8 +159,8 @@ def _refuse_given(context: Context, names: tuple[str, ...], reason: str) -> None
 
 
 def _given_keys(key: str | None, file: Path | None, tenant: str) -> "Keys":
-    from fastweights.assistant.endpoint import check_key
-    from fastweights.serve.keys import read_keys
+    from fastweights.agents.assistant.endpoint import check_key
+    from fastweights.agents.serve.keys import read_keys
     from fastweights.store.inputs import check_name
 
     check_name("--tenant", tenant)
@@ -183,8 +183,8 @@ def _proxy(
     remembers: bool,
     tenants: "Keys",
 ) -> "Backend":
-    from fastweights.assistant.recalling import USUAL_BUDGET
-    from fastweights.serve.proxy import Proxy
+    from fastweights.agents.assistant.recalling import USUAL_BUDGET
+    from fastweights.agents.serve.proxy import Proxy
     from fastweights.store import AgentMemory
 
     if not (remembers or file.exists()):

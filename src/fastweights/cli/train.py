@@ -30,11 +30,11 @@ from fastweights.cli.options import (
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import names_code
 from fastweights.common.terminal import escaped, shell_path
-from fastweights.data.tasks import BABI_TASKS, LISTINGS
-from fastweights.training import run
-from fastweights.training.code import code_flags
-from fastweights.training.folder import RunFolder
-from fastweights.training.settings import (
+from fastweights.lab.samples.tasks import BABI_TASKS, LISTINGS
+from fastweights.lab.training import run
+from fastweights.lab.training.code import code_flags
+from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.settings import (
     AUTOMATIC,
     NOT_WITH_INIT,
     OPTIMIZERS,

@@ -1,15 +1,13 @@
-"""What models are trained and tested on. Only `read_document` and the parts of a recall task are public.
+"""What users give to every part of the library: their files, and their own recall tasks.
 
-documents   users' files and folders, read as text
+documents   files and folders, read as text
 conversion  HTML, PDF and Word files as Markdown
-tokenizer   the byte tokenizer, and loading any other
-corpus      that text as tokens on disk, and streamed datasets
-tasks       recall problems, as sentences
-probes      synthetic tasks of tokens, such as MQAR
-haystack    a problem hidden in filler tokens, and scoring a model's answers
+passages    that text, cut where a person would cut it
+tables      the tables in it, as rows
+problems    the parts of a recall task
 """
 
 from fastweights.data.documents import read_document
-from fastweights.data.tasks import Fact, Problem, Task
+from fastweights.data.problems import Fact, Problem, Task
 
 __all__ = ["Fact", "Problem", "Task", "read_document"]

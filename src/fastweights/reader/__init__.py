@@ -1,42 +1,6 @@
-"""`Reader`: a pretrained model that remembers what it reads, with no training beforehand.
+"""`Reader`: a pretrained model that remembers what it reads, with no training. Start at reader.py."""
 
-Start at reader.py. `attach_memory`, `load_memory` and `save_memory` belong to `pretrained.adapter`, and are
-public under both names.
-"""
+import lazy_loader
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from fastweights.assistant import Answer, Source
-from fastweights.reader.log import LogEntry
-
-if TYPE_CHECKING:
-    from fastweights.pretrained.adapter.attach import attach_memory, load_memory, save_memory
-    from fastweights.reader.drafts import RejectedRead
-    from fastweights.reader.learning import Reading
-    from fastweights.reader.reader import Reader
-
-__all__ = [
-    "Answer",
-    "LogEntry",
-    "Reader",
-    "Reading",
-    "RejectedRead",
-    "Source",
-    "attach_memory",
-    "load_memory",
-    "save_memory",
-]
-
-# These load on first use, so that a served model can answer from a folder without torch.
-_HOMES = {"Reader": "reader.reader", "Reading": "reader.learning", "RejectedRead": "reader.drafts"}
-
-
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(import_module(f"fastweights.{_HOMES.get(name, 'pretrained.adapter')}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+# `__init__.pyi` lists the exports. Each loads on first use, so a served model needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

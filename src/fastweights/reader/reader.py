@@ -20,9 +20,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
-from fastweights.assistant import Answer
-from fastweights.assistant.local import LocalModel
-from fastweights.assistant.options import AnswerOptions, Messages
+from fastweights.agents.assistant import Answer
+from fastweights.agents.assistant.local import LocalModel
+from fastweights.agents.assistant.options import AnswerOptions, Messages
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import end_tokens

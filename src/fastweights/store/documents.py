@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastweights.common.passages import split
+from fastweights.data.passages import split
 from fastweights.store.credentials import masked, masked_keys
 from fastweights.store.recall import estimate_tokens
 

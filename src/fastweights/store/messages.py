@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from fastweights.common.errors import InputError
-from fastweights.common.passages import pieces
+from fastweights.data.passages import pieces
 from fastweights.store.credentials import masked
 from fastweights.store.documents import LONGEST_DOCUMENT
 from fastweights.store.inputs import check_text

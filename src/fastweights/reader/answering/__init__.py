@@ -1,4 +1,4 @@
-"""Answering from what a folder has read, by the search and the prompts of `fastweights.assistant`.
+"""Answering from what a folder has read, by the search and the prompts of `fastweights.agents.assistant`.
 
 docs/ask.md describes it, and each module imports only those below it.
 
@@ -8,3 +8,7 @@ chats       a named chat's file
 turns       what kind of turn it is, which decides the answer when nothing is recalled
 derived     saving the index and the chats beside the folder's writer
 """
+
+from fastweights.agents.assistant import Answer, Source
+
+__all__ = ["Answer", "Source"]

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any, Unpack
 
-from fastweights.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
-from fastweights.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
-from fastweights.assistant.recalling import Found, search
-from fastweights.assistant.replies import ChatModel
+from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
+from fastweights.agents.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
+from fastweights.agents.assistant.recalling import Found, search
+from fastweights.agents.assistant.replies import ChatModel
 from fastweights.common.errors import InputError
 from fastweights.reader.answering.chats import (
     FORGOTTEN,

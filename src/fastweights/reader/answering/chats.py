@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fastweights.assistant.options import Role
+from fastweights.agents.assistant.options import Role
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.reader.answering.derived import changing

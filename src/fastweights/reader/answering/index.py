@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
-from fastweights.common.passages import pieces
 from fastweights.common.terminal import printable, progress_bars
+from fastweights.data.passages import pieces
 from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.reader.log import LogEntry

@@ -1,0 +1,218 @@
+"""A Hugging Face model, run in this process.
+
+Only its chat template makes markup. Where a message spells a special token, that stays text.
+"""
+
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import fields
+from itertools import groupby
+from os import PathLike, fspath
+from pathlib import Path
+from threading import RLock
+from typing import Any, Self
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from fastweights.agents.assistant.options import Chat, Options
+from fastweights.agents.assistant.replies import (
+    THINKING_TAGS,
+    THINKING_TOKENS,
+    AnswerText,
+    ChatModel,
+    FinishReason,
+    Reply,
+)
+from fastweights.common.errors import InputError, first_line
+from fastweights.common.integrity import ADAPTER_FILE
+from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
+from fastweights.pretrained.anatomy import position_limit, sliding_window, weight_sharing_copy
+from fastweights.pretrained.context import WindowEngine
+from fastweights.pretrained.loading import (
+    check_tokenizer,
+    encode,
+    end_tokens,
+    load_pretrained,
+    pretrained_tokenizer,
+    standard_tokenizer,
+    start_token,
+)
+from fastweights.pretrained.sampling import Sampling, sample
+
+# From new ids `[time]` and the last call's cache, to the next logits `[vocabulary]` and cache.
+Predict = Callable[[Tensor, Any], tuple[Tensor, Any]]
+
+_UNLIMITED = 2048  # The context of a model that has no limit, such as Titans.
+_PLAIN_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
+# Some tokenizers do not call their markup special, such as Qwen's <tool_call>.
+_LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]")
+
+
+class LocalModel(ChatModel):
+    """`predict` takes the place of the model's own forward pass."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        context: int | None = None,
+        predict: Predict | None = None,
+    ) -> None:
+        limit = position_limit(model)
+        if context and limit and context > limit:
+            raise InputError(f"the model has only {limit:,} positions; lower the context")
+        self._context = context or sliding_window(model) or limit or _UNLIMITED
+        self._tokenizer, self._parameters = tokenizer, model.num_parameters()
+        self._engine, self._ends = WindowEngine(model), end_tokens(tokenizer, model)
+        self.predict, self.lock = predict or self._forward, RLock()
+        self.follows_instructions = bool(tokenizer.chat_template)
+        added, tags = tokenizer.added_tokens_decoder, {*THINKING_TAGS, *THINKING_TAGS.values()}
+        self._unspoken = {id for id, each in added.items() if each.special and each.content not in tags}
+        markup = [x.content for x in added.values() if x.special or _LOOKS_LIKE_MARKUP.fullmatch(x.content)]
+        self._markup = re.compile("|".join(map(re.escape, markup)) or "(?!)")
+
+    @classmethod
+    def load(
+        cls,
+        source: Any,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        context: int | None = None,
+        code: UserCode = NO_CODE,
+    ) -> Self:
+        """From a name, a folder or a loaded model."""
+        if isinstance(source, str | PathLike):
+            if Path(source, ADAPTER_FILE).is_file() and holds_adapter(Path(source)):
+                model, own, _ = load_adapted(Path(source), None, device, dtype, code, flag=None)
+            else:
+                model, own = load_pretrained(fspath(source), tokenizer, device, dtype, code)
+        else:
+            model = source.get_base_model() if hasattr(source, "get_base_model") else source  # peft's
+            if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+                raise TypeError(f"give a causal model, its name or its folder, not a {type(source).__name__}")
+            if (device, dtype) != ("auto", "auto"):
+                raise InputError("a loaded model has its own device and dtype; set them when you load it")
+            if tokenizer is None and not model.name_or_path:
+                raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
+            own = pretrained_tokenizer(str(model.name_or_path)) if tokenizer is None else tokenizer
+        check_tokenizer(tokenizer := standard_tokenizer(own if tokenizer is None else tokenizer), model)
+        # The caller's model stays in the mode that it is in.
+        return cls(weight_sharing_copy(model, False) if model.training else model, tokenizer, context)
+
+    @property
+    def context(self) -> int:
+        return self._context
+
+    @property
+    def parameters(self) -> int:
+        return self._parameters
+
+    def count(self, text: str) -> int:
+        return len(self._ids(*self._hidden(text, mark := secrets.token_hex(16)).split(mark)))
+
+    def size(self, messages: Chat) -> int:
+        return len(self._prompt(messages)[0])
+
+    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Reply:
+        prompt, opened = self._prompt(messages)
+        is_plain = not self.follows_instructions
+        if lead_in := "" if opened else lead_in:
+            prompt += encode(self._tokenizer, " " * is_plain + lead_in)
+        # A model that was not taught to chat would go on to write the next question.
+        text = AnswerText(options, ("\n",) * is_plain, opened, capital=bool(lead_in))
+        reason, count = self._generate(prompt, text, options)
+        return Reply(text.finished(), reason, len(prompt), count)
+
+    def _generate(self, prompt: list[int], text: AnswerText, options: Options) -> tuple[FinishReason, int]:
+        """Samples into `text`, and returns why it ended and how many tokens it made."""
+        sampling = Sampling(**{each.name: getattr(options, each.name) for each in fields(Sampling)})
+        room, cache = self._context - len(prompt), None
+        closing = self._ids("\n</think>\n\n")
+        most_thought = min(THINKING_TOKENS, room - min(options.max_new_tokens, room // 2) - len(closing))
+
+        def read(ids: Tensor) -> Tensor:
+            nonlocal cache
+            logits, cache = self.predict(ids, cache)
+            return logits
+
+        tokens, made, thought = sample(read, torch.tensor(prompt), sampling), list[int](), 0
+        while len(made) < room and (len(made) - thought < options.max_new_tokens or text.may_think):
+            token, was_thinking = next(tokens), text.thinks
+            if token in self._ends and not was_thinking:
+                return "stop", len(made)
+            made += (unread := [] if token in self._ends else [token])
+            text.update(self._decoded(made))
+            if text.thinks and (not unread or len(made) >= most_thought):
+                # The thinking is ended for the model, so that there is an answer.
+                made += closing
+                tokens = sample(read, torch.tensor(unread + closing), sampling)
+                text.update(self._decoded(made))
+                was_thinking = True
+            thought = len(made) if was_thinking or text.thinks else thought
+            if text.stopped:
+                return "stop", len(made)
+        return "length", len(made)
+
+    @torch.no_grad()
+    def _forward(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        logits, cache = self._engine.read(ids[None], 1, cache)
+        return logits[0, 0], cache
+
+    def _decoded(self, ids: list[int]) -> str:
+        spoken = [id for id in ids if id not in self._unspoken]
+        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+
+    def _prompt(self, messages: Chat) -> tuple[list[int], bool]:
+        """Its ids, and whether it opens a tag of thinking."""
+        # Spelled markup goes through the template in hexadecimal, between marks that no text can guess.
+        mark = secrets.token_hex(16)
+        # Many templates insist that the roles alternate.
+        turns = [
+            {"role": role, "content": self._hidden("\n\n".join(each["content"] for each in run), mark)}
+            for role, run in groupby(messages, lambda each: each["role"])
+        ]
+        if not self._tokenizer.chat_template:
+            # A turn with quotations has its own labels, and ends with its question.
+            lines = (
+                each["content"]
+                if "\n\nQuestion: " in each["content"]
+                else _PLAIN_LABELS[each["role"]] + each["content"]
+                for each in turns
+            )
+            plain = "\n".join([*lines, "Answer:"])
+            return [start_token(self._tokenizer), *self._ids(*plain.split(mark))], False
+        try:
+            rendered = str(
+                self._tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                )
+            )
+        except TemplateError as error:
+            if messages[0]["role"] == "system":  # Some, such as Gemma 2's, have no such role.
+                return self._prompt([messages[0] | {"role": "user"}, *messages[1:]])
+            raise InputError(
+                f"the model's chat template refuses these messages ({first_line(error)}); change them"
+            ) from None
+        return self._ids(*rendered.split(mark)), rendered.rstrip().endswith(tuple(THINKING_TAGS))
+
+    def _hidden(self, text: str, mark: str) -> str:
+        return self._markup.sub(lambda found: mark + found[0].encode().hex() + mark, text)
+
+    def _ids(self, *parts: str) -> list[int]:
+        """`parts` are by turns text with real markup, and spelled markup in hexadecimal."""
+        ids: list[int] = []
+        for number, part in enumerate(parts):
+            if number % 2:
+                # A character at a time, as even plain text would be given an added token that is not special.
+                ids += [id for each in bytes.fromhex(part).decode() for id in encode(self._tokenizer, each)]
+            else:
+                ids += self._tokenizer.encode(
+                    part, add_special_tokens=False, split_special_tokens=False, verbose=False
+                )
+        return ids

@@ -1,0 +1,278 @@
+"""From a `--task` to samples. A task has one or more levels, such as MQAR's loads, and each is scored apart.
+
+Training samples depend on the seed and the step. Those for validation and for the test depend on nothing, so
+every model and seed meets the same ones.
+"""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fastweights.common.checks import check_sizes
+from fastweights.common.errors import InputError
+from fastweights.common.plugins import load_object
+from fastweights.common.sources import code_checksums
+from fastweights.data.documents import FileSplit, Texts
+from fastweights.lab.compare.settings import CLASSES, DOMAINS, PARTS, Entry, Part, Training
+from fastweights.lab.samples.corpus import TokenFile, write_corpus
+from fastweights.lab.samples.haystack import Haystack, Role, Scorer, join
+from fastweights.lab.samples.probes import IGNORED, PROBES, Probe, Samples
+from fastweights.lab.samples.tasks import NEEDLES, names_code, needle_task
+from fastweights.lab.samples.tokenizer import byte_tokenizer
+from fastweights.lab.training.settings import TEXT
+from fastweights.ops.losses import cross_entropies
+
+ACCURACY, BITS_PER_BYTE = "accuracy", "bits_per_byte"
+
+READING = ("files", "validation", "test", "glob", "encoding", "text_key")
+_HELD_OUT_SHARE = 0.1
+SEPARATOR = 256  # in the byte tokenizer
+TEXT_LENGTH = 256
+_SCORING_BATCHES = 4  # Scoring keeps no activations, so it reads this many training batches at once.
+
+
+class Level:
+    """Samples of about `length` ids below `vocab_size`."""
+
+    length: int
+    vocab_size: int
+    metric = ACCURACY
+
+    def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
+        raise NotImplementedError
+
+    def rows(self, tokens: int) -> int:
+        return max(1, tokens // self.length)
+
+    @torch.no_grad()
+    def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
+        """The mean loss of the targets in nats, and the `metric`."""
+        rng = np.random.default_rng([0, 0, PARTS.index(part)])  # Training's seeds have 0 in the last place.
+        samples = self.draw(rng, self.rows(training.scored_tokens), part)
+        rows = self.rows(_SCORING_BATCHES * training.batch_tokens)
+        nats = right = count = 0.0
+        for first in range(0, len(samples[0]), rows):
+            logits, targets = predictions(model, *(x[first : first + rows] for x in samples))
+            nats += cross_entropies(logits, targets).sum().item()
+            right += (logits.argmax(-1) == targets).sum().item()
+            count += len(targets)
+        return nats / count, right / count if self.metric == ACCURACY else nats / count / math.log(2)
+
+
+def predictions(model: PreTrainedModel, ids: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The logits `[targets, vocabulary]` where something is asked, and those targets."""
+    inputs, wanted = (torch.from_numpy(x.astype(np.int64)).to(model.device) for x in (ids, targets))
+    asked = wanted != IGNORED
+    hidden = model.base_model(inputs, use_cache=False).last_hidden_state
+    return model.get_output_embeddings()(hidden[asked]), wanted[asked]
+
+
+class _ProbeLevel(Level):
+    def __init__(self, probe: Probe, settings: dict[str, Any]) -> None:
+        signature = inspect.signature(probe)
+        names = list(signature.parameters)[3:]
+        if "vocab_size" not in names:
+            raise InputError(
+                "a probe takes (rng, rows, training, vocab_size=...); write it so, or give "
+                "files= if this is a needle task"
+            )
+        refuse_unknown(settings, names)
+        bound = signature.bind(None, None, None, **settings)
+        bound.apply_defaults()
+        self.probe, self.settings, self.vocab_size = probe, settings, bound.arguments["vocab_size"]
+        check_sizes(vocab_size=self.vocab_size)
+        self.length = self.draw(np.random.default_rng(0), 2, "train")[0].shape[1]
+
+    def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
+        ids, targets = map(np.asarray, self.probe(rng, rows, part == "train", **self.settings))
+        whole = ids.dtype.kind in "iu" and targets.dtype.kind in "iu"
+        if not whole or ids.ndim != 2 or ids.shape != targets.shape or len(ids) != rows:
+            raise InputError(
+                f"asked for {rows} rows, the probe gave {ids.dtype} {ids.shape} and {targets.dtype} "
+                f"{targets.shape}; return ids and targets as whole numbers, both [rows, time]"
+            )
+        asked = targets[targets != IGNORED]
+        if not asked.size or any(x.min() < 0 or x.max() >= self.vocab_size for x in (ids, asked)):
+            raise InputError(
+                f"the probe gave no target, or a token outside 0 to {self.vocab_size - 1}; check its "
+                f"vocab_size, and mark places without a target with {IGNORED}"
+            )
+        return ids, targets
+
+
+class TextLevel(Level):
+    """Windows of tokens, each read from a fresh state. Held-out ones are spread evenly, and never overlap."""
+
+    vocab_size, metric = SEPARATOR + 1, BITS_PER_BYTE
+
+    def __init__(self, texts: dict[Part, np.ndarray], length: int, separator: int = SEPARATOR) -> None:
+        check_sizes(2, length=length)
+        for part, text in texts.items():
+            if len(text) <= length:
+                raise InputError(
+                    f"the {part} text has only {len(text)} tokens; add text, or lower length={length}"
+                )
+        self.texts, self.length, self.separator = texts, length, separator
+
+    def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
+        text = self.texts[part]
+        if part == "train":
+            starts = rng.integers(len(text) - self.length, size=rows)
+        else:
+            windows = (len(text) - 1) // self.length
+            rows = min(rows, windows)
+            starts = (2 * np.arange(rows) + 1) * windows // (2 * rows) * self.length
+        ids = text[starts[:, None] + np.arange(self.length + 1)].astype(np.int64)
+        return ids[:, :-1], np.where(ids == self.separator, IGNORED, ids)[:, 1:]
+
+
+class _NeedleLevel(TextLevel):
+    """A needle task in each part's own text. Only answers are trained on. It is scored like `eval needle`."""
+
+    metric = ACCURACY
+
+    def __init__(self, texts: dict[Part, np.ndarray], length: int, name: str) -> None:
+        super().__init__(texts, length)
+        tokenizer, self.task = byte_tokenizer(), needle_task(name)
+        self.haystacks = {part: Haystack(text, tokenizer) for part, text in texts.items()}
+        self.haystacks["train"].check_fits(name, self.task, length)
+
+    def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
+        samples = [
+            self.haystacks[part].sample(self.task, rng, self.length, rng.random()) for _ in range(rows)
+        ]
+        ids, roles = np.stack(list(map(join, samples)), 1)
+        return ids[:, :-1], np.where(roles == Role.ANSWER, ids, IGNORED)[:, 1:]
+
+    def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
+        rows = self.rows(_SCORING_BATCHES * training.batch_tokens)
+        scorer = Scorer(model, self.haystacks[part], PARTS.index(part), rows, lambda tokens: None)
+        scores = scorer.score(self.task, self.length, self.rows(training.scored_tokens))
+        return super().score(model, part, training)[0], float(np.mean(scores))
+
+
+@dataclass(frozen=True)
+class Task:
+    """`levels` are keyed by the settings that tell them apart. `identity` is all that a result depends on."""
+
+    levels: dict[str, Level]
+    training: Training
+    identity: dict[str, Any]
+
+    @property
+    def vocab_size(self) -> int:
+        return max(level.vocab_size for level in self.levels.values())
+
+    @property
+    def length(self) -> int:
+        """That of the shortest samples."""
+        return min(level.length for level in self.levels.values())
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.levels.values())).metric
+
+    def batch(self, seed: int, step: int) -> Samples:
+        """The levels join one by one over the first half of the steps, and those that have joined take turns.
+
+        Attention finds how to recall far sooner in short samples, and then carries it to long ones.
+        """
+        levels = list(self.levels.values())
+        levels = levels[: 1 + 2 * (len(levels) - 1) * step // self.training.steps]
+        level = levels[step % len(levels)]
+        return level.draw(
+            np.random.default_rng([seed, step, 0]), level.rows(self.training.batch_tokens), "train"
+        )
+
+
+def make_task(entry: Entry, training: Training, out: Path) -> Task:
+    """Runs the code that `entry` names, and reads its text, less any files in the folder `out`."""
+    kind, settings = entry.kind, dict(entry.settings)
+    training = replace(training, **take(settings, *asdict(training)))
+    identity: dict[str, Any] = {"kind": kind.rpartition(":")[2], "training": asdict(training)}
+    make_level: Callable[[dict[str, Any]], Level]
+
+    if kind in (TEXT, *NEEDLES) or (names_code(kind) and "files" in settings):
+        refuse_unknown(settings, [*READING, "length"])
+        texts = read_parts(out, **take(settings, *READING))
+        identity["text"] = {part: hashlib.sha256(text.data).hexdigest() for part, text in texts.items()}
+        settings.setdefault("length", TEXT_LENGTH)
+
+        def make_level(own: dict[str, Any]) -> Level:
+            return TextLevel(texts, **own) if kind == TEXT else _NeedleLevel(texts, name=kind, **own)
+
+    elif kind in PROBES or names_code(kind):
+
+        def make_level(own: dict[str, Any]) -> Level:
+            return _ProbeLevel(PROBES.get(kind) or load_object(kind), own)
+
+    else:
+        raise InputError(
+            f"there is no such task; choose from {', '.join([*PROBES, TEXT, *NEEDLES, DOMAINS, CLASSES])}, "
+            "or FILE.py:NAME"
+        )
+
+    levels = {label: make_level(settings | own) for label, own in _level_settings(settings).items()}
+    identity |= {"settings": settings, "code": code_checksums(kind) if names_code(kind) else None}
+    return Task(levels, training, identity)
+
+
+def _level_settings(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each level's own settings, by its label. Without lists there is one level, whose label is empty."""
+    lists = {name: values for name, values in settings.items() if isinstance(values, tuple)}
+    if len(set(map(len, lists.values()))) > 1:
+        raise InputError(f"{' and '.join(lists)} have different numbers of values; give one for each level")
+    levels = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)] or [{}]
+    labelled = {" ".join(f"{name}={value}" for name, value in own.items()): own for own in levels}
+    if len(labelled) < len(levels):
+        raise InputError("a level is there twice; leave one out")
+    return labelled
+
+
+def read_parts(
+    out: Path,
+    files: str | None = None,
+    validation: str | None = None,
+    test: str | None = None,
+    **options: str,
+) -> dict[Part, np.ndarray]:
+    """Each part's bytes. Without `validation` and `test`, they are the two halves of the end of `files`."""
+    if files is None:
+        raise InputError("it has no text; name a file or a folder with files=PATH")
+    if (validation is None) != (test is None):
+        raise InputError("it has only one of validation= and test=; give both, or neither")
+    reading: dict[str, Any] = options
+    held_out = Texts([validation, test] if validation and test else [], **reading)
+    first, second = (held_out.only([path] if path else []) for path in (validation, test))
+    if len(held_out.files) < len(first.files) + len(second.files):
+        raise InputError("a file is in both validation and test; keep the two apart")
+    split = FileSplit.plan(Texts([files], **reading), held_out, _HELD_OUT_SHARE, out)
+    tokenizer = byte_tokenizer()
+    with TemporaryDirectory() as folder:
+        write_corpus(split, tokenizer, Path(folder), as_bytes=True)
+        train, rest = (np.fromfile(file.path, file.dtype) for file in TokenFile.pair(Path(folder), tokenizer))
+    cut = len(rest) // 2
+    if validation is not None:
+        cut = sum(len(text.encode()) + starts for text, starts in first.pieces())
+    return {"train": train, "validation": rest[:cut], "test": rest[cut:]}
+
+
+def take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: settings.pop(name) for name in names if name in settings}
+
+
+def refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
+    if unknown := [name for name in settings if name not in known]:
+        choices = ", ".join(dict.fromkeys([*known, *asdict(Training())]))
+        raise InputError(f"it has no setting {unknown[0]!r}; choose from {choices}")

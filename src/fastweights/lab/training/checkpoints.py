@@ -1,0 +1,244 @@
+"""Saving a run part of the way through, and going on from there.
+
+A checkpoint is a folder `checkpoint-STEP`, which holds the weights, the optimizer's state, the `Progress` and
+their checksums. Its tensors are whole even if the model is sharded, so a run can resume on another number of
+processes. `torch.distributed.checkpoint.state_dict` gathers and shards them, and safetensors stores them.
+
+With a pretrained base, the weights are only the memory's.
+
+A finished run keeps its last checkpoint, but for the weights, so that it can be extended.
+
+There is no random state to keep: each step is seeded anew, and a sample depends only on its number.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import FSDPModule
+from torch.optim import Optimizer
+
+from fastweights.common.errors import InputError
+from fastweights.common.integrity import UNREADABLE, Damaged, checksums, first_changed
+from fastweights.lab.training.folder import RunFolder, saving
+
+_PARTS = _WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
+_CHECKSUMS = "checksums.json"  # Version 1 has none.
+_KEPT = 2
+# The first process gets whole tensors on its CPU, and the others get an empty dict.
+_GATHER = StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+
+@dataclass
+class Progress:
+    """How far a run has come.
+
+    Attributes:
+        log_history: an entry for each logged `step`, with the mean `loss` on text and the mean `answer_loss`
+            since the entry before. A loss is left out if those steps had no sample of its kind.
+        streams: where each process stands in a streamed dataset.
+        validations: an entry for each validated `step`, with the scores of `Validation`.
+    """
+
+    global_step: int = 0
+    log_history: list[dict[str, float]] = field(default_factory=list)
+    streams: list[Any] = field(default_factory=list)
+    validations: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints in `folder`, by step. The newest two are kept."""
+
+    folder: Path
+
+    def latest(self) -> int:
+        """The newest checkpoint's step, or 0 if there is none. Raises if that checkpoint is damaged."""
+        for step in reversed(self._steps()):
+            if any((self._path(step) / name).exists() for name in (_OPTIMIZER, _CHECKSUMS)):
+                self._check(step)
+                return step
+            # Version 1 wrote in place, with the optimizer's file last. A kill cut this one short.
+            shutil.rmtree(self._path(step))
+        return 0
+
+    def save(self, progress: Progress, model: nn.Module, optimizer: Optimizer, writing: bool) -> None:
+        """Every process must call this, to give its shards. Only the first is `writing`."""
+        weights = gather_weights(model)
+        optimizer_state = get_optimizer_state_dict(model, optimizer, options=_GATHER)
+        if not writing:
+            return
+        with saving(self._path(progress.global_step)) as draft:
+            # A tied weight has two names in a state dict, and is stored under the first.
+            tensors = chain(model.named_parameters(), model.named_buffers())
+            distinct = {name: weights[name].contiguous() for name, _ in tensors if name in weights}
+            save_file(distinct, draft / _WEIGHTS)
+            _write_optimizer(draft / _OPTIMIZER, optimizer_state, _parameter_names(model, optimizer))
+            (draft / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
+            _write_checksums(draft)
+        for step in self._steps()[:-_KEPT]:
+            shutil.rmtree(self._path(step))
+
+    def keep(self, step: int, kept: Path) -> None:
+        """Copies the checkpoint of `step`, without its weights, to the new folder `kept`."""
+        kept.mkdir()
+        for name in (_PROGRESS, _OPTIMIZER):
+            shutil.copyfile(self._path(step) / name, kept / name)
+        _write_checksums(kept)
+
+    def reopen(self, run: RunFolder, step: int, recover: Callable[[], Progress]) -> None:
+        """Makes a checkpoint of the `run` that finished at `step`, from its model and what `keep` copied.
+
+        If nothing was kept, the progress is from `recover`, and the optimizer has no state.
+        """
+        with saving(self._path(step)) as draft:
+            shutil.copyfile(run.weights_file(), draft / _WEIGHTS)
+            if run.last_step.exists():
+                _check_kept(run.last_step, step)
+                for name in (_PROGRESS, _OPTIMIZER):
+                    shutil.copyfile(run.last_step / name, draft / name)
+            else:
+                (draft / _PROGRESS).write_text(json.dumps(asdict(recover())), "utf-8")
+                _write_optimizer(draft / _OPTIMIZER, {"state": {}, "param_groups": []}, [])
+            _write_checksums(draft)
+
+    def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
+        """Loads the checkpoint of `step` into `model` and `optimizer`. Every process must call this."""
+        path = self._path(step)
+        weights: dict[str, Any] = load_file(path / _WEIGHTS)
+        if any(name not in weights or weights[name].shape != x.shape for name, x in model.named_parameters()):
+            raise _damaged(path / _WEIGHTS)
+        # `full_state_dict` shards whole tensors, and fails on an optimizer without state, such as DeltaGD.
+        # `strict` would ask for a tied weight's second name.
+        options = StateDictOptions(full_state_dict=isinstance(model, FSDPModule), strict=False)
+        set_model_state_dict(model, weights, options=options)
+        del weights
+        optimizer_state = _read_optimizer(path / _OPTIMIZER, _parameter_names(model, optimizer))
+        if not optimizer_state["param_groups"]:  # from `reopen`
+            return self.progress(step)
+        # While it shards, torch raises a KeyError for a stored setting that the optimizer lacks, such as the
+        # scheduler's `initial_lr`. So the groups get their settings first.
+        for group, stored in zip(optimizer.param_groups, optimizer_state["param_groups"], strict=True):
+            group.update({key: value for key, value in stored.items() if key != "params"})
+        set_optimizer_state_dict(model, optimizer, optimizer_state, options=options)
+        return self.progress(step)
+
+    def progress(self, step: int) -> Progress:
+        with _reading(file := self._path(step) / _PROGRESS):
+            stored = json.loads(file.read_bytes())
+            return Progress(
+                step, stored["log_history"], stored.get("streams", []), stored.get("validations", [])
+            )
+
+    def newest_progress(self) -> Progress:
+        """Unlike `latest`, this reads one small file and changes nothing, so the run may be under way."""
+        return self.progress(max(self._steps(), default=0))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def _steps(self) -> list[int]:
+        endings = (path.name.removeprefix("checkpoint-") for path in self.folder.glob("checkpoint-*"))
+        return sorted(int(ending) for ending in endings if ending.isdecimal())
+
+    def _check(self, step: int) -> None:
+        """Compares the files with their checksums. Version 1 has none, so they are also parsed."""
+        path = self._path(step)
+        if (path / _CHECKSUMS).exists():
+            with _reading(path / _CHECKSUMS):
+                listed = json.loads((path / _CHECKSUMS).read_bytes())
+                expected = {name: listed[name] for name in _PARTS}
+            if changed := first_changed(path, expected):
+                raise _damaged(changed)
+        with _reading(path / _PROGRESS):
+            stored = json.loads((path / _PROGRESS).read_bytes())
+            if stored["global_step"] != step or any(entry["step"] > step for entry in stored["log_history"]):
+                raise ValueError
+        with _reading(path / _WEIGHTS), safe_open(path / _WEIGHTS, "pt"):
+            pass
+        with _reading(path / _OPTIMIZER), safe_open(path / _OPTIMIZER, "pt") as file:
+            json.loads(file.metadata()["groups"])
+
+
+def gather_weights(model: nn.Module) -> dict[str, Any]:
+    """The model's whole state dict on the CPU. Every process must call this, and only the first gets it."""
+    return get_model_state_dict(model, options=_GATHER)
+
+
+def _write_checksums(folder: Path) -> None:
+    listed = checksums(folder / name for name in _PARTS if (folder / name).exists())
+    (folder / _CHECKSUMS).write_text(json.dumps(listed, indent=2) + "\n", "utf-8")
+
+
+def _check_kept(kept: Path, step: int) -> None:
+    remedy = f"remove {kept} to extend the run with a new optimizer state"
+    try:
+        listed = json.loads((kept / _CHECKSUMS).read_bytes())
+        changed = first_changed(kept, {name: listed[name] for name in (_PROGRESS, _OPTIMIZER)})
+    except UNREADABLE:
+        changed = kept / _CHECKSUMS
+    if changed or json.loads((kept / _PROGRESS).read_bytes())["global_step"] != step:
+        raise Damaged(changed or kept, remedy)
+
+
+def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    """In the optimizer's order. torch's state dicts name the parameters, and our file numbers them."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _write_optimizer(file: Path, state_dict: dict[str, Any], names: list[str]) -> None:
+    """Stores each tensor under a key such as "3.exp_avg", and the parameter groups as JSON metadata."""
+    numbers = {name: number for number, name in enumerate(names)}
+    tensors = {
+        f"{numbers[name]}.{slot}": tensor.contiguous()
+        for name, slots in state_dict["state"].items()
+        for slot, tensor in slots.items()
+    }
+    groups = [
+        {**group, "params": [numbers[name] for name in group["params"]]}
+        for group in state_dict["param_groups"]
+    ]
+    save_file(tensors, file, metadata={"groups": json.dumps(groups)})
+
+
+def _read_optimizer(file: Path, names: list[str]) -> dict[str, Any]:
+    state: dict[str, dict[str, Tensor]] = {}
+    with safe_open(file, "pt") as stored:
+        groups = json.loads(stored.metadata()["groups"])
+        for key in stored.keys():  # noqa: SIM118
+            number, slot = key.split(".", 1)
+            # The optimizer keeps the tensor that it is given, which must not be a map of the file.
+            state.setdefault(names[int(number)], {})[slot] = stored.get_tensor(key).clone()
+    groups = [{**group, "params": [names[number] for number in group["params"]]} for group in groups]
+    return {"state": state, "param_groups": groups}
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UNREADABLE:
+        raise _damaged(file) from None
+
+
+def _damaged(file: Path) -> InputError:
+    return InputError(
+        f"{file.parent} is damaged ({file.name} is not as it was written); remove that folder to resume "
+        "from an earlier step"
+    )

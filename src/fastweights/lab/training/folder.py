@@ -1,0 +1,268 @@
+"""A run's folder: who may write to it, and the two files that record its stages.
+
+    run.json       the `Plan`. It appears once the corpus and the config are stored.
+    metrics.json   the results. It appears once the trained model is saved.
+
+Each is written atomically, as the last act of its stage. So a run that is killed at any moment is either
+before a stage or after it, and can go on from there.
+
+An extension of a finished run has a `run.json` of its own among the checkpoints, and leaves the finished run
+as it is until its end. It then copies the finished run to `step-N/`, and replaces it. Removing its own
+`run.json` is its last act.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fastweights.common.errors import InputError
+from fastweights.common.files import DRAFT, publishing, sync, write_whole
+from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths, check_model_files
+from fastweights.lab.training.settings import PAPERS_OPTIMIZERS, TRACKERS, TrainingSettings
+
+# The remedy for a damaged run.
+RESTORE = "restore it from a copy, or start anew in another --out"
+_PLAN_VERSION, _METRICS_VERSION = 5, 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The content of `run.json`.
+
+    Attributes:
+        train_bytes, held_out_bytes: the size of the text in each file of tokens.
+        dtype: the `--dtype` that the run began with. Version 1 lacks it.
+        checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
+        trackers: the `--tracker` that the run began with. Versions 1 and 2 lack it.
+        code: `Code.digests` of what the run trains with. It is None before version 5.
+    """
+
+    settings: TrainingSettings
+    train_bytes: int
+    held_out_bytes: int
+    dtype: str = "auto"
+    checksums: dict[str, str] | None = None
+    trackers: list[str] = field(default_factory=list)
+    code: dict[str, str] | None = None
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[Path]:
+    """Like `publishing`, but a full disk always raises `OSError`.
+
+    safetensors and tokenizers raise errors of their own, with "(os error 28)" in the text.
+    """
+    with publishing(folder) as draft:
+        try:
+            yield draft
+        except Exception as error:
+            if isinstance(error, InputError) or not (code := re.search(r"\(os error (\d+)\)", str(error))):
+                raise
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+
+
+class RunFolder(RunPaths):
+    """Reads and writes the files of one run."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.extension_file = self.work / "run.json"
+        self.last_step = path / "last-step"  # what an extension needs beside the model
+
+    def is_finished(self) -> bool:
+        return self.metrics_file.exists() and not self.extension_file.exists()
+
+    def has_checkpoints(self, but: int = 0) -> bool:
+        """Whether there is one of any step `but` this."""
+        return any(path.name != f"checkpoint-{but}" for path in self.work.glob("checkpoint-*"))
+
+    def check_name(self) -> None:
+        """Refuses a path that is not UTF-8, as tokenizers and safetensors could not write to it."""
+        try:
+            (path := os.path.realpath(self.path)).encode()
+        except UnicodeError:
+            raise InputError(f"the path {path} is not UTF-8; rename it, or choose another --out") from None
+
+    def check_free(self) -> None:
+        """Refuses a folder that holds anything but what a run leaves if it is killed before its plan."""
+        if self.has_plan():
+            raise InputError(
+                f"{self.path} already holds a run; add --resume to go on with it, or choose another --out"
+            )
+        # A kill while the plan was being written leaves a draft of it.
+        if self.path.exists() and not (
+            self.path.is_dir()
+            and all(path == self.work or path.suffix == DRAFT for path in self.path.iterdir())
+        ):
+            raise InputError(f"{self.path} exists and is not an empty folder; choose another --out")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Makes the folder, and locks it against other runs.
+
+        At the end, the tokens and checkpoints are removed if the run has finished. If the block has written
+        no plan, everything that was made here is removed.
+        """
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.work.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.work / "lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"another process is training in {self.path}; stop it or choose another --out"
+            ) from None
+        try:
+            with lock:
+                yield
+        finally:
+            if self.is_finished() or not self.plan_file.exists():
+                shutil.rmtree(self.work)
+            for folder in created:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+
+    def write_plan(self, plan: Plan) -> None:
+        """Begins a run, or an extension."""
+        _write_plan(self.extension_file if plan.settings.extended_at else self.plan_file, plan)
+
+    def accept_code(self, digests: dict[str, str]) -> None:
+        """Makes this the finished run's code, so that other commands load its model with it."""
+        with self.claim():
+            if self.is_finished():
+                _write_plan(self.plan_file, replace(self.read_plan(), code=digests))
+
+    def withdraw_plan(self) -> None:
+        """Undoes `write_plan`, so that `claim` clears up."""
+        if self.extension_file.exists():
+            self.extension_file.unlink()
+            return
+        for name in TRACKERS:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        self.plan_file.unlink()
+
+    def read_plan(self) -> Plan:
+        """The plan of the extension that is under way, or else of the run."""
+        file, remedy = self.plan_file, RESTORE
+        if self.extension_file.exists():
+            file, remedy = self.extension_file, f"remove {self.work} to go back to the finished run"
+        version, content = _read(file, _PLAN_VERSION, remedy)
+        try:
+            # A finished run's plan may be edited, say to remove private paths before it is shared.
+            stored = content.pop("checksum", None)
+            if version > 1 and stored != _checksum(content) and not self.is_finished():
+                raise ValueError
+            if not min(content["train_bytes"], content["held_out_bytes"]) > 0:
+                raise ValueError
+            if not set(content.get("trackers", [])) <= set(TRACKERS):
+                raise ValueError
+            settings = {"plain": version < 4, **content["settings"]}  # Those releases converted no file.
+            if version < 5 and (papers := PAPERS_OPTIMIZERS.get(settings.get("optimizer", ""))):
+                settings["optimizer"] = papers  # That is what its name then meant.
+            return Plan(**{**content, "settings": TrainingSettings(**settings)})
+        except UNREADABLE:
+            raise Damaged(file, remedy) from None
+
+    def weights_file(self) -> Path:
+        """Where the finished run has what it trained, under the names that a checkpoint uses."""
+        return self.path / (ADAPTER_FILE if self.read_plan().settings.base else "model.safetensors")
+
+    def kept_at(self, step: int) -> Path:
+        """Where an extension keeps the run that had finished at `step`."""
+        return self.path / f"step-{step}"
+
+    def keep_finished(self, step: int, names: Iterable[str]) -> None:
+        """Copies the files that an extension from `step` will replace: these `names`, and the two records."""
+        if (kept := self.kept_at(step)).exists():  # An earlier attempt may have replaced some already.
+            return
+        # Not by `publishing`, as each copy must keep its file's mode.
+        (draft := self.work / kept.name).mkdir(exist_ok=True)
+        for file in (self.plan_file, self.metrics_file, *(self.path / name for name in names)):
+            if file.is_file():
+                (copy := draft / file.name).unlink(missing_ok=True)
+                shutil.copyfile(file, copy)
+                sync(copy)
+                shutil.copymode(file, copy)
+        sync(draft)
+        draft.rename(kept)
+        sync(self.path)
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        """Marks the run as finished. Its model must have been saved."""
+        if self.extension_file.exists():
+            _write_plan(self.plan_file, self.read_plan())
+        _write(self.metrics_file, _METRICS_VERSION, metrics)
+        self.extension_file.unlink(missing_ok=True)
+
+    def read_metrics(self, with_model: bool = True) -> dict[str, Any]:
+        """A finished run's metrics. Raises if they are damaged, or `with_model` if the model's files are."""
+        remedy = (
+            "remove metrics.json, and --resume saves the model again" if self.has_checkpoints() else RESTORE
+        )
+        if with_model:
+            config = [] if (weights := self.weights_file().name) == ADAPTER_FILE else ["config.json"]
+            check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
+        _, metrics = _read(self.metrics_file, _METRICS_VERSION, remedy)
+        counts = (metrics.get(name) for name in ("parameters", "training_tokens", "held_out_bytes"))
+        if not all(isinstance(count, int) for count in counts) or not (
+            {"variant", "bits_per_byte", "bits_per_byte_without_writes"} <= metrics.keys()
+            and _has_scores(metrics)
+            and _has_curves(metrics)
+        ):
+            raise Damaged(self.metrics_file, remedy)
+        return metrics
+
+
+def _has_scores(metrics: dict[str, Any]) -> bool:
+    """Whether each score is a number, or None."""
+    scores = [metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"]]
+    for by_task in (metrics.get("recall") or {}, metrics.get("recall_without_writes") or {}):
+        if not isinstance(by_task, dict):
+            return False
+        scores += by_task.values()
+    return all(isinstance(score, int | float | None) for score in scores)
+
+
+def _has_curves(metrics: dict[str, Any]) -> bool:
+    """Whether each curve is a list of steps with their values."""
+    try:
+        curves = [metrics["training_bits_per_byte"], *metrics.get("validation_recall", {}).values()]
+        curves += [metrics.get(name, []) for name in ("training_answer_loss", "validation_bits_per_byte")]
+        points = [point for curve in curves for point in curve]
+        return bool(points) and all(
+            isinstance(step, int) and isinstance(y, int | float) for step, y in points
+        )
+    except UNREADABLE:
+        return False
+
+
+def _write_plan(file: Path, plan: Plan) -> None:
+    content = asdict(plan)
+    _write(file, _PLAN_VERSION, {**content, "checksum": _checksum(content)})
+
+
+def _write(file: Path, version: int, content: dict[str, Any]) -> None:
+    write_whole(file, (json.dumps({"format_version": version, **content}, indent=2) + "\n").encode())
+
+
+def _read(file: Path, known_version: int, remedy: str = RESTORE) -> tuple[int, dict[str, Any]]:
+    try:
+        content = json.loads(file.read_bytes())
+        newer = (version := content.pop("format_version")) > known_version
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{file} is damaged, or is not from fastweights; {remedy}") from None
+    if newer:
+        raise InputError(f"{file} was written by a later release; upgrade fastweights")
+    return version, content
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

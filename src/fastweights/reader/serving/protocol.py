@@ -1,0 +1,194 @@
+"""OpenAI's chat completions, as far as a reader can honour them.
+
+A field that would change the answer is honoured or refused. So `ChatRequest` lists each one that it accepts,
+some only with the value that asks for nothing. Tools may be offered, as a model is free to call none.
+"""
+
+import json
+import secrets
+import time
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from fastweights.agents.serve.errors import ApiError, Json
+
+if TYPE_CHECKING:
+    from fastweights.reader import Answer
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, fields: Any) -> Any:
+        """Null means the default. So does an empty list or object, such as `tools`, that is not ours."""
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None and (name in cls.model_fields or value not in ([], {}))
+        }
+
+
+class _TextPart(_Object, extra="ignore"):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(_Object, extra="ignore"):
+    """Its other fields, such as `name` and `tool_calls`, tell of the past and ask for nothing."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: list[_TextPart] = []
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def for_reader(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+class _StreamOptions(_Object):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class _ResponseFormat(_Object):
+    type: Literal["text"]
+
+
+class ChatRequest(_Object):
+    model: str | None = None
+    messages: list[_Message] = Field(min_length=1, max_length=1000)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
+    min_score: float | None = Field(None, ge=0, le=1)  # This one is not OpenAI's.
+
+    # What clients send when they want nothing of a feature.
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
+    store: Literal[False] = False
+    response_format: _ResponseFormat | None = None
+    modalities: list[Literal["text"]] = []
+    tools: list[Json] = []
+    functions: list[Json] = []
+    tool_choice: Literal["none", "auto"] = "none"
+    function_call: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = False
+    reasoning_effort: Literal["none"] = "none"
+    service_tier: Literal["auto", "default"] = "auto"
+
+    # The caller's labels, which ask nothing of the answer.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: Json = {}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(from_json(body))
+        except ValidationError as error:
+            raise _refusal(error) from None
+        except ValueError as error:
+            raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8 ({error})") from None
+
+    def chat(self) -> list[dict[str, str]]:
+        """A reader has no tools, so their calls and their output are left out."""
+        chat = [message.for_reader() for message in self.messages]
+        if chat[-1]["role"] in ("tool", "function"):  # The question that led to the call is still open.
+            while len(chat) > 1 and chat[-1]["role"] != "user":
+                chat.pop()
+        spoken = [each for each in chat[:-1] if each["content"] and each["role"] not in ("tool", "function")]
+        return [*spoken, chat[-1]]
+
+    def options(self) -> Json:
+        """The keywords for `Reader.chat`. What the client left out keeps the reader's default."""
+        names = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "min_score"}
+        options = self.model_dump(include=names, exclude_unset=True)
+        if len(counts := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ApiError(
+                400, "invalid_value", "max_completion_tokens and max_tokens differ; give one", "max_tokens"
+            )
+        if counts:
+            options["max_new_tokens"] = counts.pop()
+        return options
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_url=False)[0]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in first["loc"])[1:]
+    if first["type"] == "extra_forbidden":
+        return ApiError(400, "unsupported_parameter", f"{param} is not supported; leave it out", param)
+    if first["type"] == "missing":
+        return ApiError(400, "missing_required_parameter", f"{param} is missing; give it", param)
+    if first["type"] == "literal_error":
+        message = (
+            f"{param} is {json.dumps(first['input']):.80}; this server takes only {first['ctx']['expected']}"
+        )
+        return ApiError(400, "unsupported_value", message, param)
+    reason = "Input should be a JSON object" if first["type"] == "model_type" else first["msg"]
+    return ApiError(400, "invalid_value", f"{param or 'the body'}: {reason}", param or None)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The shapes of one answer, whole or in chunks."""
+
+    model: str
+    include_usage: bool = False
+    id: str = field(default_factory=lambda: f"chatcmpl-{secrets.token_hex(12)}")
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def whole(self, answer: "Answer") -> Json:
+        message = {"role": "assistant", "content": answer.text, "refusal": None}
+        choices = _choices(answer.finish_reason, message=message)
+        return self._object("chat.completion", choices, usage=_usage(answer), sources=_sources(answer))
+
+    def chunk(self, finish_reason: str | None = None, **delta: str) -> Json:
+        usage = {"usage": None} if self.include_usage else {}
+        return self._object("chat.completion.chunk", _choices(finish_reason, delta=delta), **usage)
+
+    def last_chunks(self, answer: "Answer") -> list[Json]:
+        chunks = [self.chunk(answer.finish_reason) | {"sources": _sources(answer)}]
+        if self.include_usage:
+            chunks.append(self._object("chat.completion.chunk", [], usage=_usage(answer)))
+        return chunks
+
+    def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
+        return dict(id=self.id, object=kind, created=self.created, model=self.model, choices=choices, **more)
+
+
+def _choices(finish_reason: str | None, **content: Json) -> list[Json]:
+    return [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]
+
+
+def _usage(answer: "Answer") -> Json:
+    prompt, new = answer.prompt_tokens, answer.new_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+
+
+def _sources(answer: "Answer") -> list[Json]:
+    return [asdict(source) for source in answer.sources]
