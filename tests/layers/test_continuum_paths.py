@@ -263,12 +263,10 @@ def test_tokens_decoded_without_gradient_get_none_later():
     assert not any(total.requires_grad for level in state.select([0]).levels for total in level._pending)
 
 
-def test_second_derivatives_of_the_last_level_equal_the_references():
-    layer, x, results = continuum(), noise(ROWS, 29, DIM), []
-    weights = [layer.levels[-1].up, layer.levels[-1].down]
-    for layer.backend in ("reference", "chunked"):
-        first, state = layer(x[:, :5])
-        loss = first.square().sum() + layer(x[:, 5:], state)[0].square().sum()
-        gradients = torch.autograd.grad(loss, weights, create_graph=True)
-        results.append((gradients, torch.autograd.grad(sum(g.square().sum() for g in gradients), weights)))
-    close(results[1], results[0])
+def test_a_second_derivative_is_refused():
+    layer = continuum()
+    layer.backend = "chunked"
+    loss = layer(noise(ROWS, 29, DIM))[0].square().sum()
+    (gradient,) = torch.autograd.grad(loss, layer.levels[-1].up, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.square().sum().backward()

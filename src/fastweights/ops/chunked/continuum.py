@@ -16,11 +16,11 @@ weights.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fastweights.ops.continuum import (
     MAX_CHANGE,
@@ -143,27 +143,11 @@ class _Learn(torch.autograd.Function):
         return y, last, *sums
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.needs_input_grad)
         with torch.autocast(saved[0].device.type, enabled=False):
-            if torch.is_grad_enabled():
-                return _differentiable_backward(doutputs, saved[:count], ctx.needs_input_grad)
             return _backward(doutputs, saved[:count], _Activations(*saved[count:]))
-
-
-def _differentiable_backward(
-    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], needed: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """Autograd's own backward pass, for a caller who will take a second derivative."""
-    # The inputs descend from one another. Views of them get only the gradient that comes from this period.
-    inputs = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, needed, strict=True)]
-    y, last, sums, _ = _read_and_sum(*_unflatten(inputs))
-    pairs = zip((y, last, *sums), doutputs, strict=True)
-    outputs, seeds = zip(*((x, d) for x, d in pairs if d is not None and x.requires_grad), strict=True)
-    found = iter(
-        torch.autograd.grad(outputs, [*compress(inputs, needed)], seeds, create_graph=True, allow_unused=True)
-    )
-    return tuple(next(found) if wanted else None for wanted in needed)
 
 
 def _backward(
@@ -242,15 +226,15 @@ class _Step(torch.autograd.Function):
         return moved, scale
 
     @staticmethod
-    def backward(ctx: Any, d: Tensor, dscale: Tensor) -> tuple[Tensor | None, ...]:
-        """`dscale` is zero, except in a second derivative."""
+    @once_differentiable
+    def backward(ctx: Any, d: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         W, R, kept, moved, scale = ctx.saved_tensors
         with torch.autocast(W.device.type, enabled=False):
             change = W - R
             dkept = _dots(d, change).sum_to_size(kept.shape)
             step = torch.addcmul(R, change, kept).sub_(moved)
             # A longer sum gets a smaller scale, which takes back some of the gradient that lies along it.
-            along = (_dots(d, step) - scale * dscale) * scale / _longest_square(W)
+            along = _dots(d, step) * scale / _longest_square(W)
             dW = d * kept
             return dW, (d * -scale).addcmul_(step, along), d - dW, dkept, None
 
