@@ -2,9 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from fastweights.common.errors import InputError, first_line
 
@@ -67,6 +70,19 @@ def own_device(name: str) -> torch.device:
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
     return device
+
+
+@contextmanager
+def process_group(name: str, timeout: timedelta | None = None) -> Iterator[tuple[torch.device, int, int]]:
+    """Joins the processes that torchrun has started, if any. Gives the device, the rank and their number."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield find_device(name), 0, 1
+        return
+    device = own_device(name)
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout)
+    yield device, dist.get_rank(), dist.get_world_size()
+    # Not after an error: the others may be waiting in a collective, and this would wait for them.
+    dist.destroy_process_group()
 
 
 def is_fast_at_bfloat16(device: torch.device) -> bool:

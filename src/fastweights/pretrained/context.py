@@ -6,6 +6,7 @@ and `generate`, a `CachedContext` keeps the place in the text. A `Reader` keeps 
 """
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastweights.models.base import CausalLM
+from fastweights.ops import workload
 from fastweights.pretrained.anatomy import cache_argument, has_recurrent_layers, takes_logits_to_keep
 
 PIECE_TOKENS = 512
@@ -36,6 +38,15 @@ class SkimmingModel(nn.Module, ABC):
 
 
 LanguageModel = PreTrainedModel | SkimmingModel
+
+
+def planned_reading(
+    model: nn.Module, tokens: int, calls: int = 0, piece: int = PIECE_TOKENS
+) -> AbstractContextManager[None]:
+    """Chooses once whether `model` takes the CPU kernels, for `tokens` in pieces, and further `calls`."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    # A pass without gradients is a third of a training step.
+    return workload.planned((calls + tokens / piece) / 3, tokens / 3, parameters)
 
 
 class WindowEngine:

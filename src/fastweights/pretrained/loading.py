@@ -199,6 +199,23 @@ def pretrained_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenize
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False, **options)
 
 
+def tokenizer_for(
+    model: PreTrainedModel, given: PreTrainedTokenizerBase | None, **download: Any
+) -> PreTrainedTokenizerBase:
+    """The `given` tokenizer, or else the one that was saved with `model`. Raises unless it fits the model."""
+    if given is not None:
+        check_tokenizer(tokenizer := standard_tokenizer(given), model)
+        return tokenizer
+    if not (name := str(model.name_or_path or "")):
+        raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
+    try:
+        return tokenizer_for(model, pretrained_tokenizer(name, config=model.config, **download))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot use the tokenizer of {name} ({first_line(error)}); give tokenizer="
+        ) from None
+
+
 def standard_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """A caller's `tokenizer`. That of mistral-common lacks half of the interface, so it is converted."""
     if type(tokenizer).__name__ != "MistralCommonBackend":

@@ -18,12 +18,12 @@ from fastweights.pretrained.adapter.file import StoredMemory
 from fastweights.pretrained.adapter.slots import make_slots
 from fastweights.pretrained.anatomy import weight_sharing_copy
 from fastweights.pretrained.sliding import SPAN
+from fastweights.pretrained.slots.memory import DEFAULT_CAPACITY
 
 WINDOW, FULL = "The window alone", "Full attention"
 NO_WRITES, WIDER = "The same branch, trained without neural writes", "A wider window, of as many bytes"
 PAIRS = "Kept pairs alone, of as many bytes"
 MEMORY, SLOTS, BOTH = "The memory", "Slots", "The memory and slots"
-_SLOTS = 65_536
 
 
 class Score(NamedTuple):
@@ -60,7 +60,7 @@ def variants(
 
     def make(stored: StoredMemory, slots: bool = False) -> Any:
         model = weight_sharing_copy(base)
-        added = make_slots(model, stored.settings, _SLOTS, tokenizer) if slots else None
+        added = make_slots(model, stored.settings, DEFAULT_CAPACITY, tokenizer) if slots else None
         return with_slots(attach_stored(model, stored), added)
 
     def bare(size: int) -> StoredMemory:

@@ -28,7 +28,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fastweights.common.checks import check_choice, check_flags, check_sizes
-from fastweights.common.devices import find_device, is_fast_at_bfloat16, own_device
+from fastweights.common.devices import is_fast_at_bfloat16, process_group
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing, write_whole
 from fastweights.common.integrity import CONVERSION_WORK, UNREADABLE, Damaged
@@ -126,7 +126,8 @@ def convert(
         raise InputError(f"{escaped(name)} is a memory already; give its base")
 
     with (
-        _processes(device) as (place, rank, count),
+        # One process may fit a block for long while the others wait.
+        process_group(device, timeout=timedelta(days=1)) as (place, rank, count),
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
         workload.planned(math.inf),  # A conversion is long, and must compute the same when it is resumed.
@@ -391,16 +392,3 @@ def _documents(name: str, texts: Iterable[str]) -> list[str]:
 
 def _dtype(name: str, device: torch.device) -> str:
     return name if name != "auto" else "bfloat16" if is_fast_at_bfloat16(device) else "float32"
-
-
-@contextmanager
-def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
-    """This process's device and rank, and the number of processes that torchrun has started."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield find_device(device), 0, 1
-        return
-    place = own_device(device)
-    # One process may fit a block for long while the others wait.
-    dist.init_process_group(dist.get_default_backend_for_device(place), timeout=timedelta(days=1))
-    yield place, dist.get_rank(), dist.get_world_size()
-    dist.destroy_process_group()

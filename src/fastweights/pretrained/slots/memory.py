@@ -14,11 +14,13 @@ After a chunk, each of its tokens is offered a slot (table.py), and the slots of
 """
 
 from collections.abc import Callable
+from typing import Annotated
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from fastweights.common.checks import Within
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import encode, start_token
 from fastweights.pretrained.slots.networks import SlotNetworks
@@ -46,6 +48,8 @@ comparisons.
 Most of the water on Earth is in the oceans. Heat from the sun turns some of it into vapor, which cools as \
 it rises and falls again as rain or snow."""
 
+Capacity = Annotated[int, Within(1, 1 << 22)]  # the number of slots in a table
+DEFAULT_CAPACITY = 65_536
 _AGEING = 0.5
 _CALIBRATION_WINDOWS = 4
 _LONGEST_CHUNK, _MOST_SLOTS = 256, 1 << 22
