@@ -346,7 +346,15 @@ def test_scanned_pages_among_others_are_reported(capsys):
     assert "no text on 2 of its pages, first on page 3" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["a.md", "readme.doc", "~$100.txt"])
+def test_emails_and_notebooks_are_decoded():
+    mail = "Subject: Hi\r\nContent-Transfer-Encoding: quoted-printable\r\n\r\n=C3=85se le=\r\nft.\r\n"
+    assert text_of("a.EML", mail) == "# Hi\n\n\nÅse left.\n"
+    cells = [{"cell_type": "code", "source": ["2 + 2"], "outputs": [{"text": "4\ud83d"}]}]
+    assert text_of("a.ipynb", json.dumps({"cells": cells})) == "```\n2 + 2\n\n4?\n```"
+    assert Texts(["a.ipynb"], plain=True).text(Path("a.ipynb")).startswith('{"cells"')
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.ipynb", "readme.doc", "~$100.txt"])
 def test_other_files_are_read_as_they_are(name):
     assert text_of(name, "# A\r\n\r\n*b* <c> [d](e)") == "# A\n\n*b* <c> [d](e)"
 

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime, tzinfo
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
 from typing import Annotated, Any
@@ -21,7 +20,7 @@ import typer
 from typer import Argument, Option
 
 from fastweights.cli.options import Encoding
-from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.errors import InputError, Unavailable, require
 from fastweights.common.terminal import printable, table_lines
 from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item, Tenant
 from fastweights.store.credentials import SecretMasked, mask_warnings
@@ -382,8 +381,7 @@ def serve(
     min_relevance: Annotated[float, Option(min=0, max=1, help="Leave out weaker hits.")] = 0,
 ) -> None:
     """Serve one tenant, at one level of trust, over MCP on standard input and output."""
-    if not find_spec("mcp"):
-        raise InputError("the server needs the MCP SDK; run pip install 'fastweights[mcp]'")
+    require("the server", "mcp", extra="mcp")
     check_name("--tenant", tenant)
     check_name("--source", source)
     own_zone = as_zone("--zone", zone)

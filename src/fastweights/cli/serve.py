@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from fastweights.cli.options import Device, Dtype, MixerCode, ModelMemoryCode, RuleCode, expand_home
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, require
 from fastweights.common.terminal import escaped, warn
 
 if TYPE_CHECKING:
@@ -102,8 +102,7 @@ def serve(
         _refuse_given(context, _ONLY_FOR_STORE, "is for --base-url, and not for --memory")
     if keys is not None:
         _refuse_given(context, ("tenant",), "cannot go with --keys, which names the tenants")
-    if not all(map(find_spec, ("starlette", "uvicorn"))):
-        raise InputError("the server needs Starlette and Uvicorn; run pip install 'fastweights[serve]'")
+    require("the server", "starlette", "uvicorn", extra="serve")
     if memory is not None and not find_spec("torch"):
         raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
     if not name.strip():

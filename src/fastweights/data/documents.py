@@ -1,7 +1,7 @@
 """Users' files and folders, read as documents.
 
 A file is one document, but in JSON Lines each line is one. Plain text is read in pieces, so its size does not
-matter. HTML, PDF and Word files go through `conversion` first.
+matter. HTML, PDF and Word files, emails and notebooks go through `conversion` first.
 
     `find_files`    turns the paths on a command line into files
     `Texts`         holds some paths with their options, and turns their files into text
@@ -140,7 +140,8 @@ class Piece(NamedTuple):
 def read_document(path: str | os.PathLike[str], *, encoding: str = "utf-8", text_key: str = "text") -> str:
     """The text of one file, as `fastweights read` takes it. Raises a ValueError that names any fault.
 
-    HTML, PDF and Word files become Markdown, with the extra `documents`. Any other file is read as it is.
+    Emails and Jupyter notebooks become Markdown. So do HTML, PDF and Word files, with the extra `documents`.
+    Any other file is read as it is.
 
     Args:
         encoding: of a text file without a byte-order mark, and of HTML that declares none.

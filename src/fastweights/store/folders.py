@@ -5,13 +5,11 @@ source. So an export carries all that is needed, and a sync also mends whatever 
 last one. A file changes in one transaction, and its passages do not pass the gate.
 """
 
-import email.policy
 import hashlib
 import json
 import mimetypes
 import os
 import re
-from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -205,16 +203,10 @@ class Sync:
             raise InputError(
                 f"{path} is in a format that is not read; save it as .docx, .pdf or .csv, or {LEAVE_OUT}"
             )
-        if path.suffix.lower() == ".eml":
-            return _mail_text(path)
         if path.suffix.lower() in JSON_SUFFIXES:
             with suppress(InputError):  # Unless each of its lines has a "text", it is taken as it is written.
                 return self._texts.text(path)
-        text = replace(self._texts, text_key="").text(path)  # A copy, as `Texts` keeps what it has converted.
-        if path.suffix.lower() == ".ipynb":
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                return "\n\n".join(map(_cell_text, json.loads(text)["cells"]))
-        return text
+        return replace(self._texts, text_key="").text(path)  # A copy, as `Texts` keeps what it has converted.
 
     def _digest(self, content: str, passages: Iterable[str]) -> str:
         parts = [content, self._texts.encoding, self._keep_secrets, sorted(passages)]
@@ -256,30 +248,6 @@ class Sync:
             result.added.append(name)
         for message in () if self._keep_secrets else mask_warnings(change.new):
             self.masks.append(f"{printable(name)}: {message}")
-
-
-def _mail_text(path: Path) -> str:
-    """An email's subject, people, date and plain text, without their transfer encodings."""
-    mail = email.message_from_bytes(path.read_bytes().removeprefix(BOM_UTF8), policy=email.policy.default)
-    try:
-        part: Any = mail.get_body(["plain"])
-        # An email that names no charset is mostly UTF-8, though the standard says ASCII.
-        body = part.get_payload(decode=True).decode(part.get_content_charset("utf-8"))
-    except (AttributeError, LookupError, UnicodeError):
-        raise InputError(
-            f"{path} has no plain text in a known encoding; save it as .html, or {LEAVE_OUT}"
-        ) from None
-    about = "".join(f"{name}: {mail[name]}\n" for name in ("From", "To", "Cc", "Date") if name in mail)
-    return f"# {mail['Subject'] or 'No subject'}\n\n{about}\n{body}"
-
-
-def _cell_text(cell: dict[str, Any]) -> str:
-    """A notebook's cell as Markdown, with the text that it printed and without its pictures."""
-    shown = (
-        each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.get("outputs", ())
-    )
-    text = "\n\n".join(filter(None, map("".join, (cell["source"], *shown))))
-    return f"```\n{text}\n```" if text and cell["cell_type"] == "code" else text
 
 
 def _synced_names(records: Records) -> dict[Any, set[str]]:

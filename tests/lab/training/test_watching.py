@@ -99,7 +99,7 @@ def test_wandb_goes_on_with_the_same_run(monkeypatch):
 
 def test_a_log_that_cannot_start_loses_nothing(monkeypatch, refused, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    refused(["train", "book.txt", "--out", "run", "--tracker", "wandb"], "pip install wandb")
+    refused(["train", "book.txt", "--out", "run", "--tracker", "wandb"], "fastweights[wandb]")
     Wandb().install(monkeypatch).init.side_effect = Wandb.Error("No API key.")
     assert train("run", "--tracker wandb") == 1
     assert "cannot start W&B (No API key); log in" in capsys.readouterr().err

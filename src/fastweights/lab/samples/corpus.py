@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from fastweights.common.errors import InputError, first_line
+from fastweights.common.errors import InputError, first_line, require
 from fastweights.common.terminal import progress_bars
 from fastweights.data.documents import MAX_AUTOMATIC_HELD_OUT_BYTES, FileSplit, Piece, Texts, record_text
 from fastweights.pretrained.loading import encode
@@ -146,11 +146,10 @@ class Dataset:
 
     def open(self, rank: int = 0, count: int = 1) -> Any:
         """A stream of the records that fall to process `rank` of `count`."""
-        try:
-            from datasets import load_dataset
-            from datasets.distributed import split_dataset_by_node
-        except ImportError:
-            raise InputError("--dataset needs the package datasets; run: pip install datasets") from None
+        require("--dataset", "datasets", extra="datasets")
+        from datasets import load_dataset
+        from datasets.distributed import split_dataset_by_node
+
         try:
             records = load_dataset(self.name, self.subset, split="train", streaming=True)
         except (OSError, RuntimeError, ValueError) as error:

@@ -8,9 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 
-from fastweights.common.errors import InputError, Unavailable, first_line
+from fastweights.common.errors import Unavailable, first_line, require
 from fastweights.common.files import write_whole
 from fastweights.lab.training.folder import RunFolder
 
@@ -20,11 +19,7 @@ Track = Callable[[int | None, Mapping[str, float]], None]
 
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
-        # Both libraries leave folders of their own name, which Python would take for empty packages.
-        if not getattr(find_spec(name), "origin", None):
-            raise InputError(
-                f"--tracker {name} needs the package {name}; run: pip install {name}, or use --tracker none"
-            )
+        require(f"--tracker {name}", name, extra=name)
 
 
 @contextmanager
