@@ -55,13 +55,14 @@ def test_the_small_package_has_all_that_its_commands_need(tmp_path):
     module, function = small["project"]["scripts"]["fastweights-memory"].split(":")
     script = f"""
 import sys
-sys.modules |= dict.fromkeys({absent - {"filelock"}})  # huggingface-hub brings that one.
+sys.modules |= dict.fromkeys({absent})
 import {module} as entry, fastweights.agents.mcp
 assert entry.__file__.startswith({str(tmp_path.resolve())!r})
 for line in (["add", "whale", "--embedder", "model"], ["export", "a.jsonl"], ["search", "whale today"]):
     assert entry.{function}(line) == 0
 assert entry.{function}(["sync", "docs"]) == 0
 import fastweights.agents.serve.server
+sys.addaudithook(lambda event, _: event == "socket.connect" and sys.exit("the upstream was contacted"))
 fastweights.agents.serve.server.Server.run = lambda *_: None
 assert entry.serve_main(["--base-url", "http://127.0.0.1:1/v1", "--port", "0"]) == 0
 assert [entry.main(line.split()) for line in ("ask --help", "ask Who? --memory docs", "train")] == [0, 1, 2]

@@ -22,9 +22,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import TextIOWrapper
 from pathlib import Path
 
-if sys.platform != "win32":
-    import fcntl
-
 DRAFT = ".draft"
 _DRAFT_PREFIX = ".fastweights-"
 # The lock file of a `Reader`'s folder. A search for text knows such a folder by it.
@@ -101,6 +98,8 @@ def sync(path: Path) -> None:
     with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR) as descriptor:
         os.fsync(descriptor)
         if sys.platform == "darwin":
+            import fcntl
+
             # macOS's fsync stops at the drive's cache. F_FULLFSYNC goes on, but network volumes lack it.
             try:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -196,9 +195,12 @@ def remove_abandoned(parent: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    # Windows cannot open a folder, so nothing is locked or removed there.
-    with _opened(folder, os.O_RDONLY) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    """Locks the folder itself, so that no lock file is left in it. Raises an OSError if it cannot."""
+    from filelock import lock_descriptor  # It is slow to import, and most commands write nothing.
+
+    with _opened(folder, os.O_RDONLY) as descriptor:  # Windows cannot open a folder.
+        if not lock_descriptor(descriptor, blocking=wait, poll_interval=0.002):
+            raise BlockingIOError
         yield
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
@@ -18,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fastweights.common.errors import InputError
 from fastweights.models.base import CausalLM
+from fastweights.models.offloading import own_weights_loaded
 
 # Paths within a block. The first that exists is taken.
 _ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
@@ -153,7 +153,7 @@ def running_device(module: nn.Module) -> torch.device:
 def loaded_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
     """Each module's own parameters, with their values. Offloaded ones are fetched, a module at a time."""
     for module in modules:
-        with align_module_device(module):
+        with own_weights_loaded(module):
             parameters = list(module.parameters(recurse=False))
         check_loaded(parameters)
         yield from parameters

@@ -15,13 +15,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import ADAPTER_FILE, text_digest
 from fastweights.common.terminal import escaped
+from fastweights.models.offloading import is_offloaded
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter.attach import ORIGIN, has_memory
 from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
@@ -227,7 +227,7 @@ def _stored_name(identity: dict[str, str], folder: Path) -> str:
 
 
 def _check_can_learn(model: PreTrainedModel) -> None:
-    if any(map(has_offloaded_params, model.modules())):
+    if any(map(is_offloaded, model.modules())):
         raise InputError(
             "a reader cannot use an offloaded model, as it needs all the weights at hand; "
             "load it with a device_map that offloads nothing to the disk or the CPU"

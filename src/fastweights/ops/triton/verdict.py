@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from platformdirs import user_cache_path
 
 from fastweights.common.files import write_whole
 from fastweights.ops.triton.fit import Sizes, arrows, chip_of
@@ -49,7 +48,8 @@ class Setup:
 
     @property
     def file(self) -> Path:
-        folder = os.environ.get(CACHE_VARIABLE) or user_cache_path("fastweights", appauthor=False)
+        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        folder = os.environ.get(CACHE_VARIABLE) or Path(caches, "fastweights")
         name = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:32]
         # Path's own method raises where there is no home.
         return Path(os.path.expanduser(folder), "kernels", f"{name}.json")  # noqa: PTH111
