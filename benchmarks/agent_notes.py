@@ -20,7 +20,7 @@ from experiments import print_table
 
 import fastweights as fw
 from fastweights.store import USUAL_THRESHOLD
-from fastweights.store.scoring import Ranking
+from fastweights.store.search.scoring import Ranking
 
 FOLDER, TOP = Path(__file__).with_name("notes"), 5
 # "plain" questions are direct ones, which any search answers. They are scored, but are not in the mean.

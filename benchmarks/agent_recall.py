@@ -31,9 +31,9 @@ from experiments import parser, print_table
 import fastweights as fw
 from fastweights.lab.evals.locomo import read_conversations
 from fastweights.store import USUAL_THRESHOLD, Tenant
-from fastweights.store.messages import message_entries
-from fastweights.store.scoring import Ranking
-from fastweights.store.text import COMMON, terms
+from fastweights.store.search.scoring import Ranking
+from fastweights.store.texts.messages import message_entries
+from fastweights.store.texts.terms import COMMON, terms
 
 # By whether they are for tuning.
 LOCOMO = {True: ["conv-26", "conv-30"], False: ["conv-41", "conv-42", "conv-43"]}

@@ -34,7 +34,7 @@ from experiments import needed, parser, print_table
 import fastweights as fw
 from fastweights.data import read_document
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
-from fastweights.store.text import COMMON, terms
+from fastweights.store.texts.terms import COMMON, terms
 
 BUDGETS, TUNING_ARTICLES = (1000, 2500, 5000), 12
 # Plain chunks overlap by a fifth, as LangChain's do.

@@ -1,4 +1,4 @@
-"""Fits the logistic model of whether a hit answers a query (store/relevance.py), and prints its weights.
+"""Fits the logistic model of whether a hit answers a query (store/search/relevance.py), and prints its weights.
 
     python benchmarks/fit_recall.py DATA --out runs/recall
 
@@ -13,8 +13,8 @@ import numpy as np
 from agent_recall import Case, Question, cases
 from experiments import parser
 
-from fastweights.store.recall import Ranked, Search
-from fastweights.store.relevance import Signs
+from fastweights.store.search.recall import Ranked, Search
+from fastweights.store.search.relevance import Signs
 
 RIDGE, HITS, EACH_KIND = 0.02, 5, 200
 KINDS = {"LoCoMo": "chats", "Assistant": "chats", "Friends": "chats", "Notes": "notes"}

@@ -8,7 +8,7 @@ from stores import bag_of_words
 from tiny_models import TOKENIZER, tiny
 
 import fastweights as fw
-from fastweights.store.text import COMMON, term_set
+from fastweights.store.texts.terms import COMMON, term_set
 
 HANDBOOK = "Ysolde signs supplier contracts.\n\n# Vault\n\nThe vault code is kestrel9041."
 DIARY = "Marsh founded Kethra.\n\n# Marsh\n\nHe was born in Dundee."

@@ -12,7 +12,7 @@ import pytest
 
 import fastweights as fw
 from fastweights.store.embedding import Embedder
-from fastweights.store.encoders.files import NotDownloaded
+from fastweights.store.embedding.files import NotDownloaded
 from fastweights.store.sqlite import tables
 
 HOUR, DAY = 3600, 86400

@@ -26,11 +26,10 @@ import numpy as np
 
 import fastweights as fw
 from fastweights.store import Tenant
-from fastweights.store.documents import document_entries
-from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
-from fastweights.store.encoders import exported
-from fastweights.store.encoders.files import ModelFiles
+from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder, exported
+from fastweights.store.embedding.files import ModelFiles
 from fastweights.store.sqlite import schema
+from fastweights.store.texts.passages import document_entries
 from speed.cases import Bench, Case, Job, Rivals, Timing, peer, users_environment
 
 REAL, CALLS = 8000, 100

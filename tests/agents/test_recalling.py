@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from fastweights.agents.assistant.recalling import inert, recalled
-from fastweights.store.recall import estimate_tokens
+from fastweights.store.texts.passages import estimate_tokens
 
 CODE = "What is the vault code?"
 

@@ -11,7 +11,7 @@ from stores import DAY, HOUR, open_store, texts, write_lines
 
 from fastweights.ops import MemoryState, memory_read, memory_scan
 from fastweights.store.embedding import unit
-from fastweights.store.surprise import memory_error
+from fastweights.store.writing.surprise import memory_error
 
 
 def chatter(rng):

@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 from stores import DAY, HOUR, everything, open_store, texts
 
-from fastweights.store import Tier, gate
+from fastweights.store import Tier
+from fastweights.store.writing import gate
 
 
 def test_strength_halves_and_use_adds_to_it(store, clock):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies
 from stores import open_store, texts
 
-from fastweights.store.periods import asked_periods
+from fastweights.store.texts.periods import asked_periods
 
 THURSDAY = date(2026, 6, 18)
 PACIFIC = ZoneInfo("America/Los_Angeles")

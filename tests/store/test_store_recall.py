@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, strategies
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
-from fastweights.store import pool, scoring
-from fastweights.store.text import COMMON, terms
+from fastweights.store.search import pool, scoring
+from fastweights.store.texts.terms import COMMON, terms
 
 WORDS = [
     "whale",

@@ -3,7 +3,7 @@
 import pytest
 from stores import file_bytes, texts, write_lines
 
-from fastweights.store.credentials import masked
+from fastweights.store.texts.credentials import masked
 
 KEY = "sk-proj-" + "Zebra1" * 8
 BLOCK = (

@@ -9,10 +9,11 @@ import pytest
 from stores import DAY, Clock, bag_of_words, file_bytes, open_store, texts
 
 from fastweights.cli.entry import main
-from fastweights.store import Synced, folders
-from fastweights.store.credentials import SecretMasked
-from fastweights.store.documents import NotSynced, document_entries
+from fastweights.store import Synced
 from fastweights.store.embedding import Embedder
+from fastweights.store.texts.credentials import SecretMasked
+from fastweights.store.texts.passages import NotSynced, document_entries
+from fastweights.store.writing import folders
 
 BOATS = "# Skiff\nThe skiff leaks.\n# Yawl\nThe yawl is red.\n# Punt\nThe punt is flat."
 

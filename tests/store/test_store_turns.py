@@ -8,7 +8,7 @@ from stores import downloaded, texts
 import fastweights as fw
 from fastweights.store import USUAL_THRESHOLD
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
-from fastweights.store.turns import ASKS, ONLY_ASKS, label_terms, marks
+from fastweights.store.texts.turns import ASKS, ONLY_ASKS, label_terms, marks
 
 OTHERS = ["Booked a table for two.", "The router is in the hall cupboard.", "Tom plays the trombone."]
 PROFILE = ["My name is Ada.", "I live in Oslo.", "I work as a nurse.", "I am allergic to peanuts."]

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from stores import DAY, START, bag_of_words, open_store, texts
 
-from fastweights.store import mirror
-from fastweights.store.embedding import Embedder
-from fastweights.store.postings import Postings
-from fastweights.store.ranks import Scores, best
-from fastweights.store.vectors import RoundedVectors, unit
+from fastweights.store.embedding import Embedder, unit
+from fastweights.store.index import mirror
+from fastweights.store.index.postings import Postings
+from fastweights.store.index.ranks import Scores, best
+from fastweights.store.index.vectors import RoundedVectors
 
 
 @pytest.mark.parametrize(("size", "count"), [(0, 3), (5, 0), (5, 9), (900, 10), (30_000, 1), (30_000, 200)])

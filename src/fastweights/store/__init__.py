@@ -3,9 +3,9 @@
 Nothing here needs torch, except an embedder that is not a BERT. docs/architecture.md maps the modules.
 """
 
-from fastweights.store.interface import AgentMemory
+from fastweights.store.agent_memory import AgentMemory
 from fastweights.store.items import Event, Hit, Item, Remembered, Synced, Tier
-from fastweights.store.relevance import USUAL_THRESHOLD
+from fastweights.store.search.relevance import USUAL_THRESHOLD
 from fastweights.store.tenant import Tenant
 
 __all__ = ["USUAL_THRESHOLD", "AgentMemory", "Event", "Hit", "Item", "Remembered", "Synced", "Tenant", "Tier"]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
-from fastweights.store.credentials import masked, masked_keys, with_masks
 from fastweights.store.inputs import check_name
+from fastweights.store.texts.credentials import masked, masked_keys, with_masks
 
 Names = str | Collection[str]
 Metadata = Mapping[str, Any]

@@ -22,12 +22,12 @@ from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, 
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
-from fastweights.store.credentials import SecretMasked, mask_warnings, masked
-from fastweights.store.filters import Filter
 from fastweights.store.inputs import check_count, check_number
 from fastweights.store.items import GRAPH_SOURCE, Hit, Item, State
 from fastweights.store.labels import conditions, listed
+from fastweights.store.search.filters import Filter
 from fastweights.store.tenant import Tenant
+from fastweights.store.texts.credentials import SecretMasked, mask_warnings, masked
 
 __all__ = ["LangGraphStore"]
 

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
-from fastweights.store.credentials import with_masks
+from fastweights.store.index.mirror import Mirror, MirrorCache
 from fastweights.store.inputs import as_datetime, check_name, seconds
 from fastweights.store.items import (
     DEFAULT_TIERS,
@@ -43,10 +43,10 @@ from fastweights.store.items import (
     strength_at,
 )
 from fastweights.store.labels import Condition, Indexed, label_key, labels_of
-from fastweights.store.mirror import Mirror, MirrorCache
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.tables import TenantTables
-from fastweights.store.text import wording
+from fastweights.store.texts.credentials import with_masks
+from fastweights.store.texts.terms import wording
 
 _UNTRUSTED_PER_HOUR = 60
 _SHOWN = [field.name for field in fields(Item)]

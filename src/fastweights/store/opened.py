@@ -11,9 +11,9 @@ import numpy as np
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Background, Embedder, EmbedderSource, same_embedder
+from fastweights.store.index.mirror import MirrorCache
 from fastweights.store.inputs import Time, as_zone, seconds, zone_name
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import MirrorCache
 from fastweights.store.sqlite.database import Database, ReadOnly
 
 

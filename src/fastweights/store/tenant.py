@@ -21,11 +21,7 @@ from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import write_whole
 from fastweights.common.terminal import escaped, printable
-from fastweights.store import gate, lifecycle
-from fastweights.store.credentials import SecretMasked, masked, masked_keys
-from fastweights.store.documents import LONGEST_DOCUMENT, NotSynced, document_entries
-from fastweights.store.filters import Filter
-from fastweights.store.gate import Gate, Offer
+from fastweights.store import lifecycle
 from fastweights.store.inputs import (
     Bound,
     as_datetime,
@@ -53,14 +49,19 @@ from fastweights.store.items import (
     check_may_change,
 )
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
-from fastweights.store.messages import message_entries
 from fastweights.store.opened import OpenStore
-from fastweights.store.pool import Pool
-from fastweights.store.query import Parsed, Query
-from fastweights.store.recall import Search, estimate_tokens, reinforce
-from fastweights.store.scoring import Ranking
+from fastweights.store.search.filters import Filter
+from fastweights.store.search.pool import Pool
+from fastweights.store.search.query import Parsed, Query
+from fastweights.store.search.recall import Search, reinforce
+from fastweights.store.search.scoring import Ranking
 from fastweights.store.sqlite.database import ReadOnly
-from fastweights.store.surprise import Outcome, caller_signals
+from fastweights.store.texts.credentials import SecretMasked, masked, masked_keys
+from fastweights.store.texts.messages import message_entries
+from fastweights.store.texts.passages import LONGEST_DOCUMENT, NotSynced, document_entries, estimate_tokens
+from fastweights.store.writing import gate
+from fastweights.store.writing.gate import Gate, Offer
+from fastweights.store.writing.surprise import Outcome, caller_signals
 
 _LARGEST_BATCH = 10_000
 _Arguments = ParamSpec("_Arguments")
@@ -231,7 +232,7 @@ class Tenant:
             keep_secrets: stores keys and passwords. Otherwise they are masked, with a warning.
             allow_empty: lets a missing or empty folder erase all of its passages. Otherwise it is an error.
         """
-        from fastweights.store.folders import Sync  # Few callers need the readers of files.
+        from fastweights.store.writing.folders import Sync  # Few callers need the readers of files.
 
         self._check_trusted("sync a folder")
         check_text("the folder's path", printable(fspath(folder)))
@@ -474,7 +475,7 @@ class Tenant:
 
     def export_file(self, path: str | PathLike[str]) -> int:
         """Writes all of this tenant as JSON Lines, and returns the number of items."""
-        from fastweights.store.transfer import Export, can_export_to  # Its schemas are slow to build.
+        from fastweights.store.writing.transfer import Export, can_export_to  # Its schemas are slow to build.
 
         self._check_trusted("export")
         file, database = expanded(path), self._store.database
@@ -497,7 +498,7 @@ class Tenant:
         forgotten, is skipped. One that the export shows as forgotten or revoked is erased here too.
         Secrets in plain lines are masked, with a warning, unless `keep_secrets` is set.
         """
-        from fastweights.store.transfer import Merge, read_export
+        from fastweights.store.writing.transfer import Merge, read_export
 
         self._check_trusted("import")
         export = read_export(expanded(path), encoding, self._store.now(), self._zone)

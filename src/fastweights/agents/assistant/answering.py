@@ -25,7 +25,7 @@ from fastweights.agents.assistant.replies import ChatModel, FinishReason
 from fastweights.common.errors import InputError
 from fastweights.data.passages import fits, sentences
 from fastweights.store import Hit
-from fastweights.store.text import term_set
+from fastweights.store.texts.terms import term_set
 
 NOTHING_RELEVANT = "I have read nothing that answers this."
 

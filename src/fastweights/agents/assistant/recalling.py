@@ -19,8 +19,8 @@ import regex
 
 from fastweights.data.passages import CountTokens, pieces
 from fastweights.store import Hit, Tenant
-from fastweights.store.recall import estimate_tokens
-from fastweights.store.text import COMMON, LISTENER, SPEAKER, names_and_numbers, term_set
+from fastweights.store.texts.passages import estimate_tokens
+from fastweights.store.texts.terms import COMMON, LISTENER, SPEAKER, names_and_numbers, term_set
 
 Message = Mapping[str, Any]
 

@@ -29,7 +29,7 @@ from fastweights.agents.assistant.replies import (
 )
 from fastweights.common.errors import InputError, Unavailable, first_line
 from fastweights.common.terminal import printable
-from fastweights.store.recall import estimate_tokens
+from fastweights.store.texts.passages import estimate_tokens
 
 Json = dict[str, Any]
 

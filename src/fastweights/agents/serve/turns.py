@@ -19,10 +19,10 @@ from typing import Any, Self
 from fastweights.agents.assistant.recalling import FUNCTION_WORDS, Message, excerpts, text_of
 from fastweights.agents.assistant.replies import without_thinking
 from fastweights.store import Hit, Item, Tenant
-from fastweights.store.credentials import masked
 from fastweights.store.items import PAUSE
-from fastweights.store.messages import message_entries
-from fastweights.store.text import names_and_numbers, term_set
+from fastweights.store.texts.credentials import masked
+from fastweights.store.texts.messages import message_entries
+from fastweights.store.texts.terms import names_and_numbers, term_set
 
 Entry = dict[str, Any]
 Exchange = tuple[str, str]  # The starts of a user's message and of its answer.

@@ -29,9 +29,9 @@ from fastweights.lab.result_files import result_folder
 from fastweights.pretrained.loading import quiet_loading
 from fastweights.store import AgentMemory
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
-from fastweights.store.gate import Gate
 from fastweights.store.inputs import check_number
-from fastweights.store.scoring import Ranking
+from fastweights.store.search.scoring import Ranking
+from fastweights.store.writing.gate import Gate
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.

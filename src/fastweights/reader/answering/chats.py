@@ -18,7 +18,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
 from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
-from fastweights.store.text import COMMON, term_set, terms
+from fastweights.store.texts.terms import COMMON, term_set, terms
 
 # Pieces of text, each with the revision of the read that it is from.
 _Quotes = Sequence[tuple[int, str]]

@@ -20,10 +20,9 @@ from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.reader.log import LogEntry
 from fastweights.store import AgentMemory, Hit, lifecycle
-from fastweights.store.documents import PASSAGE, document_entries
 from fastweights.store.embedding import Embedder, EmbedderSource, same_embedder
 from fastweights.store.items import Record
-from fastweights.store.recall import estimate_tokens
+from fastweights.store.texts.passages import PASSAGE, document_entries, estimate_tokens
 
 INDEX = "index.db"
 _TENANT = "index"

@@ -6,7 +6,7 @@ counts as a question, which is the safe mistake: a question is only ever answere
 
 import regex
 
-from fastweights.store.text import sentences
+from fastweights.store.texts.terms import sentences
 
 _SMALL_TALK = regex.compile(
     r"(?i)(?:\W*+(?:hi|hey|hello|howdy|greetings|good (?:morning|afternoon|evening|night|day)|(?:good)?bye"

@@ -17,8 +17,8 @@ from sqlite3 import Cursor
 import numpy as np
 
 from fastweights.store.labels import Metadata, entry_key, index_entries, label_key
-from fastweights.store.text import fingerprint, search_terms, short_hash
-from fastweights.store.turns import label_terms, marks
+from fastweights.store.texts.terms import fingerprint, search_terms, short_hash
+from fastweights.store.texts.turns import label_terms, marks
 
 Execute = Callable[..., Cursor]
 

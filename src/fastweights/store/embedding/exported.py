@@ -9,8 +9,8 @@ from threading import Lock
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastweights.store.encoders.files import ModelFiles
-from fastweights.store.runtime import Workers, session
+from fastweights.store.embedding.files import ModelFiles
+from fastweights.store.embedding.runtime import Workers, session
 
 # Exports that are published apart from their model, each tested against it.
 _EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}

@@ -10,7 +10,7 @@ import torch
 from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoConfig, AutoModel, AutoTokenizer
 from transformers.utils import logging
 
-from fastweights.store.encoders.files import ModelFiles
+from fastweights.store.embedding.files import ModelFiles
 
 _BATCH = 32
 

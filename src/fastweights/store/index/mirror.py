@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastweights.store.index.label_index import LabelIndex
+from fastweights.store.index.postings import Postings
+from fastweights.store.index.ranks import Scores
+from fastweights.store.index.vectors import RoundedVectors, with_room
 from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Record, Tier, aged_from, lifetime, strength_at
-from fastweights.store.label_index import LabelIndex
 from fastweights.store.labels import label_key, labels_of
-from fastweights.store.postings import Postings
-from fastweights.store.ranks import Scores
 from fastweights.store.sqlite.private import COUNT_BITS, HASH, MOST_REPEATS, SUMMARY, VECTOR, term_key
 from fastweights.store.sqlite.tables import ChangedRows, TenantTables
-from fastweights.store.text import fingerprint, short_hash, terms
-from fastweights.store.vectors import RoundedVectors, with_room
+from fastweights.store.texts.terms import fingerprint, short_hash, terms
 
 CURRENT, QUARANTINED, SUPERSEDED = map(WITH_TEXT.index, ("current", "quarantined", "superseded"))
 _GONE = -1

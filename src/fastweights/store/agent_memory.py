@@ -10,12 +10,12 @@ from typing import Self
 from fastweights.common.checks import check_choice
 from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, EmbedderSource
-from fastweights.store.gate import Gate
 from fastweights.store.inputs import Time, as_zone, check_count, check_name, check_number, expanded
 from fastweights.store.items import DEFAULT_TIERS, TRUSTS, WITH_TEXT, TierChanges, Trust, changed_tiers
 from fastweights.store.opened import OpenStore
 from fastweights.store.sqlite.database import Database
 from fastweights.store.tenant import Tenant
+from fastweights.store.writing.gate import Gate
 
 
 class AgentMemory:

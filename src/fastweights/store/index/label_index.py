@@ -4,11 +4,11 @@ import operator
 
 import numpy as np
 
+from fastweights.store.index.postings import Postings
+from fastweights.store.index.vectors import with_room
 from fastweights.store.labels import Condition, Indexed, entry_key, indexed
-from fastweights.store.postings import Postings
 from fastweights.store.sqlite.private import HASH
 from fastweights.store.sqlite.tables import TenantTables
-from fastweights.store.vectors import with_room
 
 _COMPARISONS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _MOST_ORDERED = 8  # keys of metadata whose values are kept

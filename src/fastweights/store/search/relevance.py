@@ -9,10 +9,10 @@ import math
 import operator
 from typing import NamedTuple
 
-from fastweights.store.pool import Pool
-from fastweights.store.profile import is_personal
-from fastweights.store.query import Query
-from fastweights.store.text import names_and_numbers, search_terms
+from fastweights.store.search.pool import Pool
+from fastweights.store.search.profile import is_personal
+from fastweights.store.search.query import Query
+from fastweights.store.texts.terms import names_and_numbers, search_terms
 
 # Under it, the MCP server marks a hit as weak.
 USUAL_THRESHOLD = 0.55

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.store.inputs import check_number, check_text
-from fastweights.store.text import (
+from fastweights.store.texts.terms import (
     COMMON,
     LISTENER,
     SPEAKER,

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastweights.store import profile
+from fastweights.store.index.mirror import CURRENT
+from fastweights.store.index.ranks import Scores, distinct
 from fastweights.store.items import PAUSE
-from fastweights.store.mirror import CURRENT
-from fastweights.store.pool import Pool, Words
-from fastweights.store.query import Query
-from fastweights.store.ranks import Scores, distinct
-from fastweights.store.turns import ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU, ONLY_ASKS
+from fastweights.store.search import profile
+from fastweights.store.search.pool import Pool, Words
+from fastweights.store.search.query import Query
+from fastweights.store.texts.turns import ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU, ONLY_ASKS
 
 # Only this many of the best events lift the turns around them.
 _LIFTING, _REACH, _DECAY = 50, 6, 0.9

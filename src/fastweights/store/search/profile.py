@@ -6,11 +6,11 @@ It is taken as one query for each side of a life, and the hits take turns among 
 import numpy as np
 import regex
 
-from fastweights.store.pool import Pool
-from fastweights.store.query import Query
-from fastweights.store.ranks import Scores
-from fastweights.store.turns import OF_SELF
-from fastweights.store.vectors import unit
+from fastweights.store.embedding import unit
+from fastweights.store.index.ranks import Scores
+from fastweights.store.search.pool import Pool
+from fastweights.store.search.query import Query
+from fastweights.store.texts.turns import OF_SELF
 
 _SIDES = (
     "My name is",

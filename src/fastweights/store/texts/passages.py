@@ -1,10 +1,10 @@
 """A document as items: the one way in which `sync`, `remember_document` and a reader's index cut a text."""
 
+import math
 from typing import Any
 
 from fastweights.data.passages import split
-from fastweights.store.credentials import masked, masked_keys
-from fastweights.store.recall import estimate_tokens
+from fastweights.store.texts.credentials import masked, masked_keys
 
 # By `estimate_tokens`. Passages of 100 or of 240 were found less often.
 PASSAGE = 160
@@ -13,6 +13,11 @@ LONGEST_DOCUMENT = 2_000_000  # characters, of a text that passes the gate
 
 class NotSynced(UserWarning):
     """About a file that `sync` left as it was."""
+
+
+def estimate_tokens(text: str) -> int:
+    """A third of the UTF-8 bytes: an overestimate for English, and about right for Chinese."""
+    return math.ceil(len(text.encode()) / 3)
 
 
 def document_entries(text: str, name: str = "", keep_secrets: bool = False) -> list[dict[str, Any]]:

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fastweights.store.embedding import Background
+from fastweights.store.index.mirror import CURRENT, SUPERSEDED, Mirror
+from fastweights.store.index.ranks import Scores
 from fastweights.store.items import GRAPH_SOURCE, TIERS, Record
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import CURRENT, SUPERSEDED, Mirror
-from fastweights.store.ranks import Scores
 
 _SATURATION, _LENGTH_WEIGHT = 0.6, 0.2  # BM25's k₁ and b
 # A term with more occurrences than this is skipped: it says little.

@@ -14,11 +14,11 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 import regex
 
+from fastweights.store.index.mirror import UNNAMED_SOURCES
 from fastweights.store.items import GRAPH_SOURCE, TRUSTS, Record
-from fastweights.store.mirror import UNNAMED_SOURCES
-from fastweights.store.pool import Pool
-from fastweights.store.query import Query
-from fastweights.store.text import LISTENER, SPEAKER, term_set
+from fastweights.store.search.pool import Pool
+from fastweights.store.search.query import Query
+from fastweights.store.texts.terms import LISTENER, SPEAKER, term_set
 
 _CHANGE = regex.compile(
     r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"

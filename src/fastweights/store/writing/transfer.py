@@ -38,8 +38,6 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses 
 from fastweights.common.errors import InputError
 from fastweights.common.files import open_text
 from fastweights.common.terminal import printable
-from fastweights.store.credentials import mask_warnings, masked, masked_keys
-from fastweights.store.gate import GateState
 from fastweights.store.inputs import (
     as_datetime,
     as_zone,
@@ -74,7 +72,9 @@ from fastweights.store.lifecycle import (
     trim,
     with_earlier_versions,
 )
-from fastweights.store.text import wording
+from fastweights.store.texts.credentials import mask_warnings, masked, masked_keys
+from fastweights.store.texts.terms import wording
+from fastweights.store.writing.gate import GateState
 
 _FORMAT_VERSION = 3
 _MARK = "fastweights_export"

@@ -6,10 +6,9 @@ from typing import Any
 
 from fastweights.common.errors import InputError
 from fastweights.data.passages import pieces
-from fastweights.store.credentials import masked
-from fastweights.store.documents import LONGEST_DOCUMENT
 from fastweights.store.inputs import check_text
-from fastweights.store.recall import estimate_tokens
+from fastweights.store.texts.credentials import masked
+from fastweights.store.texts.passages import LONGEST_DOCUMENT, estimate_tokens
 
 _PIECE = 240  # By `estimate_tokens`. The default embedder reads all of such a text.
 # The kinds of message that a speaker writes, under each library's names. Any other kind is untrusted.

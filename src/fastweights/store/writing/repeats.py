@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastweights.store.changes import replaces, tells_of_change
+from fastweights.store.index.mirror import SUPERSEDED, Mirror
+from fastweights.store.index.ranks import best
 from fastweights.store.items import DAY, PAUSE, TIERS, Item, Record
 from fastweights.store.labels import label_key, labels_of
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import SUPERSEDED, Mirror
-from fastweights.store.pool import Pool, Words
-from fastweights.store.ranks import best
-from fastweights.store.text import (
+from fastweights.store.search.changes import replaces, tells_of_change
+from fastweights.store.search.pool import Pool, Words
+from fastweights.store.texts.terms import (
     COMMON,
     LISTENER,
     SPEAKER,

@@ -2,7 +2,7 @@
 
 import regex
 
-from fastweights.store.text import LISTENER, SPEAKER, sentences, term_set, terms
+from fastweights.store.texts.terms import LISTENER, SPEAKER, sentences, term_set, terms
 
 # The bits of `marks`. A question is put to someone if it comes with a statement, a "you" or a speaker's name.
 ASKS, ONLY_ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU = 1, 2, 4, 8, 16
@@ -40,13 +40,14 @@ def marks(text: str) -> int:
     said = text[label.end() :] if (label := _LABEL.match(text)) else text
     words, parts = term_set(said), [part.strip() for line in said.splitlines() for part in sentences(line)]
     found = OF_SELF * bool(words & SPEAKER) | OF_YOU * bool(words & _YOU)
-    if not any(asking := [_asks(part) for part in parts if any(map(str.isalnum, part))]):
+    if not any(asking := [asks(part) for part in parts if any(map(str.isalnum, part))]):
         return found
     only = all(asking) and not any(_FIRST_CLAUSE.match(part) and not _OPENING.match(part) for part in parts)
     return found | ASKS | ONLY_ASKS * only | ASKS_SOMEONE * bool(label or found & OF_YOU or not only)
 
 
-def _asks(sentence: str) -> bool:
+def asks(sentence: str) -> bool:
+    """Whether one sentence is a question, by its mark or by the order of its first words."""
     if _MARK.search(sentence[-30:]):
         return True
     # With a full stop, "What matters is speed." is no question.

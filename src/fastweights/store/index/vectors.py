@@ -1,11 +1,11 @@
-"""Unit vectors, and the bytes by which a search reads a quarter as much of them."""
+"""The bytes by which a search reads a quarter as much of the vectors."""
 
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fastweights.store.runtime import session
+from fastweights.store.embedding.runtime import session
 
 # Vectors are kept in blocks `[dim, 64]`, which ONNX Runtime multiplies at the speed of the memory.
 _BLOCK = 64
@@ -20,10 +20,6 @@ _PRODUCT = (
     b'\x08\x07:>\n\x18\n\x01a\n\x01b\x12\x01c"\rMatMulInteger\x12\x01gZ\t\n\x01a\x12\x04\n\x02\x08\x02'
     b"Z\t\n\x01b\x12\x04\n\x02\x08\x03b\t\n\x01c\x12\x04\n\x02\x08\x06B\x04\n\x00\x10\r"
 )
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.sqrt(np.vecdot(vectors, vectors)), 1e-12)[..., None]
 
 
 def with_room(array: np.ndarray, used: int, needed: int) -> np.ndarray:

@@ -20,12 +20,12 @@ from safetensors.numpy import load_file
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.encoders.exported import ExportedEncoder, find_export
-from fastweights.store.encoders.files import ModelFiles, NotDownloaded, loading
-from fastweights.store.vectors import unit
+from fastweights.store.embedding.embedder import unit
+from fastweights.store.embedding.exported import ExportedEncoder, find_export
+from fastweights.store.embedding.files import ModelFiles, NotDownloaded, loading
 
 if TYPE_CHECKING:
-    from fastweights.store.encoders.automodel import AutoEncoder
+    from fastweights.store.embedding.automodel import AutoEncoder
 
 # Each pooling mode, by its flag in older config files. Several modes are concatenated in this order.
 _POOLINGS = {
@@ -178,7 +178,7 @@ class Encoder:
                     f"the embedder {printable(files.name)} needs torch, as no ONNX file of it was found; "
                     "check the network, install all of fastweights, or choose another"
                 )
-            from fastweights.store.encoders.automodel import AutoEncoder
+            from fastweights.store.embedding.automodel import AutoEncoder
 
             return AutoEncoder(files)
 

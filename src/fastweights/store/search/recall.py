@@ -20,19 +20,19 @@ from itertools import islice
 
 import numpy as np
 
-from fastweights.store import changes
-from fastweights.store.filters import Filter
+from fastweights.store.index.mirror import CURRENT
 from fastweights.store.inputs import as_datetime, check_count, check_number, local, span
 from fastweights.store.items import DAY, Hit
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import CURRENT
-from fastweights.store.periods import Period, mentions
-from fastweights.store.pool import Pool, Words
-from fastweights.store.query import Query
-from fastweights.store.relevance import Signs, chance_of_answer, relevance, signs_of
-from fastweights.store.scoring import Ranking
-from fastweights.store.text import COMMON, SPEAKER, TIMES, name_terms, search_terms, terms
-from fastweights.store.turns import ONLY_ASKS
+from fastweights.store.search import changes
+from fastweights.store.search.filters import Filter
+from fastweights.store.search.pool import Pool, Words
+from fastweights.store.search.query import Query
+from fastweights.store.search.relevance import Signs, chance_of_answer, relevance, signs_of
+from fastweights.store.search.scoring import Ranking
+from fastweights.store.texts.periods import Period, mentions
+from fastweights.store.texts.terms import COMMON, SPEAKER, TIMES, name_terms, search_terms, terms
+from fastweights.store.texts.turns import ONLY_ASKS
 
 # How many of the best items each step looks at.
 _READ_FOR_TIMES, _SUPERSEDED = 40, 30
@@ -217,11 +217,6 @@ def _in_year(times: Sequence[Callable[[int], Period]], year: int) -> Iterator[Pe
 _SPARE_CANDIDATES = 100
 # A hit with a lower score never gains a whole unit of strength, even if it is the best one.
 _GOOD_SCORE = 0.2
-
-
-def estimate_tokens(text: str) -> int:
-    """A third of the UTF-8 bytes: an overestimate for English, and about right for Chinese."""
-    return math.ceil(len(text.encode()) / 3)
 
 
 @dataclass(frozen=True, kw_only=True)

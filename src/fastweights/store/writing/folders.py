@@ -24,13 +24,13 @@ from fastweights.common.terminal import printable, progress_bars
 from fastweights.data.conversion import LEAVE_OUT, needs_conversion
 from fastweights.data.documents import JSON_SUFFIXES, NoFiles, Texts
 from fastweights.store import lifecycle
-from fastweights.store.credentials import mask_warnings, masked_keys
-from fastweights.store.documents import document_entries
 from fastweights.store.inputs import check_name
 from fastweights.store.items import Record, Synced, TierName
 from fastweights.store.labels import indexed
 from fastweights.store.lifecycle import Records
 from fastweights.store.opened import OpenStore
+from fastweights.store.texts.credentials import mask_warnings, masked_keys
+from fastweights.store.texts.passages import document_entries
 
 _FOLDER, _DIGEST = "synced_folder", "synced_digest"  # keys of metadata
 _TIER: TierName = "semantic"

@@ -7,9 +7,9 @@ from datetime import date
 import numpy as np
 import regex
 
-from fastweights.store.periods import Period, asked_periods, mentions
-from fastweights.store.pool import Pool
-from fastweights.store.text import COMMON, LISTENER, SPEAKER, search_terms, term_set, terms
+from fastweights.store.search.pool import Pool
+from fastweights.store.texts.periods import Period, asked_periods, mentions
+from fastweights.store.texts.terms import COMMON, LISTENER, SPEAKER, search_terms, term_set, terms
 
 _WORD = regex.compile(r"([\p{L}\p{M}\p{N}]+)(?:['’]s\b)?")
 _LONGEST_SOURCE = 3  # A query can name a source of up to this many words.

@@ -17,7 +17,6 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.vectors import unit
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 Embed = Callable[[list[str]], Any]
@@ -46,6 +45,10 @@ _UNRELATED = (
 # With a lower mean cosine on these texts, an embedder needs no correction. With a higher one, it hardly tells
 # them apart, and the correction would divide by nearly 0.
 _LEAST_FLOOR, _MOST_FLOOR = 0.2, 0.9999
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.sqrt(np.vecdot(vectors, vectors)), 1e-12)[..., None]
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class Embedder:
             name = getattr(source, "name", None) or getattr(source, "__name__", type(source).__name__)
             return cls(str(name), False, source, source)
         # Imported here, as many commands embed nothing.
-        from fastweights.store.encoders.sentences import Encoder
+        from fastweights.store.embedding.sentences import Encoder
 
         name = str(Path(source).resolve()) if Path(source).is_dir() else fspath(source)
         if stored is None:

@@ -11,13 +11,13 @@ import numpy as np
 
 from fastweights.common.checks import check_choice
 from fastweights.common.errors import InputError
-from fastweights.store.credentials import with_masks
+from fastweights.store.index.mirror import Mirror
+from fastweights.store.index.ranks import distinct
 from fastweights.store.inputs import Bound, check_name, names_a_period, span
 from fastweights.store.items import TIERS, Item, State
 from fastweights.store.labels import Condition, Metadata, Names, conditions, listed
 from fastweights.store.lifecycle import Records
-from fastweights.store.mirror import Mirror
-from fastweights.store.ranks import distinct
+from fastweights.store.texts.credentials import with_masks
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.credentials import mask_warnings
 from fastweights.store.embedding import Background
+from fastweights.store.index.mirror import QUARANTINED, Mirror
 from fastweights.store.items import (
     DAY,
     HOUR,
@@ -38,11 +38,11 @@ from fastweights.store.items import (
 )
 from fastweights.store.labels import labels_of
 from fastweights.store.lifecycle import Records, make_room, promote, reading_before_step_back
-from fastweights.store.mirror import QUARANTINED, Mirror
-from fastweights.store.pool import Pool
-from fastweights.store.repeats import conflicts, copies, is_routine
-from fastweights.store.surprise import memory_error, text_signals
-from fastweights.store.text import asks, wording
+from fastweights.store.search.pool import Pool
+from fastweights.store.texts.credentials import mask_warnings
+from fastweights.store.texts.terms import asks, wording
+from fastweights.store.writing.repeats import conflicts, copies, is_routine
+from fastweights.store.writing.surprise import memory_error, text_signals
 
 # A text is compared with this many of the latest visible items. The gate keeps no model of its own, so an
 # erased item leaves no trace in it.

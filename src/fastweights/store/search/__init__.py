@@ -1,0 +1,1 @@
+"""Recall: from a query to its hits. `recall` has the steps."""
