@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.cli.options import BackendName
+from fastweights.common.options import BackendName
 from fastweights.layers.base import FastWeightLayer
 from fastweights.models.presets import build, preset
 from fastweights.ops import backends

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Context, Exit, Option
 
-from fastweights.cli.options import Out, TrainingDtypeName, parse_lengths
+from fastweights.cli.options import Out
 from fastweights.common.errors import InputError
+from fastweights.common.options import TrainingDtypeName, parse_lengths
 
 _USED_BY_CHECK = ("check", "width", "heads", "dtype", "device")
 

@@ -3,14 +3,13 @@
 import shlex
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
-from fastweights.cli.options import Device, Out, expand_home
-from fastweights.cli.train import load_recipe, parse_change
+from fastweights.cli.options import Device, Out, Recipe, expand_home
 from fastweights.common.errors import InputError
+from fastweights.common.options import parse_change
 from fastweights.lab.compare.settings import DOMAINS, Entry, Settings, Training, prepare_workers
 
 _models, _training, _search = (partial(Option, rich_help_panel=x) for x in ("Models", "Training", "Search"))
@@ -40,10 +39,7 @@ def compare(
             metavar="TASK",
         ),
     ] = None,
-    recipe: Annotated[
-        Path | None,
-        Option(help="A TOML file of options. Those typed here win.", is_eager=True, callback=load_recipe),
-    ] = None,
+    recipe: Recipe = None,
     preset: Annotated[str, _models(help="Every model gets the parameters of this size.")] = Settings.preset,
     changes: Annotated[
         list[str] | None,
@@ -78,7 +74,7 @@ def compare(
         models=[_parse_entry("--model", text) for text in models or ()],
         tasks=[_parse_entry("--task", text) for text in tasks or ()],
         preset=preset,
-        changes=dict(map(parse_change, [*inherited, *(changes or ())])),
+        changes=dict(parse_change("--set", text) for text in [*inherited, *(changes or ())]),
         training=Training(
             steps=steps,
             batch_tokens=batch_tokens,
@@ -118,7 +114,7 @@ def _parse_entry(flag: str, text: str) -> Entry:
         name, _, value = word.partition("=")
         if not value or (name := name.replace("-", "_")) in settings:
             raise InputError(f"in {flag} {text!r}, {name} has no value or comes twice; {form}")
-        parts = tuple(parse_change(f"{name}={part}")[1] for part in value.split(","))
+        parts = tuple(parse_change(flag, f"{name}={part}")[1] for part in value.split(","))
         if name in _PATHS:
             several = kind == DOMAINS or name == "encoder"
             settings[name] = expand_home(tuple(value.split(",")) if several else value)
@@ -133,7 +129,7 @@ def _parse_entry(flag: str, text: str) -> Entry:
         ):
             settings[name] = parts
         else:
-            settings[name] = parse_change(word)[1]
+            settings[name] = parse_change(flag, word)[1]
     return Entry(settings.pop("name", " ".join(text.split())), kind, settings)
 
 

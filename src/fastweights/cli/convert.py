@@ -5,17 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fastweights.cli.options import (
-    Device,
-    Encoding,
-    Glob,
-    Out,
-    Plain,
-    TextKey,
-    TrainingDtypeName,
-    expand_home,
-)
+from fastweights.cli.options import Device, Encoding, Glob, Out, Plain, TextKey, expand_home
 from fastweights.common.errors import InputError
+from fastweights.common.options import TrainingDtypeName
 from fastweights.common.terminal import shell_path
 from fastweights.data.documents import Texts
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from fastweights.cli.options import Device, Out, TrainingDtypeName
+from fastweights.cli.options import Device, Out
+from fastweights.common.options import TrainingDtypeName
 
 
 def demo(

@@ -23,13 +23,13 @@ from fastweights.cli.options import (
     TextKey,
     Writes,
     expand_home,
-    parse_lengths,
     user_code,
 )
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError
+from fastweights.common.options import parse_lengths
 from fastweights.data.documents import Texts
 from fastweights.lab.samples.tasks import BABI_TASKS, NEEDLES, needle_task
-from fastweights.lab.training.settings import check_option
 
 eval_app = typer.Typer(
     help="Measure one of our models, an adapter, any causal model from transformers, or an agent's memory."
@@ -268,7 +268,7 @@ def locomo(
 
 def _tasks(names: list[str], known: tuple[str, ...]) -> list[str]:
     for name in names:
-        check_option("tasks", name, known)
+        check(known, **{"--task": name})
     return list(dict.fromkeys(names))
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from fastweights.cli.options import (
-    BackendName,
     BaseModel,
     Device,
     Dtype,
@@ -19,10 +18,10 @@ from fastweights.cli.options import (
     ModelMemoryCode,
     RuleCode,
     TextKey,
-    parse_lengths,
     user_code,
 )
 from fastweights.common.errors import InputError
+from fastweights.common.options import BackendName, parse_lengths
 from fastweights.common.terminal import escaped
 from fastweights.data.documents import Texts
 

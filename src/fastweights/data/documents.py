@@ -27,6 +27,7 @@ from wcmatch import glob as wcmatch
 from fastweights.common.errors import InputError
 from fastweights.common.files import MEMORY_LOCK, open_text
 from fastweights.common.integrity import RunPaths
+from fastweights.common.options import option
 from fastweights.common.terminal import warn
 from fastweights.data.conversion import LEAVE_OUT, convert, needs_conversion
 
@@ -317,6 +318,19 @@ class Texts:
         if self.files and not sum(not piece.text.isspace() for piece in self.pieces()):
             raise InputError(f"{', '.join(self.paths)} is empty but for blank space; give some text")
         return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """The options of `Texts`, for the commands that read files."""
+
+    glob: str = option(Texts.glob, "Which files to take from folders. ** is any depth.", panel="Text")
+    encoding: str = option(Texts.encoding, "The files' encoding.", panel="Text")
+    text_key: str = option(Texts.text_key, "The key of the text in JSON Lines.", panel="Text")
+    plain: bool = option(Texts.plain, "Convert no file, so that HTML keeps its markup.", panel="Text")
+
+    def texts_at(self, paths: Iterable[str]) -> Texts:
+        return Texts(list(paths), self.glob, self.encoding, self.text_key, self.plain)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fastweights.common.errors import InputError
-from fastweights.lab.training.settings import TrainingSettings, option
+from fastweights.lab.training.settings import TrainingSettings
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
@@ -36,14 +36,14 @@ class Training:
     steps: int = 1000
     batch_tokens: int = 1024
     scored_tokens: int = 32768
-    optimizer: str = TrainingSettings.optimizer
+    optimizer: Any = TrainingSettings.optimizer
     weight_decay: float | None = None
-    schedule: str = TrainingSettings.schedule
+    schedule: Any = TrainingSettings.schedule
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_tokens", "scored_tokens"):
             if type(value := getattr(self, name)) is not int or value < 1:
-                raise InputError(f"{option(name)} is {value!r}; use a whole number of 1 or more")
+                raise InputError(f"--{name.replace('_', '-')} is {value!r}; use a whole number of 1 or more")
         self.as_for_train()
 
     def as_for_train(self) -> TrainingSettings:

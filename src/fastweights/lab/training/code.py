@@ -15,7 +15,7 @@ from fastweights.common.sources import code_digests
 from fastweights.common.terminal import shell_path
 from fastweights.data.problems import Task
 from fastweights.lab.samples.tasks import needle_task
-from fastweights.lab.training.settings import TrainingSettings, option
+from fastweights.lab.training.settings import TrainingSettings, flag
 
 CODE_SETTINGS = ("memory", "rule", "mixers", "tasks")
 
@@ -47,7 +47,7 @@ class Code:
 
         memory = None if settings.shipped_memory is not None else options.get("memory")
         model = UserCode(memory, options.get("rule"), options.get("mixers")).arguments()
-        flags = {option(name): filter(names_code, _listed(options.get(name))) for name in CODE_SETTINGS}
+        flags = {flag(name): filter(names_code, _listed(options.get(name))) for name in CODE_SETTINGS}
         return cls(tasks, model, code_digests(flags))
 
     def check_unedited(self, digests: Mapping[str, str] | None) -> None:
@@ -65,7 +65,7 @@ NO_CODE = Code()
 def code_flags(options: Mapping[str, Any]) -> str:
     """Those of `options` that name code, as they would be typed. Each flag has a space before it."""
     return "".join(
-        f" {option(name)} {shell_path(reference)}"
+        f" {flag(name)} {shell_path(reference)}"
         for name in CODE_SETTINGS
         if any(map(names_code, references := _listed(options.get(name))))
         for reference in references

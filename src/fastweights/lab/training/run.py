@@ -22,7 +22,7 @@ from fastweights.common.integrity import Damaged
 from fastweights.data.documents import FileSplit
 from fastweights.lab.training.code import CODE_SETTINGS, Code, code_flags, without_files
 from fastweights.lab.training.folder import RESTORE, RunFolder
-from fastweights.lab.training.settings import AUTOMATIC, PAPERS_OPTIMIZERS, Compute, TrainingSettings, option
+from fastweights.lab.training.settings import AUTOMATIC, PAPERS_OPTIMIZERS, Compute, TrainingSettings, flag
 
 # Importing torch takes seconds. Modules that need it are imported late, so that bad input is refused at once.
 if TYPE_CHECKING:
@@ -183,12 +183,12 @@ def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSett
     for name, value in options.items():
         before = getattr(stored, name)
         if without_files(value) != without_files(before) if name in CODE_SETTINGS else value != before:
-            remedy = f"leave {option(name)} out to resume it, or choose another --out"
+            remedy = f"leave {flag(name)} out to resume it, or choose another --out"
             if name == "steps":
                 remedy = "leave --steps out to resume it, or give more once it has finished"
             elif flags := code_flags({name: before}):
                 remedy = f"give{flags}"
-            began = f"the default {option(name)}" if before is None else f"{option(name)} {before}"
+            began = f"the default {flag(name)}" if before is None else f"{flag(name)} {before}"
             raise InputError(f"the run in {folder.path} began with {began}, not {value}; {remedy}")
     if not (folder.metrics_file.exists() or folder.work.exists()):
         raise InputError(

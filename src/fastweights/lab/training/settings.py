@@ -4,20 +4,29 @@
 no torch, as the command line takes its defaults from here.
 """
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, Literal, get_args
 
+from fastweights.common.checks import Amount, Count, Positive, Size, Within, check, check_fields
 from fastweights.common.errors import InputError
+from fastweights.common.options import (
+    BackendName,
+    CodeOptions,
+    Seed,
+    TrainingDtypeName,
+    device_option,
+    flag_of,
+    option,
+    parse_change,
+    parse_lengths,
+)
 from fastweights.common.plugins import names_code
-from fastweights.data.documents import FileSplit, Texts
+from fastweights.data.documents import FileSplit, TextOptions
 from fastweights.lab.samples.tasks import BABI_TASKS, NEEDLES
-
-if TYPE_CHECKING:
-    from fastweights.ops.backends import Backend
 
 BYTES = "bytes"  # the name of the byte tokenizer
 _BPE, _BPE_SIZES = "bpe:", range(258, 2**20 + 1)  # The bytes and the separator take 257 tokens.
@@ -30,37 +39,62 @@ NOT_WITH_INIT = ("tokenizer", "preset", "model", "variant", "changes")
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
 # For each optimizer whose default is not the paper's setting, the name of the one that is.
 PAPERS_OPTIMIZERS = {"delta-gd": "delta-gd-paper", "deep-momentum": "deep-momentum-paper"}
-OPTIMIZERS = (
-    *("adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3"),
-    *PAPERS_OPTIMIZERS.values(),
-)
-SCHEDULES = ("wsd", "cosine", "linear", "constant")
+OptimizerName = Literal[
+    "adamw",
+    "sgd",
+    "muon",
+    "delta-gd",
+    "delta-momentum",
+    "deep-momentum",
+    "m3",
+    "delta-gd-paper",
+    "deep-momentum-paper",
+]
+OPTIMIZERS = get_args(OptimizerName)
+ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
 TRACKERS = ("tensorboard", "wandb")
 # As in the configs, which cannot be imported without torch. A test holds the two together.
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
+# Options, by their panel in --help.
+_text, _model, _tasks, _training, _watching, _machine = (
+    partial(option, panel=panel)
+    for panel in ("Text", "Model", "Tasks", "Training", "Watching the run", "The machine")
+)
+
 
 @dataclass(frozen=True)
 class Compute:
-    """The options that a resumed run may change, as it may be on another machine.
+    """The options that a resumed run may change, as it may be on another machine."""
 
-    Attributes:
-        trackers: some of `TRACKERS`, or None for those that the run began with.
-        accept_edits: whether the user's code may differ from what the run has trained with.
-    """
+    backend: BackendName = _machine(
+        "auto", "How the memory runs. It is not saved, so --resume may change it."
+    )
+    device: str = device_option(panel="The machine")
+    dtype: TrainingDtypeName = _machine(
+        "auto", "The activations' type. auto is bfloat16 on a GPU that has it."
+    )
+    # Not --log, which torchrun would take for an abbreviation of its own options.
+    trackers: list[str] | None = _watching(
+        None,
+        "Log to tensorboard, wandb or none. May repeat, and --resume may change it.",
+        flag="--tracker",
+        metavar="NAME",
+    )
+    accept_edits: bool = option(False, "With --resume, go on although your own code has changed.")
 
-    backend: "Backend" = "auto"
-    device: str = "auto"
-    dtype: str = "auto"
-    trackers: tuple[str, ...] | None = None
-    accept_edits: bool = False
+    def __post_init__(self) -> None:
+        if self.trackers == ["none"]:
+            object.__setattr__(self, "trackers", [])
+        for name in self.trackers or ():
+            check(TRACKERS, **{"--tracker": name})
 
-    def after(self, dtype: str, trackers: list[str]) -> "Compute":
+    def after(self, dtype: Any, trackers: list[str]) -> "Compute":
         """For a run that began with this `dtype` and `trackers`. It keeps each, unless given another."""
         return replace(
             self,
             dtype=dtype if self.dtype == "auto" else self.dtype,
-            trackers=tuple(trackers) if self.trackers is None else self.trackers,
+            trackers=trackers if self.trackers is None else self.trackers,
         )
 
 
@@ -68,84 +102,123 @@ AUTOMATIC = Compute()
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    """The options of `fastweights train` that stay fixed for a whole run. docs/training.md explains each.
+class TrainingSettings(CodeOptions, TextOptions):
+    """The options of `fastweights train` that stay fixed for a whole run.
 
-    A field has its option's name, but for `texts` (TEXT), `changes` (`--set`), `tasks` (`--task`) and
-    `mixers` (`--mixer`). Paths are absolute, except in the names of code. `extended_at` is no option: it
-    lists the steps at which the run finished and was then given more.
+    Paths are absolute, except in the names of code.
     """
 
-    texts: list[str] = field(default_factory=list)
-    dataset: str | None = None
-    subset: str | None = None
-    held_out: list[str] = field(default_factory=list)
-    held_out_share: float = 0.05
-    glob: str = "*"
-    encoding: str = "utf-8"
-    text_key: str = "text"
-    plain: bool = False
-    init_from: str | None = None
-    dreams: float = 0.0
-    base: str | None = None
-    tokenizer: str = BYTES
-    preset: str = "tiny"
-    model: str = "titans"
-    variant: str | None = None
-    changes: dict[str, Any] = field(default_factory=dict)
-    memory: str | None = None
-    rule: str | None = None
-    mixers: list[str] = field(default_factory=list)
-    tasks: list[str] = field(default_factory=lambda: [TEXT])
-    babi: str | None = None
-    guide: float = 0.03
-    guide_all: bool = False
-    write_cost: float = 0.0
-    steps: int = 1000
-    length: int = 512
-    curriculum: list[int] = field(default_factory=list)
-    carry: int = 1
-    batch_size: int = 4
-    accumulate: int = 1
-    optimizer: str = "adamw"
-    learning_rate: float | None = None
-    weight_decay: float | None = None
-    schedule: str = "wsd"
-    warmup: int | None = None
-    validate_every: int = 100
-    validation_tokens: int = 16384
-    save_every: int = 100
-    seed: int = 0
-    parallel: str = "ddp"
-    gradient_checkpointing: bool = False
-    extended_at: list[int] = field(default_factory=list)
+    texts: list[str] = option([], "Text files, JSON Lines files or folders.", flag="TEXT...", path=True)
+    dataset: str | None = _text(
+        None, "Stream this Hugging Face dataset, in place of TEXT. --text-key names its column.", path=True
+    )
+    subset: str | None = _text(None, "The dataset's subset.")
+    held_out: list[str] = _text(
+        [], "Score this file or folder; never train on it. May repeat.", metavar="PATH", path=True
+    )
+    held_out_share: Annotated[float, Within(0, 1, above=True, below=True)] = _text(
+        0.05, "Otherwise hold out this share of the end, up to 1 MB."
+    )
+    tokenizer: str = _text(
+        BYTES, "bytes, bpe:SIZE to train one, a Hugging Face name, or a folder.", path=True
+    )
+
+    init_from: str | None = _model(
+        None, "Start from the weights and the tokenizer of this run or saved model.", metavar="DIR", path=True
+    )
+    dreams: Amount = _model(
+        0.0, "With --init-from, forget less: the weight of a loss on text that it writes. Try 1."
+    )
+    base: str | None = _model(
+        None,
+        "Train only a memory, attached to this frozen model: a folder, or a Hugging Face name.",
+        metavar="NAME",
+        path=True,
+    )
+    preset: str = _model("tiny", "tiny, small, base, 170m, 340m, 400m or 760m.")
+    model: Literal["titans", "hope"] = _model("titans", "The architecture.")
+    variant: str | None = _model(
+        None,
+        "Titans: mac, mag, mal or lmm; or a control, window or full. Hope: hope or attention.",
+        shown="mag, or hope",
+    )
+    changes: dict[str, Any] = _model(
+        {},
+        "Change a setting, as in memory_depth=3, or window=256 with --base. May repeat.",
+        flag="--set",
+        metavar="NAME=VALUE",
+        parse=parse_change,
+    )
+    memory: str | None = _model(
+        None,
+        "A shipped memory, such as gated-deltanet or lact; or your own, as FILE.py:NAME.",
+        metavar="NAME",
+        shown="Titans' own",
+    )
+
+    tasks: list[str] = _tasks(
+        [TEXT],
+        f"One of {', '.join(TASKS)}; or your own, as FILE.py:NAME. May repeat.",
+        flag="--task",
+        metavar="NAME",
+        shown=TEXT,
+    )
+    babi: str | None = _tasks(None, "bAbI's folder, for qa1 to qa5.", metavar="DIR", path=True)
+    guide: Amount = _tasks(
+        0.03, "The weight of a loss that teaches the last memory to write only a task's values."
+    )
+    guide_all: bool = _tasks(False, "Teach every memory so, for questions that chain several facts.")
+    write_cost: Amount = _tasks(
+        0.0, "The weight of a loss on every write. Unlike the guide, it knows nothing of values."
+    )
+
+    steps: Size = _training(1000, "Optimizer steps.")
+    length: Annotated[int, Within(2)] = _training(512, "Tokens in a row of a batch.")
+    curriculum: Sequence[int] = _training(
+        [], "Shorter lengths to train at first, as in 128,256.", metavar="LENGTHS", parse=parse_lengths
+    )
+    carry: Size = _training(
+        1, "Make each sample this many batches long. State passes between them, and gradients do not."
+    )
+    batch_size: Size = _training(4, "Rows in a batch, over all processes.")
+    accumulate: Size = _training(1, "Batches in a step.")
+    optimizer: OptimizerName = _training("adamw", f"One of {', '.join(OPTIMIZERS)}.", metavar="NAME")
+    learning_rate: Positive | None = _training(None, "The peak rate.", shown="by optimizer and width")
+    weight_decay: Amount | None = _training(
+        None, "Biases and norms have none.", shown="0.1 for adamw and muon, else 0"
+    )
+    schedule: ScheduleName = _training(
+        "wsd",
+        "wsd (the rate holds, then falls over the second half), cosine, linear or constant.",
+        metavar="NAME",
+    )
+    warmup: Count | None = _training(
+        None, "Steps in which the rate rises to its peak.", shown="5% of the steps"
+    )
+    save_every: Size = _training(100, "Steps between checkpoints.")
+    seed: Seed = _training(0, "Seeds the weights and the order of samples.")
+
+    validate_every: Count = _watching(100, "Steps between scores on a part of the held-out text. 0 is never.")
+    validation_tokens: Size = _watching(16384, "The size of that part, for each task.")
+
+    parallel: Literal["ddp", "fsdp"] = _machine("ddp", "How the processes of torchrun share the model.")
+    gradient_checkpointing: bool = _machine(
+        False,
+        "Save memory by running each block twice.",
+        flag="--gradient-checkpointing/--no-gradient-checkpointing",
+    )
+
+    extended_at: list[int] = field(default_factory=list)  # the steps at which it finished, and was given more
 
     def __post_init__(self) -> None:
-        check_option("model", self.model, _DEFAULT_VARIANTS)
-        check_option("optimizer", self.optimizer, OPTIMIZERS)
-        check_option("parallel", self.parallel, ("ddp", "fsdp"))
-        check_option("schedule", self.schedule, SCHEDULES)
+        check_fields(self, flag)
         for task in self.tasks:
             if task not in TASKS and not names_code(task):
                 raise InputError(f"--task is {task!r}; choose from {', '.join(TASKS)}, or give FILE.py:NAME")
         if self.variant is None:
             object.__setattr__(self, "variant", ADAPTER if self.base else _DEFAULT_VARIANTS[self.model])
-        minimums = {"steps": 1, "length": 2, "batch_size": 1, "accumulate": 1, "carry": 1, "save_every": 1}
-        minimums |= {"validate_every": 0, "validation_tokens": 1}
-        for name, minimum in minimums.items():
-            if getattr(self, name) < minimum:
-                raise InputError(f"{option(name)} is {getattr(self, name)}; use {minimum} or more")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed is {self.seed}; use a number from 0 to {2**32 - 1}")
-        if not 0 < self.held_out_share < 1:
-            raise InputError(f"--held-out-share is {self.held_out_share}; use a number between 0 and 1")
-        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
-            raise InputError(f"--learning-rate is {self.learning_rate}; use a positive number")
-        for name in ("dreams", "guide", "write_cost", "weight_decay"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise InputError(f"{option(name)} is {getattr(self, name)}; use 0 or a positive number")
-        if not 0 <= (self.warmup or 0) < self.steps:
-            raise InputError(f"--warmup is {self.warmup}; use 0 or more, and fewer than --steps {self.steps}")
+        if (self.warmup or 0) >= self.steps:
+            raise InputError(f"--warmup is {self.warmup}; use fewer than --steps {self.steps}")
         if self.bpe_size is not None and self.bpe_size not in _BPE_SIZES:
             raise InputError(
                 f"--tokenizer is {self.tokenizer!r}; give a size from {_BPE_SIZES[0]} to {_BPE_SIZES[-1]}, "
@@ -160,14 +233,11 @@ class TrainingSettings:
             return None
         return int(size) if (size := self.tokenizer.removeprefix(_BPE)).isdecimal() else 0
 
-    @property
-    def held_out_texts(self) -> Texts:
-        return Texts(self.held_out, self.glob, self.encoding, self.text_key, self.plain)
-
     def split_texts(self, out: Path) -> FileSplit:
         """Reads `texts`, without any files in the folder `out`, and decides which part is held out."""
-        texts = Texts(self.texts, self.glob, self.encoding, self.text_key, self.plain)
-        return FileSplit.plan(texts, self.held_out_texts, self.held_out_share, out)
+        return FileSplit.plan(
+            self.texts_at(self.texts), self.texts_at(self.held_out), self.held_out_share, out
+        )
 
     @property
     def shipped_memory(self) -> str | None:
@@ -229,7 +299,7 @@ class TrainingSettings:
 
     def check_applicable(self, given: Collection[str]) -> None:
         """Refuses any of the settings that were `given` which this run would ignore."""
-        if self.base and (names := [option(name) for name in _NOT_WITH_BASE if name in given]):
+        if self.base and (names := [flag(name) for name in _NOT_WITH_BASE if name in given]):
             raise InputError(
                 f"a run with --base takes no {' or '.join(names)}, as the base brings its own model and "
                 "tokenizer; leave that out, and shape the memory with --set"
@@ -238,7 +308,7 @@ class TrainingSettings:
     def check_new(self, given: Collection[str]) -> None:
         """The same for a new run. A stored one may have been given these."""
         self.check_applicable(given)
-        settled = [option(name) for name in NOT_WITH_INIT if name in given and name != "tokenizer"]
+        settled = [flag(name) for name in NOT_WITH_INIT if name in given and name != "tokenizer"]
         if self.init_from and (names := settled + ["--memory"] * bool(self.shipped_memory)):
             raise InputError(f"--init-from brings its own model; leave out {' and '.join(names)}")
         if "held_out_share" in given and self.held_out:
@@ -295,14 +365,4 @@ class TrainingSettings:
             raise InputError(f"{self.optimizer} needs whole tensors; use --parallel ddp, or adamw or sgd")
 
 
-def check_option(name: str, value: str, choices: Collection[str]) -> None:
-    """Refuses a `value` that is not among `choices`, and calls the setting by its command-line name."""
-    if value not in choices:
-        raise InputError(f"{option(name)} is {value!r}; choose from {', '.join(choices)}")
-
-
-def option(name: str) -> str:
-    """A setting's name on the command line."""
-    return {"texts": "TEXT", "changes": "--set", "tasks": "--task", "mixers": "--mixer"}.get(
-        name, "--" + name.replace("_", "-")
-    )
+flag = partial(flag_of, TrainingSettings)  # a setting's name on the command line

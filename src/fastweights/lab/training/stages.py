@@ -103,7 +103,9 @@ def prepare(
         compute = compute.after(before.dtype, before.trackers)
         for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
             shutil.rmtree(leftover)
-    text = split or DatasetSplit(_dataset(settings), settings.held_out_texts, settings.held_out_share)
+    text = split or DatasetSplit(
+        _dataset(settings), settings.texts_at(settings.held_out), settings.held_out_share
+    )
     with _reporting_out_of_memory():
         start, tokenizer = _starting_point(settings, text, folder, compute, code)
     _check_trainable(settings, start, tokenizer, compute, code)  # before tokenizing, which can take hours
