@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.functional import project
+from fastweights.layers.memory_state import MemoryTrace
 from fastweights.ops.backends import Backend
 from fastweights.ops.state import state_dtype
 
@@ -35,9 +36,29 @@ class GateValues(NamedTuple):
     log_retention: Tensor | None
     extra: tuple[Tensor, ...] = ()  # a rule's own
 
+    @staticmethod
+    def of(
+        logit: Tensor,
+        strength: Tensor,
+        max_lr: float,
+        momentum: Tensor | None,
+        forgetting: Tensor | None,
+        extra: tuple[Tensor, ...] = (),
+    ) -> "GateValues":
+        """θ = s · max_lr, η = 0.8 σ(momentum) and log β = −s · softplus(forgetting), for the strength s."""
+        log_momentum = None if momentum is None else F.logsigmoid(momentum) + math.log(MAX_MOMENTUM)
+        log_retention = None if forgetting is None else -strength * F.softplus(forgetting)
+        return GateValues(logit, strength, max_lr * strength, log_momentum, log_retention, extra)
+
     def closed(self) -> "GateValues":
         """Gates under which nothing is written, carried on or forgotten."""
         return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None, self.extra)
+
+    def trace(self, surprise: Tensor) -> MemoryTrace:
+        off = torch.zeros_like(self.lr)
+        momentum = off if self.log_momentum is None else self.log_momentum.exp()
+        forgetting = off if self.log_retention is None else -self.log_retention.expm1()
+        return MemoryTrace(surprise, self.strength, self.lr, momentum, forgetting, self.strength_logit)
 
 
 def write_strength(logit: Tensor) -> Tensor:
@@ -46,13 +67,11 @@ def write_strength(logit: Tensor) -> Tensor:
 
 
 class Gates(nn.Module):
-    """Gates for each token and head, from the last `context` tokens, bounded so that writes stay stable.
+    """Gates for each token and head, bounded so that writes stay stable. `GateValues.of` has the formulas.
 
-        θ = s · max_lr        η = 0.8 σ(·)        log β = −s · softplus(·)
-
-    The strength s can be exactly zero. Such a token neither writes nor decays the memory, which is what lets
-    a value outlast any amount of filler. `extra` names more gates, which are unbounded, with the values
-    that they start near.
+    They see the last `context` tokens, as a digit alone does not say whether it is worth keeping. The
+    strength can be exactly zero. Such a token neither writes nor decays the memory, which is what lets a
+    value outlast any amount of filler. `extra` names a rule's own gates, with their starting values.
     """
 
     def __init__(
@@ -89,16 +108,10 @@ class Gates(nn.Module):
         features = project(self.features, x, backend)
         features, history = self.convolution.activated(features, history, mask, reset, backend)
         logit = self.strength(features)
-        strength = write_strength(logit)
-        log_momentum = log_retention = None
-        if self.momentum is not None:
-            log_momentum = F.logsigmoid(self.momentum(features)) + math.log(MAX_MOMENTUM)
-        if self.forgetting is not None:
-            log_retention = -strength * F.softplus(self.forgetting(features))
+        momentum = None if self.momentum is None else self.momentum(features)
+        forgetting = None if self.forgetting is None else self.forgetting(features)
         extra = () if self.extra is None else tuple([gate(features) for gate in self.extra.values()])
-        return GateValues(
-            logit, strength, self.max_lr * strength, log_momentum, log_retention, extra
-        ), history
+        return GateValues.of(logit, write_strength(logit), self.max_lr, momentum, forgetting, extra), history
 
 
 class _Logit(nn.Module):

@@ -7,7 +7,7 @@
 scan.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -205,13 +205,8 @@ class MemoryLayer(FastWeightLayer):
         )
         state = replace(state, _qkv_history=history)
         read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)
-        if not trace:
-            return read, state, None
-        off = torch.zeros_like(gates.lr)
-        momentum = off if gates.log_momentum is None else gates.log_momentum.exp()
-        forgetting = off if gates.log_retention is None else -gates.log_retention.expm1()
-        report = MemoryTrace(surprise, gates.strength, gates.lr, momentum, forgetting, gates.strength_logit)
-        return read, state, report._map(lambda field: zero_padding(field, mask))
+        report = gates.trace(surprise)._map(lambda field: zero_padding(field, mask)) if trace else None
+        return read, state, report
 
 
 def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
@@ -380,24 +375,43 @@ class NeuralMemory(MemoryLayer):
     ) -> Scanned:
         gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
         gates = gates if write else gates.closed()
-        q, k, v = qkv.unbind(2)
-        tokens = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention)
-        update, memory = self._update, state.memory
-        if write or update.has_built_in_rule:
-            extra = *gates.extra, *self._gates_by_place(memory.position, x.shape[1], mask, reset)
-            read, memory, surprise = run_scan(tokens, memory, update, mask, reset, self.backend, *extra)
-        else:
-            read, memory, surprise = read_only(tokens, memory, update, mask, reset)
+        read, memory, surprise = gated_scan(
+            qkv.unbind(2),
+            gates,
+            state.memory,
+            self._update,
+            mask,
+            reset,
+            self.backend,
+            self.place_gates,
+            write,
+        )
         return read, replace(state, memory=memory, _gate_history=history), gates, surprise
 
-    def _gates_by_place(
-        self, position: Tensor, time: int, mask: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        """The rule's `place_gates`, each `[batch, time, heads]`."""
-        if self.place_gates is None:
-            return ()
-        place = token_ages(position, time, mask, reset)[0] % self.chunk_size
-        return self.place_gates[:, place, None].expand(-1, -1, -1, self.heads).unbind()
+
+def gated_scan(
+    qkv: Sequence[Tensor],
+    gates: GateValues,
+    memory: MemoryState,
+    update: Update,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    backend: Backend,
+    place_gates: Tensor | None,
+    write: bool,
+) -> tuple[Tensor, MemoryState, Tensor]:
+    """`ops.memory_scan` under a layer's gates: the reads, the state after them, and the surprise.
+
+    `place_gates` is `[gates, chunk_size]`. Unless they `write`, `gates` must be closed.
+    """
+    q, k, v = qkv
+    tokens, extra = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention), gates.extra
+    if not (write or update.has_built_in_rule):
+        return read_only(tokens, memory, update, mask, reset)
+    if place_gates is not None:
+        place = token_ages(memory.position, q.shape[1], mask, reset)[0] % update.chunk_size
+        extra += place_gates[:, place, None].expand(-1, -1, -1, q.shape[2]).unbind()
+    return run_scan(tokens, memory, update, mask, reset, backend, *extra)
 
 
 def memory_levels(update: Update, parameters: int, has_momentum: bool) -> list[Level]:

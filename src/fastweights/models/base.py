@@ -273,11 +273,8 @@ class Backbone(PreTrainedModel, FollowsBackend):
         if not use_cache and (is_own or earlier is None):
             return None
         modules = filter(None, (self.embed_tokens, self.layers, self.norm, self.error_memory))
-        now = Provenance.of(self._identity, (p for module in modules for p in module.parameters()), x.device)
-        # A graph cannot branch on the weights.
-        if not (earlier is None or is_own or torch.compiler.is_compiling() or now.has_weights_of(earlier)):
-            raise ValueError(f"the cache is from another model (it had other weights); {_OWN_CACHE}")
-        return now
+        parameters = (parameter for module in modules for parameter in module.parameters())
+        return Provenance.of(self._identity, parameters, x.device, earlier)
 
     def _set_gradient_checkpointing(self, *args: Any, **kwargs: Any) -> None:
         super()._set_gradient_checkpointing(*args, **kwargs)

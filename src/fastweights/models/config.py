@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,12 +42,16 @@ _NOT_FOLLOWED = {
 }
 _INSTEAD = {"memory": "memory_type", "error_memory": "error_memory_size", "pattern": "layer_pattern"}
 _SHIM_MODULE = "modeling_fastweights"
-_SHIM = '''"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""
 
-from fastweights.models import {family}Config, {family}ForCausalLM, {family}Model
 
-__all__ = ["{family}Config", "{family}ForCausalLM", "{family}Model"]
-'''
+def write_shim(folder: str | Path, package: str, classes: Mapping[str, str]) -> dict[str, str]:
+    """Lets `trust_remote_code=True` find `classes`, by Auto class, in `package`. Returns the `auto_map`."""
+    names = sorted(set(classes.values()))
+    about = '"""Lets `trust_remote_code=True` find the classes of the installed fastweights package."""'
+    shim = f"{about}\n\nfrom {package} import {', '.join(names)}\n\n__all__ = {json.dumps(names)}\n"
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, f"{_SHIM_MODULE}.py").write_text(shim, "utf-8")
+    return {auto: f"{_SHIM_MODULE}.{name}" for auto, name in classes.items()}
 
 
 class Config(PreTrainedConfig):
@@ -90,13 +95,9 @@ class Config(PreTrainedConfig):
 
     def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
         """Writes `config.json`, and a shim for programs that load it without importing this package."""
-        self.auto_map = {
-            "AutoConfig": f"{_SHIM_MODULE}.{self._family}Config",
-            "AutoModel": f"{_SHIM_MODULE}.{self._family}Model",
-            "AutoModelForCausalLM": f"{_SHIM_MODULE}.{self._family}ForCausalLM",
-        }
-        Path(save_directory).mkdir(parents=True, exist_ok=True)
-        Path(save_directory, f"{_SHIM_MODULE}.py").write_text(_SHIM.format(family=self._family), "utf-8")
+        endings = {"AutoConfig": "Config", "AutoModel": "Model", "AutoModelForCausalLM": "ForCausalLM"}
+        classes = {auto: self._family + ending for auto, ending in endings.items()}
+        self.auto_map = write_shim(save_directory, "fastweights.models", classes)
         super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:

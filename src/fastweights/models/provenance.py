@@ -36,7 +36,14 @@ class Provenance:
     sample: Tensor
 
     @classmethod
-    def of(cls, identity: Identity, parameters: Iterable[Tensor], device: torch.device) -> "Provenance":
+    def of(
+        cls,
+        identity: Identity,
+        parameters: Iterable[Tensor],
+        device: torch.device,
+        earlier: "Provenance | None" = None,
+    ) -> "Provenance":
+        """That of a cache that this model makes now. Raises if it would go on from one of other weights."""
         unknown = torch.full((_FROM_EACH,), torch.nan, dtype=torch.float32, device=device)
         with torch.no_grad():
             parts = [
@@ -46,7 +53,12 @@ class Provenance:
                 else unknown[: p.numel()]
                 for p in parameters
             ]
-        return cls(identity.name, torch.cat(parts))
+        now = cls(identity.name, torch.cat(parts))
+        # A graph cannot branch on the weights.
+        is_foreign = earlier is not None and earlier.maker != now.maker and not torch.compiler.is_compiling()
+        if earlier is not None and is_foreign and not now.has_weights_of(earlier):
+            raise ValueError("the cache is from another model (it had other weights); read the text again")
+        return now
 
     def has_weights_of(self, other: "Provenance") -> bool:
         """Either model may be the other in a narrower type."""
