@@ -60,7 +60,7 @@ def test_a_larger_model_gets_more_and_dated_quotations(memory):
     memory.remember_many(f"The vault code {number} is " + "long " * 10 for number in range(30))
     assistant = chatting(memory, base=tiny(max_position_embeddings=4096))
     prompts, few = script(assistant), assistant.ask(CODE).sources
-    assistant._model._parameters = 10**9
+    assistant._model.parameters = 10**9
     assert len(assistant.ask(CODE).sources) > 5 > len(few) >= len(assistant.ask(CODE, budget=50).sources)
     assert ["From chat, 20" in text_of(each) for each in prompts[:2]] == [False, True]
 

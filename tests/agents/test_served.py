@@ -290,6 +290,8 @@ def test_the_commands_go_from_a_folder_to_an_answer(server, tmp_path, monkeypatc
     assert server.headers[-1]["Authorization"] == "Bearer mine"
     out = capsys.readouterr().out
     assert out.count("It is kestrel9041.\n") == 3 and "] vault.md (" in out and "Bo" not in prompt(server)
+    assert main(["chat", "--tenant", "new", *model]) == 0 and not capsys.readouterr().err
+    assert main(["ask", CODE, "--tenant", "new", *model]) == 0 and "check --tenant" in capsys.readouterr().err
     refused(["ask", CODE, "--base-url", server.url], "--model")
     refused(["ask", CODE, "--store", "memory.db", "--memory", "docs"], "choose one")
 

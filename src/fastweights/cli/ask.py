@@ -6,186 +6,128 @@ With a served model, nothing here imports torch.
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from fastweights.cli.options import (
-    Device,
-    Dtype,
-    MixerCode,
-    ModelMemoryCode,
-    RuleCode,
-    expand_home,
-    user_code,
-)
+from fastweights.agents.assistant import Answer, Assistant, Source
+from fastweights.agents.assistant.assistant import chat_model
+from fastweights.agents.assistant.options import ContextLength, Options, checked_messages
+from fastweights.agents.assistant.replies import ChatModel
+from fastweights.cli.options import Given, ModelCode, with_options
 from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.options import DtypeName, device_option, option
 from fastweights.common.terminal import escaped, warn
+from fastweights.store import AgentMemory
 
 if TYPE_CHECKING:
-    from fastweights.agents.assistant import Answer, Assistant, Source
-    from fastweights.agents.assistant.replies import ChatModel
-    from fastweights.models.user_code import UserCode
     from fastweights.reader import Reader
     from fastweights.reader.answering.answerer import Answerer
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_of_memory = partial(Option, callback=expand_home, rich_help_panel="What to answer from")
-_of_model = partial(Option, rich_help_panel="The model")
-_Store = Annotated[Path, _of_memory(help="A store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE")]
-_Tenant = Annotated[
-    str, _of_memory(help="Whose memory in it.", metavar="NAME", envvar="FASTWEIGHTS_TENANT", callback=None)
-]
-_Folder = Annotated[Path | None, _of_memory(help="Or a folder that read wrote.", metavar="DIR")]
-_Embedder = Annotated[
-    str | None,
-    _of_memory(
-        help="What it is searched with: a folder, or a Hugging Face name. The memory keeps it.",
-        metavar="NAME",
-        show_default="its own; all-MiniLM-L6-v2 at first",
-    ),
-]
-_Model = Annotated[
-    str | None,
-    _of_model(
-        help="A folder, a Hugging Face name, or its name at --base-url.",
-        metavar="NAME",
-        show_default="SmolLM2-135M-Instruct, or that of --memory",
-        callback=expand_home,
-    ),
-]
-_BaseUrl = Annotated[
-    str | None,
-    _of_model(
-        help="A server, such as http://127.0.0.1:11434/v1. Its key is $FASTWEIGHTS_UPSTREAM_KEY.",
-        metavar="URL",
-    ),
-]
-_Length = Annotated[
-    int | None,
-    _of_model("--context", min=64, help="The most tokens that it can see.", show_default="what it says"),
-]
-_Tokens = Annotated[
-    int | None, Option(min=1, help="The most tokens in an answer.", show_default="512, or 128 with --memory")
-]
-_Budget = Annotated[
-    int | None, Option(min=50, help="The most tokens of sources.", show_default="what suits the model")
-]
-_Temperature = Annotated[float, Option(min=0, help="Randomness; 0 always takes the likeliest token.")]
-_Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes a random answer repeatable.")]
-_MinScore = Annotated[
-    float | None,
-    Option(
-        min=0,
-        max=1,
-        help="The relevance that a source needs. 0 always asks the model.",
-        show_default="0.15, or 0.35 for a tiny model",
-    ),
-]
-_Json = Annotated[bool, Option("--json", help="Print each answer as one line of JSON, with whole passages.")]
-
-_STORE, _TENANT = Path("memory.db"), "default"
 _QUOTE_CHARACTERS, _PRINTED_SOURCES = 200, 5
 
+_of_memory = partial(option, panel="What to answer from")
+_of_model = partial(option, panel="The model")
+_Json = Annotated[bool, Option("--json", help="Print each answer as one line of JSON, with whole passages.")]
 
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The memory and the model, for `ask`, `chat` and `serve`."""
+
+    store: Path = _of_memory(
+        Path("memory.db"), "A store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE", path=True
+    )
+    tenant: str = _of_memory("default", "Whose memory in it.", metavar="NAME", envvar="FASTWEIGHTS_TENANT")
+    memory: Path | None = _of_memory(None, "Or a folder that read wrote.", metavar="DIR", path=True)
+    embedder: str | None = _of_memory(
+        None,
+        "What it is searched with: a folder, or a Hugging Face name. The memory keeps it.",
+        metavar="NAME",
+        shown="its own; all-MiniLM-L6-v2 at first",
+        path=True,
+    )
+    model: str | None = _of_model(
+        None,
+        "A folder or a Hugging Face name. For ask and chat, it may be a name at --base-url.",
+        metavar="NAME",
+        shown="that of --memory, or SmolLM2-135M-Instruct",
+        path=True,
+    )
+    base_url: str | None = _of_model(
+        None,
+        "A server, such as http://127.0.0.1:11434/v1. Its key is $FASTWEIGHTS_UPSTREAM_KEY.",
+        metavar="URL",
+    )
+    context: ContextLength | None = _of_model(None, "The most tokens it can see.", shown="what it says")
+    device: str = device_option(panel="The model")
+    dtype: DtypeName = _of_model("auto", "The weights' type. auto is as saved, but float32 on a CPU.")
+    code: ModelCode
+
+
+@with_options()
 def ask(
-    command: Context,
+    context: Context,
     question: Annotated[str, Argument(help="In quotes.")],
-    store: _Store = _STORE,
-    tenant: _Tenant = _TENANT,
-    memory: _Folder = None,
-    embedder: _Embedder = None,
-    model: _Model = None,
-    base_url: _BaseUrl = None,
-    context: _Length = None,
-    tokens: _Tokens = None,
-    budget: _Budget = None,
-    temperature: _Temperature = 0.0,
-    seed: _Seed = None,
-    min_score: _MinScore = None,
+    setup: Setup,
+    chosen: Given[Options],
     as_json: _Json = False,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    model_memory: ModelMemoryCode = None,
-    rule: RuleCode = None,
-    mixers: MixerCode = None,
 ) -> None:
     """Answer a question from a store or a reader's folder, and show the sources."""
-    from fastweights.agents.assistant.options import checked_messages
-
     checked_messages(question)
-    options = _options(tokens, budget, temperature, seed, min_score)
-    chosen = _Chosen(model, base_url, context, device, dtype, (model_memory, rule, mixers))
-    _check_one_memory(command, memory)
-    opened = _of_folder(memory, embedder, chosen) if memory else _of_store(store, tenant, embedder, chosen)
-    with opened as answerer:
-        answer = _show(partial(answerer.ask, question, **options), as_json)
+    _check_one_memory(context, setup)
+    with _of_folder(setup.memory, setup) if setup.memory else _of_store(setup) as answerer:
+        answer = _show(partial(answerer.ask, question, **chosen), as_json)
         if as_json or answer.prompt_tokens:
             return
         # A question in other words may score just too little, and a user can tell that from the passage.
         if nearest := answerer._nearest(question):
             note = f"The nearest passage, which a lower --min-score would use: {_cited(nearest)}"
         else:
-            filler = "read" if memory else "memory sync"
+            filler = "read" if setup.memory else "memory sync"
             note = f"This memory holds no text; give it some with fastweights {filler}."
         print(note, file=sys.stderr)
 
 
+@with_options()
 def chat(
-    command: Context,
-    store: _Store = _STORE,
-    tenant: _Tenant = _TENANT,
-    memory: _Folder = None,
-    embedder: _Embedder = None,
+    context: Context,
+    setup: Setup,
+    chosen: Given[Options],
     name: Annotated[str, Option(help="The chat to go on with. The memory keeps what you say.")] = "default",
     new: Annotated[bool, Option("--new", help="Delete that chat first.")] = False,
     system: Annotated[str | None, Option(help="A system message. A folder's chat keeps it.")] = None,
-    model: _Model = None,
-    base_url: _BaseUrl = None,
-    context: _Length = None,
-    tokens: _Tokens = None,
-    budget: _Budget = None,
-    temperature: _Temperature = 0.0,
-    seed: _Seed = None,
-    min_score: _MinScore = None,
     as_json: _Json = False,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    model_memory: ModelMemoryCode = None,
-    rule: RuleCode = None,
-    mixers: MixerCode = None,
 ) -> None:
     """Talk about what a memory holds. Each line of the input is a turn, and Ctrl-D ends it."""
-    options, typed = _options(tokens, budget, temperature, seed, min_score), sys.stdin.isatty()
-    chosen = _Chosen(model, base_url, context, device, dtype, (model_memory, rule, mixers))
-    _check_one_memory(command, memory)
+    _check_one_memory(context, setup)
     with ExitStack() as stack:
         answerer: Answerer | Assistant
-        if memory:
+        if setup.memory:
             from fastweights.reader.answering.chats import SavedChat
             from fastweights.reader.folder import MemoryFolder
 
-            (saved := SavedChat(MemoryFolder.open(memory, read_only=True), name)).check_writable()
+            (saved := SavedChat(MemoryFolder.open(setup.memory, read_only=True), name)).check_writable()
             state = f"with {0 if new else len(saved.messages())} earlier messages"
-            (answerer := stack.enter_context(_of_folder(memory, embedder, chosen))).prepare()
+            (answerer := stack.enter_context(_of_folder(setup.memory, setup))).prepare()
             if new:
                 saved.delete()
         else:
-            answerer = stack.enter_context(_of_store(store, tenant, embedder, chosen))
-            state = f"of which {escaped(store)} remembers your turns"
+            answerer = stack.enter_context(_of_store(setup, may_be_new=True))
+            state = f"of which {escaped(setup.store)} remembers your turns"
             if new:
                 answerer.forget_chat(name)
-        if typed:
+        if typed := sys.stdin.isatty():
             print(f"Chat {name!r}, {state}. Ctrl-D ends it.", file=sys.stderr)
         first = [] if system is None else [{"role": "system", "content": system}]
         for line in _turns(typed):
-            turn = partial(answerer.chat, [*first, {"role": "user", "content": line}], name=name, **options)
+            turn = partial(answerer.chat, [*first, {"role": "user", "content": line}], name=name, **chosen)
             try:
                 _show(turn, as_json)
             except (InputError, Unavailable) as error:
@@ -194,106 +136,80 @@ def chat(
                 print("error:", escaped(error), file=sys.stderr)
 
 
-def open_for_questions(
-    memory: Path, model: str | None, code: "UserCode", device: str, dtype: str, embedder: str | None = None
-) -> "Reader":
+def refuse_typed(context: Context, flags: Container[str], reason: str) -> None:
+    """Raises if one of `flags` is on the command line. A variable may be set for other commands."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.opts[0] in flags and source and source.name == "COMMANDLINE":
+            raise InputError(f"{parameter.opts[0]} {reason}")
+
+
+def _check_one_memory(context: Context, setup: Setup) -> None:
+    if setup.memory:
+        refuse_typed(context, ("--store", "--tenant"), "is for a store, and --memory is a folder; choose one")
+
+
+def open_for_questions(memory: Path, setup: Setup) -> "Reader":
     """A reader that leaves the folder free for `read`, and still saves the index and chats."""
     from fastweights.cli.read import open_reader
 
-    reader = open_reader(memory, model, code, device, dtype, read_only=True, embedder=embedder)
+    model = setup.model, setup.code.load(), setup.device, setup.dtype
+    reader = open_reader(memory, *model, read_only=True, embedder=setup.embedder)
     reader._answerer.saves = reader._answerer.progress = True
     if not reader._model.settings.passages:
         warn(f"{memory} keeps no passages, so answers have no sources, and may be made up")
     return reader
 
 
-@dataclass(frozen=True)
-class _Chosen:
-    """The options that choose the model."""
-
-    name: str | None
-    base_url: str | None
-    context: int | None
-    device: str
-    dtype: str
-    own_parts: tuple[str | None, str | None, list[str] | None]
-
-    def code(self) -> "UserCode":
-        return user_code(*self.own_parts, "--model-memory")
-
-    def loaded(self) -> "ChatModel":
-        from fastweights.agents.assistant.assistant import chat_model
-
-        load = partial(chat_model, context=self.context, device=self.device, dtype=self.dtype)
-        if self.base_url is not None:
-            from fastweights.agents.assistant.endpoint import KEY_VARIABLE
-
-            if self.name is None or any(self.own_parts):
-                raise InputError("--base-url needs --model; give only the name that its server has for one")
-            return load(self.name, self.base_url, os.environ.get(KEY_VARIABLE))
-        from fastweights.common.integrity import check_finished
-        from fastweights.pretrained.loading import quiet_loading
-
-        check_finished(Path(name := self.name or CHAT_MODEL))
-        quiet_loading()
-        with (code := self.code()).explained():
-            return load(name, None, None, code=code)
-
-
-def _check_one_memory(command: Context, folder: Path | None) -> None:
-    """A variable may be set for other commands, so only the command line counts."""
-    for name in ("store", "tenant") if folder else ():
-        if (source := command.get_parameter_source(name)) and source.name == "COMMANDLINE":
-            raise InputError(f"--{name} is for a store, and --memory names a folder; choose one")
-
-
 @contextmanager
-def _of_store(file: Path, tenant: str, embedder: str | None, model: _Chosen) -> Iterator["Assistant"]:
-    from fastweights.agents.assistant import Assistant
-    from fastweights.store import AgentMemory
-
-    if not file.exists():
+def _of_store(setup: Setup, may_be_new: bool = False) -> Iterator[Assistant]:
+    """`may_be_new` is said of the tenant, which a chat can start."""
+    if not (file := setup.store).exists():
         raise InputError(
             f"{file} does not exist; make it with fastweights memory sync FOLDER, or give --store or --memory"
         )
-    with AgentMemory(file, embedder=embedder) as store:
-        memory = store.tenant(tenant)
-        if (tenants := store.tenants()) and tenant not in tenants:
-            warn(f"{file} has nothing for the tenant {tenant}; check --tenant")
-        yield Assistant(memory, model.loaded())
+    with AgentMemory(file, embedder=setup.embedder) as store:
+        memory = store.tenant(setup.tenant)
+        if not may_be_new and (tenants := store.tenants()) and setup.tenant not in tenants:
+            warn(f"{file} has nothing for the tenant {setup.tenant}; check --tenant")
+        yield Assistant(memory, _model(setup))
 
 
 @contextmanager
-def _of_folder(path: Path, embedder: str | None, model: _Chosen) -> Iterator["Answerer"]:
+def _of_folder(path: Path, setup: Setup) -> Iterator["Answerer"]:
     from fastweights.reader.answering.answerer import Answerer, keeps_passages
     from fastweights.reader.folder import MemoryFolder
 
     folder = MemoryFolder.open(path, read_only=True)
-    if model.name and keeps_passages(folder):  # Any model can answer from passages.
-        with closing(Answerer(folder, model.loaded(), embedder)) as answerer:
+    if setup.model and keeps_passages(folder):  # Any model can answer from passages.
+        with closing(Answerer(folder, _model(setup), setup.embedder)) as answerer:
             answerer.saves = answerer.progress = True
             yield answerer
         return
-    if model.base_url or model.context:
+    if setup.base_url or setup.context:
         raise InputError(
             "--base-url and --context are not for the folder's own model; give --model, and a folder that "
             "keeps passages"
         )
-    with open_for_questions(path, model.name, model.code(), model.device, model.dtype, embedder) as reader:
+    with open_for_questions(path, setup) as reader:
         yield reader._answerer
 
 
-def _options(
-    tokens: int | None, budget: int | None, temperature: float, seed: int | None, min_score: float | None
-) -> dict[str, Any]:
-    from fastweights.agents.assistant.options import Options
+def _model(setup: Setup) -> ChatModel:
+    load = partial(chat_model, context=setup.context, device=setup.device, dtype=setup.dtype)
+    if setup.base_url is not None:
+        from fastweights.agents.assistant.endpoint import KEY_VARIABLE
 
-    given = dict(
-        max_new_tokens=tokens, budget=budget, temperature=temperature, seed=seed, min_score=min_score
-    )
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    Options(**options)  # A mistake is reported before the model is loaded.
-    return options
+        if setup.model is None or setup.code != ModelCode():
+            raise InputError("--base-url needs --model; give only the name that its server has for one")
+        return load(setup.model, setup.base_url, os.environ.get(KEY_VARIABLE))
+    from fastweights.common.integrity import check_finished
+    from fastweights.pretrained.loading import quiet_loading
+
+    check_finished(Path(name := setup.model or CHAT_MODEL))
+    quiet_loading()
+    with (code := setup.code.load()).explained():
+        return load(name, None, None, code=code)
 
 
 def _turns(typed: bool) -> Iterator[str]:
@@ -312,7 +228,7 @@ def _turns(typed: bool) -> Iterator[str]:
             yield line
 
 
-def _show(answering: Callable[..., "Answer"], as_json: bool) -> "Answer":
+def _show(answering: Callable[..., Answer], as_json: bool) -> Answer:
     """Prints the answer as it is made, and then its sources."""
     if as_json:
         print(json.dumps(asdict(answer := answering())), flush=True)
@@ -337,7 +253,7 @@ def _show(answering: Callable[..., "Answer"], as_json: bool) -> "Answer":
     return answer
 
 
-def _cited(source: "Source") -> str:
+def _cited(source: Source) -> str:
     place = ", ".join(filter(None, (source.source or f"revision {source.revision}", source.heading)))
     quote = " ".join(source.text.split())
     quote = quote if len(quote) <= _QUOTE_CHARACTERS else f"{quote[:_QUOTE_CHARACTERS]}…"

@@ -1,80 +1,97 @@
-"""Running a command line, and turning a user's mistake into one line."""
+"""Running a command line, and turning a user's mistake into one line.
+
+Only the command that is named is imported. It imports torch only inside its function, so that `--help` and
+usage errors come at once.
+"""
 
 import atexit
 import gc
 import io
 import sys
-from importlib.util import find_spec
+from pkgutil import resolve_name
 
-import typer
+from typer import Typer, TyperException
 
-from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.errors import InputError, Unavailable, is_small_install
 from fastweights.common.terminal import escaped
+
+# By its name, where in this package each command, or group of commands, is.
+_COMMANDS = {
+    "demo": "demo:demo",
+    "train": "train:train",
+    "plot": "plot:plot",
+    "compare": "compare:compare",
+    "convert": "convert:convert",
+    "read": "read:read",
+    "ask": "ask:ask",
+    "chat": "ask:chat",
+    "serve": "serve:serve",
+    "forget": "revisions:forget",
+    "generate": "generate:generate",
+    "levels": "levels:levels",
+    "bench": "bench:bench",
+    "eval": "eval:eval_app",
+    "revisions": "revisions:revisions_app",
+    "memory": "memory:memory_app",
+}
+_WITHOUT_TORCH = ("ask", "chat", "serve", "memory")
+_HELP = "Models that keep learning while they read."
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
-    arguments = _as_whole_process() if arguments is None else arguments
-    # An MCP host waits for `memory serve`, which needs none of the other commands' imports.
-    if arguments[:1] == ["memory"] and arguments[1:]:
-        return memory_main(arguments[1:], "fastweights memory")
-    if arguments[:1] == ["serve"]:
-        return serve_main(arguments[1:], "fastweights serve")
-    if find_spec("fastweights.lab"):
-        from fastweights.cli.app import app
-    else:  # The package fastweights-memory has the commands that need no torch.
-        from fastweights.cli import ask, memory, serve
-
-        app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-        for command in (ask.ask, ask.chat, serve.serve):
-            app.command()(command)
-        app.add_typer(memory.memory_app, name="memory")
+    arguments = _prepared(arguments)
+    names = _WITHOUT_TORCH if is_small_install() else _COMMANDS
+    app = Typer(help=_HELP, callback=lambda: None, add_completion=False, pretty_exceptions_enable=False)
+    for name in arguments[:1] if arguments[0] in names else names:
+        command = resolve_name(f"fastweights.cli.{_COMMANDS[name]}")
+        if isinstance(command, Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
     return _run(app, "fastweights", arguments)
 
 
-def memory_main(arguments: list[str] | None = None, name: str = "fastweights-memory") -> int:
+def memory_main(arguments: list[str] | None = None) -> int:
     """`fastweights memory` alone, for the package fastweights-memory."""
     from fastweights.cli.memory import memory_app
 
-    return _run(memory_app, name, _as_whole_process() if arguments is None else arguments)
+    return _run(memory_app, "fastweights-memory", _prepared(arguments))
 
 
-def serve_main(arguments: list[str] | None = None, name: str = "fastweights-serve") -> int:
+def serve_main(arguments: list[str] | None = None) -> int:
     """`fastweights serve` alone, for the same package."""
-    from fastweights.cli.serve import serve
-
-    (app := typer.Typer(add_completion=False, pretty_exceptions_enable=False)).command()(serve)
-    return _run(app, name, _as_whole_process() if arguments is None else arguments)
+    return main(["serve", *_prepared(arguments)])
 
 
-def _as_whole_process() -> list[str]:
-    """Sets up a process that does nothing but run the command, and returns its arguments.
+def _prepared(arguments: list[str] | None) -> list[str]:
+    """Without `arguments`, the process does nothing but run its own command line, and is set up for that."""
+    if arguments is None:
+        # torch and transformers make a million objects that live until the end. The collector would go
+        # through all of them several times while they load, and again at the exit, for over a second in all.
+        young, middle, _ = gc.get_threshold()
+        gc.set_threshold(young, middle, 200)  # The imports take about half as many collections of the middle.
+        atexit.register(gc.freeze)
+        arguments = sys.argv[1:]
+    return arguments or ["--help"]
 
-    torch and transformers make a million objects that live until the end. The collector would go through all
-    of them several times while they load, and again at the exit, for over a second in all.
-    """
-    young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, 200)  # The imports take about half as many collections of the middle.
-    atexit.register(gc.freeze)
-    return sys.argv[1:]
 
-
-def _run(app: typer.Typer, name: str, arguments: list[str]) -> int:
+def _run(app: Typer, name: str, arguments: list[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A pipe on Windows is cp1252. What that lacks is printed as an escape, and the work goes on.
             stream.reconfigure(errors="backslashreplace")
     try:
-        return app(arguments or ["--help"], prog_name=name, standalone_mode=False) or 0
+        return app(arguments, prog_name=name, standalone_mode=False) or 0
     except (InputError, Unavailable) as error:
         message, status = str(error), 1
     except ModuleNotFoundError:
-        if find_spec("fastweights.lab"):
+        if not is_small_install():
             raise
         message, status = "fastweights-memory lacks what this needs; install all of fastweights", 1
     except OSError as error:
         message, status = f"{error}; check the path, its permissions and the free disk space", 1
-    except typer.TyperException as error:
+    except TyperException as error:
         message, status = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
     print("error:", escaped(message), file=sys.stderr)
     return status

@@ -6,190 +6,139 @@ folder needs torch, or anything else that the package fastweights-memory lacks.
 
 import os
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Option
+from typer import Context
 
-from fastweights.cli.options import Device, Dtype, MixerCode, ModelMemoryCode, RuleCode, expand_home
+from fastweights.agents.assistant.options import Budget
+from fastweights.agents.assistant.recalling import USUAL_BUDGET
+from fastweights.cli.ask import Setup, open_for_questions, refuse_typed
+from fastweights.cli.options import with_options
+from fastweights.common.checks import Count, Within
 from fastweights.common.errors import InputError, require
+from fastweights.common.options import option
 from fastweights.common.terminal import escaped, warn
+from fastweights.store import AgentMemory
+from fastweights.store.inputs import check_name
 
 if TYPE_CHECKING:
     from fastweights.agents.serve.app import Backend
     from fastweights.agents.serve.keys import Keys
-    from fastweights.agents.serve.upstream import Upstream
 
-_for_store = partial(Option, rich_help_panel="A store, for a model that another server runs")
-_for_folder = partial(Option, rich_help_panel="A folder that read wrote, with its own model")
-_ONLY_FOR_STORE = ("store", "remember", "tenant", "keys", "budget")
-_ONLY_FOR_FOLDER = ("name", "queue", "model", "device", "dtype", "model_memory", "rule", "mixers")
+_ONLY_FOR_STORE = ("--store", "--tenant", "--remember", "--keys", "--budget")
+_FOR_THE_MODEL = ("--model", "--device", "--dtype", "--model-memory", "--rule", "--mixer")
+_ONLY_FOR_FOLDER = ("--name", "--queue", *_FOR_THE_MODEL)
+
+_for_store = partial(option, panel="With --base-url: a store, for a model that another server runs")
+_for_folder = partial(option, panel="With --memory: a folder that read wrote, with its own model")
 
 
-def serve(
-    context: Context,
-    base_url: Annotated[
-        str | None,
-        _for_store(
-            help="That server, such as http://127.0.0.1:11434/v1. Its key is $FASTWEIGHTS_UPSTREAM_KEY.",
-            metavar="URL",
-        ),
-    ] = None,
-    store: Annotated[
-        Path,
-        _for_store(
-            help="The store's file.", metavar="FILE", envvar="FASTWEIGHTS_STORE", callback=expand_home
-        ),
-    ] = Path("memory.db"),
-    remember: Annotated[bool, _for_store("--remember", help="Store each turn of the chats.")] = False,
-    tenant: Annotated[
-        str, _for_store(help="Whose memory, without --keys.", metavar="NAME", envvar="FASTWEIGHTS_TENANT")
-    ] = "default",
-    keys: Annotated[
-        Path | None,
-        _for_store(
-            help='Serve each tenant in this TOML file, with lines such as ada = "KEY".',
-            metavar="FILE",
-            callback=expand_home,
-        ),
-    ] = None,
-    budget: Annotated[
-        int | None, _for_store(min=50, help="The most tokens to recall for a request.", show_default="1600")
-    ] = None,
-    memory: Annotated[
-        Path | None, _for_folder(help="The memory's folder.", metavar="DIR", callback=expand_home)
-    ] = None,
-    name: Annotated[str, _for_folder(help="The model's name for clients.")] = "fastweights",
-    queue: Annotated[int, _for_folder(min=0, help="How many requests may wait while one is answered.")] = 16,
-    model: Annotated[
-        str | None,
-        _for_folder(help="A folder, or a Hugging Face name.", show_default="its own", callback=expand_home),
-    ] = None,
-    host: Annotated[str, Option(help="Where to listen. Any address but loopback needs a key.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    api_key: Annotated[
-        str | None,
-        Option(
-            envvar="FASTWEIGHTS_API_KEY",
-            help="What clients must send. Prefer the variable, as other users can see a command line.",
-            metavar="KEY",
-            show_default="for a store, a random one in STORE.keys",
-        ),
-    ] = None,
-    embedder: Annotated[
-        str | None,
-        Option(
-            help="What the memory is searched with: a folder, or a Hugging Face name. The memory keeps it.",
-            metavar="NAME",
-            show_default="its own; all-MiniLM-L6-v2 at first",
-            callback=expand_home,
-        ),
-    ] = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    model_memory: ModelMemoryCode = None,
-    rule: RuleCode = None,
-    mixers: MixerCode = None,
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _Serving:
+    host: str = option("127.0.0.1", "Where to listen. Any address but loopback needs a key.")
+    port: Annotated[int, Within(0, 65535)] = option(8000, "0 takes any free port.")
+    api_key: str | None = option(
+        None,
+        "What clients must send. Prefer the variable, as other users can see a command line.",
+        envvar="FASTWEIGHTS_API_KEY",
+        metavar="KEY",
+        shown="for a store, a random one in STORE.keys",
+    )
+    keys: Path | None = _for_store(
+        None, 'A TOML file of tenants, with lines such as ada = "KEY".', metavar="FILE", path=True
+    )
+    remember: bool = _for_store(False, "Store each turn of the chats.")
+    budget: Budget = _for_store(USUAL_BUDGET, "The most tokens to recall for a request.")
+    name: str = _for_folder("fastweights", "The model's name for clients.")
+    queue: Count = _for_folder(16, "How many requests may wait while one is answered.")
+
+
+@with_options(but=["context"])
+def serve(context: Context, setup: Setup, serving: _Serving) -> None:
     """Give a memory to any model that is served over OpenAI's API, or serve a folder that read wrote."""
-    if (base_url is None) == (memory is None):
+    if (setup.base_url is None) == (setup.memory is None):
         raise InputError("there must be one model; give --base-url for a store, or --memory for a folder")
-    if memory is None:
-        _refuse_given(context, _ONLY_FOR_FOLDER, "is for --memory, and not for --base-url")
+    if setup.memory is None:
+        refuse_typed(context, _ONLY_FOR_FOLDER, "is for --memory, and not for --base-url; leave it out")
     else:
-        _refuse_given(context, _ONLY_FOR_STORE, "is for --base-url, and not for --memory")
-    if keys is not None:
-        _refuse_given(context, ("tenant",), "cannot go with --keys, which names the tenants")
+        refuse_typed(context, _ONLY_FOR_STORE, "is for --base-url, and not for --memory; leave it out")
+    if serving.keys is not None:
+        refuse_typed(context, ["--tenant"], "cannot go with --keys, which names the tenants; leave it out")
     require("the server", "starlette", "uvicorn", extra="serve")
-    if memory is not None and not find_spec("torch"):
-        raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
-    if not name.strip():
-        raise InputError("--name is empty; give the name that clients will ask for")
     from fastweights.agents.serve.access import listen
+    from fastweights.agents.serve.keys import own_keys
+    from fastweights.agents.serve.server import Server
 
-    tenants = _given_keys(api_key, keys, tenant)
-    with listen(host, port, has_keys=bool(tenants or base_url)) as socket, ExitStack() as stack:
-        from fastweights.agents.assistant.endpoint import KEY_VARIABLE
-        from fastweights.agents.serve.server import Server
-        from fastweights.agents.serve.upstream import Upstream
-
+    keys, host = _given_keys(serving, setup.tenant), serving.host
+    with listen(host, serving.port, has_keys=bool(keys or setup.base_url)) as socket, ExitStack() as stack:
         stack.enter_context(suppress(KeyboardInterrupt))
-        if memory is None:
-            upstream = Upstream(base_url or "", os.environ.get(KEY_VARIABLE) or None)
-            upstream.check_is_not(socket.getsockname())
-            backend = _proxy(stack, store, embedder, upstream, budget, remember, tenants or {"": tenant})
-            served = f"{store} for {upstream.address}"
+        if setup.memory is None:
+            backend, served = _of_store(stack, setup, serving, keys, socket.getsockname())
         else:
-            from fastweights.cli.ask import open_for_questions
-            from fastweights.cli.read import model_code
-            from fastweights.ops import workload
-            from fastweights.reader.serving.backend import Reading
-            from fastweights.reader.serving.following import FollowingReader
-            from fastweights.reader.serving.queueing import RequestQueue
-
-            code = model_code(model_memory, rule, mixers)
-            opened = open_for_questions(memory, model, code, device, dtype, embedder)
-            # A server has no end, and an answer must not depend on how many came before it.
-            workload.start_kernels()
-            reader = stack.enter_context(closing(FollowingReader(opened)))
-            reader.compile_kernels()
-            backend = Reading(RequestQueue(reader, queue), name)
-            served = f"{memory} as the model {name}"
+            backend, served = _of_folder(stack, setup.memory, setup, serving)
         url = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"
         lines = [f"Serving {served} at {url} (Ctrl-C stops it)"]
         # Any user of this machine can reach loopback, so a store is never served without a key.
-        if memory is None and not tenants:
-            from fastweights.agents.serve.keys import own_keys
-
-            tenants = own_keys(file := Path(f"{store}.keys"), tenant)
-            lines.append(f"Clients must send the key of the tenant {tenant}, which is in {file}")
+        if setup.memory is None and not keys:
+            keys = own_keys(file := Path(f"{setup.store}.keys"), setup.tenant)
+            lines.append(f"Clients must send the key of the tenant {setup.tenant}, which is in {file}")
         print(*map(escaped, lines), sep="\n", flush=True)
-        Server(backend, tenants).run([socket])
+        Server(backend, keys).run([socket])
 
 
-def _refuse_given(context: Context, names: tuple[str, ...], reason: str) -> None:
-    """A variable may be set for other commands, so only the command line counts."""
-    for option in context.command.params:
-        source = context.get_parameter_source(option.name or "")
-        if option.name in names and source and source.name == "COMMANDLINE":
-            raise InputError(f"{option.opts[0]} {reason}; leave it out")
-
-
-def _given_keys(key: str | None, file: Path | None, tenant: str) -> "Keys":
+def _given_keys(serving: _Serving, tenant: str) -> "Keys":
     from fastweights.agents.assistant.endpoint import check_key
     from fastweights.agents.serve.keys import read_keys
-    from fastweights.store.inputs import check_name
 
     check_name("--tenant", tenant)
-    if key is not None and file is not None:
-        raise InputError("--keys is given, and so is --api-key or FASTWEIGHTS_API_KEY; choose one")
-    if key is not None:
-        check_key("the key", key)
-        return {key: tenant}
-    if file is not None and not (keys := read_keys(file)):
-        raise InputError(f'{file} has no key; add a line such as "ada" = "KEY"')
-    return keys if file else {}
+    if serving.api_key is not None:
+        if serving.keys is not None:
+            raise InputError("--keys is given, and so is --api-key or FASTWEIGHTS_API_KEY; choose one")
+        check_key("the key", serving.api_key)
+        return {serving.api_key: tenant}
+    if serving.keys is None:
+        return {}
+    if not (keys := read_keys(serving.keys)):
+        raise InputError(f'{serving.keys} has no key; add a line such as "ada" = "KEY"')
+    return keys
 
 
-def _proxy(
-    stack: ExitStack,
-    file: Path,
-    embedder: str | None,
-    upstream: "Upstream",
-    budget: int | None,
-    remembers: bool,
-    tenants: "Keys",
-) -> "Backend":
-    from fastweights.agents.assistant.recalling import USUAL_BUDGET
+def _of_store(
+    stack: ExitStack, setup: Setup, serving: _Serving, keys: "Keys", listening: tuple[str, int]
+) -> tuple["Backend", str]:
+    """The backend, and what it is in words."""
+    from fastweights.agents.assistant.endpoint import KEY_VARIABLE
     from fastweights.agents.serve.proxy import Proxy
-    from fastweights.store import AgentMemory
+    from fastweights.agents.serve.upstream import Upstream
 
-    if not (remembers or file.exists()):
+    upstream, file = Upstream(setup.base_url or "", os.environ.get(KEY_VARIABLE)), setup.store
+    upstream.check_is_not(listening)
+    if not (serving.remember or file.exists()):
         raise InputError(f"{file} does not exist; name the store with --store, or start one with --remember")
-    store = stack.enter_context(AgentMemory(file, embedder=embedder))
+    store = stack.enter_context(AgentMemory(file, embedder=setup.embedder))
     store.load_embedder()
-    if not (remembers or {*tenants.values()} & {*store.tenants()}):
+    if not serving.remember and set(store.tenants()).isdisjoint(keys.values() or [setup.tenant]):
         warn(f"{file} has nothing for the tenants that are served; check --tenant or --keys")
-    return Proxy(store, upstream, budget or USUAL_BUDGET, remembers)
+    return Proxy(store, upstream, serving.budget, serving.remember), f"{file} for {upstream.address}"
+
+
+def _of_folder(stack: ExitStack, memory: Path, setup: Setup, serving: _Serving) -> tuple["Backend", str]:
+    if not find_spec("torch"):
+        raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
+    if not serving.name.strip():
+        raise InputError("--name is empty; give the name that clients will ask for")
+    from fastweights.ops import workload
+    from fastweights.reader.serving.backend import Reading
+    from fastweights.reader.serving.following import FollowingReader
+    from fastweights.reader.serving.queueing import RequestQueue
+
+    opened = open_for_questions(memory, setup)
+    # A server has no end, and an answer must not depend on how many came before it.
+    workload.start_kernels()
+    reader = stack.enter_context(closing(FollowingReader(opened)))
+    reader.compile_kernels()
+    return Reading(RequestQueue(reader, serving.queue), serving.name), f"{memory} as the model {serving.name}"

@@ -1,4 +1,8 @@
-"""Checksums of a user's code, so that no result is reused, and no run resumed, once it has changed."""
+"""Checksums of a user's code, so that no result is reused, and no run resumed, once it has changed.
+
+A model refuses to load with edited code, so `code_digest` overlooks edits that cannot change what it does. A
+comparison only runs a trial again, and names its stored trials by the plain `code_checksums`.
+"""
 
 import ast
 import hashlib

@@ -14,7 +14,7 @@ from itertools import islice, takewhile
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -22,7 +22,7 @@ from transformers.generation import BaseStreamer
 
 from fastweights.agents.assistant import Answer
 from fastweights.agents.assistant.local import LocalModel
-from fastweights.agents.assistant.options import AnswerOptions, Messages
+from fastweights.agents.assistant.options import Messages
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import end_tokens
@@ -302,7 +302,7 @@ class Reader:
                 streamer.end()
             return base.continuation(ids, made)
 
-    def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
+    def ask(self, question: str, **options: Any) -> Answer:
         """Answers from the passages that bear on `question`, or says that none does. Nothing is learned.
 
         In a folder that keeps no passages, the model answers from its memory alone, without sources.
@@ -311,9 +311,7 @@ class Reader:
         with self._using():
             return self._answerer.ask(question, **options)
 
-    def chat(
-        self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
-    ) -> Answer:
+    def chat(self, messages: Messages, *, name: str | None = None, **options: Any) -> Answer:
         """Answers the last of `messages`, as `ask` does. What the user said earlier can be a source too.
 
         Args:

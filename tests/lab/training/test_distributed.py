@@ -13,10 +13,11 @@ from helpers import SMALL_RUN, TEXT, read_json
 from safetensors.torch import load_file
 from tiny_models import save_tiny, tiny
 from torch.distributed.run import parse_args
+from typer import Typer
 from typer.main import get_command
 
 from fastweights.cli import main
-from fastweights.cli.app import app
+from fastweights.cli.train import train as train_command
 from fastweights.lab.training.folder import RunFolder
 from fastweights.lab.training.processes import Processes
 from fastweights.lab.training.settings import TrainingSettings
@@ -41,7 +42,8 @@ def on_the_cpu(monkeypatch):
 
 def test_torchrun_passes_every_option_on():
     # It refuses any that could be an abbreviation of two of its own.
-    options = [parameter.opts[0] for parameter in get_command(app).commands["train"].params]
+    (app := Typer(add_completion=False)).command()(train_command)
+    options = [parameter.opts[0] for parameter in get_command(app).params]
     assert parse_args(["-m", "fastweights", "train", *options]).training_script_args == ["train", *options]
 
 

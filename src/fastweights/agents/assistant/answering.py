@@ -6,8 +6,9 @@ preface, the first words of its answer, and the earlier turns only if the questi
 that was not taught to chat gets the same prompt.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -21,7 +22,7 @@ from fastweights.agents.assistant.recalling import (
     quoted,
     within,
 )
-from fastweights.agents.assistant.replies import ChatModel, FinishReason
+from fastweights.agents.assistant.replies import Answer, ChatModel, Source
 from fastweights.common.errors import InputError
 from fastweights.data.passages import fits, sentences
 from fastweights.store import Hit
@@ -30,8 +31,6 @@ from fastweights.store.texts.terms import term_set
 NOTHING_RELEVANT = "I have read nothing that answers this."
 
 _USUAL_CONTEXT = 4000  # Ollama does not tell its context, and silently cuts a prompt at 4,096 by default.
-_SHARE_OF_HITS, _LEAST_SHARE, _MOST_BUDGET = 0.4, 512, 4000
-_PARAMETERS_A_TOKEN, _TINY_BUDGET = 500_000, 270
 _ONE_PASSAGE = 800  # The best hit may take this many tokens, as a table that is cut loses its header.
 _TINY = 3e8  # parameters
 # It answers from any hit that it is shown. So a hit needs this relevance, and this share of the best one's.
@@ -45,51 +44,6 @@ _INSTRUCTION = (
 _LEAD_IN = "From the text, we know that"
 
 
-@dataclass(frozen=True)
-class Source:
-    """A passage or a note that an `Answer` was made from.
-
-    Attributes:
-        source: the file's name, or else who said it. In a reader's chat, the user's words are from "chat".
-        text: what the model was shown of it, without the file's name and the headings.
-        score: its relevance to the question, from 0 to 1.
-        heading: the headings above it, as in "Setup > Linux".
-        revision: in a reader's folder, the one that reading its text made.
-        id: in a tenant, its item's.
-    """
-
-    source: str | None
-    text: str
-    score: float
-    heading: str = ""
-    revision: int | None = None
-    id: str | None = None
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What `ask` and `chat` return.
-
-    Attributes:
-        sources: what the model was shown, best first.
-        finish_reason: "length" if `max_new_tokens` or the context cut it short, and otherwise "stop".
-        prompt_tokens, new_tokens: how many the model read and made, with its thinking. Both are 0 if it was
-            not asked.
-
-    Example:
-        >>> with fw.Reader.open("answers") as reader:
-        ...     answer = reader.ask("Who won?")
-        >>> answer.text, answer.sources
-        ('I have read nothing that answers this.', [])
-    """
-
-    text: str
-    sources: list[Source]
-    finish_reason: FinishReason = "stop"
-    prompt_tokens: int = 0
-    new_tokens: int = 0
-
-
 def source_of(hit: Hit) -> Source:
     heading = hit.metadata.get("heading")
     titles, _, body = hit.text.partition("\n")
@@ -98,38 +52,32 @@ def source_of(hit: Hit) -> Source:
     return Source(hit.source, text, hit.relevance, heading if isinstance(heading, str) else "", id=hit.id)
 
 
+def _suited_budget(context: int, parameters: float) -> int:
+    """40% of the context, from 512 to 4,000 tokens. A small model gets 2 for each million parameters."""
+    for_the_context = min(max(0.4 * context, 512), 4000)
+    return int(min(for_the_context, max(parameters / 500_000, 270)))
+
+
 class Turn:
     """The last of `messages`, as `model` is to answer it. Making one refuses a turn that cannot fit.
 
-    Hits are dated in the zone of `now`, if that is given.
-
-    Attributes:
-        budget: the most tokens that its hits may take.
-        min_score: the relevance that they need.
+    Hits are dated in the zone of `now`, if that is given. `budget` is the most tokens that they may take.
     """
 
     def __init__(self, model: ChatModel, messages: Chat, options: Options, now: datetime | None) -> None:
         self._model, self._options, self._now = model, options, now
         self.earlier, self.question = messages[:-1], messages[-1]["content"]
         self._system = [each for each in self.earlier if each["role"] == "system"]
-        parameters, context = model.parameters, model.context or _USUAL_CONTEXT
-        self._is_tiny = (parameters is not None and parameters < _TINY) or not model.follows_instructions
-        self._room = context - (min(options.max_new_tokens, context // 4) if self._is_tiny else context // 4)
-        suited = min(max(_SHARE_OF_HITS * context, _LEAST_SHARE), _MOST_BUDGET)
-        if parameters is not None:
-            suited = min(suited, max(parameters / _PARAMETERS_A_TOKEN, _TINY_BUDGET))
-        self.budget = options.budget or int(suited)
-        usual = _TINY_RELEVANCE if self._is_tiny else LEAST_RELEVANCE
-        self.min_score = usual if options.min_score is None else options.min_score
+        parameters, context = model.parameters or math.inf, model.context or _USUAL_CONTEXT
+        self._is_tiny = parameters < _TINY or not model.follows_instructions
+        self._lead_in = _LEAD_IN if self._is_tiny else ""
+        for_the_reply = min(options.max_new_tokens, context // 4) if self._is_tiny else context // 4
+        self._room = context - for_the_reply
+        self.budget = options.budget or _suited_budget(context, parameters)
         self._for_the_best = options.budget or max(self.budget, _ONE_PASSAGE)
         if model.context is None:
-            return  # Only the server can tell.
-        with model.lock:
-            texts = (self.question, *(each["content"] for each in self._system))
-            free = 0  # A huge text is not even tokenized.
-            if all(fits(text, self._room, model.count) for text in texts):
-                free = self._room - model.size(self._framed([])) - model.count(_LEAD_IN) * self._is_tiny
-        if free < context // 16:
+            return  # Only the server can tell what fits.
+        if (free := self._room_for_hits()) < context // 16:
             asked = "the question and the system message leave" if self._system else "the question leaves"
             raise InputError(
                 f"{asked} no room for a passage and an answer in the model's window of {context:,} tokens; "
@@ -139,34 +87,44 @@ class Turn:
 
     def answer(self, found: Found, otherwise: str | None = None) -> Answer:
         """If no hit is relevant enough, the answer is `otherwise`, or without that the model's own."""
-        found = found.above(self.min_score)
-        if otherwise and self.min_score and not found.hits:
-            if self._options.on_text:
-                self._options.on_text(otherwise)
+        found, options = self._relevant(found), self._options
+        if otherwise and options.min_score != 0 and not found.hits:
+            if options.on_text:
+                options.on_text(otherwise)
             return Answer(otherwise, [])
-        if self._is_tiny and self._options.min_score is None and found.hits:
-            found = found.above(_TINY_SHARE * found.hits[0].relevance)
         with (model := self._model).lock:
             shown = self._bare if self._is_tiny else partial(quoted, now=self._now)
             best = model.count(shown(found.hits[0])) if found.hits else 0
-            hits = within(
-                max(self.budget, min(best, self._for_the_best)), found.hits, self.question, shown, model.count
-            )
+            budget = max(self.budget, min(best, self._for_the_best))
+            hits = within(budget, found.hits, self.question, shown, model.count)
             *system, last = self._framed(hits) if hits else [*self._system, _user(self.question)]
-            led = self._is_tiny and bool(hits)
-            room = self._room - model.size([*system, last]) - model.count(_LEAD_IN) * led
-            room = min(room, self.budget) if self._is_tiny else room
-            recent = [] if led and not found.follows_up else self._recent(room)
-            made = model.reply([*system, *recent, last], self._options, _LEAD_IN * led)
-        sources = list(map(source_of, hits))
-        return Answer(made.text, sources, made.finish_reason, made.prompt_tokens, made.new_tokens)
+            lead_in = self._lead_in if hits else ""
+            room = self._room - model.size([*system, last]) - model.count(lead_in)
+            if self._is_tiny:
+                room = min(room, self.budget)
+            recent = [] if self._is_tiny and hits and not found.follows_up else self._recent(room)
+            answer = model.reply([*system, *recent, last], options, lead_in)
+        return replace(answer, sources=list(map(source_of, hits)))
+
+    def _room_for_hits(self) -> int:
+        with (model := self._model).lock:
+            texts = (self.question, *(each["content"] for each in self._system))
+            if not all(fits(text, self._room, model.count) for text in texts):
+                return 0  # A huge text is not even tokenized.
+            return self._room - model.size(self._framed([])) - model.count(self._lead_in)
+
+    def _relevant(self, found: Found) -> Found:
+        if self._options.min_score is not None:
+            return found.above(self._options.min_score)
+        found = found.above(_TINY_RELEVANCE if self._is_tiny else LEAST_RELEVANCE)
+        return found.above(_TINY_SHARE * found.hits[0].relevance) if self._is_tiny and found.hits else found
 
     def _framed(self, hits: Sequence[Hit]) -> Chat:
         if self._is_tiny:
             instruction, quotes = _TINY_INSTRUCTION, f"{''.join(map(self._bare, hits))}Question: "
         else:
             instruction, quotes = _INSTRUCTION, excerpts(hits, self._now)
-        usual = [{"role": "system", "content": instruction}] * self._model.follows_instructions
+        usual = [{"role": "system", "content": instruction}] if self._model.follows_instructions else []
         return [*(self._system or usual), _user(quotes + self.question)]
 
     def _bare(self, hit: Hit) -> str:

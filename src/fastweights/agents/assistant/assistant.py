@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Unpack
+from typing import Any
 
-from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
-from fastweights.agents.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
+from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Turn, source_of
+from fastweights.agents.assistant.options import Chat, ContextLength, Messages, Options, checked_messages
 from fastweights.agents.assistant.recalling import now_of, search
-from fastweights.agents.assistant.replies import ChatModel
-from fastweights.common.checks import check_choice
+from fastweights.agents.assistant.replies import Answer, ChatModel, Source
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError
+from fastweights.common.options import DtypeName
 from fastweights.store import Tenant
-from fastweights.store.inputs import check_count, check_name
+from fastweights.store.inputs import check_name
 
 _FILTERS = ("tier", "source", "since", "until", "session", "tags", "where", "as_of")
 _UNKEPT = "(This answer was not kept.)"
@@ -56,12 +57,12 @@ class Assistant:
         if not isinstance(memory, Tenant):
             raise TypeError(f'give a tenant, as from store.tenant("ada"), not a {type(memory).__name__}')
         for name in filters or ():
-            check_choice("a filter", name, _FILTERS)
+            check(_FILTERS, **{"a filter": name})
         self._memory, self._recall = memory, partial(memory.recall, **filters or {})
         self._model = chat_model(model, base_url, api_key, context, tokenizer, device, dtype)
         self._chats: dict[str, Chat] = {}
 
-    def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
+    def ask(self, question: str, **options: Any) -> Answer:
         """Answers from what bears on `question`, or says that nothing does. The memory does not change.
 
         Args:
@@ -78,9 +79,7 @@ class Assistant:
         messages = checked_messages([{"role": "user", "content": question}])
         return self._answer(messages, Options(**options), NOTHING_RELEVANT)
 
-    def chat(
-        self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
-    ) -> Answer:
+    def chat(self, messages: Messages, *, name: str | None = None, **options: Any) -> Answer:
         """Answers the last of `messages` as `ask` does, but the model is asked even if nothing is recalled.
 
         Args:
@@ -112,14 +111,10 @@ class Assistant:
 
     def _last_exchange(self, session: str) -> Chat:
         """Of a chat that began elsewhere, for a follow-up. Many templates need the roles to take turns."""
-        return [
-            message
-            for item in self._memory.items(session=session, source="user", newest_first=True, limit=1)
-            for message in (
-                {"role": "user", "content": str(item.text)},
-                {"role": "assistant", "content": _UNKEPT},
-            )
-        ]
+        last = self._memory.items(session=session, source="user", newest_first=True, limit=1)
+        if not last:
+            return []
+        return [{"role": "user", "content": str(last[0].text)}, {"role": "assistant", "content": _UNKEPT}]
 
     def _nearest(self, question: str) -> Source | None:
         """The best hit, whatever its score."""
@@ -142,8 +137,7 @@ def chat_model(
 ) -> ChatModel:
     """From the arguments of `Assistant`. Only the kind of model that is asked for is imported."""
     device, dtype = (str(each or "auto").removeprefix("torch.") for each in (device, dtype))
-    if context is not None:
-        check_count("context", context, least=64)
+    check(ContextLength | None, context=context)
     if isinstance(model, ChatModel):
         return model
     if base_url is not None:
@@ -156,7 +150,7 @@ def chat_model(
         raise InputError("an API key is for a served model; give its base URL too")
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError("a Hugging Face model needs torch; install all of fastweights, or give a base URL")
-    check_choice("dtype", dtype, ("auto", "float32", "bfloat16", "float16"))
+    check(DtypeName, dtype=dtype)
     from fastweights.agents.assistant.local import LocalModel
 
     return LocalModel.load(model, tokenizer, device, dtype, context, **more)

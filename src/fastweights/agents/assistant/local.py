@@ -22,10 +22,10 @@ from fastweights.agents.assistant.options import Chat, Options
 from fastweights.agents.assistant.replies import (
     THINKING_TAGS,
     THINKING_TOKENS,
+    Answer,
     AnswerText,
     ChatModel,
     FinishReason,
-    Reply,
 )
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.integrity import ADAPTER_FILE
@@ -56,6 +56,8 @@ _LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]")
 class LocalModel(ChatModel):
     """`predict` takes the place of the model's own forward pass."""
 
+    context: int
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -66,8 +68,8 @@ class LocalModel(ChatModel):
         limit = position_limit(model)
         if context and limit and context > limit:
             raise InputError(f"the model has only {limit:,} positions; lower the context")
-        self._context = context or sliding_window(model) or limit or _UNLIMITED
-        self._tokenizer, self._parameters = tokenizer, model.num_parameters()
+        self.context = context or sliding_window(model) or limit or _UNLIMITED
+        self._tokenizer, self.parameters = tokenizer, model.num_parameters()
         self._engine, self._ends = WindowEngine(model), end_tokens(tokenizer, model)
         self.predict, self.lock = predict or self._forward, RLock()
         self.follows_instructions = bool(tokenizer.chat_template)
@@ -105,34 +107,26 @@ class LocalModel(ChatModel):
         # The caller's model stays in the mode that it is in.
         return cls(weight_sharing_copy(model, False) if model.training else model, tokenizer, context)
 
-    @property
-    def context(self) -> int:
-        return self._context
-
-    @property
-    def parameters(self) -> int:
-        return self._parameters
-
     def count(self, text: str) -> int:
         return len(self._ids(*self._hidden(text, mark := secrets.token_hex(16)).split(mark)))
 
     def size(self, messages: Chat) -> int:
         return len(self._prompt(messages)[0])
 
-    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Reply:
+    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Answer:
         prompt, opened = self._prompt(messages)
-        is_plain = not self.follows_instructions
-        if lead_in := "" if opened else lead_in:
-            prompt += encode(self._tokenizer, " " * is_plain + lead_in)
+        if is_led := bool(lead_in) and not opened:
+            prompt += encode(self._tokenizer, lead_in if self.follows_instructions else f" {lead_in}")
         # A model that was not taught to chat would go on to write the next question.
-        text = AnswerText(options, ("\n",) * is_plain, opened, capital=bool(lead_in))
+        stops = [] if self.follows_instructions else ["\n"]
+        text = AnswerText(options, stops, opened, capital=is_led)
         reason, count = self._generate(prompt, text, options)
-        return Reply(text.finished(), reason, len(prompt), count)
+        return Answer(text.finished(), [], reason, len(prompt), count)
 
     def _generate(self, prompt: list[int], text: AnswerText, options: Options) -> tuple[FinishReason, int]:
         """Samples into `text`, and returns why it ended and how many tokens it made."""
         sampling = Sampling(**{each.name: getattr(options, each.name) for each in fields(Sampling)})
-        room, cache = self._context - len(prompt), None
+        room, cache = self.context - len(prompt), None
         closing = self._ids("\n</think>\n\n")
         most_thought = min(THINKING_TOKENS, room - min(options.max_new_tokens, room // 2) - len(closing))
 

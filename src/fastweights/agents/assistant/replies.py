@@ -1,4 +1,4 @@
-"""What any model must do, and the part of its output that is the answer.
+"""An answer: its record, the model that makes it, and which part of that model's output it is.
 
 A reasoning model first thinks, between tags such as <think> and </think>. Its chat template may have opened
 the tag already. The answer is what follows, up to a stop.
@@ -24,28 +24,62 @@ _UNFINISHED = "\ufffd"
 
 
 @dataclass(frozen=True)
-class Reply:
+class Source:
+    """A passage or a note that an `Answer` was made from.
+
+    Attributes:
+        source: the file's name, or else who said it. In a reader's chat, the user's words are from "chat".
+        text: what the model was shown of it, without the file's name and the headings.
+        score: its relevance to the question, from 0 to 1.
+        heading: the headings above it, as in "Setup > Linux".
+        revision: in a reader's folder, the one that reading its text made.
+        id: in a tenant, its item's.
+    """
+
+    source: str | None
     text: str
-    finish_reason: FinishReason
-    prompt_tokens: int
-    new_tokens: int
+    score: float
+    heading: str = ""
+    revision: int | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What `ask` and `chat` return.
+
+    Attributes:
+        sources: what the model was shown, best first.
+        finish_reason: "length" if `max_new_tokens` or the context cut it short, and otherwise "stop".
+        prompt_tokens, new_tokens: how many the model read and made, with its thinking. Both are 0 if it was
+            not asked.
+
+    Example:
+        >>> with fw.Reader.open("answers") as reader:
+        ...     answer = reader.ask("Who won?")
+        >>> answer.text, answer.sources
+        ('I have read nothing that answers this.', [])
+    """
+
+    text: str
+    sources: list[Source]
+    finish_reason: FinishReason = "stop"
+    prompt_tokens: int = 0
+    new_tokens: int = 0
 
 
 class ChatModel(ABC):
-    """A model that answers messages. Hold `lock` while using it."""
+    """A model that answers messages. Hold `lock` while using it.
 
+    Attributes:
+        context: the most tokens in a prompt and its reply together, if that is known.
+        parameters: how many it has, if that is known.
+    """
+
+    context: int | None
+    parameters: float | None
     lock: AbstractContextManager[Any] = nullcontext()
     follows_instructions = True
-
-    @property
-    @abstractmethod
-    def context(self) -> int | None:
-        """The most tokens in a prompt and its reply together, if that is known."""
-
-    @property
-    @abstractmethod
-    def parameters(self) -> float | None:
-        """How many it has, if that is known."""
 
     @abstractmethod
     def count(self, text: str) -> int:
@@ -56,8 +90,8 @@ class ChatModel(ABC):
         """How many tokens the prompt of `messages` takes."""
 
     @abstractmethod
-    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Reply:
-        """If it can, the model goes on from the words `lead_in`, which are no part of the reply."""
+    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Answer:
+        """An answer without sources. If it can, the model goes on from `lead_in`, which is left out of it."""
 
 
 def without_thinking(output: str) -> str:

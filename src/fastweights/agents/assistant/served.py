@@ -23,9 +23,9 @@ from fastweights.agents.assistant.replies import (
     THINKING_END,
     THINKING_TAGS,
     THINKING_TOKENS,
+    Answer,
     AnswerText,
     ChatModel,
-    Reply,
 )
 from fastweights.common.errors import InputError, Unavailable, first_line
 from fastweights.common.terminal import printable
@@ -55,11 +55,11 @@ class ServedModel(ChatModel):
         # What its replies have shown: that it thinks, that the template opens the tag, and unknown fields.
         self._thinks, self._opened, self._was_tried, self._refused = False, False, False, set[str]()
 
-    @property
+    @cached_property
     def context(self) -> int | None:
         return self._given_context or next(filter(None, map(self._listed, _CONTEXT_FIELDS)), None)
 
-    @property
+    @cached_property
     def parameters(self) -> float | None:
         """As it is listed, or else as a name such as smollm2:135m or Qwen3-1.7B has it."""
         named = _SIZE_IN_NAME.findall(self._name.lower())
@@ -73,7 +73,7 @@ class ServedModel(ChatModel):
     def size(self, messages: Chat) -> int:
         return sum(self.count(each["content"]) + _MARKUP_TOKENS for each in messages)
 
-    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Reply:
+    def reply(self, messages: Chat, options: Options, lead_in: str = "") -> Answer:
         if options.stops:
             self._try()
         had_room, made = self._thinks, self._attempt(messages, options)
@@ -94,7 +94,7 @@ class ServedModel(ChatModel):
             self._attempt(_TRIAL, Options(max_new_tokens=_TRIAL_TOKENS))
         self._was_tried = True
 
-    def _attempt(self, messages: Chat, options: Options) -> Reply:
+    def _attempt(self, messages: Chat, options: Options) -> Answer:
         """One request. It notes what the reply shows of the model's thinking."""
         size, has_room = self.size(messages), self._thinks
         most = options.max_new_tokens + THINKING_TOKENS * has_room
@@ -118,7 +118,7 @@ class ServedModel(ChatModel):
                     self._opened, text = True, AnswerText(options, opened=True)
                 self._thinks |= part.thinks or is_tagged or self._opened
                 if self._thinks and not (has_room or self._opened or text.sent) and (is_cut or not is_whole):
-                    return Reply("", "length", size, chunks)  # It is asked for again.
+                    return Answer("", [], "length", size, chunks)  # It is asked for again.
                 text.update(output)
                 answered += bool(part.text and text.sent)
                 if text.stopped:
@@ -128,8 +128,9 @@ class ServedModel(ChatModel):
             raise Unavailable(f"{self._server} {fault}")
         if self._opened and text.thinks and not is_cut:  # This time it did not think.
             (text := AnswerText(options)).update(output)
-        return Reply(
+        return Answer(
             text.finished(),
+            [],
             "length" if (is_cut and not text.stopped) or text.thinks else "stop",
             usage.get("prompt_tokens") or size,
             usage.get("completion_tokens") or chunks,

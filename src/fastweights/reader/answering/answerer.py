@@ -1,10 +1,10 @@
 """Answering a question from what a folder has read: `Reader.ask` and `Reader.chat` end here."""
 
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
-from fastweights.agents.assistant.options import AnswerOptions, Chat, Messages, Options, checked_messages
+from fastweights.agents.assistant.options import Chat, Messages, Options, checked_messages
 from fastweights.agents.assistant.recalling import Found, search
 from fastweights.agents.assistant.replies import ChatModel
 from fastweights.common.errors import InputError
@@ -26,7 +26,7 @@ from fastweights.store import Hit
 from fastweights.store.embedding import EmbedderSource
 
 NOTED = "Noted."
-_DEFAULTS: AnswerOptions = {"max_new_tokens": 128}
+_DEFAULTS: dict[str, Any] = {"max_new_tokens": 128}
 
 
 class Answerer:
@@ -43,14 +43,12 @@ class Answerer:
         self._folder, self._has_passages = folder, keeps_passages(folder)
         self._index, self._said = DocumentIndex(folder, embedder), ChatIndex()
 
-    def ask(self, question: str, **options: Unpack[AnswerOptions]) -> Answer:
+    def ask(self, question: str, **options: Any) -> Answer:
         messages, checked = checked_messages([{"role": "user", "content": question}]), _checked(options)
         turn = Turn(self.model, messages, checked, None)
         return self._answer(turn, self._search([], question, turn.budget), NOTHING_RELEVANT)
 
-    def chat(
-        self, messages: Messages, *, name: str | None = None, **options: Unpack[AnswerOptions]
-    ) -> Answer:
+    def chat(self, messages: Messages, *, name: str | None = None, **options: Any) -> Answer:
         given: list[Any] = checked_messages(messages)
         new, checked = [Message(**each) for each in given], _checked(options)
         if name is None:
@@ -145,7 +143,7 @@ def erase_forgotten(folder: MemoryFolder) -> None:
         erase_from_chats(folder, forgotten)
 
 
-def _checked(options: AnswerOptions) -> Options:
+def _checked(options: dict[str, Any]) -> Options:
     return Options(**_DEFAULTS | options)
 
 
