@@ -44,10 +44,9 @@ _CLASSES = {
     "fastweights.models.user_mixer": ["UserState"],
     "fastweights.pretrained.adapter.attention": ["BlockState"],
     "fastweights.pretrained.adapter.calls": ["MemoryStates"],
-    "fastweights.pretrained.adapter.slots": ["Streams"],
+    "fastweights.pretrained.adapter.slots": ["Stream", "Streams"],
     "fastweights.pretrained.kept": ["Table"],
     "fastweights.pretrained.sliding": ["Ages", "Window"],
-    "fastweights.pretrained.slots.stream": ["Stream"],
     "fastweights.pretrained.slots.table": ["Slots"],
     "transformers.cache_utils": [
         "DynamicCache",

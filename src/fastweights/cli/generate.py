@@ -71,8 +71,7 @@ def generate(
             if memory is not None and model_memory is not None:
                 raise InputError("--memory and --model-memory both name the model's memory; give one")
             from fastweights.lab.evals.model import planned_reading
-            from fastweights.pretrained.adapter.file import holds_whole
-            from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
+            from fastweights.pretrained.adapter import AdaptedModel, holds_adapter, holds_whole
             from fastweights.pretrained.anatomy import position_limit
             from fastweights.pretrained.loading import (
                 load_model,

@@ -18,7 +18,7 @@ def levels(
     """List the memories of a model and its optimizer, fastest first."""
     from fastweights.lab.training.optimizers import make_optimizer
     from fastweights.optim import describe_levels
-    from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
+    from fastweights.pretrained.adapter import AdaptedModel, holds_adapter
     from fastweights.pretrained.loading import load_model
 
     code = user_code(memory, rule, mixers)

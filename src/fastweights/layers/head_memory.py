@@ -14,7 +14,7 @@ brought into one space.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,20 +22,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import Size, check
 from fastweights.layers.base import FastWeightLayer, Level
 from fastweights.layers.decoding import array, can_fuse, is_sharded
 from fastweights.layers.gates import DEAD_ZONE, MAX_MOMENTUM, GateValues, write_strength
-from fastweights.layers.neural_memory import MemoryTrace, memory_levels
+from fastweights.layers.neural_memory import MemoryTrace, gated_scan, memory_levels
 from fastweights.layers.structure import draw_mlp, mlp_weights
 from fastweights.ops import MemoryState
 from fastweights.ops.backends import Backend
 from fastweights.ops.fusing import kernels
-from fastweights.ops.layout import token_ages, zero_padding
+from fastweights.ops.layout import zero_padding
 from fastweights.ops.matrices import widened
-from fastweights.ops.network import Objective, Tokens, Update, surprise
+from fastweights.ops.network import Objective, Update, surprise
 from fastweights.ops.rules import DecayTo, Delta, Rule, RuleName, as_rule
-from fastweights.ops.scan import read_only, run_scan
 from fastweights.ops.state import Weights
 from fastweights.ops.structure import ModuleStructure
 
@@ -83,7 +82,7 @@ class HeadMemory(FastWeightLayer):
     def __init__(
         self,
         chosen: list[int],
-        shape: tuple[int, int, int],
+        shape: Sequence[int],
         key_size: int,
         *,
         depth: int = 1,
@@ -98,7 +97,7 @@ class HeadMemory(FastWeightLayer):
         writes: bool = True,
     ) -> None:
         super().__init__()
-        check_sizes(key_size=key_size, depth=depth, chunk_size=chunk_size)
+        check(Size, key_size=key_size, depth=depth, chunk_size=chunk_size)
         (query_heads, key_heads, size), heads, rule = shape, len(chosen), as_rule(rule)
         module = None if structure is None else ModuleStructure(structure, size)
         is_linear = module is None and depth == 1
@@ -222,15 +221,7 @@ class HeadMemory(FastWeightLayer):
         key, value, gates = self._to_write(pairs.detach(), trains_keys=False)
         with torch.no_grad():
             recalled = self._scan(key, *self._to_write(x.leaving), x, state)[0]
-        off = torch.zeros_like(gates.lr)
-        return MemoryTrace(
-            surprise(recalled - value),
-            gates.strength,
-            gates.lr,
-            off if gates.log_momentum is None else gates.log_momentum.exp(),
-            off if gates.log_retention is None else -gates.log_retention.expm1(),
-            gates.strength_logit,
-        )
+        return gates.trace(surprise(recalled - value))
 
     def _fused_step(self, x: HeadInputs, state: MemoryState) -> tuple[Tensor, MemoryState] | None:
         """`forward` for one decoded token on a CPU, or None unless all fits: the kernel checks no index."""
@@ -277,11 +268,9 @@ class HeadMemory(FastWeightLayer):
         logit, *others = (key.logits + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
         # Squared, as most writes are best kept weak. It can still be exactly zero.
         strength = write_strength(logit).square()
-        log_retention = -strength * F.softplus(others.pop(0)) if self.has_decay else None
-        log_momentum = F.logsigmoid(others.pop(0)) + math.log(MAX_MOMENTUM) if self.has_momentum else None
-        gates = GateValues(
-            logit, strength, self.max_lr * strength, log_momentum, log_retention, tuple(others)
-        )
+        forgetting = others.pop(0) if self.has_decay else None
+        momentum = others.pop(0) if self.has_momentum else None
+        gates = GateValues.of(logit, strength, self.max_lr, momentum, forgetting, tuple(others))
         return key.features, v * self.head_size**-0.5, gates if self.writes else gates.closed()
 
     def _scan(
@@ -293,23 +282,24 @@ class HeadMemory(FastWeightLayer):
         x: HeadInputs,
         state: MemoryState | None,
     ) -> tuple[Tensor, MemoryState]:
-        update, (batch, time) = self._update, query.shape[:2]
-        first = tuple(w.expand(batch, *w.shape) for w in self._first_weights()[0])
+        first = tuple(w.expand(len(query), *w.shape) for w in self._first_weights()[0])
         if state is None:
             state = MemoryState.initial(first)
         elif self.is_plain:
             state = MemoryState(state.weights, first, state.weights, first, state.position)
         else:
             state = replace(state, initial_weights=first)
-        extra = gates.extra
-        if self.place_gates is not None:
-            place = token_ages(state.position, time, x.mask, x.reset)[0] % update.chunk_size
-            extra += self.place_gates[:, place, None].expand(-1, -1, -1, self.heads).unbind()
-        tokens = Tokens.of(query, key, value, gates.lr, gates.log_momentum, gates.log_retention)
-        if self.writes or update.has_built_in_rule:
-            y, state, _ = run_scan(tokens, state, update, x.mask, x.reset, self.backend, *extra)
-        else:
-            y, state, _ = read_only(tokens, state, update, x.mask, x.reset)
+        y, state, _ = gated_scan(
+            (query, key, value),
+            gates,
+            state,
+            self._update,
+            x.mask,
+            x.reset,
+            self.backend,
+            self.place_gates,
+            self.writes,
+        )
         if self.is_plain:
             state = replace(state, momentum=(), anchor=())
         return y, replace(state, initial_weights=())

@@ -6,7 +6,8 @@ transformers has no common interface to a model's blocks. They are found as the 
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -176,3 +177,25 @@ def weight_sharing_copy(model: PreTrainedModel, frozen: bool = True, without: nn
 def check_loaded(parameters: Iterable[Tensor]) -> None:
     if any(parameter.is_meta for parameter in parameters):
         raise InputError("some of the model's weights are on the meta device; load them first")
+
+
+# Trial runs.
+
+
+@contextmanager
+def trial(model: PreTrainedModel, pre_hooks: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Evaluation mode without gradients, and a forward pre-hook on some modules. All is undone afterwards."""
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for module, hook in pre_hooks.items():
+            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        model.eval()
+        yield
+
+
+def random_ids(model: PreTrainedModel, rows: int, time: int, repeated: bool = False) -> Tensor:
+    """`[rows, time]`, or fewer if the model has fewer positions. If `repeated`, the two halves are alike."""
+    shape = (rows, min(time, short_text_limit(model) or time) // (1 + repeated))
+    ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
+    return ids.repeat(1, 1 + repeated).to(running_device(model.get_input_embeddings()))

@@ -5,7 +5,6 @@ computed about twice. `WindowEngine` calls the model and cuts the window, and ke
 and `generate`, a `CachedContext` keeps the place in the text. A `Reader` keeps its own, which can be saved.
 """
 
-from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,29 +14,11 @@ from transformers import PreTrainedModel
 
 from fastweights.models.base import CausalLM
 from fastweights.ops import workload
+from fastweights.pretrained.adapter import AdaptedModel
 from fastweights.pretrained.anatomy import cache_argument, has_recurrent_layers, takes_logits_to_keep
 
 PIECE_TOKENS = 512
-
-
-class SkimmingModel(nn.Module, ABC):
-    """A model that is called as Titans is. If it `skims`, tokens that need no logits cost it far less."""
-
-    config: Any
-    generation_config: Any
-    device: torch.device
-    dtype: torch.dtype
-    skims: bool
-
-    @abstractmethod
-    def skim(self, ids: Tensor, cache: Any) -> tuple[Any, int]:
-        """Skims as many of the first `ids` `[rows, time]` as it can. Gives the cache, and that count."""
-
-    def get_output_embeddings(self) -> None:
-        """Its head is frozen, and is not among its submodules."""
-
-
-LanguageModel = PreTrainedModel | SkimmingModel
+LanguageModel = PreTrainedModel | AdaptedModel
 
 
 def planned_reading(
@@ -54,7 +35,7 @@ class WindowEngine:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, self._takes_logits_to_keep = model, takes_logits_to_keep(model)
-        self._argument = "cache" if isinstance(model, SkimmingModel) else cache_argument(model)
+        self._argument = "cache" if isinstance(model, AdaptedModel) else cache_argument(model)
         # Some recurrent layers go on by single tokens only, and silently drop their state when given more.
         self.rereads = not self._argument or (not isinstance(model, CausalLM) and has_recurrent_layers(model))
 
@@ -107,7 +88,7 @@ class CachedContext:
         self.model, self.window = model, window
         self.piece_tokens = min(PIECE_TOKENS, window // 2) if window else PIECE_TOKENS
         self._engine = WindowEngine(model)
-        self._skim = model.skim if isinstance(model, SkimmingModel) and model.skims else None
+        self._skim = model.skim if isinstance(model, AdaptedModel) and model.skims else None
         self._cache: Any = None
         self._context: Tensor | None = None  # `[rows, time]`, the tokens that may have to be read (again)
         self._cached = 0  # how many of those are in the cache

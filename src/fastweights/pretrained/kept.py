@@ -4,13 +4,13 @@ A neural memory recalls what a text is about, but blurs its exact words. So thes
 softmax, to the sink, the window, and the pairs of highest priority among all that have left it:
 
     worth    = [k, v] · w                                k and v are those of all the block's heads
-    priority = worth − age / (8 · capacity)              age is in tokens
+    priority = worth − age / (patience · capacity)       age is in tokens
     score    = q · R(min(age, reach)) k · scale + b      R is the base's rotation
 
 `convert` fits w so that worth is the log of how sharply later queries will attend to the pair.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import Size, check
 from fastweights.layers.base import FastWeightLayer, Level, without_autocast
 from fastweights.layers.decoding import array, is_sharded
 from fastweights.layers.head_memory import HeadInputs
@@ -29,8 +29,7 @@ from fastweights.ops.matrices import widened
 from fastweights.ops.state import State, state_dtype
 from fastweights.pretrained.sliding import LEAST_SHARE, Rotation, kernel_fits
 
-# A pair loses one unit of priority in this many times the capacity.
-_PATIENCE = 8
+PATIENCE = 8
 # This many queries share one list of pairs. Their scores should fit a CPU's cache.
 _QUERIES = 128
 
@@ -68,16 +67,20 @@ class KeptPairs(FastWeightLayer):
         chosen: the key heads.
         shape: the block's query heads, its key heads, and a head's size.
         reach: no pair is seen from further, so that a stream can be endless.
+        patience: a pair loses one unit of priority in this many times the capacity.
     """
 
     chosen: Tensor
     gate: Tensor
 
-    def __init__(self, chosen: list[int], shape: tuple[int, int, int], capacity: int, reach: int) -> None:
+    def __init__(
+        self, chosen: list[int], shape: Sequence[int], capacity: int, reach: int, patience: int = PATIENCE
+    ) -> None:
         super().__init__()
-        check_sizes(capacity=capacity, reach=reach)
+        check(Size, capacity=capacity, reach=reach, patience=patience)
         query_heads, key_heads, self.head_size = shape
         self.group, self.capacity, self.reach, self.writes = query_heads // key_heads, capacity, reach, True
+        self.tokens_a_unit = patience * capacity  # of priority
         self.register_buffer("chosen", torch.tensor(chosen))
         self.register_buffer("gate", torch.zeros(2 * key_heads * self.head_size, len(chosen)))
         self.bias = nn.Parameter(torch.zeros(len(chosen), self.group))
@@ -154,7 +157,7 @@ class KeptPairs(FastWeightLayer):
             or not 0 <= chosen.min() <= chosen.max() < x.leaving.shape[2] // 2 == query_heads // self.group
         ):
             return None
-        settings = _PATIENCE * self.capacity, window, reach, float(scale), LEAST_SHARE
+        settings = self.tokens_a_unit, window, reach, float(scale), LEAST_SHARE
         keeping, turns = kernel.Keeping(chosen, array(bias), *settings), (rotate.cos, rotate.sin)
         output, share, after = kernel.run_kept(keeping, self.capacity, (sinks, *x[:4]), turns, worth, held)
         x = x._replace(output=output.to(x.output.dtype), sink_share=share.to(x.sink_share.dtype))
@@ -176,7 +179,7 @@ class KeptPairs(FastWeightLayer):
         """
         now = leaves.cumsum(1, dtype=torch.int32) - 1
         worth, position = torch.cat([held.worth, worth], 1), torch.cat([held.position, now], 1)
-        order = (worth + position / (_PATIENCE * self.capacity)).argsort(dim=1, descending=True, stable=True)
+        order = (worth + position / self.tokens_a_unit).argsort(dim=1, descending=True, stable=True)
         pairs = take(torch.cat([held.pairs.to(pairs.dtype), pairs], 1), order)
         worth, position = worth.gather(1, order), position.gather(1, order)
         stays = slice(self.capacity)

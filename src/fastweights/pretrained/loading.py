@@ -31,7 +31,7 @@ from transformers.utils import logging
 from fastweights.common.devices import find_device
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.integrity import check_finished, check_model_files
-from fastweights.layers.base import FastWeightLayer, has_writes
+from fastweights.layers.base import Writer, has_writes
 from fastweights.models.backend import running_backend, set_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
@@ -39,7 +39,6 @@ from fastweights.models.records import CodeError
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import vocabulary_size
-from fastweights.pretrained.context import LanguageModel
 
 
 def load_pretrained(
@@ -103,7 +102,7 @@ def quiet_loading() -> None:
     logging.set_verbosity_error()
 
 
-def use_backend(model: LanguageModel, backend: Backend, device: torch.device | None = None) -> None:
+def use_backend(model: Any, backend: Backend, device: torch.device | None = None) -> None:
     """Applies `--backend` to the memories in `model`, and refuses now if they could not run on it.
 
     `device` is where the model will run, if it is not there yet.
@@ -121,12 +120,12 @@ def use_backend(model: LanguageModel, backend: Backend, device: torch.device | N
         raise InputError(re.sub(r"use backend=.*", "leave out --backend", str(error))) from None
 
 
-def stop_writes(model: LanguageModel, name: str) -> None:
+def stop_writes(model: torch.nn.Module, name: str) -> None:
     """Applies `--no-writes` to the model that the user calls `name`."""
     if not has_writes(model):
         raise InputError(f"{name} has no memory that writes; leave out --no-writes")
     for module in model.modules():
-        if isinstance(module, FastWeightLayer):
+        if isinstance(module, Writer):
             module.writes = False
 
 

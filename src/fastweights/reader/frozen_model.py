@@ -19,19 +19,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
-from fastweights.common.integrity import ADAPTER_FILE, text_digest
+from fastweights.common.integrity import text_digest
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import is_offloaded
 from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter.attach import ORIGIN, has_memory
-from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
+from fastweights.pretrained.adapter import has_memory, load_with_any_memory, origin_of
 from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, weights_digest
 from fastweights.pretrained.loading import (
     check_tokenizer,
     encode,
-    load_pretrained,
     pretrained_tokenizer,
     standard_tokenizer,
     start_token,
@@ -76,18 +74,15 @@ class FrozenModel:
             if tokenizer is None:
                 tokenizer = pretrained_tokenizer(name)
             if has_memory(model):  # Its base's name would load it without that.
-                name = getattr(model, ORIGIN, "")
+                name = origin_of(model)
         elif isinstance(source, nn.Module):
             remedy = "; merge_and_unload() returns it" if hasattr(source, "peft_config") else ""
             raise TypeError(
                 f"give the transformers model itself, not a {type(source).__name__} around it{remedy}"
             )
-        elif Path(name := fspath(source), ADAPTER_FILE).is_file() and holds_adapter(Path(name)):
-            model, own, _ = load_adapted(Path(name), None, device, dtype, code, flag=None)
-            tokenizer = own if tokenizer is None else tokenizer
-            setattr(model, ORIGIN, name)
         else:
-            model, tokenizer = load_pretrained(at_commit(name, commit), tokenizer, device, dtype, code)
+            name = fspath(source)
+            model, tokenizer = load_with_any_memory(at_commit(name, commit), tokenizer, device, dtype, code)
         check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
         return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
 

@@ -17,7 +17,7 @@ from fastweights.common.errors import InputError
 from fastweights.layers.base import has_writes
 from fastweights.layers.continuum import check_periods
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter.attach import has_memory
+from fastweights.pretrained.adapter import has_memory
 from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit, sliding_window
 from fastweights.pretrained.slots.memory import PLAIN_PROSE, check_capacity, chunk_size
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastweights.pretrained.adapter.attach import has_memory
-from fastweights.pretrained.adapter.attention import BlockState, can_slide, slide
+from fastweights.pretrained.adapter import has_memory
+from fastweights.pretrained.adapter.attention import BlockState, inspect_heads, slide
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs
 from fastweights.pretrained.anatomy import sliding_window, takes_logits_to_keep
 from fastweights.reader.frozen_model import FrozenModel
@@ -24,7 +24,8 @@ _States = dict[int, Any]
 def allows_sliding(base: FrozenModel) -> bool:
     if has_memory(base.model):
         return sliding_window(base.model) is not None
-    return can_slide(base.view(frozen=False))  # The trial changes its model for a moment.
+    # The trial changes its model for a moment.
+    return bool(inspect_heads(base.view(frozen=False), required=False))
 
 
 class SlidingWindow(FrozenWindow):

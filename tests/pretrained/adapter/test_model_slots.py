@@ -12,7 +12,7 @@ from tiny_models import IDS, TOKENIZER, offloaded, save_tiny, tiny
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, pipeline
 
 import fastweights as fw
-from fastweights.pretrained.adapter import prompts
+from fastweights.pretrained.adapter import attention
 from fastweights.pretrained.slots.memory import new_slots
 from fastweights.pretrained.slots.search import Queries, Search
 
@@ -48,7 +48,7 @@ def test_each_prediction_mixes_the_model_with_the_finished_chunks():
     own = with_slots(slots=None)(ids[None], output_hidden_states=True)
     logits, log_probs = model(ids[None]).logits[0], own.logits[0].float().log_softmax(1)
     assert torch.equal(logits[: WINDOW + 1], own.logits[0, : WINDOW + 1])
-    memory, keys = model.memory_slots._memory, model.memory_slots._whitening.keys(own.hidden_states[-1][0])
+    memory, keys = model.memory_slots._memory, model.memory_slots.whitening.keys(own.hidden_states[-1][0])
     losses = torch.stack(
         [F.nll_loss(log_probs[:-1], ids[1:], reduction="none"), -(log_probs.exp() * log_probs).sum(1)[:-1]], 1
     )
@@ -94,7 +94,7 @@ def test_padding_and_packed_documents_are_as_each_document_alone():
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generate_with_padding_equals_each_row_alone(beams, monkeypatch):
-    monkeypatch.setattr(prompts, "SPAN", 11)
+    monkeypatch.setattr(attention, "_PROMPT_PIECE", 11)
     model, mask = with_slots(), torch.ones(2, 36, dtype=torch.long)
     options = dict(max_new_tokens=7, min_new_tokens=7, num_beams=beams, pad_token_id=256)
     mask[1, :15] = 0

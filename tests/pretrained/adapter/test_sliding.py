@@ -22,7 +22,7 @@ from fastweights.cli import main
 from fastweights.layers.head_memory import HeadInputs, HeadMemory
 from fastweights.ops.fusing import kernels
 from fastweights.pretrained import sliding
-from fastweights.pretrained.adapter import prompts
+from fastweights.pretrained.adapter import attention
 from fastweights.pretrained.adapter.attention import RULES, slide
 
 FAMILIES = ["llama", "qwen3", "mistral", "gemma3_text"]
@@ -196,7 +196,7 @@ def test_the_fused_decoding_step_equals_one_pass(family, decay, dtype, monkeypat
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate_with_padding_equals_each_row_alone(family, beams, monkeypatch):
-    monkeypatch.setattr(prompts, "SPAN", 4)
+    monkeypatch.setattr(attention, "_PROMPT_PIECE", 4)
     model = converted(family)
     options = dict(max_new_tokens=7, min_new_tokens=7, num_beams=beams, pad_token_id=256)
     ids, mask = ROWS[:, :14].clone(), torch.ones(2, 14, dtype=torch.long)
@@ -228,7 +228,7 @@ def test_packed_documents_are_as_each_alone():
 
 @torch.no_grad()
 def test_a_long_prompt_goes_in_pieces_into_a_cache_of_fixed_size(monkeypatch):
-    monkeypatch.setattr(prompts, "SPAN", 32)
+    monkeypatch.setattr(attention, "_PROMPT_PIECE", 32)
     model, ids, widths = converted(), torch.tensor([IDS * 3]), []  # Past the model's 128 positions.
     expected, short = model(ids, use_cache=False).logits[:, -3:], model(ids[:, :20]).cache
     model.model.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
@@ -379,8 +379,8 @@ def test_the_default_source_follows_the_model_and_the_settings_named():
         ("llama", dict(source="attention", dim=8), "no use for dim"),
         ("llama", dict(source="block", key_size=8), "no use for key_size"),
         ("llama", dict(depth=2, key_size=8), "only a linear memory"),
-        ("llama", dict(rule="hebb"), "rule must be one of"),
-        ("llama", dict(key_size=0), "key_size must be"),
+        ("llama", dict(rule="hebb"), "rule is .hebb.; give one of"),
+        ("llama", dict(key_size=0), "key_size is 0"),
     ]:
         with pytest.raises(ValueError, match=phrase):
             fw.attach_memory(model := tiny(family), **options)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import fields
 from itertools import groupby
 from os import PathLike, fspath
-from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
@@ -28,16 +27,14 @@ from fastweights.agents.assistant.replies import (
     FinishReason,
 )
 from fastweights.common.errors import InputError, first_line
-from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter.model import holds_adapter, load_adapted
+from fastweights.pretrained.adapter import load_with_any_memory
 from fastweights.pretrained.anatomy import position_limit, sliding_window, weight_sharing_copy
 from fastweights.pretrained.context import WindowEngine
 from fastweights.pretrained.loading import (
     check_tokenizer,
     encode,
     end_tokens,
-    load_pretrained,
     pretrained_tokenizer,
     standard_tokenizer,
     start_token,
@@ -90,10 +87,7 @@ class LocalModel(ChatModel):
     ) -> Self:
         """From a name, a folder or a loaded model."""
         if isinstance(source, str | PathLike):
-            if Path(source, ADAPTER_FILE).is_file() and holds_adapter(Path(source)):
-                model, own, _ = load_adapted(Path(source), None, device, dtype, code, flag=None)
-            else:
-                model, own = load_pretrained(fspath(source), tokenizer, device, dtype, code)
+            model, own = load_with_any_memory(fspath(source), tokenizer, device, dtype, code)
         else:
             model = source.get_base_model() if hasattr(source, "get_base_model") else source  # peft's
             if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:

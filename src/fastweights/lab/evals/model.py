@@ -21,7 +21,7 @@ from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops import workload
 from fastweights.ops.backends import Backend
 from fastweights.ops.losses import cross_entropies
-from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter
+from fastweights.pretrained.adapter import AdaptedModel, holds_adapter
 from fastweights.pretrained.anatomy import position_limit
 from fastweights.pretrained.context import PIECE_TOKENS, CachedContext, LanguageModel
 from fastweights.pretrained.loading import load_named, stop_writes, use_backend

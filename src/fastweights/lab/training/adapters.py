@@ -12,11 +12,8 @@ from fastweights.common.terminal import warn
 from fastweights.lab.training.loop import training_dtype
 from fastweights.lab.training.settings import Compute, TrainingSettings
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter import attach_memory
-from fastweights.pretrained.adapter.file import BaseIdentity
-from fastweights.pretrained.adapter.model import AdaptedModel, holds_adapter, saved_digest
+from fastweights.pretrained.adapter import AdaptedModel, attach_memory, holds_adapter, identify_base
 from fastweights.pretrained.anatomy import has_recurrent_layers
-from fastweights.pretrained.identity import commit_of
 from fastweights.pretrained.loading import load_named, use_backend
 
 # The arguments of `attach_memory` that `--set` takes.
@@ -51,7 +48,7 @@ def new_adapter(settings: TrainingSettings, compute: Compute) -> tuple[AdaptedMo
         )
     if tokenizer.eos_token_id is None:
         raise InputError(f"the tokenizer of {name} has no eos_token to separate documents; give it one")
-    identity = BaseIdentity(name, saved_digest(name), commit_of(name, base))
+    identity = identify_base(name, base)
     set_seed(settings.seed)
     try:
         attach_memory(base, **arguments)

@@ -19,8 +19,7 @@ from fastweights.lab.training.processes import Trained
 from fastweights.lab.training.settings import BYTES, Compute, TrainingSettings
 from fastweights.models.presets import CONFIGS
 from fastweights.models.user_code import UserCode
-from fastweights.pretrained.adapter.file import StoredMemory, holds_whole
-from fastweights.pretrained.adapter.model import holds_adapter
+from fastweights.pretrained.adapter import StoredMemory, holds_adapter, holds_whole
 from fastweights.pretrained.loading import check_tokenizer, load_model, load_saved_tokenizer
 
 _TOKENIZER = "tokenizer_config.json"

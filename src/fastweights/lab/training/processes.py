@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastweights.common.devices import find_device, own_device
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter import AdaptedModel
 
 Trained = CausalLM | AdaptedModel  # what a run trains
 

@@ -65,7 +65,7 @@ from fastweights.models.presets import CONFIGS, build, preset
 from fastweights.models.user_code import UserCode
 from fastweights.ops import workload
 from fastweights.ops.backends import Backend
-from fastweights.pretrained.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter import AdaptedModel
 from fastweights.pretrained.loading import encode, pretrained_tokenizer, use_backend
 
 _NOT_SETTABLE = (

@@ -1,23 +1,43 @@
 """A trainable Titans memory in the attention of a pretrained model. Each module imports only those below it.
 
 model       the adapted model as the commands train and measure it
-attach      attaching, saving and loading
+saving      saving a memory, and the ways to load one
+attach      adding a memory to a model
 file        the stored formats
+slots       the slot memory, after the head of a model whose attention slides
 attention   the source "attention": a sliding window, and a memory for each head
 branch      the sources "block" and "embeddings": a `NeuralMemory` beside attention
-slots       the slot memory, after the head of a model whose attention slides
-prompts     a long prompt in pieces
 peft        training together with peft's adapters
-inputs      preparing each call: its cache, padding and documents
-calls       what all branches share
+calls       what a call tells the branches, and their states between calls
 """
 
-from fastweights.pretrained.adapter.attach import (
+from fastweights.pretrained.adapter.attach import attach_memory, has_memory, origin_of
+from fastweights.pretrained.adapter.attention import HeadTrace
+from fastweights.pretrained.adapter.calls import BranchTrace
+from fastweights.pretrained.adapter.file import StoredMemory, WholeConfig, holds_adapter, holds_whole
+from fastweights.pretrained.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter.saving import (
     ModelWithMemoryLoader,
-    attach_memory,
+    identify_base,
     load_memory,
+    load_with_any_memory,
     save_memory,
 )
-from fastweights.pretrained.adapter.file import WholeConfig
 
-__all__ = ["ModelWithMemoryLoader", "WholeConfig", "attach_memory", "load_memory", "save_memory"]
+__all__ = [
+    "AdaptedModel",
+    "BranchTrace",
+    "HeadTrace",
+    "ModelWithMemoryLoader",
+    "StoredMemory",
+    "WholeConfig",
+    "attach_memory",
+    "has_memory",
+    "holds_adapter",
+    "holds_whole",
+    "identify_base",
+    "load_memory",
+    "load_with_any_memory",
+    "origin_of",
+    "save_memory",
+]

@@ -1,45 +1,41 @@
 """Sliding attention inside a transformers model, and the memories of its heads: the source "attention".
 
 An attention module keeps its own projections and norms. A hook hands it a rotation that turns nothing, and no
-cache. Its config names `_attend` as its implementation, which so receives unrotated queries and keys.
+cache. Its config names `_attend` as its implementation, which so receives unrotated queries and keys, and
+does its own rotating and masking.
 """
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError
 from fastweights.layers.head_memory import HeadInputs, HeadMemory
 from fastweights.memories import MEMORIES
+from fastweights.models.provenance import Identity
 from fastweights.ops.layout import zero_padding
 from fastweights.ops.state import State
 from fastweights.pretrained import sliding
-from fastweights.pretrained.adapter.calls import (
-    BRANCH,
-    INPUTS_KEYWORD,
-    Branch,
-    BranchTrace,
-    MemoryInputs,
-    call_branch,
-    inputs_of,
-    random_ids,
-    trial,
-)
-from fastweights.pretrained.adapter.inputs import PrepareCall
-from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers
-from fastweights.pretrained.kept import KeptPairs, Scoring
+from fastweights.pretrained.adapter import calls
+from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, Branch, BranchTrace, MemoryInputs
+from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers, random_ids, trial
+from fastweights.pretrained.kept import PATIENCE, KeptPairs, Scoring
 
 RULES = ("delta", "minibatch", *MEMORIES)
-_IMPLEMENTATION = _TURNS = "fastweights_sliding"
-_TRIAL_TOKENS = 16
+_IMPLEMENTATION, _ROTATION_KEYWORD = "fastweights_sliding", "fastweights_rotation"
+_TRIAL_TOKENS, _PROMPT_PIECE = 16, sliding.SPAN
+# A call with any other argument is not cut into pieces, as that may speak of the whole text, as labels do.
+_DIVISIBLE = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep"}
+_DIVISIBLE |= {"cache", "use_cache", "return_dict"}
 # A rough share of the residual stream's energy for what all of one block's heads add to it.
 _BLOCK_ENERGY = 0.01
 # The memories' gates see no lower share of the sink. float16 holds nothing smaller.
@@ -73,38 +69,32 @@ class Seen(NamedTuple):
         """The query heads, the key heads, and a head's size."""
         return self.q.shape[2], self.pairs.shape[2] // 2, self.q.shape[3]
 
-    def far_attention(self, window: int, count: int) -> "FarAttention":
-        """For about `count` queries of each row. The call must have had a window that spans its text."""
-        (time, heads), device = self.q.shape[1:3], self.q.device
-        k = self.pairs.chunk(2, 2)[0].repeat_interleave(2 * heads // self.pairs.shape[2], 2)
-        places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
-        q, keys = self.rotate(self.q[:, places], places), torch.arange(time, device=device)
-        scores = torch.einsum("bqhd,bkhd->bqhk", q, self.rotate(k, slice(time))).float()
-        distance = places[:, None, None] - keys
-        seen = (distance >= 0) & (distance < (self.own_window or time))
-        is_far = seen & (distance >= window) & (keys > 0)
-        shares = (scores * self.scale).masked_fill_(~seen, -torch.inf).softmax(-1).mul_(is_far)
-        return FarAttention(self.q[:, places], self.pairs, places, shares, is_far)
 
+class FarAttention:
+    """How about `count` queries of each row attend beyond `window`, in a call whose own spanned its text."""
 
-class FarAttention(NamedTuple):
-    """How some queries attend to the pairs beyond a window."""
-
-    q: Tensor
-    pairs: Tensor
-    places: Tensor  # `[queries]`
-    shares: Tensor  # `[batch, queries, heads, time]`, zero inside the window
-    is_far: Tensor  # `[queries, 1, time]`
+    def __init__(self, seen: Seen, window: int, count: int) -> None:
+        (time, heads), device = seen.q.shape[1:3], seen.q.device
+        self.places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
+        self.q, self.pairs = seen.q[:, self.places], seen.pairs
+        self.k, self.v = (x.repeat_interleave(heads // x.shape[2], 2) for x in seen.pairs.chunk(2, 2))
+        q, k = seen.rotate(self.q, self.places), seen.rotate(self.k, slice(time))
+        scores = torch.einsum("bqhd,bkhd->bqhk", q, k).float() * seen.scale
+        keys = torch.arange(time, device=device)
+        distance = self.places[:, None, None] - keys
+        visible = (distance >= 0) & (distance < (seen.own_window or time))
+        self.is_far = visible & (distance >= window) & (keys > 0)  # `[queries, 1, time]`
+        # `[batch, queries, heads, time]`
+        self.shares = scores.masked_fill_(~visible, -torch.inf).softmax(-1).mul_(self.is_far)
 
     def drawn_pairs(self) -> tuple[Tensor, ...]:
         """For `HeadMemory.align`: each query, with a pair that is drawn by its attention."""
-        q, sums = self.q, self.shares.cumsum(-1)
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in self.pairs.chunk(2, 2))
+        sums = self.shares.cumsum(-1)
         # An even spread of quantiles in place of random ones, so that the result repeats.
         quantiles = (self.places * 0.618034 % 1)[:, None, None]
-        drawn = torch.searchsorted(sums, sums[..., -1:] * quantiles).expand_as(q)
-        weight = sums[..., -1].clone()
-        return tuple(x.flatten(0, 1) for x in (q, k.gather(1, drawn), v.gather(1, drawn), weight))
+        drawn = torch.searchsorted(sums, sums[..., -1:] * quantiles).expand_as(self.q)
+        samples = self.q, self.k.gather(1, drawn), self.v.gather(1, drawn), sums[..., -1].clone()
+        return tuple(x.flatten(0, 1) for x in samples)
 
     def use(self) -> tuple[Tensor, Tensor, Tensor]:
         """For the gates of `KeptPairs`: how the queries use each pair.
@@ -120,7 +110,7 @@ class HeadBranch(Branch):
     """One block's memories. `key_sizes` has a number for each query head, which is 0 if it has no memory.
 
     `options` are a `rule` from `RULES`, and further arguments of `HeadMemory`. `capacities` has a number for
-    each key head: the pairs that it keeps, and sees from no further than `reach`.
+    each key head. Those, `reach` and `patience` are as in `KeptPairs`.
     """
 
     def __init__(
@@ -131,25 +121,21 @@ class HeadBranch(Branch):
         options: Mapping[str, Any],
         capacities: Sequence[int] = (),
         reach: int = 0,
+        patience: int = PATIENCE,
     ) -> None:
         super().__init__(block)
-        check_choice("rule", rule := options["rule"], RULES)
+        check(RULES, rule=(rule := options["rule"]))
         parts = {**options, **(MEMORIES[rule].keywords if rule in MEMORIES else {})}
-        query_heads, key_heads, size = shape
-        shape = query_heads, key_heads, size
-        self.memories = nn.ModuleList(
+        self.memories: Any = nn.ModuleList(
             HeadMemory(heads, shape, key_size, **parts) for key_size, heads in _by_size(key_sizes)
         )
-        self.kept = nn.ModuleList(
-            KeptPairs(heads, shape, capacity, reach) for capacity, heads in _by_size(capacities)
+        self.kept: Any = nn.ModuleList(
+            KeptPairs(heads, shape, capacity, reach, patience) for capacity, heads in _by_size(capacities)
         )
-
-    def __iter__(self) -> Iterator[HeadMemory]:
-        return (memory for memory in self.memories if isinstance(memory, HeadMemory))
 
     def align(self, samples: Sequence[Tensor]) -> None:
         """`samples` are from `FarAttention.drawn_pairs`."""
-        for memory in self:
+        for memory in self.memories:
             memory.align(*samples)
 
     def with_kept(
@@ -163,17 +149,13 @@ class HeadBranch(Branch):
         return x._replace(sink_share=x.sink_share.clamp(min=_LEAST_LOG_SHARE)), after
 
     def forward(
-        self,
-        x: HeadInputs,
-        scoring: Scoring,
-        states: tuple[Any, ...] = (),
-        pairs: Tensor | None = None,
+        self, x: HeadInputs, scoring: Scoring, states: tuple[Any, ...], pairs: Tensor | None
     ) -> tuple[Tensor, tuple[Any, ...], BranchTrace | None]:
         """All heads' outputs, and the new states. Given the call's own `pairs`, it also makes a trace."""
         count = len(self.memories)
         x, tables = self.with_kept(x, scoring, states[count:])
         output, after, traces = x.output, [], []
-        for memory, state in zip(self, states[:count] or [None] * count, strict=True):
+        for memory, state in zip(self.memories, states[:count] or [None] * count, strict=True):
             added, new = memory(x, state)
             output = output.index_add(2, memory.chosen, added.to(output.dtype))
             after.append(new)
@@ -195,27 +177,28 @@ def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None, re
     `inspect_heads` says whether the model allows it. `reach` is that of its `KeptPairs`.
     """
     undo = undo or ExitStack()
+
+    def change(module: nn.Module, name: str, value: Any) -> None:
+        undo.callback(setattr, module, name, getattr(module, name, None))
+        setattr(module, name, value)
+
     for block, attention in enumerate(attention_modules(model).values()):
-        undo.callback(setattr, attention, "config", attention.config)
         config: Any = copy.copy(attention.config)
         # The public setter would also reach the sub-configs, which this copy shares.
         config._attn_implementation_internal = _IMPLEMENTATION
-        attention.config = config
-        undo.callback(attention.register_forward_pre_hook(_Unrotated(block), with_kwargs=True).remove)
+        change(attention, "config", config)
+        undo.enter_context(attention.register_forward_pre_hook(partial(_unrotated, block), with_kwargs=True))
     for module in model.get_decoder().modules():
         # These change their frequencies with a call's last position, which here says nothing of the text.
         if getattr(module, "rope_type", None) in ("dynamic", "longrope") and hasattr(module, "inv_freq"):
-            for name, fixed in (("rope_type", "default"), ("inv_freq", module.original_inv_freq)):
-                undo.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, fixed)
-    prepare = PrepareCall(window, "attention", reach)
-    undo.callback(model.base_model.register_forward_pre_hook(prepare, with_kwargs=True).remove)
-    undo.callback(delattr, model, "_sliding_window")
-    model._sliding_window = window  # type: ignore[assignment]
+            change(module, "rope_type", "default")
+            change(module, "inv_freq", module.original_inv_freq)
+    change(model, "_sliding_window", window)
+    undo.enter_context(model.base_model.register_forward_pre_hook(_Prepare(window, reach), with_kwargs=True))
 
 
-def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None) -> list[Seen]:
-    """What each block's attention sees of `ids`. Raises an `InputError` if the attention cannot slide.
+def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None, required: bool = True) -> list[Seen]:
+    """What each block's attention sees of `ids`. If it cannot slide, that is an error, or else [].
 
     Families differ in how they rotate and score. So the model runs both ways, and must give one result.
     """
@@ -225,41 +208,64 @@ def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None) -> list[See
     modules = attention_modules(model).values()
     if not has_recurrent_layers(model) and all(hasattr(module, "config") for module in modules):
         with trial(model, {}), ExitStack() as undo:
-            expected = model.base_model(ids, use_cache=False)[0].float()
             slide(model, ids.shape[1], undo)
             try:
-                error = (model.base_model(ids, use_cache=False, **inputs)[0] - expected).norm()
+                output = model.base_model(ids, use_cache=False, **inputs)[0]
             except (ValueError, TypeError, RuntimeError, IndexError):  # Other families fail in many ways.
-                error = torch.inf
-        tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
-        if len(seen) == len(modules) and error <= tolerance * expected.norm():
-            return seen
-    raise InputError(
-        f"the attention of this {model.config.model_type} model cannot slide; "
-        "use one that rotates its keys as Llama, Qwen3, Mistral and Gemma 3 do"
-    )
-
-
-def can_slide(model: PreTrainedModel) -> bool:
-    try:
-        return bool(inspect_heads(model))
-    except InputError:
-        return False
+                seen.clear()
+            undo.close()
+            if len(seen) == len(modules):
+                expected = model.base_model(ids, use_cache=False)[0].float()
+                tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
+                if (output - expected).norm() <= tolerance * expected.norm():
+                    return seen
+    if required:
+        raise InputError(
+            f"the attention of this {model.config.model_type} model cannot slide; "
+            "use one that rotates its keys as Llama, Qwen3, Mistral and Gemma 3 do"
+        )
+    return []
 
 
 @dataclass(frozen=True)
-class _Unrotated:
+class _Prepare:
+    """The forward pre-hook on `base_model`. Unlike a closure, it can be pickled."""
+
+    window: int
+    reach: int
+    identity: Identity = field(default_factory=Identity)
+
+    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
+        call = calls.Call(model, calls.by_name(model.forward, args, kwargs), self.identity, list)
+        if call.arguments.get("pixel_values") is not None:
+            raise ValueError('sliding attention takes text alone; for images, use the source "block"')
+        inputs, (batch, time) = call.memory_inputs(), call.real.shape
+        before = inputs.before.get(STREAM) or sliding.Ages(torch.zeros(batch, dtype=torch.long))
+        if before._rows() != batch:
+            raise ValueError(
+                f"the cache has {before._rows()} rows but the input has {batch}; start a new one"
+            )
+        places, window = sliding.Places(before, time, inputs.mask, inputs.reset), inputs.window or self.window
+        inputs.after[STREAM] = places.after
+        if call.cache is not None:
+            call.cache.layers[-1].columns += time
+        # Of these, the model makes the table of rotations that each block needs.
+        positions = torch.arange(max(window, self.reach) + min(time, sliding.SPAN), device=call.real.device)
+        return (), call.arguments | {
+            INPUTS_KEYWORD: replace(inputs, places=places, window=window),
+            "position_ids": positions[None],
+            "attention_mask": call.real.new_ones(1, 1, 1, 1),  # Given four dimensions, the model builds none.
+        }
+
+
+def _unrotated(block: int, attention: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """A forward pre-hook on attention. The table of rotations goes around the module, to `_attend`."""
-
-    block: int
-
-    def __call__(self, attention: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if kwargs.get("position_embeddings") is None:
-            raise ValueError("this attention has no rotary positions")
-        cos, sin = kwargs["position_embeddings"]
-        still = torch.ones_like(cos[:, :1]), torch.zeros_like(cos[:, :1])
-        kept = {name: None if name in ("cache", "past_key_values") else x for name, x in kwargs.items()}
-        return args, kept | {"position_embeddings": still, _TURNS: (self.block, cos[0], sin[0])}
+    if kwargs.get("position_embeddings") is None:
+        raise ValueError("this attention has no rotary positions")
+    cos, sin = kwargs["position_embeddings"]
+    still = torch.ones_like(cos[:, :1]), torch.zeros_like(cos[:, :1])
+    kept = {name: None if name in ("cache", "past_key_values") else x for name, x in kwargs.items()}
+    return args, kept | {"position_embeddings": still, _ROTATION_KEYWORD: (block, cos[0], sin[0])}
 
 
 def _attend(
@@ -268,7 +274,7 @@ def _attend(
     """transformers' attention function. It takes `[batch, heads, time, size]`, and returns time first."""
     if kwargs.get("softcap") or kwargs.get("s_aux") is not None:
         raise ValueError("sliding attention has neither a cap on its scores nor learned sinks")
-    inputs, (block, cos, sin) = inputs_of(kwargs), kwargs[_TURNS]
+    inputs, (block, cos, sin) = calls.inputs_of(kwargs), kwargs[_ROTATION_KEYWORD]
     places, window, own_window = inputs.places, inputs.window, kwargs.get("sliding_window")
     assert places is not None and window is not None
     q, pairs = q.transpose(1, 2), torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 2)
@@ -288,11 +294,11 @@ def _attend(
     output, memories, trace = attended.output, before.memories if before else (), None
     # While nothing has left the window, the memories run only for autograd and for traces.
     is_idle = places.oldest <= window and not torch.is_grad_enabled() and inputs.traces is None
-    if BRANCH in module._modules and not is_idle:
+    if calls.BRANCH in module._modules and not is_idle:
         x = HeadInputs(q, attended.leaving, output, attended.sink_share, *places.beyond(window, q.device))
         scoring = Scoring(rotate, scaling, window, attended.sinks)
         traced = None if inputs.traces is None else pairs
-        output, memories, trace = call_branch(module, x, scoring, memories, traced)
+        output, memories, trace = calls.call_branch(module, x, scoring, memories, traced)
     inputs.after[block] = BlockState(attended.window, memories)
 
     def restored(x: Tensor) -> Tensor:
@@ -305,3 +311,35 @@ def _attend(
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+def forward_in_pieces(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `forward`, the model's own, so that a prompt of any length is read in flat memory.
+
+    `generate` hands a model its whole prompt at once, and wants only the last logits. The cache has a fixed
+    size, but one pass would still hold activations for every token.
+    """
+    call = calls.by_name(forward, args, kwargs)
+    given = {name: value for name, value in call.items() if value is not None and value is not False}
+    name = "input_ids" if "input_ids" in given else "inputs_embeds"
+    tokens, keep, mask = given.get(name), given.get("logits_to_keep"), given.get("attention_mask")
+    if (
+        tokens is None
+        or not (isinstance(keep, int) and tokens.ndim > 1 and 0 < keep < tokens.shape[1] - _PROMPT_PIECE)
+        or torch.is_grad_enabled()
+        or not (calls.uses_cache(model, call) and given.keys() <= _DIVISIBLE)
+        or (mask is not None and (mask.ndim != 2 or mask.max() > 1))
+    ):
+        return forward(*args, **kwargs)
+
+    time = tokens.shape[1]
+    starts = range(0, time - keep + 1, _PROMPT_PIECE)
+    for start, stop in zip(starts, [*starts[1:], time], strict=True):
+        piece = {name: tokens[:, start:stop]}
+        if mask is not None:
+            piece["attention_mask"] = mask[:, : mask.shape[1] - time + stop]
+        if "position_ids" in given:
+            piece["position_ids"] = given["position_ids"][..., start:stop]
+        if stop < time:
+            call["cache"] = forward(**call | piece | {"logits_to_keep": 1, "return_dict": True}).cache
+    return forward(**call | piece)

@@ -3,33 +3,29 @@
     x ─┬─ attention ──────────────────────────────────────────┬─ + ─ y
        └─ norm ─ down ─ `NeuralMemory` ─ up ─ × scale · gate ─┘
 
-`MemoryBranch` is the lower path, and the forward hook `add_memory` adds it to attention's output.
-`calibrate` sets `norm` and `scale` to suit the pretrained model's activations.
+`MemoryBranch` is the lower path. With the source "embeddings", it starts from the tokens' embeddings in place
+of x. Those are the same in any context and at any place, so exact recall is quicker to learn from them.
 
-With the source "embeddings", the lower path starts from the tokens' embeddings in place of x.
+A window cuts the text into segments, between which only the memory carries anything. With segments of 4, a
+text's positions become 0 1 2 3 0 1 2 3 0 1, and a token attends back to the latest 0.
 """
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fastweights.common.errors import InputError
 from fastweights.layers import NeuralMemory
-from fastweights.pretrained.adapter.calls import (
-    INPUTS_KEYWORD,
-    Branch,
-    BranchTrace,
-    MemoryInputs,
-    Source,
-    call_branch,
-    inputs_of,
-    random_ids,
-    trial,
-)
-from fastweights.pretrained.anatomy import attention_modules
+from fastweights.models.provenance import Identity
+from fastweights.ops.layout import token_ages
+from fastweights.pretrained import anatomy
+from fastweights.pretrained.adapter import calls
+from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, Branch, BranchTrace, Call, MemoryInputs
 
 # The size of the batch of random tokens that `calibrate` measures.
 _ROWS, _TOKENS = 8, 32
@@ -76,8 +72,8 @@ class MemoryBranch(Branch):
 
 
 def add_memory(attention: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    """A forward hook on attention. It looks the branch up at each call, as peft may have wrapped it."""
-    read = call_branch(attention, _hidden_states(args, kwargs), inputs_of(kwargs))
+    """A forward hook on attention, which adds its branch's output."""
+    read = calls.call_branch(attention, _hidden_states(args, kwargs), calls.inputs_of(kwargs))
     return output + read if isinstance(output, Tensor) else (output[0] + read, *output[1:])
 
 
@@ -85,35 +81,85 @@ def _hidden_states(args: Any, kwargs: Any) -> Tensor:
     return args[0] if args else kwargs["hidden_states"]
 
 
-# Trial runs of the base model, before it is changed.
+@dataclass(frozen=True)
+class PrepareSegments:
+    """The forward pre-hook. It keeps attention within a document and a segment, by its positions and mask."""
+
+    window: int | None
+    reads_embeddings: bool
+    identity: Identity = field(default_factory=Identity)
+
+    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
+        def new_layers() -> list[Any]:
+            layers = DynamicCache(config=model.config).layers
+            return [DynamicSlidingWindowLayer(self.window) for _ in layers] if self.window else layers
+
+        arguments = calls.by_name(model.forward, args, kwargs)
+        call = Call(model, arguments, self.identity, new_layers)
+        if is_packed := bool(call.starts.any()):
+            if anatomy.has_recurrent_layers(model):
+                raise ValueError(
+                    f"the recurrent layers of a {model.config.model_type} model do not keep packed documents "
+                    "apart; give each document a row"
+                )
+            # Without these, a later call could not tell where the cache's documents end, and would see all.
+            if not self.window or arguments.get("position_ids") is None:
+                if arguments.get("use_cache") or call.given_cache() is not None:
+                    raise ValueError(
+                        "a cache would let packed documents see each other; "
+                        "give use_cache=False, or a row to each"
+                    )
+                arguments["use_cache"], call.cache = False, None
+
+        inputs, tokens = call.memory_inputs(), call.tokens
+        if self.reads_embeddings:
+            embeddings = tokens if tokens.is_floating_point() else model.get_input_embeddings()(tokens)
+            inputs = replace(inputs, embeddings=embeddings)
+        if self.window:
+            arguments |= _within_segments(call, self.window, model.dtype)
+        elif is_packed:
+            arguments |= _within_documents(call, anatomy.attention_implementation(model))
+        return (), arguments | {INPUTS_KEYWORD: inputs}
 
 
-def check_passes_keywords(model: PreTrainedModel) -> None:
-    """Raises unless a keyword that a hook adds at `model.base_model` arrives at each attention module.
+def _within_segments(call: Call, window: int, dtype: torch.dtype) -> dict[str, Any]:
+    """A token at position p of its segment sees itself and the p real tokens before it."""
+    time = call.real.shape[1]
+    positions = (
+        (call.history.cumsum(1)[:, -time:] - 1).clamp(min=0) if call.positions is None else call.positions
+    )
+    if call.starts.any():
+        positions = torch.where(call.starts.cumsum(1) > 0, _places_in_documents(call), positions)
+    positions = positions % window
 
-    OPT's head calls its decoder directly, and so skips the hook. GPT-Neo's blocks drop unknown keywords.
-    """
-    attention, reached = list(attention_modules(model).values()), set()
+    keys = call.history[:, -(time if call.cache is None else call.cache.get_mask_sizes(time, 0)[0]) :]
+    count = keys.cumsum(1)
+    back = count[:, -time:, None] - count[:, None, :]  # `[batch, time, keys]`
+    visible = keys[:, None, :] & (back >= 0) & (back <= positions[:, :, None])
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    return {"position_ids": positions, "attention_mask": mask[:, None]}
 
-    def send(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return args, {**kwargs, INPUTS_KEYWORD: MemoryInputs({}, {})}
 
-    def receive(module: nn.Module, args: Any, kwargs: Any) -> None:
-        if INPUTS_KEYWORD in kwargs:
-            reached.add(module)
+def _within_documents(call: Call, implementation: str) -> dict[str, Any]:
+    """transformers starts a document where the positions start again, if a call has no mask and no cache."""
+    real = call.real
+    if len(real) > 1 and "flash" in implementation:
+        raise ValueError(f"{implementation} keeps packed documents apart only in a batch of one row")
+    positions = _places_in_documents(call) * real  # Each token of padding becomes a document of its own.
+    if ((positions[:, 1:] > 0) & ~real[:, :-1]).any():
+        raise ValueError("a packed document has padding inside it; pad only before or after a document")
+    return {"position_ids": positions, "attention_mask": None}
 
-    with trial(model, {model.base_model: send} | dict.fromkeys(attention, receive)):
-        model(random_ids(model, 1, 2), use_cache=False)
-    if len(reached) < len(attention):
-        raise InputError(
-            f"this {model.config.model_type} model does not pass keywords on to its attention, which the "
-            "memory needs; use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
-        )
+
+def _places_in_documents(call: Call) -> Tensor:
+    """`[batch, time]`, counted from 0 at each row's first real token, and again at each of `starts`."""
+    batch, time = call.real.shape
+    return token_ages(call.real.new_zeros(batch, dtype=torch.long), time, call.real, call.starts)[0]
 
 
 @torch.no_grad()
-def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], source: Source) -> None:
-    """Sets each branch's `norm` and `scale` from one pass of `model` over random tokens.
+def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], reads_embeddings: bool) -> None:
+    """Checks that `model` can take the branches, and sets their `norm` and `scale` from random tokens.
 
     `norm` gives each feature zero mean and unit variance over tokens. A pretrained model's activations share
     a large common part, which would otherwise make all the memory's keys alike.
@@ -121,24 +167,39 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], source: Sour
     `scale` follows the size of the residual stream at the branch's block. The stream grows with depth, so
     that an unscaled gate would need thousands of steps to matter.
     """
-    attention, inputs = attention_modules(model), {}
+    attention, inputs, reached = anatomy.attention_modules(model), {}, set()
     blocks, embeddings = list(attention), model.get_input_embeddings()
+
+    def send(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, kwargs | {INPUTS_KEYWORD: MemoryInputs({}, {})}
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs[module] = _hidden_states(args, kwargs)
+        if INPUTS_KEYWORD in kwargs:
+            reached.add(module)
 
     def rows(module: nn.Module) -> Tensor:
         """`[tokens, width]`, without the first position, whose activations are far above the others'."""
         return inputs[module][:, 1:].flatten(0, 1).float()
 
     # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
-    with trial(model, dict.fromkeys((*blocks, *attention.values()), record)):
-        model.base_model(ids := random_ids(model, _ROWS, _TOKENS), use_cache=False)
+    with anatomy.trial(
+        model, {model.base_model: send} | dict.fromkeys((*blocks, *attention.values()), record)
+    ):
+        ids = anatomy.random_ids(model, _ROWS, _TOKENS)
+        model(ids[:1, :2], use_cache=False)
+        # OPT's head calls its decoder directly, and skips the hook. GPT-Neo's blocks drop unknown keywords.
+        if not reached.issuperset(attention.values()):
+            raise InputError(
+                f"this {model.config.model_type} model does not pass keywords on to its attention, which the "
+                "memory needs; use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
+            )
+        model.base_model(ids, use_cache=False)
         inputs[embeddings] = embeddings(ids)
 
     for branch in branches:
         block = blocks[branch.block]
-        x = F.layer_norm(rows(attention[block] if source == "block" else embeddings), branch.gate.shape)
+        x = F.layer_norm(rows(embeddings if reads_embeddings else attention[block]), branch.gate.shape)
         spread = x.std(0).clamp(min=0.01)
         branch.norm.weight.copy_(1 / spread)
         branch.norm.bias.copy_(-x.mean(0) / spread)

@@ -1,19 +1,26 @@
-"""What every kind of branch shares: the inputs that a call hands it, and its state between calls."""
+"""A call to a model that has a memory: what it tells the branches, and their states between calls.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal
+The base model knows nothing of the memory. So a forward pre-hook on `base_model`, the part under the head,
+reads each `Call`. It makes the cache, in which the branches' states are kept, and finds the padding and the
+packed documents. It sends all that down to the branches as `MemoryInputs`.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import MemoryTrace
 from fastweights.models.offloading import weights_loaded
-from fastweights.models.provenance import Provenance
-from fastweights.pretrained.anatomy import running_device, short_text_limit, vocabulary_size
+from fastweights.models.packing import packed_starts
+from fastweights.models.provenance import Identity, Provenance
 from fastweights.pretrained.sliding import Places
 
 # The keyword under which `MemoryInputs` travel from the model's call down to each attention module. Unlike
@@ -21,8 +28,6 @@ from fastweights.pretrained.sliding import Places
 INPUTS_KEYWORD = "fastweights_stream"
 # A branch's name in its attention module.
 BRANCH = "memory_branch"
-# What a memory reads: its heads' own keys and values, the input of its block's attention, or the embeddings.
-Source = Literal["attention", "block", "embeddings"]
 # Among the states by block, the key of the rows' `Ages`.
 STREAM = -1
 
@@ -42,19 +47,6 @@ class MemoryStates(DummyLayer):
         self.states: dict[int, Any] = {}
         self.columns = 0  # counted only where this is the cache's one layer
         self.provenance: Provenance | None = None
-
-    @classmethod
-    def of(cls, cache: Cache) -> "MemoryStates":
-        """The states in `cache`. An empty cache gets the extra layer here."""
-        if not isinstance(cache.layers[-1], cls):
-            if cache.get_seq_length():
-                raise ValueError(
-                    "this cache was filled without the memory, by another model or by prefix tuning; "
-                    "start again with an empty one"
-                )
-            cache.layers.append(cls())
-        last: Any = cache.layers[-1]
-        return last
 
     def reset(self) -> None:
         self.states, self.columns, self.provenance = {}, 0, None
@@ -136,23 +128,116 @@ def call_branch(attention: nn.Module, *arguments: Any) -> Any:
         return branch(*arguments)
 
 
-# Trial runs of the base model.
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call to `forward`, as keywords."""
+    return dict(zip(inspect.signature(forward).parameters if args else (), args, strict=False)) | kwargs
 
 
-@contextmanager
-def trial(model: PreTrainedModel, pre_hooks: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Evaluation mode without gradients, and a forward pre-hook on some modules. All is undone afterwards."""
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        for module, hook in pre_hooks.items():
-            undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        model.eval()
-        yield
+def uses_cache(model: Any, arguments: Mapping[str, Any]) -> bool:
+    given = arguments.get("use_cache")
+    return model.config.get_text_config().use_cache if given is None else given
 
 
-def random_ids(model: PreTrainedModel, rows: int, time: int, repeated: bool = False) -> Tensor:
-    """`[rows, time]`, or fewer if the model has fewer positions. If `repeated`, the two halves are alike."""
-    shape = (rows, min(time, short_text_limit(model) or time) // (1 + repeated))
-    ids = torch.randint(vocabulary_size(model), shape, generator=torch.Generator().manual_seed(0))
-    return ids.repeat(1, 1 + repeated).to(running_device(model.get_input_embeddings()))
+class Call:
+    """One call to `model`, a `base_model`. `new_layers` makes the base's own layers of an empty cache.
+
+    Attributes:
+        arguments: the call's, by name. The hook changes them.
+        tokens: its ids `[batch, time]`, or its embeddings.
+        cache: the call's own, or a new one if the model would make one.
+        history: `[batch, cached tokens + time]`, False at padding. `real` is its last `time` columns.
+        positions: `[batch, time]`, if the call has any for its text.
+        starts: `[batch, time]`, True at the first token of each document but a row's first.
+    """
+
+    def __init__(
+        self, model: Any, arguments: dict[str, Any], identity: Identity, new_layers: Callable[[], list[Any]]
+    ) -> None:
+        self._model, self.arguments = model, arguments
+        ids = arguments.get("input_ids")
+        tokens: Any = arguments.get("inputs_embeds") if ids is None else ids
+        if len(shape := list(getattr(tokens, "shape", ()))) < 2 or 0 in shape:
+            raise ValueError(f"the input has shape {shape}; give [batch, time], each at least 1")
+        self.tokens, (batch, time) = tokens, shape[:2]
+        self.cache = self._open_cache(identity, new_layers)
+
+        mask = arguments.get("attention_mask")
+        whole = [batch, time + (0 if self.cache is None else int(self.cache.get_seq_length()))]
+        if mask is not None and (not isinstance(mask, Tensor) or list(mask.shape) != whole):
+            raise ValueError(
+                f"the memory needs an attention_mask of shape {whole}, or none, and a dynamic cache"
+            )
+        mask = None if mask is None else mask.to(tokens.device)
+        self.history = tokens.new_ones(whole, dtype=torch.bool) if mask is None else mask.bool()
+        self.real = self.history[:, -time:]
+
+        positions = arguments.get("position_ids")
+        if positions is not None and positions.ndim == 3:
+            # Qwen3.5 takes three axes for images, which may follow one for the text.
+            positions = positions[0] if len(positions) == 4 else None
+        self.positions = None if positions is None else positions.to(tokens.device).expand(batch, -1)
+        self.starts = self._find_starts(mask)
+
+    def memory_inputs(self) -> MemoryInputs:
+        """Puts the cache among the arguments, and returns what the branches need.
+
+        A caller that keeps the branches' states itself passes `MemoryInputs` of its own, which are filled in.
+        """
+        states: dict[int, Any] = {}
+        if self.cache is not None:
+            self.arguments.pop("past_key_values", None)
+            accepted = inspect.signature(self._model.forward).parameters
+            self.arguments["cache" if "cache" in accepted else "past_key_values"] = self.cache
+            states = self.cache.layers[-1].states
+        return replace(
+            self.arguments.get(INPUTS_KEYWORD, MemoryInputs(dict(states), states)),
+            mask=None if self.real.all() else self.real,
+            reset=self.starts if self.starts.any() else None,
+        )
+
+    def given_cache(self) -> Cache | None:
+        return self.arguments.get("cache", self.arguments.get("past_key_values"))
+
+    def _open_cache(self, identity: Identity, new_layers: Callable[[], list[Any]]) -> Any:
+        model, cache = self._model, self.given_cache()
+        if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
+            return None  # Checkpointed blocks run twice, and would write to a cache twice.
+        if cache is None and not uses_cache(model, self.arguments):
+            return None
+        cache = DynamicCache() if cache is None else cache
+        if not isinstance(cache, DynamicCache):
+            raise ValueError(f"the memory needs a DynamicCache, not a {type(cache).__name__}")
+        if not cache.get_seq_length():
+            cache.layers = [*new_layers(), MemoryStates()]
+        if not isinstance(states := cache.layers[-1], MemoryStates):
+            raise ValueError(
+                "this cache was filled without the memory, by another model or by prefix tuning; "
+                "start again with an empty one"
+            )
+        if states.provenance is None or states.provenance.maker != identity.name:
+            states.provenance = Provenance.of(
+                identity, model.parameters(), self.tokens.device, states.provenance
+            )
+        return cache
+
+    def _find_starts(self, mask: Tensor | None) -> Tensor:
+        real, positions, time = self.real, self.positions, self.real.shape[1]
+        continues = self.history.shape[1] > time
+        # The column of the nearest real token before each token.
+        previous = F.pad((torch.arange(time, device=real.device) * real).cummax(1).values, (1, -1))
+        starts = torch.zeros_like(real)
+        if (marks := packed_starts(real, mask, self.arguments, continues)) is not None:
+            documents = marks.cumsum(1)  # So a mark on padding passes to the next real token.
+            starts |= documents != documents.gather(1, previous)
+        # A position that does not rise starts a document, as does a 0 after tokens in the cache.
+        if positions is not None:
+            starts |= positions <= positions.gather(1, previous)
+        starts &= _after_first(real)
+        if positions is not None and continues:
+            starts |= (positions == 0) & _after_first(self.history)[:, -time:]
+        return starts
+
+
+def _after_first(real: Tensor) -> Tensor:
+    """`real` `[batch, time]` without each row's first real token."""
+    return real & (real.cumsum(1) > 1)

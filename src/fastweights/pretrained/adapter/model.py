@@ -14,35 +14,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastweights.common.errors import InputError
-from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, check_finished
 from fastweights.layers import MemoryTrace
 from fastweights.layers.neural_memory import join_traces
 from fastweights.models.base import Output
 from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter.attach import (
-    as_saved,
-    attach_stored,
-    base_digest,
-    branches_of,
-    settings_of,
-    stored_form,
-)
+from fastweights.ops.layout import token_ages
+from fastweights.pretrained import anatomy
+from fastweights.pretrained.adapter.attach import branches_of, settings_of
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, MemoryStates
-from fastweights.pretrained.adapter.file import BaseIdentity, StoredMemory
-from fastweights.pretrained.anatomy import (
-    attention_modules,
-    cache_argument,
-    position_limit,
-    takes_logits_to_keep,
-)
-from fastweights.pretrained.context import SkimmingModel
-from fastweights.pretrained.identity import at_commit
-from fastweights.pretrained.loading import load_named
+from fastweights.pretrained.adapter.file import BaseIdentity
+from fastweights.pretrained.adapter.saving import load_adapted, stored_form
 
 _Traces = dict[int, MemoryTrace]
 
@@ -52,7 +36,7 @@ class AdapterCache:
     """What a stream has read. A call that is given it changes `attention`, so use it only once."""
 
     states: Mapping[int, Any] = field(default_factory=dict)  # by block
-    position: Tensor | int = 0  # `[rows, 1]`, the next token's position in its document
+    position: Tensor | int = 0  # `[rows]`, the next token's position in its document
     attention: Any = None  # the base's own cache
 
     def detach(self) -> "AdapterCache":
@@ -65,7 +49,7 @@ class AdapterCache:
         return AdapterCache(states, self.position, attention)
 
 
-class AdaptedModel(SkimmingModel):
+class AdaptedModel(nn.Module):
     """`base` has an attached memory, and is on its device already. `identity` is saved with the memory."""
 
     base: PreTrainedModel
@@ -76,7 +60,7 @@ class AdaptedModel(SkimmingModel):
         self.identity, self.settings = identity, settings_of(base)
         self.config, self.generation_config = base.config.get_text_config(), base.generation_config
         self.device, self.dtype, self.window = base.device, base.dtype, self.settings["window"]
-        self.position_limit = None if self.window else position_limit(base)
+        self.position_limit = None if self.window else anatomy.position_limit(base)
         self.skims = self.window is not None and self.settings["source"] == "embeddings"
         self._branches = branches_of(base)
         for branch in self._branches:
@@ -101,13 +85,16 @@ class AdaptedModel(SkimmingModel):
         """Writes the memory's file, and nothing of the base."""
         stored_form(self.base, self.identity).write(folder)
 
+    def get_output_embeddings(self) -> None:
+        """Its head is frozen, and is not among its submodules."""
+
     def activation_checkpointing_enable(self) -> None:
         self.base.activation_checkpointing_enable()
         self.base.disable_input_require_grads()  # or the backward pass would go on below the lowest memory
 
     def train(self, mode: bool = True) -> Self:
         """The base's dropout stays off. A block's own mode only says whether it is checkpointed."""
-        for block in attention_modules(self.base):
+        for block in anatomy.attention_modules(self.base):
             block.training = mode
         return super().train(mode)
 
@@ -125,14 +112,14 @@ class AdaptedModel(SkimmingModel):
         The logits are float32, for the last `logits_to_keep` tokens, or for all if that is 0.
         """
         cache, keep = cache or AdapterCache(), logits_to_keep or ids.shape[1]
-        positions = _positions(ids, cache, position_ids)
+        positions = _positions(ids, ids.shape[1], cache, None if position_ids is None else position_ids == 0)
         skimmed: _Traces | None = {} if output_traces else None
         cache, count = self._skim(ids, positions, ids.shape[1] - keep, cache, skimmed)
 
         inputs = MemoryInputs(cache.states, {}, {} if output_traces else None)
-        argument = cache_argument(self.base) or "past_key_values"
+        argument = anatomy.cache_argument(self.base) or "past_key_values"
         options = {INPUTS_KEYWORD: inputs, argument: cache.attention}
-        if takes_logits_to_keep(self.base):
+        if anatomy.takes_logits_to_keep(self.base):
             options["logits_to_keep"] = keep
         output = self.base(
             ids[:, count:],
@@ -144,14 +131,14 @@ class AdaptedModel(SkimmingModel):
         if inputs.traces is not None:
             traces = tuple(join_traces([skimmed[n], x]) if skimmed else x for n, x in inputs.traces.items())
         after: Any = (
-            AdapterCache(dict(inputs.after), positions[:, -1:] + 1, output[argument]) if use_cache else None
+            AdapterCache(dict(inputs.after), positions[:, -1] + 1, output[argument]) if use_cache else None
         )
         return Output(logits=output.logits[:, -keep:].float(), cache=after, traces=traces)
 
     def skim(self, ids: Tensor, cache: AdapterCache | None) -> tuple[AdapterCache, int]:
+        """Skims as many of the first `ids` `[rows, time]` as it can. Gives the cache, and that count."""
         cache = cache or AdapterCache()
-        positions = cache.position + torch.arange(ids.shape[1] + 1, device=ids.device).expand(len(ids), -1)
-        return self._skim(ids, positions, ids.shape[1], cache, None)
+        return self._skim(ids, _positions(ids, ids.shape[1] + 1, cache), ids.shape[1], cache, None)
 
     def _skim(
         self, ids: Tensor, positions: Tensor, most: int, cache: AdapterCache, traces: _Traces | None
@@ -171,52 +158,9 @@ class AdaptedModel(SkimmingModel):
         inputs = MemoryInputs(cache.states, {}, traces, reset=starts if starts.any() else None)
         for branch in self._branches:
             branch(embeddings, inputs)
-        return AdapterCache(inputs.after, positions[:, count, None]), count
+        return AdapterCache(inputs.after, positions[:, count]), count
 
 
-def load_adapted(
-    folder: Path,
-    name: str | None,
-    device: str,
-    dtype: str,
-    code: UserCode = NO_CODE,
-    flag: str | None = "--base",
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, BaseIdentity]:
-    """The memory in `folder` on its base, and the base's tokenizer.
-
-    The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
-    """
-    code.arguments_for(None)  # refuses any
-    if (folder / "adapter_config.json").exists():
-        raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
-    stored = StoredMemory.read(folder)
-    identity = stored.base if name is None else stored.base._replace(name=name)
-    remedy = f"give its base with {flag}" if flag else "put its base back"
-    if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
-        raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
-    base, tokenizer = load_named(source := at_commit(identity.name, identity.commit), device, dtype)
-    if identity.weights != base_digest(base) and identity.weights != saved_digest(source):
-        raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
-    try:
-        return attach_stored(base, stored), tokenizer, identity
-    except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
-        raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
-
-
-def holds_adapter(folder: Path) -> bool:
-    """Whether `folder` has a memory's file, and no whole model. A run that has not finished is refused."""
-    check_finished(folder)
-    return (folder / ADAPTER_FILE).is_file() and not (folder / "config.json").exists()
-
-
-def saved_digest(name: str) -> str:
-    return base_digest(as_saved(name))
-
-
-def _positions(ids: Tensor, cache: AdapterCache, position_ids: Tensor | None) -> Tensor:
-    """`[rows, time]`, each token's position in its document."""
-    steps = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-    if position_ids is None:
-        return cache.position + steps
-    starts = torch.where(position_ids == 0, steps, -1).cummax(1).values
-    return torch.where(starts < 0, cache.position + steps, steps - starts)
+def _positions(ids: Tensor, time: int, cache: AdapterCache, starts: Tensor | None = None) -> Tensor:
+    """`[rows, time]`, the position in its document of each token that follows `cache`."""
+    return token_ages(ids.new_zeros(len(ids)) + cache.position, time, None, starts)[0]

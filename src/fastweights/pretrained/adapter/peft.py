@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from fastweights.pretrained.adapter.calls import BRANCH, Branch
@@ -61,22 +61,16 @@ def branch_in_use(holder: Any) -> Branch:
     return holder.modules_to_save[active[0]] if active else holder.original_module
 
 
-def base_modules(module: nn.Module, with_adapters: bool = False) -> Iterator[nn.Module]:
-    """`module` and its submodules, without the branches and, by default, without what peft added."""
+def base_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """`module` and its submodules, without the branches and without what peft added."""
     children = dict(module.named_children())
-    inner = [children[name] for name in ("base_layer", "original_module") if name in children]
-    if inner and not with_adapters:
-        yield from base_modules(inner[0])
+    if (wrapped := children.get("base_layer", children.get("original_module"))) is not None:
+        yield from base_modules(wrapped)
         return
     yield module
     for name, child in children.items():
         if name != BRANCH:
-            yield from base_modules(child, with_adapters)
-
-
-def base_is_trainable(model: nn.Module) -> bool:
-    own: Iterator[Tensor] = (p for module in base_modules(model) for p in module.parameters(recurse=False))
-    return any(parameter.requires_grad for parameter in own)
+            yield from base_modules(child)
 
 
 def _list_branches(config: Any) -> None:

@@ -1,36 +1,53 @@
 """The slot memory inside a model whose attention slides: `slots=` of `attach_memory` and `load_memory`.
 
-The slots come after the model's head. `forward_with_slots` stands in for the model's `forward`, and passes
-each document's tokens, last hidden states and logits through a `Stream`. The streams are kept with the other
-states, so they are in the cache, and follow its rows.
+The slots come after the model's head. `forward_with_slots` stands in for the model's `forward`, and moves
+each document's `Stream` on. The streams are kept with the other states, so they follow the cache's rows.
+
+A document is cut into chunks, counted from its start, so the division among calls does not matter. A chunk is
+written as soon as its last forecast has met its token. It is at most half a window, so a token has its slot
+while the words that led up to it are still in view.
 """
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastweights.common.errors import InputError, first_line
-from fastweights.layers.base import FastWeightLayer, without_autocast
+from fastweights.common.checks import check
+from fastweights.layers.base import Writer, without_autocast
 from fastweights.ops.state import State, state_dtype
-from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, trial
-from fastweights.pretrained.anatomy import running_device
-from fastweights.pretrained.loading import check_tokenizer, pretrained_tokenizer, standard_tokenizer
-from fastweights.pretrained.slots.memory import SlotMemory, calibrated, check_capacity
-from fastweights.pretrained.slots.stream import Stream, StreamReader
-from fastweights.pretrained.slots.table import Vocabulary, Whitening
+from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, by_name
+from fastweights.pretrained.anatomy import running_device, trial
+from fastweights.pretrained.loading import tokenizer_for
+from fastweights.pretrained.slots.memory import Capacity, SlotMemory, calibrated, chunk_size, new_slots
+from fastweights.pretrained.slots.search import Queries, surprises
+from fastweights.pretrained.slots.table import BEFORE, Slots, Vocabulary, Whitening
 
 # The name of `ModelSlots` in the model.
 SLOTS = "memory_slots"
 # Among the states by block, the key of the rows' `Streams`.
 _STREAMS = -2
-WHITENING_FILE = "memory_slots.safetensors"
 _PASS_KEYWORD = "fastweights_pass"
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(State):
+    """What a document has left after `count` tokens. It is never changed, so beams share it for free."""
+
+    count: int
+    slots: Slots | None
+    text: Tensor  # `[time]`, the latest tokens
+    keys: Tensor  # `[time, key size]`, of the unfinished chunk's places
+    losses: Tensor  # `[time − 1, 2]`, as in `Slots`, for all of those places but the last
+    forecast: Tensor  # `[1, vocabulary]`, the logits at the last, whose token is yet to come
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        mapped = super()._map(function)  # It makes a plain tuple of the slots.
+        return replace(mapped, slots=mapped.slots and Slots(*mapped.slots))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,47 +61,22 @@ class Streams(State):
         return type(self)(tuple(self.rows[row] for row in index.tolist()))
 
 
-@dataclass
-class _Pass:
-    """Goes down with one call, and is filled in by `record_pass`. So threads can share a model."""
-
-    inputs: MemoryInputs | None = None
-    hidden: Tensor | None = None
-
-
-def record_pass(base_model: Any, args: Any, kwargs: Any, output: Any) -> None:
-    """A forward hook on the part under the head."""
-    if (made := kwargs.get(_PASS_KEYWORD)) is not None:
-        made.inputs, made.hidden = kwargs[INPUTS_KEYWORD], output[0]
-
-
-class ModelSlots(FastWeightLayer):
-    """A submodule, so that `writes_disabled` finds it.
+class ModelSlots(Writer):
+    """The slots of a model that sees `window` tokens. It is a submodule, so that `writes_disabled` finds it.
 
     Its tensors are neither parameters nor buffers. So they are not trained, saved, or rounded with the model.
     """
 
     def __init__(
-        self, model: PreTrainedModel, capacity: int, tokenizer: PreTrainedTokenizerBase, window: int
+        self, capacity: int, tokenizer: PreTrainedTokenizerBase, window: int, whitening: Whitening
     ) -> None:
         super().__init__()
-        self.capacity, self.tokenizer, self.writes = capacity, tokenizer, True
-        self._description = f"slots={capacity}"
-        device = running_device(model.get_input_embeddings())
-        with trial(model, {}):
-            self._whitening = calibrated(
-                lambda ids: model.base_model(ids[None].to(device), use_cache=False)[0][0], tokenizer, window
-            )
-        self._memory: SlotMemory | None = None
+        self.capacity, self.tokenizer, self.window, self.whitening = capacity, tokenizer, window, whitening
+        self.writes, self._chunk_size = True, chunk_size(window)
+        self._fitted_to: tuple[int, torch.device] | None = None
 
-    def stored_whitening(self) -> bytes:
-        return save({name: x.cpu() for name, x in self._whitening._asdict().items()})
-
-    def load_whitening(self, file: str) -> None:
-        self._whitening = Whitening(**load_file(file))
-
-    def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return iter(())
+    def extra_repr(self) -> str:
+        return f"slots={self.capacity}"
 
     def forward(self, ids: Tensor, hidden: Tensor, logits: Tensor, inputs: MemoryInputs, keep: int) -> Tensor:
         """The logits with the slots at the last `keep` places, `[batch, keep, vocabulary]`.
@@ -92,8 +84,15 @@ class ModelSlots(FastWeightLayer):
         `ids` is `[batch, time]`, `hidden` is `[batch, time, width]` and `logits` `[batch, time, vocabulary]`.
         """
         (batch, time, vocabulary), device = logits.shape, logits.device
-        reader = self._reader(vocabulary, device, inputs)
-        ids, hidden, empty = ids.to(device), hidden.to(device), Stream.empty(reader.whitening, vocabulary)
+        if self._fitted_to != (vocabulary, device):  # The model may have been moved, or given more tokens.
+            with torch.inference_mode(False):
+                self._memory = SlotMemory(Vocabulary.of(self.tokenizer, vocabulary, device), self.capacity)
+                self.whitening = Whitening(*(x.to(device) for x in self.whitening))
+            self._fitted_to = vocabulary, device
+        ids, hidden, keys = ids.to(device), hidden.to(device), self.whitening.matrix[:0]
+        empty = Stream(
+            0, None, ids.new_zeros(0), keys.char(), keys.new_zeros(0, 2), keys.new_zeros(0, vocabulary)
+        )
         streams = list(inputs.before[_STREAMS].rows) if _STREAMS in inputs.before else [empty] * batch
         real = torch.ones(batch, time, dtype=torch.bool) if inputs.mask is None else inputs.mask.cpu()
         starts = torch.zeros_like(real) if inputs.reset is None else inputs.reset.cpu()
@@ -103,9 +102,11 @@ class ModelSlots(FastWeightLayer):
             for number, document in enumerate(places.tensor_split(starts[row, places].nonzero()[:, 0])):
                 stream = empty if number else streams[row]
                 while len(document):
-                    piece, document = document.tensor_split([reader.room(stream)])
+                    piece, document = document.tensor_split(
+                        [self._chunk_size - stream.count % self._chunk_size]
+                    )
                     at, wanted = _as_slice(piece), piece[piece >= time - keep] - (time - keep)
-                    mixed, stream = reader.read(
+                    mixed, stream = self._read(
                         stream, ids[row, at], hidden[row, at], logits[row, at], len(wanted)
                     )
                     if len(wanted):
@@ -114,19 +115,49 @@ class ModelSlots(FastWeightLayer):
         inputs.after[_STREAMS] = Streams(tuple(streams))
         return result
 
-    def _reader(self, vocabulary: int, device: torch.device, inputs: MemoryInputs) -> StreamReader:
-        """For the logits' device and size, as the model may have been moved, or given more tokens."""
-        memory = self._memory
-        if memory is None or (memory.vocabulary.terms.device, memory.vocabulary.nothing) != (
-            device,
-            vocabulary,
-        ):
-            with torch.inference_mode(False):
-                memory = SlotMemory(Vocabulary.of(self.tokenizer, vocabulary, device), self.capacity)
-            self._memory = memory
-        assert inputs.window is not None
-        whitening = Whitening(*(x.to(device) for x in self._whitening))
-        return StreamReader(memory, whitening, inputs.window, self.writes)
+    def _read(
+        self, stream: Stream, ids: Tensor, hidden: Tensor, logits: Tensor, keep: int
+    ) -> tuple[Tensor, Stream]:
+        """The logits `[keep, vocabulary]` with the slots after the last `keep` of `ids`, and the new stream.
+
+        `ids` is `[time]`. `hidden` `[time, width]` and `logits` `[time, vocabulary]` are the model's own.
+        They go no further than the end of the chunk.
+        """
+        text, own = torch.cat([stream.text, ids]), logits.detach()
+        if stream.count:
+            stream = self._met(stream, text[: len(stream.text) + 1])
+        keys, count = self.whitening.keys(hidden.detach()), stream.count + len(ids)
+        after = Stream(
+            count,
+            stream.slots,
+            text[-max(self.window, BEFORE + self._chunk_size) :].clone(),
+            torch.cat([stream.keys, keys]),
+            torch.cat([stream.losses, surprises(own[:-1], ids[1:])]),
+            own[-1:].clone(),
+        )
+        # The sink and a window are all in view, and there the model speaks alone.
+        mixed = min(keep, count - self.window - 1) if stream.slots else 0
+        if mixed <= 0:
+            return logits[len(ids) - keep :], after
+        assert stream.slots is not None
+        alone, last = logits[len(ids) - keep : -mixed], logits[-mixed:]
+        queries = Queries.of(keys[-mixed:], last, text, self.window)
+        # A repetition penalty depends on the logits' level, so they keep the model's own.
+        level = (last.amax(1, keepdim=True) - queries.log_probs.amax(1, keepdim=True)).detach()
+        with_slots = self._memory.mixed(stream.slots, queries).add_(level)
+        return torch.cat([alone, with_slots]) if len(alone) else with_slots, after
+
+    def _met(self, stream: Stream, text: Tensor) -> Stream:
+        """`stream` once its forecast has met the last token of `text`. That may finish a chunk."""
+        losses = torch.cat([stream.losses, surprises(stream.forecast, text[-1:])])
+        if stream.count % self._chunk_size:
+            return replace(stream, losses=losses)
+        slots, now = stream.slots, stream.count + 1
+        if self.writes:
+            offered = new_slots(stream.keys, losses, text, now, self._memory.vocabulary)
+            # The gate gets the model's own losses for those with the memory, so a prompt needs no search.
+            slots = self._memory.written(slots, offered, losses[:, 0], text, now)
+        return replace(stream, slots=slots, keys=stream.keys[:0], losses=losses[:0])
 
 
 def _as_slice(places: Tensor) -> slice | Tensor:
@@ -140,35 +171,41 @@ def make_slots(
     settings: Any,
     capacity: int | None,
     tokenizer: PreTrainedTokenizerBase | None,
-    **download: Any,
 ) -> ModelSlots | None:
     """New slots, not yet attached, for a memory with these `AdapterSettings`. All is checked here."""
+    check(Capacity | None, slots=capacity)
     if capacity is None:
         if tokenizer is not None:
             raise ValueError("only slots have a use for tokenizer; give slots= too, or leave it out")
         return None
-    check_capacity(capacity, "leave it out")
     if settings["source"] != "attention":
         raise ValueError(
             f"slots need attention that slides, which a memory with the source {settings['source']!r} lacks; "
             "leave slots out, or use a Reader"
         )
-    if tokenizer is None and not model.name_or_path:
-        raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
-    if tokenizer is None:
-        try:
-            tokenizer = pretrained_tokenizer(str(model.name_or_path), config=model.config, **download)
-            check_tokenizer(tokenizer, model)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"slots need the tokenizer of {model.name_or_path} ({first_line(error)}); give tokenizer="
-            ) from None
-    check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
-    return ModelSlots(model, capacity, tokenizer, settings["window"])
+    tokenizer, device = tokenizer_for(model, tokenizer), running_device(model.get_input_embeddings())
+
+    def hidden(ids: Tensor) -> Tensor:
+        return model.base_model(ids[None].to(device), use_cache=False)[0][0]
+
+    with trial(model, {}):
+        whitening = calibrated(hidden, tokenizer, settings["window"])
+    return ModelSlots(capacity, tokenizer, settings["window"], whitening)
+
+
+def add_slots(model: PreTrainedModel, slots: ModelSlots | None) -> None:
+    if slots is not None:
+        model.add_module(SLOTS, slots.train(model.training))
 
 
 def slots_of(model: PreTrainedModel) -> ModelSlots | None:
     return getattr(model, SLOTS, None)
+
+
+def record_pass(base_model: Any, args: Any, kwargs: Any, output: Any) -> None:
+    """A forward hook on the part under the head. Each call has its record, so threads can share a model."""
+    if (record := kwargs.get(_PASS_KEYWORD)) is not None:
+        record.inputs, record.hidden = kwargs[INPUTS_KEYWORD], output[0]
 
 
 def forward_with_slots(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -179,18 +216,17 @@ def forward_with_slots(model: PreTrainedModel, forward: Callable[..., Any], *arg
     """
     if (slots := slots_of(model)) is None or (model.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
-    call = {**dict(zip(inspect.signature(forward).parameters, args, strict=False)), **kwargs}
+    call, record = by_name(forward, args, kwargs), SimpleNamespace()
     if (ids := call.get("input_ids")) is None:
         raise ValueError("slots hold tokens, so they need input_ids; give those, or load without slots")
     labels, keep, as_dict = (call.pop(name, None) for name in ("labels", "logits_to_keep", "return_dict"))
     # A slot needs the model's surprise at its token, so the head runs at every place.
-    output = forward(**call, **{_PASS_KEYWORD: (made := _Pass())}, return_dict=True)
-    time, is_count = ids.shape[1], not isinstance(keep, Tensor)
+    output = forward(**call, **{_PASS_KEYWORD: record}, return_dict=True)
+    time, are_places = ids.shape[1], isinstance(keep, Tensor)
     with without_autocast(output.logits.device):
-        logits = slots(
-            ids, made.hidden, output.logits, made.inputs, min(keep or time, time) if is_count else time
-        )
-    logits, loss = logits if is_count else logits[:, keep], None
+        count = time if are_places else min(keep or time, time)
+        logits = slots(ids, record.hidden, output.logits, record.inputs, count)
+    logits, loss = logits[:, keep] if are_places else logits, None
     if labels is not None:
         loss = model.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **call)
     output = type(output)(**{**output, "loss": loss, "logits": logits})

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from fastweights.ops.state import map_tensors
 from fastweights.pretrained.adapter.attention import Seen, inspect_heads, slide
-from fastweights.pretrained.adapter.calls import BRANCH, INPUTS_KEYWORD, MemoryInputs, random_ids, trial
-from fastweights.pretrained.anatomy import attention_modules, weight_sharing_copy
+from fastweights.pretrained.adapter.calls import BRANCH, INPUTS_KEYWORD, MemoryInputs
+from fastweights.pretrained.anatomy import attention_modules, random_ids, trial, weight_sharing_copy
 from fastweights.pretrained.sliding import SPAN, Places
 
 # Logits are made for this many tokens at a time, as they are far larger than hidden states.

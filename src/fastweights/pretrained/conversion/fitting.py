@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fastweights.layers.head_memory import HeadInputs
 from fastweights.ops.state import map_tensors
 from fastweights.pretrained import sliding
-from fastweights.pretrained.adapter.attention import HeadBranch, Seen
+from fastweights.pretrained.adapter.attention import FarAttention, HeadBranch, Seen
 from fastweights.pretrained.conversion.blocks import Blocks
-from fastweights.pretrained.kept import KeptPairs, Scoring
+from fastweights.pretrained.kept import Scoring
 
 BLOCK_RATE, JOINT_RATE = 0.012, 0.003
 _GATE_RATE, _GATE_STEPS, _GATE_BATCH = 0.004, 300, 2048
@@ -44,7 +44,7 @@ class Lessons:
         self.targets.append(target)
         self.scorings.append(Scoring(seen.rotate, seen.scale, window, near.window.sink))
         if len(self.far_pairs) < _ALIGNING_SAMPLES:
-            far = seen.far_attention(window, _ALIGNING_QUERIES)
+            far = FarAttention(seen, window, _ALIGNING_QUERIES)
             self.far_pairs.append(tuple(x.cpu() for x in far.drawn_pairs()))
             if self.keeps_pairs:
                 self.far_use.append(tuple(x.cpu() for x in far.use()))
@@ -75,7 +75,6 @@ def fit_gates(branch: HeadBranch, lessons: Lessons, worth: Tensor, seed: int) ->
     spread, generator = pairs.std(0).clamp(min=1e-6), torch.Generator().manual_seed(seed)
     pairs.sub_(pairs.mean(0)).div_(spread)
     for kept in branch.kept:
-        assert isinstance(kept, KeptPairs)
         use = (attention * worth.abs()).unflatten(1, (-1, kept.group)).sum(2)[:, kept.chosen.cpu()]
         use = F.normalize(use, p=1, dim=0, eps=1e-30) * even.sum()
         weight, bias = (torch.zeros(rows, use.shape[1], requires_grad=True) for rows in (len(spread), 1))
@@ -104,7 +103,7 @@ def fit_block(branch: HeadBranch, lessons: Lessons, metric: Tensor, steps: int, 
     for step, index in zip(range(steps), shuffled(len(lessons.targets), seed), strict=False):
         x = lessons.on_device(index, branch)
         lost = lessons.targets[index].to(device) - x.output
-        for memory in branch:
+        for memory in branch.memories:
             miss = memory(x, None)[0] - lost[:, :, memory.chosen]
             with torch.no_grad():  # Each head's loss is in units of its own values.
                 own = metric[memory.chosen] / memory.value_scale.square().mean(1)[:, None, None]

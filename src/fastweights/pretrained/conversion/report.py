@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.terminal import table_lines
-from fastweights.pretrained.adapter.attach import attach_stored, with_slots
 from fastweights.pretrained.adapter.calls import MemoryStates
 from fastweights.pretrained.adapter.file import StoredMemory
-from fastweights.pretrained.adapter.slots import make_slots
+from fastweights.pretrained.adapter.saving import attach_stored
+from fastweights.pretrained.adapter.slots import add_slots, make_slots
 from fastweights.pretrained.anatomy import weight_sharing_copy
 from fastweights.pretrained.sliding import SPAN
 from fastweights.pretrained.slots.memory import DEFAULT_CAPACITY
@@ -55,13 +55,15 @@ def variants(
     base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, memory: StoredMemory, control: StoredMemory
 ) -> dict[str, Callable[[], Any]]:
     """What makes each row's model. They share the weights of `base`, which stays as it is."""
-    window, capacities = memory.settings["window"], memory.settings.get("capacities", [])
+    window, capacities = memory.settings["window"], memory.settings["capacities"]
     assert window is not None
+    largest = max((size for sizes in capacities for size in sizes), default=0)
 
     def make(stored: StoredMemory, slots: bool = False) -> Any:
         model = weight_sharing_copy(base)
-        added = make_slots(model, stored.settings, DEFAULT_CAPACITY, tokenizer) if slots else None
-        return with_slots(attach_stored(model, stored), added)
+        if slots:
+            add_slots(model, make_slots(model, stored.settings, DEFAULT_CAPACITY, tokenizer))
+        return attach_stored(model, stored)
 
     def bare(size: int) -> StoredMemory:
         changes: Any = {"layers": [], "key_sizes": [], "capacities": [], "window": size}
@@ -77,7 +79,7 @@ def variants(
         return control._replace(settings=control.settings | changes, tensors=tensors)
 
     def most_bytes(stored: StoredMemory) -> int:
-        full = window + 2 + max(map(max, capacities), default=0)
+        full = window + 2 + largest
         return losses(make(stored), torch.zeros(full, dtype=torch.long))[1]
 
     ours, plain = (cache(partial(most_bytes, stored)) for stored in (memory, bare(window)))
@@ -89,7 +91,7 @@ def variants(
         WINDOW: partial(make, bare(window)),
         NO_WRITES: partial(make, control),
         WIDER: lambda: make(bare(math.ceil((window + 1) * ours() / plain()) - 1)),
-        **({PAIRS: more_pairs} if capacities else {}),
+        **({PAIRS: more_pairs} if largest else {}),
         MEMORY: partial(make, memory),
         SLOTS: partial(make, bare(window), slots=True),
         BOTH: partial(make, memory, slots=True),

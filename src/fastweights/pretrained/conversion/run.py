@@ -37,15 +37,15 @@ from fastweights.memories import MEMORIES
 from fastweights.ops import workload
 from fastweights.pretrained.adapter.attach import DEFAULT_WINDOW, has_memory, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import RULES, HeadBranch
-from fastweights.pretrained.adapter.file import AdapterSettings, BaseIdentity, StoredMemory
-from fastweights.pretrained.adapter.model import holds_adapter, saved_digest
+from fastweights.pretrained.adapter.file import AdapterSettings, StoredMemory, holds_adapter
+from fastweights.pretrained.adapter.saving import identify_base
 from fastweights.pretrained.anatomy import short_text_limit
 from fastweights.pretrained.conversion import fitting
 from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import Needs, choose_sizes, measure_needs
 from fastweights.pretrained.conversion.report import Report, compare, variants
 from fastweights.pretrained.conversion.samples import draw_samples
-from fastweights.pretrained.identity import commit_of, ids_digest
+from fastweights.pretrained.identity import ids_digest
 from fastweights.pretrained.loading import load_pretrained
 
 REPORT_FILE, CONTROL = "conversion.json", "without-writes"
@@ -148,7 +148,7 @@ def convert(
             )
         sizes = dict(window=window, length=length, seed=seed)
         samples, unseen = draw_samples(tokenizer, texts, held_out, tokens=tokens, **sizes)
-        identity = BaseIdentity(name, saved_digest(name), commit_of(name, model))
+        identity = identify_base(name, model)
         digest = ids_digest(torch.cat(samples).tolist())
         plan = Plan(
             weights=identity.weights,

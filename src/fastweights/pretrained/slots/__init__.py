@@ -2,7 +2,6 @@
 
 Each module imports only those below it.
 
-stream      one document's slots between the calls to a model
 memory      predicting with the slots, writing them, and dropping those of least worth
 networks    the mixer and the gate, whose fitted weights lie beside it
 search      finding the slots that bear on a prediction, and the evidence for each
