@@ -1,17 +1,14 @@
 """A rank under `torchrun` whose first scan meets a kernel that crashes."""
 
-import os
-
 import torch
 import torch.distributed as dist
 
-from fastweights.ops import memory_scan
+from fastweights.ops import backends, memory_scan
 from fastweights.ops.triton import trust
 from fastweights.ops.triton.check import draw_call
 
 if __name__ == "__main__":
-    os.environ["NUMBA_DISABLE_JIT"] = "1"  # As on a GPU, "chunked" is then the alternative.
-    trust._PROGRAM, trust._is_on_gpu = "faulty_kernels", lambda _: True
+    trust._PROGRAM, backends._is_on_gpu = "faulty_kernels", lambda _: True
     dist.init_process_group("gloo")
     call = draw_call((32, 32), torch.float32, 5, device="cpu")
     dist.barrier()

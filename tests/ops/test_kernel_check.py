@@ -47,8 +47,7 @@ def new_machine(tmp_path, monkeypatch, tuned_interpreter):
     monkeypatch.setenv("FASTWEIGHTS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("FASTWEIGHTS_GPU_KERNELS", raising=False)
     monkeypatch.setattr(trust, "_decided", {})
-    monkeypatch.setattr(trust, "_is_on_gpu", lambda _: True)
-    monkeypatch.setattr("fastweights.ops.backends._cpu_misfit", lambda *_: "is not for a GPU")
+    monkeypatch.setattr("fastweights.ops.backends._is_on_gpu", lambda _: True)
 
 
 @pytest.fixture

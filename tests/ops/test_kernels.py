@@ -169,8 +169,7 @@ def test_a_call_that_does_not_fit_is_told_why_and_auto_takes_it(sizes, options, 
     with pytest.raises(ValueError, match=reason):
         memory_scan(**call, backend="triton")
     monkeypatch.setenv("FASTWEIGHTS_GPU_KERNELS", "trust")
-    monkeypatch.setattr("fastweights.ops.triton.trust._is_on_gpu", lambda _: True)
-    monkeypatch.setattr("fastweights.ops.backends._cpu_misfit", lambda *_: "is not for a GPU")
+    monkeypatch.setattr("fastweights.ops.backends._is_on_gpu", lambda _: True)
     torch.testing.assert_close(memory_scan(**call)[0], memory_scan(**call, backend="chunked")[0])
 
 

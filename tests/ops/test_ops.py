@@ -234,9 +234,9 @@ def test_state_is_float32_under_half_precision():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(rule="adam"), "rule, unless it is a Rule, must be one of minibatch, delta"),
-        (dict(backend="fast"), "backend must be one of"),
-        (dict(chunk_size=0), "chunk_size must be a whole number"),
+        (dict(rule="adam"), "give one of minibatch, delta, or a Rule"),
+        (dict(backend="fast"), "backend is 'fast'; give one of"),
+        (dict(chunk_size=0), "chunk_size is 0; give a whole number"),
         (dict(lr=torch.ones(BATCH, 5)), r"lr must have shape \[3, 5, 2\]"),
         (dict(mask=torch.ones(BATCH, 4)), r"mask must be \[batch, time\]"),
         (dict(state=MemoryState.initial([torch.zeros(BATCH, HEADS, 8, 8)])), "the state is for"),

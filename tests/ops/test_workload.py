@@ -68,7 +68,7 @@ def test_the_variable_and_the_backend_overrule_the_work(monkeypatch):
     monkeypatch.setattr(workload, "_CHOICE", "never")
     assert chosen(1_000_000) == "chunked"
     monkeypatch.setattr(workload, "_CHOICE", "yes")
-    with pytest.raises(ValueError, match="FASTWEIGHTS_CPU_KERNELS must be one of auto, always, never"):
+    with pytest.raises(ValueError, match="FASTWEIGHTS_CPU_KERNELS is 'yes'; give one of auto, always, never"):
         chosen(2)
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice, check_sizes
+from fastweights.common.checks import check, check_choice, check_sizes
 from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_rate, check_state
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, neural_step, recall
@@ -28,9 +28,8 @@ from fastweights.ops import MemoryState, memory_read, workload
 from fastweights.ops.backends import Backend, refusal
 from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
 from fastweights.ops.network import Objective, Tokens, Update
-from fastweights.ops.rule_checks import check_rule
-from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule
-from fastweights.ops.scan import check_objective, read_only, run_scan
+from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule, check_rule
+from fastweights.ops.scan import read_only, run_scan
 from fastweights.ops.state import Weights
 from fastweights.ops.structure import ModuleStructure
 
@@ -270,7 +269,7 @@ class NeuralMemory(MemoryLayer):
         check_sizes(dim=dim, heads=heads, head_size=head_size)
         check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
         check_sizes(0, convolution_size=convolution_size)
-        check_objective(objective)
+        check(Objective, objective=objective)
         rule = as_rule(rule)
         check_choice("decay_to", decay_to, DecayTo)
         check_choice("backend", backend, Backend)

@@ -30,14 +30,13 @@ from fastweights.layers.memory_state import NeuralMemoryState
 from fastweights.layers.neural_memory import MemoryLayer, Scanned
 from fastweights.layers.norm import EPSILON, normalize
 from fastweights.layers.structure import draw_mlp, mlp_weights
-from fastweights.ops import MemoryState, autograd, fusing, memory_read
-from fastweights.ops.backends import Backend, choose
+from fastweights.ops import MemoryState, autograd, backends, fusing, memory_read
+from fastweights.ops.backends import Backend
 from fastweights.ops.layout import Blocks, zero_padding
-from fastweights.ops.network import End, NamedObjective, Start, Tokens, Update, flat
+from fastweights.ops.network import Call, End, NamedObjective, Start, Tokens, Update, flat
 from fastweights.ops.reference import write
 from fastweights.ops.rules import DELTA
-from fastweights.ops.state import Weights
-from fastweights.ops.stepping import choose_rows
+from fastweights.ops.state import Weights, where_rows
 
 # The key, value and gate memories learn at η σ(bias), and the bias starts here. At the full rate η, keys
 # drift away from the queries, which are fixed.
@@ -303,7 +302,7 @@ def reference_scan(
     for t in range(inputs.q.shape[1]):
         if reset is not None:
             fresh = Memories(*(MemoryState.initial(memory.initial_weights) for memory in memories))
-            memories = _choose(reset[:, t], fresh, memories)
+            memories = where_rows(reset[:, t], fresh, memories)
         q, for_key, for_value, context = (x[:, t : t + 1] for x in inputs)
 
         k, v, gates = read_projections(for_key, for_value, context, memories, options)  # 86
@@ -318,7 +317,7 @@ def reference_scan(
             _write_token(for_gates, memories.gates, options.projection_chunk_size)[0],
         )
 
-        memories = written if mask is None else _choose(mask[:, t], written, memories)
+        memories = written if mask is None else where_rows(mask[:, t], written, memories)
         y = memory_read(q, memories.main)
         results.append((y, gates.strength_logit, gates.lr, gates.log_retention, surprise))
     y, logit, lr, log_retention, surprise = (
@@ -331,10 +330,6 @@ def _write_token(pair: Write, memory: MemoryState, chunk_size: int) -> tuple[Mem
     gates = pair.lr, torch.full_like(pair.lr, -torch.inf), pair.log_retention
     with torch.autocast(pair.k.device.type, enabled=False):
         return write(pair.k, pair.value, gates, memory, Update(DELTA, "initial", chunk_size))[1:]
-
-
-def _choose(rows: Tensor, chosen: Memories, others: Memories) -> Memories:
-    return Memories(*(choose_rows(rows, a, b) for a, b in zip(chosen, others, strict=True)))
 
 
 # A chunk at a time: all that a chunk writes is known at its start. The key, value and gate memories do not
@@ -371,7 +366,7 @@ def chunked_scan(
 
 
 def _restart(rows: Tensor | None, memory: MemoryState) -> MemoryState:
-    return memory if rows is None else choose_rows(rows, MemoryState.initial(memory.initial_weights), memory)
+    return memory if rows is None else where_rows(rows, MemoryState.initial(memory.initial_weights), memory)
 
 
 def _write_chunk(write: Write, memory: MemoryState, options: ScanOptions, mask: Tensor | None) -> MemoryState:
@@ -379,7 +374,7 @@ def _write_chunk(write: Write, memory: MemoryState, options: ScanOptions, mask: 
     tokens = Tokens.of(write.k, write.k, write.value, write.lr, None, write.log_retention)
     update = Update(DELTA, "initial", options.projection_chunk_size, reads=False, one_chunk=True)
     return autograd.scan(
-        "cpu" if options.backend == "cpu" else "chunked", tokens, memory, update, mask, None
+        "cpu" if options.backend == "cpu" else "chunked", Call(tokens, memory, update, mask)
     )[1]
 
 
@@ -388,7 +383,7 @@ def _scan_chunk(
 ) -> tuple[Tensor, MemoryState, Tensor]:
     tokens = Tokens.of(q, write.k, write.value, write.lr, None, write.log_retention)
     update = Update(DELTA, "initial", options.chunk_size, one_chunk=True)
-    return choose(options.backend, tokens, memory, update)(tokens, memory, update, mask, None)
+    return backends.scan(Call(tokens, memory, update, mask), options.backend)
 
 
 # On the CPU kernels, a whole call is one launch.

@@ -1,45 +1,31 @@
 """Joins a backend's hand-written forward and backward passes to autograd and to `torch.compile`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.library import custom_op
 from torch.utils._pytree import tree_flatten, tree_unflatten  # torch has no public name for these.
 
 from fastweights.ops.fusing import is_recorded
 from fastweights.ops.layout import Blocks, zero_padding
-from fastweights.ops.network import (
-    End,
-    Objective,
-    Start,
-    Tokens,
-    Update,
-    flat,
-    flatten_inputs,
-    unflatten_inputs,
-)
-from fastweights.ops.rules import DecayTo, RuleName, as_rule
-from fastweights.ops.state import MemoryState, where_rows
+from fastweights.ops.network import Call, End, Scanned, Update, flat, flatten_inputs, unflatten_inputs
+from fastweights.ops.rules import as_rule
+from fastweights.ops.state import MemoryState, map_tensors, where_rows
 
 
-def scan(
-    backend: str,
-    tokens: Tokens,
-    state: MemoryState,
-    update: Update,
-    mask: Tensor | None,
-    reset: Tensor | None,
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`."""
-    inputs = flatten_inputs(tokens, state)
-    options = backend, update.rule.name, update.decay_to, update.chunk_size, update.objective, update.reads
-    call = state.position, mask, reset, *options, update.one_chunk
-    if torch.compiler.is_compiling():
-        return _unflatten(_opaque_scan(inputs, *call), state)
-    return _unflatten(run_pass(_make_pass, inputs, *call), state)
+def scan(backend: str, call: Call) -> Scanned:
+    """For the built-in parts, on "chunked", "cpu" or "triton"."""
+    tokens, state, update, mask, reset, _ = call
+    options = update.rule.name, update.decay_to, update.chunk_size, update.objective
+    arguments = state.position, mask, reset, backend, *options, update.reads, update.one_chunk
+    run = _opaque_scan if torch.compiler.is_compiling() else partial(run_pass, _make_pass)
+    y, surprise, position, *end = run(flatten_inputs(tokens, state), *arguments)
+    return y, MemoryState(*End.from_flat(end), state.initial_weights, position), surprise.detach()
 
 
 def run_pass(make_pass: Callable[..., Any], inputs: Sequence[Tensor], *arguments: Any) -> Sequence[Tensor]:
@@ -53,66 +39,32 @@ def run_pass(make_pass: Callable[..., Any], inputs: Sequence[Tensor], *arguments
     return make_pass(inputs, *arguments).forward(inputs, keep=False)[0]
 
 
-def _unflatten(outputs: Sequence[Tensor], state: MemoryState) -> tuple[Tensor, MemoryState, Tensor]:
-    y, surprise, position, *end = outputs
-    return y, MemoryState(*End.from_flat(end), state.initial_weights, position), surprise.detach()
-
-
-def _make_pass(
-    inputs: Sequence[Tensor],
-    position: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    backend: str,
-    rule: str,
-    decay_to: str,
-    chunk_size: int,
-    objective: str,
-    reads: bool,
-    one_chunk: bool,
-) -> Any:
-    """One call to a backend, with a `forward` and a `backward` on flat lists of tensors."""
+def _make_pass(inputs: Sequence[Tensor], *arguments: Any) -> Any:
+    position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads, one_chunk = arguments
+    update = Update(as_rule(rule), decay_to, chunk_size, objective, reads=reads, one_chunk=one_chunk)
     module = import_module(f"fastweights.ops.{backend}.passes")
-    update = Update(
-        as_rule(cast(RuleName, rule)),
-        cast(DecayTo, decay_to),
-        chunk_size,
-        cast(Objective, objective),
-        reads=reads,
-        one_chunk=one_chunk,
-    )
-    call = inputs, position, mask, reset, update
-    return module.Pass(*call) if backend == "cpu" else _BlockPass(module, *call)
+    if backend == "cpu":
+        return module.Pass(inputs, position, mask, reset, update)
+    chunks = Blocks.deal(position, inputs[0].shape[1], update.chunk_size, mask, reset, one_chunk)
+    return _BlockPass(module, inputs, chunks, update)
 
 
 class _BlockPass:
-    """A call to the chunked or the Triton backend.
+    """A call to the chunked or the Triton backend, whose matrices are `[batch × heads, in, out]`."""
 
-    They take tokens that are dealt into chunks, and matrices of shape `[batch × heads, in, out]`.
-    """
-
-    def __init__(
-        self,
-        backend: Any,
-        inputs: Sequence[Tensor],
-        position: Tensor,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        update: Update,
-    ) -> None:
-        self.backend, self.update = backend, update
-        batch, time, heads, _ = inputs[0].shape
-        self.chunks = chunks = Blocks.deal(position, time, update.chunk_size, mask, reset, update.one_chunk)
+    def __init__(self, backend: Any, inputs: Sequence[Tensor], chunks: Blocks, update: Update) -> None:
+        self.backend, self.chunks, self.update = backend, chunks, update
+        batch, _, heads, _ = inputs[0].shape
         self.memories, self.dtypes = (batch, heads), [x.dtype for x in inputs]
         # A row that has just finished a chunk is anchored at its last weights.
         self.finished = chunks.filled[:, 0, 0] & (chunks.end_position == 0)
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
         tokens, start = unflatten_inputs(inputs)
-        start = Start.from_flat([w.flatten(0, 1) for w in flat(start)])
+        start = map_tensors(lambda w: w.flatten(0, 1), start)
         with torch.autocast(tokens.q.device.type, enabled=False):
             y, surprise, end, saved = self.backend.forward(tokens, start, self.chunks, self.update)
-        W, S, anchor = (tuple(w.unflatten(0, self.memories) for w in group) for group in end)
+        W, S, anchor = map_tensors(lambda w: w.unflatten(0, self.memories), end)
         end = *W, *S, *where_rows(self.finished, W, anchor)
         return [y.to(tokens.q.dtype), surprise, self.chunks.end_position, *end], saved if keep else None
 
@@ -148,25 +100,15 @@ class _Scan(torch.autograd.Function):
 # The compiler sees a scan as one operation. The number of chunks depends on the data, and a graph cannot
 # hold tensors of such a size, so the backward operation repeats the forward pass.
 
+_ARGUMENTS = (
+    "Tensor[] inputs, Tensor position, Tensor? mask, Tensor? reset, str backend, "
+    "str rule, str decay_to, SymInt chunk_size, str objective, bool reads, bool one_chunk"
+)
 
-@torch.library.custom_op("fastweights::scan", mutates_args=())
-def _opaque_scan(
-    inputs: list[Tensor],
-    position: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    backend: str,
-    rule: str,
-    decay_to: str,
-    chunk_size: int,
-    objective: str,
-    reads: bool,
-    one_chunk: bool,
-) -> list[Tensor]:
-    run = _make_pass(
-        inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads, one_chunk
-    )
-    outputs = run.forward(inputs, keep=False)[0]
+
+@custom_op("fastweights::scan", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
+def _opaque_scan(inputs: list[Tensor], *arguments: Any) -> list[Tensor]:
+    outputs = _make_pass(inputs, *arguments).forward(inputs, keep=False)[0]
     # An operation may not return one of its inputs.
     return [x.clone() if any(x is given for given in inputs) else x.contiguous() for x in outputs]
 
@@ -179,24 +121,9 @@ def _(inputs: list[Tensor], position: Tensor, *_: Any) -> list[Tensor]:
     return [y, surprise, position.new_empty(position.shape), *end]
 
 
-@torch.library.custom_op("fastweights::scan_backward", mutates_args=())
-def _opaque_scan_backward(
-    doutputs: list[Tensor],
-    inputs: list[Tensor],
-    position: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    backend: str,
-    rule: str,
-    decay_to: str,
-    chunk_size: int,
-    objective: str,
-    reads: bool,
-    one_chunk: bool,
-) -> list[Tensor]:
-    run = _make_pass(
-        inputs, position, mask, reset, backend, rule, decay_to, chunk_size, objective, reads, one_chunk
-    )
+@custom_op("fastweights::scan_backward", mutates_args=(), schema=f"(Tensor[] d, {_ARGUMENTS}) -> Tensor[]")
+def _opaque_scan_backward(doutputs: list[Tensor], inputs: list[Tensor], *arguments: Any) -> list[Tensor]:
+    run = _make_pass(inputs, *arguments)
     return [d.contiguous() for d in run.backward(run.forward(inputs)[1], doutputs)]
 
 

@@ -11,48 +11,38 @@ import torch
 from torch import Tensor
 
 from fastweights.ops import stepping
-from fastweights.ops.layout import Blocks, known, take, zero_padding
-from fastweights.ops.network import Tokens, Update
-from fastweights.ops.rules import FastWeight, StepGates
+from fastweights.ops.layout import Blocks, known, take
+from fastweights.ops.network import Call, Scanned, Update
+from fastweights.ops.rules import StepGates, gate_names, step_gates
 from fastweights.ops.state import MemoryState, where_rows
+from fastweights.ops.stepping import FastWeights
 
 
-def scan(
-    tokens: Tokens,
-    state: MemoryState,
-    update: Update,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    *extra: Tensor,
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """As `reference.scan`, a chunk at a time."""
-    inputs = (zero_padding(x, mask).to(state.weights[0].dtype) for x in (*tokens, *extra))
-    q, k, v, *gates = inputs
-    chunks = Blocks.deal(state.position, q.shape[1], update.chunk_size, mask, reset)
+@stepping.in_state_precision
+def scan(call: Call) -> Scanned:
+    (q, k, v, *gates), state, update = call.inputs, call.state, call.update
+    chunks = Blocks.deal(state.position, q.shape[1], update.chunk_size, call.mask, call.reset)
     reads, surprises = [], []
     weights = before = stepping.unpack(state, update)
-    with torch.autocast(q.device.type, enabled=False):
-        for filled, restarts, *vectors, pairs in chunks.each(q, k, v, _as_recent(k, v, gates)):
-            if restarts is not None:
-                fresh = stepping.fresh(state, update)
-                weights = stepping.choose_weights(restarts, stepping.unpack(fresh, update), weights)
-                recent = where_rows(restarts, (_recent(fresh),), (_recent(state),))[0]
-                state = replace(state, position=state.position * ~restarts, recent=recent)
-            if filled is not None:
-                vectors = [torch.where(filled[..., None, None], x, stepping.filler(x)) for x in vectors]
-            queries, keys, values = (x.transpose(1, 2) for x in vectors)
-            start, loss = [w.value for w in weights], None
-            reads.append(stepping.apply(queries, start, update).transpose(1, 2))
+    for filled, restarts, *vectors, pairs in chunks.each(q, k, v, _as_recent(k, v, gates)):
+        if restarts is not None:
+            weights = stepping.choose(restarts, stepping.fresh_weights(weights, update), weights)
+            recent = where_rows(restarts, stepping.fresh(state, update).recent, state.recent)
+            state = replace(state, position=state.position * ~restarts, recent=recent)
+        if filled is not None:
+            vectors = [torch.where(filled[..., None, None], x, stepping.filler(x)) for x in vectors]
+        queries, keys, values = (x.transpose(1, 2) for x in vectors)
+        start, loss = [w.value for w in weights], None
+        reads.append(stepping.apply(queries, start, update).transpose(1, 2))
 
-            state, ends = _take(pairs, filled, state, update)
-            if not known(~ends.any()):
-                weights, loss = _step(ends, weights, _recent(state), k.shape[-1], update)
-            # A step finds the losses at the same weights, and a full chunk comes last in its window.
-            if loss is None or filled is not None:
-                loss = stepping.surprise(keys, values, start, update)
-            surprises.append(loss[..., -pairs.shape[1] :].mT)
-    state = stepping.pack(weights, before, state, update)
-    return chunks.gather(reads).to(tokens.q.dtype), state, chunks.gather(surprises)
+        state, ends = _take(pairs, filled, state, update)
+        if not known(~ends.any()):
+            weights, loss = _step(ends, weights, state, k.shape[-1], update)
+        # A step finds the losses at the same weights, and a full chunk comes last in its window.
+        if loss is None or filled is not None:
+            loss = stepping.surprise(keys, values, start, update)
+        surprises.append(loss[..., -pairs.shape[1] :].mT)
+    return chunks.gather(reads), stepping.pack(weights, before, state, update), chunks.gather(surprises)
 
 
 def write(k: Tensor, v: Tensor, gates: Sequence[Tensor], state: MemoryState, update: Update) -> MemoryState:
@@ -61,17 +51,12 @@ def write(k: Tensor, v: Tensor, gates: Sequence[Tensor], state: MemoryState, upd
     if known(~ends.any()):
         return state
     before = stepping.unpack(state, update)
-    return stepping.pack(_step(ends, before, _recent(state), k.shape[-1], update)[0], before, state, update)
+    return stepping.pack(_step(ends, before, state, k.shape[-1], update)[0], before, state, update)
 
 
 def _as_recent(k: Tensor, v: Tensor, gates: Sequence[Tensor]) -> Tensor:
     """Tokens as a state keeps them, `[batch, t, heads, features]`."""
     return torch.cat([k, v, torch.stack(list(gates), -1)], -1)
-
-
-def _recent(state: MemoryState) -> Tensor:
-    assert state.recent is not None
-    return state.recent
 
 
 def _take(
@@ -81,28 +66,28 @@ def _take(
 
     Padding comes last in `filled` `[batch, t]`.
     """
-    count = pairs.shape[1] if filled is None else filled.sum(1)
-    recent, position = _append(_recent(state), pairs, count), (state.position + count) % update.chunk_size
+    assert state.recent is not None
+    window, count = state.recent.shape[1], pairs.shape[1] if filled is None else filled.sum(1)
+    if isinstance(count, int):
+        recent = pairs if count == window else torch.cat([state.recent[:, count:], pairs], 1)
+    else:
+        places = count[:, None] + torch.arange(window, device=count.device)
+        recent = take(torch.cat([state.recent, pairs], 1), places)
+    position = (state.position + count) % update.chunk_size
     return replace(state, position=position, recent=recent), (position == 0) & (count > 0)
 
 
-def _append(recent: Tensor, new: Tensor, count: Tensor | int) -> Tensor:
-    """The last `window` of `recent` `[batch, window, ...]` and the first `count` of `new`."""
-    window = recent.shape[1]
-    if isinstance(count, int):
-        return new if count == window else torch.cat([recent[:, count:], new], 1)
-    return take(torch.cat([recent, new], 1), count[:, None] + torch.arange(window, device=count.device))
-
-
 def _step(
-    ends: Tensor, weights: Sequence[FastWeight], recent: Tensor, key_size: int, update: Update
-) -> tuple[list[FastWeight], Tensor]:
+    ends: Tensor, weights: FastWeights, state: MemoryState, key_size: int, update: Update
+) -> tuple[FastWeights, Tensor]:
     """The weights after a step in the rows that `ends` flags, and the losses `[batch, heads, window]`."""
-    size, count = update.chunk_size, 3 + len(stepping.gate_names(update.rule))
-    k, v, gates = recent.transpose(1, 2).split([key_size, recent.shape[-1] - key_size - count, count], -1)
+    assert state.recent is not None
+    rule, size, recent = update.rule, update.chunk_size, state.recent.transpose(1, 2)
+    count = 3 + len(gate_names(rule))
+    k, v, gates = recent.split([key_size, recent.shape[-1] - key_size - count, count], -1)
     place = torch.arange(-k.shape[2], 0, device=k.device)[:, None] % size
-    tokens = stepping.step_gates(update.rule, place, gates.split(1, -1))
-    gradients, loss = stepping.gradients(k, v, [w.value for w in weights], tokens, update, weight=tokens.lr)
+    tokens, at = step_gates(rule, place, gates.split(1, -1)), [w.value for w in weights]
+    gradients, loss = stepping.gradients(k, v, at, lambda e: tokens.lr * rule.error(e, tokens), update)
 
     def mean(gate: Tensor) -> Tensor:
         return gate[..., -size:, :].mean(-2, keepdim=True)
@@ -111,4 +96,4 @@ def _step(
     extra = {name: mean(gate) for name, gate in tokens.extra.items()}
     chunk = StepGates(torch.ones_like(retention), mean(tokens.momentum), retention, mean(tokens.place), extra)
     stepped = stepping.end_chunks(ends, stepping.step(weights, gradients, chunk, update), update)
-    return stepping.choose_weights(ends, stepped, weights), loss
+    return stepping.choose(ends, stepped, weights), loss

@@ -1,6 +1,7 @@
-"""A piece's gradients, where each is taken at weights that the tokens before it have written, as in "delta".
+"""A piece's gradients. At the anchor, one pass finds them all.
 
-`unrolling` gives those weights as a sum, so a layer's output for token t is
+Under a rule like "delta", each is taken at weights that the tokens before it have written. `unrolling` gives
+those weights as a sum, so a layer's output for token t is
 
     y_t = (x_t times the piece's starting tensors) + Σ_{j<t} A[t,j] (x_t·x_j) δ_j
 
@@ -9,46 +10,49 @@ error then makes this a triangular system. Otherwise δ_j is a nonlinear functio
 there is no closed form: the tokens go in turn, but on vectors alone. Below, n is batch × heads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweights.ops import network, stepping
-from fastweights.ops.gradients import Gradients, backpropagate, output_size
-from fastweights.ops.network import Update, error_and_loss
+from fastweights.ops import network
+from fastweights.ops.gradients import Gradients, backpropagate, error_and_loss
+from fastweights.ops.network import Update
 from fastweights.ops.rules import FastWeight, Rule, StepGates
-from fastweights.ops.structure import Structure, Tapped
+from fastweights.ops.state import split_tensors
+from fastweights.ops.structure import Constant, Structure, Tapped
 from fastweights.ops.unrolling import VALUE, Coefficients, TokenWeights, terms_of
 
 
 def gradients(
-    k: Tensor, v: Tensor, weights: Sequence[FastWeight], at: Coefficients, gates: StepGates, update: Update
+    k: Tensor,
+    v: Tensor,
+    weights: Sequence[FastWeight],
+    at: Coefficients | None,
+    gates: StepGates,
+    update: Update,
 ) -> Gradients:
-    """For pairs `[n, t, size]`, in a piece that starts from `weights`. `at` has a row for each token."""
-    structure = update.network(tuple(w.value for w in weights))
+    """For pairs `[n, t, size]`, in a piece that starts from `weights`. `at` is its `Unrolled.at`."""
+    structure, anchors = update.network(weights), tuple(w.anchor for w in weights)
+    if at is None:
+        adjust = partial(update.rule.error, gates=gates)
+        return backpropagate(k, v, Constant(anchors, k.shape[1]), anchors, adjust, update)
     start = TokenWeights([terms_of(w) for w in weights], [[]] * len(weights), at, structure.fast)
     if update.structure is None and update.is_delta:
-        return _last_layer_only(k, v, tuple(w.anchor for w in weights), start, gates, update)
+        return _last_layer_only(k, v, anchors, start, gates, update)
 
-    outputs: list[Tensor] = []
-
-    def note(y: Tensor) -> Tensor:
-        outputs.append(y)
-        return y.clone()  # The module may change it in place.
-
-    tapped = Tapped(start, structure, note)
-    prediction = structure.run(k, tapped)
-    inputs: list[Tensor | None] = [*[None] * len(tapped.vectors), *tapped.inputs]
+    unwritten = Tapped(start, structure)
+    prediction = structure.run(k, unwritten)
     if structure.affine:
-        overlaps = sum(1 if x is None else x @ x.mT for x in inputs)
+        overlaps = sum(1 if x is None else x @ x.mT for x in unwritten.inputs)
         errors, loss = _errors(prediction, at.of_gradients * overlaps, v, gates, update)
-        return Gradients(inputs, [errors] * len(inputs), loss)
+        return Gradients(unwritten.inputs, [errors] * len(unwritten.uses), loss)
 
-    running, losses = _Running(start, structure, inputs, outputs), []
+    running, losses = _Running(start, structure, unwritten), []
     like = [w.value for w in weights]
-    for key, value, token in zip(k.split(1, 1), v.split(1, 1), _each_token(gates), strict=True):
+    for key, value, token in _each_token(k, v, gates):
         found = backpropagate(key, value, running, like, partial(update.rule.error, gates=token), update)
         running.add(found)
         losses.append(found.loss)
@@ -81,8 +85,7 @@ def _errors(
         return errors, network.surprise(errors)
 
     errors, losses = v[:, :0], []
-    each = unwritten.split(1, 1), _rows(effects), v.split(1, 1), _each_token(gates)
-    for first, row, value, token in zip(*each, strict=True):
+    for (first, value, token), row in zip(_each_token(unwritten, v, gates), _rows(effects), strict=True):
         error, loss = error_and_loss(update.objective, torch.baddbmm(first, row, errors), value)
         errors = torch.cat([errors, update.rule.error(error, token)], 1)
         losses.append(loss)
@@ -96,8 +99,8 @@ def _rows(table: Tensor) -> Sequence[Tensor]:
     return table.flatten(1).index_select(1, t * size + j)[:, None].split(list(range(size)), 2)
 
 
-def _each_token(gates: StepGates) -> list[StepGates]:
-    return stepping.split_gates(gates, lambda gate: gate.split(1, 1))
+def _each_token(*values: Any) -> Iterable[Any]:
+    return split_tensors(lambda x: x.split(1, 1), values)
 
 
 class _Running:
@@ -107,31 +110,31 @@ class _Running:
         inputs, errors: as in `Gradients`, for the tokens so far. An input that is fixed has all tokens.
     """
 
-    def __init__(
-        self, start: TokenWeights, structure: Structure, inputs: list[Tensor | None], outputs: list[Tensor]
-    ) -> None:
-        """`inputs` and `outputs` are those of the `fast_uses`, at `start`."""
-        self.start, self.uses, self.inputs = start, structure.fast_uses, inputs
+    def __init__(self, start: TokenWeights, structure: Structure, unwritten: Tapped) -> None:
+        """`unwritten` has seen all the keys go through `start`."""
+        self.start, self.uses, self.inputs = start, unwritten.uses, unwritten.inputs
         parameters, table = [use.parameter for use in self.uses], start.at.of_gradients
         self.of_terms = torch.cat(list(start.at.of_terms.values()), 2).split(1, 1)
         self.of_gradients = _rows(table)
         # With a fixed input, all but the last sum is done for the whole piece at once.
         self.known: dict[int, tuple[Sequence[Tensor], Sequence[Tensor]]] = {}
         self.terms: dict[int, Tensor] = {}
-        for i, ((index, transposed), x, y) in enumerate(zip(self.uses, inputs, outputs, strict=True)):
+        for i, ((index, transposed), x, y) in enumerate(
+            zip(self.uses, self.inputs, unwritten.outputs, strict=True)
+        ):
             if structure.fixed[i] and parameters.count(index) == 1:
                 self.known[i] = y.split(1, 1), self.of_gradients if x is None else _rows(table * (x @ x.mT))
             else:
                 self.terms[i] = torch.cat([start.term(index, t, transposed) for t in start.at.of_terms], 2)
 
         # One tensor holds all that the tokens so far have left, so that a token adds to it once.
-        self.sizes = [output_size(use, start.terms[use.parameter][0]) for use in self.uses]
+        self.sizes = [y.shape[-1] for y in unwritten.outputs]
         self.sizes += [terms.shape[1] for terms in self.terms.values()]
         self.token, self.next_use = 0, 0
         self._keep(table.new_empty(len(table), 0, sum(self.sizes)))
 
     def add(self, found: Gradients) -> None:
-        token = torch.cat([*found.errors, *(found.inputs[i] for i in self.terms)], 2)  # type: ignore[list-item]
+        token = torch.cat([*found.errors, *(found.inputs[i] for i in self.terms)], 2)
         self._keep(torch.cat([self.history, token], 1))
         self.token, self.next_use = self.token + 1, 0
 

@@ -78,20 +78,6 @@ class LevelState(State):
         """Whatever copies, moves or stores a state sees the same tensors, however its tokens arrived."""
         return State._map(self._settled(), function)
 
-    def _in_rows(self, rows: Tensor, others: "LevelState") -> "LevelState":
-        """This state in `rows` `[batch]`, and `others` in the rest."""
-        previous, position = where_rows(
-            rows, (self._previous, self._position), (others._previous, others._position)
-        )
-        return LevelState(
-            where_rows(rows, self.weights, others.weights),
-            where_rows(rows, self._pending, others._pending),
-            where_rows(rows, self._restart, others._restart),
-            others._initial,
-            previous,
-            position,
-        )
-
 
 class Schedule(NamedTuple):
     period: int
@@ -163,13 +149,13 @@ def reference_scan(
     state, outputs = state._settled(), []
     for t in range(x.shape[1]):
         if reset is not None:
-            state = LevelState._starting_at(state._initial)._in_rows(reset[:, t], state)
+            state = where_rows(reset[:, t], LevelState._starting_at(state._initial), state)
         y = read(x[:, t, None], state.weights)
         if schedule.traced:
             y = with_surprise(y, state._previous, target[:, t, None], state.weights)
         outputs.append(y)
         written = _write(x[:, t], target[:, t, None], lr[:, t, None], state, schedule)
-        state = written if mask is None else written._in_rows(mask[:, t], state)
+        state = written if mask is None else where_rows(mask[:, t], written, state)
     return zero_padding(torch.cat(outputs, 1), mask), state
 
 
@@ -183,8 +169,8 @@ def _write(x: Tensor, target: Tensor, lr: Tensor, state: LevelState, schedule: S
     weights = step(state.weights, state._pending, state._initial, schedule.retention)
     moved = replace(state, weights=weights, _pending=tuple(map(torch.zeros_like, weights)))
     steps = position % schedule.period == 0
-    state = moved._in_rows(steps & was_taught(state._pending) if schedule.gated else steps, state)
+    state = where_rows(steps & was_taught(state._pending) if schedule.gated else steps, moved, state)
     if schedule.transfer is not None:
         restart = next_restart(state._restart, state.weights, schedule.transfer)
-        state = replace(state, weights=restart, _restart=restart)._in_rows(position == 0, state)
+        state = where_rows(position == 0, replace(state, weights=restart, _restart=restart), state)
     return state

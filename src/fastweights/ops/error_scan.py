@@ -172,9 +172,6 @@ def stepped(state: ErrorState, rows: Tensor) -> ErrorState:
     if known(~rows.any()):
         return state
     weights = torch.addcmul(state.step, state.log_retention.exp()[:, None, None], state.weights)
-    chunk = state.step, state.log_retention, state.position
-    after = weights, *map(torch.zeros_like, chunk)
-    weights, step, log_retention, position = (
-        after if known(rows.all()) else where_rows(rows, after, (state.weights, *chunk))
-    )
-    return ErrorState(weights, step, log_retention, state.key, state.expected, position)
+    step, log_retention, position = map(torch.zeros_like, (state.step, state.log_retention, state.position))
+    after = ErrorState(weights, step, log_retention, state.key, state.expected, position)
+    return after if known(rows.all()) else where_rows(rows, after, state)

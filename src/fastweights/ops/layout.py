@@ -110,6 +110,11 @@ def at_first_token(rows: Tensor | None, time: int) -> Tensor | None:
     return None if rows is None or known(~rows.any()) else F.pad(rows[:, None], (0, time - 1))
 
 
+def each_memory(x: Tensor, heads: int) -> Tensor:
+    """`[batch, blocks, ...]` to `[blocks, batch × heads, ...]`."""
+    return x.transpose(0, 1).repeat_interleave(heads, 1)
+
+
 @dataclass(frozen=True)
 class Blocks:
     """A batch's real tokens, dealt into blocks (chunks or segments) that restart with each document.
@@ -203,6 +208,15 @@ class Blocks:
         if not self.in_place:
             return zero_padding(take(x, self.slot_of_token), self.mask)
         return x if x.shape[1] == self.time else x[:, : self.time]
+
+    def split_heads(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Copies `[batch, time, heads, dim]` to `[blocks, batch × heads, width, dim]`. A gate's dim is 1."""
+        x = self.split(x if x.ndim == 4 else x[..., None]).permute(1, 0, 3, 2, 4)
+        return x.to(dtype or x.dtype, memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
+
+    def join_heads(self, x: Tensor) -> Tensor:
+        """`[blocks, batch × heads, width, ...]` to `[batch, time, heads, ...]`."""
+        return self.join(x.unflatten(1, (len(self.filled), -1)).transpose(0, 1).transpose(2, 3))
 
 
 class Lookback:

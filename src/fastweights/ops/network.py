@@ -3,7 +3,7 @@
 Vectors are rows, so a layer computes `x @ W`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from fastweights.ops.rules import DecayTo, Delta, Minibatch, Rule
 from fastweights.ops.state import MemoryState, Weights
 from fastweights.ops.structure import MLP, Structure
-from fastweights.ops.tapping import differentiate
 
 NamedObjective = Literal["squared_error", "dot_product"]
 # From M(k) and v, both `[..., dim]`, to each pair's loss `[...]`.
@@ -48,7 +47,8 @@ class Update:
         """Whether the built-in network's last layer takes its error at its current weights."""
         return isinstance(self.rule, Delta)
 
-    def network(self, weights: Weights) -> Structure:
+    def network(self, weights: Sized) -> Structure:
+        """The user's structure, or else the built-in network with a layer for each of `weights`."""
         return self.structure or MLP(len(weights))
 
     @property
@@ -87,6 +87,31 @@ class Tokens(NamedTuple):
         log_momentum = torch.full_like(lr, -torch.inf) if log_momentum is None else log_momentum
         log_retention = torch.zeros_like(lr) if log_retention is None else log_retention
         return Tokens(q, k, v, lr, log_momentum, log_retention)
+
+
+class Call(NamedTuple):
+    """What every backend's scan takes. It has `checked_flags`, and a state that is wide enough."""
+
+    tokens: Tokens
+    state: MemoryState
+    update: Update
+    mask: Tensor | None = None
+    reset: Tensor | None = None
+    extra: Sequence[Tensor] = ()  # the rule's own gates
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """q, k, v and then every gate."""
+        return *self.tokens, *self.extra
+
+    def with_inputs(self, inputs: Sequence[Tensor]) -> "Call":
+        count = len(Tokens._fields)
+        return Call(Tokens(*inputs[:count]), self.state, self.update, self.mask, self.reset, inputs[count:])
+
+
+# The reads `[batch, time, heads, dim]`, the last state, and the surprise `[batch, time, heads]`.
+Scanned = tuple[Tensor, MemoryState, Tensor]
+Scan = Callable[[Call], Scanned]
 
 
 class Start(NamedTuple):
@@ -159,22 +184,6 @@ def hidden_errors(error: Tensor, preactivations: list[Tensor], weights: Weights)
         error = (error @ W.mT) * sigmoid * (1 + z * (1 - sigmoid))
         errors.insert(0, error)
     return errors
-
-
-def error_and_loss(objective: Objective, prediction: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss's gradient with respect to M(k), and each pair's loss without gradient."""
-    if objective == "squared_error":
-        miss = prediction - v
-        return miss, surprise(miss)
-    if objective == "dot_product":
-        return -v, -torch.linalg.vecdot(prediction.detach(), v.detach())
-    (loss,), pull_back = differentiate(lambda tap: [objective(tap(prediction), v)], [v.shape], prediction, v)
-    if loss.shape != v.shape[:-1]:
-        raise ValueError(
-            f"the objective must give one loss for each pair, {list(v.shape[:-1])}, got {list(loss.shape)}; "
-            "reduce over the last dimension alone"
-        )
-    return pull_back(torch.ones_like(loss))[0], loss.detach()
 
 
 def delta_scale(h: Tensor) -> Tensor:

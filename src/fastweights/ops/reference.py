@@ -5,51 +5,33 @@ It takes any structure, any objective and any rule.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastweights.ops import blockwise, network, stepping
-from fastweights.ops.layout import zero_padding
-from fastweights.ops.network import Tokens, Update
-from fastweights.ops.rules import BlockRule, FastWeight, StepGates
-from fastweights.ops.state import MemoryState
-from fastweights.ops.stepping import choose_rows
+from fastweights.ops.gradients import error_and_loss
+from fastweights.ops.network import Call, Scanned, Update
+from fastweights.ops.rules import BlockRule, FastWeight, StepGates, step_gates
+from fastweights.ops.state import MemoryState, where_rows
 
 
-def scan(
-    tokens: Tokens,
-    state: MemoryState,
-    update: Update,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    *extra: Tensor,
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """Reads `[batch, time, heads, dim]`, the last state, and surprise `[batch, time, heads]`.
-
-    `extra` are the rule's own gates.
-    """
-    inputs = [zero_padding(x, mask).to(state.weights[0].dtype) for x in (*tokens, *extra)]
-    with torch.autocast(tokens.q.device.type, enabled=False):
-        y, state, surprise = _each_token(inputs, state, update, mask, reset)
-    return zero_padding(y, mask).to(tokens.q.dtype), state, zero_padding(surprise, mask)
-
-
-def _each_token(
-    inputs: Sequence[Tensor], state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, MemoryState, Tensor]:
+@stepping.in_state_precision
+def scan(call: Call) -> Scanned:
+    tokens, state, update, mask, reset, _ = call
     reads, surprises = [], []
-    for t in range(inputs[0].shape[1]):
+    for t in range(tokens.q.shape[1]):
         if reset is not None:
-            state = choose_rows(reset[:, t], stepping.fresh(state, update), state)
-        q, k, v, *gates = (x[:, t : t + 1] for x in inputs)
+            state = where_rows(reset[:, t], stepping.fresh(state, update), state)
+        q, k, v, *gates = (x[:, t : t + 1] for x in call.inputs)
         if isinstance(update.rule, BlockRule):
             read, surprise = stepping.read((q, k, v), state.weights, update)
             written = blockwise.write(k, v, gates, state, update)
         else:
             values, written, surprise = write(k, v, gates, state, update)
             read = stepping.apply(q.transpose(1, 2), values, update).transpose(1, 2)
-        state = written if mask is None else choose_rows(mask[:, t], written, state)
+        state = written if mask is None else where_rows(mask[:, t], written, state)
         reads.append(read)
         surprises.append(surprise)
     return torch.cat(reads, 1), state, torch.cat(surprises, 1)
@@ -62,9 +44,7 @@ def write(
 
     Returns the parameters that the token reads, the state after it, and its surprise.
     """
-    token = stepping.step_gates(
-        update.rule, state.position.view(-1, 1, 1, 1), [g.mT[..., None] for g in gates]
-    )
+    token = step_gates(update.rule, state.position.view(-1, 1, 1, 1), [g.mT[..., None] for g in gates])
     before = stepping.unpack(state, update)
 
     gradients, loss = _gradients(k.transpose(1, 2), v.transpose(1, 2), before, token, update)
@@ -78,12 +58,12 @@ def write(
 
 def _gradients(
     k: Tensor, v: Tensor, weights: Sequence[FastWeight], gates: StepGates, update: Update
-) -> tuple[Sequence[Tensor], Tensor]:
+) -> tuple[dict[int, Tensor], Tensor]:
     """Each fast parameter's gradient for one pair, `[batch, heads, 1, dim]`, and the loss."""
     if update.structure is not None:
         pairs = zip(weights, update.structure.fast, strict=True)
         at = [update.rule.gradient_at(w, gates) if fast else w.value for w, fast in pairs]
-        return stepping.gradients(k, v, at, gates, update)
+        return stepping.gradients(k, v, at, partial(update.rule.error, gates=gates), update)
 
     # Under "delta", only the last layer's output comes from the current weights.
     last = update.rule.gradient_at(weights[-1], gates)
@@ -91,9 +71,9 @@ def _gradients(
     inputs, preactivations = network.layer_inputs(k, below)
     h = inputs[-1]
     prediction = h @ last if len(inputs) == 1 else k + h @ last
-    error, loss = network.error_and_loss(update.objective, prediction, v)
+    error, loss = error_and_loss(update.objective, prediction, v)
     error = update.rule.error(error, gates)
     if update.is_delta:
         error = error / network.delta_scale(h)
     errors = *network.hidden_errors(error * update.hidden_rate, preactivations, below), error
-    return [x.mT * delta for x, delta in zip(inputs, errors, strict=True)], loss
+    return {i: x.mT * errors[i] for i, x in enumerate(inputs)}, loss

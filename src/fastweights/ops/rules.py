@@ -4,13 +4,13 @@
 kernels know. docs/rules.md is the guide to writing one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice
+from fastweights.common.errors import InputError
 from fastweights.ops.state import MemoryState
 
 RuleName = Literal["minibatch", "delta"]
@@ -51,14 +51,10 @@ class FastWeight(NamedTuple):
         state: tuple[Tensor, ...] | None = None,
     ) -> "FastWeight":
         """The parameter after a step. What is left out stays as it is."""
-        return FastWeight(
-            self.value if value is None else value,
-            self.momentum if momentum is None else momentum,
-            self.state if state is None else tuple(state),
-            self.anchor,
-            self.initial,
-            self.rest,
-        )
+        value = self.value if value is None else value
+        momentum = self.momentum if momentum is None else momentum
+        state = self.state if state is None else tuple(state)
+        return FastWeight(value, momentum, state, self.anchor, self.initial, self.rest)
 
 
 class StepGates(NamedTuple):
@@ -202,9 +198,6 @@ class Minibatch(Rule):
         S = gates.momentum * w.momentum - gates.lr * gradient
         return w.replace(value=w.decayed(gates.retention) + S, momentum=S)
 
-    def backends(self, depth: int, objective: str, decay_to: DecayTo) -> tuple[str, ...]:
-        return ("chunked", "cpu") if type(self) is Minibatch else ()
-
 
 class Delta(Minibatch):
     """The default rule, `"delta"`: the same step, with the error taken at the current weights.
@@ -222,9 +215,6 @@ class Delta(Minibatch):
     def gradient_at(self, w: FastWeight, gates: StepGates) -> Tensor:
         return w.value
 
-    def backends(self, depth: int, objective: str, decay_to: DecayTo) -> tuple[str, ...]:
-        return ("chunked", "cpu", "triton") if type(self) is Delta else ()
-
 
 MINIBATCH, DELTA = Minibatch(), Delta()
 
@@ -235,5 +225,63 @@ def as_rule(rule: RuleName | Rule) -> Rule:
         return rule
     if isinstance(rule, type) and issubclass(rule, Rule):
         raise ValueError(f"rule must be an instance; pass {rule.__name__}(), not the class")
-    check_choice("rule, unless it is a Rule,", rule, RuleName)
+    if rule not in ("minibatch", "delta"):
+        raise InputError(f"rule is {rule!r:.60}; give one of minibatch, delta, or a Rule")
     return DELTA if rule == "delta" else MINIBATCH
+
+
+def gate_names(rule: Rule) -> list[str]:
+    """The rule's own gates, in the order in which a scan passes them around."""
+    return [*rule.extra_gates, *rule.place_gates]
+
+
+def step_gates(rule: Rule, place: Tensor, gates: Sequence[Tensor]) -> StepGates:
+    """From θ, log η, log β and the rule's own gates."""
+    lr, log_momentum, log_retention, *extra = gates
+    named = dict(zip(gate_names(rule), extra, strict=True))
+    return StepGates(lr, log_momentum.exp(), log_retention.exp(), place.to(lr.dtype), named)
+
+
+def check_rule(rule: Rule, shape: tuple[int, ...]) -> None:
+    """Refuses the mistakes that are natural in writing a rule. It tries a step on a parameter of `shape`."""
+    if fault := _wrong_attribute(rule) or _wrong_step(rule, shape):
+        raise InputError(f"the rule {type(rule).__name__} {fault}")
+
+
+def _wrong_attribute(rule: Rule) -> str | None:
+    attributes = [value for owner in (rule, *type(rule).__mro__) for value in vars(owner).values()]
+    if isinstance(rule, nn.Module) or any(isinstance(x, Tensor | nn.Module) for x in attributes):
+        return "holds tensors, which nothing would train or save; use numbers, extra_gates or place_gates"
+    if not isinstance(rule.extra_gates, Mapping):
+        return 'needs a dict as its extra_gates; give each name a starting logit, as in {"gamma": -3.0}'
+    if isinstance(rule.place_gates, str):
+        return 'needs a tuple as its place_gates; write it as ("offset",)'
+    for name in ("max_lr", "start", "gradient_at", "error", "step", "end_chunk", "window"):
+        if not callable(getattr(rule, name, len)):
+            return f"has a value as its {name}; make that a method"
+    if isinstance(rule, BlockRule) and type(rule).gradient_at is not Rule.gradient_at:
+        return "has a gradient_at, but a block rule's gradient is at the current weights; leave it out"
+    return None
+
+
+def _wrong_step(rule: Rule, shape: tuple[int, ...]) -> str | None:
+    with torch.device("cpu"), torch.no_grad():  # A model may be built on the meta device.
+        drawn = torch.rand(5, 1, 1, *shape, generator=torch.Generator().manual_seed(0))
+        value, momentum, anchor, initial, gradient = drawn
+        state = rule.start(initial)
+        if not isinstance(state, tuple | list) or not all(isinstance(x, Tensor) for x in state):
+            return "must return a tuple of tensors from start; write it as (torch.zeros_like(initial),)"
+        if any(x.shape[:2] != (1, 1) or x.ndim < 3 for x in state):
+            return "must keep the leading dimensions in start; make a counter from initial[..., :1, :1]"
+        gates = torch.full((4 + len(gate_names(rule)), 1, 1, 1, 1), 0.5)
+        w, token = FastWeight(value, momentum, tuple(state), anchor, initial, initial), gates.unbind()
+        given = step_gates(rule, token[0], token[1:])
+        watched = [drawn, *state, *given[:-1], *given.extra.values()]
+        before = [x.clone() for x in watched]
+        rule.error(gradient, given)
+        for name, result in {"step": rule.step(w, gradient, given), "end_chunk": rule.end_chunk(w)}.items():
+            if not isinstance(result, FastWeight) or len(result.state) != len(state):
+                return f"must return w.replace(...) from {name}; keep its state as long as start's"
+        if not all(map(torch.equal, watched, before)):
+            return "changes a tensor in place, which callers' states share; write W = W - x for W -= x"
+    return None

@@ -1,56 +1,22 @@
 """The public memory operations: their checks, and the choice of backend."""
 
 from collections.abc import Mapping
-from typing import Literal, NotRequired, TypedDict, Unpack, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweights.common.checks import check_choice, check_sizes
-from fastweights.ops import stepping
-from fastweights.ops.backends import Backend, choose
-from fastweights.ops.layout import checked_flags, zero_padding
-from fastweights.ops.network import NamedObjective, Objective, Tokens, Update
-from fastweights.ops.rule_checks import check_rule
-from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule
-from fastweights.ops.state import MemoryState, state_dtype
+from fastweights.common.checks import Size, check
+from fastweights.ops import backends, stepping
+from fastweights.ops.backends import Backend
+from fastweights.ops.fusing import constant_result
+from fastweights.ops.layout import checked_flags
+from fastweights.ops.network import Call, Objective, Scanned, Tokens, Update
+from fastweights.ops.rules import DecayTo, Rule, RuleName, as_rule, check_rule, gate_names
+from fastweights.ops.state import MemoryState, state_dtype, where_rows
 from fastweights.ops.structure import MLP
 
 
-class _Options(TypedDict):
-    lr: Tensor
-    rule: RuleName | Rule
-    objective: NotRequired[Objective]
-    log_momentum: NotRequired[Tensor | None]
-    log_retention: NotRequired[Tensor | None]
-    extra_gates: NotRequired[Mapping[str, Tensor] | None]
-    decay_to: NotRequired[DecayTo]
-    chunk_size: NotRequired[int]
-    mask: NotRequired[Tensor | None]
-    reset: NotRequired[Tensor | None]
-    backend: NotRequired[Backend]
-
-
-@overload
-def memory_scan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    state: MemoryState,
-    *,
-    return_surprise: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> tuple[Tensor, MemoryState]: ...
-@overload
-def memory_scan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    state: MemoryState,
-    *,
-    return_surprise: Literal[True],
-    **options: Unpack[_Options],
-) -> tuple[Tensor, MemoryState, Tensor]: ...
 def memory_scan(
     q: Tensor,
     k: Tensor,
@@ -69,7 +35,7 @@ def memory_scan(
     reset: Tensor | None = None,
     backend: Backend = "auto",
     return_surprise: bool = False,
-) -> tuple[Tensor, MemoryState] | tuple[Tensor, MemoryState, Tensor]:
+) -> tuple[Any, ...]:
     """Writes each key and value to the memory, and reads it with that token's query.
 
     With g_t the gradient of the objective on M(k_t) and v_t:
@@ -114,17 +80,17 @@ def memory_scan(
         [3.0, 4.0]
     """
     rule = as_rule(rule)
-    check_choice("decay_to", decay_to, DecayTo)
-    check_objective(objective)
-    check_sizes(chunk_size=chunk_size)
-    names, given = stepping.gate_names(rule), extra_gates or {}
+    _check_names(decay_to, "squared_error" if callable(objective) else objective)
+    names, given = gate_names(rule), extra_gates or {}
     if set(given) != set(names):
         raise ValueError(f"the rule {rule.name} needs the extra_gates {names}, got {list(given)}")
     tokens = Tokens.of(q, k, v, lr, log_momentum, log_retention)
     update = Update(rule, decay_to, chunk_size, objective)
-    if not (update.has_built_in_rule or torch.compiler.is_compiling()):
-        _check_queries(q, state)
-        check_rule(rule, state.weights[0].shape[2:])
+    if not torch.compiler.is_compiling():
+        check(Size, chunk_size=chunk_size)
+        if not update.has_built_in_rule:
+            _check_queries(q, state)
+            check_rule(rule, state.weights[0].shape[2:])
     y, state, surprise = run_scan(tokens, state, update, mask, reset, backend, *map(given.__getitem__, names))
     return (y, state, surprise) if return_surprise else (y, state)
 
@@ -137,36 +103,41 @@ def run_scan(
     reset: Tensor | None,
     backend: Backend,
     *extra: Tensor,
-) -> tuple[Tensor, MemoryState, Tensor]:
+) -> Scanned:
     """`memory_scan` with the surprise, for an `update` that is already checked. It may have a structure.
 
     `extra` are the rule's own gates.
     """
-    check_choice("backend", backend, Backend)
+    if backend not in backends.NAMES:
+        check(Backend, backend=backend)
     if update.structure is None:
         _check_queries(tokens.q, state)
-        _check_tokens(tokens, state, dict(zip(stepping.gate_names(update.rule), extra, strict=True)))
+        _check_tokens(tokens, state, dict(zip(gate_names(update.rule), extra, strict=True)))
     mask, reset = checked_flags(tokens.q, mask, reset)
     if 0 in tokens.q.shape[:2]:
         return tokens.v.to(tokens.q.dtype), state, tokens.lr.detach()
     state = stepping.started(state._wide_enough(tokens.q.dtype), update)
-    return choose(backend, tokens, state, update)(tokens, state, update, mask, reset, *extra)
+    return backends.scan(Call(tokens, state, update, mask, reset, extra), backend)
 
 
 def read_only(
     tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, MemoryState, Tensor]:
+) -> Scanned:
     """`run_scan` without the rule. A user's rule may move the weights even when all its gates are closed."""
     state = stepping.started(state._wide_enough(tokens.q.dtype), update)
-    vectors = [zero_padding(x, mask).to(state.weights[0].dtype) for x in tokens.vectors]
-    with torch.autocast(tokens.q.device.type, enabled=False):
-        y, surprise = stepping.read(vectors, state.weights, update)
-        if reset is not None:
-            restarted = reset.cumsum(1)[..., None] > 0
-            fresh_y, fresh_surprise = stepping.read(vectors, state.initial_weights, update)
-            y, surprise = fresh_y.where(restarted[..., None], y), fresh_surprise.where(restarted, surprise)
-            state = stepping.choose_rows(reset.any(1), stepping.fresh(state, update), state)
-    return zero_padding(y, mask).to(tokens.q.dtype), state, zero_padding(surprise, mask)
+    return _read_only(Call(tokens, state, update, mask, reset))
+
+
+@stepping.in_state_precision
+def _read_only(call: Call) -> Scanned:
+    tokens, state, update, _, reset, _ = call
+    y, surprise = stepping.read(tokens.vectors, state.weights, update)
+    if reset is None:
+        return y, state, surprise
+    restarted = reset.cumsum(1)[..., None] > 0
+    fresh_y, fresh_surprise = stepping.read(tokens.vectors, state.initial_weights, update)
+    state = where_rows(reset.any(1), stepping.fresh(state, update), state)
+    return fresh_y.where(restarted[..., None], y), state, fresh_surprise.where(restarted, surprise)
 
 
 def memory_read(q: Tensor, state: MemoryState) -> Tensor:
@@ -178,9 +149,10 @@ def memory_read(q: Tensor, state: MemoryState) -> Tensor:
     return y.transpose(1, 2).to(q.dtype)
 
 
-def check_objective(objective: object) -> None:
-    if not callable(objective):
-        check_choice("objective, unless it is a function,", objective, NamedObjective)
+@constant_result  # The compiler cannot follow `check` without a warning.
+def _check_names(decay_to: str, objective: str) -> None:
+    check(DecayTo, decay_to=decay_to)
+    check(Objective, objective=objective)
 
 
 def _check_queries(q: Tensor, state: MemoryState) -> None:

@@ -5,7 +5,6 @@ products, and whatever depends on it is made NaN afterwards. On a CPU, a clean c
 Another device always takes both steps, as looking would wait for it.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,35 +12,25 @@ from torch import Tensor
 
 from fastweights.ops.fusing import wrapper_misfit
 from fastweights.ops.layout import known, zero_padding
-from fastweights.ops.network import Tokens, Update
-from fastweights.ops.state import MemoryState, state_dtype
+from fastweights.ops.network import Call, Scan, Scanned
+from fastweights.ops.state import state_dtype
 from fastweights.ops.stepping import filler
 
-Scanned = tuple[Tensor, MemoryState, Tensor]
 
-
-def causal_scan(
-    scan: Callable[..., Scanned],
-    tokens: Tokens,
-    state: MemoryState,
-    update: Update,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    *extra: Tensor,
-) -> Scanned:
+def causal_scan(scan: Scan, call: Call) -> Scanned:
     """`scan`, in which a write that is not finite spoils its head from that token to the document's end."""
+    tokens, _, _, mask, reset, extra = call
     if tokens.q.shape[1] == 1:
-        return scan(tokens, state, update, mask, reset, *extra)
+        return scan(call)
     with torch.no_grad():  # A log gate may be −inf, and a logit may be either infinity.
         gates = tokens.lr + (tokens.log_momentum + tokens.log_retention).exp() + sum(map(torch.tanh, extra))
         bad = ~zero_padding(lengths(tokens.k) + lengths(tokens.v) + gates, mask).isfinite()
     if none_of(bad):
-        return scan(tokens, state, update, mask, reset, *extra)
+        return scan(call)
 
     k, v = (torch.where(bad[..., None], sign * filler(x), x) for x, sign in ((tokens.k, 1), (tokens.v, -1)))
-    lr, log_momentum, log_retention, *own = (x.masked_fill(bad, 0) for x in (*tokens.gates, *extra))
-    clean = Tokens(tokens.q, k, v, lr, log_momentum, log_retention)
-    y, state, surprise = scan(clean, state, update, mask, reset, *own)
+    closed = [gate.masked_fill(bad, 0) for gate in (*tokens.gates, *extra)]
+    y, state, surprise = scan(call.with_inputs([tokens.q, k, v, *closed]))
 
     spoiled = latest(bad) >= (0 if reset is None else latest(reset).clamp(min=0)[..., None])
     state = replace(state, weights=tuple(spoil(W, spoiled[:, -1]) for W in state.weights))

@@ -1,8 +1,8 @@
 """State as a value: nothing in the library changes a state that it was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Self
 
 import torch
@@ -55,8 +55,36 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple):
-        return tuple([map_tensors(function, item) for item in value])
+        return _like(value, [map_tensors(function, item) for item in value])
     return value._map(function) if isinstance(value, State) else value
+
+
+def split_tensors(split: Callable[[Tensor], Iterable[Tensor]], value: Any) -> Iterable[Any]:
+    """`value` for each part, where `split` cuts a tensor into its parts. It goes through tuples and dicts."""
+    if isinstance(value, Tensor):
+        return split(value)
+    if not value:
+        return repeat(value)
+    if isinstance(value, dict):
+        return (dict(zip(value, part, strict=True)) for part in split_tensors(split, (*value.values(),)))
+    return (_like(value, part) for part in zip(*[split_tensors(split, x) for x in value], strict=False))
+
+
+def where_rows(rows: Tensor, chosen: Any, others: Any) -> Any:
+    """`chosen` where `rows` `[batch]` is set, and `others` in the rest. It goes through tuples and states."""
+    if isinstance(chosen, Tensor) and chosen is not others:
+        return torch.where(rows.view(-1, *[1] * (chosen.ndim - 1)), chosen, others)
+    if isinstance(chosen, tuple):
+        return _like(chosen, [where_rows(rows, *pair) for pair in zip(chosen, others, strict=True)])
+    if isinstance(chosen, State):
+        pairs = [(getattr(chosen, name), getattr(others, name)) for name in chosen.__dataclass_fields__]
+        return type(chosen)(*[where_rows(rows, *pair) for pair in pairs])
+    return others
+
+
+def _like(original: tuple[Any, ...], items: Sequence[Any]) -> Any:
+    """`items` in the same kind of tuple."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +135,3 @@ class MemoryState(State):
 def state_dtype(activations: torch.dtype) -> torch.dtype:
     """Small writes vanish in half precision, so state is float32 or wider."""
     return torch.float64 if activations == torch.float64 else torch.float32
-
-
-def where_rows(rows: Tensor, chosen: Weights, others: Weights) -> Weights:
-    """`chosen` in the rows flagged by `rows` `[batch]`, and `others` in the rest."""
-    return tuple(
-        torch.where(rows.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(chosen, others, strict=True)
-    )

@@ -1,4 +1,7 @@
-"""Between a scan and a rule: the state, the gates and the gradients, in the form that a rule takes."""
+"""Between a scan and a rule: the state and the gradients, in the form that a rule takes.
+
+Vectors are `[batch, heads, tokens, dim]`, and parameters `[batch, heads, rows, columns]`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,52 +11,61 @@ from operator import add
 import torch
 from torch import Tensor
 
-from fastweights.ops.gradients import Write, backpropagate
-from fastweights.ops.layout import known
-from fastweights.ops.network import Update, error_and_loss
-from fastweights.ops.rules import BlockRule, FastWeight, Rule, StepGates
+from fastweights.ops.gradients import Write, backpropagate, error_and_loss
+from fastweights.ops.layout import known, zero_padding
+from fastweights.ops.network import Call, Scan, Scanned, Update
+from fastweights.ops.rules import BlockRule, FastWeight, StepGates, gate_names
 from fastweights.ops.state import MemoryState, Weights, where_rows
 from fastweights.ops.structure import Constant
 
-
-def unpack(state: MemoryState, update: Update) -> list[FastWeight]:
-    """Each parameter, with tensors `[batch, heads, rows, columns]`."""
-    split = update.network(state.weights).split
-    values, momenta, anchors, initials = (
-        split(x) for x in (state.weights, state.momentum, state.anchor, state.initial_weights)
-    )
-    kept = state.rule_state or [()] * len(values)
-    return [
-        FastWeight(W, S, own, anchor, initial, initial if update.decay_to == "initial" else None)
-        for W, S, own, anchor, initial in zip(values, momenta, kept, anchors, initials, strict=True)
-    ]
+FastWeights = tuple[FastWeight, ...]
 
 
-def pack(
-    weights: Sequence[FastWeight], before: Sequence[FastWeight], state: MemoryState, update: Update
-) -> MemoryState:
+def in_state_precision(scan: Scan) -> Scan:
+    """Gives `scan` its inputs in the state's type, without autocast, and with zeros for padding."""
+
+    def converting(call: Call) -> Scanned:
+        q, mask = call.tokens.q, call.mask
+        inputs = [zero_padding(x, mask).to(call.state.weights[0].dtype) for x in call.inputs]
+        with torch.autocast(q.device.type, enabled=False):
+            y, state, surprise = scan(call.with_inputs(inputs))
+        return zero_padding(y, mask).to(q.dtype), state, zero_padding(surprise, mask)
+
+    return converting
+
+
+def unpack(state: MemoryState, update: Update) -> FastWeights:
+    tensors = state.weights, state.momentum, state.anchor, state.initial_weights
+    values, *others = map(update.network(state.weights).split, tensors)
+    each = zip(values, *others, state.rule_state or [()] * len(values), strict=True)
+    decays = update.decay_to == "initial"
+    return tuple([FastWeight(W, S, own, anchor, R, R if decays else None) for W, S, anchor, R, own in each])
+
+
+def pack(weights: FastWeights, before: FastWeights, state: MemoryState, update: Update) -> MemoryState:
     """`state`, with `weights` in place of those that `unpack` took from it `before`."""
 
     def joined(field: str, old: Weights) -> Weights:
         new = [getattr(w, field) for w in weights]
-        if all(x is getattr(w, field) for x, w in zip(new, before, strict=True)):
-            return old
-        return update.network(old).join(new)
+        unchanged = all(x is getattr(w, field) for x, w in zip(new, before, strict=True))
+        return old if unchanged else update.network(old).join(new)
 
-    value = joined("value", state.weights)
-    anchored = all(w.anchor is w.value for w in weights)
-    return replace(
-        state,
-        weights=value,
-        momentum=joined("momentum", state.momentum),
-        anchor=value if anchored else joined("anchor", state.anchor),
-        rule_state=tuple([w.state for w in weights]) if state.rule_state else (),
-    )
+    value, momentum = joined("value", state.weights), joined("momentum", state.momentum)
+    anchor = value if all(w.anchor is w.value for w in weights) else joined("anchor", state.anchor)
+    kept = tuple([w.state for w in weights]) if state.rule_state else ()
+    return MemoryState(value, momentum, anchor, state.initial_weights, state.position, kept, state.recent)
 
 
 def fresh(state: MemoryState, update: Update) -> MemoryState:
     """What a document's first token meets."""
     return started(MemoryState.initial(state.initial_weights), update)
+
+
+def fresh_weights(weights: FastWeights, update: Update) -> FastWeights:
+    """The same for unpacked weights."""
+    return tuple(
+        FastWeight(R, torch.zeros_like(R), tuple(update.rule.start(R)), R, R, rest) for *_, R, rest in weights
+    )
 
 
 def started(state: MemoryState, update: Update) -> MemoryState:
@@ -82,93 +94,17 @@ def filler(x: Tensor) -> Tensor:
     return x.new_full(x.shape[-1:], x.shape[-1] ** -0.5)
 
 
-def gate_names(rule: Rule) -> list[str]:
-    """The rule's own gates, in the order in which a scan passes them around."""
-    return [*rule.extra_gates, *rule.place_gates]
-
-
-def step_gates(rule: Rule, place: Tensor, gates: Sequence[Tensor]) -> StepGates:
-    """From θ, log η, log β and the rule's own gates."""
-    lr, log_momentum, log_retention, *extra = gates
-    named = dict(zip(gate_names(rule), extra, strict=True))
-    return StepGates(lr, log_momentum.exp(), log_retention.exp(), place.to(lr.dtype), named)
-
-
-def split_gates(gates: StepGates, split: Callable[[Tensor], Sequence[Tensor]]) -> list[StepGates]:
-    """The gates of each part, where `split` cuts one gate into its parts."""
-    parts = zip(*map(split, (*gates[:-1], *gates.extra.values())), strict=True)
-    return [
-        StepGates(lr, momentum, retention, place, dict(zip(gates.extra, extra, strict=True)))
-        for lr, momentum, retention, place, *extra in parts
-    ]
-
-
 def apply(x: Tensor, parameters: Sequence[Tensor], update: Update) -> Tensor:
-    """`Structure.apply`, by the faster way if `update` allows it."""
-    structure = update.network(tuple(parameters))
-    if not update.layered:
-        return structure.apply(x, parameters)
-    constant = Constant([p.flatten(0, 1) for p in parameters], x.shape[2])
-    return structure.run(x.flatten(0, 1), constant).unflatten(0, x.shape[:2])
-
-
-def gradients(
-    k: Tensor, v: Tensor, at: Sequence[Tensor], gates: StepGates, update: Update, weight: Tensor | None = None
-) -> tuple[Sequence[Tensor], Tensor]:
-    """Each fast parameter's gradient of Σ weight × loss, and the losses, for `[batch, heads, t, dim]`."""
-    structure = update.network(tuple(at))
-
-    def weighted(error: Tensor) -> Tensor:
-        error = update.rule.error(error, gates)
-        return error if weight is None else weight * error
-
-    def predict(*written: Tensor) -> Tensor:
-        left = list(written)
-        return structure.apply(k, [left.pop(0) if f else p for p, f in zip(at, structure.fast, strict=True)])
-
+    """M(x), by the faster way if `update` allows it."""
+    structure = update.network(parameters)
     if update.layered:
-        return _layered_gradients(k, v, at, weighted, update)
-    fast = [p for p, f in zip(at, structure.fast, strict=True) if f]
-    prediction, pull_back = torch.func.vjp(predict, *fast)[:2]
-    error, loss = error_and_loss(update.objective, prediction, v)
-    return pull_back(weighted(error)), loss
+        return structure.run(x, Constant(parameters, x.shape[2]))
+    return structure.apply(x, parameters)
 
 
-def _layered_gradients(
-    k: Tensor, v: Tensor, at: Sequence[Tensor], adjust: Callable[[Tensor], Tensor], update: Update
-) -> tuple[Sequence[Tensor], Tensor]:
-    structure, memories = update.network(tuple(at)), k.shape[:2]
-    k, v, *flat = (x.flatten(0, 1) for x in (k, v, *at))
-
-    def adjust_flat(error: Tensor) -> Tensor:
-        return adjust(error.unflatten(0, memories)).flatten(0, 1)
-
-    found = backpropagate(k, v, Constant(flat, k.shape[1]), flat, adjust_flat, update)
-    totals = [
-        reduce(add, map(Write.total, own)).view_as(p) if own else torch.zeros_like(p)
-        for own, p, fast in zip(found.writes(structure), at, structure.fast, strict=True)
-        if fast
-    ]
-    return totals, found.loss.unflatten(0, memories)
-
-
-def step(
-    weights: Sequence[FastWeight], gradients: Sequence[Tensor], gates: StepGates, update: Update
-) -> list[FastWeight]:
-    """The rule's step on each fast parameter."""
-    left, fast = list(gradients), update.network(tuple([w.value for w in weights])).fast
-    return [update.rule.step(w, left.pop(0), gates) if f else w for w, f in zip(weights, fast, strict=True)]
-
-
-def end_chunks(ends: Tensor, weights: Sequence[FastWeight], update: Update) -> list[FastWeight]:
-    """`weights`, after the end of a chunk where `ends` flags their first dimension."""
-    if known(~ends.any()):
-        return list(weights)
-    ended = []
-    for w, fast in zip(weights, update.network(tuple([w.value for w in weights])).fast, strict=True):
-        w = update.rule.end_chunk(w) if fast else w
-        ended.append(w._replace(anchor=w.value))
-    return choose_weights(ends, ended, weights)
+def surprise(k: Tensor, v: Tensor, parameters: Sequence[Tensor], update: Update) -> Tensor:
+    with torch.no_grad():
+        return error_and_loss(update.objective, apply(k, parameters, update), v)[1]
 
 
 def read(vectors: Sequence[Tensor], weights: Weights, update: Update) -> tuple[Tensor, Tensor]:
@@ -180,41 +116,43 @@ def read(vectors: Sequence[Tensor], weights: Weights, update: Update) -> tuple[T
     return apply(q, parameters, update).transpose(1, 2), surprise(k, v, parameters, update).mT
 
 
-def surprise(k: Tensor, v: Tensor, parameters: Sequence[Tensor], update: Update) -> Tensor:
-    """The loss on pairs `[batch, heads, t, dim]`."""
-    with torch.no_grad():
-        return error_and_loss(update.objective, apply(k, parameters, update), v)[1]
+def gradients(
+    k: Tensor, v: Tensor, at: Sequence[Tensor], adjust: Callable[[Tensor], Tensor], update: Update
+) -> tuple[dict[int, Tensor], Tensor]:
+    """Each fast parameter's gradient by its number, summed over the tokens; and each token's loss.
+
+    `adjust` makes what is backpropagated from ∂loss/∂M(k).
+    """
+    structure = update.network(at)
+    fast = {i: p for i, p in enumerate(at) if structure.fast[i]}
+    if update.layered:
+        found = backpropagate(k, v, Constant(at, k.shape[2]), at, adjust, update)
+        totals = [[*map(Write.total, writes)] for writes in found.writes(structure)]
+        return {i: reduce(add, totals[i] or [torch.zeros_like(p)]) for i, p in fast.items()}, found.loss
+
+    def predict(written: dict[int, Tensor]) -> Tensor:
+        return structure.apply(k, [written.get(i, p) for i, p in enumerate(at)])
+
+    prediction, pull_back = torch.func.vjp(predict, fast)[:2]
+    error, loss = error_and_loss(update.objective, prediction, v)
+    return pull_back(adjust(error))[0], loss
 
 
-def choose_weights(
-    rows: Tensor, chosen: Sequence[FastWeight], others: Sequence[FastWeight]
-) -> list[FastWeight]:
-    """`chosen` where `rows` flags the first dimension, and `others` in the rest."""
-    if known(rows.all()):
-        return list(chosen)
-
-    def choose(new: FastWeight, old: FastWeight) -> FastWeight:
-        a, b = ((w.value, w.momentum, w.anchor, *w.state) for w in (new, old))
-        value, momentum, anchor, *state = (
-            x if x is y else where_rows(rows, (x,), (y,))[0] for x, y in zip(a, b, strict=True)
-        )
-        return FastWeight(value, momentum, tuple(state), anchor, old.initial, old.rest)
-
-    return [choose(*pair) for pair in zip(chosen, others, strict=True)]
+def step(weights: FastWeights, gradients: dict[int, Tensor], gates: StepGates, update: Update) -> FastWeights:
+    """The rule's step on each parameter that has a gradient."""
+    step = update.rule.step
+    return tuple([step(w, gradients[i], gates) if i in gradients else w for i, w in enumerate(weights)])
 
 
-def choose_rows(rows: Tensor, chosen: MemoryState, others: MemoryState) -> MemoryState:
-    """`chosen` in the rows flagged by `rows` `[batch]`, and `others` in the rest."""
-    kept = zip(chosen.rule_state, others.rule_state, strict=True)
-    recent = others.recent
-    if chosen.recent is not None and recent is not None:
-        recent = torch.where(rows.view(-1, 1, 1, 1), chosen.recent, recent)
-    return MemoryState(
-        where_rows(rows, chosen.weights, others.weights),
-        where_rows(rows, chosen.momentum, others.momentum),
-        where_rows(rows, chosen.anchor, others.anchor),
-        others.initial_weights,
-        torch.where(rows, chosen.position, others.position),
-        tuple([where_rows(rows, a, b) for a, b in kept]),
-        recent,
-    )
+def end_chunks(ends: Tensor, weights: FastWeights, update: Update) -> FastWeights:
+    """`weights`, after the end of a chunk where `ends` flags their first dimension."""
+    if known(~ends.any()):
+        return weights
+    each = zip(weights, update.network(weights).fast, strict=True)
+    ended = [update.rule.end_chunk(w) if fast else w for w, fast in each]
+    return choose(ends, tuple([w._replace(anchor=w.value) for w in ended]), weights)
+
+
+def choose(rows: Tensor, chosen: FastWeights, others: FastWeights) -> FastWeights:
+    """`where_rows`, at no cost if it is known to choose all."""
+    return chosen if known(rows.all()) else where_rows(rows, chosen, others)

@@ -16,15 +16,18 @@ from fastweights.common.errors import first_line
 from fastweights.ops.matrices import product
 from fastweights.ops.state import Weights
 
+# Marks a tensor whose gradient is wanted, and returns what to use in its place.
+Tap = Callable[[Tensor], Tensor]
+
 
 class Parameters(Protocol):
     """How `Structure.run` reaches its parameters, which are numbered as `split` lists them."""
 
     def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
-        """x W, or x Wᵀ, for x `[memories, tokens, in]`."""
+        """x W, or x Wᵀ, for x `[..., tokens, in]`."""
 
     def vector(self, index: int) -> Tensor:
-        """A bias or a scale, `[memories, tokens, size]`."""
+        """A bias or a scale, `[..., tokens, size]`."""
 
 
 class Use(NamedTuple):
@@ -32,6 +35,9 @@ class Use(NamedTuple):
 
     parameter: int
     transposed: bool
+
+    def output_size(self, parameters: Sequence[Tensor]) -> int:
+        return parameters[self.parameter].shape[-2 if self.transposed else -1]
 
 
 class Structure:
@@ -66,7 +72,7 @@ class Structure:
         raise NotImplementedError
 
     def run(self, x: Tensor, parameters: Parameters) -> Tensor:
-        """M(x), for x `[memories, tokens, size]`."""
+        """M(x), for x `[..., tokens, size]`. The leading dimensions count memories."""
         raise NotImplementedError
 
 
@@ -121,8 +127,8 @@ class ModuleStructure(Structure):
         return torch.vmap(torch.vmap(self._one_memory))(x, tuple(parameters))
 
     def run(self, x: Tensor, parameters: Parameters) -> Tensor:
-        with _Redirect(list(self.parameters.values()), parameters, len(x)):
-            y = self.module(x.flatten(0, 1))
+        with _Redirect(list(self.parameters.values()), parameters, x.shape[:-2]):
+            y = self.module(x.flatten(0, -2))
         return y.reshape(x.shape)
 
     def _one_memory(self, x: Tensor, parameters: Weights) -> Tensor:
@@ -170,30 +176,24 @@ class ModuleStructure(Structure):
     def _probe(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         """Sets `fast_uses`, `fixed` and `affine`, by running with the fast weights scaled. Returns M(x)."""
 
-        def scaled(factor: float) -> tuple[Tensor, Tapped, list[Tensor]]:
+        def scaled(factor: float) -> tuple[Tensor, Tapped]:
             weights = [factor * p if fast else p for p, fast in zip(parameters, self.fast, strict=True)]
-            outputs: list[Tensor] = []
+            tapped = Tapped(Constant(weights, 1), self)
+            return self.run(x.clone(), tapped), tapped
 
-            def note(y: Tensor) -> Tensor:
-                outputs.append(y.clone())
-                return y
+        def only_adds(y: Tensor, tapped: Tapped) -> bool:
+            if any(output.shape != y.shape for output in tapped.outputs):
+                return False
+            return bool((y - scaled(0)[0] - sum(tapped.outputs)).norm() < 1e-6 * y.norm())
 
-            tapped = Tapped(Constant(weights, 1), self, note)
-            return self.run(x.clone(), tapped), tapped, outputs
-
+        y, drawn = scaled(1)
+        self.fast_uses = drawn.uses
+        inputs = zip(drawn.inputs, scaled(torch.nan)[1].inputs, strict=True)
+        self.fixed = [ours is None or torch.equal(ours, spoiled) for ours, spoiled in inputs]
+        once = len({use.parameter for use in drawn.uses}) == len(drawn.uses)
         # The huge factor finds a bound, such as a clamp, that the drawn weights stay within.
-        drawn, huge, zero, unknown = map(scaled, (1.0, 1e12, 0.0, torch.nan))
-        self.fast_uses = drawn[1].uses
-        same = list(map(torch.equal, drawn[1].inputs, unknown[1].inputs))
-        self.fixed = [True] * (len(self.fast_uses) - len(same)) + same
-
-        def only_adds(y: Tensor, _: Tapped, outputs: list[Tensor]) -> bool:
-            miss = y - zero[0] - sum(outputs)
-            return all(each.shape == y.shape for each in outputs) and bool(miss.norm() < 1e-6 * y.norm())
-
-        once = len({use.parameter for use in self.fast_uses}) == len(self.fast_uses)
-        self.affine = once and all(self.fixed) and only_adds(*drawn) and only_adds(*huge)
-        return drawn[0]
+        self.affine = once and all(self.fixed) and only_adds(y, drawn) and only_adds(*scaled(1e12))
+        return y
 
 
 class Constant:
@@ -206,33 +206,36 @@ class Constant:
         return product(x, self.parameters[index].mT if transposed else self.parameters[index])
 
     def vector(self, index: int) -> Tensor:
-        return self.parameters[index].expand(-1, self.tokens, -1)
+        row = self.parameters[index]
+        return row.expand(*row.shape[:-2], self.tokens, -1)
 
 
 class Tapped:
-    """`Parameters` that pass the output of each use of a fast weight through `tap`.
+    """`Parameters` that note each use of a fast weight, with its input and output, and then `tap` the output.
 
-    Attributes:
-        uses: those so far.
-        inputs: those of the products among them.
+    A vector's input is None. The default tap makes a copy, which the module may change in place.
     """
 
-    def __init__(self, source: Parameters, structure: Structure, tap: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, source: Parameters, structure: Structure, tap: Tap = Tensor.clone) -> None:
         self.source, self.fast, self.tap = source, structure.fast, tap
-        self.vectors = {index: tap(source.vector(index)) for index in structure.vectors if self.fast[index]}
-        self.uses = [Use(index, False) for index in self.vectors]
-        self.inputs: list[Tensor] = []
+        self.uses: list[Use] = []
+        self.inputs: list[Any] = []
+        self.outputs: list[Tensor] = []
+        fast_vectors = (index for index in structure.vectors if self.fast[index])
+        self.vectors = {i: self._note(Use(i, False), None, source.vector(i)) for i in fast_vectors}
 
     def product(self, x: Tensor, index: int, transposed: bool) -> Tensor:
         y = self.source.product(x, index, transposed)
-        if not self.fast[index]:
-            return y
-        self.uses.append(Use(index, transposed))
-        self.inputs.append(x)
-        return self.tap(y)
+        return self._note(Use(index, transposed), x, y) if self.fast[index] else y
 
     def vector(self, index: int) -> Tensor:
         return self.vectors[index] if self.fast[index] else self.source.vector(index)
+
+    def _note(self, use: Use, x: Tensor | None, y: Tensor) -> Tensor:
+        self.uses.append(use)
+        self.inputs.append(x)
+        self.outputs.append(y)
+        return self.tap(y)
 
 
 _PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
@@ -246,7 +249,7 @@ class _Redirect(TorchFunctionMode):
     A vector becomes `[memories × tokens, size]`, which broadcasts as it did. A matrix may only be multiplied.
     """
 
-    def __init__(self, own: Sequence[Tensor], source: Parameters, memories: int) -> None:
+    def __init__(self, own: Sequence[Tensor], source: Parameters, memories: Sequence[int]) -> None:
         super().__init__()
         self.source, self.memories = source, memories
         self.vectors = {id(p): index for index, p in enumerate(own) if p.ndim < 2}
@@ -274,13 +277,13 @@ class _Redirect(TorchFunctionMode):
             return type(x)(map(self._redirect, x))
         if id(x) in self.matrices:
             raise ValueError("it uses a matrix other than in F.linear or x @ W")
-        return self.source.vector(self.vectors[id(x)]).flatten(0, 1) if id(x) in self.vectors else x
+        return self.source.vector(self.vectors[id(x)]).flatten(0, -2) if id(x) in self.vectors else x
 
     def _product(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         if x.ndim != 2 or weight.ndim != 2 or id(weight) not in self.matrices:
             raise ValueError("a linear layer's weight is no parameter, or its input is not one row a token")
-        matrix, x = self.matrices[id(weight)], self._redirect(x).reshape(self.memories, -1, x.shape[1])
-        return self.source.product(x, matrix.parameter, matrix.transposed != transposed).flatten(0, 1)
+        matrix, x = self.matrices[id(weight)], self._redirect(x).reshape(*self.memories, -1, x.shape[1])
+        return self.source.product(x, matrix.parameter, matrix.transposed != transposed).flatten(0, -2)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         y = self._product(input, weight, transposed=True)

@@ -18,14 +18,14 @@ from torch import Tensor
 
 from fastweights.ops.gradients import Write
 from fastweights.ops.network import Update
-from fastweights.ops.rules import FastWeight, StepGates
-from fastweights.ops.stepping import gate_names, split_gates, step_gates
+from fastweights.ops.rules import FastWeight, StepGates, gate_names, step_gates
+from fastweights.ops.state import split_tensors
 
-# Each starting tensor's place among a `Sum`'s coefficients. The rule's state follows, then the gradients.
-VALUE, MOMENTUM, ANCHOR, INITIAL, STATE = range(5)
+VALUE, _STATE = 0, 4  # the places of W and of the rule's state in `terms_of`
 
 
 def terms_of(w: FastWeight) -> tuple[Tensor, ...]:
+    """The starting tensors, in the order of a `Sum`'s coefficients. Those of the gradients follow."""
     return w.value, w.momentum, w.anchor, w.initial, *w.state
 
 
@@ -116,11 +116,6 @@ class Coefficients(NamedTuple):
         terms = sorted(frozenset().union(*(row.terms for row in rows))) or [VALUE]
         return Coefficients({term: of_terms[term] for term in terms}, of_gradients)
 
-    def cut(self, split: Callable[[Tensor], Sequence[Tensor]]) -> list["Coefficients"]:
-        """Those of each part, where `split` cuts one tensor into its parts."""
-        parts = zip(*map(split, (*self.of_terms.values(), self.of_gradients)), strict=True)
-        return [Coefficients(dict(zip(self.of_terms, own, strict=True)), last) for *own, last in parts]
-
 
 class Unrolled(NamedTuple):
     """A rule's effect on n memories in each of some pieces. Its tensors start with `[pieces, n]`."""
@@ -132,34 +127,31 @@ class Unrolled(NamedTuple):
 
 def unroll(update: Update, slots: int, gates: StepGates, filled: Tensor | None) -> Unrolled:
     """`gates` and `filled` are `[pieces, n, t, 1]`. `slots` counts the tensors in a `FastWeight.state`."""
-    count, tokens = STATE + slots, gates.lr.shape[2]
+    count, tokens = _STATE + slots, gates.lr.shape[2]
     basis = torch.eye(count + tokens, dtype=gates.lr.dtype, device=gates.lr.device)
     units = basis[:, None].expand(*gates.lr.shape[:2], -1, -1, -1).unbind(2)
-    start: list[Any] = [Sum(units[term], frozenset([term])) for term in range(count)]
-    rest = start[INITIAL] if update.decay_to == "initial" else None
-    w: Any = FastWeight(
-        start[VALUE], start[MOMENTUM], tuple(start[STATE:]), start[ANCHOR], start[INITIAL], rest
-    )
+    symbols: list[Any] = [Sum(units[term], frozenset([term])) for term in range(count)]
+    W, S, anchor, R, *state = symbols
+    start = w = FastWeight(W, S, tuple(state), anchor, R, R if update.decay_to == "initial" else None)
 
     at, values = [], []
-    for t, token in enumerate(split_gates(gates, lambda gate: gate.split(1, 2))):
-        at.append(_where(None, update.rule.gradient_at(w, token), w.anchor))
+    for t, token in enumerate(split_tensors(lambda gate: gate.split(1, 2), gates)):
+        at.append(_where(None, update.rule.gradient_at(w, token), anchor))
         gradient: Any = Sum(units[count + t], frozenset())
-        stepped: Any = update.rule.step(w, gradient, token)
-        pairs = zip(changing(stepped), changing(w), strict=True)
-        value, S, *state = (_where(None if filled is None else filled[:, :, t : t + 1], *p) for p in pairs)
-        w = w.replace(value=value, momentum=S, state=state)
-        values.append(value)
+        pairs = zip(_changing(update.rule.step(w, gradient, token)), _changing(w), strict=True)
+        W, S, *state = (_where(None if filled is None else filled[:, :, t : t + 1], *p) for p in pairs)
+        w = w.replace(value=W, momentum=S, state=tuple(state))
+        values.append(W)
 
-    ends = zip(changing(w), (start[VALUE], start[MOMENTUM], *start[STATE:]), strict=True)
+    ends = zip(_changing(w), _changing(start), strict=True)
     return Unrolled(
-        None if not update.is_delta and all(each is w.anchor for each in at) else Coefficients.of(at, tokens),
+        None if not update.is_delta and all(each is anchor for each in at) else Coefficients.of(at, tokens),
         Coefficients.of(values, tokens),
         tuple(None if last is first else Coefficients.of([last], tokens) for last, first in ends),
     )
 
 
-def changing(w: FastWeight) -> tuple[Any, ...]:
+def _changing(w: FastWeight) -> tuple[Any, ...]:
     """What a step may replace, in the order of `Unrolled.end`."""
     return w.value, w.momentum, *w.state
 
@@ -188,20 +180,13 @@ def misfit(update: Update) -> str | None:
     return None
 
 
-class TokenWeights:
-    """`Parameters` that give each token the weights that its row of `at` describes.
+class TokenWeights(NamedTuple):
+    """`Parameters` that give each token the weights that its row of `at` describes."""
 
-    `terms` has each parameter's starting tensors, as `terms_of` lists them.
-    """
-
-    def __init__(
-        self,
-        terms: Sequence[Sequence[Tensor] | dict[int, Tensor]],
-        writes: Sequence[Sequence[Write]],
-        at: Coefficients,
-        fast: Sequence[bool],
-    ) -> None:
-        self.terms, self.writes, self.at, self.fast = terms, writes, at, fast
+    terms: Sequence[Sequence[Tensor] | dict[int, Tensor]]  # each parameter's `terms_of`
+    writes: Sequence[Sequence[Write]]
+    at: Coefficients
+    fast: Sequence[bool]
 
     def term(self, index: int, term: int, transposed: bool = False) -> Tensor:
         return self.terms[index][term].mT if transposed else self.terms[index][term]
@@ -214,13 +199,13 @@ class TokenWeights:
         for left, right in self.writes[index]:
             assert left is not None
             inputs, errors = (right, left) if transposed else (left, right)
-            y = add_product(y, torch.bmm(x, inputs.mT) * self.at.of_gradients, errors)
+            y = _add_product(y, torch.bmm(x, inputs.mT) * self.at.of_gradients, errors)
         for term, coefficient in self.at.of_terms.items():
             M = self.term(index, term, transposed)
             if M.shape[1] <= M.shape[2]:
-                y = add_product(y, x * coefficient, M)
+                y = _add_product(y, x * coefficient, M)
             else:
-                y = add_scaled(y, torch.bmm(x, M), coefficient)
+                y = _add_scaled(y, torch.bmm(x, M), coefficient)
         assert y is not None
         return y
 
@@ -232,10 +217,31 @@ class TokenWeights:
         return torch.bmm(torch.cat(coefficients, 2), torch.cat(rows, 1))
 
 
-def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+def advance(w: FastWeight, writes: Sequence[Write], end: Sequence[Coefficients | None]) -> FastWeight:
+    """A parameter after a piece, given that piece's `Unrolled.end`."""
+    terms = terms_of(w)
+
+    def evaluate(of_terms: dict[int, Tensor], of_gradients: Tensor) -> Any:
+        total = None
+        for left, right in writes:
+            if left is None:
+                total = _add_product(total, of_gradients, right)
+            elif left.shape[-1] < right.shape[-1]:
+                total = _add_product(total, left.mT * of_gradients, right)
+            else:
+                total = _add_product(total, left.mT, right * of_gradients.mT)
+        for term, coefficient in of_terms.items():
+            total = _add_scaled(total, terms[term], coefficient)
+        return total
+
+    W, S, *state = (x if last is None else evaluate(*last) for x, last in zip(_changing(w), end, strict=True))
+    return w.replace(value=W, momentum=S, state=tuple(state))
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Adds ab in place. None is zero."""
     return torch.bmm(a, b) if total is None else total.baddbmm_(a, b)
 
 
-def add_scaled(total: Tensor | None, x: Tensor, coefficient: Tensor) -> Tensor:
+def _add_scaled(total: Tensor | None, x: Tensor, coefficient: Tensor) -> Tensor:
     return x * coefficient if total is None else total.addcmul_(x, coefficient)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import check
 
 VARIABLE = "FASTWEIGHTS_CPU_KERNELS"
 _CHOICE = os.environ.get(VARIABLE) or "auto"  # read once, as a decoded token asks forty times
@@ -68,7 +68,7 @@ def _is_large() -> bool | None:
         return True
     if _CHOICE != "auto":
         if _CHOICE != "always":
-            check_choice(VARIABLE, _CHOICE, ("auto", "always", "never"))
+            check(("auto", "always", "never"), **{VARIABLE: _CHOICE})
         return _CHOICE == "always"
     if (large := _planned_as_large.get()) is not None:
         return large

@@ -10,33 +10,27 @@ The MLP is y = SiLU(x U) D. With x′ the input one token earlier, and h′ = Si
     sums  = x′ᵀ delta for U, and h′ᵀ error for D
 
 That is five matrix products, and ten for their gradients. The backward pass is written by hand, as autograd
-adds much around them: SiLU's second derivative in pieces, zeros for each slice, and sums as large as the
-weights.
+takes a tenth longer, and half as much memory again.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastweights.ops.continuum import (
-    MAX_CHANGE,
-    LevelState,
-    Schedule,
-    Waiting,
-    next_restart,
-    read,
-    was_taught,
-    with_surprise,
-)
+from fastweights.ops import continuum
+from fastweights.ops.continuum import LevelState, Schedule, Waiting
 from fastweights.ops.layout import Blocks, free_to_read, join_time, known, note_position, noted_position, take
 from fastweights.ops.matrices import plus_product, product
-from fastweights.ops.state import Weights, where_rows
+from fastweights.ops.state import Weights, map_tensors, where_rows
 
-_ABSENT = None, None  # in place of the two matrices
+# Some rows, `[batch]`; or a bool, where Python knows that they are all or none.
+_Rows = Tensor | bool
+# Enough tokens for their products to be efficient. A limit keeps the state's size free of the period.
+_MOST_WAITING = 64
 
 
 class Period(NamedTuple):
@@ -48,37 +42,14 @@ class Period(NamedTuple):
     counts: Tensor | None = None  # [batch]: each row's tokens; None if every slot holds one
 
 
-class _Activations(NamedTuple):
-    stream: Tensor  # [batch, 1 + width, dim]: the input before the period, then the period's
-    gate: Tensor  # [batch, 1 + width, hidden]: σ(x U)
-    hidden: Tensor  # [batch, 1 + width, hidden]: SiLU(x U)
-    miss: Tensor  # [batch, width, dim]: the prediction less the target
-    back: Tensor  # [batch, width, hidden]: the error, taken back through D
+def learn(stream: Tensor, period: Period, weights: Weights, pending: Weights) -> tuple[Tensor, Weights]:
+    """A period's outputs `[batch, width, dim]`, and `pending` plus its steps. An empty `pending` is zero.
 
-
-def learn(
-    period: Period, previous: Tensor, weights: Weights, pending: Weights | None
-) -> tuple[Tensor, Tensor, Weights]:
-    """Reads a period, and adds its steps to `pending`, for which None is zero.
-
-    Returns:
-        The outputs `[batch, width, dim]`, each row's last input `[batch, dim]`, and the new sums.
+    `stream` `[batch, 1 + width, dim]` is the input before the period, and then the period's.
     """
-    if _is_plain():
-        return _read_and_sum(period, previous, weights, pending)[:3]
-    y, last, *sums = _Learn.apply(*period, previous, *weights, *(pending or _ABSENT))
-    return y, last, tuple(sums)
-
-
-def take_step(
-    weights: Weights, sums: Weights, initial: Weights, retention: Tensor, rows: Tensor | None
-) -> Weights:
-    """`ops.continuum.step` in `rows` `[batch, 1, 1]`, or in all. The others' weights stay, bit for bit."""
-    # Those keep all their weights and take none of their step, which spares a pass to choose afterwards.
-    kept = retention.to(weights[0].dtype)
-    kept = kept if rows is None else torch.where(rows, kept, 1)
-    step = _step if _is_plain() else _Step.apply
-    return tuple(step(*matrices, kept, rows)[0] for matrices in zip(weights, sums, initial, strict=True))
+    inputs = stream, period.target, period.lr, *weights, *pending
+    y, *sums = _learn(*inputs)[0] if _is_plain() else _Learn.apply(*inputs)
+    return y, tuple(sums)
 
 
 def _is_plain() -> bool:
@@ -86,31 +57,23 @@ def _is_plain() -> bool:
     return not torch.is_grad_enabled() or torch.compiler.is_compiling()
 
 
-def last_input(stream: Tensor, counts: Tensor | None) -> Tensor:
-    """`[batch, dim]`. It is a copy, so that a state does not keep the whole of `stream` alive."""
-    return stream[:, -1].clone() if counts is None else take(stream, counts[:, None])[:, 0]
-
-
-def _read_and_sum(
-    period: Period, previous: Tensor, weights: Weights, pending: Weights | None
-) -> tuple[Tensor, Tensor, Weights, _Activations]:
-    up, down = weights
+def _learn(
+    stream: Tensor, target: Tensor, lr: Tensor, up: Tensor, down: Tensor, *pending: Tensor
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The outputs and the two sums; and the activations that the backward pass needs."""
     # One pass serves both purposes, as the output that a token reads is the next token's prediction.
-    stream = torch.cat([previous[:, None], period.x], 1)
     z = product(stream, up)
     gate = torch.sigmoid(z)
     hidden = z * gate if torch.is_grad_enabled() else z.mul_(gate)
     outputs = product(hidden, down)
 
-    miss = outputs[:, :-1] - period.target
-    error = period.lr * miss
+    miss = outputs[:, :-1] - target
+    error = lr * miss
     back = product(error, down.mT)
-    keys = hidden[:, :-1]
-    delta = _slope(gate[:, :-1], keys).mul_(back)
-    totals = pending or _ABSENT
-    sums = _plus_product(totals[0], stream[:, :-1].mT, delta), _plus_product(totals[1], keys.mT, error)
-    last = last_input(stream, period.counts)
-    return outputs[:, 1:], last, sums, _Activations(stream, gate, hidden, miss, back)
+    delta = _slope(gate[:, :-1], hidden[:, :-1]).mul_(back)
+    lefts, rights = (stream[:, :-1].mT, hidden[:, :-1].mT), (delta, error)
+    sums = map(_plus_product, pending, lefts, rights) if pending else map(product, lefts, rights)
+    return (outputs[:, 1:], *sums), (gate, hidden, miss, back)
 
 
 def _slope(gate: Tensor, hidden: Tensor) -> Tensor:
@@ -118,65 +81,39 @@ def _slope(gate: Tensor, hidden: Tensor) -> Tensor:
     return torch.lerp(gate, gate.new_ones(()), hidden)
 
 
-def _plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    if total is None:
-        return product(a, b)
+def _plus_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     # For one token, this passes over `total` once, where `baddbmm` copies it first.
     return torch.addcmul(total, a, b) if b.shape[1] == 1 else plus_product(total, a, b)
 
 
-def _unflatten(inputs: Sequence[Any]) -> tuple[Period, Tensor, Weights, Weights | None]:
-    """The arguments of `learn`, from those of `_Learn`."""
-    x, target, lr, counts, previous, up, down, *pending = inputs
-    return Period(x, target, lr, counts), previous, (up, down), None if pending[0] is None else tuple(pending)
-
-
 class _Learn(torch.autograd.Function):
-    """`learn`, with its arguments flattened. Below, `dx` is the gradient of `x`."""
-
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        y, last, sums, activations = _read_and_sum(*_unflatten(inputs))
+    def forward(ctx: Any, stream: Tensor, target: Tensor, lr: Tensor, *matrices: Tensor) -> Any:
+        results, activations = _learn(stream, target, lr, *matrices)
         # Training seldom uses the state after the last period. Its gradient then comes as None, not zeros.
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *activations)
-        return y, last, *sums
+        ctx.save_for_backward(stream, lr, *matrices[:2], *activations)
+        return results
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.needs_input_grad)
+    def backward(ctx: Any, dy: Tensor | None, *dsums: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
         with torch.autocast(saved[0].device.type, enabled=False):
-            return _backward(doutputs, saved[:count], _Activations(*saved[count:]))
+            # `pending` has the gradients of the sums, if it was given.
+            return (*_learn_backward(dy, dsums, saved), *dsums)[: len(ctx.needs_input_grad)]
 
 
-def _backward(
-    doutputs: Sequence[Tensor | None], inputs: Sequence[Any], activations: _Activations
-) -> tuple[Tensor | None, ...]:
-    (dy, dlast, *given), (period, _, weights, pending) = doutputs, _unflatten(inputs)
-    dsums = None
-    if any(d is not None for d in given):
-        dsums = tuple(torch.zeros_like(W) if d is None else d for d, W in zip(given, weights, strict=True))
-    dstream, dtarget, dlr, dweights = _read_and_sum_backward(dy, dsums, period.lr, weights, activations)
-    if dlast is not None and period.counts is None:
-        dstream[:, -1].add_(dlast)
-    elif dlast is not None and period.counts is not None:
-        dstream.scatter_add_(1, period.counts[:, None, None].expand_as(dlast[:, None]), dlast[:, None])
-    dpending = _ABSENT if pending is None or dsums is None else dsums
-    return dstream[:, 1:], dtarget, dlr, None, dstream[:, 0], *dweights, *dpending
-
-
-def _read_and_sum_backward(
-    dy: Tensor | None, dsums: Weights | None, lr: Tensor, weights: Weights, activations: _Activations
-) -> tuple[Tensor, Tensor | None, Tensor | None, Weights]:
-    """The gradients of the stream, the target, the rate and the weights."""
-    (up, down), (stream, gate, hidden, miss, back) = weights, activations
+def _learn_backward(dy: Tensor | None, given: tuple[Tensor | None, ...], saved: Weights) -> tuple[Any, ...]:
+    """The gradients of the stream, the target, the rate, U and D, from those of the outputs and the sums."""
+    stream, lr, up, down, gate, hidden, miss, back = saved
     slope = _slope(gate, hidden)
-    doutputs = torch.zeros_like(stream) if dy is None else torch.cat([torch.zeros_like(dy[:, :1]), dy], 1)
-    if dsums is None:
+    doutputs = torch.zeros_like(stream) if dy is None else F.pad(dy, (0, 0, 1, 0))
+    if all(d is None for d in given):
         dz = product(doutputs, down.mT).mul_(slope)
-        return product(dz, up.mT), None, None, (product(stream.mT, dz), product(hidden.mT, doutputs))
+        return product(dz, up.mT), None, None, product(stream.mT, dz), product(hidden.mT, doutputs)
 
+    dsums = [torch.zeros_like(W) if d is None else d for d, W in zip(given, (up, down), strict=True)]
     error, delta = lr * miss, back * slope[:, :-1]
     ddelta = product(stream[:, :-1], dsums[0])
     dback = ddelta * slope[:, :-1]
@@ -195,7 +132,7 @@ def _read_and_sum_backward(
 
     dstream = product(dz, up.mT)
     _add_product(dstream[:, :-1], delta, dsums[0].mT)
-    return dstream, dtarget, dlr, (product(stream.mT, dz), ddown)
+    return dstream, dtarget, dlr, product(stream.mT, dz), ddown
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -213,7 +150,7 @@ def _step(W: Tensor, total: Tensor, R: Tensor, kept: Tensor, rows: Tensor | None
 
 def _longest_square(W: Tensor) -> float:
     """The squared norm that no step of a matrix like `W` exceeds."""
-    return MAX_CHANGE**2 * W.shape[2]
+    return continuum.MAX_CHANGE**2 * W.shape[2]
 
 
 class _Step(torch.autograd.Function):
@@ -249,12 +186,6 @@ def _dots(a: Tensor, b: Tensor) -> Tensor:
 # A whole call.
 
 
-# Some rows, `[batch]`; or a bool, where Python knows that they are all or none.
-_Rows = Tensor | bool
-# Enough tokens for their products to be efficient. A limit keeps the state's size free of the period.
-_MOST_WAITING = 64
-
-
 def scan(
     x: Tensor,
     target: Tensor,
@@ -272,7 +203,7 @@ def scan(
     """
     state, whole = state._settled(), Period(x, target, lr)
     level = _Level(state, schedule, fresh)
-    start = 0 if fresh else _shared_position(level.position)
+    start = 0 if fresh else _shared(level.position)
     if mask is None and reset is None and start is not None:
         y = _in_step(level, whole, start)
     elif x.shape[1] == 1:
@@ -284,14 +215,8 @@ def scan(
 
 def can_wait(state: LevelState, period: int) -> bool:
     """Whether one more token is known to end no row's period, and there is room for it to wait."""
-    if free_to_read(state._position):
-        starts = state._position.tolist()
-    elif (start := noted_position(state._position)) is not None:
-        starts = [start]
-    else:
-        return False
-    count = len(state._waiting) + 1
-    return count <= _MOST_WAITING and all((start + count) % period for start in starts)
+    starts, count = _values(state._position), len(state._waiting) + 1
+    return bool(starts) and count <= _MOST_WAITING and all((start + count) % period for start in starts)
 
 
 def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState]:
@@ -300,7 +225,7 @@ def read_and_wait(token: Waiting, state: LevelState) -> tuple[Tensor, LevelState
     No read depends on its step until the period ends. Adding that step now would copy both matrices of
     sums, and cost more than the read. So it waits, to be added with others in one product.
     """
-    return read(token.x, state.weights), state._with_waiting(token)
+    return continuum.read(token.x, state.weights), state._with_waiting(token)
 
 
 def learn_token(token: Waiting, state: LevelState, schedule: Schedule) -> LevelState:
@@ -350,13 +275,14 @@ class _Level:
     def __init__(self, state: LevelState, schedule: Schedule, fresh: bool) -> None:
         self.schedule, self.initial = schedule, state._initial
         self.weights, self.restart = state.weights, state._restart
-        self.pending = None if fresh else state._pending  # None is zero.
+        self.pending = () if fresh else state._pending  # Empty is zero.
         self.previous, self.position = state._previous, state._position
 
     def state(self) -> LevelState:
         # Rows share their first weights. What moves gets one layout, so that a step compiles only once.
-        weights = _dense(self.weights)
-        restart = self.restart if self.schedule.transfer is None else _dense(self.restart)
+        weights = map_tensors(Tensor.contiguous, self.weights)
+        nested = self.schedule.transfer is not None
+        restart = map_tensors(Tensor.contiguous, self.restart) if nested else self.restart
         pending = self.pending or tuple(map(torch.zeros_like, weights))
         return LevelState(weights, pending, restart, self.initial, self.previous, self.position)
 
@@ -364,8 +290,7 @@ class _Level:
         self.weights = where_rows(rows, self.initial, self.weights)
         if self.schedule.transfer is not None:
             self.restart = where_rows(rows, self.initial, self.restart)
-        if self.pending is not None:
-            self.pending = tuple(torch.where(rows[:, None, None], 0, total) for total in self.pending)
+        self.pending = tuple(torch.where(rows[:, None, None], 0, total) for total in self.pending)
         self.previous = torch.where(rows[:, None], 0, self.previous)
         self.position = torch.where(rows, 0, self.position)
 
@@ -391,38 +316,48 @@ class _Level:
 
     def read(self, period: Period, period_ends: _Rows, cycle_ends: _Rows) -> Tensor:
         """The outputs `[batch, width, dim]`. The level steps in the rows whose period ends."""
-        previous, weights = self.previous, self.weights
+        previous, weights, counts = self.previous, self.weights, period.counts
+        stream = torch.cat([previous[:, None], period.x], 1)
+        # It is a copy, so that a state does not keep the whole of `stream` alive.
+        self.previous = stream[:, -1].clone() if counts is None else take(stream, counts[:, None])[:, 0]
         if self.schedule.write:
-            y, self.previous, self.pending = learn(period, previous, weights, self.pending)
+            y, self.pending = learn(stream, period, weights, self.pending)
             self.close(period_ends, cycle_ends)
         else:
-            y = read(period.x, weights)
-            self.previous = last_input(torch.cat([previous[:, None], period.x], 1), period.counts)
-        return with_surprise(y, previous, period.target, weights) if self.schedule.traced else y
+            y = continuum.read(period.x, weights)
+        return continuum.with_surprise(y, previous, period.target, weights) if self.schedule.traced else y
 
     def close(self, period_ends: _Rows, cycle_ends: _Rows) -> None:
         """Steps and restarts, just after the sums were added to."""
-        assert self.pending is not None
         if period_ends is not False and self.schedule.gated:
-            period_ends = _all_or_none(was_taught(self.pending) & period_ends)
+            period_ends = _all_or_none(continuum.was_taught(self.pending) & period_ends)
         if period_ends is not False:
-            self._step(period_ends, self.pending)
+            self._step(period_ends.view(-1, 1, 1) if isinstance(period_ends, Tensor) else None)
         if cycle_ends is not False and (transfer := self.schedule.transfer) is not None:
-            moved = next_restart(self.restart, self.weights, transfer)
-            self.restart = _where(cycle_ends, moved, self.restart)
-            self.weights = _where(cycle_ends, self.restart, self.weights)
+            moved = continuum.next_restart(self.restart, self.weights, transfer)
+            both = moved, moved
+            if isinstance(cycle_ends, Tensor):
+                both = where_rows(cycle_ends, both, (self.restart, self.weights))
+            self.restart, self.weights = both
 
-    def _step(self, rows: _Rows, sums: Weights) -> None:
-        chosen = rows.view(-1, 1, 1) if isinstance(rows, Tensor) else None
-        self.weights = take_step(self.weights, sums, self.initial, self.schedule.retention, chosen)
-        self.pending = None if chosen is None else tuple(torch.where(chosen, 0, total) for total in sums)
+    def _step(self, rows: Tensor | None) -> None:
+        """`ops.continuum.step` in `rows` `[batch, 1, 1]`, or in all. Other rows stay, bit for bit."""
+        # Those keep all their weights and take none of their step, which spares a pass to choose afterwards.
+        kept = self.schedule.retention.to(self.weights[0].dtype)
+        kept = kept if rows is None else torch.where(rows, kept, 1)
+        step = _step if _is_plain() else _Step.apply
+        each = zip(self.weights, self.pending, self.initial, strict=True)
+        self.weights = tuple(step(*matrices, kept, rows)[0] for matrices in each)
+        self.pending = () if rows is None else tuple(torch.where(rows, 0, total) for total in self.pending)
 
 
 def _in_step(level: _Level, whole: Period, position: int) -> Tensor:
     """Rows that are all at `position`, with no padding or reset. Python knows where each period ends."""
-    size, cycle = level.schedule.period, level.schedule.cycle
-    outputs = []
-    for period in _cut(whole, size - position % size, size):
+    size, cycle, time = level.schedule.period, level.schedule.cycle, whole.x.shape[1]
+    first, outputs = size - position % size, []
+    sizes = [first, *(min(size, time - start) for start in range(first, time, size))]
+    # Splitting into one piece would copy every gradient.
+    for period in [whole] if time <= first else map(Period, *(x.split(sizes, 1) for x in whole[:3])):
         position = (position + period.x.shape[1]) % cycle
         outputs.append(level.read(period, position % size == 0, position == 0))
     level.position = note_position(torch.full_like(level.position, position), position)
@@ -458,23 +393,17 @@ def _row_by_row(
     return blocks.gather(outputs)
 
 
-def _cut(whole: Period, first: int, size: int) -> Iterator[Period]:
-    """`whole` in pieces of `size` tokens, after one of `first`."""
-    time = whole.x.shape[1]
-    if time <= first:  # Splitting into one piece would copy every gradient.
-        return iter([whole])
-    sizes = [first, *(min(size, time - start) for start in range(first, time, size))]
-    return map(Period, whole.x.split(sizes, 1), whole.target.split(sizes, 1), whole.lr.split(sizes, 1))
+def _values(x: Tensor) -> list[int]:
+    """The values in `x` `[batch]`; or none, if Python cannot know them without waiting for a device."""
+    if free_to_read(x):
+        return x.tolist()
+    noted = noted_position(x)
+    return [] if noted is None else [noted]
 
 
-def _shared_position(position: Tensor) -> int | None:
-    """The position of every row, if they have one, and Python knows it without waiting for a device."""
-    return _shared(position) if free_to_read(position) else noted_position(position)
-
-
-def _shared(values: Tensor) -> int | None:
-    """The one value in `values` `[batch]`, if it is free to read and every row has it."""
-    found = set(values.tolist()) if free_to_read(values) else set()
+def _shared(x: Tensor) -> int | None:
+    """The value that every row of `x` is known to have, if there is one."""
+    found = set(_values(x))
     return found.pop() if len(found) == 1 else None
 
 
@@ -482,13 +411,3 @@ def _all_or_none(rows: Tensor) -> _Rows:
     """`rows`, or a bool if they are known to be all or none."""
     found = _shared(rows)
     return rows if found is None else bool(found)
-
-
-def _where(rows: _Rows, chosen: Weights, others: Weights) -> Weights:
-    if isinstance(rows, Tensor):
-        return where_rows(rows, chosen, others)
-    return chosen if rows else others
-
-
-def _dense(weights: Weights) -> Weights:
-    return tuple(W.contiguous() for W in weights)

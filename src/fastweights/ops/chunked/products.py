@@ -10,34 +10,59 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-
-def add_product(total: Tensor, x: Tensor, coefficient: Tensor, M: Tensor) -> Tensor | None:
-    """Adds share_t x_t M to `total`. Returns xM if it was made, for `product_backward`."""
-    if x.shape[-1] <= total.shape[-1]:
-        total.baddbmm_(x * coefficient, M)
-        return None
-    product = torch.bmm(x, M)
-    total.addcmul_(product, coefficient)
-    return product
+from fastweights.ops.chunked.tables import Coefficients
 
 
-def product_backward(
-    x: Tensor, coefficient: Tensor, M: Tensor, product: Tensor | None, dy: Tensor, *, dx: Tensor, dM: Tensor
-) -> Tensor:
-    """Adds to `dx` and `dM`, and returns the coefficient's gradient."""
-    if product is None:
-        through = torch.bmm(dy, M.mT)
-        dx.addcmul_(through, coefficient)
-        dM.baddbmm_((x * coefficient).mT, dy)
-        return through.mul_(x).sum(-1, keepdim=True)
-    scaled = dy * coefficient
-    dx.baddbmm_(scaled, M.mT)
-    dM.baddbmm_(x.mT, scaled)
-    return torch.mul(product, dy, out=scaled).sum(-1, keepdim=True)
+class Layer(NamedTuple):
+    """One layer of n memories, in every chunk; or the gradients of the same."""
+
+    W: Tensor  # at the chunk's start, [chunks, n, in, out]
+    D: Tensor  # W − R
+    S: Tensor
+    x: Tensor  # the layer's input for each key, [chunks, n, t, in]
+    delta: Tensor  # the error at its output, [chunks, n, t, out]
+
+
+def add_start(y: Tensor, h: Tensor, layer: Layer, at: Coefficients) -> list[Tensor]:
+    """Adds h_t (W + decay_t D + carry_t S) to `y`. Returns hD and hS, if it made them on the way."""
+    y.baddbmm_(h, layer.W)
+    if h.shape[-1] <= y.shape[-1]:
+        y.baddbmm_(h * at.decay, layer.D).baddbmm_(h * at.carry, layer.S)
+        return []
+    hD, hS = torch.bmm(h, layer.D), torch.bmm(h, layer.S)
+    y.addcmul_(hD, at.decay).addcmul_(hS, at.carry)
+    return [hD, hS]
+
+
+def start_backward(
+    dy: Tensor,
+    h: Tensor,
+    layer: Layer,
+    at: Coefficients,
+    made: list[Tensor],
+    dh: Tensor,
+    d: Layer,
+    dat: Coefficients,
+) -> None:
+    """Adds to `dh`, to the gradients of W, D and S in `d`, and to those of the coefficients in `dat`."""
+    dh.baddbmm_(dy, layer.W.mT)
+    d.W.baddbmm_(h.mT, dy)
+    terms = (layer.D, at.decay, d.D, dat.decay), (layer.S, at.carry, d.S, dat.carry)
+    for i, (M, coefficient, dM, dcoefficient) in enumerate(terms):
+        if made:
+            scaled = dy * coefficient
+            dh.baddbmm_(scaled, M.mT)
+            dM.baddbmm_(h.mT, scaled)
+            dcoefficient.add_(torch.mul(made[i], dy, out=scaled).sum(-1, keepdim=True))
+        else:
+            through = torch.bmm(dy, M.mT)
+            dh.addcmul_(through, coefficient)
+            dM.baddbmm_((h * coefficient).mT, dy)
+            dcoefficient.add_(through.mul_(h).sum(-1, keepdim=True))
 
 
 def add_outer_products(total: Tensor, x: Tensor, coefficient: Tensor, y: Tensor) -> None:
-    """Adds Σ_t share_t x_tᵀ y_t to `total`."""
+    """Adds Σ_t coefficient_t x_tᵀ y_t to `total`."""
     if x.shape[-1] < y.shape[-1]:
         total.baddbmm_((x * coefficient).mT, y)
     else:
@@ -54,16 +79,6 @@ def outer_products_backward(
     through = torch.bmm(y, dtotal.mT)
     dx.addcmul_(through, coefficient)
     return through.mul_(x).sum(-1, keepdim=True)
-
-
-class Layer(NamedTuple):
-    """One layer of n memories, in every chunk; or the gradients of the same."""
-
-    W: Tensor  # at the chunk's start, [chunks, n, in, out]
-    D: Tensor  # W − R
-    S: Tensor
-    x: Tensor  # the layer's input for each key, [chunks, n, t, in]
-    delta: Tensor  # the error at its output, [chunks, n, t, out]
 
 
 def through_silu(dy: Tensor, z: Tensor, out: Tensor) -> Tensor:

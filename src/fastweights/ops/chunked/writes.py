@@ -1,6 +1,6 @@
 """The pass from chunk to chunk: each finds its errors, and gives the next its starting state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,19 +8,12 @@ import torch
 from torch import Tensor
 
 from fastweights.ops import network
-from fastweights.ops.chunked.products import (
-    Layer,
-    add_outer_products,
-    add_product,
-    outer_products_backward,
-    product_backward,
-    silu_derivatives,
-    through_silu,
-)
+from fastweights.ops.chunked import products
+from fastweights.ops.chunked.products import Layer
 from fastweights.ops.chunked.tables import Coefficients, Tables
-from fastweights.ops.layout import Blocks
+from fastweights.ops.layout import Blocks, each_memory
 from fastweights.ops.network import End, Start, Update, delta_scale
-from fastweights.ops.state import Weights, where_rows
+from fastweights.ops.state import Weights, map_tensors, split_tensors, where_rows
 
 
 class Hidden(NamedTuple):
@@ -35,8 +28,7 @@ class Solution(NamedTuple):
 
     gram: Tensor  # x_t·x_j
     inverse: Tensor
-    xD: Tensor | None
-    xS: Tensor | None
+    made: list[Tensor]  # by `add_start`
 
 
 class Written(NamedTuple):
@@ -50,32 +42,30 @@ def write(
     k: Tensor, v: Tensor, tables: Tables, start: Start, chunks: Blocks, update: Update
 ) -> tuple[Written, End]:
     """Writes `k` and `v`, `[chunks, n, t, dim]`. It overwrites `v` with the errors."""
-    count, n, _, _ = k.shape
     layers = [_empty_layer(W, k) for W in start.weights]
     layers[0] = layers[0]._replace(x=k)
-    layers[-1] = layers[-1]._replace(
-        delta=torch.sub(k, v, out=v) if _error_holds_key(layers, update) else v.neg_()
-    )
+    unaffected = torch.sub(k, v, out=v) if _error_holds_key(layers, update) else v.neg_()
+    layers[-1] = layers[-1]._replace(delta=unaffected)
     hidden = [Hidden(torch.empty_like(layer.x), torch.empty_like(layer.x)) for layer in layers[1:]]
-    restarts, (last_chunk, memories) = _restarts(chunks, n), _last_chunks(chunks, n)
+    restarts, last_chunk, memories = _events(chunks, k.shape[1])
     for layer, W, S in zip(layers, start.weights, start.momentum, strict=True):
         layer.W[0], layer.S[0] = W, S
-    first_anchor = start.anchor
-    if restarts[0] is not None:
-        first_anchor = where_rows(restarts[0], start.initial, first_anchor)
-    end = End(*(tuple(w.new_empty(w.shape) for w in start.weights) for _ in End._fields))
+    first_anchor = (
+        start.anchor if restarts[0] is None else where_rows(restarts[0], start.initial, start.anchor)
+    )
+    end = map_tensors(lambda w: w.new_empty(w.shape), End(*start[:3]))
 
-    solutions, each_layer = [], _each_chunk(layers, count)
-    steps = zip(each_layer, _each_chunk(hidden, count), _each_chunk([tables], count), restarts, strict=True)
-    for c, (now, between, (table,), restart) in enumerate(steps):
+    solutions, each_layer = [], _each_chunk(layers)
+    steps = zip(each_layer, _following(each_layer, end), _each_chunk((hidden, tables)), restarts, strict=True)
+    for c, (now, after, (between, table), restart) in enumerate(steps):
         for layer, initial in zip(now, start.initial, strict=True):
             if restart is not None:
                 torch.where(restart[:, None, None], initial, layer.W, out=layer.W)
                 layer.S.masked_fill_(restart[:, None, None], 0)
             torch.sub(layer.W, initial if update.decay_to == "initial" else 0, out=layer.D)
         anchor = tuple(layer.W for layer in now) if c else first_anchor
-        solutions.append(find_errors(now, between, anchor, table.before, update))
-        _advance(now, table, _next_states(each_layer, c, end))
+        solutions.append(_find_errors(now, between, anchor, table.before, update))
+        _advance(now, after, table)
 
     for layer, first, last in zip(layers, first_anchor, end.anchor, strict=True):
         torch.where((last_chunk == 0)[:, None, None], first, layer.W[last_chunk, memories], out=last)
@@ -93,8 +83,7 @@ def write_backward(
 ) -> tuple[Tensor, Tensor, Start]:
     """Adds to `grads`, which hold the reads' part. Returns dk, dv and the starting state's gradients."""
     layers, hidden, first_anchor, solutions = written
-    count, n, _, _ = layers[0].x.shape
-    restarts, (last_chunk, memories) = _restarts(chunks, n), _last_chunks(chunks, n)
+    restarts, last_chunk, memories = _events(chunks, layers[0].x.shape[1])
     ends_in_first = (last_chunk == 0)[:, None, None]
     dfirst_anchor = tuple(dlast * ends_in_first for dlast in dend.anchor)
     for d, dlast in zip(grads, dend.anchor, strict=True):
@@ -102,18 +91,17 @@ def write_backward(
     dinitial = tuple(map(torch.zeros_like, dfirst_anchor))
     slopes = []
     for (z, back), layer in zip(hidden, layers[1:], strict=True):
-        first, second = silu_derivatives(z, layer.x)
+        first, second = products.silu_derivatives(z, layer.x)
         slopes.append(Hidden(first, second.mul_(back)))
 
-    each_grad = _each_chunk(grads, count)
-    parts = (_each_chunk(group, count) for group in (layers, slopes, [tables, dtables]))
-    steps = list(enumerate(zip(each_grad, *parts, solutions, restarts, strict=True)))
-    for c, (dnow, now, slope, (table, dtable), solution, restart) in reversed(steps):
-        _advance_backward(now, dnow, table, dtable, _next_states(each_grad, c, dend))
+    each_grad, others = _each_chunk(grads), _each_chunk((layers, slopes, tables, dtables))
+    steps = enumerate(zip(each_grad, _following(each_grad, dend), others, solutions, restarts, strict=True))
+    for c, (dnow, dafter, (now, slope, table, dtable), solution, restart) in reversed(list(steps)):
+        _advance_backward(now, dnow, dafter, table, dtable)
         anchor = tuple(layer.W for layer in now) if c else first_anchor
         danchor = tuple(d.W for d in dnow) if c else dfirst_anchor
         solved = None if solution is None else (solution, table.before, dtable.before)
-        find_errors_backward(now, dnow, slope, anchor, danchor, solved, update)
+        _find_errors_backward(now, dnow, slope, anchor, danchor, solved, update)
         for d in dnow:
             d.W.add_(d.D)
         if restart is not None:
@@ -157,31 +145,28 @@ def surprise(written: Written, tables: Tables, update: Update) -> Tensor:
     return torch.linalg.vecdot(prediction, error) * scale
 
 
-def _advance(layers: list[Layer], table: Tables, ends: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Puts each layer's W and S at the chunk's end in `ends`."""
+def _advance(layers: Sequence[Layer], following: Sequence[Layer], table: Tables) -> None:
+    """Puts each layer's W and S at the chunk's end in `following`."""
     last = table.last
-    for layer, (W, S) in zip(layers, ends, strict=True):
-        torch.addcmul(layer.W, layer.D, last.decay, out=W).addcmul_(layer.S, last.carry)
-        torch.mul(layer.S, table.momentum, out=S)
-        add_outer_products(W, layer.x, last.writes.mT, layer.delta)
-        add_outer_products(S, layer.x, table.momentum_writes.mT, layer.delta)
+    for layer, after in zip(layers, following, strict=True):
+        torch.addcmul(layer.W, layer.D, last.decay, out=after.W).addcmul_(layer.S, last.carry)
+        torch.mul(layer.S, table.momentum, out=after.S)
+        products.add_outer_products(after.W, layer.x, last.writes.mT, layer.delta)
+        products.add_outer_products(after.S, layer.x, table.momentum_writes.mT, layer.delta)
 
 
 def _advance_backward(
-    layers: list[Layer], grads: list[Layer], table: Tables, dtable: Tables, dends: Iterable[Sequence[Tensor]]
+    layers: Sequence[Layer], grads: Sequence[Layer], following: Sequence[Layer], table: Tables, dtable: Tables
 ) -> None:
     """The coefficients of D and S get their gradients later, in all chunks at once."""
     last = table.last
-    coefficients = last.writes.mT, table.momentum_writes.mT
-    dcoefficients = dtable.last.writes.mT, dtable.momentum_writes.mT
-    for layer, d, (dW, dS) in zip(layers, grads, dends, strict=True):
-        d.W.add_(dW)
-        d.D.addcmul_(dW, last.decay)
-        d.S.addcmul_(dW, last.carry).addcmul_(dS, table.momentum)
-        for coefficient, dcoefficient, dtotal in zip(coefficients, dcoefficients, (dW, dS), strict=True):
-            dcoefficient.add_(
-                outer_products_backward(layer.x, coefficient, layer.delta, dtotal, dx=d.x, dy=d.delta)
-            )
+    rows = (last.writes.mT, dtable.last.writes.mT), (table.momentum_writes.mT, dtable.momentum_writes.mT)
+    for layer, d, dafter in zip(layers, grads, following, strict=True):
+        d.W.add_(dafter.W)
+        d.D.addcmul_(dafter.W, last.decay)
+        d.S.addcmul_(dafter.W, last.carry).addcmul_(dafter.S, table.momentum)
+        for (row, drow), dtotal in zip(rows, (dafter.W, dafter.S), strict=True):
+            drow.add_(products.outer_products_backward(layer.x, row, layer.delta, dtotal, dx=d.x, dy=d.delta))
 
 
 def _times_next(matrices: Tensor, gradients: Tensor, last: Tensor) -> Tensor:
@@ -195,36 +180,30 @@ def _empty_layer(W: Tensor, k: Tensor) -> Layer:
     return Layer(*matrices, *(W.new_empty(*k.shape[:3], size) for size in W.shape[1:]))
 
 
-def _each_chunk(group: Sequence[Any], count: int) -> list[list[Any]]:
-    """From named tuples of `[chunks, ...]` tensors, the same tuples for each chunk, as views."""
-    split = [[member._make(views) for views in zip(*member, strict=True)] for member in group]
-    return [[member[c] for member in split] for c in range(count)]
+def _each_chunk(tensors: Sequence[Any]) -> list[Any]:
+    return list(split_tensors(Tensor.unbind, tensors))
 
 
-def _next_states(each_chunk: list[list[Layer]], c: int, end: End) -> Iterable[tuple[Tensor, Tensor]]:
-    if c + 1 == len(each_chunk):
-        return zip(end.weights, end.momentum, strict=True)
-    return ((layer.W, layer.S) for layer in each_chunk[c + 1])
+def _following(each_chunk: list[list[Layer]], end: End) -> list[list[Layer]]:
+    """For each chunk, the layers that hold the W and S of its end."""
+    last = zip(each_chunk[-1], end.weights, end.momentum, strict=True)
+    return [*each_chunk[1:], [layer._replace(W=W, S=S) for layer, W, S in last]]
 
 
-def _restarts(chunks: Blocks, n: int) -> list[Tensor | None]:
-    """For each chunk, the memories `[n]` that start a document with it; None where none does."""
+def _events(chunks: Blocks, n: int) -> tuple[list[Tensor | None], Tensor, Tensor]:
+    """Each chunk's memories that start a document, if any do; then each memory's last chunk and number."""
     batch, count, _ = chunks.filled.shape
-    if chunks.restarts is None:
-        return [None] * count
-    each = chunks.restarts.repeat_interleave(n // batch, 0).unbind(1)
-    return [rows if some else None for rows, some in zip(each, chunks.restarts.any(0).tolist(), strict=True)]
-
-
-def _last_chunks(chunks: Blocks, n: int) -> tuple[Tensor, Tensor]:
-    """The index, into `[chunks, n]`, of each memory's last chunk."""
-    return chunks.last.repeat_interleave(n // len(chunks.last)), torch.arange(n, device=chunks.last.device)
+    restarts: list[Tensor | None] = [None] * count
+    if chunks.restarts is not None:
+        each = zip(each_memory(chunks.restarts, n // batch), chunks.restarts.any(0).tolist(), strict=True)
+        restarts = [memories if some else None for memories, some in each]
+    return restarts, chunks.last.repeat_interleave(n // batch), torch.arange(n, device=chunks.last.device)
 
 
 # Inside one chunk: the error δ at each layer's output, for all its tokens at once.
 
 
-def find_errors(
+def _find_errors(
     layers: list[Layer], hidden: list[Hidden], anchor: Weights, before: Coefficients, update: Update
 ) -> Solution | None:
     """Fills `hidden`, and each layer's input `x` and error `delta`, in place.
@@ -247,11 +226,11 @@ def find_errors(
     for i, (z, back) in reversed(list(enumerate(hidden))):
         rate = update.hidden_rate if layers[i + 1] is last else 1
         back.baddbmm_(layers[i + 1].delta, anchor[i + 1].mT, beta=0, alpha=rate)
-        through_silu(back, z, out=layers[i].delta)
+        products.through_silu(back, z, out=layers[i].delta)
     return solution
 
 
-def find_errors_backward(
+def _find_errors_backward(
     layers: list[Layer],
     grads: list[Layer],
     slopes: list[tuple[Tensor, Tensor]],
@@ -260,7 +239,7 @@ def find_errors_backward(
     solved: tuple[Solution, Coefficients, Coefficients] | None,
     update: Update,
 ) -> None:
-    """The backward pass of `find_errors`. It adds to `grads` and `danchor`.
+    """The backward pass of `_find_errors`. It adds to `grads` and `danchor`.
 
     Afterwards, the last layer's `grads.delta` is the gradient of what its `delta` held on entry.
     `slopes` has SiLU′(z) and SiLU″(z) ∘ back for each `Hidden`, and is overwritten.
@@ -296,8 +275,8 @@ def _solve(last: Layer, before: Coefficients) -> Solution:
     max(1, ‖x_t‖²) e_t − Σ_{j<t} writes[t−1,j] (x_t·x_j) e_j = x_t (W_{t−1} less those writes) − target_t
     """
     x = last.x
-    miss = torch.baddbmm(last.delta, x, last.W)
-    products = add_product(miss, x, before.decay, last.D), add_product(miss, x, before.carry, last.S)
+    miss = last.delta.clone()
+    made = products.add_start(miss, x, last, before)
     gram = torch.bmm(x, x.mT)
     minus_system = gram * before.writes
     torch.clamp(_diagonal(gram), min=1, out=_diagonal(minus_system)).neg_()
@@ -306,7 +285,7 @@ def _solve(last: Layer, before: Coefficients) -> Solution:
     _diagonal(inverse).fill_(-1)
     torch.linalg.solve_triangular(minus_system, inverse, upper=False, out=inverse)
     torch.bmm(inverse, miss, out=last.delta)
-    return Solution(gram, inverse, *products)
+    return Solution(gram, inverse, made)
 
 
 def _solve_backward(
@@ -314,10 +293,7 @@ def _solve_backward(
 ) -> None:
     x, dmiss = last.x, torch.bmm(solution.inverse.mT, d.delta)
     d.delta.copy_(dmiss)
-    d.x.baddbmm_(dmiss, last.W.mT)
-    d.W.baddbmm_(x.mT, dmiss)
-    dbefore.decay.add_(product_backward(x, before.decay, last.D, solution.xD, dmiss, dx=d.x, dM=d.D))
-    dbefore.carry.add_(product_backward(x, before.carry, last.S, solution.xS, dmiss, dx=d.x, dM=d.S))
+    products.start_backward(dmiss, x, last, before, solution.made, d.x, d, dbefore)
     dsystem = torch.bmm(dmiss, last.delta.mT)
     dbefore.writes.addcmul_(dsystem, solution.gram)
     dgram = dsystem * before.writes

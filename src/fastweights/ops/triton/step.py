@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastweights.ops.network import Tokens, Update
+from fastweights.ops.network import Call, Scanned, Tokens
 from fastweights.ops.state import MemoryState
 from fastweights.ops.triton.fit import kernel_dtype
 from fastweights.ops.triton.passes import kernel_input, launch_beside
@@ -34,10 +33,8 @@ class Write(NamedTuple):
     closes: Data  # it is the last of its chunk
 
 
-def step(
-    tokens: Tokens, state: MemoryState, update: Update, mask: Tensor | None, reset: Tensor | None
-) -> tuple[Tensor, MemoryState, Tensor]:
-    """The read `[batch, 1, heads, dim]`, the new state, and surprise `[batch, 1, heads]`."""
+def step(call: Call) -> Scanned:
+    tokens, state, update, mask, reset, _ = call
     given, dtypes = tokens.q.dtype, [kernel_dtype(tokens)] * 3 + [torch.float32] * 3
     tokens = Tokens(*map(kernel_input, tokens, dtypes))
     batch, _, heads, size = tokens.q.shape

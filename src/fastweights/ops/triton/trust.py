@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from fastweights.common.errors import InputError, first_line
-from fastweights.ops.fusing import constant_result, is_recorded
-from fastweights.ops.network import Tokens, Update, flatten_inputs
+from fastweights.ops.fusing import constant_result
+from fastweights.ops.network import Tokens, Update
 from fastweights.ops.state import MemoryState
 from fastweights.ops.triton.fit import Sizes, chip_of, kernel_dtype, misfit, sizes_of
 from fastweights.ops.triton.verdict import CACHE_VARIABLE, Setup, Verdict
@@ -44,16 +43,11 @@ _decided: dict[tuple[torch.device, Sizes, torch.dtype], _Uses] = {}
 
 
 def auto_takes(tokens: Tokens, state: MemoryState, update: Update) -> bool:
-    """The first call for a GPU, size and type may run the check."""
-    if not _is_on_gpu(tokens.q) or (chosen := setting()) == "never" or misfit(tokens, state, update):
+    """For a call on a GPU. The first for a GPU, size and type may run the check."""
+    if (chosen := setting()) == "never" or misfit(tokens, state, update):
         return False
     # A branch gives a plain bool, where the compiler would keep the comparison as a symbol.
-    if tokens.q.shape[1] > 1:
-        use = "scans"
-    elif is_recorded(*flatten_inputs(tokens, state)):
-        return False  # The decoding kernel has no gradient, and the others would run 64 slots for one token.
-    else:
-        use = "steps"
+    use = "scans" if tokens.q.shape[1] > 1 else "steps"
     return chosen == "trust" or _takes(tokens.q.device, sizes_of(tokens, state), kernel_dtype(tokens), use)
 
 
@@ -98,10 +92,6 @@ def find_verdict(device: torch.device, sizes: Sizes, dtype: str, again: bool = F
         except OSError as error:
             return Finding(verdict, news=True, not_kept=first_line(error))
     return Finding(verdict, news=True)
-
-
-def _is_on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
 
 
 @constant_result  # It runs while the compiler traces, and stays out of the graph.
