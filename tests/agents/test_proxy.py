@@ -21,8 +21,7 @@ import pytest
 from stores import DAY, Clock, bag_of_words, open_store, save_embedder, texts
 
 import fastweights as fw
-from fastweights.agents.serve.access import listen
-from fastweights.agents.serve.keys import own_keys, read_keys
+from fastweights.agents.serve.access import listen, own_keys, read_keys
 from fastweights.agents.serve.proxy import Proxy
 from fastweights.agents.serve.server import Server
 from fastweights.agents.serve.upstream import Upstream

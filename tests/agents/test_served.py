@@ -221,6 +221,12 @@ def test_a_server_that_is_no_api_breaks_off_or_is_down(served, server):
         served().ask(CODE)
 
 
+def test_a_malformed_reply_does_not_show_the_key(served, monkeypatch):
+    monkeypatch.setattr(Handler, "send", lambda handler, *_: handler.wfile.write(b"s3cret\r\n\r\n"))
+    with pytest.raises(Unavailable, match="masked-key"):
+        served(api_key="s3cret").ask(CODE)
+
+
 def test_only_a_key_that_is_given_is_sent(served, server, monkeypatch):
     for name in ("OPENAI_API_KEY", "FASTWEIGHTS_UPSTREAM_KEY"):
         monkeypatch.setenv(name, "s3cret")

@@ -69,6 +69,13 @@ def test_writers_at_once_all_succeed(tmp_path):
     assert len(set(file.read_bytes())) == 1 and list(tmp_path.iterdir()) == [file]
 
 
+def test_a_killed_writers_draft_is_removed_by_the_next(tmp_path):
+    (abandoned := tmp_path / ".fastweights-killed.draft").mkdir()
+    (abandoned / "file").write_bytes(b"ha")
+    write_whole(file := tmp_path / "file", b"new")
+    assert list(tmp_path.iterdir()) == [file]
+
+
 def test_a_failure_names_the_target_and_leaves_nothing(tmp_path):
     write_whole(file := tmp_path / "file", b"old")
     with pytest.raises(OSError) as raised, replacing(file) as draft:

@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context
 
+from fastweights.agents.assistant.endpoint import KEY_VARIABLE, check_key
 from fastweights.agents.assistant.options import Budget
 from fastweights.agents.assistant.recalling import USUAL_BUDGET
+from fastweights.agents.serve.access import Keys, listen, own_keys, read_keys
+from fastweights.agents.serve.upstream import Upstream
 from fastweights.cli.ask import Setup, open_for_questions, refuse_typed
 from fastweights.cli.options import with_options
 from fastweights.common.checks import Count, Within
@@ -27,7 +30,6 @@ from fastweights.store.inputs import check_name
 
 if TYPE_CHECKING:
     from fastweights.agents.serve.app import Backend
-    from fastweights.agents.serve.keys import Keys
 
 _ONLY_FOR_STORE = ("--store", "--tenant", "--remember", "--keys", "--budget")
 _FOR_THE_MODEL = ("--model", "--device", "--dtype", "--model-memory", "--rule", "--mixer")
@@ -69,8 +71,6 @@ def serve(context: Context, setup: Setup, serving: _Serving) -> None:
     if serving.keys is not None:
         refuse_typed(context, ["--tenant"], "cannot go with --keys, which names the tenants; leave it out")
     require("the server", "starlette", "uvicorn", extra="serve")
-    from fastweights.agents.serve.access import listen
-    from fastweights.agents.serve.keys import own_keys
     from fastweights.agents.serve.server import Server
 
     keys, host = _given_keys(serving, setup.tenant), serving.host
@@ -90,10 +90,7 @@ def serve(context: Context, setup: Setup, serving: _Serving) -> None:
         Server(backend, keys).run([socket])
 
 
-def _given_keys(serving: _Serving, tenant: str) -> "Keys":
-    from fastweights.agents.assistant.endpoint import check_key
-    from fastweights.agents.serve.keys import read_keys
-
+def _given_keys(serving: _Serving, tenant: str) -> Keys:
     check_name("--tenant", tenant)
     if serving.api_key is not None:
         if serving.keys is not None:
@@ -108,12 +105,10 @@ def _given_keys(serving: _Serving, tenant: str) -> "Keys":
 
 
 def _of_store(
-    stack: ExitStack, setup: Setup, serving: _Serving, keys: "Keys", listening: tuple[str, int]
+    stack: ExitStack, setup: Setup, serving: _Serving, keys: Keys, listening: tuple[str, int]
 ) -> tuple["Backend", str]:
     """The backend, and what it is in words."""
-    from fastweights.agents.assistant.endpoint import KEY_VARIABLE
     from fastweights.agents.serve.proxy import Proxy
-    from fastweights.agents.serve.upstream import Upstream
 
     upstream, file = Upstream(setup.base_url or "", os.environ.get(KEY_VARIABLE)), setup.store
     upstream.check_is_not(listening)

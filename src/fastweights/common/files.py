@@ -83,12 +83,20 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
-    """Holds a lock on `folder`, so other callers wait. Where folders cannot be locked, nobody waits."""
+def alone_in(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Locks the folder itself, so that no lock file is left in it, and yields whether that worked.
+
+    Where folders cannot be locked, as on Windows, nobody waits.
+    """
+    from filelock import lock_descriptor  # It is slow to import, and many commands write nothing.
+
     with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(_locked(folder, wait=True))
-        yield
+        try:
+            descriptor = stack.enter_context(_opened(folder, os.O_RDONLY))
+            is_locked = lock_descriptor(descriptor, blocking=wait, poll_interval=0.002)
+        except OSError:
+            is_locked = False
+        yield is_locked
 
 
 def sync(path: Path) -> None:
@@ -173,13 +181,13 @@ def _drafts(parent: Path, target: Path) -> Iterator[Path]:
         remove_abandoned(parent)
         while True:
             drafts = Path(tempfile.mkdtemp(DRAFT, _DRAFT_PREFIX, parent))
-            with ExitStack() as stack:
-                stack.callback(shutil.rmtree, drafts, ignore_errors=True)
-                with suppress(OSError):  # Without locks, no other writer will remove it as abandoned.
-                    stack.enter_context(_locked(drafts, wait=True))
-                if drafts.exists():  # Another writer may have removed it before it was locked.
-                    yield drafts
-                    return
+            try:
+                with alone_in(drafts):
+                    if drafts.exists():  # Another writer may have removed it before it was locked.
+                        yield drafts
+                        return
+            finally:
+                shutil.rmtree(drafts, ignore_errors=True)
     except OSError as error:
         if error.errno and (error.filename is None or _DRAFT_PREFIX in str(error.filename)):
             raise OSError(error.errno, error.strerror, str(target)) from error
@@ -189,19 +197,9 @@ def _drafts(parent: Path, target: Path) -> Iterator[Path]:
 def remove_abandoned(parent: Path) -> None:
     """Removes the drafts of killed writers. A live writer's folder is locked, and stays."""
     for drafts in parent.glob(f"{_DRAFT_PREFIX}*{DRAFT}"):
-        with suppress(OSError), _locked(drafts, wait=False):
-            shutil.rmtree(drafts)
-
-
-@contextmanager
-def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    """Locks the folder itself, so that no lock file is left in it. Raises an OSError if it cannot."""
-    from filelock import lock_descriptor  # It is slow to import, and most commands write nothing.
-
-    with _opened(folder, os.O_RDONLY) as descriptor:  # Windows cannot open a folder.
-        if not lock_descriptor(descriptor, blocking=wait, poll_interval=0.002):
-            raise BlockingIOError
-        yield
+        with alone_in(drafts, wait=False) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(drafts, ignore_errors=True)
 
 
 @contextmanager

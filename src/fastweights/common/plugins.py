@@ -37,13 +37,17 @@ def load_object(reference: str) -> Any:
     file = Path(os.path.expanduser(source)).resolve()  # noqa: PTH111 (`Path`'s raises for an unknown user)
     if is_file and not file.is_file():
         raise InputError(f"there is no file {source}; check the path in {reference}")
+    # Last, so that a stray random.py there replaces no library. For good, as a function may import later.
+    if (folder := str(file.parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
     try:
-        module = _import_file(file) if is_file else _import_module(source)
+        module = _import_file(file) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # A script may parse arguments, and exit, when it is imported.
-        if not is_file and isinstance(error, ModuleNotFoundError) and _is_within(source, error.name):
-            raise InputError(
-                f"there is no module {source}; install it, or name its file, as in FILE.py:{name}"
-            ) from None
+        missing = error.name if isinstance(error, ModuleNotFoundError) and not is_file else None
+        if missing and f"{source}.".startswith(f"{missing}."):  # It, and not a module that it imports.
+            remedy = f"install it, or name its file, as in FILE.py:{name}"
+            raise InputError(f"there is no module {source}; {remedy}") from None
         raise InputError(f"cannot load {source} ({_explain(error)}); fix that line") from error
     if not hasattr(module, name):
         names = ", ".join(_own_names(module))
@@ -51,13 +55,7 @@ def load_object(reference: str) -> Any:
     return getattr(module, name)
 
 
-def _import_module(name: str) -> ModuleType:
-    _search_in(Path.cwd())
-    return importlib.import_module(name)
-
-
 def _import_file(file: Path) -> ModuleType:
-    _search_in(file.parent)
     # Under its own name if that is free, so that a module beside it gets the same objects by importing it.
     found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
     if found and found.origin and Path(found.origin).resolve() == file:
@@ -74,17 +72,6 @@ def _import_file(file: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _search_in(folder: Path) -> None:
-    # Last, so that a stray random.py there replaces no library. For good, as a function may import later.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
-
-
-def _is_within(module: str, package: str | None) -> bool:
-    return f"{module}.".startswith(f"{package}.")
 
 
 def _explain(error: BaseException) -> str:

@@ -9,13 +9,12 @@ import shlex
 import sys
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
+from itertools import starmap
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
-_COLUMN_GAP = 2
 _JOINERS = "\u200c\u200d"  # Zero-width, but harmless: emoji and Persian are spelled with them.
 
 
@@ -51,16 +50,14 @@ def table_lines(rows: Sequence[Sequence[str]], *, right: Container[int] = ()) ->
     Cells are plain text: they are `escaped`, and never read as markup, wrapped or cut, whatever the
     terminal's width. A wide character, as in Chinese, counts as two places.
     """
-    cells = [[Text(escaped(cell)) for cell in row] for row in rows]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
-    table = Table.grid(padding=(0, _COLUMN_GAP, 0, 0))
-    for number, width in enumerate(widths):
-        table.add_column(justify="right" if number in right else "left", width=width, no_wrap=True)
-    for row in cells:
-        table.add_row(*row)
-    console = Console(width=sum(widths) + _COLUMN_GAP * len(widths))
-    for segments in console.render_lines(table, pad=False):
-        yield "".join(segment.text for segment in segments).rstrip()
+    cells = [list(map(escaped, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return padding + cell if column in right else cell + padding
+
+    return ("  ".join(starmap(padded, enumerate(row))).rstrip() for row in cells)
 
 
 def _harmless(character: str) -> bool:

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx2
 
 from fastweights.agents.assistant.recalling import text_of
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, first_line
 
 KEY_VARIABLE = "FASTWEIGHTS_UPSTREAM_KEY"  # Only the commands read it.
 
@@ -41,8 +41,8 @@ class Endpoint:
             )
         self.address, self.key = str(url.copy_with(query=None, fragment=None)).rstrip("/"), key or ""
         # A compressed stream may be held back until a block is full.
-        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        self._headers["User-Agent"] = "fastweights"
+        self._headers = {"Accept-Encoding": "identity"}
+        self._headers |= {"Content-Type": "application/json", "User-Agent": "fastweights"}
         if self.key:
             check_key(f"api_key or {KEY_VARIABLE}", self.key)
             self._headers["Authorization"] = f"Bearer {key}"
@@ -67,6 +67,10 @@ class Endpoint:
             for spelling in (self.key, in_json, in_json.replace("/", r"\/")):
                 text = text.replace(spelling.encode(), b"[masked-key]")
         return text
+
+    def cause(self, error: Exception) -> str:
+        """Why a request failed. HTTPX2 quotes a malformed reply, which may have the key in it."""
+        return self.masked((first_line(error) or type(error).__name__).encode(errors="replace")).decode()
 
 
 class Part(NamedTuple):

@@ -18,34 +18,19 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.agents.assistant.options import Chat, Options
-from fastweights.agents.assistant.replies import (
-    THINKING_TAGS,
-    THINKING_TOKENS,
-    Answer,
-    AnswerText,
-    ChatModel,
-    FinishReason,
-)
+from fastweights.agents.assistant.replies import THINKING_TAGS, THINKING_TOKENS, Answer, AnswerText, ChatModel
 from fastweights.common.errors import InputError, first_line
 from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.pretrained.adapter import load_with_any_memory
 from fastweights.pretrained.anatomy import position_limit, sliding_window, weight_sharing_copy
 from fastweights.pretrained.context import WindowEngine
-from fastweights.pretrained.loading import (
-    check_tokenizer,
-    encode,
-    end_tokens,
-    pretrained_tokenizer,
-    standard_tokenizer,
-    start_token,
-)
+from fastweights.pretrained.loading import encode, end_tokens, start_token, tokenizer_for
 from fastweights.pretrained.sampling import Sampling, sample
 
 # From new ids `[time]` and the last call's cache, to the next logits `[vocabulary]` and cache.
 Predict = Callable[[Tensor, Any], tuple[Tensor, Any]]
 
 _UNLIMITED = 2048  # The context of a model that has no limit, such as Titans.
-_PLAIN_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
 # Some tokenizers do not call their markup special, such as Qwen's <tool_call>.
 _LOOKS_LIKE_MARKUP = re.compile(r"<.+>|\[.+\]")
 
@@ -87,22 +72,20 @@ class LocalModel(ChatModel):
     ) -> Self:
         """From a name, a folder or a loaded model."""
         if isinstance(source, str | PathLike):
-            model, own = load_with_any_memory(fspath(source), tokenizer, device, dtype, code)
+            model, tokenizer = load_with_any_memory(fspath(source), tokenizer, device, dtype, code)
         else:
             model = source.get_base_model() if hasattr(source, "get_base_model") else source  # peft's
             if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
                 raise TypeError(f"give a causal model, its name or its folder, not a {type(source).__name__}")
             if (device, dtype) != ("auto", "auto"):
                 raise InputError("a loaded model has its own device and dtype; set them when you load it")
-            if tokenizer is None and not model.name_or_path:
-                raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
-            own = pretrained_tokenizer(str(model.name_or_path)) if tokenizer is None else tokenizer
-        check_tokenizer(tokenizer := standard_tokenizer(own if tokenizer is None else tokenizer), model)
+            tokenizer = tokenizer_for(model, tokenizer)
         # The caller's model stays in the mode that it is in.
         return cls(weight_sharing_copy(model, False) if model.training else model, tokenizer, context)
 
     def count(self, text: str) -> int:
-        return len(self._ids(*self._hidden(text, mark := secrets.token_hex(16)).split(mark)))
+        mark = secrets.token_hex(16)
+        return len(self._ids(*self._hidden(text, mark).split(mark)))
 
     def size(self, messages: Chat) -> int:
         return len(self._prompt(messages)[0])
@@ -114,11 +97,11 @@ class LocalModel(ChatModel):
         # A model that was not taught to chat would go on to write the next question.
         stops = [] if self.follows_instructions else ["\n"]
         text = AnswerText(options, stops, opened, capital=is_led)
-        reason, count = self._generate(prompt, text, options)
-        return Answer(text.finished(), [], reason, len(prompt), count)
+        has_ended, count = self._generate(prompt, text, options)
+        return Answer(text.finished(), [], "stop" if has_ended else "length", len(prompt), count)
 
-    def _generate(self, prompt: list[int], text: AnswerText, options: Options) -> tuple[FinishReason, int]:
-        """Samples into `text`, and returns why it ended and how many tokens it made."""
+    def _generate(self, prompt: list[int], text: AnswerText, options: Options) -> tuple[bool, int]:
+        """Samples into `text`. Returns whether the answer came to its end, and how many tokens were made."""
         sampling = Sampling(**{each.name: getattr(options, each.name) for each in fields(Sampling)})
         room, cache = self.context - len(prompt), None
         closing = self._ids("\n</think>\n\n")
@@ -129,23 +112,26 @@ class LocalModel(ChatModel):
             logits, cache = self.predict(ids, cache)
             return logits
 
-        tokens, made, thought = sample(read, torch.tensor(prompt), sampling), list[int](), 0
+        tokens, made = sample(read, torch.tensor(prompt), sampling), list[int]()
+        thought = 0  # How many of `made` are thinking.
         while len(made) < room and (len(made) - thought < options.max_new_tokens or text.may_think):
             token, was_thinking = next(tokens), text.thinks
             if token in self._ends and not was_thinking:
-                return "stop", len(made)
-            made += (unread := [] if token in self._ends else [token])
+                return True, len(made)
+            unread = [] if token in self._ends else [token]
+            made += unread
             text.update(self._decoded(made))
-            if text.thinks and (not unread or len(made) >= most_thought):
+            is_thought = was_thinking or text.thinks
+            if text.thinks and (token in self._ends or len(made) >= most_thought):
                 # The thinking is ended for the model, so that there is an answer.
                 made += closing
                 tokens = sample(read, torch.tensor(unread + closing), sampling)
                 text.update(self._decoded(made))
-                was_thinking = True
-            thought = len(made) if was_thinking or text.thinks else thought
+            if is_thought:
+                thought = len(made)
             if text.stopped:
-                return "stop", len(made)
-        return "length", len(made)
+                return True, len(made)
+        return False, len(made)
 
     @torch.no_grad()
     def _forward(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
@@ -158,22 +144,14 @@ class LocalModel(ChatModel):
 
     def _prompt(self, messages: Chat) -> tuple[list[int], bool]:
         """Its ids, and whether it opens a tag of thinking."""
-        # Spelled markup goes through the template in hexadecimal, between marks that no text can guess.
-        mark = secrets.token_hex(16)
+        mark = secrets.token_hex(16)  # No text can guess it.
         # Many templates insist that the roles alternate.
         turns = [
             {"role": role, "content": self._hidden("\n\n".join(each["content"] for each in run), mark)}
             for role, run in groupby(messages, lambda each: each["role"])
         ]
         if not self._tokenizer.chat_template:
-            # A turn with quotations has its own labels, and ends with its question.
-            lines = (
-                each["content"]
-                if "\n\nQuestion: " in each["content"]
-                else _PLAIN_LABELS[each["role"]] + each["content"]
-                for each in turns
-            )
-            plain = "\n".join([*lines, "Answer:"])
+            plain = "\n".join([*map(_labelled, turns), "Answer:"])
             return [start_token(self._tokenizer), *self._ids(*plain.split(mark))], False
         try:
             rendered = str(
@@ -190,6 +168,7 @@ class LocalModel(ChatModel):
         return self._ids(*rendered.split(mark)), rendered.rstrip().endswith(tuple(THINKING_TAGS))
 
     def _hidden(self, text: str, mark: str) -> str:
+        """`text` with any markup that it spells in hexadecimal, between two of `mark`."""
         return self._markup.sub(lambda found: mark + found[0].encode().hex() + mark, text)
 
     def _ids(self, *parts: str) -> list[int]:
@@ -204,3 +183,9 @@ class LocalModel(ChatModel):
                     part, add_special_tokens=False, split_special_tokens=False, verbose=False
                 )
         return ids
+
+
+def _labelled(turn: dict[str, str]) -> str:
+    """For a model without a chat template. A turn with quotations has its own labels already."""
+    labels = {"system": "", "user": "Question: ", "assistant": "Answer: "}
+    return turn["content"] if "\n\nQuestion: " in turn["content"] else labels[turn["role"]] + turn["content"]

@@ -13,8 +13,6 @@ from typing import Any, Literal
 
 from fastweights.agents.assistant.options import Chat, Options
 
-FinishReason = Literal["stop", "length"]
-
 THINKING_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 THINKING_END = re.compile("|".join(map(re.escape, THINKING_TAGS.values())))
 # The most tokens of thinking. They come on top of the answer's.
@@ -63,7 +61,7 @@ class Answer:
 
     text: str
     sources: list[Source]
-    finish_reason: FinishReason = "stop"
+    finish_reason: Literal["stop", "length"] = "stop"
     prompt_tokens: int = 0
     new_tokens: int = 0
 

@@ -27,7 +27,7 @@ from fastweights.agents.assistant.replies import (
     AnswerText,
     ChatModel,
 )
-from fastweights.common.errors import InputError, Unavailable, first_line
+from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.texts.passages import estimate_tokens
 
@@ -52,8 +52,9 @@ class ServedModel(ChatModel):
         self._server = f"the server at {self._endpoint.address}"
         self._client = httpx2.Client(**self._endpoint.client_options())
         weakref.finalize(self, self._client.close)
-        # What its replies have shown: that it thinks, that the template opens the tag, and unknown fields.
-        self._thinks, self._opened, self._was_tried, self._refused = False, False, False, set[str]()
+        # What its replies have shown: that it thinks, and that its template opens the tag of thinking.
+        self._thinks = self._opened = self._was_tried = False
+        self._refused = set[str]()  # The fields of a request that the server does not know.
 
     @cached_property
     def context(self) -> int | None:
@@ -63,9 +64,8 @@ class ServedModel(ChatModel):
     def parameters(self) -> float | None:
         """As it is listed, or else as a name such as smollm2:135m or Qwen3-1.7B has it."""
         named = _SIZE_IN_NAME.findall(self._name.lower())
-        # "1M" in a name is a context.
-        sizes = [size for number, unit in named if (size := float(number) * 1e3 ** (2 + (unit == "b"))) > 2e7]
-        return self._listed("n_params") or max(sizes, default=None)
+        size = max((float(number) * {"m": 1e6, "b": 1e9}[unit] for number, unit in named), default=0)
+        return self._listed("n_params") or (size if size > 2e7 else None)  # "1M" in a name is a context.
 
     def count(self, text: str) -> int:
         return estimate_tokens(inert(text))
@@ -90,6 +90,7 @@ class ServedModel(ChatModel):
         return made
 
     def _try(self) -> None:
+        """Asks the trial question, at most once."""
         if not (self._thinks or self._was_tried):
             self._attempt(_TRIAL, Options(max_new_tokens=_TRIAL_TOKENS))
         self._was_tried = True
@@ -97,19 +98,20 @@ class ServedModel(ChatModel):
     def _attempt(self, messages: Chat, options: Options) -> Answer:
         """One request. It notes what the reply shows of the model's thinking."""
         size, has_room = self.size(messages), self._thinks
-        most = options.max_new_tokens + THINKING_TOKENS * has_room
+        most = options.max_new_tokens + (THINKING_TOKENS if has_room else 0)
         most = max(1, min(most, self.context - size)) if self.context else most
-        # A model that is asked about the tag will spell it.
+        # A closing tag alone shows that the template opened it, unless the model was asked about the tag.
         may_be_opened = not (has_room or any(THINKING_END.search(each["content"]) for each in messages))
         text, output, usage = AnswerText(options, opened=self._opened), "", Json()
-        is_cut, is_whole, chunks, answered = False, False, 0, 0  # A chunk is about a token.
+        is_cut = is_whole = False
+        chunks = answered = 0  # In all, and of the answer. A chunk is about a token.
         with closing(self._parts(messages, options, most)) as parts:
             for part in parts:
                 output, usage = output + part.text, part.usage or usage
                 chunks += bool(part.text or part.thinks)
                 is_cut, is_whole = is_cut or part.finish_reason == "length", is_whole or part.is_last
                 if has_room and part.text and answered >= options.max_new_tokens:
-                    is_cut = True
+                    is_cut = True  # The server would let the answer use the room for thinking too.
                     break
                 is_tagged = output.lstrip().startswith(tuple(THINKING_TAGS))
                 if may_be_opened and not (is_tagged or self._opened) and (end := THINKING_END.search(output)):
@@ -118,7 +120,7 @@ class ServedModel(ChatModel):
                     self._opened, text = True, AnswerText(options, opened=True)
                 self._thinks |= part.thinks or is_tagged or self._opened
                 if self._thinks and not (has_room or self._opened or text.sent) and (is_cut or not is_whole):
-                    return Answer("", [], "length", size, chunks)  # It is asked for again.
+                    return Answer("", [], "length", size, chunks)  # `reply` asks again, with room to think.
                 text.update(output)
                 answered += bool(part.text and text.sent)
                 if text.stopped:
@@ -168,7 +170,7 @@ class ServedModel(ChatModel):
                 yield response
         except httpx2.HTTPError as error:
             raise Unavailable(
-                f"the connection to {self._server} failed ({first_line(error) or type(error).__name__}); "
+                f"the connection to {self._server} failed ({self._endpoint.cause(error)}); "
                 "check that it is running, and the base URL"
             ) from None
 

@@ -1,8 +1,7 @@
 """A memory behind OpenAI's chat API, for `fastweights serve`. Nothing here is public.
 
 errors      refusals, in OpenAI's shape
-keys        the clients' keys, and the tenant of each
-access      where the server listens, and whom it answers
+access      where the server listens, whom it answers, and the tenant of each key
 app         the routes, on Starlette. They lead to one of two backends.
 server      running them, on Uvicorn
 
@@ -13,6 +12,4 @@ upstream    the calls to that server, and what a client may see of its replies
 turns       what is new in a request, and storing that once
 
 The other backend is `reader.serving`.
-
-`errors`, `keys` and `access` import neither torch nor the web framework, so a bad option is refused at once.
 """

@@ -17,9 +17,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fastweights.agents.serve.access import admitted
+from fastweights.agents.serve.access import Keys, admitted
 from fastweights.agents.serve.errors import ApiError, Json, as_api_error
-from fastweights.agents.serve.keys import Keys
 
 BODY_SECONDS = 30
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}

@@ -58,25 +58,26 @@ class Proxy:
         body, turn, hits = await asyncio.to_thread(self._prepared, body, tenant, use != "off")
 
         async with self._upstream.call("chat/completions", body) as reply:
-            answer = _Answer()
+            parts: list[Part] = []  # of the reply, so far
 
             @cache  # It runs once.
             def remember() -> None:
                 if turn and self._remembers and use == "on" and reply.status == 200:
                     self._writes[tenant] = asyncio.get_running_loop().run_in_executor(
-                        self._writer, self._write, tenant, turn, answer.text(), hits
+                        self._writer, self._write, tenant, turn, _answer(parts), hits
                     )
 
             ids = ",".join(quote(hit.id, safe="") for hit in hits) + ","
             shown = reply.headers | {_HITS_HEADER: ids[:_LONGEST_HEADER].rpartition(",")[0]}
             if reply.is_stream:
-                async with aclosing(_passed_on(reply, answer, remember)) as events:
+                async with aclosing(_passed_on(reply, parts, remember)) as events:
                     try:
                         yield StreamingResponse(events, reply.status, shown | _STREAM_HEADERS)
                     finally:
                         remember()  # A user who stops an answer has still said their part.
             else:
-                answer.add(content := await reply.whole())
+                content = await reply.whole()
+                parts.append(Part.of(content))
                 remember()
                 yield Response(content, reply.status, shown)
 
@@ -133,36 +134,23 @@ def _parsed(body: bytes) -> Json:
     return request
 
 
-class _Answer:
-    """The first choice of a completion, gathered from the whole or from its chunks."""
-
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self.is_finished = self.is_under_way = self._is_void = False
-
-    def add(self, data: bytes) -> None:
-        self._pieces.append((part := Part.of(data)).text)
-        self._is_void |= bool(part.error or part.calls_tool)
-        self.is_finished |= part.is_last
-        self.is_under_way = not (self.is_finished or part.error)
-
-    def text(self) -> str:
-        """Empty if it failed or was stopped, or if it only leads up to a tool's call."""
-        return "".join(self._pieces) if self.is_finished and not self._is_void else ""
+def _answer(parts: list[Part]) -> str:
+    """Its text, or nothing if it failed or was stopped, or if it only leads up to a tool's call."""
+    is_void = any(part.error or part.calls_tool for part in parts) or not any(part.is_last for part in parts)
+    return "" if is_void else "".join(part.text for part in parts)
 
 
-async def _passed_on(reply: Reply, answer: _Answer, on_finish: Callable[[], None]) -> AsyncGenerator[bytes]:
-    """`on_finish` is called before the client can know that the answer has ended."""
+async def _passed_on(reply: Reply, parts: list[Part], on_finish: Callable[[], None]) -> AsyncGenerator[bytes]:
+    """The stream's bytes. It fills `parts`, and calls `on_finish` before the client can see the end."""
     try:
-        async with aclosing(reply.lines()) as parts:
-            async for lines in parts:
-                for line in lines.splitlines():
-                    if line.startswith(b"data:"):
-                        answer.add(line[5:].strip())
-                if answer.is_finished:
+        async with aclosing(reply.lines()) as chunks:
+            async for chunk in chunks:
+                new = [Part.of(line[5:].strip()) for line in chunk.splitlines() if line.startswith(b"data:")]
+                parts += new
+                if any(part.is_last for part in new):
                     on_finish()
-                yield lines
-        if answer.is_under_way:
+                yield chunk
+        if parts and not (parts[-1].error or any(part.is_last for part in parts)):
             raise reply.broke_off()
     except ApiError as error:
         on_finish()

@@ -8,8 +8,8 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from fastweights.agents.serve.access import Keys
 from fastweights.agents.serve.app import Backend, make_app
-from fastweights.agents.serve.keys import Keys
 
 # When the server stops, clients have this long to take their errors. Then their connections are cut.
 _GRACE_SECONDS = 2

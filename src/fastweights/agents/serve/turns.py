@@ -22,15 +22,15 @@ from fastweights.store import Hit, Item, Tenant
 from fastweights.store.items import PAUSE
 from fastweights.store.texts.credentials import masked
 from fastweights.store.texts.messages import message_entries
-from fastweights.store.texts.terms import names_and_numbers, term_set
+from fastweights.store.texts.terms import names_and_numbers, sentences, term_set
 
 Entry = dict[str, Any]
 Exchange = tuple[str, str]  # The starts of a user's message and of its answer.
 
 # In characters. A pasted book or a fetched page would keep the embedder from every tenant for minutes.
 _LONGEST_MESSAGE, _LONGEST_OUTPUT, _LONGEST_NAME = 20_000, 2000, 100
-_PROMPT = 600  # A side request says what it wants within this many.
-_HASHED = 300  # at each end
+_PROMPT = 600  # A side request says what it wants within this many characters.
+_HASHED = 300  # characters at each end of a message
 _QUOTED, _TELLING = 60, 20  # How much of an exchange's two texts is sought, and the least that counts.
 _MOST_MESSAGES = 8  # of the user's in a row, and of tools'
 _EARLIER_ANSWERS = 2
@@ -48,7 +48,6 @@ _SIDE_REQUEST = re.compile(
 )
 _TRANSCRIPT = [re.compile(rf"^(?:{roles}):", re.I | re.M) for roles in ("user|human", "assistant|ai")]
 _QUERY_TAG = re.compile(r"</?user_query>")
-_SENTENCE = re.compile(r".+?(?:[.!?](?=\s)|[。！？\n]|\Z)\s*", re.DOTALL)
 _SHORT = 3  # Any two sentences may share stems of this length, such as "can" and "not".
 
 
@@ -100,7 +99,8 @@ class Turn:
         entries: list[Entry] = []
         in_a_row = takewhile(lambda at: self.messages[at]["role"] == "user", range(self.place, -1, -1))
         for place in sorted(in_a_row)[-_MOST_MESSAGES:]:
-            if not (held := self._held(memory, place)):
+            held = self._held(memory, place)  # The last of these is of this turn itself.
+            if not held:
                 message = self.messages[place]
                 entries += _entries("user", _own_words(message), self._label(place), message.get("name"))
 
@@ -137,11 +137,9 @@ class Turn:
         news = _news(without_thinking(answer), question, old_texts)
         # A model that has read what strangers wrote may pass it on.
         is_tainted = any(m["role"] in _TOOLS or _has_documents(m) for m in self.messages)
-        return [
-            entry
-            | {"metadata": entry["metadata"] | {_ANSWER: True}, "trust": "untrusted" if is_tainted else None}
-            for entry in _entries("assistant", news, self._label(self.place))
-        ]
+        label = self._label(self.place)
+        marks = {"metadata": {label: True, _ANSWER: True}, "trust": "untrusted" if is_tainted else None}
+        return [entry | marks for entry in _entries("assistant", news, label)]
 
     def _label(self, place: int) -> str:
         """System messages do not count, as they may hold the time.
@@ -184,7 +182,8 @@ def _news(answer: str, question: str, old_texts: list[str]) -> str:
     old = {
         (term_set(sentence), names_and_numbers(sentence))
         for text in old_texts
-        for sentence in _SENTENCE.findall(text[: 2 * _LONGEST_MESSAGE])
+        for line in text[: 2 * _LONGEST_MESSAGE].splitlines()
+        for sentence in sentences(line)
     }
 
     def is_new(sentence: str) -> bool:
@@ -197,7 +196,8 @@ def _news(answer: str, question: str, old_texts: list[str]) -> str:
                 return False
         return True
 
-    return "".join(filter(is_new, _SENTENCE.findall(_masked_start(answer, _LONGEST_MESSAGE)))).strip()
+    lines = _masked_start(answer, _LONGEST_MESSAGE).splitlines()
+    return "\n".join(" ".join(filter(is_new, sentences(line))) for line in lines).strip()
 
 
 def _masked_start(text: str, longest: int) -> str:

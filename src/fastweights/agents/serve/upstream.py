@@ -12,7 +12,7 @@ import httpx2
 
 from fastweights.agents.assistant.endpoint import KEY_VARIABLE, Endpoint, is_loopback, is_stream
 from fastweights.agents.serve.errors import ApiError
-from fastweights.common.errors import InputError, first_line
+from fastweights.common.errors import InputError
 from fastweights.common.terminal import warn
 
 _PASSED_HEADERS = re.compile(r"content-type|retry-after(-ms)?|x-should-retry|x-request-id|x-ratelimit-[\w-]+")
@@ -47,8 +47,7 @@ class Upstream(Endpoint):
 
     def failure(self, code: str, problem: str, error: Exception | None = None) -> ApiError:
         """The address and the cause are printed, and kept from the client."""
-        cause = f" ({first_line(error) or type(error).__name__})" if error else ""
-        warn(f"{self.address} {problem}{self.masked(cause.encode(errors='replace')).decode()}")
+        warn(f"{self.address} {problem}" + (f" ({self.cause(error)})" if error else ""))
         return ApiError(502, code, f"the model's server {problem}; see this server's output")
 
     async def close(self) -> None:
