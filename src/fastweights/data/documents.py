@@ -3,10 +3,6 @@
 A file is one document, but in JSON Lines each line is one. Plain text is read in pieces, so its size does not
 matter. HTML, PDF and Word files, emails and notebooks go through `conversion` first.
 
-    `find_files`    turns the paths on a command line into files
-    `Texts`         holds some paths with their options, and turns their files into text
-    `FileSplit`     divides the text into a part to train on and a part to hold out
-
 Importing torch takes seconds. This module does without it, so a command can refuse a bad file at once.
 """
 
@@ -92,7 +88,7 @@ def _search(folder: Path, glob: str) -> list[Path]:
 
 
 def _files_below(top: Path, pattern: Sequence[str]) -> Iterator[Path]:
-    """`glob` would go round a cycle of links, and pass in silence over what it cannot read."""
+    """A walk of our own, as `glob` would go round a cycle of links, and not say what it cannot read."""
     above, entered = top.resolve().parents, set()
 
     def left_out(error: OSError) -> None:
@@ -107,9 +103,9 @@ def _files_below(top: Path, pattern: Sequence[str]) -> Iterator[Path]:
         try:
             if not path.is_dir():
                 return path.stat().st_size > 0 and path.is_file()
-            # Links lead into a folder again only through other names of the pattern.
-            way = path.resolve(), frozenset(pattern).intersection(path.parts)
-            if way[0] in above:
+            # A link may lead into a folder again only if its path has other names that the pattern spells.
+            way = (real := path.resolve()), frozenset(pattern).intersection(path.parts)
+            if real in above:
                 warn(f"{path} is left out, as it leads to a folder that holds {top}")
             elif not (way in entered and path.is_symlink()):
                 entered.add(way)
@@ -167,11 +163,8 @@ def read_text(path: Path, encoding: str = "utf-8") -> str:
 def record_text(record: dict[str, Any], key: str, where: str) -> str:
     """The text under `key`. `where` names the record in an error."""
     if not isinstance(text := record.get(key), str):
-        found = (
-            f"it holds {json.dumps(text, default=str):.40}"
-            if key in record
-            else f"its keys are {list(record)[:10]}"
-        )
+        held = f"it holds {json.dumps(text, default=str):.40}"
+        found = held if key in record else f"its keys are {list(record)[:10]}"
         raise InputError(f"{where}: no text under {key!r} ({found}); fix it, or name the key with --text-key")
     try:
         text.encode()
@@ -292,18 +285,15 @@ class Texts:
 
     def outside(self, memory: Path) -> Self:
         """These texts as a list of files, less the files in `memory` or in any other memory folder."""
-        found = self.files
-        memories = {
-            memory.resolve(),
-            *(f.resolve().parent for f in found if (f.parent / MEMORY_LOCK).exists()),
-        }
-        files = [str(file) for file in found if memories.isdisjoint(file.resolve().parents)]
-        if found and not files:
+        others = (file.resolve().parent for file in self.files if (file.parent / MEMORY_LOCK).exists())
+        memories = {memory.resolve(), *others}
+        files = [file for file in self.files if memories.isdisjoint(file.resolve().parents)]
+        if self.files and not files:
             raise InputError("every file lies in a memory's own folder; keep the texts and --memory apart")
         return self.only(files)
 
     def as_learned(self, is_learned: Callable[[str], bool]) -> Self:
-        """Leaves a file unconverted if a memory has learned it so, as the first release read HTML.
+        """Leaves a file unconverted if a memory has learned it so, as earlier releases read HTML and emails.
 
         `is_learned` is asked about the plain text of each file that would be converted.
         """

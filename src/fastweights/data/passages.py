@@ -30,18 +30,18 @@ _HEADING = regex.compile(
     rf"|{FENCED}",
     regex.MULTILINE,
 )
-# A paragraph that names the text below it, though nothing marks it as a heading: an entry of a manual in
-# reStructuredText; a line above its ": definition"; or a question, a numbered clause or a few words, above
-# words that are none of these, and no code.
+# A term is a paragraph that names the text below it, though nothing marks it as a heading.
+_DIRECTIVE = r"(?:\w++:)?(?:class|command|data|envvar|exception|function|macro|method|option|variable)"
+_QUESTION = r"\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)"
+_CLAUSE = r"\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])"  # as in "4.1. Fees"
+_FEW_WORDS = r"^(?!.*\w\w\. \p{Lu})\p{L}[^|=\n]{1,50}+(?<=[\w)])"  # not indented, and no sentence
 _TERM = regex.compile(
-    r"^\.\. (?:\w++:)?(?:class|command|data|envvar|exception|function|macro|method|option|variable):: ++"
-    r"(?P<term>.{1,100}+)$"
-    r"|^(?=[^:\s])(?<=\A\s*|\n\n)(?P<term>.{1,200}+)(?=\n\n?:\s)"
-    r"|^(?P<indent> {0,4}+)(?=\w)(?<=\A\s*|[^:\s]\s*\n[ \t]*\n *)"
-    r"(?P<term>(?P<title>(?:\w.{0,100}+(?:\n.{1,100}+)?(?<=\?)"
-    r"|\d++(?:\.\d++)*+\.? ++\p{Lu}.{0,80}+(?<![,;:])"
-    r"|^(?!.*\w\w\. \p{Lu})\p{L}[^|=\n]{1,50}+(?<=[\w)]))(?=\n[ \t]*+\n)))"
-    rf"(?=\s*\n(?P=indent) *+(?!(?&title)|```|~~~)(?=.*\p{{L}})\S)|{FENCED}",
+    rf"^\.\. {_DIRECTIVE}:: ++(?P<term>.{{1,100}}+)$"  # An entry of a manual in reStructuredText.
+    r"|^(?=[^:\s])(?<=\A\s*|\n\n)(?P<term>.{1,200}+)(?=\n\n?:\s)"  # A line above its ": definition".
+    r"|^(?P<indent> {0,4}+)(?=\w)(?<=\A\s*|[^:\s]\s*\n[ \t]*\n *)"  # A paragraph that follows no colon,
+    rf"(?P<term>(?P<title>(?:{_QUESTION}|{_CLAUSE}|{_FEW_WORDS})(?=\n[ \t]*+\n)))"  # looks like a title,
+    r"(?=\s*\n(?P=indent) *+(?!(?&title)|```|~~~)(?=.*\p{L})\S)"  # and is above words that do not.
+    rf"|{FENCED}",
     regex.MULTILINE,
 )
 _EMBEDDED_FILE = regex.compile(r"data:[\w/.+-]{1,80}+;base64,\K[A-Za-z0-9+/=]{200,}+")
@@ -69,20 +69,11 @@ _LINK_TARGET = regex.compile(r"(?m)^\[[^][]++\]: \S")
 _STOP = r"\.(?<!\b(?:\p{L}|Mr|Mrs|Ms|Dr|Prof|St|No|vs)\.|\n[ \t]*\d+\.)|[!?…؟।]"
 _SENTENCE_END = rf"""(?:{_STOP})["'”’)\]]*+(?=\s++[^\p{{Ll}}])|[。！？][」』”）]*+"""
 # From the best place for a cut to the worst. A line's end comes late, as text may be hard-wrapped.
-_BREAKS = tuple(
-    map(
-        regex.compile,
-        (
-            rf"(?:{_SENTENCE_END})(?=[ \t\r]*+\n)|\n(?=[ \t]*+(?:[-*+•|]|\d+[.)])[ \t])",
-            _SENTENCE_END,
-            r"[.!?](?=\s)",
-            r"\n\n",
-            r"\n",
-            r"[;:,](?=\s)|[，、；]",
-            r"\s",
-            r"(?s).(?=[^\p{M}\u200d])",
-        ),
-    )
+_BREAKS = (
+    regex.compile(rf"(?:{_SENTENCE_END})(?=[ \t\r]*+\n)|\n(?=[ \t]*+(?:[-*+•|]|\d+[.)])[ \t])"),
+    regex.compile(_SENTENCE_END),
+    *map(regex.compile, (r"[.!?](?=\s)", r"\n\n", r"\n", r"[;:,](?=\s)|[，、；]", r"\s")),
+    regex.compile(r"(?s).(?=[^\p{M}\u200d])"),  # Anywhere but before an accent or a joiner.
 )
 
 
@@ -141,6 +132,7 @@ def pieces(text: str, size: int, count: CountTokens) -> Iterator[str]:
 
 
 def sentences(text: str) -> list[str]:
+    """Of edited prose. Chats often lack capitals, so the store splits those at every stop."""
     ends = [0, *(found.end() for found in regex.finditer(_SENTENCE_END, text)), len(text)]
     return [sentence for start, end in pairwise(ends) if (sentence := text[start:end].strip())]
 
@@ -158,10 +150,10 @@ def _sections(text: str, is_rst: bool) -> list[tuple[list[str], str]]:
     marks = [(found["mark"], bool(found["over"])) for found in headings]
     fixed = [("=", False), ("-", False)]
     is_markdown = any(found["hashes"] for found in headings) or (set(marks) <= set(fixed) and not is_rst)
-    styles = list(dict.fromkeys(fixed * is_markdown + [mark for mark in marks if mark[0]]))
+    styles = list(dict.fromkeys((fixed if is_markdown else []) + [mark for mark in marks if mark[0]]))
     titles: dict[int, str] = {}  # by level
     sections: list[tuple[list[str], str]] = []
-    start, own, bare = 0, "", ""
+    start, own, bare = 0, "", ""  # `own` is the latest title, and `bare` those that had nothing under them.
     for found in (*headings, None):
         level = len(found["hashes"] or "") if found else 0
         if found and not level:
@@ -183,6 +175,7 @@ def _sections(text: str, is_rst: bool) -> list[tuple[list[str], str]]:
 
 
 def _heading(titles: list[str], size: int, count: CountTokens) -> str:
+    """As many of the innermost `titles` as fit half a passage."""
     while len(titles) > 1 and not fits(" > ".join(titles), size // 2, count):
         titles = titles[1:]
     return " > ".join(titles)
@@ -288,7 +281,8 @@ def _table(rows: Rows, caption: str, size: int, count: CountTokens) -> Iterator[
 
 def _runs(lines: list[str], size: int, count: CountTokens) -> Iterator[str]:
     """Whole lines that fit together. Cuts go by the lines' hashes, so that a new line moves no others."""
-    hashes, pending = [crc32(line.encode()) for line in lines], [(0, len(lines))] * bool(lines)
+    hashes = [crc32(line.encode()) for line in lines]
+    pending = [(0, len(lines))] if lines else []
     while pending:
         start, end = pending.pop()
         if end - start <= size and fits(run := "\n".join(lines[start:end]), size, count):

@@ -5,7 +5,7 @@ apart on some pages, and nothing in their text shows it.
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby, pairwise
@@ -40,11 +40,10 @@ def lines(words: Iterable[Word], fields: Iterable[Word], paths: list[Box]) -> li
     `paths` are the bounds of what else is drawn. The upright rules among them divide cells.
     """
     rows: list[list[Word]] = []
-    main = None
+    main = None  # The largest word of the last row. A raised or lowered word stays within its reach.
     for word in words:
-        if not main or abs(word.baseline - main.baseline) > 0.6 * min(
-            max(word.size, main.size), 1.7 * word.size
-        ):
+        reach = 0.6 * min(max(word.size, main.size), 1.7 * word.size) if main else 0
+        if not main or abs(word.baseline - main.baseline) > reach:
             rows.append([])
             main = word
         rows[-1].append(word)
@@ -90,26 +89,23 @@ def _cells(words: list[Word], rules: list[float]) -> Line:
         gap, rise = _gap(last, word) / base.size, (word.baseline - base.baseline) / base.size
         is_small = word.size < 0.9 * base.size
         after_mark = bool(mark)
-        if gap < -0.1 and last.text.isupper() and word.text.isupper():  # The logo of LaTeX.
+        is_logo = gap < -0.1 and last.text.isupper() and word.text.isupper()  # That of LaTeX.
+        is_exponent = gap < 0.1 and rise > 0.28 and base.text.isdigit()  # It may be of full size.
+        if is_logo:
             mark = ""
-        elif (gap < 0.5 and is_small and abs(rise) > 0.08) or (
-            gap < 0.1 and rise > 0.28 and base.text.isdigit()
-        ):
+        elif is_exponent or (gap < 0.5 and is_small and abs(rise) > 0.08):
             mark = RAISED if rise > 0 else LOWERED
         else:
             base, mark = word, ""
         text = mark + word.text + mark
-        ruled = (
-            rules and gap > 0.1 and bisect_right(rules, last.left + 1) != bisect_right(rules, word.left + 1)
-        )
+        ruled = rules and gap > 0.1 and bisect(rules, last.left + 1) != bisect(rules, word.left + 1)
         if not cells or ruled or (gap > 1.1 and not (len(cells) == 1 and _LIST_MARK.fullmatch(texts[0]))):
             cells.append([base._replace(left=word.left, right=word.right)])
             texts.append(text)
         else:
+            has_space = gap > 0.4 or (word.spaced and (gap > 0.1 or not (mark or after_mark)))
             cells[-1].append(word)
-            texts[-1] += (
-                " " + text if gap > 0.4 or (word.spaced and (gap > 0.1 or not (mark or after_mark))) else text
-            )
+            texts[-1] += f" {text}" if has_space else text
         last = word
     return [
         Word(
@@ -139,11 +135,11 @@ def _rejoined(pages: list[list[str]]) -> list[str]:
     seen = Counter(
         each for page in pages for each in {re.sub(r"\d+", "0", block) for block in page[:2] + page[-2:]}
     )
-    blocks, last = list[str](), None
+    blocks, last = list[str](), None  # `last` is the place of the latest block of prose.
     for page in pages:
         for n, block in enumerate(page):
             repeats = seen[re.sub(r"\d+", "0", block)] > max(2, len(pages) / 3)
-            if repeats and not 2 <= n < len(page) - 2 and "\n" not in block:
+            if repeats and not 2 <= n < len(page) - 2 and "\n" not in block:  # A running head or number.
                 blocks.append(block)
             elif last is not None and block[0].islower() and blocks[last][-1] not in ".:!?":
                 blocks[last] += "\n" + block
@@ -175,12 +171,8 @@ def _blocks(page: list[Line], headings: list[int]) -> Iterator[str]:
         for paragraph in paragraphs:
             text = "\n".join(" ".join(cell.text for cell in line) for line in paragraph)
             size = round(paragraph[0][0].size)
-            if (
-                size in headings
-                and len(text) < 150
-                and re.search(r"[^\W\d]{2}", text)
-                and ". . ." not in text
-            ):
+            in_contents = ". . ." in text
+            if size in headings and len(text) < 150 and re.search(r"[^\W\d]{2}", text) and not in_contents:
                 yield f"{'#' * min(headings.index(size) + 1, 6)} {' '.join(text.split())}"
             else:
                 yield re.sub(r"(?m)^(?=#|```|~~~)", r"\\", text)
@@ -224,11 +216,12 @@ def _table(lines: list[Line]) -> str | None:
             return "\n\n".join(tables)
     starts, end = list[float](), -float("inf")
     for cell in sorted((cell for line in lines for cell in line), key=lambda cell: cell.left):
-        starts += [cell.left] * (cell.left > end)
+        if cell.left > end:
+            starts.append(cell.left)
         end = max(end, cell.right)
     rows, last = list[list[str]](), -1
     for line, step in zip(lines, steps, strict=True):
-        columns = [bisect_right(starts, cell.left) - 1 for cell in line]
+        columns = [bisect(starts, cell.left) - 1 for cell in line]
         wraps = columns == [last] and step < 1.5 and any(map(str.isalpha, line[0].text))
         if not (wraps or (step < -0.3 and columns[0] > last)):  # A row goes on beside a tall cell.
             rows.append([""] * len(starts))

@@ -42,10 +42,9 @@ def symbol(font: str, character: str) -> str:
     """What `character` shows in `font`. Files give a symbol font's codes as they are, or from U+F000 on."""
     if not (name := re.search("Symbol$|SymbolMT|Wingdings", font)):
         return character
-    code = chr(ord(character) % 0xF000)
-    return _SYMBOLS[name[0].removesuffix("MT")].get(
-        code, code if code <= "?" and "S" in name[0] else "\ufffd"
-    )
+    family, code = name[0].removesuffix("MT"), chr(ord(character) % 0xF000)
+    is_as_in_ascii = family == "Symbol" and code <= "?"  # Its digits and punctuation are.
+    return _SYMBOLS[family].get(code, code if is_as_in_ascii else "\ufffd")
 
 
 def check_size(path: Path, size: int, what: str = "", *, is_markup: bool = True) -> None:
@@ -76,6 +75,7 @@ def _without_outer_bars(match: re.Match[str]) -> str:
 
 
 def _written(match: re.Match[str]) -> str:
+    """One marked text. It gets brackets if a reader could not tell where it ends."""
     mark, text, start, end = match[0][0], match[2].rstrip(), match.start(), match.end()
     before, after = match.string[start - 1 : start], (match[2][len(text) :] or match.string[end : end + 1])
     if not text or (mark == RAISED and _READS_THE_SAME_UNRAISED.fullmatch(text)):
