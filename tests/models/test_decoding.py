@@ -149,16 +149,15 @@ def test_a_state_that_does_not_fit_the_attention_kernel_is_refused():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_small_kernels_equal_torch_at_any_width(width, dtype, launches):
     linear, norm = nn.Linear(width, width + 2, dtype=dtype), perturb(RMSNorm(width)).to(dtype)
-    x, y, z = torch.randn(3, 2, 1, width, dtype=dtype)
+    x, z = torch.randn(2, 2, 1, width, dtype=dtype)
     z[0, 0, :2] = torch.tensor([-1e4, 1e4])
     for found, expected in [
         (functional.project(linear, x, "auto"), linear(x)),
         (functional.normed(norm, x, "auto"), norm(x)),
         (torch.from_numpy(rows.swiglu(torch.cat([z, x], -1).numpy())), F.silu(z) * x),
-        (functional.blend(x, y, z, "auto"), torch.lerp(x, y, z.sigmoid())),
     ]:
         torch.testing.assert_close(found, expected)
-    assert launches == dict(project=1, rms_norm=1, swiglu=1, blend=1)
+    assert launches == dict(project=1, rms_norm=1, swiglu=1)
 
 
 class Adapted(nn.Module):

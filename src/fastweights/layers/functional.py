@@ -49,14 +49,6 @@ def normed(norm: Any, x: Tensor, backend: Backend) -> Tensor:
     return norm(x)
 
 
-def blend(start: Tensor, end: Tensor, logit: Tensor, backend: Backend) -> Tensor:
-    """From `start` toward `end`, by the sigmoid of `logit`. All are `[batch, time, dim]`."""
-    # A hook may return anything that broadcasts.
-    if can_fuse(backend, start, end, logit) and start.shape == end.shape == logit.shape:
-        return torch.from_numpy(rows.blend(array(start), array(end), array(logit)))
-    return torch.lerp(start, end, torch.sigmoid(logit))
-
-
 def convolved(
     convolution: CausalConvolution,
     x: Tensor,

@@ -29,7 +29,7 @@ from fastweights.layers import MemoryTrace, NeuralMemory, PersistentMemory, Wind
 from fastweights.layers.attention import AttentionState
 from fastweights.layers.base import check_heads, has_writes
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.functional import FollowsBackend, blend, convolved, normed, project
+from fastweights.layers.functional import FollowsBackend, convolved, normed, project
 from fastweights.layers.memory_state import NeuralMemoryState
 from fastweights.layers.neural_memory import MemoryLayer, join_traces
 from fastweights.layers.norm import RMSNorm
@@ -301,7 +301,7 @@ class MemoryAsGate(FollowsBackend):
         far, memory_state, trace = remember(self.memory, x, memory_state, mask, reset, prefix, traced)
         backend = self._backend
         near, far = normed(self.attention_norm, near, backend), normed(self.memory_norm, far, backend)
-        y = blend(near, far, project(self.gate, x, backend), backend)
+        y = near.lerp(far, project(self.gate, x, backend).sigmoid())
         return y, (attention_state, memory_state), trace
 
 
@@ -426,7 +426,7 @@ class MemoryAsContext(FollowsBackend):
         read, memory_state, trace = remember(
             self.memory, written, state.memory, mask, at_first_token(restarts, time), None, traced
         )
-        output = blend(y, read, project(self.gate, written, backend), backend)
+        output = y.lerp(read, project(self.gate, written, backend).sigmoid())
 
         position = (position + (time if mask is None else mask.sum(1))) % self.segment_size
         return output, SegmentState(memory_state, first_weights, attention, query_history, position), trace

@@ -64,16 +64,6 @@ def swiglu(x: Array) -> Array:
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
-def blend(start: Array, end: Array, logit: Array) -> Array:
-    """`lerp(start, end, sigmoid(logit))`, for arrays of one shape."""
-    y, shape = np.empty(start.shape, start.dtype), (-1, start.shape[-1])
-    rows = y.reshape(shape)
-    _kernel("blend", TYPES[y.dtype])(
-        len(rows), 0, rows, start.reshape(shape), end.reshape(shape), logit.reshape(shape)
-    )
-    return y
-
-
 def convolution_at(
     convolution: Any, history: Tensor | None, dtype: torch.dtype, rows: int, channels: int
 ) -> tuple[int, int] | None:
