@@ -55,7 +55,7 @@ def test_it_recalls_names_from_beyond_its_attention(model):
     writing = losses()
     with fw.writes_disabled(model):
         not_writing = losses()
-    # These are the README's figures. Any change to what the stored weights compute moves them.
+    # These are the figures of docs/results.md. Any change to what the stored weights compute moves them.
     nats = [each.sum().item() for each in (writing[first], writing[last], not_writing[last])]
     assert nats == pytest.approx([149.2, 52.6, 145.1], abs=0.1)
 

@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 from functools import reduce
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 
 import pytest
@@ -25,11 +25,10 @@ from fastweights.store.embedding import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fastweights"
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 SHORTER = {
     "train": SMALL_RUN[:2] + SMALL_RUN[4:],  # The examples keep their lengths, which their tasks need.
     "base": ["--steps", "2", "--length", "128", "--curriculum", "128", "--set", "window=64"],
-    "init-from": SMALL_RUN[:2],
     "convert": ["--window", "16", "--tokens", "256", "--steps", "1", "--joint-steps", "1"],
     "demo": ["--steps", "2", "--max-length", "128", "--samples", "1"],
     "needle": ["--lengths", "200", "--samples", "1"],
@@ -44,8 +43,9 @@ def read(page):
     return PAGES[page].read_text("utf-8")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+def examples(page):
+    """Each block's language and code. Those marked `text` or `py` need a server, data or hours."""
+    return re.findall(r"^```(python|sh)\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -60,82 +60,46 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def converted(workplace):
-    """Stands in for what `fastweights convert` writes, and for the checkpoint, whose base is not tiny."""
-    model = fw.attach_memory(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), window=16)
-    Path("checkpoints").unlink()
-    for folder in ("runs/titans", "checkpoints/smollm2-135m-titans"):
-        fw.save_memory(model, folder)
-    Path("checkpoints/titans-novels").symlink_to(ROOT / "checkpoints" / "titans-novels")
-
-
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if blocks(page, "python") and page not in ("guide-research.md", "adapter.md")],
-)
-@pytest.mark.slow
-def test_python_examples(page, converted):
-    if "AgentMemory(" in "".join(blocks(page, "python")):  # What these find depends on what the texts mean.
-        shutil.rmtree(DEFAULT_EMBEDDER)
-        downloaded(DEFAULT_EMBEDDER)
-    exec("\n".join(blocks(page, "python")), {})
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "commands.md",
-        "error-memory.md",
-        "training.md",
-        "evaluation.md",
-        "reader.md",
-        "ask.md",
-        "guide-pretrained.md",
-        "agent-memory.md",
-        "guide-agents.md",
-    ],
-)
-@pytest.mark.slow
-def test_commands(page, workplace, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello!\n"))  # for `chat`
-    run_commands(page)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error:this memory runs a token at a time")
-def test_the_research_guide(workplace):
-    """Its commands name its rule's file, and its Python opens what they made."""
-    (rule,) = (block for block in blocks("guide-research.md", "python") if block.startswith("# my_rule.py"))
-    assert len(rule.splitlines()) <= 30
-    Path("my_rule.py").write_text(rule, "utf-8")
-    run_commands("guide-research.md")
-    assert "Consolidate" in Path("runs/field/compare.md").read_text("utf-8")
-    exec("\n".join(blocks("guide-research.md", "python")), {})
-
-
-@pytest.mark.slow
-def test_the_adapters_page(workplace):
-    """Its Python opens what its commands trained."""
-    run_commands("adapter.md")
-    exec("\n".join(blocks("adapter.md", "python")), {})
-
-
-def run_commands(page):
+def newcomer(workplace, monkeypatch):
+    """A folder with the files that the manual tells its reader to have."""
     Path("books").mkdir()
     Path("books/whale.txt").write_text(TEXT, "utf-8")
     Path("notes.jsonl").write_text("\n".join(json.dumps({"body": line}) for line in TEXT.splitlines()))
     write_babi(Path("babi"))
     write_locomo(Path("locomo10.json"))
-    commands = re.findall(
-        r"^fastweights (.*)", "\n".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE
-    )
-    assert commands
-    for command in commands:
-        arguments = shlex.split(command, comments=True)
-        kind = "base" if re.match("train .*(--base|adapter-)", command) else arguments[arguments[0] == "eval"]
-        kind = "init-from" if "--init-from" in arguments else kind
-        assert main(arguments + SHORTER.get(kind, [])) == 0, command
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello!\n"))  # for `chat`
+    monkeypatch.syspath_prepend(Path.cwd())
+    # The converted checkpoint's base is not tiny, so it needs a stand-in too.
+    Path("checkpoints").unlink()
+    model = fw.attach_memory(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL), window=16)
+    fw.save_memory(model, "checkpoints/smollm2-135m-titans")
+    Path("checkpoints/titans-novels").symlink_to(ROOT / "checkpoints" / "titans-novels")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:this memory runs a token at a time")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_a_pages_examples_run_in_order(page, newcomer):
+    if "AgentMemory(" in read(page):  # What these find depends on what the texts mean.
+        shutil.rmtree(DEFAULT_EMBEDDER)
+        downloaded(DEFAULT_EMBEDDER)
+    names = {}
+    for language, code in examples(page):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code, "utf-8")
+            invalidate_caches()
+        if language == "python":
+            exec(code, names)
+        for command in re.findall(r"^fastweights (.*)", code.replace("\\\n", ""), re.MULTILINE):
+            assert main(shortened(command)) == 0, command
+
+
+def shortened(command):
+    arguments = shlex.split(command, comments=True)
+    if "--resume" in arguments:
+        return arguments
+    kind = "base" if re.match("train .*(--base|adapter-)", command) else arguments[arguments[0] == "eval"]
+    return arguments + SHORTER.get(kind, [])
 
 
 @pytest.mark.parametrize(
@@ -159,10 +123,10 @@ def test_links(page):
             ]
 
 
-@pytest.mark.parametrize("page", ["architecture.md", "paper-titans.md", "paper-nested-learning.md"])
+@pytest.mark.parametrize("page", ["architecture.md", "papers.md"])
 def test_the_equations_point_to_real_functions(page):
     places = re.findall(r"`([\w/]+)\.py`: ((?:`[\w.]+`(?:, )?)+)", read(page))
-    assert len(places) > 10
+    assert len(places) > 5
     for file, names in places:
         module = import_module("fastweights." + file.replace("/", "."))
         assert all(

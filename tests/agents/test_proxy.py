@@ -628,7 +628,7 @@ def test_the_manuals_example_before_a_real_server_and_without_torch(tmp_path, mo
         assert (
             "memory.db.keys" in served.stdout.readline() and not Path("memory.db.keys").stat().st_mode & 0o77
         )
-        manual = (pytestconfig.rootpath / "docs/serve.md").read_text("utf-8")
+        manual = (pytestconfig.rootpath / "docs/ask.md").read_text("utf-8")
         example = re.search(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)[1]
         exec(example.replace("8000", own_port).replace("messages=", "max_tokens=8, messages="), names := {})
 

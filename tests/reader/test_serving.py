@@ -502,7 +502,7 @@ def test_the_command_serves_the_manuals_example_until_ctrl_c(tmp_path, pytestcon
     ) as process:
         try:
             port = re.search(r"127\.0\.0\.1:(\d+)/v1", process.stdout.readline())[1]
-            manual = (pytestconfig.rootpath / "docs/serve.md").read_text("utf-8")
+            manual = (pytestconfig.rootpath / "docs/ask.md").read_text("utf-8")
             example = re.findall(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)[-1].replace(
                 "8000", port
             )

@@ -166,7 +166,7 @@ def test_the_published_recipe_runs(trained):
 
 @pytest.mark.slow
 def test_the_manuals_examples_run(trained):
-    page = (ROOT / "docs" / "compare.md").read_text("utf-8").replace("\\\n", "")
+    page = (ROOT / "docs" / "evaluation.md").read_text("utf-8").replace("\\\n", "")
     Path("mine.py").write_text(page.split("```python")[1].split("```")[0], "utf-8")
     Path("books").mkdir()
     shutil.copy("book.txt", "books")

@@ -280,7 +280,7 @@ def test_the_published_recipes_models_run(embedded, no_plot):
 
 @pytest.mark.slow
 def test_the_manuals_examples_run(embedded):
-    page = (ROOT / "docs" / "continual.md").read_text("utf-8").replace("\\\n", "")
+    page = (ROOT / "docs" / "optimizers.md").read_text("utf-8").replace("\\\n", "")
     (code,) = re.findall("```python\n(# mine.py.*?)```", page, re.DOTALL)
     Path("mine.py").write_text(code, "utf-8")
     for name in ("novels", "code"):
