@@ -1,4 +1,4 @@
-"""Fits the logistic model of whether a hit answers a query (store/search/relevance.py), and prints its weights.
+"""Fits the model of whether a hit answers a query (store/search/relevance.py), and prints its weights.
 
     python benchmarks/fit_recall.py DATA --out runs/recall
 
