@@ -27,8 +27,15 @@ from torch import Tensor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from fastweights.lab.samples.tokenizer import byte_tokenizer
-from fastweights.pretrained.slots.memory import PLAIN_PROSE, gate_signals, new_slots, priority
-from fastweights.pretrained.slots.networks import WEIGHTS, Mixer, SlotNetworks
+from fastweights.pretrained.slots.memory import (
+    PLAIN_PROSE,
+    WEIGHTS,
+    Mixer,
+    SlotNetworks,
+    gate_signals,
+    new_slots,
+    priority,
+)
 from fastweights.pretrained.slots.search import Queries, Search
 from fastweights.pretrained.slots.table import Slots, Vocabulary, Whitening
 from fastweights.reader.reader import DEFAULT_MODEL

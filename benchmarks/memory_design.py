@@ -72,7 +72,7 @@ def divergences(data, split, name):
         key_size, options, _ = DESIGNS[name]
         best = worth.abs().topk(HEADS).indices
         sizes = [key_size * (head in best) for head in range(len(worth))]
-        branch = HeadBranch(BLOCK, blocks.heads[BLOCK].shape, sizes, {"rule": "delta"} | options)
+        branch = HeadBranch(BLOCK, blocks.shape, sizes, {"rule": "delta"} | options)
     with writes_disabled(branch) if name == "no writes" else nullcontext():
         if branch is not None:
             fit_block(branch, lessons, metric, STEPS, seed=0)

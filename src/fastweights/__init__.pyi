@@ -18,7 +18,7 @@ from .optim import describe_levels as describe_levels
 from .pretrained.adapter import attach_memory as attach_memory
 from .pretrained.adapter import load_memory as load_memory
 from .pretrained.adapter import save_memory as save_memory
-from .pretrained.conversion import convert as convert
+from .pretrained.conversion.run import convert as convert
 from .reader import Reader as Reader
 from .states import load_state as load_state
 from .states import save_state as save_state

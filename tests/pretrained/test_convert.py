@@ -182,7 +182,7 @@ def test_two_processes_share_the_blocks_and_give_the_memory_of_one():
         ("llama", "--length 200", "128 positions"),
         ("llama", "--glob 0.txt --held-out texts/0.txt", "every text is held out"),
         ("llama", "--glob short.txt", "too short"),
-        ("llama", "--rule hebb", "rule must be one of"),
+        ("llama", "--rule hebb", "rule is 'hebb'; give one of"),
         ("llama", "--out texts", "not an empty folder"),
     ],
 )

@@ -57,13 +57,6 @@ class HeadInputs(NamedTuple):
     reset: Tensor | None  # `[batch, time]`, True where the first of a document does
 
 
-class _Vectors(NamedTuple):
-    """Queries or keys, each `[batch, time, heads, dim]`: for the memory, and their part in the gates."""
-
-    features: Tensor
-    logits: Tensor
-
-
 class HeadMemory(FastWeightLayer):
     """The memories of some query heads of one block, all with keys of one size.
 
@@ -156,9 +149,9 @@ class HeadMemory(FastWeightLayer):
             yield from draw_mlp(self.initial_weights)
 
     def _first_weights(self) -> list[Weights]:
-        if self.initial_weights is None:
-            return [(self.mix.new_zeros(self.heads, self.key_size, self.head_size),)]
-        return [tuple(self.initial_weights)]
+        return [
+            tuple(self.initial_weights or [self.mix.new_zeros(self.heads, self.key_size, self.head_size)])
+        ]
 
     def memory_levels(self) -> list[Level]:
         size = sum(w.numel() for w in self._first_weights()[0])
@@ -195,18 +188,17 @@ class HeadMemory(FastWeightLayer):
         """What to add to the chosen heads' outputs, `[batch, time, heads, size]`, and the new state."""
         if state is not None and x.q.shape[1] == 1 and (stepped := self._fused_step(x, state)):
             return stepped
-        query = self._vectors(0, x.q[:, :, self.chosen], self.read_weight)
+        query, logits = self._vectors(0, x.q[:, :, self.chosen], self.read_weight)
         if state is None and not self.writes and self.initial_weights is None:
-            y = query.features.new_zeros(*query.features.shape[:3], self.head_size)  # It is still empty.
+            y = query.new_zeros(*query.shape[:3], self.head_size)  # It is still empty.
         else:
-            y, state = self._scan(query.features, *self._to_write(x.leaving), x, state)
+            y, state = self._scan(query, x, state)
         y = y * self.head_size**0.5
-        share, energy = (
-            x.sink_share[:, :, self.chosen, None],
-            y.square().mean(-1, keepdim=True) + _LEAST_ENERGY,
-        )
+        energy = y.square().mean(-1, keepdim=True) + _LEAST_ENERGY
         by_share, by_energy = self.read_weight[:, -2:].unbind(1)
-        logits = query.logits + (1 + by_share) * share + by_energy * energy.log() / 2
+        logits = (
+            logits + (1 + by_share) * x.sink_share[:, :, self.chosen, None] + by_energy * energy.log() / 2
+        )
         g, h = torch.sigmoid(logits + _BIAS_PACE * self.read_bias).split(1, -1)
         y = y + _MIX_PACE * _each_head(y.to(x.q.dtype), self.mix)
         added = self.value_scale * (g * self.constant + 2 * h * y)
@@ -220,7 +212,7 @@ class HeadMemory(FastWeightLayer):
         """
         key, value, gates = self._to_write(pairs.detach(), trains_keys=False)
         with torch.no_grad():
-            recalled = self._scan(key, *self._to_write(x.leaving), x, state)[0]
+            recalled = self._scan(key, x, state)[0]
         return gates.trace(surprise(recalled - value))
 
     def _fused_step(self, x: HeadInputs, state: MemoryState) -> tuple[Tensor, MemoryState] | None:
@@ -248,8 +240,13 @@ class HeadMemory(FastWeightLayer):
         added, weights = kernel.run_memory(parameters, constants, inputs, weights)
         return added, MemoryState((weights,), (), (), (), state.position)  # Its chunks change nothing.
 
-    def _vectors(self, side: int, x: Tensor, gate_weight: Tensor, trains: bool = True) -> _Vectors:
-        """From the heads' queries (`side` 0) or keys (1). The large products run in the base's type."""
+    def _vectors(
+        self, side: int, x: Tensor, gate_weight: Tensor, trains: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """φ of the heads' queries (`side` 0) or keys (1), and their part in the gates' logits.
+
+        The large products run in the base's type.
+        """
         size, dtype = self.head_size, self.mix.dtype
         by_input, by_features = gate_weight[:, :size], gate_weight[:, size : size + self.key_size]
         shaping = self.turn[side], self.shift[side], self.features, self.thresholds
@@ -258,30 +255,25 @@ class HeadMemory(FastWeightLayer):
         z = _each_head((x - self.centre[side]).to(x.dtype), matrix)
         u = _each_head((z[..., :size] + shift).to(x.dtype), *to_features)
         features, logits = _Features.apply(u, by_features.to(dtype))
-        return _Vectors(features, logits + z[..., size:])
+        return features, logits + z[..., size:]
 
     def _to_write(self, pairs: Tensor, trains_keys: bool = True) -> tuple[Tensor, Tensor, GateValues]:
         """The memory's keys and values, both of about unit length, and the gates."""
         k, v = (x[:, :, self.chosen // self.group] for x in pairs.chunk(2, 2))
-        key, v = self._vectors(1, k, self.write_weight, trains_keys), (v - self.centre[2]) / self.value_scale
+        key, by_key = self._vectors(1, k, self.write_weight, trains_keys)
+        v = (v - self.centre[2]) / self.value_scale
         by_value = _GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
-        logit, *others = (key.logits + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
+        logit, *others = (by_key + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
         # Squared, as most writes are best kept weak. It can still be exactly zero.
         strength = write_strength(logit).square()
         forgetting = others.pop(0) if self.has_decay else None
         momentum = others.pop(0) if self.has_momentum else None
         gates = GateValues.of(logit, strength, self.max_lr, momentum, forgetting, tuple(others))
-        return key.features, v * self.head_size**-0.5, gates if self.writes else gates.closed()
+        return key, v * self.head_size**-0.5, gates if self.writes else gates.closed()
 
-    def _scan(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        gates: GateValues,
-        x: HeadInputs,
-        state: MemoryState | None,
-    ) -> tuple[Tensor, MemoryState]:
+    def _scan(self, query: Tensor, x: HeadInputs, state: MemoryState | None) -> tuple[Tensor, MemoryState]:
+        """Writes the pairs that leave, and reads. A state holds no tensor that can be had without it."""
+        key, value, gates = self._to_write(x.leaving)
         first = tuple(w.expand(len(query), *w.shape) for w in self._first_weights()[0])
         if state is None:
             state = MemoryState.initial(first)
@@ -289,16 +281,9 @@ class HeadMemory(FastWeightLayer):
             state = MemoryState(state.weights, first, state.weights, first, state.position)
         else:
             state = replace(state, initial_weights=first)
+        qkv = query, key, value
         y, state, _ = gated_scan(
-            (query, key, value),
-            gates,
-            state,
-            self._update,
-            x.mask,
-            x.reset,
-            self.backend,
-            self.place_gates,
-            self.writes,
+            qkv, gates, state, self._update, x.mask, x.reset, self.backend, self.place_gates, self.writes
         )
         if self.is_plain:
             state = replace(state, momentum=(), anchor=())

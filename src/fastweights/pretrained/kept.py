@@ -7,7 +7,8 @@ softmax, to the sink, the window, and the pairs of highest priority among all th
     priority = worth − age / (patience · capacity)       age is in tokens
     score    = q · R(min(age, reach)) k · scale + b      R is the base's rotation
 
-`convert` fits w so that worth is the log of how sharply later queries will attend to the pair.
+`convert` fits w so that worth is the log of the squared attention that the pair later gets from the base, and
+no later training changes it. This is our addition, and is not in the Titans paper.
 """
 
 from collections.abc import Iterator, Sequence

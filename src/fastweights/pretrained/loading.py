@@ -22,7 +22,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
-    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -40,6 +39,8 @@ from fastweights.models.user_code import NO_CODE, UserCode
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import vocabulary_size
 
+_RUN_REMEDY = "give a whole folder from fastweights train"
+
 
 def load_pretrained(
     name: str,
@@ -52,13 +53,9 @@ def load_pretrained(
 
     `device` and `dtype` take the values of `--device` and `--dtype`.
     """
-    place = find_device(device)
     remedy = "give the folder or Hugging Face name of a causal model with safetensors weights and a tokenizer"
+    model = _load(name, device, dtype, code, remedy)
     with _failure_explained(name, remedy):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    arguments = code.arguments_for(config)
-    with _failure_explained(name, remedy):
-        model = _model_from_safetensors(name, config, place, dtype, arguments)
         if tokenizer is None:
             tokenizer = pretrained_tokenizer(name)
             _keep_unembedded_tokens_as_text(tokenizer, model)
@@ -80,19 +77,15 @@ def load_named(
 
 def load_model(folder: Path, device: str = "auto", dtype: str = "auto", code: UserCode = NO_CODE) -> CausalLM:
     """The Titans or Hope model in `folder`, which needs no tokenizer."""
-    place = find_device(device)
-    with _opening_run(folder, "config.json"):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if not isinstance(config, Config):
-            raise ValueError(f"it is a {config.model_type} model")
-    arguments = code.arguments_for(config)
-    with code.explained(), _opening_run(folder, "config.json"):
-        return _model_from_safetensors(str(folder), config, place, dtype, arguments)
+    _open_run(folder, "config.json")
+    with code.explained():
+        return _load(str(folder), device, dtype, code, _RUN_REMEDY, only_ours=True)
 
 
 def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     """The tokenizer that `fastweights train` saved in `folder`."""
-    with _opening_run(folder, "tokenizer_config.json"):
+    _open_run(folder, "tokenizer_config.json")
+    with _failure_explained(folder, _RUN_REMEDY):
         return pretrained_tokenizer(folder)
 
 
@@ -129,30 +122,35 @@ def stop_writes(model: torch.nn.Module, name: str) -> None:
             module.writes = False
 
 
-def _model_from_safetensors(
-    name: str, config: PreTrainedConfig, device: torch.device, dtype: str, arguments: dict[str, Any]
-) -> Any:
+def _load(name: str, device: str, dtype: str, code: UserCode, remedy: str, only_ours: bool = False) -> Any:
+    place = find_device(device)
+    with _failure_explained(name, remedy):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if only_ours and not isinstance(config, Config):
+            raise ValueError(f"it is a {config.model_type} model")
+    arguments = code.arguments_for(config)
     # A CPU is slow in half precision, and Apple's GPUs lack float64.
-    if dtype == "auto" and (device.type == "cpu" or config.dtype == torch.float64):
+    if dtype == "auto" and (place.type == "cpu" or config.dtype == torch.float64):
         dtype = "float32"
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=False,
-        use_safetensors=True,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # They are reported below, in one line.
-        **arguments,
-    )
-    model, report = loaded
-    # Others' checkpoints often carry weights that a language model does not use. Ours never do.
-    unused = isinstance(model, CausalLM) and report["unexpected_keys"]
-    if unused or report["missing_keys"] or report["mismatched_keys"]:
-        if arguments:
-            raise CodeError(f"the weights of {name} do not fit this code", "give the code that made them")
-        raise ValueError("its weights are from another model than its config.json")
-    return model.to(device)
+    with _failure_explained(name, remedy):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are reported below, in one line.
+            **arguments,
+        )
+        model, report = loaded
+        # Others' checkpoints often carry weights that a language model does not use. Ours never do.
+        unused = isinstance(model, CausalLM) and report["unexpected_keys"]
+        if unused or report["missing_keys"] or report["mismatched_keys"]:
+            if arguments:
+                raise CodeError(f"the weights of {name} do not fit this code", "give the code that made them")
+            raise ValueError("its weights are from another model than its config.json")
+        return model.to(place)
 
 
 @torch.no_grad()
@@ -166,16 +164,13 @@ def _sees_ahead(model: PreTrainedModel) -> bool:
     return bool((first - second).abs().max() > 1e-2 * first.float().std())
 
 
-@contextmanager
-def _opening_run(folder: Path, needed: str) -> Iterator[None]:
+def _open_run(folder: Path, needed: str) -> None:
     check_finished(folder)
     if not (folder / needed).is_file():
         raise InputError(
             f"{folder} holds no model ({needed} is missing); give the --out of fastweights train"
         )
     quiet_loading()
-    with _failure_explained(folder, "give a whole folder from fastweights train"):
-        yield
 
 
 @contextmanager

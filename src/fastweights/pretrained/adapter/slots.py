@@ -10,6 +10,7 @@ while the words that led up to it are still in view.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -96,22 +97,23 @@ class ModelSlots(Writer):
         streams = list(inputs.before[_STREAMS].rows) if _STREAMS in inputs.before else [empty] * batch
         real = torch.ones(batch, time, dtype=torch.bool) if inputs.mask is None else inputs.mask.cpu()
         starts = torch.zeros_like(real) if inputs.reset is None else inputs.reset.cpu()
-        result = logits[:, time - keep :].to(state_dtype(logits.dtype), copy=True)
-        for row in range(batch):
-            places = real[row].nonzero()[:, 0]
-            for number, document in enumerate(places.tensor_split(starts[row, places].nonzero()[:, 0])):
-                stream = empty if number else streams[row]
-                while len(document):
-                    piece, document = document.tensor_split(
-                        [self._chunk_size - stream.count % self._chunk_size]
-                    )
-                    at, wanted = _as_slice(piece), piece[piece >= time - keep] - (time - keep)
+        skipped = time - keep
+        result = logits[:, skipped:].to(state_dtype(logits.dtype), copy=True)
+        # Each run is all padding, or all real tokens of one document.
+        run_starts = starts | real.diff(prepend=~real[:, :1])
+        for row, stream in enumerate(streams):
+            for start, end in pairwise([*run_starts[row].nonzero()[:, 0].tolist(), time]):
+                stream = empty if starts[row, start] else stream
+                while start < end and real[row, start]:
+                    stop = min(end, start + self._chunk_size - stream.count % self._chunk_size)
+                    wanted = max(0, stop - max(start, skipped))
                     mixed, stream = self._read(
-                        stream, ids[row, at], hidden[row, at], logits[row, at], len(wanted)
+                        stream, *(x[row, start:stop] for x in (ids, hidden, logits)), wanted
                     )
-                    if len(wanted):
-                        result[row, _as_slice(wanted)] = mixed.to(result.dtype)
-                streams[row] = stream
+                    if wanted:
+                        result[row, stop - wanted - skipped : stop - skipped] = mixed
+                    start = stop
+            streams[row] = stream
         inputs.after[_STREAMS] = Streams(tuple(streams))
         return result
 
@@ -158,12 +160,6 @@ class ModelSlots(Writer):
             # The gate gets the model's own losses for those with the memory, so a prompt needs no search.
             slots = self._memory.written(slots, offered, losses[:, 0], text, now)
         return replace(stream, slots=slots, keys=stream.keys[:0], losses=losses[:0])
-
-
-def _as_slice(places: Tensor) -> slice | Tensor:
-    """Rising `places` as a slice if they have no gap, which saves a copy of the logits."""
-    first, last = int(places[0]), int(places[-1])
-    return slice(first, last + 1) if last - first < len(places) else places
 
 
 def make_slots(

@@ -6,8 +6,5 @@ fitting     training the memories: each block alone, and then all together
 choosing    which heads need a memory, and how large
 blocks      running the base one block at a time
 samples     cutting the user's texts into samples
+settings    the options, which the command reads without importing torch
 """
-
-from fastweights.pretrained.conversion.run import convert
-
-__all__ = ["convert"]

@@ -1,7 +1,7 @@
 """Running the base one block at a time. Its weights stay on the CPU, and one block's go to the device."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -21,10 +21,6 @@ from fastweights.pretrained.sliding import SPAN, Places
 _LOGITS_AT_ONCE = 256
 
 
-class _Reached(Exception):
-    """Stops a forward pass at the first block."""
-
-
 class Blocks:
     """The blocks of `base`, for texts of up to `length` tokens. Hidden states are `[1, time, width]`.
 
@@ -32,16 +28,27 @@ class Blocks:
     """
 
     def __init__(self, base: PreTrainedModel, length: int, device: torch.device) -> None:
-        self.length, self.device, self.heads = length, device, inspect_heads(base)
+        self.length, self.device, heads = length, device, inspect_heads(base)
+        # The most tokens that the base sees in each block, in such a text.
+        self.shape, self.own_windows = (
+            heads[0].shape,
+            [min(seen.own_window or length, length) for seen in heads],
+        )
         self._model = model = weight_sharing_copy(base)
-        self._attention = attention_modules(model)
+        self._attention, self._keywords = attention_modules(model), dict[nn.Module, Any]()
         self._blocks = list(self._attention)
-        # The call below leaves each block's arguments, with a table of rotations that serves any window.
+
+        def record(block: nn.Module, args: Any, kwargs: Any) -> None:
+            self._keywords[block] = kwargs
+
+        # This call leaves each block's arguments, with a table of rotations that serves any window.
         slide(model, length + min(length, SPAN))
-        self._keywords: dict[nn.Module, Any] = {}
-        with trial(model, dict.fromkeys(self._blocks, self._record)):
+        with trial(model, dict.fromkeys(self._blocks, record)):
             model.base_model(random_ids(model, 1, 2), use_cache=False)
-        self._head = nn.Sequential(model.get_decoder().norm, model.get_output_embeddings())
+        decoder = model.get_decoder()
+        self._head = nn.Sequential(decoder.norm, model.get_output_embeddings())
+        # What is left of the copy only embeds, in its family's own way.
+        decoder.layers, decoder.norm = nn.ModuleList(), nn.Identity()
         self._weights = lru_cache(1)(self._on_device)
 
     def __len__(self) -> int:
@@ -49,15 +56,7 @@ class Blocks:
 
     def embed(self, ids: Tensor) -> Tensor:
         """The first block's input for `ids` `[time]`, on the CPU."""
-        reached: list[Tensor] = []
-
-        def stop(block: nn.Module, args: Any, kwargs: Any) -> None:
-            reached.append(args[0])
-            raise _Reached
-
-        with trial(self._model, {self._blocks[0]: stop}), suppress(_Reached):
-            self._model.base_model(ids[None], use_cache=False)
-        return reached[0]
+        return self._model.base_model(ids[None], use_cache=False)[0]
 
     def run(
         self,
@@ -108,9 +107,6 @@ class Blocks:
             gradients += torch.autograd.grad(logits, ours, error)
         beyond.backward(torch.cat(gradients) / len(beyond))
         return total / len(beyond)
-
-    def _record(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        self._keywords[block] = kwargs
 
     def _moved(self, x: Tensor) -> Tensor:
         return x.to(self.device)

@@ -49,18 +49,17 @@ class Lessons:
             if self.keeps_pairs:
                 self.far_use.append(tuple(x.cpu() for x in far.use()))
 
-    def on_device(self, index: int, branch: HeadBranch) -> HeadInputs:
-        device = next(branch.parameters()).device
-        return HeadInputs(*map_tensors(lambda part: part.to(device), tuple(self.inputs[index])))
-
     @torch.no_grad()
     def attend_to_kept(self, branch: HeadBranch) -> None:
         """Adds the kept pairs to the window's outputs, so that the memories learn only what is still lost."""
         for index, scoring in enumerate(self.scorings):
             # Without pairs, only the sink's share changes, and it can do so where it is.
-            x = self.on_device(index, branch) if branch.kept else self.inputs[index]
-            x = branch.with_kept(x, scoring)[0]
-            self.inputs[index] = HeadInputs(*map_tensors(Tensor.cpu, tuple(x)))
+            x = _moved(self.inputs[index], scoring.sinks.device if branch.kept else "cpu")
+            self.inputs[index] = _moved(branch.with_kept(x, scoring)[0], "cpu")
+
+
+def _moved(x: HeadInputs, device: torch.device | str) -> HeadInputs:
+    return HeadInputs(*map_tensors(lambda part: part.to(device), tuple(x)))
 
 
 def fit_gates(branch: HeadBranch, lessons: Lessons, worth: Tensor, seed: int) -> None:
@@ -101,7 +100,7 @@ def fit_block(branch: HeadBranch, lessons: Lessons, metric: Tensor, steps: int, 
     metric = torch.lerp(metric, torch.eye(size), _EVEN_SHARE).to(device)
     optimizer = adam(branch.memories.parameters())
     for step, index in zip(range(steps), shuffled(len(lessons.targets), seed), strict=False):
-        x = lessons.on_device(index, branch)
+        x = _moved(lessons.inputs[index], device)
         lost = lessons.targets[index].to(device) - x.output
         for memory in branch.memories:
             miss = memory(x, None)[0] - lost[:, :, memory.chosen]
@@ -114,8 +113,8 @@ def fit_block(branch: HeadBranch, lessons: Lessons, metric: Tensor, steps: int, 
 
 def pull_together(
     blocks: Blocks, branches: Mapping[int, HeadBranch], ids: Tensor, target: Tensor, window: int
-) -> float:
-    """The gradients, for the branches that take them, toward the base's predictions. Returns the divergence.
+) -> None:
+    """Backpropagates the divergence from the base's predictions, into the branches that train.
 
     `target` is the base's last hidden states for `ids`.
     """
@@ -124,10 +123,9 @@ def pull_together(
     with torch.no_grad():
         for number in range(first):
             hidden = blocks.run(number, hidden, window, branches.get(number))
-    divergence = blocks.pull_toward(blocks.run_from(first, hidden, window, branches), target, window)
+    blocks.pull_toward(blocks.run_from(first, hidden, window, branches), target, window)
     # Texts differ several times over in what they lose to the window. This gives all gradients one length.
     nn.utils.clip_grad_norm_(nn.ModuleList(branches.values()).parameters(), 1e-3)
-    return divergence
 
 
 def adam(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:

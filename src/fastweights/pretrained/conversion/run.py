@@ -12,11 +12,10 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,8 +25,9 @@ import torch.distributed as dist
 from rich.progress import Progress
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from fastweights.common.checks import check_choice, check_flags, check_sizes
+from fastweights.common.checks import check
 from fastweights.common.devices import is_fast_at_bfloat16, process_group
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing, write_whole
@@ -35,7 +35,7 @@ from fastweights.common.integrity import CONVERSION_WORK, UNREADABLE, Damaged
 from fastweights.common.terminal import escaped, progress_bars
 from fastweights.memories import MEMORIES
 from fastweights.ops import workload
-from fastweights.pretrained.adapter.attach import DEFAULT_WINDOW, has_memory, head_settings, make_branches
+from fastweights.pretrained.adapter.attach import has_memory, head_settings, make_branches
 from fastweights.pretrained.adapter.attention import RULES, HeadBranch
 from fastweights.pretrained.adapter.file import AdapterSettings, StoredMemory, holds_adapter
 from fastweights.pretrained.adapter.saving import identify_base
@@ -45,6 +45,7 @@ from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import Needs, choose_sizes, measure_needs
 from fastweights.pretrained.conversion.report import Report, compare, variants
 from fastweights.pretrained.conversion.samples import draw_samples
+from fastweights.pretrained.conversion.settings import ConversionSettings
 from fastweights.pretrained.identity import ids_digest
 from fastweights.pretrained.loading import load_pretrained
 
@@ -57,21 +58,7 @@ _FROZEN_WORTH = 0.25
 _REACH = 8
 _SECONDS_BETWEEN_SAVES = 60
 
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """All that decides a conversion's result. A stopped one goes on only under the same plan."""
-
-    weights: str
-    samples: str
-    window: int
-    length: int
-    steps: int
-    joint_steps: int
-    rule: str
-    keep_pairs: bool
-    dtype: str
-    seed: int
+_Branches = dict[int, HeadBranch]  # by block
 
 
 def convert(
@@ -80,17 +67,9 @@ def convert(
     out: str | os.PathLike[str],
     *,
     held_out: Iterable[str] = (),
-    window: int = DEFAULT_WINDOW,
-    length: int | None = None,
-    tokens: int = 131_072,
-    steps: int = 100,
-    joint_steps: int = 32,
-    rule: str = "delta",
-    keep_pairs: bool = True,
-    seed: int = 0,
     device: str = "auto",
-    dtype: str = "auto",
     progress: bool = True,
+    **options: Any,
 ) -> Report | None:
     """Gives `base` a sliding window, trains memories to stand in for the rest, and saves them in `out`.
 
@@ -100,25 +79,16 @@ def convert(
         base: the folder or Hugging Face name of a model like Llama, Qwen3, Mistral or Gemma 3.
         texts: the documents themselves. Those shorter than two windows are left out.
         held_out: documents for the report. By default, a few of `texts`.
-        window: the tokens that attention still sees. What lies beyond takes about as many bytes.
-        length: the most tokens in a sample. By default 4,096, or the model's limit.
-        tokens: how much of the texts to use.
-        steps: for each block, of one sample each.
-        joint_steps: for a last stage, which trains the memories together on the base's predictions.
-        rule: as in `attach_memory`.
-        keep_pairs: lets the heads that copy keep some keys and values. Otherwise all memory is neural.
-        dtype: the base's type. "auto" is bfloat16 where the device is fast at it, and otherwise float32.
+        options: `window`, `length`, `tokens`, `steps`, `joint_steps`, `rule`, `keep_pairs`, `seed` and
+            `dtype`, as in `fastweights convert --help`. The memory takes about as many bytes as the window.
 
     Returns:
         The held-out perplexities of the memory and its controls. Under torchrun, only the first process does.
     """
     out, name = Path(out), str(Path(base).resolve()) if Path(base).is_dir() else os.fspath(base)
     texts, held_out = _documents("texts", texts), _documents("held_out", held_out)
-    check_sizes(2, window=window)
-    check_sizes(tokens=tokens, steps=steps, length=1 if length is None else length)
-    check_sizes(0, joint_steps=joint_steps, seed=seed)
-    check_choice("rule", rule, RULES)
-    check_flags(keep_pairs=keep_pairs)
+    plan = ConversionSettings(**options)
+    check(RULES, rule=plan.rule)
     if out.exists() and not (out / CONVERSION_WORK).is_dir() and (out.is_file() or any(out.iterdir())):
         state = "holds a finished conversion" if (out / REPORT_FILE).exists() else "is not an empty folder"
         raise InputError(f"{escaped(out)} {state}; choose another for the result")
@@ -132,158 +102,162 @@ def convert(
         torch.enable_grad(),
         workload.planned(math.inf),  # A conversion is long, and must compute the same when it is resumed.
     ):
-        model, tokenizer = load_pretrained(name, device="cpu", dtype=(dtype := _dtype(dtype, place)))
-        if has_memory(model):
-            raise InputError(f"{escaped(name)} has a memory already; give its base")
-        limit = short_text_limit(model)
-        if not window + 2 < (length := length or min(_LENGTH, limit or _LENGTH)) <= (limit or length):
-            raise InputError(
-                f"a sample has {length} tokens, but must exceed the window of {window} by 3 or more, and fit "
-                f"the model's {limit} positions; change the window or the length"
-            )
-        blocks = Blocks(model, length, place)
-        if all((seen.own_window or length) <= window for seen in blocks.heads):
-            raise InputError(
-                f"the attention of {escaped(name)} sees no further than {window} tokens; lower the window"
-            )
-        sizes = dict(window=window, length=length, seed=seed)
-        samples, unseen = draw_samples(tokenizer, texts, held_out, tokens=tokens, **sizes)
+        if plan.dtype == "auto":
+            plan = replace(plan, dtype="bfloat16" if is_fast_at_bfloat16(place) else "float32")
+        model, tokenizer = load_pretrained(name, device="cpu", dtype=plan.dtype)
+        blocks = _open_blocks(name, model, plan, place)
+        sizes = dict(window=plan.window, length=blocks.length, tokens=plan.tokens, seed=plan.seed)
+        samples, unseen = draw_samples(tokenizer, texts, held_out, **sizes)
         identity = identify_base(name, model)
-        digest = ids_digest(torch.cat(samples).tolist())
-        plan = Plan(
-            weights=identity.weights,
-            samples=digest,
-            steps=steps,
-            joint_steps=joint_steps,
-            rule=rule,
-            keep_pairs=keep_pairs,
-            dtype=dtype,
-            **sizes,
-        )
+        # All that decides the result. The samples stand for `tokens`.
+        record = {"format_version": _FORMAT_VERSION, **asdict(plan), "length": blocks.length}
+        record |= {"weights": identity.weights, "samples": ids_digest(torch.cat(samples).tolist())}
+        del record["tokens"]
 
         with progress_bars(hidden=rank > 0 or not progress) as bars:
             run = Conversion(out / CONVERSION_WORK, plan, blocks, samples, bars, rank, count)
+            run.begin(record)
             needs = run.measure()
-            settings = run.settings(model, needs)
+            settings = _chosen_settings(model, blocks, plan, needs)
             both: list[Any] = [settings, settings | {"memory": settings["memory"] | {"writes": False}}]
-            fitted = run.fit([partial(make_branches, model, each) for each in both], needs)
+            fitted = run.fit(model, both, needs)
             if rank:
                 return None
-            stored = [StoredMemory(identity, own, _rounded(x)) for own, x in zip(both, fitted, strict=True)]
-            stored[0].write(out)
-            stored[1].write(out / CONTROL)
-            makers = list(variants(model.to(place), tokenizer, *stored).items())
-            report = compare((makers[n] for n in run.shown("Scoring", range(len(makers)))), unseen, window)
-    about = {"format_version": _FORMAT_VERSION, "base": name, "tokens": sum(map(len, samples))}
-    scores = {"scored": report.scored, "scores": {row: x._asdict() for row, x in report.scores.items()}}
-    write_whole(out / REPORT_FILE, json.dumps(about | asdict(plan) | scores, indent=2).encode())
+            memory, control = (
+                StoredMemory(identity, own, _rounded(x)) for own, x in zip(both, fitted, strict=True)
+            )
+            memory.write(out)
+            control.write(out / CONTROL)
+            makers = list(variants(model.to(place), tokenizer, memory, control).items())
+            report = compare(
+                (makers[n] for n in run.shown("Scoring", range(len(makers)))), unseen, plan.window
+            )
+    record |= {"base": name, "tokens": sum(map(len, samples)), "scored": report.scored}
+    record["scores"] = {row: score._asdict() for row, score in report.scores.items()}
+    write_whole(out / REPORT_FILE, json.dumps(record, indent=2, default=int).encode())
     shutil.rmtree(out / CONVERSION_WORK)
     return report
 
 
+def _open_blocks(name: str, model: PreTrainedModel, plan: ConversionSettings, device: torch.device) -> Blocks:
+    """Raises unless the model can be converted under this plan."""
+    if has_memory(model):
+        raise InputError(f"{escaped(name)} has a memory already; give its base")
+    window, limit = plan.window, short_text_limit(model)
+    length = plan.length or min(_LENGTH, limit or _LENGTH)
+    if not window + 2 < length <= (limit or length):
+        raise InputError(
+            f"a sample has {length} tokens, but must exceed the window of {window} by 3 or more, and fit "
+            f"the model's {limit} positions; change the window or the length"
+        )
+    blocks = Blocks(model, length, device)
+    if max(blocks.own_windows) <= window:
+        raise InputError(
+            f"the attention of {escaped(name)} sees no further than {window} tokens; lower the window"
+        )
+    return blocks
+
+
+def _chosen_settings(model: Any, blocks: Blocks, plan: ConversionSettings, needs: Needs) -> AdapterSettings:
+    (query_heads, key_heads, _), rule = blocks.shape, plan.rule
+    is_linear = rule not in MEMORIES or "structure" not in MEMORIES[rule].keywords
+    key_sizes, capacities = choose_sizes(needs.worth, plan.window, blocks.shape, is_linear, plan.keep_pairs)
+    if not key_sizes or not needs.worth.isfinite().all():
+        raise InputError(
+            "the window changes none of the model's predictions, or they are not finite; try float32"
+        )
+    key_sizes = {block: [0] * query_heads for block in capacities} | key_sizes
+    settings = head_settings(model, blocks.shape, key_sizes, plan.window, {"rule": rule})
+    if capacities:
+        settings["capacities"] = [capacities.get(block, [0] * key_heads) for block in settings["layers"]]
+        settings["reach"] = min(
+            _REACH * plan.window, *(blocks.own_windows[block] - 1 for block in capacities)
+        )
+    return settings
+
+
+@dataclass
 class Conversion:
     """The stages. Each keeps its results in the folder `work`, and skips what it finds there."""
 
-    def __init__(
-        self,
-        work: Path,
-        plan: Plan,
-        blocks: Blocks,
-        samples: list[Tensor],
-        bars: Progress,
-        rank: int,
-        count: int,
-    ) -> None:
-        self.work, self.plan, self.blocks, self.samples = work, plan, blocks, samples
-        self.bars, self.rank, self.count, self._saved_at = bars, rank, count, time.monotonic()
-        file, wanted = work / "plan.json", {"format_version": _FORMAT_VERSION} | asdict(plan)
+    work: Path
+    plan: ConversionSettings
+    blocks: Blocks
+    samples: list[Tensor]
+    bars: Progress
+    rank: int
+    count: int  # of processes
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def begin(self, record: dict[str, Any]) -> None:
+        """Starts the folder. A stopped conversion goes on only if it has the same `record`."""
         self._wait()  # No process may find a folder half made.
-        if not file.exists():
-            work.mkdir(parents=True, exist_ok=True)
-            write_whole(file, json.dumps(wanted).encode())
+        if not (file := self.work / "plan.json").exists():
+            self.work.mkdir(parents=True, exist_ok=True)
+            write_whole(file, json.dumps(record, default=int).encode())
         with _readable(file):
-            differing = [
-                name for name, value in wanted.items() if json.loads(file.read_bytes())[name] != value
-            ]
+            stored = json.loads(file.read_bytes())
+            differing = ", ".join(name for name, value in record.items() if stored[name] != value)
         if differing:
             raise InputError(
-                f"{escaped(work.parent)} holds a stopped conversion that differs in its "
-                f"{', '.join(differing)}; repeat its command, or choose another folder"
+                f"{escaped(self.work.parent)} holds a stopped conversion that differs in its {differing}; "
+                "repeat its command, or choose another folder"
             )
 
     def measure(self) -> Needs:
-        chosen = self.samples[:_RANKING_SAMPLES]
+        chosen, window = self.samples[:_RANKING_SAMPLES], self.plan.window
         for number in self.shown("Ranking the heads", range(self.rank, len(chosen), self.count)):
-            if not self._has(f"needs-{number}"):
-                self._save(
-                    f"needs-{number}", measure_needs(self.blocks, chosen[number], self.plan.window)._asdict()
-                )
+            if not self._has(name := f"needs-{number}"):
+                self._save(name, measure_needs(self.blocks, chosen[number], window)._asdict())
         self._wait()
         each = [self._load(f"needs-{number}") for number in range(len(chosen))]
         worth, metric = (torch.stack([own[name] for own in each]).sum(0) for name in Needs._fields)
         # A block whose own window is no wider loses nothing itself.
-        is_cut = [(seen.own_window or self.plan.length) > self.plan.window for seen in self.blocks.heads]
-        return Needs(worth * torch.tensor(is_cut)[:, None], metric)
+        return Needs(worth * (torch.tensor(self.blocks.own_windows) > window)[:, None], metric)
 
-    def settings(self, model: Any, needs: Needs) -> AdapterSettings:
-        window, rule, shape = self.plan.window, self.plan.rule, self.blocks.heads[0].shape
-        is_linear = rule not in MEMORIES or "structure" not in MEMORIES[rule].keywords
-        key_sizes, capacities = choose_sizes(needs.worth, window, shape, is_linear, self.plan.keep_pairs)
-        if not key_sizes or not needs.worth.isfinite().all():
-            raise InputError(
-                "the window changes none of the model's predictions, or they are not finite; try float32"
-            )
-        key_sizes = {block: [0] * shape[0] for block in capacities} | key_sizes
-        settings = head_settings(model, shape, key_sizes, window, {"rule": rule})
-        if capacities:
-            settings["capacities"] = [capacities.get(block, [0] * shape[1]) for block in settings["layers"]]
-            seen = (self.blocks.heads[block].own_window or self.plan.length for block in capacities)
-            settings["reach"] = min(_REACH * window, min(self.plan.length, *seen) - 1)
-        return settings
-
-    def fit(self, makers: list[Callable[[], list[HeadBranch]]], needs: Needs) -> list[nn.ModuleDict]:
-        """The trained memories and their controls, each by block, from what makes their new branches."""
-        both = []
-        for make in makers:
-            torch.manual_seed(self.plan.seed)
-            both.append(
-                nn.ModuleDict({str(branch.block): branch for branch in make()}).to(self.blocks.device)
-            )
-        targets = self._fit_each_block(both, needs)
+    def fit(self, model: PreTrainedModel, both: list[AdapterSettings], needs: Needs) -> list[_Branches]:
+        """The trained branches of the memory and of its control, from the settings of `both`."""
+        memory, control = made = [self._new_branches(model, settings) for settings in both]
+        targets = self._fit_each_block({n: nn.ModuleList([memory[n], control[n]]) for n in memory}, needs)
         below = needs.worth.abs().sum(1).cumsum(0) / needs.worth.abs().sum()
-        for name, branches in zip(("memory", "control"), both, strict=True):
-            for block, branch in list(branches.items())[:-1]:
-                branch.requires_grad_(bool(below[int(block)] > _FROZEN_WORTH))
-            self._fit_together(name, branches, targets)
-        return both
+        for name, branches in (("memory", memory), ("control", control)):
+            for block in list(branches)[:-1]:
+                branches[block].requires_grad_(bool(below[block] > _FROZEN_WORTH))
+            if self.plan.joint_steps:
+                self._fit_together(name, branches, targets)
+        return made
 
-    def _fit_each_block(self, both: list[nn.ModuleDict], needs: Needs) -> list[Tensor]:
-        """Returns the base's last hidden states for each sample."""
-        plan, blocks, own = self.plan, self.blocks, list(both[0])[self.rank :: self.count]
-        pairs = {block: nn.ModuleList([branches[block] for branches in both]) for block in both[0]}
-        missing = [int(block) for block in own if not self._has(f"block-{block}")]
-        first, hidden = 0, []
-        if self._has("hidden"):
-            stored = self._load("hidden")
-            # The first process saves them, and may have been ahead of this one.
-            if (reached := int(stored["block"])) <= min(missing, default=reached):
-                first, hidden = reached, [stored[str(index)] for index in range(len(self.samples))]
-        hidden = hidden or [blocks.embed(ids) for ids in self.samples]
+    def _new_branches(self, model: PreTrainedModel, settings: AdapterSettings) -> _Branches:
+        torch.manual_seed(self.plan.seed)
+        return {branch.block: branch.to(self.blocks.device) for branch in make_branches(model, settings)}
+
+    def _fit_each_block(self, pairs: dict[int, Any], needs: Needs) -> list[Tensor]:
+        """Fits each block's memory and control. Returns the base's last hidden states for each sample."""
+        plan, blocks = self.plan, self.blocks
+        missing = [block for block in list(pairs)[self.rank :: self.count] if not self._has(f"block-{block}")]
+        stored = self._load("hidden") if self._has("hidden") else {}
+        first = int(stored.get("block", 0))
+        # The first process saves the hidden states, and may have been ahead of this one.
+        if stored and all(block >= first for block in missing):
+            hidden = [stored[str(index)] for index in range(len(self.samples))]
+        else:
+            first, hidden = 0, [blocks.embed(ids) for ids in self.samples]
 
         for number in self.shown("Fitting the blocks", range(first, len(blocks)), done=first):
-            pair: Any = pairs[str(number)] if number in missing else None
-            lessons = fitting.Lessons(plan.window, keeps_pairs=bool(pair and pair[0].kept))
-            observe = lessons.add if pair else None
+            lessons = fitting.Lessons(plan.window, bool(pairs[number][0].kept)) if number in missing else None
             with torch.no_grad():
                 for index, x in enumerate(hidden):
-                    hidden[index] = blocks.run(number, x, plan.length, observe=observe).cpu()
-            if pair:
-                fitting.fit_gates(pair[0], lessons, needs.worth[number], plan.seed)
-                pair[1].kept.load_state_dict(pair[0].kept.state_dict())
-                lessons.attend_to_kept(pair[0])
-                for branch in pair:
+                    hidden[index] = blocks.run(
+                        number, x, blocks.length, observe=lessons and lessons.add
+                    ).cpu()
+            if lessons:
+                memory, control = pairs[number]
+                fitting.fit_gates(memory, lessons, needs.worth[number], plan.seed)
+                control.kept.load_state_dict(memory.kept.state_dict())
+                lessons.attend_to_kept(memory)
+                for branch in (memory, control):
                     fitting.fit_block(branch, lessons, needs.metric[number], plan.steps, plan.seed + number)
-                self._save(f"block-{number}", pair.state_dict())
+                self._save(f"block-{number}", pairs[number].state_dict())
             if self._is_time_to_save(number + 1 == len(blocks)):
                 named = {str(index): x for index, x in enumerate(hidden)}
                 self._save("hidden", named | {"block": torch.tensor(number + 1)})
@@ -292,10 +266,9 @@ class Conversion:
             pair.load_state_dict(self._load(f"block-{block}"))
         return hidden
 
-    def _fit_together(self, name: str, branches: Any, targets: list[Tensor]) -> None:
+    def _fit_together(self, name: str, by_block: _Branches, targets: list[Tensor]) -> None:
+        branches = _as_module(by_block)
         steps, optimizer, first = self.plan.joint_steps, fitting.adam(branches.parameters()), 0
-        if not steps:
-            return
         if self._has(name):
             stored = self._load(name)
             first = int(stored["step"])
@@ -307,7 +280,6 @@ class Conversion:
 
         order = fitting.shuffled(len(self.samples), self.plan.seed)
         own = islice(order, first * self.count + self.rank, None, self.count)
-        by_block = {int(block): branch for block, branch in branches.items()}
         for step in self.shown(f"Training the {name} as a whole", range(first, steps), done=first):
             index = next(own)
             fitting.pull_together(
@@ -367,9 +339,13 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-def _rounded(branches: nn.Module) -> dict[str, Tensor]:
+def _as_module(branches: _Branches) -> nn.Module:
+    return nn.ModuleDict({str(block): branch for block, branch in branches.items()})
+
+
+def _rounded(branches: _Branches) -> dict[str, Tensor]:
     """The weights in bfloat16, which halves the file and moves a perplexity by less than 0.1%."""
-    tensors = {name: x.cpu() for name, x in branches.state_dict().items()}
+    tensors = {name: x.cpu() for name, x in _as_module(branches).state_dict().items()}
     if not all(x.isfinite().all() for x in tensors.values()):
         raise InputError(
             "the memories have diverged; start again in another folder, with float32 or another rule"
@@ -388,7 +364,3 @@ def _documents(name: str, texts: Iterable[str]) -> list[str]:
             f"{name} holds the names of files; give their texts, as fw.data.read_document reads them"
         )
     return documents
-
-
-def _dtype(name: str, device: torch.device) -> str:
-    return name if name != "auto" else "bfloat16" if is_fast_at_bfloat16(device) else "float32"

@@ -57,11 +57,11 @@ def draw_samples(
             raise InputError(f"no held-out text has {least} tokens; give a longer one")
         return [ids for _, ids in drawn], kept
     count = min(_HELD_OUT, math.ceil(len(drawn) / 5))
-    theirs, rest = {number for number, _ in drawn[:count]}, drawn[count:]
-    apart = [sample for sample in rest if sample[0] not in theirs]
-    return [ids for _, ids in (apart if 2 * len(apart) > len(rest) else rest)], [
-        ids for _, ids in drawn[:count]
-    ]
+    held, rest = drawn[:count], drawn[count:]
+    apart = [(number, ids) for number, ids in rest if number not in dict(held)]
+    # The held-out samples' texts are left out of training, unless that would lose half of it.
+    training = apart if 2 * len(apart) > len(rest) else rest
+    return [ids for _, ids in training], [ids for _, ids in held]
 
 
 def _pieces(texts: Sequence[str], size: int, seed: int) -> Iterator[tuple[int, str]]:

@@ -1,29 +1,36 @@
 """The slot memory: a fixed number of slots, written in the forward pass, whose tokens join the prediction.
 
 It is a neural cache (Grave et al., 2017) that is searched as in kNN-LM (Khandelwal et al., 2020),
-and written and erased by surprise, as in Titans. To predict a token:
+and written and erased by surprise, as in Titans. It is in neither of our two papers. To predict a token:
 
     candidates = the slots that match best                     search.py
-    shares     = Mixer(the evidence for each)                  networks.py
+    shares     = Mixer(the evidence for each)
     p(token)   = share_model · p_model(token) + Σ share_slot · [the slot's value is the token]
 
 After a chunk, each of its tokens is offered a slot (table.py), and the slots of highest priority stay:
 
     worth    = Gate(the token's surprise, with and without the memory, and its neighbours')
     priority = worth − ½ log(1 + age / capacity)               age is in tokens
+
+Surprise alone would drop numbers, as a digit's loss is ordinary. Neither network sees a token's identity or a
+hidden state, so the same weights serve every base model. They were fitted once, by benchmarks/fit_slots.py. A
+folder replays bit for bit only with the weights that wrote it, so the shipped file is part of the folder's
+format: new weights need a new file and a new version.
 """
 
 from collections.abc import Callable
-from typing import Annotated
+from importlib.resources import files
+from typing import Annotated, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from safetensors.torch import load
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.checks import Within
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import encode, start_token
-from fastweights.pretrained.slots.networks import SlotNetworks
 from fastweights.pretrained.slots.search import Queries, Search, rarity
 from fastweights.pretrained.slots.table import AFTER, BEFORE, Slots, Vocabulary, Whitening
 
@@ -50,6 +57,7 @@ it rises and falls again as rain or snow."""
 
 Capacity = Annotated[int, Within(1, 1 << 22)]  # the number of slots in a table
 DEFAULT_CAPACITY = 65_536
+WEIGHTS = "networks.safetensors"
 _AGEING = 0.5
 _CALIBRATION_WINDOWS = 4
 _LONGEST_CHUNK, _MOST_SLOTS = 256, 1 << 22
@@ -77,6 +85,55 @@ def calibrated(
     start, ids = torch.tensor([start_token(tokenizer)]), torch.tensor(encode(tokenizer, PLAIN_PROSE))
     pieces = ids.split(window - 1)[:_CALIBRATION_WINDOWS]
     return Whitening.of(torch.cat([hidden(torch.cat([start, piece]))[-len(piece) :] for piece in pieces]))
+
+
+class Mixer(nn.Module):
+    """Shares the next token's probability between the candidate slots and the model."""
+
+    def __init__(self, features: int = 49, compared: int = 23, width: int = 48) -> None:
+        super().__init__()
+        self.compared = compared
+        self.each = nn.Linear(features + compared, width)
+        self.own, self.rivals = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+        self.slot = nn.Linear(width, 1)
+        self.model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+
+    def forward(self, evidence: Tensor) -> Tensor:
+        """Log shares `[time, candidates + 1]`, the model's last, from `Search.evidence`."""
+        # The first features measure a match, and it matters how far each is below the best candidate's.
+        matches = evidence[..., : self.compared]
+        each = F.relu(self.each(torch.cat([evidence, matches - matches.amax(1, keepdim=True)], 2)))
+        field = each.amax(1)
+        slots = self.slot(F.relu(self.own(each) + self.rivals(field)[:, None]))[..., 0]
+        return torch.cat([slots, self.model(field)], 1).log_softmax(1)
+
+
+class Gate(nn.Module):
+    """Judges what each token of a chunk is worth keeping, from its surprise and that of its neighbours."""
+
+    def __init__(self, features: int = 10, width: int = 16) -> None:
+        super().__init__()
+        self.near = nn.Conv1d(features, width, 7, padding="same")
+        self.far = nn.Conv1d(width, width, 5, padding="same", dilation=4)
+        self.worth = nn.Conv1d(2 * width, 1, 1)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        """Logits `[..., time]` of being needed later, from `signals` `[..., time, features]`."""
+        near = F.relu(self.near(signals.mT))
+        return self.worth(torch.cat([near, F.relu(self.far(near))], -2))[..., 0, :]
+
+
+class SlotNetworks(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixer, self.gate = Mixer(), Gate()
+
+    @classmethod
+    def shipped(cls) -> Self:
+        with torch.device("meta"):  # Initial weights would draw on the caller's random numbers.
+            networks = cls()
+        networks.load_state_dict(load((files(__package__) / WEIGHTS).read_bytes()), assign=True)
+        return networks.requires_grad_(False)
 
 
 class SlotMemory:
