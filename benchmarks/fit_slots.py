@@ -38,7 +38,7 @@ from fastweights.pretrained.slots.memory import (
 )
 from fastweights.pretrained.slots.search import Queries, Search
 from fastweights.pretrained.slots.table import Slots, Vocabulary, Whitening
-from fastweights.reader.reader import DEFAULT_MODEL
+from fastweights.reader.frozen_model import DEFAULT_MODEL
 
 # A book, its tokens, its facts and their subjects. Where facts are dense, the text itself is not fitted on.
 TEXTS = [

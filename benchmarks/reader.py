@@ -24,7 +24,6 @@ CASES = {
     "slots": {},
     "both": dict(kind="both"),
     "mlps": dict(kind="mlps"),
-    "levels": dict(kind="mlps", periods=(256, 1024, 4096)),
     "top-third": dict(kind="mlps", layers=range(-10, 0), rate=2.8e-3),
     "frozen-1k": dict(window=1024),
     "mlps-1k": dict(window=1024, kind="mlps"),

@@ -23,7 +23,7 @@ from recorded import CHUNK, book, long_stream, with_facts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastweights as fw
-from fastweights.reader.reader import DEFAULT_MODEL
+from fastweights.reader.frozen_model import DEFAULT_MODEL
 
 FACTS, TOKENS = 40, 32768
 TEST_BOOKS = ["katrine", "american_adventures"]

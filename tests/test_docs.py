@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 import fastweights as fw
 from fastweights.cli import main
 from fastweights.models.presets import _PRESETS, _count_parameters, preset
-from fastweights.reader.reader import DEFAULT_MODEL
+from fastweights.reader.frozen_model import DEFAULT_MODEL
 from fastweights.store.embedding import DEFAULT_EMBEDDER
 
 ROOT = Path(__file__).parents[1]

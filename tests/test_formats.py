@@ -90,9 +90,7 @@ def test_a_run_from_a_later_release_is_refused(tmp_path, capsys):
     assert "upgrade fastweights" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("name", "base"), [("whitened", "models/llama"), ("llama", "models/llama"), ("mag", "recall")]
-)
+@pytest.mark.parametrize(("name", "base"), [("whitened", "models/llama"), ("mag", "recall")])
 def test_a_memory_folder_goes_on_as_it_would_have(tmp_path, name, base):
     folder = shutil.copytree(V1 / "readers" / name, tmp_path / "memory")
     with fw.Reader.open(folder, V1 / base, tokenizer=TOKENIZER) as reader:
@@ -104,6 +102,31 @@ def test_a_memory_folder_goes_on_as_it_would_have(tmp_path, name, base):
         reader.rollback(2)
 
 
+@pytest.mark.parametrize("name", ["v1/readers/llama", "v3/readers/levels", "v3/readers/delta-momentum"])
+def test_a_folder_with_several_periods_or_delta_momentum_opens_whole(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("fastweights.reader.frozen_model.FrozenModel.continuation", lambda *call: call[2])
+    folder = shutil.copytree(V1.parent / name, tmp_path / "memory")
+    expected = load_file(V1.parent / "v3" / "readers" / "removed-settings.safetensors")
+    with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER, periods=[8]) as reader:
+        for revision in reader.kept[1:]:
+            reader.rollback(revision)
+            losses, made = (expected[f"{Path(name).name}.{revision}.{part}"] for part in ("losses", "made"))
+            torch.testing.assert_close(reader.score(IDS[:30]).losses, losses, rtol=0, atol=0.01)
+            assert reader.generate("The", max_new_tokens=10) == made.tolist()
+        reader.rollback(1)
+        reader.read(IDS[:60], source="more")
+        assert reader.log()[-1].change > 0.01
+        assert reader.score(IDS[:30]).loss < reader.score(IDS[:30], memory=False).loss - 0.3
+        assert {name for name in reader._state().learned if name[0].isdigit()} == {"0.change", "1.change"}
+        if name.startswith("v3"):
+            with pytest.raises(ValueError, match="cannot be replayed any more; its files do match"):
+                reader.verify([STORY[:43], IDS[:60]])
+        reader.rollback(0)
+        assert reader.forget("first") == 1 and reader.kept == (0,)
+        reader.read(IDS[:30])
+        assert reader.verify(IDS[:30]) == 1
+
+
 def test_a_folder_with_slots_goes_on_as_it_would_have(tmp_path):
     """This also holds the shipped mixer and gate, and the meaning of each of their inputs, as they are."""
     stored = V1.parent / "v2" / "readers"
@@ -113,7 +136,7 @@ def test_a_folder_with_slots_goes_on_as_it_would_have(tmp_path):
     )
     with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER) as reader:
         assert [entry.action for entry in reader.log()] == ["read", "read", "read", "forget"]
-        assert [reader._folder.text(read)[:9] for read in reader._folder.documents()] == [
+        assert [reader._folder.text(read)[:9] for read in reader._folder.log.documents()] == [
             "The whale",
             "Zoë rowed",
         ]

@@ -95,9 +95,13 @@ def run(capsys):
     return run
 
 
+def memory_flag(command):
+    return "--model-memory" if command.startswith("generate") else "--memory"
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_asks_for_the_code_by_its_flag(command, refused):
-    refused(command.format("memory").split(), "structure Linear", "with --memory FILE.py:NAME")
+    refused(command.format("memory").split(), "structure Linear", f"with {memory_flag(command)} FILE.py:NAME")
     refused(command.format("rule").split(), "rule Descent(scale=1.0)", "with --rule FILE.py:NAME")
     refused(command.format("hybrid").split(), "class MovingAverage", "with --mixer mine=FILE.py:NAME")
 
@@ -105,7 +109,7 @@ def test_each_command_asks_for_the_code_by_its_flag(command, refused):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_runs_with_the_code(command, run):
-    run(command.format("memory") + " --memory my_parts.py:memory")
+    run(command.format("memory") + f" {memory_flag(command)} my_parts.py:memory")
     run(command.format("rule") + " --rule my_parts.py:Descent")
     run(command.format("hybrid") + " " + MIXER)
 

@@ -139,7 +139,7 @@ def test_the_memory_follows_edited_files_however_they_are_named(read, run, tmp_p
             Path(f"{name}.txt").write_text(text, "utf-8")
         run("read", *files, "--memory", str(memory), "--no-plot")
         folder = MemoryFolder.open(memory, read_only=True)
-        return sorted((read.source, folder.text(read)) for read in folder.documents())
+        return sorted((read.source, folder.text(read)) for read in folder.log.documents())
 
     assert after(str(tmp_path / "a.txt"), a="New") == [("a.txt", "New"), ("b.txt", LINES)]
     assert after("a.txt", "b.txt", a=LINES, b="New") == [("a.txt", LINES), ("b.txt", "New")]
@@ -208,6 +208,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(read, run, refused, capsys)
     run(*read, "a.txt")
     refused([*read, "a.txt", "--window", "32"], "made with window 24")
     refused(["generate", "--memory", "memory", "two", "words"], "in quotes")
+    refused(["generate", "run", "Hello", "--memory", "mine.py:memory"], "with --model-memory")
     refused(["revisions", "rollback", "7", "--memory", "memory"], "does not exist", "0, 1")
     refused(["revisions", "fork", ".", "--memory", "memory"], "other files")
     refused(["revisions", "verify", "b.txt", "--memory", "memory"], "revision 1 read 'a.txt'")

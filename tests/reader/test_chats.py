@@ -128,7 +128,7 @@ def test_a_turn_that_fails_is_not_saved(reader):
     [
         ([], None, "give a list"),
         (["Hi"], None, "just role and content"),
-        ([{"role": "tool", "content": "Hi"}], None, "use system, user or assistant"),
+        ([{"role": "tool", "content": "Hi"}], None, "give one of system, user, assistant"),
         ([user("Hi"), assistant("Hi")], None, "nothing to answer"),
         ([{"role": "system", "content": "x" * 300}, user("Hi")], None, "system message"),
         ([assistant("Hi"), user("Hi")], "a", "only the new messages"),

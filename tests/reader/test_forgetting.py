@@ -27,7 +27,7 @@ def read_all(reader, names=TEXTS):
 
 
 def held(reader):
-    return [reader._folder.text(read) for read in reader._folder.documents()]
+    return [reader._folder.text(read) for read in reader._folder.log.documents()]
 
 
 def has_digits(tensors):
@@ -66,14 +66,14 @@ def test_any_history_verifies_without_the_texts_that_were_forgotten(tmp_path, se
     rng, given = random.Random(seed), []
     with open_slots(tmp_path / "memory", slots=40, keep=3, probe="A") as reader:
         for _ in range(12):
-            names = [read.source for read in reader._folder.documents()]
+            names = [read.source for read in reader._folder.log.documents()]
             if names and (draw := rng.random()) < 0.4:
                 reader.forget(rng.choice(names)) if draw < 0.3 else reader.rollback(rng.choice(reader.kept))
             else:
                 given.append("".join(rng.choices("abc d.", k=rng.choice([5, 12, 24, 31]))))
                 source = rng.choice(["a", "b", None])
                 reader.read(given[-1], source=source, replace=bool(source) and rng.random() < 0.5)
-        assert reader.verify(given) == len(reader._folder.documents())
+        assert reader.verify(given) == len(reader._folder.log.documents())
         with reader.fork(tmp_path / "fork") as fork:
             assert fork.verify(given) == len(list((tmp_path / "fork").glob("text-*")))
 

@@ -30,24 +30,19 @@ from transformers import AutoModel, AutoTokenizer
 
 import fastweights as fw
 from fastweights.reader import RejectedRead, continuum, frozen_model, learning
+from fastweights.reader.frozen_model import DEFAULT_MODEL
 from fastweights.reader.memory import is_deterministic
-from fastweights.reader.reader import DEFAULT_MODEL
 from fastweights.store.embedding import DEFAULT_EMBEDDER
 
-LEVELS = dict(periods=(8, 32), retention=(0.9, 0.99))
-SETUPS = [
-    *[(model, {}) for model in FAMILIES + OURS],
-    ("llama", LEVELS),
-    ("gpt2", dict(optimizer="delta_momentum")),
-]
+MODELS = FAMILIES + OURS
 
 
-def reference_losses(model, ids, window, periods, retention, rate, max_change):
-    """The equations of docs/reader.md, on the weights themselves, for a Llama whose top two MLPs learn."""
+def reference_losses(model, ids, window, chunk, retention, rate, max_change):
+    """The equations of reader/continuum.py, on the weights of a Llama whose top two MLPs learn."""
     model = copy.deepcopy(model).double()
     linears = [model.model.layers[block].mlp.down_proj for block in (2, 1)]
     base = [linear.weight.detach().clone() for linear in linears]
-    pending, seen = [torch.zeros_like(W) for W in base], {}
+    seen = {}
     for linear in linears:
         linear.register_forward_hook(lambda module, args, y: seen.update({module: (args[0], y)}))
 
@@ -57,7 +52,7 @@ def reference_losses(model, ids, window, periods, retention, rate, max_change):
         ridge = 3 * rows.square().sum(1).mean() * torch.eye(rows.shape[1])
         return rows @ torch.linalg.inv(rows.T @ rows + ridge)
 
-    chunk, losses = periods[0], []
+    losses = []
     for end in range(chunk, len(ids) + 1, chunk):
         tokens = torch.tensor([256, *ids[max(0, end - window) : end]])
         logits = model(tokens[None, :-1]).logits[0]
@@ -65,21 +60,17 @@ def reference_losses(model, ids, window, periods, retention, rate, max_change):
         errors = torch.autograd.grad(losses[-1].sum(), [seen[linear][1] for linear in linears])
         strength, rows = min(1, losses[-1].mean().item()), chunk - (end == chunk)
         for index, (linear, W) in enumerate(zip(linears, base, strict=True)):
-            level = index % len(periods)
             D = whiten(errors[index][0, -rows:]).T @ whiten(seen[linear][0][0, -rows:].detach())
-            pending[index] += strength * rate * W.norm() * D / D.norm()
-            if end % periods[level] == 0:
-                step = pending[index] / (1 + (pending[index].norm() / (max_change * W.norm())) ** 2).sqrt()
-                linear.weight.data = W + retention[level] ** strength * (linear.weight.data - W) - step
-                pending[index] = torch.zeros_like(W)
+            P = strength * rate * W.norm() * D / D.norm()
+            step = P / (1 + (P.norm() / (max_change * W.norm())) ** 2).sqrt()
+            linear.weight.data = W + retention**strength * (linear.weight.data - W) - step
     return torch.cat(losses).detach().float()
 
 
-@pytest.mark.parametrize("levels", [dict(periods=(8,), retention=(0.9,)), LEVELS])
-def test_reading_equals_the_reference(tmp_path, monkeypatch, levels):
-    options = dict(window=24, rate=0.05, max_change=0.06, **levels)
-    expected = reference_losses(shared(), IDS[:96], **options)
-    options["layers"] = [1, 2]
+def test_reading_equals_the_reference(tmp_path, monkeypatch):
+    options = dict(window=24, rate=0.05, max_change=0.06)
+    expected = reference_losses(shared(), IDS[:96], chunk=8, retention=0.9, **options)
+    options |= dict(layers=[1, 2], periods=(8,), retention=(0.9,), optimizer="whitened")
     with open_reader(tmp_path / "rounded", **options) as reader:
         assert (reader.score(IDS[:96]).losses - expected).abs().max() > 0.5
         torch.testing.assert_close(reader.read(IDS[:96]).losses, expected, rtol=0, atol=0.03)
@@ -119,26 +110,26 @@ def test_a_text_is_learned_and_the_base_is_not_changed(tmp_path, model):
     assert base.training and all(p.requires_grad and p.grad is None for p in base.parameters())
 
 
-@pytest.mark.parametrize(("model", "options"), SETUPS)
+@pytest.mark.parametrize("model", MODELS)
 @settings(max_examples=3)
 @given(cuts=st.lists(st.integers(0, 50), min_size=1, max_size=3))
-def test_any_pieces_with_reopening_and_scoring_give_the_same_memory(model, options, cuts):
+def test_any_pieces_with_reopening_and_scoring_give_the_same_memory(model, cuts):
     ids = torch.tensor(IDS[:50])
     with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as cut:
-        with open_reader(whole, model, **options) as reader:
+        with open_reader(whole, model) as reader:
             expected, digest = reader.read(ids).losses, memory_hash(reader)
         losses = []
         for piece in ids.tensor_split(sorted(cuts)):
-            with open_reader(cut, model, **options) as reader:
+            with open_reader(cut, model) as reader:
                 reader.score("Nothing of this stays.")
                 losses.append(reader.read(piece).losses)
         assert memory_hash(reader) == digest
         torch.testing.assert_close(torch.cat(losses), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("model", "options"), SETUPS)
-def test_rollback_restores_scores_bit_for_bit(tmp_path, model, options):
-    with open_reader(tmp_path, model, **options) as reader:
+@pytest.mark.parametrize("model", MODELS)
+def test_rollback_restores_scores_bit_for_bit(tmp_path, model):
+    with open_reader(tmp_path, model) as reader:
         scores = [reader.score(IDS[:20]).losses]
         for piece in (IDS[:21], IDS[21:42]):
             reader.read(piece)
@@ -283,15 +274,17 @@ def test_what_is_not_text_is_refused(tmp_path, text):
     ("options", "phrase"),
     [
         (dict(window=129), "128 positions"),
-        (dict(window=8), "first period"),
-        (dict(periods=(8, 12)), "periods"),
-        (dict(periods=(8, 16), layers=[0]), "MLP of its own"),
+        (dict(window=8), "the period must be"),
+        (dict(periods=(8, 16)), "one period"),
+        (dict(periods=8), "one period"),
+        (dict(periods=[1]), "periods"),
+        (dict(window="wide"), "window"),
         (dict(retention=1.5), "retention"),
         (dict(retention=(0.9, 0.9)), "retention"),
         (dict(layers=[3]), "blocks 0 to 2"),
         (dict(rate=math.nan), "rate"),
         (dict(max_change=0), "max_change"),
-        (dict(optimizer="sgd"), "optimizer"),
+        (dict(optimizer="delta_momentum"), "optimizer"),
         (dict(probe=" "), "probe"),
         (dict(probe_margin=math.nan), "margin"),
         (dict(keep=0), "keep"),
@@ -316,7 +309,7 @@ def test_a_model_that_cannot_read_is_refused(tmp_path, tmp_path_factory):
         open_reader(tmp_path, tiny().to("meta"))
     with pytest.raises(ValueError, match="a loaded model has its own device and dtype"):
         open_reader(tmp_path, device="cpu", dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="choose from float32"):
+    with pytest.raises(ValueError, match="give one of auto, float32"):
         fw.Reader.open(tmp_path, dtype=torch.float64)
     with pytest.raises(ValueError, match="give tokenizer="):
         fw.Reader.open(tmp_path, tiny())
@@ -330,7 +323,7 @@ def test_a_model_that_cannot_read_is_refused(tmp_path, tmp_path_factory):
 
 
 def test_numpy_numbers_are_settings_and_one_row_of_ids_is_a_text(tmp_path):
-    with open_reader(tmp_path, rate=np.float32(0.01), retention=np.float32(0.5)) as reader:
+    with open_reader(tmp_path, keep=np.int64(3), rate=np.float32(0.01), retention=np.float32(0.5)) as reader:
         reader.read(IDS[:20])
         assert reader.verify(IDS[:20]) == reader.verify(torch.tensor(IDS[:20])) == 1
 
@@ -387,11 +380,10 @@ def test_a_read_that_harms_the_probe_is_rejected_logged_and_leaves_no_trace(tmp_
         assert reader.verify([STORY[:9]]) == 1
 
 
-@pytest.mark.parametrize("periods", [(32,), (8, 32)])
 @pytest.mark.parametrize("source", [None, "good"])
-def test_a_text_is_judged_with_its_end_and_not_for_that_of_another(tmp_path, periods, source):
-    junk, good = "7" * 31, STORY[:2]  # Neither fills the longest period.
-    options = dict(window=64, periods=periods, rate=0.5, max_change=0.2, probe=STORY[:40])
+def test_a_text_is_judged_with_its_end_and_not_for_that_of_another(tmp_path, source):
+    junk, good = "7" * 31, STORY[:2]  # Neither fills a chunk.
+    options = dict(window=64, periods=(32,), rate=0.5, max_change=0.2, probe=STORY[:40])
     with open_reader(tmp_path, probe_margin=0.05, **options) as reader, pytest.raises(RejectedRead):
         reader.read(junk)
     with open_reader(tmp_path, **options) as unguarded:

@@ -25,9 +25,8 @@ import fastweights as fw
 from fastweights.agents.serve import app
 from fastweights.agents.serve.access import listen
 from fastweights.agents.serve.server import Server
-from fastweights.reader.serving.backend import Reading
+from fastweights.reader.serving.backend import FolderBackend
 from fastweights.reader.serving.following import FollowingReader
-from fastweights.reader.serving.queueing import RequestQueue
 
 TEXTS = {"ferry.txt": "The ferry leaves at noon.", "vault.txt": "The vault code is 7291."}
 FERRY, VAULT = "The ferry leaves when?", "The vault code is what?"
@@ -119,7 +118,7 @@ def running(folder, key=None, queue=4):
     with ExitStack() as stack:
         listening = stack.enter_context(listen("127.0.0.1", 0, bool(key)))
         reader = stack.enter_context(closing(FollowingReader(open_memory(folder, read_only=True))))
-        server = Server(Reading(RequestQueue(reader, queue), "tiny"), {key: "default"} if key else {})
+        server = Server(FolderBackend(reader, "tiny", queue), {key: "default"} if key else {})
         served = Running(listening.getsockname()[1], server, key)
         stack.enter_context(served.client)
         # Only this server's readers are watched.
@@ -152,7 +151,7 @@ def shared(folder):
 
 @pytest.fixture
 def served(shared):
-    until(lambda: not shared.server.backend.queue.admitted)
+    until(lambda: not shared.server.backend.admitted)
     shared.calls.clear()
     return shared
 
@@ -342,7 +341,7 @@ def test_a_key(folder):
 def test_oversized_requests_are_refused_while_the_model_is_busy(served, monkeypatch):
     with served.pausing(), served.ask(stream=True):
         # Neither body is ever finished.
-        chunk = b"%x\r\n" % (Reading.largest_body + 1) + b" " * (Reading.largest_body + 1)
+        chunk = b"%x\r\n" % (FolderBackend.largest_body + 1) + b" " * (FolderBackend.largest_body + 1)
         for body, headers in (
             (b"", {"Content-Length": "5000000000"}),
             (chunk, {"Transfer-Encoding": "chunked"}),
@@ -389,7 +388,7 @@ def test_a_client_that_leaves_stops_its_answer(served, stream):
         with served.connect() as connection:
             served.send(connection, {"stream": stream, "max_tokens": 12})
             assert served.paused.wait(30)
-        until(lambda: not served.server.backend.queue.admitted)
+        until(lambda: not served.server.backend.admitted)
     served.ask()
     abandoned, whole = (pieces for *_, pieces in served.calls)
     assert len(abandoned) == 1 < len(whole)
@@ -399,11 +398,11 @@ def test_the_queue_is_bounded_and_those_who_leave_free_their_places(served):
     with served.pausing(), served.ask(stream=True), ExitStack() as waiting:
         for _ in range(4):
             served.send(waiting.enter_context(served.connect()))
-        until(lambda: served.server.backend.queue.admitted == 5)
+        until(lambda: served.server.backend.admitted == 5)
         with pytest.raises(openai.RateLimitError):
             served.ask()
         waiting.close()
-        until(lambda: served.server.backend.queue.admitted == 1)
+        until(lambda: served.server.backend.admitted == 1)
     assert served.ask().sources and len(served.calls) == 2
 
 
@@ -525,8 +524,8 @@ def test_stopping_ends_the_answers_under_way(folder):
         with served.pausing():
             stream = served.ask(stream=True)
             served.send(waiting)
-            until(lambda: served.server.backend.queue.admitted == 2)
-            served.server.backend.queue.stop()
+            until(lambda: served.server.backend.admitted == 2)
+            served.server.backend.stop()
         with pytest.raises(openai.APIError, match="stopping"):
             list(stream)
         assert waiting.getresponse().status == 503 and len(served.calls) == 1

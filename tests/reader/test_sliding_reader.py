@@ -56,7 +56,7 @@ def test_each_token_is_computed_once_and_as_in_one_sliding_pass(tmp_path, family
     with open_slots(tmp_path, family) as reader:
         reader.read(IDS[:24])
         widths = []
-        reader._model._view.get_input_embeddings().register_forward_hook(
+        reader._model.memory.model.get_input_embeddings().register_forward_hook(
             lambda *call: widths.append(call[2].shape[1])
         )
         reader.read(IDS[24:120])

@@ -226,12 +226,12 @@ def test_both_memories_add_up(tmp_path):
     ("options", "phrase"),
     [
         (dict(kind="slots", rate=0.1), "no use for rate"),
-        (dict(kind="slots", periods=[4, 8]), "no use for periods"),
+        (dict(kind="slots", periods=[4, 8]), "one period"),
         (dict(kind="mlps", slots=9), "no use for slots"),
-        (dict(kind="cache"), "kind must be one of"),
+        (dict(kind="cache"), "kind is 'cache'; give one of"),
         (dict(slots=0), "slots is 0"),
         (dict(slots=True), "slots is True"),
-        (dict(slots=10**9), "from 1 to 4,194,304"),
+        (dict(slots=10**9), "from 1 to 4194304"),
         (dict(passages="no"), "passages is 'no'"),
     ],
 )
@@ -251,7 +251,7 @@ def test_one_period_sets_the_chunk_of_slots(tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [dict(rate=0.01), dict(retention=0.9), dict(layers=[1]), dict(max_change=0.1), dict(periods=[4, 8])],
+    [dict(rate=0.01), dict(retention=0.9), dict(layers=[1]), dict(max_change=0.1), dict(periods=[4])],
 )
 def test_a_setting_of_the_mlps_makes_them_learn_and_leaves_the_slots_on(tmp_path, setting):
     with open_slots(tmp_path, kind=None, **setting) as reader:
@@ -260,7 +260,7 @@ def test_a_setting_of_the_mlps_makes_them_learn_and_leaves_the_slots_on(tmp_path
 
 
 def test_a_setting_that_would_be_ignored_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="has its own levels; give one period"):
+    with pytest.raises(ValueError, match="one period"):
         open_reader(tmp_path, "mag", periods=[4, 8])
     open_slots(tmp_path).close()
     with pytest.raises(ValueError, match="leave out keep"):

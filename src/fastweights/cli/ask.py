@@ -151,12 +151,12 @@ def _check_one_memory(context: Context, setup: Setup) -> None:
 
 def open_for_questions(memory: Path, setup: Setup) -> "Reader":
     """A reader that leaves the folder free for `read`, and still saves the index and chats."""
-    from fastweights.cli.read import open_reader
+    from fastweights.cli.read import BaseOptions
 
-    model = setup.model, setup.code.load(), setup.device, setup.dtype
-    reader = open_reader(memory, *model, read_only=True, embedder=setup.embedder)
+    base = BaseOptions(model=setup.model, device=setup.device, dtype=setup.dtype, code=setup.code)
+    reader = base.open_reader(memory, read_only=True, embedder=setup.embedder)
     reader._answerer.saves = reader._answerer.progress = True
-    if not reader._model.settings.passages:
+    if not reader._folder.log.settings.passages:
         warn(f"{memory} keeps no passages, so answers have no sources, and may be made up")
     return reader
 
@@ -177,11 +177,11 @@ def _of_store(setup: Setup, may_be_new: bool = False) -> Iterator[Assistant]:
 
 @contextmanager
 def _of_folder(path: Path, setup: Setup) -> Iterator["Answerer"]:
-    from fastweights.reader.answering.answerer import Answerer, keeps_passages
+    from fastweights.reader.answering.answerer import Answerer
     from fastweights.reader.folder import MemoryFolder
 
     folder = MemoryFolder.open(path, read_only=True)
-    if setup.model and keeps_passages(folder):  # Any model can answer from passages.
+    if setup.model and folder.log.settings.passages:  # Any model can answer from passages.
         with closing(Answerer(folder, _model(setup), setup.embedder)) as answerer:
             answerer.saves = answerer.progress = True
             yield answerer

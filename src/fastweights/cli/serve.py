@@ -127,13 +127,12 @@ def _of_folder(stack: ExitStack, memory: Path, setup: Setup, serving: _Serving) 
     if not serving.name.strip():
         raise InputError("--name is empty; give the name that clients will ask for")
     from fastweights.ops import workload
-    from fastweights.reader.serving.backend import Reading
+    from fastweights.reader.serving.backend import FolderBackend
     from fastweights.reader.serving.following import FollowingReader
-    from fastweights.reader.serving.queueing import RequestQueue
 
     opened = open_for_questions(memory, setup)
     # A server has no end, and an answer must not depend on how many came before it.
     workload.start_kernels()
     reader = stack.enter_context(closing(FollowingReader(opened)))
     reader.compile_kernels()
-    return Reading(RequestQueue(reader, serving.queue), serving.name), f"{memory} as the model {serving.name}"
+    return FolderBackend(reader, serving.name, serving.queue), f"{memory} as the model {serving.name}"

@@ -3,6 +3,8 @@
 A change takes three steps: write the new files, replace the log by one rename, and remove the files that the
 log no longer lists. Only the rename makes anything take effect. So a kill or a full disk at any moment leaves
 the old revision or the new one, and a read-only user needs no lock. The next opening tidies up.
+
+The texts can be read without torch, as they are for a served model.
 """
 
 import re
@@ -10,33 +12,32 @@ import stat
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.files import DRAFT, MEMORY_LOCK, alone_in, remove_abandoned, replacing, sync
 from fastweights.common.integrity import text_digest
 from fastweights.common.terminal import escaped
 from fastweights.reader.log import Log, LogEntry, read_log
 
-# The texts can be read without torch, as they are for a served model.
 if TYPE_CHECKING:
     from fastweights.reader.memory import Tensors
 
-_LOG = "log.jsonl"
-_REVISION = re.compile(rf"revision-(\d+)\.safetensors({re.escape(DRAFT)})?")
-_TEXT = re.compile(r"text-(\d{6,})\.txt")
+_LOG, _REVISION, _TEXT = "log.jsonl", "revision-{:06}.safetensors", "text-{:06}.txt"
+# The first release wrote a draft beside its file, where a kill may have left it.
+_ANY_REVISION = re.compile(rf"revision-\d{{6,}}\.safetensors({re.escape(DRAFT)})?")
+_ANY_TEXT = re.compile(r"text-\d{6,}\.txt")
 
 # Texts, each with the revision that its read made.
 _Texts = Iterable[tuple[int, str]]
 
 
 class _Dropped(InputError):
-    """A revision that was kept when the folder was opened, and is no longer."""
+    """A file that was kept when the folder was opened, and is no longer."""
 
 
 def holds_memory(path: Path) -> bool:
@@ -45,17 +46,12 @@ def holds_memory(path: Path) -> bool:
 
 def check_vacant(path: Path) -> None:
     """Raises unless a new memory can be made at `path`."""
-    if not path.exists():
-        return
-    if not path.is_dir():
+    if path.exists() and not path.is_dir():
         raise InputError(f"{escaped(path)} is not a folder; choose another path for the memory")
-    names = {file.name for file in path.iterdir() if not file.name.startswith(".")} - {
-        MEMORY_LOCK,
-        _LOG + DRAFT,
-    }
+    names = {file.name for file in path.glob("[!.]*")} - {MEMORY_LOCK, _LOG + DRAFT}
     if _LOG in names:
         raise InputError(f"{escaped(path)} already holds a memory; choose another folder")
-    if any(map(_REVISION.fullmatch, names)):
+    if any(map(_ANY_REVISION.fullmatch, names)):
         raise InputError(
             f"{escaped(path)} has revisions but its {_LOG} is missing; restore the folder from a copy, "
             "or delete it if it is a fork that was cut short"
@@ -67,8 +63,9 @@ def check_vacant(path: Path) -> None:
 class MemoryFolder:
     """An open folder. Only a writer holds the lock, so others can look at it meanwhile."""
 
-    def __init__(self, path: Path, log: Log, lock: FileLock | None) -> None:
+    def __init__(self, path: Path, log: Log, lock: FileLock | None = None) -> None:
         self.path, self.log, self._lock = path.absolute(), log, lock
+        self.log_file = self.path / _LOG
 
     @classmethod
     def open(cls, path: Path, *, read_only: bool) -> Self:
@@ -76,22 +73,24 @@ class MemoryFolder:
             raise InputError(
                 f"{escaped(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
             )
-        log = read_log(path / _LOG)  # A folder that is not ours gets no lock file.
+        folder = cls(path, read_log(path / _LOG))  # A folder that is not ours gets no lock file.
         if not read_only:
-            # `alone_in` waits for a viewer that is tidying, which would otherwise pass for a writer.
-            with alone_in(path), _claimed(path) as lock:
-                folder = cls(path, read_log(path / _LOG), lock)
-                with suppress(OSError):  # It is for `forget` to report.
-                    folder.remove_unkept()
-                return folder
-        folder = cls(path, log, None)
+            with alone_in(path):  # It waits for a viewer that is tidying, which would pass for a writer.
+                return cls._tidied(path)
         with suppress(OSError, InputError):  # It may not be ours to change, or a writer is at work.
             remove_abandoned(path)
             if folder._unkept():
-                with alone_in(path), _claimed(path) as lock:
-                    cls(path, read_log(path / _LOG), lock).remove_unkept()
-                    lock.release()
+                with alone_in(path):
+                    cls._tidied(path).close()
         return folder
+
+    @classmethod
+    def _tidied(cls, path: Path) -> Self:
+        with _claimed(path) as lock:
+            folder = cls(path, read_log(path / _LOG), lock)
+            with suppress(OSError):  # It is for `forget` to report.
+                folder.remove_unkept()
+            return folder
 
     @classmethod
     def create(cls, path: Path, log: Log, tensors: "Tensors | None" = None, texts: _Texts = ()) -> Self:
@@ -106,7 +105,7 @@ class MemoryFolder:
                 folder._write(log, tensors, texts)
             except BaseException:
                 if not holds_memory(path):
-                    cls(path, replace(log, kept=()), None).remove_unkept()
+                    cls(path, replace(log, kept=())).remove_unkept()
                 raise
             return folder
 
@@ -119,58 +118,40 @@ class MemoryFolder:
     def writable(self) -> bool:
         return self._lock is not None
 
-    @property
-    def log_file(self) -> Path:
-        return self.path / _LOG
-
     def check_writable(self) -> None:
         if not self.writable:
             raise InputError(
                 f"{escaped(self.path)} is open read-only; open it without read_only to change it"
             )
 
+    # Reading.
+
     def load(self, revision: int) -> "Tensors | None":
         """The tensors of a kept revision, checked against the log. Revision 0 has none."""
-        if isinstance(revision, bool) or not isinstance(revision, Integral):
-            raise TypeError(f"a revision is a whole number, got {revision!r}")
+        check(int, revision=revision)
         if revision == 0:
             return None
         if revision not in self.log.kept:
             fate = "is no longer kept" if revision in self.log.revisions() else "does not exist"
             choices = ", ".join(map(str, (0, *self.log.kept)))
             raise InputError(f"revision {revision} {fate} in {escaped(self.path)}; choose one of {choices}")
-        file, remedy = self._file(revision), "restore it from a copy, or run fastweights revisions rollback"
-        try:
-            content = file.read_bytes()
-        except FileNotFoundError:
-            if revision not in read_log(self.path / _LOG).kept:
-                raise _Dropped(f"a writer has since dropped {escaped(file)}; open the folder again") from None
-            raise InputError(f"{escaped(file)} is missing; {remedy}") from None
+        from safetensors import SafetensorError
         from safetensors.torch import load
 
         from fastweights.pretrained.identity import tensors_digest
 
+        name = _REVISION.format(revision)
         with suppress(SafetensorError, KeyError):  # KeyError is for a type that torch does not have.
-            tensors = load(content)
+            tensors = load(self._content(name))
             if tensors_digest(tensors) == self.log.revisions()[revision].memory_hash:
                 return tensors
-        raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
-
-    def documents(self) -> list[LogEntry]:
-        """The reads that the current revision holds, oldest first."""
-        return self.log.documents()
+        raise self._broken(name)
 
     def text(self, read: LogEntry) -> str:
         """The folder's copy of the text of a `read` that has a `passages_hash`, checked against that."""
-        file, remedy = self._text_file(read.revision), "restore it from a copy"
-        try:
-            text = file.read_bytes().decode(errors="replace")
-        except FileNotFoundError:
-            if read.revision not in read_log(self.path / _LOG).kept_documents():
-                raise _Dropped(f"a writer has since dropped {escaped(file)}; open the folder again") from None
-            raise InputError(f"{escaped(file)} is missing; {remedy}") from None
+        text = self._content(name := _TEXT.format(read.revision)).decode(errors="replace")
         if text_digest(text) != read.passages_hash:
-            raise InputError(f"{escaped(file)} is damaged: it does not match its hash in the log; {remedy}")
+            raise self._broken(name)
         return text
 
     def check_kept(self) -> None:
@@ -178,17 +159,26 @@ class MemoryFolder:
         for revision in self.log.kept:
             with suppress(_Dropped):
                 self.load(revision)
-        for read in self.log.kept_documents().values():
-            if read.passages_hash:
-                with suppress(_Dropped):
-                    self.text(read)
+        for read in self.log.kept_documents().values() if self.log.settings.passages else ():
+            with suppress(_Dropped):
+                self.text(read)
 
-    def set_keep(self, keep: int | None) -> None:
-        """Sets how many revisions are kept. Those over the limit are removed at the next read."""
-        if keep != self.log.policy.keep:
-            self.check_writable()
-            self._write(log := replace(self.log, policy=replace(self.log.policy, keep=keep)), None)
-            self.log = log
+    def _content(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            if name in _listed(read_log(self.log_file)):
+                raise self._broken(name, "is missing") from None
+            problem = f"a writer has since dropped {escaped(self.path / name)}; open the folder again"
+            raise _Dropped(problem) from None
+
+    def _broken(
+        self, name: str, fault: str = "is damaged: it does not match its hash in the log"
+    ) -> InputError:
+        remedy = "restore it from a copy, or run fastweights revisions rollback"
+        return InputError(f"{escaped(self.path / name)} {fault}; {remedy}")
+
+    # Writing.
 
     def rollback(self, revision: int) -> None:
         self.load(revision)
@@ -206,7 +196,7 @@ class MemoryFolder:
     def commit(
         self, log: Log, tensors: "Tensors | None" = None, texts: _Texts = (), erased: Container[int] = ()
     ) -> None:
-        """Goes on to `log`, which has more entries, with the files of the revision that they make, if any.
+        """Goes on to `log`, with the files of the revision that its new entries make, if any.
 
         Each kept revision that holds one of the `erased` reads is deleted.
         """
@@ -215,13 +205,12 @@ class MemoryFolder:
         if tensors is not None:
             # The oldest go first, except for the current one, so that this change can be rolled back.
             kept = [*sorted(kept, key=lambda revision: revision == self.log.revision), log.revision]
-            kept = sorted(kept[-(log.policy.keep or len(kept)) :])
+            kept = sorted(kept[-(log.keep or len(kept)) :])
         try:
-            self._write(log := replace(log, kept=tuple(kept)), tensors, texts)
+            self._write(log := replace(log, kept=kept), tensors, texts)
             self.log = log
         except BaseException:
-            # An interrupt may have come just after the log was replaced.
-            self.log = read_log(self.path / _LOG)
+            self.log = read_log(self.log_file)  # An interrupt may have come just after the log was replaced.
             raise
         finally:
             with suppress(OSError):  # The next write tries again.
@@ -234,28 +223,23 @@ class MemoryFolder:
             file.unlink()
 
     def _unkept(self) -> list[Path]:
-        texts, found = self.log.kept_documents(), []
-        for file in self.path.iterdir():
-            revision, text = _REVISION.fullmatch(file.name), _TEXT.fullmatch(file.name)
-            if revision and (revision[2] or int(revision[1]) not in self.log.kept):
-                found.append(file)
-            if text and self.log.header["settings"].get("passages") and int(text[1]) not in texts:
-                found.append(file)
-        return found
+        ours = (_ANY_REVISION, _ANY_TEXT) if self.log.settings.passages else (_ANY_REVISION,)
+        unlisted = {file.name for file in self.path.iterdir()} - _listed(self.log)
+        return [self.path / name for name in unlisted if any(pattern.fullmatch(name) for pattern in ours)]
 
-    def _write(self, log: Log, tensors: "Tensors | None", texts: _Texts = ()) -> None:
-        def write(file: Path, content: bytes) -> None:
-            with saving(file) as draft:
+    def _write(self, log: Log, tensors: "Tensors | None", texts: _Texts) -> None:
+        def write(name: str, content: bytes) -> None:
+            with saving(self.path / name) as draft:
                 draft.write_bytes(content)
 
         try:
             for revision, text in texts:
-                write(self._text_file(revision), text.encode())
+                write(_TEXT.format(revision), text.encode())
             if tensors is not None:
                 from safetensors.torch import save
 
-                write(self._file(log.revision), save(tensors))
-            write(self.path / _LOG, log.to_bytes())
+                write(_REVISION.format(log.revision), save(tensors))
+            write(_LOG, log.to_bytes())
         except OSError as error:
             failure = Unavailable(
                 f"cannot write to {escaped(self.path)} ({error.strerror or error}), where all that was saved "
@@ -264,11 +248,27 @@ class MemoryFolder:
             failure.errno = error.errno
             raise failure from error
 
-    def _file(self, revision: int) -> Path:
-        return self.path / f"revision-{revision:06}.safetensors"
+    # The index and the chats. They are in no revision, and can be saved beside the folder's writer.
 
-    def _text_file(self, revision: int) -> Path:
-        return self.path / f"text-{revision:06}.txt"
+    def forgotten_reads(self) -> set[int]:
+        """The revisions of the reads that no kept revision holds any more, by the log on the disk now."""
+        log = read_log(self.log_file)
+        return log.revisions().keys() - log.kept_documents().keys()
+
+    @contextmanager
+    def changing_extras(self) -> Iterator[set[int]]:
+        """Holds the lock of the index and the chats, and yields the `forgotten_reads`, to leave out.
+
+        `forget` changes the log first, and then takes this lock to erase. So no save can bring a text back.
+        """
+        with alone_in(self.path):
+            remove_abandoned(self.path)  # The draft of a killed save holds text too.
+            yield self.forgotten_reads()
+
+
+def _listed(log: Log) -> set[str]:
+    """The names of the revisions and texts that `log` needs."""
+    return {*map(_REVISION.format, log.kept), *map(_TEXT.format, log.kept_documents())}
 
 
 @contextmanager

@@ -18,8 +18,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import text_digest
+from fastweights.common.options import DtypeName
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import is_offloaded
 from fastweights.models.user_code import NO_CODE, UserCode
@@ -27,24 +29,20 @@ from fastweights.pretrained.adapter import has_memory, load_with_any_memory, ori
 from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, weights_digest
-from fastweights.pretrained.loading import (
-    check_tokenizer,
-    encode,
-    pretrained_tokenizer,
-    standard_tokenizer,
-    start_token,
-)
-from fastweights.reader.log import Log
+from fastweights.pretrained.loading import encode, tokenizer_for
+from fastweights.reader.folder import MemoryFolder
 
 Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
 ModelSource = str | PathLike[str] | PreTrainedModel
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DTYPES = ("float32", "bfloat16", "float16")
 
 # Tokenizing takes about a hundred times a text's size in memory. So a long text is tokenized in pieces, cut
 # between two words or else after a line, where tokenizers start a new token anyway.
 _PIECE_CHARACTERS = 1 << 16
 _GAPS = re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S\n)(?=\S)")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -58,52 +56,29 @@ class FrozenModel:
     @classmethod
     def load(
         cls,
-        source: ModelSource,
-        tokenizer: PreTrainedTokenizerBase | None,
-        device: str = "auto",
-        dtype: str = "auto",
-        commit: str = "",
-        code: UserCode = NO_CODE,
-    ) -> Self:
-        """Takes a loaded model, or loads one by name with this `device`, `dtype`, hub `commit` and `code`."""
-        if isinstance(source, PreTrainedModel):
-            name, model = source.name_or_path or "", source
-            _check_can_learn(model)
-            if tokenizer is None and not name:
-                raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
-            if tokenizer is None:
-                tokenizer = pretrained_tokenizer(name)
-            if has_memory(model):  # Its base's name would load it without that.
-                name = origin_of(model)
-        elif isinstance(source, nn.Module):
-            remedy = "; merge_and_unload() returns it" if hasattr(source, "peft_config") else ""
-            raise TypeError(
-                f"give the transformers model itself, not a {type(source).__name__} around it{remedy}"
-            )
-        else:
-            name = fspath(source)
-            model, tokenizer = load_with_any_memory(at_commit(name, commit), tokenizer, device, dtype, code)
-        check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
-        return cls(str(Path(name).resolve()) if name and Path(name).is_dir() else name, model, tokenizer)
-
-    @classmethod
-    def of_folder(
-        cls,
-        folder: Path,
-        log: Log,
+        folder: MemoryFolder | None,
         source: ModelSource | None,
-        tokenizer: PreTrainedTokenizerBase | None = None,
-        device: str = "auto",
-        dtype: str = "auto",
+        tokenizer: PreTrainedTokenizerBase | None,
+        device: str,
+        dtype: str,
         code: UserCode = NO_CODE,
     ) -> Self:
-        """The model that a memory was made with, by the name in its `log` unless a `source` is given."""
-        identity = log.header["model"]
-        # Weights that were rounded to another type would be another model.
-        if dtype == "auto" and (last_dtype := log.last_dtype()) in DTYPES:
-            dtype = last_dtype
-        source = _stored_name(identity, folder) if source is None else source
-        return cls.load(source, tokenizer, device, dtype, identity["commit"], code)
+        """Takes a loaded model, or loads one by name, by default that of `folder`. A new folder is None."""
+        check(DtypeName, dtype=dtype)
+        if isinstance(source, nn.Module):
+            _check_loaded_model(source, device, dtype)
+            # The name of a converted model's base would load it without its memory.
+            name = origin_of(source) if has_memory(source) else source.name_or_path
+            return cls(_absolute(name or ""), source, tokenizer_for(source, tokenizer))
+        name, commit = DEFAULT_MODEL if source is None else fspath(source), ""
+        if folder is not None:
+            name = _stored_name(folder) if source is None else name
+            commit = folder.log.header["model"]["commit"]
+            # Weights that were rounded to another type would be another model.
+            used = [entry.dtype for entry in folder.log.entries if entry.dtype]
+            dtype = used[-1] if dtype == "auto" and used and used[-1] in DTYPES else dtype
+        model, tokenizer = load_with_any_memory(at_commit(name, commit), tokenizer, device, dtype, code)
+        return cls(_absolute(name), model, tokenizer)
 
     def identity(self) -> dict[str, str]:
         """What a memory's log records about its model."""
@@ -116,22 +91,20 @@ class FrozenModel:
             "vocabulary": text_digest(ascii(sorted(self.tokenizer.get_vocab().items()))),
         }
 
-    def matches(self, identity: dict[str, str]) -> bool:
-        return self._hashes.items() <= identity.items()
+    def is_model_of(self, folder: MemoryFolder) -> bool:
+        return self._hashes.items() <= folder.log.header["model"].items()
 
-    def check_is(self, identity: dict[str, str], folder: Path) -> None:
-        """Raises unless this model has the weights and the vocabulary that `identity` records."""
-        own = identity["name"] or "the model that it was made with"
-        if identity["commit"]:
-            own += f" at commit {identity['commit']}"
-        for part, digest in self._hashes.items():
-            if identity[part] != digest:
-                raise InputError(
-                    f"{escaped(folder)} belongs to another base model than "
-                    f"{escaped(self.name or 'this one')} (the hash of the {part} differs); "
-                    f"open it with {escaped(own)}, in the dtype that it was made in (any model can "
-                    "answer from its passages, with read_only=True)"
-                )
+    def check_is_model_of(self, folder: MemoryFolder) -> None:
+        identity = folder.log.header["model"]
+        if differing := [part for part, digest in self._hashes.items() if identity[part] != digest]:
+            own = identity["name"] or "the model that it was made with"
+            own += f" at commit {identity['commit']}" if identity["commit"] else ""
+            raise InputError(
+                f"{escaped(folder.path)} belongs to another base model than "
+                f"{escaped(self.name or 'this one')} (the hash of the {differing[0]} differs); "
+                f"open it with {escaped(own)}, in the dtype that it was made in (any model can "
+                "answer from its passages, with read_only=True)"
+            )
 
     def arithmetic(self) -> dict[str, str]:
         """The device, type and torch version, on which a result's last bits depend, as `LogEntry` fields."""
@@ -141,9 +114,6 @@ class FrozenModel:
     def view(self, frozen: bool) -> Any:
         """A `weight_sharing_copy` without the model's slots, as a reader keeps its own."""
         return weight_sharing_copy(self.model, frozen, without=slots_of(self.model))
-
-    def start_token(self) -> int:
-        return start_token(self.tokenizer)
 
     def continuation(self, prompt: Tensor, made: list[int]) -> str:
         """The text that the ids `made` add to `prompt`. Decoded alone, they could lose a leading space."""
@@ -155,9 +125,10 @@ class FrozenModel:
 
     def ids(self, text: Text, special_tokens: bool = False) -> Tensor:
         """`text` as checked ids `[time]`. In a str, special tokens count only with `special_tokens`."""
+        text = self.marked(text) if special_tokens else text
         if isinstance(text, str):
-            _check_unicode(text)
-            text = self.marked_ids(text) if special_tokens else self._plain_ids(text)
+            parts = (encode(self.tokenizer, part) for part in _cut(_valid(text)))
+            text = np.concatenate([np.array(part, np.int64) for part in parts])
         elif isinstance(text, Mapping) and "input_ids" in text:
             if not torch.as_tensor(text.get("attention_mask", 1)).all():
                 raise InputError("these token ids hold padding; tokenize one text, without it")
@@ -173,14 +144,14 @@ class FrozenModel:
             )
         return torch.from_numpy(ids.astype(np.int64))
 
-    def has_special_tokens(self, text: str) -> bool:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return any(token.special and token.content in text for token in added)
-
-    def marked_ids(self, text: str) -> list[int]:
-        """The ids of `text` with its special tokens. It is not cut, as a cut could fall inside one."""
+    def marked(self, text: Any) -> Any:
+        """The ids of a str that spells special tokens, with those as tokens. Any other text is returned."""
+        special = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        if not (isinstance(text, str) and any(token in text for token in special)):
+            return text
+        # It is not cut into pieces, as a cut could fall inside a token.
         return self.tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=False, verbose=False
+            _valid(text), add_special_tokens=False, split_special_tokens=False, verbose=False
         )
 
     def digest(self, text: Text) -> str:
@@ -193,35 +164,28 @@ class FrozenModel:
             return text
         return str(self.tokenizer.decode(self.ids(text).tolist(), skip_special_tokens=True))
 
-    def _plain_ids(self, text: str) -> Tensor:
-        return torch.cat(
-            [torch.tensor(encode(self.tokenizer, part), dtype=torch.long) for part in _cut(text)]
-        )
+
+def _absolute(name: str) -> str:
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
-def loading_options(model: ModelSource | None, device: object, dtype: object) -> dict[str, Any]:
-    """The `device` and `dtype` that a caller has set, checked, as keywords for `FrozenModel.load`."""
-    options = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
-    options = {name: value for name, value in options.items() if value not in ("None", "auto")}
-    if options and isinstance(model, nn.Module):
-        raise InputError(f"a loaded model has its own {' and '.join(options)}; set that when you load it")
-    if options.get("dtype", "float32") not in DTYPES:
-        raise InputError(f"dtype is {dtype!r}; choose from {', '.join(DTYPES)}")
-    return options
-
-
-def _stored_name(identity: dict[str, str], folder: Path) -> str:
+def _stored_name(folder: MemoryFolder) -> str:
     """The name or path that `folder` records for its base model, if the model can still be there."""
-    if not (name := identity["name"]):
-        raise InputError(f"{escaped(folder)} was made with a model that has no name; give that model")
+    if not (name := folder.log.header["model"]["name"]):
+        raise InputError(f"{escaped(folder.path)} was made with a model that has no name; give that model")
     if Path(name).is_absolute() and not Path(name).exists():
         raise InputError(
-            f"the model of {escaped(folder)} is no longer at {escaped(name)}; give its place as the model"
+            f"the model of {escaped(folder.path)} is no longer at {escaped(name)}; give its place as model"
         )
     return name
 
 
-def _check_can_learn(model: PreTrainedModel) -> None:
+def _check_loaded_model(model: nn.Module, device: str, dtype: str) -> None:
+    if not isinstance(model, PreTrainedModel):
+        remedy = "; merge_and_unload() returns it" if hasattr(model, "peft_config") else ""
+        raise TypeError(f"give the transformers model itself, not a {type(model).__name__} around it{remedy}")
+    if (device, dtype) != ("auto", "auto"):
+        raise InputError("a loaded model has its own device and dtype; set them when you load it")
     if any(map(is_offloaded, model.modules())):
         raise InputError(
             "a reader cannot use an offloaded model, as it needs all the weights at hand; "
@@ -234,13 +198,10 @@ def _check_can_learn(model: PreTrainedModel) -> None:
         raise InputError("the model was made in inference mode, so it cannot learn; load it outside")
 
 
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise InputError(
-            "the text is not valid Unicode (it has a lone surrogate); decode it as UTF-8"
-        ) from None
+def _valid(text: str) -> str:
+    if _SURROGATE.search(text):
+        raise InputError("the text is not valid Unicode (it has a lone surrogate); decode it as UTF-8")
+    return text
 
 
 def _cut(text: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""A memory folder's log, as a value, as a file and as a table.
+"""A memory folder's log, as a value and as a file.
 
 The file is JSON Lines: a header with the base model and the settings, a line for each `LogEntry`, and a last
-line with the kept revisions and the `FolderPolicy`. The lines form a hash chain,
+line with the kept revisions and the folder's limits. The lines form a hash chain,
 
     hash = SHA-256(the previous line's hash + this line's other fields)
 
@@ -9,18 +9,20 @@ so a line that was changed, removed or cut off is noticed when the log is read.
 """
 
 import json
-import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from fastweights.common.checks import check_format
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import text_digest
-from fastweights.common.terminal import escaped, table_lines
+from fastweights.common.terminal import escaped
+from fastweights.reader.settings import ReaderSettings, migrated
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ACCEPTED = "accepted"
 UNNAMED = "(unnamed)"
 
@@ -34,7 +36,7 @@ class LogEntry:
         parent, revision: the current revision before and after. A rejected read leaves them equal.
         source: what the caller named the text that was read or forgotten; for a fork, the folder that it
             came from.
-        file: the real path of the file that `source` named, if it named one. Since version 3.
+        file: the real path of the file that `source` named, if it named one.
         verdict: "accepted", or "rejected: " and the reason.
         text_hash: SHA-256 of the text's UTF-8. A text that was given as ids, or read with special tokens in
             it, is hashed as a string such as "ids:72,105,33".
@@ -84,43 +86,34 @@ class LogEntry:
         """The source, as tables and commands spell it."""
         return UNNAMED if self.source is None else self.source
 
-
-def span(read: LogEntry) -> range:
-    """The positions of a read's tokens, in a folder with slots."""
-    start = read.position or 0
-    return range(start, start + (read.tokens or 0))
-
-
-@dataclass(frozen=True)
-class FolderPolicy:
-    """How many revisions a folder keeps, and how much worse the probe may get. None is no limit."""
-
-    keep: int | None
-    probe_margin: float | None
-
-    @staticmethod
-    def changes(keep: int | float | None, probe_margin: float | None) -> dict[str, Any]:
-        """The fields that a caller changes, checked. A caller gives None for no change, inf for no limit."""
-        if keep not in (None, math.inf) and (type(keep) is not int or keep < 1):
-            raise InputError(f"keep is {keep!r}; give a whole number of revisions from 1, or infinity")
-        if probe_margin is not None and not probe_margin >= 0:
-            raise InputError(f"the probe's margin is {probe_margin!r}; give 0 or more nats")
-        given = {"keep": keep, "probe_margin": probe_margin and float(probe_margin)}
-        return {name: None if x == math.inf else x for name, x in given.items() if x is not None}
+    @property
+    def span(self) -> range:
+        """The positions of a read's tokens, in a folder with slots."""
+        start = self.position or 0
+        return range(start, start + (self.tokens or 0))
 
 
 @dataclass(frozen=True)
 class Log:
-    """`header` holds the base model and the fixed settings. `kept` are the revisions that have a file.
+    """What a folder's log says.
 
-    A log keeps the `version` that it was made with, as every hash in it depends on the first line.
+    Attributes:
+        header: the format's version, the base model and the settings. It stays as it was first written, as
+            every hash depends on it, and a user may have kept one.
+        kept: the revisions that have a file.
+        keep, probe_margin: the most revisions, and how much worse the probe may get. None is no limit.
     """
 
     header: dict[str, Any]
-    policy: FolderPolicy
     entries: tuple[LogEntry, ...] = ()
-    kept: tuple[int, ...] = ()
-    version: int = FORMAT_VERSION
+    kept: Sequence[int] = ()
+    keep: int | None = 8
+    probe_margin: float | None = 0.1
+
+    @cached_property
+    def settings(self) -> ReaderSettings:
+        stored = self.header["settings"]
+        return ReaderSettings(**(migrated(stored) if self.header["format_version"] < 4 else stored))
 
     @property
     def revision(self) -> int:
@@ -162,6 +155,10 @@ class Log:
                 held.append(entry)
         return held
 
+    def sources(self) -> set[str]:
+        """All that was ever read. A text that no revision holds any more may be in the index or in a chat."""
+        return {entry.name for entry in self.revisions().values()}
+
     def starts_document(self, source: str | None) -> bool:
         reads = [entry for entry in self.lineage() if entry.action == "read"]
         return bool(reads) and reads[-1].source != source
@@ -170,17 +167,12 @@ class Log:
         """The reads that any kept revision holds, by the revision that each made."""
         return {read.revision: read for revision in self.kept for read in self.documents(revision)}
 
-    def last_dtype(self) -> str | None:
-        """The type that the model had in the latest read."""
-        return next((entry.dtype for entry in reversed(self.entries) if entry.dtype), None)
-
     def records(self) -> Iterator[dict[str, Any]]:
         """Each line's content. The last line is of its own kind, so a log that was cut short is invalid."""
-        header = {"format_version": self.version, **self.header}
         # Empty fields are left out, so that a release which adds one changes no old line's hash.
         entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
-        digest = ""
-        for record in (header, *entries, {"kept": self.kept, **asdict(self.policy)}):
+        end, digest = {"kept": self.kept, "keep": self.keep, "probe_margin": self.probe_margin}, ""
+        for record in (self.header, *entries, end):
             digest = _chained(digest, record)
             yield {**record, "hash": digest}
 
@@ -199,16 +191,14 @@ def read_log(file: Path) -> Log:
     try:
         for number, line in enumerate(file.read_text("utf-8-sig", "replace").rstrip().split("\n"), 1):
             record = json.loads(line)
-            if number == 1 and record["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{escaped(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights"
-                )
+            if number == 1:
+                check_format(record["format_version"], FORMAT_VERSION, escaped(file))
             if record.pop("hash") != (digest := _chained(digest, record)):
                 raise ValueError
             records.append(record)
         header, *entries, end = records
-        version, kept = header.pop("format_version"), tuple(end.pop("kept"))
-        return Log(header, FolderPolicy(**end), tuple(LogEntry(**entry) for entry in entries), kept, version)
+        logged = tuple(LogEntry(**entry) for entry in entries)
+        return Log(header, logged, end["kept"], end["keep"], end["probe_margin"])
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -220,39 +210,3 @@ def read_log(file: Path) -> Log:
 
 def _chained(previous: str, record: dict[str, Any]) -> str:
     return text_digest(previous + json.dumps(record, sort_keys=True))
-
-
-# The table of `fastweights revisions log`.
-
-
-_HEADER = ("Time", "Action", "Revision", "Tokens", "Surprise", "Change", "Probe", "Text", "Source", "Verdict")
-
-
-def log_table(log: Log) -> Iterator[str]:
-    rows = [_HEADER] + [
-        (
-            entry.time,
-            entry.action,
-            f"{entry.parent} > {entry.revision}" if entry.parent != entry.revision else str(entry.revision),
-            _figure(entry.tokens, ","),
-            _figure(entry.surprise, ".3f"),
-            _figure(entry.change, ".2%"),
-            _figure(entry.probe, "+.3f"),
-            (entry.text_hash or "")[:8],
-            "" if entry.action == "rollback" else entry.name,
-            entry.verdict if entry.action == "read" else "",
-        )
-        for entry in log.entries
-    ]
-    yield from table_lines([list(map(escaped, row)) for row in rows])
-    yield f"Current revision: {log.revision}. Kept: {', '.join(map(str, (0, *log.kept)))}."
-    keep, margin = (
-        "none" if limit is None else limit for limit in (log.policy.keep, log.policy.probe_margin)
-    )
-    yield f"Limit on kept revisions: {keep}. Probe margin: {margin}."
-    if log.entries:
-        yield f"Hash of the last entry: {log.hashed_entries()[-1].hash}"
-
-
-def _figure(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)

@@ -10,15 +10,15 @@ from torch import Tensor
 _POINTS = 40
 
 
-def plot_reading(files: list[Tensor], without_memory: Tensor, out: Path) -> None:
+def plot_reading(files: list[Tensor], without_memory: list[Tensor], out: Path) -> None:
     """Draws the loss with and without the memory, and below it the gain. Dotted lines part the files.
 
-    `files` holds each file's losses `[tokens]`, and `without_memory` those of all the files in a row.
+    `files` and `without_memory` hold each file's losses `[tokens]`.
     """
-    count = len(without_memory)
+    count = sum(map(len, files))
     middles, learning, frozen = (
         torch.stack([part.mean() for part in x.tensor_split(min(_POINTS, count))])
-        for x in (torch.arange(1.0, count + 1), torch.cat(files), without_memory)
+        for x in (torch.arange(1.0, count + 1), torch.cat(files), torch.cat(without_memory))
     )
     figure = Figure(figsize=(7, 6), layout="constrained")
     losses, gains = figure.subplots(2, sharex=True)

@@ -2,20 +2,22 @@
 
 A reader joins two parts. `ModelWithMemory` computes: it takes a state and a text, and gives losses and a new
 state. `MemoryFolder` stores: it keeps states as numbered revisions, and logs how each was made. The reader
-holds the current revision's state, and passes it from one to the other. Questions go to an `Answerer`, and
-`verify` to replay.py.
+holds the current revision's state, and passes it from one to the other. Changes go through changes.py,
+questions to an `Answerer`, and `verify` to replay.py.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from itertools import islice, takewhile
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
@@ -23,31 +25,21 @@ from transformers.generation import BaseStreamer
 from fastweights.agents.assistant import Answer
 from fastweights.agents.assistant.local import LocalModel
 from fastweights.agents.assistant.options import Messages
-from fastweights.common.checks import check_range, check_sizes
+from fastweights.common.checks import Amount, Count, Size, check
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import end_tokens
 from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.answering.answerer import Answerer, erase_forgotten
 from fastweights.reader.answering.chats import SavedChat
-from fastweights.reader.drafts import Draft, file_of, file_sources, is_edited_file
+from fastweights.reader.changes import Draft, file_of, file_sources, forget, is_edited_file
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
-from fastweights.reader.forgetting import forget, forget_text, sources
-from fastweights.reader.frozen_model import (
-    FrozenModel,
-    ModelSource,
-    Text,
-    loading_options,
-)
-from fastweights.reader.learning import ModelWithMemory, Reading
-from fastweights.reader.log import UNNAMED, FolderPolicy, Log, LogEntry
-from fastweights.reader.memory import Cursor, ReaderState, Tensors
+from fastweights.reader.frozen_model import FrozenModel, ModelSource, Text
+from fastweights.reader.learning import ModelWithMemory, Reading, applicable, new_settings
+from fastweights.reader.log import FORMAT_VERSION, UNNAMED, Log, LogEntry
+from fastweights.reader.memory import ReaderState, Tensors
 from fastweights.reader.replay import by_hash, replay
-from fastweights.reader.settings import Kind, OptimizerName, ReaderSettings
-from fastweights.reader.sliding import allows_sliding
+from fastweights.reader.settings import Kind
 from fastweights.store.embedding import EmbedderSource
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_DEFAULT_POLICY = FolderPolicy(keep=8, probe_margin=0.1)
 
 
 class Reader:
@@ -65,21 +57,17 @@ class Reader:
         (1, True)
     """
 
-    def __init__(
-        self, folder: MemoryFolder, with_memory: ModelWithMemory, embedder: EmbedderSource | None = None
-    ) -> None:
-        self._folder, self._model = folder, with_memory
-        self._probe_margin = folder.log.policy.probe_margin
+    def __init__(self, folder: MemoryFolder, base: FrozenModel, embedder: EmbedderSource | None) -> None:
+        self._folder, self._base, self._probe_margin = folder, base, folder.log.probe_margin
         self._lock, self._closed = RLock(), False
-        self._loaded_revision, self._loaded_state = 0, with_memory.blank
-        self._answering: tuple[int, Tensors] = 0, {}
-        base, settings = with_memory.base, with_memory.settings
-        self._is_own_model = base.matches(folder.log.header["model"])
-        if self._is_own_model or not settings.passages:
-            self._state()  # A damaged revision is reported now, and not at the first use.
+        self._loaded: tuple[LogEntry | None, ReaderState] | None = None  # a state, and what made its revision
+        self._ended: tuple[ReaderState, Tensors] | None = (
+            None  # a state, and what it knows once its text ends
+        )
         # With passages the memory is off, as the model then answers best as it was trained.
-        with_its_memory = () if settings.passages else (settings.window, self._predict)
-        answering = LocalModel(base.view(frozen=False), base.tokenizer, *with_its_memory)
+        settings = folder.log.settings
+        with_memory = () if settings.passages else (settings.window, self._predict)
+        answering = LocalModel(base.view(frozen=False), base.tokenizer, *with_memory)
         self._answerer = Answerer(folder, answering, embedder)
         if folder.writable and any(entry.action == "forget" for entry in folder.log.entries):
             with suppress(InputError):  # A damaged chat is for `forget` to report.
@@ -102,7 +90,7 @@ class Reader:
         layers: Sequence[int] | None = None,
         rate: float | None = None,
         max_change: float | None = None,
-        optimizer: OptimizerName | None = None,
+        optimizer: Literal["whitened"] | None = None,
         passages: bool | None = None,
         embedder: EmbedderSource | None = None,
         probe: str | None = None,
@@ -127,16 +115,13 @@ class Reader:
             kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is slots, or
                 both if you name a setting of the MLPs, which are those from `periods` to `optimizer`.
             slots: how many tokens the slot memory holds. Default 65,536, which is 39 MB.
-            periods: for each level, the number of tokens between its steps. Each must divide the next. The
-                first is the size of a chunk. Default `(256,)`, or half the window if that is less. With
-                `kind="slots"`, one period may be given, as that size.
-            retention: the factor by which a level's memory decays at each step, or one for each level.
-                Default 0.998.
-            layers: the indices of the blocks whose MLPs learn. From the top block down, they are assigned
-                to the levels in turn. Default all.
+            periods: a list of one number, the tokens in a chunk, after which the MLPs take a step. Default
+                `[256]`, or half the window if that is less. With `kind="slots"`, it sets only that size.
+            retention: the factor by which the MLPs' memory decays at each step. Default 0.998.
+            layers: the indices of the blocks whose MLPs learn. Default all.
             rate: ‖a chunk's step‖ / ‖the base weight‖, in each layer. Default 0.0016.
-            max_change: the cap on a level's step, in the same measure. Default 0.02.
-            optimizer: "whitened" (the default), which has no state, or "delta_momentum".
+            max_change: the cap on a step, in the same measure. Default 0.02.
+            optimizer: "whitened", which is the only one.
             passages: whether the folder keeps a copy of each text, which `ask` and `chat` quote from.
                 Default True. The folder then grows with the text.
             embedder: what `ask` and `chat` search the passages with, as in `AgentMemory`. By default the one
@@ -149,48 +134,57 @@ class Reader:
                 and cannot `read` or `rollback`. With another `model` than the folder's, it can only `ask` and
                 `chat`.
         """
-        path = Path(folder)
-        options: dict[str, Any] = dict(window=window, periods=periods, retention=retention, layers=layers)
-        options |= dict(rate=rate, max_change=max_change, optimizer=optimizer, probe=probe, passages=passages)
-        options |= dict(kind=kind, slots=slots)
-        given = {name: value for name, value in options.items() if value is not None}
-        changes = FolderPolicy.changes(keep, probe_margin)
-        if read_only and keep is not None:
+        options: dict[str, Any] = dict(window=window, kind=kind, slots=slots, passages=passages, probe=probe)
+        options |= dict(periods=periods, retention=retention, layers=layers, rate=rate, max_change=max_change)
+        options |= dict(optimizer=optimizer, probe_margin=probe_margin, keep=keep)
+        place, precision = (str("auto" if x is None else x).removeprefix("torch.") for x in (device, dtype))
+
+        def load(stored: MemoryFolder | None) -> FrozenModel:
+            return FrozenModel.load(stored, model, tokenizer, place, precision)
+
+        return cls._open(Path(folder), load, embedder, read_only, **options)
+
+    @classmethod
+    def _open(
+        cls,
+        path: Path,
+        load: Callable[[MemoryFolder | None], FrozenModel],
+        embedder: EmbedderSource | None = None,
+        read_only: bool = False,
+        **options: Any,
+    ) -> Self:
+        """`open`, where `load` gives the base model for the folder, or for None if that is new."""
+        # The log is JSON, so NumPy's numbers, tuples and ranges become plain numbers and lists.
+        given = {name: x if isinstance(x, str) else np.array(x).tolist() for name, x in options.items()}
+        given = {name: value for name, value in given.items() if value is not None}
+        limits = _limits(given.pop("keep", None), given.pop("probe_margin", None))
+        if read_only and "keep" in limits:
             raise InputError("a read-only reader cannot change how many revisions are kept; leave out keep")
-        loading = loading_options(model, device, dtype)
 
         if not (read_only or holds_memory(path)):
             check_vacant(path)
-            base = FrozenModel.load(DEFAULT_MODEL if model is None else model, tokenizer, **loading)
-            settings = ReaderSettings.choose(base.model, given)
-            settings.check_all_apply(base.model)
-            # An MLP's step would make the kept keys and values stale.
-            slides = settings.kind == "slots" and allows_sliding(base)
-            with_memory = ModelWithMemory(base, replace(settings, slides=slides))
-            header = {"model": base.identity(), "settings": asdict(with_memory.settings)}
-            return cls(
-                MemoryFolder.create(path, Log(header, replace(_DEFAULT_POLICY, **changes))),
-                with_memory,
-                embedder,
-            )
+            base = load(None)
+            with_memory = ModelWithMemory(base, settings := new_settings(base, given))
+            header = {
+                "format_version": FORMAT_VERSION,
+                "model": base.identity(),
+                "settings": asdict(settings),
+            }
+            reader = cls(MemoryFolder.create(path, Log(header, **limits)), base, embedder)
+            reader._model = with_memory
+            return reader
 
         with ExitStack() as on_failure:
-            stored = MemoryFolder.open(path, read_only=read_only)
-            on_failure.callback(stored.close)
-            identity, settings = stored.log.header["model"], ReaderSettings(**stored.log.header["settings"])
-            base = FrozenModel.of_folder(path, stored.log, model, tokenizer, **loading)
-            if read_only and settings.passages and not base.matches(identity):
-                settings = replace(settings, layers=[], slots=0, slides=False)  # It only answers.
-            else:
-                base.check_is(identity, path)
-                settings.check_agrees(base.model, given)
-            reader, policy = (
-                cls(stored, ModelWithMemory(base, settings), embedder),
-                replace(stored.log.policy, **changes),
-            )
-            reader._probe_margin = policy.probe_margin
-            if not read_only:
-                stored.set_keep(policy.keep)
+            folder = MemoryFolder.open(path, read_only=read_only)
+            on_failure.callback(folder.close)
+            log, reader = folder.log, cls(folder, base := load(folder), embedder)
+            only_answers = read_only and log.settings.passages and not base.is_model_of(folder)
+            if not only_answers:
+                reader._state()  # Another model or a damaged revision is reported now, not at the first use.
+                log.settings.check_agrees(applicable(base.model, given, log.settings.kind))
+            reader._probe_margin = limits.get("probe_margin", log.probe_margin)
+            if limits.get("keep", log.keep) != log.keep:
+                folder.commit(replace(log, keep=limits["keep"]))
             on_failure.pop_all()
         return reader
 
@@ -206,7 +200,7 @@ class Reader:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._model.base.tokenizer
+        return self._base.tokenizer
 
     def read(
         self,
@@ -233,11 +227,9 @@ class Reader:
             raise InputError("a text replaces those of the same source; give source=")
         with self._using():
             self._folder.check_writable()
-            base, file = self._model.base, file_of(None if source is None else str(source))
-            source = self._logged(source)
-            earlier = [read for read in self._folder.documents() if read.source == source]
-            if special_tokens and isinstance(text, str) and base.has_special_tokens(text):
-                text = base.ids(text, special_tokens)
+            file, source = file_of(None if source is None else str(source)), self._logged(source)
+            earlier = [read for read in self._folder.log.documents() if read.source == source]
+            text = self._base.marked(text) if special_tokens else text
             replaces = is_edited_file(file, text, earlier) if replace is None else replace and bool(earlier)
             draft = Draft(self._folder, self._model, self._state())
             if replaces:
@@ -245,7 +237,7 @@ class Reader:
             reading = draft.read(text, source, self._probe_margin, "Reading" if progress else None, file)
             if replaces or reading.tokens:
                 draft.save()
-                self._loaded_revision, self._loaded_state = self.revision, draft.state
+                self._loaded = self._folder.log.entries[-1], draft.state
             return reading
 
     def score(
@@ -263,7 +255,7 @@ class Reader:
         `special_tokens` is as in `read`, and so is `source` if it is given.
         """
         with self._using():
-            ids, state = self._model.base.ids(text, special_tokens), self._state()
+            ids, state = self._base.ids(text, special_tokens), self._state()
             if source is not None and self._folder.log.starts_document(self._logged(source)):
                 state = self._model.end_document(state)
             if memory:
@@ -285,13 +277,13 @@ class Reader:
         It stops early at the end of a document. A `temperature` of 0 takes the likeliest token.
         `special_tokens` is as in `read`, and `streamer` as in transformers' `generate`.
         """
-        check_sizes(0, max_new_tokens=max_new_tokens)
-        check_range(math.inf, temperature=temperature)
+        check(Count, max_new_tokens=max_new_tokens)
+        check(Amount, temperature=temperature)
         sampling = Sampling(temperature=temperature, seed=seed)
         with self._using(), self._model.computing():
-            base, made = self._model.base, []
+            base, made = self._base, []
             ids, stops = base.ids(prompt, special_tokens), end_tokens(base.tokenizer, base.model)
-            tokens = sample(Cursor(self._model.memory, self._state()).read, ids, sampling)
+            tokens = sample(self._model.memory.continuing(self._state()), ids, sampling)
             if streamer is not None:
                 streamer.put(ids)
             for token in takewhile(lambda token: token not in stops, islice(tokens, max_new_tokens)):
@@ -325,9 +317,8 @@ class Reader:
 
     def chat_history(self, name: str) -> list[dict[str, str]]:
         """The messages of the saved chat `name`, oldest first. It is empty if there is no such chat."""
-        return [
-            {"role": each.role, "content": each.content} for each in SavedChat(self._folder, name).messages()
-        ]
+        saved = SavedChat(self._folder, name).messages()
+        return [{"role": message.role, "content": message.content} for message in saved]
 
     def forget(self, source: str | PathLike[str] | Text | None) -> int:
         """Takes back every text that was read under the name `source`, and returns how many there were.
@@ -339,12 +330,11 @@ class Reader:
         """
         with self._using():
             self._folder.check_writable()
-            name = UNNAMED if source is None else str(source)
-            if not (source is None or isinstance(source, PathLike | int) or name in sources(self._folder)):
-                reads = self._folder.log.revisions().values()
-                unnamed = {read.text_hash for read in reads if read.source is None}
-                if found := unnamed & by_hash(self._model.base, [source], unnamed).keys():
-                    return forget_text(self._folder, Draft(self._folder, self._model, self._state()), found)
+            log, name = self._folder.log, UNNAMED if source is None else str(source)
+            if not (source is None or isinstance(source, PathLike | int) or name in log.sources()):
+                unnamed = {read.text_hash for read in log.revisions().values() if read.source is None}
+                if found := unnamed & by_hash(self._base, [source], unnamed).keys():
+                    return Draft(self._folder, self._model, self._state()).forget_unnamed(found)
             return forget(self._folder, name)
 
     def log(self) -> list[LogEntry]:
@@ -359,9 +349,8 @@ class Reader:
     def fork(self, folder: str | PathLike[str], revision: int | None = None) -> Self:
         """Copies the log and `revision` (by default the current one) to a new folder, and opens that."""
         with self._using():
-            self._check_own_model()
-            with_memory = ModelWithMemory(self._model.base, self._model.settings)
-            return type(self)(self._folder.fork(Path(folder), revision), with_memory, self._answerer.embedder)
+            self._base.check_is_model_of(self._folder)
+            return type(self)(self._folder.fork(Path(folder), revision), self._base, self._answerer.embedder)
 
     def verify(self, texts: Iterable[Text], *, progress: bool = False) -> int:
         """Checks that the current revision was made from `texts`, by reading them again.
@@ -371,7 +360,7 @@ class Reader:
         """
         with self._using():
             self._folder.check_kept()
-            return replay(self._folder.log, self._state(), self._model, texts, progress)
+            return replay(self._folder.log, self._state(), self._base, texts, progress)
 
     def close(self) -> None:
         """Releases the folder to other writers. Every read is already saved."""
@@ -397,24 +386,38 @@ class Reader:
         """`source` as the log has it."""
         if source in (None, UNNAMED):
             return None
-        return file_sources([str(source)], self._folder.documents())[str(source)]
+        return file_sources([str(source)], self._folder.log.documents())[str(source)]
 
     def _predict(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         """A step of an answer from the memory alone, which has a window of its own."""
-        if self._answering[0] != self.revision:
+        state = self._state()
+        if self._ended is None or self._ended[0] is not state:
             # The end of the last text would otherwise still wait in the stream's window.
-            self._answering = self.revision, self._model.end_document(self._state()).learned
+            self._ended = state, self._model.end_document(state).learned
         with self._model.computing():
-            logits, cache = self._model.memory.predict(self._answering[1], ids, 1, cache)
+            logits, cache = self._model.memory.predict(self._ended[1], ids, 1, cache)
         return logits[0], cache
 
-    def _check_own_model(self) -> None:
-        self._model.base.check_is(self._folder.log.header["model"], self._folder.path)
+    @cached_property
+    def _model(self) -> ModelWithMemory:
+        self._base.check_is_model_of(self._folder)
+        return ModelWithMemory(self._base, self._folder.log.settings)
 
     def _state(self) -> ReaderState:
         """The current revision's state. It is loaded from the folder after opening and after a rollback."""
-        self._check_own_model()
-        if self._loaded_revision != self.revision:
-            state = self._model.stored_state(self._folder.load(self.revision))
-            self._loaded_revision, self._loaded_state = self.revision, state
-        return self._loaded_state
+        made_by = self._folder.log.revisions().get(self.revision)
+        if self._loaded is None or self._loaded[0] != made_by:
+            self._loaded = made_by, self._model.stored_state(self._folder.load(self.revision))
+        return self._loaded[1]
+
+
+def _limits(keep: Any, probe_margin: Any) -> dict[str, Any]:
+    """The fields of `Log` that a caller sets, checked. None is no change, and inf is no limit."""
+    limits = {}
+    for name, value, kind in (("keep", keep, Size), ("probe_margin", probe_margin, Amount)):
+        if value == math.inf:
+            limits[name] = None
+        elif value is not None:
+            check(kind, **{name: value})
+            limits[name] = value
+    return limits

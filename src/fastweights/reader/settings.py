@@ -1,155 +1,88 @@
-"""The settings that shape a reader's memory, with their defaults and checks.
+"""The settings that shape a reader's memory. A folder keeps them for life, as a replay needs the same ones.
 
-A folder keeps them for life, as replaying its texts needs the same ones. The two settings that can change are
-`FolderPolicy`, in log.py.
+This module needs no torch. `learning.new_settings` fits the defaults to a model.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Real
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from transformers import PreTrainedModel
-
-from fastweights.common.checks import check_choice, check_range, check_sizes
+from fastweights.common.checks import Amount, Count, Positive, Share, Within, check_fields
 from fastweights.common.errors import InputError
-from fastweights.layers.base import has_writes
-from fastweights.layers.continuum import check_periods
-from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter import has_memory
-from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit, sliding_window
-from fastweights.pretrained.slots.memory import PLAIN_PROSE, check_capacity, chunk_size
+from fastweights.common.options import option, parse_lengths
 
-OptimizerName = Literal["whitened", "delta_momentum"]
 Kind = Literal["slots", "mlps", "both"]
 
-_WINDOW, _RETENTION, _SLOTS = 512, 0.998, 65_536
-_MLP_SETTINGS = {"periods", "retention", "layers", "rate", "max_change", "optimizer"}
 _LONGEST_PROBE = 100_000
+FIXED = "Fixed when the memory is made"  # a heading of `read --help`
+_fixed = partial(option, panel=FIXED)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderSettings:
-    """`Reader.open` describes each. `periods[0]` is the size of a chunk, whatever the memory.
+    """`Reader.open` describes each.
 
-    `layers` is empty if no MLP learns, and `slots` is 0 if there are none. Titans and Hope have neither.
-    If it `slides`, the reader keeps attention's keys and values, and computes each token once.
+    `layers` is empty if no MLP learns, and `slots` is 0 if there are none. A Titans or Hope model has
+    neither, and is of the kind "mlps". If attention `slides`, the reader keeps its keys and values.
     """
 
-    window: int
-    periods: list[int]
-    retention: list[float]
-    layers: list[int]
-    rate: float = 1.6e-3
-    max_change: float = 0.02
-    optimizer: OptimizerName = "whitened"
-    probe: str = field(default=PLAIN_PROSE, repr=False)
-    # Version 1 of the log lacks the fields from here on, so their defaults say what such a folder has.
-    passages: bool = False
-    slots: int = 0
-    slides: bool = False  # from version 3
-
-    @property
-    def kind(self) -> Kind:
-        return "mlps" if not self.slots else "both" if self.layers else "slots"
-
-    @classmethod
-    def choose(cls, model: PreTrainedModel, given: dict[str, Any]) -> Self:
-        """`given`, checked and filled out with the defaults for `model`."""
-        has_own_memory, limit = isinstance(model, CausalLM), position_limit(model) or math.inf
-        if has_own_memory and (unused := sorted(given.keys() - {"periods", "probe", "passages"})):
-            raise InputError(f"a Titans or Hope model writes by its own rule; leave out {', '.join(unused)}")
-        if isinstance(model, CausalLM) and not (has_writes(model) and model.config._state_is_bounded()):
-            raise InputError("this variant has no memory, or a cache that grows with the text; use another")
-        kind = None if has_own_memory else _kind(given)
-        slots = given.get("slots", _SLOTS) if kind in ("slots", "both") else 0
-        window = given.get("window", sliding_window(model) or min(_WINDOW, limit))
-        check_sizes(4, window=window)
-        if window > limit:
-            raise InputError(f"the model has only {limit} positions; lower the window")
-        periods = given.get("periods", [chunk_size(window)])
-        check_periods("periods", periods, "nested")
-        if not 1 < periods[0] < window:
-            raise InputError(f"the first period must be from 2 to {window - 1}; change it or the window")
-        retention = given.get("retention", _RETENTION)
-        retention = list(retention) if isinstance(retention, Sequence) else [retention] * len(periods)
-        if len(retention) != len(periods) or not all(
-            isinstance(r, Real) and 0 <= float(r) <= 1 for r in retention
-        ):
-            raise InputError(f"retention is {retention}; give a number from 0 to 1, or one for each period")
-        layers = []
-        if kind in ("mlps", "both"):
-            count = len(learning_layers(model))
-            layers = chosen_blocks(given.get("layers", range(count)), count)
-            if len(layers) < len(periods):
-                raise InputError("each level needs an MLP of its own; give fewer periods or more layers")
-        chosen = dict(
-            window=window, periods=list(periods), retention=list(map(float, retention)), layers=layers
-        )
-        chosen |= {
-            name: float(x) for name in ("rate", "max_change") if isinstance(x := given.get(name), Real)
-        }
-        named: dict[str, Any] = {"passages": True} | given | chosen | {"slots": slots}
-        named.pop("kind", None)  # It follows from the others.
-        return cls(**named)
+    kind: Kind = _fixed(
+        "slots",
+        "The memory: slots, MLPs that learn, or both.",
+        shown="slots, or both if a setting of the MLPs is given",
+    )
+    slots: Count = _fixed(65_536, "How many tokens the slots hold.")
+    passages: bool = _fixed(True, "Keep a copy of each text, for `ask` and `chat` to quote from.")
+    window: Annotated[int, Within(4)] = _fixed(
+        512, "The most tokens that attention sees.", shown="512, or a converted model's own"
+    )
+    periods: Sequence[Annotated[int, Within(2)]] = _fixed(
+        (256,), "The tokens in a chunk, after which the MLPs take a step.", parse=parse_lengths
+    )
+    rate: Amount = _fixed(0.0016, "The norm of an MLP's step divided by its weight's.")
+    retention: Share = 0.998
+    max_change: Positive = 0.02
+    layers: Sequence[Count] = ()
+    probe: str = field(repr=False)
+    slides: bool = False
 
     def __post_init__(self) -> None:
-        check_range(math.inf, rate=self.rate, max_change=self.max_change)
-        check_choice("optimizer", self.optimizer, OptimizerName)
-        if not isinstance(self.passages, bool):
-            raise InputError(f"passages is {self.passages!r}; give True or False")
-        if not self.max_change:
-            raise InputError("max_change must be above 0; to write nothing, use score")
-        if not isinstance(self.probe, str) or not 0 < len(self.probe.strip()) <= _LONGEST_PROBE:
+        check_fields(self)
+        if self.chunk_size >= self.window:
+            raise InputError(f"the period must be from 2 to {self.window - 1}; change it or the window")
+        if not 0 < len(self.probe.strip()) <= _LONGEST_PROBE:
             raise InputError(f"the probe must be text of 1 to {_LONGEST_PROBE:,} characters; give another")
 
-    def check_all_apply(self, model: PreTrainedModel) -> None:
-        """Raises if a new memory would ignore a setting, or switch off a part of `model` for it."""
-        if isinstance(model, CausalLM) and len(self.periods) > 1:
-            raise InputError(
-                "a Titans or Hope model has its own levels; give one period, the size of a chunk"
-            )
-        if self.layers and has_memory(model) and sliding_window(model):
-            raise InputError(
-                "MLPs that learn would switch off the memories in this model's heads; leave out their "
-                "settings, or use the base model"
-            )
+    @property
+    def chunk_size(self) -> int:
+        return self.periods[0]
 
-    def check_agrees(self, model: PreTrainedModel, given: dict[str, Any]) -> None:
+    def check_agrees(self, given: dict[str, Any]) -> None:
         """Raises if `given` asks for anything else than these settings."""
-        # The defaults and checks of other settings depend on these, so they are this memory's own.
-        relied_on: dict[str, Any] = {"periods": self.periods}
-        if not isinstance(model, CausalLM):
-            if (kind := given.get("kind", self.kind)) != self.kind:
-                check_choice("kind", kind, Kind)
-                raise InputError(
-                    f"this memory is of the kind {self.kind!r}, which cannot change; leave out kind, "
-                    "or use a new folder"
-                )
-            of_mlps = relied_on | {"layers": self.layers} if self.layers else {}
-            relied_on = of_mlps | {"window": self.window, "kind": self.kind}
-        asked = self.choose(model, relied_on | given)
-        for name in (each.name for each in fields(self) if each.name in given):
-            if getattr(asked, name) != (own := getattr(self, name)):
+        for name, value in given.items():
+            if value != (own := getattr(self, name)):
                 raise InputError(
                     f"this memory was made with {name} {own!r:.60}, which cannot change; "
                     f"leave out {name}, or use a new folder"
                 )
 
 
-def _kind(given: dict[str, Any]) -> Kind:
-    """The kind that `given` names. By default there are slots, and MLPs too if it names their settings."""
-    for_mlps, for_slots = sorted(given.keys() & _MLP_SETTINGS), sorted(given.keys() & {"slots"})
-    kind = given.get("kind", "both" if for_mlps else "slots")
-    check_choice("kind", kind, Kind)
-    if kind == "slots" and isinstance(periods := given.get("periods"), Sequence) and len(periods) == 1:
-        for_mlps.remove("periods")  # It is the size of a chunk, which slots have too.
-    if unused := {"slots": for_mlps, "mlps": for_slots, "both": []}[kind]:
-        raise InputError(
-            f"a memory of the kind {kind!r} has no use for {', '.join(unused)}; leave that out, or make "
-            "a new folder of the kind 'both'"
-        )
-    if for_slots:
-        check_capacity(given["slots"], "the kind 'mlps'")
-    return kind
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Today's settings from those in a log of version 1 to 3.
+
+    Version 1 had no texts and no slots, and attention slid only from version 3. All three allowed several
+    periods, and the optimizer "delta_momentum". Such a folder goes on with its first period and today's
+    update. Its revisions need no change: a prediction uses only each block's ΔW, and the next step drops the
+    rest, which is the optimizer's state and any step that still waited for a longer period to end.
+    """
+    settings = {"passages": False, "slots": 0} | stored
+    del settings["optimizer"]
+    kind = "mlps" if not settings["slots"] else "both" if settings["layers"] else "slots"
+    return settings | {"kind": kind, "periods": stored["periods"][:1], "retention": stored["retention"][0]}
+
+
+def used_removed_update(stored: dict[str, Any]) -> bool:
+    """Whether the MLPs of a log with these settings learned in a way that can no longer be replayed."""
+    is_removed = len(stored["periods"]) > 1 or stored.get("optimizer") == "delta_momentum"
+    return is_removed and bool(stored["layers"])

@@ -1,4 +1,4 @@
-"""Reading each token once, through attention that slides. See `pretrained/sliding.py`.
+"""Reading each token once, through attention that slides. See `pretrained.adapter.attention`.
 
 What the model carries from chunk to chunk is `ReaderState.context`: each block's keys and values and, in a
 converted model, its heads' memories. It belongs to one document and ends with it, so `forget` can erase it.
@@ -11,25 +11,26 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fastweights.common.errors import InputError
 from fastweights.pretrained.adapter import has_memory
 from fastweights.pretrained.adapter.attention import BlockState, inspect_heads, slide
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs
 from fastweights.pretrained.anatomy import sliding_window, takes_logits_to_keep
-from fastweights.reader.frozen_model import FrozenModel
-from fastweights.reader.memory import FrozenWindow, ReaderState, Tensors, named_tensors, with_tensors
+from fastweights.reader.memory import Memory, ReaderState, Tensors, named_tensors, with_tensors
 
 _States = dict[int, Any]
 
 
-def allows_sliding(base: FrozenModel) -> bool:
-    if has_memory(base.model):
-        return sliding_window(base.model) is not None
-    # The trial changes its model for a moment.
-    return bool(inspect_heads(base.view(frozen=False), required=False))
+def allows_sliding(model: PreTrainedModel) -> bool:
+    """Give it a `FrozenModel.view`, as the trial changes the model for a moment."""
+    try:
+        return bool(sliding_window(model) if has_memory(model) else inspect_heads(model))
+    except InputError:  # Also for a model without attention.
+        return False
 
 
-class SlidingWindow(FrozenWindow):
-    """The `Memory` that keeps attention's keys and values. It changes `model`, a `FrozenModel.view`."""
+class SlidingWindow(Memory):
+    """It changes `model`, which must be a `FrozenModel.view`."""
 
     def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
         super().__init__(model, window, chunk_size)
@@ -73,11 +74,6 @@ class SlidingWindow(FrozenWindow):
         options = {INPUTS_KEYWORD: inputs} | ({"logits_to_keep": keep} if self._takes_logits_to_keep else {})
         output = self.model(ids[None].to(self.model.device), use_cache=False, **options)
         return output.logits[0, -keep:], inputs.after
-
-
-def without_memories(context: Tensors) -> Tensors:
-    """`context` with empty memories in the heads."""
-    return {name: x for name, x in context.items() if ".memories." not in name}
 
 
 def _prefix(block: int) -> str:

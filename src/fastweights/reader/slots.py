@@ -3,40 +3,40 @@
 The learned tensors are "slots.*", the table's columns, and "whitening.*", which is fixed at the first write.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
+from fastweights.pretrained.loading import start_token
 from fastweights.pretrained.slots.memory import SlotMemory, calibrated, new_slots
 from fastweights.pretrained.slots.search import Queries
 from fastweights.pretrained.slots.table import Slots, Vocabulary, Whitening
-from fastweights.reader.frozen_model import FrozenModel
-from fastweights.reader.memory import FrozenWindow, ReaderState, Tensors
+from fastweights.reader.memory import Memory, ReaderState, Tensors
 
 
-class WithSlots:
-    """The `Memory` that adds slots to `inner`. It puts hooks on that one's model, a view of `base`."""
+class WithSlots(Memory):
+    """Adds slots to `inner`. It puts hooks on that one's model, which must be a `FrozenModel.view`."""
 
-    def __init__(self, inner: FrozenWindow, base: FrozenModel, capacity: int) -> None:
-        self.chunk_size, self.capacity = inner.chunk_size, capacity
-        self._inner, self._base = inner, base
-        self._retraced: Tensor | None = None
+    def __init__(self, inner: Memory, tokenizer: PreTrainedTokenizerBase, capacity: int) -> None:
+        super().__init__(inner.model, inner.window, inner.chunk_size)
+        self._inner, self._tokenizer = inner, tokenizer
+        # For a replay: if set, a write keeps the tokens at these positions, whatever their priority.
+        self.staying: Tensor | None = None
         # The hooks leave the latest pass's last hidden states and logits here.
         self._hidden = self._logits = torch.empty(0)
         inner.model.get_output_embeddings().register_forward_pre_hook(self._record_hidden)
         inner.model.register_forward_hook(self._record_logits)
-        inner.predict({}, torch.tensor([base.start_token()]), 1)
+        inner.predict({}, torch.tensor([start_token(tokenizer)]), 1)
         if not self._hidden.numel():
             raise InputError(
                 f"a {inner.model.config.model_type} model does not call its output layer, where slots get "
                 "their keys; use another model"
             )
-        vocabulary = Vocabulary.of(base.tokenizer, self._logits.shape[-1], inner.model.device)
+        vocabulary = Vocabulary.of(tokenizer, self._logits.shape[-1], inner.model.device)
         self._slots = SlotMemory(vocabulary, capacity)
 
     def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
@@ -67,7 +67,7 @@ class WithSlots:
         """That of the MLPs if they learn, or else the share of the slots that were written."""
         old, new = (stored_slots(learned) for learned in (before, after))
         written = 0 if new is None else int((new.positions > (old.positions.max() if old else -1)).sum())
-        return self._inner.change(before, after) or written / self.capacity
+        return self._inner.change(before, after) or written / self._slots.capacity
 
     def end_document(self, state: ReaderState) -> ReaderState:
         """Writes the tokens of an unfinished chunk, and empties the window. The next chunk starts afresh."""
@@ -78,15 +78,6 @@ class WithSlots:
             self._inner.predict(learned, unread[:-1], waiting, cache)
             learned = learned | self._score(state, stored_slots(learned), whitening, waiting, True)[1]
         return moved_past(replace(state, learned=learned), state.count, self.chunk_size)
-
-    @contextmanager
-    def retracing(self, state: ReaderState) -> Iterator[None]:
-        """In this block, a write keeps the tokens that have a slot in `state`, whatever their priority."""
-        self._retraced = state.learned.get("slots.positions", torch.empty(0, dtype=torch.long))
-        try:
-            yield
-        finally:
-            self._retraced = None
 
     def _score(
         self, state: ReaderState, slots: Slots | None, whitening: Whitening, count: int, write: bool
@@ -99,7 +90,7 @@ class WithSlots:
         if not write:
             return losses, {}
         offered = new_slots(queries.keys, own, text, state.count, self._slots.vocabulary)
-        kept = self._slots.written(slots, offered, losses, text, state.count, self._retraced)
+        kept = self._slots.written(slots, offered, losses, text, state.count, self.staying)
         return losses, _named(kept) | _named(whitening)
 
     def _queries(self, whitening: Whitening, window: Tensor, count: int) -> Queries:
@@ -114,9 +105,9 @@ class WithSlots:
 
         def hidden(ids: Tensor) -> Tensor:
             self._inner.predict({}, ids, len(ids) - 1)
-            return self._hidden.flatten(0, -2).to(self._inner.model.device)
+            return self._hidden.flatten(0, -2).to(self.model.device)
 
-        return calibrated(hidden, self._base.tokenizer, self._inner.window)
+        return calibrated(hidden, self._tokenizer, self.window)
 
     def _record_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._hidden = args[0].detach()
@@ -154,7 +145,7 @@ def without_documents(state: ReaderState, spans: list[range], chunk_size: int) -
 
 
 def own_content(state: ReaderState) -> Tensors:
-    """The tensors of `state` less what other documents had a say in: the slots' worth, and their order."""
+    """The tensors of `state` less what depends on other documents: the slots' worth, and their order."""
     learned = {}
     if slots := stored_slots(state.learned):
         learned = state.learned | _named(slots.take(slots.positions.argsort()))

@@ -17,7 +17,6 @@ from fastweights.reader.answering.chats import (
     erase_from_chats,
     with_reads,
 )
-from fastweights.reader.answering.derived import changing, forgotten_reads
 from fastweights.reader.answering.index import ChatIndex, DocumentIndex, erase_from_index
 from fastweights.reader.answering.turns import is_small_talk, is_statement, statements
 from fastweights.reader.folder import MemoryFolder
@@ -40,7 +39,7 @@ class Answerer:
 
     def __init__(self, folder: MemoryFolder, model: ChatModel, embedder: EmbedderSource | None) -> None:
         self.model, self.embedder, self.saves, self.progress = model, embedder, folder.writable, False
-        self._folder, self._has_passages = folder, keeps_passages(folder)
+        self._folder, self._has_passages = folder, folder.log.settings.passages
         self._index, self._said = DocumentIndex(folder, embedder), ChatIndex()
 
     def ask(self, question: str, **options: Any) -> Answer:
@@ -63,7 +62,9 @@ class Answerer:
         answer, recalled = self._turn(continued(earlier, new), checked)
         shown = [(source.revision, source.text) for source in answer.sources if source.revision]
         if not self._has_passages:
-            shown = [(read.revision, "") for read in self._folder.documents()]  # It may be from any of them.
+            shown = [
+                (read.revision, "") for read in self._folder.log.documents()
+            ]  # It may be from any of them.
         quotable = [(hit.metadata["revision"], hit.text) for hit in recalled if "revision" in hit.metadata]
         chat.append(with_reads(earlier, new, answer.text, shown, quotable))
         return answer
@@ -122,8 +123,8 @@ class Answerer:
 
     def _reads(self) -> list[LogEntry]:
         """The current revision's. A read-only reader leaves out what a writer has forgotten since."""
-        forgotten = set() if self._folder.writable else forgotten_reads(self._folder)
-        return [read for read in self._folder.documents() if read.revision not in forgotten]
+        forgotten = set() if self._folder.writable else self._folder.forgotten_reads()
+        return [read for read in self._folder.log.documents() if read.revision not in forgotten]
 
     def _updated(self) -> bool:
         """Makes the index follow the folder, and returns whether there is a text to search."""
@@ -132,13 +133,9 @@ class Answerer:
         return bool(reads)
 
 
-def keeps_passages(folder: MemoryFolder) -> bool:
-    return bool(folder.log.header["settings"].get("passages"))
-
-
 def erase_forgotten(folder: MemoryFolder) -> None:
     """Takes the texts that have left the folder out of its index and chats. It needs no model."""
-    with changing(folder) as forgotten:
+    with folder.changing_extras() as forgotten:
         erase_from_index(folder, forgotten)
         erase_from_chats(folder, forgotten)
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fastweights.agents.assistant.options import Role
+from fastweights.common.checks import check_format
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped
-from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.store.texts.terms import COMMON, term_set, terms
 
@@ -61,12 +61,12 @@ class SavedChat:
         return _load(self._file)
 
     def append(self, messages: Sequence[Message]) -> None:
-        with changing(self._folder) as forgotten:
+        with self._folder.changing_extras() as forgotten:
             # It is read again, as another process may have added to it.
             _save(self._file, blanked(continued(self.messages(), messages), forgotten))
 
     def delete(self) -> None:
-        with changing(self._folder):
+        with self._folder.changing_extras():
             self._file.unlink(missing_ok=True)
 
 
@@ -108,7 +108,7 @@ def blanked(messages: Sequence[Message], reads: set[int]) -> list[Message]:
 
 
 def erase_from_chats(folder: MemoryFolder, forgotten: set[int]) -> None:
-    """Call it inside `changing`. A chat that cannot be read is reported once the others are done."""
+    """Call it inside `changing_extras`. A chat that cannot be read is reported once the others are done."""
     failures = []
     for file in sorted(folder.path.glob("chat-*.json")):
         try:
@@ -123,13 +123,14 @@ def erase_from_chats(folder: MemoryFolder, forgotten: set[int]) -> None:
 def _load(file: Path) -> list[Message]:
     try:
         stored = json.loads(file.read_bytes())
-        if stored["format_version"] <= FORMAT_VERSION:
-            return _STORED.validate_python(stored["messages"])
+        check_format(stored["format_version"], FORMAT_VERSION, escaped(file))
+        return _STORED.validate_python(stored["messages"])
     except FileNotFoundError:
         return []
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{escaped(file)} is damaged; restore it from a copy, or delete it") from None
-    raise InputError(f"{escaped(file)} has a newer format than {FORMAT_VERSION}; upgrade fastweights")
 
 
 def _save(file: Path, messages: Sequence[Message]) -> None:

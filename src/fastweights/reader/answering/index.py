@@ -16,7 +16,6 @@ import numpy as np
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable, progress_bars
 from fastweights.data.passages import pieces
-from fastweights.reader.answering.derived import changing
 from fastweights.reader.folder import MemoryFolder, saving
 from fastweights.reader.log import LogEntry
 from fastweights.store import AgentMemory, Hit, lifecycle
@@ -109,7 +108,7 @@ class DocumentIndex:
                 bars.advance(bar, read.tokens or 0)
         if save:
             # The file only spares the next reader this work. A full or read-only folder does without.
-            with suppress(OSError, InputError), changing(self._folder) as forgotten:
+            with suppress(OSError, InputError), self._folder.changing_extras() as forgotten:
                 index.remove(_keys_of(index, forgotten))
                 index.save(self._file)
 
@@ -193,7 +192,7 @@ class ChatIndex:
 
 
 def erase_from_index(folder: MemoryFolder, forgotten: set[int]) -> None:
-    """Call it inside `changing`. An index that cannot be read or rewritten is deleted."""
+    """Call it inside `changing_extras`. An index that cannot be read or rewritten is deleted."""
     file = folder.path / INDEX
     if index := _saved(file):
         with closing(index), suppress(OSError, InputError):

@@ -7,6 +7,7 @@ counts as a question, which is the safe mistake: a question is only ever answere
 import regex
 
 from fastweights.store.texts.terms import sentences
+from fastweights.store.texts.turns import asks
 
 _SMALL_TALK = regex.compile(
     r"(?i)(?:\W*+(?:hi|hey|hello|howdy|greetings|good (?:morning|afternoon|evening|night|day)|(?:good)?bye"
@@ -14,13 +15,12 @@ _SMALL_TALK = regex.compile(
     r"|nice|(?:nice|pleased) to meet you|sorry|got it|i see|yes|no|again|how are you(?: doing)?(?: today)?"
     r"|who are you|what(?:['’]s| is) (?:up|your name)|what can you do|can you help(?: me)?)\b)+\W*"
 )
-_ASKS = regex.compile(
-    r"(?i)[?？؟]|(?:^|[.!]\s)(?:\W|(?:and|but|so|now|then|also|please|ok|okay)\b){0,20}+(?:who|whom|whose|what"
-    r"|when|where|which|why|how|is|are|was|were|do|does|did|can|could|should|would|has|have|tell|explain"
-    r"|describe|list|name|give|show|find|define|compare|summari[sz]e|outline|quote|remind|say|write)\b"
+_REQUEST = regex.compile(
+    r"(?i)^(?:\W|(?:and|but|so|now|then|also|please|ok|okay)\b){0,20}+(?:tell|explain|describe|list|name|give"
+    r"|show|find|define|compare|summari[sz]e|outline|quote|remind|say|write)\b"
     r"|\b(?:to know|wonder(?:ing)?|curious)\b"
 )
-_STATES = regex.compile(r"(?i)[.!。！][\"'”’)]?\s*+$|\b(?:i|my|we|our|is|are|was|were|remember)\b")
+_STATES = regex.compile(r"(?i)[.!。！][\"'”’)]?\s*+$|\b(?:i|my|we|our|remember)\b|\w (?:is|are|was|were)\b")
 
 
 def is_small_talk(text: str) -> bool:
@@ -29,7 +29,8 @@ def is_small_talk(text: str) -> bool:
 
 def is_statement(text: str) -> bool:
     """Whether it tells something, and asks nothing."""
-    return bool(_STATES.search(text)) and not (_ASKS.search(text) or is_small_talk(text))
+    wants_answer = any(asks(sentence) or _REQUEST.search(sentence) for sentence in sentences(text))
+    return bool(_STATES.search(text)) and not (wants_answer or is_small_talk(text))
 
 
 def statements(text: str) -> str:

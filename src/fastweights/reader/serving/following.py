@@ -1,8 +1,8 @@
 """A read-only reader that keeps up with its folder, while other commands read into it and forget.
 
-A read-only `Reader` stays at the revision that it found. So the log is looked at before each answer, and the
-folder is opened again if it has changed. The log is also looked at before each piece of an answer is passed
-on: once `forget` or a rollback has returned, nothing more comes from the revision that held the text.
+A read-only `Reader` stays at the revision that it found. So before each answer, this one is given the latest
+log. The log is also looked at before each piece of an answer is passed on:
+once `forget` or a rollback has returned, nothing more comes from the revision that held the text.
 """
 
 import copy
@@ -16,6 +16,7 @@ from fastweights.data.passages import fits
 from fastweights.layers.base import has_writes
 from fastweights.reader import Answer, Reader
 from fastweights.reader.folder import MemoryFolder
+from fastweights.reader.log import Log
 
 Messages = list[dict[str, str]]
 
@@ -33,7 +34,7 @@ class FollowingReader:
     """Takes over a read-only `reader`. One thread may `chat` while another calls `check_fits`."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._path = reader, reader._folder.path
+        self._reader, self._folder = reader, reader._folder
         self._window = reader._answerer.model.context or 0
         self._tokenizer = copy.deepcopy(reader.tokenizer)  # One cannot serve two threads at once.
         # The log's `_stamp` when the folder was opened, and when it last held all of the reader's texts.
@@ -43,7 +44,7 @@ class FollowingReader:
 
     def compile_kernels(self) -> None:
         """Runs a base that has a memory on a few tokens, so that no client waits for the compiler."""
-        if self._reader._is_own_model and has_writes(self._reader._model.base.model):
+        if self._reader._base.is_model_of(self._folder) and has_writes(self._reader._base.model):
             self._reader.generate("One, two, three", max_new_tokens=3, temperature=0)
 
     def check_fits(self, messages: Messages) -> None:
@@ -78,7 +79,9 @@ class FollowingReader:
                 try:
                     return self._reader.chat(messages, on_text=checked, **options)
                 except InputError as error:
-                    if escaped(self._path) in str(error):  # The fault is the folder's, not the request's.
+                    if escaped(self._folder.path) in str(
+                        error
+                    ):  # The fault is the folder's, not the request's.
                         raise Unavailable(str(error)) from None
                     raise
                 finally:
@@ -95,17 +98,17 @@ class FollowingReader:
     def _catch_up(self) -> None:
         if (stamp := self._stamp()) is not None and stamp == self._opened_at:
             return
-        self._opened_at, old = None, self._reader
-        old.close()
+        self._opened_at = None
+        self._reader._answerer.close()  # Its passages are checked against the texts again.
         try:
-            folder = MemoryFolder.open(self._path, read_only=True)
-            if folder.log.header != old._folder.log.header:
-                raise InputError(f"{self._path} now has another model or other settings; restart the server")
-            # `Reader.open` would hash all the weights again.
-            self._reader = Reader(folder, old._model, old._answerer.embedder)
-            self._reader._answerer.saves = old._answerer.saves
-            self._reader._answerer.progress = old._answerer.progress
+            if (log := self._latest()).header != self._folder.log.header:
+                raise InputError(
+                    f"{self._folder.path} now has another model or other settings; restart the server"
+                )
+            self._folder.log = log
             self._reader._answerer.prepare()
+            if not log.settings.passages:
+                self._reader._state()
         except (InputError, OSError) as error:
             if self._stamp() != stamp:  # A writer dropped a file meanwhile.
                 return self._catch_up()
@@ -117,17 +120,20 @@ class FollowingReader:
         if (stamp := self._stamp()) == self._checked_at:
             return
         try:
-            held = MemoryFolder.open(self._path, read_only=True).documents()
+            held = self._latest().documents()
         except (InputError, OSError):
             raise _Outdated from None
-        if not set(self._reader._folder.documents()) <= set(held):
+        if not set(self._folder.log.documents()) <= set(held):
             raise _Outdated
         self._checked_at = stamp
+
+    def _latest(self) -> Log:
+        return MemoryFolder.open(self._folder.path, read_only=True).log
 
     def _stamp(self) -> object:
         """Changes with the log, which is replaced whole. None if there is no log."""
         try:
-            status = (self._path / "log.jsonl").stat()
+            status = self._folder.log_file.stat()
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size

@@ -7,16 +7,26 @@ some only with the value that asks for nothing. Tools may be offered, as a model
 import json
 import secrets
 import time
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
+from fastweights.agents.assistant import Answer
+from fastweights.agents.assistant.options import Options
 from fastweights.agents.serve.errors import ApiError, Json
 
-if TYPE_CHECKING:
-    from fastweights.reader import Answer
+# The fields that are keywords of `Reader.chat` too.
+_OPTIONS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "min_score")
 
 
 class _Object(BaseModel):
@@ -72,13 +82,13 @@ class ChatRequest(_Object):
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: float = Field(0, le=2)  # OpenAI's limit
+    top_p: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    seed: int | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
-    min_score: float | None = Field(None, ge=0, le=1)  # This one is not OpenAI's.
+    min_score: float | None = None  # This one is not OpenAI's.
 
     # What clients send when they want nothing of a feature.
     n: Literal[1] = 1
@@ -106,6 +116,12 @@ class ChatRequest(_Object):
     def _as_list(cls, stop: Any) -> Any:
         return [stop] * bool(stop) if isinstance(stop, str) else stop
 
+    @field_validator(*_OPTIONS)
+    @classmethod
+    def _as_the_reader_checks(cls, value: Any, field: ValidationInfo) -> Any:
+        Options(**{str(field.field_name): value})
+        return value
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
@@ -126,8 +142,7 @@ class ChatRequest(_Object):
 
     def options(self) -> Json:
         """The keywords for `Reader.chat`. What the client left out keeps the reader's default."""
-        names = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "min_score"}
-        options = self.model_dump(include=names, exclude_unset=True)
+        options = self.model_dump(include=set(_OPTIONS), exclude_unset=True)
         if len(counts := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ApiError(
                 400, "invalid_value", "max_completion_tokens and max_tokens differ; give one", "max_tokens"
@@ -153,42 +168,32 @@ def _refusal(error: ValidationError) -> ApiError:
     return ApiError(400, "invalid_value", f"{param or 'the body'}: {reason}", param or None)
 
 
-@dataclass(frozen=True)
 class Completion:
     """The shapes of one answer, whole or in chunks."""
 
-    model: str
-    include_usage: bool = False
-    id: str = field(default_factory=lambda: f"chatcmpl-{secrets.token_hex(12)}")
-    created: int = field(default_factory=lambda: int(time.time()))
+    def __init__(self, model: str, include_usage: bool) -> None:
+        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
 
-    def whole(self, answer: "Answer") -> Json:
+    def whole(self, answer: Answer) -> Json:
         message = {"role": "assistant", "content": answer.text, "refusal": None}
-        choices = _choices(answer.finish_reason, message=message)
-        return self._object("chat.completion", choices, usage=_usage(answer), sources=_sources(answer))
+        shape = self._object("chat.completion", answer.finish_reason, message=message)
+        return shape | {"usage": _usage(answer), "sources": list(map(asdict, answer.sources))}
 
     def chunk(self, finish_reason: str | None = None, **delta: str) -> Json:
-        usage = {"usage": None} if self.include_usage else {}
-        return self._object("chat.completion.chunk", _choices(finish_reason, delta=delta), **usage)
+        shape = self._object("chat.completion.chunk", finish_reason, delta=delta)
+        return shape | {"usage": None} if self._include_usage else shape
 
-    def last_chunks(self, answer: "Answer") -> list[Json]:
-        chunks = [self.chunk(answer.finish_reason) | {"sources": _sources(answer)}]
-        if self.include_usage:
-            chunks.append(self._object("chat.completion.chunk", [], usage=_usage(answer)))
-        return chunks
+    def last_chunks(self, answer: Answer) -> list[Json]:
+        last = self.chunk(answer.finish_reason) | {"sources": list(map(asdict, answer.sources))}
+        usage = self.chunk() | {"choices": [], "usage": _usage(answer)}
+        return [last, usage] if self._include_usage else [last]
 
-    def _object(self, kind: str, choices: list[Json], **more: Any) -> Json:
-        return dict(id=self.id, object=kind, created=self.created, model=self.model, choices=choices, **more)
-
-
-def _choices(finish_reason: str | None, **content: Json) -> list[Json]:
-    return [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]
+    def _object(self, kind: str, finish_reason: str | None, **content: Json) -> Json:
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+        return self._head | {"object": kind, "choices": [choice]}
 
 
-def _usage(answer: "Answer") -> Json:
+def _usage(answer: Answer) -> Json:
     prompt, new = answer.prompt_tokens, answer.new_tokens
     return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-
-
-def _sources(answer: "Answer") -> list[Json]:
-    return [asdict(source) for source in answer.sources]

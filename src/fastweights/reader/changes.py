@@ -1,15 +1,16 @@
-"""A change to a memory that is not saved yet: a read, and the removal of the texts that it replaces.
+"""What changes a memory: reading a text, replacing one and forgetting one.
 
 A `Draft` has a log and a state of its own. They reach the folder together, or not at all, so a new version of
-a file that is rejected or interrupted leaves the old one in place.
+a file that is rejected or interrupted leaves the old one in place. Forgetting a whole source needs no model.
 """
 
 import math
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import lru_cache
 from os.path import isfile, realpath
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from fastweights.common.errors import InputError
 from fastweights.common.integrity import text_digest
 from fastweights.data.documents import read_document
 from fastweights.pretrained.identity import tensors_digest
+from fastweights.reader.answering.answerer import erase_forgotten
 from fastweights.reader.folder import MemoryFolder
 from fastweights.reader.frozen_model import Text
 from fastweights.reader.learning import ModelWithMemory, Reading
-from fastweights.reader.log import LogEntry, span
+from fastweights.reader.log import UNNAMED, Log, LogEntry
 from fastweights.reader.memory import ReaderState
 from fastweights.reader.slots import without_documents
 
@@ -46,33 +48,32 @@ class Draft:
         base, settings = self._model.base, self._model.settings
         if not len(ids := base.ids(text)):
             return Reading(torch.empty(0))
-        attempt = self._model.attempt(self.state, ids, self._log.starts_document(source), margin, label)
-        reading = attempt.reading
+        new_document = self._log.starts_document(source)
+        reading, after, effects = self._model.attempt(self.state, ids, new_document, margin, label)
         facts: dict[str, Any] = dict(
             source=source,
             verdict=reading.verdict,
             text_hash=base.digest(text),
             tokens=len(ids),
             surprise=reading.loss if math.isfinite(reading.loss) else None,
-            change=attempt.change,
-            probe=attempt.probe,
             probe_margin=margin,
             threads=torch.get_num_threads(),
             **base.arithmetic(),
+            **effects,
         )
         if not reading.accepted:
             self._folder.commit(self._folder.log.then("read", **facts))
-            remedy = "check the text" + (", or raise the probe's margin" if attempt.probe else "")
+            remedy = "check the text" + (", or raise the probe's margin" if "probe" in effects else "")
             error = RejectedRead(f"{repr(source) if source else 'the text'} was {reading.verdict}; {remedy}")
             error.reading = reading
             raise error
-        self.state, plain = attempt.state, base.plain_text(text) if settings.passages else None
+        self.state, plain = after, base.plain_text(text) if settings.passages else None
         self._log = self._log.then(
             "read",
             memory_hash=tensors_digest(self.state.tensors()),
             passages_hash=None if plain is None else text_digest(plain),
             position=self.state.count - len(ids) if settings.slots else None,
-            file=file if self._log.version >= 3 else None,
+            file=file,
             **facts,
         )
         if plain is not None:
@@ -82,12 +83,8 @@ class Draft:
     def remove(self, reads: Sequence[LogEntry], label: str | None = None) -> None:
         """Takes out `reads`, which have one source. What cannot be parted from them is read again."""
         held, source = self._log.documents(), reads[0].source
-        if slots := self._model.slots_alone:
-            spans = [span(read) for read in held if read.source == source]
-            self.state = without_documents(self.state, spans, slots.chunk_size)
-            self._log = self._log.then(
-                "forget", source=source, memory_hash=tensors_digest(self.state.tensors())
-            )
+        if self._log.settings.kind == "slots":
+            self._log, self.state = _without_source(self._log, self.state, source)
             remedy = "take back all texts without a source, with forget(None)"
         else:
             earlier = {read.revision for read in held[: held.index(reads[0])]}
@@ -109,6 +106,65 @@ class Draft:
         """Makes the draft current. Each kept revision that holds one of the `erased` reads is deleted."""
         is_new = self._log.revision not in (0, *self._folder.log.revisions())
         self._folder.commit(self._log, self.state.tensors() if is_new else None, self._texts.items(), erased)
+
+    def forget_unnamed(self, hashes: Container[str | None]) -> int:
+        """Erases the reads without a source whose text has one of `hashes`, and returns their number."""
+        reads = self._log.kept_documents().values()
+        erased = {read.revision for read in reads if read.source is None and read.text_hash in hashes}
+        if held := [read for read in self._log.documents() if read.revision in erased]:
+            self.remove(held)
+        elif erased:
+            self._log = self._log.then("forget")
+        self.save(erased)
+        _finish_forgetting(self._folder)
+        return len(erased)
+
+
+def forgettable(log: Log, name: str) -> str:
+    """The source that `name` is, or whose file it names. Raises unless `forget` would succeed."""
+    known, of_file = log.sources(), file_sources([name], log.revisions().values())[name]
+    source = next((each for each in (name, of_file, str(PurePath(name))) if each in known), name)
+    if source not in known:
+        close = get_close_matches(source, known, n=1)
+        remedy = f"did you mean {close[0]!r}?" if close else "the log lists its sources"
+        raise InputError(f"this memory holds nothing from {source!r:.200}; {remedy}")
+    first = next((read for read in log.documents() if read.name == source), None)
+    if first and log.settings.kind != "slots":
+        raise InputError(
+            f"this memory's weights have learned {source!r}, and cannot unlearn one text; roll back to "
+            f"revision {first.parent if first.parent in log.kept else 0}, forget it then, and read the later "
+            "texts again"
+        )
+    return source
+
+
+def forget(folder: MemoryFolder, name: str) -> int:
+    """Erases every read of a source, and returns how many the folder held. A second call finishes a first."""
+    log, name = folder.log, forgettable(folder.log, name)
+    source = None if name == UNNAMED else name
+    erased = {revision for revision, read in log.kept_documents().items() if read.source == source}
+    if any(read.source == source for read in log.documents()) and (current := folder.load(log.revision)):
+        log, state = _without_source(log, ReaderState.from_tensors(current, "cpu"), source)
+        folder.commit(log, state.tensors(), erased=erased)
+    elif erased or not any((entry.action, entry.source) == ("forget", source) for entry in log.entries):
+        folder.commit(log.then("forget", source=source), erased=erased)
+    _finish_forgetting(folder)
+    return len(erased)
+
+
+def _without_source(log: Log, state: ReaderState, source: str | None) -> tuple[Log, ReaderState]:
+    """For a memory of slots alone, whose current revision has this `state`."""
+    spans = [read.span for read in log.documents() if read.source == source]
+    state = without_documents(state, spans, log.settings.chunk_size)
+    return log.then("forget", source=source, memory_hash=tensors_digest(state.tensors())), state
+
+
+def _finish_forgetting(folder: MemoryFolder) -> None:
+    folder.remove_unkept()  # Here a file that cannot be removed is an error.
+    erase_forgotten(folder)
+
+
+# Sources that name files.
 
 
 def file_of(source: str | None) -> str | None:
