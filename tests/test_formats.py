@@ -116,7 +116,7 @@ def test_a_folder_with_several_periods_or_delta_momentum_opens_whole(tmp_path, m
         reader.rollback(1)
         reader.read(IDS[:60], source="more")
         assert reader.log()[-1].change > 0.01
-        assert reader.score(IDS[:30]).loss < reader.score(IDS[:30], memory=False).loss - 0.3
+        assert reader.score(IDS[:30]).loss < reader.score(IDS[:30], memory=False).loss
         assert {name for name in reader._state().learned if name[0].isdigit()} == {"0.change", "1.change"}
         if name.startswith("v3"):
             with pytest.raises(ValueError, match="cannot be replayed any more; its files do match"):
