@@ -175,7 +175,7 @@ def test_a_backbone_includes_it_and_it_is_a_level(variant, tmp_path):
         (dict(error_memory_size=8, tie_word_embeddings=False), "set tie_word_embeddings=True"),
         (dict(memory_heads=3), "does not divide into 3 heads"),
         (dict(memory_head_size=0), "memory_head_size"),
-        (dict(memory_heads=1, variant="window"), "leave out memory_heads"),
+        (dict(memory_heads=1, variant="window"), "memory_heads=1 would have no effect"),
     ],
 )
 def test_a_setting_that_cannot_be_followed_is_refused(settings, message):

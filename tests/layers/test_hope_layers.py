@@ -352,10 +352,10 @@ def test_a_state_from_another_layer_is_refused(make):
         (ContinuumMemory, dict(form="parallel"), "sequential, nested, independent"),
         (ContinuumMemory, dict(hidden_size=0), "hidden_size must be"),
         (SelfModifyingMemory, dict(heads=3), "heads"),
-        (SelfModifyingMemory, dict(depth=1), "at least 2"),
-        (SelfModifyingMemory, dict(projection_chunk_size=0), "projection_chunk_size must be"),
+        (SelfModifyingMemory, dict(depth=1), "depth is 1; give a whole number from 2"),
+        (SelfModifyingMemory, dict(projection_chunk_size=0), "projection_chunk_size is 0"),
         (SelfModifyingMemory, dict(objective="cosine"), "squared_error, dot_product"),
-        (SelfModifyingMemory, dict(backend="triton"), "backend must be"),
+        (SelfModifyingMemory, dict(backend="triton"), "backend is 'triton'"),
     ],
 )
 def test_invalid_settings_are_refused_when_the_layer_is_built(kind, options, message):

@@ -169,7 +169,7 @@ def with_a_plain_tensor(size):
         (dict(structure=Matrix, rule="minibatch", backend="cpu"), "only the built-in parts"),
         (dict(rule=fw.ops.Delta), r"pass Delta\(\)"),
         (dict(objective="cosine"), "squared_error, dot_product"),
-        (dict(rate=0), "rate must be a positive number"),
+        (dict(rate=0), "rate is 0; give a number above 0"),
     ],
 )
 def test_parts_that_cannot_work_are_refused_when_the_layer_is_built(options, message):

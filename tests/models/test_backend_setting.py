@@ -73,7 +73,7 @@ def test_a_change_to_a_built_models_config_is_followed(ran):
     model(IDS)
     assert ran == {"reference"}
     model.config.memory_backend = "fast"
-    with pytest.raises(ValueError, match="memory_backend must be one of"):
+    with pytest.raises(ValueError, match="memory_backend is 'fast'; give one of"):
         model(IDS)
 
 
@@ -100,7 +100,7 @@ def test_the_backend_is_given_on_loading_and_never_saved(family, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "backend", "reason"),
     [
-        (dict(variant="mag"), "fast", "must be one of auto, chunked"),
+        (dict(variant="mag"), "fast", "give one of auto, chunked"),
         (dict(variant="window"), "chunked", "this model has none"),
         (dict(variant="attention", continuum_periods=[]), "reference", "this model has none"),
         (dict(variant="attention"), "cpu", "no kernels for a continuum"),

@@ -97,7 +97,7 @@ def test_hopes_continuum_is_gated_by_default_and_loads_as_it_was_saved(settings,
     (model := make_model(**settings, **given)).save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
     assert model.layers[0].gated == loaded.layers[0].gated == (not given)
-    assert ("continuum_gated" in read_json(tmp_path / "config.json")) == (not given)
+    assert read_json(tmp_path / "config.json")["continuum_gated"] == (not given)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,6 @@ def test_train_has_the_default_variants_of_the_configs():
 def test_the_memory_has_heads_of_its_own(variant, settings, shape):
     model = make_model(variant=variant, hidden_size=32, num_hidden_layers=1, memory_depth=1, **settings)
     assert model.layers[0].mixer.memory.initial_weights[0].shape == shape
-    assert model.config.to_dict()["format_version"] == 3
     ids = torch.randint(32, (2, 12))
     decoded = model(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits
     torch.testing.assert_close(decoded, model(ids).logits[:, -1:], rtol=1e-4, atol=1e-4)

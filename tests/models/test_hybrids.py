@@ -47,9 +47,8 @@ def test_a_pattern_of_one_entry_is_that_variant(variant):
 
 
 @pytest.mark.parametrize("settings", [dict(memory_type="normed"), dict(layer_pattern="mal:normed,window")])
-def test_a_shipped_memory_loads_without_code_and_is_format_2(settings, tmp_path):
+def test_a_shipped_memory_loads_without_code(settings, tmp_path):
     (model := make_model(**settings)).save_pretrained(tmp_path)
-    assert read_json(tmp_path / "config.json")["format_version"] == 2
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.layers[0].mixer.memory._parts["structure"] == "Sequential"
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
@@ -66,14 +65,14 @@ def test_each_shipped_memory_is_sized_and_saved_and_generates(name, tmp_path):
     assert torch.equal(loaded.generate(IDS, **search), model.generate(IDS, use_cache=False, **search))
 
 
-def test_a_model_without_the_new_settings_is_saved_as_the_first_release_saved_it(tmp_path):
-    make_model(memory_depth=1).save_pretrained(tmp_path)
+@pytest.mark.parametrize("name", ["v1/models/mag", "v1/models/hope", "v3/models/mag-errors"])
+def test_an_earlier_model_is_saved_in_todays_format_and_stays_the_same(name, tmp_path):
+    (model := AutoModelForCausalLM.from_pretrained(FORMATS / name)).save_pretrained(tmp_path)
     saved = read_json(tmp_path / "config.json")
-    assert saved["format_version"] == 1 and not saved.keys() & {
-        "memory_type",
-        "layer_pattern",
-        "custom_mixers",
-    }
+    assert saved["format_version"] == 4 and saved["continuum_gated"] is False
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+    with pytest.raises(ValueError, match="newer format than 4; upgrade fastweights"):
+        type(model.config)(**saved | {"format_version": 5})
 
 
 def test_a_saved_note_that_resembles_a_new_setting_still_opens():
@@ -85,22 +84,25 @@ def test_a_saved_note_that_resembles_a_new_setting_still_opens():
     ("settings", "message"),
     [
         (dict(memory="matrix"), "use memory_type"),
-        (dict(memory_type="other"), "memory_type must be one of .*matrix"),
-        (dict(memory_type="matrix", variant="full"), "no block would use matrix"),
+        (dict(memory_type="other"), "memory_type is 'other'; give one of .*matrix"),
+        (dict(memory_type="matrix", variant="window"), "no block would use matrix"),
         (dict(memory_type="matrix", layer_pattern="lmm:normed"), "no block would use matrix"),
-        (dict(memory_type="matrix", memory_depth=3), "memory_depth=3 would have no effect on matrix"),
+        (
+            dict(memory_type="matrix", memory_depth=3),
+            "memory_depth=3 would have no effect, as matrix would not",
+        ),
         (dict(memory_type="matrix", memory_expansion=4), "memory_expansion=4 would have no effect"),
-        (dict(layer_pattern="lmm:normed,full", memory_depth=1), "memory_depth=1 would have no effect"),
-        (dict(memory_type="gated-deltanet", memory_rule="minibatch"), "no effect on gated-deltanet"),
-        (dict(memory_type="lact", memory_decay_to="zero"), "no effect on lact"),
+        (dict(layer_pattern="lmm:normed,window", memory_depth=1), "memory_depth=1 would have no effect"),
+        (dict(memory_type="gated-deltanet", memory_rule="minibatch"), "no effect, as gated-deltanet"),
+        (dict(memory_type="lact", memory_decay_to="zero"), "no effect, as lact"),
         (dict(layer_pattern="lmm,full", variant="mac"), "takes the place of variant 'mac'"),
         (dict(variant="hybrid"), "needs a layer_pattern"),
         (dict(layer_pattern="lmm,lmm,full"), "3 entries, but the model has 2 blocks"),
-        (dict(layer_pattern="full:matrix"), "must be one of mac, mag, mal, lmm"),
-        (dict(layer_pattern="lmm:other"), "the memory after lmm: must be one of"),
+        (dict(layer_pattern="full:matrix"), "give one of mac, mag, mal, lmm"),
+        (dict(layer_pattern="lmm:other"), "the memory after lmm: is 'other'; give one of"),
         (dict(layer_pattern="lmm,mac", window_size=6), "does not divide into chunks"),
         *[
-            (dict(layer_pattern=bad), "list names, as in")
+            (dict(layer_pattern=bad), "layer_pattern is .*(list names, as in|give a list)")
             for bad in ([], "", "lmm,", "lmm:", [1], 3, "[a,b]")
         ],
     ],
@@ -291,7 +293,7 @@ def test_a_change_of_size_moves_a_presets_parameters():
 def test_a_preset_records_the_code_that_it_was_sized_for():
     with pytest.raises(ValueError, match="pass it as memory="):
         build(preset("tiny", memory=MEMORIES["normed"], intermediate_size=8))
-    with pytest.raises(ValueError, match="memory_depth=3 would have no effect on your memory"):
+    with pytest.raises(ValueError, match="memory_depth=3 would have no effect, as your memory"):
         preset("tiny", memory=MEMORIES["normed"], memory_depth=3)
 
 

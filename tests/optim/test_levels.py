@@ -17,7 +17,6 @@ from fastweights.lab.training.optimizers import make_optimizer
 from fastweights.layers.base import Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum, describe_levels
 from fastweights.optim.levels import _TORCH_SLOTS, optimizer_levels
-from fastweights.optim.probe import probe_levels
 
 GRADIENTS, SQUARES = "gradients", "squared gradients"
 
@@ -30,24 +29,6 @@ class Memory(nn.Module):
     def memory_levels(self):
         facts = dict(compresses="text", objective="fit", period=self.period, unit="token")
         return [Level(name="cells", parameters=600, **facts)]
-
-
-class Unheard(torch.optim.Optimizer):
-    """An optimizer whose slots are named to mislead, with a period that is not in its groups."""
-
-    def __init__(self, parameters, period):
-        super().__init__(parameters, {"lr": 0.1})
-        self.period, self.steps = period, 0
-
-    def step(self):
-        self.steps += 1
-        for p in self.param_groups[0]["params"]:
-            if p.grad is not None:
-                state = self.state[p]
-                state["exp_avg"] = torch.full_like(p, self.steps)
-                state["step"] = state.get("step", 0) + self.param_groups[0]["lr"] * p.grad
-                if self.steps % self.period == 0:
-                    state["momentum"] = p.grad.reshape(len(p), -1).T @ p.grad.reshape(len(p), -1)
 
 
 def found(model, optimizer):
@@ -78,21 +59,9 @@ def test_levels_are_merged_ordered_and_printed():
         (torch.optim.SGD, {}, {}),
         (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.5}, {"momentum_buffer": (120, GRADIENTS, 1)}),
         (torch.optim.NAdam, {}, {"exp_avg": (120, GRADIENTS, 1), "exp_avg_sq": (120, SQUARES, 1)}),
-        (
-            torch.optim.Adamax,
-            {},
-            {"exp_avg": (120, GRADIENTS, 1), "exp_inf": (120, "gradient magnitudes", 1)},
-        ),
-        (
-            torch.optim.Adafactor,
-            {},
-            {"row_var": (10, SQUARES, 1), "col_var": (11, SQUARES, 1), "variance": (10, SQUARES, 1)},
-        ),
-        (Unheard, {"period": 5}, {"step": (120, GRADIENTS, 1), "momentum": (11 * 11 + 1, SQUARES, 5)}),
-        (Unheard, {"period": 100}, {"step": (120, GRADIENTS, 1), "momentum": (11 * 11 + 1, SQUARES, 100)}),
     ],
 )
-def test_other_optimizers_are_read_from_their_state(kind, options, expected):
+def test_torchs_optimizers_are_known(kind, options, expected):
     model = nn.Linear(11, 10)
     optimizer = kind(model.parameters(), **options)
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)  # The rate is now 0.
@@ -104,8 +73,19 @@ def test_the_declared_levels_of_torchs_optimizers_are_what_stepping_them_shows(o
     kinds = [kind for kind in _TORCH_SLOTS if options.keys() <= signature(kind).parameters.keys()]
     assert kinds
     for kind in kinds:
-        optimizer = kind([torch.ones(3, 4, requires_grad=True)], lr=0.1, weight_decay=0, **options)
-        assert set(optimizer_levels(optimizer)) == set(probe_levels(optimizer)), kind
+        states = []
+        for gradient in torch.randn(2, 3, 4):
+            optimizer = kind(
+                [weight := torch.ones(3, 4, requires_grad=True)], lr=0.1, weight_decay=0, **options
+            )
+            weight.grad = gradient
+            optimizer.step()
+            states.append(optimizer.state[weight])
+        memories = {name for name, slot in states[0].items() if not slot.equal(states[1][name])}
+        assert {level.name for level in optimizer_levels(optimizer)} == memories, kind
+        for level in optimizer_levels(optimizer):
+            expected = gradient.square() if level.compresses == SQUARES else gradient
+            assert_close((slot := states[1][level.name]) / slot.norm(), expected / expected.norm())
 
 
 def test_nothing_is_changed():

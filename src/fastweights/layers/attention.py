@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
-from fastweights.layers.base import Level, check_heads, check_input, check_state
+from fastweights.common.checks import Size, check
+from fastweights.layers.base import Level, check_input, check_state, head_size_of
 from fastweights.layers.decoding import attention as decoding
 from fastweights.layers.functional import FollowsBackend, project
 from fastweights.layers.rotary import Turns, rotate, still_channels, table, turns
@@ -22,7 +22,7 @@ class PersistentMemory(nn.Module):
 
     def __init__(self, dim: int, tokens: int) -> None:
         super().__init__()
-        check_sizes(dim=dim, tokens=tokens)
+        check(Size, dim=dim, tokens=tokens)
         self.tokens = nn.Parameter(torch.empty(tokens, dim))
         self.reset_parameters()
 
@@ -65,9 +65,8 @@ class WindowAttention(FollowsBackend):
 
     def __init__(self, dim: int, heads: int, window_size: int | None) -> None:
         super().__init__()
-        check_heads(dim, heads)
-        if window_size is not None:
-            check_sizes(window_size=window_size)
+        self.head_size = head_size_of(dim, heads)
+        check(Size | None, window_size=window_size)
         self.dim, self.heads, self.window_size = dim, heads, window_size
         self.query = nn.Linear(dim, dim, bias=False)
         self.key_value = nn.Linear(dim, 2 * dim, bias=False)
@@ -80,16 +79,7 @@ class WindowAttention(FollowsBackend):
     def memory_levels(self) -> list[Level]:
         """Attention is the level that keeps its pairs whole. See `describe_levels`."""
         reach = "every token" if self.window_size is None else f"the last {self.window_size} tokens"
-        return [
-            Level(
-                name="keys and values",
-                parameters=0,
-                compresses=f"nothing: it keeps {reach}",
-                objective="kernel regression",
-                period=1,
-                unit="token",
-            )
-        ]
+        return [Level("keys and values", 0, f"nothing: it keeps {reach}", "kernel regression", 1, "token")]
 
     def forward(
         self,
@@ -183,7 +173,7 @@ class WindowAttention(FollowsBackend):
         return zero_padding(y, mask), self._state(after, age + mask[:, 0])
 
     def _split(self, keys_and_values: Tensor) -> Tensor:
-        return keys_and_values.unflatten(-1, (2, self.heads, self.dim // self.heads))
+        return keys_and_values.unflatten(-1, (2, self.heads, self.head_size))
 
     def _fits_kernel(self, q: Tensor, *others: Tensor) -> bool:
         return (

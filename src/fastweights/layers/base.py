@@ -3,7 +3,6 @@
 Every layer is called as `y, state = layer(x, state, mask, reset)`.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import Size, check
 
 
 class Writer(nn.Module):
@@ -110,7 +109,7 @@ def _writes_set(writes: Mapping[Writer, bool]) -> Iterator[None]:
             memory.writes = value
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Level:
     """One memory of a nested system. A module or an optimizer lists its own in `memory_levels()`.
 
@@ -139,15 +138,12 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
-def check_heads(dim: int, heads: int) -> None:
-    check_sizes(dim=dim, heads=heads)
+def head_size_of(dim: int, heads: int) -> int:
+    """Raises unless `heads` share `dim` out evenly."""
+    check(Size, dim=dim, heads=heads)
     if dim % heads:
         raise ValueError(f"the width {dim} does not divide into {heads} heads; use a multiple of {heads}")
-
-
-def check_rate(name: str, rate: object) -> None:
-    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
-        raise ValueError(f"{name} must be a positive number, got {rate!r}")
+    return dim // heads
 
 
 def check_input(x: Tensor, dim: int) -> None:

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check, check_choice, check_sizes
-from fastweights.layers.base import FastWeightLayer, Level, check_heads, check_input, check_rate, check_state
+from fastweights.common.checks import Count, Positive, Size, check
+from fastweights.layers.base import FastWeightLayer, Level, check_input, check_state, head_size_of
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, neural_step, recall
 from fastweights.layers.functional import normed, project
@@ -263,17 +263,15 @@ class NeuralMemory(MemoryLayer):
         writes: bool = True,
         backend: Backend = "auto",
     ) -> None:
-        if head_size is None:
-            check_heads(dim, heads)
-            head_size = dim // heads
-        check_sizes(dim=dim, heads=heads, head_size=head_size)
-        check_sizes(depth=depth, expansion=expansion, chunk_size=chunk_size)
-        check_sizes(0, convolution_size=convolution_size)
+        head_size = head_size_of(dim, heads) if head_size is None else head_size
+        check(Size, dim=dim, heads=heads, head_size=head_size)
+        check(Size, depth=depth, expansion=expansion, chunk_size=chunk_size)
+        check(Count, convolution_size=convolution_size)
+        check(Positive, rate=rate)
+        check(DecayTo, decay_to=decay_to)
+        check(Backend, backend=backend)
         check(Objective, objective=objective)
         rule = as_rule(rule)
-        check_choice("decay_to", decay_to, DecayTo)
-        check_choice("backend", backend, Backend)
-        check_rate("rate", rate)
         if isinstance(objective, nn.Module) and objective.state_dict():
             raise ValueError(
                 "the objective must have no parameters or buffers, as nothing would train or save them"

@@ -7,14 +7,14 @@ equations, and then three scans that give one result: token by token, chunk by c
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import Level, check_heads, check_rate
+from fastweights.common.checks import Count, Positive, Size, Within, check
+from fastweights.layers.base import Level, head_size_of
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, self_modifying_step
 from fastweights.layers.functional import project
@@ -42,6 +42,8 @@ from fastweights.ops.state import Weights, where_rows
 # drift away from the queries, which are fixed.
 _SHARE_BIAS = -3.0
 _Backend = Literal["auto", "chunked", "cpu", "reference"]
+# Without the residual path of a deep memory, its own values would have nothing to do with its input.
+Depth = Annotated[int, Within(2)]
 
 
 class SelfModifyingMemory(MemoryLayer):
@@ -82,13 +84,13 @@ class SelfModifyingMemory(MemoryLayer):
         backend: _Backend = "auto",
     ) -> None:
         projection_chunk_size = chunk_size if projection_chunk_size is None else projection_chunk_size
-        check_heads(dim, heads)
-        check_sizes(expansion=expansion, chunk_size=chunk_size)
-        check_self_modifying(depth, projection_chunk_size, objective)
-        check_sizes(0, convolution_size=convolution_size)
-        check_choice("backend", backend, _Backend)
-        check_rate("rate", rate)
-        size = dim // heads
+        size = head_size_of(dim, heads)
+        check(Depth, depth=depth)
+        check(Size, expansion=expansion, chunk_size=chunk_size, projection_chunk_size=projection_chunk_size)
+        check(Count, convolution_size=convolution_size)
+        check(Positive, rate=rate)
+        check(NamedObjective, objective=objective)
+        check(_Backend, backend=backend)
         weights, gates = mlp_weights(heads, size, depth, expansion), _GateContext(dim, 2 * convolution_size)
         super().__init__(dim, heads, size, chunk_size, convolution_size, weights, gates)
         self.key_value_weights = mlp_weights(2 * heads, size, depth=2, expansion=1)
@@ -198,13 +200,6 @@ class _GateContext(nn.Module):
         backend: Backend = "auto",
     ) -> tuple[Tensor, Tensor]:
         return self.convolution.activated(project(self.features, x, backend), history, mask, reset, backend)
-
-
-def check_self_modifying(depth: int, projection_chunk_size: object, objective: object) -> None:
-    # Without the residual path, a memory's own values would have nothing to do with its input.
-    check_sizes(2, **{"a self-modifying memory's depth": depth})
-    check_sizes(projection_chunk_size=projection_chunk_size)
-    check_choice("a self-modifying memory's objective", objective, NamedObjective)
 
 
 # The terms of the equations. Vectors are `[batch, time, heads, dim]`.

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import check
 from fastweights.layers import ContinuumMemory, ErrorMemory, NeuralMemory, SelfModifyingMemory
+from fastweights.layers.functional import FollowsBackend
 from fastweights.layers.head_memory import HeadMemory
 from fastweights.ops.backends import Backend, refusal, resolve
 from fastweights.ops.network import Tokens, Update
@@ -20,7 +21,7 @@ _Plain = ContinuumMemory | ErrorMemory
 
 def set_backend(model: nn.Module, backend: Backend) -> None:
     """Gives `backend` to every memory in `model`. If one has no such backend, it raises and changes none."""
-    check_choice("memory_backend", backend, Backend)
+    check(Backend, memory_backend=backend)
     memories, plain = _layers(model)
     if reason := _refusal(backend, memories, plain):
         raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
@@ -28,6 +29,9 @@ def set_backend(model: nn.Module, backend: Backend) -> None:
         memory.backend = backend
     for layer in plain:
         layer.backend = "auto" if backend == "cpu" or backend == "triton" else backend
+    for module in model.modules():
+        if isinstance(module, FollowsBackend):
+            module._backend = backend
 
 
 def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Backend | None:

@@ -1,19 +1,20 @@
 """What Titans and Hope share as transformers models.
 
-A `Block` maps tokens and its state to new ones. A `Backbone` is embeddings, a stack of blocks and
-perhaps an error memory, with all their states in one `MemoryCache`. `CausalLM` adds the head, the loss
-and what `generate` needs.
+A `Backbone` is embeddings, a stack of blocks and perhaps an error memory, with all their states in one
+`MemoryCache`. `CausalLM` adds the head, the loss and what `generate` needs.
 """
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -21,70 +22,28 @@ from transformers import (
     CompileConfig,
     GenerationConfig,
     GenerationMixin,
-    GradientCheckpointingLayer,
     PreTrainedModel,
     initialization,
 )
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
-from fastweights.layers import ContinuumTrace, ErrorMemory, MemoryTrace
+from fastweights.layers import ContinuumTrace, ErrorMemory, MemoryTrace, NeuralMemory
 from fastweights.layers.base import FastWeightLayer, repeat_writes_in_backward
-from fastweights.layers.functional import FollowsBackend, normed, project, swiglu_network
+from fastweights.layers.functional import FollowsBackend, normed, project
 from fastweights.layers.norm import RMSNorm
 from fastweights.models.backend import set_backend
-from fastweights.models.cache import NOTHING_READ, CacheContent, MemoryCache
+from fastweights.models.blocks import Block, Call, Traced
+from fastweights.models.cache import CacheContent, MemoryCache, open_cache
 from fastweights.models.config import Config
 from fastweights.models.offloading import is_dispatched, weights_loaded
-from fastweights.models.packing import packed_starts
+from fastweights.models.packing import mask_and_reset
 from fastweights.models.provenance import Identity, Provenance
+from fastweights.models.user_parts import UserMixer, checkpoint_reentrantly
 from fastweights.ops import workload
 from fastweights.ops.backends import Backend
-from fastweights.ops.layout import checked_flags, free_to_read, zero_padding
+from fastweights.ops.layout import zero_padding
 from fastweights.ops.losses import next_token_loss
 
-Mixed = tuple[Tensor, Any, MemoryTrace | None]
-Traced = bool | Literal["levels"]
-
-
-def remember(
-    memory: nn.Module,
-    x: Tensor,
-    state: Any,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    prefix: Tensor | None,
-    traced: bool,
-) -> Mixed:
-    """Calls a memory layer. Its trace costs operations, so it is None unless `traced`."""
-    result = memory(x, state, mask, reset, prefix=prefix, return_trace=traced)
-    return result if traced else (result[0], result[1], None)
-
-
-class SelfInitialised(nn.Module):
-    """A module that gives the first values of all the tensors in it, in place of `Backbone`'s choice."""
-
-    def _first_values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        raise NotImplementedError
-
-
-class Block(GradientCheckpointingLayer, FollowsBackend):
-    """Maps `(x, state, mask, reset, embeddings, traced)` to `(x, state, trace)`.
-
-    Its first state is None. So is its trace, unless it `has_trace` and is `traced`.
-    """
-
-    has_trace: bool
-
-    def add_feed_forward(self, dim: int, hidden_size: int) -> None:
-        self.feed_forward_norm = RMSNorm(dim)
-        self.up = nn.Linear(dim, 2 * hidden_size, bias=False)
-        self.down = nn.Linear(hidden_size, dim, bias=False)
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return swiglu_network(self.feed_forward_norm, self.up, self.down, x, self._backend)
-
-
-_OWN_CACHE = "pass a cache that this model returned, or None to start afresh"
 _ONLY_FOR_RUNNING = ("use_cache", "memory_writes", "memory_backend", "format_version")
 # What other models and our layers call these arguments. `**kwargs` would drop them in silence.
 _OTHER_NAMES = {
@@ -93,6 +52,27 @@ _OTHER_NAMES = {
     "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
     "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
 }
+_STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
+
+
+@dataclass
+class Output(ModelOutput):
+    """The result of a forward pass. A field that was not asked for is None.
+
+    Attributes:
+        loss: the mean next-token loss.
+        logits: `[batch, time, vocab_size]`.
+        cache: pass it to the next call to go on with the stream.
+        hidden_states: `[batch, time, hidden_size]` before each block, then as the head gets it.
+        traces: a `MemoryTrace` for each block that has a memory. With `output_traces="levels"`, a
+            `ContinuumTrace` for each that has a continuum.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    cache: MemoryCache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    traces: tuple[Any, ...] | None = None
 
 
 @dataclass
@@ -112,10 +92,8 @@ class Backbone(PreTrainedModel, FollowsBackend):
     supports_gradient_checkpointing = True
 
     def __init__(self, config: Config, blocks: Iterable[Block]) -> None:
-        """`blocks` is lazy, so that they are made only once the config is checked."""
         super().__init__(config)
-        config._check()
-        self._architecture_names = [
+        self._architecture_names = [  # the settings that give a cache its meaning
             name
             for name in config._settings()
             if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
@@ -130,7 +108,6 @@ class Backbone(PreTrainedModel, FollowsBackend):
                 config.hidden_size, size, config.chunk_size, writes=config.memory_writes
             )
         self._add_head()
-        self._memory_backend: Backend = "auto"  # what the layers were last given
         self._follow_config()
         self.post_init()
 
@@ -145,7 +122,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         PreTrainedModel.__init__(part, whole.config)
         part.embed_tokens, part.layers, part.norm = whole.embed_tokens, whole.layers, whole.norm
         part.error_memory = whole.error_memory
-        shared = "training", "_backend", "_memory_backend", "_architecture_names", "_identity"
+        shared = "training", "_backend", "_architecture_names", "_identity"
         vars(part).update(
             {name: getattr(whole, name) for name in shared}, _whole=whole, all_tied_weights_keys={}
         )
@@ -164,13 +141,10 @@ class Backbone(PreTrainedModel, FollowsBackend):
     @memory_backend.setter
     def memory_backend(self, backend: Backend) -> None:
         set_backend(self, backend)
-        for module in self.modules():
-            if isinstance(module, FollowsBackend):
-                module._backend = backend
-        self.config.memory_backend = self._memory_backend = backend
+        self.config.memory_backend = backend
 
     def _follow_config(self) -> None:
-        if self.config.memory_backend != self._memory_backend:
+        if self.config.memory_backend != self._backend:
             self.memory_backend = self.config.memory_backend
 
     @can_return_tuple
@@ -222,11 +196,13 @@ class Backbone(PreTrainedModel, FollowsBackend):
             )
         batch, time, _ = x.shape
         self._follow_config()
-        architecture = self._architecture()
-        earlier = _open_cache(cache, architecture, batch)
+        settings = vars(self.config)
+        architecture = {name: settings[name] for name in self._architecture_names}
+        earlier = open_cache(cache, architecture, batch)
         use_cache = self.config.use_cache if use_cache is None else use_cache
         provenance = self._provenance(earlier.provenance, x, use_cache)
-        mask, reset = _flags(x, attention_mask, position_ids, earlier, kwargs)
+        mask, reset = mask_and_reset(x, attention_mask, position_ids, earlier, kwargs)
+        call = Call(mask, reset, output_traces, self._backend)
         x = embeddings = zero_padding(x, mask)
 
         if output_hidden_states is None:
@@ -239,7 +215,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
                 if output_hidden_states:
                     hidden_states.append(x)
                 with weights_loaded(block) if dispatched else nullcontext():
-                    x, state, trace = block(x, next(states, None), mask, reset, embeddings, output_traces)
+                    x, state, trace = block(x, next(states, None), embeddings, call)
                 new_states.append(state)
                 if isinstance(trace, ContinuumTrace if output_traces == "levels" else MemoryTrace):
                     traces.append(trace)
@@ -276,8 +252,17 @@ class Backbone(PreTrainedModel, FollowsBackend):
         parameters = (parameter for module in modules for parameter in module.parameters())
         return Provenance.of(self._identity, parameters, x.device, earlier)
 
-    def _set_gradient_checkpointing(self, *args: Any, **kwargs: Any) -> None:
-        super()._set_gradient_checkpointing(*args, **kwargs)
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable = checkpoint,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        memories = (module for module in self.modules() if isinstance(module, NeuralMemory))
+        if getattr(self.config, "custom_memory", None) or not all(m._update.is_built_in for m in memories):
+            gradient_checkpointing_func = partial(checkpoint_reentrantly, gradient_checkpointing_func)
+        super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
         repeat_writes_in_backward(self)  # `writes_disabled` may be given only a part of a block.
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -292,11 +277,6 @@ class Backbone(PreTrainedModel, FollowsBackend):
             for weights in Path(save_directory).glob("model*.safetensors"):
                 shutil.copymode(config, weights)
 
-    def _architecture(self) -> dict[str, Any]:
-        """The settings that give a cache its meaning."""
-        settings = vars(self.config)
-        return {name: settings[name] for name in self._architecture_names}
-
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding):
@@ -310,89 +290,15 @@ class Backbone(PreTrainedModel, FollowsBackend):
     def initialize_weights(self) -> None:
         """Draws every parameter that was not loaded from a checkpoint."""
         super().initialize_weights()
-        # A memory chooses values for its submodules' parameters too, so it goes after them.
-        for module in self.modules():
-            if isinstance(module, FastWeightLayer):
-                for parameter, value in module._draw_parameters():
+        # These choose values for their submodules' parameters too, so they go after them.
+        for kind in (FastWeightLayer, UserMixer):
+            for module in self.modules():
+                for parameter, value in module._draw_parameters() if isinstance(module, kind) else ():
                     initialization.copy_(parameter, value)  # spares loaded tensors
-        for module in self.modules():
-            if isinstance(module, SelfInitialised):
-                for tensor, value in module._first_values():
-                    initialization.copy_(tensor, value)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
         """Does nothing, like `Config.register_for_auto_class`."""
-
-
-def _open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: int) -> CacheContent:
-    """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
-    if cache is None:
-        return NOTHING_READ
-    if not isinstance(cache, MemoryCache):
-        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {_OWN_CACHE}")
-    content = cache._content
-    if not content.blocks:
-        return content
-    for name, ours in architecture.items():
-        # A saved cache lacks the settings of later releases, which are off in its model.
-        if (theirs := content.architecture.get(name)) != ours and (theirs or ours):
-            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {_OWN_CACHE}")
-    if content.rows.shape[0] != batch:
-        raise ValueError(
-            f"the cache has {len(content.rows)} rows but the input has {batch}; "
-            "choose rows with cache.select(rows), once for each beam"
-        )
-    return content
-
-
-def _flags(
-    x: Tensor,
-    attention_mask: Tensor | None,
-    position_ids: Tensor | None,
-    earlier: CacheContent,
-    kwargs: dict[str, Any],
-) -> tuple[Tensor | None, Tensor | None]:
-    """The layers' `mask` and `reset`. Each is None where it is seen to change nothing, which is faster."""
-    batch, time, _ = x.shape
-    if attention_mask is not None and earlier.blocks:
-        extra = attention_mask.shape[-1] - time
-        # A graph cannot branch on the cache's columns, so it takes the mask's word for them.
-        if extra > 0 and (torch.compiler.is_compiling() or extra == int(earlier.columns)):
-            attention_mask = attention_mask[..., extra:]
-    starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
-    if (packed := packed_starts(x, attention_mask, kwargs, continues=bool(earlier.blocks))) is not None:
-        starts = packed if starts is None else starts | packed
-    mask, reset = checked_flags(x, attention_mask, starts)
-    # Looking may wait for the device or break a graph. That pays for many tokens, but not for one.
-    if torch.compiler.is_exporting() or (time == 1 and not free_to_read(x)):
-        return mask, reset
-    if reset is not None and not reset[:, 0 if earlier.blocks else 1 :].any():
-        reset = None
-    return None if mask is None or mask.all() else mask, reset
-
-
-_STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
-
-
-@dataclass
-class Output(ModelOutput):
-    """The result of a forward pass. A field that was not asked for is None.
-
-    Attributes:
-        loss: the mean next-token loss.
-        logits: `[batch, time, vocab_size]`.
-        cache: pass it to the next call to go on with the stream.
-        hidden_states: `[batch, time, hidden_size]` before each block, then as the head gets it.
-        traces: a `MemoryTrace` for each block that has a memory. With `output_traces="levels"`, a
-            `ContinuumTrace` for each that has a continuum.
-    """
-
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    cache: MemoryCache | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    traces: tuple[Any, ...] | None = None
 
 
 class CausalLM(Backbone, GenerationMixin):

@@ -28,6 +28,7 @@ class CacheContent(State):
 
 
 NOTHING_READ = CacheContent((), torch.empty(0, device="cpu"), torch.tensor(0, device="cpu"), {})
+_OWN_CACHE = "pass a cache that this model returned, or None to start afresh"
 
 
 class MemoryCache(Cache):
@@ -97,3 +98,24 @@ class MemoryCache(Cache):
         cache = cls()
         cache._content = content
         return cache
+
+
+def open_cache(cache: MemoryCache | None, architecture: dict[str, Any], batch: int) -> CacheContent:
+    """What `cache` holds, if it fits a model of this `architecture` and an input of `batch` rows."""
+    if cache is None:
+        return NOTHING_READ
+    if not isinstance(cache, MemoryCache):
+        raise ValueError(f"the cache is from another model (it is a {type(cache).__name__}); {_OWN_CACHE}")
+    content = cache._content
+    if not content.blocks:
+        return content
+    for name, ours in architecture.items():
+        # A saved cache lacks the settings of later releases, which are off in its model.
+        if (theirs := content.architecture.get(name)) != ours and (theirs or ours):
+            raise ValueError(f"the cache is from another model ({name} {theirs}, not {ours}); {_OWN_CACHE}")
+    if content.rows.shape[0] != batch:
+        raise ValueError(
+            f"the cache has {len(content.rows)} rows but the input has {batch}; "
+            "choose rows with cache.select(rows), once for each beam"
+        )
+    return content

@@ -1,14 +1,13 @@
-"""Hope, equations 94–97 of Nested Learning (arXiv 2512.24695): the config, the block and the model.
+"""Hope, equations 94–97 of Nested Learning (arXiv 2512.24695).
 
 Where a transformer has attention, Hope has a `SelfModifyingMemory`. Where it has a feed-forward network, Hope
-has a `ContinuumMemory`. The variant "attention" keeps the attention.
+has a `ContinuumMemory`. The variant "attention" keeps the attention. The settings are in `settings.py`.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice
 from fastweights.layers import (
     ContinuumMemory,
     MemoryTrace,
@@ -16,165 +15,82 @@ from fastweights.layers import (
     SelfModifyingMemory,
     WindowAttention,
 )
-from fastweights.layers.continuum import Form, check_periods
 from fastweights.layers.functional import normed
 from fastweights.layers.gates import write_strength
 from fastweights.layers.norm import RMSNorm
-from fastweights.layers.self_modifying import check_self_modifying
-from fastweights.models.base import Backbone, Block, CausalLM, Traced, register, remember
-from fastweights.models.config import Config
-from fastweights.ops.network import NamedObjective
-
-Variant = Literal["hope", "attention"]
-
-
-class HopeConfig(Config):
-    """The architecture of a `HopeForCausalLM`.
-
-    Args:
-        variant: "hope" has self-modifying Titans before its continuum, and "attention" has full attention.
-        hidden_size, num_hidden_layers: the width and the number of blocks.
-        num_attention_heads: heads of the memory, or of attention.
-        intermediate_size: the hidden width of all levels together; three times `hidden_size` if None.
-        continuum_periods: each level's period. None is one, two and four times `chunk_size`.
-            An empty list puts an ordinary feed-forward network in the continuum's place.
-        continuum_form: as in `ContinuumMemory`.
-        continuum_gated: True, the default where a block has both, lets the continuum learn from a token only
-            as hard as the memory writes it. So filler that the memory ignores cannot move the continuum
-            either. False is the paper's continuum, which learns from every token.
-        error_memory_size: as in `TitansConfig`.
-        self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
-        self_modifying_objective: the `objective` of `SelfModifyingMemory`.
-        chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
-            `memory_writes` and `memory_backend` cover the continuum too. The second is not saved.
-
-    Example:
-        >>> fw.HopeConfig(chunk_size=16).continuum_periods
-        [16, 32, 64]
-    """
-
-    _family = "Hope"
-    model_type = "fastweights_hope"
-
-    variant: Variant = "hope"
-    continuum_periods: list[int] | None = None
-    continuum_form: Form = "sequential"
-    self_modifying: bool = True
-    projection_chunk_size: int | None = None
-    self_modifying_objective: NamedObjective = "dot_product"
-
-    def _fill_defaults(self) -> None:
-        super()._fill_defaults()
-        if self.projection_chunk_size is None:
-            self.projection_chunk_size = self.chunk_size
-        if self.continuum_periods is None and isinstance(size := self.chunk_size, int):
-            self.continuum_periods = [size, 2 * size, 4 * size]
-        elif isinstance(self.continuum_periods, tuple):
-            self.continuum_periods = list(self.continuum_periods)
-
-    def _idle_settings(self) -> dict[str, str]:
-        idle: dict[str, str] = {}
-        own = "projection_chunk_size", "self_modifying_objective"
-        if self.variant == "attention":
-            memory = (
-                *own,
-                "self_modifying",
-                "memory_depth",
-                "memory_expansion",
-                "memory_rate",
-                "continuum_gated",
-            )
-            idle |= dict.fromkeys(memory, "attention stands in the memory's place")
-        elif not self.self_modifying:
-            idle |= dict.fromkeys(own, "the memory does not modify itself")
-        if self.continuum_periods in ([], ()):
-            idle |= dict.fromkeys(("continuum_form", "continuum_gated"), "there is no continuum")
-        return idle
-
-    def _default(self, name: str) -> Any:
-        return self.chunk_size if name == "projection_chunk_size" else super()._default(name)
-
-    def _state_is_bounded(self) -> bool:
-        return self.variant != "attention"
-
-    def _check(self) -> None:
-        check_choice("variant", self.variant, Variant)
-        super()._check()
-        check_choice("continuum_form", self.continuum_form, Form)
-        if self.continuum_periods != []:
-            check_periods("continuum_periods", self.continuum_periods, self.continuum_form)
-        if self.variant == "hope" and self.self_modifying:
-            check_self_modifying(self.memory_depth, self.projection_chunk_size, self.self_modifying_objective)
-
-
-def periods_within(length: int, chunk_size: int) -> list[int]:
-    """The default periods, halved until the longest ends inside a training sample of `length` tokens.
-
-    A level whose period never ends in training cannot learn its rate.
-    """
-    while chunk_size > 1 and 4 * chunk_size >= length:
-        chunk_size //= 2
-    return [chunk_size, 2 * chunk_size, 4 * chunk_size]
+from fastweights.models.base import Backbone, CausalLM, register
+from fastweights.models.blocks import Block, Call, Mixed, remember
+from fastweights.models.settings import HopeConfig
 
 
 class HopeBlock(Block):
-    """A sequence mixer, then a continuum memory, each on a residual path."""
+    """x + memory(x), and then x + continuum(x). The continuum learns to predict each next embedding.
+
+    The paper's continuum learns from every token. Over a long text it then drifts to weights that short
+    training texts never gave it, and recall fades. A `gated` one learns only as hard as the memory writes.
+    """
 
     def __init__(self, config: HopeConfig) -> None:
         super().__init__()
-        dim, periods = config.hidden_size, config.continuum_periods
-        inner = config._feed_forward_size()
+        dim, hidden_size, periods = config.hidden_size, config._feed_forward_size(), config.continuum_periods
         self.mixer_norm = RMSNorm(dim)
-        self.mixer = _make_mixer(config)
-        self.has_trace = not isinstance(self.mixer, WindowAttention)
+        self.mixer = _mixer(config)
+        self.has_trace = config.variant == "hope"
         self.continuum, self.gated = None, bool(config.continuum_gated and periods)
         if periods:
+            each = -(-hidden_size // len(periods))
             self.continuum = ContinuumMemory(
-                dim,
-                -(-inner // len(periods)),
-                periods,
-                form=config.continuum_form,
-                writes=config.memory_writes,
+                dim, each, periods, form=config.continuum_form, writes=config.memory_writes
             )
         else:
-            self.add_feed_forward(dim, inner)
+            self.add_feed_forward(dim, hidden_size)
 
-    def forward(
-        self,
-        x: Tensor,
-        state: Any,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        embeddings: Tensor,
-        traced: Traced = False,
-    ) -> tuple[Tensor, Any, Any]:
+    def forward(self, x: Tensor, state: Any, embeddings: Tensor, call: Call) -> Mixed:
         mixer_state, continuum_state = state or (None, None)
-        inputs = normed(self.mixer_norm, x, self._backend), mixer_state, mask, reset
-        if isinstance(self.mixer, WindowAttention):
-            (mixed, mixer_state), trace = self.mixer(*inputs), None
-        else:
-            mixed, mixer_state, trace = remember(self.mixer, *inputs, None, bool(traced) or self.gated)
+        mixed, mixer_state, trace = self._mix(normed(self.mixer_norm, x, call.backend), mixer_state, call)
         x = x + mixed
         if self.continuum is None:
-            added = self.feed_forward(x)
-        else:
-            strength = self._strength(trace) if self.gated and trace else None
-            added, continuum_state, *levels = self.continuum(
-                x,
-                continuum_state,
-                mask,
-                reset,
-                target=embeddings,
-                strength=strength,
-                return_trace=traced == "levels",
-            )
-            trace = levels[0] if levels else trace
-        return x + added, (mixer_state, continuum_state), trace if traced else None
+            return x + self.feed_forward(x, call.backend), (mixer_state, None), trace
+
+        added, continuum_state, *levels = self.continuum(
+            x,
+            continuum_state,
+            call.mask,
+            call.reset,
+            target=embeddings,
+            strength=self._strength(trace) if self.gated and self.has_trace else None,
+            return_trace=call.traced == "levels",
+        )
+        trace = levels[0] if levels else trace
+        return x + added, (mixer_state, continuum_state), trace if call.traced else None
+
+    def _mix(self, x: Tensor, state: Any, call: Call) -> Mixed:
+        if not self.has_trace:
+            return *self.mixer(x, state, call.mask, call.reset), None
+        return remember(self.mixer, x, state, None, call._replace(traced=True) if self.gated else call)
 
     def _strength(self, trace: MemoryTrace) -> Tensor:
-        """The continuum's gate, `[batch, time]`."""
+        """The continuum's gate, `[batch, time]`: the memory's write strength, as a mean over its heads."""
         # From the gate's logit if the memory is frozen, so that the continuum goes on learning.
         return (trace.strength if self.mixer.writes else write_strength(trace.strength_logit)).mean(2)
+
+
+def _mixer(config: HopeConfig) -> nn.Module:
+    dim, heads = config.hidden_size, config.num_attention_heads
+    if config.variant == "attention":
+        return WindowAttention(dim, heads, window_size=None)
+    sizes = dim, heads, config.memory_depth, config.memory_expansion, config.chunk_size
+    shared: dict[str, Any] = dict(
+        rate=config.memory_rate or 1.0, convolution_size=config.convolution_size, writes=config.memory_writes
+    )
+    if not config.self_modifying:
+        return NeuralMemory(*sizes, momentum=False, **shared)
+    return SelfModifyingMemory(
+        *sizes,
+        projection_chunk_size=config.projection_chunk_size,
+        objective=config.self_modifying_objective,
+        **shared,
+    )
 
 
 class HopeModel(Backbone):
@@ -184,6 +100,7 @@ class HopeModel(Backbone):
     _no_split_modules = ["HopeBlock", "ErrorMemory"]  # noqa: RUF012
 
     def __init__(self, config: HopeConfig) -> None:
+        config._check()
         super().__init__(config, (HopeBlock(config) for _ in range(config.num_hidden_layers)))
 
 
@@ -201,20 +118,3 @@ class HopeForCausalLM(CausalLM, HopeModel):
 
 
 register(HopeConfig, HopeForCausalLM)
-
-
-def _make_mixer(config: HopeConfig) -> nn.Module:
-    dim, heads = config.hidden_size, config.num_attention_heads
-    if config.variant == "attention":
-        return WindowAttention(dim, heads, window_size=None)
-    sizes = dim, heads, config.memory_depth, config.memory_expansion, config.chunk_size
-    shared: dict[str, Any] = {"convolution_size": config.convolution_size, "writes": config.memory_writes}
-    shared["rate"] = config.memory_rate or 1.0
-    if not config.self_modifying:
-        return NeuralMemory(*sizes, momentum=False, **shared)
-    return SelfModifyingMemory(
-        *sizes,
-        projection_chunk_size=config.projection_chunk_size,
-        objective=config.self_modifying_objective,
-        **shared,
-    )

@@ -1,4 +1,4 @@
-"""Where packed documents start, in each of the ways that collators mark them beside `position_ids`."""
+"""Where padding stands and documents start, in each of the ways that collators mark them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastweights.models.cache import CacheContent
+from fastweights.ops.layout import checked_flags, free_to_read
+
 _OFFSETS = "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k"
+
+
+def mask_and_reset(
+    x: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    earlier: CacheContent,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The layers' `mask` and `reset`. Each is None where it is seen to change nothing, which is faster."""
+    batch, time, _ = x.shape
+    if attention_mask is not None and earlier.blocks:
+        extra = attention_mask.shape[-1] - time
+        # A graph cannot branch on the cache's columns, so it takes the mask's word for them.
+        if extra > 0 and (torch.compiler.is_compiling() or extra == int(earlier.columns)):
+            attention_mask = attention_mask[..., extra:]
+    starts = None if position_ids is None else (position_ids == 0).expand(batch, -1)
+    if (packed := packed_starts(x, attention_mask, kwargs, continues=bool(earlier.blocks))) is not None:
+        starts = packed if starts is None else starts | packed
+    mask, reset = checked_flags(x, attention_mask, starts)
+    # Looking may wait for the device or break a graph. That pays for many tokens, but not for one.
+    if torch.compiler.is_exporting() or (time == 1 and not free_to_read(x)):
+        return mask, reset
+    if reset is not None and not reset[:, 0 if earlier.blocks else 1 :].any():
+        reset = None
+    return None if mask is None or mask.all() else mask, reset
 
 
 def packed_starts(

@@ -10,22 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastweights.common.checks import check
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
-from fastweights.models.hope import HopeConfig, HopeForCausalLM
-from fastweights.models.memory_settings import MakeMemory
-from fastweights.models.titans import HOPES, TitansConfig, TitansForCausalLM
-from fastweights.models.user_mixer import MakeMixer
+from fastweights.models.hope import HopeForCausalLM
+from fastweights.models.settings import HOPES, HopeConfig, MakeMemory, TitansConfig
+from fastweights.models.titans import TitansForCausalLM
+from fastweights.models.user_parts import MakeMixer
 
-_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "window_size",
-    "persistent_tokens",
-)
+_SHAPE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_FIELDS = (*_SHAPE, "intermediate_size", "window_size", "persistent_tokens")
 # The paper gives only its parameter counts and vocabulary; the shapes are ours.
 _PRESETS = {
     "tiny": (257, 128, 2, 4, 256, 64, 4),
@@ -37,7 +31,7 @@ _PRESETS = {
     "760m": (32_000, 1536, 16, 24, 4224, 512, 16),
 }
 # The settings that move a preset's number of parameters. A change of any other is made up for.
-_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+_SIZES = (*_SHAPE, "tie_word_embeddings")
 _WIDEST = 2**20
 
 CONFIGS: dict[str, type[Config]] = {"titans": TitansConfig, "hope": HopeConfig}
@@ -59,19 +53,15 @@ def preset(
 
     `memory` and `mixers` are as in `TitansForCausalLM`. Give the model the same ones.
     """
-    if name.lower() not in _PRESETS:
-        raise ValueError(f"preset must be one of {', '.join(_PRESETS)}, got {name!r}")
-    if model not in CONFIGS:
-        raise ValueError(f"model must be one of {', '.join(CONFIGS)}, got {model!r}")
+    check(_PRESETS, preset=name.lower())
+    check(CONFIGS, model=model)
     sizes: dict[str, Any] = dict(zip(_FIELDS, _PRESETS[name.lower()], strict=True))
     kind = CONFIGS[model]
     settings = kind._in_use(sizes, changes) | changes
     config = kind(**settings)
     # A config stores any other name as a note.
     if unknown := sorted(changes.keys() - {field.name for field in fields(kind)}):
-        raise ValueError(kind._no_such_setting(unknown[0]))
-    if memory is not None and isinstance(config, TitansConfig):
-        config._check_memories(memory)
+        raise kind._no_such_setting(unknown[0])
     if memory is not None or mixers or getattr(config, "layer_pattern", None):
         with torch.device("meta"):
             config = build(config, memory, mixers).config
@@ -87,7 +77,7 @@ def preset(
         return config
     try:
         config.intermediate_size = matching_width(with_width, budget, width_multiple(config))
-    except TooManyParameters:
+    except ValueError:
         raise ValueError(
             f"at width {config.hidden_size}, {config.variant} has more parameters than preset {name}'s "
             "mag even without a feed-forward network; set intermediate_size too"
@@ -115,8 +105,8 @@ def count_parameters(make: Callable[[], nn.Module]) -> int:
         return sum(parameter.numel() for parameter in make().parameters())
 
 
-class TooManyParameters(ValueError):
-    """Even the narrowest model is larger than was asked for."""
+def _count_parameters(config: Config, *code: Any) -> int:
+    return count_parameters(lambda: build(config, *code))
 
 
 def matching_width(make: Callable[[int], nn.Module], parameters: int, multiple: int = 8) -> int:
@@ -134,7 +124,7 @@ def matching_width(make: Callable[[int], nn.Module], parameters: int, multiple: 
         return count_parameters(lambda: make(steps * multiple))
 
     if count(1) - parameters > (count(2) - count(1)) / 2:
-        raise TooManyParameters(
+        raise ValueError(
             f"at width {multiple} the model already has {count(1):,} parameters; ask for more than "
             f"{parameters:,}, or make it smaller in another way"
         )
@@ -151,10 +141,6 @@ def matching_width(make: Callable[[int], nn.Module], parameters: int, multiple: 
     if high > 2 and count(high - 1) >= parameters:
         high = bisect_left(range(high), parameters, low, key=count)
     return multiple * min(high - 1, high, key=lambda steps: abs(count(steps) - parameters))
-
-
-def _count_parameters(config: Config, *code: Any) -> int:
-    return count_parameters(lambda: build(config, *code))
 
 
 def width_multiple(config: Config) -> int:

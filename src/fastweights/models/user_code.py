@@ -20,8 +20,8 @@ from fastweights.common.integrity import UNREADABLE, RunPaths
 from fastweights.common.plugins import load_object
 from fastweights.common.sources import code_digests
 from fastweights.layers import NeuralMemory
-from fastweights.models.records import CodeError
-from fastweights.models.titans import MIXER_NAME
+from fastweights.models.settings import MIXER_NAME
+from fastweights.models.user_parts import CodeError
 from fastweights.ops import Rule
 
 

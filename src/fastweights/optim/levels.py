@@ -12,7 +12,6 @@ from fastweights.common.terminal import table_lines
 from fastweights.layers.base import Level
 from fastweights.optim.base import slot_level, trained
 from fastweights.optim.muon import PortableMuon
-from fastweights.optim.probe import probe_levels
 
 _GRADIENTS, _SQUARES = ("gradients", "dot product"), ("squared gradients", "squared error")
 # torch's optimizers cannot declare their own levels. These are the slots of each one's state that are
@@ -43,8 +42,8 @@ class Levels(tuple[Level, ...]):
 def describe_levels(model: nn.Module, optimizer: Optimizer | None = None) -> Levels:
     """The memories of `model` and `optimizer`, the most often updated first: a tuple that prints as a table.
 
-    A module or an optimizer declares its own in a method `memory_levels()`. Those of torch's SGD, Adam and
-    Muon are known. For any other optimizer, a copy takes steps on tiny parameters. Neither argument changes.
+    A module or an optimizer declares its own in a method `memory_levels()`. Those of torch's SGD, Adam,
+    AdamW, NAdam, RAdam, Adagrad and Muon are known. Neither argument changes.
 
     Example:
         >>> layer = fw.NeuralMemory(dim=32, heads=2, momentum=False)
@@ -70,16 +69,7 @@ def describe_levels(model: nn.Module, optimizer: Optimizer | None = None) -> Lev
     if weights:
         # They come after the optimizer's levels of the same rate, which they depend on (Definition 2).
         size = sum(parameter.numel() for parameter in weights)
-        levels.append(
-            Level(
-                name="weights",
-                parameters=size,
-                compresses="the training data",
-                objective="the training loss",
-                period=1,
-                unit="step",
-            )
-        )
+        levels.append(Level("weights", size, "the training data", "the training loss", 1, "step"))
     return Levels(sorted(_merged(levels), key=lambda level: (level.unit == "step", level.period)))
 
 
@@ -87,7 +77,10 @@ def optimizer_levels(optimizer: Optimizer) -> list[Level]:
     if hasattr(optimizer, "memory_levels"):
         return optimizer.memory_levels()
     if type(optimizer) not in _TORCH_SLOTS:  # A subclass may keep more than its base does.
-        return probe_levels(optimizer)
+        raise ValueError(
+            f"the levels of {type(optimizer).__name__} are not known; give it a method memory_levels(), "
+            "or leave the optimizer out"
+        )
     return [
         slot_level(name, group, *content)
         for group in optimizer.param_groups

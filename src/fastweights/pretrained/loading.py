@@ -34,8 +34,8 @@ from fastweights.layers.base import Writer, has_writes
 from fastweights.models.backend import running_backend, set_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
-from fastweights.models.records import CodeError
 from fastweights.models.user_code import NO_CODE, UserCode
+from fastweights.models.user_parts import CodeError
 from fastweights.ops.backends import Backend
 from fastweights.pretrained.anatomy import vocabulary_size
 

@@ -39,7 +39,7 @@ from fastweights.models.presets import (
     preset,
     width_multiple,
 )
-from fastweights.models.titans import HOPES, Variant
+from fastweights.models.settings import HOPES, Variant
 from fastweights.models.user_code import UserCode
 from fastweights.ops import BlockRule
 from fastweights.pretrained.loading import check_tokenizer, load_model, load_saved_tokenizer

@@ -60,8 +60,8 @@ from fastweights.memories import MEMORIES
 from fastweights.models.backend import running_backend
 from fastweights.models.base import CausalLM
 from fastweights.models.config import Config
-from fastweights.models.hope import HopeConfig, periods_within
 from fastweights.models.presets import CONFIGS, build, preset
+from fastweights.models.settings import HopeConfig, periods_within
 from fastweights.models.user_code import UserCode
 from fastweights.ops import workload
 from fastweights.ops.backends import Backend
