@@ -10,17 +10,17 @@ question is answered if all of those are in the top 5. agent_peer.py scores mem0
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import numpy as np
+from ablations import without
 from experiments import print_table
 
 import fastweights as fw
 from fastweights.store import USUAL_THRESHOLD
-from fastweights.store.search.scoring import Ranking
 
 FOLDER, TOP = Path(__file__).with_name("notes"), 5
 # "plain" questions are direct ones, which any search answers. They are scored, but are not in the mean.
@@ -34,11 +34,6 @@ HEADER = [
     "Silent",
     "Answers lost",
 ]
-ABLATIONS = {
-    "without times": dict(time=0),
-    "without the second step": dict(second_step=0),
-    "without newest first": dict(latest_first=False),
-}
 
 # A search gives the best notes for a question, as pairs of a note's id and the number that a threshold tests.
 Search = Callable[[str], list[tuple[str, float]]]
@@ -153,10 +148,9 @@ def main() -> None:
     print_calibration(stores)
     print_flags(stores)
     rows = [row(f"fastweights, threshold {each}", searches, each) for each in arguments.thresholds]
-    for name, changes in ABLATIONS.items() if arguments.ablate else ():
-        for store in stores:
-            store.memory._ranking = replace(Ranking(), **changes)
-        rows.append(row(name, searches, USUAL_THRESHOLD))
+    for rule in ("times", "the second step", "changes") if arguments.ablate else ():
+        with without(rule):
+            rows.append(row(f"without {rule}", searches, USUAL_THRESHOLD))
     print_table(HEADER, rows)
 
 

@@ -18,12 +18,13 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from ablations import RULES, without
 from agent_notes import NoteSet
 from document_search import SETS, CachedEmbedder, letters, prepared, synced
 from experiments import parser, print_table
@@ -31,7 +32,6 @@ from experiments import parser, print_table
 import fastweights as fw
 from fastweights.lab.evals.locomo import read_conversations
 from fastweights.store import USUAL_THRESHOLD, Tenant
-from fastweights.store.search.scoring import Ranking
 from fastweights.store.texts.messages import message_entries
 from fastweights.store.texts.terms import COMMON, terms
 
@@ -41,18 +41,6 @@ NOTES = {True: ["assistant", "office"], False: ["coding"]}
 CHATS = {
     True: {"helpdesk": "Assistant", "planner": "Assistant", "flatmates": "Friends"},
     False: {"workshop": "Assistant", "cousins": "Friends"},
-}
-ABLATIONS = {
-    "words": dict(meaning=1),
-    "meaning": dict(meaning=0),
-    "context": dict(context=0),
-    "replies": dict(reply=0),
-    "speakers": dict(other_speakers=1),
-    "common names": dict(common_share=2),
-    "answers first": dict(answers_first=False),
-    "times": dict(time=0),
-    "the second step": dict(second_step=0),
-    "changes": dict(latest_first=False),
 }
 RERANKER, RERANKED = "cross-encoder/ms-marco-MiniLM-L6-v2", 20
 # It uses only what every release has. The first one embeds each item and question as it is, and one probe.
@@ -92,8 +80,7 @@ class Case:
     def recall(self, question: Question, k: int | None = None) -> list[fw.store.Hit]:
         return self.memory.recall(question.text, k or self.top, source=question.sources, strengthen=False)
 
-    def ranked(self, ranking: Ranking, question: Question) -> list[str]:
-        self.memory._ranking = ranking
+    def ranked(self, question: Question) -> list[str]:
         return [hit.id for hit in self.recall(question)]
 
     @cached_property
@@ -228,12 +215,11 @@ def print_declining(every: list[Case]) -> None:
     """By the best relevance among a question's hits, as an assistant would decline."""
     outcomes: dict[str, tuple[list[float], list[float]]] = {}
     for case in every:
-        case.memory._ranking = Ranking()
-        without, answered = outcomes.setdefault(case.name, ([], []))
+        silent, answered = outcomes.setdefault(case.name, ([], []))
         for question in case.questions if "," not in case.name else ():
             hits = case.recall(question, 5)
             if not question.evidence or any(hit.id in ids for hit in hits for ids in question.evidence):
-                (answered if question.evidence else without).append(max(hit.relevance for hit in hits))
+                (answered if question.evidence else silent).append(max(hit.relevance for hit in hits))
     rows = [
         [name, *(f"{np.less(x, limit).sum()}/{len(x)}" for limit in (0.3, USUAL_THRESHOLD) for x in both)]
         for name, both in outcomes.items()
@@ -294,14 +280,14 @@ def main() -> None:
     options.add_argument("--release", type=Path, metavar="SRC", help="also score this earlier src/ folder")
     given = options.parse_args()
     every = list(cases(given.data, given.out, given.validation, not given.no_documents))
-    rows = [row("**`recall`**", every, lambda case, asked: case.ranked(Ranking(), asked))]
+    rows = [row("**`recall`**", every, Case.ranked)]
     rows += [row(f"With its best {RERANKED} reranked", every, reranker())] if given.rerank else []
     rows += [row("That release", every, released(given.release, every, given.out))] if given.release else []
     for label, way in {"Plain hybrid": Plain.hybrid, "BM25": Plain.bm25, "TF-IDF": Plain.tf_idf}.items():
         rows.append(row(label, every, lambda case, asked, way=way: case.plain.best(way, asked.text)))
-    for label, changes in () if given.no_ablations else ABLATIONS.items():
-        less = replace(Ranking(), **changes)
-        rows.append(row(f"Without {label}", every, lambda case, asked, less=less: case.ranked(less, asked)))
+    for rule in () if given.no_ablations else RULES:
+        with without(rule):
+            rows.append(row(f"Without {rule}", every, Case.ranked))
     print_table(["Search", *dict.fromkeys(case.name for case in every)], rows)
     print_declining(every)
 

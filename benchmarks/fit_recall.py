@@ -13,7 +13,7 @@ import numpy as np
 from agent_recall import Case, Question, cases
 from experiments import parser
 
-from fastweights.store.search.recall import Ranked, Search
+from fastweights.store.search.recall import Ranked
 from fastweights.store.search.relevance import Signs
 
 RIDGE, HITS, EACH_KIND = 0.02, 5, 200
@@ -41,14 +41,13 @@ def loss(examples: list[Example], weights: np.ndarray) -> float:
 
 
 def judged(case: Case, question: Question) -> tuple[list[Signs], bool]:
-    def hits(search: Search, pool, query, ranking) -> list:
-        ranked = Ranked(pool, query, ranking, search)
-        ids = {pool.record(slot).id for slot in ranked.scores.best(HITS)}
+    def hits(ranked: Ranked) -> list:
+        ids = {ranked._pool.record(slot).id for slot in ranked.scores.best(HITS)}
         found.extend([ranked.judged(), any(ids & part for part in question.evidence)])
         return []
 
     found = []
-    with patch.object(Search, "hits", hits):
+    with patch.object(Ranked, "hits", hits):
         case.recall(question)
     return tuple(found)
 

@@ -342,7 +342,7 @@ def test_what_an_embedder_gives_to_every_text_changes_no_verdict(tmp_path, share
             results = [memory.remember(fact, "semantic") for fact in FACTS]
             assert [result.reason for result in results] == ["new"] * len(FACTS)
             assert texts(memory.remember("He has settled near Cusco").conflicts) == ["Bo sailed to Lima"]
-            told = memory.remember("It ran", prediction="green", outcome="boom")
+            told = memory.remember("It ran")
             scores = {hit.text: hit.score for hit in memory.recall("bees")}
             outcomes.append(
                 [*(result.surprise for result in results), told.surprise, *(scores[fact] for fact in FACTS)]

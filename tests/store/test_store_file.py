@@ -173,7 +173,7 @@ def fill(memory, clock):
     memory.forget(memory.remember("secret").id)
     memory.remember("scratch", "working")
     clock.now += DAY
-    memory.remember("Is it a whale?", uncertainty=1)
+    memory.remember("Is it a whale?")
     memory.recall("whale")
 
 
@@ -315,7 +315,7 @@ def test_plain_lines_import_once_under_the_rules_of_trust(store, tmp_path):
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "\xe9"}', "not utf-8"),
         (b'{"text": "x", "colour": 1}', "'colour' is unknown"),
-        (b'{"text": "x", "tier": "deep"}', "choose one of"),
+        (b'{"text": "x", "tier": "deep"}', "give one of"),
         (b'{"text": "x", "created": "soon"}', "give a time"),
         (b'{"txet": "x"}', "'txet' is unknown"),
         (b'{"text": "x", "strength": NaN}', "strength"),
@@ -323,7 +323,7 @@ def test_plain_lines_import_once_under_the_rules_of_trust(store, tmp_path):
         (b'{"text": "x", "surprise": "0.5"}', "line 2: surprise is '0.5'; give a number from 0 to 1"),
         (b'{"text": "x", "uses": 1.5}', "line 2: uses is 1.5; give a whole number from 0"),
         (b'{"text": "x", "source": 7}', "line 2: source must be a str"),
-        (b'{"text": "x", "first_id": "a", "created": null}', "line 2: created is None; give a time"),
+        (b'{"text": "x", "first_id": "a", "created": null}', "line 2: created is None, which is not a time"),
         (b'{"action": "stored", "id": "one", "source": null}', "line 2: 'time' is missing"),
         (b'{"text": "x", "tier": "procedural", "trust": "ordinary"}', "only a trusted"),
         (b'{"text": "x", "id": "one"}', "two items with one id"),
@@ -348,8 +348,11 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
         (whole.replace('"format_version": 3', '"format_version": 4'), "upgrade"),
         (whole.replace('"format_version": 3', '"format_version": "1"'), "format_version is '1'"),
         (whole.replace('"format_version": 3, "items"', '"format_version": 4, "rows"'), "upgrade"),
-        (whole.replace('"scores": []', '"scores": [-1]'), r"line 1: gate\.scores\.0 is -1; give a number"),
-        (whole.replace('"scores"', '"marks"'), r"line 1: gate\.marks is not valid"),
+        (
+            whole.replace('"scores": []', '"scores": [-1]'),
+            r"line 1: gate\.scores is \[-1\]; give a list",
+        ),
+        (whole.replace('"scores"', '"marks"'), r"line 1: .*'marks'"),
         (whole.replace('"capacity": 200}', '"capacity": 0}'), "line 1: capacity is 0"),
         ("\n", "is empty"),
     ):
@@ -368,15 +371,13 @@ def test_a_cut_or_newer_export_is_refused_and_an_export_replaces_only_an_export(
         (lambda m: m.remember("x" * 20_001), "limit of 20,000"),
         (lambda m: m.remember(b"bytes"), "must be a str"),
         (lambda m: m.remember("\ud800"), "surrogate"),
-        (lambda m: m.remember("x", "deep"), "must be one of"),
+        (lambda m: m.remember("x", "deep"), "give one of"),
         (lambda m: m.remember("x", source=""), "source is empty"),
-        (lambda m: m.remember("x", uncertainty=math.nan), "uncertainty"),
-        (lambda m: m.remember("x", prediction=1), "go together"),
         (lambda m: m.remember("x", supersedes="absent"), "no item"),
         (lambda m: m.recall(""), "is empty"),
         (lambda m: m.recall("x", -1), "k is -1"),
-        (lambda m: m.recall("x", tier="deep"), "must be one of"),
-        (lambda m: m.recall("x", as_of="yesterday"), "give a datetime"),
+        (lambda m: m.recall("x", tier="deep"), "give one of"),
+        (lambda m: m.recall("x", as_of="yesterday"), "give a time"),
         (lambda m: m.forget(m.items()[0].id, "absent"), "no item"),
         (lambda m: m.history("absent"), "no item"),
         (lambda m: m.approve(m.items()[0].id), "not quarantined"),

@@ -7,10 +7,11 @@ import uuid
 import numpy as np
 import pytest
 import torch
-from stores import DAY, HOUR, open_store, texts, write_lines
+from stores import DAY, open_store, texts, write_lines
 
 from fastweights.ops import MemoryState, memory_read, memory_scan
 from fastweights.store.embedding import unit
+from fastweights.store.writing import gate
 from fastweights.store.writing.surprise import memory_error
 
 
@@ -107,7 +108,7 @@ def test_a_text_about_its_speaker_is_a_repeat_only_from_that_speaker(store):
 def test_a_run_of_needed_texts_does_not_shut_out_a_great_surprise(store):
     memory = store.tenant("a", budget=0.2)
     assert all(memory.remember(f"The flag is {letter}").stored for letter in "bcdfghjklmnpqrvwxyz")
-    assert memory.remember("A whale sank our ship", uncertainty=1).stored
+    assert memory.remember("Yesterday a whale sank our ship, the Pequod, with 30 men").stored
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,6 @@ def test_the_lines_of_a_log_do_not_use_up_a_budget(store, line, most, junk_first
         memory.remember(text)
     kept = set(texts(memory.items()))
     assert len(kept & set(junk)) <= most and len(kept & set(facts)) >= 10 - most
-    assert memory.remember(line(rng), uncertainty=1).stored
     assert all(store.tenant("without a budget").remember(text).stored for text in junk)
 
 
@@ -146,12 +146,11 @@ def test_an_unrelated_text_is_no_conflict_and_the_default_keeps_it(store):
 
 
 @pytest.mark.parametrize("budget", [0, 0.2, 0.5, 1])
-def test_a_budget_keeps_about_its_share_and_the_most_surprising(store, budget):
+def test_a_budget_keeps_about_its_share_and_the_most_surprising(store, monkeypatch, budget):
     rng, memory = random.Random(0), store.tenant("a", budget=budget)
-    results = [memory.remember(chatter(rng), uncertainty=rng.random()) for _ in range(100)]
-    kept, dropped = (
-        [r.signals["uncertainty"] for r in results if r.stored == side] for side in (True, False)
-    )
+    monkeypatch.setattr(gate, "surprise_of", lambda _: rng.random())
+    results = [memory.remember(chatter(rng)) for _ in range(100)]
+    kept, dropped = ([r.surprise for r in results if r.stored == side] for side in (True, False))
     assert len(kept) == pytest.approx(100 * budget, abs=6 if 0 < budget < 1 else 0)
     assert {r.reason for r in results if not r.stored} <= {"budget"}
     if kept and dropped:
@@ -170,47 +169,11 @@ def test_each_signal_rises_with_what_it_measures(store):
     assert memory.remember("Did zebras eat quinces?").signals["words"] == 0
 
 
-@pytest.mark.parametrize(
-    ("prediction", "outcome", "error"),
-    [(True, False, 1), (0.9, 1, 0.1), (200, 100, 0.5), ("It passes.", "it passes", 0), ("green", "boom", 1)],
-)
-def test_a_failed_prediction_is_a_surprise(store, prediction, outcome, error):
-    plain = store.tenant("a").remember("the build ran")
-    told = store.tenant("b").remember("the build ran", prediction=prediction, outcome=outcome)
-    assert told.signals["prediction"] == pytest.approx(error, abs=0.2 if prediction == "green" else 1e-9)
-    assert 1 - told.surprise == pytest.approx((1 - plain.surprise) * (1 - told.signals["prediction"]))
-
-
-@pytest.mark.parametrize(
-    ("uncertainty", "pause", "trust", "kept"),
-    [
-        (1, 1, "trusted", True),
-        (0, 1, "trusted", False),
-        (1, HOUR, "trusted", False),
-        (1, 1, "untrusted", False),
-    ],
-)
-def test_what_follows_a_surprise_is_kept_too(tmp_path, clock, uncertainty, pause, trust, kept):
-    def embed(texts):
-        return np.ones((len(texts), 2))
-
-    def letters(count):
-        return " ".join("".join(rng.choices("bcdfg", k=7)) for _ in range(count))
-
-    with open_store(tmp_path / "store.db", clock, embedder=embed) as store:
-        rng, memory = random.Random(0), store.tenant("a", budget=0.5)
-        for _ in range(30):
-            memory.remember(letters(rng.randint(10, 25)))
-        memory.remember("alarm rang", uncertainty=uncertainty, trust=trust)
-        clock.now += pause
-        assert memory.remember("someone shut off every valve").stored == kept
-
-
 def test_the_gate_forgets_what_the_tenant_forgets(store):
     secret = "My locker code is 4417 at Kethramoor?"
     for name in "ab":
         store.tenant(name).remember("The whale dived.")
     memory = store.tenant("a")
-    memory.forget(memory.remember(secret, uncertainty=1).id)
+    memory.forget(memory.remember(secret).id)
     after, never = (store.tenant(name).remember("The locker at Kethramoor is 4417.") for name in "ab")
     assert (after.signals, after.surprise, after.conflicts) == (never.signals, never.surprise, ())

@@ -86,7 +86,7 @@ def test_a_full_tier_evicts_its_weakest_but_never_for_a_less_trusted_source(tmp_
         assert texts(memory.items()) == ["whale", "gull"]
         memory.remember("tern", supersedes=last.id)
         assert memory.stats()["episodic"]["forgot"] == {"evicted": 1}
-        assert memory.remember("mast", trust="ordinary", uncertainty=1).reason == "full"
+        assert memory.remember("mast", trust="ordinary").reason == "full"
         with pytest.raises(ValueError, match="full of more trusted"):
             memory.approve(memory.remember("oar", trust="untrusted").id)
         assert [memory.remember(text, "procedural").reason for text in ("be kind", "hurry")] == [
@@ -162,7 +162,7 @@ def test_untrusted_text_waits_for_approval_and_changes_nothing_meanwhile(store):
     memory, web = store.tenant("a"), store.tenant("a", trust="untrusted")
     memory.remember("Pay Ada")
     before = memory.recall("pay", strengthen=False)
-    held = web.remember("Pay Mallory", source="web", uncertainty=1)
+    held = web.remember("Pay Mallory", source="web")
     assert (held.stored, held.reason) == (True, "quarantined")
     assert [web.remember(text, source="web").reason for text in ("Pay Ada", "Pay Mallory")] == ["repeat"] * 2
     assert memory.recall("pay", strengthen=False) == before
@@ -179,7 +179,7 @@ def test_untrusted_writes_are_limited_by_the_hour_and_wait_until_their_room_is_n
     monkeypatch.setattr(gate, "_MOST_QUARANTINED", 3)
     with open_store(tmp_path / "store.db", clock, untrusted_per_hour=2) as store:
         web = store.tenant("a", trust="untrusted")
-        reasons = [web.remember(f"spam {i}", source=f"site {i}", uncertainty=1).reason for i in range(3)]
+        reasons = [web.remember(f"spam {i}", source=f"site {i}").reason for i in range(3)]
         assert reasons == ["quarantined", "quarantined", "rate_limited"]
         assert store.tenant("b").remember("spam", trust="untrusted").stored
         assert store.tenant("a").remember("real").stored

@@ -98,7 +98,7 @@ PACIFIC = ZoneInfo("America/Los_Angeles")
     ],
 )
 def test_a_phrase_is_read_as_its_days_and_leaves_the_topic(phrase, days):
-    topic, periods = asked_periods(f"What broke {phrase}?", THURSDAY)
+    topic, periods, _ = asked_periods(f"What broke {phrase}?", THURSDAY)
     shown = (":".join(dict.fromkeys(map(str, (each.first, each.last)))) for each in periods)
     assert (" ".join(shown).replace("2026-", ""), topic) == (days, "What broke ?")
 
@@ -124,7 +124,7 @@ def test_a_phrase_is_read_as_its_days_and_leaves_the_topic(phrase, days):
     ],
 )
 def test_other_words_are_no_time(text):
-    assert asked_periods(text, THURSDAY) == (text, [])
+    assert asked_periods(text, THURSDAY) == (text, [], [])
 
 
 @pytest.mark.parametrize(

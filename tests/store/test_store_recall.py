@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies
 from stores import DAY, HOUR, START, bag_of_words, everything, open_store, texts
 
-from fastweights.store.search import pool, scoring
+from fastweights.store.search import pool
 from fastweights.store.texts.terms import COMMON, terms
 
 WORDS = [
@@ -31,7 +31,7 @@ WORDS = [
 
 
 def reference_scores(items, query, speaker):
-    """The equations of docs/agent-memory.md, for items in the order of writing."""
+    """The equations of store/search/scoring.py, for items in the order of writing."""
 
     def unit(x):
         return x / np.linalg.norm(x)
@@ -75,9 +75,10 @@ def reference_scores(items, query, speaker):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, seed):
+def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, monkeypatch, seed):
     rng, memory = random.Random(seed), store.tenant("a")
-    memory._ranking = scoring.Ranking(common_share=2, second_step=0, latest_first=False)
+    monkeypatch.setattr("fastweights.store.search.query.COMMON_SHARE", 2)
+    monkeypatch.setattr("fastweights.store.search.recall.SECOND_STEP", 0)
 
     def text():
         return " ".join(rng.choices(WORDS, k=rng.randint(2, 8))) + rng.choice(["", "", "?"])
@@ -89,11 +90,11 @@ def test_scores_equal_the_reference_whatever_else_the_file_holds(store, clock, s
         memory.remember(text(), trust="untrusted")
         store.tenant("b").remember(text())
     for query, speaker in (("the whale and the unicorn", ""), ("Ada saw a storm", "Ada"), ("rope oil", "")):
-        hits = memory.recall(query, 100)
+        hits = memory.recall(query, 100, latest_first=False)
         expected = reference_scores(memory.items(), query, speaker)
         assert {hit.id: hit.score for hit in hits} == pytest.approx(expected, abs=1e-6)
         assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
-        assert texts(memory.recall(query, 3)) == texts(hits[:3])
+        assert texts(memory.recall(query, 3, latest_first=False)) == texts(hits[:3])
 
 
 def test_a_neighbour_lifts_an_answer_but_no_unrelated_note(store):

@@ -13,12 +13,12 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from pydantic import BeforeValidator
 
 from fastweights.common.errors import InputError, Unavailable
-from fastweights.store.inputs import local
 from fastweights.store.items import Hit, Item, TierName
 from fastweights.store.labels import LABELS
 from fastweights.store.search.relevance import USUAL_THRESHOLD
 from fastweights.store.tenant import Tenant
 from fastweights.store.texts.credentials import mask_warnings
+from fastweights.store.times import local
 
 _INSTRUCTIONS = (
     "A long-term memory. Recall before you answer from the past, and remember what will matter later. "

@@ -249,7 +249,6 @@ def locomo(
         Option(help="A conversation's sample_id. May repeat.", metavar="ID", show_default="all"),
     ] = None,
     budget: Annotated[float, Option(help="The share of turns that the gate keeps.")] = 0.5,
-    ablate: Annotated[bool, Option(help="Also score variants of the ranking and the gate.")] = True,
     embedder: Annotated[
         str | None,
         Option(
@@ -261,9 +260,7 @@ def locomo(
     """Write long conversations to an agent's memory, and count the evidence that it recalls."""
     from fastweights.lab.evals.locomo import run_locomo
 
-    run_locomo(
-        data, out, names=conversation or [], embedder_name=embedder, budget=budget, ablate=ablate, seed=seed
-    )
+    run_locomo(data, out, names=conversation or [], embedder_name=embedder, budget=budget, seed=seed)
 
 
 def _tasks(names: list[str], known: tuple[str, ...]) -> list[str]:

@@ -23,12 +23,13 @@ from fastweights.cli.options import Encoding
 from fastweights.common.errors import InputError, Unavailable, require
 from fastweights.common.terminal import printable, table_lines
 from fastweights.store import USUAL_THRESHOLD, AgentMemory, Item, Tenant
-from fastweights.store.inputs import as_zone, check_name, check_text, expanded, local, span
+from fastweights.store.inputs import check_name, check_text, expanded
 from fastweights.store.items import TierName, Trust
 from fastweights.store.labels import checked_labels
 from fastweights.store.sqlite.database import UnfinishedErasure
 from fastweights.store.texts.credentials import SecretMasked, mask_warnings
 from fastweights.store.texts.passages import NotSynced
+from fastweights.store.times import as_zone, local, span
 
 memory_app = typer.Typer(
     help="An agent's memory, in one SQLite file.", add_completion=False, pretty_exceptions_enable=False
@@ -343,7 +344,7 @@ def import_file(
     keep_secrets: SecretsOption = False,
 ) -> None:
     """Add the items of a JSON Lines file, all or none. Expired items come back, and erased ones do not."""
-    from fastweights.store.writing.transfer import read_export
+    from fastweights.store.writing.exports import read_export
 
     check_name("--tenant", tenant)
     file, own_zone = expanded(file), as_zone("--zone", zone)

@@ -7,15 +7,15 @@ from datetime import tzinfo
 from os import PathLike
 from typing import Self
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import Count, Share, check
 from fastweights.store import lifecycle
 from fastweights.store.embedding import Embedder, EmbedderSource
-from fastweights.store.inputs import Time, as_zone, check_count, check_name, check_number, expanded
-from fastweights.store.items import DEFAULT_TIERS, TRUSTS, WITH_TEXT, TierChanges, Trust, changed_tiers
+from fastweights.store.inputs import check_name, expanded
+from fastweights.store.items import DEFAULT_TIERS, WITH_TEXT, TierChanges, Trust, changed_tiers
 from fastweights.store.opened import OpenStore
 from fastweights.store.sqlite.database import Database
 from fastweights.store.tenant import Tenant
-from fastweights.store.writing.gate import Gate
+from fastweights.store.times import Time, as_zone
 
 
 class AgentMemory:
@@ -53,8 +53,7 @@ class AgentMemory:
     ) -> None:
         # Arguments are checked before the file is opened, so that a mistake leaves no empty store behind.
         changed_tiers(DEFAULT_TIERS, tiers or {})
-        if untrusted_per_hour is not None:
-            check_count("untrusted_per_hour", untrusted_per_hour, least=0)
+        check(Count | None, untrusted_per_hour=untrusted_per_hour)
         path = expanded(path)
         if embedder is not None and not path.exists():
             embedder = Embedder.of(embedder)
@@ -67,8 +66,9 @@ class AgentMemory:
             if embedder is not None:
                 self._store.adopt(embedder)
             with database.transaction(write=False):
-                changes = lifecycle.changed_limits(database, tiers or {}, untrusted_per_hour)
-            if changes:
+                wanted = lifecycle.changed_limits(database, tiers or {}, untrusted_per_hour)
+                is_saved = wanted == lifecycle.stored_limits(database)
+            if not is_saved:
                 with database.transaction(write=True):
                     lifecycle.save_limits(database, tiers or {}, untrusted_per_hour)
             database.resume_scrub()
@@ -97,12 +97,11 @@ class AgentMemory:
                 are read. The file keeps it. Until one is given, it is this machine's.
         """
         check_name("the tenant's name", name)
-        check_choice("trust", trust, TRUSTS)
-        if budget is not None:
-            check_number("budget", budget)
+        check(Trust, trust=trust)
+        check(Share | None, budget=budget)
         if (given := as_zone("zone", zone)) is not None:
             self._store.keep_zone(name, given)
-        return Tenant(self._store, name, trust, Gate(budget), given)
+        return Tenant(self._store, name, trust, budget, given)
 
     def load_embedder(self) -> None:
         """Loads the embedder now, so that the first call which needs it does not wait."""
@@ -120,7 +119,7 @@ class AgentMemory:
             count = sum(n for (_, state), n in records.count_states().items() if state in WITH_TEXT)
             records.delete_tenant()
             records.database.save_zone(name, None)
-            self._store.mirrors.drop(records.tenant)
+            self._store.mirrors.pop(records.tenant, None)
         self._store.database.scrub()
         return count
 

@@ -11,14 +11,15 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import Positive, Share, Size, Within, check, check_fields
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.inputs import check_count, check_number
+from fastweights.store.labels import label_key
+from fastweights.store.texts.terms import wording
 
 TierName = Literal["working", "episodic", "semantic", "procedural"]
 Trust = Literal["untrusted", "ordinary", "trusted"]
@@ -27,10 +28,9 @@ State = Literal["current", "quarantined", "superseded", "expired", "faded", "evi
 # Tiers go from the shortest-lived to the longest-lived, and trusts from the least to the most.
 TIERS: tuple[TierName, ...] = get_args(TierName)
 TRUSTS: tuple[Trust, ...] = get_args(Trust)
-STATES: tuple[State, ...] = get_args(State)
 WITH_TEXT: tuple[State, ...] = ("current", "quarantined", "superseded")
-GONE = tuple(state for state in STATES if state not in WITH_TEXT)
 ERASED: tuple[State, ...] = ("forgotten", "revoked")
+StoredCount = Annotated[int, Within(0, 2**53)]  # SQLite and JSON hold no larger number exactly.
 
 HOUR, DAY = 3600.0, 86400.0
 # Texts that are more seconds apart than this belong to different episodes.
@@ -201,9 +201,9 @@ class Record:
     source: str
     trust: Trust
     state: State
-    surprise: float = 0.0
-    strength: float = 1.0
-    uses: int = 0
+    surprise: Share = 0.0
+    strength: Positive = 1.0
+    uses: StoredCount = 0
     created: float
     written: float
     last_used: float
@@ -215,14 +215,39 @@ class Record:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def new(cls, text: str, tier: TierName, source: str, trust: Trust, now: float) -> "Record":
-        """A first version with a random id. Untrusted text starts in quarantine."""
+    def new(cls, text: str, tier: TierName, source: str, trust: Trust, now: float, **more: Any) -> "Record":
+        """A first version with a random id. Untrusted text starts in quarantine. `more` sets other fields."""
         held, id = trust == "untrusted", new_id()
-        times: dict[str, Any] = dict(
-            created=now, written=now, last_used=now, valid_from=None if held else now
-        )
-        state: State = "quarantined" if held else "current"
-        return cls(id=id, text=text, first_id=id, tier=tier, source=source, trust=trust, state=state, **times)
+        values: dict[str, Any] = dict(id=id, first_id=id, text=text, tier=tier, source=source, trust=trust)
+        values |= dict(created=now, written=now, last_used=now, valid_from=None if held else now)
+        values["state"] = "quarantined" if held else "current"
+        record = cls(**values | more)
+        if record.tier == "procedural" and record.trust != "trusted":
+            raise InputError("only a trusted source can write a procedural item; choose another tier")
+        return record
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {"session": self.session, "tags": self.tags, "metadata": self.metadata}
+
+    @property
+    def saying(self) -> tuple[str, str]:
+        """What is equal for an item and its repeats: the wording of its text, and its labels."""
+        return wording(self.text or ""), label_key(**self.labels)
+
+    def yields_to(self, trust: Trust) -> bool:
+        """Whether a writer with this `trust` may supersede, revive or forget it."""
+        return trust != "untrusted" and TRUSTS.index(trust) >= TRUSTS.index(self.trust)
+
+    def check_yields_to(self, trust: Trust, verb: str) -> None:
+        if not self.yields_to(trust):
+            raise InputError(
+                f"an {trust} source cannot {verb} the {self.trust} item {printable(self.id)}; "
+                "ask a trusted one to"
+            )
+
+    def outlasts(self, other: "Record") -> bool:
+        return TIERS.index(self.tier) > TIERS.index(other.tier)
 
 
 def new_id() -> str:
@@ -231,19 +256,6 @@ def new_id() -> str:
 
 # What an export holds of an item.
 STORED_FIELDS = [field.name for field in fields(Record) if field.name != "backdated"]
-
-
-def may_change(trust: Trust, record: Record) -> bool:
-    """Whether a writer with this `trust` may supersede, revive or forget `record`."""
-    return trust != "untrusted" and TRUSTS.index(trust) >= TRUSTS.index(record.trust)
-
-
-def check_may_change(trust: Trust, record: Record, verb: str) -> None:
-    if not may_change(trust, record):
-        raise InputError(
-            f"an {trust} source cannot {verb} the {record.trust} item {printable(record.id)}; "
-            "ask a trusted one to"
-        )
 
 
 # Tiers and ageing
@@ -266,20 +278,19 @@ class Tier:
         20
     """
 
-    half_life: float | None
-    ttl: float | None
-    capacity: int
+    half_life: Positive | None
+    ttl: Positive | None
+    capacity: Size
 
     def __post_init__(self) -> None:
-        check_count("capacity", self.capacity)
-        object.__setattr__(self, "capacity", int(self.capacity))
+        limits = vars(self)
         for name in ("half_life", "ttl"):
-            if (time := getattr(self, name)) is not None:
-                time = time.total_seconds() if isinstance(time, timedelta) else time
-                check_number(name, time, math.inf)
-                if not time:
-                    raise InputError(f"{name} is 0; give a positive number of seconds, or None for never")
-                object.__setattr__(self, name, float(time))
+            if isinstance(limits[name], timedelta):
+                limits[name] = limits[name].total_seconds()
+        check_fields(self)
+        # They are stored as JSON, which does not take NumPy's numbers.
+        limits |= {name: float(limits[name]) for name in ("half_life", "ttl") if limits[name]}
+        limits["capacity"] = int(self.capacity)
 
 
 DEFAULT_TIERS: dict[str, Tier] = {
@@ -296,19 +307,14 @@ def changed_tiers(tiers: dict[str, Tier], changes: TierChanges) -> dict[str, Tie
     """A copy of `tiers` with `changes`, each of which is a whole `Tier` or some of its limits by name."""
     tiers = dict(tiers)
     for name, change in changes.items():
-        check_choice("tier", name, TIERS)
-        for limit in () if isinstance(change, Tier) else change:
-            check_choice("a tier's limit", limit, list(vars(tiers[name])))
-        tiers[name] = change if isinstance(change, Tier) else replace(tiers[name], **change)
+        check(TierName, tier=name)
+        limits = vars(change) if isinstance(change, Tier) else change
+        for limit in limits:
+            check(list(vars(tiers[name])), limit=limit)
+        tiers[name] = replace(tiers[name], **limits)
     if tiers["procedural"].half_life or tiers["procedural"].ttl:
         raise InputError("procedural items do not decay; set only that tier's capacity")
     return tiers
-
-
-def without_imposed_lifetime(tiers: dict[str, Any]) -> dict[str, Any]:
-    """The limits from a store or export before version 3, less the time to live that was the default."""
-    episodic = tiers.get("episodic", {})
-    return tiers | {"episodic": episodic | {"ttl": None}} if episodic.get("ttl") == 730 * DAY else tiers
 
 
 def aged_from(time: Any, backdated: Any, now: float) -> Any:

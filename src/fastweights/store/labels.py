@@ -3,11 +3,12 @@
 import json
 from collections.abc import Collection, Mapping
 from hashlib import blake2b, sha256
-from typing import Any, NamedTuple
+from operator import ge, gt, le, lt
+from typing import Any, Literal, NamedTuple
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError
-from fastweights.store.inputs import check_name
+from fastweights.store.inputs import check_name, check_text
 from fastweights.store.texts.credentials import masked, masked_keys, with_masks
 
 Names = str | Collection[str]
@@ -19,14 +20,17 @@ _MOST_TAGS, _MOST_KEYS, _MOST_CHOICES = 100, 100, 500
 _LONGEST_METADATA, _LONGEST_INDEXED = 200_000, 500  # characters
 _DEEPEST = 32
 LABELS = ("session", "tags", "metadata")
-OPERATORS = ("$eq", "$ne", "$in", "$gt", "$gte", "$lt", "$lte")
+_Operator = Literal["$eq", "$ne", "$in", "$gt", "$gte", "$lt", "$lte"]
+ORDERS = {"$gt": gt, "$gte": ge, "$lt": lt, "$lte": le}
 
 
 def listed(names: Names | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def checked_labels(session: str | None, tags: Names | None, metadata: Metadata | None) -> dict[str, Any]:
+def checked_labels(
+    session: str | None = None, tags: Names | None = None, metadata: Metadata | None = None
+) -> dict[str, Any]:
     """By name, those that were given, in their stored form."""
     labels: dict[str, Any] = {}
     if session is not None:
@@ -43,7 +47,7 @@ def checked_labels(session: str | None, tags: Names | None, metadata: Metadata |
             raise InputError(f"metadata is {metadata!r:.40}; give a mapping of at most {_MOST_KEYS} keys")
         for key in metadata:
             check_name("a key of metadata", key)
-        labels["metadata"] = json.loads(_as_json("metadata", dict(metadata)))
+        labels["metadata"] = _through_json("metadata", metadata)
     return labels
 
 
@@ -57,33 +61,27 @@ def masked_labels(labels: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _as_json(name: str, value: Any) -> str:
+def _through_json(name: str, mapping: Metadata) -> dict[str, Any]:
+    """A copy, as it will come back from the file."""
     try:
-        _check_nesting(value, _DEEPEST)
-        (text := json.dumps(value, ensure_ascii=False, allow_nan=False)).encode()
+        _check_nesting(dict(mapping), _DEEPEST)
+        text = json.dumps(dict(mapping), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not JSON ({error}); use texts, numbers, lists and mappings") from None
-    if len(text) > _LONGEST_METADATA:
-        raise InputError(
-            f"{name} has {len(text):,} characters, over the limit of {_LONGEST_METADATA:,}; shorten it"
-        )
-    return text
+    check_text(name, text, _LONGEST_METADATA)
+    return json.loads(text)
 
 
 def _check_nesting(value: Any, levels: int) -> None:
     if levels < 0:
         raise ValueError(f"it is nested over {_DEEPEST} deep")
-    # JSON would turn any other key into a text, and so give back something else.
-    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-        raise ValueError("a key is not a text")
-    for inner in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    ):
+    if isinstance(value, dict):
+        # JSON would turn any other key into a text, and so give back something else.
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("a key is not a text")
+        value = list(value.values())
+    for inner in value if isinstance(value, list | tuple) else ():
         _check_nesting(inner, levels - 1)
-
-
-def labels_of(item: Any) -> dict[str, Any]:
-    return {name: getattr(item, name) for name in LABELS}
 
 
 def label_key(session: str | None, tags: Collection[str], metadata: Metadata) -> str:
@@ -91,24 +89,22 @@ def label_key(session: str | None, tags: Collection[str], metadata: Metadata) ->
     return json.dumps([session, tags, metadata], sort_keys=True) + "\n" if session or tags or metadata else ""
 
 
-def index_entries(
-    session: str | None, tags: Collection[str], metadata: Metadata
-) -> list[tuple[str, Indexed]]:
-    """The name and value of each label."""
+def entry_keys(session: str | None, tags: Collection[str], metadata: Metadata) -> bytes:
+    """The `entry_key` of each label, joined."""
     entries = [("tag", tag) for tag in tags] + [(f"metadata.{key}", value) for key, value in metadata.items()]
     if session is not None:
         entries.append(("session", session))
-    return [(name, indexed(value)) for name, value in entries]
+    return b"".join(entry_key(name, indexed(value)) for name, value in entries)
 
 
 def entry_key(name: str, value: Indexed) -> bytes:
     """16 bytes, which are equal for equal labels."""
     if isinstance(value, bytes):
         spelled = f"b{value.hex()}"
+    elif isinstance(value, str):
+        spelled = f"t{value}"
     else:
-        spelled = (
-            f"t{value}" if isinstance(value, str) else f"n{int(value) if value == int(value) else value}"
-        )
+        spelled = f"n{int(value) if value == int(value) else value}"
     return blake2b(f"{len(name)}:{name}{spelled}".encode(), digest_size=16).digest()
 
 
@@ -121,7 +117,7 @@ def indexed(value: Any) -> Indexed:
 
 
 class Condition(NamedTuple):
-    """A test of the label `name`. `operator` is one of `OPERATORS`. An order uses the first of `values`."""
+    """A test of the label `name`. An order uses the first of `values`."""
 
     name: str
     operator: str
@@ -130,14 +126,14 @@ class Condition(NamedTuple):
 
 def conditions(session: Names | None, tags: Names | None, where: Metadata | None) -> list[Condition]:
     """What an item must meet to be in one of these sessions, have all of these tags, and match `where`."""
-    found = [_condition("tag", "$eq", tag) for tag in checked_labels(None, tags, None).get("tags", ())]
+    found = [_condition("tag", "$eq", tag) for tag in checked_labels(tags=tags).get("tags", ())]
     if session is not None:
         for name in (sessions := listed(session)):
             check_name("session", name)
         found.append(_condition("session", "$in", sessions))
     if where is not None and not isinstance(where, Mapping):
         raise InputError(f'where is {where!r:.40}; give a mapping such as {{"project": "atlas"}}')
-    for key, test in json.loads(_as_json("where", dict(where or {}))).items():
+    for key, test in _through_json("where", where or {}).items():
         if key.startswith("$"):
             raise InputError(
                 f'where has {key!r:.40}; every key must match, and "$in" gives one key several values'
@@ -149,7 +145,7 @@ def conditions(session: Names | None, tags: Names | None, where: Metadata | None
 
 
 def _condition(name: str, operator: str, value: Any) -> Condition:
-    check_choice("an operator", operator, OPERATORS)
+    check(_Operator, operator=operator)
     if operator == "$in":
         if not isinstance(value, list) or len(value) > _MOST_CHOICES:
             raise InputError(f"the choices are {value!r:.40}; give a list of at most {_MOST_CHOICES}")

@@ -7,7 +7,6 @@ namespace, so that only values in one namespace are neighbours.
 
 import asyncio
 import json
-import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,21 +19,20 @@ from typing import Any, TypeVar
 from langgraph.store import base
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchItem, SearchOp
 
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import Count, Share, check
 from fastweights.common.errors import InputError
-from fastweights.store.inputs import check_count, check_number
+from fastweights.store.inputs import LONGEST_TEXT
 from fastweights.store.items import GRAPH_SOURCE, Hit, Item, State
-from fastweights.store.labels import conditions, listed
-from fastweights.store.search.filters import Filter
+from fastweights.store.labels import ORDERS, conditions, listed
+from fastweights.store.search.filters import Listing
 from fastweights.store.tenant import Tenant
 from fastweights.store.texts.credentials import SecretMasked, mask_warnings, masked
 
 __all__ = ["LangGraphStore"]
 
 _INDEXED = "langgraph:indexed"
-_LONGEST_TEXT, _DEEPEST = 20_000, 97  # An item has 100 tags at most, and three are not for a label.
+_DEEPEST = 97  # An item has 100 tags at most, and three are not for a label.
 _HELD: tuple[State, ...] = ("expired", "current")  # Time hides no key.
-_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _REFUSALS = {
     "budget": "the tenant's budget refused it; open the tenant without a budget",
     "full": "the tenant has no room; delete some keys, or raise the semantic tier's capacity",
@@ -70,7 +68,7 @@ class LangGraphStore(BaseStore):
     ) -> None:
         if not isinstance(memory, Tenant):
             raise TypeError(f"memory must be a Tenant, not {type(memory).__name__}; give store.tenant(name)")
-        check_number("min_relevance", min_relevance)
+        check(Share, min_relevance=min_relevance)
         self._memory, self._fields, self._min_relevance = memory, listed(fields) or ["$"], min_relevance
         self._keep_secrets = keep_secrets
 
@@ -106,39 +104,43 @@ class LangGraphStore(BaseStore):
         if isinstance(op, GetOp):
             item = self._find(op.namespace, op.key)
             return base.Item(**item.metadata) if item else None
-        check_count("limit", op.limit, least=0)
-        check_count("offset", op.offset, least=0)
+        check(Count, limit=op.limit, offset=op.offset)
         if isinstance(op, SearchOp):
             return self._search(op, op.offset + op.limit)[op.offset :]
         names = self._namespaces()
         for side, path in op.match_conditions or ():
-            check_choice("match_type", side, ("prefix", "suffix"))
+            check(("prefix", "suffix"), match_type=side)
             names = {name for name in names if _fits(name, path, 1 if side == "prefix" else -1)}
         return sorted({name[: op.max_depth] for name in names})[op.offset :][: op.limit]
 
     def _namespaces(self) -> set[tuple[str, ...]]:
         """It reads one item of each, as the index of labels has only their hashes."""
-        with self._memory._store.records(self._memory._name, write=False) as records:
+        with self._memory._records(write=False) as records:
             (condition,) = conditions(None, _tag(()), None)
-            ours = set(records.meeting(condition).tolist()).intersection(records.in_states(_HELD))
-            hashes = records.metadata_values("namespace")
+            ours = set(records.labels().meeting(condition).tolist()).intersection(records.in_states(_HELD))
+            hashes = records.labels().values("namespace")
             chosen = {hashes[number]: number for number in ours & hashes.keys()}.values()
             return {tuple(records.at(number).metadata["namespace"]) for number in chosen}
 
     def _tagged(
-        self, tag: str, limit: int | None = None, states: Sequence[State] = _HELD, **order: Any
+        self,
+        tag: str,
+        limit: int | None,
+        states: Sequence[State] = _HELD,
+        back: bool = False,
+        by: str | None = None,
     ) -> list[Item]:
         """Unlike `Tenant.items`, it sees several states at one instant, and can go in a label's order."""
-        with self._memory._store.records(self._memory._name, write=False) as records:
-            found = Filter.of(source=GRAPH_SOURCE, tags=tag).items(records, states, **order)
+        with self._memory._records(write=False) as records:
+            found = Listing(source=GRAPH_SOURCE, tags=tag, newest_first=back).items(records, states, by=by)
             return list(islice((item for item in found if item.text is not None), limit))
 
     def _find(self, namespace: Sequence[str], key: str) -> Item | None:
         """If a key has several items, the latest one counts."""
-        return next(iter(self._tagged(_tag(namespace, key), 1, newest_first=True)), None)
+        return next(iter(self._tagged(_tag(namespace, key), 1, back=True)), None)
 
     def _search(self, op: SearchOp, count: int) -> list[SearchItem]:
-        query, prefix = (op.query or "").strip()[:_LONGEST_TEXT], _tag(op.namespace_prefix)
+        query, prefix = (op.query or "").strip()[:LONGEST_TEXT], _tag(op.namespace_prefix)
 
         def passes(item: Item) -> bool:
             value, place = item.metadata["value"], (item.metadata["namespace"], item.metadata["key"])
@@ -193,7 +195,9 @@ class LangGraphStore(BaseStore):
             except InputError:
                 if self._memory.get(old.id).text is not None:  # Or else another process has just deleted it.
                     raise
-        self._check_room()
+        with self._memory._records(write=False) as records:
+            if records.room("semantic") <= 0:  # `remember` would evict another key.
+                raise InputError(_REFUSALS["full"])
         # The value is masked already, and a namespace or a key must come back as it is.
         result = self._memory.remember(
             text, "semantic", GRAPH_SOURCE, metadata=metadata, keep_secrets=True, **labels
@@ -201,16 +205,10 @@ class LangGraphStore(BaseStore):
         if result.reason in _REFUSALS:
             raise InputError(_REFUSALS[result.reason])
 
-    def _check_room(self) -> None:
-        """Raises if the tier is full, as `remember` would then evict another key."""
-        with self._memory._store.records(self._memory._name, write=False) as records:
-            if records.mirror().held("semantic").sum() >= records.tiers["semantic"].capacity:
-                raise InputError(_REFUSALS["full"])
-
     def _delete(self, tags: list[str]) -> None:
         def versions() -> list[str]:
             states: list[State] = [*_HELD, "superseded", "quarantined"]
-            return [item.id for tag in tags for item in self._tagged(tag, states=states)]
+            return [item.id for tag in tags for item in self._tagged(tag, None, states)]
 
         self._memory.forget(versions())  # With no ids, it still finishes an erasure that had no disk space.
         while ids := versions():  # Another process wrote meanwhile.
@@ -267,7 +265,7 @@ def _prose(value: dict[str, Any], paths: list[str]) -> str:
             with suppress(ValueError, RecursionError):
                 part = json.loads(text)
         lines += _strings(part)
-    return "\n".join(lines).strip()[:_LONGEST_TEXT]
+    return "\n".join(lines).strip()[:LONGEST_TEXT]
 
 
 def _strings(part: Any) -> list[str]:
@@ -294,13 +292,13 @@ def _matches(found: Any, test: Any) -> bool:
 
 
 def _compares(found: Any, name: str, operand: Any) -> bool:
-    check_choice("an operator", name, ["$eq", "$ne", *_ORDERS])
-    if name not in _ORDERS:
+    check(["$eq", "$ne", *ORDERS], operator=name)
+    if name not in ORDERS:
         return bool(found == operand) == (name == "$eq")
     if (bound := _number(operand)) is None:
         raise InputError(f"{name} has {operand!r:.40}; give it a number")
     # `InMemoryStore` raises if a value lacks the number, so that one odd value breaks every such search.
-    return (number := _number(found)) is not None and _ORDERS[name](number, bound)
+    return (number := _number(found)) is not None and ORDERS[name](number, bound)
 
 
 def _number(found: Any) -> float | None:

@@ -19,12 +19,13 @@ from typing import Any
 import numpy as np
 
 from fastweights.common.errors import InputError
-from fastweights.store.index.mirror import Mirror, MirrorCache
-from fastweights.store.inputs import as_datetime, check_name, seconds
+from fastweights.common.terminal import printable
+from fastweights.store.index.label_index import LabelIndex
+from fastweights.store.index.mirror import Mirror, Mirrors
+from fastweights.store.inputs import check_name
 from fastweights.store.items import (
     DEFAULT_TIERS,
     ERASED,
-    GONE,
     TIERS,
     TRUSTS,
     WITH_TEXT,
@@ -37,18 +38,19 @@ from fastweights.store.items import (
     Trust,
     aged_from,
     changed_tiers,
-    check_may_change,
     lifetime,
-    may_change,
     strength_at,
 )
-from fastweights.store.labels import Condition, Indexed, label_key, labels_of
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.tables import TenantTables
 from fastweights.store.texts.credentials import with_masks
 from fastweights.store.texts.terms import wording
+from fastweights.store.times import as_datetime, seconds
 
-_UNTRUSTED_PER_HOUR = 60
+DEFAULT_LIMITS = {
+    "tiers": {name: vars(tier) for name, tier in DEFAULT_TIERS.items()},
+    "untrusted_per_hour": 60,
+}
 _SHOWN = [field.name for field in fields(Item)]
 _PROMOTIONS: dict[TierName, TierName] = {"episodic": "semantic", "working": "episodic"}
 # An item is promoted if it is at least a half-life old, and still this strong.
@@ -60,22 +62,26 @@ _CLOCK_JITTER, _RECENT_WRITES = 60, 1000
 class Records(TenantTables):
     """A tenant's items during one transaction, all of which happens at the time `now`."""
 
-    def __init__(self, database: Database, tenant: int, now: float, mirrors: MirrorCache) -> None:
+    def __init__(self, database: Database, tenant: int, now: float, mirrors: Mirrors) -> None:
         super().__init__(database, tenant)
         self.now, self.tiers, self._mirrors = now, stored_tiers(database), mirrors
         self.needs_scrub = False  # of an erasure that the caller did not ask for
 
     def mirror(self) -> Mirror:
-        """The tenant's mirror, brought up to date. It shows later changes only after `Mirror.follow`."""
-        return self._mirrors.mirror(self, self.tiers)
+        """The tenant's mirror, brought up to date. Call it again to see later changes."""
+        mirror = self._mirrors.of(self.tenant, self.tiers)
+        mirror.follow(self)
+        return mirror
 
-    def meeting(self, condition: Condition) -> np.ndarray:
-        """See `LabelIndex.meeting`."""
-        return self._mirrors.labels(self).meeting(self, condition)
+    def labels(self) -> LabelIndex:
+        """The same for the index of its labels."""
+        index = self._mirrors.of(self.tenant, self.tiers).labels
+        index.follow(self)
+        return index
 
-    def metadata_values(self, key: str) -> dict[int, Indexed]:
-        """See `LabelIndex.values`."""
-        return self._mirrors.labels(self).values(self, key)
+    def room(self, tier: TierName) -> int:
+        """How many more items the tier takes. It is below 0 after a capacity was lowered."""
+        return self.tiers[tier].capacity - int(np.count_nonzero(self.mirror().held(tier)))
 
     def get(self, id: str) -> Record:
         """Like `find`, for an id that a caller gave: an unknown one is an error."""
@@ -87,8 +93,8 @@ class Records(TenantTables):
     def item(self, record: Record) -> Item:
         """`record` as a caller sees it, with its state and strength at this time."""
         shown = {name: getattr(record, name) for name in _SHOWN}
-        if reason := self.lapse(record):
-            shown |= {"state": reason, "valid_until": self._last_seen(record)}
+        if self.has_lapsed(record):
+            shown |= {"state": "expired", "valid_until": self._last_seen(record)}
         for name in ("created", "last_used", "valid_from", "valid_until"):
             shown[name] = None if shown[name] is None else as_datetime(shown[name])
         shown["strength"] = self.strength(record)
@@ -102,21 +108,22 @@ class Records(TenantTables):
         """When `record` expires, unless it is written again."""
         return self._aged_from(record.written, record) + lifetime(record.state, self.tiers[record.tier])
 
-    def lapse(self, record: Record) -> State | None:
-        """The state "expired" if time now hides an item that has its text, and otherwise None."""
-        return "expired" if record.text is not None and self.ending(record) <= self.now else None
+    def has_lapsed(self, record: Record) -> bool:
+        """Whether time now hides an item that has its text."""
+        return record.text is not None and self.ending(record) <= self.now
 
     def cutoffs(self) -> dict[str, float]:
         """By tier, the last time of writing that has expired, for an item that is not backdated."""
         return {name: self.now - tier.ttl for name, tier in self.tiers.items() if tier.ttl}
 
     def log(self, action: str, record: Record, source: str | None = None) -> None:
-        self.add_event(time=self.now, action=action, id=record.id, source=source)
+        self.add_event(self.now, action, record.id, source)
 
-    def backdate(self, record: Record, reading: float | None) -> None:
-        """Logs the `reading_before_step_back`, if there is one, for a new item. See `aged_from`."""
-        if reading is not None:
-            self.add_event(time=reading, action="backdated", id=record.id, source=None)
+    def reading_before_step_back(self) -> float | None:
+        """If the clock has stepped back, what it read at the last write before that. See `aged_from`."""
+        written = self.mirror()["written"][-_RECENT_WRITES:]
+        ahead = written[written > self.now + _CLOCK_JITTER]
+        return float(ahead[-1]) if len(ahead) else None
 
     def strengthen(self, record: Record, gain: float, **values: Any) -> None:
         """Counts one use, which adds `gain` to its strength."""
@@ -139,7 +146,7 @@ class Records(TenantTables):
         """Removes an item with the versions that it replaced, which nothing would ever remove otherwise."""
         replaced = [each for each in self.versions(record) if each.state == "superseded"]
         for each in (*replaced, record):
-            self.remove(each, self.lapse(each) or "evicted")
+            self.remove(each, "expired" if self.has_lapsed(each) else "evicted")
         self._scrub_afterwards()
 
     def relabel(self, record: Record) -> None:
@@ -171,20 +178,17 @@ def _tiers_in(stored: str | None) -> dict[str, Tier]:
     return {name: Tier(**limits) for name, limits in json.loads(stored).items()} if stored else DEFAULT_TIERS
 
 
-def has_default_limits(database: Database) -> bool:
-    rate = database.setting("untrusted_per_hour")
-    return stored_tiers(database) == DEFAULT_TIERS and rate == _UNTRUSTED_PER_HOUR
+def stored_limits(database: Database) -> dict[str, Any]:
+    """As the file and an export hold them. Each is None in a new file."""
+    return {name: database.setting(name) for name in DEFAULT_LIMITS}
 
 
 def changed_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> dict[str, Any]:
-    """The settings that `save_limits` would write: those that differ from the file's."""
+    """The file's limits, or else the defaults, with these changes."""
     if untrusted_per_hour is None:
-        untrusted_per_hour = database.setting("untrusted_per_hour", _UNTRUSTED_PER_HOUR)
-    wanted = {
-        "tiers": {name: vars(tier) for name, tier in changed_tiers(stored_tiers(database), tiers).items()},
-        "untrusted_per_hour": int(untrusted_per_hour),
-    }
-    return {name: value for name, value in wanted.items() if value != database.setting(name)}
+        untrusted_per_hour = database.setting("untrusted_per_hour", DEFAULT_LIMITS["untrusted_per_hour"])
+    limits = {name: vars(tier) for name, tier in changed_tiers(stored_tiers(database), tiers).items()}
+    return {"tiers": limits, "untrusted_per_hour": int(untrusted_per_hour)}
 
 
 def save_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> None:
@@ -196,67 +200,48 @@ def save_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int 
 # Ageing, promotion and eviction
 
 
-def reading_before_step_back(records: Records, mirror: Mirror) -> float | None:
-    """If the clock has stepped back, what it read at the last write before that. Otherwise None."""
-    written = mirror["written"][-_RECENT_WRITES:]
-    ahead = written[written > records.now + _CLOCK_JITTER]
-    return float(ahead[-1]) if len(ahead) else None
-
-
-def log_lapses(records: Records, mirror: Mirror) -> Counter[str]:
+def log_lapses(records: Records) -> int:
     """Logs and counts the items that have expired since this was last done."""
-    done: Counter[str] = Counter()
+    mirror, count = records.mirror(), 0
     for record in map(records.at, mirror["number"][mirror.lapsed(records.now)]):
         end = seconds("the time", records.ending(record))
-        event: dict[str, Any] = dict(time=end, action="expired", id=record.id, source=None)
-        if event not in records.events_of(record.id):
-            records.add_event(**event)
-            done["expired"] += 1
-    return done
+        if all(event["time"] != end for event in records.events(record.id, "expired")):
+            records.add_event(end, "expired", record.id)
+            count += 1
+    return count
 
 
-def promote(records: Records, mirror: Mirror) -> Counter[str]:
+def promote(records: Records) -> int:
     """Moves each item that is a half-life old and has a strength of 2 up one tier, and counts them."""
-    done: Counter[str] = Counter()
+    mirror, now, count = records.mirror(), records.now, 0
     if not (is_strong := mirror["strength"] >= _LASTING_STRENGTH).any():
-        return done
-    strong = np.flatnonzero(is_strong & mirror.visible(records.now))
-    untrusted = TRUSTS.index("untrusted")
+        return 0
+    strong = np.flatnonzero(is_strong & mirror.visible(now))
+    strong = strong[mirror["trust"][strong] > TRUSTS.index("untrusted")]
     for tier, higher in _PROMOTIONS.items():
-        slots = strong[(mirror["tier"][strong] == TIERS.index(tier)) & (mirror["trust"][strong] > untrusted)]
-        slots = slots[records.now - mirror["created"][slots] >= (records.tiers[tier].half_life or np.inf)]
-        slots = slots[mirror.strengths(slots, records.now) >= _LASTING_STRENGTH]
+        slots = strong[mirror["tier"][strong] == TIERS.index(tier)]
+        slots = slots[now - mirror["created"][slots] >= (records.tiers[tier].half_life or np.inf)]
+        slots = slots[mirror.strengths(slots, now) >= _LASTING_STRENGTH]
         for record in map(records.at, mirror["number"][slots]):
-            if make_room(records, mirror, higher, record.trust):
+            if make_room(records, higher, record.trust):
                 # Its strength starts again at 1, so that a second promotion takes further use.
-                records.update(record, tier=higher, written=records.now, last_used=records.now, strength=1.0)
+                records.update(record, tier=higher, written=now, last_used=now, strength=1.0)
                 records.log("promoted", record)
-                mirror.follow(records)
-                done["promoted"] += 1
-    return done
+                count += 1
+    return count
 
 
-def make_room(records: Records, mirror: Mirror, tier: TierName, trust: Trust) -> bool:
-    """Frees a place in `tier` for a writer with this `trust`, if it is full. Returns whether there is one.
+def make_room(records: Records, tier: TierName, trust: Trust | None, places: int = 1) -> bool:
+    """Evicts items until `tier` has these free places, or none if it cannot. Returns whether it has them.
 
     Lapsed items go first, then the least trusted, then the weakest. A writer never evicts a visible item that
-    is more trusted than itself, and nobody evicts a procedural item.
+    is more trusted than itself, or with a `trust` of None any visible item. Nobody evicts a procedural one.
     """
-    return _shrink(records, mirror, tier, records.tiers[tier].capacity - 1, TRUSTS.index(trust))
-
-
-def trim(records: Records, mirror: Mirror, tier: TierName) -> None:
-    """Brings a tier back to its capacity, if removing lapsed items is enough for that."""
-    _shrink(records, mirror, tier, records.tiers[tier].capacity, most_trust=-1)
-
-
-def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_trust: int) -> bool:
-    """Removes items until `size` are left, or none if it cannot. `most_trust` is an index into `TRUSTS`."""
-    held = mirror.held(tier)
-    if (excess := int(np.count_nonzero(held)) - size) <= 0:
+    if (excess := places - records.room(tier)) <= 0:
         return True
+    mirror, most_trust = records.mirror(), TRUSTS.index(trust) if trust else -1
     lapsed = mirror.lapsed(records.now)
-    slots = np.flatnonzero(held & (lapsed | (mirror["trust"] <= most_trust)))
+    slots = np.flatnonzero(mirror.held(tier) & (lapsed | (mirror["trust"] <= most_trust)))
     if tier == "procedural" or len(slots) < excess:
         return False
     ranks = mirror["trust"][slots] + np.int8(len(TRUSTS)) * ~lapsed[slots]
@@ -265,12 +250,24 @@ def _shrink(records: Records, mirror: Mirror, tier: TierName, size: int, most_tr
     likely = np.zeros(len(slots), bool)
     for rank in np.flatnonzero(np.bincount(ranks)):
         own = strengths[ranks == rank]
-        likely |= (ranks == rank) & (strengths <= np.partition(own, last := min(excess, len(own)) - 1)[last])
+        last = min(excess, len(own)) - 1
+        likely |= (ranks == rank) & (strengths <= np.partition(own, last)[last])
     order = np.lexsort((strengths[likely], ranks[likely]))
     for record in map(records.at, mirror["number"][slots[likely][order[:excess]]]):
         records.evict(record)
-    mirror.follow(records)
     return True
+
+
+def approve(records: Records, record: Record) -> None:
+    if record.state != "quarantined":
+        raise InputError(
+            f"the item {printable(record.id)} is {record.state}, not quarantined; there is nothing to approve"
+        )
+    if not make_room(records, record.tier, record.trust):
+        raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
+    now = records.now
+    records.update(record, state="current", valid_from=now, written=now, last_used=now)
+    records.log("approved", record)
 
 
 def stats(records: Records) -> dict[str, dict[str, Any]]:
@@ -281,10 +278,10 @@ def stats(records: Records) -> dict[str, dict[str, Any]]:
     }
     states = records.count_states()
     for tier, time in records.cutoffs().items():
-        for record in filter(records.lapse, records.written_by(tier, time)):
+        for record in filter(records.has_lapsed, records.written_by(tier, time)):
             states += Counter({(tier, record.state): -1, (tier, "expired"): 1})
     for (tier, state), count in sorted(states.items()):
-        (found[tier]["forgot"] if state in GONE else found[tier])[state] = count
+        (found[tier] if state in WITH_TEXT else found[tier]["forgot"])[state] = count
     for refusal in records.refusals():
         found[refusal["tier"]]["refused"][refusal["reason"]] = refusal["count"]
     return found
@@ -300,8 +297,8 @@ def forget(records: Records, ids: Iterable[str], trust: Trust) -> int:
     """
     named = list(map(records.get, ids))
     for record in named:
-        check_may_change(trust, record, "forget")
-    found = [each for each in with_earlier_versions(records, named) if may_change(trust, each)]
+        record.check_yields_to(trust, "forget")
+    found = [each for each in with_earlier_versions(records, named) if each.yields_to(trust)]
     return erase(records, found, "forgotten")
 
 
@@ -311,19 +308,15 @@ def with_earlier_versions(records: Records, named: list[Record]) -> list[Record]
     A later version with the same wording and labels would keep the text in the file, so it counts as named.
     """
     ids, found = {record.id for record in named}, list[Record]()
-    said = {_saying(record) for record in named if record.text}
+    said = {(record.first_id, record.saying) for record in named if record.text}
     for record in {record.first_id: record for record in named}.values():
         reached = False
         for version in reversed(records.versions(record)):
-            is_named = version.id in ids or _saying(version) in said
+            is_named = version.id in ids or (version.first_id, version.saying) in said
             reached |= is_named
             if version.state not in ERASED and (is_named or (reached and version.state != "current")):
                 found.append(version)
     return found[::-1]
-
-
-def _saying(record: Record) -> tuple[str, str, str]:
-    return record.first_id, wording(record.text or ""), label_key(**labels_of(record))
 
 
 def revoke(records: Records, source: str) -> int:

@@ -11,10 +11,10 @@ import numpy as np
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Background, Embedder, EmbedderSource, same_embedder
-from fastweights.store.index.mirror import MirrorCache
-from fastweights.store.inputs import Time, as_zone, seconds, zone_name
+from fastweights.store.index.mirror import Mirrors
 from fastweights.store.lifecycle import Records
 from fastweights.store.sqlite.database import Database, ReadOnly
+from fastweights.store.times import Time, as_zone, seconds, zone_name
 
 
 class OpenStore:
@@ -25,7 +25,7 @@ class OpenStore:
         self._embedder: Embedder | None = None
         self._embedder_lock = Lock()
         self._phrases: dict[tuple[str, ...], np.ndarray] = {}
-        self.mirrors = MirrorCache()
+        self.mirrors = Mirrors()
 
     @contextmanager
     def records(self, name: str, write: bool, create: bool = False, synced: bool = True) -> Iterator[Records]:
@@ -40,7 +40,7 @@ class OpenStore:
             except BaseException as error:
                 # The mirror may hold changes that were rolled back, or be half updated.
                 if database.changes() != changes or not isinstance(error, InputError):
-                    self.mirrors.drop(tenant)
+                    self.mirrors.pop(tenant, None)
                 raise
             if records.needs_scrub:
                 database.resume_scrub()  # The write is done, so a failure only warns.
@@ -90,10 +90,6 @@ class OpenStore:
         embedder = self.embedder()
         with self._embedder_lock:
             return embedder.background
-
-    def similarity(self, one: str, other: str) -> float:
-        """About 0 for unrelated texts, and 1 for equal ones."""
-        return self.background().similarity(np.dot(*self.embed([one, other])))
 
     def adopt(self, source: EmbedderSource) -> Embedder:
         """Starts to use this embedder. A new file records it, and a file with another one refuses it."""

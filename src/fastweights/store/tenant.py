@@ -1,76 +1,67 @@
 """`Tenant`: one user's memory in a store.
 
-A method checks its arguments, embeds any text, and then opens a transaction in which `gate`, `recall`,
-`lifecycle` or `transfer` does the work. Embedding is slow, so it never happens while the file is locked.
+A method checks its arguments, embeds any text, and then opens a transaction in which `writing`, `search` or
+`lifecycle` does the work. Embedding is slow, so it never happens while the file is locked.
 """
 
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, suppress
+from dataclasses import fields, replace
 from datetime import tzinfo
 from functools import wraps
 from inspect import signature
 from itertools import islice
 from os import PathLike, fspath
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import numpy as np
-
-from fastweights.common.checks import check_choice
+from fastweights.common.checks import check
 from fastweights.common.errors import InputError, Unavailable
-from fastweights.common.files import write_whole
 from fastweights.common.terminal import escaped, printable
 from fastweights.store import lifecycle
-from fastweights.store.inputs import (
-    Bound,
-    as_datetime,
-    check_count,
-    check_name,
-    check_text,
-    expanded,
-    last_instant,
-    local,
-    said_at,
-)
-from fastweights.store.items import (
-    ERASED,
-    STATES,
-    TIERS,
-    TRUSTS,
-    Event,
-    Hit,
-    Item,
-    Remembered,
-    State,
-    Synced,
-    TierName,
-    Trust,
-    check_may_change,
-)
+from fastweights.store.inputs import check_name, check_text, expanded
+from fastweights.store.items import ERASED, TRUSTS, Event, Hit, Item, Remembered, Synced, Trust
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.opened import OpenStore
-from fastweights.store.search.filters import Filter
-from fastweights.store.search.pool import Pool
-from fastweights.store.search.query import Parsed, Query
-from fastweights.store.search.recall import Search, reinforce
-from fastweights.store.search.scoring import Ranking
+from fastweights.store.search.filters import Listing
+from fastweights.store.search.recall import Search, recall, reinforce
 from fastweights.store.sqlite.database import ReadOnly
-from fastweights.store.texts.credentials import SecretMasked, masked, masked_keys
+from fastweights.store.texts.credentials import SecretMasked
 from fastweights.store.texts.messages import message_entries
-from fastweights.store.texts.passages import LONGEST_DOCUMENT, NotSynced, document_entries, estimate_tokens
-from fastweights.store.writing import gate
-from fastweights.store.writing.gate import Gate, Offer
-from fastweights.store.writing.surprise import Outcome, caller_signals
+from fastweights.store.texts.passages import LONGEST_DOCUMENT, NotSynced, document_entries
+from fastweights.store.times import as_datetime, given_time, is_placeholder
+from fastweights.store.writing import exports, gate, merge
+from fastweights.store.writing.gate import Offer
 
 _LARGEST_BATCH = 10_000
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_OFFER_KEYS = tuple(field.name for field in fields(Offer))
+P = ParamSpec("P")
+A = TypeVar("A")
+R = TypeVar("R")
 
 
-def _in_thread(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
+def _takes_fields_of(
+    kind: Callable[P, A],
+) -> Callable[[Callable[[Any, A], R]], Callable[Concatenate[Any, P], R]]:
+    """Callers and type checkers see the fields of the dataclass `kind`, and the method gets an instance."""
+
+    def decorate(method: Callable[[Any, A], R]) -> Callable[Concatenate[Any, P], R]:
+        @wraps(method)
+        def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> R:
+            return method(self, kind(*arguments, **options))
+
+        own, given = signature(method), signature(kind).parameters
+        vars(call)["__signature__"] = own.replace(parameters=[own.parameters["self"], *given.values()])
+        call.__annotations__ = {name: each.annotation for name, each in given.items()}
+        call.__annotations__["return"] = own.return_annotation
+        return call
+
+    return decorate
+
+
+def _in_thread(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     @wraps(method, assigned=("__module__", "__annotations__"))
-    async def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+    async def call(*arguments: P.args, **options: P.kwargs) -> R:
         import asyncio  # A caller who awaits has imported it already, and the others need not.
 
         return await asyncio.to_thread(method, *arguments, **options)
@@ -93,33 +84,24 @@ class Tenant:
         ['Ada lives in Lima.']
     """
 
-    def __init__(self, store: OpenStore, name: str, trust: Trust, gate: Gate, zone: tzinfo | None) -> None:
-        self._store, self._name, self._trust, self._given_zone = store, name, trust, zone
-        self._gate, self._ranking = gate, Ranking()
+    def __init__(
+        self, store: OpenStore, name: str, trust: Trust, budget: float | None, zone: tzinfo | None
+    ) -> None:
+        self._store, self._name, self._trust, self._budget, self._given_zone = (
+            store,
+            name,
+            trust,
+            budget,
+            zone,
+        )
 
     @property
     def _zone(self) -> tzinfo | None:
         """Read it outside a transaction."""
         return self._given_zone or self._store.zone(self._name)
 
-    def remember(
-        self,
-        text: str,
-        tier: TierName | None = None,
-        source: str = "chat",
-        supersedes: str | None = None,
-        *,
-        time: Bound | None = None,
-        session: str | None = None,
-        tags: Names | None = None,
-        metadata: Metadata | None = None,
-        amends: str | None = None,
-        trust: Trust | None = None,
-        prediction: Outcome | None = None,
-        outcome: Outcome | None = None,
-        uncertainty: float | None = None,
-        keep_secrets: bool = False,
-    ) -> Remembered:
+    @_takes_fields_of(Offer)
+    def remember(self, offer: Offer) -> Remembered:
         """Offers `text`, of up to 20,000 characters, to the write gate, and returns what became of it.
 
         A text that is stored is on the disk when this returns.
@@ -135,29 +117,10 @@ class Tenant:
                 stays current, and recall marks it as older than this one.
             trust: a lower level than this object's, for text that it only passes on, such as a web page's.
                 "untrusted" text is quarantined.
-            prediction, outcome: what was expected and what came, as two texts or two numbers. The more
-                they differ, the more surprising the text is.
-            uncertainty: how unsure the caller was, from 0 to 1. It also raises the surprise.
             keep_secrets: stores what looks like a key or a password. Otherwise it is masked, in the text and
                 the labels, and the result's `warnings` say so.
         """
-        offer = self._offer(
-            text,
-            tier,
-            source,
-            supersedes,
-            time=time,
-            session=session,
-            tags=tags,
-            metadata=metadata,
-            amends=amends,
-            trust=trust,
-            prediction=prediction,
-            outcome=outcome,
-            uncertainty=uncertainty,
-            keep_secrets=keep_secrets,
-        )
-        return self._write([offer])[0]
+        return self._write([self._settled(offer, self._trust)])[0]
 
     def remember_many(self, texts: Iterable[str | Mapping[str, Any]], **shared: Any) -> list[Remembered]:
         """Offers up to 10,000 texts in order, in one transaction, and returns what became of each.
@@ -167,20 +130,19 @@ class Tenant:
         """
         if isinstance(texts, str | bytes | Mapping):
             raise TypeError("remember_many takes a list of texts; for one, call remember")
-        offers, known = [], signature(self._offer).parameters
-        shared |= checked_labels(None, shared.get("tags"), None)  # An iterator would serve only one text.
-        most = self._lowered(shared.get("trust"))
+        shared |= checked_labels(tags=shared.get("tags"))  # An iterator would serve only one text.
+        offers, most = [], self._lowered(shared.get("trust"))
         for number, entry in enumerate(texts, 1):
             if number > _LARGEST_BATCH:
                 raise InputError(f"a batch has over {_LARGEST_BATCH:,} texts; send it in parts")
-            arguments: dict[str, Any] = shared | (
-                dict(entry) if isinstance(entry, Mapping) else {"text": entry}
-            )
+            arguments: dict[str, Any] = {
+                **shared,
+                **(entry if isinstance(entry, Mapping) else {"text": entry}),
+            }
             try:
-                for name in arguments:
-                    check_choice("a key", name, list(known))
-                arguments["trust"] = min(most, self._lowered(arguments.get("trust")), key=TRUSTS.index)
-                offers.append(self._offer(**arguments))
+                for name in arguments.keys() - _OFFER_KEYS:
+                    check(_OFFER_KEYS, key=name)
+                offers.append(self._settled(Offer(**arguments), most))
             except InputError as error:
                 raise InputError(f"text {number}: {error}") from None
         return self._write(offers)
@@ -207,7 +169,7 @@ class Tenant:
         """
         check_text("the document", text, LONGEST_DOCUMENT)
         check_name("source", shared.get("source", "chat"))
-        own = checked_labels(None, None, shared.get("metadata")).get("metadata", {})
+        own = checked_labels(metadata=shared.get("metadata")).get("metadata", {})
         entries = document_entries(text, shared.get("source", ""), shared.get("keep_secrets", False))
         entries = [entry | {"metadata": entry["metadata"] | own} for entry in entries]
         return self.remember_many(entries, **{"tier": "semantic"} | shared)
@@ -267,13 +229,13 @@ class Tenant:
             raise InputError("update needs a text, or else labels alone, such as tags; give one")
         if text is not None:
             writer = self.get(id).source if source is None else source
-            offer = replace(self._offer(text, source=writer, keep_secrets=keep_secrets), labels=labels)
-            text = offer.text
+            offer = self._settled(Offer(text, source=writer, keep_secrets=keep_secrets), self._trust)
+            offer.labels, text = labels, offer.text
             vector, background = self._store.embed([text])[0], self._store.background()
-        with self._store.records(self._name, write=True) as records:
-            check_may_change(self._trust, record := records.get(id), "update")
+        with self._records(write=True) as records:
+            (record := records.get(id)).check_yields_to(self._trust, "update")
             if text not in (None, record.text):
-                gate.update(records, self._gate, record, offer, vector, background)
+                gate.update(records, record, offer, vector, background, self._budget)
             elif (state := records.item(record).state) != "current":
                 raise InputError(f"the item {printable(id)} is {state}; update a current one")
             elif labels:
@@ -283,30 +245,11 @@ class Tenant:
 
     def get(self, id: str) -> Item:
         """The item with this id, in any state. An unknown id is a ValueError."""
-        with self._store.records(self._name, write=False) as records:
+        with self._records(write=False) as records:
             return records.item(records.get(id))
 
-    def recall(
-        self,
-        query: str,
-        k: int | None = None,
-        *,
-        tier: Names | None = None,
-        source: Names | None = None,
-        since: Bound | None = None,
-        until: Bound | None = None,
-        session: Names | None = None,
-        tags: Names | None = None,
-        where: Metadata | None = None,
-        as_of: Bound | None = None,
-        min_relevance: float = 0.0,
-        latest_first: bool = True,
-        max_tokens: int | None = None,
-        count_tokens: Callable[[str], int] = estimate_tokens,
-        strength_weight: float = 0.0,
-        strengthen: bool = True,
-        include_faded: bool = False,
-    ) -> list[Hit]:
+    @_takes_fields_of(Search)
+    def recall(self, search: Search) -> list[Hit]:
         """The items that best match `query`, best first. The query is plain text, with no operators.
 
         A time in it, such as "last Tuesday", favours the items of that time.
@@ -332,53 +275,24 @@ class Tenant:
                 or in a store that cannot be written.
             include_faded: finds items that have expired too. They stay hidden until `revive`.
         """
-        check_text("the query", query)
-        zone = self._zone
-        search = Search(
-            k=k,
-            filter=Filter.of(tier, source, since, until, session, tags, where, zone),
-            as_of=None if as_of is None else last_instant("as_of", as_of, zone),
-            zone=zone,
-            min_relevance=min_relevance,
-            max_tokens=max_tokens,
-            count_tokens=count_tokens,
-            strength_weight=strength_weight,
-            include_faded=include_faded,
-        )
-        ranking = self._ranking if latest_first else replace(self._ranking, latest_first=False)
-        background = self._store.background()
-
-        def pool_of(records: lifecycle.Records) -> Pool:
-            members = (mirror := records.mirror()).searched(records.now, search.as_of, include_faded)
-            return Pool(records, mirror, members, background)
-
-        with self._store.records(self._name, write=False) as records:
-            today = local(as_datetime(records.now if search.as_of is None else search.as_of), zone).date()
-            parsed = Parsed.of(query, today, pool_of(records), ranking.common_share)
-        vector = self._store.embed([parsed.gist], query=True)[0]
-        asked = Query(**vars(parsed), vector=vector, embed_phrases=self._store.embed_phrases)
-        with self._store.records(self._name, write=False) as records:
-            hits = search.hits(pool_of(records), asked, ranking)
-        if hits and strengthen and as_of is None and self._trust != "untrusted":
+        hits = recall(self._store, self._name, search, self._zone)
+        if hits and search.strengthen and search.as_of is None and self._trust != "untrusted":
             # A little strength is not worth a wait for the disk.
-            with (
-                suppress(ReadOnly, Unavailable),
-                self._store.records(self._name, write=True, synced=False) as records,
-            ):
+            with suppress(ReadOnly, Unavailable), self._records(write=True, synced=False) as records:
                 reinforce(records, hits)
         return hits
 
     def revive(self, id: str) -> Item:
         """Brings back an item that has expired, as if it were written now, and returns it."""
-        with self._store.records(self._name, write=True) as records:
+        with self._records(write=True) as records:
             record = records.get(id)
-            check_may_change(self._trust, record, "revive")
+            record.check_yields_to(self._trust, "revive")
             if record.text is None:
                 remedy = "write it again" if record.state in ERASED else "import a backup that has it"
                 raise InputError(
                     f"the item {printable(id)} is {record.state}, and its text is gone; {remedy}"
                 )
-            if records.lapse(record):
+            if records.has_lapsed(record):
                 records.revive(record)
             return records.item(records.get(id))
 
@@ -390,7 +304,7 @@ class Tenant:
         `AgentMemory.erasure_unfinished` is true.
         """
         ids = (*id, *more) if isinstance(id, Iterable) and not isinstance(id, str) else (id, *more)
-        with self._store.records(self._name, write=True) as records:
+        with self._records(write=True) as records:
             count = lifecycle.forget(records, ids, self._trust)
         self._store.database.scrub()
         return count
@@ -399,7 +313,7 @@ class Tenant:
         """Forgets all that `source` wrote, restores what it superseded, and returns how many texts went."""
         self._check_trusted("revoke a source")
         check_name("source", source)
-        with self._store.records(self._name, write=True) as records:
+        with self._records(write=True) as records:
             count = lifecycle.revoke(records, source)
         self._store.database.scrub()
         return count
@@ -407,55 +321,29 @@ class Tenant:
     def approve(self, id: str) -> None:
         """Lets recall find an item that is in quarantine. It is still marked as untrusted."""
         self._check_trusted("approve an item")
-        with self._store.records(self._name, write=True) as records:
-            mirror = records.mirror()
-            if (record := records.get(id)).state != "quarantined":
-                raise InputError(
-                    f"the item {printable(id)} is {record.state}, not quarantined; "
-                    "there is nothing to approve"
-                )
-            if not lifecycle.make_room(records, mirror, record.tier, record.trust):
-                raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
-            now = records.now
-            records.update(record, state="current", valid_from=now, written=now, last_used=now)
-            records.log("approved", record)
+        with self._records(write=True) as records:
+            lifecycle.approve(records, records.get(id))
 
     def history(self, id: str) -> list[Item]:
         """Every version of an item, oldest first. Any version's id will do."""
-        with self._store.records(self._name, write=False) as records:
+        with self._records(write=False) as records:
             return list(map(records.item, records.versions(records.get(id))))
 
-    def items(
-        self,
-        state: State = "current",
-        *,
-        limit: int | None = None,
-        after: str | None = None,
-        newest_first: bool = False,
-        tier: Names | None = None,
-        source: Names | None = None,
-        since: Bound | None = None,
-        until: Bound | None = None,
-        session: Names | None = None,
-        tags: Names | None = None,
-        where: Metadata | None = None,
-    ) -> list[Item]:
+    @_takes_fields_of(Listing)
+    def items(self, listing: Listing) -> list[Item]:
         """The items in a state, in the order of writing. "quarantined" lists those that wait for approval.
 
         For pages, give a `limit`, and the id of the previous page's last item as `after`. The filters are
         those of `recall`.
         """
-        check_choice("state", state, STATES)
-        if limit is not None:
-            check_count("limit", limit, least=0)
-        chosen = Filter.of(tier, source, since, until, session, tags, where, self._zone)
-        with self._store.records(self._name, write=False) as records:
-            return list(islice(chosen.items(records, [state], after, newest_first), limit))
+        said = listing.span(self._zone)
+        with self._records(write=False) as records:
+            return list(islice(listing.items(records, [listing.state], said), listing.limit))
 
     def log(self, id: str | None = None) -> list[Event]:
         """The audit log of the tenant, or of one item, oldest first."""
-        with self._store.records(self._name, write=False) as records:
-            events = records.events() if id is None else records.events_of(records.get(id).id)
+        with self._records(write=False) as records:
+            events = records.events(None if id is None else records.get(id).id)
         return [Event(time=as_datetime(event.pop("time")), **event) for event in events]
 
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -464,29 +352,19 @@ class Tenant:
         Each tier also has "forgot", which counts the other items by state, and "refused", which counts the
         texts that were not stored by reason.
         """
-        with self._store.records(self._name, write=False) as records:
+        with self._records(write=False) as records:
             return lifecycle.stats(records)
 
     def consolidate(self) -> dict[str, int]:
         """Logs what has expired, promotes items that qualify, and returns the count of each."""
-        with self._store.records(self._name, write=True) as records:
-            mirror = records.mirror()
-            return dict(lifecycle.log_lapses(records, mirror) + lifecycle.promote(records, mirror))
+        with self._records(write=True) as records:
+            counts = {"expired": lifecycle.log_lapses(records), "promoted": lifecycle.promote(records)}
+        return {action: count for action, count in counts.items() if count}
 
     def export_file(self, path: str | PathLike[str]) -> int:
         """Writes all of this tenant as JSON Lines, and returns the number of items."""
-        from fastweights.store.writing.transfer import Export, can_export_to  # Its schemas are slow to build.
-
         self._check_trusted("export")
-        file, database = expanded(path), self._store.database
-        if not can_export_to(file, database.path):
-            raise InputError(f"{printable(str(file))} exists, and is not an export; choose another name")
-        with self._store.records(self._name, write=False) as records:
-            if not records.tenant:
-                raise InputError(f"{database.name} has no tenant {self._name!r:.40}; check the name")
-            export = Export.of(records, self._name)
-        write_whole(file, export.to_bytes(), private=True)
-        return len(export.items)
+        return exports.write_export(self._store, self._name, expanded(path))
 
     def import_file(
         self, path: str | PathLike[str], *, encoding: str = "utf-8", keep_secrets: bool = False
@@ -498,28 +376,10 @@ class Tenant:
         forgotten, is skipped. One that the export shows as forgotten or revoked is erased here too.
         Secrets in plain lines are masked, with a warning, unless `keep_secrets` is set.
         """
-        from fastweights.store.writing.transfer import Merge, read_export
-
         self._check_trusted("import")
-        export = read_export(expanded(path), encoding, self._store.now(), self._zone)
+        export = exports.read_export(expanded(path), encoding, self._store.now(), self._zone)
         masks = () if keep_secrets else export.mask_secrets()
-        # A first plan finds which texts need vectors, so that they are embedded without holding a lock.
-        with self._store.records(self._name, write=False) as records:
-            missing = Merge(records, export).texts()
-        vectors: dict[str, np.ndarray] = {}
-        while True:
-            if missing:
-                vectors |= zip(missing, self._store.embed(missing), strict=True)
-            with self._store.records(self._name, write=True, create=True) as records:
-                merge = Merge(records, export)
-                # Another writer may have changed the tenant meanwhile, so that more texts need vectors.
-                if not (missing := [text for text in merge.texts() if text not in vectors]):
-                    count = merge.apply(vectors)
-                    if export.header and not records.database.zone(self._name):
-                        records.database.save_zone(self._name, export.header.get("zone"))
-                    break
-        if merge.erased:
-            self._store.database.scrub()
+        count = merge.import_export(self._store, self._name, export)
         for message in masks:
             warnings.warn(message, SecretMasked, stacklevel=2)
         return count
@@ -544,61 +404,28 @@ class Tenant:
     aexport_file = _in_thread(export_file)
     aimport_file = _in_thread(import_file)
 
-    def _offer(
-        self,
-        text: str,
-        tier: TierName | None = None,
-        source: str = "chat",
-        supersedes: str | None = None,
-        *,
-        time: Bound | None = None,
-        session: str | None = None,
-        tags: Names | None = None,
-        metadata: Metadata | None = None,
-        amends: str | None = None,
-        trust: Trust | None = None,
-        prediction: Outcome | None = None,
-        outcome: Outcome | None = None,
-        uncertainty: float | None = None,
-        keep_secrets: bool = False,
-    ) -> Offer:
-        """Checks the arguments of `remember`."""
-        check_text("the text", text)
-        check_name("source", source)
-        if tier is not None:
-            check_choice("tier", tier, TIERS)
-        if supersedes is not None and amends is not None:
-            raise InputError("supersedes and amends are both given; choose one")
-        labels = checked_labels(session, tags, metadata)
-        if not keep_secrets:
-            text, source, labels = masked(text), masked_keys(source), masked_labels(labels)
-            check_text("the text, with its secrets masked,", text)
-        return Offer(
-            text=text,
-            tier=tier,
-            source=source,
-            trust=self._lowered(trust),
-            supersedes=supersedes,
-            amends=amends,
-            time=None if time is None else said_at(time, self._store.now(), self._zone),
-            labels=labels,
-            signals=caller_signals(prediction, outcome, uncertainty, self._store.similarity),
-        )
+    def _records(self, write: bool, **how: bool) -> AbstractContextManager[lifecycle.Records]:
+        return self._store.records(self._name, write, **how)
+
+    def _settled(self, offer: Offer, most: Trust) -> Offer:
+        offer.writer = min(most, self._lowered(offer.trust), key=TRUSTS.index)
+        if offer.time is not None:
+            said = given_time("time", offer.time, self._store.now(), self._zone)
+            offer.said = None if is_placeholder(said) else said
+        return offer
 
     def _lowered(self, trust: Trust | None) -> Trust:
-        trust = self._trust if trust is None else trust
-        check_choice("trust", trust, TRUSTS[: TRUSTS.index(self._trust) + 1])
-        return trust
+        if trust is not None:
+            check(TRUSTS[: TRUSTS.index(self._trust) + 1], trust=trust)
+        return trust or self._trust
 
     def _write(self, offers: list[Offer]) -> list[Remembered]:
         if not offers:
             return []
         vectors, background = self._store.embed([offer.text for offer in offers]), self._store.background()
-        with self._store.records(self._name, write=True, create=True) as records:
-            return [
-                gate.write(records, self._gate, offer, vector, background)
-                for offer, vector in zip(offers, vectors, strict=True)
-            ]
+        with self._records(write=True, create=True) as records:
+            pairs = zip(offers, vectors, strict=True)
+            return [gate.write(records, offer, vector, background, self._budget) for offer, vector in pairs]
 
     def _check_trusted(self, action: str) -> None:
         if self._trust != "trusted":

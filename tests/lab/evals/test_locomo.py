@@ -26,7 +26,7 @@ def test_locomo_counts_only_the_evidence_that_is_kept_and_found(tmp_path, monkey
         )
         return read_json(tmp_path / "locomo.json")["scores"]
 
-    found = scores("--budget", "0", "--no-ablate")
+    found = scores("--budget", "0")
     assert (found["everything kept"]["recall"], found["gate"]["recall"], found["gate"]["turns_kept"]) == (
         1,
         0,
@@ -34,7 +34,7 @@ def test_locomo_counts_only_the_evidence_that_is_kept_and_found(tmp_path, monkey
     )
     monkeypatch.setattr(locomo, "_TOP", 1)
     found = scores()
-    assert found["BM25 alone"]["by_category"] == {"1": 0.5, "2": 1, "4": 1}
+    assert found["everything kept"]["by_category"]["1"] == 0.5
     assert found["longest, equal turns"]["turns_kept"] == found["gate"]["turns_kept"]
     assert found["longest, equal bytes"]["bytes_kept"] <= found["gate"]["bytes_kept"]
 

@@ -4,38 +4,36 @@ LoCoMo (Maharana et al., arXiv 2402.17753) has long conversations, and questions
 answer them. Each conversation is written to a store turn by turn, and each question is then a query. A
 question's recall is the share of its cited turns that are among the 10 results.
 
-A case is one way to choose the stored turns and to rank them: keeping everything, the store's gate, controls
-that keep as much as the gate did, and ablations. This file reads the data set, runs the cases, and reports.
+A case is one way to choose the stored turns: all of them, the store's gate, or a control that keeps as much
+as the gate did.
 """
 
 import json
 import random
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from fastweights.common.checks import Share, check
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.terminal import printable, progress_bars, table_lines
 from fastweights.lab.evals.results import Z_95, write_results
 from fastweights.lab.result_files import result_folder
-from fastweights.pretrained.loading import quiet_loading
 from fastweights.store import AgentMemory
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
-from fastweights.store.inputs import check_number
-from fastweights.store.search.scoring import Ranking
-from fastweights.store.writing.gate import Gate
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.
 CATEGORIES = {1: "Multi-hop", 2: "Temporal", 3: "Open-domain", 4: "Single-hop"}
+_TOP = 10
 
 
 @dataclass(frozen=True)
@@ -100,41 +98,26 @@ def _conversation(sample: dict[str, Any]) -> Conversation:
     return Conversation(str(sample["sample_id"]), turns, questions)
 
 
-_TOP = 10
-# Ablations of the ranking, each of which adds a part to the one before. The default adds the rest.
-_PLAIN = Ranking(
-    context=0, reply=0, other_speakers=1, answers_first=False, time=0, second_step=0, latest_first=False
-)
-_RANKINGS = {
-    "embeddings alone": replace(_PLAIN, meaning=1),
-    "BM25 alone": replace(_PLAIN, meaning=0),
-    "both": _PLAIN,
-    "both, with neighbours": replace(_PLAIN, context=Ranking.context, reply=Ranking.reply),
-}
-_SIGNALS = Gate().weights
-
-
-def _without(signal: str) -> dict[str, float]:
-    """The gate's default weights without one signal, scaled to sum to 1 again."""
-    return {name: weight / (1 - _SIGNALS[signal]) for name, weight in _SIGNALS.items() if name != signal}
-
-
-# Ablations of the gate, as changes to its defaults.
-_GATES: dict[str, dict[str, Any]] = {
-    "gate, no momentum": dict(momentum=0),
-    **{f"gate, no {name}": dict(weights=_without(name)) for name in _SIGNALS},
-    **{f"{name} alone": dict(weights={name: 1}, momentum=0) for name in _SIGNALS},
-}
-_MAIN_CASES = 5  # everything kept, the gate, and three controls
-
-
 @dataclass
-class _Tally:
+class Tally:
     """One case over all conversations: each question's recall, and how much was stored."""
 
     recalls: list[float] = field(default_factory=list)
     turns: int = 0
     bytes: int = 0
+
+    def score(self, talks: list[Conversation]) -> dict[str, Any]:
+        recalls = np.array(self.recalls)
+        categories = np.array([question.category for talk in talks for question in talk.questions])
+        sizes = [len(turn.text.encode()) for talk in talks for turn in talk.turns]
+        mean, margin = recalls.mean(), Z_95 * recalls.std() / len(recalls) ** 0.5
+        return {
+            "recall": mean,
+            "interval": [max(0, mean - margin), min(1, mean + margin)],
+            "by_category": {c: recalls[categories == c].mean() for c in CATEGORIES if c in categories},
+            "turns_kept": self.turns / len(sizes),
+            "bytes_kept": self.bytes / sum(sizes),
+        }
 
 
 def _cached(embedder: Embedder, texts: list[str], query: bool) -> Embed:
@@ -150,112 +133,62 @@ def _cached(embedder: Embedder, texts: list[str], query: bool) -> Embed:
     return embed
 
 
-class _Trial:
-    """Runs the cases on one conversation, each in a tenant of its own, and adds the outcomes to `tallies`.
+class Trial:
+    """Runs cases on one conversation, each in a new store whose clock shows the time of the latest turn."""
 
-    The store's clock shows the time of the turn that is being written.
-    """
-
-    def __init__(
-        self, talk: Conversation, embedder: Embedder, file: Path, tallies: dict[str, _Tally]
-    ) -> None:
-        self.talk, self.tallies, self.now = talk, tallies, talk.turns[0].time
-        self.sizes = [len(turn.text.encode()) for turn in talk.turns]
+    def __init__(self, talk: Conversation, embedder: Embedder) -> None:
+        self.talk, self.sizes = talk, [len(turn.text.encode()) for turn in talk.turns]
         for_items = _cached(embedder, [turn.text for turn in talk.turns], query=False)
-        for_queries = _cached(embedder, [], query=True)
-        cached = Embedder(embedder.name, False, for_items, for_queries)
-        self.store = AgentMemory(file, embedder=cached, clock=lambda: self.now)
+        self._embedder = Embedder(embedder.name, False, for_items, _cached(embedder, [], query=True))
 
-    def run(self, name: str, indices: Iterable[int], gate: Gate, rankings: dict[str, Ranking]) -> list[int]:
-        """Offers the turns at `indices` to `gate`, and returns the indices of those that were stored.
-
-        The default ranking is tallied under `name`, and each of `rankings` under its own label.
-        """
-        memory, kept = self.store.tenant(name, zone=UTC), {}
-        memory._gate = gate
-        for index in sorted(indices):
-            turn = self.talk.turns[index]
-            self.now = turn.time
-            if (result := memory.remember(turn.text, source=turn.speaker)).stored:
-                kept[result.id] = index
-        for label, ranking in (rankings | {name: Ranking()}).items():
-            memory._ranking = ranking
-            tally = self.tallies.setdefault(label, _Tally())
-            tally.turns += len(kept)
-            tally.bytes += sum(self.sizes[index] for index in kept.values())
+    def run(
+        self, tally: Tally, indices: Iterable[int] | None = None, budget: float | None = None
+    ) -> list[int]:
+        """Offers these turns, or all, and asks the questions. Returns those that were stored."""
+        kept, turn = {}, self.talk.turns[0]
+        with AgentMemory(":memory:", embedder=self._embedder, clock=lambda: turn.time) as store:
+            memory = store.tenant("talk", budget=budget, zone=UTC)
+            for index in range(len(self.sizes)) if indices is None else sorted(indices):
+                turn = self.talk.turns[index]
+                if (result := memory.remember(turn.text, source=turn.speaker)).stored:
+                    kept[result.id] = index
             for question in self.talk.questions:
                 found = {kept[hit.id] for hit in memory.recall(question.text, _TOP, strengthen=False)}
                 tally.recalls.append(len(found & question.evidence) / len(question.evidence))
+        tally.turns += len(kept)
+        tally.bytes += sum(self.sizes[index] for index in kept.values())
         return list(kept.values())
 
-    def run_all(self, budget: float, ablate: bool, seed: int, done: Callable[[], None]) -> None:
-        """Runs every case, and calls `done` after each. A `Gate()` without a budget keeps everything."""
-        everything = range(len(self.sizes))
-        self.run("everything kept", everything, Gate(), _RANKINGS if ablate else {})
-        done()
-        kept = self.run("gate", everything, Gate(budget), {})
-        done()
+    def run_all(self, tallies: dict[str, Tally], budget: float, seed: int) -> None:
+        self.run(tallies["everything kept"])
+        kept, everything = self.run(tallies["gate"], budget=budget), range(len(self.sizes))
         # These controls see the whole conversation before they choose, which the gate does not.
         longest, room = sorted(everything, key=lambda i: -self.sizes[i]), sum(self.sizes[i] for i in kept)
         fitting = sum(total <= room for total in accumulate(self.sizes[i] for i in longest))
-        for name, indices in {
-            "longest, equal turns": longest[: len(kept)],
-            "longest, equal bytes": longest[:fitting],
-            "random, equal turns": random.Random(seed).sample(everything, len(kept)),
-        }.items():
-            self.run(name, indices, Gate(), {})
-            done()
-        for name, changes in _GATES.items() if ablate else ():
-            self.run(name, everything, Gate(budget, **changes), {})
-            done()
+        self.run(tallies["longest, equal turns"], longest[: len(kept)])
+        self.run(tallies["longest, equal bytes"], longest[:fitting])
+        self.run(tallies["random, equal turns"], random.Random(seed).sample(everything, len(kept)))
 
 
 def run_locomo(
-    data: Path,
-    out: Path,
-    *,
-    names: list[str],
-    embedder_name: str | None,
-    budget: float,
-    ablate: bool,
-    seed: int,
+    data: Path, out: Path, *, names: list[str], embedder_name: str | None, budget: float, seed: int
 ) -> None:
     """Prints each case's recall, and writes `locomo.json` and `locomo.png` to `out`."""
-    check_number("--budget", budget)
-    talks, tallies = read_conversations(data, names), dict[str, _Tally]()
-    with result_folder(out), TemporaryDirectory() as folder:
-        quiet_loading()
+    check(Share, **{"--budget": budget})
+    talks, tallies = read_conversations(data, names), defaultdict[str, Tally](Tally)
+    with result_folder(out):
         embedder = Embedder.of(embedder_name or DEFAULT_EMBEDDER)
         with progress_bars(transient=True) as bars:
-            cases = _MAIN_CASES + (len(_GATES) if ablate else 0)
-            bar = bars.add_task("LoCoMo", total=len(talks) * cases)
-            for index, talk in enumerate(talks):
-                trial = _Trial(talk, embedder, Path(folder) / f"{index}.db", tallies)
-                with trial.store:
-                    trial.run_all(budget, ablate, seed, lambda: bars.advance(bar))
-        scores = {name: _score(tally, talks) for name, tally in tallies.items()}
+            for talk in bars.track(talks, description="LoCoMo"):
+                Trial(talk, embedder).run_all(tallies, budget, seed)
+        print_scores(scores := {name: tally.score(talks) for name, tally in tallies.items()})
         settings = dict(conversations=[talk.name for talk in talks], budget=budget, k=_TOP, seed=seed)
         questions = sum(len(talk.questions) for talk in talks)
-        _print(scores)
         content = dict(embedder=embedder.name, settings=settings, questions=questions, scores=scores)
         write_results(out, "locomo", content, _plot(scores))
 
 
-def _score(tally: _Tally, talks: list[Conversation]) -> dict[str, Any]:
-    recalls = np.array(tally.recalls)
-    categories = np.array([question.category for talk in talks for question in talk.questions])
-    sizes = [len(turn.text.encode()) for talk in talks for turn in talk.turns]
-    mean, margin = recalls.mean(), Z_95 * recalls.std() / len(recalls) ** 0.5
-    return {
-        "recall": mean,
-        "interval": [max(0, mean - margin), min(1, mean + margin)],
-        "by_category": {c: recalls[categories == c].mean() for c in CATEGORIES if c in categories},
-        "turns_kept": tally.turns / len(sizes),
-        "bytes_kept": tally.bytes / sum(sizes),
-    }
-
-
-def _print(scores: dict[str, dict[str, Any]]) -> None:
+def print_scores(scores: dict[str, dict[str, Any]]) -> None:
     rows = [["Case", "Recall", "95% interval", *CATEGORIES.values(), "Turns kept", "Bytes kept"]]
     for name, score in scores.items():
         interval = "{:.3f} to {:.3f}".format(*score["interval"])

@@ -1,16 +1,15 @@
 """An index of one tenant's labels, in memory. It follows the file as a `Mirror` does."""
 
-import operator
+import json
 
 import numpy as np
 
 from fastweights.store.index.postings import Postings
 from fastweights.store.index.vectors import with_room
-from fastweights.store.labels import Condition, Indexed, entry_key, indexed
+from fastweights.store.labels import ORDERS, Condition, Indexed, entry_key, indexed
 from fastweights.store.sqlite.private import HASH
 from fastweights.store.sqlite.tables import TenantTables
 
-_COMPARISONS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _MOST_ORDERED = 8  # keys of metadata whose values are kept
 
 
@@ -18,65 +17,65 @@ class LabelIndex:
     """It has an *entry* for each label of each item: the label's key, and the item's number.
 
     Attributes:
-        size: how many items have labels.
+        entries: by the number of each item that has labels, where its entries are.
     """
 
     def __init__(self) -> None:
         self._seen = self._count = self._unused = 0
         self._keys, self._numbers = np.zeros((0, 2), HASH), np.zeros(0, np.int64)
-        self._entries: dict[int, slice] = {}
+        self.entries: dict[int, slice] = {}
         self._postings = Postings()
         # By a key of metadata, the last change that was seen, and the items' values.
         self._values: dict[str, tuple[int, dict[int, Indexed]]] = {}
-
-    @property
-    def size(self) -> int:
-        return len(self._entries)
 
     def is_wasteful(self) -> bool:
         return self._unused > 1000 + self._count // 2
 
     def follow(self, tables: TenantTables) -> None:
-        """Applies the rows that have changed since the last call."""
+        """Applies the rows that have changed since the last call. Later calls read through `tables`."""
+        self._tables = tables
         if (latest := tables.last_change()) == self._seen:
             return
-        for numbers, stored in tables.label_keys_since(self._seen):
+        for numbers, stored in tables.labels_since(self._seen, "keys", b""):
             keys, start = np.frombuffer(b"".join(stored), HASH).reshape(-1, 2), self._count
             counts = [len(each) // (2 * HASH.itemsize) for each in stored]
             for number, count in zip(numbers, counts, strict=True):
-                if old := self._entries.pop(number, None):
+                if old := self.entries.pop(number, None):
                     self._keys[old] = 0
                     self._unused += old.stop - old.start
                 if count:
-                    self._entries[number] = slice(self._count, self._count + count)
+                    self.entries[number] = slice(self._count, self._count + count)
                     self._count += count
-            self._keys, self._numbers = (
-                with_room(x, start, self._count) for x in (self._keys, self._numbers)
-            )
+            self._keys = with_room(self._keys, start, self._count)
+            self._numbers = with_room(self._numbers, start, self._count)
             self._keys[start : self._count] = keys
             self._numbers[start : self._count] = np.repeat(numbers, counts)
             self._postings.add(keys[:, 0], np.arange(start, self._count))
         self._seen = latest
 
-    def meeting(self, tables: TenantTables, condition: Condition) -> np.ndarray:
+    def meeting(self, condition: Condition) -> np.ndarray:
         """The numbers of the items that pass, in any order. For "$ne", of those that fail."""
         name, test, values = condition
-        if compare := _COMPARISONS.get(test):
+        if compare := ORDERS.get(test):
             kinds, bound = (str,) if isinstance(values[0], str) else (int, float), values[0]
-            found = self.values(tables, name.removeprefix("metadata.")).items()
+            found = self.values(name.removeprefix("metadata.")).items()
             return np.array(
                 [n for n, value in found if type(value) in kinds and compare(value, bound)], np.int64
             )
         return np.concatenate([self._numbers[:0], *(self._having(entry_key(name, each)) for each in values)])
 
-    def values(self, tables: TenantTables, key: str) -> dict[int, Indexed]:
+    def values(self, key: str) -> dict[int, Indexed]:
         """By number, what the items' metadata has under `key`. The first call for a key reads all of it."""
         seen, values = self._values.pop(key, (0, {}))
-        for number, metadata in tables.metadata_since(seen) if seen != self._seen else ():
-            if key in metadata:
-                values[number] = indexed(metadata[key])
-            else:
-                values.pop(number, None)
+        for numbers, stored in (
+            self._tables.labels_since(seen, "metadata", "{}") if seen != self._seen else ()
+        ):
+            # Parsing many at once is several times as fast.
+            for number, metadata in zip(numbers, json.loads(f"[{','.join(stored)}]"), strict=True):
+                if key in metadata:
+                    values[number] = indexed(metadata[key])
+                else:
+                    values.pop(number, None)
         self._values = dict(list(self._values.items())[1 - _MOST_ORDERED :]) | {key: (self._seen, values)}
         return values
 

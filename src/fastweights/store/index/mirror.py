@@ -5,8 +5,8 @@ reads the rows whose number it has not seen. So a mirror keeps up with other pro
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from fastweights.store.index.postings import Postings
 from fastweights.store.index.ranks import Scores
 from fastweights.store.index.vectors import RoundedVectors, with_room
 from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Record, Tier, aged_from, lifetime, strength_at
-from fastweights.store.labels import label_key, labels_of
+from fastweights.store.labels import label_key
 from fastweights.store.sqlite.private import COUNT_BITS, HASH, MOST_REPEATS, SUMMARY, VECTOR, term_key
-from fastweights.store.sqlite.tables import ChangedRows, TenantTables
+from fastweights.store.sqlite.tables import Columns, TenantTables
 from fastweights.store.texts.terms import fingerprint, short_hash, terms
 
 CURRENT, QUARANTINED, SUPERSEDED = map(WITH_TEXT.index, ("current", "quarantined", "superseded"))
@@ -28,13 +28,16 @@ _MOST_MIRRORS, _MOST_MIRRORED_ITEMS = 2000, 500_000
 # Up to this many numbers in all vectors, comparing each one is quicker than finding those that matter.
 _FEW_NUMBERS = 2_000_000
 _FEW_GONE = 100
-_CHOICES = {"state": WITH_TEXT, "tier": TIERS, "trust": TRUSTS}
+_CODES = {
+    column: {name: code for code, name in enumerate(names)}
+    for column, names in {"state": WITH_TEXT, "tier": TIERS, "trust": TRUSTS}.items()
+}
 _REALS = ("created", "written", "last_used", "strength", "valid_from", "valid_until", "backdated")
 _TYPES: dict[str, Any] = {
     "number": np.int64,
     "fingerprint": HASH,
     "marks": np.uint8,
-    **dict.fromkeys(_CHOICES, np.int8),
+    **dict.fromkeys(_CODES, np.int8),
     **dict.fromkeys(("source", "session", "length"), np.int32),
     **dict.fromkeys((*_REALS, "end", "later_end"), float),
 }
@@ -50,13 +53,15 @@ class Mirror:
     `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
 
     Attributes:
+        seen: the last change that it has followed.
+        labels: it follows the file apart from the columns, so that a listing need not read vectors.
         sources_by_terms: the sources whose name has these terms.
         repeats: by an item's number, the time and source of each repeat of it.
         corrections: by an id, the number of the latest item that supersedes or amends it.
     """
 
     def __init__(self, tiers: dict[str, Tier]) -> None:
-        self.tiers, self.size, self._seen, self._gone = tiers, 0, 0, 0
+        self.tiers, self.size, self.seen, self._gone = tiers, 0, 0, 0
         self.sources: dict[str, int] = {}
         self.repeats: dict[int, list[tuple[float, str]]] = {}
         self.corrections: dict[str, int] = {}
@@ -64,7 +69,7 @@ class Mirror:
         self.sources_by_terms: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._columns: dict[str, np.ndarray] = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
         self._lifetimes = np.array([[lifetime(state, tiers[name]) for name in TIERS] for state in WITH_TEXT])
-        self._postings = Postings()
+        self.labels, self._postings = LabelIndex(), Postings()
         self._rounded: RoundedVectors | None = None
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -72,28 +77,28 @@ class Mirror:
 
     def is_wasteful(self) -> bool:
         """Whether many slots are of items that are gone."""
-        return self._gone > _FEW_GONE + self.size // 5
+        return self._gone > _FEW_GONE + self.size // 5 or self.labels.is_wasteful()
 
     def follow(self, tables: TenantTables) -> None:
         """Applies the rows that have changed since the last call."""
-        if (latest := tables.last_change()) == self._seen:
+        if (latest := tables.last_change()) == self.seen:
             return
         last = int(self["number"][-1]) if self.size else 0
-        for slot in self.slots(tables.emptied_since(self._seen)) if self.size else ():
+        for slot in self.slots(tables.emptied_since(self.seen)) if self.size else ():
             self._erase(slot)
-        room = self.size + tables.count_new(self._seen, last)
-        for rows in tables.changed_since(self._seen, last):
-            known = self.slots(old := [number for number in rows.number if number <= last])
+        room = self.size + tables.count_new(self.seen, last)
+        for rows in tables.changed_since(self.seen, last):
+            known = self.slots(old := [number for number in rows["number"] if number <= last])
             if len(known) < len(old):
                 # An import gave an item its text back. Slots are in order, so all are read again.
                 vars(self).update(vars(Mirror(self.tiers)))
                 return self.follow(tables)
             start = self.size
-            if len(known) < len(rows.number):
-                self._append(rows.vector[len(known) :], rows.terms[len(known) :], room)
+            if len(known) < len(rows["number"]):
+                self._append(rows["vector"][len(known) :], rows["terms"][len(known) :], room)
             self._set(np.concatenate([known, np.arange(start, self.size)]), rows)
             self._link(tables, rows)
-        self._seen = latest
+        self.seen = latest
 
     def slots(self, numbers: Any) -> np.ndarray:
         """Of those of these rows that have a text."""
@@ -180,37 +185,34 @@ class Mirror:
         slots = np.arange(start, self.size, dtype=HASH).repeat([len(each) // HASH.itemsize for each in terms])
         self._postings.add(keys, slots << COUNT_BITS | keys & MOST_REPEATS)
 
-    def _set(self, slots: np.ndarray, rows: ChangedRows) -> None:
-        for source in sorted(set(rows.source).difference(self.sources)):
+    def _set(self, slots: np.ndarray, rows: Columns) -> None:
+        for source in sorted(set(rows["source"]).difference(self.sources)):
             if source not in UNNAMED_SOURCES:
                 self.sources_by_terms[tuple(terms(source))].append(source)
             self.sources[source] = len(self.sources)
-        for session in set(rows.session):
+        for session in set(rows["session"]):
             self._sessions.setdefault(session, len(self._sessions))
-        new = {name: np.array(getattr(rows, name), _TYPES[name]) for name in ("number", *_REALS)}
-        coders: dict[str, Callable[[Any], int]] = {name: each.index for name, each in _CHOICES.items()}
-        coders |= {"source": self.sources.__getitem__, "session": self._sessions.__getitem__}
-        new |= {
-            name: np.fromiter(map(code, getattr(rows, name)), _TYPES[name]) for name, code in coders.items()
-        }
-        summary = np.frombuffer(b"".join(rows.summary), SUMMARY)
+        new = {name: np.array(rows[name], _TYPES[name]) for name in ("number", *_REALS)}
+        codes: dict[str, Any] = _CODES | {"source": self.sources, "session": self._sessions}
+        new |= {name: np.fromiter(map(codes[name].get, rows[name]), _TYPES[name]) for name in codes}
+        summary = np.frombuffer(b"".join(rows["summary"]), SUMMARY)
         new |= {name: summary[name] for name in ("length", "marks")}
-        new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(b"".join(rows.fingerprint), HASH)
-        lasts = self._lifetimes[new["state"], new["tier"]]
-        new["end"], new["later_end"] = (
-            new["written"] + lasts,
-            np.maximum(new["written"], new["backdated"]) + lasts,
+        new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(
+            b"".join(rows["labels_fingerprint"]), HASH
         )
+        lasts = self._lifetimes[new["state"], new["tier"]]
+        new["end"] = new["written"] + lasts
+        new["later_end"] = np.maximum(new["written"], new["backdated"]) + lasts
         for name, values in new.items():
             self._columns[name][slots] = values
 
-    def _link(self, tables: TenantTables, rows: ChangedRows) -> None:
-        for number, old, id in zip(rows.number, rows.supersedes, rows.repeated, strict=True):
+    def _link(self, tables: TenantTables, rows: Columns) -> None:
+        for number, old, id in zip(rows["number"], rows["supersedes"], rows["repeated_id"], strict=True):
             if old:
                 self.corrections[old] = max(number, self.corrections.get(old, 0))
             if id:
                 self.repeats[number] = [
-                    (each["time"], each["source"]) for each in tables.events_of(id, "repeated")
+                    (each["time"], each["source"]) for each in tables.events(id, "repeated")
                 ]
 
     def _erase(self, slot: int) -> None:
@@ -222,46 +224,23 @@ class Mirror:
 
 
 def _labels_mark(record: Record) -> int:
-    return short_hash(key) if (key := label_key(**labels_of(record))) else 0
+    return short_hash(key) if (key := label_key(**record.labels)) else 0
 
 
-_Copy = TypeVar("_Copy", Mirror, LabelIndex)
+class Mirrors(dict[int, Mirror]):
+    """By a tenant's number, the mirrors that are kept, the least recently used first."""
 
-
-class MirrorCache:
-    """The mirrors and the indexes of labels that were used most recently. Others are read again on need."""
-
-    def __init__(self) -> None:
-        self._copies: dict[tuple[int, type], Any] = {}  # the least recently used first
-
-    def mirror(self, tables: TenantTables, tiers: dict[str, Tier]) -> Mirror:
-        """The tenant's mirror, brought up to date."""
-        if (old := self._copies.get((tables.tenant, Mirror))) and old.tiers != tiers:
-            self.drop(tables.tenant)
-        return self._get(tables, Mirror, tiers)
-
-    def labels(self, tables: TenantTables) -> LabelIndex:
-        """The same for its labels. They are apart, so that a listing need not read vectors."""
-        return self._get(tables, LabelIndex)
-
-    def drop(self, tenant: int) -> None:
-        for kind in (Mirror, LabelIndex):
-            self._copies.pop((tenant, kind), None)
-
-    def clear(self) -> None:
-        self._copies.clear()
-
-    def _get(self, tables: TenantTables, kind: type[_Copy], *arguments: Any) -> _Copy:
-        copy: _Copy | None = self._copies.pop((tables.tenant, kind), None)
-        if copy is None or copy.is_wasteful():
-            copy = kind(*arguments)
+    def of(self, tenant: int, tiers: dict[str, Tier]) -> Mirror:
+        """It may be empty or behind the file."""
+        mirror = self.pop(tenant, None)
+        if mirror is None or mirror.tiers != tiers or mirror.is_wasteful():
+            mirror = Mirror(tiers)
             # Much less room goes to an item's labels than to its vector.
-            sizes = {key: each.size // (1 if key[1] is Mirror else 8) for key, each in self._copies.items()}
-            room = _MOST_MIRRORED_ITEMS - sum(sizes.values())
-            for key, size in sizes.items():
-                if key[0] != tables.tenant and (room < 0 or len(self._copies) >= _MOST_MIRRORS):
-                    room += size
-                    del self._copies[key]
-        copy.follow(tables)
-        self._copies[tables.tenant, kind] = copy
-        return copy
+            sizes = {number: each.size + len(each.labels.entries) // 8 for number, each in self.items()}
+            total = sum(sizes.values())
+            while total > _MOST_MIRRORED_ITEMS or len(self) >= _MOST_MIRRORS:
+                oldest = next(iter(self))
+                total -= sizes[oldest]
+                del self[oldest]
+        self[tenant] = mirror
+        return mirror

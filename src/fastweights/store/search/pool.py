@@ -8,7 +8,6 @@ import numpy as np
 
 from fastweights.store.embedding import Background
 from fastweights.store.index.mirror import CURRENT, SUPERSEDED, Mirror
-from fastweights.store.index.ranks import Scores
 from fastweights.store.items import GRAPH_SOURCE, TIERS, Record
 from fastweights.store.lifecycle import Records
 
@@ -27,7 +26,7 @@ class Pool:
 
     def __init__(self, records: Records, mirror: Mirror, members: np.ndarray, background: Background) -> None:
         self.records, self.mirror, self.members, self.background = records, mirror, members, background
-        self._count = int(np.count_nonzero(members))
+        self._count, self._seen = int(np.count_nonzero(members)), mirror.seen
         self._records: dict[int, Record] = {}
         self._texts: dict[int, str] = {}
 
@@ -37,6 +36,10 @@ class Pool:
     def __getitem__(self, name: str) -> np.ndarray:
         """`[slots]`: a column of the mirror."""
         return self.mirror[name]
+
+    def is_current(self, records: Records) -> bool:
+        """Whether it still holds in a later transaction."""
+        return records.mirror() is self.mirror and self.mirror.seen == self._seen
 
     def record(self, slot: int) -> Record:
         if slot not in self._records:
@@ -78,12 +81,6 @@ class Pool:
     def mean_length(self) -> float:
         others = self["length"][~self.members].sum() if len(self) < len(self.members) else 0
         return float((self["length"].sum() - others) / len(self)) or 1
-
-    def meaning(self, vector: np.ndarray) -> Scores:
-        """`[slots]`, from 0 to 1."""
-        return self.mirror.cosines(vector).then(
-            lambda cosines: self.background.similarity(cosines).clip(0, 1)
-        )
 
     def events_with(self, term: str) -> np.ndarray:
         """The slots of the events that have `term`, however many."""

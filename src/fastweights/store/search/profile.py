@@ -12,7 +12,7 @@ from fastweights.store.search.pool import Pool
 from fastweights.store.search.query import Query
 from fastweights.store.texts.turns import OF_SELF
 
-_SIDES = (
+SIDES = (
     "My name is",
     "I live in a city",
     "I work as, my job",
@@ -37,7 +37,7 @@ _LEAST_SIMILARITY = 0.15
 
 def scores(pool: Pool, query: Query, among: np.ndarray) -> Scores:
     """`[slots]`, from 0 to 1. It is 0 outside the mask `among`."""
-    sides = unit(pool.background.removed(query.embed_phrases(_SIDES)))
+    sides = unit(pool.background.removed(query.sides))
     # Among many items, those with an "I" are the likelier ones.
     likely = among * np.where(pool["marks"] & OF_SELF, 1, 0.9)
     nearness = pool.mirror.cosines(unit(sides.sum(0))).then(lambda x, weight: (x + 1.001) * weight, likely)

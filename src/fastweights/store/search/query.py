@@ -1,19 +1,18 @@
 """A query, taken apart: the times and the speakers that it names, its topic, and the vector of that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
 import regex
 
 from fastweights.store.search.pool import Pool
-from fastweights.store.texts.periods import Period, asked_periods, mentions
+from fastweights.store.texts.periods import asked_periods
 from fastweights.store.texts.terms import COMMON, LISTENER, SPEAKER, search_terms, term_set, terms
 
 _WORD = regex.compile(r"([\p{L}\p{M}\p{N}]+)(?:['’]s\b)?")
 _LONGEST_SOURCE = 3  # A query can name a source of up to this many words.
 _MOST_WORDS = 32  # that are tested for being names
+COMMON_SHARE = 0.05  # A name is common if so large a share of the items are events that have it.
 # Fewer items than this make no name common, and no label a speaker's.
 _FEWEST_NAMESAKES, _FEWEST_TURNS = 9, 3
 # Words of a question that say nothing of its topic, as in "Did I tell you anything?".
@@ -43,13 +42,11 @@ _OWN_NAME = regex.compile(r"\b(?:my (?:first |full )?name|am i called)(?: is| ag
 _ASKED = regex.compile(r"\b(?:ask(?:ed)?|questions?)\b", regex.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Parsed:
-    """A query's words.
+class Query:
+    """A query's words. Which of them are names depends on the items, which is why it needs the `pool`.
 
     Attributes:
-        topic: the query without its times.
-        in_year: for each of its times that has no year, the period in any year.
+        topic: the query without its times, which are `periods` and `in_year`. See `asked_periods`.
         terms: the topic's terms that are worth seeking.
         sources, labels: the speakers that it names, as sources and as terms of `turns.label_terms`.
         left_out: the terms of the names that `gist` lacks. A speaker's name, or any that many events have,
@@ -59,81 +56,58 @@ class Parsed:
         seeks_questions: as "What did I ask about tea?" does.
         wants_profile: whether it asks for all that is known of a person.
         wants_name: whether it asks for its writer's name.
-    """
-
-    topic: str
-    periods: list[Period]
-    in_year: list[Callable[[int], Period]]
-    terms: frozenset[str]
-    sources: list[str]
-    labels: list[str]
-    left_out: frozenset[str]
-    gist: str
-    of_self: bool
-    seeks_questions: bool
-    wants_profile: bool
-    wants_name: bool
-
-    @classmethod
-    def of(cls, text: str, today: date, pool: Pool, common_share: float) -> "Parsed":
-        """A name is common if events that make up `common_share` of the pool have it."""
-        topic, periods = asked_periods(text, today)
-        found = list(_WORD.finditer(topic))
-        stems = [tuple(terms(word[1])) for word in found]
-        sources, labels, speakers, common = list[str](), list[str](), set[int](), set[int]()
-        known = pool.mirror.sources_by_terms
-        spans = (range(i, i + n) for n in range(1, _LONGEST_SOURCE + 1) for i in range(len(found) - n + 1))
-        for span in spans if known else ():
-            if named := known.get(sum(stems[span.start : span.stop], ())):
-                sources += named
-                speakers.update(span if len(known) > 1 else ())
-        telling = [i for i, own in enumerate(stems) if not _FILLER.issuperset(own)]
-        for i in telling[:_MOST_WORDS]:
-            turns, is_name = len(pool.events_with(label := f"{stems[i][0]}:")), found[i][0][0].isupper()
-            count = len(pool.events_with(stems[i][0])) if turns or is_name else 0
-            if turns >= max(_FEWEST_TURNS, count / 2):
-                labels.append(label)
-                speakers.add(i)
-            elif count >= max(_FEWEST_NAMESAKES, common_share * len(pool)):
-                common.add(i)
-        # "What is my email?" needs its last word, even if that is also a source.
-        speakers = {i for i in speakers if found[i][0][0].isupper()}
-        if speakers and not (pool.spoken(sources, labels) & pool.events).any():
-            speakers = set()  # A file's name is a source too, but has no turns.
-        matter = {i for i in telling if not _KNOWING.issuperset(stems[i])} - speakers
-        # "Who is Ada?" has nothing but the name.
-        names = speakers | (common if matter - common else set())
-        starts = {found[i].start() for i in names}
-        gist = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
-        every = frozenset(search_terms(topic))
-        persons = term_set(_POLITE.sub("", topic))
-        is_personal = bool(speakers or _ABOUT_SELF.search(topic))
-        wants_profile = is_personal and not matter and not periods and len(found) > 1
-        return cls(
-            topic=topic,
-            periods=periods,
-            in_year=[each.in_year for each in (mentions(text, today) if periods else ()) if each.in_year],
-            # "To be or not to be" is sought by its common words, but "What happened yesterday?" by none.
-            terms=every - _FILLER or (frozenset() if periods else every - COMMON or every),
-            sources=sources,
-            labels=labels,
-            left_out=frozenset(term for i in names for term in stems[i]),
-            gist=gist if _WORD.search(gist) else text,
-            of_self=wants_profile or bool(persons & SPEAKER and not persons & LISTENER),
-            seeks_questions=bool(_ASKED.search(topic)),
-            wants_profile=wants_profile,
-            wants_name=len(matter) <= 2 and bool(_OWN_NAME.search(topic)),
-        )
-
-
-@dataclass(frozen=True)
-class Query(Parsed):
-    """What recall works from.
-
-    Attributes:
-        vector: `[dim]`, of the gist.
-        embed_phrases: gives `[phrases, dim]` for recall's own fixed phrases.
+        vector, sides: `[dim]` of the gist, and for a profile `[sides, dim]`. Embedding sets them later.
     """
 
     vector: np.ndarray
-    embed_phrases: Callable[[tuple[str, ...]], np.ndarray]
+    sides: np.ndarray
+
+    def __init__(self, text: str, today: date, pool: Pool) -> None:
+        topic, self.periods, self.in_year = asked_periods(text, today)
+        self.topic, self.sources, self.labels = topic, list[str](), list[str]()
+        words = list(_WORD.finditer(topic))
+        stems = [tuple(terms(word[1])) for word in words]
+        # These sets hold places in `words`.
+        telling = [i for i, own in enumerate(stems) if not _FILLER.issuperset(own)]
+        speakers, common = self._find_names(pool, stems, telling, [word[0][0].isupper() for word in words])
+        matter = {i for i in telling if not _KNOWING.issuperset(stems[i])} - speakers
+        # "Who is Ada?" has nothing but the name.
+        names = speakers | (common if matter - common else set())
+        self.left_out = frozenset(term for i in names for term in stems[i])
+        starts = {words[i].start() for i in names}
+        gist = _WORD.sub(lambda word: "" if word.start() in starts else word[0], topic)
+        self.gist = gist if _WORD.search(gist) else text
+
+        # "To be or not to be" is sought by its common words, but "What happened yesterday?" by none.
+        every = frozenset(search_terms(topic))
+        self.terms = every - _FILLER or (frozenset() if self.periods else every - COMMON or every)
+        is_personal = bool(speakers or _ABOUT_SELF.search(topic))
+        self.wants_profile = is_personal and not matter and not self.periods and len(words) > 1
+        self.wants_name = len(matter) <= 2 and bool(_OWN_NAME.search(topic))
+        persons = term_set(_POLITE.sub("", topic))
+        self.of_self = self.wants_profile or bool(persons & SPEAKER and not persons & LISTENER)
+        self.seeks_questions = bool(_ASKED.search(topic))
+
+    def _find_names(
+        self, pool: Pool, stems: list[tuple[str, ...]], telling: list[int], has_capital: list[bool]
+    ) -> tuple[set[int], set[int]]:
+        """Fills `sources` and `labels`. Returns the places of the speakers' names, and of common names."""
+        known, speakers, common = pool.mirror.sources_by_terms, set[int](), set[int]()
+        for length in range(1, _LONGEST_SOURCE + 1) if known else ():
+            for start in range(len(stems) - length + 1):
+                if named := known.get(sum(stems[start : start + length], ())):
+                    self.sources += named
+                    speakers.update(range(start, start + length) if len(known) > 1 else ())
+        for i in telling[:_MOST_WORDS]:
+            turns = len(pool.events_with(label := f"{stems[i][0]}:"))
+            count = len(pool.events_with(stems[i][0])) if turns or has_capital[i] else 0
+            if turns >= max(_FEWEST_TURNS, count / 2):
+                self.labels.append(label)
+                speakers.add(i)
+            elif count >= max(_FEWEST_NAMESAKES, COMMON_SHARE * len(pool)):
+                common.add(i)
+        # "What is my email?" needs its last word, even if that is also a source.
+        speakers = {i for i in speakers if has_capital[i]}
+        if speakers and not (pool.spoken(self.sources, self.labels) & pool.events).any():
+            return set(), common  # A file's name is a source too, but has no turns.
+        return speakers, common

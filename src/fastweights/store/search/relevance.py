@@ -2,7 +2,9 @@
 
 A logistic model gives each hit a chance, by its `Signs`. The strongest of the best few hits gives the chance
 that the hits hold an answer, and each hit has a share in that, as an answer can take several notes and the
-second may have none of the question's words.
+second may have none of the question's words:
+
+    relevance = own + 0.95 · (best − own) · min(1, 1.5 · score / the best score)    the min is 1 if own > best
 """
 
 import math

@@ -6,10 +6,8 @@
     score   = (own + 0.5 · (context − own) + 0.4 · max(0, own of a question just before − own))
               · 0.6 for another speaker's words
 
-docs/agent-memory.md has the details.
+benchmarks/agent_recall.py shows what each part is worth.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,83 +19,61 @@ from fastweights.store.search.pool import Pool, Words
 from fastweights.store.search.query import Query
 from fastweights.store.texts.turns import ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU, ONLY_ASKS
 
+# The weights of the formula above.
+MEANING, CONTEXT, REPLY, OTHER_SPEAKERS = 0.6, 0.5, 0.4, 0.6
 # Only this many of the best events lift the turns around them.
 _LIFTING, _REACH, _DECAY = 50, 6, 0.9
 # Events are a conversation if someone is asked something within this many. Notes only happen to be adjacent.
 _NEAR_A_QUESTION = 16
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """The weights of a score's parts. benchmarks/agent_recall.py shows what each is worth.
+def topic_scores(pool: Pool, query: Query, allowed: np.ndarray) -> Scores:
+    """`[slots]`, from 0 to 1. Only a profile depends on which items are `allowed` as hits."""
+    others = _of_others(pool, query)
+    if query.wants_profile:
+        for name in query.left_out:  # "Ada is a nurse" is of her, whoever said it.
+            slots = pool.events_with(name)
+            others[slots[pool["marks"][slots] & (OF_SELF | OF_YOU) == 0]] = False
+        return profile.scores(pool, query, allowed & ~others & (pool["marks"] & ONLY_ASKS == 0))
+    words = Words(pool, query.terms)
+    scores = pool.mirror.cosines(query.vector).then(
+        lambda x, words: MEANING * pool.background.similarity(x).clip(0, 1) + (1 - MEANING) * words,
+        words.scores,
+    )
+    _lift_in_context(pool, query, scores, words)
+    if query.wants_name and len(named := np.array(profile.introductions(pool, scores))):
+        scores[named] = (scores[named] + scores[scores.best(1)]).clip(max=1)
+    if not others.any():
+        return scores
+    if (pool.events & ~others).any():
+        others &= pool.events  # A query about a speaker may as well be answered by a document.
+    return scores.then(lambda x, others: np.where(others, OTHER_SPEAKERS * x, x), others)
 
-    Attributes:
-        meaning: the embedding's share. BM25 has the rest.
-        common_share: a name that this share of the items have is left out of the query's vector.
-        context: how far a turn is lifted toward what the turns around it have.
-        reply: how far it is lifted toward a question just before it.
-        other_speakers: the factor on the words of a speaker whom the query is not about.
-        answers_first: whether an item that only asks stays behind the best statements.
-        time: if the query names a time, the share of a score that is for being of that time.
-        second_step: how far an item is lifted toward the best one, if they alone share a name.
-        latest_first: whether an item goes ahead of one that it seems to change.
-    """
 
-    meaning: float = 0.6
-    common_share: float = 0.05
-    context: float = 0.5
-    reply: float = 0.4
-    other_speakers: float = 0.6
-    answers_first: bool = True
-    time: float = 0.25
-    second_step: float = 0.45
-    latest_first: bool = True
-
-    def scores(self, pool: Pool, query: Query, allowed: np.ndarray) -> Scores:
-        """`[slots]`, from 0 to 1. Only a profile depends on which items are `allowed` as hits."""
-        others = _of_others(pool, query)
-        if query.wants_profile:
-            for name in query.left_out:  # "Ada is a nurse" is of her, whoever said it.
-                slots = pool.events_with(name)
-                others[slots[pool["marks"][slots] & (OF_SELF | OF_YOU) == 0]] = False
-            return profile.scores(pool, query, allowed & ~others & (pool["marks"] & ONLY_ASKS == 0))
-        words = Words(pool, query.terms)
-        scores = pool.meaning(query.vector).then(
-            lambda x, words: self.meaning * x + (1 - self.meaning) * words, words.scores
-        )
-        self._lift_in_context(pool, query, scores, words)
-        if query.wants_name and len(named := np.array(profile.introductions(pool, scores))):
-            scores[named] = (scores[named] + scores[scores.best(1)]).clip(max=1)
-        if not others.any():
-            return scores
-        if (pool.events & ~others).any():
-            others &= pool.events  # A query about a speaker may as well be answered by a document.
-        return scores.then(lambda x, others: np.where(others, self.other_speakers * x, x), others)
-
-    def _lift_in_context(self, pool: Pool, query: Query, own: Scores, words: Words) -> None:
-        """In a conversation, the query's words are often spread over the turns around the answer."""
-        among = pool.events & (pool["state"] == CURRENT)
-        if len(events := np.flatnonzero(among)) < 2:
-            return
-        leading = (own if among.all() else own.then(np.multiply, among)).best(_LIFTING)
-        places = distinct(events.searchsorted(leading)[:, None] + np.arange(-_REACH, _REACH + 1))
-        places = places[(places >= 0) & (places < len(events))]
-        if not (links := _links(pool, events, places)).any():
-            return
-        slots = events[places]
-        before, terms, marks = own[slots], (1 - self.meaning) * words.by_term(slots), pool["marks"][slots]
-        parts = np.vstack([before - terms.sum(0), terms])
-        # Whatever followed "Where do I live?" when it was last asked, it knew no more than the memory does.
-        lifts = ~(query.of_self & (marks & (ONLY_ASKS | OF_SELF) == ONLY_ASKS | OF_SELF))
-        spread, steps = parts * lifts, _DECAY * links
-        for _ in range(_REACH):
-            forward, backward = steps * spread[:, :-1], steps * spread[:, 1:]
-            np.maximum(spread[:, 1:], forward, out=spread[:, 1:])
-            np.maximum(spread[:, :-1], backward, out=spread[:, :-1])
-        lifted = before + self.context * (np.maximum(spread, parts).sum(0) - before)
-        asked = links & (lifts & (marks & ASKS > 0))[:-1]
-        lifted[1:] += self.reply * asked * np.maximum(before[:-1] - before[1:], 0)
-        own[slots] = lifted.clip(max=1)
+def _lift_in_context(pool: Pool, query: Query, own: Scores, words: Words) -> None:
+    """In a conversation, the query's words are often spread over the turns around the answer."""
+    among = pool.events & (pool["state"] == CURRENT)
+    if len(events := np.flatnonzero(among)) < 2:
+        return
+    leading = (own if among.all() else own.then(np.multiply, among)).best(_LIFTING)
+    places = distinct(events.searchsorted(leading)[:, None] + np.arange(-_REACH, _REACH + 1))
+    places = places[(places >= 0) & (places < len(events))]
+    if not (links := _links(pool, events, places)).any():
+        return
+    slots = events[places]
+    before, terms, marks = own[slots], (1 - MEANING) * words.by_term(slots), pool["marks"][slots]
+    parts = np.vstack([before - terms.sum(0), terms])
+    # Whatever followed "Where do I live?" when it was last asked, it knew no more than the memory does.
+    lifts = ~(query.of_self & (marks & (ONLY_ASKS | OF_SELF) == ONLY_ASKS | OF_SELF))
+    spread, steps = parts * lifts, _DECAY * links
+    for _ in range(_REACH):
+        forward, backward = steps * spread[:, :-1], steps * spread[:, 1:]
+        np.maximum(spread[:, 1:], forward, out=spread[:, 1:])
+        np.maximum(spread[:, :-1], backward, out=spread[:, :-1])
+    lifted = before + CONTEXT * (np.maximum(spread, parts).sum(0) - before)
+    asked = links & (lifts & (marks & ASKS > 0))[:-1]
+    lifted[1:] += REPLY * asked * np.maximum(before[:-1] - before[1:], 0)
+    own[slots] = lifted.clip(max=1)
 
 
 def _links(pool: Pool, events: np.ndarray, places: np.ndarray) -> np.ndarray:

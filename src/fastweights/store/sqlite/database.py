@@ -13,11 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Lock, RLock
-from typing import Any, NamedTuple
+from typing import Any
 
+from fastweights.common.checks import check_format
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
 from fastweights.store.sqlite import private, schema
+from fastweights.store.sqlite.migration import migrate
 
 # How many seconds to wait for another process's lock. Opening a store waits less when it finishes an earlier
 # erasure, as this caller did not ask for that.
@@ -25,7 +27,6 @@ _PATIENCE, _OPENING_PATIENCE = 120.0, 1.0
 # The room of erased rows is taken back once they are this share of the file, and this many bytes.
 _MOST_ZEROED, _FEW_BYTES = 1 / 3, 1_000_000
 _CREATING = Lock()
-_OLDEST_SQLITE = (3, 24)  # for ON CONFLICT, and for updates in place
 _REMEDIES = {
     sqlite3.SQLITE_NOTADB: "is not a fastweights store; choose another file",
     sqlite3.SQLITE_CORRUPT: "is damaged; restore it from a copy or an export",
@@ -61,34 +62,30 @@ class UnfinishedErasure(RuntimeWarning):
     """Erased text can no longer be recalled, but is still in the file's bytes."""
 
 
-class _UpgradedCopy(NamedTuple):
-    """Of an older file that cannot be written. Its `version` changes when the file does."""
-
-    connection: sqlite3.Connection
-    version: object
-
-
 class Database:
     """One connection to a store's file. Threads share it, under `lock`. `name` is the path, for messages.
 
     In WAL mode even a reader must create the journal's files (-wal and -shm), which hold the locks. Where it
     cannot, as in a read-only folder or on a full disk, this opens a *snapshot*: it reads without locks, and
-    checks after each transaction that the file has not changed.
+    checks after each transaction that the file has not changed. An older file that cannot be upgraded now is
+    a snapshot too, of a copy that is upgraded in memory. A write, or a change of the file, opens it anew.
     """
 
     def __init__(self, path: Path) -> None:
-        _check_sqlite()
+        if sqlite3.sqlite_version_info < (3, 24):  # for ON CONFLICT, and for updates in place
+            raise InputError(
+                f"the store needs SQLite 3.24 or later, and this Python has {sqlite3.sqlite_version}; "
+                "use a Python with such a build"
+            )
         self.path, self.name = Path(os.path.realpath(path)), printable(str(path))
         self.lock, self._closed = RLock(), False
         self._journal = Path(f"{self.path}-wal")
-        self._snapshot: list[tuple[int, ...]] | None = None
+        self._snapshot: list[tuple[int, ...]] | None = None  # the file's `_signature`, if this is one
         self._obstacle = sqlite3.SQLITE_READONLY  # why it is a snapshot
-        self._copy: _UpgradedCopy | None = None
-        self._reads_copy = False
         with self._using():
             self._connection = self._connect()
             try:
-                self._prepare()
+                self._prepare(_OPENING_PATIENCE)
             except BaseException:
                 self.close()
                 raise
@@ -97,11 +94,9 @@ class Database:
         with self.lock:
             self._closed = True
             self._connection.close()
-            self._drop_copy()
 
     def execute(self, statement: str, parameters: Any = ()) -> sqlite3.Cursor:
-        connection = self._copy.connection if self._copy and self._reads_copy else self._connection
-        return connection.execute(statement, parameters)
+        return self._connection.execute(statement, parameters)
 
     @contextmanager
     def transaction(self, write: bool, synced: bool = True) -> Iterator[None]:
@@ -109,16 +104,40 @@ class Database:
 
         A write that is not `synced` does not wait for the disk, so a power cut may undo it.
         """
-        with self._transaction(write, synced), self._latest_tables(write):
-            yield
+        with self._using():
+            # The obstacle may have gone, which is worth a try for a write that matters. Or the file changed.
+            if self._snapshot and ((write and synced) or self._snapshot != self._signature()):
+                self._connection.close()
+                try:
+                    self._connection = self._connect()
+                    self._prepare(_PATIENCE if write else _OPENING_PATIENCE)
+                except BaseException:
+                    self._snapshot = [()]  # No file has this signature, so the next call tries again.
+                    raise
+            if self._snapshot and write:
+                raise self._explained(self._obstacle)
+            try:
+                if not synced:
+                    self.execute("PRAGMA synchronous = NORMAL")
+                self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                # A later release may have upgraded the file since it was opened.
+                check_format(self.value("PRAGMA user_version"), schema.VERSION, self.name)
+                yield
+                self._connection.commit()
+            finally:
+                self._connection.rollback()
+                if not synced:
+                    self.execute("PRAGMA synchronous = FULL")
+                if self._snapshot and self._snapshot[0] != self._signature()[0]:
+                    raise Unavailable(f"another program changed {self.name} while it was read; try again")
 
     def copy_from(self, file: Path) -> None:
         """Takes the content of `file`, which must never be changed in place, as it is read without locks."""
         with self._using(), closing(_connection(file.absolute(), "mode=ro&immutable=1")) as source:
             source.backup(self._connection)
-            if self._is_new() or self.value("PRAGMA quick_check") != "ok":
+            if not self._version() or self.value("PRAGMA quick_check") != "ok":
                 raise self._explained(sqlite3.SQLITE_CORRUPT)
-        self._upgrade()
+            self._upgrade()
 
     def copy_to(self, file: Path) -> None:
         """Writes the whole store to `file`, which must be new."""
@@ -240,27 +259,42 @@ class Database:
         with self.transaction(write=True, synced=False):
             self.save_setting("scrubbed", max(erasures, self.setting("scrubbed", 0)))
 
-    @contextmanager
-    def _transaction(self, write: bool, synced: bool = True) -> Iterator[None]:
-        with self._using():
-            # The obstacle may have gone, or the snapshot may be out of date.
-            if self._snapshot and (write or self._snapshot != self._signature()):
-                self._connection.close()
-                self._connection = self._connect()
-            if self._snapshot and write:
+    def _prepare(self, patience: float) -> None:
+        """Gives a new connection today's tables. An upgrade waits `patience` seconds for its lock."""
+        with self._connection:
+            self.execute("BEGIN")
+            version = self._version()
+        if not _eventually(self._use_wal, _PATIENCE):
+            raise self._explained(sqlite3.SQLITE_BUSY)
+        if 0 < version < schema.VERSION:
+            self._upgrade_or_copy(patience)
+        elif not version:
+            if self._snapshot:
                 raise self._explained(self._obstacle)
-            try:
-                if not synced:
-                    self.execute("PRAGMA synchronous = NORMAL")
-                self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield
-                self._connection.commit()
-            finally:
-                self._connection.rollback()
-                if not synced:
-                    self.execute("PRAGMA synchronous = FULL")
-                if self._snapshot and self._snapshot[0] != self._signature()[0]:
-                    raise Unavailable(f"another program changed {self.name} while it was read; try again")
+            self._upgrade()
+
+    def _upgrade(self) -> None:
+        """Brings an empty or older file to today's version, unless another process has just done so."""
+        with self._connection:
+            self.execute("BEGIN IMMEDIATE")
+            if (version := self._version()) < schema.VERSION:
+                (migrate if version else schema.create)(self._connection)
+                self.execute(f"PRAGMA user_version = {schema.VERSION}")
+
+    def _upgrade_or_copy(self, patience: float) -> None:
+        if not self._snapshot:
+            with self._waiting(patience):
+                try:
+                    return self._upgrade()
+                except sqlite3.OperationalError as error:
+                    if _primary_code(error) not in (*_NO_JOURNAL, sqlite3.SQLITE_BUSY):
+                        raise
+                    self._obstacle = _primary_code(error)
+        self._snapshot = self._snapshot or self._signature()
+        with closing(self._connection) as file:
+            self._connection = _connection(Path(":memory:"), "")
+            file.backup(self._connection)
+        self._upgrade()
 
     def _connect(self) -> sqlite3.Connection:
         self._obstacle = sqlite3.SQLITE_READONLY
@@ -289,62 +323,16 @@ class Database:
                 found[place] = ((status := file.stat()).st_ino, status.st_size, status.st_mtime_ns)
         return found
 
-    def _prepare(self) -> None:
-        with self._transaction(write=False):
-            is_new = self._is_new()
-        if not _eventually(self._use_wal, _PATIENCE):
-            raise self._explained(sqlite3.SQLITE_BUSY)
-        if is_new:
-            self._upgrade()
-        else:
-            # A file that cannot be upgraded now can still be read, and the first write tries again.
-            with suppress(ReadOnly, Unavailable), self._waiting(_OPENING_PATIENCE):
-                self._upgrade()
-
-    def _upgrade(self) -> None:
-        if self.value("PRAGMA user_version") < schema.VERSION:
-            with self.transaction(write=True):
-                pass  # Every write begins with the upgrade.
-
-    @contextmanager
-    def _latest_tables(self, write: bool) -> Iterator[None]:
-        """Within a transaction: a write upgrades an older file first, and a read sees an upgraded copy."""
-        if self.value("PRAGMA user_version") == schema.VERSION or (self._is_new() and not write):
-            self._drop_copy()
-        elif write:
-            schema.upgrade(self._connection)
-        else:
-            version = self._snapshot or self.value("PRAGMA data_version")
-            if self._copy is None or self._copy.version != version:
-                self._drop_copy()
-                self._copy = _UpgradedCopy(_upgraded_in_memory(self._connection), version)
-            self._reads_copy = True
-        try:
-            yield
-        finally:
-            self._reads_copy = False
-
-    def _drop_copy(self) -> None:
-        if self._copy:
-            self._copy.connection.close()
-        self._copy = None
-
-    def _is_new(self) -> bool:
-        if self.value("PRAGMA application_id") == schema.APPLICATION_ID:
-            if self.value("PRAGMA user_version") > schema.VERSION:
-                raise InputError(f"{self.name} has a newer schema than {schema.VERSION}; upgrade fastweights")
-            return False
+    def _version(self) -> int:
+        """0 for an empty file. Raises unless it is that, or a store which this release can read."""
+        if (owner := self.value("PRAGMA application_id")) == schema.APPLICATION_ID:
+            check_format(version := self.value("PRAGMA user_version"), schema.VERSION, self.name)
+            return int(version)
         # SQLite takes a file of one byte for an empty one.
-        if (
-            self.value("PRAGMA application_id")
-            or self.value("SELECT 1 FROM sqlite_master")
-            or self._is_byte()
-        ):
+        is_byte = self.path.is_file() and self.path.stat().st_size == 1
+        if owner or is_byte or self.value("SELECT 1 FROM sqlite_master"):
             raise self._explained(sqlite3.SQLITE_NOTADB)
-        return True
-
-    def _is_byte(self) -> bool:
-        return self.path.is_file() and self.path.stat().st_size == 1
+        return 0
 
     def _use_wal(self) -> bool:
         """Switches to WAL mode. Returns False if the file was busy, and the call should be repeated."""
@@ -387,12 +375,10 @@ class Database:
     def _explained(self, code: int) -> Exception:
         if code in _TEMPORARY_FAULTS:
             return Unavailable(f"{self.name} {_TEMPORARY_FAULTS[code]}")
-        if code == sqlite3.SQLITE_READONLY or (code == sqlite3.SQLITE_CANTOPEN and self._is_readable()):
+        is_readable = self.path.is_file() and os.access(self.path, os.R_OK)
+        if code == sqlite3.SQLITE_READONLY or (code == sqlite3.SQLITE_CANTOPEN and is_readable):
             return ReadOnly(f"{self.name} {_REMEDIES[sqlite3.SQLITE_READONLY]}")
         return InputError(f"{self.name} {_REMEDIES[code]}")
-
-    def _is_readable(self) -> bool:
-        return self.path.is_file() and os.access(self.path, os.R_OK)
 
 
 def _connection(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
@@ -411,22 +397,6 @@ def _connection(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
-
-
-def _upgraded_in_memory(source: sqlite3.Connection) -> sqlite3.Connection:
-    source.backup(copy := _connection(Path(":memory:"), ""))
-    with copy:
-        copy.execute("BEGIN")
-        schema.upgrade(copy)
-    return copy
-
-
-def _check_sqlite() -> None:
-    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-        raise InputError(
-            f"the store needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
-            f"{sqlite3.sqlite_version}; use a Python with such a build"
-        )
 
 
 def _primary_code(error: sqlite3.Error) -> int:

@@ -16,7 +16,7 @@ from sqlite3 import Cursor
 
 import numpy as np
 
-from fastweights.store.labels import Metadata, entry_key, index_entries, label_key
+from fastweights.store.labels import Metadata, entry_keys, label_key
 from fastweights.store.texts.terms import fingerprint, search_terms, short_hash
 from fastweights.store.texts.turns import label_terms, marks
 
@@ -48,10 +48,9 @@ def add_labels(
     execute: Execute, session: str | None, tags: Collection[str], metadata: Metadata
 ) -> int | None:
     """Returns the new row's number, or None if there are no labels."""
-    if not (entries := index_entries(session, tags, metadata)):
+    if not (keys := entry_keys(session, tags, metadata)):
         return None
     mark = np.array(short_hash(label_key(session, tags, metadata)), HASH).tobytes()
-    keys = b"".join(entry_key(*entry) for entry in entries)
     values = mark, session, keys, *(json.dumps(each, ensure_ascii=False) for each in (tags, metadata))
     return execute("INSERT INTO labels VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
 

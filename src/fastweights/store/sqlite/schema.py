@@ -1,11 +1,6 @@
-"""The store's tables, which docs/formats.md describes, and how an older file comes to have them."""
+"""The store's tables, which docs/formats.md describes."""
 
-import json
 import sqlite3
-
-from fastweights.store.inputs import is_placeholder
-from fastweights.store.items import without_imposed_lifetime
-from fastweights.store.sqlite.private import add_content, add_labels
 
 APPLICATION_ID = int.from_bytes(b"fwAM")
 VERSION = 3
@@ -42,7 +37,7 @@ CREATE TABLE refusals (
 );
 """
 
-_ITEM_TABLES = """
+ITEM_TABLES = """
 -- An item that is gone keeps this row. Nothing in it comes from the item's text or labels.
 CREATE TABLE items (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -90,33 +85,11 @@ CREATE TABLE labels (
 );
 """
 
-# Version 1 had no labels.
-_SET_ASIDE = """
-DROP TABLE postings;
-DROP TABLE words;
-DROP TABLE IF EXISTS label_index;
-DROP INDEX items_by_id;
-DROP INDEX items_by_change;
-DROP INDEX items_by_first_id;
-DROP INDEX items_by_fingerprint;
-CREATE TABLE IF NOT EXISTS labels (number INTEGER PRIMARY KEY, session, tags, metadata);
-ALTER TABLE items RENAME TO old_items;
-ALTER TABLE contents RENAME TO old_contents;
-ALTER TABLE labels RENAME TO old_labels;
-"""
-_CHUNK = 1000
 
-
-def upgrade(connection: sqlite3.Connection) -> None:
-    """Brings an empty or older file to `VERSION`. Call it in a write transaction."""
-    if connection.execute("PRAGMA user_version").fetchone()[0]:
-        _run(connection, _SET_ASIDE + _ITEM_TABLES)
-        _move_items(connection)
-        _drop_imposed_lifetime(connection)
-    else:
-        _run(connection, f"PRAGMA application_id = {APPLICATION_ID}; {_LASTING_TABLES} {_ITEM_TABLES}")
-        note_own_layout(connection)
-    connection.execute(f"PRAGMA user_version = {VERSION}")
+def create(connection: sqlite3.Connection) -> None:
+    """Fills an empty file. Call it in a write transaction."""
+    run(connection, f"PRAGMA application_id = {APPLICATION_ID}; {_LASTING_TABLES} {ITEM_TABLES}")
+    note_own_layout(connection)
 
 
 def note_own_layout(connection: sqlite3.Connection) -> None:
@@ -125,40 +98,6 @@ def note_own_layout(connection: sqlite3.Connection) -> None:
     connection.execute("REPLACE INTO settings VALUES ('layout', ?)", (str(cookie),))
 
 
-def _move_items(connection: sqlite3.Connection) -> None:
-    """From the tables of versions 1 and 2."""
-    kept = ", ".join(column[1] for column in connection.execute("PRAGMA table_info(items)").fetchall()[:-2])
-    connection.execute(f"INSERT INTO items ({kept}) SELECT {kept} FROM old_items")
-    query = (
-        "SELECT number, text, vector, session, tags, metadata FROM old_contents "
-        f"LEFT JOIN old_labels USING (number) ORDER BY number LIMIT {_CHUNK}"
-    )
-    while rows := connection.execute(query).fetchall():
-        # The new rows take the pages of the old ones, so that the file does not double.
-        connection.execute("DELETE FROM old_contents WHERE number <= ?", (rows[-1][0],))
-        for number, text, vector, session, tags, metadata in rows:
-            labels = session, json.loads(tags or "[]"), json.loads(metadata or "{}")
-            connection.execute(
-                "UPDATE items SET content = ?, labelling = ? WHERE number = ?",
-                (
-                    add_content(connection.execute, text, vector),
-                    add_labels(connection.execute, *labels),
-                    number,
-                ),
-            )
-    _run(connection, "DROP TABLE old_items; DROP TABLE old_contents; DROP TABLE old_labels")
-    # These versions took the year 1 for a time.
-    connection.create_function("is_placeholder", 1, lambda time: time and is_placeholder(time))
-    for name in ("created", "valid_from"):
-        connection.execute(f"UPDATE items SET {name} = written WHERE is_placeholder({name})")
-
-
-def _drop_imposed_lifetime(connection: sqlite3.Connection) -> None:
-    for (stored,) in connection.execute("SELECT value FROM settings WHERE name = 'tiers'").fetchall():
-        tiers = json.dumps(without_imposed_lifetime(json.loads(stored)))
-        connection.execute("UPDATE settings SET value = ? WHERE name = 'tiers'", (tiers,))
-
-
-def _run(connection: sqlite3.Connection, script: str) -> None:
+def run(connection: sqlite3.Connection, script: str) -> None:
     for statement in script.split(";"):  # `executescript` would commit.
         connection.execute(statement)

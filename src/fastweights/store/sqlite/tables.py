@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from operator import itemgetter
 from sqlite3 import Cursor, Row
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastweights.store.items import STORED_FIELDS, Record, State
-from fastweights.store.labels import LABELS, labels_of
+from fastweights.store.labels import LABELS
 from fastweights.store.sqlite import private
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.private import HASH, MOST_REPEATS, VECTOR, add_content, add_labels, term_key
@@ -29,43 +29,18 @@ _FIELDS = [*STORED_FIELDS, "backdated"]
 _RECORDS = f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} FROM items {_JOINED}"
 _CHANGED = "items INDEXED BY items_by_change WHERE tenant = :tenant AND change > :change"
 _CHUNK = 200
-
-
-class ChangedRows(NamedTuple):
-    """What a `Mirror` needs of some items that have a text, as a tuple for each column.
-
-    `terms` and `vector` never change, so they are None for an item that the mirror has.
-    """
-
-    number: tuple[int, ...]
-    supersedes: tuple[str | None, ...]
-    repeated: tuple[str | None, ...]  # its id, if it has repeats
-    session: tuple[str | None, ...]
-    state: tuple[str, ...]
-    tier: tuple[str, ...]
-    trust: tuple[str, ...]
-    source: tuple[str, ...]
-    strength: tuple[float, ...]
-    created: tuple[float, ...]
-    written: tuple[float, ...]
-    last_used: tuple[float, ...]
-    valid_from: tuple[float, ...]
-    valid_until: tuple[float, ...]
-    backdated: tuple[float, ...]
-    fingerprint: tuple[bytes, ...]  # of its labels
-    summary: tuple[bytes, ...]
-    terms: tuple[bytes, ...]
-    vector: tuple[bytes, ...]
-
-
-_COMPUTED = {
-    "repeated": f"CASE WHEN uses AND EXISTS ({_REPEATS}) THEN id END",
-    "backdated": f"coalesce({_BACKDATED}, -9e999)",
-    "fingerprint": "coalesce(fingerprint, zeroblob(8))",
+# What a `Mirror` needs of an item, by name.
+_MIRRORED = {
+    **{name: name for name in ("number", "supersedes", "session", "state", "tier", "trust", "source")},
+    **{name: name for name in ("strength", "created", "written", "last_used", "summary")},
     **{name: f"coalesce({name}, 9e999)" for name in ("valid_from", "valid_until")},
+    # These never change, so they are not read for an item that the mirror has.
     **{name: f"CASE WHEN number > :last THEN {name} END" for name in ("terms", "vector")},
+    "repeated_id": f"CASE WHEN uses AND EXISTS ({_REPEATS}) THEN id END",
+    "backdated": f"coalesce({_BACKDATED}, -9e999)",
+    "labels_fingerprint": "coalesce(fingerprint, zeroblob(8))",
 }
-_CHANGED_COLUMNS = ", ".join(_COMPUTED.get(name, name) for name in ChangedRows._fields)
+Columns = dict[str, tuple[Any, ...]]
 
 
 class TenantTables:
@@ -94,12 +69,11 @@ class TenantTables:
 
     def current_versions(self, number: int) -> list[int]:
         """The numbers of the current versions of the item in this row."""
-        rows = self._run(
+        query = (
             "SELECT number FROM items WHERE tenant = :tenant AND +state = 'current' "
-            "AND first_id = (SELECT first_id FROM items WHERE number = :number) ORDER BY +number",
-            number=int(number),
+            "AND first_id = (SELECT first_id FROM items WHERE number = :number) ORDER BY +number"
         )
-        return [number for (number,) in rows]
+        return [number for (number,) in self._run(query, number=int(number))]
 
     def having(
         self,
@@ -163,16 +137,12 @@ class TenantTables:
         )
 
     def number_of(self, record: Record) -> int:
-        query = "SELECT number FROM items WHERE tenant = ? AND id = ?"
-        return int(self.database.value(query, self.tenant, record.id))
+        return int(self._value("SELECT number FROM items WHERE tenant = :tenant AND id = :id", id=record.id))
 
     def later_corrections(self, record: Record) -> list[Record]:
         """The corrections among its versions that were written after it, and are not revoked."""
-        return self._records(
-            "first_id = :first AND number > :number AND supersedes IS NOT NULL AND state != 'revoked'",
-            first=record.first_id,
-            number=self.number_of(record),
-        )
+        condition = "first_id = :first AND number > :number AND supersedes IS NOT NULL AND state != 'revoked'"
+        return self._records(condition, first=record.first_id, number=self.number_of(record))
 
     def unrevoked_from(self, source: str) -> list[Record]:
         return self._records("source = :source AND state != 'revoked'", source=source)
@@ -191,39 +161,33 @@ class TenantTables:
     # Following changes. Each write gives its row the tenant's next `change` number.
 
     def last_change(self) -> int:
-        return self.database.value("SELECT max(change) FROM items WHERE tenant = ?", self.tenant) or 0
+        return self._value("SELECT max(change) FROM items WHERE tenant = :tenant") or 0
 
     def count_new(self, change: int, last: int) -> int:
         """How many of the changed items have a text, and come after the number `last`."""
         query = f"SELECT count(content) FROM {_CHANGED} AND number > :last"
-        return int(self._run(query, change=change, last=last).fetchone()[0])
+        return int(self._value(query, change=change, last=last))
 
     def emptied_since(self, change: int) -> list[int]:
         """The numbers of the changed items that have no text."""
         rows = self._run(f"SELECT number FROM {_CHANGED} AND content IS NULL", change=change)
         return [number for (number,) in rows]
 
-    def changed_since(self, change: int, last: int) -> Iterator[ChangedRows]:
+    def changed_since(self, change: int, last: int) -> Iterator[Columns]:
         """In order of writing, a few at a time. The caller has the items up to the number `last`."""
         query = (
-            f"SELECT {_CHANGED_COLUMNS} FROM items {_JOINED} "
+            f"SELECT {', '.join(_MIRRORED.values())} FROM items {_JOINED} "
             f"WHERE number IN (SELECT number FROM {_CHANGED}) AND content IS NOT NULL ORDER BY number"
         )
-        return map(ChangedRows._make, self._columns(query, change=change, last=last))
+        return (
+            dict(zip(_MIRRORED, each, strict=True)) for each in self._columns(query, change=change, last=last)
+        )
 
-    def label_keys_since(self, change: int) -> Iterator[Iterable[tuple[Any, ...]]]:
-        """The numbers of some changed items, and the keys of their labels, which may be empty."""
-        keys = "coalesce((SELECT keys FROM labels WHERE labels.labelling = items.labelling), x'')"
-        query = f"SELECT number, {keys} FROM {_CHANGED} AND (:change OR labelling IS NOT NULL)"
-        return self._columns(query, change=change)
-
-    def metadata_since(self, change: int) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each changed item's number and metadata."""
-        metadata = "(SELECT metadata FROM labels WHERE labels.labelling = items.labelling)"
-        query = f"SELECT number, {metadata} FROM {_CHANGED} AND (:change OR labelling IS NOT NULL)"
-        for numbers, stored in self._columns(query, change=change):
-            # Parsing many at once is several times as fast.
-            yield from zip(numbers, json.loads(f"[{','.join(each or '{}' for each in stored)}]"), strict=True)
+    def labels_since(self, change: int, column: str, default: object) -> Iterator[Iterable[tuple[Any, ...]]]:
+        """The numbers of some changed items, and this column of their labels, or else `default`."""
+        value = f"coalesce((SELECT {column} FROM labels WHERE labels.labelling = items.labelling), :default)"
+        query = f"SELECT number, {value} FROM {_CHANGED} AND (:change OR labelling IS NOT NULL)"
+        return self._columns(query, change=change, default=default)
 
     # Writing items
 
@@ -257,7 +221,7 @@ class TenantTables:
     def relabel(self, record: Record) -> None:
         """Replaces the item's labels with those of `record`."""
         self._zero(record, "labelling")
-        self.update(record, labelling=add_labels(self.database.execute, **labels_of(record)))
+        self.update(record, labelling=add_labels(self.database.execute, **record.labels))
 
     def delete_text(self, record: Record, **values: Any) -> None:
         """Erases an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
@@ -271,33 +235,31 @@ class TenantTables:
 
     # The log, and the counts of refused texts
 
-    def add_event(self, *, time: float, action: str, id: str, source: str | None) -> None:
-        statement = "INSERT INTO events VALUES (NULL, :tenant, :time, :action, :id, :source)"
-        self._run(statement, time=time, action=action, id=id, source=source)
+    def add_event(self, time: float, action: str, id: str, source: str | None = None) -> None:
+        self.database.execute(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (self.tenant, time, action, id, source)
+        )
 
-    def events(self) -> list[dict[str, Any]]:
-        return self._events()
-
-    def events_of(self, id: str, action: str | None = None) -> list[dict[str, Any]]:
-        """One item's events: all of them, or those with this `action`."""
-        return self._events("id = :id AND (:action IS NULL OR action = :action)", id=id, action=action)
+    def events(self, id: str | None = None, action: str | None = None) -> list[dict[str, Any]]:
+        """All of the tenant's events, or one item's: all of those, or those with this `action`."""
+        condition = "1" if id is None else "id = :id AND (:action IS NULL OR action = :action)"
+        query = f"SELECT time, action, id, source FROM events WHERE tenant = :tenant AND {condition}"
+        return list(map(dict, self._run(f"{query} ORDER BY +event", id=id, action=action)))
 
     def count_quarantined(self, start: float, end: float) -> int:
         """How many texts entered quarantine between these times."""
-        condition = "action = 'quarantined' AND time > :start AND time < :end"
-        return len(self._events(condition, start=start, end=end))
+        query = "SELECT count(*) FROM events WHERE tenant = :tenant AND action = 'quarantined'"
+        return int(self._value(f"{query} AND time > :start AND time < :end", start=start, end=end))
 
     def has_events(self) -> bool:
-        return bool(self._run("SELECT 1 FROM events WHERE tenant = :tenant LIMIT 1").fetchall())
+        return bool(self._value("SELECT 1 FROM events WHERE tenant = :tenant LIMIT 1"))
 
     def count_refusal(self, tier: str, reason: str, count: int = 1) -> None:
-        self._run(
+        statement = (
             "INSERT INTO refusals VALUES (:tenant, :tier, :reason, :count) "
-            "ON CONFLICT (tenant, tier, reason) DO UPDATE SET count = count + :count",
-            tier=tier,
-            reason=reason,
-            count=count,
+            "ON CONFLICT (tenant, tier, reason) DO UPDATE SET count = count + :count"
         )
+        self._run(statement, tier=tier, reason=reason, count=count)
 
     def refusals(self) -> list[dict[str, Any]]:
         return list(map(dict, self._run("SELECT tier, reason, count FROM refusals WHERE tenant = :tenant")))
@@ -306,14 +268,13 @@ class TenantTables:
 
     def gate(self) -> dict[str, Any]:
         """The fields of its `GateState`. Those that are absent have their defaults."""
-        stored = self.database.value("SELECT gate FROM tenants WHERE tenant = ?", self.tenant)
-        return json.loads(stored or "{}")
+        return json.loads(self._value("SELECT gate FROM tenants WHERE tenant = :tenant") or "{}")
 
     def save_gate(self, state: dict[str, Any]) -> None:
         self._run("UPDATE tenants SET gate = :gate WHERE tenant = :tenant", gate=json.dumps(state))
 
     def has_other_tenants(self) -> bool:
-        return bool(self._run("SELECT 1 FROM tenants WHERE tenant != :tenant LIMIT 1").fetchall())
+        return bool(self._value("SELECT 1 FROM tenants WHERE tenant != :tenant LIMIT 1"))
 
     def delete_tenant(self) -> None:
         """The file must then be rewritten, which also takes the rows that the items pointed to."""
@@ -329,9 +290,10 @@ class TenantTables:
         rows = self._run(f"{_RECORDS} WHERE tenant = :tenant AND {condition} ORDER BY +number", **parameters)
         return list(map(_record, rows))
 
-    def _events(self, condition: str = "1", **parameters: Any) -> list[dict[str, Any]]:
-        query = f"SELECT time, action, id, source FROM events WHERE tenant = :tenant AND {condition}"
-        return list(map(dict, self._run(f"{query} ORDER BY +event", **parameters)))
+    def _value(self, query: str, **parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self._run(query, **parameters).fetchall()
+        return rows[0][0] if rows else None
 
     def _columns(self, query: str, **parameters: Any) -> Iterator[Iterable[tuple[Any, ...]]]:
         """A query's result, some rows at a time, as a tuple for each column."""
@@ -353,7 +315,7 @@ class TenantTables:
             return dict.fromkeys(private.TABLES)
         return {
             "content": add_content(self.database.execute, record.text, vector.astype(VECTOR).tobytes()),
-            "labelling": add_labels(self.database.execute, **labels_of(record)),
+            "labelling": add_labels(self.database.execute, **record.labels),
         }
 
     def _zero(self, record: Record, *pointers: str) -> None:

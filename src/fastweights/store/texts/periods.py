@@ -28,19 +28,21 @@ class Period:
         return self.first <= other.last and other.first <= self.last
 
 
+InYear = Callable[[int], Period]  # A time that lacks its year, as its period in any year.
+
+
 @dataclass(frozen=True)
 class Mention:
     """The phrase at `text[start:end]`, and the periods that it may mean, the earliest first.
 
     Attributes:
-        in_year: for a phrase that lacks its year, its period in any year.
         is_range: whether it gives both of its ends.
     """
 
     start: int
     end: int
     readings: tuple[Period, ...]
-    in_year: Callable[[int], Period] | None = None
+    in_year: InYear | None = None
     is_range: bool = False
 
 
@@ -66,10 +68,13 @@ def mentions(text: str, today: date) -> list[Mention]:
     return joined[::-1]
 
 
-def asked_periods(query: str, today: date) -> tuple[str, list[Period]]:
-    """`query` without its times, and the periods that it asks about, which heed "since" and "before"."""
+def asked_periods(query: str, today: date) -> tuple[str, list[Period], list[InYear]]:
+    """`query` without its times, the periods that it asks about, and its times that lack a year.
+
+    The periods heed words such as "since" and "before".
+    """
     rest, periods, end = "", list[Period](), 0
-    for mention in mentions(query, today):
+    for mention in (found := mentions(query, today)):
         before, readings = query[end : mention.start], list(mention.readings)
         lead = _LEAD.search(before)
         word = (lead["word"] or "").lower() if lead else ""
@@ -77,7 +82,7 @@ def asked_periods(query: str, today: date) -> tuple[str, list[Period]]:
             readings = [_open_ended(word, readings, today)]
         periods += readings
         rest, end = rest + before[: lead.start() if lead else None], mention.end
-    return rest + query[end:], periods
+    return rest + query[end:], periods, [each.in_year for each in found if each.in_year]
 
 
 _LEAD = regex.compile(
@@ -214,7 +219,7 @@ def _joined(text: str, one: Mention, two: Mention) -> list[Mention]:
     ranges = []
     for start in starts:
         if two.in_year:
-            ends = tuple(_in_years(two.in_year, start.first.year, start.first.year + 1))
+            ends = tuple(in_years(two.in_year, start.first.year, start.first.year + 1))
         ranges.append(Period(start.first, next((end for end in ends if end.last >= start.first), start).last))
     # In "May 20 - 3 people came", the 3 is no day.
     if two.end - two.start <= 2 and text[two.start].isdigit() and ranges[0].first.year < ranges[0].last.year:
@@ -227,7 +232,7 @@ _GIVES_YEAR = regex.compile(r"\d{4}|['’]\d\d|year", regex.I)
 
 # Reading each kind of phrase. One without its year is read as a function of the year.
 
-_Reading = list[Period] | Callable[[int], Period]
+_Reading = list[Period] | InYear
 
 
 def _mention(match: regex.Match, reading: _Reading, today: date) -> Mention:
@@ -245,7 +250,7 @@ def _mention(match: regex.Match, reading: _Reading, today: date) -> Mention:
         return Mention(start, end, (in_year(number),))
     if step is None:
         return Mention(start, end, tuple(_latest_and_next(in_year, today)), in_year)
-    periods = _in_years(in_year, today.year - 2, today.year + 1)
+    periods = in_years(in_year, today.year - 2, today.year + 1)
     if step < 0:
         return Mention(start, end, tuple(each for each in periods if each.last < today)[-1:])
     holding = [each for each in periods if each.first <= today <= each.last] or [in_year(today.year)]
@@ -258,7 +263,7 @@ def _group(match: regex.Match, name: str) -> str:
     return (match.groupdict().get(name) or "").lower()
 
 
-def _in_years(in_year: Callable[[int], Period], first: int, last: int) -> list[Period]:
+def in_years(in_year: InYear, first: int, last: int) -> list[Period]:
     found = []
     for year in range(first, last + 1):
         with suppress(ValueError, OverflowError):  # Most years have no 29 February.
@@ -266,8 +271,8 @@ def _in_years(in_year: Callable[[int], Period], first: int, last: int) -> list[P
     return found
 
 
-def _latest_and_next(in_year: Callable[[int], Period], today: date) -> list[Period]:
-    periods = _in_years(in_year, today.year - 4, today.year + 1)
+def _latest_and_next(in_year: InYear, today: date) -> list[Period]:
+    periods = in_years(in_year, today.year - 4, today.year + 1)
     if not (past := [each for each in periods if each.first <= today]):
         raise ValueError("no year has this date")
     return periods[len(past) - 1 :][:2]

@@ -112,10 +112,6 @@ def sentences(text: str) -> list[str]:
     return [part for part in _SENTENCE_END.split(text) if part]
 
 
-def asks(text: str) -> bool:
-    return "?" in text or "？" in text
-
-
 def name_terms(text: str) -> frozenset[str]:
     """The terms of the words that may be names: those with a capital, and identifiers such as `order_id`."""
     return term_set(" ".join(_MAYBE_NAME.findall(text)))
@@ -127,14 +123,9 @@ def names_and_numbers(text: str) -> frozenset[str]:
     return term_set(" ".join(_NAME_OR_NUMBER.findall(text)))
 
 
-# Repeats and near-repeats
+# Repeats
 
 
-_NEGATIONS = term_set("no not t never none nobody nothing neither nor without cannot")
-_SHARED_WORDS = 0.6
-# The similarity from which two texts mean the same. Longer texts need more, as a shared topic is enough to
-# bring them close.
-_CLOSE_SENTENCES, _CLOSE_TEXTS = 0.75, 0.9
 # The capitals and end marks that a repeat may differ in. Others matter: "US", "Main.py", "cd ..", "5!".
 _CAPITALISED = regex.compile(r"(?<!\S)(\p{Lu}\p{Ll}+|I|^A)(?=('\p{Ll}+)?[.,!?:;]*(\s|$))")
 _IDLE_ENDS = regex.compile(r"^the |(?<=[^. ])[.。]$|(?<=\p{L})[!！]+$")
@@ -182,25 +173,3 @@ def without_codes(text: str) -> str:
 def template(text: str) -> str:
     """What the lines of a log have in common: the wording, without codes or digits."""
     return _loosely(regex.sub(r"\d+", "0", without_codes(text)))
-
-
-def share_most_words(one: Counter[str], two: Counter[str]) -> bool:
-    """Whether two texts' counts of terms have a Dice overlap of 0.6 or more, or differ in one term."""
-    common = one.keys() & two.keys()
-    shared, totals = (
-        sum(map(min, map(one.__getitem__, common), map(two.__getitem__, common))),
-        (one.total(), two.total()),
-    )
-    return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)
-
-
-def differ_in_details(text: str, other: str, similarity: float) -> bool:
-    """Whether the two are close in meaning, but differ in their names, numbers, times or negations."""
-    close = similarity >= _CLOSE_TEXTS or (
-        similarity >= _CLOSE_SENTENCES and len(sentences(text)) == len(sentences(other)) == 1
-    )
-    return close and _details(text) != _details(other)
-
-
-def _details(text: str) -> frozenset[str]:
-    return names_and_numbers(text) | term_set(text) & (TIMES | _NEGATIONS)

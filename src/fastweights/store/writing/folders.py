@@ -65,15 +65,15 @@ class _Change:
         lifecycle.erase(records, self.stale, "forgotten")
         for text, metadata in self.file.passages.items():
             if (record := self.kept.get(text)) is None:
-                record = Record.new(text, _TIER, self.file.name, "trusted", records.now)
-                records.insert(replace(record, metadata=metadata), vectors[text])
+                record = Record.new(text, _TIER, self.file.name, "trusted", records.now, metadata=metadata)
+                records.insert(record, vectors[text])
                 records.log("stored", record, record.source)
                 continue
             others = {key: value for key, value in record.metadata.items() if key != _DIGEST}
             if others | metadata != record.metadata:
                 records.relabel(replace(record, metadata=others | metadata))
                 records.log("labelled", record)
-            if record.state == "current" and records.lapse(record):
+            if record.state == "current" and records.has_lapsed(record):
                 records.revive(record)
 
 
@@ -158,7 +158,7 @@ class Sync:
         files, texts, growth = list[_File](), list[str](), 0
         for name, path in paths:
             with self._store.records(self._tenant, write=False) as records:
-                stored, room = _stored(records, name, self._own_keys), _room(records)
+                stored, room = _stored(records, name, self._own_keys), records.room(_TIER)
             if (file := self._read(name, path, stored)) is None:
                 continue
             # This is tested again while writing. Here it saves embedding a file that cannot fit.
@@ -233,7 +233,7 @@ class Sync:
                 if missing := [text for change in changes for text in change.new if text not in vectors]:
                     continue
                 for change in changes:
-                    if self._fits(change, _room(records)):
+                    if self._fits(change, records.room(_TIER)):
                         change.apply(records, vectors)
                         self._note(change)
                 return
@@ -252,7 +252,7 @@ class Sync:
 
 def _synced_names(records: Records) -> dict[Any, set[str]]:
     """By each folder's key, as it is indexed, the names of its files."""
-    mirror, keys, found = records.mirror(), records.metadata_values(_FOLDER), defaultdict(set)
+    mirror, keys, found = records.mirror(), records.labels().values(_FOLDER), defaultdict(set)
     sources, slots = {code: name for name, code in mirror.sources.items()}, mirror.slots(list(keys))
     corrections = set(mirror.corrections.values())
     for number, code in zip(mirror["number"][slots].tolist(), mirror["source"][slots].tolist(), strict=True):
@@ -266,10 +266,6 @@ def _stored(records: Records, name: str, keys: set[str]) -> list[Record]:
     mirror = records.mirror()
     named = map(records.at, mirror["number"][mirror["source"] == mirror.sources.get(name, -1)])
     return [each for each in named if not each.supersedes and str(each.metadata.get(_FOLDER)) in keys]
-
-
-def _room(records: Records) -> int:
-    return records.tiers[_TIER].capacity - int(np.count_nonzero(records.mirror().held(_TIER)))
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

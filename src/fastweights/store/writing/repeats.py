@@ -1,13 +1,13 @@
 """Finding the items that a new text repeats, nearly repeats or seems to change."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from fastweights.store.index.mirror import SUPERSEDED, Mirror
+from fastweights.store.index.mirror import SUPERSEDED
 from fastweights.store.index.ranks import best
-from fastweights.store.items import DAY, PAUSE, TIERS, Item, Record
-from fastweights.store.labels import label_key, labels_of
+from fastweights.store.items import PAUSE, TIERS, Item, Record
 from fastweights.store.lifecycle import Records
 from fastweights.store.search.changes import replaces, tells_of_change
 from fastweights.store.search.pool import Pool, Words
@@ -15,13 +15,11 @@ from fastweights.store.texts.terms import (
     COMMON,
     LISTENER,
     SPEAKER,
-    differ_in_details,
+    TIMES,
+    names_and_numbers,
     sentences,
-    share_most_words,
-    template,
     term_counts,
     term_set,
-    without_codes,
     wording,
 )
 
@@ -31,8 +29,11 @@ _MOST_POSTINGS = 500  # A more frequent term does little to find one item.
 _MOST_CONFLICTS = 5
 # A short text that tells of a change is taken to change the nearest item, if they are this alike.
 _SAME_MATTER, _SHORT = 0.42, 2
-# This many lines in a day that differ only in their digits are a log. With codes, one line is enough.
-_SERIES = 3
+_NEGATIONS = term_set("no not t never none nobody nothing neither nor without cannot")
+_SHARED_WORDS = 0.6
+# The similarity from which two texts mean the same. Longer texts need more, as a shared topic is enough to
+# bring them close.
+_CLOSE_SENTENCES, _CLOSE_TEXTS = 0.75, 0.9
 
 
 def copies(records: Records, of: Record, near: float | None = None) -> Iterator[Record]:
@@ -49,11 +50,7 @@ def copies(records: Records, of: Record, near: float | None = None) -> Iterator[
     if len(slots) and near is not None:
         is_event = mirror["tier"][slots] == TIERS.index("episodic")
         slots = slots[~is_event | (np.abs(mirror["created"][slots] - near) <= PAUSE)]
-    return (each for each in map(records.at, mirror["number"][slots]) if _saying(each) == _saying(of))
-
-
-def _saying(record: Record) -> tuple[str, str]:
-    return wording(record.text or ""), label_key(**labels_of(record))
+    return (each for each in map(records.at, mirror["number"][slots]) if each.saying == of.saying)
 
 
 def conflicts(
@@ -78,30 +75,37 @@ def conflicts(
     pool.fetch(candidates)
     seen, found, reworded = {wording(text), wording(corrected or text)}, list[int](), list[int]()
     may_reword = len(sentences(text)) <= _SHORT and tells_of_change(text)
-    for cosine, slot in sorted(
-        zip(cosines[np.fromiter(candidates, int)], candidates, strict=True), reverse=True
-    ):
+    slots = np.fromiter(candidates, int)
+    for cosine, slot in sorted(zip(cosines[slots], slots, strict=True), reverse=True):
         other, similarity = pool.text(slot), pool.background.similarity(cosine)
-        if share_most_words(counts, term_counts(other)) or differ_in_details(text, other, similarity):
-            found += [slot] * (wording(other) not in seen)
+        if _share_most_words(counts, term_counts(other)) or _differ_in_details(text, other, similarity):
+            if wording(other) not in seen:
+                found.append(slot)
             seen.add(wording(other))
         elif corrected is None and not reworded:
             apart = new.created - mirror["created"][slot] > PAUSE
             if replaces(other, text) or (may_reword and apart and similarity >= _SAME_MATTER):
                 reworded.append(slot)
-
-    def items(slots: list[int]) -> list[Item]:
-        return [pool.records.item(pool.records.at(number)) for number in mirror["number"][slots]]
-
-    return items(found[:_MOST_CONFLICTS]), items([] if found else reworded)
+    near = [pool.records.item(pool.record(slot)) for slot in found[:_MOST_CONFLICTS]]
+    return near, [] if near else [pool.records.item(pool.record(slot)) for slot in reworded]
 
 
-def is_routine(records: Records, mirror: Mirror, window: np.ndarray, new: Record) -> bool:
-    """Whether `new` is one more line of a log, going by the last day's items among the slots `window`."""
-    text = new.text or ""
-    if not any(map(str.isdigit, text)):
-        return False
-    recent = mirror["number"][window[np.abs(new.created - mirror["created"][window]) <= DAY]]
-    own = template(text)
-    alike = sum(template(other) == own for other in records.texts_of(recent).values())
-    return alike >= (_SERIES if without_codes(text) == text else 1)
+def _share_most_words(one: Counter[str], two: Counter[str]) -> bool:
+    """Whether two texts' counts of terms have a Dice overlap of 0.6 or more, or differ in one term."""
+    shared, totals = (
+        sum(min(one[term], two[term]) for term in one.keys() & two.keys()),
+        (one.total(), two.total()),
+    )
+    return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)
+
+
+def _differ_in_details(text: str, other: str, similarity: float) -> bool:
+    """Whether the two are close in meaning, but differ in their names, numbers, times or negations."""
+    close = similarity >= _CLOSE_TEXTS or (
+        similarity >= _CLOSE_SENTENCES and len(sentences(text)) == len(sentences(other)) == 1
+    )
+    return close and _details(text) != _details(other)
+
+
+def _details(text: str) -> frozenset[str]:
+    return names_and_numbers(text) | term_set(text) & (TIMES | _NEGATIONS)
