@@ -22,7 +22,6 @@ from stores import bag_of_words, save_embedder
 from tiny_models import TOKENIZER, save_tiny, tiny
 
 import fastweights as fw
-from fastweights.agents.serve import app
 from fastweights.agents.serve.access import listen
 from fastweights.agents.serve.server import Server
 from fastweights.reader.serving.backend import FolderBackend
@@ -352,7 +351,7 @@ def test_oversized_requests_are_refused_while_the_model_is_busy(served, monkeypa
         long_system = [{"role": "system", "content": "word " * 60}, *user(FERRY)]
         for messages in (user("word " * 60), long_system, user("word " * 30_000) + user(FERRY)):
             assert code(served.raw({"messages": messages})) == (400, "context_length_exceeded")
-        monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
+        monkeypatch.setattr("fastweights.agents.serve.server.BODY_SECONDS", 0.01)
         assert code(served.raw(b"{", **{"Content-Length": "9"})) == (408, "request_timeout")
 
 

@@ -64,7 +64,7 @@ assert entry.{function}(["sync", "docs"]) == 0
 import fastweights.agents.serve.server
 sys.addaudithook(lambda event, _: event == "socket.connect" and sys.exit("the upstream was contacted"))
 fastweights.agents.serve.server.Server.run = lambda *_: None
-assert entry.serve_main(["--base-url", "http://127.0.0.1:1/v1", "--port", "0"]) == 0
+assert entry.main(["serve", "--base-url", "http://127.0.0.1:1/v1", "--port", "0"]) == 0
 assert [entry.main(line.split()) for line in ("ask --help", "ask Who? --memory docs", "train")] == [0, 1, 2]
 """
     (tmp_path / "docs").mkdir()

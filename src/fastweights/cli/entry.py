@@ -59,11 +59,6 @@ def memory_main(arguments: list[str] | None = None) -> int:
     return _run(memory_app, "fastweights-memory", _prepared(arguments))
 
 
-def serve_main(arguments: list[str] | None = None) -> int:
-    """`fastweights serve` alone, for the same package."""
-    return main(["serve", *_prepared(arguments)])
-
-
 def _prepared(arguments: list[str] | None) -> list[str]:
     """Without `arguments`, the process does nothing but run its own command line, and is set up for that."""
     if arguments is None:

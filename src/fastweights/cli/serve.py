@@ -29,7 +29,7 @@ from fastweights.store import AgentMemory
 from fastweights.store.inputs import check_name
 
 if TYPE_CHECKING:
-    from fastweights.agents.serve.app import Backend
+    from fastweights.agents.serve.server import Backend
 
 _ONLY_FOR_STORE = ("--store", "--tenant", "--remember", "--keys", "--budget")
 _FOR_THE_MODEL = ("--model", "--device", "--dtype", "--model-memory", "--rule", "--mixer")
@@ -111,7 +111,7 @@ def _of_store(
     from fastweights.agents.serve.proxy import Proxy
 
     upstream, file = Upstream(setup.base_url or "", os.environ.get(KEY_VARIABLE)), setup.store
-    upstream.check_is_not(listening)
+    upstream.check_is_not(*listening[:2])
     if not (serving.remember or file.exists()):
         raise InputError(f"{file} does not exist; name the store with --store, or start one with --remember")
     store = stack.enter_context(AgentMemory(file, embedder=setup.embedder))

@@ -11,7 +11,6 @@ message quotes the file, since a key that was put in a name's place would then b
 import errno
 import hmac
 import json
-import os
 import re
 import secrets
 import socket
@@ -22,7 +21,7 @@ from pathlib import Path
 
 from fastweights.agents.assistant.endpoint import check_key, is_loopback
 from fastweights.agents.serve.errors import ApiError
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, first_line
 from fastweights.common.files import alone_in, write_whole
 from fastweights.common.terminal import warn
 from fastweights.store.inputs import check_name
@@ -41,18 +40,13 @@ def listen(host: str, port: int, has_keys: bool) -> socket.socket:
             "FASTWEIGHTS_API_KEY, or leave --host out"
         )
     address = "127.0.0.1" if host.lower() == "localhost" else host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        return socket.create_server((address, port), family=family)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
-        number = getattr(error, "errno", None) or 0
-        if number == errno.EADDRINUSE:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise InputError(f"port {port} is in use; stop what uses it, or choose another --port") from None
-        reason = os.strerror(number) if number > 0 else "no such name"
-        raise InputError(
-            f"cannot listen on {host}, port {port} ({reason}); check --host and --port"
-        ) from None
+        raise InputError(f"cannot listen on {host} ({first_line(error)}); check --host and --port") from None
 
 
 def admitted(headers: Mapping[str, str], keys: Keys) -> str:
@@ -61,15 +55,11 @@ def admitted(headers: Mapping[str, str], keys: Keys) -> str:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         owners = [keys[key] for key in keys if hmac.compare_digest(given.strip().encode(), key.encode())]
         if not (owners and scheme.lower() == "bearer"):
-            raise ApiError(
-                401, "invalid_api_key", "the key is missing or wrong; send Authorization: Bearer KEY"
-            )
+            raise ApiError(401, "invalid_api_key", "the key is missing or wrong; send it as a Bearer token")
         return owners[0]
     host = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::\d+)?", headers.get("host", ""))
     if not host or not is_loopback(host[1] or host[2]):
-        raise ApiError(
-            403, "forbidden_host", "a server without a key answers only as localhost; give it a key"
-        )
+        raise ApiError(403, "forbidden_host", "a server without a key answers only as localhost; give it one")
     if "origin" in headers:
         raise ApiError(403, "forbidden_origin", "a server without a key answers no web page; give it a key")
     return ""
@@ -89,7 +79,7 @@ def read_keys(file: Path) -> Keys:
     for number, (tenant, given) in enumerate(entries.items(), 1):
         check_name(f"the name of tenant {number} in {file}", tenant)
         name = f"a key of tenant {number} in {file}"
-        for key in given if isinstance(given, list) else [given]:
+        for key in given if given and isinstance(given, list) else [given]:
             if not isinstance(key, str):
                 raise InputError(f"{name} is not a text, or the name has a dot and no quotes; {_EXAMPLE}")
             check_key(name, key)
@@ -111,10 +101,5 @@ def own_keys(file: Path, tenant: str) -> Keys:
             keys[key := f"sk-{secrets.token_hex(24)}"] = tenant
             earlier = file.read_text("utf-8-sig") if file.exists() else ""
             name = json.dumps(tenant, ensure_ascii=False).replace("\x7f", r"\u007f")
-            text = f'{earlier.rstrip()}\n{name} = "{key}"\n'.lstrip()
-            try:
-                tomllib.loads(text)
-            except tomllib.TOMLDecodeError:
-                raise InputError(f"{file} gives this tenant an empty list of keys; add one there") from None
-            write_whole(file, text.encode(), private=True)
+            write_whole(file, f'{earlier.rstrip()}\n{name} = "{key}"\n'.lstrip().encode(), private=True)
     return {key: tenant for key, owner in keys.items() if owner == tenant}

@@ -13,13 +13,13 @@ from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from urllib.parse import quote
 
+import httpx2
 from starlette.responses import Response, StreamingResponse
 
-from fastweights.agents.assistant.endpoint import Part
-from fastweights.agents.assistant.recalling import recalled
+from fastweights.agents.assistant.endpoint import Part, is_stream
 from fastweights.agents.serve.errors import ApiError, Json, event
 from fastweights.agents.serve.turns import Exchange, Turn
-from fastweights.agents.serve.upstream import Reply, Upstream
+from fastweights.agents.serve.upstream import Upstream
 from fastweights.common.errors import InputError, Unavailable, first_line
 from fastweights.common.terminal import warn
 from fastweights.store import AgentMemory, Hit, Tenant
@@ -46,8 +46,8 @@ class Proxy:
         # Such a name would lead to the upstream's other routes, with its key.
         if name is not None and {"", ".", ".."} & set(re.split(r"[/\\]", name)):
             raise ApiError(404, "model_not_found", f"there is no model {name!r:.80}; list them", "model")
-        async with self._upstream.call("models" if name is None else f"models/{name}") as reply:
-            yield Response(await reply.whole(), reply.status, reply.headers)
+        async with (upstream := self._upstream).call(f"models/{name}" if name else "models") as reply:
+            yield Response(await upstream.body_of(reply), reply.status_code, upstream.headers_of(reply))
 
     @asynccontextmanager
     async def complete(self, body: bytes, headers: Mapping[str, str], tenant: str) -> AsyncIterator[Response]:
@@ -57,36 +57,35 @@ class Proxy:
             await asyncio.wait([write])  # What was just said must be found, however soon the client asks.
         body, turn, hits = await asyncio.to_thread(self._prepared, body, tenant, use != "off")
 
-        async with self._upstream.call("chat/completions", body) as reply:
+        async with (upstream := self._upstream).call("chat/completions", body) as reply:
             parts: list[Part] = []  # of the reply, so far
 
             @cache  # It runs once.
             def remember() -> None:
-                if turn and self._remembers and use == "on" and reply.status == 200:
+                if turn and self._remembers and use == "on" and reply.status_code == 200:
                     self._writes[tenant] = asyncio.get_running_loop().run_in_executor(
                         self._writer, self._write, tenant, turn, _answer(parts), hits
                     )
 
             ids = ",".join(quote(hit.id, safe="") for hit in hits) + ","
-            shown = reply.headers | {_HITS_HEADER: ids[:_LONGEST_HEADER].rpartition(",")[0]}
-            if reply.is_stream:
-                async with aclosing(_passed_on(reply, parts, remember)) as events:
+            shown = upstream.headers_of(reply) | {_HITS_HEADER: ids[:_LONGEST_HEADER].rpartition(",")[0]}
+            if is_stream(reply):
+                async with aclosing(_passed_on(upstream, reply, parts, remember)) as events:
                     try:
-                        yield StreamingResponse(events, reply.status, shown | _STREAM_HEADERS)
+                        yield StreamingResponse(events, 200, shown | _STREAM_HEADERS)
                     finally:
                         remember()  # A user who stops an answer has still said their part.
             else:
-                content = await reply.whole()
-                parts.append(Part.of(content))
+                parts.append(Part.of(content := await upstream.body_of(reply)))
                 remember()
-                yield Response(content, reply.status, shown)
+                yield Response(content, reply.status_code, shown)
 
     def stop(self) -> None:
         """Answers go on until the server cuts their connections."""
 
     async def close(self) -> None:
         await asyncio.to_thread(self._writer.shutdown)
-        await self._upstream.close()
+        await self._upstream.client.aclose()
 
     def _memory(self, tenant: str) -> Tenant:
         """What is said in a chat can neither evict nor replace the owner's notes and documents."""
@@ -98,9 +97,7 @@ class Proxy:
         if not (recalls and (turn := Turn.of(messages))):
             return body, None, []
         try:
-            hits, messages = recalled(
-                self._memory(tenant), messages, self._budget, query=turn.said, where=turn.all_others()
-            )
+            hits, messages = turn.recall(self._memory(tenant), self._budget)
         except InputError as error:  # Any text can be a query, so the fault is the store's.
             raise Unavailable(str(error)) from None
         if hits:
@@ -140,10 +137,12 @@ def _answer(parts: list[Part]) -> str:
     return "" if is_void else "".join(part.text for part in parts)
 
 
-async def _passed_on(reply: Reply, parts: list[Part], on_finish: Callable[[], None]) -> AsyncGenerator[bytes]:
+async def _passed_on(
+    upstream: Upstream, reply: httpx2.Response, parts: list[Part], on_finish: Callable[[], None]
+) -> AsyncGenerator[bytes]:
     """The stream's bytes. It fills `parts`, and calls `on_finish` before the client can see the end."""
     try:
-        async with aclosing(reply.lines()) as chunks:
+        async with aclosing(upstream.lines_of(reply)) as chunks:
             async for chunk in chunks:
                 new = [Part.of(line[5:].strip()) for line in chunk.splitlines() if line.startswith(b"data:")]
                 parts += new
@@ -151,7 +150,7 @@ async def _passed_on(reply: Reply, parts: list[Part], on_finish: Callable[[], No
                     on_finish()
                 yield chunk
         if parts and not (parts[-1].error or any(part.is_last for part in parts)):
-            raise reply.broke_off()
+            raise upstream.failure("upstream_broke_off", "broke off its answer")
     except ApiError as error:
         on_finish()
         yield b"\n" + event(error.body())

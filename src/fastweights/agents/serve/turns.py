@@ -1,4 +1,4 @@
-"""What is new in a request, and storing that once.
+"""The last turn of a request: what is recalled for it, and storing what is new in it, once.
 
 A client sends the whole chat each time, and sends it again to regenerate an answer or to return a tool's
 output. So only the end of a request is stored, and each item is labelled with a hash of its turn's place in
@@ -12,11 +12,13 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any, Self
 
-from fastweights.agents.assistant.recalling import FUNCTION_WORDS, Message, excerpts, text_of
+from fastweights.agents.assistant import recalling
+from fastweights.agents.assistant.recalling import FUNCTION_WORDS, Message, excerpts, inert, quoted, text_of
 from fastweights.agents.assistant.replies import without_thinking
 from fastweights.store import Hit, Item, Tenant
 from fastweights.store.items import PAUSE
@@ -75,9 +77,21 @@ class Turn:
     def said(self) -> str:
         return _own_words(self.messages[self.place])
 
-    def all_others(self) -> dict[str, Any]:
-        """A `where` that hides this turn's items. An answer that is regenerated must not see the old one."""
-        return {self._label(self.place): {"$ne": True}}
+    def recall(self, memory: Tenant, budget: int) -> tuple[list[Hit], list[Message]]:
+        """Hits of at most `budget` tokens, and a copy of the messages with those quoted before this turn."""
+        messages, now = list(self.messages), recalling.now_of(memory)
+        earlier, own = messages[: self.place][-recalling.LOOKED_BACK :], messages[self.place]
+        query = self.said or text_of(own.get("content"))
+        # An answer that is regenerated must not see the old one.
+        in_other_turns = partial(memory.recall, where={self._label(self.place): {"$ne": True}})
+        found = recalling.search(in_other_turns, earlier, query, budget).above(recalling.LEAST_RELEVANCE)
+        seen_anyway = {text_of(message.get("content")).strip() for message in earlier}
+        new = [hit for hit in found.hits if hit.text.strip() not in seen_anyway]
+        if hits := recalling.within(budget, new, query, lambda hit: inert(quoted(hit, now))):
+            quotes, body = inert(excerpts(hits, now)), own["content"]
+            content = quotes + body if isinstance(body, str) else [{"type": "text", "text": quotes}, *body]
+            messages[self.place] = {**own, "content": content}
+        return hits, messages
 
     def exchange(self, answer: str) -> Exchange:
         return self.said[:_QUOTED], without_thinking(answer)[:_QUOTED]

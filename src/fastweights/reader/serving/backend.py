@@ -14,8 +14,8 @@ from threading import Event
 
 from starlette.responses import Response, StreamingResponse
 
-from fastweights.agents.serve.app import json_response
 from fastweights.agents.serve.errors import ApiError, as_api_error, event
+from fastweights.agents.serve.server import json_response
 from fastweights.reader import Answer
 from fastweights.reader.serving.following import FollowingReader
 from fastweights.reader.serving.protocol import ChatRequest, Completion
