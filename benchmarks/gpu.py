@@ -31,7 +31,6 @@ from fastweights.lab.timing.layers import (
     EXPANSION,
     FLA,
     TITANS,
-    LayerSetup,
     absent_peers,
     causal_attention,
     gated_delta_rule,
@@ -40,6 +39,7 @@ from fastweights.lab.timing.layers import (
 )
 from fastweights.lab.timing.measure import Measurement, measure
 from fastweights.lab.timing.run import describe_device, versions
+from fastweights.lab.timing.settings import BenchSettings
 
 
 class Sizes(NamedTuple):
@@ -69,7 +69,7 @@ class Row(NamedTuple):
     field: str = "seconds"
 
 
-def draw_tokens(length: int, setup: LayerSetup) -> list[Tensor]:
+def draw_tokens(length: int, setup: BenchSettings) -> list[Tensor]:
     """q, k, v, lr, log momentum and log retention, in the ranges that the layer gives them."""
     shape, device = (setup.batch_size, length, setup.heads), setup.device
     qkv = F.normalize(torch.randn(3, *shape, setup.width // setup.heads, device=device), dim=-1)
@@ -78,7 +78,7 @@ def draw_tokens(length: int, setup: LayerSetup) -> list[Tensor]:
     return [x.clone().requires_grad_() for x in (*qkv.to(getattr(torch, setup.dtype)), *gates)]
 
 
-def scan_step(depth: int, length: int, setup: LayerSetup) -> Step:
+def scan_step(depth: int, length: int, setup: BenchSettings) -> Step:
     tokens = q, k, v, lr, log_momentum, log_retention = draw_tokens(length, setup)
     layer = fw.NeuralMemory(setup.width, setup.heads, depth, EXPANSION).to(setup.device)
     weights = [w.detach().repeat(len(q), 1, 1, 1).requires_grad_() for w in layer.initial_weights]
@@ -94,18 +94,18 @@ def scan_step(depth: int, length: int, setup: LayerSetup) -> Step:
     return with_backward(forward, [*tokens, *weights], torch.randn_like(v))
 
 
-def fla_step(length: int, setup: LayerSetup) -> Step:
+def fla_step(length: int, setup: BenchSettings) -> Step:
     q, k, v, lr, _, log_retention = draw_tokens(length, setup)
     inputs = [q, k, v, lr, log_retention]
     return with_backward(partial(gated_delta_rule, *inputs), inputs, torch.randn_like(v))
 
 
-def attention_step(length: int, setup: LayerSetup) -> Step:
+def attention_step(length: int, setup: BenchSettings) -> Step:
     qkv = draw_tokens(length, setup)[:3]
     return with_backward(partial(causal_attention, *qkv), qkv, torch.randn_like(qkv[0]))
 
 
-def training_step(variant: str, sizes: Sizes, setup: LayerSetup) -> Step:
+def training_step(variant: str, sizes: Sizes, setup: BenchSettings) -> Step:
     with torch.device(setup.device):
         model = fw.TitansForCausalLM(fw.models.preset(sizes.preset, variant=variant))
         ids = torch.randint(model.config.vocab_size, sizes.model_shape)
@@ -132,7 +132,7 @@ def copy_step(size: int, device: str) -> Step:
     return partial(Tensor.copy_, *torch.randn(2, size // 4, device=device))
 
 
-def scan_counts(depth: int, length: int, setup: LayerSetup) -> tuple[int, int]:
+def scan_counts(depth: int, length: int, setup: BenchSettings) -> tuple[int, int]:
     """The operations and the fewest bytes of a scan, forward and backward."""
     c, d = CHUNK_SIZE, setup.width // setup.heads
     h, memories = EXPANSION * d, setup.batch_size * setup.heads
@@ -144,7 +144,7 @@ def scan_counts(depth: int, length: int, setup: LayerSetup) -> tuple[int, int]:
     return memories * operations, memories * 2 * (length * token_bytes + state_bytes)
 
 
-def plan(sizes: Sizes, setup: LayerSetup) -> tuple[list[Row], dict[Case, tuple[int, int]]]:
+def plan(sizes: Sizes, setup: BenchSettings) -> tuple[list[Row], dict[Case, tuple[int, int]]]:
     """The table's rows, and the counts for each of our scans."""
     repeats, few = sizes.repeats, min(sizes.repeats, 3)
     rows, layer_rows, counts = [], [], {}
@@ -233,7 +233,7 @@ def main() -> int:
     sizes, device, dtype, backend = (
         (SMALL, "cpu", "float32", "chunked") if options.small else (FULL, "cuda", "bfloat16", "triton")
     )
-    setup = LayerSetup(
+    setup = BenchSettings(
         batch_size=1,
         width=sizes.width,
         heads=sizes.heads,

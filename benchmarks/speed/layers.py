@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastweights as fw
-from fastweights.lab.timing.layers import LayerSetup, titans_memory, with_backward
+from fastweights.lab.timing.layers import titans_memory, with_backward
+from fastweights.lab.timing.settings import BenchSettings
 from fastweights.memories import MEMORIES
 from speed.cases import Bench, Case, Job, Rivals, Timing, peer
 
@@ -57,7 +58,7 @@ OTHERS: dict[str, MakeLayer] = {
 def titans_pytorch(width: int, heads: int) -> nn.Module:
     peer("titans_pytorch", "titans-pytorch==0.5.5")
     return titans_memory(
-        LayerSetup(batch_size=1, width=width, heads=heads, dtype="float32", backend="auto", device="cpu")
+        BenchSettings(batch_size=1, width=width, heads=heads, dtype="float32", backend="auto", device="cpu")
     )
 
 

@@ -15,8 +15,9 @@ import torch
 from fastweights.cli import main
 from fastweights.common.devices import OUT_OF_MEMORY
 from fastweights.lab.timing import run
-from fastweights.lab.timing.layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, LayerSetup, layer_step
+from fastweights.lab.timing.layers import ATTENTION, DEPTH_1, DEPTH_2, FLA, TITANS, layer_step
 from fastweights.lab.timing.measure import Measurement, measure
+from fastweights.lab.timing.settings import BenchSettings
 
 MB = 2**20
 
@@ -74,7 +75,7 @@ def test_a_step_computes_every_gradient_or_none(name, dtype, monkeypatch):
     monkeypatch.setitem(
         sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel)
     )
-    setup = partial(LayerSetup, batch_size=2, width=16, heads=2, dtype=dtype, backend="auto", device="cpu")
+    setup = partial(BenchSettings, batch_size=2, width=16, heads=2, dtype=dtype, backend="auto", device="cpu")
     assert all(gradient.isfinite().all() for gradient in layer_step(name, 70, setup())())
     y = layer_step(name, 70, setup(forward_only=True))()
     assert y.shape == (2, 70, 16) and y.dtype == getattr(torch, dtype) and not y.requires_grad

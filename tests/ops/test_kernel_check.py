@@ -29,7 +29,7 @@ from fastweights.ops.triton import check as kernel_check
 from fastweights.ops.triton import fit, trust
 from fastweights.ops.triton import verdict as verdicts
 from fastweights.ops.triton.check import results
-from fastweights.ops.triton.verdict import RIVALS, Race, Setup, Verdict
+from fastweights.ops.triton.verdict import JSON, RIVALS, Race, Setup, Verdict
 
 triton = pytest.importorskip("triton")
 faulty_kernels = pytest.importorskip("faulty_kernels")
@@ -153,7 +153,7 @@ def test_one_token_of_nan_is_found_and_survives_the_file(monkeypatch):
     errors = kernel_check.row_errors(draw_call(LINEAR, torch.float32, 5, batch=2), gradients=False)
     assert errors["y"] == math.inf and errors["weights 0"] < 1e-4
     verdict = Verdict(setup_of(), **GOOD | dict(errors={"a case": errors}))
-    assert Verdict.from_json(verdict.to_json()) == verdict and not verdict.takes_scans
+    assert JSON.validate_json(verdict.to_json()) == verdict and not verdict.takes_scans
 
 
 def test_results_that_do_not_repeat_are_a_failure(monkeypatch):
@@ -196,7 +196,7 @@ def test_an_error_in_the_check_is_a_verdict(error, temporary, tmp_path, monkeypa
     monkeypatch.setattr(kernel_check.Check, "verdict", fail)
     monkeypatch.setattr(kernel_check.faulthandler, "dump_traceback_later", lambda *_, **__: None)
     kernel_check.main(str(answer := tmp_path / "answer"), "", "float32", "1", "32", "32")
-    verdict = Verdict.from_json(answer.read_text())
+    verdict = JSON.validate_json(answer.read_text())
     assert verdict.failure and verdict.temporary == temporary
 
 
@@ -224,7 +224,7 @@ def test_under_torchrun_one_child_crashes_and_every_rank_goes_on(tmp_path):
         ("start(); os.kill(os.getpid(), 9)", "SIGKILL", True),
         ("sys.exit('no C compiler')", "status 1: no C compiler", True),
         ("start(); sys.exit('LLVM ERROR')", "status 1: LLVM ERROR", False),
-        ("start()", "Expecting value", True),
+        ("start()", "validation error", True),
     ],
 )
 def test_the_kernels_are_blamed_only_for_what_they_can_cause(
@@ -351,7 +351,7 @@ def test_a_file_that_cannot_be_used_is_replaced(damage, child):
 
 def test_a_verdict_of_the_first_format_is_read_and_written_alike():
     text = (FORMATS / "v1" / "kernel-verdict.json").read_text("utf-8")
-    verdict = Verdict.from_json(text)
+    verdict = JSON.validate_json(text)
     assert verdict.setup.sizes == LINEAR and verdict.right and not verdict.takes_scans
     assert replace(verdict, seconds=GOOD["seconds"]).takes_scans
     assert json.loads(verdict.to_json()) == json.loads(text)

@@ -11,15 +11,17 @@ import torch
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import progress_bars, table_lines
-from fastweights.lab.timing.layers import EXPANSION
+from fastweights.lab.timing.layers import EXPANSION, on_this_machine
+from fastweights.lab.timing.settings import BenchSettings
 from fastweights.ops.triton.fit import arrows, build_misfit, device_misfit, interpreting, size_misfit
 from fastweights.ops.triton.trust import SETTING_VARIABLE, Finding, find_verdict, setting
 from fastweights.ops.triton.verdict import RIVALS, TOLERANCE
 
 
-def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
+def run_check(settings: BenchSettings) -> bool:
     """Checks memories of depth 1 and 2, and reports on each. Returns whether the kernels are right."""
-    chosen, device = setting(), _device(device_name)
+    head_size, dtype = settings.width // settings.heads, on_this_machine(settings).dtype
+    chosen, device = setting(), _device(settings.device)
     if interpreting() and dtype == "bfloat16":
         raise InputError("Triton's interpreter rounds bfloat16 worse than a GPU does; use --dtype float32")
     depths = [(head_size, head_size), (head_size, EXPANSION * head_size, head_size)]
@@ -42,7 +44,7 @@ def run_check(head_size: int, dtype: str, device_name: str = "auto") -> bool:
 
 
 def _device(name: str) -> torch.device:
-    """Where to check. `name` is `--device`; if it names a GPU, the command has made that the current one."""
+    """Where to check. `name` is `--device`; if it names a GPU, that is the current one by now."""
     if name != "auto" and (name == "cpu") != interpreting():
         raise InputError(
             f"the check cannot run on {name}, as it takes the CPU with TRITON_INTERPRET=1 and a GPU without; "

@@ -5,57 +5,39 @@ and the gated delta rule of fla-core. The peers are optional, so each is importe
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.devices import Step, use_device
+from fastweights.common.devices import Step, is_fast_at_bfloat16, use_device
 from fastweights.common.errors import InputError
+from fastweights.lab.timing.settings import BenchSettings
 from fastweights.layers import NeuralMemory
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.gates import Gates
 from fastweights.layers.norm import RMSNorm, normalize
-from fastweights.ops.backends import Backend
 
 CHUNK_SIZE, EXPANSION = 64, 2
 DEPTH_1, DEPTH_2 = "fastweights depth 1", "fastweights depth 2"
 TITANS, FLA, ATTENTION = "titans-pytorch", "fla-core", "full attention"
 
 
-def bench_device(name: str) -> str:
-    """The device that `--device` names. It must be a CPU or a CUDA GPU, where peak memory can be measured."""
+def on_this_machine(settings: BenchSettings) -> BenchSettings:
+    """`settings` with a device and a type in place of "auto". Only a CPU and a CUDA GPU report peak memory."""
+    name, dtype = settings.device, settings.dtype
     if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if use_device(name).type not in ("cpu", "cuda"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = use_device(name)
+    if device.type not in ("cpu", "cuda"):
         raise InputError(f"bench cannot measure memory on {name}; use --device cpu or cuda")
-    return name
-
-
-def bench_dtype(name: str, device: str) -> str:
-    """The type that `--dtype` names. "auto" is bfloat16 on a GPU that has it in hardware, or else float32."""
-    if name != "auto":
-        return name
-    fast = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if fast else "float32"
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerSetup:
-    """What every layer in a comparison shares. `bench.json` stores these fields under their names."""
-
-    batch_size: int
-    width: int
-    heads: int
-    dtype: str
-    backend: str
-    forward_only: bool = False
-    device: str
+    if dtype == "auto":
+        dtype = "bfloat16" if device.type == "cuda" and is_fast_at_bfloat16(device) else "float32"
+    return replace(settings, device=name, dtype=dtype)
 
 
 def absent_peers(device: str) -> dict[str, str]:
@@ -65,7 +47,7 @@ def absent_peers(device: str) -> dict[str, str]:
     return absent if device != "cpu" else {**absent, FLA: "needs a GPU"}
 
 
-def layer_step(name: str, length: int, setup: LayerSetup) -> Step:
+def layer_step(name: str, length: int, setup: BenchSettings) -> Step:
     """One pass of the named layer over random input. As in training, weights stay float32."""
     device = use_device(setup.device)
     layer, dtype = LAYERS[name](setup).to(device), getattr(torch, setup.dtype)
@@ -100,12 +82,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def _ours(depth: int, setup: LayerSetup) -> nn.Module:
-    backend = cast(Backend, setup.backend)
-    return NeuralMemory(setup.width, setup.heads, depth, EXPANSION, CHUNK_SIZE, backend=backend)
+def _ours(depth: int, setup: BenchSettings) -> nn.Module:
+    return NeuralMemory(setup.width, setup.heads, depth, EXPANSION, CHUNK_SIZE, backend=setup.backend)
 
 
-def titans_memory(setup: LayerSetup) -> nn.Module:
+def titans_memory(setup: BenchSettings) -> nn.Module:
     # Its batch_size is how many tokens take their gradients at the same weights. By default all do, whereas
     # ours moves on to newer weights at each chunk.
     return import_module("titans_pytorch").NeuralMemory(
@@ -121,7 +102,7 @@ def titans_memory(setup: LayerSetup) -> nn.Module:
 class _GatedDelta(nn.Module):
     """`NeuralMemory`'s projections, convolution, gates and norm, around fla-core's kernel."""
 
-    def __init__(self, setup: LayerSetup) -> None:
+    def __init__(self, setup: BenchSettings) -> None:
         super().__init__()
         dim, self.heads = setup.width, setup.heads
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
@@ -142,7 +123,7 @@ class _GatedDelta(nn.Module):
 class _Attention(nn.Module):
     """Causal attention with its projections, and nothing else."""
 
-    def __init__(self, setup: LayerSetup) -> None:
+    def __init__(self, setup: BenchSettings) -> None:
         super().__init__()
         dim, self.heads = setup.width, setup.heads
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
@@ -154,7 +135,7 @@ class _Attention(nn.Module):
 
 
 # Each layer returns a tuple that starts with its output.
-LAYERS: dict[str, Callable[[LayerSetup], nn.Module]] = {
+LAYERS: dict[str, Callable[[BenchSettings], nn.Module]] = {
     DEPTH_1: partial(_ours, 1),
     DEPTH_2: partial(_ours, 2),
     TITANS: titans_memory,

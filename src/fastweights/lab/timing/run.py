@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -22,9 +22,9 @@ from fastweights.common.devices import OUT_OF_MEMORY
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.lab.result_files import result_folder, write_result_files
-from fastweights.lab.timing.layers import DEPTH_1, DEPTH_2, LAYERS, LayerSetup, absent_peers, layer_step
+from fastweights.lab.timing.layers import DEPTH_1, DEPTH_2, LAYERS, absent_peers, layer_step, on_this_machine
 from fastweights.lab.timing.measure import measure
-from fastweights.ops.backends import Backend
+from fastweights.lab.timing.settings import BenchSettings
 
 
 class _Metric(NamedTuple):
@@ -40,29 +40,29 @@ _METRICS = [
 ]
 
 
-def run_bench(out: Path, lengths: list[int], setup: LayerSetup, repeats: int) -> None:
+def run_bench(out: Path, settings: BenchSettings) -> None:
     """Prints speed and memory by length, and writes `bench.png` and `bench.json` to `out`."""
-    if setup.backend not in get_args(Backend):
-        raise InputError(f"--backend is {setup.backend!r}; use one of {', '.join(get_args(Backend))}")
-    absent = absent_peers(setup.device)
+    settings = on_this_machine(settings)
+    absent = absent_peers(settings.device)
     cases: dict[str, list[dict[str, Any]]] = {name: [] for name in LAYERS if name not in absent}
     with result_folder(out), progress_bars(transient=True) as bars:
-        task = bars.add_task("", total=len(cases) * sum(lengths))
-        for length in lengths:
+        task = bars.add_task("", total=len(cases) * sum(settings.lengths))
+        for length in settings.lengths:
             for name, row in cases.items():
                 bars.update(task, description=f"{name}, {length:,} tokens")
-                seconds, peak_bytes, failure = measure(partial(layer_step, name, length, setup), repeats)
+                build = partial(layer_step, name, length, settings)
+                seconds, peak_bytes, failure = measure(build, settings.repeats)
                 # A --backend that cannot run these sizes raises ValueError at the first length.
                 if name in (DEPTH_1, DEPTH_2) and not row and failure and failure.startswith("ValueError: "):
                     raise InputError(failure.removeprefix("ValueError: "))
-                speed = seconds and setup.batch_size * length / seconds
+                speed = seconds and settings.batch_size * length / seconds
                 row.append({"tokens_per_second": speed, "peak_bytes": peak_bytes, "failure": failure})
                 bars.advance(task, length)
 
     results = {
         "format_version": 1,
-        "settings": {"lengths": lengths, **asdict(setup), "repeats": repeats},
-        "device": describe_device(setup.device),
+        "settings": asdict(settings),
+        "device": describe_device(settings.device),
         "versions": versions(),
         "absent": absent,
         "cases": cases,

@@ -26,7 +26,7 @@ from fastweights.ops.state import Weights
 from fastweights.ops.triton.fit import Sizes, chip_of, interpreting
 from fastweights.ops.triton.verdict import RIVALS, Race, Setup, Verdict
 
-Call = dict[str, Any]  # the arguments of `memory_scan`
+Arguments = dict[str, Any]  # of `memory_scan`
 # "ragged" has padding that holds NaN, resets, and a state from the middle of a chunk.
 Kind = Literal["random", "ragged", "repeated token", "constant", "extreme gates"]
 GATES = ["lr", "log_momentum", "log_retention"]
@@ -45,7 +45,7 @@ def draw_call(
     *,
     device: torch.device | str,
     **options: Any,
-) -> Call:
+) -> Arguments:
     """The arguments of a scan, with gates in the layer's ranges."""
     shape = batch, time, heads
     q, k, v = F.normalize(torch.randn(3, *shape, sizes[0]), dim=-1)
@@ -80,8 +80,8 @@ def draw_call(
 
 
 def with_leaves(
-    call: Call, dtype: torch.dtype | None = None, gradients: bool = True
-) -> tuple[Call, dict[str, Tensor]]:
+    call: Arguments, dtype: torch.dtype | None = None, gradients: bool = True
+) -> tuple[Arguments, dict[str, Tensor]]:
     """The call on new leaves of autograd's graph, and those by name. `dtype` converts them."""
 
     def leaf(x: Tensor) -> Tensor:
@@ -92,7 +92,11 @@ def with_leaves(
 
 
 def results(
-    call: Call, backend: Backend, dtype: torch.dtype | None = None, gradients: bool = True, first_row: int = 0
+    call: Arguments,
+    backend: Backend,
+    dtype: torch.dtype | None = None,
+    gradients: bool = True,
+    first_row: int = 0,
 ) -> dict[str, Tensor]:
     """Outputs, last state and gradients, by name. `dtype` converts the inputs first.
 
@@ -153,7 +157,7 @@ class Check:
             return replace(verdict, failure=f"two runs of one call differ in {', '.join(differing)}")
         return replace(verdict, seconds={use: self._race(use) for use in RIVALS})
 
-    def _draw(self, kind: Kind, time: int, batch: int | None = None) -> Call:
+    def _draw(self, kind: Kind, time: int, batch: int | None = None) -> Arguments:
         sizes, dtype, plan = self.setup.sizes, getattr(torch, self.setup.dtype), self.plan
         batch = batch or plan.batch
         return draw_call(sizes, dtype, time, kind, batch, plan.heads, plan.chunk_size, device=self.device)
@@ -168,14 +172,14 @@ class Check:
             "decoding": {name: max(errors[name] for errors in steps) for name in steps[0]},
         }
 
-    def _ragged(self) -> Call:
+    def _ragged(self) -> Arguments:
         """Whatever is drawn, the last row starts a document, and the first of several carries its state."""
         call = self._draw("ragged", self.plan.time)
         real = call["mask"][-1].nonzero()
         call["reset"][0], call["reset"][-1, real[len(real) // 2]] = False, True
         return call
 
-    def _steps(self) -> Iterator[Call]:
+    def _steps(self) -> Iterator[Arguments]:
         """A call for each build of the decoding kernel.
 
         Rows take turns at being inside a chunk, closing one, starting a document, and padding.
@@ -197,14 +201,14 @@ class Check:
 
     def _race(self, use: str) -> Race:
         call = self._draw("random", 1 if use == "decoding" else self.plan.time)
-        make = _training_step if use == "forward and backward" else _reading_step
-        steps = [make(call | dict(backend=backend)) for backend in ("triton", RIVALS[use])]
+        backward = use == "forward and backward"
+        steps = [_timed_step(call | dict(backend=backend), backward) for backend in ("triton", RIVALS[use])]
         # They take turns, and the least time counts: other work on the GPU can only add to it.
         rounds = [[seconds_of(step) for step in steps] for _ in range(self.plan.repeats)]
         return Race(*map(min, zip(*rounds, strict=True)))
 
 
-def row_errors(call: Call, gradients: bool = True) -> dict[str, float]:
+def row_errors(call: Arguments, gradients: bool = True) -> dict[str, float]:
     """For each result, ‖ours − exact‖ / ‖exact‖ in the worst row. The whole batch would dilute a bad one.
 
     The exact results come a row at a time, as the user's model may have left little memory.
@@ -227,11 +231,9 @@ def _worst(errors: Tensor, sizes: Tensor) -> float:
     return float(torch.where(errors == 0, 0, errors / scale).nan_to_num(math.inf, math.inf).max())
 
 
-def _reading_step(call: Call) -> Step:
-    return partial(memory_scan, **call)
-
-
-def _training_step(call: Call) -> Step:
+def _timed_step(call: Arguments, backward: bool) -> Step:
+    if not backward:
+        return partial(memory_scan, **call)
     call, leaves = with_leaves(call)
     inputs, dy = list(leaves.values()), torch.randn_like(call["v"])
     return lambda: torch.autograd.grad(memory_scan(**call)[0], inputs, dy, allow_unused=True)
@@ -266,7 +268,7 @@ def main(answer: str, uuid: str, dtype: str, lifetime: str, *sizes: str) -> None
         failure = failure_of(error)
         temporary = failure == OUT_OF_MEMORY or isinstance(error, OSError)
         verdict = Verdict(setup, failure=failure, temporary=temporary)
-    Path(answer).write_text(verdict.to_json(), "utf-8")
+    Path(answer).write_bytes(verdict.to_json())
 
 
 if __name__ == "__main__":

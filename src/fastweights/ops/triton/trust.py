@@ -14,15 +14,16 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock, Timeout
 
-from fastweights.common.errors import InputError, first_line
+from fastweights.common.checks import check
+from fastweights.common.errors import first_line
+from fastweights.common.files import write_whole
 from fastweights.ops.fusing import constant_result
 from fastweights.ops.network import Tokens, Update
 from fastweights.ops.state import MemoryState
 from fastweights.ops.triton.fit import Sizes, chip_of, kernel_dtype, misfit, sizes_of
-from fastweights.ops.triton.verdict import CACHE_VARIABLE, Setup, Verdict
+from fastweights.ops.triton.verdict import CACHE_VARIABLE, JSON, Setup, Verdict
 
 SETTING_VARIABLE = "FASTWEIGHTS_GPU_KERNELS"
-_SETTINGS = ("check", "trust", "never")
 _LOCK_GRACE_SECONDS = 30
 _log = logging.getLogger("fastweights")
 
@@ -33,13 +34,8 @@ class Finding(NamedTuple):
     not_kept: str | None = None  # why later processes will not find it
 
 
-class _Uses(NamedTuple):
-    scans: bool
-    steps: bool
-
-
 # A process never changes its mind, as a recomputed forward pass must take the backend that the first took.
-_decided: dict[tuple[torch.device, Sizes, torch.dtype], _Uses] = {}
+_decided: dict[tuple[torch.device, Sizes, torch.dtype], Verdict | None] = {}
 
 
 def auto_takes(tokens: Tokens, state: MemoryState, update: Update) -> bool:
@@ -47,15 +43,14 @@ def auto_takes(tokens: Tokens, state: MemoryState, update: Update) -> bool:
     if (chosen := setting()) == "never" or misfit(tokens, state, update):
         return False
     # A branch gives a plain bool, where the compiler would keep the comparison as a symbol.
-    use = "scans" if tokens.q.shape[1] > 1 else "steps"
+    use = "scan" if tokens.q.shape[1] > 1 else "step"
     return chosen == "trust" or _takes(tokens.q.device, sizes_of(tokens, state), kernel_dtype(tokens), use)
 
 
 @constant_result
 def setting() -> str:
     value = os.environ.get(SETTING_VARIABLE) or "check"
-    if value not in _SETTINGS:
-        raise InputError(f"{SETTING_VARIABLE} is {value!r}; set it to one of {', '.join(_SETTINGS)}")
+    check(("check", "trust", "never"), **{SETTING_VARIABLE: value})
     return value
 
 
@@ -88,7 +83,7 @@ def find_verdict(device: torch.device, sizes: Sizes, dtype: str, again: bool = F
         verdict = check_in_child(device, setup)
         try:
             if not verdict.temporary or not latest or latest.temporary:
-                verdict.save()
+                write_whole(file, verdict.to_json())
         except OSError as error:
             return Finding(verdict, news=True, not_kept=first_line(error))
     return Finding(verdict, news=True)
@@ -97,15 +92,16 @@ def find_verdict(device: torch.device, sizes: Sizes, dtype: str, again: bool = F
 @constant_result  # It runs while the compiler traces, and stays out of the graph.
 def _takes(device: torch.device, sizes: Sizes, dtype: torch.dtype, use: str) -> bool:
     key = device, sizes, dtype
-    return getattr(_decided.get(key) or _decided.setdefault(key, _decide(*key)), use)
+    verdict = _decided[key] if key in _decided else _decided.setdefault(key, _decide(*key))
+    return verdict is not None and (verdict.takes_scans if use == "scan" else verdict.takes_steps)
 
 
-def _decide(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> _Uses:
+def _decide(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> Verdict | None:
     try:
         verdict, news, not_kept = find_verdict(device, sizes, str(dtype).removeprefix("torch."))
     except (ImportError, OSError) as error:  # Triton is there, but broken.
         _log.warning('fastweights: "auto" does not take the Triton kernels (%s)', first_line(error))
-        return _Uses(False, False)
+        return None
     advice = ""
     if verdict.temporary:
         advice = f"; run `fastweights bench --check` on an idle GPU, or set {SETTING_VARIABLE}=never"
@@ -113,7 +109,7 @@ def _decide(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> _Uses:
         advice = f"; the verdict is not kept ({not_kept}), so set {CACHE_VARIABLE} to another folder"
     # With no handler set up, Python prints a warning on standard error.
     _log.log(logging.WARNING if news else logging.INFO, "fastweights: %s%s", verdict, advice)
-    return _Uses(verdict.takes_scans, verdict.takes_steps)
+    return verdict
 
 
 # The check runs in a process of its own, because a kernel that faults a GPU spoils its process's context.
@@ -130,15 +126,15 @@ _FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGTERM")
 
 def check_in_child(device: torch.device, setup: Setup) -> Verdict:
     """Every way in which the child can fail is a verdict."""
-    if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
-        return _failed(setup, "this program has no Python interpreter to start", temporary=True)
     try:
+        if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
+            raise OSError("this program has no Python interpreter to start")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return _run(chip_of(device).uuid, setup, Path(folder))
     except subprocess.TimeoutExpired:
-        return _failed(setup, f"no answer in {TIMEOUT_SECONDS:g} s", temporary=True)
+        return Verdict(setup, failure=f"no answer in {TIMEOUT_SECONDS:g} s", temporary=True)
     except (OSError, ValueError) as error:
-        return _failed(setup, first_line(error), temporary=True)
+        return Verdict(setup, failure=first_line(error), temporary=True)
 
 
 def _run(uuid: str, setup: Setup, folder: Path) -> Verdict:
@@ -156,9 +152,9 @@ def _run(uuid: str, setup: Setup, folder: Path) -> Verdict:
             timeout=TIMEOUT_SECONDS,
         ).returncode
     if status == 0:
-        verdict = Verdict.from_json(answer.read_text("utf-8"))
+        verdict = JSON.validate_json(answer.read_bytes())
         if verdict.setup != setup:
-            return _failed(setup, "the child process found other code or another GPU", temporary=True)
+            raise ValueError("the child process found other code or another GPU")
         return verdict
 
     cause = f"status {status}"
@@ -167,14 +163,10 @@ def _run(uuid: str, setup: Setup, folder: Path) -> Verdict:
     last_words = log.read_text("utf-8", "replace").strip().splitlines()[-1:]
     failure = ": ".join([f"the child process ended with {cause}", *last_words])[:300]
     # The child makes the file, empty, just before it runs its first kernel.
-    return _failed(setup, failure, temporary=cause in _FROM_OUTSIDE or not answer.exists())
+    return Verdict(setup, failure=failure, temporary=cause in _FROM_OUTSIDE or not answer.exists())
 
 
 def _environment() -> dict[str, str]:
     """The user's, so that the child has the same GPUs and packages, and fills the same cache of builds."""
     kept = {name: value for name, value in os.environ.items() if not _RENDEZVOUS.fullmatch(name)}
     return kept | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
-
-
-def _failed(setup: Setup, failure: str, temporary: bool) -> Verdict:
-    return Verdict(setup, failure=failure, temporary=temporary)

@@ -8,14 +8,13 @@ import time
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
+from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter
 
-from fastweights.common.files import write_whole
 from fastweights.ops.triton.fit import Sizes, arrows, chip_of
 
-FORMAT_VERSION = 1
 CACHE_VARIABLE = "FASTWEIGHTS_CACHE"
 # Twice what the tests allow in the interpreter, as tensor cores add in another order.
 TOLERANCE = {"bfloat16": 2e-2, "float32": 2e-3}
@@ -61,8 +60,12 @@ class Setup:
 class Race(NamedTuple):
     """Seconds for one call."""
 
-    kernels: float
-    rival: float
+    kernels: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    rival: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+# JSON has no infinity, so null stands for it.
+_Error = Annotated[float, Field(ge=0), BeforeValidator(lambda error: math.inf if error is None else error)]
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,14 @@ class Verdict:
         seconds: by use, as in `RIVALS`. Wrong kernels are not timed.
     """
 
-    setup: Setup
+    setup: Annotated[Setup, Field(alias="subject")]
     checked_at: float = field(default_factory=time.time)
     failure: str | None = None
     temporary: bool = False
     shape: tuple[int, ...] = ()
-    errors: dict[str, dict[str, float]] = field(default_factory=dict)
-    seconds: dict[str, Race] = field(default_factory=dict)
+    errors: dict[str, dict[str, _Error]] = field(default_factory=dict)
+    seconds: dict[str, Annotated[Race, PlainSerializer(Race._asdict)]] = field(default_factory=dict)
+    format_version: Literal[1] = 1
 
     def worst(self) -> tuple[float, str, str]:
         """The largest error, with its case and its result."""
@@ -125,56 +129,17 @@ class Verdict:
         }[self.takes_scans, self.takes_steps]
         return f'{kernels} are right; their speed against PyTorch is {speeds}, so "auto" {choice}'
 
-    @classmethod
-    def load(cls, setup: Setup) -> Self | None:
-        """A file that cannot be used is as good as none: the next check replaces it."""
+    @staticmethod
+    def load(setup: Setup) -> "Verdict | None":
+        """A file that is damaged, or of a later format, is as good as none: the next check replaces it."""
         try:
-            verdict = cls.from_json(setup.file.read_text("utf-8"))
+            verdict = JSON.validate_json(setup.file.read_bytes())
         except (OSError, ValueError):
             return None
         return verdict if verdict.setup == setup else None
 
-    def save(self) -> None:
-        """The caller holds the file's lock."""
-        write_whole(self.setup.file, f"{self.to_json()}\n".encode())
-
-    def to_json(self) -> str:
-        """JSON has no infinity, so null stands for it."""
-        errors = {
-            case: {name: error if math.isfinite(error) else None for name, error in row.items()}
-            for case, row in self.errors.items()
-        }
-        seconds = {use: race._asdict() for use, race in self.seconds.items()}
-        content = {"format_version": FORMAT_VERSION, **asdict(self), "errors": errors, "seconds": seconds}
-        content["subject"] = content.pop("setup")
-        return json.dumps(content, allow_nan=False)
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        """Raises `ValueError` on anything but a whole verdict in this format."""
-        try:
-            content = json.loads(text)
-            if content["format_version"] != FORMAT_VERSION:
-                raise ValueError(f"the verdict has format {content['format_version']}, not {FORMAT_VERSION}")
-            errors, seconds = content["errors"].items(), content["seconds"].items()
-            return cls(
-                Setup(**content["subject"] | {"sizes": tuple(content["subject"]["sizes"])}),
-                float(content["checked_at"]),
-                None if content["failure"] is None else str(content["failure"]),
-                bool(content["temporary"]),
-                tuple(map(int, content["shape"])),
-                {case: {name: _read_error(x) for name, x in row.items()} for case, row in errors},
-                {use: Race(_read_time(x["kernels"]), _read_time(x["rival"])) for use, x in seconds},
-            )
-        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
-            raise ValueError(f"the verdict is damaged: {error!r}") from None
+    def to_json(self) -> bytes:
+        return JSON.dump_json(self, by_alias=True, indent=1) + b"\n"
 
 
-def _read_error(value: Any) -> float:
-    return float(value) if value is not None and value >= 0 else math.inf
-
-
-def _read_time(value: Any) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"the verdict has a time of {value} seconds")
-    return float(value)
+JSON = TypeAdapter(Verdict)
