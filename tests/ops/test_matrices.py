@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from fastweights.ops import matrices
-from fastweights.ops.matrices import product
-from fastweights.ops.orthogonal import newton_schulz
+from fastweights.ops.matrices import newton_schulz, product
 
 
 @pytest.fixture(autouse=True)

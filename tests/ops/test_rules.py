@@ -233,7 +233,7 @@ def test_a_rule_equals_its_token_loop(rule, options, time, cut, padded):
 
 
 def test_a_large_chunk_goes_in_pieces(monkeypatch):
-    monkeypatch.setattr("fastweights.ops.layerwise._PIECE", 3)
+    monkeypatch.setattr("fastweights.ops.chunked.layerwise._PIECE", 3)
     for padded in False, True:
         assert_chunked_equals_reference(make(chunk_size=9, rule=TwoMomenta()), time=25, cut=7, padded=padded)
 

@@ -12,8 +12,7 @@ from fastweights.layers.decoding import attention as decoding
 from fastweights.layers.functional import FollowsBackend, project
 from fastweights.layers.rotary import Turns, rotate, still_channels, table, turns
 from fastweights.ops import fusing
-from fastweights.ops.layout import Lookback, checked_flags, zero_padding
-from fastweights.ops.spoiling import latest, lengths, none_of, spoil
+from fastweights.ops.layout import Lookback, checked_flags, latest, lengths, none_of, spoil, zero_padding
 from fastweights.ops.state import State, state_dtype
 
 

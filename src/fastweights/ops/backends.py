@@ -14,12 +14,22 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from fastweights.ops import autograd, blockwise, fusing, layerwise, reference, unrolling, workload
-from fastweights.ops.layout import join_time, span_size, split_time
+from fastweights.ops import autograd, fusing, reference, workload
+from fastweights.ops.chunked import blockwise, layerwise, unrolling
+from fastweights.ops.layout import (
+    join_time,
+    latest,
+    lengths,
+    none_of,
+    span_size,
+    split_time,
+    spoil,
+    zero_padding,
+)
 from fastweights.ops.network import Call, Scan, Scanned, Tokens, Update, flatten_inputs
 from fastweights.ops.rules import DELTA, BlockRule, gate_names
-from fastweights.ops.spoiling import causal_scan
 from fastweights.ops.state import MemoryState
+from fastweights.ops.stepping import filler
 from fastweights.ops.triton import fit
 
 Backend = Literal["auto", "chunked", "cpu", "reference", "triton"]
@@ -94,7 +104,7 @@ def scan(call: Call, backend: Backend) -> Scanned:
     if chosen == "triton" and one_token and not fusing.is_recorded(*flatten_inputs(tokens, state)):
         return import_module("fastweights.ops.triton.step").step(call)
     in_chunks = partial(autograd.scan, chosen) if update.is_built_in else layerwise.scan
-    return causal_scan(partial(_in_spans, in_chunks), call)
+    return _causal(partial(_in_spans, in_chunks), call)
 
 
 def _is_on_gpu(x: Tensor) -> bool:
@@ -136,7 +146,7 @@ def _needs_one_graph(backend: Backend) -> bool:
 
 @cache
 def _say_slow(reason: str) -> None:
-    message = f"this memory runs a token at a time, which is slow: {reason}; see docs/rules.md"
+    message = f"this memory runs a token at a time, which is slow: {reason}; see docs/memory.md"
     warnings.warn(message, stacklevel=1)
 
 
@@ -162,6 +172,27 @@ def _rules_scan(call: Call, backend: Backend) -> Scanned:
         reset=reset,
         backend=backend,
     )
+
+
+def _causal(scan: Scan, call: Call) -> Scanned:
+    """`scan`, in which a write that is not finite spoils its head from that token to the document's end."""
+    tokens, _, _, mask, reset, extra = call
+    if tokens.q.shape[1] == 1:
+        return scan(call)
+    with torch.no_grad():  # A log gate may be −inf, and a logit may be either infinity.
+        gates = tokens.lr + (tokens.log_momentum + tokens.log_retention).exp() + sum(map(torch.tanh, extra))
+        bad = ~zero_padding(lengths(tokens.k) + lengths(tokens.v) + gates, mask).isfinite()
+    if none_of(bad):
+        return scan(call)
+
+    k, v = (torch.where(bad[..., None], sign * filler(x), x) for x, sign in ((tokens.k, 1), (tokens.v, -1)))
+    closed = [gate.masked_fill(bad, 0) for gate in (*tokens.gates, *extra)]
+    y, state, surprise = scan(call.with_inputs([tokens.q, k, v, *closed]))
+
+    spoiled = latest(bad) >= (0 if reset is None else latest(reset).clamp(min=0)[..., None])
+    state = replace(state, weights=tuple(spoil(W, spoiled[:, -1]) for W in state.weights))
+    spoiled = spoiled if mask is None else spoiled & mask[..., None]
+    return spoil(y, spoiled), state, spoil(surprise, spoiled)
 
 
 def _in_spans(scan: Scan, call: Call) -> Scanned:

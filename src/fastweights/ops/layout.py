@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from fastweights.ops.fusing import wrapper_misfit
+
 # For a position on a device: the value in all its rows, and the tensor's version when that was noted.
 _NOTED = WeakTensorKeyDictionary()
 
@@ -251,3 +253,30 @@ class Lookback:
         end = stream.shape[1] - time + (time if self._counts is None else self._counts)
         back = torch.arange(keep, 0, -1, device=stream.device).expand(len(stream), -1)
         return zero_padding(take(stream, (end - back).clamp(min=0)), back <= self.end_age[:, None])
+
+
+# A matrix product hides later tokens behind zeros, and 0 × NaN is NaN. So a token that is not finite is
+# replaced before the products, and whatever depends on it is made NaN afterwards. On a CPU, a clean call only
+# pays for looking. Another device always takes both steps, as looking would wait for it.
+
+
+def lengths(x: Tensor) -> Tensor:
+    """Along the last dimension. They are finite only if `x` is, and its products with itself too."""
+    return torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def none_of(flags: Tensor) -> bool:
+    """True only if no flag is set, and that is free to see."""
+    return not wrapper_misfit(flags) and known(~flags.any())
+
+
+def latest(flags: Tensor) -> Tensor:
+    """For each token of `flags` `[batch, time, ...]`, the time of the last one so far that is set, or −1."""
+    times = torch.arange(flags.shape[1], device=flags.device).view(-1, *[1] * (flags.ndim - 2))
+    return torch.where(flags, times, -1).cummax(1).values
+
+
+def spoil(x: Tensor, flags: Tensor) -> Tensor:
+    """`x` with NaN where `flags`, which covers its leading dimensions, is set."""
+    flags = flags.view(*flags.shape, *[1] * (x.ndim - flags.ndim))
+    return x + torch.where(flags, torch.nan, 0).to(x.dtype)

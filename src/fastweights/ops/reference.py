@@ -10,11 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastweights.ops import blockwise, network, stepping
-from fastweights.ops.gradients import error_and_loss
+from fastweights.ops import network, stepping
+from fastweights.ops.chunked import blockwise
 from fastweights.ops.network import Call, Scanned, Update
 from fastweights.ops.rules import BlockRule, FastWeight, StepGates, step_gates
 from fastweights.ops.state import MemoryState, where_rows
+from fastweights.ops.stepping import error_and_loss
 
 
 @stepping.in_state_precision

@@ -1,7 +1,7 @@
 """Update rules: how a memory's weights follow from their gradients.
 
 `Rule` steps at every token, and `BlockRule` once a chunk. `Minibatch` and `Delta` are the two that the
-kernels know. docs/rules.md is the guide to writing one.
+kernels know. docs/memory.md is the guide to writing one.
 """
 
 from collections.abc import Mapping, Sequence

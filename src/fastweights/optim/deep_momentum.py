@@ -9,8 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_range, check_sizes
 from fastweights.layers.base import Level
-from fastweights.ops.matrices import as_matrices, norms, widened
-from fastweights.ops.orthogonal import orthogonalized
+from fastweights.ops.matrices import as_matrices, norms, orthogonalized, widened
 from fastweights.optim.base import Group, NestedOptimizer, slot_level, trained
 
 

@@ -8,8 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.checks import check_flags, check_range, check_sizes
 from fastweights.layers.base import Level
-from fastweights.ops.matrices import widened
-from fastweights.ops.orthogonal import orthogonalized
+from fastweights.ops.matrices import orthogonalized, widened
 from fastweights.optim.base import Group, NestedOptimizer, slot_level
 
 _SLOTS = ("momentum", "squares", "pending", "slow_momentum", "slow_direction")

@@ -9,7 +9,7 @@ from torch.optim import Muon
 from torch.optim.optimizer import ParamsT
 
 from fastweights.common.devices import is_fast_at_bfloat16
-from fastweights.ops.orthogonal import newton_schulz
+from fastweights.ops.matrices import newton_schulz
 from fastweights.optim.base import Group
 
 _CPU_HAS_BF16 = is_fast_at_bfloat16(torch.device("cpu"))

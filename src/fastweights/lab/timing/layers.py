@@ -28,7 +28,7 @@ TITANS, FLA, ATTENTION = "titans-pytorch", "fla-core", "full attention"
 
 
 def on_this_machine(settings: BenchSettings) -> BenchSettings:
-    """`settings` with a device and a type in place of "auto". Only a CPU and a CUDA GPU report peak memory."""
+    """`settings` with a device and a type in place of "auto". Only a CPU and CUDA report peak memory."""
     name, dtype = settings.device, settings.dtype
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"

@@ -30,6 +30,4 @@ class BenchSettings:
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
-            raise InputError(
-                f"--width {self.width} does not divide into {self.heads} heads; use a multiple of {self.heads}"
-            )
+            raise InputError(f"--width {self.width} must be a multiple of --heads, which is {self.heads}")

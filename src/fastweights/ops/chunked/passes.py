@@ -12,8 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.ops.chunked import writes
-from fastweights.ops.chunked.products import Layer, add_start, start_backward, through_silu
-from fastweights.ops.chunked.tables import Tables, Unrolled, unroll, unroll_backward
+from fastweights.ops.chunked.tables import (
+    Layer,
+    Tables,
+    Unrolled,
+    add_start,
+    start_backward,
+    through_silu,
+    unroll,
+    unroll_backward,
+)
 from fastweights.ops.layout import Blocks, each_memory
 from fastweights.ops.network import End, Start, Tokens, Update
 from fastweights.ops.state import map_tensors

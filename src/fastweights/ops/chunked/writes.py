@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 
 from fastweights.ops import network
-from fastweights.ops.chunked import products
-from fastweights.ops.chunked.products import Layer
-from fastweights.ops.chunked.tables import Coefficients, Tables
+from fastweights.ops.chunked.tables import (
+    Coefficients,
+    Layer,
+    Tables,
+    add_outer_products,
+    add_start,
+    outer_products_backward,
+    silu_derivatives,
+    start_backward,
+    through_silu,
+)
 from fastweights.ops.layout import Blocks, each_memory
 from fastweights.ops.network import End, Start, Update, delta_scale
 from fastweights.ops.state import Weights, map_tensors, split_tensors, where_rows
@@ -91,7 +99,7 @@ def write_backward(
     dinitial = tuple(map(torch.zeros_like, dfirst_anchor))
     slopes = []
     for (z, back), layer in zip(hidden, layers[1:], strict=True):
-        first, second = products.silu_derivatives(z, layer.x)
+        first, second = silu_derivatives(z, layer.x)
         slopes.append(Hidden(first, second.mul_(back)))
 
     each_grad, others = _each_chunk(grads), _each_chunk((layers, slopes, tables, dtables))
@@ -151,8 +159,8 @@ def _advance(layers: Sequence[Layer], following: Sequence[Layer], table: Tables)
     for layer, after in zip(layers, following, strict=True):
         torch.addcmul(layer.W, layer.D, last.decay, out=after.W).addcmul_(layer.S, last.carry)
         torch.mul(layer.S, table.momentum, out=after.S)
-        products.add_outer_products(after.W, layer.x, last.writes.mT, layer.delta)
-        products.add_outer_products(after.S, layer.x, table.momentum_writes.mT, layer.delta)
+        add_outer_products(after.W, layer.x, last.writes.mT, layer.delta)
+        add_outer_products(after.S, layer.x, table.momentum_writes.mT, layer.delta)
 
 
 def _advance_backward(
@@ -166,7 +174,7 @@ def _advance_backward(
         d.D.addcmul_(dafter.W, last.decay)
         d.S.addcmul_(dafter.W, last.carry).addcmul_(dafter.S, table.momentum)
         for (row, drow), dtotal in zip(rows, (dafter.W, dafter.S), strict=True):
-            drow.add_(products.outer_products_backward(layer.x, row, layer.delta, dtotal, dx=d.x, dy=d.delta))
+            drow.add_(outer_products_backward(layer.x, row, layer.delta, dtotal, dx=d.x, dy=d.delta))
 
 
 def _times_next(matrices: Tensor, gradients: Tensor, last: Tensor) -> Tensor:
@@ -226,7 +234,7 @@ def _find_errors(
     for i, (z, back) in reversed(list(enumerate(hidden))):
         rate = update.hidden_rate if layers[i + 1] is last else 1
         back.baddbmm_(layers[i + 1].delta, anchor[i + 1].mT, beta=0, alpha=rate)
-        products.through_silu(back, z, out=layers[i].delta)
+        through_silu(back, z, out=layers[i].delta)
     return solution
 
 
@@ -276,7 +284,7 @@ def _solve(last: Layer, before: Coefficients) -> Solution:
     """
     x = last.x
     miss = last.delta.clone()
-    made = products.add_start(miss, x, last, before)
+    made = add_start(miss, x, last, before)
     gram = torch.bmm(x, x.mT)
     minus_system = gram * before.writes
     torch.clamp(_diagonal(gram), min=1, out=_diagonal(minus_system)).neg_()
@@ -293,7 +301,7 @@ def _solve_backward(
 ) -> None:
     x, dmiss = last.x, torch.bmm(solution.inverse.mT, d.delta)
     d.delta.copy_(dmiss)
-    products.start_backward(dmiss, x, last, before, solution.made, d.x, d, dbefore)
+    start_backward(dmiss, x, last, before, solution.made, d.x, d, dbefore)
     dsystem = torch.bmm(dmiss, last.delta.mT)
     dbefore.writes.addcmul_(dsystem, solution.gram)
     dgram = dsystem * before.writes

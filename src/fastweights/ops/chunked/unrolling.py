@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastweights.ops.gradients import Write
 from fastweights.ops.network import Update
 from fastweights.ops.rules import FastWeight, StepGates, gate_names, step_gates
 from fastweights.ops.state import split_tensors
+from fastweights.ops.stepping import Write
 
 VALUE, _STATE = 0, 4  # the places of W and of the rule's state in `terms_of`
 
