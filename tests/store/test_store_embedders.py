@@ -124,6 +124,14 @@ def test_a_model_without_an_export_runs_on_torch(folder, family):
     assert_embeds(folder, lambda x: x.mean(0), longest=510 if family == "roberta" else 512, model=model)
 
 
+def test_without_onnx_runtime_a_model_runs_on_torch(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert_embeds(folder, lambda x: x.mean(0))
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"pip install 'fastweights\[onnx\]'"):
+        Embedder.of(folder)
+
+
 def test_a_model_that_lacks_a_weight_is_refused(folder):
     (folder / "onnx/model.onnx").write_text("not ONNX")
     assert_embeds(folder, lambda x: x.mean(0))

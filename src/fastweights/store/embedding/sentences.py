@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from fastweights.common.errors import InputError
+from fastweights.common.errors import InputError, missing_package
 from fastweights.common.terminal import printable
 from fastweights.store.embedding.embedder import unit
 from fastweights.store.embedding.exported import ExportedEncoder, find_export
@@ -165,9 +165,12 @@ class Encoder:
     def _model(self) -> "ExportedEncoder | AutoEncoder":
         """It is fetched after the recipe, so that a download which was cut short cannot pass for a model."""
         files, has_torch = self._files, find_spec("transformers")
+        has_onnx = find_spec("onnxruntime")
         with loading(files.name):
+            if not (has_onnx or files.path("model.safetensors")) and find_export(files):
+                raise missing_package(f"the embedder {printable(files.name)}", "onnxruntime", "onnx")
             try:
-                if not self._on_torch and (export := find_export(files)):
+                if has_onnx and not self._on_torch and (export := find_export(files)):
                     return ExportedEncoder(files, export)
             except Exception as error:  # Such as an export for generating, which wants a cache.
                 needs_download = isinstance(error, NotDownloaded) and not files.local("model.safetensors")
