@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from fastweights.agents.assistant import Answer, Assistant, Source
-from fastweights.agents.assistant.assistant import chat_model
+from fastweights.agents.assistant.endpoint import KEY_VARIABLE
 from fastweights.agents.assistant.options import ContextLength, Options, checked_messages
 from fastweights.agents.assistant.replies import ChatModel
+from fastweights.agents.assistant.served import ServedModel
 from fastweights.cli.options import Given, ModelCode, with_options
 from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.integrity import check_finished
 from fastweights.common.options import DtypeName, device_option, option
 from fastweights.common.terminal import escaped, warn
 from fastweights.store import AgentMemory
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from fastweights.reader.answering.answerer import Answerer
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOR_A_LOCAL_MODEL = ("--device", "--dtype", "--model-memory", "--rule", "--mixer")
 _QUOTE_CHARACTERS, _PRINTED_SOURCES = 200, 5
 
 _of_memory = partial(option, panel="What to answer from")
@@ -81,7 +84,7 @@ def ask(
 ) -> None:
     """Answer a question from a store or a reader's folder, and show the sources."""
     checked_messages(question)
-    _check_one_memory(context, setup)
+    _refuse_conflicts(context, setup)
     with _of_folder(setup.memory, setup) if setup.memory else _of_store(setup) as answerer:
         answer = _show(partial(answerer.ask, question, **chosen), as_json)
         if as_json or answer.prompt_tokens:
@@ -106,7 +109,7 @@ def chat(
     as_json: _Json = False,
 ) -> None:
     """Talk about what a memory holds. Each line of the input is a turn, and Ctrl-D ends it."""
-    _check_one_memory(context, setup)
+    _refuse_conflicts(context, setup)
     with ExitStack() as stack:
         answerer: Answerer | Assistant
         if setup.memory:
@@ -144,9 +147,11 @@ def refuse_typed(context: Context, flags: Container[str], reason: str) -> None:
             raise InputError(f"{parameter.opts[0]} {reason}")
 
 
-def _check_one_memory(context: Context, setup: Setup) -> None:
+def _refuse_conflicts(context: Context, setup: Setup) -> None:
     if setup.memory:
         refuse_typed(context, ("--store", "--tenant"), "is for a store, and --memory is a folder; choose one")
+    if setup.base_url is not None:
+        refuse_typed(context, FOR_A_LOCAL_MODEL, "is not for a model that another server runs; leave it out")
 
 
 def open_for_questions(memory: Path, setup: Setup) -> "Reader":
@@ -196,20 +201,17 @@ def _of_folder(path: Path, setup: Setup) -> Iterator["Answerer"]:
 
 
 def _model(setup: Setup) -> ChatModel:
-    load = partial(chat_model, context=setup.context, device=setup.device, dtype=setup.dtype)
     if setup.base_url is not None:
-        from fastweights.agents.assistant.endpoint import KEY_VARIABLE
-
-        if setup.model is None or setup.code != ModelCode():
-            raise InputError("--base-url needs --model; give only the name that its server has for one")
-        return load(setup.model, setup.base_url, os.environ.get(KEY_VARIABLE))
-    from fastweights.common.integrity import check_finished
+        if setup.model is None:
+            raise InputError("--base-url needs --model; give the name that its server has for one")
+        return ServedModel(setup.model, setup.base_url, os.environ.get(KEY_VARIABLE), setup.context)
+    from fastweights.agents.assistant.local import LocalModel
     from fastweights.pretrained.loading import quiet_loading
 
     check_finished(Path(name := setup.model or CHAT_MODEL))
     quiet_loading()
     with (code := setup.code.load()).explained():
-        return load(name, None, None, code=code)
+        return LocalModel.load(name, None, setup.device, setup.dtype, setup.context, code)
 
 
 def _turns(typed: bool) -> Iterator[str]:

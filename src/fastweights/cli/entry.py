@@ -8,6 +8,8 @@ import atexit
 import gc
 import io
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pkgutil import resolve_name
 
 from typer import Typer, TyperException
@@ -38,29 +40,8 @@ _WITHOUT_TORCH = ("ask", "chat", "serve", "memory")
 _HELP = "Models that keep learning while they read."
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main(arguments: list[str] | None = None, group: Sequence[str] = ()) -> int:
     """Runs the command and returns its exit status. A mistake in the input is one line on standard error."""
-    arguments = _prepared(arguments)
-    names = _WITHOUT_TORCH if is_small_install() else _COMMANDS
-    app = Typer(help=_HELP, callback=lambda: None, add_completion=False, pretty_exceptions_enable=False)
-    for name in arguments[:1] if arguments[0] in names else names:
-        command = resolve_name(f"fastweights.cli.{_COMMANDS[name]}")
-        if isinstance(command, Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
-    return _run(app, "fastweights", arguments)
-
-
-def memory_main(arguments: list[str] | None = None) -> int:
-    """`fastweights memory` alone, for the package fastweights-memory."""
-    from fastweights.cli.memory import memory_app
-
-    return _run(memory_app, "fastweights-memory", _prepared(arguments))
-
-
-def _prepared(arguments: list[str] | None) -> list[str]:
-    """Without `arguments`, the process does nothing but run its own command line, and is set up for that."""
     if arguments is None:
         # torch and transformers make a million objects that live until the end. The collector would go
         # through all of them several times while they load, and again at the exit, for over a second in all.
@@ -68,16 +49,13 @@ def _prepared(arguments: list[str] | None) -> list[str]:
         gc.set_threshold(young, middle, 200)  # The imports take about half as many collections of the middle.
         atexit.register(gc.freeze)
         arguments = sys.argv[1:]
-    return arguments or ["--help"]
-
-
-def _run(app: Typer, name: str, arguments: list[str]) -> int:
+    arguments = [*group, *(arguments or ["--help"])]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A pipe on Windows is cp1252. What that lacks is printed as an escape, and the work goes on.
             stream.reconfigure(errors="backslashreplace")
     try:
-        return app(arguments, prog_name=name, standalone_mode=False) or 0
+        return _app(arguments[0])(arguments, prog_name="fastweights", standalone_mode=False) or 0
     except (InputError, Unavailable) as error:
         message, status = str(error), 1
     except ModuleNotFoundError:
@@ -90,3 +68,20 @@ def _run(app: Typer, name: str, arguments: list[str]) -> int:
         message, status = f"{' '.join(error.format_message().split()).rstrip('.')}; see --help", 2
     print("error:", escaped(message), file=sys.stderr)
     return status
+
+
+# The script of the package fastweights-memory.
+memory_main = partial(main, group=["memory"])
+
+
+def _app(named: str) -> Typer:
+    """With the command that is `named` alone, or with all if there is no such one."""
+    names = _WITHOUT_TORCH if is_small_install() else _COMMANDS
+    app = Typer(help=_HELP, callback=lambda: None, add_completion=False, pretty_exceptions_enable=False)
+    for name in [named] if named in names else names:
+        command = resolve_name(f"fastweights.cli.{_COMMANDS[name]}")
+        if isinstance(command, Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app

@@ -8,7 +8,6 @@ import os
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +18,7 @@ from fastweights.agents.assistant.options import Budget
 from fastweights.agents.assistant.recalling import USUAL_BUDGET
 from fastweights.agents.serve.access import Keys, listen, own_keys, read_keys
 from fastweights.agents.serve.upstream import Upstream
-from fastweights.cli.ask import Setup, open_for_questions, refuse_typed
+from fastweights.cli.ask import FOR_A_LOCAL_MODEL, Setup, open_for_questions, refuse_typed
 from fastweights.cli.options import with_options
 from fastweights.common.checks import Count, Within
 from fastweights.common.errors import InputError, require
@@ -32,8 +31,7 @@ if TYPE_CHECKING:
     from fastweights.agents.serve.server import Backend
 
 _ONLY_FOR_STORE = ("--store", "--tenant", "--remember", "--keys", "--budget")
-_FOR_THE_MODEL = ("--model", "--device", "--dtype", "--model-memory", "--rule", "--mixer")
-_ONLY_FOR_FOLDER = ("--name", "--queue", *_FOR_THE_MODEL)
+_ONLY_FOR_FOLDER = ("--name", "--queue", "--model", *FOR_A_LOCAL_MODEL)
 
 _for_store = partial(option, panel="With --base-url: a store, for a model that another server runs")
 _for_folder = partial(option, panel="With --memory: a folder that read wrote, with its own model")
@@ -122,8 +120,6 @@ def _of_store(
 
 
 def _of_folder(stack: ExitStack, memory: Path, setup: Setup, serving: _Serving) -> tuple["Backend", str]:
-    if not find_spec("torch"):
-        raise InputError("--memory needs torch; install all of fastweights, or serve a store with --base-url")
     if not serving.name.strip():
         raise InputError("--name is empty; give the name that clients will ask for")
     from fastweights.ops import workload

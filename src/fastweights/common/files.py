@@ -2,16 +2,10 @@
 
 Each writer makes a draft in a hidden folder of its own beside the target, syncs it to the disk, and renames
 it into place. It locks that folder meanwhile, so a later writer can tell an abandoned draft and remove it.
-
-    `write_whole`   one file, from bytes
-    `replacing`     one file, which the caller writes
-    `publishing`    a folder, which the caller fills
-
-`open_text` opens a user's text file for reading.
 """
 
-import codecs
 import errno
+import json
 import os
 import shutil
 import stat
@@ -26,24 +20,12 @@ DRAFT = ".draft"
 _DRAFT_PREFIX = ".fastweights-"
 # The lock file of a `Reader`'s folder. A search for text knows such a folder by it.
 MEMORY_LOCK = "memory.lock"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
 
 
-def marked_encoding(start: bytes) -> str | None:
-    """The encoding that a file's byte-order mark names, if it has one."""
-    return next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), None)
-
-
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIOWrapper]:
-    """Opens a file or a pipe in the encoding of its byte-order mark, or else in `encoding`."""
-    with path.open("rb") as file, TextIOWrapper(file, marked_encoding(file.peek(4)) or encoding) as text:
-        yield text
+def open_text(path: Path, encoding: str) -> TextIOWrapper:
+    """Opens a user's file or pipe in the encoding of its byte-order mark, or else in `encoding`."""
+    marked = json.detect_encoding((file := path.open("rb")).peek(4))
+    return TextIOWrapper(file, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding)
 
 
 def write_whole(file: Path, content: bytes, *, private: bool = False) -> None:
@@ -92,7 +74,7 @@ def alone_in(folder: Path, *, wait: bool = True) -> Iterator[bool]:
 
     with ExitStack() as stack:
         try:
-            descriptor = stack.enter_context(_opened(folder, os.O_RDONLY))
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             is_locked = lock_descriptor(descriptor, blocking=wait, poll_interval=0.002)
         except OSError:
             is_locked = False
@@ -103,7 +85,8 @@ def sync(path: Path) -> None:
     """Waits until a file's content, or a folder's list of names, is on the disk."""
     if sys.platform == "win32" and path.is_dir():  # Windows cannot open a folder.
         return
-    with _opened(path, os.O_RDONLY if path.is_dir() else os.O_RDWR) as descriptor:
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR))
         os.fsync(descriptor)
         if sys.platform == "darwin":
             import fcntl
@@ -119,20 +102,16 @@ def sync(path: Path) -> None:
 def _move(draft: Path, target: Path, new_mode: int) -> None:
     """Syncs a file or a folder, and renames it to `target`. Two folders are merged file by file."""
     target = _behind_links(target)
-    if not draft.is_dir():
-        _set_mode(draft, new_mode)
-        sync(draft)
-        if target.exists():
-            _inherit(draft, target)
-    elif target.is_dir():
+    if draft.is_dir() and target.is_dir():
         for child in sorted(draft.iterdir()):
             _move(child, target / child.name, new_mode)
         return
-    else:
-        for path in (*draft.rglob("*"), draft):
-            if path.is_file():
-                _set_mode(path, new_mode)
-            sync(path)
+    for path in (*draft.rglob("*"), draft):
+        if path.is_file():
+            _set_mode(path, new_mode)
+        sync(path)
+    if draft.is_file() and target.exists():
+        _inherit(draft, target)
     try:
         draft.replace(target)
     except OSError:
@@ -162,9 +141,7 @@ def _set_mode(file: Path, mode: int) -> None:
 def _new_mode(drafts: Path) -> int:
     """The mode that a new file gets here. We make one to see, as `os.umask` reads only by changing it."""
     (probe := drafts / drafts.name).touch()
-    mode = stat.S_IMODE(probe.stat().st_mode)
-    probe.unlink()
-    return mode
+    return stat.S_IMODE(probe.stat().st_mode)
 
 
 def _behind_links(path: Path) -> Path:
@@ -200,12 +177,3 @@ def remove_abandoned(parent: Path) -> None:
         with alone_in(drafts, wait=False) as is_abandoned:
             if is_abandoned:
                 shutil.rmtree(drafts, ignore_errors=True)
-
-
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

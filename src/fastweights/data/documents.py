@@ -174,12 +174,12 @@ def record_text(record: dict[str, Any], key: str, where: str) -> str:
 
 
 def _text_pieces(path: Path, file: TextIO) -> Iterator[Piece]:
-    text, first = file.read(1).removeprefix("\ufeff"), True
+    first = True
     # Pieces end at a line's end where they can, so that no word is cut for the tokenizer.
-    while text := text + file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
+    while text := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
         _refuse_binary(path, text)
         yield Piece(text, first)
-        text, first = "", False
+        first = False
 
 
 def _json_pieces(path: Path, file: TextIO, key: str) -> Iterator[Piece]:
@@ -253,7 +253,7 @@ class Texts:
                 yield from _text_pieces(path, StringIO(self._converted[path]))
                 return
             with open_text(path, encoding) as file:
-                encoding = file.encoding
+                encoding = file.encoding.removesuffix("-sig")
                 if path.suffix.lower() in JSON_SUFFIXES and self.text_key:
                     yield from _json_pieces(path, file, self.text_key)
                 else:

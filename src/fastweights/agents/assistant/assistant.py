@@ -9,6 +9,7 @@ from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Turn, sourc
 from fastweights.agents.assistant.options import Chat, ContextLength, Messages, Options, checked_messages
 from fastweights.agents.assistant.recalling import now_of, search
 from fastweights.agents.assistant.replies import Answer, ChatModel, Source
+from fastweights.agents.assistant.served import ServedModel
 from fastweights.common.checks import check
 from fastweights.common.errors import InputError
 from fastweights.common.options import DtypeName
@@ -59,8 +60,24 @@ class Assistant:
         for name in filters or ():
             check(_FILTERS, **{"a filter": name})
         self._memory, self._recall = memory, partial(memory.recall, **filters or {})
-        self._model = chat_model(model, base_url, api_key, context, tokenizer, device, dtype)
         self._chats: dict[str, Chat] = {}
+        device, dtype = (str(each or "auto").removeprefix("torch.") for each in (device, dtype))
+        check(ContextLength | None, context=context)
+        check(DtypeName, dtype=dtype)
+        if isinstance(model, ChatModel):
+            self._model = model
+        elif base_url is not None:
+            if tokenizer is not None or (device, dtype) != ("auto", "auto"):
+                raise InputError("a served model has its own tokenizer, device and dtype; leave them out")
+            self._model = ServedModel(model, base_url, api_key, context)
+        elif api_key is not None:
+            raise InputError("an API key is for a served model; give its base URL too")
+        elif not (find_spec("torch") and find_spec("transformers")):
+            raise InputError("a Hugging Face model needs torch; install all of fastweights, or give base_url")
+        else:
+            from fastweights.agents.assistant.local import LocalModel
+
+            self._model = LocalModel.load(model, tokenizer, device, dtype, context)
 
     def ask(self, question: str, **options: Any) -> Answer:
         """Answers from what bears on `question`, or says that nothing does. The memory does not change.
@@ -123,37 +140,6 @@ class Assistant:
     def _answer(self, messages: Chat, options: Options, otherwise: str | None = None) -> Answer:
         turn = Turn(self._model, messages, options, now_of(self._memory))
         return turn.answer(search(self._recall, turn.earlier, turn.question, turn.budget), otherwise)
-
-
-def chat_model(
-    model: Any,
-    base_url: str | None,
-    api_key: str | None,
-    context: int | None,
-    tokenizer: Any = None,
-    device: Any = None,
-    dtype: Any = None,
-    **more: Any,
-) -> ChatModel:
-    """From the arguments of `Assistant`. Only the kind of model that is asked for is imported."""
-    device, dtype = (str(each or "auto").removeprefix("torch.") for each in (device, dtype))
-    check(ContextLength | None, context=context)
-    if isinstance(model, ChatModel):
-        return model
-    if base_url is not None:
-        if tokenizer is not None or (device, dtype) != ("auto", "auto"):
-            raise InputError("a served model has its own tokenizer, device and dtype; leave them out")
-        from fastweights.agents.assistant.served import ServedModel
-
-        return ServedModel(model, base_url, api_key, context)
-    if api_key is not None:
-        raise InputError("an API key is for a served model; give its base URL too")
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise InputError("a Hugging Face model needs torch; install all of fastweights, or give a base URL")
-    check(DtypeName, dtype=dtype)
-    from fastweights.agents.assistant.local import LocalModel
-
-    return LocalModel.load(model, tokenizer, device, dtype, context, **more)
 
 
 def _session(name: str) -> str:

@@ -29,7 +29,7 @@ def mail_text(path: Path) -> str:
 def notebook_text(path: Path, encoding: str) -> str:
     """A notebook's cells and what they printed, without pictures. Any other text is returned as it is."""
     with open_text(path, encoding) as file:
-        text = file.read().removeprefix("\ufeff")
+        text = file.read()
     try:
         return "\n\n".join(map(_cell_text, json.loads(text)["cells"]))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -14,7 +14,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 from w3lib.encoding import html_body_declared_encoding
 
 from fastweights.common.errors import InputError
-from fastweights.common.files import marked_encoding
+from fastweights.common.files import open_text
 from fastweights.data.conversion.shared import BOXES, LOWERED, RAISED, STRUCK, check_size
 
 _UNSEEN = (
@@ -88,19 +88,13 @@ def markdown(path: Path, encoding: str) -> str:
 
 def _decoded(path: Path, encoding: str) -> str:
     """As in a browser, a byte-order mark comes first, and then what the page declares."""
-    content = path.read_bytes()
-    declared = marked_encoding(content) or html_body_declared_encoding(content)
-    try:
-        html = content.decode(declared or encoding)
-    except (UnicodeError, LookupError):
-        if not declared:
-            raise
-        raise InputError(
-            f"{path} declares the encoding {declared}, but is in another; correct its <meta charset>"
-        ) from None
-    if "\0" in html or (not declared and b"<" in content and "<" not in html):
-        raise UnicodeError  # It is binary, or only one of the file and `encoding` is UTF-16.
-    return html.removeprefix("\ufeff")
+    declared = html_body_declared_encoding(path.read_bytes())
+    with suppress(UnicodeError, LookupError), open_text(path, declared or encoding) as file:
+        if "\0" not in (html := file.read()):
+            return html
+    if declared:
+        raise InputError(f"{path} declares the encoding {declared}, but is in another; correct its <meta>")
+    raise UnicodeError
 
 
 def _closed(html: str) -> str:
