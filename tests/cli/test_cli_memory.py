@@ -70,7 +70,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, refused, tmp_path, cap
     run("add", "whale")
     for arguments, phrase in [
         (["add", " "], "is empty"),
-        (["add", "x", "--tier", "deep"], "is not one of"),
+        (["add", "x", "--tier", "deep"], "give one of"),
         (["add", "x", "--budget", "2"], "budget"),
         (["add", "x", "--embedder", other], "another embedder"),
         (["add", "x", "--store", "notes.txt"], "not a fastweights store"),
@@ -128,7 +128,7 @@ def test_each_command_that_writes_masks_secrets_and_says_so(run, capsys):
         for count, command in enumerate((["update", id, text], ["add", text], ["import", "notes.jsonl"])):
             tenant = ["--tenant", f"{count}{keep}"] * bool(count)
             assert main(["memory", *command, *tenant, *keep]) == 0
-            assert capsys.readouterr().err.startswith("warning: a secret") != bool(keep)
+            assert capsys.readouterr().err.startswith("Warning: a secret") != bool(keep)
             assert (text in run("list", *tenant)) == bool(keep)
         assert main(["memory", "update", id, "--tag", "old"]) == 0 and not capsys.readouterr().err
 

@@ -55,7 +55,7 @@ def test_an_erasure_without_room_leaves_the_store_readable_and_says_so(tmp_path,
             assert "w77 " in store.tenant("b").recall("w77")[0].text
         assert main(["memory", "stats", "--store", str(path), "--tenant", "b"]) == 0
         out, err = capsys.readouterr()
-        assert "600" in out and err.startswith("warning: an erasure is unfinished") and err.count("\n") == 1
+        assert "600" in out and err.startswith("Warning: an erasure is unfinished") and err.count("\n") == 1
     with open_store(path) as store:
         assert not store.erasure_unfinished and len(store.tenant("b").items()) == 600
     assert b"xquorl" not in file_bytes(path)
