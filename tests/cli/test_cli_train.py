@@ -135,7 +135,7 @@ def test_an_interrupted_run_says_how_to_resume(tmp_path, monkeypatch, capsys):
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     out = str(tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.lab.training.metrics.count_bits", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("fastweights.lab.training.metrics.Scoring.final", Mock(side_effect=KeyboardInterrupt))
         assert main(["train", str(tmp_path / "book.txt"), "--out", out, *SMALL_RUN]) == 130
     assert capsys.readouterr().err.endswith(f"fastweights train --out {out} --resume\n")
 

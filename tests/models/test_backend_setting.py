@@ -126,7 +126,7 @@ def test_a_memorys_own_backend_stands_until_the_model_is_given_one():
 def test_a_run_names_its_backend_and_resumes_under_another(saved, tmp_path, monkeypatch, capsys, ran):
     command = ["train", str(saved / "book.txt"), "--out", str(tmp_path), *SMALL_RUN]
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.lab.training.metrics.count_bits", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("fastweights.lab.training.metrics.Scoring.final", Mock(side_effect=KeyboardInterrupt))
         assert main([*command, "--backend", "reference"]) == 130
     assert capsys.readouterr().err.startswith("The memory runs on the reference backend.\n")
     assert ran == {"reference"}
@@ -142,7 +142,7 @@ def test_a_run_names_its_backend_and_resumes_under_another(saved, tmp_path, monk
 @pytest.mark.parametrize(("option", "expected"), [("memory_depth=2", "cpu"), ("memory_depth=3", "chunked")])
 def test_a_run_names_what_auto_takes(option, expected, saved, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
-    monkeypatch.setattr("fastweights.lab.training.stages.make_loop", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("fastweights.lab.training.fit.Loop", Mock(side_effect=KeyboardInterrupt))
     main(["train", str(saved / "book.txt"), "--out", str(tmp_path), *SMALL_RUN, "--set", option])
     assert capsys.readouterr().err.startswith(f"The memory runs on the {expected} backend")
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from typer import Argument
 
 from fastweights.cli.options import MemoryCode, MixerCode, RuleCode, expand_home, user_code
-from fastweights.lab.training.folder import RunFolder
 
 
 def levels(
@@ -16,6 +15,7 @@ def levels(
     mixers: MixerCode = None,
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
+    from fastweights.lab.training.folder import RunFolder
     from fastweights.lab.training.optimizers import make_optimizer
     from fastweights.optim import describe_levels
     from fastweights.pretrained.adapter import AdaptedModel, holds_adapter

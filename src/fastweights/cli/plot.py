@@ -1,7 +1,7 @@
 """`fastweights plot`: several training runs on one figure."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -9,7 +9,9 @@ from fastweights.cli.options import expand_home
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
 from fastweights.common.terminal import escaped, table_lines
-from fastweights.lab.training.folder import RunFolder
+
+if TYPE_CHECKING:
+    from fastweights.lab.training.folder import RunFolder
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -25,6 +27,8 @@ def plot(
     from_step: Annotated[int, Option(min=0, help="Leave out the steps before this one.")] = 0,
 ) -> None:
     """Draw the training and validation curves of runs on one figure."""
+    from fastweights.lab.training.folder import RunFolder
+
     if out.suffix.lower() not in _SUFFIXES:
         raise InputError(f"--out is {out}; name a file that ends in {' or '.join(_SUFFIXES)}")
     folders = {escaped(run): RunFolder(run) for run in runs}
@@ -37,11 +41,11 @@ def plot(
     results = {name: _results(folder) for name, folder in folders.items()}
     if from_step > (last := max(result["steps"] for result in results.values())):
         raise InputError(f"--from-step is {from_step}, and no run has come that far; use {last} or less")
-    from fastweights.lab.result_files import result_folder
-    from fastweights.lab.training.plots import plot_runs, save
+    from fastweights.lab.result_files import result_folder, save_figure
+    from fastweights.lab.training.plots import plot_runs
 
     with result_folder(out.parent), replacing(out) as draft:
-        save(plot_runs(results, tokens if by == "tokens" else None, from_step), draft)
+        save_figure(plot_runs(results, tokens if by == "tokens" else None, from_step), draft)
     rows = [["run", "steps", "tokens", "held-out bits per byte", "recall"]]
     for name, result in results.items():
         steps, bits = result["steps"], result.get("bits_per_byte")
@@ -54,7 +58,7 @@ def plot(
     print(f"Plot: {escaped(out)}")
 
 
-def _results(folder: RunFolder) -> dict[str, Any]:
+def _results(folder: "RunFolder") -> dict[str, Any]:
     """A finished run's metrics, or else its `steps` and curves at the newest checkpoint."""
     if folder.is_finished():
         return folder.read_metrics(with_model=False) | {"steps": folder.read_plan().settings.steps}
@@ -62,6 +66,6 @@ def _results(folder: RunFolder) -> dict[str, Any]:
         raise InputError(
             f"the run in {folder.path} has no checkpoint yet; wait for one, or leave the run out"
         )
-    from fastweights.lab.training.stages import curves_so_far
+    from fastweights.lab.training.fit import curves_so_far
 
     return curves_so_far(folder)

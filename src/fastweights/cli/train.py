@@ -11,9 +11,7 @@ from fastweights.cli.options import Given, Recipe, expand_home, with_options
 from fastweights.common.plugins import names_code
 from fastweights.common.terminal import escaped, shell_path
 from fastweights.lab.samples.tasks import BABI_TASKS, LISTINGS
-from fastweights.lab.training import run
 from fastweights.lab.training.code import code_flags
-from fastweights.lab.training.folder import RunFolder
 from fastweights.lab.training.settings import NOT_WITH_INIT, Compute, TrainingSettings
 
 
@@ -28,12 +26,15 @@ def train(
     recipe: Recipe = None,
 ) -> None:
     """Train a model on your text, or to recall what is hidden in it, and measure what its memory adds."""
+    from fastweights.lab.training import run
+    from fastweights.lab.training.folder import RunFolder
+
     options = _chosen_settings(given)
     try:
         metrics = run.train(out, options, resume, compute)
     except KeyboardInterrupt:
         if (folder := RunFolder(out)).has_plan() and not folder.is_finished():
-            print(f"Stopped. Next: {run.resume_command(folder, options)}", file=sys.stderr)
+            print(f"Stopped. Next: {folder.resume_command()}{code_flags(options)}", file=sys.stderr)
         raise
     if metrics is not None:
         _report(metrics, out, options)
@@ -71,7 +72,7 @@ def _report(metrics: dict[str, Any], out: Path, options: dict[str, Any]) -> None
     if metrics["bits_per_byte"] is not None:
         print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")
         _print_with_control(metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"], ".4f")
-    for task, share in (metrics.get("recall") or {}).items():
+    for task, share in (metrics["recall"] or {}).items():
         what = (
             "Score of" if names_code(task) else "Values found for" if task in LISTINGS else "Exact answers to"
         )

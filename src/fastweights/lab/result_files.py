@@ -54,9 +54,7 @@ def write_result_files(
             for file, copy in kept.items():
                 shutil.copyfile(file, draft / copy.name)
             (draft / f"{name}.json").write_bytes(content)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")  # A model's name may be in any script.
-                figure.savefig(draft / f"{name}.png", dpi=130)
+            save_figure(figure, draft / f"{name}.png")
             if page is not None:
                 (draft / f"{name}.html").write_text(page, "utf-8")
         for file, copy in kept.items():
@@ -65,6 +63,12 @@ def write_result_files(
     print("Results:", ", ".join(escaped(out / f"{name}{suffix}") for suffix in suffixes))
     if kept:
         print(f"The result before this one is kept as {escaped(out / f'{name}-{number}.json')}")
+
+
+def save_figure(figure: Figure, file: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A model's name may be in any script.
+        figure.savefig(file, dpi=130)
 
 
 def _number_to_keep_under(out: Path, name: str, new_content: bytes) -> int | None:

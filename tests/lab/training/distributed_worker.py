@@ -7,8 +7,9 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
 from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.loop import Loop
+from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.processes import joined
-from fastweights.lab.training.stages import make_loop
 
 
 def whole(tensor):
@@ -17,7 +18,7 @@ def whole(tensor):
 
 def gradients(run, processes):
     """Those of the first two steps. The second goes on from the state that the first leaves."""
-    loop, found = make_loop(RunFolder(run), processes, 0), {}
+    loop, found = Loop(Prepared(RunFolder(run), processes), 0), {}
     for step in range(2):
         loop.progress.global_step = step
         loop.accumulate_gradients()

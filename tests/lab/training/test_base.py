@@ -14,8 +14,9 @@ import fastweights as fw
 from fastweights.cli import main
 from fastweights.lab.training.batches import Batch
 from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.loop import Loop
+from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.processes import Processes
-from fastweights.lab.training.stages import make_loop
 
 FILE = "memory_adapter.safetensors"
 SMALL = "--base base --steps 4 --length 40 --batch-size 2 --set window=16 --set dim=16 --set heads=1"
@@ -142,7 +143,7 @@ def test_splitting_text_from_recall_keeps_the_gradients(monkeypatch):
         assert train("run", f"{tasks} --set source=embeddings --save-every 1") != 0
 
     def gradients():
-        loop = make_loop(RunFolder(Path("run")), Processes(), 1)
+        loop = Loop(Prepared(RunFolder(Path("run")), Processes()), 1)
         return loop.accumulate_gradients(), [p.grad for p in loop.model.parameters()]
 
     apart = gradients()

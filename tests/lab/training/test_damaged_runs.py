@@ -58,7 +58,7 @@ def unfinished(version):
 
 def stopped_before_scoring(monkeypatch, *options):
     with monkeypatch.context() as patch:
-        patch.setattr("fastweights.lab.training.stages.measure", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("fastweights.lab.training.metrics.Scoring.final", Mock(side_effect=KeyboardInterrupt))
         assert main([*TRAIN, *options]) == 130
     return Path("run/unfinished-run")
 

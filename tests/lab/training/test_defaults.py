@@ -9,7 +9,7 @@ from helpers import read_json
 from safetensors import safe_open
 from training_cases import book, resume, stop_before_checkpoint, train  # noqa: F401
 
-from fastweights.lab.training.folder import _checksum
+from fastweights.lab.training.folder import checksum_of
 
 
 def stored_group(run):
@@ -37,14 +37,14 @@ def test_a_run_of_version_4_keeps_the_papers_optimizer_even_without_a_checkpoint
         assert train("old", f"--optimizer {name}") == 130
     plan = read_json(file := Path("old/run.json"))
     plan = {key: x for key, x in plan.items() if key not in ("format_version", "checksum", "code")}
-    file.write_text(json.dumps(plan | {"format_version": 4, "checksum": _checksum(plan)}))
+    file.write_text(json.dumps(plan | {"format_version": 4, "checksum": checksum_of(plan)}))
     assert resume("old", f"--optimizer {name}") == 0
     assert todays.items() <= stored_group("new").items() and papers.items() <= stored_group("old").items()
 
 
 @pytest.mark.parametrize(("length", "periods"), [(32, [4, 8, 16]), (33, [8, 16, 32])])
 def test_hopes_default_periods_end_inside_a_sample(length, periods, monkeypatch, capsys):
-    monkeypatch.setattr("fastweights.lab.training.stages.fit", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("fastweights.lab.training.fit.fit", Mock(side_effect=KeyboardInterrupt))
     assert train("run", f"--model hope --length {length}") == 130
     assert read_json(Path("run/unfinished-run/config.json"))["continuum_periods"] == periods
     assert "cannot learn" not in capsys.readouterr().err

@@ -19,9 +19,9 @@ from typer.main import get_command
 from fastweights.cli import main
 from fastweights.cli.train import train as train_command
 from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.prepared import prepare
 from fastweights.lab.training.processes import Processes
 from fastweights.lab.training.settings import TrainingSettings
-from fastweights.lab.training.stages import prepare
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]

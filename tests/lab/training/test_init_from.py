@@ -25,7 +25,7 @@ def command(out, origin, options=""):
 
 @pytest.fixture(autouse=True)
 def no_plot(monkeypatch):
-    monkeypatch.setattr("fastweights.lab.training.stages.save", lambda figure, file: None)
+    monkeypatch.setattr("fastweights.lab.training.fit.save_figure", lambda figure, file: None)
 
 
 def test_a_run_goes_on_with_new_text_and_resumes_without_its_origin(monkeypatch):
@@ -89,7 +89,7 @@ def test_a_memory_goes_on_with_its_base():
         ("nowhere", "", "holds no model"),
         (FINISHED, "--variant mac --set window_size=4", "leave out --variant and --set"),
         (FINISHED, "--tokenizer bytes", "its own tokenizer"),
-        (FINISHED, "--dreams -1", "0 or a positive number"),
+        (FINISHED, "--dreams -1", "a number from 0"),
         (FINISHED, "--base gpt2", "leave out --base"),
         (FORMATS / "v1" / "unfinished", "", "has not finished"),
         (FORMATS / "v1" / "models" / "llama", "", "use --base"),

@@ -13,8 +13,11 @@ from fastweights.lab.training.settings import OPTIMIZERS, TrainingSettings
 
 def rates(**options):
     settings = TrainingSettings(**options)
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    schedule, found = make_schedule(optimizer, settings, settings.first_step), []
+    optimizer, start = torch.optim.SGD([torch.zeros(1)], lr=1), settings.first_step
+    schedule, found = (
+        make_schedule(optimizer, settings.schedule, settings.steps, settings.warmup, start, start),
+        [],
+    )
     for _ in range(settings.first_step, settings.steps):
         found.append(optimizer.param_groups[0]["lr"])
         optimizer.step()

@@ -16,9 +16,10 @@ from fastweights.cli import main
 from fastweights.lab.samples.haystack import Role
 from fastweights.lab.training.checkpoints import Checkpoints
 from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.loop import Loop
+from fastweights.lab.training.prepared import Prepared, prepare
 from fastweights.lab.training.processes import Processes
 from fastweights.lab.training.settings import TrainingSettings
-from fastweights.lab.training.stages import make_loop, prepare
 from fastweights.models.presets import _count_parameters, preset
 
 SIZES = dict(hidden_size=16, num_hidden_layers=1, chunk_size=8, intermediate_size=16)
@@ -46,8 +47,8 @@ def prepared(**options):
 
 def test_carried_batches_give_the_loss_of_one_pass_and_cut_its_gradient():
     folder = prepared(texts=["book.txt"], length=20, carry=3, accumulate=3)
-    ids = torch.cat([batch.ids for batch in islice(make_loop(folder, Processes(), 0).batches, 3)], 1)
-    loop = make_loop(folder, Processes(), 0)
+    ids = torch.cat([batch.ids for batch in islice(Loop(Prepared(folder, Processes()), 0).batches, 3)], 1)
+    loop = Loop(Prepared(folder, Processes()), 0)
     loss, weight = loop.accumulate_gradients()[0]
     assert loop.cache is None and bytes(ids[1].tolist()) in TEXT.encode()
     assert loss / weight == pytest.approx(loop.model(ids, labels=ids).loss.item(), rel=1e-5)
@@ -66,7 +67,7 @@ def test_the_curriculum_and_the_tasks_take_their_turns():
     folder = prepared(
         texts=["book.txt"], tasks=["text", "number"], steps=12, curriculum=[64, 80], length=96, carry=2
     )
-    batches = list(islice(make_loop(folder, Processes(), 0).batches, 12))
+    batches = list(islice(Loop(Prepared(folder, Processes()), 0).batches, 12))
     assert [batch.ids.shape[1] for batch in batches] == [64] * 4 + [80] * 4 + [96] * 4
     assert sum(batch.ids.numel() for batch in batches) == folder.read_plan().settings.training_tokens
     first, second = batches[:2]
@@ -122,7 +123,7 @@ def test_processes_share_a_dataset_out_and_never_train_on_what_is_held_out(count
     for rank in range(count):
         processes = Processes()
         processes.rank, processes.count = rank, count
-        ids = make_loop(folder, processes, 0).dataset(0, 9000)
+        ids = Loop(Prepared(folder, processes), 0).dataset(0, 9000)
         shares.append(set(bytes(ids.remainder(256).tolist()).decode().split("\0")[1:-1]))
     assert sum(map(len, shares)) == 114
     assert set.union(*shares) == set(DOCUMENTS) - set(DOCUMENTS[19::20])

@@ -247,7 +247,7 @@ def _train(
 
     if steps:
         optimizer.zero_grad()  # `DeltaGD` has seen the inputs of any backward pass since its last step.
-        schedule = make_schedule(optimizer, replace(training, steps=steps).as_for_train(), 0)
+        schedule = make_schedule(optimizer, training.schedule, steps)
         for value in take_steps(model.train(), optimizer, schedule, range(steps), (seed, 0), backward):
             log.losses.append(value)
 

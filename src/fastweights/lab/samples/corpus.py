@@ -59,9 +59,9 @@ class TokenFile:
 
 
 def document_positions(ids: Tensor, separator: int) -> Tensor:
-    """`position_ids` for `ids` `[time]`. They are 0 at each separator, and nowhere else."""
-    steps = torch.arange(len(ids), device=ids.device)
-    return steps - torch.where(ids == separator, steps, -1).cummax(0).values
+    """`position_ids` for `ids` `[..., time]`. They are 0 at each separator, and nowhere else."""
+    steps = torch.arange(ids.shape[-1], device=ids.device)
+    return steps - torch.where(ids == separator, steps, -1).cummax(-1).values
 
 
 class CorpusCounts(NamedTuple):

@@ -47,7 +47,9 @@ def _byte_level(backend: Tokenizer) -> PreTrainedTokenizerBase:
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    """The tokenizer of a Hugging Face name or a folder. It is given an `eos_token` if it has none."""
+    """`bytes`, or that of a Hugging Face name or a folder. It is given an `eos_token` if it has none."""
+    if name == "bytes":
+        return byte_tokenizer()
     try:
         tokenizer = pretrained_tokenizer(name)
     except Exception as error:  # tokenizers has no error class of its own.

@@ -8,7 +8,7 @@ it is text, and of its answer if it is a recall task. Runs with recall tasks add
 and `silence_loss` too if they have a base and no text. `--write-cost` adds `write_loss`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -17,10 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.data.problems import Task
-from fastweights.lab.samples.corpus import document_positions
+from fastweights.lab.samples.corpus import DatasetStream, Windows, document_positions
 from fastweights.lab.samples.haystack import Haystack, Role, join
-from fastweights.lab.training.processes import Processes
+from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.settings import TEXT, TrainingSettings
 from fastweights.layers import MemoryTrace
 from fastweights.layers.gates import CLOSED_LOGIT
@@ -34,9 +33,6 @@ from fastweights.pretrained.adapter.calls import BranchTrace
 _MARGIN = 4.0
 # The share that a short-term memory must forget at each token, on average.
 _LEAST_FORGETTING = 0.05
-
-# Gives the ids of a sample of text, from its number and its length: `Windows` or `DatasetStream`.
-TextSource = Callable[[int, int], Tensor]
 
 
 class Batch(NamedTuple):
@@ -65,59 +61,36 @@ class Batch(NamedTuple):
         return [Batch(*(field[rows] for field in self)) for rows in (is_text, ~is_text) if rows.any()]
 
 
-class Batches:
-    """Makes a run's batches. `text` gives the samples of text, and `haystack` those of the recall `tasks`."""
+def batches_from(step: int, run: Prepared, text: Windows | DatasetStream) -> Iterator[Batch]:
+    """This process's rows of every batch from `step` on. That step must begin new samples."""
+    settings, processes = run.settings, run.processes
+    haystack, tasks = Haystack(run.train.mapped(), run.tokenizer), run.tasks(held_out=False)
 
-    def __init__(
-        self,
-        settings: TrainingSettings,
-        text: TextSource,
-        separator: int,
-        haystack: Haystack,
-        tasks: dict[str, Task],
-        processes: Processes,
-    ) -> None:
-        self.settings, self.text, self.separator = settings, text, separator
-        self.haystack, self.tasks, self.processes = haystack, tasks, processes
+    def sample(number: int, length: int) -> np.ndarray:
+        """The ids, positions and roles of one row, `[3, length]`."""
+        if (name := settings.tasks[number % len(settings.tasks)]) == TEXT:
+            ids = text(number, length)
+            positions = document_positions(ids, run.train.separator)
+            return np.array([ids.numpy(), positions.numpy(), np.full(length, Role.TEXT)], np.int64)
+        rng = np.random.default_rng([settings.seed, number])
+        tokens, roles = join(haystack.sample(tasks[name], rng, length, depth=rng.random()))
+        return np.array([tokens, np.arange(length), roles], np.int64)
 
-    def from_step(self, step: int) -> Iterator[Batch]:
-        """This process's rows of every batch from `step` on. That step must begin new samples."""
-        settings, rows = self.settings, self.settings.batch_size // self.processes.count
-        for number in count(settings.batch_after(step) // settings.carry):
-            length = settings.length_at(number * settings.carry)
-            # The processes swap blocks of rows at each sample. Otherwise one might never get a row of text,
-            # and its share of a streamed dataset would go unread.
-            first = (
-                number * settings.batch_size + (self.processes.rank + number) % self.processes.count * rows
-            )
-            whole = self._samples(range(first, first + rows), length * settings.carry)
-            fields = (field.split(length, 1) for field in whole)
-            for batch in zip(*fields, strict=True):
-                yield Batch(*(field.to(self.processes.device) for field in batch))
-
-    def _samples(self, numbers: range, length: int) -> Batch:
-        """Whole samples of `length` tokens, with a row for each of `numbers`."""
-        names = [self.settings.tasks[number % len(self.settings.tasks)] for number in numbers]
-        rows = [self._sample(name, number, length) for name, number in zip(names, numbers, strict=True)]
-        ids, positions, roles = torch.from_numpy(np.stack(rows, 1))
-        is_text = torch.tensor([[name == TEXT] for name in names])
-        target_roles = F.pad(roles[:, 1:], (0, 1), value=Role.FILLER)
+    rows = settings.batch_size // processes.count
+    for turn in count(settings.batch_after(step) // settings.carry):
+        length = settings.length_at(turn * settings.carry)
+        # The processes swap blocks of rows at each turn. Otherwise one might never get a row of text, and
+        # its share of a streamed dataset would go unread.
+        first = turn * settings.batch_size + (processes.rank + turn) % processes.count * rows
+        samples = [sample(number, length * settings.carry) for number in range(first, first + rows)]
+        ids, positions, roles = torch.from_numpy(np.stack(samples, 1))
+        is_text, target_roles = roles[:, :1] == Role.TEXT, F.pad(roles[:, 1:], (0, 1), value=Role.FILLER)
         scored = target_roles == torch.where(is_text, Role.TEXT, Role.ANSWER)
         # The weights of an answer sum to 1, and those of a text to 1 for each batch that it spans.
-        weights = scored * torch.where(is_text, self.settings.carry, 1) / scored.sum(1, keepdim=True)
-        return Batch(ids, positions, roles, ids.roll(-1, 1), target_roles, weights)
-
-    def _sample(self, name: str, number: int, length: int) -> np.ndarray:
-        """The ids, positions and roles of one row, `[3, length]`."""
-        if name == TEXT:
-            text = self.text(number, length)
-            return np.array(
-                [text.numpy(), document_positions(text, self.separator).numpy(), np.full(length, Role.TEXT)],
-                np.int64,
-            )
-        rng = np.random.default_rng([self.settings.seed, number])
-        ids, roles = join(self.haystack.sample(self.tasks[name], rng, length, depth=rng.random()))
-        return np.array([ids, np.arange(length), roles], np.int64)
+        weights = scored * torch.where(is_text, settings.carry, 1) / scored.sum(1, keepdim=True)
+        whole = Batch(ids, positions, roles, ids.roll(-1, 1), target_roles, weights)
+        for start in range(0, ids.shape[1], length):
+            yield Batch(*(field[:, start : start + length].to(processes.device) for field in whole))
 
 
 def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: int) -> tuple[Tensor, Tensor]:

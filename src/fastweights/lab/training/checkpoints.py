@@ -13,9 +13,9 @@ There is no random state to keep: each step is seeded anew, and a sample depends
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ from fastweights.common.integrity import UNREADABLE, Damaged, checksums, first_c
 from fastweights.lab.training.folder import RunFolder, saving
 
 _PARTS = _WEIGHTS, _PROGRESS, _OPTIMIZER = "model.safetensors", "trainer_state.json", "optimizer.safetensors"
-_CHECKSUMS = "checksums.json"  # Version 1 has none.
+_CHECKSUMS = "checksums.json"
 _KEPT = 2
 # The first process gets whole tensors on its CPU, and the others get an empty dict.
 _GATHER = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -52,7 +52,7 @@ class Progress:
         log_history: an entry for each logged `step`, with the mean `loss` on text and the mean `answer_loss`
             since the entry before. A loss is left out if those steps had no sample of its kind.
         streams: where each process stands in a streamed dataset.
-        validations: an entry for each validated `step`, with the scores of `Validation`.
+        validations: an entry for each validated `step`, with its scores.
     """
 
     global_step: int = 0
@@ -70,11 +70,18 @@ class Checkpoints:
     def latest(self) -> int:
         """The newest checkpoint's step, or 0 if there is none. Raises if that checkpoint is damaged."""
         for step in reversed(self._steps()):
-            if any((self._path(step) / name).exists() for name in (_OPTIMIZER, _CHECKSUMS)):
-                self._check(step)
-                return step
-            # Version 1 wrote in place, with the optimizer's file last. A kill cut this one short.
-            shutil.rmtree(self._path(step))
+            if ((path := self._path(step)) / _CHECKSUMS).exists():
+                if changed := _changed(path, _PARTS):
+                    raise _damaged(changed)
+            elif not (path / _OPTIMIZER).exists():  # Version 1 wrote that file last, and a kill came before.
+                shutil.rmtree(path)
+                continue
+            # Without checksums, the files must at least parse.
+            self.progress(step)
+            for name in (_WEIGHTS, _OPTIMIZER):
+                with _reading(path / name), safe_open(path / name, "pt"):
+                    pass
+            return step
         return 0
 
     def save(self, progress: Progress, model: nn.Module, optimizer: Optimizer, writing: bool) -> None:
@@ -88,34 +95,29 @@ class Checkpoints:
             tensors = chain(model.named_parameters(), model.named_buffers())
             distinct = {name: weights[name].contiguous() for name, _ in tensors if name in weights}
             save_file(distinct, draft / _WEIGHTS)
-            _write_optimizer(draft / _OPTIMIZER, optimizer_state, _parameter_names(model, optimizer))
-            (draft / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
-            _write_checksums(draft)
+            _write_rest(draft, progress, optimizer_state, _parameter_names(model, optimizer))
         for step in self._steps()[:-_KEPT]:
             shutil.rmtree(self._path(step))
 
     def keep(self, step: int, kept: Path) -> None:
         """Copies the checkpoint of `step`, without its weights, to the new folder `kept`."""
         kept.mkdir()
-        for name in (_PROGRESS, _OPTIMIZER):
-            shutil.copyfile(self._path(step) / name, kept / name)
-        _write_checksums(kept)
+        _copy_without_weights(self._path(step), kept)
 
-    def reopen(self, run: RunFolder, step: int, recover: Callable[[], Progress]) -> None:
+    def reopen(self, run: RunFolder, step: int, recovered: Progress | None) -> None:
         """Makes a checkpoint of the `run` that finished at `step`, from its model and what `keep` copied.
 
-        If nothing was kept, the progress is from `recover`, and the optimizer has no state.
+        If that is gone, the progress is `recovered`, and the optimizer has no state.
         """
         with saving(self._path(step)) as draft:
             shutil.copyfile(run.weights_file(), draft / _WEIGHTS)
-            if run.last_step.exists():
-                _check_kept(run.last_step, step)
-                for name in (_PROGRESS, _OPTIMIZER):
-                    shutil.copyfile(run.last_step / name, draft / name)
-            else:
-                (draft / _PROGRESS).write_text(json.dumps(asdict(recover())), "utf-8")
-                _write_optimizer(draft / _OPTIMIZER, {"state": {}, "param_groups": []}, [])
-            _write_checksums(draft)
+            if recovered:
+                _write_rest(draft, recovered, {"state": {}, "param_groups": []}, [])
+                return
+            changed = _changed(kept := run.last_step, (_PROGRESS, _OPTIMIZER))
+            if changed or json.loads((kept / _PROGRESS).read_bytes())["global_step"] != step:
+                raise Damaged(changed or kept, f"remove {kept} to extend the run with a new optimizer state")
+            _copy_without_weights(kept, draft)
 
     def restore(self, step: int, model: nn.Module, optimizer: Optimizer) -> Progress:
         """Loads the checkpoint of `step` into `model` and `optimizer`. Every process must call this."""
@@ -138,16 +140,14 @@ class Checkpoints:
         set_optimizer_state_dict(model, optimizer, optimizer_state, options=options)
         return self.progress(step)
 
-    def progress(self, step: int) -> Progress:
+    def progress(self, step: int | None = None) -> Progress:
+        """By default the newest. This reads one small file and changes nothing, so the run may be going."""
+        step = max(self._steps(), default=0) if step is None else step
         with _reading(file := self._path(step) / _PROGRESS):
             stored = json.loads(file.read_bytes())
-            return Progress(
-                step, stored["log_history"], stored.get("streams", []), stored.get("validations", [])
-            )
-
-    def newest_progress(self) -> Progress:
-        """Unlike `latest`, this reads one small file and changes nothing, so the run may be under way."""
-        return self.progress(max(self._steps(), default=0))
+            if stored["global_step"] != step or any(entry["step"] > step for entry in stored["log_history"]):
+                raise ValueError
+            return Progress(**{each.name: stored.get(each.name, []) for each in fields(Progress)})
 
     def _path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -155,24 +155,6 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         endings = (path.name.removeprefix("checkpoint-") for path in self.folder.glob("checkpoint-*"))
         return sorted(int(ending) for ending in endings if ending.isdecimal())
-
-    def _check(self, step: int) -> None:
-        """Compares the files with their checksums. Version 1 has none, so they are also parsed."""
-        path = self._path(step)
-        if (path / _CHECKSUMS).exists():
-            with _reading(path / _CHECKSUMS):
-                listed = json.loads((path / _CHECKSUMS).read_bytes())
-                expected = {name: listed[name] for name in _PARTS}
-            if changed := first_changed(path, expected):
-                raise _damaged(changed)
-        with _reading(path / _PROGRESS):
-            stored = json.loads((path / _PROGRESS).read_bytes())
-            if stored["global_step"] != step or any(entry["step"] > step for entry in stored["log_history"]):
-                raise ValueError
-        with _reading(path / _WEIGHTS), safe_open(path / _WEIGHTS, "pt"):
-            pass
-        with _reading(path / _OPTIMIZER), safe_open(path / _OPTIMIZER, "pt") as file:
-            json.loads(file.metadata()["groups"])
 
 
 def gather_weights(model: nn.Module) -> dict[str, Any]:
@@ -185,15 +167,19 @@ def _write_checksums(folder: Path) -> None:
     (folder / _CHECKSUMS).write_text(json.dumps(listed, indent=2) + "\n", "utf-8")
 
 
-def _check_kept(kept: Path, step: int) -> None:
-    remedy = f"remove {kept} to extend the run with a new optimizer state"
+def _changed(folder: Path, names: Iterable[str]) -> Path | None:
+    """The first of these files that differs from its checksum."""
     try:
-        listed = json.loads((kept / _CHECKSUMS).read_bytes())
-        changed = first_changed(kept, {name: listed[name] for name in (_PROGRESS, _OPTIMIZER)})
+        listed = json.loads((folder / _CHECKSUMS).read_bytes())
+        return first_changed(folder, {name: listed[name] for name in names})
     except UNREADABLE:
-        changed = kept / _CHECKSUMS
-    if changed or json.loads((kept / _PROGRESS).read_bytes())["global_step"] != step:
-        raise Damaged(changed or kept, remedy)
+        return folder / _CHECKSUMS
+
+
+def _copy_without_weights(source: Path, target: Path) -> None:
+    for name in (_PROGRESS, _OPTIMIZER):
+        shutil.copyfile(source / name, target / name)
+    _write_checksums(target)
 
 
 def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
@@ -202,8 +188,8 @@ def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _write_optimizer(file: Path, state_dict: dict[str, Any], names: list[str]) -> None:
-    """Stores each tensor under a key such as "3.exp_avg", and the parameter groups as JSON metadata."""
+def _write_rest(folder: Path, progress: Progress, state_dict: dict[str, Any], names: list[str]) -> None:
+    """All but the weights. An optimizer's tensor has a key such as "3.exp_avg", and its groups are JSON."""
     numbers = {name: number for number, name in enumerate(names)}
     tensors = {
         f"{numbers[name]}.{slot}": tensor.contiguous()
@@ -214,12 +200,14 @@ def _write_optimizer(file: Path, state_dict: dict[str, Any], names: list[str]) -
         {**group, "params": [numbers[name] for name in group["params"]]}
         for group in state_dict["param_groups"]
     ]
-    save_file(tensors, file, metadata={"groups": json.dumps(groups)})
+    save_file(tensors, folder / _OPTIMIZER, metadata={"groups": json.dumps(groups)})
+    (folder / _PROGRESS).write_text(json.dumps(asdict(progress)), "utf-8")
+    _write_checksums(folder)
 
 
 def _read_optimizer(file: Path, names: list[str]) -> dict[str, Any]:
     state: dict[str, dict[str, Tensor]] = {}
-    with safe_open(file, "pt") as stored:
+    with _reading(file), safe_open(file, "pt") as stored:
         groups = json.loads(stored.metadata()["groups"])
         for key in stored.keys():  # noqa: SIM118
             number, slot = key.split(".", 1)

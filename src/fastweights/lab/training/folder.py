@@ -18,41 +18,63 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
+from fastweights.common.checks import Size, check_fields, check_format
 from fastweights.common.errors import InputError
 from fastweights.common.files import DRAFT, publishing, sync, write_whole
 from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths, check_model_files
-from fastweights.lab.training.settings import PAPERS_OPTIMIZERS, TRACKERS, TrainingSettings
+from fastweights.common.options import TrainingDtypeName
+from fastweights.lab.training.settings import TRACKERS, Compute, TrackerName, TrainingSettings
 
-# The remedy for a damaged run.
-RESTORE = "restore it from a copy, or start anew in another --out"
+RESTORE = "restore it from a copy, or start anew in another --out"  # the remedy for a damaged run
 _PLAN_VERSION, _METRICS_VERSION = 5, 2
+_Curve = list[tuple[int, float]]  # steps and their values
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The content of `run.json`.
-
-    Attributes:
-        train_bytes, held_out_bytes: the size of the text in each file of tokens.
-        dtype: the `--dtype` that the run began with. Version 1 lacks it.
-        checksums: the SHA-256 of each file that was stored before the first step. Version 1 lacks them.
-        trackers: the `--tracker` that the run began with. Versions 1 and 2 lack it.
-        code: `Code.digests` of what the run trains with. It is None before version 5.
-    """
+    """The content of `run.json`. What is None is unknown, as an earlier release began the run."""
 
     settings: TrainingSettings
-    train_bytes: int
+    train_bytes: Size
+    held_out_bytes: Size
+    dtype: TrainingDtypeName  # as the run began, and so are its trackers
+    checksums: dict[str, str] | None  # of each file that was stored before the first step
+    trackers: list[TrackerName]
+    code: dict[str, str] | None  # `Code.digests` of what the run trains with
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def continued(self, compute: Compute) -> Compute:
+        """A run keeps the type and the trackers that it began with, unless it is given others."""
+        dtype = self.dtype if compute.dtype == "auto" else compute.dtype
+        return replace(
+            compute, dtype=dtype, trackers=self.trackers if compute.trackers is None else compute.trackers
+        )
+
+
+class _Metrics(BaseModel):
+    """The content of `metrics.json`. Version 1 may lack the fields that have defaults."""
+
+    variant: str | None
+    parameters: int
+    training_tokens: int
     held_out_bytes: int
-    dtype: str = "auto"
-    checksums: dict[str, str] | None = None
-    trackers: list[str] = field(default_factory=list)
-    code: dict[str, str] | None = None
+    bits_per_byte: float | None
+    bits_per_byte_without_writes: float | None
+    recall: dict[str, float] | None = None
+    recall_without_writes: dict[str, float] | None = None
+    training_bits_per_byte: _Curve
+    training_answer_loss: _Curve = []
+    validation_bits_per_byte: _Curve = []
+    validation_recall: dict[str, _Curve] = {}
 
 
 @contextmanager
@@ -76,6 +98,8 @@ class RunFolder(RunPaths):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.extension_file = self.work / "run.json"
+        self.first_weights = self.work / "model.safetensors"  # with `--init-from`
+        self.origin = path / "origin.safetensors"  # the same, which an extension with `--dreams` needs
         self.last_step = path / "last-step"  # what an extension needs beside the model
 
     def is_finished(self) -> bool:
@@ -130,15 +154,17 @@ class RunFolder(RunPaths):
                 if not any(folder.iterdir()):
                     folder.rmdir()
 
-    def write_plan(self, plan: Plan) -> None:
-        """Begins a run, or an extension."""
-        _write_plan(self.extension_file if plan.settings.extended_at else self.plan_file, plan)
+    def write_plan(self, plan: Plan, file: Path | None = None) -> None:
+        """Begins a run, or an extension, unless it is given the `file` to write."""
+        content = asdict(plan)
+        file = file or (self.extension_file if plan.settings.extended_at else self.plan_file)
+        _write(file, _PLAN_VERSION, content | {"checksum": checksum_of(content)})
 
     def accept_code(self, digests: dict[str, str]) -> None:
         """Makes this the finished run's code, so that other commands load its model with it."""
         with self.claim():
             if self.is_finished():
-                _write_plan(self.plan_file, replace(self.read_plan(), code=digests))
+                self.write_plan(replace(self.read_plan(), code=digests), self.plan_file)
 
     def withdraw_plan(self) -> None:
         """Undoes `write_plan`, so that `claim` clears up."""
@@ -156,18 +182,14 @@ class RunFolder(RunPaths):
             file, remedy = self.extension_file, f"remove {self.work} to go back to the finished run"
         version, content = _read(file, _PLAN_VERSION, remedy)
         try:
+            if version < _PLAN_VERSION:
+                from fastweights.lab.training.old_formats import upgraded_plan
+
+                content = upgraded_plan(version, content)
             # A finished run's plan may be edited, say to remove private paths before it is shared.
-            stored = content.pop("checksum", None)
-            if version > 1 and stored != _checksum(content) and not self.is_finished():
+            if content.pop("checksum", None) != checksum_of(content) and not self.is_finished():
                 raise ValueError
-            if not min(content["train_bytes"], content["held_out_bytes"]) > 0:
-                raise ValueError
-            if not set(content.get("trackers", [])) <= set(TRACKERS):
-                raise ValueError
-            settings = {"plain": version < 4, **content["settings"]}  # Those releases converted no file.
-            if version < 5 and (papers := PAPERS_OPTIMIZERS.get(settings.get("optimizer", ""))):
-                settings["optimizer"] = papers  # That is what its name then meant.
-            return Plan(**{**content, "settings": TrainingSettings(**settings)})
+            return Plan(**content | {"settings": TrainingSettings(**content["settings"])})
         except UNREADABLE:
             raise Damaged(file, remedy) from None
 
@@ -198,7 +220,7 @@ class RunFolder(RunPaths):
     def finish(self, metrics: dict[str, Any]) -> None:
         """Marks the run as finished. Its model must have been saved."""
         if self.extension_file.exists():
-            _write_plan(self.plan_file, self.read_plan())
+            self.write_plan(self.read_plan(), self.plan_file)
         _write(self.metrics_file, _METRICS_VERSION, metrics)
         self.extension_file.unlink(missing_ok=True)
 
@@ -210,59 +232,29 @@ class RunFolder(RunPaths):
         if with_model:
             config = [] if (weights := self.weights_file().name) == ADAPTER_FILE else ["config.json"]
             check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
-        _, metrics = _read(self.metrics_file, _METRICS_VERSION, remedy)
-        counts = (metrics.get(name) for name in ("parameters", "training_tokens", "held_out_bytes"))
-        if not all(isinstance(count, int) for count in counts) or not (
-            {"variant", "bits_per_byte", "bits_per_byte_without_writes"} <= metrics.keys()
-            and _has_scores(metrics)
-            and _has_curves(metrics)
-        ):
-            raise Damaged(self.metrics_file, remedy)
-        return metrics
-
-
-def _has_scores(metrics: dict[str, Any]) -> bool:
-    """Whether each score is a number, or None."""
-    scores = [metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"]]
-    for by_task in (metrics.get("recall") or {}, metrics.get("recall_without_writes") or {}):
-        if not isinstance(by_task, dict):
-            return False
-        scores += by_task.values()
-    return all(isinstance(score, int | float | None) for score in scores)
-
-
-def _has_curves(metrics: dict[str, Any]) -> bool:
-    """Whether each curve is a list of steps with their values."""
-    try:
-        curves = [metrics["training_bits_per_byte"], *metrics.get("validation_recall", {}).values()]
-        curves += [metrics.get(name, []) for name in ("training_answer_loss", "validation_bits_per_byte")]
-        points = [point for curve in curves for point in curve]
-        return bool(points) and all(
-            isinstance(step, int) and isinstance(y, int | float) for step, y in points
-        )
-    except UNREADABLE:
-        return False
-
-
-def _write_plan(file: Path, plan: Plan) -> None:
-    content = asdict(plan)
-    _write(file, _PLAN_VERSION, {**content, "checksum": _checksum(content)})
+        _, content = _read(self.metrics_file, _METRICS_VERSION, remedy)
+        try:
+            metrics = _Metrics.model_validate(content)
+            if not (metrics.training_bits_per_byte or metrics.training_answer_loss):
+                raise ValueError
+        except ValueError:
+            raise Damaged(self.metrics_file, remedy) from None
+        return metrics.model_dump()
 
 
 def _write(file: Path, version: int, content: dict[str, Any]) -> None:
     write_whole(file, (json.dumps({"format_version": version, **content}, indent=2) + "\n").encode())
 
 
-def _read(file: Path, known_version: int, remedy: str = RESTORE) -> tuple[int, dict[str, Any]]:
+def _read(file: Path, newest: int, remedy: str) -> tuple[int, dict[str, Any]]:
     try:
         content = json.loads(file.read_bytes())
-        newer = (version := content.pop("format_version")) > known_version
-    except (ValueError, KeyError, TypeError, AttributeError):
+        version = int(content.pop("format_version"))
+    except UNREADABLE:
         raise InputError(f"{file} is damaged, or is not from fastweights; {remedy}") from None
-    if newer:
-        raise InputError(f"{file} was written by a later release; upgrade fastweights")
+    check_format(version, newest, str(file))
     return version, content
 
 
-def _checksum(content: dict[str, Any]) -> str:
+def checksum_of(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,26 +1,26 @@
-"""A run's results: its scores on the held-out text, and its curves.
+"""A run's scores on its held-out text, while it trains and at its end, and its curves.
 
 Text is scored in bits per byte, which is comparable across tokenizers, and a recall task by its share of
-right answers. Each score is taken twice: as the model is, and with its memory's writes turned off.
+right answers. Only the first process scores, and with a plain copy of the model. So validation cannot touch
+what training depends on: a sharded model's state, an optimizer's hooks or the random numbers. A run with
+a base is never sharded, and scores the model that it trains, as a second base might not fit in memory.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
 
 from fastweights.common.errors import FailedRun
 from fastweights.common.terminal import progress_bars
-from fastweights.lab.samples.corpus import TokenFile, document_positions
+from fastweights.lab.samples.corpus import document_positions
 from fastweights.lab.samples.haystack import Haystack, Scorer
-from fastweights.lab.samples.tasks import training_tasks
 from fastweights.lab.training.checkpoints import Progress
-from fastweights.lab.training.code import Code
-from fastweights.lab.training.folder import RunFolder
+from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.processes import Trained
 from fastweights.lab.training.settings import TEXT
 from fastweights.layers.base import has_writes, writes_disabled
@@ -28,70 +28,101 @@ from fastweights.models.base import CausalLM
 from fastweights.ops.losses import cross_entropies
 
 _PIECE_TOKENS = 2048
-RECALL_SAMPLES, _RECALL_ROWS = 50, 10
+_RECALL_SAMPLES, _MOST_ROWS = 50, 10
 
 
-class HeldOut:
-    """What a prepared run is scored on: its held-out `tokens`, of so many `bytes`, and its recall `tasks`."""
+class Scoring:
+    """Scores `model` on the held-out part of a run."""
 
-    def __init__(
-        self, folder: RunFolder, tokenizer: PreTrainedTokenizerBase, code: Code, processes: int
-    ) -> None:
-        plan = folder.read_plan()
-        self.settings, self.bytes = plan.settings, plan.held_out_bytes
-        self.tokens = TokenFile.pair(folder.work, tokenizer)[1]
-        self.tasks = training_tasks(self.settings.recall_tasks, folder.work, held_out=True, own=code.tasks)
-        self.haystack = Haystack(self.tokens.mapped(), tokenizer)
+    def __init__(self, run: Prepared, model: Trained) -> None:
+        self.model, self.settings, self.device = model, run.settings, run.processes.device
+        self.tokens, self.bytes = run.held_out, run.plan.held_out_bytes
+        self.tasks, self.haystack = run.tasks(held_out=True), Haystack(self.tokens.mapped(), run.tokenizer)
+        self.length = self.settings.length * self.settings.carry  # of the longest sample in training
         # No more than one process trains on, as those are known to fit.
-        self.rows = min(_RECALL_ROWS, self.settings.batch_size // processes)
+        self.rows = min(_MOST_ROWS, self.settings.batch_size // run.processes.count)
 
-    def recall(self, model: Trained, count: int, advance: Callable[[int], None]) -> dict[str, float]:
-        """Each task's mean score on `count` samples, of the length of the longest in training."""
-        length = self.settings.length * self.settings.carry
-        scorer = Scorer(model, self.haystack, self.settings.seed, self.rows, advance)
-        return {name: sum(scorer.score(task, length, count)) / count for name, task in self.tasks.items()}
+    def validate(self, weights: Mapping[str, Any]) -> dict[str, float]:
+        """`bits_per_byte` and each `recall/TASK` of these `weights`, on the same few samples each time."""
+        count = max(1, self.settings.validation_tokens // self.length)
+        home, training = self.model.device, self.model.training
+        self.model.load_state_dict(weights)
+        self.model.to(self.device).eval()
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type):
+            scores = {"bits_per_byte": self._bits_in_samples(count)} if TEXT in self.settings.tasks else {}
+            recall = self._recall(min(count, _RECALL_SAMPLES), lambda tokens: None)
+        self.model.to(home).train(training)
+        return scores | {f"recall/{task}": share for task, share in recall.items()}
 
+    def final(self) -> dict[str, Any]:
+        """`bits_per_byte` and `recall`, and each `_without_writes`. None is where there is none to score."""
+        self.model.to(self.device).eval()
 
-def measure(model: Trained, held_out: HeldOut) -> dict[str, Any]:
-    """The content of `metrics.json`, without its `curves`."""
-    settings = held_out.settings
+        def recall() -> dict[str, float]:
+            with progress_bars(transient=True) as bars:
+                bar = bars.add_task("Scoring", total=len(self.tasks) * self.length * _RECALL_SAMPLES)
+                return self._recall(_RECALL_SAMPLES, partial(bars.advance, bar))
 
-    def bits_per_byte() -> float:
-        return count_bits(model, held_out.tokens, settings.length) / held_out.bytes
+        scores = self._with_control("bits_per_byte", self._bits_in_stream, TEXT in self.settings.tasks)
+        scores |= self._with_control("recall", recall, bool(self.tasks))
+        # The loop checks the loss before each update, so it cannot see if the last update diverged.
+        loss = scores["bits_per_byte"] or self._nats([self.tokens.read(0, self.settings.length)[None]])
+        if not math.isfinite(loss):
+            raise FailedRun(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
+        return scores
 
-    def recall() -> dict[str, float]:
+    def _with_control(self, name: str, score: Callable[[], Any], applies: bool) -> dict[str, Any]:
+        writing, not_writing = score() if applies else None, None
+        if applies and has_writes(self.model):
+            with writes_disabled(self.model):
+                not_writing = score()
+        return {name: writing, f"{name}_without_writes": not_writing}
+
+    def _recall(self, count: int, advance: Callable[[int], None]) -> dict[str, float]:
+        scorer = Scorer(self.model, self.haystack, self.settings.seed, self.rows, advance)
+        return {
+            name: sum(scorer.score(task, self.length, count)) / count for name, task in self.tasks.items()
+        }
+
+    def _bits_in_stream(self) -> float:
+        """Per byte of all the text, with each document read as one stream.
+
+        Full attention would grow without bound, so such a model starts afresh every `--length` tokens.
+        """
+        bounded = not isinstance(self.model, CausalLM) or self.model.config._state_is_bounded()
+        size = _PIECE_TOKENS if bounded else self.settings.length
         with progress_bars(transient=True) as bars:
-            total = len(held_out.tasks) * settings.length * settings.carry * RECALL_SAMPLES
-            return held_out.recall(
-                model, RECALL_SAMPLES, partial(bars.advance, bars.add_task("Scoring", total=total))
-            )
+            starts = bars.track(range(0, len(self.tokens) - 1, size), description="Scoring")
+            nats = self._nats((self.tokens.read(start, size + 1)[None] for start in starts), carry=bounded)
+        return nats / math.log(2) / self.bytes
 
-    metrics = {
-        "variant": settings.variant,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "training_tokens": settings.training_tokens,
-        "held_out_bytes": held_out.bytes,
-        **_with_control("bits_per_byte", bits_per_byte if TEXT in settings.tasks else None, model),
-        **_with_control("recall", recall if held_out.tasks else None, model),
-    }
-    # The loop checks the loss before each update, so it cannot see if the last update diverged.
-    with torch.no_grad():
-        probe = held_out.tokens.read(0, settings.length).to(model.device)
-        loss = (
-            metrics["bits_per_byte"] or F.cross_entropy(model(probe[None]).logits[0, :-1], probe[1:]).item()
-        )
-    if not math.isfinite(loss):
-        raise FailedRun(f"the held-out loss is {loss}; start anew with a lower --learning-rate")
-    return metrics
+    def _bits_in_samples(self, count: int) -> float:
+        """Per byte of `count` samples that are spread evenly, and read as those of training are."""
+        targets, size = len(self.tokens) - 1, self.settings.length
+        length, nats = min(self.length, targets), 0.0
+        starts = np.linspace(0, targets - length, min(count, targets // length), dtype=int)
+        for rows in np.split(starts, range(self.rows, len(starts), self.rows)):
+            ids = torch.stack([self.tokens.read(start, length + 1) for start in rows])
+            nats += self._nats(ids[:, start : start + size + 1] for start in range(0, length, size))
+        # The samples are taken to have as many bytes to a token as the whole text has.
+        return nats / math.log(2) / (len(starts) * length * self.bytes / targets)
 
-
-def loss_scale(folder: RunFolder, tokenizer: PreTrainedTokenizerBase) -> float:
-    """What turns a training loss, in nats a token, into bits per byte."""
-    return len(TokenFile.pair(folder.work, tokenizer)[0]) / folder.read_plan().train_bytes / math.log(2)
+    @torch.no_grad()
+    def _nats(self, pieces: Iterable[Tensor], carry: bool = True) -> float:
+        """The summed loss on `pieces` `[rows, time]`. The last token of each is the first of the next."""
+        nats, cache, separator = 0.0, None, self.tokens.separator
+        for piece in pieces:
+            ids, targets = piece[:, :-1].to(self.device), piece[:, 1:].flatten().to(self.device)
+            positions = document_positions(ids, separator)
+            output = self.model(ids, cache=cache, position_ids=positions, use_cache=carry)
+            cache, losses = output.cache, cross_entropies(output.logits.flatten(0, 1), targets)
+            nats += losses[targets != separator].sum().item()  # A separator is not text, so it costs nothing.
+        return nats
 
 
 def curves(progress: Progress, scale: float) -> dict[str, Any]:
-    """The curves of `metrics.json`, as pairs of step and value. `scale` is the `loss_scale`."""
+    """The curves of `metrics.json`, as pairs of step and value. `scale` is the run's `loss_scale`."""
 
     def curve(entries: list[dict[str, float]], name: str, scale: float = 1) -> list[tuple[float, float]]:
         return [(entry["step"], entry[name] * scale) for entry in entries if name in entry]
@@ -117,40 +148,9 @@ def progress_of(metrics: dict[str, Any], step: int, scale: float) -> Progress:
         return [by_step[at] for at in sorted(by_step) if at <= step]
 
     losses = [(at, bits / scale) for at, bits in metrics["training_bits_per_byte"]]
-    recall = {f"recall/{task}": curve for task, curve in metrics.get("validation_recall", {}).items()}
+    recall = {f"recall/{task}": curve for task, curve in metrics["validation_recall"].items()}
     return Progress(
         step,
-        log_history=entries({"loss": losses, "answer_loss": metrics.get("training_answer_loss", [])}),
-        validations=entries({"bits_per_byte": metrics.get("validation_bits_per_byte", []), **recall}),
+        log_history=entries({"loss": losses, "answer_loss": metrics["training_answer_loss"]}),
+        validations=entries({"bits_per_byte": metrics["validation_bits_per_byte"], **recall}),
     )
-
-
-@torch.no_grad()
-def count_bits(model: Trained, tokens: TokenFile, training_length: int) -> float:
-    """The bits that `model` needs for the text in `tokens`, each document read as one stream.
-
-    Full attention would grow without bound, so such a model starts afresh every `training_length` tokens.
-    """
-    carried = not isinstance(model, CausalLM) or model.config._state_is_bounded()  # A base has a window.
-    size = _PIECE_TOKENS if carried else training_length
-    nats, cache = 0.0, None
-    with progress_bars(transient=True) as bars:
-        for start in bars.track(range(0, len(tokens) - 1, size), description="Scoring"):
-            ids = tokens.read(start, size + 1).to(model.device)
-            positions = document_positions(ids[:-1], tokens.separator)
-            output = model(ids[None, :-1], cache=cache, position_ids=positions[None], use_cache=carried)
-            cache = output.cache
-            # A separator is not text, so it costs nothing.
-            nats += cross_entropies(output.logits[0], ids[1:])[ids[1:] != tokens.separator].sum().item()
-    return nats / math.log(2)
-
-
-def _with_control(name: str, score: Callable[[], Any] | None, model: Trained) -> dict[str, Any]:
-    """The entries `name` and `name_without_writes`. Each is None where there is nothing to score."""
-    writing = not_writing = None
-    if score is not None:
-        writing = score()
-        if has_writes(model):
-            with writes_disabled(model):
-                not_writing = score()
-    return {name: writing, f"{name}_without_writes": not_writing}

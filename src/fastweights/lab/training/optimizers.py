@@ -14,26 +14,24 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import get_wsd_schedule
 from transformers.trainer_pt_utils import get_parameter_names
 
-from fastweights.lab.training.settings import TrainingSettings
 from fastweights.layers import ContinuumMemory, Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum
 from fastweights.optim.levels import optimizer_levels
 from fastweights.optim.muon import PortableMuon
 from fastweights.pretrained.context import LanguageModel
 
-# Each is (rate, power), for a default of `rate * width**power`. benchmarks/optimizers.py searches for them.
-_DEFAULT_RATES = {
-    "adamw": (0.512, -1),  # 4e-3 for tiny, and 5e-4 for 340m (the paper has 4e-4)
-    "sgd": (0.1, 0),
-    "muon": (0.512, -1),
-    "delta-gd": (3.0, 0),
-    "delta-gd-paper": (0.3, 0),
-    "delta-momentum": (0.3, 0),
-    "deep-momentum": (0.03, 0),
-    "deep-momentum-paper": (0.1, 0),
-    "m3": (3e-4, 0),
+# Each one's class, its settings, and its default rate. benchmarks/optimizers.py searches for those rates.
+_OTHERS: dict[str, tuple[Any, dict[str, Any], float]] = {
+    "sgd": (SGD, {"momentum": 0.9}, 0.1),
+    "delta-gd": (DeltaGD, {}, 3.0),
+    "delta-gd-paper": (DeltaGD, {"erasure": 1.0}, 0.3),
+    "delta-momentum": (DeltaMomentum, {}, 0.3),
+    "deep-momentum": (DeepMomentum, {}, 0.03),
+    "deep-momentum-paper": (DeepMomentum, {"newton_schulz_steps": 0}, 0.1),
+    "m3": (M3, {}, 3e-4),
 }
-_DEFAULT_DECAYS = {"adamw": 0.1, "muon": 0.1}  # The others have none.
+# For AdamW and Muon. The rate is 4e-3 for tiny, and 5e-4 for 340m, where the paper has 4e-4.
+_RATE_TIMES_WIDTH, _DECAY = 0.512, 0.1
 # Patterns for the names of parameters without weight decay, as in transformers' `Trainer`.
 _NEVER_DECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 
@@ -42,39 +40,26 @@ def make_optimizer(
     name: str, model: LanguageModel, learning_rate: float | None, weight_decay: float | None = None
 ) -> Optimizer:
     """The optimizer `name` over the whole of `model`. It has its own default for a setting that is None."""
-    rate, power = _DEFAULT_RATES[name]
-    lr = rate / model.config.hidden_size**-power if learning_rate is None else learning_rate
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    decay = _DEFAULT_DECAYS.get(name, 0.0) if weight_decay is None else weight_decay
-    groups: Any = _decay_groups(model, parameters, decay) if decay else parameters
-    match name:
-        case "adamw":
-            return _adamw(model, parameters, lr, decay)
-        case "muon" if not any(isinstance(module, nn.Linear) for module in model.modules()):
-            return _adamw(model, parameters, lr, decay)  # The memories of a base's heads leave Muon nothing.
-        case "muon":
-            return _MuonWithAdamW(model, parameters, lr, decay)
-        case "sgd":
-            return SGD(groups, lr=lr, momentum=0.9)
-        case "delta-gd":
-            return DeltaGD(model, groups, lr=lr)
-        case "delta-gd-paper":
-            return DeltaGD(model, groups, lr=lr, erasure=1.0)
-        case "delta-momentum":
-            return DeltaMomentum(groups, lr=lr)
-        case "deep-momentum":
-            return DeepMomentum(groups, lr=lr)
-        case "deep-momentum-paper":
-            return DeepMomentum(groups, lr=lr, newton_schulz_steps=0)
-        case _:
-            return M3(groups, lr=lr)
+    if name in _OTHERS:
+        kind, settings, rate = _OTHERS[name]
+        groups = _decay_groups(model, parameters, weight_decay) if weight_decay else parameters
+        arguments = (model, groups) if kind is DeltaGD else (groups,)
+        return kind(*arguments, lr=rate if learning_rate is None else learning_rate, **settings)
+    lr = _RATE_TIMES_WIDTH / model.config.hidden_size if learning_rate is None else learning_rate
+    decay = _DECAY if weight_decay is None else weight_decay
+    # The memories of a base's heads leave Muon nothing.
+    if name == "muon" and any(isinstance(module, nn.Linear) for module in model.modules()):
+        return _MuonWithAdamW(model, parameters, lr, decay)
+    return _adamw(model, parameters, lr, decay)
 
 
-def make_schedule(optimizer: Optimizer, settings: TrainingSettings, step: int) -> LRScheduler:
-    """The schedule after `step` steps. An extension has one of its own, over the steps that it adds."""
-    start, shape = settings.first_step, settings.schedule
-    span = settings.steps - start
-    warmup = span // 20 if settings.warmup is None else settings.warmup
+def make_schedule(
+    optimizer: Optimizer, shape: str, steps: int, warmup: int | None = None, start: int = 0, step: int = 0
+) -> LRScheduler:
+    """The schedule after `step` of its `steps`. An extension has one of its own, from its `start`."""
+    span = steps - start
+    warmup = span // 20 if warmup is None else warmup
     if start:
         warmup = 0 if shape == "constant" else min(warmup, span // 2)
     falling = {"wsd": min(span // 2, span - warmup), "constant": 0}.get(shape, span - warmup)

@@ -1,33 +1,111 @@
-"""The trained model that a run with `--init-from` starts from: one of ours, or a memory on a base.
+"""What a run starts from: a new config, a frozen base with a memory, or the model of `--init-from`."""
 
-`prepare` copies it into the new run's folder, so a resumed run does not need it.
-"""
-
+import inspect
 import json
 from collections.abc import Collection
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from transformers import AutoConfig, PreTrainedTokenizerBase, set_seed
 
-from fastweights.common.devices import find_device
+from fastweights.common.devices import find_device, is_fast_at_bfloat16
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import check_model_files
-from fastweights.lab.samples.tokenizer import byte_tokenizer, load_tokenizer
-from fastweights.lab.training.adapters import stored_adapter
+from fastweights.common.terminal import warn
+from fastweights.data.documents import FileSplit
+from fastweights.lab.samples.corpus import DatasetSplit
+from fastweights.lab.samples.tokenizer import byte_tokenizer, load_tokenizer, train_tokenizer
+from fastweights.lab.training.code import Code
 from fastweights.lab.training.processes import Trained
 from fastweights.lab.training.settings import BYTES, Compute, TrainingSettings
-from fastweights.models.presets import CONFIGS
+from fastweights.memories import MEMORIES
+from fastweights.models.base import CausalLM
+from fastweights.models.config import Config
+from fastweights.models.presets import CONFIGS, preset
+from fastweights.models.settings import HopeConfig, periods_within
 from fastweights.models.user_code import UserCode
-from fastweights.pretrained.adapter import StoredMemory, holds_adapter, holds_whole
-from fastweights.pretrained.loading import check_tokenizer, load_model, load_saved_tokenizer
+from fastweights.pretrained.adapter import (
+    AdaptedModel,
+    StoredMemory,
+    attach_memory,
+    holds_adapter,
+    holds_whole,
+    identify_base,
+)
+from fastweights.pretrained.anatomy import has_recurrent_layers
+from fastweights.pretrained.loading import (
+    check_tokenizer,
+    load_model,
+    load_named,
+    load_saved_tokenizer,
+    pretrained_tokenizer,
+    use_backend,
+)
 
+_NOT_SETTABLE = (
+    "use_cache",
+    "pad_token_id",
+    "format_version",
+    "custom_memory",
+    "custom_mixers",
+    "memory_backend",
+)
+_DEFAULT_WINDOW = 128  # of a base. Without one, attention would do the memory's work.
+_TOKENIZER_BYTES = 100_000_000
 _TOKENIZER = "tokenizer_config.json"
 
 
-def settled_by_origin(settings: TrainingSettings, given: Collection[str]) -> dict[str, Any]:
-    """The settings of a new run that follow from its `init_from`. `given` names those that the user gave."""
-    if holds_adapter(folder := Path(str(settings.init_from))):
+def training_dtype(name: str, device: torch.device) -> str:
+    """The activations' type, from `--dtype`. A base is loaded in it, and trained weights stay float32."""
+    if name == "auto":
+        return "bfloat16" if device.type == "cuda" and is_fast_at_bfloat16(device) else "float32"
+    if name == "bfloat16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise InputError("this GPU has no bfloat16; use --dtype float32")
+    return name
+
+
+def starting_point(
+    settings: TrainingSettings, text: FileSplit | DatasetSplit, out: Path, compute: Compute, code: Code
+) -> tuple[Config | Trained, PreTrainedTokenizerBase]:
+    """What the model of a new run or of an extension in `out` is made from, and its tokenizer."""
+    device = find_device(compute.device)
+    if settings.extended_at:
+        start = stored_adapter(out, settings, compute, device)[0] if settings.base else stored_config(out)
+        return start, pretrained_tokenizer(out)
+    if settings.init_from and settings.base:
+        return stored_adapter(Path(settings.init_from), settings, compute, device)
+    if settings.init_from:
+        return _trained_model(Path(settings.init_from), settings)
+    if settings.base:
+        return _new_adapter(settings.base, settings, compute, device)
+    if settings.bpe_size:
+        _new_config(settings, byte_tokenizer(), code)  # refuses a bad setting before the wait
+        tokenizer = _learned_tokenizer(text, settings.bpe_size)
+    else:
+        tokenizer = load_tokenizer(settings.tokenizer)
+    return _new_config(settings, tokenizer, code), tokenizer
+
+
+def stored_config(folder: Path) -> Config:
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def stored_adapter(
+    folder: Path, settings: TrainingSettings, compute: Compute, device: torch.device
+) -> tuple[AdaptedModel, PreTrainedTokenizerBase]:
+    """The run's base on `device`, with the memory that is in `folder`, and the base's tokenizer."""
+    dtype = training_dtype(compute.dtype, device)
+    model, tokenizer = AdaptedModel.load(folder, settings.base, str(device), dtype)
+    use_backend(model, compute.backend)
+    return model, tokenizer
+
+
+def settled_by_origin(folder: Path, settings: TrainingSettings, given: Collection[str]) -> dict[str, Any]:
+    """The settings of a new run that follow from `--init-from folder`. The user has `given` some."""
+    if holds_adapter(folder):
         if not (base := settings.base or StoredMemory.read(folder).base.name):
             raise InputError(f"{folder} does not name its base; give it with --base")
         return {"base": base}
@@ -42,29 +120,25 @@ def settled_by_origin(settings: TrainingSettings, given: Collection[str]) -> dic
         raise InputError(f"{folder} is no Titans or Hope model; to give it a memory, use --base")
     if settings.base:
         raise InputError(f"{folder} is a whole model, and has no base; leave out --base")
-    if (has_tokenizer := (folder / _TOKENIZER).exists()) and "tokenizer" in given:
-        raise InputError(f"the model in {folder} keeps its own tokenizer; leave out --tokenizer")
-    if not has_tokenizer and ("tokenizer" not in given or settings.bpe_size):
+    tokenizer = settings.tokenizer
+    if (folder / _TOKENIZER).exists():
+        if "tokenizer" in given:
+            raise InputError(f"the model in {folder} keeps its own tokenizer; leave out --tokenizer")
+        # Bytes need no tokenizer to be run, which is far faster.
+        is_bytes = load_saved_tokenizer(folder).get_vocab() == byte_tokenizer().get_vocab()
+        tokenizer = BYTES if is_bytes else str(folder)
+    elif "tokenizer" not in given or settings.bpe_size:
         raise InputError(
             f"{folder} has no tokenizer; name the one that it was trained with, with --tokenizer"
         )
-    tokenizer = settings.tokenizer
-    # Bytes need no tokenizer to be run, which is far faster.
-    if has_tokenizer and load_saved_tokenizer(folder).get_vocab() != byte_tokenizer().get_vocab():
-        tokenizer = str(folder)
     return {"model": model, "variant": fields.get("variant"), "tokenizer": tokenizer}
 
 
-def load_origin(settings: TrainingSettings, compute: Compute) -> tuple[Trained, PreTrainedTokenizerBase]:
+def _trained_model(folder: Path, settings: TrainingSettings) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """`settings` must be a new run's, as only those name code that the user has just asked for."""
-    folder = Path(str(settings.init_from))
-    if settings.base:
-        return stored_adapter(folder, settings, compute, find_device(compute.device))
     model = load_model(folder, "cpu", "float32", UserCode(settings.memory, settings.rule, settings.mixers))
-    if (folder / _TOKENIZER).exists():
-        tokenizer = load_saved_tokenizer(folder)
-    else:
-        tokenizer = byte_tokenizer() if settings.tokenizer == BYTES else load_tokenizer(settings.tokenizer)
+    has_own = (folder / _TOKENIZER).exists()
+    tokenizer = load_saved_tokenizer(folder) if has_own else load_tokenizer(settings.tokenizer)
     try:
         check_tokenizer(tokenizer, model)
     except InputError:
@@ -72,3 +146,77 @@ def load_origin(settings: TrainingSettings, compute: Compute) -> tuple[Trained, 
             f"the tokenizer does not fit the model in {folder}; give the one that it was trained with"
         ) from None
     return model, tokenizer
+
+
+def _new_adapter(
+    name: str, settings: TrainingSettings, compute: Compute, device: torch.device
+) -> tuple[AdaptedModel, PreTrainedTokenizerBase]:
+    free = [x for x in inspect.signature(attach_memory).parameters if x not in ("model", "freeze", "slots")]
+    _check_settable(settings.changes, free)
+    arguments = {"window": _DEFAULT_WINDOW} | settings.changes
+    if arguments["window"] is None:
+        raise InputError("a run with --base needs a window; to let attention see all, set it to --length")
+    if isinstance(arguments.get("layers"), int):
+        arguments["layers"] = [arguments["layers"]]
+    if holds_adapter(Path(name)):
+        raise InputError(f"{name} is an adapter; give --base its base, or go on with --init-from")
+
+    base, tokenizer = load_named(name, str(device), training_dtype(compute.dtype, device))
+    if isinstance(base, CausalLM) or has_recurrent_layers(base):
+        raise InputError(
+            f"a window cannot hold the recurrent layers of {name}; give a --base that has only attention"
+        )
+    identity = identify_base(name, base)
+    set_seed(settings.seed)
+    try:
+        attach_memory(base, **arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{error}; see --base and --set") from None
+    use_backend(model := AdaptedModel(base, identity), compute.backend)
+    if (longest := settings.length * settings.carry) <= arguments["window"]:
+        warn(
+            f"attention sees the whole of a sample of {longest} tokens, so the memory has little to learn; "
+            "raise --length, or lower window with --set"
+        )
+    return model, tokenizer
+
+
+def _new_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, code: Code) -> Config:
+    """The preset with the changes from `--set`. The tokenizer fixes the vocabulary and special tokens."""
+    fixed: dict[str, Any] = {"variant": settings.variant, "vocab_size": len(tokenizer)}
+    fixed["bos_token_id"] = fixed["eos_token_id"] = tokenizer.eos_token_id
+    if "memory_backend" in settings.changes:
+        raise InputError("--set cannot change 'memory_backend', which is not saved; use --backend")
+    free = [name for name in CONFIGS[settings.model]._settings() if name not in (*fixed, *_NOT_SETTABLE)]
+    _check_settable(settings.changes, free)
+    if (memory := settings.shipped_memory) is not None:
+        if memory not in MEMORIES:
+            raise InputError(
+                f"--memory is {memory!r}; choose from {', '.join(MEMORIES)}, or give FILE.py:NAME"
+            )
+        fixed["memory_type"] = memory
+    make = partial(preset, settings.preset, model=settings.model, **fixed, **settings.changes, **code.model)
+    try:
+        with UserCode().explained():
+            if isinstance(config := make(), HopeConfig) and "continuum_periods" not in settings.changes:
+                return make(continuum_periods=periods_within(settings.length, config.chunk_size))
+            return config
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{error}; see --model, --preset, --variant and --set") from None
+
+
+def _check_settable(changes: Collection[str], free: list[str]) -> None:
+    if unknown := [name for name in changes if name not in free]:
+        raise InputError(f"--set cannot change {unknown[0]!r}; choose from {', '.join(free)}")
+
+
+def _learned_tokenizer(text: FileSplit | DatasetSplit, size: int) -> PreTrainedTokenizerBase:
+    """From the training text alone. Its word counts are held in RAM, so a large text is sampled evenly."""
+    pieces = (piece.text for is_held_out, piece in text.pieces() if not is_held_out)
+    stride = 1 + (text.total_bytes or 0) // _TOKENIZER_BYTES
+    tokenizer = train_tokenizer(islice(pieces, 0, None, stride), size)
+    if len(tokenizer) < size:
+        warn(f"the text repeats too little for {size:,} tokens, so the tokenizer has {len(tokenizer):,}")
+    return tokenizer

@@ -1,8 +1,6 @@
 """Plots of runs' curves, from what `metrics.json` holds. This module imports no torch."""
 
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -55,18 +53,12 @@ def plot_runs(
     return figure
 
 
-def save(figure: Figure, file: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A folder's name may be in any script.
-        figure.savefig(file, dpi=130)
-
-
 def _curves(metrics: dict[str, Any]) -> dict[str, tuple[list, list]]:
-    """The training curve and the validation curve of each panel. Version 1 has no validation."""
+    """The training curve and the validation curve of each panel."""
     curves = {
-        _BITS: (metrics["training_bits_per_byte"], metrics.get("validation_bits_per_byte", [])),
-        _ANSWERS: (metrics.get("training_answer_loss", []), []),
-        **{f"recall of {task}": ([], x) for task, x in metrics.get("validation_recall", {}).items()},
+        _BITS: (metrics["training_bits_per_byte"], metrics["validation_bits_per_byte"]),
+        _ANSWERS: (metrics["training_answer_loss"], []),
+        **{f"recall of {task}": ([], x) for task, x in metrics["validation_recall"].items()},
     }
     return {label: pair for label, pair in curves.items() if any(pair)}
 

@@ -1,7 +1,4 @@
-"""Training in one process, or in the several that `torchrun` starts.
-
-`Processes` is the case of one process, where every operation is trivial. `LaunchedProcesses` does the same
-operations with `torch.distributed`, so the training loop is written once for both.
+"""Training in one process, or in the several that `torchrun` starts. The loop is written once for both.
 
 The first process, of rank 0, prepares the run and writes all its files. The others wait in `await_start`
 until it tells them which step to train from.
@@ -20,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from fastweights.common.devices import find_device, own_device
+from fastweights.common.devices import find_device, process_group
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
 from fastweights.pretrained.adapter import AdaptedModel
@@ -28,63 +25,35 @@ from fastweights.pretrained.adapter import AdaptedModel
 Trained = CausalLM | AdaptedModel  # what a run trains
 
 _NO_START = -1
-# The others wait while the first process tokenizes the text.
-_PREPARATION_TIME = timedelta(days=1)
+_PREPARATION_TIME = timedelta(days=1)  # The others wait while the first process tokenizes the text.
 
 
 class Processes:
-    """A run in this process alone."""
+    """This process, of so many. Each has a device of its own."""
 
-    rank, count = 0, 1
-
-    def __init__(self, device: str = "auto") -> None:
-        self.device: torch.device = find_device(device)
-
-    def announce_start(self, step: int) -> None:
-        """Lets the other processes begin, from the checkpoint of `step`."""
-
-    def spread(self, model: Trained, parallel: str) -> nn.Module:
-        """Puts `model` on the devices, and returns the module to call. Make the optimizer afterwards."""
-        return model.to(self.device)
-
-    def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
-        """Wraps one forward and backward pass. If `more_follow` in this step, DDP skips its all-reduce."""
-        return nullcontext()
-
-    def share_gradients(self) -> None:
-        """Ends a step's backward passes. Every parameter must have a gradient by now."""
-
-    def sum(self, values: Tensor) -> Tensor:
-        """The sum of `values` over the processes."""
-        return values
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every process's `value`, by rank."""
-        return [value]
-
-
-class LaunchedProcesses(Processes):
-    """One of several processes, with a device each."""
-
-    def __init__(self, device: str = "auto") -> None:
-        self.device = own_device(device)
-        dist.init_process_group(dist.get_default_backend_for_device(self.device))
-        self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self.announced: bool = False
-        self._unwrapped: list[nn.Parameter] = []
-        self._start_group: Any = dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
+    def __init__(self, device: str = "auto", rank: int = 0, count: int = 1) -> None:
+        self.device, self.rank, self.count = find_device(device), rank, count
+        self._alone, self._unwrapped = count == 1, list[nn.Parameter]()
+        self._waiting: Any = (
+            None if self._alone else dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
+        )
 
     def announce_start(self, step: int) -> None:
-        self.announced = True
-        dist.broadcast(torch.tensor(step), 0, self._start_group)
+        """Lets the other processes begin, from the checkpoint of `step`. Only the first call counts."""
+        if self._waiting is not None:
+            group, self._waiting = self._waiting, None
+            dist.broadcast(torch.tensor(step), 0, group)
 
     def await_start(self) -> int | None:
         """The step to begin from, or None if the first process has found nothing to train."""
-        dist.broadcast(step := torch.tensor(0), 0, self._start_group)
+        dist.broadcast(step := torch.tensor(0), 0, self._waiting)
         return None if step == _NO_START else int(step)
 
     def spread(self, model: Trained, parallel: str) -> nn.Module:
+        """Puts `model` on the devices, and returns the module to call. Make the optimizer afterwards."""
         self._unwrapped = []
+        if self._alone:
+            return model.to(self.device)
         if parallel == "ddp" and _checkpoints_reentrantly(model):
             # DDP would not see the blocks' parameters in the graph, and would fail when their gradients came.
             self._unwrapped = list(model.to(self.device).parameters())
@@ -103,44 +72,47 @@ class LaunchedProcesses(Processes):
         sharded.set_reduce_scatter_unused_params(True)
         return model
 
-    def accumulating(self, model: nn.Module, more_follow: bool) -> AbstractContextManager:
-        # FSDP reduces after every batch: to wait, each process would have to hold unsharded gradients.
-        local = more_follow and isinstance(model, DistributedDataParallel)
-        return model.no_sync() if local else nullcontext()  # type: ignore[operator]
-
     def share_gradients(self) -> None:
+        """Ends a step's backward passes. Every parameter must have a gradient by now."""
         for parameter in self._unwrapped:
             assert parameter.grad is not None
             dist.all_reduce(parameter.grad.div_(self.count))
 
     def sum(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values := values.clone())
+        """The sum of `values` over the processes, in place."""
+        if not self._alone:
+            dist.all_reduce(values)
         return values
 
     def gather(self, value: Any) -> list[Any]:
-        dist.all_gather_object(values := [None] * self.count, value)
+        """Every process's `value`, by rank."""
+        values = [value] * self.count
+        if not self._alone:
+            dist.all_gather_object(values, value)
         return values
+
+
+def accumulating(model: nn.Module, more_follow: bool) -> AbstractContextManager:
+    """Wraps one forward and backward pass. If `more_follow` in this step, DDP skips its all-reduce."""
+    # FSDP reduces after every batch: to wait, each process would have to hold unsharded gradients.
+    return model.no_sync() if more_follow and isinstance(model, DistributedDataParallel) else nullcontext()
 
 
 def _checkpoints_reentrantly(model: Trained) -> bool:
     """Only that kind of activation checkpointing can run a memory that is made from parts."""
-    if isinstance(model, AdaptedModel):
+    if isinstance(model, AdaptedModel) or not any(block.gradient_checkpointing for block in model.layers):
         return False
-    memories = (module for module in model.modules() if isinstance(module, NeuralMemory))
-    from_parts = getattr(model.config, "custom_memory", None) or any(
-        not m._update.is_built_in for m in memories
-    )
-    return any(block.gradient_checkpointing for block in model.layers) and bool(from_parts)
+    updates = [module._update for module in model.modules() if isinstance(module, NeuralMemory)]
+    return bool(getattr(model.config, "custom_memory", None)) or not all(x.is_built_in for x in updates)
 
 
 @contextmanager
-def joined(device: str = "auto") -> Iterator[LaunchedProcesses]:
+def joined(device: str = "auto") -> Iterator[Processes]:
     """Joins the process group. If the first process ends without starting a run, the others end too."""
-    processes = LaunchedProcesses(device)
-    try:
-        yield processes
-    finally:
-        if not processes.rank and not processes.announced:
-            processes.announce_start(_NO_START)
-    # Not after an error: the others may be waiting in a collective, and this would wait for them.
-    dist.destroy_process_group()
+    with process_group(device) as (own, rank, count):
+        processes = Processes(str(own), rank, count)
+        try:
+            yield processes
+        finally:
+            if not rank:
+                processes.announce_start(_NO_START)

@@ -3,7 +3,7 @@
 What is done depends on what the run's folder holds:
 
     nothing                 check the options and the text, `prepare`, then `fit`
-    run.json                `check_prepared`, then `fit` from the latest checkpoint
+    run.json                check the stored files, then `fit` from the latest checkpoint
     run.json and metrics    only read the metrics; or, given more steps, `prepare` and `fit` an extension
 
 Under `torchrun` the first process does all of that, and the others only `follow` its training steps.
@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastweights.common.errors import FailedRun, InputError, Unavailable
-from fastweights.common.integrity import Damaged
+from fastweights.common.integrity import Damaged, first_changed
 from fastweights.data.documents import FileSplit
+from fastweights.lab.training import old_formats
 from fastweights.lab.training.code import CODE_SETTINGS, Code, code_flags, without_files
 from fastweights.lab.training.folder import RESTORE, RunFolder
-from fastweights.lab.training.settings import AUTOMATIC, PAPERS_OPTIMIZERS, Compute, TrainingSettings, flag
+from fastweights.lab.training.settings import AUTOMATIC, Compute, TrainingSettings, flag
 
 # Importing torch takes seconds. Modules that need it are imported late, so that bad input is refused at once.
 if TYPE_CHECKING:
@@ -45,28 +46,22 @@ def train(
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return _lead(folder, options, resume, compute, None)
 
+    from fastweights.lab.training.fit import follow
+    from fastweights.lab.training.prepared import Prepared
     from fastweights.lab.training.processes import joined
-    from fastweights.lab.training.stages import follow
 
     with joined(compute.device) as processes:
         if not processes.rank:
             return _lead(folder, options, resume, compute, processes)
         if (step := processes.await_start()) is not None:
-            follow(folder, processes, step, compute, Code.load(options, folder.read_plan().settings))
+            code = Code.load(options, folder.read_plan().settings)
+            with _reporting_out_of_memory():
+                follow(Prepared(folder, processes, compute, code), step)
     return None
 
 
-def resume_command(folder: RunFolder, options: dict[str, Any]) -> str:
-    """The command that goes on with the run which these `options` began or resumed."""
-    return folder.resume_command() + code_flags(options)
-
-
 def _lead(
-    folder: RunFolder,
-    options: dict[str, Any],
-    resume: bool,
-    compute: Compute,
-    processes: "Processes | None",
+    folder: RunFolder, options: dict[str, Any], resume: bool, compute: Compute, processes: "Processes | None"
 ) -> dict[str, Any]:
     """The work of the first process, or of the only one if `processes` is None."""
     new, stage = not (folder.has_plan() and resume), _stage(folder)
@@ -75,8 +70,8 @@ def _lead(
         settings.check_processes(processes.count)
     if folder.is_finished():
         metrics = folder.read_metrics()  # before `claim`, which clears a finished run's checkpoints away
-        if settings.steps == folder.read_plan().settings.steps:
-            if compute.accept_edits and folder.read_plan().code:
+        if settings.steps == (plan := folder.read_plan()).settings.steps:
+            if compute.accept_edits and plan.code:
                 folder.accept_code(Code.load(options, settings).digests)
             elif folder.work.exists():
                 with folder.claim():
@@ -91,19 +86,37 @@ def _lead(
     if not (new or compute.accept_edits):
         code.check_unedited(folder.read_plan().code)
     with folder.claim():
+        from fastweights.lab.training.fit import fit
+        from fastweights.lab.training.prepared import Prepared, prepare
         from fastweights.lab.training.processes import Processes
-        from fastweights.lab.training.stages import check_prepared, fit, follow_changes, prepare
 
         if _stage(folder) != stage:  # Reading the text takes time, and the folder was not locked meanwhile.
             raise InputError(f"another process has just trained in {folder.path}; run the command again")
         if beginning:
-            prepare(settings, split, folder, compute, code)
+            with _reporting_out_of_memory():
+                prepare(settings, split, folder, compute, code)
         else:
-            check_prepared(folder)
-            follow_changes(folder, settings, compute, code)
-        with _failing_cleanly(folder, settings, beginning, resume_command(folder, options)):
-            fit(folder, processes or Processes(compute.device), compute, code)
+            _take_up(folder, settings, compute, code)
+        with _failing_cleanly(folder, settings, beginning, code_flags(options)), _reporting_out_of_memory():
+            fit(Prepared(folder, processes or Processes(compute.device), compute, code))
     return folder.read_metrics()
+
+
+def _take_up(folder: RunFolder, settings: TrainingSettings, compute: Compute, code: Code) -> None:
+    """Checks the files that a stopped run stored, and notes where its base and what its code now are."""
+    from fastweights.lab.training.origin import stored_adapter
+    from fastweights.lab.training.prepared import Prepared
+    from fastweights.lab.training.processes import Processes
+
+    plan, alone = folder.read_plan(), Processes("cpu")
+    if plan.checksums is None:
+        old_formats.check_without_checksums(Prepared(folder, alone))
+    elif changed := first_changed(folder.work, plan.checksums):
+        raise Damaged(changed, RESTORE)
+    if moved := settings.base != plan.settings.base:
+        stored_adapter(folder.work, settings, plan.continued(compute), alone.device)  # refuses another model
+    if moved or code.digests != (plan.code or {}):
+        folder.write_plan(replace(plan, settings=settings, code=code.digests))
 
 
 def _stage(folder: RunFolder) -> list[int | None]:
@@ -125,7 +138,7 @@ def _split(settings: TrainingSettings, folder: RunFolder) -> FileSplit:
 
 @contextmanager
 def _failing_cleanly(
-    folder: RunFolder, settings: TrainingSettings, beginning: bool, command: str
+    folder: RunFolder, settings: TrainingSettings, beginning: bool, code: str
 ) -> Iterator[None]:
     """If the block fails, clears up a run or an extension with nothing to keep, or else says how to go on."""
     try:
@@ -143,7 +156,22 @@ def _failing_cleanly(
             raise
         raise Unavailable(
             f"cannot write {error.filename or folder.path} ({error.strerror}); make room, and go on with: "
-            f"{command}"
+            f"{folder.resume_command()}{code}"
+        ) from None
+
+
+@contextmanager
+def _reporting_out_of_memory() -> Iterator[None]:
+    from fastweights.common.devices import OUT_OF_MEMORY, failure_of
+
+    try:
+        yield
+    except RuntimeError as error:
+        if failure_of(error) != OUT_OF_MEMORY:
+            raise
+        raise FailedRun(
+            "the run does not fit in memory; start anew with a lower --batch-size (--accumulate makes "
+            "up for it), a lower --length or a smaller model"
         ) from None
 
 
@@ -158,7 +186,9 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
         if settings.init_from:
             from fastweights.lab.training.origin import settled_by_origin
 
-            settings = TrainingSettings(**options | settled_by_origin(settings, options))
+            settings = TrainingSettings(
+                **options | settled_by_origin(Path(settings.init_from), settings, options)
+            )
         settings.check_new(options)
         return settings
     if resume:
@@ -172,8 +202,7 @@ def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> T
 def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSettings:
     """The run's own settings, or those of an extension if it has finished and `options` has more steps."""
     stored = (plan := folder.read_plan()).settings
-    if plan.code is None and PAPERS_OPTIMIZERS.get(options.get("optimizer", "")) == stored.optimizer:
-        options = options | {"optimizer": stored.optimizer}  # the command that began it, before version 5
+    options = old_formats.upgraded_options(plan, options)
     if (steps := options.get("steps", 0)) > stored.steps and folder.is_finished():
         moved = {name: options[name] for name in _PATHS if name in options and getattr(stored, name)}
         stored = replace(stored, steps=steps, extended_at=[*stored.extended_at, stored.steps], **moved)

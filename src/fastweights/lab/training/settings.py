@@ -5,7 +5,7 @@ no torch, as the command line takes its defaults from here.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -52,7 +52,8 @@ OptimizerName = Literal[
 ]
 OPTIMIZERS = get_args(OptimizerName)
 ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
-TRACKERS = ("tensorboard", "wandb")
+TrackerName = Literal["tensorboard", "wandb"]
+TRACKERS = get_args(TrackerName)
 # As in the configs, which cannot be imported without torch. A test holds the two together.
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
@@ -75,7 +76,7 @@ class Compute:
         "auto", "The activations' type. auto is bfloat16 on a GPU that has it."
     )
     # Not --log, which torchrun would take for an abbreviation of its own options.
-    trackers: list[str] | None = _watching(
+    trackers: list[Any] | None = _watching(
         None,
         "Log to tensorboard, wandb or none. May repeat, and --resume may change it.",
         flag="--tracker",
@@ -89,20 +90,27 @@ class Compute:
         for name in self.trackers or ():
             check(TRACKERS, **{"--tracker": name})
 
-    def after(self, dtype: Any, trackers: list[str]) -> "Compute":
-        """For a run that began with this `dtype` and `trackers`. It keeps each, unless given another."""
-        return replace(
-            self,
-            dtype=dtype if self.dtype == "auto" else self.dtype,
-            trackers=trackers if self.trackers is None else self.trackers,
-        )
-
 
 AUTOMATIC = Compute()
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings(CodeOptions, TextOptions):
+class OptimizerOptions:
+    """`fastweights compare` has these too."""
+
+    optimizer: OptimizerName = _training("adamw", f"One of {', '.join(OPTIMIZERS)}.", metavar="NAME")
+    weight_decay: Amount | None = _training(
+        None, "Biases and norms have none.", shown="0.1 for adamw and muon, else 0"
+    )
+    schedule: ScheduleName = _training(
+        "wsd",
+        "wsd (the rate holds, then falls over the second half), cosine, linear or constant.",
+        metavar="NAME",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
     """The options of `fastweights train` that stay fixed for a whole run.
 
     Paths are absolute, except in the names of code.
@@ -182,16 +190,7 @@ class TrainingSettings(CodeOptions, TextOptions):
     )
     batch_size: Size = _training(4, "Rows in a batch, over all processes.")
     accumulate: Size = _training(1, "Batches in a step.")
-    optimizer: OptimizerName = _training("adamw", f"One of {', '.join(OPTIMIZERS)}.", metavar="NAME")
     learning_rate: Positive | None = _training(None, "The peak rate.", shown="by optimizer and width")
-    weight_decay: Amount | None = _training(
-        None, "Biases and norms have none.", shown="0.1 for adamw and muon, else 0"
-    )
-    schedule: ScheduleName = _training(
-        "wsd",
-        "wsd (the rate holds, then falls over the second half), cosine, linear or constant.",
-        metavar="NAME",
-    )
     warmup: Count | None = _training(
         None, "Steps in which the rate rises to its peak.", shown="5% of the steps"
     )
@@ -251,6 +250,11 @@ class TrainingSettings(CodeOptions, TextOptions):
     @property
     def babi_tasks(self) -> list[str]:
         return [task for task in self.recall_tasks if task in BABI_TASKS]
+
+    @property
+    def streams(self) -> bool:
+        """Whether the samples of text come from a dataset as it arrives."""
+        return bool(self.dataset) and TEXT in self.tasks
 
     @property
     def training_tokens(self) -> int:

@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from typing import Any
 
 from fastweights.common.errors import Unavailable, first_line, require
 from fastweights.common.files import write_whole
 from fastweights.lab.training.folder import RunFolder
 
 # Takes a step and its figures by name, at most once for each step. The final scores have the step None.
-Track = Callable[[int | None, Mapping[str, float]], None]
+Track = Callable[[int | None, Mapping[str, Any]], None]
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -29,11 +30,22 @@ def tracking(names: Sequence[str], folder: RunFolder, start: int) -> Iterator[Tr
     with ExitStack() as stack:
         tracks = [stack.enter_context(_TRACKERS[name](folder, start)) for name in dict.fromkeys(names)]
 
-        def track(step: int | None, figures: Mapping[str, float]) -> None:
+        def track(step: int | None, figures: Mapping[str, Any]) -> None:
             for each in tracks:
-                each(step, figures)
+                each(step, _flattened(figures))
 
         yield track
+
+
+def _flattened(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """Nested figures under names such as "held_out/recall/uuid", without those that are None."""
+    flat: dict[str, float] = {}
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}{name}/")
+        elif value is not None:
+            flat[prefix + name] = value
+    return flat
 
 
 @contextmanager
