@@ -162,7 +162,7 @@ def test_replay_keeps_a_few_samples_of_each_task_and_the_size_of_a_batch(monkeyp
 
 def test_a_language_model_forgets_a_domain_and_a_method_of_ones_own_runs(no_plot):
     Path("mine.py").write_text(
-        "from fastweights.lab.compare.methods import Method\n"
+        "from fastweights.lab import Method\n"
         "class Stop(Method):\n"
         "    def __init__(self, after=(1, 2)): self.after = after\n"
         "    def learn(self, stage): stage.number < self.after and super().learn(stage)\n"
