@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import stat
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -183,15 +184,18 @@ def test_a_kill_at_any_moment_leaves_a_whole_revision(memory, tmp_path, monkeypa
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_full_disk_or_an_interrupt_leaves_the_reader_and_its_folder_alike(memory, tmp_path, error):
     def fail(file):
+        failed.append(file)
         raise error
 
-    found = set()
+    found, failed = set(), []
     for step in range(12):
         folder = shutil.copytree(memory, tmp_path / str(step))
         with open_reader(folder) as reader:
-            with pytest.MonkeyPatch.context() as patch, pytest.raises(type(error)):
+            with pytest.MonkeyPatch.context() as patch, suppress(type(error)):
                 fail_at(step, fail, patch)
                 reader.read("The end.")
+                # Only a draft that cannot be cleared away goes unreported. The next write removes it.
+                assert isinstance(error, OSError) and failed[step].endswith(".draft")
             revision, losses = reader.revision, reader.score("Then").losses
         with open_reader(folder) as reader:
             assert torch.equal(reader.score("Then").losses, losses)

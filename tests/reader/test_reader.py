@@ -298,6 +298,12 @@ def test_a_bad_setting_is_refused_and_makes_no_folder(tmp_path, options, phrase)
     assert not (tmp_path / "memory").exists()
 
 
+@pytest.mark.parametrize("name", ["windows", "slides"])
+def test_an_unknown_setting_is_refused(tmp_path, name):
+    with pytest.raises(TypeError, match=f"no setting '{name}'; choose from kind, slots"):
+        open_reader(tmp_path, **{name: True})
+
+
 def test_a_model_that_cannot_read_is_refused(tmp_path, tmp_path_factory):
     with pytest.raises(ValueError, match="no language-model head"):
         open_reader(tmp_path, AutoModel.from_config(shared().config))

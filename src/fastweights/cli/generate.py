@@ -12,6 +12,9 @@ from fastweights.common.checks import Amount, Size
 from fastweights.common.errors import InputError
 from fastweights.common.options import BackendName, Seed, option
 
+_ARGUMENTS = "A folder that `train` wrote, unless there is --memory, and the text to go on from."
+_MEMORY = Option(help="A folder that `read` wrote.", metavar="DIR", callback=expand_home)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Sampling:
@@ -24,16 +27,8 @@ class _Sampling:
 def generate(
     base: BaseOptions,
     sampling: _Sampling,
-    arguments: Annotated[
-        list[str] | None,
-        Argument(
-            help="A folder that `train` wrote, unless there is --memory, and the text to go on from.",
-            metavar="[DIR] PROMPT",
-        ),
-    ] = None,
-    memory: Annotated[
-        Path | None, Option(help="A folder that `read` wrote.", metavar="DIR", callback=expand_home)
-    ] = None,
+    arguments: Annotated[list[str] | None, Argument(help=_ARGUMENTS, metavar="[DIR] PROMPT")] = None,
+    memory: Annotated[Path | None, _MEMORY] = None,
     writes: Writes = True,
     backend: Backend = "auto",
 ) -> None:
@@ -76,18 +71,13 @@ def _from_model(
         model, tokenizer = AdaptedModel.load(folder, base.model, *how, flag="--model")
         window = model.position_limit
     elif base.model is not None:
-        raise InputError(
-            f"{folder} is not an adapter's folder; leave out --model, or give it with --memory DIR"
-        )
+        raise InputError(f"{folder} is not an adapter's folder; leave out --model, or give --memory DIR")
     elif holds_whole(folder):
         model, tokenizer = loading.load_named(str(folder), *how)
         window = position_limit(model)
     else:
-        model, tokenizer, window = (
-            loading.load_model(folder, *how),
-            loading.load_saved_tokenizer(folder),
-            None,
-        )
+        model, window = loading.load_model(folder, *how), None
+        tokenizer = loading.load_saved_tokenizer(folder)
     loading.use_backend(model, backend)
     if not writes:
         loading.stop_writes(model, str(folder))

@@ -93,8 +93,8 @@ def read(
     texts = texts_for(memory, text.texts_at(files))
     if probe is not None:
         settings["probe"] = read_text(probe, text.encoding)
-    limits = {"keep": math.inf if keep == 0 else keep, "probe_margin": probe_margin}
-    with base.open_reader(memory, **settings, **limits) as reader:
+    settings.update(keep=math.inf if keep == 0 else keep, probe_margin=probe_margin)
+    with base.open_reader(memory, **settings) as reader:
         _read_each(reader, memory, texts, again=again, plot=plot)
 
 

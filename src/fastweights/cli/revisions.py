@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 from typer import Argument, Option, Typer
 
 from fastweights.cli.options import Memory, ModelCode, with_options
 from fastweights.cli.read import BaseOptions, texts_for
 from fastweights.common.errors import InputError
+from fastweights.common.options import DtypeName
 from fastweights.common.terminal import escaped, table_lines
 from fastweights.data.documents import TextOptions
 from fastweights.reader.folder import MemoryFolder
@@ -78,15 +79,13 @@ def verify(
     if not files:
         print("The log and the kept revisions match their hashes. To replay the texts too, give their files.")
         return
-    from fastweights.reader.frozen_model import DTYPES
-
     # Another device or type would give other bits, so "auto" follows the first read. If that was on a GPU,
     # the device stays "auto", which finds this machine's.
     for first in folder.log.documents()[:1]:
         if base.device == "auto" and first.device == "cpu":
             base = replace(base, device="cpu")
-        if base.dtype == "auto" and first.dtype in DTYPES:
-            base = replace(base, dtype=first.dtype)
+        if base.dtype == "auto" and first.dtype in get_args(DtypeName):
+            base = replace(base, dtype=cast(DtypeName, first.dtype))
     given = [texts.text(Path(file)) for file in texts.paths]
     with base.open_reader(memory, read_only=True) as reader:
         count = reader.verify(given, progress=True)
@@ -100,11 +99,11 @@ def forget(
     memory: Memory,
 ) -> None:
     """Erase documents from a memory, with the older revisions that hold them. It cannot be undone."""
-    from fastweights.reader import changes
+    from fastweights.reader.changes import Draft, forgettable
 
     with closing(MemoryFolder.open(memory, read_only=False)) as folder:
-        for name in [changes.forgettable(folder.log, name) for name in sources]:
-            outcome = "forgotten" if changes.forget(folder, name) else "already gone"
+        for name in [forgettable(folder.log, name) for name in sources]:
+            outcome = "forgotten" if Draft(folder).forget(name) else "already gone"
             print(f"{escaped(name)}: {outcome}; revision {folder.log.revision}")
 
 

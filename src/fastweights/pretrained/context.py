@@ -57,9 +57,9 @@ class WindowEngine:
         logits, own = self._cached(ids, keep, own) if goes_on else self._cached(text, keep, None)
         return logits, (text, own)
 
-    def read_once(self, ids: Tensor, keep: int) -> Tensor:
+    def read_once(self, ids: Tensor, keep: int, **options: Any) -> Tensor:
         """The logits of `read`, for a whole window that nothing will follow."""
-        return self._call(ids.to(self.model.device), keep, use_cache=False).logits[:, -keep:]
+        return self._call(ids.to(self.model.device), keep, use_cache=False, **options).logits[:, -keep:]
 
     @staticmethod
     def cut(ids: Tensor, size: int, has_sink: bool) -> Tensor:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from os.path import isfile, realpath
 from pathlib import Path, PurePath
 from typing import Any
@@ -35,11 +35,18 @@ class RejectedRead(InputError):
 
 
 class Draft:
-    """Starts from the current revision of `folder`, whose state is `state`."""
+    """Starts from the current revision of `folder`. To forget a whole source, it needs nothing else."""
 
-    def __init__(self, folder: MemoryFolder, model: ModelWithMemory, state: ReaderState) -> None:
-        self._folder, self._model, self._log, self.state = folder, model, folder.log, state
-        self._texts: dict[int, str] = {}
+    def __init__(self, folder: MemoryFolder, model: Any = None, state: ReaderState | None = None) -> None:
+        folder.check_writable()
+        self._folder, self._log, self._texts = folder, folder.log, dict[int, str]()
+        self._model: ModelWithMemory = model
+        if state is not None:
+            self.state = state
+
+    @cached_property
+    def state(self) -> ReaderState:
+        return ReaderState.from_tensors(self._folder.load(self._log.revision) or {}, "cpu")
 
     def read(
         self, text: Text, source: str | None, margin: float | None, label: str | None, file: str | None
@@ -84,7 +91,10 @@ class Draft:
         """Takes out `reads`, which have one source. What cannot be parted from them is read again."""
         held, source = self._log.documents(), reads[0].source
         if self._log.settings.kind == "slots":
-            self._log, self.state = _without_source(self._log, self.state, source)
+            spans = [read.span for read in held if read.source == source]
+            self.state = without_documents(self.state, spans, self._log.settings.chunk_size)
+            digest = tensors_digest(self.state.tensors())
+            self._log = self._log.then("forget", source=source, memory_hash=digest)
             remedy = "take back all texts without a source, with forget(None)"
         else:
             earlier = {read.revision for read in held[: held.index(reads[0])]}
@@ -107,21 +117,27 @@ class Draft:
         is_new = self._log.revision not in (0, *self._folder.log.revisions())
         self._folder.commit(self._log, self.state.tensors() if is_new else None, self._texts.items(), erased)
 
-    def forget_unnamed(self, hashes: Container[str | None]) -> int:
-        """Erases the reads without a source whose text has one of `hashes`, and returns their number."""
-        reads = self._log.kept_documents().values()
-        erased = {read.revision for read in reads if read.source is None and read.text_hash in hashes}
-        if held := [read for read in self._log.documents() if read.revision in erased]:
+    def forget(self, name: str, hashes: Container[str | None] | None = None) -> int:
+        """Erases the reads of a source, or those with one of `hashes`, and returns how many the folder held.
+
+        A second call finishes a first that was cut short.
+        """
+        log, source = self._log, None if name == UNNAMED else name
+        reads = (read for read in log.kept_documents().values() if read.source == source)
+        erased = {read.revision for read in reads if hashes is None or read.text_hash in hashes}
+        if held := [read for read in log.documents() if read.revision in erased]:
             self.remove(held)
-        elif erased:
-            self._log = self._log.then("forget")
-        self.save(erased)
-        _finish_forgetting(self._folder)
+        elif erased or not any((entry.action, entry.source) == ("forget", source) for entry in log.entries):
+            self._log = log.then("forget", source=source)
+        if self._log is not log:
+            self.save(erased)
+        self._folder.remove_unkept()  # Here a file that cannot be removed is an error.
+        erase_forgotten(self._folder)
         return len(erased)
 
 
 def forgettable(log: Log, name: str) -> str:
-    """The source that `name` is, or whose file it names. Raises unless `forget` would succeed."""
+    """The source that `name` is, or whose file it names. Raises unless `Draft.forget` would succeed."""
     known, of_file = log.sources(), file_sources([name], log.revisions().values())[name]
     source = next((each for each in (name, of_file, str(PurePath(name))) if each in known), name)
     if source not in known:
@@ -136,32 +152,6 @@ def forgettable(log: Log, name: str) -> str:
             "texts again"
         )
     return source
-
-
-def forget(folder: MemoryFolder, name: str) -> int:
-    """Erases every read of a source, and returns how many the folder held. A second call finishes a first."""
-    log, name = folder.log, forgettable(folder.log, name)
-    source = None if name == UNNAMED else name
-    erased = {revision for revision, read in log.kept_documents().items() if read.source == source}
-    if any(read.source == source for read in log.documents()) and (current := folder.load(log.revision)):
-        log, state = _without_source(log, ReaderState.from_tensors(current, "cpu"), source)
-        folder.commit(log, state.tensors(), erased=erased)
-    elif erased or not any((entry.action, entry.source) == ("forget", source) for entry in log.entries):
-        folder.commit(log.then("forget", source=source), erased=erased)
-    _finish_forgetting(folder)
-    return len(erased)
-
-
-def _without_source(log: Log, state: ReaderState, source: str | None) -> tuple[Log, ReaderState]:
-    """For a memory of slots alone, whose current revision has this `state`."""
-    spans = [read.span for read in log.documents() if read.source == source]
-    state = without_documents(state, spans, log.settings.chunk_size)
-    return log.then("forget", source=source, memory_hash=tensors_digest(state.tensors())), state
-
-
-def _finish_forgetting(folder: MemoryFolder) -> None:
-    folder.remove_unkept()  # Here a file that cannot be removed is an error.
-    erase_forgotten(folder)
 
 
 # Sources that name files.

@@ -51,8 +51,8 @@ class MlpMemory(Memory):
             raise InputError(
                 f"a {model.config.model_type} model has no cache of keys and values; use one like Llama"
             )
-        super().__init__(model, settings.window, settings.chunk_size)
-        self._settings, self._recurrent = settings, has_recurrent_layers(model)
+        super().__init__(model, settings)
+        self._recurrent = has_recurrent_layers(model)
         # During a call, the hooks take ΔW from `_learned`, and leave each layer's x and y in `_recorded`.
         self._learned: Tensors = {}
         self._recorded: dict[str, tuple[Tensor, Tensor]] = {}
@@ -101,9 +101,7 @@ class MlpMemory(Memory):
         for name, x, errors in zip(self._norms, inputs, torch.autograd.grad(loss, outputs), strict=True):
             # A device_map may spread the blocks over several GPUs. The memory stays on the first.
             rows = (each.flatten(0, -2)[-kept:].to(self.model.device, torch.float32) for each in (x, errors))
-            learned[name] = self._stepped(
-                state.learned.get(name), whitened(*rows), strength, self._norms[name]
-            )
+            learned[name] = self._stepped(name, state.learned.get(name), whitened(*rows), strength)
         return logits.detach(), learned
 
     def _chunk_logits(self, inputs: Tensor, size: int) -> Tensor:
@@ -118,13 +116,13 @@ class MlpMemory(Memory):
         with nullcontext() if is_deterministic(self.model.device) else _eager_attention(self.model):
             return super().predict({}, inputs, size, cache)[0]
 
-    def _stepped(self, change: Tensor | None, direction: Tensor, strength: float, norm: float) -> Tensor:
+    def _stepped(self, name: str, change: Tensor | None, direction: Tensor, strength: float) -> Tensor:
         """ΔW `[in, out]` after the update at the top of this file."""
-        zero = direction.new_zeros(()).expand_as(direction)
+        norm, zero = self._norms[name], direction.new_zeros(()).expand_as(direction)
         change = zero if change is None else change.float()
-        move = direction * (strength * self._settings.rate * norm / direction.norm().clamp(min=_TINY))
-        retention = direction.new_tensor(self._settings.retention**strength)
-        limit = self._settings.max_change * norm / direction.shape[1] ** 0.5  # The cap is limit · √out.
+        move = direction * (strength * self.settings.rate * norm / direction.norm().clamp(min=_TINY))
+        retention = direction.new_tensor(self.settings.retention**strength)
+        limit = self.settings.max_change * norm / direction.shape[1] ** 0.5  # The cap is limit · √out.
         (moved,) = step((change[None],), (move[None],), (zero[None],), retention, limit)
         return moved[0].to(_STORED).contiguous()
 

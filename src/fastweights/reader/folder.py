@@ -10,7 +10,7 @@ The texts can be read without torch, as they are for a served model.
 import re
 import stat
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -63,9 +63,9 @@ def check_vacant(path: Path) -> None:
 class MemoryFolder:
     """An open folder. Only a writer holds the lock, so others can look at it meanwhile."""
 
-    def __init__(self, path: Path, log: Log, lock: FileLock | None = None) -> None:
-        self.path, self.log, self._lock = path.absolute(), log, lock
-        self.log_file = self.path / _LOG
+    def __init__(self, path: Path, log: Log) -> None:
+        self.path, self.log, self._latest = path.absolute(), log, (object(), log)
+        self._lock = FileLock(self.path / MEMORY_LOCK, mode=_allowed_mode(path) | 0o600, thread_local=False)
 
     @classmethod
     def open(cls, path: Path, *, read_only: bool) -> Self:
@@ -74,23 +74,16 @@ class MemoryFolder:
                 f"{escaped(path)} holds no memory ({_LOG} is missing); give a folder that a reader wrote"
             )
         folder = cls(path, read_log(path / _LOG))  # A folder that is not ours gets no lock file.
-        if not read_only:
+        if read_only:
+            with suppress(OSError, InputError):  # It may not be ours to change, or a writer is at work.
+                remove_abandoned(path)
+                if folder._unkept():
+                    with alone_in(path), closing(folder):
+                        folder._claim_and_tidy()
+        else:
             with alone_in(path):  # It waits for a viewer that is tidying, which would pass for a writer.
-                return cls._tidied(path)
-        with suppress(OSError, InputError):  # It may not be ours to change, or a writer is at work.
-            remove_abandoned(path)
-            if folder._unkept():
-                with alone_in(path):
-                    cls._tidied(path).close()
+                folder._claim_and_tidy()
         return folder
-
-    @classmethod
-    def _tidied(cls, path: Path) -> Self:
-        with _claimed(path) as lock:
-            folder = cls(path, read_log(path / _LOG), lock)
-            with suppress(OSError):  # It is for `forget` to report.
-                folder.remove_unkept()
-            return folder
 
     @classmethod
     def create(cls, path: Path, log: Log, tensors: "Tensors | None" = None, texts: _Texts = ()) -> Self:
@@ -98,25 +91,41 @@ class MemoryFolder:
         check_vacant(path)
         path.mkdir(0o700, parents=True, exist_ok=True)
         sync(path.absolute().parent)
-        with _claimed(path) as lock:
+        with (folder := cls(path, log))._claiming():
             check_vacant(path)
-            folder = cls(path, log, lock)
             try:
                 folder._write(log, tensors, texts)
             except BaseException:
                 if not holds_memory(path):
                     cls(path, replace(log, kept=())).remove_unkept()
                 raise
-            return folder
+        return folder
+
+    def _claim_and_tidy(self) -> None:
+        with self._claiming():
+            self.log = read_log(self.path / _LOG)  # Another writer may have just left.
+            with suppress(OSError):  # It is for `forget` to report.
+                self.remove_unkept()
+
+    @contextmanager
+    def _claiming(self) -> Iterator[None]:
+        """Takes the writer's lock. It stays held after the block, unless the block raises."""
+        try:
+            self._lock.acquire(blocking=False)
+            yield
+        except Timeout:
+            problem = f"{escaped(self.path)} is in use by another writer; close that one, or fork the folder"
+            raise InputError(problem) from None
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-        self._lock = None
+        self._lock.release()
 
     @property
     def writable(self) -> bool:
-        return self._lock is not None
+        return self._lock.is_locked
 
     def check_writable(self) -> None:
         if not self.writable:
@@ -125,6 +134,13 @@ class MemoryFolder:
             )
 
     # Reading.
+
+    def latest_log(self) -> Log:
+        """The log on the disk now, which a writer may have changed. It is the same object until one does."""
+        status = (self.path / _LOG).stat()
+        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._latest[0]:
+            self._latest = stamp, read_log(self.path / _LOG)
+        return self._latest[1]
 
     def load(self, revision: int) -> "Tensors | None":
         """The tensors of a kept revision, checked against the log. Revision 0 has none."""
@@ -167,16 +183,16 @@ class MemoryFolder:
         try:
             return (self.path / name).read_bytes()
         except FileNotFoundError:
-            if name in _listed(read_log(self.log_file)):
-                raise self._broken(name, "is missing") from None
+            if name in _listed(self.latest_log()):
+                raise self._broken(name) from None
             problem = f"a writer has since dropped {escaped(self.path / name)}; open the folder again"
             raise _Dropped(problem) from None
 
-    def _broken(
-        self, name: str, fault: str = "is damaged: it does not match its hash in the log"
-    ) -> InputError:
+    def _broken(self, name: str) -> InputError:
+        file = self.path / name
+        fault = "is damaged: it does not match its hash in the log" if file.exists() else "is missing"
         remedy = "restore it from a copy, or run fastweights revisions rollback"
-        return InputError(f"{escaped(self.path / name)} {fault}; {remedy}")
+        return InputError(f"{escaped(file)} {fault}; {remedy}")
 
     # Writing.
 
@@ -210,7 +226,7 @@ class MemoryFolder:
             self._write(log := replace(log, kept=kept), tensors, texts)
             self.log = log
         except BaseException:
-            self.log = read_log(self.log_file)  # An interrupt may have come just after the log was replaced.
+            self.log = self.latest_log()  # An interrupt may have come just after the log was replaced.
             raise
         finally:
             with suppress(OSError):  # The next write tries again.
@@ -252,7 +268,7 @@ class MemoryFolder:
 
     def forgotten_reads(self) -> set[int]:
         """The revisions of the reads that no kept revision holds any more, by the log on the disk now."""
-        log = read_log(self.log_file)
+        log = self.latest_log()
         return log.revisions().keys() - log.kept_documents().keys()
 
     @contextmanager
@@ -285,20 +301,3 @@ def saving(file: Path) -> Iterator[Path]:
 def _allowed_mode(path: Path) -> int:
     """A new memory is its owner's alone. To share one, its owner changes the log's mode."""
     return stat.S_IMODE((path / _LOG).stat().st_mode) if holds_memory(path) else 0o600
-
-
-@contextmanager
-def _claimed(path: Path) -> Iterator[FileLock]:
-    """Takes the folder's lock. It stays held after the block, unless the block raises."""
-    lock = FileLock(path.absolute() / MEMORY_LOCK, mode=_allowed_mode(path) | 0o600, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"{escaped(path)} is in use by another writer; close that one, or fork the folder"
-        ) from None
-    try:
-        yield lock
-    except BaseException:
-        lock.release()
-        raise

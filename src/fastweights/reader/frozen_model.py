@@ -11,7 +11,7 @@ from functools import cached_property
 from os import PathLike, fspath
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
@@ -36,7 +36,6 @@ Text = str | Sequence[int] | Tensor | np.ndarray | Mapping[str, Any]
 ModelSource = str | PathLike[str] | PreTrainedModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-DTYPES = ("float32", "bfloat16", "float16")
 
 # Tokenizing takes about a hundred times a text's size in memory. So a long text is tokenized in pieces, cut
 # between two words or else after a line, where tokenizers start a new token anyway.
@@ -76,7 +75,7 @@ class FrozenModel:
             commit = folder.log.header["model"]["commit"]
             # Weights that were rounded to another type would be another model.
             used = [entry.dtype for entry in folder.log.entries if entry.dtype]
-            dtype = used[-1] if dtype == "auto" and used and used[-1] in DTYPES else dtype
+            dtype = used[-1] if dtype == "auto" and used and used[-1] in get_args(DtypeName) else dtype
         model, tokenizer = load_with_any_memory(at_commit(name, commit), tokenizer, device, dtype, code)
         return cls(_absolute(name), model, tokenizer)
 

@@ -89,12 +89,8 @@ class ModelWithMemory:
         model = base.view(frozen=bool(settings.layers))
         kind = CacheMemory if isinstance(model, CausalLM) else SlidingWindow if settings.slides else Memory
         with self.computing():
-            if settings.layers:
-                self.memory: Memory = MlpMemory(model, settings)
-            else:
-                self.memory = kind(model, settings.window, settings.chunk_size)
-            if settings.slots:
-                self.memory = WithSlots(self.memory, base.tokenizer, settings.slots)
+            memory = (MlpMemory if settings.layers else kind)(model, settings)
+            self.memory = WithSlots(memory, base.tokenizer) if settings.slots else memory
 
     def stored_state(self, tensors: Tensors | None) -> ReaderState:
         """From a revision's tensors. Revision 0 has none."""

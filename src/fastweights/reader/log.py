@@ -10,7 +10,7 @@ so a line that was changed, removed or cut off is noticed when the log is read.
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -109,6 +109,10 @@ class Log:
     kept: Sequence[int] = ()
     keep: int | None = 8
     probe_margin: float | None = 0.1
+
+    @classmethod
+    def new(cls, model: dict[str, str], settings: ReaderSettings, **limits: Any) -> Self:
+        return cls({"format_version": FORMAT_VERSION, "model": model, "settings": asdict(settings)}, **limits)
 
     @cached_property
     def settings(self) -> ReaderSettings:

@@ -24,6 +24,7 @@ from fastweights.layers import writes_disabled
 from fastweights.models.cache import MemoryCache
 from fastweights.ops.state import State
 from fastweights.pretrained.context import WindowEngine
+from fastweights.reader.settings import ReaderSettings
 
 Tensors = dict[str, Tensor]
 
@@ -70,8 +71,9 @@ class Memory:
     # How many of a state's tokens the model sees from each place, if not all.
     reach: int | None = None
 
-    def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
-        self.model, self.window, self.chunk_size = model, window, chunk_size
+    def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
+        self.model, self.settings = model, settings
+        self.window, self.chunk_size = settings.window, settings.chunk_size
         self._engine = WindowEngine(model)
 
     def feed(self, state: ReaderState, ids: Tensor, write: bool) -> Iterator[tuple[Tensor, ReaderState]]:
@@ -159,8 +161,8 @@ class CacheMemory(Memory):
     resulting state away.
     """
 
-    def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
-        super().__init__(model, window, chunk_size)
+    def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
+        super().__init__(model, settings)
         # A cache's structure, which stored tensors are put back into, and the memories' initial weights.
         with writes_disabled(model):
             self._blank = self.predict({}, torch.zeros(1, dtype=torch.long), 1)[1]._content
@@ -175,10 +177,8 @@ class CacheMemory(Memory):
     def read_chunk(self, state: ReaderState, write: bool) -> tuple[Tensor, ReaderState]:
         logits, cache = self.predict(state.learned, state.tokens[:-1], self.chunk_size)
         # Contiguous, as they would be if loaded from a revision, so that both give the same bits from here.
-        learned = {
-            name: x.clone(memory_format=torch.contiguous_format)
-            for name, x in named_tensors(cache._content.blocks)
-        }
+        tensors = named_tensors(cache._content.blocks)
+        learned = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors}
         return logits, ReaderState(learned, state.tokens[-1:], state.count)
 
     def settled(self, state: ReaderState) -> Tensors:

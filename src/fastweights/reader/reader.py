@@ -6,18 +6,16 @@ holds the current revision's state, and passes it from one to the other. Changes
 questions to an `Answerer`, and `verify` to replay.py.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice, takewhile
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
@@ -25,20 +23,20 @@ from transformers.generation import BaseStreamer
 from fastweights.agents.assistant import Answer
 from fastweights.agents.assistant.local import LocalModel
 from fastweights.agents.assistant.options import Messages
-from fastweights.common.checks import Amount, Count, Size, check
+from fastweights.common.checks import Amount, Count, check
 from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import end_tokens
 from fastweights.pretrained.sampling import Sampling, sample
 from fastweights.reader.answering.answerer import Answerer, erase_forgotten
 from fastweights.reader.answering.chats import SavedChat
-from fastweights.reader.changes import Draft, file_of, file_sources, forget, is_edited_file
+from fastweights.reader.changes import Draft, file_of, file_sources, forgettable, is_edited_file
 from fastweights.reader.folder import MemoryFolder, check_vacant, holds_memory
 from fastweights.reader.frozen_model import FrozenModel, ModelSource, Text
 from fastweights.reader.learning import ModelWithMemory, Reading, applicable, new_settings
-from fastweights.reader.log import FORMAT_VERSION, UNNAMED, Log, LogEntry
+from fastweights.reader.log import UNNAMED, Log, LogEntry
 from fastweights.reader.memory import ReaderState, Tensors
 from fastweights.reader.replay import by_hash, replay
-from fastweights.reader.settings import Kind
+from fastweights.reader.settings import split_settings
 from fastweights.store.embedding import EmbedderSource
 
 
@@ -60,10 +58,8 @@ class Reader:
     def __init__(self, folder: MemoryFolder, base: FrozenModel, embedder: EmbedderSource | None) -> None:
         self._folder, self._base, self._probe_margin = folder, base, folder.log.probe_margin
         self._lock, self._closed = RLock(), False
-        self._loaded: tuple[LogEntry | None, ReaderState] | None = None  # a state, and what made its revision
-        self._ended: tuple[ReaderState, Tensors] | None = (
-            None  # a state, and what it knows once its text ends
-        )
+        self._loaded: tuple[LogEntry | None, ReaderState] | None = None  # what made a revision, and its state
+        self._ended: tuple[ReaderState, Tensors] | None = None  # a state, and what it knows at its text's end
         # With passages the memory is off, as the model then answers best as it was trained.
         settings = folder.log.settings
         with_memory = () if settings.passages else (settings.window, self._predict)
@@ -82,25 +78,13 @@ class Reader:
         tokenizer: PreTrainedTokenizerBase | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        window: int | None = None,
-        kind: Kind | None = None,
-        slots: int | None = None,
-        periods: Sequence[int] | None = None,
-        retention: float | Sequence[float] | None = None,
-        layers: Sequence[int] | None = None,
-        rate: float | None = None,
-        max_change: float | None = None,
-        optimizer: Literal["whitened"] | None = None,
-        passages: bool | None = None,
         embedder: EmbedderSource | None = None,
-        probe: str | None = None,
-        probe_margin: float | None = None,
-        keep: int | float | None = None,
         read_only: bool = False,
+        **settings: Any,
     ) -> Self:
         """Opens the memory in `folder`, or makes a new one there.
 
-        An argument that is None takes the folder's recorded value or, for a new folder, the default. Once a
+        A setting that is left out or None takes the folder's value or, for a new folder, the default. Once a
         folder is made, only `keep` can change. Another `probe_margin` then holds for this reader alone.
 
         Args:
@@ -110,6 +94,12 @@ class Reader:
             device: where to load a named model: "cpu", "cuda:1" and so on. By default, a GPU if there is one.
             dtype: "float32", "bfloat16" or "float16", for a named model. By default, that of the folder's
                 last read, or else float32 on a CPU and the saved type on a GPU.
+            embedder: what `ask` and `chat` search the passages with, as in `AgentMemory`. By default the one
+                that last indexed them, or else all-MiniLM-L6-v2. With another, they are indexed again.
+            read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
+                and changes nothing. With another `model` than the folder's, it can only `ask` and `chat`.
+
+        Settings:
             window: the most tokens that attention sees. Default 512, or a converted model's own. A Titans
                 or Hope model takes none.
             kind: the memory: "slots", "mlps" (the model's MLPs learn) or "both". The default is slots, or
@@ -119,30 +109,20 @@ class Reader:
                 `[256]`, or half the window if that is less. With `kind="slots"`, it sets only that size.
             retention: the factor by which the MLPs' memory decays at each step. Default 0.998.
             layers: the indices of the blocks whose MLPs learn. Default all.
-            rate: ‖a chunk's step‖ / ‖the base weight‖, in each layer. Default 0.0016.
-            max_change: the cap on a step, in the same measure. Default 0.02.
+            rate, max_change: a step's norm and its cap, as shares of the weight's. Default 0.0016 and 0.02.
             optimizer: "whitened", which is the only one.
-            passages: whether the folder keeps a copy of each text, which `ask` and `chat` quote from.
-                Default True. The folder then grows with the text.
-            embedder: what `ask` and `chat` search the passages with, as in `AgentMemory`. By default the one
-                that last indexed them, or else all-MiniLM-L6-v2. With another, they are indexed again.
+            passages: whether the folder keeps a copy of each text, for `ask` and `chat`. Default True.
             probe: a text that is scored after each read, to see whether the memory has harmed the model.
             probe_margin: a read is rejected if it makes the probe's mean loss this many nats worse.
                 Default 0.1. `math.inf` switches this guard off.
             keep: how many revisions keep their tensors. Default 8. `math.inf` keeps all.
-            read_only: takes no lock, so it works beside a writer. It stays at the revision that it found,
-                and cannot `read` or `rollback`. With another `model` than the folder's, it can only `ask` and
-                `chat`.
         """
-        options: dict[str, Any] = dict(window=window, kind=kind, slots=slots, passages=passages, probe=probe)
-        options |= dict(periods=periods, retention=retention, layers=layers, rate=rate, max_change=max_change)
-        options |= dict(optimizer=optimizer, probe_margin=probe_margin, keep=keep)
         place, precision = (str("auto" if x is None else x).removeprefix("torch.") for x in (device, dtype))
 
         def load(stored: MemoryFolder | None) -> FrozenModel:
             return FrozenModel.load(stored, model, tokenizer, place, precision)
 
-        return cls._open(Path(folder), load, embedder, read_only, **options)
+        return cls._open(Path(folder), load, embedder, read_only, **settings)
 
     @classmethod
     def _open(
@@ -151,26 +131,19 @@ class Reader:
         load: Callable[[MemoryFolder | None], FrozenModel],
         embedder: EmbedderSource | None = None,
         read_only: bool = False,
-        **options: Any,
+        **settings: Any,
     ) -> Self:
         """`open`, where `load` gives the base model for the folder, or for None if that is new."""
-        # The log is JSON, so NumPy's numbers, tuples and ranges become plain numbers and lists.
-        given = {name: x if isinstance(x, str) else np.array(x).tolist() for name, x in options.items()}
-        given = {name: value for name, value in given.items() if value is not None}
-        limits = _limits(given.pop("keep", None), given.pop("probe_margin", None))
+        given, limits = split_settings(settings)
         if read_only and "keep" in limits:
             raise InputError("a read-only reader cannot change how many revisions are kept; leave out keep")
 
         if not (read_only or holds_memory(path)):
             check_vacant(path)
             base = load(None)
-            with_memory = ModelWithMemory(base, settings := new_settings(base, given))
-            header = {
-                "format_version": FORMAT_VERSION,
-                "model": base.identity(),
-                "settings": asdict(settings),
-            }
-            reader = cls(MemoryFolder.create(path, Log(header, **limits)), base, embedder)
+            with_memory = ModelWithMemory(base, new_settings(base, given))
+            log = Log.new(base.identity(), with_memory.settings, **limits)
+            reader = cls(MemoryFolder.create(path, log), base, embedder)
             reader._model = with_memory
             return reader
 
@@ -226,12 +199,11 @@ class Reader:
         if replace and source in (None, UNNAMED):
             raise InputError("a text replaces those of the same source; give source=")
         with self._using():
-            self._folder.check_writable()
+            draft = Draft(self._folder, self._model, self._state())
             file, source = file_of(None if source is None else str(source)), self._logged(source)
             earlier = [read for read in self._folder.log.documents() if read.source == source]
             text = self._base.marked(text) if special_tokens else text
             replaces = is_edited_file(file, text, earlier) if replace is None else replace and bool(earlier)
-            draft = Draft(self._folder, self._model, self._state())
             if replaces:
                 draft.remove(earlier, "Reading again" if progress else None)
             reading = draft.read(text, source, self._probe_margin, "Reading" if progress else None, file)
@@ -281,17 +253,17 @@ class Reader:
         check(Amount, temperature=temperature)
         sampling = Sampling(temperature=temperature, seed=seed)
         with self._using(), self._model.computing():
-            base, made = self._base, []
+            base, read = self._base, self._model.memory.continuing(self._state())
             ids, stops = base.ids(prompt, special_tokens), end_tokens(base.tokenizer, base.model)
-            tokens = sample(self._model.memory.continuing(self._state()), ids, sampling)
-            if streamer is not None:
-                streamer.put(ids)
-            for token in takewhile(lambda token: token not in stops, islice(tokens, max_new_tokens)):
+            tokens = takewhile(lambda token: token not in stops, sample(read, ids, sampling))
+            if streamer is None:
+                return base.continuation(ids, list(islice(tokens, max_new_tokens)))
+            made = []
+            streamer.put(ids)
+            for token in islice(tokens, max_new_tokens):
                 made.append(token)
-                if streamer is not None:
-                    streamer.put(torch.tensor([token]))
-            if streamer is not None:
-                streamer.end()
+                streamer.put(torch.tensor([token]))
+            streamer.end()
             return base.continuation(ids, made)
 
     def ask(self, question: str, **options: Any) -> Answer:
@@ -306,11 +278,7 @@ class Reader:
     def chat(self, messages: Messages, *, name: str | None = None, **options: Any) -> Answer:
         """Answers the last of `messages`, as `ask` does. What the user said earlier can be a source too.
 
-        Args:
-            messages: dicts of a "role" ("system", "user" or "assistant") and a "content", oldest first, or
-                one str from the user.
-            name: goes on with the chat of this name, and saves it in the folder. Give only the new messages.
-                Without a name, nothing is kept between calls.
+        The arguments are those of `Assistant.chat`, but a chat with a `name` is saved whole in the folder.
         """
         with self._using():
             return self._answerer.chat(messages, name=name, **options)
@@ -329,13 +297,12 @@ class Reader:
         one, so it cannot be undone. A source is refused if the current revision's weights have learned it.
         """
         with self._using():
-            self._folder.check_writable()
             log, name = self._folder.log, UNNAMED if source is None else str(source)
             if not (source is None or isinstance(source, PathLike | int) or name in log.sources()):
                 unnamed = {read.text_hash for read in log.revisions().values() if read.source is None}
                 if found := unnamed & by_hash(self._base, [source], unnamed).keys():
-                    return Draft(self._folder, self._model, self._state()).forget_unnamed(found)
-            return forget(self._folder, name)
+                    return Draft(self._folder, self._model, self._state()).forget(UNNAMED, found)
+            return Draft(self._folder).forget(forgettable(log, name))
 
     def log(self) -> list[LogEntry]:
         """Every read, rejected read, rollback, fork and `forget`, oldest first."""
@@ -409,15 +376,3 @@ class Reader:
         if self._loaded is None or self._loaded[0] != made_by:
             self._loaded = made_by, self._model.stored_state(self._folder.load(self.revision))
         return self._loaded[1]
-
-
-def _limits(keep: Any, probe_margin: Any) -> dict[str, Any]:
-    """The fields of `Log` that a caller sets, checked. None is no change, and inf is no limit."""
-    limits = {}
-    for name, value, kind in (("keep", keep, Size), ("probe_margin", probe_margin, Amount)):
-        if value == math.inf:
-            limits[name] = None
-        elif value is not None:
-            check(kind, **{name: value})
-            limits[name] = value
-    return limits

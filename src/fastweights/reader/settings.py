@@ -3,12 +3,13 @@
 This module needs no torch. `learning.new_settings` fits the defaults to a model.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from fastweights.common.checks import Amount, Count, Positive, Share, Within, check_fields
+from fastweights.common.checks import Amount, Count, Positive, Share, Size, Within, check, check_fields
 from fastweights.common.errors import InputError
 from fastweights.common.options import option, parse_lengths
 
@@ -66,6 +67,25 @@ class ReaderSettings:
                     f"this memory was made with {name} {own!r:.60}, which cannot change; "
                     f"leave out {name}, or use a new folder"
                 )
+
+
+_LIMITS: dict[str, Any] = {"keep": Size, "probe_margin": Amount}
+_KEYWORDS = [*(each.name for each in fields(ReaderSettings) if each.name != "slides"), "optimizer", *_LIMITS]
+
+
+def split_settings(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of `Reader.open` that are not None: the fixed settings, and the limits of `Log`, checked."""
+    import numpy as np  # Not above, as it would slow `read --help`.
+
+    if unknown := keywords.keys() - _KEYWORDS:
+        raise TypeError(f"a reader has no setting {min(unknown)!r}; choose from {', '.join(_KEYWORDS)}")
+    # The log is JSON, so NumPy's numbers, tuples and ranges become plain numbers and lists.
+    given = {name: x if isinstance(x, str) else np.array(x).tolist() for name, x in keywords.items()}
+    given, limits = {name: x for name, x in given.items() if x is not None}, {}
+    for name in given.keys() & _LIMITS:
+        limits[name] = None if (limit := given.pop(name)) == math.inf else limit
+        check(_LIMITS[name] | None, **{name: limits[name]})
+    return given, limits
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from fastweights.common.errors import InputError
 from fastweights.pretrained.adapter import has_memory
 from fastweights.pretrained.adapter.attention import BlockState, inspect_heads, slide
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs
-from fastweights.pretrained.anatomy import sliding_window, takes_logits_to_keep
+from fastweights.pretrained.anatomy import sliding_window
 from fastweights.reader.memory import Memory, ReaderState, Tensors, named_tensors, with_tensors
+from fastweights.reader.settings import ReaderSettings
 
 _States = dict[int, Any]
 
@@ -32,12 +33,11 @@ def allows_sliding(model: PreTrainedModel) -> bool:
 class SlidingWindow(Memory):
     """It changes `model`, which must be a `FrozenModel.view`."""
 
-    def __init__(self, model: PreTrainedModel, window: int, chunk_size: int) -> None:
-        super().__init__(model, window, chunk_size)
-        self.reach = window
-        self._takes_logits_to_keep = takes_logits_to_keep(model)
+    def __init__(self, model: PreTrainedModel, settings: ReaderSettings) -> None:
+        super().__init__(model, settings)
+        self.reach = self.window
         if not sliding_window(model):
-            slide(model, window)
+            slide(model, self.window)
         # The states' structure, which stored tensors are put back into. A memory has a state only once a
         # token has left the window, so this call has a tiny one.
         self._blank = self._call(torch.zeros(4, dtype=torch.long), 1, {}, window=2)[1]
@@ -71,9 +71,7 @@ class SlidingWindow(Memory):
 
     def _call(self, ids: Tensor, keep: int, before: _States, window: int) -> tuple[Tensor, _States]:
         inputs = MemoryInputs(before, {}, window=window)
-        options = {INPUTS_KEYWORD: inputs} | ({"logits_to_keep": keep} if self._takes_logits_to_keep else {})
-        output = self.model(ids[None].to(self.model.device), use_cache=False, **options)
-        return output.logits[0, -keep:], inputs.after
+        return self._engine.read_once(ids[None], keep, **{INPUTS_KEYWORD: inputs})[0], inputs.after
 
 
 def _prefix(block: int) -> str:

@@ -21,8 +21,8 @@ from fastweights.reader.memory import Memory, ReaderState, Tensors
 class WithSlots(Memory):
     """Adds slots to `inner`. It puts hooks on that one's model, which must be a `FrozenModel.view`."""
 
-    def __init__(self, inner: Memory, tokenizer: PreTrainedTokenizerBase, capacity: int) -> None:
-        super().__init__(inner.model, inner.window, inner.chunk_size)
+    def __init__(self, inner: Memory, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(inner.model, inner.settings)
         self._inner, self._tokenizer = inner, tokenizer
         # For a replay: if set, a write keeps the tokens at these positions, whatever their priority.
         self.staying: Tensor | None = None
@@ -37,7 +37,7 @@ class WithSlots(Memory):
                 "their keys; use another model"
             )
         vocabulary = Vocabulary.of(tokenizer, self._logits.shape[-1], inner.model.device)
-        self._slots = SlotMemory(vocabulary, capacity)
+        self._slots = SlotMemory(vocabulary, self.settings.slots)
 
     def resume(self, state: ReaderState) -> tuple[Tensor, Any]:
         unread, cache = self._inner.resume(state)

@@ -1,6 +1,7 @@
 """Answering a question from what a folder has read: `Reader.ask` and `Reader.chat` end here."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastweights.agents.assistant.answering import NOTHING_RELEVANT, Answer, Source, Turn, source_of
@@ -8,15 +9,8 @@ from fastweights.agents.assistant.options import Chat, Messages, Options, checke
 from fastweights.agents.assistant.recalling import Found, search
 from fastweights.agents.assistant.replies import ChatModel
 from fastweights.common.errors import InputError
-from fastweights.reader.answering.chats import (
-    FORGOTTEN,
-    Message,
-    SavedChat,
-    blanked,
-    continued,
-    erase_from_chats,
-    with_reads,
-)
+from fastweights.reader.answering import chats
+from fastweights.reader.answering.chats import FORGOTTEN, Message, SavedChat
 from fastweights.reader.answering.index import ChatIndex, DocumentIndex, erase_from_index
 from fastweights.reader.answering.turns import is_small_talk, is_statement, statements
 from fastweights.reader.folder import MemoryFolder
@@ -25,7 +19,7 @@ from fastweights.store import Hit
 from fastweights.store.embedding import EmbedderSource
 
 NOTED = "Noted."
-_DEFAULTS: dict[str, Any] = {"max_new_tokens": 128}
+_options = partial(Options, max_new_tokens=128)
 
 
 class Answerer:
@@ -43,13 +37,13 @@ class Answerer:
         self._index, self._said = DocumentIndex(folder, embedder), ChatIndex()
 
     def ask(self, question: str, **options: Any) -> Answer:
-        messages, checked = checked_messages([{"role": "user", "content": question}]), _checked(options)
-        turn = Turn(self.model, messages, checked, None)
+        messages = checked_messages([{"role": "user", "content": question}])
+        turn = Turn(self.model, messages, _options(**options), None)
         return self._answer(turn, self._search([], question, turn.budget), NOTHING_RELEVANT)
 
     def chat(self, messages: Messages, *, name: str | None = None, **options: Any) -> Answer:
         given: list[Any] = checked_messages(messages)
-        new, checked = [Message(**each) for each in given], _checked(options)
+        new, checked = [Message(**each) for each in given], _options(**options)
         if name is None:
             return self._turn(new, checked)[0]
         chat = SavedChat(self._folder, name)
@@ -59,14 +53,12 @@ class Answerer:
         if any(message.role == "assistant" for message in new):
             raise InputError(f"the chat {name!r} holds its earlier turns; give only the new messages")
         earlier = chat.messages()
-        answer, recalled = self._turn(continued(earlier, new), checked)
+        answer, recalled = self._turn(chats.continued(earlier, new), checked)
         shown = [(source.revision, source.text) for source in answer.sources if source.revision]
-        if not self._has_passages:
-            shown = [
-                (read.revision, "") for read in self._folder.log.documents()
-            ]  # It may be from any of them.
+        if not self._has_passages:  # The answer may be from any text.
+            shown = [(read.revision, "") for read in self._folder.log.documents()]
         quotable = [(hit.metadata["revision"], hit.text) for hit in recalled if "revision" in hit.metadata]
-        chat.append(with_reads(earlier, new, answer.text, shown, quotable))
+        chat.append(chats.with_reads(earlier, new, answer.text, shown, quotable))
         return answer
 
     def prepare(self) -> None:
@@ -86,14 +78,12 @@ class Answerer:
         """The answer to the last of `messages`, and all that was recalled for it."""
         # An answer from a text that was rolled back stays in the file, and must not be seen.
         gone = {read for each in messages for read in each.reads} - {read.revision for read in self._reads()}
-        *earlier, last = blanked(messages[:-1], gone) + messages[-1:]
+        *earlier, last = chats.blanked(messages[:-1], gone) + messages[-1:]
         turn = Turn(self.model, _for_the_model([*earlier, last]), options, None)
         if is_small_talk(last.content):
             return turn.answer(Found([])), []
         states = is_statement(last.content)
-        said = (
-            [] if states else [statements(each.content) for each in (*earlier, last) if each.role == "user"]
-        )
+        said = (statements(each.content) for each in (*earlier, last) if each.role == "user" and not states)
         found = self._search(turn.earlier, last.content, turn.budget, *filter(None, said))
         return self._answer(turn, found, NOTED if states else NOTHING_RELEVANT), found.hits
 
@@ -137,11 +127,7 @@ def erase_forgotten(folder: MemoryFolder) -> None:
     """Takes the texts that have left the folder out of its index and chats. It needs no model."""
     with folder.changing_extras() as forgotten:
         erase_from_index(folder, forgotten)
-        erase_from_chats(folder, forgotten)
-
-
-def _checked(options: dict[str, Any]) -> Options:
-    return Options(**_DEFAULTS | options)
+        chats.erase_from_chats(folder, forgotten)
 
 
 def _for_the_model(messages: list[Message]) -> Chat:

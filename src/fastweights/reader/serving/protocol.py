@@ -10,15 +10,7 @@ import time
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from fastweights.agents.assistant import Answer
@@ -29,9 +21,7 @@ from fastweights.agents.serve.errors import ApiError, Json
 _OPTIONS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "min_score")
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
+class _Object(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _without_blanks(cls, fields: Any) -> Any:
@@ -50,16 +40,16 @@ class _TextPart(_Object, extra="ignore"):
     text: str
 
 
+_AS_PARTS = BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x)
+_AS_LIST = BeforeValidator(lambda x: [x] * bool(x) if isinstance(x, str) else x)
+_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
 class _Message(_Object, extra="ignore"):
     """Its other fields, such as `name` and `tool_calls`, tell of the past and ask for nothing."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[_TextPart] = []
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    content: Annotated[list[_TextPart], _AS_PARTS] = []
 
     def for_reader(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
@@ -87,7 +77,7 @@ class ChatRequest(_Object):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     seed: int | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
+    stop: Annotated[list[_Stop], _AS_LIST] = Field([], max_length=16)
     min_score: float | None = None  # This one is not OpenAI's.
 
     # What clients send when they want nothing of a feature.
@@ -111,15 +101,10 @@ class ChatRequest(_Object):
     prompt_cache_key: str = ""
     metadata: Json = {}
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _as_list(cls, stop: Any) -> Any:
-        return [stop] * bool(stop) if isinstance(stop, str) else stop
-
     @field_validator(*_OPTIONS)
     @classmethod
-    def _as_the_reader_checks(cls, value: Any, field: ValidationInfo) -> Any:
-        Options(**{str(field.field_name): value})
+    def _as_the_reader_checks(cls, value: Any, field: Any) -> Any:
+        Options(**{field.field_name: value})
         return value
 
     @classmethod
@@ -144,12 +129,9 @@ class ChatRequest(_Object):
         """The keywords for `Reader.chat`. What the client left out keeps the reader's default."""
         options = self.model_dump(include=set(_OPTIONS), exclude_unset=True)
         if len(counts := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ApiError(
-                400, "invalid_value", "max_completion_tokens and max_tokens differ; give one", "max_tokens"
-            )
-        if counts:
-            options["max_new_tokens"] = counts.pop()
-        return options
+            problem = "max_completion_tokens and max_tokens differ; give one"
+            raise ApiError(400, "invalid_value", problem, "max_tokens")
+        return options | {"max_new_tokens": counts.pop()} if counts else options
 
 
 def _refusal(error: ValidationError) -> ApiError:
@@ -160,10 +142,8 @@ def _refusal(error: ValidationError) -> ApiError:
     if first["type"] == "missing":
         return ApiError(400, "missing_required_parameter", f"{param} is missing; give it", param)
     if first["type"] == "literal_error":
-        message = (
-            f"{param} is {json.dumps(first['input']):.80}; this server takes only {first['ctx']['expected']}"
-        )
-        return ApiError(400, "unsupported_value", message, param)
+        given, expected = json.dumps(first["input"]), first["ctx"]["expected"]
+        return ApiError(400, "unsupported_value", f"{param} is {given:.80}; give {expected}", param)
     reason = "Input should be a JSON object" if first["type"] == "model_type" else first["msg"]
     return ApiError(400, "invalid_value", f"{param or 'the body'}: {reason}", param or None)
 
