@@ -168,7 +168,7 @@ def open_for_questions(memory: Path, setup: Setup) -> "Reader":
 
 @contextmanager
 def _of_store(setup: Setup, may_be_new: bool = False) -> Iterator[Assistant]:
-    """`may_be_new` is said of the tenant, which a chat can start."""
+    """With `may_be_new`, an unknown tenant gets no warning, as a chat can start one."""
     if not (file := setup.store).exists():
         raise InputError(
             f"{file} does not exist; make it with fastweights memory sync FOLDER, or give --store or --memory"

@@ -22,10 +22,13 @@ _DRAFT_PREFIX = ".fastweights-"
 MEMORY_LOCK = "memory.lock"
 
 
-def open_text(path: Path, encoding: str) -> TextIOWrapper:
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIOWrapper]:
     """Opens a user's file or pipe in the encoding of its byte-order mark, or else in `encoding`."""
-    marked = json.detect_encoding((file := path.open("rb")).peek(4))
-    return TextIOWrapper(file, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding)
+    with path.open("rb") as file:
+        marked = json.detect_encoding(file.peek(4))
+        with TextIOWrapper(file, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding) as text:
+            yield text
 
 
 def write_whole(file: Path, content: bytes, *, private: bool = False) -> None:

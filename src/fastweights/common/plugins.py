@@ -37,7 +37,7 @@ def load_object(reference: str) -> Any:
     file = Path(os.path.expanduser(source)).resolve()  # noqa: PTH111 (`Path`'s raises for an unknown user)
     if is_file and not file.is_file():
         raise InputError(f"there is no file {source}; check the path in {reference}")
-    # Last, so that a stray random.py there replaces no library. For good, as a function may import later.
+    # The folder goes last, so that a random.py in it hides no library. It stays, for imports in functions.
     if (folder := str(file.parent if is_file else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     importlib.invalidate_caches()

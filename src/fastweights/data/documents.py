@@ -103,7 +103,7 @@ def _files_below(top: Path, pattern: Sequence[str]) -> Iterator[Path]:
         try:
             if not path.is_dir():
                 return path.stat().st_size > 0 and path.is_file()
-            # A link may lead into a folder again only if its path has other names that the pattern spells.
+            # A folder is entered once, unless the pattern names a part of this other path to it.
             way = (real := path.resolve()), frozenset(pattern).intersection(path.parts)
             if real in above:
                 warn(f"{path} is left out, as it leads to a folder that holds {top}")

@@ -239,7 +239,7 @@ def _indent(paragraph: str) -> int:
 
 
 def _is_menu(paragraph: str, titles: set[str]) -> bool:
-    """Whether it has nothing but signposts, or only lists the document's own `titles`. A price is more."""
+    """Whether it has only signposts, or only the document's own `titles`. A price list is no menu."""
     if len(lines := paragraph.strip().split("\n")) > 2 and all(_name(line) in titles for line in lines):
         return True
     signs = list(_SIGNPOST.finditer(paragraph))

@@ -168,11 +168,11 @@ class LocalModel(ChatModel):
         return self._ids(*rendered.split(mark)), rendered.rstrip().endswith(tuple(THINKING_TAGS))
 
     def _hidden(self, text: str, mark: str) -> str:
-        """`text` with any markup that it spells in hexadecimal, between two of `mark`."""
+        """Hides each special token in `text` from the template, as hexadecimal between two `mark`s."""
         return self._markup.sub(lambda found: mark + found[0].encode().hex() + mark, text)
 
     def _ids(self, *parts: str) -> list[int]:
-        """`parts` are by turns text with real markup, and spelled markup in hexadecimal."""
+        """`parts` alternate: a text whose markup is real, and then one that `_hidden` made hexadecimal."""
         ids: list[int] = []
         for number, part in enumerate(parts):
             if number % 2:

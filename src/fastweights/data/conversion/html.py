@@ -77,9 +77,10 @@ def markdown(path: Path, encoding: str) -> str:
         _repeat_spanning_cells(path, node)
     for node in reversed(tree.css("table")):
         _open_layout_table(node)
-    first = " ".join("".join(node.text() for node in tree.css("h1")[:1]).split())
-    titles = [node for node in tree.css("head > title")[:1] if " ".join(node.text().split()) != first]
-    title = "".join(f"<{(tag := 'p' if first else 'h1')}>{node.inner_html}</{tag}>" for node in titles)
+    title = ""  # The page's title is its heading if it has no other, and is left out if it repeats that.
+    heading = " ".join(h1.text().split()) if (h1 := tree.css_first("h1")) else ""
+    if (own := tree.css_first("head > title")) and " ".join(own.text().split()) != heading:
+        title = f"<p>{own.inner_html}</p>" if heading else f"<h1>{own.inner_html}</h1>"
     result = convert(title + ((tree.body and tree.body.inner_html) or ""), _OPTIONS)
     if result.warnings:  # It has left something out.
         raise InputError(f"{path} cannot be converted whole ({result.warnings[0].message}); save it as text")

@@ -89,7 +89,7 @@ def _cells(words: list[Word], rules: list[float]) -> Line:
         gap, rise = _gap(last, word) / base.size, (word.baseline - base.baseline) / base.size
         is_small = word.size < 0.9 * base.size
         after_mark = bool(mark)
-        is_logo = gap < -0.1 and last.text.isupper() and word.text.isupper()  # That of LaTeX.
+        is_logo = gap < -0.1 and last.text.isupper() and word.text.isupper()  # As in LaTeX's A and E.
         is_exponent = gap < 0.1 and rise > 0.28 and base.text.isdigit()  # It may be of full size.
         if is_logo:
             mark = ""

@@ -135,7 +135,7 @@ def _order_ligatures(text: PdfTextPage, drawn: str, seen: list[str]) -> None:
         for _, group in groupby(range(*match.span()), text.get_charbox):
             glyph = list(group)
             letters = drawn[glyph[0] : glyph[-1] + 1]
-            # It does get those right that the font names by one code.
+            # A ligature that the font names by one code is in the right order already.
             if letters not in _ARABIC_LIGATURES or letters[::-1] in _ARABIC_LIGATURES:
                 seen[glyph[0] : glyph[-1] + 1] = letters[::-1]
 

@@ -43,7 +43,7 @@ def symbol(font: str, character: str) -> str:
     if not (name := re.search("Symbol$|SymbolMT|Wingdings", font)):
         return character
     family, code = name[0].removesuffix("MT"), chr(ord(character) % 0xF000)
-    is_as_in_ascii = family == "Symbol" and code <= "?"  # Its digits and punctuation are.
+    is_as_in_ascii = family == "Symbol" and code <= "?"  # That is, its digits and punctuation.
     return _SYMBOLS[family].get(code, code if is_as_in_ascii else "\ufffd")
 
 

@@ -61,9 +61,9 @@ def _rewritten(path: Path, content: bytes) -> bytes:
                     )
                 _rewrite(root, styles)
         for name, root in roots.items():
-            # Emphasis would split words with asterisks. Marks have taken the place of the rest.
+            # Emphasis would split words with asterisks. Struck text has our marks by now.
             unwanted = (_name(root, tag) for tag in ("b", "i", "strike", "dstrike", "bookmarkStart"))
-            etree.strip_elements(root, *unwanted, "{*}docPr")  # The last describes a picture.
+            etree.strip_elements(root, *unwanted, "{*}docPr")  # docPr is a picture's description.
             target.writestr(name, etree.tostring(root, encoding="utf-8"))
     return result.getvalue()
 
