@@ -60,25 +60,20 @@ def use_device(name: str) -> torch.device:
     return device
 
 
-def own_device(name: str) -> torch.device:
-    """The device of this process, which torchrun has started. A GPU becomes the current one."""
-    if (device := find_device(name)).index is not None:
+@contextmanager
+def process_group(name: str, timeout: timedelta | None = None) -> Iterator[tuple[torch.device, int, int]]:
+    """Joins the processes that torchrun has started, if any. Gives the device, the rank and their number."""
+    device = find_device(name)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield device, 0, 1
+        return
+    if device.index is not None:
         raise InputError(
             f"--device {name} is one GPU, and each process takes its own; use --device {device.type}"
         )
     if device.type != "cpu":
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
-    return device
-
-
-@contextmanager
-def process_group(name: str, timeout: timedelta | None = None) -> Iterator[tuple[torch.device, int, int]]:
-    """Joins the processes that torchrun has started, if any. Gives the device, the rank and their number."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield find_device(name), 0, 1
-        return
-    device = own_device(name)
     dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout)
     yield device, dist.get_rank(), dist.get_world_size()
     # Not after an error: the others may be waiting in a collective, and this would wait for them.

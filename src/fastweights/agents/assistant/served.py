@@ -57,11 +57,11 @@ class ServedModel(ChatModel):
         self._refused = set[str]()  # The fields of a request that the server does not know.
 
     @cached_property
-    def context(self) -> int | None:
+    def context(self) -> int | None:  # type: ignore[override]
         return self._given_context or next(filter(None, map(self._listed, _CONTEXT_FIELDS)), None)
 
     @cached_property
-    def parameters(self) -> float | None:
+    def parameters(self) -> float | None:  # type: ignore[override]
         """As it is listed, or else as a name such as smollm2:135m or Qwen3-1.7B has it."""
         named = _SIZE_IN_NAME.findall(self._name.lower())
         size = max((float(number) * {"m": 1e6, "b": 1e9}[unit] for number, unit in named), default=0)
