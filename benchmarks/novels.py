@@ -19,7 +19,8 @@ import torch
 from experiments import fastweights, novels_archive, parser, print_table, settings
 from torch import Tensor
 
-from fastweights.lab.evals.model import EvaluatedModel, ModelChoice
+from fastweights.lab.evals.model import EvaluatedModel
+from fastweights.lab.evals.settings import ModelChoice
 from fastweights.pretrained.loading import encode
 
 TOKENS, LONGEST_GRAM, FULL_CONTEXT = 32768, 3, 2048
@@ -90,7 +91,7 @@ def experts(model: EvaluatedModel, novels: Path) -> tuple[Tensor, Tensor]:
 
 def with_counts(run: Path, fitting: Path, scored: Path) -> float:
     """The perplexity of the model mixed with n-gram counts. The mixture's weights depend on those counts."""
-    model = EvaluatedModel.load(ModelChoice(str(run)))
+    model = EvaluatedModel(ModelChoice(name=str(run)))
     weights = torch.nn.Linear(LONGEST_GRAM, LONGEST_GRAM + 1)
 
     def loss(probabilities: Tensor, seen: Tensor) -> Tensor:

@@ -20,9 +20,10 @@ from titans_pytorch import MemoryAsContextTransformer, MemoryMLP
 from torch import nn
 
 import fastweights as fw
-from fastweights.lab.samples.haystack import Haystack, Role, Scorer, join
+from fastweights.lab.samples.haystack import Haystack, Role
 from fastweights.lab.samples.tasks import NEEDLES
 from fastweights.lab.samples.tokenizer import byte_tokenizer
+from fastweights.lab.scoring import Scorer
 from fastweights.lab.training.batches import guide_loss
 from fastweights.lab.training.settings import TrainingSettings
 
@@ -110,9 +111,7 @@ def train(model: nn.Module, task: str, text: np.ndarray, rate: float, guided: bo
     start, steps = time.process_time(), 0
     while (done := (time.process_time() - start) / seconds) < 1:
         if task == "recall":
-            samples = (haystack.sample(TASK, rng, length, rng.random()) for _ in range(rows))
-            joined = list(map(join, samples))
-            ids, roles = torch.from_numpy(np.stack(joined, 1))
+            ids, roles = torch.from_numpy(np.stack([haystack.row(TASK, rng, length) for _ in range(rows)], 1))
             targets = ids.masked_fill(roles != Role.ANSWER, -100)
         else:
             places = rng.integers(len(text) - length, size=(rows, 1)) + np.arange(length)
@@ -133,7 +132,7 @@ def train(model: nn.Module, task: str, text: np.ndarray, rate: float, guided: bo
 @torch.no_grad()
 def score(model: nn.Module, task: str, text: np.ndarray) -> str:
     if task == "recall":
-        scorer = Scorer(model, Haystack(text, byte_tokenizer()), seed=0, rows=5, advance=lambda tokens: None)
+        scorer = Scorer(model, Haystack(text, byte_tokenizer()), seed=0, rows=5)
         counts = {length: sum(scorer.score(TASK, length, RECALL_SAMPLES)) for length in RECALL_LENGTHS}
         return ", ".join(f"{count}/{RECALL_SAMPLES} at {length}" for length, count in counts.items())
     # Both read the text in windows of the training length.

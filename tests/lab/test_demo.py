@@ -27,7 +27,7 @@ def test_only_a_memory_reaches_the_key_even_at_full_depth(variant, reaches):
     haystack = Haystack(np.array(list(help_text("test").encode())), byte_tokenizer())
     for seed in range(10):
         runs = haystack.sample(NEEDLES[TASK], np.random.default_rng(seed), 128, depth=1)
-        ids, roles = torch.from_numpy(join(runs))
+        ids, roles = torch.from_numpy(join(runs.spans))
         logits = model(torch.stack([ids, ids.masked_fill(roles == Role.VALUE, ord("x"))])).logits[:, -9:]
         assert torch.allclose(*logits, rtol=0, atol=1e-6) != reaches
 

@@ -41,8 +41,8 @@ def plot(
     results = {name: _results(folder) for name, folder in folders.items()}
     if from_step > (last := max(result["steps"] for result in results.values())):
         raise InputError(f"--from-step is {from_step}, and no run has come that far; use {last} or less")
-    from fastweights.lab.result_files import result_folder, save_figure
-    from fastweights.lab.training.plots import plot_runs
+    from fastweights.lab.plots import plot_runs, save_figure
+    from fastweights.lab.result_files import result_folder
 
     with result_folder(out.parent), replacing(out) as draft:
         save_figure(plot_runs(results, tokens if by == "tokens" else None, from_step), draft)

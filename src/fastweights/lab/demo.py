@@ -11,18 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastweights.data.documents import Texts
-from fastweights.lab.evals.model import EvaluatedModel, ModelChoice
-from fastweights.lab.evals.recall import (
-    DEPTH_BANDS,
-    RecallSettings,
-    Score,
-    heat_maps,
-    help_text,
-    recall_table,
-    score_recall,
-)
-from fastweights.lab.evals.results import FORMAT_VERSION
-from fastweights.lab.result_files import result_folder, write_result_files
+from fastweights.lab.evals import recall
+from fastweights.lab.evals.model import EvaluatedModel
+from fastweights.lab.evals.settings import ModelChoice, RecallSettings
+from fastweights.lab.result_files import result_folder, write_results
 from fastweights.lab.samples.tasks import NEEDLES
 from fastweights.lab.training.run import train
 from fastweights.lab.training.settings import Compute
@@ -48,51 +40,31 @@ RECIPE: dict[str, Any] = {
 _MODELS = {"Titans (MAG)": ("mag", 256), "Window attention only": ("window", 408)}
 
 
-def run_demo(
-    out: Path, *, steps: int, max_length: int, samples: int, seed: int, device: str, dtype: str
-) -> None:
-    """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`.
-
-    The lengths grow eightfold from 128 bytes to `max_length`. Each has `samples` in every fifth of the depth.
-    """
+def run_demo(out: Path, steps: int, max_length: int, samples: int, seed: int, compute: Compute) -> None:
+    """Prints recall by length and depth, and writes `recall.png` and `recall.json` to `out`."""
     lengths = [128]
     while lengths[-1] < max_length:
         lengths.append(min(8 * lengths[-1], max_length))
-    test = RecallSettings(
-        tasks=[TASK],
-        lengths=lengths,
-        samples=DEPTH_BANDS * samples,
-        haystack=Texts([]),
-        batch_size=None,
-        seed=seed,
-    )
-
-    scores: dict[str, list[Score]] = {}
-    seconds = {}
+    test = RecallSettings(lengths=lengths, samples=recall.DEPTH_BANDS * samples, seed=seed)
+    scores, seconds = {}, {}
     with result_folder(out), TemporaryDirectory() as folder:
-        print(
-            f"Each model learns to recall a seven-digit key from {RECIPE['length']} bytes of text.",
-            flush=True,
-        )
-        (text := Path(folder, "help.txt")).write_text(help_text("train"), "utf-8")
+        print(f"Each model learns to recall a seven-digit key from {RECIPE['length']} bytes.", flush=True)
+        (text := Path(folder, "help.txt")).write_text(recall.help_text("train"), "utf-8")
         for name, (variant, width) in _MODELS.items():
             start, run = time.perf_counter(), Path(folder, variant)
             sizes = SIZES | {"intermediate_size": width}
             options = dict(RECIPE, texts=[str(text)], variant=variant, changes=sizes, steps=steps, seed=seed)
-            train(run, options, compute=Compute(device=device, dtype=dtype))
+            train(run, options, compute=compute)
             seconds[name] = round(time.perf_counter() - start, 1)
-            evaluated = EvaluatedModel.load(ModelChoice(str(run), device=device, dtype=dtype))
-            scores[name] = score_recall(evaluated, {TASK: NEEDLES[TASK]}, test)
-            table = recall_table(scores[name], evaluated.window, by_depth=True)
-            print(f"\n{name}\n{table}\n", flush=True)
-
+            evaluated = EvaluatedModel(ModelChoice(name=str(run), device=compute.device, dtype=compute.dtype))
+            scores[name] = recall.score_recall(evaluated, {TASK: NEEDLES[TASK]}, test, Texts([]))
+            print(f"\n{name}\n{recall.recall_table(scores[name], None, by_depth=True)}\n", flush=True)
     results = {
-        "format_version": FORMAT_VERSION,
         "seed": seed,
         "steps": steps,
         "device": evaluated.model.device.type,
-        "dtype": dtype,
+        "dtype": compute.dtype,
         "training_seconds": seconds,
         "scores": {name: [score.as_json() for score in scores[name]] for name in scores},
     }
-    write_result_files(out, "recall", results, heat_maps(scores))
+    write_results(out, "recall", results, recall.heat_maps(scores, test))

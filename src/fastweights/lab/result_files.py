@@ -1,4 +1,4 @@
-"""The files that `eval`, `bench` and `demo` leave in their `--out` folder: JSON, a plot, and perhaps a page.
+"""The files that `eval`, `compare`, `bench` and `demo` leave in `--out`: JSON, a plot, and perhaps a page.
 
 The latest result has the plain name, such as `needle.json`. No earlier one is lost: it is first copied to
 `needle-1.json`, `needle-2.json` and so on, unless a file with the same content is there already.
@@ -6,17 +6,19 @@ The latest result has the plain name, such as `needle.json`. No earlier one is l
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from fastweights.common.files import alone_in, publishing
 from fastweights.common.terminal import escaped
+from fastweights.lab.plots import Json, save_figure
+
+Z_95 = 1.959964  # Every interval in a result is at 95%, which is this many standard errors to each side.
 
 
 @contextmanager
@@ -36,19 +38,28 @@ def result_folder(out: Path) -> Iterator[None]:
         raise
 
 
-def write_result_files(
-    out: Path, name: str, results: dict[str, Any], figure: Figure, page: str | None = None
-) -> None:
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("fastweights", "torch", "transformers")}
+
+
+def write_results(out: Path, task: str, content: Json, figure: Figure, page: str | None = None) -> None:
+    """`write_result_files`, with the fields that every evaluation has."""
+    import torch
+
+    shared = {"format_version": 1, "task": task, "threads": torch.get_num_threads(), "versions": versions()}
+    write_result_files(out, task, shared | content, figure, page)
+
+
+def write_result_files(out: Path, name: str, results: Json, figure: Figure, page: str | None = None) -> None:
     """Writes `NAME.json`, `NAME.png` and any `NAME.html` in `out`, and prints their paths."""
-    suffixes = [".json", ".png"] if page is None else [".json", ".png", ".html"]
+    files = [out / f"{name}.{suffix}" for suffix in ("json", "png", "html")[: 2 if page is None else 3]]
     content = (json.dumps(results, indent=1) + "\n").encode()
     with alone_in(out):
-        number = _number_to_keep_under(out, name, content)
-        kept = {
-            out / f"{name}{suffix}": out / f"{name}-{number}{suffix}"
-            for suffix in suffixes
-            if number and (out / f"{name}{suffix}").exists()
-        }
+        kept = {}
+        others = chain([content], map(Path.read_bytes, out.glob(f"{name}-*.json")))
+        if files[0].is_file() and files[0].read_bytes() not in others:
+            stem = next(f"{name}-{number}" for number in count(1) if not any(out.glob(f"{name}-{number}.*")))
+            kept = {file: file.with_stem(stem) for file in files if file.exists()}
         # Files are published in the order of their names, so the copies are safe before any is replaced.
         with publishing(out) as draft:
             for file, copy in kept.items():
@@ -60,22 +71,6 @@ def write_result_files(
         for file, copy in kept.items():
             with suppress(OSError):  # Some file systems have one mode for all.
                 shutil.copymode(file, copy)
-    print("Results:", ", ".join(escaped(out / f"{name}{suffix}") for suffix in suffixes))
+    print("Results:", ", ".join(map(escaped, files)))
     if kept:
-        print(f"The result before this one is kept as {escaped(out / f'{name}-{number}.json')}")
-
-
-def save_figure(figure: Figure, file: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A model's name may be in any script.
-        figure.savefig(file, dpi=130)
-
-
-def _number_to_keep_under(out: Path, name: str, new_content: bytes) -> int | None:
-    """The first free number for a copy of the latest result, or None if replacing it would lose nothing."""
-    if not (latest := out / f"{name}.json").is_file():
-        return None
-    content = latest.read_bytes()
-    if content == new_content or any(file.read_bytes() == content for file in out.glob(f"{name}-*.json")):
-        return None
-    return next(number for number in count(1) if not any(out.glob(f"{name}-{number}.*")))
+        print(f"The result before this one is kept as {escaped(kept[files[0]])}")

@@ -208,7 +208,7 @@ def test_stored_trials_are_reused_or_refused(trained, capsys):
         (f"--model mag {PARITY} --seeds 0", "1 or more"),
         ("--model mag --task sudoku", "choose from mqar"),
         ("--model mag --task 'mqar keys=3'", "choose from pairs"),
-        ("--model mag --task 'mqar pairs=8 length=16'", "at least 32"),
+        ("--model mag --task 'mqar pairs=8 length=16'", "from 32"),
         ("--model mag --task 'mqar pairs=2,4 length=16,32,64'", "different numbers"),
         ("--model mag --task 'mqar steps=1.5'", "whole number"),
         ("--model mag --task text", "files=PATH"),

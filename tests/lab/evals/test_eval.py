@@ -5,6 +5,7 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from helpers import FORMATS, TEXT, make_model, perturb, read_json, write_babi
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.lab.evals.perplexity import MeanLoss
+from fastweights.lab.evals.perplexity import mean_loss
 from fastweights.lab.evals.recall import Score
 from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.pretrained.context import CachedContext
@@ -189,11 +190,9 @@ def test_a_model_with_few_positions_reads_a_long_text_and_says_how(models, capsy
 def test_the_intervals():
     assert Score("a", 1, [True] * 81 + [False] * 182).interval() == pytest.approx((0.2553, 0.3662), abs=1e-4)
     assert Score("a", 1, [True] * 20).interval() == pytest.approx((0.8389, 1), abs=1e-4)
-    mean, blocks = MeanLoss(), torch.rand(50, 7, dtype=torch.float64)
-    for block in blocks:
-        mean.add(block)
+    blocks = torch.rand(50, 7, dtype=torch.float64)
     radius = 1.96 * blocks.mean(1).std() / 50**0.5
-    assert mean.as_json()["interval"] == pytest.approx(
+    assert mean_loss(blocks.sum(1).numpy(), np.full(50, 7))["interval"] == pytest.approx(
         [(blocks.mean() + sign * radius).item() for sign in (-1, 1)], rel=1e-4
     )
 

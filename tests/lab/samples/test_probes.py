@@ -108,9 +108,9 @@ def test_memorization_is_solved_by_a_table_from_training_alone():
 
 
 def test_parity_trains_on_every_place_and_scores_the_last():
-    for ids, targets in samples(probes.parity, training=True):
+    for ids, targets in samples(PROBES["parity"], training=True):
         assert targets == [ids[: place + 1].count(1) % 2 for place in range(64)]
-    for ids, targets in samples(probes.parity):
+    for ids, targets in samples(PROBES["parity"]):
         assert targets == [IGNORED] * 63 + [ids.count(1) % 2]
 
 
@@ -168,5 +168,5 @@ def test_a_language_is_scored_past_the_length_that_it_trains_on(name, training):
     ],
 )
 def test_settings_that_cannot_be_met_are_refused(name, settings):
-    with pytest.raises(ValueError, match=f"{list(settings)[-1]} must"):
+    with pytest.raises(ValueError, match=f"{list(settings)[-1]} is .*; give"):
         samples(PROBES[name], **settings)

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 import fastweights as fw
 from fastweights.common.errors import InputError
-from fastweights.lab.samples.haystack import Haystack, Role, Scorer, _pieces, join
-from fastweights.lab.samples.tasks import LISTINGS, NEEDLES, Stories, needle_task, training_tasks
+from fastweights.lab.samples.haystack import Haystack, Role, join
+from fastweights.lab.samples.tasks import LISTINGS, NEEDLES, Stories, needle_task, training_task
 from fastweights.lab.samples.tokenizer import byte_tokenizer
+from fastweights.lab.scoring import Scorer, pieces
 from fastweights.lab.training.batches import guide_loss
 from fastweights.layers.gates import CLOSED_LOGIT, write_strength
 
@@ -30,7 +31,7 @@ def draw(task, seed, length, depth, haystack=HAYSTACK):
     runs = haystack.sample(
         NEEDLES.get(task, task) if isinstance(task, str) else task, np.random.default_rng(seed), length, depth
     )
-    return join(runs)
+    return join(runs.spans)
 
 
 def as_bytes(ids):
@@ -81,7 +82,7 @@ def test_a_tokenizer_of_words_and_a_text_without_spaces():
 def test_a_sample_is_made_in_flat_memory():
     tracemalloc.start()
     runs = HAYSTACK.sample(NEEDLES["number"], np.random.default_rng(0), 5_000_000, 0.5)
-    assert sum(piece.shape[1] - 1 for piece in _pieces(runs, 5_000_000, 512)) == 4_999_999
+    assert sum(len(piece) - 1 for piece in pieces((span.ids for span in runs.spans), 512)) == 4_999_999
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1_000_000
@@ -102,7 +103,7 @@ def test_a_babi_question_gets_its_storys_facts_so_far_in_order(tmp_path, saved):
     story = rb".+".join([rb"went to the attic\.", b"the shed", b"the yard", rb"Ada\? Answer: yard$"])
     assert re.search(story, as_bytes(ids), re.DOTALL)
     assert as_bytes(ids[roles == Role.VALUE]) == b"attic.shed.yard."
-    train, held_out = (training_tasks(["qa1"], tmp_path, flag)["qa1"].questions for flag in (False, True))
+    train, held_out = (training_task("qa1", tmp_path, flag).questions for flag in (False, True))
     assert (train, held_out) == (stories.questions[:2], stories.questions[2:])
 
 
@@ -226,15 +227,13 @@ def test_rows_with_answers_of_different_lengths_get_the_replies_of_generate(piec
         return fw.data.Problem([], [], "\nSay:", answer, expected=["x"])
 
     model, replies = make_model(vocab_size=257, tie_word_embeddings=False), []
-    monkeypatch.setattr(
-        "fastweights.lab.samples.haystack._share_found", lambda _, reply: replies.append(reply)
-    )
+    monkeypatch.setattr("fastweights.lab.scoring._share_found", lambda _, reply: replies.append(reply))
     monkeypatch.setattr("fastweights.pretrained.context.PIECE_TOKENS", piece)
     Scorer(model, HAYSTACK, 0, 3, lambda tokens: None).score(task, 40, 3)
     assert len(set(map(len, replies))) > 1
     for number, reply in enumerate(replies):
         ids, roles = torch.from_numpy(
-            join(HAYSTACK.sample(task, np.random.default_rng([0, 40, number, 1]), 40, 0))
+            join(HAYSTACK.sample(task, np.random.default_rng([0, 40, number, 1]), 40, 0).spans)
         )
         prompt, size = ids[roles != Role.ANSWER], int((roles == Role.ANSWER).sum())
         assert reply == TOKENIZER.decode(

@@ -11,7 +11,7 @@ from helpers import FORMATS, TEXT
 from training_cases import book, metrics, resume, stop_before_checkpoint, train, weights  # noqa: F401
 
 from fastweights.cli import main
-from fastweights.lab import result_files
+from fastweights.lab import plots
 
 WATCHED = "--steps 7 --save-every 3 --validate-every 2"
 
@@ -130,13 +130,13 @@ def test_wandb_itself_takes_a_run_offline(tmp_path, monkeypatch):
 
 @pytest.fixture
 def figures(monkeypatch):
-    saved, save = [], result_files.save_figure
+    saved, save = [], plots.save_figure
 
     def keep(figure, file):
         saved.append(figure)
         save(figure, file)
 
-    for module in ("result_files", "training.fit"):
+    for module in ("plots", "training.fit"):
         monkeypatch.setattr(f"fastweights.lab.{module}.save_figure", keep)
     return saved
 

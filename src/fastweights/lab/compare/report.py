@@ -14,7 +14,7 @@ from fastweights.lab.compare.search import Point, Search
 from fastweights.lab.compare.sequences import Sequence
 from fastweights.lab.compare.settings import RATE
 from fastweights.lab.compare.tasks import Task
-from fastweights.lab.evals.results import write_results
+from fastweights.lab.result_files import write_results
 
 _UNEQUAL_SHARE = 0.05
 _EDGES = {"lowest": " (low)", "highest": " (high)", None: ""}

@@ -26,10 +26,11 @@ from fastweights.common.sources import code_checksums
 from fastweights.data.documents import FileSplit, Texts
 from fastweights.lab.compare.settings import CLASSES, DOMAINS, PARTS, Entry, Part, Training
 from fastweights.lab.samples.corpus import TokenFile, write_corpus
-from fastweights.lab.samples.haystack import Haystack, Role, Scorer, join
+from fastweights.lab.samples.haystack import Haystack, Role, join
 from fastweights.lab.samples.probes import IGNORED, PROBES, Probe, Samples
 from fastweights.lab.samples.tasks import NEEDLES, names_code, needle_task
 from fastweights.lab.samples.tokenizer import byte_tokenizer
+from fastweights.lab.scoring import Scorer
 from fastweights.lab.training.settings import TEXT
 from fastweights.ops.losses import cross_entropies
 
@@ -152,7 +153,7 @@ class _NeedleLevel(TextLevel):
         samples = [
             self.haystacks[part].sample(self.task, rng, self.length, rng.random()) for _ in range(rows)
         ]
-        ids, roles = np.stack(list(map(join, samples)), 1)
+        ids, roles = np.stack([join(sample.spans) for sample in samples], 1)
         return ids[:, :-1], np.where(roles == Role.ANSWER, ids, IGNORED)[:, 1:]
 
     def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:

@@ -25,8 +25,7 @@ from matplotlib.figure import Figure
 from fastweights.common.checks import Share, check
 from fastweights.common.errors import InputError, first_line
 from fastweights.common.terminal import printable, progress_bars, table_lines
-from fastweights.lab.evals.results import Z_95, write_results
-from fastweights.lab.result_files import result_folder
+from fastweights.lab.result_files import Z_95, result_folder, write_results
 from fastweights.store import AgentMemory
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
 

@@ -1,16 +1,12 @@
 """`fastweights eval needle` and `eval babilong`: does a model recall facts from far back in a long text?
 
-Both hide facts in filler text (the haystack), end the sample with a question, and count the exact answers at
-each length. In `needle` the fact is one value, such as a pass key, and its depth runs from the start of the
-text (0%) to the end (100%). In `babilong` the facts are those of a bAbI story. The demo scores its two models
-with the same functions.
+Both hide facts in filler text, end the sample with a question, and count the exact answers at each length.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Literal
@@ -22,11 +18,14 @@ from fastweights.common.errors import InputError
 from fastweights.common.terminal import progress_bars, table_lines
 from fastweights.data.documents import Texts
 from fastweights.data.problems import Task
-from fastweights.lab.evals.model import EvaluatedModel, ModelChoice, planned_reading
-from fastweights.lab.evals.results import Z_95, write_results
-from fastweights.lab.result_files import result_folder
-from fastweights.lab.samples.haystack import Haystack, Scorer
+from fastweights.lab.evals.model import EvaluatedModel
+from fastweights.lab.evals.settings import ModelChoice, RecallSettings
+from fastweights.lab.plots import plot_by_depth, plot_by_length
+from fastweights.lab.result_files import Z_95, result_folder
+from fastweights.lab.samples.haystack import Haystack
 from fastweights.lab.samples.tasks import Stories
+from fastweights.lab.scoring import Scorer, state_is_bounded
+from fastweights.pretrained.context import planned_reading
 from fastweights.pretrained.loading import encode
 
 DEPTH_BANDS = 5
@@ -34,19 +33,6 @@ _DEPTH_LABELS = [f"{band / DEPTH_BANDS:.0%}–{(band + 1) / DEPTH_BANDS:.0%}" fo
 _DEFAULT_BATCH_SIZE = 10  # for a model whose state does not grow with the text; any other reads one sample
 _MIN_HAYSTACK_TOKENS, _MAX_HAYSTACK_TOKENS = 256, 2**24
 _HELP_SPLITS = {"train": (0.0, 0.6), "validation": (0.6, 0.8), "test": (0.8, 1.0)}
-_HEAT_MAPS_IN_A_ROW = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecallSettings:
-    """Which samples to ask. Result files store these fields under their names."""
-
-    tasks: list[str]
-    lengths: list[int]
-    samples: int  # of each task at each length
-    haystack: Texts  # With no paths, the filler is `help_text("test")`.
-    batch_size: int | None
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -97,41 +83,32 @@ class Score:
         }
 
 
-def run_needle(choice: ModelChoice, tasks: Mapping[str, Task], settings: RecallSettings, out: Path) -> None:
-    """Prints the accuracy by length and depth, and writes `needle.json` and `needle.png` to `out`."""
-    evaluated = EvaluatedModel.load(choice)
+def run_recall(
+    choice: ModelChoice, settings: RecallSettings, tasks: Mapping[str, Task], filler: Texts, out: Path
+) -> None:
+    """Prints the accuracies, and writes them to `out`: as `babilong` if the `tasks` are bAbI's stories."""
+    evaluated = EvaluatedModel(choice)
     with result_folder(out):
-        scores = score_recall(evaluated, tasks, settings)
-    print(recall_table(scores, evaluated.window, by_depth=True))
-    content = {"settings": asdict(settings), "scores": [score.as_json() for score in scores]}
-    write_results(out, "needle", content, heat_maps(_by_task(scores)), evaluated=evaluated)
-
-
-def run_babilong(choice: ModelChoice, settings: RecallSettings, babi: Path | None, out: Path) -> None:
-    """Prints the accuracy by length, and writes `babilong.json` and `babilong.png` to `out`."""
-    tasks = {name: Stories.read(babi, name, "test") for name in settings.tasks}
-    evaluated = EvaluatedModel.load(choice)
-    with result_folder(out):
-        scores = score_recall(evaluated, tasks, settings)
-    print(recall_table(scores, evaluated.window, by_depth=False))
-    chance = {name: stories.chance() for name, stories in tasks.items()}
-    print("The commonest answer scores", ", ".join(f"{x:.0%} on {name}" for name, x in chance.items()))
-    content = {
-        "settings": asdict(settings) | {"babi": str(babi)},
-        "chance": chance,
-        "scores": [score.as_json() for score in scores],
-    }
-    write_results(out, "babilong", content, _accuracy_curves(scores, settings.lengths), evaluated=evaluated)
+        scores = score_recall(evaluated, tasks, settings, filler)
+    chance = {name: task.chance() for name, task in tasks.items() if isinstance(task, Stories)}
+    print(recall_table(scores, evaluated.window, by_depth=not chance))
+    content = {"settings": asdict(settings), "scores": (listed := [score.as_json() for score in scores])}
+    if chance:
+        print("The commonest answer scores", ", ".join(f"{x:.0%} on {name}" for name, x in chance.items()))
+        evaluated.write(out, "babilong", content | {"chance": chance}, plot_by_length(listed))
+    else:
+        by_task = {name: [score for score in scores if score.task == name] for name in tasks}
+        evaluated.write(out, "needle", content, heat_maps(by_task, settings))
 
 
 def score_recall(
-    evaluated: EvaluatedModel, tasks: Mapping[str, Task], settings: RecallSettings
+    evaluated: EvaluatedModel, tasks: Mapping[str, Task], settings: RecallSettings, filler: Texts
 ) -> list[Score]:
-    """A score for each task at each length, the first task's first."""
-    haystack = Haystack(_haystack_ids(evaluated, settings.haystack), evaluated.tokenizer)
+    """A score for each task at each length, the first task's first. No `filler` means Python's help."""
+    haystack = Haystack(_haystack_ids(evaluated, filler), evaluated.tokenizer)
     for name, task in tasks.items():
         haystack.check_fits(name, task, min(settings.lengths))
-    batch_size = settings.batch_size or (_DEFAULT_BATCH_SIZE if evaluated.state_is_bounded() else 1)
+    batch_size = settings.batch_size or (_DEFAULT_BATCH_SIZE if state_is_bounded(evaluated.model) else 1)
     tokens = len(tasks) * sum(settings.lengths) * settings.samples
     batches = len(tasks) * len(settings.lengths) * math.ceil(settings.samples / batch_size)
     with planned_reading(evaluated.model, tokens, batches), progress_bars() as bars:
@@ -185,35 +162,6 @@ def recall_table(scores: list[Score], window: int | None, *, by_depth: bool) -> 
     return "\n".join(lines)
 
 
-def heat_maps(panels: dict[str, list[Score]]) -> Figure:
-    """A map of accuracy by length and depth for each of `panels`, whose keys are the titles."""
-    rows, columns = math.ceil(len(panels) / _HEAT_MAPS_IN_A_ROW), min(len(panels), _HEAT_MAPS_IN_A_ROW)
-    figure = Figure(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
-    for number, (title, scores) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, title=title, xlabel="tokens", ylabel="depth")
-        shares = np.array([score.by_depth() for score in scores]).T
-        axes.imshow(shares, vmin=0, vmax=1, cmap="Blues", aspect="auto")
-        for (row, column), share in np.ndenumerate(shares):
-            label, color = "" if np.isnan(share) else f"{share:.0%}", "white" if share > 0.5 else "black"
-            axes.text(column, row, label, ha="center", va="center", color=color)
-        axes.set_xticks(range(len(scores)), [f"{score.length:,}" for score in scores])
-        axes.set_yticks(range(DEPTH_BANDS), _DEPTH_LABELS)
-    return figure
-
-
-def _accuracy_curves(scores: list[Score], lengths: list[int]) -> Figure:
-    """Each task's accuracy against length, with its interval shaded."""
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="tokens", ylabel="exact answers", ylim=(-0.02, 1.02))
-    for name, task_scores in _by_task(scores).items():
-        axes.plot(lengths, [score.accuracy for score in task_scores], "o-", label=name)
-        lows, highs = zip(*(score.interval() for score in task_scores), strict=True)
-        axes.fill_between(lengths, lows, highs, alpha=0.15)
-    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
-    axes.minorticks_off()
-    axes.legend()
-    return figure
-
-
-def _by_task(scores: list[Score]) -> dict[str, list[Score]]:
-    return {task: list(group) for task, group in groupby(scores, lambda score: score.task)}
+def heat_maps(panels: dict[str, list[Score]], settings: RecallSettings) -> Figure:
+    shares = {title: [score.by_depth() for score in scores] for title, scores in panels.items()}
+    return plot_by_depth(shares, list(settings.lengths), _DEPTH_LABELS)

@@ -1,16 +1,14 @@
 """Training text as tokens, and the samples that are cut from it.
 
-`write_corpus` tokenizes a text once, into two flat files: one to train on and one to score on. Samples then
-come from one of two sources. Both are called with a sample's number and length, and return its ids.
-
-    `Windows`         cuts samples from the training file, so RAM does not grow with the corpus
-    `DatasetStream`   tokenizes a Hugging Face dataset as it arrives; only the dataset's start is stored
+`write_corpus` tokenizes a text once, into two flat files: one to train on and one to score on. `Windows` cuts
+samples from the first, so RAM does not grow with the corpus. Of a Hugging Face dataset only the start is
+stored, and `DatasetStream` tokenizes it as it arrives. Both take a sample's number and length, and give ids.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -64,44 +62,28 @@ def document_positions(ids: Tensor, separator: int) -> Tensor:
     return steps - torch.where(ids == separator, steps, -1).cummax(-1).values
 
 
-class CorpusCounts(NamedTuple):
-    """The bytes of text in each file of a corpus, and how many tokens of both are the `unk_token`."""
-
-    train_bytes: int
-    held_out_bytes: int
-    unknown_tokens: int
-
-
 def write_corpus(
-    split: "FileSplit | DatasetSplit", tokenizer: PreTrainedTokenizerBase, folder: Path, *, as_bytes: bool
-) -> CorpusCounts:
-    """Tokenizes the text of `split` into the files `TokenFile.pair(folder, tokenizer)`.
+    split: "FileSplit | Dataset", tokenizer: PreTrainedTokenizerBase, folder: Path, *, as_bytes: bool
+) -> tuple[int, int, int]:
+    """Tokenizes `split` into `TokenFile.pair`. Gives each file's bytes of text, and the unknown tokens.
 
     `as_bytes` says that `tokenizer` is the byte tokenizer, whose ids can be had without running it.
     """
     train, held_out = TokenFile.pair(folder, tokenizer)
     separator = np.array([train.separator], train.dtype).tobytes()
-    total_bytes = held_out_bytes = unknown_tokens = 0
-    unknown = tokenizer.unk_token_id
-    with (
-        train.path.open("wb") as train_file,
-        held_out.path.open("wb") as held_out_file,
-        progress_bars(transient=True) as bars,
-    ):
-        task = bars.add_task("Tokenizing", total=split.total_bytes)
+    sizes, unknown, unknown_tokens = [0, 0], tokenizer.unk_token_id, 0
+    with train.path.open("wb") as first, held_out.path.open("wb") as second, progress_bars(True) as bars:
+        bar = bars.add_task("Tokenizing", total=split.total_bytes)
         for batch in _batches(split.pieces()):
-            texts = [piece.text for _, piece in batch]
-            rows = [None] * len(texts) if as_bytes else encode_all(tokenizer, texts)
+            rows = [None] * len(batch) if as_bytes else encode_all(tokenizer, [x.text for _, x in batch])
             for (is_held_out, (text, starts_document)), row in zip(batch, rows, strict=True):
                 data = text.encode()
                 ids = np.array(np.frombuffer(data, np.uint8) if row is None else row, train.dtype)
                 unknown_tokens += 0 if row is None or unknown is None else row.count(unknown)
-                file = held_out_file if is_held_out else train_file
-                file.write(separator * starts_document + ids.tobytes())
-                total_bytes += len(data)
-                held_out_bytes += len(data) if is_held_out else 0
-            bars.update(task, completed=total_bytes)
-    return CorpusCounts(total_bytes - held_out_bytes, held_out_bytes, unknown_tokens)
+                (second if is_held_out else first).write(separator * starts_document + ids.tobytes())
+                sizes[is_held_out] += len(data)
+            bars.update(bar, completed=sum(sizes))
+    return sizes[0], sizes[1], unknown_tokens
 
 
 def _batches(pieces: Iterator[tuple[bool, Piece]]) -> Iterator[list[tuple[bool, Piece]]]:
@@ -143,6 +125,9 @@ class Dataset:
     name: str
     subset: str | None
     text_key: str
+    held_out: Texts  # Without any files here, one in every 1 / `held_out_share` documents is held out.
+    held_out_share: float
+    total_bytes = None  # not known in advance
 
     def open(self, rank: int = 0, count: int = 1) -> Any:
         """A stream of the records that fall to process `rank` of `count`."""
@@ -153,9 +138,8 @@ class Dataset:
         try:
             records = load_dataset(self.name, self.subset, split="train", streaming=True)
         except (OSError, RuntimeError, ValueError) as error:
-            raise InputError(
-                f"cannot open the dataset {self.name} ({first_line(error)}); check --dataset and --subset"
-            ) from None
+            remedy = "check --dataset and --subset"
+            raise InputError(f"cannot open the dataset {self.name} ({first_line(error)}); {remedy}") from None
         return split_dataset_by_node(records, rank, count)
 
     def texts(self, records: Any) -> Iterator[str]:
@@ -167,36 +151,18 @@ class Dataset:
         except InputError:
             raise
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"cannot read {self.name} ({first_line(error)}); check its files and the connection"
-            ) from None
-
-
-@dataclass(frozen=True)
-class DatasetSplit:
-    """The start of a dataset, cut in two like a `FileSplit`. Recall tasks take their haystack from it.
-
-    It holds out the files of `held_out` or, if there are none, one in every 1 / `held_out_share` documents.
-    """
-
-    dataset: Dataset
-    held_out: Texts
-    held_out_share: float
-    total_bytes = None  # not known in advance
+            remedy = "check its files and the connection"
+            raise InputError(f"cannot read {self.name} ({first_line(error)}); {remedy}") from None
 
     def pieces(self) -> Iterator[tuple[bool, Piece]]:
-        """Yields `(is_held_out, piece)`, until either part is large enough."""
-        for piece in self.held_out.pieces():
-            yield True, piece
-        period, train_bytes, held_out_bytes = max(2, round(1 / self.held_out_share)), 0, 0
-        for number, text in enumerate(self.dataset.texts(self.dataset.open()), 1):
+        """Its start, as a `FileSplit` gives it, until either part is large enough."""
+        yield from ((True, piece) for piece in self.held_out.pieces())
+        period, sizes = max(2, round(1 / self.held_out_share)), [0, 0]
+        for number, text in enumerate(self.texts(self.open()), 1):
             is_held_out = not self.held_out.files and number % period == 0
             yield is_held_out, Piece(text, True)
-            if is_held_out:
-                held_out_bytes += len(text.encode())
-            else:
-                train_bytes += len(text.encode())
-            if train_bytes > _STORED_DATASET_BYTES or held_out_bytes > MAX_AUTOMATIC_HELD_OUT_BYTES:
+            sizes[is_held_out] += len(text.encode())
+            if sizes[0] > _STORED_DATASET_BYTES or sizes[1] > MAX_AUTOMATIC_HELD_OUT_BYTES:
                 return
 
 
@@ -247,7 +213,4 @@ class DatasetStream:
                     empty_passes = 0
                     yield ids
             self._records = self.dataset.open(self.rank, self.count)
-        raise InputError(
-            f"{self.dataset.name} has no training text for process {self.rank}; "
-            "use a larger dataset or fewer processes"
-        )
+        raise InputError(f"{self.dataset.name} has no text for process {self.rank}; use fewer, or more text")

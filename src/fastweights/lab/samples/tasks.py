@@ -6,24 +6,19 @@ A `Task` draws a random `Problem`: some facts, a question and its answer, all as
     question   "\\nWhat is the pass key? The pass key is"
     answer     " 4410382"
 
-`haystack.py` then hides the facts in filler. There are two families of tasks:
-
-    `NEEDLES`   the tasks of RULER (arXiv 2404.06654), in several wordings of our own
-    `Stories`   questions on bAbI's stories, as in BABILong (arXiv 2406.10149)
-
-A needle task is a function from `(rng, depth)` to a `Problem`. `train --task` and `eval needle --task` take
-one that is named in `NEEDLES`, or a user's own as `FILE.py:NAME`.
+The `NEEDLES` are the tasks of RULER (arXiv 2404.06654), in several wordings of our own. `Stories` are
+questions on bAbI's stories, as in BABILong (arXiv 2406.10149).
 """
 
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from string import ascii_letters, ascii_uppercase
-from typing import Literal, NamedTuple
+from typing import Literal
 from uuid import UUID
 
 from numpy.random import Generator
@@ -69,10 +64,7 @@ _KEYED_FACTS = (
     "Note the magic {kind} of {key}: {value}.",
     "We gave the magic {kind} for {key} as {value}.",
 )
-_KEYED_QUESTIONS = (
-    "\nAs stated above, the magic {kind} for {key} is",
-    "\nGive the magic {kind} of {key}:",
-)
+_KEYED_QUESTIONS = "\nAs stated above, the magic {kind} for {key} is", "\nGive the magic {kind} of {key}:"
 _VALUES_QUESTIONS = (
     "\nAs stated above, the magic numbers for {key} are",
     "\nGive every magic number of {key}:",
@@ -93,11 +85,7 @@ def _pass_key(rng: Generator, depth: float, in_noise: bool) -> Problem:
 
 
 def _pass_key_among_near_misses(rng: Generator, depth: float) -> Problem:
-    """A pass key among sentences that look almost like it.
-
-    A long text holds a few of those by chance. Short training texts hold too few to learn from, unless they
-    are planted.
-    """
+    """A long text holds a few look-alikes by chance. A short one must have them planted, to learn from."""
     return _pass_key(rng, depth, in_noise=False)._replace(distractor=_near_miss, spacing=_NEAR_MISS_SPACING)
 
 
@@ -168,14 +156,12 @@ def _near_miss(rng: Generator) -> str:
     """
     junk = "".join(_pick(rng, _JUNK) for _ in range(rng.integers(9)))
     digits = _number(rng)[: rng.integers(1, 8)] if rng.random() < 0.5 else _number(rng)
-    match rng.integers(4):
-        case 0:
-            return f"{_DISTRACTORS[-1]}{junk}{_pick(rng, ['', ' '])}{digits}"
-        case 1:
-            fact = Fact.of(_pick(rng, _PASS_KEY_FACTS), digits)
-            return "".join(fact).replace(_pick(rng, ["ass", "key"]), _word(rng)[: rng.integers(2, 7)], 1)
-        case _:
-            return _distractor(rng)
+    if (kind := rng.integers(4)) == 0:
+        return f"{_DISTRACTORS[-1]}{junk}{_pick(rng, ['', ' '])}{digits}"
+    if kind == 1:
+        fact = Fact.of(_pick(rng, _PASS_KEY_FACTS), digits)
+        return "".join(fact).replace(_pick(rng, ["ass", "key"]), _word(rng)[: rng.integers(2, 7)], 1)
+    return _distractor(rng)
 
 
 def _number(rng: Generator) -> str:
@@ -207,34 +193,22 @@ NEEDLES: dict[str, Task] = {
 def needle_task(name: str) -> Task:
     """The task of a `--task` option. This runs the code that `name` names, so never pass it a stored name."""
     if names_code(name):
-        return _UsersTask(name, load_object(name))
+        return partial(_checked, name, load_object(name))
     if name not in NEEDLES:
         raise InputError(f"--task is {name!r}; choose from {', '.join(NEEDLES)}, or give FILE.py:NAME")
     return NEEDLES[name]
 
 
-@dataclass(frozen=True)
-class _UsersTask:
-    """Checks each problem that `draw` gives, as a faulty one would be laid out or scored wrongly."""
-
-    name: str
-    draw: Task
-
-    def __call__(self, rng: Generator, depth: float) -> Problem:
-        try:
-            problem = self.draw(rng, depth)
-            fault = _fault(problem)
-        except Exception as error:
-            frames = [
-                frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__
-            ]
-            place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-            fault = f"raised {type(error).__name__}{place} ({first_line(error)})"
-        if fault:
-            raise InputError(
-                f"the task {self.name} {fault}; it must map (rng, depth) to a fastweights.data.Problem"
-            )
-        return problem
+def _checked(name: str, task: Task, rng: Generator, depth: float) -> Problem:
+    """A problem from a user's `task`. A faulty one would be laid out or scored wrongly."""
+    try:
+        if not (fault := _fault(problem := task(rng, depth))):
+            return problem
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        place = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        fault = f"raised {type(error).__name__}{place} ({first_line(error)})"
+    raise InputError(f"the task {name} {fault}; it must map (rng, depth) to a fastweights.data.Problem")
 
 
 def _fault(problem: object) -> str | None:
@@ -246,9 +220,8 @@ def _fault(problem: object) -> str | None:
         return "needs a depth for each fact, rising from 0 to 1"
     if not all(isinstance(x, str) and x for x in (problem.question, problem.answer)):
         return "needs a question and an answer that are text, and not empty"
-    if isinstance(problem.expected, str) or not all(
-        isinstance(x, str) and x.strip() for x in problem.expected
-    ):
+    values = problem.expected
+    if isinstance(values, str) or not all(isinstance(x, str) and x.strip() for x in values):
         return "needs its expected values as a list of strings that are not empty"
     if not (isinstance(problem.spacing, int) and problem.spacing > 0):
         return "needs a spacing of 1 or more"
@@ -264,19 +237,11 @@ _SOURCE = (
 _LINE = re.compile(r"(\d+) +([^\t]*\S) +(\S+?)(?:\.|\? *\t(\S+)(?:\t[\d ]*)?)")
 
 
-class Question(NamedTuple):
-    """A question of bAbI, with every fact that its story has told before it."""
-
-    facts: list[Fact]
-    text: str
-    answer: str
-
-
 @dataclass(frozen=True)
 class Stories:
     """A `Task` that draws one of the questions of a bAbI file."""
 
-    questions: list[Question]
+    questions: list[tuple[list[Fact], str, str]]  # the story's facts so far, the question and its answer
 
     @classmethod
     def read(cls, folder: Path | str | None, task: str, split: Literal["train", "test"]) -> "Stories":
@@ -286,15 +251,11 @@ class Stories:
             if not line.strip():
                 continue
             if not (match := _LINE.fullmatch(line.strip())):
-                raise InputError(
-                    f"{file}, line {number}: neither a numbered fact nor a question, a tab and an answer; "
-                    f"{_SOURCE}"
-                )
+                raise InputError(f"{file}, line {number}: neither a numbered fact nor a question; {_SOURCE}")
             index, start, last_word, answer = match.groups()
             story = [] if index == "1" else story
             if answer:
-                text = f"\nQuestion: {start} {last_word}? Answer:"
-                questions.append(Question(story.copy(), text, f" {answer}"))
+                questions.append((story.copy(), f"\nQuestion: {start} {last_word}? Answer:", f" {answer}"))
             else:
                 # The last word is the value: only there has a model seen all of the fact.
                 story.append(Fact(f" {start}", f" {last_word}.", ""))
@@ -304,31 +265,21 @@ class Stories:
 
     def chance(self) -> float:
         """The score of always giving the commonest answer."""
-        return max(Counter(question.answer for question in self.questions).values()) / len(self.questions)
+        return max(Counter(answer for _, _, answer in self.questions).values()) / len(self.questions)
 
     def __call__(self, rng: Generator, depth: float) -> Problem:
         facts, question, answer = self.questions[rng.integers(len(self.questions))]
         return Problem(facts, sorted(rng.random(len(facts))), question, answer)
 
 
-def training_tasks(
-    names: list[str], babi: Path | str | None, held_out: bool = False, own: Mapping[str, Task] | None = None
-) -> dict[str, Task]:
-    """The tasks with these `names`, for a training run. `babi` is bAbI's folder, and `own` the user's tasks.
-
-    The last 5% of the questions in a bAbI training file are kept for scoring. With `held_out` a task draws
-    from those, and otherwise from the rest.
-    """
-
-    def stories(name: str) -> Stories:
-        questions = Stories.read(babi, name, "train").questions
-        cut = int((1 - _HELD_OUT_SHARE) * len(questions))
-        if not cut:
-            raise InputError(f"{name} has one question, and none is left to hold out; {_SOURCE}")
-        return Stories(questions[cut:] if held_out else questions[:cut])
-
-    needles = {**NEEDLES, **(own or {})}
-    return {name: needles.get(name) or stories(name) for name in names}
+def training_task(name: str, babi: Path | str | None, held_out: bool) -> Task:
+    """A shipped task. The last 5% of the questions in a bAbI training file are `held_out` for scoring."""
+    if name in NEEDLES:
+        return NEEDLES[name]
+    questions = Stories.read(babi, name, "train").questions
+    if not (cut := int((1 - _HELD_OUT_SHARE) * len(questions))):
+        raise InputError(f"{name} has one question, and none is left to hold out; {_SOURCE}")
+    return Stories(questions[cut:] if held_out else questions[:cut])
 
 
 def find_babi_file(folder: Path | str | None, task: str, split: str) -> Path:

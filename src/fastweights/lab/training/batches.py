@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.lab.samples.corpus import DatasetStream, Windows, document_positions
-from fastweights.lab.samples.haystack import Haystack, Role, join
+from fastweights.lab.samples.haystack import Haystack, Role
 from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.settings import TEXT, TrainingSettings
 from fastweights.layers import MemoryTrace
@@ -73,7 +73,7 @@ def batches_from(step: int, run: Prepared, text: Windows | DatasetStream) -> Ite
             positions = document_positions(ids, run.train.separator)
             return np.array([ids.numpy(), positions.numpy(), np.full(length, Role.TEXT)], np.int64)
         rng = np.random.default_rng([settings.seed, number])
-        tokens, roles = join(haystack.sample(tasks[name], rng, length, depth=rng.random()))
+        tokens, roles = haystack.row(tasks[name], rng, length)
         return np.array([tokens, np.arange(length), roles], np.int64)
 
     rows = settings.batch_size // processes.count

@@ -14,7 +14,7 @@ from fastweights.common.plugins import names_code
 from fastweights.common.sources import code_digests
 from fastweights.common.terminal import shell_path
 from fastweights.data.problems import Task
-from fastweights.lab.samples.tasks import needle_task
+from fastweights.lab.samples.tasks import needle_task, training_task
 from fastweights.lab.training.settings import TrainingSettings, flag
 
 CODE_SETTINGS = ("memory", "rule", "mixers", "tasks")
@@ -49,6 +49,9 @@ class Code:
         model = UserCode(memory, options.get("rule"), options.get("mixers")).arguments()
         flags = {flag(name): filter(names_code, _listed(options.get(name))) for name in CODE_SETTINGS}
         return cls(tasks, model, code_digests(flags))
+
+    def recall_tasks(self, settings: TrainingSettings, babi: Any, held_out: bool) -> dict[str, Task]:
+        return {x: self.tasks.get(x) or training_task(x, babi, held_out) for x in settings.recall_tasks}
 
     def check_unedited(self, digests: Mapping[str, str] | None) -> None:
         """Raises unless this is the code whose `digests` a run recorded."""

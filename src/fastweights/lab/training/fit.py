@@ -10,12 +10,11 @@ from transformers.utils import logging
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import escaped, warn
-from fastweights.lab.result_files import save_figure
+from fastweights.lab.plots import plot_run, save_figure
 from fastweights.lab.training.checkpoints import gather_weights
 from fastweights.lab.training.folder import RunFolder, saving
 from fastweights.lab.training.loop import Diverged, Loop, NotSaved
 from fastweights.lab.training.metrics import Scoring, curves, progress_of
-from fastweights.lab.training.plots import plot_run
 from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.processes import Processes
 from fastweights.lab.training.trackers import tracking

@@ -18,13 +18,13 @@ from torch import Tensor
 from fastweights.common.errors import FailedRun
 from fastweights.common.terminal import progress_bars
 from fastweights.lab.samples.corpus import document_positions
-from fastweights.lab.samples.haystack import Haystack, Scorer
+from fastweights.lab.samples.haystack import Haystack
+from fastweights.lab.scoring import Scorer, state_is_bounded
 from fastweights.lab.training.checkpoints import Progress
 from fastweights.lab.training.prepared import Prepared
 from fastweights.lab.training.processes import Trained
 from fastweights.lab.training.settings import TEXT
 from fastweights.layers.base import has_writes, writes_disabled
-from fastweights.models.base import CausalLM
 from fastweights.ops.losses import cross_entropies
 
 _PIECE_TOKENS = 2048
@@ -90,7 +90,7 @@ class Scoring:
 
         Full attention would grow without bound, so such a model starts afresh every `--length` tokens.
         """
-        bounded = not isinstance(self.model, CausalLM) or self.model.config._state_is_bounded()
+        bounded = bool(self.settings.base) or state_is_bounded(self.model)
         size = _PIECE_TOKENS if bounded else self.settings.length
         with progress_bars(transient=True) as bars:
             starts = bars.track(range(0, len(self.tokens) - 1, size), description="Scoring")

@@ -16,7 +16,7 @@ from fastweights.common.errors import InputError
 from fastweights.common.integrity import check_model_files
 from fastweights.common.terminal import warn
 from fastweights.data.documents import FileSplit
-from fastweights.lab.samples.corpus import DatasetSplit
+from fastweights.lab.samples.corpus import Dataset
 from fastweights.lab.samples.tokenizer import byte_tokenizer, load_tokenizer, train_tokenizer
 from fastweights.lab.training.code import Code
 from fastweights.lab.training.processes import Trained
@@ -68,7 +68,7 @@ def training_dtype(name: str, device: torch.device) -> str:
 
 
 def starting_point(
-    settings: TrainingSettings, text: FileSplit | DatasetSplit, out: Path, compute: Compute, code: Code
+    settings: TrainingSettings, text: FileSplit | Dataset, out: Path, compute: Compute, code: Code
 ) -> tuple[Config | Trained, PreTrainedTokenizerBase]:
     """What the model of a new run or of an extension in `out` is made from, and its tokenizer."""
     device = find_device(compute.device)
@@ -212,7 +212,7 @@ def _check_settable(changes: Collection[str], free: list[str]) -> None:
         raise InputError(f"--set cannot change {unknown[0]!r}; choose from {', '.join(free)}")
 
 
-def _learned_tokenizer(text: FileSplit | DatasetSplit, size: int) -> PreTrainedTokenizerBase:
+def _learned_tokenizer(text: FileSplit | Dataset, size: int) -> PreTrainedTokenizerBase:
     """From the training text alone. Its word counts are held in RAM, so a large text is sampled evenly."""
     pieces = (piece.text for is_held_out, piece in text.pieces() if not is_held_out)
     stride = 1 + (text.total_bytes or 0) // _TOKENIZER_BYTES

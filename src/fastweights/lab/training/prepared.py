@@ -20,9 +20,9 @@ from fastweights.common.integrity import Damaged, check_model_files, checksums
 from fastweights.common.terminal import warn
 from fastweights.data.documents import FileSplit
 from fastweights.data.problems import Task
-from fastweights.lab.samples.corpus import MAX_UNKNOWN_SHARE, Dataset, DatasetSplit, TokenFile, write_corpus
+from fastweights.lab.samples.corpus import MAX_UNKNOWN_SHARE, Dataset, TokenFile, write_corpus
 from fastweights.lab.samples.haystack import Haystack
-from fastweights.lab.samples.tasks import find_babi_file, training_tasks
+from fastweights.lab.samples.tasks import find_babi_file
 from fastweights.lab.training.checkpoints import Checkpoints
 from fastweights.lab.training.code import NO_CODE, Code
 from fastweights.lab.training.folder import RESTORE, Plan, RunFolder, saving
@@ -66,7 +66,7 @@ class Prepared:
         return len(self.train) / self.plan.train_bytes / math.log(2)
 
     def tasks(self, held_out: bool) -> dict[str, Task]:
-        return training_tasks(self.settings.recall_tasks, self.folder.work, held_out, self.code.tasks)
+        return self.code.recall_tasks(self.settings, self.folder.work, held_out)
 
     def untrained_model(self) -> Trained:
         """One of ours is on the CPU, and a base on the device. Raises if the backend could not run it."""
@@ -100,8 +100,7 @@ def prepare(
         compute = before.continued(compute)
         for leftover in folder.work.glob("checkpoint-*"):  # of a run that was killed while it cleared up
             shutil.rmtree(leftover)
-    held_out = settings.texts_at(settings.held_out)
-    text = split or DatasetSplit(dataset_of(settings), held_out, settings.held_out_share)
+    text = split or dataset_of(settings)
     start, tokenizer = starting_point(settings, text, folder.path, compute, code)
     _check_trainable(settings, start, tokenizer, compute, code)  # before tokenizing, which can take hours
     with saving(folder.work) as draft:
@@ -134,7 +133,8 @@ def prepare(
 
 
 def dataset_of(settings: TrainingSettings) -> Dataset:
-    return Dataset(str(settings.dataset), settings.subset, settings.text_key)
+    held_out, share = settings.texts_at(settings.held_out), settings.held_out_share
+    return Dataset(str(settings.dataset), settings.subset, settings.text_key, held_out, share)
 
 
 def _built(config: Config, code: Code, compute: Compute, device: torch.device) -> CausalLM:
@@ -177,7 +177,7 @@ def _check_trainable(
             )
     blank = Haystack(np.zeros(1, int), tokenizer)
     for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
-        for name, task in training_tasks(settings.recall_tasks, settings.babi, held_out, code.tasks).items():
+        for name, task in code.recall_tasks(settings, settings.babi, held_out).items():
             blank.check_fits(name, task, shortest * settings.carry)
 
 
