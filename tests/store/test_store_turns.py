@@ -216,3 +216,10 @@ def test_a_graphs_store_ranks_as_recall_does(real):
         assert found == [(hit.text, pytest.approx(hit.score)) for hit in memory.recall(query)]
     graph.put(("bo",), "home", {"text": "I moved to Paris."})
     assert [hit.text for hit in real.tenant("b").recall("Where do I live?") if hit.newer] == [PROFILE[1]]
+
+
+def test_a_bare_reply_is_lifted_by_the_question_before_it_and_not_by_the_rest_of_that_turn(real):
+    memory, dog = real.tenant("a"), "My dog is called Biscuit."
+    memory.remember_many([dog, *OTHERS, "What a lovely name. How old is he?", "Seven."])
+    assert "Seven." not in texts(memory.recall("What is my dog's name?", 3))
+    assert "Seven." in texts(memory.recall("How old is my dog?", 3))

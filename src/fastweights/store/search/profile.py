@@ -29,7 +29,7 @@ _OF_SELF = regex.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur)\b|^(?:i|(?i:(?:the )?user)
 # The factors for a text that does not speak of its writer, and for each better hit on the same side.
 _IMPERSONAL, _SAME_SIDE = 0.5, 0.6
 # The factor for a passage, or for a turn of so few terms, such as "ok".
-_ASIDE, _BARE_REPLY = 0.05, 2
+_ASIDE, BARE_REPLY = 0.05, 2
 _INTRODUCES = regex.compile(r"\b(?i:i['’]m|i am|call me|my name(?: is|['’]s)) \p{Lu}\p{Ll}++(?!['’]s)")
 # Any statement about oneself is a part of a profile, however far it is from every side.
 _LEAST_SIMILARITY = 0.15
@@ -44,7 +44,7 @@ def scores(pool: Pool, query: Query, among: np.ndarray) -> Scores:
     pool.fetch(slots := nearness.best(_CANDIDATES))
     similarities = np.einsum("nd,sd->ns", unit(pool.background.removed(pool.vectors(slots))), sides)
     own = similarities.max(1).clip(_LEAST_SIMILARITY, 1)
-    is_aside = [pool["length"][slot] <= _BARE_REPLY or pool.is_passage(slot) for slot in slots]
+    is_aside = [pool["length"][slot] <= BARE_REPLY or pool.is_passage(slot) for slot in slots]
     own *= np.where([is_personal(pool, slot) for slot in slots], 1, np.where(is_aside, _ASIDE, _IMPERSONAL))
     result, turns = np.zeros(len(among)), np.zeros(len(sides))
     for place in np.argsort(-own, kind="stable"):

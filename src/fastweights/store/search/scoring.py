@@ -17,7 +17,8 @@ from fastweights.store.items import PAUSE
 from fastweights.store.search import profile
 from fastweights.store.search.pool import Pool, Words
 from fastweights.store.search.query import Query
-from fastweights.store.texts.turns import ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU, ONLY_ASKS
+from fastweights.store.texts.terms import search_terms
+from fastweights.store.texts.turns import ASKS, ASKS_SOMEONE, OF_SELF, OF_YOU, ONLY_ASKS, questions
 
 # The weights of the formula above.
 MEANING, CONTEXT, REPLY, OTHER_SPEAKERS = 0.6, 0.5, 0.4, 0.6
@@ -73,6 +74,10 @@ def _lift_in_context(pool: Pool, query: Query, own: Scores, words: Words) -> Non
     lifted = before + CONTEXT * (np.maximum(spread, parts).sum(0) - before)
     asked = links & (lifts & (marks & ASKS > 0))[:-1]
     lifted[1:] += REPLY * asked * np.maximum(before[:-1] - before[1:], 0)
+    # "Seven." after "What a lovely name. How old is he?" answers the question, and says nothing of a name.
+    for i in np.flatnonzero(asked & terms[:, :-1].any(0) & (pool["length"][slots[1:]] <= profile.BARE_REPLY)):
+        if query.terms.isdisjoint(search_terms(questions(pool.text(slots[i])))):
+            lifted[i + 1] = before[i + 1]
     own[slots] = lifted.clip(max=1)
 
 

@@ -35,10 +35,19 @@ def label_terms(text: str) -> list[str]:
     return [f"{term}:" for term in terms(label[1])] if (label := _LABEL.match(text)) else []
 
 
+def _said(text: str) -> list[str]:
+    """Its sentences, without the speaker's name."""
+    said = text[label.end() :] if (label := _LABEL.match(text)) else text
+    return [part.strip() for line in said.splitlines() for part in sentences(line)]
+
+
+def questions(text: str) -> str:
+    return " ".join(filter(asks, _said(text)))
+
+
 def marks(text: str) -> int:
     """The sum of those bits that hold for `text`."""
-    said = text[label.end() :] if (label := _LABEL.match(text)) else text
-    words, parts = term_set(said), [part.strip() for line in said.splitlines() for part in sentences(line)]
+    words, label = term_set(" ".join(parts := _said(text))), _LABEL.match(text)
     found = OF_SELF * bool(words & SPEAKER) | OF_YOU * bool(words & _YOU)
     if not any(asking := [asks(part) for part in parts if any(map(str.isalnum, part))]):
         return found
