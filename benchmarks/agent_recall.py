@@ -32,7 +32,7 @@ from experiments import parser, print_table
 import fastweights as fw
 from fastweights.lab.evals.locomo import read_conversations
 from fastweights.store import USUAL_THRESHOLD, Tenant
-from fastweights.store.texts.messages import message_entries
+from fastweights.store.texts.passages import message_entries
 from fastweights.store.texts.terms import COMMON, terms
 
 # By whether they are for tuning.

@@ -147,6 +147,6 @@ def test_too_old_an_sqlite_is_named_and_makes_no_file(tmp_path, monkeypatch):
 
 def test_a_first_write_needs_no_returning_which_came_with_sqlite_3_35(store):
     statements = []
-    store._store.database._connection.set_trace_callback(statements.append)
+    store._store.database.connection.set_trace_callback(statements.append)
     store.tenant("a").remember("whale")
     assert statements and not any("RETURNING" in statement.upper() for statement in statements)

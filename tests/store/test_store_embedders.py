@@ -19,8 +19,9 @@ from safetensors.torch import load_file, save_file
 from stores import bag_of_words, downloaded, open_store, save_embedder, texts
 from transformers import AutoConfig, AutoModel, AutoTokenizer, T5EncoderModel
 
-from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder, exported, files, unit
+from fastweights.store.embedding import exported, files
 from fastweights.store.embedding import sentences as encoder
+from fastweights.store.embedding.embedder import DEFAULT_EMBEDDER, Embedder, unit
 from fastweights.store.embedding.sentences import FIRST_RECIPE
 
 SENTENCES = ["A longer sentence, which pads the others.", "x"]

@@ -9,18 +9,18 @@ import pytest
 from helpers import ROOT
 from stores import bag_of_words, file_bytes, open_store, texts, write_lines
 
-from fastweights.store.sqlite import database, private
+from fastweights.store.sqlite import database, schema
 
 
 def statements_of(store):
-    store._store.database._connection.set_trace_callback((statements := []).append)
+    store._store.database.connection.set_trace_callback((statements := []).append)
     return statements
 
 
 def marks(store):
     """Some bytes of each value that the items' texts and labels have put in the file."""
     found = set()
-    for pointer, (table, columns) in private.TABLES.items():
+    for pointer, (table, columns) in schema.TABLES.items():
         query = f"SELECT {', '.join(columns)} FROM items JOIN {table} USING ({pointer})"
         for values in store._store.database.execute(query):
             stored = [each.encode() if isinstance(each, str) else each for each in values if each]
@@ -84,7 +84,7 @@ def test_forgetting_writes_no_more_in_a_large_file_than_in_a_small_one(tmp_path)
             store.tenant("a").import_file(write_lines(tmp_path / "notes.jsonl", lines))
         before, steps = path.read_bytes(), []
         with open_store(path) as store:
-            store._store.database._connection.set_progress_handler(lambda: steps.append(1), 10)
+            store._store.database.connection.set_progress_handler(lambda: steps.append(1), 10)
             assert store.tenant("a").forget("7") == 1
         after = path.read_bytes()
         return len(steps), sum(

@@ -220,7 +220,7 @@ def test_an_export_needs_a_tenant(store, tmp_path):
 
 def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(store, tmp_path):
     steps = []
-    store._store.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+    store._store.database.connection.set_progress_handler(lambda: steps.append(1), 100)
 
     def work(count):
         lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]
@@ -234,7 +234,7 @@ def test_an_imports_work_grows_with_its_lines_even_if_their_texts_are_the_same(s
 
 def test_forgetting_many_occurrences_of_a_corrected_event_is_not_quadratic(store, tmp_path):
     steps = []
-    store._store.database._connection.set_progress_handler(lambda: steps.append(1), 100)
+    store._store.database.connection.set_progress_handler(lambda: steps.append(1), 100)
 
     def work(count):
         lines = [{"text": "Took the pill", "created": 1e9 + DAY * day} for day in range(count)]

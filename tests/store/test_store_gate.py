@@ -10,7 +10,7 @@ import torch
 from stores import DAY, open_store, texts, write_lines
 
 from fastweights.ops import MemoryState, memory_read, memory_scan
-from fastweights.store.embedding import unit
+from fastweights.store.embedding.embedder import unit
 from fastweights.store.writing import gate
 from fastweights.store.writing.surprise import memory_error
 

@@ -143,7 +143,7 @@ def test_a_correction_hides_the_old_item_and_keeps_it_in_history(store):
         ("superseded", first),
         ("current", second.id),
     ]
-    with pytest.raises(ValueError, match=f"supersede {third}"):
+    with pytest.raises(ValueError, match=f"use {third}"):
         memory.remember("Ada lives in Rome", supersedes=first)
     memory.forget(third)
     assert memory.recall("Ada") == [] and texts(memory.history(first)) == [None] * 3

@@ -189,7 +189,7 @@ def test_a_tenants_zone_is_kept_in_the_file_and_in_an_export(tmp_path, zone):
         store.tenant("c", zone="UTC").import_file(tmp_path / "a.jsonl")
         assert list(map(hour, "abc")) == [10, 10, 0]
         store.erase_tenant("a")
-        assert store._store.zone("a") is None
+        assert store.tenant("a")._zone is None
 
 
 def test_a_note_is_found_by_when_it_was_written_and_by_the_day_that_it_names(store, clock):

@@ -193,7 +193,7 @@ def test_an_interrupted_sync_is_finished_by_the_next(memory, docs, embedded, mon
 
         def interrupted(change, *arguments):
             real(change, *arguments)
-            if change.file.name != "boats.md":
+            if change.name != "boats.md":
                 raise KeyboardInterrupt
 
         patch.setattr(folders._Change, "apply", interrupted)

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from stores import DAY, START, bag_of_words, open_store, texts
 
-from fastweights.store.embedding import Embedder, unit
+from fastweights.store.embedding.embedder import Embedder, unit
 from fastweights.store.index import mirror
 from fastweights.store.index.postings import Postings
-from fastweights.store.index.ranks import Scores, best
-from fastweights.store.index.vectors import RoundedVectors
+from fastweights.store.index.ranks import RoundedVectors, Scores, best
 
 
 @pytest.mark.parametrize(("size", "count"), [(0, 3), (5, 0), (5, 9), (900, 10), (30_000, 1), (30_000, 200)])

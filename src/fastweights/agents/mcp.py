@@ -39,27 +39,22 @@ def _unless_placeholder(value: Any) -> Any:
     return value or None
 
 
-def _as_text(value: Any) -> Any:
-    """A number as its digits, which are then read as seconds or milliseconds since 1970, or as a day."""
-    return str(value).removesuffix(".0") if isinstance(value, int | float) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _unless_blank(kind: type) -> BeforeValidator:
     """For `update`, where an empty list or mapping of the right `kind` clears a label."""
     return BeforeValidator(lambda value: value if isinstance(value, kind) else _unless_placeholder(value))
 
 
+# A number's digits are then read as seconds or milliseconds since 1970, or as a day.
+_AS_TEXT = BeforeValidator(lambda x: str(x).removesuffix(".0") if isinstance(x, int | float) else x)
+_AS_LIST = BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
 _T = TypeVar("_T")
 _Maybe = Annotated[_T | None, BeforeValidator(_unless_placeholder)]
 # The last validator runs first.
-_When = Annotated[str | None, BeforeValidator(_as_text), BeforeValidator(_unless_placeholder)]
-_Tags = Annotated[list[str] | None, BeforeValidator(_as_list), BeforeValidator(_unless_placeholder)]
-_Fields = _Maybe[dict[str, Any]]
-_NewTags = Annotated[list[str] | None, BeforeValidator(_as_list), _unless_blank(list)]
+_When = Annotated[str | None, _AS_TEXT, BeforeValidator(_unless_placeholder)]
+_Tags = Annotated[list[str] | None, _AS_LIST, BeforeValidator(_unless_placeholder)]
+_Given = dict[str, Any]
+_Fields = _Maybe[_Given]
+_NewTags = Annotated[list[str] | None, _AS_LIST, _unless_blank(list)]
 _NewFields = Annotated[dict[str, Any] | None, _unless_blank(dict)]
 
 
@@ -76,9 +71,8 @@ class _Server(MCPServer):
         for tool in await self.list_tools():
             known = tool.input_schema.get("properties", {})
             if tool.name == name and (unknown := sorted(arguments.keys() - known.keys())):
-                raise ToolError(
-                    f"{name} has no argument {unknown[0]!r:.40}; it takes {', '.join(known) or 'none'}"
-                )
+                takes = ", ".join(known) or "none"
+                raise ToolError(f"{name} has no argument {unknown[0]!r:.40}; it takes {takes}")
         try:
             result = await super().call_tool(name, arguments, context)
         except ToolError as error:
@@ -86,14 +80,10 @@ class _Server(MCPServer):
             if isinstance(error.__cause__, InputError | Unavailable):
                 raise ToolError(str(error.__cause__)) from None
             raise
-        if isinstance(result, CallToolResult):
-            for block in result.content:
-                if isinstance(block, TextContent):
-                    block.text = json.dumps(
-                        json.loads(block.text, object_hook=_compact),
-                        ensure_ascii=False,
-                        separators=(",", ":"),
-                    )
+        for block in result.content if isinstance(result, CallToolResult) else ():
+            if isinstance(block, TextContent):
+                compact = json.loads(block.text, object_hook=_compact)
+                block.text = json.dumps(compact, ensure_ascii=False, separators=(",", ":"))
         return result
 
 
@@ -142,10 +132,8 @@ def make_server(
         The result's conflicts are items that this may change. If one is now wrong, send the text again with
         supersedes.
         """
-        labels: dict[str, Any] = dict(tags=tags, metadata=metadata, session=session)
-        result = memory.remember(
-            text, tier, source, amends=supersedes, time=time, keep_secrets=keep_secrets, **labels
-        )
+        given: _Given = dict(tags=tags, metadata=metadata, session=session, time=time)
+        result = memory.remember(text, tier, source, amends=supersedes, keep_secrets=keep_secrets, **given)
         shown = {name: getattr(result, name) for name in ("stored", "id", "reason")}
         shown |= {"surprise": round(result.surprise, 2), "conflicts": list(map(brief, result.conflicts))}
         return shown | ({"warnings": result.warnings} if result.warnings else {})
@@ -173,18 +161,9 @@ def make_server(
         where: values that the metadata must have. since, until and as_of are days or times, as in 2025-03-01
         or 2025-03-01T09:30. since and until are both included, and as_of answers as the memory stood then.
         """
-        filters: dict[str, Any] = dict(
-            tier=tier, tags=tags, where=where, session=session, since=since, until=until
-        )
-        hits = memory.recall(
-            query,
-            k or 10,
-            as_of=as_of,
-            max_tokens=max_tokens,
-            include_faded=bool(include_faded),
-            min_relevance=0 if include_weak else min_relevance,
-            **filters,
-        )
+        given: _Given = dict(tier=tier, tags=tags, where=where, session=session, since=since, until=until)
+        given |= dict(as_of=as_of, max_tokens=max_tokens, include_faded=bool(include_faded))
+        hits = memory.recall(query, k or 10, min_relevance=0 if include_weak else min_relevance, **given)
         return list(map(brief, hits))
 
     @server.tool(annotations=_LOOKS)
@@ -199,10 +178,8 @@ def make_server(
         until: _When = None,
     ) -> list[dict[str, Any]]:
         """List current items, newest first. For the next page, give the last one's id as after."""
-        filters: dict[str, Any] = dict(
-            tier=tier, tags=tags, where=where, session=session, since=since, until=until
-        )
-        return list(map(brief, memory.items(limit=limit or _PAGE, after=after, newest_first=True, **filters)))
+        given: _Given = dict(tier=tier, tags=tags, where=where, session=session, since=since, until=until)
+        return list(map(brief, memory.items(limit=limit or _PAGE, after=after, newest_first=True, **given)))
 
     @server.tool(annotations=_LOOKS)
     def get(id: str) -> dict[str, Any]:

@@ -2,20 +2,21 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import tzinfo
 from os import PathLike
 from typing import Self
 
 from fastweights.common.checks import Count, Share, check
-from fastweights.store import lifecycle
+from fastweights.common.errors import Unavailable
 from fastweights.store.embedding import Embedder, EmbedderSource
 from fastweights.store.inputs import check_name, expanded
-from fastweights.store.items import DEFAULT_TIERS, WITH_TEXT, TierChanges, Trust, changed_tiers
+from fastweights.store.items import WITH_TEXT, Trust
 from fastweights.store.opened import OpenStore
-from fastweights.store.sqlite.database import Database
+from fastweights.store.sqlite.database import Database, ReadOnly
 from fastweights.store.tenant import Tenant
-from fastweights.store.times import Time, as_zone
+from fastweights.store.tiers import DEFAULT_TIERS, TierChanges, changed_tiers, keep_limits
+from fastweights.store.times import Time, as_zone, zone_name
 
 
 class AgentMemory:
@@ -52,7 +53,7 @@ class AgentMemory:
         clock: Callable[[], Time] = time.time,
     ) -> None:
         # Arguments are checked before the file is opened, so that a mistake leaves no empty store behind.
-        changed_tiers(DEFAULT_TIERS, tiers or {})
+        changed_tiers(DEFAULT_TIERS, tiers := tiers or {})
         check(Count | None, untrusted_per_hour=untrusted_per_hour)
         path = expanded(path)
         if embedder is not None and not path.exists():
@@ -60,17 +61,11 @@ class AgentMemory:
             _ = embedder.identity  # This runs it once.
 
         with ExitStack() as on_failure:
-            database = Database(path)
-            on_failure.callback(database.close)
+            database = on_failure.enter_context(closing(Database(path)))
             self._store = OpenStore(database, clock)
             if embedder is not None:
                 self._store.adopt(embedder)
-            with database.transaction(write=False):
-                wanted = lifecycle.changed_limits(database, tiers or {}, untrusted_per_hour)
-                is_saved = wanted == lifecycle.stored_limits(database)
-            if not is_saved:
-                with database.transaction(write=True):
-                    lifecycle.save_limits(database, tiers or {}, untrusted_per_hour)
+            keep_limits(database, tiers, untrusted_per_hour)
             database.resume_scrub()
             on_failure.pop_all()
 
@@ -99,8 +94,11 @@ class AgentMemory:
         check_name("the tenant's name", name)
         check(Trust, trust=trust)
         check(Share | None, budget=budget)
-        if (given := as_zone("zone", zone)) is not None:
-            self._store.keep_zone(name, given)
+        given, database, key = as_zone("zone", zone), self._store.database, f"zone:{name}"
+        if given and zone_name(given) not in (None, self._store.setting(key)):
+            # A store that cannot be written can still be searched.
+            with suppress(ReadOnly, Unavailable), database.transaction(write=True):
+                database.save_setting(key, zone_name(given))
         return Tenant(self._store, name, trust, budget, given)
 
     def load_embedder(self) -> None:
@@ -118,7 +116,7 @@ class AgentMemory:
         with self._store.records(name, write=True) as records:
             count = sum(n for (_, state), n in records.count_states().items() if state in WITH_TEXT)
             records.delete_tenant()
-            records.database.save_zone(name, None)
+            records.database.save_setting(f"zone:{name}", None)
             self._store.mirrors.pop(records.tenant, None)
         self._store.database.scrub()
         return count

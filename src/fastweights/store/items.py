@@ -1,21 +1,16 @@
-"""The store's data: what callers get back, an item as it is stored, and the tiers that set how items age.
+"""The store's data: what callers get back, and an item as it is stored.
 
-An item is in one `State`. "current", "quarantined" and "superseded" items hold a text. "evicted", "forgotten"
-and "revoked" ones have lost it. "expired" is worked out from the clock whenever an item is read, and we say
-that such an item has *lapsed*: it is hidden, but keeps its text until its room is needed. "faded" is found
-only in older files, on items that lost their text when disuse still hid an item.
+"current", "quarantined" and "superseded" items hold a text, and "evicted", "forgotten" and "revoked" ones
+have lost it. "expired" is worked out from the clock whenever an item is read: the item is hidden, but keeps
+its text until its room is needed. "faded" is found only in older files, on items that have no text.
 """
 
-import math
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 
-import numpy as np
-
-from fastweights.common.checks import Positive, Share, Size, Within, check, check_fields
+from fastweights.common.checks import Positive, Share, Within
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
 from fastweights.store.labels import label_key
@@ -44,8 +39,7 @@ class Item:
     """One text, and what became of it. Times are in UTC.
 
     Attributes:
-        text: None once the item is erased or evicted. An item that has expired keeps its text, until a
-            full tier needs the room.
+        text: None once the item is erased or evicted.
         state: "current", "quarantined" or "superseded", or else why it is hidden or gone.
         surprise: the gate's score when it was written, from 0 to 1.
         strength: 1 when written. Use adds to it, and it halves with each half-life of its tier.
@@ -53,13 +47,6 @@ class Item:
         supersedes: the id of the item that it corrects.
         valid_from, valid_until: the period in which it was current, which `recall(as_of=...)` tests.
         session, tags, metadata: as its writer gave them. They go when its text does.
-
-    Example:
-        >>> with fw.AgentMemory("items.db") as store:
-        ...     _ = store.tenant("ada").remember("Ada lives in Oslo.")
-        ...     (item,) = store.tenant("ada").items()
-        >>> item.text, item.tier, item.state
-        ('Ada lives in Oslo.', 'episodic', 'current')
     """
 
     id: str
@@ -89,13 +76,6 @@ class Hit(Item):
         score: from 0 to 1. It orders one query's hits.
         relevance: from 0 to 1: how likely this hit is to answer the query.
         newer: the id of a later item that amends this one, or says that it no longer holds.
-
-    Example:
-        >>> with fw.AgentMemory("hits.db") as store:
-        ...     _ = store.tenant("ada").remember("Ada lives in Oslo.")
-        ...     (hit,) = store.tenant("ada").recall("Where does Ada live?")
-        >>> hit.text, 0 < hit.score <= 1
-        ('Ada lives in Oslo.', True)
     """
 
     text: str
@@ -116,12 +96,6 @@ class Remembered:
         surprise: from 0 to 1. `signals` are its parts.
         conflicts: current items that say nearly the same, which the text may be correcting.
         warnings: sentences for the writer, such as that a secret key was masked.
-
-    Example:
-        >>> with fw.AgentMemory("offers.db") as store:
-        ...     results = [store.tenant("ada").remember("Ada lives in Oslo.") for _ in range(2)]
-        >>> [(result.stored, result.reason) for result in results]
-        [(True, 'new'), (False, 'repeat')]
     """
 
     stored: bool
@@ -139,14 +113,6 @@ class Synced:
 
     Attributes:
         failed: why each of these files was not read or did not fit. Its earlier passages stay.
-
-    Example:
-        >>> from pathlib import Path
-        >>> Path("fleet").mkdir()
-        >>> _ = Path("fleet/boats.md").write_text("The skiff leaks.")
-        >>> with fw.AgentMemory("fleet.db") as store:
-        ...     store.tenant("ada").sync("fleet")
-        Synced(added=['boats.md'], updated=[], removed=[], unchanged=[], failed={})
     """
 
     added: list[str] = field(default_factory=list)
@@ -165,13 +131,6 @@ class Event:
             "imported", or the state that the item entered. "backdated" says that the clock had stepped back
             before the item was written, and its `time` is what the clock read before that step.
         source: who wrote or repeated the item, or its correction.
-
-    Example:
-        >>> with fw.AgentMemory("events.db") as store:
-        ...     memory = store.tenant("ada")
-        ...     _ = memory.forget(memory.remember("Ada lives in Oslo.").id)
-        ...     [event.action for event in memory.log()]
-        ['stored', 'forgotten']
     """
 
     time: datetime
@@ -184,7 +143,7 @@ class Event:
 class Record:
     """An item as it is stored. It differs from an `Item` in that nothing here depends on the present time.
 
-    Times are in seconds since 1970. An item that has lapsed keeps its stored `state`, such as "current".
+    Times are in seconds since 1970. An item that has expired keeps its stored `state`, such as "current".
 
     Attributes:
         first_id: the id of the item's oldest version, which all of its versions share.
@@ -241,10 +200,12 @@ class Record:
 
     def check_yields_to(self, trust: Trust, verb: str) -> None:
         if not self.yields_to(trust):
-            raise InputError(
-                f"an {trust} source cannot {verb} the {self.trust} item {printable(self.id)}; "
-                "ask a trusted one to"
-            )
+            item = f"the {self.trust} item {printable(self.id)}"
+            raise InputError(f"an {trust} source cannot {verb} {item}; ask a trusted one to")
+
+    def unfit(self, remedy: str) -> InputError:
+        """The error for a call that its state does not allow."""
+        return InputError(f"the item {printable(self.id)} is {self.state}; {remedy}")
 
     def outlasts(self, other: "Record") -> bool:
         return TIERS.index(self.tier) > TIERS.index(other.tier)
@@ -256,83 +217,3 @@ def new_id() -> str:
 
 # What an export holds of an item.
 STORED_FIELDS = [field.name for field in fields(Record) if field.name != "backdated"]
-
-
-# Tiers and ageing
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tier:
-    """A tier's limits. Times are in seconds, and None is never.
-
-    Attributes:
-        half_life: the time in which an item's strength halves. A weak item is not hidden.
-        ttl: the time to live: how long recall sees an item after it was last written. Recall does not
-            extend it.
-        capacity: the most items in each tenant, counting those that have expired.
-
-    Example:
-        >>> brief = fw.store.Tier(half_life=60, ttl=600, capacity=20)
-        >>> with fw.AgentMemory("tiers.db", tiers={"working": brief}) as store:
-        ...     store.tenant("ada").stats()["working"]["capacity"]
-        20
-    """
-
-    half_life: Positive | None
-    ttl: Positive | None
-    capacity: Size
-
-    def __post_init__(self) -> None:
-        limits = vars(self)
-        for name in ("half_life", "ttl"):
-            if isinstance(limits[name], timedelta):
-                limits[name] = limits[name].total_seconds()
-        check_fields(self)
-        # They are stored as JSON, which does not take NumPy's numbers.
-        limits |= {name: float(limits[name]) for name in ("half_life", "ttl") if limits[name]}
-        limits["capacity"] = int(self.capacity)
-
-
-DEFAULT_TIERS: dict[str, Tier] = {
-    "working": Tier(half_life=HOUR, ttl=DAY, capacity=200),
-    "episodic": Tier(half_life=60 * DAY, ttl=None, capacity=200_000),
-    "semantic": Tier(half_life=365 * DAY, ttl=None, capacity=200_000),
-    "procedural": Tier(half_life=None, ttl=None, capacity=1000),
-}
-
-TierChanges = Mapping[str, Tier | Mapping[str, Any]]
-
-
-def changed_tiers(tiers: dict[str, Tier], changes: TierChanges) -> dict[str, Tier]:
-    """A copy of `tiers` with `changes`, each of which is a whole `Tier` or some of its limits by name."""
-    tiers = dict(tiers)
-    for name, change in changes.items():
-        check(TierName, tier=name)
-        limits = vars(change) if isinstance(change, Tier) else change
-        for limit in limits:
-            check(list(vars(tiers[name])), limit=limit)
-        tiers[name] = replace(tiers[name], **limits)
-    if tiers["procedural"].half_life or tiers["procedural"].ttl:
-        raise InputError("procedural items do not decay; set only that tier's capacity")
-    return tiers
-
-
-def aged_from(time: Any, backdated: Any, now: float) -> Any:
-    """The time from which an item's age counts: `max(time, backdated)` once `now ≥ backdated`, else `time`.
-
-    It takes numbers or arrays, and `backdated` is −∞ for most items. Say the clock read 2026, stepped back to
-    1970, and an item was then written. Either reading may be the wrong one. So the item ages from 1970 while
-    the clock stays there, and from 2026 (`backdated`) once the clock is back, rather than being 56 years old.
-    """
-    return np.maximum(time, np.where(backdated <= now, backdated, -math.inf))
-
-
-def strength_at(now: float, strength: Any, last_used: Any, tier: Tier) -> Any:
-    """`strength · 2^(−max(0, now − last_used) / half_life)`, for numbers or arrays."""
-    idle = (now - last_used) * (now > last_used)
-    return strength * 0.5 ** (idle / (tier.half_life or math.inf))
-
-
-def lifetime(state: str, tier: Tier) -> float:
-    """How long after its writing an item expires. That time does not run while it waits in quarantine."""
-    return tier.ttl if tier.ttl and state != "quarantined" else math.inf

@@ -47,22 +47,21 @@ def checked_labels(
             raise InputError(f"metadata is {metadata!r:.40}; give a mapping of at most {_MOST_KEYS} keys")
         for key in metadata:
             check_name("a key of metadata", key)
-        labels["metadata"] = _through_json("metadata", metadata)
+        labels["metadata"] = through_json("metadata", metadata)
     return labels
 
 
 def masked_labels(labels: dict[str, Any]) -> dict[str, Any]:
     """`checked_labels` without their secrets. Sessions and tags must stay distinct, so lose only keys."""
     session, tags = labels.get("session"), labels.get("tags")
-    return checked_labels(
-        session and masked_keys(session),
-        tags and list(map(masked_keys, tags)),
-        masked(labels.get("metadata")),
-    )
+    session, tags = session and masked_keys(session), tags and list(map(masked_keys, tags))
+    return checked_labels(session, tags, masked(labels.get("metadata")))
 
 
-def _through_json(name: str, mapping: Metadata) -> dict[str, Any]:
+def through_json(name: str, mapping: Metadata) -> dict[str, Any]:
     """A copy, as it will come back from the file."""
+    if not isinstance(mapping, Mapping):
+        raise InputError(f'{name} is {mapping!r:.40}; give a mapping such as {{"project": "atlas"}}')
     try:
         _check_nesting(dict(mapping), _DEEPEST)
         text = json.dumps(dict(mapping), ensure_ascii=False, allow_nan=False)
@@ -131,13 +130,9 @@ def conditions(session: Names | None, tags: Names | None, where: Metadata | None
         for name in (sessions := listed(session)):
             check_name("session", name)
         found.append(_condition("session", "$in", sessions))
-    if where is not None and not isinstance(where, Mapping):
-        raise InputError(f'where is {where!r:.40}; give a mapping such as {{"project": "atlas"}}')
-    for key, test in _through_json("where", where or {}).items():
+    for key, test in through_json("where", {} if where is None else where).items():
         if key.startswith("$"):
-            raise InputError(
-                f'where has {key!r:.40}; every key must match, and "$in" gives one key several values'
-            )
+            raise InputError(f'where has {key!r:.40}; every key must match, and "$in" gives it a choice')
         has_operators = isinstance(test, dict) and any(name.startswith("$") for name in test)
         for operator, value in test.items() if has_operators else [("$eq", test)]:
             found.append(_condition(f"metadata.{key}", operator, value))

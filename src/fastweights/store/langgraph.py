@@ -23,7 +23,7 @@ from fastweights.common.checks import Count, Share, check
 from fastweights.common.errors import InputError
 from fastweights.store.inputs import LONGEST_TEXT
 from fastweights.store.items import GRAPH_SOURCE, Hit, Item, State
-from fastweights.store.labels import ORDERS, conditions, listed
+from fastweights.store.labels import ORDERS, conditions, listed, through_json
 from fastweights.store.search.filters import Listing
 from fastweights.store.tenant import Tenant
 from fastweights.store.texts.credentials import SecretMasked, mask_warnings, masked
@@ -71,6 +71,9 @@ class LangGraphStore(BaseStore):
         check(Share, min_relevance=min_relevance)
         self._memory, self._fields, self._min_relevance = memory, listed(fields) or ["$"], min_relevance
         self._keep_secrets = keep_secrets
+        self._recalling: dict[str, Any] = dict(
+            source=GRAPH_SOURCE, min_relevance=min_relevance, strengthen=False, include_faded=True
+        )
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """As in `InMemoryStore`, reads do not see the batch's own puts. An error leaves earlier puts done.
@@ -123,21 +126,16 @@ class LangGraphStore(BaseStore):
             return {tuple(records.at(number).metadata["namespace"]) for number in chosen}
 
     def _tagged(
-        self,
-        tag: str,
-        limit: int | None,
-        states: Sequence[State] = _HELD,
-        back: bool = False,
-        by: str | None = None,
+        self, tag: str, limit: int | None, states: Sequence[State] = _HELD, by: str | None = None
     ) -> list[Item]:
-        """Unlike `Tenant.items`, it sees several states at one instant, and can go in a label's order."""
+        """Newest first, or in the order of the label `by`. Unlike `Tenant.items`, it sees several states."""
         with self._memory._records(write=False) as records:
-            found = Listing(source=GRAPH_SOURCE, tags=tag, newest_first=back).items(records, states, by=by)
+            found = Listing(source=GRAPH_SOURCE, tags=tag, newest_first=not by).items(records, states, by=by)
             return list(islice((item for item in found if item.text is not None), limit))
 
     def _find(self, namespace: Sequence[str], key: str) -> Item | None:
         """If a key has several items, the latest one counts."""
-        return next(iter(self._tagged(_tag(namespace, key), 1, back=True)), None)
+        return next(iter(self._tagged(_tag(namespace, key), 1)), None)
 
     def _search(self, op: SearchOp, count: int) -> list[SearchItem]:
         query, prefix = (op.query or "").strip()[:LONGEST_TEXT], _tag(op.namespace_prefix)
@@ -148,15 +146,7 @@ class LangGraphStore(BaseStore):
             return matches and (latest := self._find(*place)) is not None and latest.id == item.id
 
         def recall(k: int) -> list[Hit]:
-            return self._memory.recall(
-                query,
-                k,
-                source=GRAPH_SOURCE,
-                tags=[prefix, _INDEXED],
-                min_relevance=self._min_relevance,
-                strengthen=False,
-                include_faded=True,
-            )
+            return self._memory.recall(query, k, tags=[prefix, _INDEXED], **self._recalling)
 
         hits = _first(count, recall, passes) if query else []
         found = [SearchItem(**hit.metadata, score=hit.score) for hit in hits]
@@ -174,7 +164,9 @@ class LangGraphStore(BaseStore):
     def _put(self, namespace: Sequence[str], key: str, value: Mapping[str, Any], paths: list[str]) -> None:
         if len(namespace) > _DEEPEST:
             raise InputError(f"the namespace has {len(namespace)} labels; give at most {_DEEPEST}")
-        value, tag = _checked(value), _tag(namespace, key)
+        if through_json("the value", value) != dict(value):
+            raise InputError("the value is not JSON, as a tuple would come back changed; use lists")
+        value, tag = dict(value), _tag(namespace, key)
         if not self._keep_secrets and (safe := masked(value)) != value:
             value = safe
             warnings.warn(f"{key!r:.40}: {mask_warnings(value)[0]}", SecretMasked, stacklevel=2)
@@ -183,14 +175,15 @@ class LangGraphStore(BaseStore):
         text = prose or f"Unindexed {tag[-16:]}"  # An item needs a text.
         now = datetime.now(UTC)
         metadata = dict(namespace=namespace, key=key, value=value, created_at=_iso(now), updated_at=_iso(now))
-        labels: dict[str, Any] = dict(session=_tag(namespace), tags=tags)
+        # The value is masked already, and a namespace or a key must come back as it is.
+        labels: dict[str, Any] = dict(session=_tag(namespace), tags=tags, keep_secrets=True)
         if old := self._find(namespace, key):
             later = max(now, datetime.fromisoformat(old.metadata["updated_at"]) + timedelta(microseconds=1))
             times = dict(created_at=old.metadata["created_at"], updated_at=_iso(later))
             try:
                 if old.state != "current":
                     self._memory.revive(old.id)
-                self._memory.update(old.id, text, metadata=metadata | times, keep_secrets=True, **labels)
+                self._memory.update(old.id, text, metadata=metadata | times, **labels)
                 return
             except InputError:
                 if self._memory.get(old.id).text is not None:  # Or else another process has just deleted it.
@@ -198,10 +191,7 @@ class LangGraphStore(BaseStore):
         with self._memory._records(write=False) as records:
             if records.room("semantic") <= 0:  # `remember` would evict another key.
                 raise InputError(_REFUSALS["full"])
-        # The value is masked already, and a namespace or a key must come back as it is.
-        result = self._memory.remember(
-            text, "semantic", GRAPH_SOURCE, metadata=metadata, keep_secrets=True, **labels
-        )
+        result = self._memory.remember(text, "semantic", GRAPH_SOURCE, metadata=metadata, **labels)
         if result.reason in _REFUSALS:
             raise InputError(_REFUSALS[result.reason])
 
@@ -245,18 +235,6 @@ def _iso(time: datetime) -> str:
     return time.isoformat(timespec="microseconds")  # At one length, these sort as the times do.
 
 
-def _checked(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"the value is {value!r:.40}; give a mapping")
-    try:
-        copy: dict[str, Any] = json.loads(json.dumps(dict(value), allow_nan=False))
-        if copy != dict(value):
-            raise ValueError("a tuple, or a key that is not a text, would come back changed")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"the value is not JSON ({error}); use texts, numbers, lists and dicts") from None
-    return copy
-
-
 def _prose(value: dict[str, Any], paths: list[str]) -> str:
     lines = []
     for text in (text for path in paths for text in base.get_text_at_path(value, path)):
@@ -269,10 +247,9 @@ def _prose(value: dict[str, Any], paths: list[str]) -> str:
 
 
 def _strings(part: Any) -> list[str]:
-    if isinstance(part, dict | list):
-        return [
-            text for each in (part.values() if isinstance(part, dict) else part) for text in _strings(each)
-        ]
+    part = list(part.values()) if isinstance(part, dict) else part
+    if isinstance(part, list):
+        return [text for each in part for text in _strings(each)]
     return [part] if isinstance(part, str) else []
 
 

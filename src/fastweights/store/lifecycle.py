@@ -9,48 +9,26 @@ Time never deletes an item, because the clock may be wrong. `Records` is a tenan
 the changes of state that are logged. The functions below it decide which items change.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import fields
-from functools import lru_cache
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.index.label_index import LabelIndex
 from fastweights.store.index.mirror import Mirror, Mirrors
+from fastweights.store.index.postings import LabelIndex
 from fastweights.store.inputs import check_name
-from fastweights.store.items import (
-    DEFAULT_TIERS,
-    ERASED,
-    TIERS,
-    TRUSTS,
-    WITH_TEXT,
-    Item,
-    Record,
-    State,
-    Tier,
-    TierChanges,
-    TierName,
-    Trust,
-    aged_from,
-    changed_tiers,
-    lifetime,
-    strength_at,
-)
+from fastweights.store.items import ERASED, TIERS, TRUSTS, WITH_TEXT, Item, Record, State, TierName, Trust
 from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.tables import TenantTables
 from fastweights.store.texts.credentials import with_masks
 from fastweights.store.texts.terms import wording
+from fastweights.store.tiers import aged_from, lifetime, stored_tiers, strength_at
 from fastweights.store.times import as_datetime, seconds
 
-DEFAULT_LIMITS = {
-    "tiers": {name: vars(tier) for name, tier in DEFAULT_TIERS.items()},
-    "untrusted_per_hour": 60,
-}
 _SHOWN = [field.name for field in fields(Item)]
 _PROMOTIONS: dict[TierName, TierName] = {"episodic": "semantic", "working": "episodic"}
 # An item is promoted if it is at least a half-life old, and still this strong.
@@ -89,6 +67,14 @@ class Records(TenantTables):
         if record := self.find(id):
             return record
         raise InputError(f"this tenant has no item with the id {id!r:.40}; use an id that it gave out")
+
+    def check_current(self, record: Record) -> None:
+        """For an item that a caller wants to correct or change."""
+        if record.state != "current":
+            current = [printable(each.id) for each in self.versions(record) if each.state == "current"]
+            raise record.unfit(f"use {current[0]}, its current version" if current else "write a new item")
+        if self.has_lapsed(record):
+            raise replace(record, state="expired").unfit("revive it, or write a new item")
 
     def item(self, record: Record) -> Item:
         """`record` as a caller sees it, with its state and strength at this time."""
@@ -166,37 +152,6 @@ class Records(TenantTables):
         return min(self.now, self.ending(record)) if record.valid_until is None else record.valid_until
 
 
-# The limits, which the file keeps for all of its tenants
-
-
-def stored_tiers(database: Database) -> dict[str, Tier]:
-    return _tiers_in(database.setting_text("tiers"))
-
-
-@lru_cache(16)  # Every transaction asks.
-def _tiers_in(stored: str | None) -> dict[str, Tier]:
-    return {name: Tier(**limits) for name, limits in json.loads(stored).items()} if stored else DEFAULT_TIERS
-
-
-def stored_limits(database: Database) -> dict[str, Any]:
-    """As the file and an export hold them. Each is None in a new file."""
-    return {name: database.setting(name) for name in DEFAULT_LIMITS}
-
-
-def changed_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> dict[str, Any]:
-    """The file's limits, or else the defaults, with these changes."""
-    if untrusted_per_hour is None:
-        untrusted_per_hour = database.setting("untrusted_per_hour", DEFAULT_LIMITS["untrusted_per_hour"])
-    limits = {name: vars(tier) for name, tier in changed_tiers(stored_tiers(database), tiers).items()}
-    return {"tiers": limits, "untrusted_per_hour": int(untrusted_per_hour)}
-
-
-def save_limits(database: Database, tiers: TierChanges, untrusted_per_hour: int | None) -> None:
-    """Defaults are saved too, so that new defaults in a later release do not change what a file forgets."""
-    for name, value in changed_limits(database, tiers, untrusted_per_hour).items():
-        database.save_setting(name, value)
-
-
 # Ageing, promotion and eviction
 
 
@@ -260,9 +215,7 @@ def make_room(records: Records, tier: TierName, trust: Trust | None, places: int
 
 def approve(records: Records, record: Record) -> None:
     if record.state != "quarantined":
-        raise InputError(
-            f"the item {printable(record.id)} is {record.state}, not quarantined; there is nothing to approve"
-        )
+        raise record.unfit("it is not quarantined, so there is nothing to approve")
     if not make_room(records, record.tier, record.trust):
         raise InputError(f"the {record.tier} tier is full of more trusted items; raise its capacity")
     now = records.now

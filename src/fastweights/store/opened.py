@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from datetime import tzinfo
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.errors import InputError
 from fastweights.common.terminal import printable
-from fastweights.store.embedding import DEFAULT_EMBEDDER, Background, Embedder, EmbedderSource, same_embedder
+from fastweights.store.embedding.embedder import (
+    DEFAULT_EMBEDDER,
+    Background,
+    Embedder,
+    EmbedderSource,
+    same_embedder,
+)
 from fastweights.store.index.mirror import Mirrors
 from fastweights.store.lifecycle import Records
 from fastweights.store.sqlite.database import Database, ReadOnly
-from fastweights.store.times import Time, as_zone, seconds, zone_name
+from fastweights.store.times import Time, seconds
 
 
 class OpenStore:
@@ -45,17 +50,10 @@ class OpenStore:
             if records.needs_scrub:
                 database.resume_scrub()  # The write is done, so a failure only warns.
 
-    def zone(self, tenant: str) -> tzinfo | None:
+    def setting(self, name: str) -> Any:
+        """Call this outside a transaction."""
         with self.database.transaction(write=False):
-            return as_zone("the tenant's stored zone", self.database.zone(tenant))
-
-    def keep_zone(self, tenant: str, zone: tzinfo) -> None:
-        """A store that cannot be written can still be searched, so that is no error."""
-        with self.database.transaction(write=False):
-            stored = self.database.zone(tenant)
-        if (name := zone_name(zone)) not in (None, stored):
-            with suppress(ReadOnly, Unavailable), self.database.transaction(write=True):
-                self.database.save_zone(tenant, name)
+            return self.database.setting(name)
 
     def now(self) -> float:
         return seconds("the clock's time", self._clock())
@@ -65,7 +63,7 @@ class OpenStore:
         with self._embedder_lock:
             if self._embedder is not None:
                 return self._embedder
-            own = self.stored_embedder() or {"name": DEFAULT_EMBEDDER, "is_model": True}
+            own = self.setting("embedder") or {"name": DEFAULT_EMBEDDER, "is_model": True}
             if not own["is_model"]:
                 raise InputError(
                     f"{self.database.name} was made with the embedder {printable(own['name'])}, a Python "
@@ -93,7 +91,7 @@ class OpenStore:
 
     def adopt(self, source: EmbedderSource) -> Embedder:
         """Starts to use this embedder. A new file records it, and a file with another one refuses it."""
-        embedder = Embedder.of(source, own := self.stored_embedder())
+        embedder = Embedder.of(source, own := self.setting("embedder"))
         identity = embedder.identity
         if own is None:
             # A file without an embedder has no vectors. So if it is read-only, any embedder can search it.
@@ -107,7 +105,3 @@ class OpenStore:
             )
         self._embedder = embedder
         return embedder
-
-    def stored_embedder(self) -> Any:
-        with self.database.transaction(write=False):
-            return self.database.setting("embedder")

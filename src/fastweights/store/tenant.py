@@ -7,7 +7,7 @@ A method checks its arguments, embeds any text, and then opens a transaction in 
 import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from datetime import tzinfo
 from functools import wraps
 from inspect import signature
@@ -27,9 +27,8 @@ from fastweights.store.search.filters import Listing
 from fastweights.store.search.recall import Search, recall, reinforce
 from fastweights.store.sqlite.database import ReadOnly
 from fastweights.store.texts.credentials import SecretMasked
-from fastweights.store.texts.messages import message_entries
-from fastweights.store.texts.passages import LONGEST_DOCUMENT, NotSynced, document_entries
-from fastweights.store.times import as_datetime, given_time, is_placeholder
+from fastweights.store.texts.passages import LONGEST_DOCUMENT, NotSynced, document_entries, message_entries
+from fastweights.store.times import as_datetime, as_zone, given_time, is_placeholder
 from fastweights.store.writing import exports, gate, merge
 from fastweights.store.writing.gate import Offer
 
@@ -40,9 +39,7 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 
-def _takes_fields_of(
-    kind: Callable[P, A],
-) -> Callable[[Callable[[Any, A], R]], Callable[Concatenate[Any, P], R]]:
+def _takes(kind: Callable[P, A]) -> Callable[[Callable[[Any, A], R]], Callable[Concatenate[Any, P], R]]:
     """Callers and type checkers see the fields of the dataclass `kind`, and the method gets an instance."""
 
     def decorate(method: Callable[[Any, A], R]) -> Callable[Concatenate[Any, P], R]:
@@ -70,37 +67,25 @@ def _in_thread(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     return call
 
 
+@dataclass(eq=False, repr=False)
 class Tenant:
     """The memory of one user or agent, from `AgentMemory.tenant`.
 
     A call that raises a ValueError has changed nothing. Each method has an async twin, such as `arecall`.
-
-    Example:
-        >>> with fw.AgentMemory("tenants.db") as store:
-        ...     memory = store.tenant("ada")
-        ...     old = memory.remember("Ada lives in Oslo.", tier="semantic")
-        ...     new = memory.remember("Ada lives in Lima.", supersedes=old.id)
-        ...     [hit.text for hit in memory.recall("Where does Ada live?")]
-        ['Ada lives in Lima.']
     """
 
-    def __init__(
-        self, store: OpenStore, name: str, trust: Trust, budget: float | None, zone: tzinfo | None
-    ) -> None:
-        self._store, self._name, self._trust, self._budget, self._given_zone = (
-            store,
-            name,
-            trust,
-            budget,
-            zone,
-        )
+    _store: OpenStore
+    _name: str
+    _trust: Trust
+    _budget: float | None
+    _given_zone: tzinfo | None
 
     @property
     def _zone(self) -> tzinfo | None:
         """Read it outside a transaction."""
-        return self._given_zone or self._store.zone(self._name)
+        return self._given_zone or as_zone("the stored zone", self._store.setting(f"zone:{self._name}"))
 
-    @_takes_fields_of(Offer)
+    @_takes(Offer)
     def remember(self, offer: Offer) -> Remembered:
         """Offers `text`, of up to 20,000 characters, to the write gate, and returns what became of it.
 
@@ -135,10 +120,7 @@ class Tenant:
         for number, entry in enumerate(texts, 1):
             if number > _LARGEST_BATCH:
                 raise InputError(f"a batch has over {_LARGEST_BATCH:,} texts; send it in parts")
-            arguments: dict[str, Any] = {
-                **shared,
-                **(entry if isinstance(entry, Mapping) else {"text": entry}),
-            }
+            arguments = shared | (dict(entry) if isinstance(entry, Mapping) else {"text": entry})
             try:
                 for name in arguments.keys() - _OFFER_KEYS:
                     check(_OFFER_KEYS, key=name)
@@ -234,10 +216,9 @@ class Tenant:
             vector, background = self._store.embed([text])[0], self._store.background()
         with self._records(write=True) as records:
             (record := records.get(id)).check_yields_to(self._trust, "update")
+            records.check_current(record)
             if text not in (None, record.text):
                 gate.update(records, record, offer, vector, background, self._budget)
-            elif (state := records.item(record).state) != "current":
-                raise InputError(f"the item {printable(id)} is {state}; update a current one")
             elif labels:
                 records.relabel(replace(record, **labels))
                 records.log("labelled", record, source)
@@ -248,7 +229,7 @@ class Tenant:
         with self._records(write=False) as records:
             return records.item(records.get(id))
 
-    @_takes_fields_of(Search)
+    @_takes(Search)
     def recall(self, search: Search) -> list[Hit]:
         """The items that best match `query`, best first. The query is plain text, with no operators.
 
@@ -289,9 +270,7 @@ class Tenant:
             record.check_yields_to(self._trust, "revive")
             if record.text is None:
                 remedy = "write it again" if record.state in ERASED else "import a backup that has it"
-                raise InputError(
-                    f"the item {printable(id)} is {record.state}, and its text is gone; {remedy}"
-                )
+                raise record.unfit(f"its text is gone, so {remedy}")
             if records.has_lapsed(record):
                 records.revive(record)
             return records.item(records.get(id))
@@ -329,7 +308,7 @@ class Tenant:
         with self._records(write=False) as records:
             return list(map(records.item, records.versions(records.get(id))))
 
-    @_takes_fields_of(Listing)
+    @_takes(Listing)
     def items(self, listing: Listing) -> list[Item]:
         """The items in a state, in the order of writing. "quarantined" lists those that wait for approval.
 

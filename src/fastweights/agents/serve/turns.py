@@ -23,7 +23,7 @@ from fastweights.agents.assistant.replies import without_thinking
 from fastweights.store import Hit, Item, Tenant
 from fastweights.store.items import PAUSE
 from fastweights.store.texts.credentials import masked
-from fastweights.store.texts.messages import message_entries
+from fastweights.store.texts.passages import message_entries
 from fastweights.store.texts.terms import names_and_numbers, sentences, term_set
 
 Entry = dict[str, Any]

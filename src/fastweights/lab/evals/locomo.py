@@ -27,7 +27,7 @@ from fastweights.common.errors import InputError, first_line
 from fastweights.common.terminal import printable, progress_bars, table_lines
 from fastweights.lab.result_files import Z_95, result_folder, write_results
 from fastweights.store import AgentMemory
-from fastweights.store.embedding import DEFAULT_EMBEDDER, Embed, Embedder
+from fastweights.store.embedding.embedder import DEFAULT_EMBEDDER, Embed, Embedder
 
 _SOURCE = "a public copy is data/locomo10.json at https://github.com/snap-research/locomo"
 # The kinds of question that are scored. Category 5 asks about things that were never said.

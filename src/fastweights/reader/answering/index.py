@@ -49,7 +49,7 @@ class _Index:
 
     def use(self, embedder: Embedder) -> bool:
         """Starts to use `embedder`, unless another one made the vectors. Returns whether it did."""
-        own = self.store.stored_embedder()
+        own = self.store.setting("embedder")
         if fits := own is None or same_embedder(own, embedder.identity):
             self.store.adopt(embedder)
         return fits

@@ -1,8 +1,6 @@
-"""Texts as unit vectors.
+"""Texts as unit vectors, on one scale for all embedders.
 
-`Embedder` wraps a Hugging Face model or a caller's function. A store must keep one embedder for life, so it
-records an `identity`: the embedder's vector for one fixed sentence. `Background` puts the cosines of all
-embedders on one scale.
+A store must keep one embedder for life, so it records an `identity`: the vector of one fixed sentence.
 """
 
 import math
@@ -70,11 +68,8 @@ class Background:
     def of(cls, vectors: np.ndarray) -> "Background":
         """From `[texts, dim]`, the unit vectors of unrelated texts."""
         floor = float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())
-        return (
-            cls(floor, vectors.mean(0))
-            if _LEAST_FLOOR < floor < _MOST_FLOOR
-            else cls(0.0, np.zeros_like(vectors[0]))
-        )
+        is_shared = _LEAST_FLOOR < floor < _MOST_FLOOR
+        return cls(floor, vectors.mean(0)) if is_shared else cls(0.0, np.zeros_like(vectors[0]))
 
     def similarity(self, cosine: Any) -> Any:
         """A cosine or an array of them, rescaled to be 0 for unrelated texts and 1 for equal ones."""
@@ -142,12 +137,7 @@ class Embedder:
 
     def _batch(self, function: Embed, texts: list[str]) -> np.ndarray:
         vectors = np.asarray(function(texts), np.float32)
-        if (
-            vectors.ndim != 2
-            or len(vectors) != len(texts)
-            or not vectors.size
-            or not np.isfinite(vectors).all()
-        ):
+        if vectors.shape[:-1] != (len(texts),) or not vectors.size or not np.isfinite(vectors).all():
             raise InputError(
                 f"the embedder {printable(self.name)} gave shape {list(vectors.shape)} for {len(texts)} "
                 "texts; it must give one row of finite numbers for each"

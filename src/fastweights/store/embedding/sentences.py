@@ -110,9 +110,6 @@ def _with_pooling(recipe: Recipe, config: dict[str, Any]) -> Recipe:
     return replace(recipe, pooling=modes, pools_prompt=config.get("include_prompt", True))
 
 
-# Running the model
-
-
 Encode = Callable[[list[str]], np.ndarray]
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -188,11 +185,22 @@ class Encoder:
     def _functions(self, recipe: Recipe) -> tuple[Encode, Encode]:
         with loading(self._files.name, _OWN_FUNCTION):
             steps = [self._dense(path) if kind == "Dense" else unit for kind, path in recipe.after]
-        encode = partial(_encode, self._model, recipe, steps)
-        return (
-            partial(encode, recipe.item_prompt, recipe.longest_item),
-            partial(encode, recipe.query_prompt, recipe.longest_query),
-        )
+        model = self._model
+
+        def encode(prompt: str, longest: int | None, texts: list[str]) -> np.ndarray:
+            texts = [(prompt + text).lower() if recipe.lower_case else prompt + text for text in texts]
+            start = model.prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
+            pooled = {
+                index: np.hstack([_pooled(mode, states, start) for mode in recipe.pooling])
+                for index, states in model.states(texts, longest or model.most_tokens)
+            }
+            vectors = np.stack([pooled[index] for index in range(len(texts))])
+            for step in steps:
+                vectors = step(vectors)
+            return vectors[:, : recipe.dimensions]
+
+        for_items = partial(encode, recipe.item_prompt, recipe.longest_item)
+        return for_items, partial(encode, recipe.query_prompt, recipe.longest_query)
 
     def _dense(self, folder: str) -> Callable[[np.ndarray], np.ndarray]:
         config = self._files.json(f"{folder}/config.json")
@@ -204,26 +212,6 @@ class Encoder:
         tensors = load_file(file)
         weight, bias = tensors["linear.weight"], tensors.get("linear.bias", 0)
         return lambda x: activation(x @ weight.T + bias)
-
-
-def _encode(
-    model: "ExportedEncoder | AutoEncoder",
-    recipe: Recipe,
-    steps: list[Callable],
-    prompt: str,
-    longest: int | None,
-    texts: list[str],
-) -> np.ndarray:
-    texts = [(prompt + text).lower() if recipe.lower_case else prompt + text for text in texts]
-    start = model.prompt_length(prompt) if prompt and not recipe.pools_prompt else 0
-    pooled = {
-        index: np.hstack([_pooled(mode, states, start) for mode in recipe.pooling])
-        for index, states in model.states(texts, longest or model.most_tokens)
-    }
-    vectors = np.stack([pooled[index] for index in range(len(texts))])
-    for step in steps:
-        vectors = step(vectors)
-    return vectors[:, : recipe.dimensions]
 
 
 def _pooled(mode: str, states: np.ndarray, start: int) -> np.ndarray:

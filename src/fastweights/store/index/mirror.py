@@ -1,4 +1,4 @@
-"""A copy of one tenant's items as NumPy arrays, so that a search is a few vector operations and not a query.
+"""A copy of one tenant's items as NumPy arrays.
 
 The file stays the truth. Each write gives its row the tenant's next `change` number, and `Mirror.follow`
 reads the rows whose number it has not seen. So a mirror keeps up with other processes at little cost.
@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fastweights.store.index.label_index import LabelIndex
-from fastweights.store.index.postings import Postings
-from fastweights.store.index.ranks import Scores
-from fastweights.store.index.vectors import RoundedVectors, with_room
-from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Record, Tier, aged_from, lifetime, strength_at
+from fastweights.store.index.postings import LabelIndex, Postings
+from fastweights.store.index.ranks import RoundedVectors, Scores, with_room
+from fastweights.store.items import TIERS, TRUSTS, WITH_TEXT, Record
 from fastweights.store.labels import label_key
-from fastweights.store.sqlite.private import COUNT_BITS, HASH, MOST_REPEATS, SUMMARY, VECTOR, term_key
+from fastweights.store.sqlite.schema import COUNT_BITS, HASH, MOST_REPEATS, SUMMARY, VECTOR, term_key
 from fastweights.store.sqlite.tables import Columns, TenantTables
 from fastweights.store.texts.terms import fingerprint, short_hash, terms
+from fastweights.store.tiers import Tier, aged_from, lifetime, strength_at
 
 CURRENT, QUARANTINED, SUPERSEDED = map(WITH_TEXT.index, ("current", "quarantined", "superseded"))
 _GONE = -1
@@ -47,10 +46,9 @@ class Mirror:
     """Arrays by name, as in `mirror["created"]`. An item's index in them is its *slot*, in order of writing.
 
     Most columns are a `Record`'s fields. `state`, `tier` and `trust` are indices into `WITH_TEXT`, `TIERS`
-    and `TRUSTS`, and `source` is a value of `sources`. `number` is the item's row in the file, and `length`
-    its count of terms. `session` is a code, and `marks` is `turns.marks` of its text.
-    `fingerprint` is of its text and labels.
-    `end` is when it will lapse; once the clock reaches `backdated`, `later_end` is.
+    and `TRUSTS`, and `source` and `session` are codes. `number` is the item's row in the file, `length` its
+    count of terms, `marks` is `turns.marks` of its text, and `fingerprint` a hash of its wording and labels.
+    It expires at `end`, or at `later_end` once the clock has reached `backdated`.
 
     Attributes:
         seen: the last change that it has followed.
@@ -152,11 +150,9 @@ class Mirror:
             # position, so equal items would not tie.
             return np.einsum("nd,d->n", vectors[slots], vector)
 
-        if vectors.size <= _FEW_NUMBERS:
-            return Scores(exact(slice(None)))
-        if self._rounded is None:
-            # A command searches only once, which would not pay for rounding the vectors.
-            self._rounded = RoundedVectors(vectors.shape[1])
+        # A command searches only once, which would not pay for rounding the vectors.
+        if vectors.size <= _FEW_NUMBERS or self._rounded is None:
+            self._rounded = RoundedVectors(vectors.shape[1]) if vectors.size > _FEW_NUMBERS else None
             return Scores(exact(slice(None)))
         self._rounded.follow(vectors)
         return Scores(self._rounded.ceilings(vector), exact)
@@ -197,9 +193,7 @@ class Mirror:
         new |= {name: np.fromiter(map(codes[name].get, rows[name]), _TYPES[name]) for name in codes}
         summary = np.frombuffer(b"".join(rows["summary"]), SUMMARY)
         new |= {name: summary[name] for name in ("length", "marks")}
-        new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(
-            b"".join(rows["labels_fingerprint"]), HASH
-        )
+        new["fingerprint"] = summary["fingerprint"] ^ np.frombuffer(b"".join(rows["labels_mark"]), HASH)
         lasts = self._lifetimes[new["state"], new["tier"]]
         new["end"] = new["written"] + lasts
         new["later_end"] = np.maximum(new["written"], new["backdated"]) + lasts
@@ -211,9 +205,7 @@ class Mirror:
             if old:
                 self.corrections[old] = max(number, self.corrections.get(old, 0))
             if id:
-                self.repeats[number] = [
-                    (each["time"], each["source"]) for each in tables.events(id, "repeated")
-                ]
+                self.repeats[number] = [(x["time"], x["source"]) for x in tables.events(id, "repeated")]
 
     def _erase(self, slot: int) -> None:
         self["state"][slot], self["vector"][slot], self["fingerprint"][slot] = _GONE, 0, 0
@@ -237,10 +229,8 @@ class Mirrors(dict[int, Mirror]):
             mirror = Mirror(tiers)
             # Much less room goes to an item's labels than to its vector.
             sizes = {number: each.size + len(each.labels.entries) // 8 for number, each in self.items()}
-            total = sum(sizes.values())
-            while total > _MOST_MIRRORED_ITEMS or len(self) >= _MOST_MIRRORS:
+            while sum(sizes.values()) > _MOST_MIRRORED_ITEMS or len(self) >= _MOST_MIRRORS:
                 oldest = next(iter(self))
-                total -= sizes[oldest]
-                del self[oldest]
+                del self[oldest], sizes[oldest]
         self[tenant] = mirror
         return mirror

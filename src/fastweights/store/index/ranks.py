@@ -1,10 +1,16 @@
-"""Finding the best few of many scores, without working all of them out."""
+"""Finding the best few of many scores, without working all of them out.
+
+`RoundedVectors` bound every cosine from a quarter of the bytes, and `Scores` computes only those that matter.
+"""
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
+
+from fastweights.store.embedding.runtime import session
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -77,3 +83,91 @@ class Scores:
                 contenders = _reaching(self._values, self[likely].min())
                 self._leading = np.sort(contenders[best(self[contenders], self._ranked)])
         return self._leading[best(self._values[self._leading], count)]
+
+
+# Vectors are kept in blocks `[dim, 64]`, which ONNX Runtime multiplies at the speed of the memory.
+_BLOCK = 64
+# An item's numbers go from −127 to 127, and a query's from 0 to 127. With more, a sum of two products could
+# overflow the 16 bits in which AVX2 adds them.
+_LEVELS = 127
+_ROUNDING = 1e-4  # More than float32 loses in a cosine.
+_CHUNK = 4 * _BLOCK  # So many vectors stay in the cache while they are rounded.
+# NumPy has no fast product of integers. This is a whole ONNX model, of opset 13:
+#     g (uint8[] a, int8[] b) => (int32[] c) { c = MatMulInteger(a, b) }
+_PRODUCT = (
+    b'\x08\x07:>\n\x18\n\x01a\n\x01b\x12\x01c"\rMatMulInteger\x12\x01gZ\t\n\x01a\x12\x04\n\x02\x08\x02'
+    b"Z\t\n\x01b\x12\x04\n\x02\x08\x03b\t\n\x01c\x12\x04\n\x02\x08\x06B\x04\n\x00\x10\r"
+)
+
+
+def with_room(array: np.ndarray, used: int, needed: int) -> np.ndarray:
+    """`array` if it has `needed` rows. Otherwise a longer one, with its first `used` rows and then zeros."""
+    if needed <= len(array):
+        return array
+    longer = np.zeros((needed * 5 // 4 + 4, *array.shape[1:]), array.dtype)
+    longer[:used] = array[:used]
+    return longer
+
+
+class RoundedVectors:
+    """Vectors of at most unit length, at a byte a number. They give an upper bound of each cosine.
+
+    With x̂ for a rounded item and q̂ for a rounded query,
+
+        x · q  =  x̂ · q̂ + (x − x̂) · q + x̂ · (q − q̂)  ≤  x̂ · q̂ + ‖x − x̂‖ + (1 + ‖x − x̂‖) ‖q − q̂‖
+
+    Under MiniLM the bound is about 0.02 too high.
+    """
+
+    def __init__(self, dim: int) -> None:
+        self.size = 0
+        self._blocks = np.zeros((0, dim, _BLOCK), np.int8)
+        # For each vector, the size of one level, and the sum of x̂'s numbers.
+        self._steps, self._sums = np.zeros(0, np.float32), np.zeros(0, np.float32)
+        self._error = 0.0  # the largest ‖x − x̂‖
+
+    def follow(self, vectors: np.ndarray) -> None:
+        """Takes in those of `vectors` `[items, dim]` that come after the ones it has."""
+        self._blocks = with_room(self._blocks, _blocks(self.size), _blocks(len(vectors)))
+        self._steps, self._sums = (with_room(x, self.size, len(vectors)) for x in (self._steps, self._sums))
+        while self.size < len(vectors):
+            # A last block that was not full is written again.
+            start = self.size - self.size % _BLOCK
+            chunk = vectors[start : start + _CHUNK]
+            steps = np.maximum(np.abs(chunk).max(1), 1e-12) / _LEVELS
+            levels = np.rint(scaled := chunk * (1 / steps)[:, None])
+            scaled -= levels
+            errors = steps * np.einsum("nd,nd->n", scaled, scaled) ** 0.5
+            self._error = max(self._error, float(errors.max()))
+            self.size = start + len(chunk)
+            self._steps[start : self.size] = steps
+            self._sums[start : self.size] = steps * np.einsum("nd->n", levels)
+            for block, rows in enumerate(np.split(levels.astype(np.int8), range(_BLOCK, len(chunk), _BLOCK))):
+                self._blocks[start // _BLOCK + block, :, : len(rows)] = rows.T
+
+    def erase(self, index: int) -> None:
+        if index < self.size:
+            self._blocks[index // _BLOCK, :, index % _BLOCK] = self._sums[index] = 0
+
+    def ceilings(self, query: np.ndarray) -> np.ndarray:
+        """`[items]`: at least each vector's product with `query` `[dim]`, which has at most unit length."""
+        least = float(query.min())
+        step = max(float(query.max()) - least, 1e-12) / _LEVELS
+        levels = np.rint((query - least) / step)
+        error = float(np.linalg.norm(least + step * levels - query))
+        inputs = {"a": levels.astype(np.uint8)[None], "b": self._blocks[: _blocks(self.size)]}
+        result = _product().run(None, inputs)[0].ravel()[: self.size].astype(np.float32)
+        result *= self._steps[: self.size]
+        result *= step
+        result += least * self._sums[: self.size]
+        result += self._error + (1 + self._error) * error + _ROUNDING
+        return result
+
+
+def _blocks(vectors: int) -> int:
+    return -(-vectors // _BLOCK)
+
+
+@cache
+def _product() -> Any:
+    return session(_PRODUCT)

@@ -20,14 +20,6 @@ from fastweights.store.search.pool import Pool
 from fastweights.store.search.query import Query
 from fastweights.store.texts.terms import LISTENER, SPEAKER, term_set
 
-_CHANGE = regex.compile(
-    r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
-    r"|starting|these days|going forward|old|previous|used to|t(ook|akes) over|handed|left|quit"
-    r"|retired|stopped|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up|started"
-    r"|(switch|swap|mov|relocat|chang|replac|rais|lower|increas|reduc|bump|upgrad|downgrad|migrat|renam|updat"
-    r"|postpon|reschedul|cancel|revert|deprecat|promot|extend)\w+)\b",
-    regex.IGNORECASE,
-)
 _PAST = regex.compile(
     r"\b(before|previous(ly)?|former(ly)?|original(ly)?|earlier|used? to|at first|old(?<!how old))\b",
     regex.IGNORECASE,
@@ -96,26 +88,15 @@ def replaces(old: str, new: str) -> bool:
     )
 
 
-def tells_of_change(text: str) -> bool:
-    return bool(_CHANGE.search(text))
-
-
 def asks_for_the_past(query: Query, old: str) -> bool:
     """As "When did I live in Oslo?" does too, by naming the old value."""
     named = any(claim.answer and term_set(claim.answer) <= query.terms for claim in claims(old))
     return bool(named or query.periods or _PAST.search(query.topic))
 
 
-def later_than(pool: Pool, old: int, others: np.ndarray) -> np.ndarray:
-    """Those of the slots `others` that were said after `old` and not in the future, in order."""
-    created = pool["created"]
-    later = others[(created[others] > created[old]) | ((created[others] == created[old]) & (others > old))]
-    later = later[created[later] <= pool.records.now]
-    return later[np.lexsort((later, created[later]))]
-
-
 def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
     """The slot among `others` of the latest word on a matter of `old`, if that has ended what `old` says."""
+    now = pool.records.now
     for own in claims(pool.text(old)):
         said = {
             slot: claim
@@ -123,9 +104,9 @@ def replacement(pool: Pool, old: int, others: np.ndarray) -> int | None:
             for claim in claims(pool.text(slot))
             if claim.matter == own.matter and _may_overrule(pool.record(old), pool.record(slot), own)
         }
-        if not any(claim.replaces for claim in said.values()):
-            continue
-        later = later_than(pool, old, np.array([*said], int)).tolist()
+        # Those that were said after it and not in the future, in order.
+        times = sorted((pool["created"][slot], slot) for slot in said)
+        later = [slot for time, slot in times if (time, slot) > (pool["created"][old], old) and time <= now]
         if not any(said[slot].replaces for slot in later) or (last := said[later[-1]]).answer == own.answer:
             continue
         if own.matter[0] == "home":
@@ -149,18 +130,14 @@ def _are_apart(one: str, other: str) -> bool:
 @cache
 def _zones() -> dict[str, str]:
     """By place. The other areas have states, and names such as "West" that mostly mean something else."""
-    found = (
-        regex.fullmatch(r"(?:Africa|America|Asia|Europe)/(?!Virgin)(\w+)", zone)
-        for zone in available_timezones()
-    )
-    return {zone[1].replace("_", " "): zone[0] for zone in found if zone}
+    city = regex.compile(r"(?:Africa|America|Asia|Europe)/(?!Virgin)(\w+)")
+    return {zone[1].replace("_", " "): zone[0] for zone in map(city.fullmatch, available_timezones()) if zone}
 
 
 def _may_overrule(old: Record, new: Record, claim: Claim) -> bool:
-    # Or a planted text could push a trusted one down. Rules are not overruled from below either.
-    if TRUSTS.index(new.trust) < TRUSTS.index(old.trust) and (
-        new.trust == "untrusted" or old.tier == "procedural"
-    ):
+    # Or a planted text could push a trusted one down. Only a trusted source overrules a procedure.
+    is_less_trusted = TRUSTS.index(new.trust) < TRUSTS.index(old.trust)
+    if is_less_trusted and (new.trust == "untrusted" or old.tier == "procedural"):
         return False
     # Items whose labels disagree are about different things. So are two speakers' words on themselves.
     # Of a graph's labels, all but the namespace only hold its key and its value.

@@ -71,9 +71,7 @@ class Filter:
         if self._tiers is not None:
             allowed &= np.isin(mirror["tier"], [TIERS.index(name) for name in self._tiers])
         for test in self._labels:
-            allowed &= np.isin(
-                mirror["number"], records.labels().meeting(test), invert=test.operator == "$ne"
-            )
+            allowed &= np.isin(mirror["number"], records.labels().meeting(test)) != (test.operator == "$ne")
         return allowed
 
 
@@ -99,14 +97,12 @@ class Listing(Filter):
 
         An item is read only when it is taken, so a page costs little in a large tenant.
         """
-        last, back = (
-            None if self.after is None else records.number_of(records.get(self.after)),
-            self.newest_first,
-        )
+        last = 0 if self.after is None else records.number_of(records.get(self.after))
+        back = self.newest_first
         numbers: Iterable[int]
         if required := [records.labels().meeting(each) for each in self._labels if each.operator != "$ne"]:
             chosen = reduce(partial(np.intersect1d, assume_unique=True), map(distinct, required))
-            if last is not None:
+            if last:
                 chosen = chosen[chosen < last if back else chosen > last]
             numbers = map(int, chosen[::-1] if back else chosen)
         else:

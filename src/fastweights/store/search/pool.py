@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fastweights.store.embedding import Background
+from fastweights.store.embedding.embedder import Background
 from fastweights.store.index.mirror import CURRENT, SUPERSEDED, Mirror
 from fastweights.store.items import GRAPH_SOURCE, TIERS, Record
 from fastweights.store.lifecycle import Records

@@ -25,12 +25,12 @@ from fastweights.store.inputs import check_text
 from fastweights.store.items import DAY, Hit
 from fastweights.store.lifecycle import Records
 from fastweights.store.opened import OpenStore
-from fastweights.store.search import changes, profile
+from fastweights.store.search import changes
 from fastweights.store.search.filters import Filter, Span
 from fastweights.store.search.pool import Pool, Words
 from fastweights.store.search.query import Query
 from fastweights.store.search.relevance import Signs, chance_of_answer, relevance, signs_of
-from fastweights.store.search.scoring import topic_scores
+from fastweights.store.search.scoring import SIDES, topic_scores
 from fastweights.store.texts.passages import estimate_tokens
 from fastweights.store.texts.periods import in_years, mentions
 from fastweights.store.texts.terms import COMMON, SPEAKER, TIMES, name_terms, search_terms, terms
@@ -84,11 +84,8 @@ class Search(Filter):
 
 def recall(store: OpenStore, tenant: str, search: Search, zone: tzinfo | None) -> list[Hit]:
     """What is embedded depends on the tenant's names, so embedding comes between two transactions."""
-    said, as_of = (
-        search.span(zone),
-        None if search.as_of is None else last_instant("as_of", search.as_of, zone),
-    )
-    background = store.background()
+    as_of = None if search.as_of is None else last_instant("as_of", search.as_of, zone)
+    said, background = search.span(zone), store.background()
 
     def pool_of(records: Records) -> Pool:
         mirror = records.mirror()
@@ -99,7 +96,7 @@ def recall(store: OpenStore, tenant: str, search: Search, zone: tzinfo | None) -
         query = Query(search.query, today, pool := pool_of(records))
     query.vector = store.embed([query.gist], query=True)[0]
     if query.wants_profile:
-        query.sides = store.embed_phrases(profile.SIDES)
+        query.sides = store.embed_phrases(SIDES)
     with store.records(tenant, write=False) as records:
         pool = pool if pool.is_current(records) else pool_of(records)
         return Ranked(pool, query, search, said, zone).hits() if len(pool) else []
@@ -239,9 +236,7 @@ class Ranked:
     def _say_nothing(self, slots: np.ndarray | slice | int) -> np.ndarray:
         """Whether these items only ask, and are too short to tell much that the query does not."""
         longest = -1 if self._query.seeks_questions else len(search_terms(self._query.topic)) + _SPARE_TERMS
-        return np.asarray(
-            (self._pool["marks"][slots] & ONLY_ASKS > 0) & (self._pool["length"][slots] <= longest)
-        )
+        return (self._pool["marks"][slots] & ONLY_ASKS > 0) & (self._pool["length"][slots] <= longest)
 
     def _hold_back_questions(self) -> None:
         """A copy of the query matches better than any answer does."""

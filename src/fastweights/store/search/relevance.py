@@ -12,8 +12,8 @@ import operator
 from typing import NamedTuple
 
 from fastweights.store.search.pool import Pool
-from fastweights.store.search.profile import is_personal
 from fastweights.store.search.query import Query
+from fastweights.store.search.scoring import is_personal
 from fastweights.store.texts.terms import names_and_numbers, search_terms
 
 # Under it, the MCP server marks a hit as weak.

@@ -1,7 +1,6 @@
-"""The connection to a store's file.
+"""The connection to a store's file: opening it, transactions, errors that name a remedy, and *scrubbing*.
 
-It opens the file, runs transactions, turns SQLite's errors into messages with a remedy, and *scrubs* the
-file, so that erased text is gone from its bytes and its journal's.
+A scrub takes erased text out of the file's bytes, and its journal's.
 """
 
 import json
@@ -10,7 +9,7 @@ import sqlite3
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from threading import Lock, RLock
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 from fastweights.common.checks import check_format
 from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import printable
-from fastweights.store.sqlite import private, schema
+from fastweights.store.sqlite import schema
 from fastweights.store.sqlite.migration import migrate
 
 # How many seconds to wait for another process's lock. Opening a store waits less when it finishes an earlier
@@ -73,30 +72,23 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < (3, 24):  # for ON CONFLICT, and for updates in place
-            raise InputError(
-                f"the store needs SQLite 3.24 or later, and this Python has {sqlite3.sqlite_version}; "
-                "use a Python with such a build"
-            )
+            found = sqlite3.sqlite_version
+            raise InputError(f"the store needs SQLite 3.24 or later, not {found}; use a Python that has it")
         self.path, self.name = Path(os.path.realpath(path)), printable(str(path))
         self.lock, self._closed = RLock(), False
         self._journal = Path(f"{self.path}-wal")
         self._snapshot: list[tuple[int, ...]] | None = None  # the file's `_signature`, if this is one
         self._obstacle = sqlite3.SQLITE_READONLY  # why it is a snapshot
         with self._using():
-            self._connection = self._connect()
-            try:
-                self._prepare(_OPENING_PATIENCE)
-            except BaseException:
-                self.close()
-                raise
+            self._open(_OPENING_PATIENCE)
 
     def close(self) -> None:
         with self.lock:
             self._closed = True
-            self._connection.close()
+            self.connection.close()
 
     def execute(self, statement: str, parameters: Any = ()) -> sqlite3.Cursor:
-        return self._connection.execute(statement, parameters)
+        return self.connection.execute(statement, parameters)
 
     @contextmanager
     def transaction(self, write: bool, synced: bool = True) -> Iterator[None]:
@@ -107,13 +99,8 @@ class Database:
         with self._using():
             # The obstacle may have gone, which is worth a try for a write that matters. Or the file changed.
             if self._snapshot and ((write and synced) or self._snapshot != self._signature()):
-                self._connection.close()
-                try:
-                    self._connection = self._connect()
-                    self._prepare(_PATIENCE if write else _OPENING_PATIENCE)
-                except BaseException:
-                    self._snapshot = [()]  # No file has this signature, so the next call tries again.
-                    raise
+                self.connection.close()
+                self._open(_PATIENCE if write else _OPENING_PATIENCE)
             if self._snapshot and write:
                 raise self._explained(self._obstacle)
             try:
@@ -123,9 +110,9 @@ class Database:
                 # A later release may have upgraded the file since it was opened.
                 check_format(self.value("PRAGMA user_version"), schema.VERSION, self.name)
                 yield
-                self._connection.commit()
+                self.connection.commit()
             finally:
-                self._connection.rollback()
+                self.connection.rollback()
                 if not synced:
                     self.execute("PRAGMA synchronous = FULL")
                 if self._snapshot and self._snapshot[0] != self._signature()[0]:
@@ -134,7 +121,7 @@ class Database:
     def copy_from(self, file: Path) -> None:
         """Takes the content of `file`, which must never be changed in place, as it is read without locks."""
         with self._using(), closing(_connection(file.absolute(), "mode=ro&immutable=1")) as source:
-            source.backup(self._connection)
+            source.backup(self.connection)
             if not self._version() or self.value("PRAGMA quick_check") != "ok":
                 raise self._explained(sqlite3.SQLITE_CORRUPT)
             self._upgrade()
@@ -142,14 +129,18 @@ class Database:
     def copy_to(self, file: Path) -> None:
         """Writes the whole store to `file`, which must be new."""
         with self._using(), closing(_connection(file.absolute(), "mode=rwc", "journal_mode = OFF")) as target:
-            self._connection.backup(target)
+            self.connection.backup(target)
+
+    def owns(self, file: Path) -> bool:
+        """Whether it is the store or its journal. Never open those: closing one would drop SQLite's locks."""
+        return os.path.realpath(file) in [f"{self.path}{end}" for end in ("", "-wal", "-shm", "-journal")]
 
     def changes(self) -> int:
         """How many rows this connection has written, counting those that were rolled back."""
         with self._using():
-            return self._connection.total_changes
+            return self.connection.total_changes
 
-    def value(self, query: str, *parameters: Any) -> Any:
+    def value(self, query: str, parameters: Any = ()) -> Any:
         """The first column of the first row, or None."""
         rows = self.execute(query, parameters).fetchall()
         return rows[0][0] if rows else None
@@ -158,33 +149,24 @@ class Database:
         return default if (stored := self.setting_text(name)) is None else json.loads(stored)
 
     def setting_text(self, name: str) -> Any:
-        return self.value("SELECT value FROM settings WHERE name = ?", name)
+        return self.value("SELECT value FROM settings WHERE name = ?", [name])
 
     def save_setting(self, name: str, value: Any) -> None:
-        self.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
-
-    def zone(self, tenant: str) -> str | None:
-        """By the tenant's name, as a zone may be given before the tenant's first write."""
-        return self.setting(f"zone:{tenant}")
-
-    def save_zone(self, tenant: str, zone: str | None) -> None:
-        self.execute("DELETE FROM settings WHERE name = ?", (f"zone:{tenant}",))
-        if zone is not None:
-            self.save_setting(f"zone:{tenant}", zone)
+        """None removes it."""
+        if value is None:
+            self.execute("DELETE FROM settings WHERE name = ?", (name,))
+        else:
+            self.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
 
     def tenant_names(self) -> list[str]:
         return [name for (name,) in self.execute("SELECT name FROM tenants ORDER BY name")]
 
     def tenant_number(self, name: str, create: bool) -> int:
         """The tenant's key in the tables. If there is no such tenant, it is 0, which no row has."""
-        number = self.value("SELECT tenant FROM tenants WHERE name = ?", name)
+        number = self.value("SELECT tenant FROM tenants WHERE name = ?", [name])
         if create and not number:
             number = self.execute("INSERT INTO tenants VALUES (NULL, ?, '{}')", (name,)).lastrowid
         return number or 0
-
-    def zero(self, pointer: str, row: int) -> None:
-        """See `private.zero`."""
-        self.save_setting("zeroed", self.setting("zeroed", 0) + private.zero(self.execute, pointer, row))
 
     def is_wasteful(self) -> bool:
         size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
@@ -239,14 +221,14 @@ class Database:
     def _rewrite(self) -> int:
         """Returns the count of the erasures that it covers."""
         with self.transaction(write=True):
-            private.delete_unused(self.execute)
+            schema.delete_unused(self.connection)
             self.save_setting("zeroed", 0)
             self.note_erasure(rewrite=True)
             erasures = self.setting("erasures")
         with self._using():
             self.execute("VACUUM")
         with self.transaction(write=True, synced=False):
-            schema.note_own_layout(self._connection)
+            schema.note_own_layout(self.connection)
         return int(erasures)
 
     def _finish(self, erasures: int) -> None:
@@ -259,26 +241,32 @@ class Database:
         with self.transaction(write=True, synced=False):
             self.save_setting("scrubbed", max(erasures, self.setting("scrubbed", 0)))
 
-    def _prepare(self, patience: float) -> None:
-        """Gives a new connection today's tables. An upgrade waits `patience` seconds for its lock."""
-        with self._connection:
-            self.execute("BEGIN")
-            version = self._version()
-        if not _eventually(self._use_wal, _PATIENCE):
-            raise self._explained(sqlite3.SQLITE_BUSY)
-        if 0 < version < schema.VERSION:
-            self._upgrade_or_copy(patience)
-        elif not version:
-            if self._snapshot:
-                raise self._explained(self._obstacle)
-            self._upgrade()
+    def _open(self, patience: float) -> None:
+        """Connects, and gives the file today's tables. An upgrade waits `patience` seconds for its lock."""
+        with ExitStack() as on_failure:
+            # No file has this signature, so the next transaction tries again.
+            on_failure.callback(setattr, self, "_snapshot", [()])
+            self.connection = self._connect()
+            on_failure.callback(lambda: self.connection.close())
+            with self.connection:
+                self.execute("BEGIN")
+                version = self._version()
+            if not (self._snapshot or _eventually(self._use_wal, _PATIENCE)):
+                raise self._explained(sqlite3.SQLITE_BUSY)
+            if 0 < version < schema.VERSION:
+                self._upgrade_or_copy(patience)
+            elif not version:
+                if self._snapshot:
+                    raise self._explained(self._obstacle)
+                self._upgrade()
+            on_failure.pop_all()
 
     def _upgrade(self) -> None:
         """Brings an empty or older file to today's version, unless another process has just done so."""
-        with self._connection:
+        with self.connection:
             self.execute("BEGIN IMMEDIATE")
             if (version := self._version()) < schema.VERSION:
-                (migrate if version else schema.create)(self._connection)
+                (migrate if version else schema.create)(self.connection)
                 self.execute(f"PRAGMA user_version = {schema.VERSION}")
 
     def _upgrade_or_copy(self, patience: float) -> None:
@@ -291,9 +279,9 @@ class Database:
                         raise
                     self._obstacle = _primary_code(error)
         self._snapshot = self._snapshot or self._signature()
-        with closing(self._connection) as file:
-            self._connection = _connection(Path(":memory:"), "")
-            file.backup(self._connection)
+        with closing(self.connection) as file:
+            self.connection = _connection(Path(":memory:"), "")
+            file.backup(self.connection)
         self._upgrade()
 
     def _connect(self) -> sqlite3.Connection:
@@ -337,15 +325,13 @@ class Database:
     def _use_wal(self) -> bool:
         """Switches to WAL mode. Returns False if the file was busy, and the call should be repeated."""
         try:
-            if not self._snapshot:
-                self.value("PRAGMA journal_mode = WAL")
+            self.value("PRAGMA journal_mode = WAL")
         except sqlite3.OperationalError as error:
-            # SQLite does not wait here when two processes make a file at once.
-            if _primary_code(error) == sqlite3.SQLITE_BUSY:
-                return False
             # A read-only copy that is not in WAL mode can be read as it is.
-            if _primary_code(error) not in _NO_JOURNAL:
+            if _primary_code(error) not in (*_NO_JOURNAL, sqlite3.SQLITE_BUSY):
                 raise
+            # SQLite does not wait here when two processes make a file at once.
+            return _primary_code(error) != sqlite3.SQLITE_BUSY
         return True
 
     @contextmanager

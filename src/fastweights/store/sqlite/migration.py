@@ -6,7 +6,6 @@ from typing import Any
 
 from fastweights.store.items import DAY
 from fastweights.store.sqlite import schema
-from fastweights.store.sqlite.private import add_content, add_labels
 from fastweights.store.times import is_placeholder
 
 # Version 1 had no labels.
@@ -40,7 +39,7 @@ def migrate(connection: sqlite3.Connection) -> None:
         execute("DELETE FROM old_contents WHERE number <= ?", (rows[-1][0],))
         for number, text, vector, session, tags, metadata in rows:
             labels = session, json.loads(tags or "[]"), json.loads(metadata or "{}")
-            pointers = add_content(execute, text, vector), add_labels(execute, *labels)
+            pointers = schema.add_content(connection, text, vector), schema.add_labels(connection, *labels)
             execute("UPDATE items SET content = ?, labelling = ? WHERE number = ?", (*pointers, number))
     schema.run(connection, "DROP TABLE old_items; DROP TABLE old_contents; DROP TABLE old_labels")
     # These versions took the year 1 for a time.

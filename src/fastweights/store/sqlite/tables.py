@@ -13,9 +13,9 @@ import numpy as np
 
 from fastweights.store.items import STORED_FIELDS, Record, State
 from fastweights.store.labels import LABELS
-from fastweights.store.sqlite import private
+from fastweights.store.sqlite import schema
 from fastweights.store.sqlite.database import Database
-from fastweights.store.sqlite.private import HASH, MOST_REPEATS, VECTOR, add_content, add_labels, term_key
+from fastweights.store.sqlite.schema import HASH, MOST_REPEATS, VECTOR, add_content, add_labels, term_key
 
 _COLUMNS = [name for name in STORED_FIELDS if name not in ("text", *LABELS)]
 _NEXT_CHANGE = "(SELECT coalesce(max(change), 0) + 1 FROM items WHERE tenant = :tenant)"
@@ -25,9 +25,9 @@ _BACKDATED = (
 )
 _REPEATS = f"SELECT 1 FROM events WHERE {_OWN_EVENTS} AND action = 'repeated'"
 _JOINED = "LEFT JOIN contents USING (content) LEFT JOIN labels USING (labelling)"
-_FIELDS = [*STORED_FIELDS, "backdated"]
 _RECORDS = f"SELECT {', '.join(STORED_FIELDS)}, {_BACKDATED} FROM items {_JOINED}"
 _CHANGED = "items INDEXED BY items_by_change WHERE tenant = :tenant AND change > :change"
+_ONE = "WHERE tenant = :tenant AND id = :id"
 _CHUNK = 200
 # What a `Mirror` needs of an item, by name.
 _MIRRORED = {
@@ -38,7 +38,7 @@ _MIRRORED = {
     **{name: f"CASE WHEN number > :last THEN {name} END" for name in ("terms", "vector")},
     "repeated_id": f"CASE WHEN uses AND EXISTS ({_REPEATS}) THEN id END",
     "backdated": f"coalesce({_BACKDATED}, -9e999)",
-    "labels_fingerprint": "coalesce(fingerprint, zeroblob(8))",
+    "labels_mark": "coalesce(fingerprint, zeroblob(8))",
 }
 Columns = dict[str, tuple[Any, ...]]
 
@@ -56,7 +56,7 @@ class TenantTables:
     # Reading items
 
     def all(self) -> list[Record]:
-        return self._records()
+        return self._records("1")
 
     def find(self, id: str) -> Record | None:
         return next(iter(self._records("id = :id", id=id)), None)
@@ -94,9 +94,8 @@ class TenantTables:
         old = " OR ".join(["0", *["tier = ? AND written <= ?"] * len(cutoffs)])
         expired = f"content IS NOT NULL AND state != 'quarantined' AND ({old})"
         state = f"CASE WHEN {expired} THEN 'expired' ELSE state END"
-        tests = [
-            f"({state} IN ({_places(states)}) OR {_BACKDATED} IS NOT NULL) AND ? <= created AND created < ?"
-        ]
+        tests = [f"({state} IN ({_places(states)}) OR {_BACKDATED} IS NOT NULL)"]
+        tests.append("? <= created AND created < ?")
         values = [*(each for pair in cutoffs.items() for each in pair), *states, *created]
         for column, allowed in choices.items():
             if allowed is not None:
@@ -108,9 +107,7 @@ class TenantTables:
             passed = {number for (number,) in self.database.execute(query, chunk + values)}
             yield from (self.at(number) for number in chunk if number in passed)
 
-    def in_states(
-        self, states: Collection[str], after: int | None = None, back: bool = False
-    ) -> Iterator[int]:
+    def in_states(self, states: Collection[str], after: int = 0, back: bool = False) -> Iterator[int]:
         """The numbers of the items in these stored states, from `after` on, read as they are taken."""
         query = (
             "SELECT number FROM items WHERE tenant = :tenant AND state = :state "
@@ -132,12 +129,10 @@ class TenantTables:
 
     def written_by(self, tier: str, time: float) -> list[Record]:
         """The items with a text that were last written at this time or before."""
-        return self._records(
-            "tier = :tier AND written <= :time AND content IS NOT NULL", tier=tier, time=time
-        )
+        return self._records("tier = :tier AND written <= :time AND content NOTNULL", tier=tier, time=time)
 
     def number_of(self, record: Record) -> int:
-        return int(self._value("SELECT number FROM items WHERE tenant = :tenant AND id = :id", id=record.id))
+        return int(self._value(f"SELECT number FROM items {_ONE}", id=record.id))
 
     def later_corrections(self, record: Record) -> list[Record]:
         """The corrections among its versions that were written after it, and are not revoked."""
@@ -179,9 +174,8 @@ class TenantTables:
             f"SELECT {', '.join(_MIRRORED.values())} FROM items {_JOINED} "
             f"WHERE number IN (SELECT number FROM {_CHANGED}) AND content IS NOT NULL ORDER BY number"
         )
-        return (
-            dict(zip(_MIRRORED, each, strict=True)) for each in self._columns(query, change=change, last=last)
-        )
+        for columns in self._columns(query, change=change, last=last):
+            yield dict(zip(_MIRRORED, columns, strict=True))
 
     def labels_since(self, change: int, column: str, default: object) -> Iterator[Iterable[tuple[Any, ...]]]:
         """The numbers of some changed items, and this column of their labels, or else `default`."""
@@ -193,12 +187,9 @@ class TenantTables:
 
     def insert(self, record: Record, vector: np.ndarray | None) -> None:
         """`vector` is None for an item without a text."""
-        self._run(
-            f"INSERT INTO items (tenant, change, content, labelling, {', '.join(_COLUMNS)}) "
-            f"VALUES (:tenant, {_NEXT_CHANGE}, :content, :labelling, :{', :'.join(_COLUMNS)})",
-            **self._add_text(record, vector),
-            **vars(record),
-        )
+        values = self._row(record, vector)
+        statement = f"INSERT INTO items (tenant, change, {', '.join(values)})"
+        self._run(f"{statement} VALUES (:tenant, {_NEXT_CHANGE}, :{', :'.join(values)})", **values)
 
     def update(self, record: Record, **values: Any) -> None:
         """Sets some of the row's fields. `record` itself is left as it was."""
@@ -206,11 +197,8 @@ class TenantTables:
         for name in values.keys() & {"written", "last_used"}:
             values[name] = max(values[name], getattr(record, name))
         assignments = ", ".join(f"{name} = :{name}" for name in values)
-        self._run(
-            f"UPDATE items SET change = {_NEXT_CHANGE}, {assignments} WHERE tenant = :tenant AND id = :id",
-            id=record.id,
-            **values,
-        )
+        values["id"] = record.id
+        self._run(f"UPDATE items SET change = {_NEXT_CHANGE}, {assignments} {_ONE}", **values)
 
     def rename(self, record: Record, id: str) -> None:
         """Gives the item and its events another id."""
@@ -221,24 +209,22 @@ class TenantTables:
     def relabel(self, record: Record) -> None:
         """Replaces the item's labels with those of `record`."""
         self._zero(record, "labelling")
-        self.update(record, labelling=add_labels(self.database.execute, **record.labels))
+        self.update(record, labelling=add_labels(self.database.connection, **record.labels))
 
     def delete_text(self, record: Record, **values: Any) -> None:
         """Erases an item's text, vector, terms, labels and fingerprint. Its row stays, with `values`."""
-        self._zero(record, *private.TABLES)
+        self._zero(record, *schema.TABLES)
         self.update(record, content=None, labelling=None, **values)
 
     def restore_text(self, record: Record, vector: np.ndarray) -> None:
         """Undoes `delete_text`: the row takes the text and every other field of `record`."""
-        values = {name: getattr(record, name) for name in _COLUMNS if name != "id"}
-        self.update(record, **self._add_text(record, vector), **values)
+        self.update(record, **self._row(record, vector))
 
     # The log, and the counts of refused texts
 
     def add_event(self, time: float, action: str, id: str, source: str | None = None) -> None:
-        self.database.execute(
-            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", (self.tenant, time, action, id, source)
-        )
+        values = self.tenant, time, action, id, source
+        self.database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", values)
 
     def events(self, id: str | None = None, action: str | None = None) -> list[dict[str, Any]]:
         """All of the tenant's events, or one item's: all of those, or those with this `action`."""
@@ -285,15 +271,13 @@ class TenantTables:
     def _run(self, statement: str, **parameters: Any) -> Cursor:
         return self.database.execute(statement, {"tenant": self.tenant, **parameters})
 
-    def _records(self, condition: str = "1", **parameters: Any) -> list[Record]:
+    def _records(self, condition: str, **parameters: Any) -> list[Record]:
         # The + keeps SQLite from choosing an index for the order, in place of one for the condition.
         rows = self._run(f"{_RECORDS} WHERE tenant = :tenant AND {condition} ORDER BY +number", **parameters)
         return list(map(_record, rows))
 
     def _value(self, query: str, **parameters: Any) -> Any:
-        """The first column of the first row, or None."""
-        rows = self._run(query, **parameters).fetchall()
-        return rows[0][0] if rows else None
+        return self.database.value(query, {"tenant": self.tenant, **parameters})
 
     def _columns(self, query: str, **parameters: Any) -> Iterator[Iterable[tuple[Any, ...]]]:
         """A query's result, some rows at a time, as a tuple for each column."""
@@ -303,27 +287,23 @@ class TenantTables:
             yield zip(*rows, strict=True)
 
     def _contents(self, columns: str, numbers: Iterable[int]) -> Cursor:
-        chosen = list(map(int, numbers))
-        query = (
-            f"SELECT {columns} FROM items JOIN contents USING (content) WHERE number IN ({_places(chosen)})"
-        )
-        return self.database.execute(query, chosen)
+        chosen, query = list(map(int, numbers)), f"SELECT {columns} FROM items JOIN contents USING (content)"
+        return self.database.execute(f"{query} WHERE number IN ({_places(chosen)})", chosen)
 
-    def _add_text(self, record: Record, vector: np.ndarray | None) -> dict[str, int | None]:
-        """Returns the columns of the item's row that point to its text and its labels."""
-        if record.text is None or vector is None:
-            return dict.fromkeys(private.TABLES)
-        return {
-            "content": add_content(self.database.execute, record.text, vector.astype(VECTOR).tobytes()),
-            "labelling": add_labels(self.database.execute, **record.labels),
-        }
+    def _row(self, record: Record, vector: np.ndarray | None) -> dict[str, Any]:
+        """Stores the item's text and labels, and returns its own row, which points to those."""
+        values, connection = {name: getattr(record, name) for name in _COLUMNS}, self.database.connection
+        if record.text is not None and vector is not None:
+            values["content"] = add_content(connection, record.text, vector.astype(VECTOR).tobytes())
+            values["labelling"] = add_labels(connection, **record.labels)
+        return values
 
     def _zero(self, record: Record, *pointers: str) -> None:
-        query = "SELECT content, labelling FROM items WHERE tenant = :tenant AND id = :id"
-        rows = self._run(query, id=record.id).fetchone()
+        rows = self._run(f"SELECT content, labelling FROM items {_ONE}", id=record.id).fetchone()
         for pointer in pointers:
             if rows[pointer] is not None:
-                self.database.zero(pointer, rows[pointer])
+                zeroed = schema.zero(self.database.connection, pointer, rows[pointer])
+                self.database.save_setting("zeroed", self.database.setting("zeroed", 0) + zeroed)
 
 
 def _places(values: Collection[Any]) -> str:
@@ -331,7 +311,7 @@ def _places(values: Collection[Any]) -> str:
 
 
 def _record(row: Row) -> Record:
-    fields = dict(zip(_FIELDS, row, strict=True))
+    fields = dict(zip([*STORED_FIELDS, "backdated"], row, strict=True))
     tags, metadata = fields.pop("tags"), fields.pop("metadata")
     if tags is not None:
         fields |= {"tags": tuple(json.loads(tags)), "metadata": json.loads(metadata)}

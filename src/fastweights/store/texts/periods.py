@@ -6,19 +6,18 @@ join into a range.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cache, partial
+from typing import NamedTuple
 
 import regex
 from dateutil.parser import parserinfo
 from dateutil.relativedelta import relativedelta
 
 
-@dataclass(frozen=True)
-class Period:
+class Period(NamedTuple):
     """The days from `first` to `last`, both included."""
 
     first: date
@@ -29,35 +28,30 @@ class Period:
 
 
 InYear = Callable[[int], Period]  # A time that lacks its year, as its period in any year.
+_Reading = list[Period] | InYear
 
 
-@dataclass(frozen=True)
-class Mention:
-    """The phrase at `text[start:end]`, and the periods that it may mean, the earliest first.
-
-    Attributes:
-        is_range: whether it gives both of its ends.
-    """
+class Mention(NamedTuple):
+    """The phrase at `text[start:end]`, and the periods that it may mean, the earliest first."""
 
     start: int
     end: int
     readings: tuple[Period, ...]
     in_year: InYear | None = None
-    is_range: bool = False
+    is_range: bool = False  # whether it gives both of its ends
 
 
 def mentions(text: str, today: date) -> list[Mention]:
     """The times that `text` names, if it was said on `today`."""
     found: list[Mention] = []
-    taken: set[int] = set()
-    lower = text.lower()
-    cued = {cues for cues in _CUES if any(map(lower.__contains__, cues))}
-    for cues, pattern, read in _PHRASES if cued else ():
-        for match in _phrase(pattern).finditer(text) if cues in cued else ():
-            if taken.isdisjoint(range(*match.span())) and not _is_verb(match):
-                taken.update(range(*match.span()))
-                with suppress(ValueError, OverflowError):  # "31 June" is no time.
-                    found.append(_shifted(text, _mention(match, read(match, today), today)))
+    taken, lower = set[int](), text.lower()
+    for cues, patterns, read in _PHRASES:
+        for pattern in patterns if any(map(lower.__contains__, cues)) else ():
+            for match in _compiled(pattern).finditer(text):
+                if taken.isdisjoint(range(*match.span())) and not _is_verb(match):
+                    taken.update(range(*match.span()))
+                    with suppress(ValueError, OverflowError):  # "31 June" is no time.
+                        found.append(_shifted(text, _mention(match, read(match, today), today)))
     # From the end, as that is where a shared year is mostly given.
     joined: list[Mention] = []
     for mention in sorted(found, key=lambda each: -each.end):
@@ -79,63 +73,39 @@ def asked_periods(query: str, today: date) -> tuple[str, list[Period], list[InYe
         lead = _LEAD.search(before)
         word = (lead["word"] or "").lower() if lead else ""
         if word in ("since", "after", "before", "until", "by") and not mention.is_range:
-            readings = [_open_ended(word, readings, today)]
+            first, last = next((each for each in reversed(readings) if each.first <= today), readings[0])
+            if word == "after":
+                first = last + timedelta(last < date.max)
+            elif word == "before":
+                last = first - timedelta(first > date.min)
+            readings = [Period(first, date.max) if word in ("since", "after") else Period(date.min, last)]
         periods += readings
         rest, end = rest + before[: lead.start() if lead else None], mention.end
     return rest + query[end:], periods, [each.in_year for each in found if each.in_year]
 
 
-_LEAD = regex.compile(
-    r"\b(?:(?P<word>since|after|before|until|by|between|from|during|over|on|in|at|for|of)\s+)?(?:the\s+)?$",
-    regex.I,
-)
-
-
-def _open_ended(word: str, readings: list[Period], today: date) -> Period:
-    period = next((each for each in reversed(readings) if each.first <= today), readings[0])
-    if word in ("since", "after"):
-        first = period.first if word == "since" else period.last + timedelta(period.last < date.max)
-        return Period(first, date.max)
-    last = period.first - timedelta(period.first > date.min) if word == "before" else period.last
-    return Period(date.min, last)
-
-
 # The vocabulary
 
 _CALENDAR = parserinfo()
-_COUNTS = {"a": 1, "an": 1, "a couple of": 2, "couple of": 2, "a few": 3, "few": 3} | {
-    word: count
-    for count, word in enumerate("one two three four five six seven eight nine ten eleven twelve".split(), 1)  # noqa: SIM905
-}
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
+_COUNTS = {"a": 1, "an": 1, "a couple of": 2, "couple of": 2, "a few": 3, "few": 3}
+_COUNTS |= {word: count for count, word in enumerate(_NUMBERS, 1)}
 _DAYS_AWAY = {"yesterday": -1, "last night": -1, "night before last": -2, "tomorrow": 1}
+_DAYS_AWAY |= dict.fromkeys(("today", "tonight", "this morning", "this afternoon", "this evening"), 0)
 _STEPS = {"last": -1, "previous": -1, "this past": -1, "this": 0, "next": 1, "coming": 1}
 _ORDINALS = {"first": 0, "1st": 0, "second": 1, "2nd": 1, "third": 2, "3rd": 2, "fourth": 3, "4th": 3}
 # Each as its first month and its length. The seasons are the northern ones.
-_MONTHS_OF = (
-    {"spring": (3, 3), "summer": (6, 3), "autumn": (9, 3), "fall": (9, 3), "winter": (12, 3)}
-    | {f"q{n + 1}": (3 * n + 1, 3) for n in range(4)}
-    | {f"{name} quarter": (3 * n + 1, 3) for name, n in _ORDINALS.items()}
-    | {"h1": (1, 6), "h2": (7, 6)}
-)
+_MONTHS_OF = {"spring": (3, 3), "summer": (6, 3), "autumn": (9, 3), "fall": (9, 3), "winter": (12, 3)}
+_MONTHS_OF |= {f"q{n + 1}": (3 * n + 1, 3) for n in range(4)} | {"h1": (1, 6), "h2": (7, 6)}
+_MONTHS_OF |= {f"{name} quarter": (3 * n + 1, 3) for name, n in _ORDINALS.items()}
 # Each part of a period, as a slice of its days.
-_FIXED_PARTS = {
-    "first day of": slice(1),
-    "last day of": slice(-1, None),
-    "last week of": slice(-7, None),
-    **{f"{name} week of": slice(7 * n, 7 * n + 7) for name, n in _ORDINALS.items()},
-}
+_FIXED_PARTS = {"first day of": slice(1), "last day of": slice(-1, None), "last week of": slice(-7, None)}
+_FIXED_PARTS |= {f"{name} week of": slice(7 * n, 7 * n + 7) for name, n in _ORDINALS.items()}
 # Each as the n-th of so many equal shares.
-_SHARES = (
-    dict.fromkeys(("early in", "early", "start of", "beginning of"), (0, 3))
-    | dict.fromkeys(("mid", "middle of"), (1, 3))
-    | dict.fromkeys(("late in", "late", "end of"), (2, 3))
-    | {
-        "first half of": (0, 2),
-        "second half of": (1, 2),
-        "last quarter of": (3, 4),
-        "last month of": (11, 12),
-    }
-)
+_SHARES = dict.fromkeys(("early in", "early", "start of", "beginning of"), (0, 3))
+_SHARES |= dict.fromkeys(("late in", "late", "end of"), (2, 3)) | {"mid": (1, 3), "middle of": (1, 3)}
+_SHARES |= {"first half of": (0, 2), "second half of": (1, 2)}
+_SHARES |= {"last quarter of": (3, 4), "last month of": (11, 12)}
 _MONTH = "|".join(name for names in _CALENDAR.MONTHS for name in reversed(names))
 _WEEKDAY = "|".join(names[-1] for names in _CALENDAR.WEEKDAYS)
 _COUNT = rf"(?<!\w-)(?P<count>\d{{1,3}}|{'|'.join(sorted(_COUNTS, key=len, reverse=True))})"
@@ -155,13 +125,17 @@ _ENDED = (
 
 
 @cache  # Compiling them all would slow every command's start.
-def _phrase(pattern: str) -> regex.Pattern:
+def _compiled(pattern: str) -> regex.Pattern:
     # Not inside a word, a path or an identifier.
     return regex.compile(rf"(?<![\w/.])(?:{pattern})(?![\w/]|\.\w)", regex.IGNORECASE | regex.ASCII)
 
 
 # A phrase among its neighbours
 
+_LEAD = regex.compile(
+    r"(?i)\b(?:(?P<word>since|after|before|until|by|between|from|during|over|on|in|at|for|of)\s+)?"
+    r"(?:the\s+)?$"
+)
 _IS_ENDED = regex.compile(_ENDED, regex.I)
 _DATE_LEAD = regex.compile(r"(?<=\b(?:on|since|by|until|from|before|after|between|in|during) )", regex.I)
 _COUNTED = regex.compile(r"(?<=\b(?:which|these|those|all|other|only) )\d", regex.I)
@@ -172,6 +146,7 @@ _SHIFT = regex.compile(
     regex.I,
 )
 _LINK = regex.compile(rf"(?P<to>{_TO})|{_AND}", regex.I)
+_GIVES_YEAR = regex.compile(r"\d{4}|['’]\d\d|year", regex.I)
 _BETWEEN = regex.compile(r"(?<=\bbetween (?:the )?)", regex.I)
 
 
@@ -212,7 +187,7 @@ def _joined(text: str, one: Mention, two: Mention) -> list[Mention]:
     starts, ends = one.readings, two.readings
     if two.is_range or not (link["to"] or _BETWEEN.match(text, one.start)):
         if one.in_year and not two.in_year and _GIVES_YEAR.search(text, two.start):
-            one = replace(one, readings=(one.in_year(ends[0].first.year),), in_year=None)
+            one = one._replace(readings=(one.in_year(ends[0].first.year),), in_year=None)
         return [two, one]
     if one.in_year and not two.in_year:
         starts = tuple(dict.fromkeys(_latest_and_next(one.in_year, end.last)[0] for end in ends))
@@ -227,12 +202,7 @@ def _joined(text: str, one: Mention, two: Mention) -> list[Mention]:
     return [Mention(one.start, two.end, tuple(ranges), is_range=True)]
 
 
-_GIVES_YEAR = regex.compile(r"\d{4}|['’]\d\d|year", regex.I)
-
-
-# Reading each kind of phrase. One without its year is read as a function of the year.
-
-_Reading = list[Period] | InYear
+# The calendar
 
 
 def _mention(match: regex.Match, reading: _Reading, today: date) -> Mention:
@@ -254,9 +224,8 @@ def _mention(match: regex.Match, reading: _Reading, today: date) -> Mention:
     if step < 0:
         return Mention(start, end, tuple(each for each in periods if each.last < today)[-1:])
     holding = [each for each in periods if each.first <= today <= each.last] or [in_year(today.year)]
-    return Mention(
-        start, end, tuple([each for each in periods if each.first > today] if step else holding)[:1]
-    )
+    coming = [each for each in periods if each.first > today]
+    return Mention(start, end, tuple(coming if step else holding)[:1])
 
 
 def _group(match: regex.Match, name: str) -> str:
@@ -320,22 +289,79 @@ def _months(first: int, count: int, year: int) -> Period:
     return Period(date(year, first, 1), date(year, first, 1) + relativedelta(months=count, days=-1))
 
 
-def _month_number(match: regex.Match) -> int:
-    return _CALENDAR.month(match["month"]) or int(match["month"])
+# The phrases. Where two overlap, the one that is declared first wins.
+
+# An abbreviation may have a stop. After a whole name, a stop ends the sentence.
+_NAMED = rf"(?P<month>{_MONTH})(?:(?<=\b(?!may)\w{{3}}|sept)\.(?=.))?"
+_NAMED_DAY = rf"(?:(?:{_WEEKDAY}),? (?:the )?)?"
+_OTHER_DAY, _TO_OR_AND = r"\d\d?(?:st|nd|rd|th)?", rf"(?:{_TO}| and )"
+_SEASON = "|".join(name for name in _MONTHS_OF if name.isalpha())
+_QUARTER = rf"q[1-4]|(?:{'|'.join(_ORDINALS)}) quarter"
+_LEADS = "in|during|since|before|after|until|between"
+_Reader = Callable[[regex.Match, date], _Reading]
+_PHRASES: list[tuple[Collection[str], tuple[str, ...], _Reader]] = []
 
 
+def _phrase(cues: Collection[str], *patterns: str) -> Callable[[_Reader], None]:
+    """The patterns are sought only in a text that has a cue, as a search takes a hundred times as long."""
+    return lambda read: _PHRASES.append((cues, patterns, read))
+
+
+@_phrase(
+    "0123456789",
+    rf"{_YEAR}[-/](?P<month>\d\d?)[-/]{_DAY}",
+    rf"{_NAMED_DAY}{_DAY} (?:of )?{_NAMED}{_OF_YEAR}?",
+    rf"{_NAMED_DAY}{_NAMED} (?:the )?{_DAY}{_OF_YEAR}?",
+    # The start of "18 to 21 February", and the end of "May 1-7".
+    rf"{_DAY}(?={_TO_OR_AND}{_OTHER_DAY} (?:of )?{_NAMED}\b(?:(?<=(?-i:[A-Z][a-z]+))|{_ENDED}))",
+    rf"(?<=\b{_NAMED} {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?",
+)
 def _date(match: regex.Match, today: date) -> _Reading:
-    return lambda year: _around(date(year, _month_number(match), int(match["day"])), "day")
+    month = _CALENDAR.month(match["month"]) or int(match["month"])
+    return lambda year: _around(date(year, month, int(match["day"])), "day")
 
 
+@_phrase(
+    ["-0", "-1", *(names[0].lower() for names in _CALENDAR.MONTHS)],
+    rf"{_YEAR}-(?P<month>0[1-9]|1[0-2])(?!-)",
+    # A month alone may be a name or a verb, as April and may are. It needs a year, or a word beside it.
+    rf"{_PART}?{_NAMED}{_OF_YEAR}",
+    rf"(?:{_PART}?{_STEP} |(?:{_STEP} )?{_PART}){_NAMED}(?!['’]s)",
+    rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})\.?(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)",
+    rf"{_NAMED}(?={_TO}(?:\d\d? )?(?:{_MONTH})\b|{_AND}(?:{_MONTH}){_OF_YEAR})",
+)
 def _month(match: regex.Match, today: date) -> _Reading:
-    return partial(_months, _month_number(match), 1)
+    return partial(_months, _CALENDAR.month(match["month"]) or int(match["month"]), 1)
 
 
-def _named_months(match: regex.Match, today: date) -> _Reading:
+@_phrase(
+    [*_MONTHS_OF, "19", "20"],
+    rf"{_YEAR}[ -](?P<name>q[1-4]|h[12])",
+    rf"(?:{_PART}(?:the )?)?(?P<name>{'|'.join(_MONTHS_OF)}){_OF_YEAR}",
+    rf"{_PART}?{_STEP} (?P<name>{_SEASON}|q[1-4])",
+    rf"(?:{_PART}|(?<=\b(?:(?:{_LEADS}|by|from) (?:the )?|q\d{_TO_OR_AND})))(?P<name>{_QUARTER})(?! of)",
+    rf"(?:{_PART}|(?<=\b(?:in|during|since) )){_YEAR}",
+    rf"(?<=\b(?:(?:{_LEADS}|by|from) |{_DIGITS}{_TO_OR_AND})){_YEAR}{_ENDED}",
+)
+def _season_or_year(match: regex.Match, today: date) -> _Reading:
     return partial(_months, *_MONTHS_OF.get(_group(match, "name"), (1, 12)))
 
 
+@_phrase(_UNITS, rf"{_COUNT} {_UNIT} (?:(?P<ago>ago)|from now)|(?<=\bin ){_COUNT} {_UNIT}(?! of)")
+def _away(match: regex.Match, today: date) -> _Reading:
+    count, unit = _count(match) * (-1 if match["ago"] else 1), _group(match, "unit")
+    day, spread = today + _length(unit, count), _length(unit, "few" in _group(match, "count"))
+    period = Period(_around(day - spread, unit).first, _around(day + spread, unit).last)
+    if unit == "week":  # Two weeks before a Monday is as near to the calendar's week before.
+        return [Period(min(period.first, day - timedelta(3)), max(period.last, day + timedelta(3)))]
+    return [period]
+
+
+@_phrase(
+    [*_WEEKDAY.lower().split("|"), "weekend"],
+    rf"(?<!every |each )(?:{_STEP} |(?<=the )|(?!weekend))(?P<weekday>{_WEEKDAY}|weekend)"
+    r"(?: (?:of )?(?P<week>last|this|next) week|(?! of))",
+)
 def _weekday(match: regex.Match, today: date) -> _Reading:
     step, name = _STEPS.get(_group(match, "step")), match["weekday"]
     # A weekend is its Saturday and the day after.
@@ -355,85 +381,26 @@ def _weekday(match: regex.Match, today: date) -> _Reading:
     return [Period(day, day + timedelta(more_days)) for day in days]
 
 
-def _away(match: regex.Match, today: date) -> _Reading:
-    count, unit = _count(match) * (-1 if match["ago"] else 1), _group(match, "unit")
-    day, spread = today + _length(unit, count), _length(unit, "few" in _group(match, "count"))
-    period = Period(_around(day - spread, unit).first, _around(day + spread, unit).last)
-    if unit == "week":  # Two weeks before a Monday is as near to the calendar's week before.
-        return [Period(min(period.first, day - timedelta(3)), max(period.last, day + timedelta(3)))]
-    return [period]
-
-
+@_phrase(
+    _UNITS,
+    rf"(?:past|(?<=the )last) (?:{_COUNT} )?{_UNIT}(?! of)",
+    rf"(?P<step>last|next|coming) {_COUNT} {_UNIT}(?! of)",
+)
 def _stretch(match: regex.Match, today: date) -> _Reading:
     far = today + _length(match["unit"], _count(match) * _STEPS.get(_group(match, "step"), -1))
     return [Period(min(far, today), max(far, today))]
 
 
+@_phrase(
+    _UNITS,
+    rf"{_UNIT} (?P<twice>before (?P<step>last)|after (?P<step>next)){_ENDED}",
+    rf"(?:{_PART}?{_STEP}|{_PART}the(?! day)) {_UNIT}(?! of)",
+)
 def _stepped(match: regex.Match, today: date) -> _Reading:
     count = _STEPS.get(_group(match, "step"), 0) * (2 if _group(match, "twice") else 1)
     return [_around(today + _length(match["unit"], count), match["unit"])]
 
 
+@_phrase(_DAYS_AWAY, "|".join(_DAYS_AWAY))
 def _near_day(match: regex.Match, today: date) -> _Reading:
     return [_around(today + timedelta(_DAYS_AWAY.get(match[0].lower(), 0)), "day")]
-
-
-# An abbreviation may have a stop. After a whole name, a stop ends the sentence.
-_NAMED = rf"(?P<month>{_MONTH})(?:(?<=\b(?!may)\w{{3}}|sept)\.(?=.))?"
-_NAMED_DAY = rf"(?:(?:{_WEEKDAY}),? (?:the )?)?"
-_OTHER_DAY, _TO_OR_AND = r"\d\d?(?:st|nd|rd|th)?", rf"(?:{_TO}| and )"
-_SEASON = "|".join(name for name in _MONTHS_OF if name.isalpha())
-_QUARTER = rf"q[1-4]|(?:{'|'.join(_ORDINALS)}) quarter"
-_LEADS = "in|during|since|before|after|until|between"
-# A phrase is sought only in a text that has one of its cues, as a search takes a hundred times as long.
-_DIGIT_CUES, _SEASON_CUES = tuple("0123456789"), tuple(_MONTHS_OF)
-_MONTH_CUES = tuple(names[0].lower() for names in _CALENDAR.MONTHS)
-_WEEKDAY_CUES = (*_WEEKDAY.lower().split("|"), "weekend")
-_NEAR_CUES = (*_DAYS_AWAY, "today", "tonight", "this morning", "this afternoon", "this evening")
-# Where two phrases overlap, the one that is listed first wins.
-_PHRASES: list[tuple[tuple[str, ...], str, Callable[[regex.Match, date], _Reading]]] = [
-    (_DIGIT_CUES, rf"{_YEAR}[-/](?P<month>\d\d?)[-/]{_DAY}", _date),
-    (_DIGIT_CUES, rf"{_NAMED_DAY}{_DAY} (?:of )?{_NAMED}{_OF_YEAR}?", _date),
-    (_DIGIT_CUES, rf"{_NAMED_DAY}{_NAMED} (?:the )?{_DAY}{_OF_YEAR}?", _date),
-    # The start of "18 to 21 February", and the end of "May 1-7".
-    (
-        _DIGIT_CUES,
-        rf"{_DAY}(?={_TO_OR_AND}{_OTHER_DAY} (?:of )?{_NAMED}\b(?:(?<=(?-i:[A-Z][a-z]+))|{_ENDED}))",
-        _date,
-    ),
-    (_DIGIT_CUES, rf"(?<=\b{_NAMED} {_OTHER_DAY}(?:{_TO}| and (?=\w+\b{_ENDED}))){_DAY}{_OF_YEAR}?", _date),
-    (_DIGIT_CUES, rf"{_YEAR}[ -](?P<name>q[1-4]|h[12])", _named_months),
-    (_DIGIT_CUES, rf"{_YEAR}-(?P<month>0[1-9]|1[0-2])(?!-)", _month),
-    # A month alone may be a name or a verb, as April and may are. It needs a year, or a word beside it.
-    (_MONTH_CUES, rf"{_PART}?{_NAMED}{_OF_YEAR}", _month),
-    (_MONTH_CUES, rf"(?:{_PART}?{_STEP} |(?:{_STEP} )?{_PART}){_NAMED}(?!['’]s)", _month),
-    (
-        _MONTH_CUES,
-        rf"(?<=\b(?:{_LEADS}) |\b(?:{_MONTH})\.?(?:(?:,? \d+)?{_TO}| and )){_NAMED}(?!['’]s)",
-        _month,
-    ),
-    (_MONTH_CUES, rf"{_NAMED}(?={_TO}(?:\d\d? )?(?:{_MONTH})\b|{_AND}(?:{_MONTH}){_OF_YEAR})", _month),
-    (_SEASON_CUES, rf"(?:{_PART}(?:the )?)?(?P<name>{'|'.join(_MONTHS_OF)}){_OF_YEAR}", _named_months),
-    (_SEASON_CUES, rf"{_PART}?{_STEP} (?P<name>{_SEASON}|q[1-4])", _named_months),
-    (
-        _SEASON_CUES,
-        rf"(?:{_PART}|(?<=\b(?:(?:{_LEADS}|by|from) (?:the )?|q\d{_TO_OR_AND})))"
-        rf"(?P<name>{_QUARTER})(?! of)",
-        _named_months,
-    ),
-    (_DIGIT_CUES, rf"(?:{_PART}|(?<=\b(?:in|during|since) )){_YEAR}", _named_months),
-    (_DIGIT_CUES, rf"(?<=\b(?:(?:{_LEADS}|by|from) |{_DIGITS}{_TO_OR_AND})){_YEAR}{_ENDED}", _named_months),
-    (_UNITS, rf"{_COUNT} {_UNIT} (?:(?P<ago>ago)|from now)|(?<=\bin ){_COUNT} {_UNIT}(?! of)", _away),
-    (_UNITS, rf"{_UNIT} (?P<twice>before (?P<step>last)|after (?P<step>next)){_ENDED}", _stepped),
-    (
-        _WEEKDAY_CUES,
-        rf"(?<!every |each )(?:{_STEP} |(?<=the )|(?!weekend))(?P<weekday>{_WEEKDAY}|weekend)"
-        r"(?: (?:of )?(?P<week>last|this|next) week|(?! of))",
-        _weekday,
-    ),
-    (_UNITS, rf"(?:past|(?<=the )last) (?:{_COUNT} )?{_UNIT}(?! of)", _stretch),
-    (_UNITS, rf"(?P<step>last|next|coming) {_COUNT} {_UNIT}(?! of)", _stretch),
-    (_UNITS, rf"(?:{_PART}?{_STEP}|{_PART}the(?! day)) {_UNIT}(?! of)", _stepped),
-    (_NEAR_CUES, "|".join(_NEAR_CUES), _near_day),
-]
-_CUES = {cues for cues, _, _ in _PHRASES}

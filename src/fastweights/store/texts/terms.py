@@ -123,9 +123,6 @@ def names_and_numbers(text: str) -> frozenset[str]:
     return term_set(" ".join(_NAME_OR_NUMBER.findall(text)))
 
 
-# Repeats
-
-
 # The capitals and end marks that a repeat may differ in. Others matter: "US", "Main.py", "cd ..", "5!".
 _CAPITALISED = regex.compile(r"(?<!\S)(\p{Lu}\p{Ll}+|I|^A)(?=('\p{Ll}+)?[.,!?:;]*(\s|$))")
 _IDLE_ENDS = regex.compile(r"^the |(?<=[^. ])[.。]$|(?<=\p{L})[!！]+$")

@@ -5,11 +5,8 @@ plain lines, such as `{"text": "..."}`. Every line is checked first, so that a b
 """
 
 import json
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
-from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -18,20 +15,13 @@ from fastweights.common.errors import InputError
 from fastweights.common.files import open_text, write_whole
 from fastweights.common.terminal import printable
 from fastweights.store.inputs import check_name, check_text
-from fastweights.store.items import (
-    DEFAULT_TIERS,
-    STORED_FIELDS,
-    WITH_TEXT,
-    Record,
-    StoredCount,
-    TierName,
-    changed_tiers,
-)
+from fastweights.store.items import STORED_FIELDS, WITH_TEXT, Record, StoredCount, TierName
 from fastweights.store.labels import LABELS, checked_labels, masked_labels
-from fastweights.store.lifecycle import stored_limits
 from fastweights.store.opened import OpenStore
+from fastweights.store.sqlite.database import Database
 from fastweights.store.sqlite.migration import without_imposed_lifetime
 from fastweights.store.texts.credentials import mask_warnings, masked, masked_keys
+from fastweights.store.tiers import DEFAULT_TIERS, changed_tiers, stored_limits
 from fastweights.store.times import as_datetime, as_zone, given_time, is_placeholder
 from fastweights.store.writing.surprise import GateState
 
@@ -40,9 +30,7 @@ _MARK = "fastweights_export"
 _TIMES = ("created", "written", "last_used", "valid_from", "valid_until", "time")
 _NAMES = ("id", "first_id", "supersedes", "source", "action")
 # By key, what a line of each kind holds. Its times are in any form that a caller may give.
-_ITEM = {
-    name: kind for name, kind in get_type_hints(Record, include_extras=True).items() if name in STORED_FIELDS
-}
+_ITEM = {key: x for key, x in get_type_hints(Record, include_extras=True).items() if key in STORED_FIELDS}
 _EVENT = {"time": float, "action": str, "id": str, "source": str | None}
 # In characters. An item's longest text takes a quarter of this if every character is escaped.
 _LONGEST_LINE = 1_000_000
@@ -78,7 +66,7 @@ class Export:
 def write_export(store: OpenStore, tenant: str, file: Path) -> int:
     """Returns the number of items."""
     database = store.database
-    if not _may_replace(file, database.path):
+    if not _may_replace(file, database):
         raise InputError(f"{printable(str(file))} exists, and is not an export; choose another name")
     with store.records(tenant, write=False) as records:
         if not records.tenant:
@@ -87,7 +75,7 @@ def write_export(store: OpenStore, tenant: str, file: Path) -> int:
         header: dict[str, Any] = {_MARK: True, "format_version": _FORMAT_VERSION}
         header |= dict(items=len(items), events=len(events), settings=stored_limits(database))
         header |= dict(gate=vars(GateState.of(records.gate())), refusals=records.refusals())
-        header["zone"] = database.zone(tenant)
+        header["zone"] = database.setting(f"zone:{tenant}")
     lines = [{k: v for k, v in vars(item).items() if k in _ITEM and (v or k not in LABELS)} for item in items]
     for line in (*lines, *events):
         line |= {k: as_datetime(line[k]).isoformat() for k in _TIMES if line.get(k) is not None}
@@ -96,11 +84,9 @@ def write_export(store: OpenStore, tenant: str, file: Path) -> int:
     return len(items)
 
 
-def _may_replace(path: Path, store: Path) -> bool:
+def _may_replace(path: Path, database: Database) -> bool:
     """Whether `path` is absent, empty or an earlier export. Any other file must not be overwritten."""
-    # The store's own files are not even opened: closing any handle on them would drop SQLite's locks.
-    own = [f"{store}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
-    if os.path.realpath(path) in own:
+    if database.owns(path):
         return False
     # This is tested before `is_file`, as another export may create the file between the two calls.
     if not path.exists():
@@ -113,18 +99,24 @@ def _may_replace(path: Path, store: Path) -> bool:
 
 def read_export(path: Path, encoding: str, now: float, zone: tzinfo | None) -> Export:
     """Reads and checks a whole file. An error names the line. Items without a time get `now`."""
-    export, name = Export(), printable(str(path))
-    for number, line in _lines(path, encoding):
-        try:
-            _add(export, _parsed(line), now, zone)
-        except InputError as error:
-            raise InputError(f"{name}, line {number}: {error}") from None
-        except KeyError as error:
-            raise InputError(f"{name}, line {number}: {error} is missing; fix or remove the line") from None
-        except (TypeError, AttributeError, OverflowError) as error:  # A value of the wrong type or size.
-            raise InputError(
-                f"{name}, line {number}: {printable(str(error))}; fix or remove the line"
-            ) from None
+    export, name, number = Export(), printable(str(path)), 0
+    try:
+        with open_text(path, encoding) as file:
+            # An overlong line is refused before it is read whole.
+            while line := file.readline(_LONGEST_LINE + 1):
+                number += 1
+                if len(line) > _LONGEST_LINE:
+                    raise InputError(f"over the limit of {_LONGEST_LINE:,} characters; shorten it")
+                if line := line.removeprefix("\ufeff").strip():
+                    _add(export, _parsed(line), now, zone)
+    except InputError as error:
+        raise InputError(f"{name}, line {number}: {error}") from None
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:  # A value is of the wrong kind.
+        fault = printable(str(error)) + " is missing" * isinstance(error, KeyError)
+        raise InputError(f"{name}, line {number}: {fault}; fix or remove the line") from None
+    except (UnicodeError, LookupError):
+        remedy = "name its encoding, such as cp1252"
+        raise InputError(f"{name} is not {printable(encoding)} text; {remedy}") from None
     if export.header is None and not export.items:
         raise InputError(f'{name} is empty; give an export, or lines such as {{"text": "..."}}')
     found = (len(export.items), len(export.events))
@@ -136,24 +128,6 @@ def read_export(path: Path, encoding: str, now: float, zone: tzinfo | None) -> E
     if len({record.id for record in export.items}) < len(export.items):
         raise InputError(f"{name} has two items with one id; give each its own, or leave ids out")
     return export
-
-
-def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. An overlong one is refused before it is read whole."""
-    try:
-        with open_text(path, encoding) as file:
-            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), ""), 1):
-                if len(line) > _LONGEST_LINE:
-                    raise InputError(
-                        f"{printable(str(path))}, line {number}: over the limit of {_LONGEST_LINE:,} "
-                        "characters; put one item on each line"
-                    )
-                if line := line.removeprefix("\ufeff").strip():
-                    yield number, line
-    except (UnicodeError, LookupError):
-        raise InputError(
-            f"{printable(str(path))} is not {printable(encoding)} text; name its encoding, such as cp1252"
-        ) from None
 
 
 def _parsed(line: str) -> dict[str, Any]:
@@ -194,12 +168,8 @@ def _header(line: dict[str, Any]) -> dict[str, Any]:
     if line["format_version"] < 3:
         limits["tiers"] = without_imposed_lifetime(limits["tiers"])
     changed_tiers(DEFAULT_TIERS, limits["tiers"])
-    check(
-        StoredCount,
-        items=line["items"],
-        events=line["events"],
-        untrusted_per_hour=limits["untrusted_per_hour"],
-    )
+    check(StoredCount, items=line["items"], events=line["events"])
+    check(StoredCount, untrusted_per_hour=limits["untrusted_per_hour"])
     check_fields(gate, "gate.{}".format)
     as_zone("zone", line.get("zone"))
     for refusal in line["refusals"]:
@@ -235,9 +205,8 @@ def _record(line: dict[str, Any], now: float) -> Record:
     source, trust = line.pop("source", "import"), line.pop("trust", "trusted")
     created = line.get("created", line.get("written", now))
     # An item ages from its import, or an old note could expire at once.
-    record = Record.new(
-        text, tier, source, trust, created, **{"written": now, "last_used": now} | line | labels
-    )
+    line = {"written": now, "last_used": now} | line | labels
+    record = Record.new(text, tier, source, trust, created, **line)
     record.strength = float(record.strength)  # JSON's whole numbers may be too large for SQLite.
     if "first_id" not in line:
         if record.supersedes is not None:

@@ -13,7 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,29 +43,25 @@ _INSTALLED = {"node_modules", "site-packages"}  # Folders of other people's code
 _UNREAD_FORMAT = re.compile(r"(?i)\.(rtf|od[tsp]|pptx?|xls[xm]?|epub|pages|numbers|zip|7z|rar|tar|t?gz|xz)")
 
 
-@dataclass(frozen=True)
-class _File:
-    """What a file should have in the store: by each passage's text, its metadata. A deleted one has none."""
-
-    name: str
-    passages: dict[str, dict[str, Any]] = field(default_factory=dict)
+# What a file should have in the store: by each passage's text, its metadata. A deleted file has none.
+_Passages = dict[str, dict[str, Any]]
 
 
 class _Change:
     """What turns the `stored` passages of a file into its present ones. Those that stay keep their ids."""
 
-    def __init__(self, file: _File, stored: list[Record]) -> None:
-        self.file, self.was_stored = file, bool(stored)
-        self.kept = {record.text: record for record in reversed(stored) if record.text in file.passages}
+    def __init__(self, name: str, passages: _Passages, stored: list[Record]) -> None:
+        self.name, self.passages, self.was_stored = name, passages, bool(stored)
+        self.kept = {record.text: record for record in reversed(stored) if record.text in passages}
         self.stale = [record for record in stored if self.kept.get(record.text or "") is not record]
-        self.new = [text for text in file.passages if text not in self.kept]
+        self.new = [text for text in passages if text not in self.kept]
         self.growth = len(self.new) - sum(record.state == "current" for record in self.stale)
 
     def apply(self, records: Records, vectors: dict[str, np.ndarray]) -> None:
         lifecycle.erase(records, self.stale, "forgotten")
-        for text, metadata in self.file.passages.items():
+        for text, metadata in self.passages.items():
             if (record := self.kept.get(text)) is None:
-                record = Record.new(text, _TIER, self.file.name, "trusted", records.now, metadata=metadata)
+                record = Record.new(text, _TIER, self.name, "trusted", records.now, metadata=metadata)
                 records.insert(record, vectors[text])
                 records.log("stored", record, record.source)
                 continue
@@ -107,7 +103,7 @@ class Sync:
         paths = {name: self._folder / name for name in sorted(known - found.keys())}
         gone = {name for name, path in paths.items() if _is_gone(path, identities, self._folder)}
         try:
-            self._write(list(map(_File, sorted(gone))), [])
+            self._write({name: {} for name in sorted(gone)}, [])
             present = [(name, path) for name, path in (found | paths).items() if name not in gone]
             with progress_bars(transient=True) as bars:
                 self._update(bars.track(present, description="Syncing"))
@@ -124,14 +120,12 @@ class Sync:
             files = self._texts.files if self._folder.exists() else []
         except NoFiles:
             files = []
-        # To close a second handle on the store would drop this process's locks on it.
-        own = [f"{os.path.realpath(self._store.database.path)}{end}" for end in ("", "-wal", "-shm")]
         kinds = mimetypes.MimeTypes().types_map[True]  # Python's own, which are alike on every machine.
         names = {
             file.relative_to(self._folder).as_posix(): file
             for file in files
             if not (kinds.get(file.suffix.lower(), "").startswith(_MEDIA) or _NO_DOCUMENT.search(file.name))
-            and os.path.realpath(file) not in own
+            and not self._store.database.owns(file)
             and _INSTALLED.isdisjoint(file.relative_to(self._folder).parts)
         }
         if not (names or allow_empty):
@@ -150,28 +144,28 @@ class Sync:
         for name in names:
             with self._store.records(self._tenant, write=False) as records:
                 total += len(stored := _stored(records, name, {key}))
-            if name in found and (file := self._read(name, found[name], stored)):
-                kept += len(_Change(file, stored).kept)
+            if name in found and (passages := self._read(name, found[name], stored)):
+                kept += len(_Change(name, passages, stored).kept)
         return 2 * kept > total
 
     def _update(self, paths: Iterable[tuple[str, Path]]) -> None:
-        files, texts, growth = list[_File](), list[str](), 0
+        files, texts, growth = dict[str, _Passages](), list[str](), 0
         for name, path in paths:
             with self._store.records(self._tenant, write=False) as records:
                 stored, room = _stored(records, name, self._own_keys), records.room(_TIER)
-            if (file := self._read(name, path, stored)) is None:
+            if (passages := self._read(name, path, stored)) is None:
                 continue
             # This is tested again while writing. Here it saves embedding a file that cannot fit.
-            if self._fits(change := _Change(file, stored), room - growth):
-                files.append(file)
+            if self._fits(change := _Change(name, passages, stored), room - growth):
+                files[name] = passages
                 texts += change.new
                 growth += change.growth
             if max(len(texts), len(files)) >= _BATCH:
                 self._write(files, texts)
-                files, texts, growth = [], [], 0
+                files, texts, growth = {}, [], 0
         self._write(files, texts)
 
-    def _read(self, name: str, path: Path, stored: list[Record]) -> _File | None:
+    def _read(self, name: str, path: Path, stored: list[Record]) -> _Passages | None:
         """None if the file cannot be read.
 
         Converting a PDF is slow. So one passage of such a file has a digest, of the file and of all its
@@ -181,7 +175,7 @@ class Sync:
             check_name(f"the name of {printable(str(path))}", name)
             content = None
             if not path.stat().st_size:
-                return _File(name)
+                return {}
             if needs_conversion(path):
                 with path.open("rb") as file:
                     content = hashlib.file_digest(file, "sha256").hexdigest()
@@ -196,13 +190,12 @@ class Sync:
             return None
         if content and passages:
             passages[min(passages)][_DIGEST] = self._digest(content, passages)
-        return _File(name, {text: metadata | {_FOLDER: self._key} for text, metadata in passages.items()})
+        return {text: metadata | {_FOLDER: self._key} for text, metadata in passages.items()}
 
     def _text(self, path: Path) -> str:
         if _UNREAD_FORMAT.fullmatch(path.suffix):
-            raise InputError(
-                f"{path} is in a format that is not read; save it as .docx, .pdf or .csv, or {LEAVE_OUT}"
-            )
+            remedy = f"save it as .docx, .pdf or .csv, or {LEAVE_OUT}"
+            raise InputError(f"{path} is in a format that is not read; {remedy}")
         if path.suffix.lower() in JSON_SUFFIXES:
             with suppress(InputError):  # Unless each of its lines has a "text", it is taken as it is written.
                 return self._texts.text(path)
@@ -215,20 +208,20 @@ class Sync:
     def _fits(self, change: _Change, room: int) -> bool:
         """Nothing is evicted for a file, as that would be a note, or a passage of another file."""
         if change.growth > max(room, 0):
-            self._result.failed[change.file.name] = (
-                f"{self._folder / change.file.name} needs room for {change.growth:,} more passages, and the "
+            self._result.failed[change.name] = (
+                f"{self._folder / change.name} needs room for {change.growth:,} more passages, and the "
                 f"{_TIER} tier has {max(room, 0):,}; raise its capacity"
             )
-        return change.file.name not in self._result.failed
+        return change.name not in self._result.failed
 
-    def _write(self, files: list[_File], missing: list[str]) -> None:
+    def _write(self, files: dict[str, _Passages], missing: list[str]) -> None:
         """`missing` are the texts that needed vectors when the files were read."""
         vectors: dict[str, np.ndarray] = {}
         while files:
             if missing:
                 vectors |= zip(missing, self._store.embed(missing), strict=True)
             with self._store.records(self._tenant, write=True, create=bool(vectors)) as records:
-                changes = [_Change(file, _stored(records, file.name, self._own_keys)) for file in files]
+                changes = [_Change(x, files[x], _stored(records, x, self._own_keys)) for x in files]
                 # Another writer may have erased passages meanwhile.
                 if missing := [text for change in changes for text in change.new if text not in vectors]:
                     continue
@@ -239,11 +232,11 @@ class Sync:
                 return
 
     def _note(self, change: _Change) -> None:
-        result, name = self._result, change.file.name
+        result, name = self._result, change.name
         if not (change.new or change.stale):
             result.unchanged.append(name)
         elif change.was_stored:
-            (result.updated if change.file.passages else result.removed).append(name)
+            (result.updated if change.passages else result.removed).append(name)
         else:
             result.added.append(name)
         for message in () if self._keep_secrets else mask_warnings(change.new):

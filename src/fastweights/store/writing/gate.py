@@ -13,17 +13,17 @@ import numpy as np
 
 from fastweights.common.checks import check
 from fastweights.common.errors import InputError
-from fastweights.common.terminal import printable
-from fastweights.store.embedding import Background
+from fastweights.store.embedding.embedder import Background
 from fastweights.store.index.mirror import QUARANTINED
 from fastweights.store.inputs import check_name, check_text
-from fastweights.store.items import DAY, HOUR, PAUSE, Record, Remembered, TierName, Trust, aged_from, new_id
+from fastweights.store.items import DAY, HOUR, PAUSE, Record, Remembered, TierName, Trust, new_id
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.lifecycle import Records, make_room, promote
 from fastweights.store.search.pool import Pool
 from fastweights.store.texts.credentials import mask_warnings, masked, masked_keys
-from fastweights.store.texts.terms import sentences, wording
-from fastweights.store.texts.turns import asks
+from fastweights.store.texts.terms import wording
+from fastweights.store.texts.turns import questions
+from fastweights.store.tiers import aged_from
 from fastweights.store.times import Bound
 from fastweights.store.writing.repeats import conflicts, copies
 from fastweights.store.writing.surprise import GateState, is_routine, signals_of, surprise_of
@@ -126,7 +126,7 @@ def write(
         records.count_refusal(tier, reason)
     # Untrusted text must not steer what is kept after it.
     if new.trust != "untrusted":
-        state.time, state.asked = new.created, any(map(asks, sentences(offer.text)))
+        state.time, state.asked = new.created, bool(questions(offer.text))
         records.save_gate(vars(state))
     return Remembered(
         stored=stored,
@@ -148,7 +148,6 @@ def update(
     budget: float | None,
 ) -> None:
     """A correction in which the new version takes over the id of `old`, which gets another."""
-    _check_correctable(records, old)
     offer.supersedes = new_id()
     records.rename(old, offer.supersedes)
     records.log("updated", replace(old, id=offer.supersedes), offer.source)
@@ -172,19 +171,8 @@ def _corrected(records: Records, offer: Offer) -> Record | None:
     old = records.get(id)
     if offer.amends is None or offer.writer == "untrusted" or old.tier == "procedural":
         old.check_yields_to(offer.writer, "supersede")
-    _check_correctable(records, old)
+    records.check_current(old)
     return old
-
-
-def _check_correctable(records: Records, old: Record) -> None:
-    if old.state != "current":
-        current = [printable(record.id) for record in records.versions(old) if record.state == "current"]
-        remedy = f"supersede {current[0]}, its current version" if current else "write the text as a new item"
-        raise InputError(f"the item {printable(old.id)} is {old.state}; {remedy}")
-    if records.has_lapsed(old):
-        raise InputError(
-            f"the item {printable(old.id)} is expired; revive it, or write the text as a new item"
-        )
 
 
 def _is_event(new: Record) -> bool:

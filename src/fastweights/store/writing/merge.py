@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +9,11 @@ import numpy as np
 
 from fastweights.common.errors import InputError
 from fastweights.store import lifecycle
-from fastweights.store.items import ERASED, TIERS, Record, changed_tiers
+from fastweights.store.items import ERASED, TIERS, Record
 from fastweights.store.labels import label_key
 from fastweights.store.lifecycle import Records
 from fastweights.store.opened import OpenStore
+from fastweights.store.tiers import DEFAULT_LIMITS, changed_tiers, save_limits, stored_limits
 from fastweights.store.writing.exports import Export
 
 
@@ -31,8 +31,8 @@ def import_export(store: OpenStore, tenant: str, export: Export) -> int:
             # Another writer may have changed the tenant meanwhile, so that more texts need vectors.
             if not (missing := [text for text in merge.texts() if text not in vectors]):
                 count = merge.apply(vectors)
-                if export.header and not store.database.zone(tenant):
-                    store.database.save_zone(tenant, export.header.get("zone"))
+                if export.header and not store.database.setting(key := f"zone:{tenant}"):
+                    store.database.save_setting(key, export.header.get("zone"))
                 break
     if merge.erased:
         store.database.scrub()
@@ -58,7 +58,7 @@ class _Merge:
         self._header = None if records.has_events() else export.header
         # Limits hold for every tenant, so only a store that nobody has used or set up takes the export's.
         self._limits = None
-        is_default = lifecycle.stored_limits(records.database) == lifecycle.DEFAULT_LIMITS
+        is_default = stored_limits(records.database) == DEFAULT_LIMITS
         if self._header and is_default and not records.has_other_tenants():
             self._limits = self._header["settings"]
             records.tiers = changed_tiers(records.tiers, self._limits["tiers"])
@@ -84,7 +84,12 @@ class _Merge:
     def apply(self, vectors: dict[str, np.ndarray]) -> int:
         """Writes the plan, given each text's vector. Returns how many items came or came back."""
         records = self._records
-        self._take_header()
+        if self._header:
+            records.save_gate(self._header["gate"])
+            for refusal in self._header["refusals"]:
+                records.count_refusal(refusal["tier"], refusal["reason"], refusal["count"])
+        if self._limits:
+            save_limits(records.database, self._limits["tiers"], self._limits["untrusted_per_hour"])
         for record, id in self.renamed:
             records.rename(record, id)
         reading = records.reading_before_step_back()
@@ -159,12 +164,8 @@ class _Merge:
         in_file = {record.id: record for record in self._export.items}
         for id in in_file.keys() & self._own.keys():
             own, version, seen = self._own[id], in_file[id], {id}
-            while (
-                version.supersedes != own.supersedes
-                and version.supersedes in in_file
-                and version.supersedes not in seen
-            ):
-                seen.add((version := in_file[version.supersedes or ""]).id)
+            while (old := version.supersedes) != own.supersedes and old in in_file and old not in seen:
+                seen.add((version := in_file[old]).id)
             if version.supersedes == own.supersedes and version.id not in self._own:
                 self._own[version.id] = replace(own, id=version.id)
                 if own.state not in ERASED:  # What was forgotten here stays gone under both ids.
@@ -172,7 +173,9 @@ class _Merge:
 
     def _classify(self) -> None:
         """Sorts the file's items into the lists of the plan, and skips the rest."""
-        repeats = _Repeats(self._own.values() if self._export.anonymous else ())
+        repeats = _Repeats()
+        for record in self._own.values() if self._export.anonymous else ():
+            repeats.add(record)
         # By an item's `first_id`, the place of the last version that is forgotten here, or is about to be.
         forgotten = {
             record.first_id: place
@@ -230,16 +233,13 @@ class _Merge:
         records, mirror = self._records, self._records.mirror()
         held = Counter(TIERS[code] for code in mirror["tier"][mirror.visible(records.now)])
         leaving = {old.id: old for old, _ in (*self.erased, *self.corrected.values())}
-        held.subtract(
-            old.tier for old in leaving.values() if old.state == "current" and not records.has_lapsed(old)
-        )
+        held.subtract(old.tier for old in leaving.values() if records.item(old).state == "current")
         held.update(record.tier for record in self.revived.values())
         held.update(new := Counter(record.tier for record in self.added if record.state == "current"))
         for tier in sorted(new):
             if held[tier] > (capacity := records.tiers[tier].capacity):
-                raise InputError(
-                    f"the {tier} tier would hold {held[tier]:,} items; raise its capacity from {capacity:,}"
-                )
+                remedy = f"raise its capacity from {capacity:,}"
+                raise InputError(f"the {tier} tier would hold {held[tier]:,} items; {remedy}")
         fitting = []
         for record in reversed(self.returned):
             held[record.tier] += record.state == "current"
@@ -261,43 +261,24 @@ class _Merge:
             return replace(record, written=max(now, record.written), last_used=now, strength=1.0)
         return record
 
-    def _take_header(self) -> None:
-        if self._header:
-            self._records.save_gate(self._header["gate"])
-            for refusal in self._header["refusals"]:
-                self._records.count_refusal(refusal["tier"], refusal["reason"], refusal["count"])
-        if self._limits:
-            lifecycle.save_limits(
-                self._records.database, self._limits["tiers"], self._limits["untrusted_per_hour"]
-            )
-
 
 def _recency(events: list[dict[str, Any]]) -> tuple[float, int]:
     return max((event["time"] for event in events), default=-math.inf), len(events)
 
 
-class _Repeats:
+class _Repeats(dict[tuple[Any, ...], Record]):
     """Finds the item that a line without an id repeats, so that importing a file twice adds nothing.
 
     The two must agree in wording, source, trust and labels, and in time if the line has one. The item must
     also be in a tier that lasts at least as long as the line's.
     """
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._longest_lived: dict[tuple[Any, ...], Record] = {}
-        for record in records:
-            self.add(record)
-
     def add(self, record: Record) -> None:
-        for key in self._keys(record) if record.text else ():
-            if not self._longest_lived.get(key, record).outlasts(record):
-                self._longest_lived[key] = record
+        said = record.saying, record.source, record.trust
+        for key in ((*said, None), (*said, record.created)) if record.text else ():
+            if not self.get(key, record).outlasts(record):
+                self[key] = record
 
     def find(self, record: Record, dated: bool) -> Record | None:
-        without_time, with_time = self._keys(record)
-        found = self._longest_lived.get(with_time if dated else without_time)
+        found = self.get((record.saying, record.source, record.trust, record.created if dated else None))
         return found if found and not record.outlasts(found) else None
-
-    def _keys(self, record: Record) -> tuple[tuple[Any, ...], ...]:
-        key = (record.saying, record.source, record.trust)
-        return key, (*key, record.created)

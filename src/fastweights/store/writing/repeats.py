@@ -4,24 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+import regex
 
 from fastweights.store.index.mirror import SUPERSEDED
 from fastweights.store.index.ranks import best
 from fastweights.store.items import PAUSE, TIERS, Item, Record
 from fastweights.store.lifecycle import Records
-from fastweights.store.search.changes import replaces, tells_of_change
+from fastweights.store.search.changes import replaces
 from fastweights.store.search.pool import Pool, Words
-from fastweights.store.texts.terms import (
-    COMMON,
-    LISTENER,
-    SPEAKER,
-    TIMES,
-    names_and_numbers,
-    sentences,
-    term_counts,
-    term_set,
-    wording,
-)
+from fastweights.store.texts import terms
+from fastweights.store.texts.terms import COMMON, LISTENER, SPEAKER, TIMES, sentences, term_set, wording
 
 # Near-repeats are sought among the 10 best matches by meaning, and the 10 best by the 6 longest terms.
 _CANDIDATES, _LOOKUP_TERMS = 10, 6
@@ -29,6 +21,14 @@ _MOST_POSTINGS = 500  # A more frequent term does little to find one item.
 _MOST_CONFLICTS = 5
 # A short text that tells of a change is taken to change the nearest item, if they are this alike.
 _SAME_MATTER, _SHORT = 0.42, 2
+_CHANGE = regex.compile(
+    r"\b(now|nowadays|new|no longer|no more|any ?more|instead|actually|correction|from (here|today)|as of"
+    r"|starting|these days|going forward|old|previous|used to|t(ook|akes) over|handed|left|quit"
+    r"|retired|stopped|dropped|joined|settled|traded|sold|closed|ended|pushed|gave up|started"
+    r"|(switch|swap|mov|relocat|chang|replac|rais|lower|increas|reduc|bump|upgrad|downgrad|migrat|renam|updat"
+    r"|postpon|reschedul|cancel|revert|deprecat|promot|extend)\w+)\b",
+    regex.IGNORECASE,
+)
 _NEGATIONS = term_set("no not t never none nobody nothing neither nor without cannot")
 _SHARED_WORDS = 0.6
 # The similarity from which two texts mean the same. Longer texts need more, as a shared topic is enough to
@@ -66,7 +66,7 @@ def conflicts(
     mirror, text = pool.mirror, new.text or ""
     cosines = mirror.cosines(vector)
     # An embedder may miss a text that differs by one word, so the word index gives candidates too.
-    counts = term_counts(text)
+    counts = terms.term_counts(text)
     words = sorted(counts.keys() - COMMON, key=lambda word: (-len(word), word))[:_LOOKUP_TERMS]
     candidates = {
         *cosines.then(lambda cosine, member: (cosine + 1) * member, pool.members).best(_CANDIDATES),
@@ -74,11 +74,11 @@ def conflicts(
     }
     pool.fetch(candidates)
     seen, found, reworded = {wording(text), wording(corrected or text)}, list[int](), list[int]()
-    may_reword = len(sentences(text)) <= _SHORT and tells_of_change(text)
+    may_reword = len(sentences(text)) <= _SHORT and _CHANGE.search(text)
     slots = np.fromiter(candidates, int)
     for cosine, slot in sorted(zip(cosines[slots], slots, strict=True), reverse=True):
         other, similarity = pool.text(slot), pool.background.similarity(cosine)
-        if _share_most_words(counts, term_counts(other)) or _differ_in_details(text, other, similarity):
+        if _share_most_words(counts, terms.term_counts(other)) or _differ_in_details(text, other, similarity):
             if wording(other) not in seen:
                 found.append(slot)
             seen.add(wording(other))
@@ -92,20 +92,17 @@ def conflicts(
 
 def _share_most_words(one: Counter[str], two: Counter[str]) -> bool:
     """Whether two texts' counts of terms have a Dice overlap of 0.6 or more, or differ in one term."""
-    shared, totals = (
-        sum(min(one[term], two[term]) for term in one.keys() & two.keys()),
-        (one.total(), two.total()),
-    )
+    shared, totals = sum(min(one[x], two[x]) for x in one.keys() & two.keys()), (one.total(), two.total())
     return shared > 0 and (2 * shared >= _SHARED_WORDS * sum(totals) or max(totals) == shared + 1)
 
 
 def _differ_in_details(text: str, other: str, similarity: float) -> bool:
     """Whether the two are close in meaning, but differ in their names, numbers, times or negations."""
-    close = similarity >= _CLOSE_TEXTS or (
-        similarity >= _CLOSE_SENTENCES and len(sentences(text)) == len(sentences(other)) == 1
-    )
-    return close and _details(text) != _details(other)
+    if similarity < _CLOSE_SENTENCES:
+        return False
+    is_close = similarity >= _CLOSE_TEXTS or len(sentences(text)) == len(sentences(other)) == 1
+    return is_close and _details(text) != _details(other)
 
 
 def _details(text: str) -> frozenset[str]:
-    return names_and_numbers(text) | term_set(text) & (TIMES | _NEGATIONS)
+    return terms.names_and_numbers(text) | term_set(text) & (TIMES | _NEGATIONS)

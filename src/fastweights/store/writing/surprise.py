@@ -16,17 +16,8 @@ import numpy as np
 from fastweights.common.checks import Amount
 from fastweights.store.items import DAY, Record
 from fastweights.store.search.pool import Pool
-from fastweights.store.texts.terms import (
-    COMMON,
-    LISTENER,
-    SPEAKER,
-    TIMES,
-    names_and_numbers,
-    sentences,
-    template,
-    term_set,
-    without_codes,
-)
+from fastweights.store.texts import terms
+from fastweights.store.texts.terms import COMMON, LISTENER, SPEAKER, TIMES, sentences, template, term_set
 from fastweights.store.texts.turns import asks
 
 WEIGHTS = {"words": 0.15, "memory": 0.45, "details": 0.4}
@@ -41,7 +32,7 @@ _RECENT_SCORES, _MOST_EXCESS = 100, 10
 
 def signals_of(pool: Pool, text: str, vector: np.ndarray, answers: bool) -> dict[str, float]:
     """`answers` is whether the previous text was a question."""
-    window, own = pool.latest(_WINDOW), term_set(text := without_codes(text))
+    window, own = pool.latest(_WINDOW), term_set(text := terms.without_codes(text))
     seen = Counter(pool.records.count_having(pool["number"][window], own))
 
     def surprisal(words: frozenset[str]) -> float:
@@ -53,7 +44,7 @@ def signals_of(pool: Pool, text: str, vector: np.ndarray, answers: bool) -> dict
     stated = frozenset().union(*(words for words in statements if not words & LISTENER))
     details = (
         0.3 * any(words & TIMES for words in statements)
-        + 0.2 * min(2, surprisal(names_and_numbers(text)))
+        + 0.2 * min(2, surprisal(terms.names_and_numbers(text)))
         + 0.15 * bool(own & SPEAKER)
         + 0.15 * answers
     )
@@ -87,7 +78,7 @@ def is_routine(pool: Pool, new: Record) -> bool:
     window, own = pool.latest(_WINDOW), template(text)
     recent = pool["number"][window[np.abs(new.created - pool["created"][window]) <= DAY]]
     alike = sum(template(other) == own for other in pool.records.texts_of(recent).values())
-    return alike >= (_SERIES if without_codes(text) == text else 1)
+    return alike >= (_SERIES if terms.without_codes(text) == text else 1)
 
 
 @dataclass
