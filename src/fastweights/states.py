@@ -20,6 +20,7 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fastweights.common.checks import check_format
 from fastweights.common.errors import InputError
 from fastweights.common.files import write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged
@@ -62,12 +63,6 @@ def save_state(state: Any, file: str | PathLike[str]) -> None:
     """Saves a layer's state or a model's cache, or tuples, lists and dicts of them and of plain values.
 
     The file is replaced whole or not at all. A new one is its owner's alone, as it holds what was read.
-
-    Example:
-        >>> layer, x = fw.NeuralMemory(dim=32, heads=2), torch.randn(1, 10, 32)
-        >>> _, state = layer(x)
-        >>> fw.save_state(state, "state.safetensors")
-        >>> y, state = layer(x, fw.load_state("state.safetensors"))
     """
     tensors: dict[str, Tensor] = {}
     names: dict[Tensor, str] = {}  # by identity, so a tensor that several fields share is stored once
@@ -131,9 +126,7 @@ def load_state(file: str | PathLike[str], device: torch.device | str = "cpu") ->
     try:
         return decode(json.loads(tree), torch.device(device))
     except UNREADABLE as error:
-        raise InputError(
-            f"{file} holds a state that this release cannot build; upgrade fastweights"
-        ) from error
+        raise InputError(f"this release cannot build the state in {file}; upgrade fastweights") from error
 
 
 def _read(file: Path) -> tuple[str, dict[str, Tensor]]:
@@ -142,8 +135,8 @@ def _read(file: Path) -> tuple[str, dict[str, Tensor]]:
         with safe_open(file, "pt") as stored:
             if _KEY not in (stored.metadata() or {}):
                 raise InputError(f"{file} holds no state; give a file that save_state wrote")
-            if (about := json.loads(stored.metadata()[_KEY]))["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{file} has a newer format; upgrade fastweights")
+            about = json.loads(stored.metadata()[_KEY])
+            check_format(about["format_version"], FORMAT_VERSION, str(file))
             # A copy is aligned like a computed tensor, so it gives the same bits. It also outlives the file.
             tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
         if about["checksum"] != _checksum(about["tree"], tensors):

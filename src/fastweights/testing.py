@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastweights.layers import NeuralMemory, writes_disabled
+from fastweights.layers.base import Flags
 from fastweights.ops import Rule
 
 __all__ = ["check_memory"]
@@ -42,9 +42,6 @@ def check_memory(memory: nn.Module | Rule | Callable[..., nn.Module], *, long: i
             arguments, such as a `functools.partial` of it. Or what makes a mixer from `(dim, heads)`, which
             gets the checks of causality, splits, padding and documents.
         long: the tokens in each stream of the stability check.
-
-    Example:
-        >>> fw.testing.check_memory(fw.memories.ttt_linear, long=64)
     """
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -54,15 +51,15 @@ def check_memory(memory: nn.Module | Rule | Callable[..., nn.Module], *, long: i
             parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
             parameter.data += 0.01 * torch.randn_like(parameter)
         x = torch.randn(_ROWS, 3 * _chunk(layer) + 3, getattr(layer, "dim", _DIM), dtype=torch.float64)
-        checks: list[Any] = [_causality, _splits, _padding, _documents]
+        checks = {"causality": _causality, "splits": _splits, "padding": _padding, "documents": _documents}
         if isinstance(drawn, NeuralMemory):
-            checks = [partial(_writes, drawn), _causality, _backends, *checks[1:]]
-        for check in checks:
-            with _named(getattr(check, "func", check).__name__.lstrip("_")):
+            first: Any = {"writes": partial(_writes, drawn), "causality": _causality, "backends": _backends}
+            checks = first | checks | {"stability": lambda *_: _stability(drawn, long)}
+        for name, check in checks.items():
+            try:
                 check(layer, x)
-        if isinstance(drawn, NeuralMemory):
-            with _named("stability"):
-                _stability(drawn, long)
+            except AssertionError as error:
+                raise AssertionError(f"the memory fails the check of {name}: {error}") from None
 
 
 def _layer(memory: Any) -> nn.Module:
@@ -90,19 +87,9 @@ def _chunk(layer: nn.Module) -> int:
     return getattr(layer, "chunk_size", _CHUNK)
 
 
-def _run(
-    layer: nn.Module, x: Tensor, state: Any = None, mask: Tensor | None = None, reset: Tensor | None = None
-) -> tuple[Tensor, Any]:
+def _run(layer: nn.Module, x: Tensor, state: Any = None, mask: Flags = None, reset: Flags = None) -> Any:
     """A mixer's arguments need have no defaults."""
     return layer(x, state, mask, reset)
-
-
-@contextmanager
-def _named(check: str) -> Iterator[None]:
-    try:
-        yield
-    except AssertionError as error:
-        raise AssertionError(f"the memory fails the check of {check}: {error}") from None
 
 
 def _require(condition: Tensor | bool, message: str) -> None:
@@ -137,10 +124,8 @@ def _writes(drawn: NeuralMemory, layer: NeuralMemory, x: Tensor) -> None:
     results, padded = _results(layer, x), (torch.arange(x.shape[1]) > layer.chunk_size).expand(len(x), -1)
     at_first = _results(copy.deepcopy(drawn).requires_grad_(), x.float(), padded)
     for name, result in (*results.items(), *at_first.items()):
-        _require(
-            result.isfinite().all(),
-            f"{name} are not finite. A rule meets gradients of zero, so put eps inside any square root",
-        )
+        hint = "A rule meets gradients of zero, so put eps inside any square root"
+        _require(result.isfinite().all(), f"{name} are not finite. {hint}")
     with writes_disabled(layer):
         change = (layer(x)[0] - results["the outputs"]).abs().max()
     _require(change > _TOLERANCE, "its outputs are the same with writes off")

@@ -12,6 +12,7 @@ from transformers import AutoModel
 
 import fastweights as fw
 from fastweights.layers import ErrorMemory
+from fastweights.layers.error_memory import Inputs
 from fastweights.ops.error_scan import ErrorState, ErrorTokens, reference_scan
 from fastweights.ops.fusing import kernels
 
@@ -41,7 +42,8 @@ def test_chunks_equal_the_reference_in_reads_state_and_gradients(seed, sizes, ch
         layer.backend, state, reads = backend, None, []
         for h, tokens, *flags in zip(*(each.split(pieces, 1) for each in (x, ids, mask, reset)), strict=True):
             flags = flags if ragged else (None, None)
-            y, state, logits = layer._before(head if shared else None, h, state, *flags, table[tokens], table)
+            inputs = Inputs(h, table[tokens], *flags)
+            y, state, logits = layer._before(head if shared else None, inputs, state, table)
             assert (logits is not None) == (shared and backend == "auto")
             reads.append(torch.cat([y, head(h + y) if logits is None else logits.div_(1)], 2))
         y = torch.cat(reads, 1)

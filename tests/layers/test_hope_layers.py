@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from fastweights.layers import ContinuumMemory, SelfModifyingMemory
 from fastweights.layers.gates import write_strength
 from fastweights.layers.neural_memory import join_traces
 from fastweights.layers.norm import normalize
-from fastweights.layers.self_modifying import ScanOptions, Write, _write_token, main_value
+from fastweights.layers.self_modifying import main_write, write_token
 from fastweights.ops import MemoryState, memory_read
 
 DIM = 8
@@ -297,9 +298,9 @@ def test_an_untrained_continuum_learns_a_repeated_phrase_in_each_row(form):
 
 
 def write_own_value(k, v, state, eta, alpha, objective, chunk_size):
-    gates = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
-    value = main_value(k, v, state, ScanOptions(chunk_size, chunk_size, objective, True, "auto", *[None] * 3))
-    return _write_token(Write(k, value, next(gates), next(gates).log()), state, chunk_size)[0]
+    eta, alpha = (torch.full(k.shape[:3], gate, dtype=k.dtype) for gate in (eta, alpha))
+    token = main_write(SimpleNamespace(objective=objective, rate=1), k, k, v, (None, eta, alpha.log()), state)
+    return write_token(token, state, chunk_size)[0]
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -347,10 +348,11 @@ def test_a_state_from_another_layer_is_refused(make):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        *((ContinuumMemory, dict(periods=p), "rising whole") for p in ([], [0], [4, 4], [8, 4], [2.0], 4)),
+        *((ContinuumMemory, dict(periods=p), "rising whole") for p in ([], [4, 4], [8, 4])),
+        *((ContinuumMemory, dict(periods=p), "a list, each a whole number") for p in ([0], [2.0], 4)),
         (ContinuumMemory, dict(periods=[2, 5], form="nested"), "must divide the next"),
         (ContinuumMemory, dict(form="parallel"), "sequential, nested, independent"),
-        (ContinuumMemory, dict(hidden_size=0), "hidden_size must be"),
+        (ContinuumMemory, dict(hidden_size=0), "hidden_size is 0"),
         (SelfModifyingMemory, dict(heads=3), "heads"),
         (SelfModifyingMemory, dict(depth=1), "depth is 1; give a whole number from 2"),
         (SelfModifyingMemory, dict(projection_chunk_size=0), "projection_chunk_size is 0"),

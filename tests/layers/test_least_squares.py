@@ -183,7 +183,7 @@ def test_writes_disabled_stops_writes_and_decay():
         (lambda m, k, v, s: m.erase(k, v, m.erase(k, v, s)), "more was erased"),
         (lambda m, k, v, s: m.erase(k, v, m.decay(0.5, s)), "more was erased"),
         (lambda m, k, v, s: m.decay(1.5, s), "retention"),
-        (lambda m, k, v, s: m.merge(s, make(seed=1).write(k, v)), "another memory"),
+        (lambda m, k, v, s: m.merge(s, make(seed=1).write(k, v)), "another model"),
         (lambda m, k, v, s: m.merge(s, s._map(torch.neg)), "other random features"),
         (lambda m, k, v, s: m.read(k, s.to(torch.float32)), "float64"),
         (lambda m, k, v, s: s.select([0]), "no rows"),

@@ -166,7 +166,7 @@ def test_a_command_runs_on_the_backend(command, saved, tmp_path, monkeypatch, ra
 @pytest.mark.parametrize(
     ("command", "reason"),
     [
-        ("train {0}/book.txt --out new --backend fast", "'fast' is not one of"),
+        ("train {0}/book.txt --out new --backend fast", "--backend is 'fast'; give one of"),
         ("train {0}/book.txt --out new --set memory_backend=cpu", "use --backend"),
         ("train {0}/book.txt --out new --backend cpu --variant window", "has none; leave out --backend"),
         ("train {0}/book.txt --out new --backend triton --set memory_rule=minibatch", "only the rule"),

@@ -7,6 +7,7 @@ import torch
 from helpers import HOPES, VARIANTS, make_model, perturb, state_tensors
 
 import fastweights as fw
+from fastweights.models.blocks import Call
 
 LAYERS = {
     "memory": lambda: fw.NeuralMemory(16, heads=2, chunk_size=4),
@@ -57,7 +58,7 @@ def test_no_block_reads_a_value_while_decoding(variant, padded, monkeypatch):
     x = torch.empty(2, 1, 16, device="meta")
     mask = torch.empty(2, 1, dtype=torch.bool, device="meta") if padded else None
     for block, state in zip(model.to("meta").layers, cache._content.blocks, strict=True):
-        x = block(x, state, mask, None, x)[0]
+        x = block(x, state, x, Call(mask, None, False, "auto"))[0]
     assert x.shape == (2, 1, 16)
     with pytest.raises(RuntimeError, match="meta"):
         bool(x.any())

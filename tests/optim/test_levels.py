@@ -12,7 +12,7 @@ from helpers import FORMATS, make_model
 from torch import nn
 from torch.testing import assert_close
 
-from fastweights.cli.levels import levels as print_levels
+from fastweights.cli import main
 from fastweights.lab.training.optimizers import make_optimizer
 from fastweights.layers.base import Level
 from fastweights.optim import M3, DeepMomentum, DeltaGD, DeltaMomentum, describe_levels
@@ -163,7 +163,7 @@ def test_the_command_takes_the_optimizer_from_the_run(tmp_path, capsys):
     folder = shutil.copytree(FORMATS / "v1/finished", tmp_path / "run")
 
     def table():
-        print_levels(folder)
+        assert main(["levels", str(folder)]) == 0
         return capsys.readouterr().out
 
     adamw = table()

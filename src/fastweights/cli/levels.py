@@ -5,14 +5,13 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from fastweights.cli.options import MemoryCode, MixerCode, RuleCode, expand_home, user_code
+from fastweights.cli.options import Code, expand_home, with_options
 
 
+@with_options()
 def levels(
     folder: Annotated[Path, Argument(help="A saved model's folder.", metavar="DIR", callback=expand_home)],
-    memory: MemoryCode = None,
-    rule: RuleCode = None,
-    mixers: MixerCode = None,
+    own: Code,
 ) -> None:
     """List the memories of a model and its optimizer, fastest first."""
     from fastweights.lab.training.folder import RunFolder
@@ -21,7 +20,7 @@ def levels(
     from fastweights.pretrained.adapter import AdaptedModel, holds_adapter
     from fastweights.pretrained.loading import load_model
 
-    code = user_code(memory, rule, mixers)
+    code = own.load()
     if holds_adapter(folder):
         model: Any = AdaptedModel.load(folder, None, "cpu", "auto", code, flag=None)[0]
     else:

@@ -1,6 +1,7 @@
 """The one way to check an argument or a setting: against an annotation, with an error that says what to give.
 
     check(Size, dim=dim, heads=heads)     arguments
+    check_arguments(function, locals())   every argument of a function, against its own annotation
     check_fields(self)                    every field of a dataclass, against its own annotation
 
 An annotation is bool, str, a number with its `Within`, a `Literal`, a sequence of one of those, or a union.
@@ -9,7 +10,7 @@ that would add a tenth of a second to every command and to a layer's first call.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from numbers import Integral, Real
@@ -62,6 +63,13 @@ def check_fields(settings: Any, called: Callable[[str], str] = str) -> None:
         check(hints[field.name], **{called(field.name): getattr(settings, field.name)})
 
 
+def check_arguments(function: Callable[..., Any], values: Mapping[str, object]) -> None:
+    """Checks those of `values` that `function` takes."""
+    for name, kind in _hints(function).items():
+        if name in values:
+            check(kind, **{name: values[name]})
+
+
 def check_format(version: int, newest: int, what: str) -> None:
     """Refuses the stored thing `what` if a later release wrote it."""
     if version > newest:
@@ -69,7 +77,7 @@ def check_format(version: int, newest: int, what: str) -> None:
 
 
 @cache
-def _hints(owner: type) -> dict[str, Any]:
+def _hints(owner: Any) -> dict[str, Any]:
     return get_type_hints(owner, include_extras=True)
 
 

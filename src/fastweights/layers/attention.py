@@ -1,18 +1,19 @@
 """Short-term memory: sliding-window attention, and the persistent tokens that it always sees."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.common.checks import Size, check
-from fastweights.layers.base import Level, check_input, check_state, head_size_of
+from fastweights.layers.base import Flags, Level, checked_call, head_size_of
 from fastweights.layers.decoding import attention as decoding
 from fastweights.layers.functional import FollowsBackend, project
 from fastweights.layers.rotary import Turns, rotate, still_channels, table, turns
 from fastweights.ops import fusing
-from fastweights.ops.layout import Lookback, checked_flags, latest, lengths, none_of, spoil, zero_padding
+from fastweights.ops.layout import Lookback, latest, lengths, none_of, spoil, zero_padding
 from fastweights.ops.state import State, state_dtype
 
 
@@ -53,13 +54,6 @@ class WindowAttention(FollowsBackend):
         dim: the size of the input and the output.
         heads: attention heads, each of size `dim / heads`.
         window_size: tokens that each token sees, itself included. None is the whole document.
-
-    Example:
-        >>> attention = fw.layers.WindowAttention(dim=32, heads=2, window_size=8)
-        >>> persistent = fw.layers.PersistentMemory(dim=32, tokens=4)
-        >>> y, state = attention(torch.randn(1, 20, 32), prefix=persistent())
-        >>> y.shape
-        torch.Size([1, 20, 32])
     """
 
     def __init__(self, dim: int, heads: int, window_size: int | None) -> None:
@@ -78,14 +72,14 @@ class WindowAttention(FollowsBackend):
     def memory_levels(self) -> list[Level]:
         """Attention is the level that keeps its pairs whole. See `describe_levels`."""
         reach = "every token" if self.window_size is None else f"the last {self.window_size} tokens"
-        return [Level("keys and values", 0, f"nothing: it keeps {reach}", "kernel regression", 1, "token")]
+        return [Level("keys and values", 0, f"nothing: it keeps {reach}", "kernel regression")]
 
     def forward(
         self,
         x: Tensor,
         state: AttentionState | None = None,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
+        mask: Flags = None,
+        reset: Flags = None,
         *,
         prefix: Tensor | None = None,
         context: Tensor | None = None,
@@ -101,18 +95,14 @@ class WindowAttention(FollowsBackend):
         Returns:
             y `[batch, time, dim]`, and the state after the last token.
         """
-        check_input(x, self.dim)
-        mask, reset = checked_flags(x, mask, reset)
+        mask, reset = checked_call(self, x, state, mask, reset)
         batch, time, _ = x.shape
-        if state is not None:
-            check_state(state, self._description, batch)
-            if time == 1 and batch:
-                ordinary = mask is None and reset is None
-                if ordinary and (
-                    stepped := decoding.attend(self, x, state._history, state._age, prefix, context)
-                ):
-                    return stepped[0], AttentionState(*stepped[1:], self._description)
-                return self._step(x, state, mask, reset, prefix, context)
+        if state is not None and time == 1 and batch:
+            if mask is reset is None and (
+                stepped := decoding.attend(self, x, state._history, state._age, prefix, context)
+            ):
+                return stepped[0], AttentionState(*stepped[1:], self._description)
+            return self._step(x, state, mask, reset, prefix, context)
         age = torch.zeros(batch, dtype=torch.long, device=x.device) if state is None else state._age
         lookback = Lookback(age, time, mask, reset)
 
@@ -122,9 +112,8 @@ class WindowAttention(FollowsBackend):
         stream = self._split(project(self.key_value, sources, self._backend))
         afresh = state is None and reset is None
         if self.window_size is None:
-            q, stream = _rotate_by_age(
-                q, stream, torch.arange(time, device=x.device) if afresh else lookback.ages
-            )
+            positions = torch.arange(time, device=x.device) if afresh else lookback.ages
+            q, stream = _rotate_by_age(q, stream, positions)
         if state is not None:
             stream = torch.cat([state._history.to(stream.dtype), stream], 1)
         persistent = self._split(self.key_value(x.new_empty(0, self.dim) if prefix is None else prefix))
@@ -145,13 +134,7 @@ class WindowAttention(FollowsBackend):
         return y, self._state(lookback.tail(stream, window), lookback.end_age)
 
     def _step(
-        self,
-        x: Tensor,
-        state: AttentionState,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        prefix: Tensor | None,
-        context: Tensor | None,
+        self, x: Tensor, state: Any, mask: Flags, reset: Flags, prefix: Tensor | None, context: Tensor | None
     ) -> tuple[Tensor, AttentionState]:
         """`forward` for one token, in few operations."""
         x = zero_padding(x, mask)

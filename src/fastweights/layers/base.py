@@ -13,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fastweights.common.checks import Size, check
+from fastweights.ops.layout import checked_flags
+
+Flags = Tensor | None  # a `mask` or a `reset`: booleans, `[batch, time]`
 
 
 class Writer(nn.Module):
@@ -53,13 +56,6 @@ def writes_disabled(module: nn.Module) -> Iterator[None]:
 
     `module` is a model, a memory, one level of a continuum, or anything that holds those. Any other module is
     refused, except for a whole model without a memory, which is its own control.
-
-    Example:
-        >>> layer, x = fw.NeuralMemory(dim=32, heads=2), torch.randn(1, 10, 32)
-        >>> with fw.writes_disabled(layer):
-        ...     _, state = layer(x)
-        >>> torch.equal(state.memory.weights[0][0], layer.initial_weights[0])
-        True
     """
     memories = [m for m in module.modules() if isinstance(m, Writer)]
     if not memories and not hasattr(module, "save_pretrained"):
@@ -67,24 +63,24 @@ def writes_disabled(module: nn.Module) -> Iterator[None]:
             f"this {type(module).__name__} holds no memory whose writes can be stopped; "
             "pass the model, a memory layer, or a level of a continuum"
         )
-    repeat_writes_in_backward(module)
+    wrap_checkpointing(module, with_same_writes)
     with _writes_set(dict.fromkeys(memories, False)):
         yield
 
 
-def repeat_writes_in_backward(model: nn.Module) -> None:
-    """Makes each block that transformers checkpoints run again with the `writes` of its first run.
-
-    The backward pass may come after `writes_disabled` has ended.
-    """
+def wrap_checkpointing(model: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Each block that transformers checkpoints then calls `wrapper(checkpoint, forward, *inputs)`."""
     for block in model.modules():
         checkpoint = vars(block).get("_gradient_checkpointing_func")
-        if checkpoint and getattr(checkpoint, "func", None) is not _with_same_writes:
-            vars(block)["_gradient_checkpointing_func"] = partial(_with_same_writes, checkpoint)
+        if checkpoint and getattr(checkpoint, "func", None) is not wrapper:
+            vars(block)["_gradient_checkpointing_func"] = partial(wrapper, checkpoint)
 
 
-def _with_same_writes(checkpoint: Callable[..., Any], forward: Any, *inputs: Any, **options: Any) -> Any:
-    """transformers gives `forward` as a `partial` whose first argument is the block."""
+def with_same_writes(checkpoint: Callable[..., Any], forward: Any, *inputs: Any, **options: Any) -> Any:
+    """Runs a block again with the `writes` of its first run, as `writes_disabled` may have ended by then.
+
+    transformers gives `forward` as a `partial` whose first argument is the block.
+    """
     if not isinstance(forward, partial) or torch.compiler.is_compiling():  # A graph repeats itself.
         return checkpoint(forward, *inputs, **options)
     writes = {m: m.writes for m in forward.args[0].modules() if isinstance(m, Writer)}
@@ -125,11 +121,8 @@ class Level:
     parameters: int
     compresses: str
     objective: str
-    period: int
-    unit: Literal["token", "step"]
-
-
-PlainBackend = Literal["auto", "chunked", "reference"]
+    period: int = 1
+    unit: Literal["token", "step"] = "token"
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -146,20 +139,21 @@ def head_size_of(dim: int, heads: int) -> int:
     return dim // heads
 
 
-def check_input(x: Tensor, dim: int) -> None:
-    if x.ndim != 3 or x.shape[-1] != dim:
-        raise ValueError(f"the input must be [batch, time, {dim}], got {list(x.shape)}")
+def checked_call(layer: Any, x: Tensor, state: Any, mask: Flags, reset: Flags) -> tuple[Flags, Flags]:
+    """The `checked_flags` of a call. Raises unless `x` fits the layer, and `state` is None or fits both."""
+    if x.ndim != 3 or x.shape[-1] != layer.dim:
+        raise ValueError(f"the input must be [batch, time, {layer.dim}], got {list(x.shape)}")
+    if state is not None:
+        check_owner(state, layer._description)
+        if (rows := state._rows()) != x.shape[0]:
+            raise ValueError(f"the state has {rows} rows but the input has {len(x)}; use state.select(rows)")
+    return checked_flags(x, mask, reset)
 
 
-def check_state(state: Any, owner: str, rows: int) -> None:
-    """Raises unless `state` has `rows` rows, and is from a layer with the settings that `owner` lists."""
-    if getattr(state, "_owner", None) != owner:
-        maker = getattr(state, "_owner", type(state).__name__)
+def check_owner(state: Any, description: str) -> None:
+    """Raises unless `state` is from a layer with the settings that `description` lists."""
+    if (maker := getattr(state, "_owner", type(state).__name__)) != description:
         raise ValueError(
-            f"the state is from another model ({maker}), not this one ({owner}); "
+            f"the state is from another model ({maker}), not this one ({description}); "
             "pass a state that this model returned, or None to start afresh"
-        )
-    if state._rows() != rows:
-        raise ValueError(
-            f"the state has {state._rows()} rows but the input has {rows}; choose rows with state.select"
         )

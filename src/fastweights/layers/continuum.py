@@ -1,6 +1,6 @@
 """The continuum memory system, equations 70–74 of Nested Learning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,23 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import (
-    FastWeightLayer,
-    Level,
-    PlainBackend,
-    Writer,
-    check_input,
-    check_state,
-    without_autocast,
-)
+from fastweights.common.checks import Size, check_arguments
+from fastweights.layers.base import FastWeightLayer, Flags, Level, Writer, checked_call, without_autocast
 from fastweights.layers.decoding.continuum import read_levels
 from fastweights.layers.functional import normed, project
 from fastweights.layers.norm import EPSILON, RMSNorm, normalize
 from fastweights.ops import fusing
 from fastweights.ops.chunked import continuum as chunked
 from fastweights.ops.continuum import LevelState, Schedule, Waiting, reference_scan
-from fastweights.ops.layout import checked_flags, zero_padding
+from fastweights.ops.layout import zero_padding
 from fastweights.ops.state import State, state_dtype
 
 Form = Literal["sequential", "nested", "independent"]
@@ -84,38 +76,27 @@ class ContinuumMemory(FastWeightLayer):
             side by side, and takes a learned sum.
         writes: False leaves the levels at their initial weights. See also `writes_disabled`.
         backend: "reference" goes token by token; the others a period at a time.
-
-    Example:
-        >>> layer, x = fw.layers.ContinuumMemory(dim=32, periods=(4, 16)), torch.randn(1, 20, 32)
-        >>> added, state = layer(x)
-        >>> (x + added).shape, len(state.levels)
-        (torch.Size([1, 20, 32]), 2)
     """
 
     def __init__(
         self,
-        dim: int,
-        hidden_size: int | None = None,
-        periods: Sequence[int] = (64, 128, 256),
+        dim: Size,
+        hidden_size: Size | None = None,
+        periods: Sequence[Size] = (64, 128, 256),
         *,
-        target_size: int | None = None,
+        target_size: Size | None = None,
         form: Form = "sequential",
         writes: bool = True,
-        backend: PlainBackend = "auto",
+        backend: Literal["auto", "chunked", "reference"] = "auto",
     ) -> None:
-        super().__init__()
-        hidden_size = dim if hidden_size is None else hidden_size
-        target_size = dim if target_size is None else target_size
-        check_sizes(dim=dim, hidden_size=hidden_size, target_size=target_size)
+        check_arguments(ContinuumMemory.__init__, locals())
         check_periods("periods", periods, form)
-        check_choice("backend", backend, PlainBackend)
+        super().__init__()
+        hidden_size, target_size, periods = hidden_size or dim, target_size or dim, tuple(periods)
         self.dim, self.target_size, self.form, self.backend = dim, target_size, form, backend
-        periods = tuple(periods)
         self._description = f"{dim=}, {hidden_size=}, {periods=}, {form=}"
         cycles = (*periods[1:], periods[-1]) if form == "nested" else periods
-        self.levels = nn.ModuleList(
-            _MLP(dim, hidden_size, *each) for each in zip(periods, cycles, strict=True)
-        )
+        self.levels: Any = nn.ModuleList(map(partial(_MLP, dim, hidden_size), periods, cycles))
         self.writes = writes
         self.target = nn.Linear(target_size, dim, bias=False)
         # Each level keeps the same share from period to period, so its reach is in proportion to its period.
@@ -126,23 +107,23 @@ class ContinuumMemory(FastWeightLayer):
     @property
     def writes(self) -> bool:
         """Whether any level writes. Setting it sets them all."""
-        return any(mlp.writes for mlp in self._mlps())
+        return any(mlp.writes for mlp in self.levels)
 
     @writes.setter
     def writes(self, writes: bool) -> None:
-        for mlp in self._mlps():
+        for mlp in self.levels:
             mlp.writes = writes
 
     def memory_levels(self) -> list[Level]:
         """Each level's weights, and a nested level's starting weights. See `describe_levels`."""
-        return [level for mlp in self._mlps() for level in mlp.describe() if mlp.writes]
+        return [level for mlp in self.levels for level in mlp.describe() if mlp.writes]
 
     def forward(
         self,
         x: Tensor,
         state: ContinuumState | None = None,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
+        mask: Flags = None,
+        reset: Flags = None,
         *,
         target: Tensor | None = None,
         strength: Tensor | None = None,
@@ -162,24 +143,18 @@ class ContinuumMemory(FastWeightLayer):
         Returns:
             What the levels add to `x`, `[batch, time, dim]`, and the state after the last token.
         """
+        mask, reset = checked_call(self, x, state, mask, reset)
         target = x if target is None else target
-        check_input(x, self.dim)
         if list(target.shape) != (shape := [*x.shape[:2], self.target_size]):
             raise ValueError(f"target must have the shape {shape}, got {list(target.shape)}")
         if strength is not None and strength.shape != x.shape[:2]:
             raise ValueError(f"strength must be {list(x.shape[:2])}, got {list(strength.shape)}")
-        mask, reset = checked_flags(x, mask, reset)
-        fresh = state is None
-        if state is None:
-            state = ContinuumState(
-                tuple(mlp.initial_state(len(x)) for mlp in self._mlps()), self._description
-            )
-        check_state(state, self._description, len(x))
+        fresh, gated = state is None, strength is not None
+        state = state or self._state(mlp.initial_state(len(x)) for mlp in self.levels)
         if not x.numel():
             none = x.new_zeros(*x.shape[:2], len(self.levels), self.dim)
-            return (
-                (x, state, ContinuumTrace(none[..., 0], none[..., 0], none)) if return_trace else (x, state)
-            )
+            trace = ContinuumTrace(none[..., 0], none[..., 0], none)
+            return (x, state, trace) if return_trace else (x, state)
 
         target = target if target.is_floating_point() else target.to(x.dtype)
         if state.levels[0].weights[0].dtype.itemsize < state_dtype(x.dtype).itemsize:
@@ -187,77 +162,63 @@ class ContinuumMemory(FastWeightLayer):
         dtype = state.levels[0].weights[0].dtype
         decoding = not (fresh or return_trace) and mask is None and reset is None and self._decodes(x)
         if decoding and (read := read_levels(self, x, state.levels, target, strength)):
-            return read[0], self._taught(state, read[1], gated=strength is not None)
+            return read[0], self._state(map(partial(self._taught, gated), self.levels, state.levels, read[1]))
+
         x, target = zero_padding(x, mask), zero_padding(target, mask)
-        if strength is not None:
-            strength = zero_padding(strength[..., None], mask)
+        strength = None if strength is None else _cast(zero_padding(strength[..., None], mask), dtype)
         if decoding and target.dtype.itemsize >= 4:  # the same function, in one call
             target = F.rms_norm(target, (self.target_size,), eps=EPSILON)
         else:
             target = normalize(target, self.target_size**0.5)
         value = _cast(project(self.target, _cast(target, x.dtype), self.backend), dtype)
-        total, states, traces = None, [], []
-
         scan = reference_scan if self.backend == "reference" else partial(chunked.scan, fresh=fresh)
-        shares = self.shares
-        for i, (mlp, level) in enumerate(zip(self._mlps(), state.levels, strict=True)):
+        shares, total, states, traces = self.shares, None, [], []
+        for i, (mlp, level) in enumerate(zip(self.levels, state.levels, strict=True)):
             normal = normed(mlp.norm, x if total is None or shares is not None else x + total, self.backend)
             key, logit = _cast(normal, dtype), mlp.rate(normal)
             with without_autocast(x.device):
                 lr = _cast(torch.sigmoid(logit) * mlp.max_lr, dtype)
-                lr = lr if strength is None else lr * _cast(strength, dtype)
+                lr = lr if strength is None else lr * strength
                 if decoding and mlp.writes and chunked.can_wait(level, mlp.period):
                     y, level = chunked.read_and_wait(Waiting(key, value, lr), level)
                 else:
-                    schedule = mlp.schedule(self.retention_bias, strength is not None, return_trace)
+                    schedule = mlp.schedule(self.retention_bias, gated, return_trace)
                     run = fusing.kernels("level").scan if self._fits_kernel(key, level, schedule) else scan
                     y, level = run(key, value, lr, level, schedule, mask, reset)
+            added = y[..., :-1] if return_trace else y  # A traced scan gives the surprise as a last channel.
+            added = _cast(added if shares is None else added * shares[i], x.dtype)
             if return_trace:
-                y, surprise = y[..., :-1], y[..., -1].detach()
-            y = _cast(y if shares is None else y * shares[i], x.dtype)
-            if return_trace:
-                traces.append((surprise, lr[..., 0] * mlp.writes, y))
-            total = y if total is None else total + y
+                traces.append((y[..., -1].detach(), lr[..., 0] * mlp.writes, added))
+            total = added if total is None else total + added
             states.append(level)
-        assert total is not None
-        state = ContinuumState(tuple(states), self._description)
         if not return_trace:
-            return total, state
+            return total, self._state(states)
         fields = (zero_padding(torch.stack(field, 2), mask) for field in zip(*traces, strict=True))
-        return total, state, ContinuumTrace(*fields)
+        return total, self._state(states), ContinuumTrace(*fields)
 
-    def _taught(self, state: ContinuumState, tokens: list[Waiting], gated: bool) -> ContinuumState:
-        """`state` after a token that its levels have read already."""
-        levels = [
-            level._with_waiting(token)
-            if mlp.writes and chunked.can_wait(level, mlp.period)
-            else chunked.learn_token(token, level, mlp.schedule(self.retention_bias, gated))
-            for mlp, level, token in zip(self._mlps(), state.levels, tokens, strict=True)
-        ]
+    def _state(self, levels: Iterable[LevelState]) -> ContinuumState:
         return ContinuumState(tuple(levels), self._description)
 
+    def _taught(self, gated: bool, mlp: "_MLP", level: LevelState, token: Waiting) -> LevelState:
+        """`level` after a token that it has read already."""
+        if mlp.writes and chunked.can_wait(level, mlp.period):
+            return level._with_waiting(token)
+        return chunked.learn_token(token, level, mlp.schedule(self.retention_bias, gated))
+
     def _fits_kernel(self, x: Tensor, level: LevelState, schedule: Schedule) -> bool:
-        if (
-            not x.is_cpu
-            or x.shape[1] == 1
-            or not schedule.write
-            or schedule.traced
-            or schedule.transfer is not None
-        ):
-            return False
+        is_plain = schedule.write and not schedule.traced and schedule.transfer is None
         up = level.weights[0]
-        # The kernel gives each row one thread.
-        return fusing.may_fuse(self.backend, x, up, schedule.retention) and (
-            len(x) * max(1, _LARGE_MATRIX // up[0].numel()) >= torch.get_num_threads()
+        return (
+            is_plain
+            and x.shape[1] > 1
+            and fusing.may_fuse(self.backend, x, up, schedule.retention)
+            and len(x) * max(1, _LARGE_MATRIX // up[0].numel()) >= torch.get_num_threads()  # one for a row
         )
 
     def _decodes(self, x: Tensor) -> bool:
         """Whether `x` is one token whose write may wait: neither autograd nor the compiler follows it."""
         followed = torch.is_grad_enabled() or torch.compiler.is_compiling()
         return x.shape[1] == 1 and self.backend != "reference" and not followed
-
-    def _mlps(self) -> list["_MLP"]:
-        return [mlp for mlp in self.levels if isinstance(mlp, _MLP)]
 
     def _draw_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         weight = self.target.weight
@@ -303,20 +264,10 @@ class _MLP(Writer):
         return Schedule(self.period, self.cycle, self.writes, retention, transfer, gated, traced)
 
     def describe(self) -> Iterator[Level]:
-        def level(name: str, compresses: str, period: int) -> Level:
-            size = self.up.numel() + self.down.numel()
-            return Level(
-                name=name,
-                parameters=size,
-                compresses=compresses,
-                objective="squared error",
-                period=period,
-                unit="token",
-            )
-
-        yield level(f"MLP of period {self.period}", "inputs → the next token", self.period)
+        size, name = self.up.numel() + self.down.numel(), f"MLP of period {self.period}"
+        yield Level(name, size, "inputs → the next token", "squared error", self.period)
         if self.transfer_bias is not None:
-            yield level(f"start of the MLP of period {self.period}", "where its cycles ended", self.cycle)
+            yield Level(f"start of the {name}", size, "where its cycles ended", "squared error", self.cycle)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -324,10 +275,8 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def check_periods(name: str, periods: Sequence[int] | None, form: Form) -> None:
-    check_choice("the continuum's form", form, Form)
-    whole = isinstance(periods, Sequence) and all(type(period) is int and period > 0 for period in periods)
-    if not whole or not periods or any(a >= b for a, b in pairwise(periods)):
+def check_periods(name: str, periods: Sequence[int], form: Form) -> None:
+    if not periods or any(a >= b for a, b in pairwise(periods)):
         raise ValueError(f"{name} must be a list of rising whole numbers, such as [16, 64], got {periods!r}")
     if form == "nested" and any(b % a for a, b in pairwise(periods)):
         raise ValueError(f"in the nested form, each of {name} must divide the next, got {periods!r}")

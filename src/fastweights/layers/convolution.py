@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from fastweights.layers.base import Flags
 from fastweights.layers.norm import EPSILON, normalize
 from fastweights.ops import fusing
 from fastweights.ops.backends import Backend
@@ -20,27 +21,23 @@ class CausalConvolution(nn.Module):
     def __init__(self, channels: int, size: int) -> None:
         super().__init__()
         self.channels, self.reach = channels, max(size - 1, 0)
-        self.weight = nn.Parameter(torch.empty(size, channels)) if self.reach else None
+        self.weight: Any = nn.Parameter(torch.empty(size, channels)) if self.reach else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
             nn.init.normal_(self.weight, std=len(self.weight) ** -0.5)
 
-    def forward(
-        self, x: Tensor, history: Tensor | None, mask: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, history: Tensor | None, mask: Flags, reset: Flags) -> tuple[Tensor, Tensor]:
         """`x` `[batch, time, channels]` and `history` `[batch, size − 1, channels]` give the same two."""
         batch, time, _ = x.shape
-        if history is None:
-            history = self._empty_history(x)
+        history = self._empty_history(x) if history is None else history
         if self.weight is None:
             return x, history
         if time == 1 and mask is None and reset is None:  # A decoded token needs no bookkeeping.
             stream = torch.cat([history.to(x.dtype), x], 1)
-            return (stream * self.weight.flip(0).to(x.dtype)).sum(1, keepdim=True), stream[:, 1:].to(
-                history.dtype
-            )
+            y = (stream * self.weight.flip(0).to(x.dtype)).sum(1, keepdim=True)
+            return y, stream[:, 1:].to(history.dtype)
         # History is zero before its document's start, so all of it is safe to look at.
         lookback = Lookback(torch.full((batch,), self.reach, device=x.device), time, mask, reset)
         stream = torch.cat([history.to(x.dtype), lookback.compact(x)], 1)
@@ -51,8 +48,8 @@ class CausalConvolution(nn.Module):
         self,
         x: Tensor,
         history: Tensor | None,
-        mask: Tensor | None,
-        reset: Tensor | None,
+        mask: Flags,
+        reset: Flags,
         backend: Backend,
         heads: tuple[int, int] | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -63,13 +60,10 @@ class CausalConvolution(nn.Module):
         """
         parts, groups = (heads[0], heads[0] * heads[1]) if heads else (1, 1)
         weight, size = self.weight, self.channels // groups
-        if history is None:
-            history = self._empty_history(x)
+        history = self._empty_history(x) if history is None else history
         fits = history.shape == (len(x), self.reach, x.shape[2]) and x.shape[2] == self.channels
-        fuses = (
-            weight is not None and fusing.may_fuse(backend, x, history, weight) and not fusing.has_hooks(self)
-        )
-        if weight is not None and fits and fuses and size % fusing.kernels("vectors").LANES == 0:
+        fuses = weight is not None and fits and fusing.may_fuse(backend, x, history, weight)
+        if fuses and not fusing.has_hooks(self) and size % fusing.kernels("vectors").LANES == 0:
             dtype = state_dtype(x.dtype)
             inputs = (each.to(dtype).unflatten(-1, (groups, size)) for each in (x, history, weight[None]))
             y, tail = fusing.kernels("convolution").convolve(

@@ -8,36 +8,22 @@ context to the error that the model made there. `ops/error_scan.py` has the recu
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_choice, check_sizes
-from fastweights.layers.base import (
-    FastWeightLayer,
-    Level,
-    PlainBackend,
-    check_input,
-    check_state,
-    without_autocast,
-)
+from fastweights.common.checks import Size, check_arguments
+from fastweights.layers.base import FastWeightLayer, Flags, Level, checked_call, without_autocast
 from fastweights.layers.decoding import can_fuse, is_plain, is_sharded, parts, rows
 from fastweights.layers.functional import project
 from fastweights.layers.norm import EPSILON, normalize
 from fastweights.ops.arrays import Array, array
 from fastweights.ops.error_scan import ErrorState, ErrorTokens, Logits, chunked_scan, reference_scan, stepped
 from fastweights.ops.fusing import has_hooks, kernels, wrapper_misfit
-from fastweights.ops.layout import (
-    Lookback,
-    checked_flags,
-    free_to_read,
-    join_time,
-    span_size,
-    split_time,
-    zero_padding,
-)
+from fastweights.ops.layout import Lookback, free_to_read, join_time, span_size, split_time, zero_padding
 from fastweights.ops.state import State, state_dtype
 
 # A key is made from the latest token, the latest two, and so on up to this many.
@@ -62,6 +48,17 @@ class ErrorMemoryState(State):
         return len(self._codes)
 
 
+class Inputs(NamedTuple):
+    x: Tensor
+    embeddings: Tensor
+    mask: Flags
+    reset: Flags
+
+
+# What to add to x, the state after it, and the output layer's logits if they were computed on the way.
+Corrected = tuple[Tensor, ErrorMemoryState, Tensor | None]
+
+
 class ErrorMemory(FastWeightLayer):
     """One matrix that learns, as a language model reads, to correct that model's predictions.
 
@@ -84,16 +81,15 @@ class ErrorMemory(FastWeightLayer):
 
     def __init__(
         self,
-        dim: int,
-        key_size: int = 512,
-        chunk_size: int = 64,
+        dim: Size,
+        key_size: Size = 512,
+        chunk_size: Size = 64,
         *,
         writes: bool = True,
-        backend: PlainBackend = "auto",
+        backend: Literal["auto", "chunked", "reference"] = "auto",
     ) -> None:
+        check_arguments(ErrorMemory.__init__, locals())
         super().__init__()
-        check_sizes(dim=dim, key_size=key_size, chunk_size=chunk_size)
-        check_choice("backend", backend, PlainBackend)
         self.dim, self.key_size, self.chunk_size = dim, key_size, chunk_size
         self.writes, self.backend = writes, backend
         self._description = f"{dim=}, {key_size=}, {chunk_size=}"
@@ -107,22 +103,15 @@ class ErrorMemory(FastWeightLayer):
 
     def memory_levels(self) -> list[Level]:
         """The matrix. See `describe_levels`."""
-        level = Level(
-            name="weights",
-            parameters=self.key_size * self.dim,
-            compresses="contexts → the model's errors",
-            objective="cross-entropy",
-            period=self.chunk_size,
-            unit="token",
-        )
-        return [level] if self.writes else []
+        about = "contexts → the model's errors", "cross-entropy"
+        return [Level("weights", self.key_size * self.dim, *about, self.chunk_size)] if self.writes else []
 
     def forward(
         self,
         x: Tensor,
         state: ErrorMemoryState | None = None,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
+        mask: Flags = None,
+        reset: Flags = None,
         *,
         embeddings: Tensor,
         table: Tensor,
@@ -138,19 +127,11 @@ class ErrorMemory(FastWeightLayer):
         Returns:
             What to add to `x`, `[batch, time, dim]`, and the state after the last token.
         """
-        return self._run(x, state, mask, reset, embeddings, table, False)[:2]
+        return self._run(Inputs(x, embeddings, mask, reset), state, table, with_logits=False)[:2]
 
-    def _before(
-        self,
-        head: nn.Module | None,
-        x: Tensor,
-        state: ErrorMemoryState | None,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        embeddings: Tensor,
-        table: Tensor,
-    ) -> tuple[Tensor, ErrorMemoryState, Tensor | None]:
+    def _before(self, head: Any, inputs: Inputs, state: Any, table: Tensor) -> Corrected:
         """Calls this layer. Also gives `head(x + added)`, if that comes for free and nobody could tell."""
+        x, embeddings, mask, reset = inputs
         if (
             head is not None
             and free_to_read(x)
@@ -159,38 +140,26 @@ class ErrorMemory(FastWeightLayer):
             and head.weight is table
             and head.bias is None
             and x.dtype == table.dtype == state_dtype(x.dtype)
-            and not (
-                has_hooks(head, self) or is_sharded(head) or is_sharded(self) or wrapper_misfit(x, table)
-            )
-            and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
+            and not (has_hooks(head, self) or is_sharded(head) or is_sharded(self))
+            and not (wrapper_misfit(x, table) or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
         ):
-            return self._run(x, state, mask, reset, embeddings, table, self.backend != "reference")
-        added, after = self(x, state, mask, reset, embeddings=embeddings, table=table)
-        return added, after, None
+            return self._run(inputs, state, table, with_logits=self.backend != "reference")
+        added, state = self(x, state, mask, reset, embeddings=embeddings, table=table)
+        return added, state, None
 
-    def _run(
-        self,
-        x: Tensor,
-        state: ErrorMemoryState | None,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        embeddings: Tensor,
-        table: Tensor,
-        with_logits: bool,
-    ) -> tuple[Tensor, ErrorMemoryState, Tensor | None]:
-        check_input(x, self.dim)
+    def _run(self, inputs: Inputs, state: Any, table: Tensor, with_logits: bool) -> Corrected:
+        x, embeddings, mask, reset = inputs
+        mask, reset = checked_call(self, x, state, mask, reset)
         if embeddings.shape != x.shape or table.shape[1:] != (self.dim,):
             raise ValueError(
                 f"embeddings must be {list(x.shape)} and table [vocabulary, {self.dim}], "
                 f"got {list(embeddings.shape)} and {list(table.shape)}"
             )
-        mask, reset = checked_flags(x, mask, reset)
         table = table.to(state_dtype(x.dtype))
         if state is None:
             memory = ErrorState.empty(len(x), self.key_size, self.dim, table)
             codes = table.new_zeros(len(x), _LONGEST_GRAM - 1, self.key_size)
             state = ErrorMemoryState(memory, codes, self._description)
-        check_state(state, self._description, len(x))
         if not x.numel():
             return x, state, None
         if mask is None and reset is None and self._decodes(x, state, embeddings, table):
@@ -205,21 +174,15 @@ class ErrorMemory(FastWeightLayer):
             if mask is not None:  # The scan leaves out padding.
                 logits._replace(places=places[~mask]).predict(x[~mask], table)
         for *span, own in split_time(span_size(x, self.chunk_size), x, embeddings, mask, reset, places):
-            y, state = self._scan(state, table, squared_length, logits and logits._replace(places=own), *span)
+            own_logits = logits and logits._replace(places=own)
+            y, state = self._scan(Inputs(*span), state, table, squared_length, own_logits)
             reads.append(y)
         return join_time(reads), state, logits and logits.values
 
     def _scan(
-        self,
-        state: ErrorMemoryState,
-        table: Tensor,
-        squared_length: Tensor,
-        logits: Logits | None,
-        x: Tensor,
-        embeddings: Tensor,
-        mask: Tensor | None,
-        reset: Tensor | None,
+        self, inputs: Inputs, state: Any, table: Tensor, squared_length: Tensor, logits: Logits | None
     ) -> tuple[Tensor, ErrorMemoryState]:
+        x, embeddings, mask, reset = inputs
         x, embeddings = zero_padding(x, mask), zero_padding(embeddings, mask)
         normal = normalize(x, self.dim**0.5).to(x.dtype)
         gain, rate, forgetting, shares = self.gates(normal).to(table.dtype).tensor_split([1, 2, 3], 2)
@@ -246,7 +209,7 @@ class ErrorMemory(FastWeightLayer):
         return y.to(x.dtype), ErrorMemoryState(memory, codes, self._description)
 
     def _grams(
-        self, embeddings: Tensor, shares: Tensor, history: Tensor, mask: Tensor | None, reset: Tensor | None
+        self, embeddings: Tensor, shares: Tensor, history: Tensor, mask: Flags, reset: Flags
     ) -> tuple[Tensor, Tensor]:
         """The sum `[batch, time, key_size]` of the last n tokens' codes, by `shares`; and the new history.
 
@@ -282,24 +245,15 @@ class ErrorMemory(FastWeightLayer):
             and (position.shape, self.whitening.shape) == ((len(x),), (dim, dim))
         )
 
-    def _decode(
-        self, x: Tensor, state: ErrorMemoryState, embeddings: Tensor, table: Tensor
-    ) -> tuple[Tensor, ErrorMemoryState, Tensor]:
+    def _decode(self, x: Tensor, state: ErrorMemoryState, embeddings: Tensor, table: Tensor) -> Corrected:
         """`_run` for one token."""
         kernel, part, memory = kernels("errors"), parts(self), state.memory
         h, embedding = array(x), array(embeddings)
         normal = _scaled(h, 1.0)
-        token = kernel.Token(
-            embedding[:, 0],
-            *(
-                rows.project(part[name], inputs).reshape(len(h), size)
-                for name, inputs, size in (
-                    ("gates", normal, 3 + _LONGEST_GRAM + 1),
-                    ("code", _scaled(embedding, _PHASE), self.key_size),
-                    ("context", normal, self.key_size),
-                )
-            ),
-        )
+        gates = rows.project(part["gates"], normal).reshape(len(h), 3 + _LONGEST_GRAM + 1)
+        code = rows.project(part["code"], _scaled(embedding, _PHASE)).reshape(len(h), self.key_size)
+        context = rows.project(part["context"], normal).reshape(len(h), self.key_size)
+        token = kernel.Token(embedding[:, 0], gates, code, context)
         old = kernel.Written(*map(array, (state._codes, memory.key, memory.step, memory.log_retention)))
         fixed = map(array, (memory.weights, memory.expected, self.whitening))
         read, new = kernel.run_step(token, old, *fixed, _FORGETTING_LOGIT, EPSILON)

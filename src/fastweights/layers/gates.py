@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastweights.layers.base import Flags
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.functional import project
 from fastweights.layers.memory_state import MemoryTrace
 from fastweights.ops.backends import Backend
+from fastweights.ops.network import Tokens
 from fastweights.ops.state import state_dtype
 
 # Momentum η repeats a write 1 / (1 − η) times in all, so the rate is bounded by 1 − η. A later token may
@@ -54,6 +56,9 @@ class GateValues(NamedTuple):
         """Gates under which nothing is written, carried on or forgotten."""
         return GateValues(self.strength_logit, 0 * self.strength, 0 * self.lr, None, None, self.extra)
 
+    def tokens(self, q: Tensor, k: Tensor, v: Tensor) -> Tokens:
+        return Tokens.of(q, k, v, self.lr, self.log_momentum, self.log_retention)
+
     def trace(self, surprise: Tensor) -> MemoryTrace:
         off = torch.zeros_like(self.lr)
         momentum = off if self.log_momentum is None else self.log_momentum.exp()
@@ -66,11 +71,24 @@ def write_strength(logit: Tensor) -> Tensor:
     return F.relu(torch.sigmoid(logit) - DEAD_ZONE) / (1 - DEAD_ZONE)
 
 
-class Gates(nn.Module):
-    """Gates for each token and head, bounded so that writes stay stable. `GateValues.of` has the formulas.
+class GateFeatures(nn.Module):
+    """`size` features of the last `context` tokens, as a digit alone does not say if it is worth keeping."""
 
-    They see the last `context` tokens, as a digit alone does not say whether it is worth keeping. The
-    strength can be exactly zero. Such a token neither writes nor decays the memory, which is what lets a
+    def __init__(self, dim: int, size: int, context: int) -> None:
+        super().__init__()
+        self.features, self.convolution = nn.Linear(dim, size), CausalConvolution(size, context)
+
+    def forward(
+        self, x: Tensor, history: Tensor | None, mask: Flags, reset: Flags, backend: Backend = "auto"
+    ) -> tuple[Any, Tensor]:
+        """The features of `x` `[batch, time, dim]`, and the convolution's new history."""
+        return self.convolution.activated(project(self.features, x, backend), history, mask, reset, backend)
+
+
+class Gates(GateFeatures):
+    """Gives `GateValues` in the features' place, bounded so that writes stay stable.
+
+    The strength can be exactly zero. Such a token neither writes nor decays the memory, which is what lets a
     value outlast any amount of filler. `extra` names a rule's own gates, with their starting values.
     """
 
@@ -78,35 +96,21 @@ class Gates(nn.Module):
         self,
         dim: int,
         heads: int,
-        *,
         context: int,
         max_lr: float,
         momentum: bool,
         decay: bool,
         extra: Mapping[str, float] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dim, FEATURES, context)
         self.max_lr = max_lr * (1 - MAX_MOMENTUM if momentum else 1)
-        self.features = nn.Linear(dim, FEATURES)
-        self.convolution = CausalConvolution(FEATURES, context)
         self.strength = _Logit(heads, bias=STRENGTH_BIAS)
         self.momentum = _Logit(heads, bias=-2.0) if momentum else None
         self.forgetting = _Logit(heads, bias=FORGETTING_BIAS) if decay else None
-        self.extra = (
-            nn.ModuleDict({name: _Logit(heads, bias) for name, bias in extra.items()}) if extra else None
-        )
+        self.extra = nn.ModuleDict({name: _Logit(heads, x) for name, x in extra.items()}) if extra else None
 
-    def forward(
-        self,
-        x: Tensor,
-        history: Tensor | None,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        backend: Backend = "auto",
-    ) -> tuple[GateValues, Tensor]:
-        """The gates for `x` `[batch, time, dim]`, and the convolution's new history."""
-        features = project(self.features, x, backend)
-        features, history = self.convolution.activated(features, history, mask, reset, backend)
+    def forward(self, *inputs: Any) -> tuple[GateValues, Tensor]:
+        features, history = super().forward(*inputs)
         logit = self.strength(features)
         momentum = None if self.momentum is None else self.momentum(features)
         forgetting = None if self.forgetting is None else self.forgetting(features)

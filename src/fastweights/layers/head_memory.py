@@ -282,9 +282,8 @@ class HeadMemory(FastWeightLayer):
         else:
             state = replace(state, initial_weights=first)
         qkv = query, key, value
-        y, state, _ = gated_scan(
-            qkv, gates, state, self._update, x.mask, x.reset, self.backend, self.place_gates, self.writes
-        )
+        tokens = gates.tokens(*qkv)
+        y, state, _ = gated_scan(self, tokens, gates.extra, state, x.mask, x.reset, self.writes)
         if self.is_plain:
             state = replace(state, momentum=(), anchor=())
         return y, replace(state, initial_weights=())

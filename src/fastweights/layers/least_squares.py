@@ -11,7 +11,6 @@ sums, and correct the last solution by Woodbury's identity in O(size²). When to
 sums, and the next read solves afresh. No rounding of the corrections outlives that.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastweights.common.checks import check_range, check_sizes
-from fastweights.layers.base import Writer
+from fastweights.common.checks import Count, Positive, Share, Size, check, check_arguments
+from fastweights.layers.base import Writer, check_owner
 from fastweights.ops.state import State
 
 _MOST_WAITING = 512
@@ -60,12 +59,8 @@ class Solution(NamedTuple):
         gain = _solve(self.factor, k.T).T - (k @ self.gains.T * self.signs) @ self.gains
         root = _cholesky(torch.eye(len(k)).to(k) + sign * gain @ k.T)
         gain, error = (torch.linalg.solve_triangular(root, x, upper=False) for x in (gain, v - k @ weights))
-        return Solution(
-            torch.addmm(weights, gain.T, error, alpha=sign),
-            self.factor,
-            torch.cat([self.gains, gain]),
-            F.pad(self.signs, (0, len(k)), value=sign),
-        )
+        gains, signs = torch.cat([self.gains, gain]), F.pad(self.signs, (0, len(k)), value=sign)
+        return Solution(torch.addmm(weights, gain.T, error, alpha=sign), self.factor, gains, signs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +97,8 @@ class LeastSquaresState(State):
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Whatever copies, moves or stores a state sees the sums, and no single pair."""
         sums = self._settled()
-        return type(self)(
-            function(sums._projection), function(sums._gram), function(sums._cross), sums._owner
-        )
+        projection, gram, cross = map(function, (sums._projection, sums._gram, sums._cross))
+        return type(self)(projection, gram, cross, sums._owner)
 
     def _with(self, pairs: Pairs) -> Self:
         state = replace(self, _waiting=(*self._waiting, pairs), _solved={})
@@ -135,32 +129,22 @@ class LeastSquaresMemory(Writer):
         width: the distance over which keys count as alike. The default suits embeddings of unit length.
         ridge: λ. A state does not depend on it, so a memory with another can read the same state.
         seed: of the random features.
-
-    Example:
-        >>> memory, keys = fw.layers.LeastSquaresMemory(key_size=3, features=64), torch.eye(3)
-        >>> state = memory.write(keys, [2, 0, 1])
-        >>> memory.read(keys, state).argmax(1)
-        tensor([2, 0, 1])
     """
 
     def __init__(
         self,
-        key_size: int,
-        value_size: int = 1,
+        key_size: Size,
+        value_size: Size = 1,
         *,
-        features: int = 4096,
-        width: float = 0.6,
-        ridge: float = 0.05,
-        seed: int = 0,
+        features: Count = 4096,
+        width: Positive = 0.6,
+        ridge: Positive = 0.05,
+        seed: Count = 0,
     ) -> None:
+        check_arguments(LeastSquaresMemory.__init__, locals())
+        if features % 2:
+            raise ValueError(f"features must be even, as each has a sine and a cosine; got {features}")
         super().__init__()
-        check_sizes(key_size=key_size, value_size=value_size)
-        check_sizes(0, features=features, seed=seed)
-        check_range(math.inf, width=width, ridge=ridge)
-        if features % 2 or not (width and ridge):
-            raise ValueError(
-                f"features must be even, and width and ridge above 0; got {features, width, ridge}"
-            )
         self.key_size, self.value_size, self.ridge, self.writes = key_size, value_size, ridge, True
         self._features, self._width, self._seed = features, width, seed
         self._description = f"key_size={key_size}, features={features}, width={float(width)}, seed={seed}"
@@ -200,8 +184,7 @@ class LeastSquaresMemory(Writer):
         values = torch.cat([_features(batch, state._projection) @ weights for batch in batches])
         return values.view(*queries.shape[:-1], weights.shape[1]).to(queries.device, dtype)
 
-    def forward(self, queries: Any, state: LeastSquaresState | None) -> Tensor:
-        return self.read(queries, state)
+    forward = read
 
     def merge(self, first: LeastSquaresState, second: LeastSquaresState) -> LeastSquaresState:
         """The state that has the pairs of both."""
@@ -214,8 +197,7 @@ class LeastSquaresMemory(Writer):
 
     def decay(self, retention: float, state: LeastSquaresState) -> LeastSquaresState:
         """`state` with each pair's weight times `retention`. Called at intervals, it forgets by age."""
-        if not 0 <= retention <= 1:
-            raise ValueError(f"retention must be from 0 to 1, got {retention!r}")
+        check(Share, retention=retention)
         sums, kept = self._checked(state)._settled(), retention if self.writes else 1
         return LeastSquaresState(sums._projection, kept * sums._gram, kept * sums._cross, sums._owner)
 
@@ -258,10 +240,7 @@ class LeastSquaresMemory(Writer):
         return LeastSquaresState(projection, gram, cross, self._description)
 
     def _checked(self, state: Any) -> LeastSquaresState:
-        if (maker := getattr(state, "_owner", type(state).__name__)) != self._description:
-            raise ValueError(
-                f"the state is from another memory ({maker}), not this one ({self._description})"
-            )
+        check_owner(state, self._description)
         if state._gram.dtype != torch.float64:
             raise ValueError(f"the state must stay in float64, as {state._gram.dtype} cannot hold its sums")
         return state

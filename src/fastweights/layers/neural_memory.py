@@ -7,16 +7,17 @@
 scan.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import Count, Positive, Size, check
-from fastweights.layers.base import FastWeightLayer, Level, check_input, check_state, head_size_of
+from fastweights.common.checks import Count, Positive, Size, check_arguments
+from fastweights.layers.base import FastWeightLayer, Flags, Level, checked_call, head_size_of
 from fastweights.layers.convolution import CausalConvolution
 from fastweights.layers.decoding.memory import Stepped, neural_step, recall
 from fastweights.layers.functional import normed, project
@@ -26,7 +27,7 @@ from fastweights.layers.norm import RMSNorm
 from fastweights.layers.structure import draw_mlp, mlp_weights, near_empty
 from fastweights.ops import MemoryState, memory_read, workload
 from fastweights.ops.backends import Backend, refusal
-from fastweights.ops.layout import checked_flags, join_time, span_size, split_time, token_ages, zero_padding
+from fastweights.ops.layout import join_time, span_size, split_time, token_ages, zero_padding
 from fastweights.ops.network import Objective, Tokens, Update
 from fastweights.ops.rules import BlockRule, DecayTo, Rule, RuleName, as_rule, check_rule
 from fastweights.ops.scan import read_only, run_scan
@@ -40,27 +41,23 @@ Scanned = tuple[Tensor, NeuralMemoryState, GateValues, Tensor]
 class MemoryLayer(FastWeightLayer):
     """What surrounds a memory: queries, keys and values before it, and a norm, a gate and a projection after.
 
-    A subclass gives the memory itself: its `initial_weights`, its `gates` and `_write_and_read`.
+    A subclass gives the memory itself: its `initial_weights`, its `gates`, `_write_and_read` and `_step`.
     """
 
     backend: Backend
+    chunk_size: int
+    # `forward` for one token by a faster way. It gives None if that does not fit.
+    _step: Callable[..., Stepped | None]
 
     def __init__(
-        self,
-        dim: int,
-        heads: int,
-        head_size: int,
-        chunk_size: int,
-        convolution_size: int,
-        initial_weights: nn.ParameterList,
-        gates: nn.Module,
+        self, dim: int, heads: int, head_size: int, taps: int, weights: nn.ParameterList, gates: nn.Module
     ) -> None:
         super().__init__()
-        self.dim, self.heads, self.head_size, self.chunk_size = dim, heads, head_size, chunk_size
+        self.dim, self.heads, self.head_size = dim, heads, head_size
         width = heads * head_size
-        self.initial_weights = initial_weights
+        self.initial_weights = weights
         self.qkv = nn.Linear(dim, 3 * width, bias=False)
-        self.convolution = CausalConvolution(3 * width, convolution_size)
+        self.convolution = CausalConvolution(3 * width, taps)
         self.gates = gates
         self.norm = RMSNorm(head_size)
         self.output_gate = nn.Linear(dim, width)
@@ -84,8 +81,8 @@ class MemoryLayer(FastWeightLayer):
         self,
         x: Tensor,
         state: NeuralMemoryState | None = None,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
+        mask: Flags = None,
+        reset: Flags = None,
         *,
         keys: Tensor | None = None,
         values: Tensor | None = None,
@@ -108,59 +105,50 @@ class MemoryLayer(FastWeightLayer):
         Returns:
             y `[batch, time, dim]`, and the state after the last token.
         """
-        check_input(x, self.dim)
-        for name, given in (("keys", keys), ("values", values)):
-            if given is not None and given.shape != x.shape:
-                raise ValueError(
-                    f"{name} must have the input's shape {list(x.shape)}, got {list(given.shape)}"
-                )
-        keys, values = (given if given is None else given.to(x.dtype) for given in (keys, values))
-        mask, reset = checked_flags(x, mask, reset)
-        if state is None:
-            state = self._initial_state(len(x), prefix)
-        check_state(state, self._description, len(x))
-
-        if x.shape[1] == 1 and keys is values is None and (stepped := self._step(x, state, mask, reset)):
+        mask, reset = checked_call(self, x, state, mask, reset)
+        state = self._initial_state(len(x), prefix) if state is None else state
+        sources = [x] if keys is values is None else _sources(x, keys, values)
+        if x.shape[1] == len(sources) == 1 and (stepped := self._step(x, state, mask, reset)):
             y, state, fields = stepped
             return (y, state, MemoryTrace(*map(torch.from_numpy, fields))) if return_trace else (y, state)
+
         outputs, traces = [], []
         with workload.one_call():
-            for real, first, *parts in split_time(
-                span_size(x, self.chunk_size), mask, reset, x, keys, values
-            ):
-                piece = zero_padding(parts[0], real)
-                pair = [part if part is None else zero_padding(part, real) for part in parts[1:]]
-                read, state, trace = self._scan(
-                    piece, state, real, first, *pair, write=self.writes, trace=return_trace
-                )
-                gate = F.silu(project(self.output_gate, piece, self.backend))
-                read = normed(self.norm, read, self.backend).flatten(2).to(piece.dtype)
+            for real, first, *span in split_time(span_size(x, self.chunk_size), mask, reset, *sources):
+                span = [zero_padding(source, real) for source in span]
+                read, state, gates, surprise = self._scan(span, state, real, first, self.writes)
+                gate = F.silu(project(self.output_gate, span[0], self.backend))
+                read = normed(self.norm, read, self.backend).flatten(2).to(x.dtype)
                 outputs.append(project(self.output, read * gate, self.backend))
-                if trace is not None:
-                    traces.append(trace)
+                if return_trace:
+                    traces.append(gates.trace(surprise)._map(partial(zero_padding, mask=real)))
         y = join_time(outputs)
         return (y, state, join_traces(traces)) if return_trace else (y, state)
 
-    def _step(
-        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
-    ) -> Stepped | None:
-        """`forward` for one token by a faster way, if there is one."""
-        return None
+    def _scan(
+        self, sources: list[Tensor], state: NeuralMemoryState, mask: Flags, reset: Flags, write: bool
+    ) -> Scanned:
+        """`sources` is x alone, or what is projected into each of the queries, the keys and the values."""
+        # The whole module projects each, so that its hooks, adapters and quantisation apply.
+        projected = [project(self.qkv, source, self.backend) for source in sources]
+        if len(projected) > 1:
+            projected = [torch.cat([each.chunk(3, -1)[i] for i, each in enumerate(projected)], -1)]
+        # Values are unit length too: the bounds on the gates hold only for bounded targets.
+        qkv, qkv_history = self.convolution.activated(
+            projected[0], state._qkv_history, mask, reset, self.backend, (3, self.heads)
+        )
+        gates, gate_history = self.gates(sources[0], state._gate_history, mask, reset, self.backend)
+        state = replace(state, _qkv_history=qkv_history, _gate_history=gate_history)
+        return self._write_and_read(qkv, gates, state, mask, reset, write)
+
+    def _write_and_read(
+        self, qkv: Tensor, gates: Any, state: NeuralMemoryState, mask: Flags, reset: Flags, write: bool
+    ) -> Scanned:
+        """`qkv` is `[batch, time, 3, heads, head_size]`, of unit length. `gates` is from that module."""
+        raise NotImplementedError
 
     def _first_weights(self) -> list[Weights]:
         """The memory's initial weights, then each feeder's. Each tensor is `[heads, in, out]`."""
-        return [tuple(self.initial_weights)]
-
-    def _write_and_read(
-        self,
-        x: Tensor,
-        qkv: Tensor,
-        state: NeuralMemoryState,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        write: bool,
-    ) -> Scanned:
-        """`qkv` is `[batch, time, 3, heads, head_dim]`, of unit length."""
         raise NotImplementedError
 
     def _initial_state(self, batch: int, prefix: Tensor | None) -> NeuralMemoryState:
@@ -172,40 +160,16 @@ class MemoryLayer(FastWeightLayer):
         if prefix is not None:
             # The prefix is the same for every document and row, so it is written once. It holds no
             # input, so it is written even when writes are off.
-            _, state, _ = self._scan(
-                prefix[None], starting_at(weights, 1), None, None, write=True, trace=False
-            )
+            state = self._scan([prefix[None]], starting_at(weights, 1), None, None, write=True)[1]
             weights = [memory.weights for memory in (state.memory, *state._feeders)]
         return starting_at(weights, batch)
 
-    def _scan(
-        self,
-        x: Tensor,
-        state: NeuralMemoryState,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        keys: Tensor | None = None,
-        values: Tensor | None = None,
-        *,
-        write: bool,
-        trace: bool,
-    ) -> tuple[Tensor, NeuralMemoryState, MemoryTrace | None]:
-        qkv = project(self.qkv, x, self.backend)
-        if keys is not None or values is not None:
-            # The whole module projects each, so that its hooks, adapters and quantisation apply.
-            each = (
-                qkv if part is None else project(self.qkv, part, self.backend)
-                for part in (None, keys, values)
-            )
-            qkv = torch.cat([projected.chunk(3, -1)[i] for i, projected in enumerate(each)], -1)
-        # Values are unit length too: the bounds on the gates hold only for bounded targets.
-        qkv, history = self.convolution.activated(
-            qkv, state._qkv_history, mask, reset, self.backend, (3, self.heads)
-        )
-        state = replace(state, _qkv_history=history)
-        read, state, gates, surprise = self._write_and_read(x, qkv, state, mask, reset, write)
-        report = gates.trace(surprise)._map(lambda field: zero_padding(field, mask)) if trace else None
-        return read, state, report
+
+def _sources(x: Tensor, keys: Tensor | None, values: Tensor | None) -> list[Tensor]:
+    for name, given in (("keys", keys), ("values", values)):
+        if given is not None and given.shape != x.shape:
+            raise ValueError(f"{name} must have the input's shape {list(x.shape)}, got {list(given.shape)}")
+    return [x, *(x if given is None else given.to(x.dtype) for given in (keys, values))]
 
 
 def join_traces(traces: list[MemoryTrace]) -> MemoryTrace:
@@ -225,7 +189,7 @@ class NeuralMemory(MemoryLayer):
         expansion: the size of its hidden layers, in head sizes.
         chunk_size: tokens that share an anchor. It is part of the model.
         structure: makes a head's network from the head's size, in place of `depth` and `expansion`. The
-            module maps `[..., size]` to the same shape. See docs/rules.md for which ones run fast.
+            module maps `[..., size]` to the same shape. See docs/memory.md for which ones run fast.
         objective, rule, decay_to, backend: as in `ops.memory_scan`.
         rate: scales the bound on θ. 1 is stable for the built-in structures under the squared error.
         starts_empty: True starts a deep memory near M(x) = 0, in place of M(x) = x, and it then recalls far
@@ -242,88 +206,63 @@ class NeuralMemory(MemoryLayer):
         (torch.Size([1, 1, 64]), torch.Size([1, 2, 32, 64]))
     """
 
+    _step = neural_step
+
     def __init__(
         self,
-        dim: int,
-        heads: int = 4,
-        depth: int = 2,
-        expansion: int = 2,
-        chunk_size: int = 64,
+        dim: Size,
+        heads: Size = 4,
+        depth: Size = 2,
+        expansion: Size = 2,
+        chunk_size: Size = 64,
         *,
-        head_size: int | None = None,
+        head_size: Size | None = None,
         structure: Callable[[int], nn.Module] | None = None,
         objective: Objective = "squared_error",
         rule: RuleName | Rule = "delta",
         decay_to: DecayTo = "initial",
         momentum: bool = True,
         decay: bool = True,
-        rate: float = 1.0,
+        rate: Positive = 1.0,
         starts_empty: bool = False,
-        convolution_size: int = 4,
+        convolution_size: Count = 4,
         writes: bool = True,
         backend: Backend = "auto",
     ) -> None:
-        head_size = head_size_of(dim, heads) if head_size is None else head_size
-        check(Size, dim=dim, heads=heads, head_size=head_size)
-        check(Size, depth=depth, expansion=expansion, chunk_size=chunk_size)
-        check(Count, convolution_size=convolution_size)
-        check(Positive, rate=rate)
-        check(DecayTo, decay_to=decay_to)
-        check(Backend, backend=backend)
-        check(Objective, objective=objective)
         rule = as_rule(rule)
-        if isinstance(objective, nn.Module) and objective.state_dict():
+        check_arguments(NeuralMemory.__init__, locals())
+        head_size = head_size or head_size_of(dim, heads)
+        module = None if structure is None else ModuleStructure(structure, head_size)
+        update = Update(rule, decay_to, chunk_size, objective, module)
+        _check_parts(update, backend, head_size, depth)
+        # An empty memory's hidden layer is far from unit length, which only "delta" makes up for.
+        if starts_empty and (module is not None or min(depth, expansion) < 2 or not update.is_delta):
             raise ValueError(
-                "the objective must have no parameters or buffers, as nothing would train or save them"
+                'only the built-in network under the rule "delta", with a depth and an expansion of 2 or '
+                "more, can start empty; set starts_empty, or a model's memory_starts_empty, to False"
             )
 
-        module = None if structure is None else ModuleStructure(structure, head_size)
         if module is None:
             weights, shape = mlp_weights(heads, head_size, depth, expansion), f"{depth=}, {expansion=}"
         else:
             weights = nn.ParameterList([torch.empty(heads, 1, sum(module.counts))])
             shape = f"structure={module.name} of {sum(module.counts)}"
+        momentum, decay = momentum and rule.uses_momentum, decay and rule.uses_decay
+        max_lr = rate * rule.max_lr(chunk_size)
+        gates = Gates(dim, heads, 2 * convolution_size, max_lr, momentum, decay, rule.extra_gates)
+        super().__init__(dim, heads, head_size, convolution_size, weights, gates)
+        places = len(rule.place_gates)
+        self.place_gates = nn.Parameter(torch.empty(places, chunk_size)) if places else None
+        self._update, self.chunk_size, self.starts_empty = update, chunk_size, starts_empty
+        self.backend, self.writes = backend, writes
+
+        # Checkpoints store `_parts`, which their weights do not reveal, and states store `_description`.
+        names = {"structure": module and module.name, "objective": _name(objective), "rule": rule.name}
+        self._parts = {**names, "decay_to": decay_to, "rate": rate, "chunk_size": chunk_size}
         if heads * head_size != dim:
             shape = f"{head_size=}, {shape}"
-        update = Update(rule, decay_to, chunk_size, objective, module)
         if starts_empty:
-            # Its hidden layer is far from unit length, which only "delta" makes up for.
-            if module is not None or min(depth, expansion) < 2 or not update.is_delta:
-                raise ValueError(
-                    'only the built-in network under the rule "delta", with a depth and an expansion of 2 or '
-                    "more, can start empty; set starts_empty, or a model's memory_starts_empty, to False"
-                )
-            shape = f"{shape}, {starts_empty=}"
-        if not update.has_built_in_rule:
-            check_rule(rule, (head_size, head_size))
-        if not update.is_built_in and (reason := refusal(backend, update, len(weights))):
-            raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
-        momentum, decay = momentum and rule.uses_momentum, decay and rule.uses_decay
-        gates = Gates(
-            dim,
-            heads,
-            context=2 * convolution_size,
-            max_lr=rate * rule.max_lr(chunk_size),
-            momentum=momentum,
-            decay=decay,
-            extra=rule.extra_gates,
-        )
-        super().__init__(dim, heads, head_size, chunk_size, convolution_size, weights, gates)
-        self.place_gates = (
-            nn.Parameter(torch.empty(len(rule.place_gates), chunk_size)) if rule.place_gates else None
-        )
-        self._update = update
-        self.starts_empty, self.backend, self.writes = starts_empty, backend, writes
-        # What a checkpoint's weights do not reveal about a memory from parts.
-        self._parts = {
-            "structure": module and module.name,
-            "objective": _name(objective),
-            "rule": rule.name,
-            "decay_to": decay_to,
-            "rate": rate,
-            "chunk_size": chunk_size,
-            **({"starts_empty": True} if starts_empty else {}),
-        }
+            self._parts["starts_empty"], shape = True, f"{shape}, {starts_empty=}"
         self._description = (
             f"{dim=}, {heads=}, {shape}, {chunk_size=}, objective={_name(objective)}, rule={rule.name!r}, "
             f"{decay_to=}, {momentum=}, {decay=}, {convolution_size=}"
@@ -356,76 +295,47 @@ class NeuralMemory(MemoryLayer):
         q = q.transpose(1, 2).to(weights[0].dtype)
         return structure.apply(q, structure.split(weights)).transpose(1, 2)
 
-    def _step(
-        self, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
-    ) -> Stepped | None:
-        return neural_step(self, x, state, mask, reset)
-
     def _write_and_read(
-        self,
-        x: Tensor,
-        qkv: Tensor,
-        state: NeuralMemoryState,
-        mask: Tensor | None,
-        reset: Tensor | None,
-        write: bool,
+        self, qkv: Tensor, gates: Any, state: NeuralMemoryState, mask: Flags, reset: Flags, write: bool
     ) -> Scanned:
-        gates, history = self.gates(x, state._gate_history, mask, reset, self.backend)
         gates = gates if write else gates.closed()
-        read, memory, surprise = gated_scan(
-            qkv.unbind(2),
-            gates,
-            state.memory,
-            self._update,
-            mask,
-            reset,
-            self.backend,
-            self.place_gates,
-            write,
-        )
-        return read, replace(state, memory=memory, _gate_history=history), gates, surprise
+        tokens = gates.tokens(*qkv.unbind(2))
+        read, memory, surprise = gated_scan(self, tokens, gates.extra, state.memory, mask, reset, write)
+        return read, replace(state, memory=memory), gates, surprise
+
+
+def _check_parts(update: Update, backend: Backend, head_size: int, depth: int) -> None:
+    if isinstance(update.objective, nn.Module) and update.objective.state_dict():
+        raise ValueError("the objective must have no parameters or buffers, as nothing would train them")
+    if not update.has_built_in_rule:
+        check_rule(update.rule, (head_size, head_size))
+    if reason := refusal(backend, update, depth):
+        raise ValueError(f'the {backend} backend {reason}; use backend="auto"')
 
 
 def gated_scan(
-    qkv: Sequence[Tensor],
-    gates: GateValues,
-    memory: MemoryState,
-    update: Update,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    backend: Backend,
-    place_gates: Tensor | None,
-    write: bool,
+    layer: Any, tokens: Tokens, extra: Any, state: MemoryState, mask: Flags, reset: Flags, write: bool
 ) -> tuple[Tensor, MemoryState, Tensor]:
-    """`ops.memory_scan` under a layer's gates: the reads, the state after them, and the surprise.
+    """`ops.memory_scan` under a layer's `_update` and `backend`: the reads, the last state and the surprise.
 
-    `place_gates` is `[gates, chunk_size]`. Unless they `write`, `gates` must be closed.
+    The layer's `place_gates` join the rule's `extra` gates. Without `write`, the gates must be closed.
     """
-    q, k, v = qkv
-    tokens, extra = Tokens.of(q, k, v, gates.lr, gates.log_momentum, gates.log_retention), gates.extra
+    update, (_, time, heads) = layer._update, tokens.lr.shape
     if not (write or update.has_built_in_rule):
-        return read_only(tokens, memory, update, mask, reset)
-    if place_gates is not None:
-        place = token_ages(memory.position, q.shape[1], mask, reset)[0] % update.chunk_size
-        extra += place_gates[:, place, None].expand(-1, -1, -1, q.shape[2]).unbind()
-    return run_scan(tokens, memory, update, mask, reset, backend, *extra)
+        return read_only(tokens, state, update, mask, reset)
+    if layer.place_gates is not None:
+        place = token_ages(state.position, time, mask, reset)[0] % update.chunk_size
+        extra += layer.place_gates[:, place, None].expand(-1, -1, -1, heads).unbind()
+    return run_scan(tokens, state, update, mask, reset, layer.backend, *extra)
 
 
 def memory_levels(update: Update, parameters: int, has_momentum: bool) -> list[Level]:
     """The levels of a memory whose rows each hold this many `parameters`."""
-    weights = Level(
-        name="weights",
-        parameters=parameters,
-        compresses="keys → values",
-        objective=_name(update.objective).replace("_", " "),
-        period=update.chunk_size if isinstance(update.rule, BlockRule) else 1,
-        unit="token",
-    )
-    momentum = replace(weights, name="momentum", compresses="the memory's gradients", objective="dot product")
+    period = update.chunk_size if isinstance(update.rule, BlockRule) else 1
+    momentum = Level("momentum", parameters, "the memory's gradients", "dot product", period)
+    weights = Level("weights", parameters, "keys → values", _name(update.objective).replace("_", " "), period)
     return [momentum, weights] if has_momentum else [weights]
 
 
-def _name(objective: Objective) -> str:
-    return (
-        objective if isinstance(objective, str) else getattr(objective, "__name__", type(objective).__name__)
-    )
+def _name(loss: Objective) -> str:
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

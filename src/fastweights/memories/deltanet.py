@@ -2,7 +2,7 @@
 
     W̃ = β W        W = W̃ − θ kᵀ(k W̃ − v)
 
-The paper calls our β α, and our θ β. docs/rules.md lists our departures from it. This file shows how a rule
+The paper calls our β α, and our θ β. docs/papers.md lists our departures from it. This file shows how a rule
 brings a fast path of its own.
 """
 

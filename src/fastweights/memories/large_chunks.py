@@ -3,7 +3,7 @@
     M(x) = W₁(silu(W₀x) ∘ W₂x)        ℓ = −M(k)·v
     S = mean(η) S − Σ θ_i ∇ℓ_i        W = W + NewtonSchulz(S), with each row scaled to its initial length
 
-The paper's chunks are 2,048 tokens. docs/rules.md lists our departures from it.
+The paper's chunks are 2,048 tokens. docs/papers.md lists our departures from it.
 """
 
 from functools import partial

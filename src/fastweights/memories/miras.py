@@ -1,7 +1,7 @@
 """Moneta, Yaad and Memora (MIRAS, arXiv 2504.13173, equations 24 to 32): other losses, and other retention.
 
 All three have M(x) = x + LN(W₁ gelu(W₂x)), four times as wide, and take gradients at the anchor. Below, e is
-M(k) − v, scaled as the paper's vectors are: by the root of its size. docs/rules.md lists our departures.
+M(k) − v, scaled as the paper's vectors are: by the root of its size. docs/papers.md lists our departures.
 """
 
 from functools import partial

@@ -6,7 +6,7 @@
 
 We found neither the paper's full text nor official code. These equations follow other people's summaries,
 which disagree on signs; ours descend. The paper steps at every token, and we once a chunk, as Newton–Schulz
-at every token would cost many times the rest of the model. docs/rules.md lists our other departures.
+at every token would cost many times the rest of the model. docs/papers.md lists our other departures.
 """
 
 from functools import partial

@@ -4,7 +4,7 @@
     W_t = W_0 − τ_t Σ_{i ≤ t} θ_i ∇ℓ_i(W_0)      within a chunk, which starts from W_0
     τ_t = max(0, 1/t + a learned number)         for the chunk's t-th token
 
-The paper's chunks are 16 tokens. docs/rules.md lists our departures from it.
+The paper's chunks are 16 tokens. docs/papers.md lists our departures from it.
 """
 
 from functools import partial

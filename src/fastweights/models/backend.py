@@ -1,5 +1,7 @@
 """A model's `memory_backend`: handing it to the layers, and finding what they will then run on."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -48,24 +50,19 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     return next(backend for backend in _SLOWEST_FIRST if backend in running)
 
 
-def _running_backend(memory: _Memory, device: torch.device, dtype: torch.dtype) -> Backend:
+def _running_backend(memory: Any, device: torch.device, dtype: torch.dtype) -> Backend:
     weights = [torch.zeros(1, *w.shape, device=device, dtype=dtype) for w in memory._first_weights()[0]]
     v = weights[0].new_zeros(1, 2, memory.heads, memory.head_size)
     k = v.new_zeros(1, 2, memory.heads, memory.key_size) if isinstance(memory, HeadMemory) else v
-    update = (
-        Update(DELTA, "initial", memory.chunk_size)
-        if isinstance(memory, SelfModifyingMemory)
-        else memory._update
-    )
-    return resolve(
-        memory.backend, Tokens.of(k, k, v, v[..., 0], None, None), MemoryState.initial(weights), update
-    )
+    is_hope = isinstance(memory, SelfModifyingMemory)
+    update = Update(DELTA, "initial", memory.chunk_size) if is_hope else memory._update
+    tokens = Tokens.of(k, k, v, v[..., 0], None, None)
+    return resolve(memory.backend, tokens, MemoryState.initial(weights), update)
 
 
 def _layers(model: nn.Module) -> tuple[list[_Memory], list[_Plain]]:
     modules = list(model.modules())
-    memories = [m for m in modules if isinstance(m, _Memory)]
-    return memories, [m for m in modules if isinstance(m, _Plain)]
+    return [m for m in modules if isinstance(m, _Memory)], [m for m in modules if isinstance(m, _Plain)]
 
 
 def _refusal(backend: Backend, memories: list[_Memory], plain: list[_Plain]) -> str | None:

@@ -1,34 +1,25 @@
 """What Titans and Hope share as transformers models.
 
 A `Backbone` is embeddings, a stack of blocks and perhaps an error memory, with all their states in one
-`MemoryCache`. `CausalLM` adds the head, the loss and what `generate` needs.
+`MemoryCache`. `CausalLM` adds the head, the loss and what `generate` needs. Both have one `forward`.
 """
 
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    CompileConfig,
-    GenerationConfig,
-    GenerationMixin,
-    PreTrainedModel,
-    initialization,
-)
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+from transformers.initialization import copy_ as copy_unless_loaded
 from transformers.utils import CONFIG_NAME, ModelOutput, can_return_tuple
 
 from fastweights.layers import ContinuumTrace, ErrorMemory, MemoryTrace, NeuralMemory
-from fastweights.layers.base import FastWeightLayer, repeat_writes_in_backward
+from fastweights.layers.base import FastWeightLayer, with_same_writes, wrap_checkpointing
+from fastweights.layers.error_memory import Inputs
 from fastweights.layers.functional import FollowsBackend, normed, project
 from fastweights.layers.norm import RMSNorm
 from fastweights.models.backend import set_backend
@@ -52,6 +43,7 @@ _OTHER_NAMES = {
     "mask": "this model's mask is called attention_mask; pass attention_mask=mask",
     "reset": "this model starts a document where position_ids is 0; pass position_ids=(~reset).long()",
 }
+_BODY = ("embed_tokens", "layers", "norm", "error_memory")  # a model's modules, but for its head
 _STEP_ARGUMENTS = {"cache", "use_cache", "logits_to_keep"}
 
 
@@ -62,6 +54,7 @@ class Output(ModelOutput):
     Attributes:
         loss: the mean next-token loss.
         logits: `[batch, time, vocab_size]`.
+        last_hidden_state: `[batch, time, hidden_size]`, from a model without a head.
         cache: pass it to the next call to go on with the stream.
         hidden_states: `[batch, time, hidden_size]` before each block, then as the head gets it.
         traces: a `MemoryTrace` for each block that has a memory. With `output_traces="levels"`, a
@@ -70,15 +63,6 @@ class Output(ModelOutput):
 
     loss: Tensor | None = None
     logits: Tensor | None = None
-    cache: MemoryCache | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    traces: tuple[Any, ...] | None = None
-
-
-@dataclass
-class BackboneOutput(ModelOutput):
-    """`last_hidden_state` is `[batch, time, hidden_size]`. The rest is as in a language model's output."""
-
     last_hidden_state: Tensor | None = None
     cache: MemoryCache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
@@ -93,40 +77,21 @@ class Backbone(PreTrainedModel, FollowsBackend):
 
     def __init__(self, config: Config, blocks: Iterable[Block]) -> None:
         super().__init__(config)
-        self._architecture_names = [  # the settings that give a cache its meaning
-            name
-            for name in config._settings()
-            if name not in _ONLY_FOR_RUNNING and not name.endswith("_token_id")
-        ]
+        names = (name for name in config._settings() if not name.endswith("_token_id"))
+        # The settings that give a cache its meaning.
+        self._architecture_names = [name for name in names if name not in _ONLY_FOR_RUNNING]
         self._identity = Identity()
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        dim = config.hidden_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, dim)
         self.layers = nn.ModuleList(blocks)
-        self.norm = RMSNorm(config.hidden_size)
+        self.norm = RMSNorm(dim)
         self.error_memory = None
-        if size := config.error_memory_size:
-            self.error_memory = ErrorMemory(
-                config.hidden_size, size, config.chunk_size, writes=config.memory_writes
-            )
-        self._add_head()
+        if key_size := config.error_memory_size:
+            self.error_memory = ErrorMemory(dim, key_size, config.chunk_size, writes=config.memory_writes)
+        if isinstance(self, CausalLM):
+            self.lm_head = nn.Linear(dim, config.vocab_size, bias=False)
         self._follow_config()
         self.post_init()
-
-    def _add_head(self) -> None:
-        pass
-
-    @classmethod
-    def _inside(cls, whole: "Backbone") -> Self:
-        """A backbone on the modules of `whole`. A module that is assigned to it is assigned to both."""
-        whole._follow_config()
-        part = cls.__new__(cls)
-        PreTrainedModel.__init__(part, whole.config)
-        part.embed_tokens, part.layers, part.norm = whole.embed_tokens, whole.layers, whole.norm
-        part.error_memory = whole.error_memory
-        shared = "training", "_backend", "_architecture_names", "_identity"
-        vars(part).update(
-            {name: getattr(whole, name) for name in shared}, _whole=whole, all_tied_weights_keys={}
-        )
-        return part
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -157,89 +122,79 @@ class Backbone(PreTrainedModel, FollowsBackend):
         *,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         output_traces: Traced = False,
         **kwargs: Any,
-    ) -> BackboneOutput:
-        """Reads tokens, learning as it goes. The arguments are those of the model with the head."""
-        if kwargs.get("labels") is not None:
-            raise ValueError(f"a model without a head takes no labels; use {self.config._family}ForCausalLM")
-        inputs = input_ids, inputs_embeds, attention_mask, position_ids
-        _, *fields = self._read(*inputs, cache, use_cache, output_hidden_states, output_traces, kwargs, None)
-        return BackboneOutput(*fields)
+    ) -> Output:
+        """Reads tokens, learning as it goes. A model with a head also predicts each next one.
 
-    def _read(
-        self,
-        input_ids: Tensor | None,
-        inputs_embeds: Tensor | None,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        cache: MemoryCache | None,
-        use_cache: bool | None,
-        output_hidden_states: bool | None,
-        output_traces: Traced,
-        kwargs: dict[str, Any],
-        head: nn.Module | None,
-    ) -> tuple[Any, ...]:
-        """All the logits of `head` if an error memory has made them, and the fields of `BackboneOutput`."""
-        for name, message in _OTHER_NAMES.items():
-            if kwargs.get(name) is not None:
-                raise ValueError(message)
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give either input_ids or inputs_embeds")
-        if isinstance(output_traces, str) and output_traces != "levels":
-            raise ValueError(f'output_traces must be True, False or "levels", got {output_traces!r}')
+        Args:
+            input_ids: `[batch, time]`; or give `inputs_embeds`, `[batch, time, hidden_size]`.
+            attention_mask: 1 for real tokens. `[batch, time]`, or with the cache's columns before those.
+            cache: from an earlier call, to go on with its stream. It is not changed.
+            use_cache: return the new cache. The default is the config's.
+            position_ids: `[batch, time]`. A 0 starts a new document; no other value matters.
+            labels: `[batch, time]`, unshifted; −100 is left out of the loss.
+            logits_to_keep: compute logits for this many last tokens, or at these `[n]` times. 0 is all.
+            kwargs: `cu_seqlens`, `cu_seq_lens_q` or `seq_idx` mark packed documents. The rest go to the loss.
+        """
+        _check_arguments(input_ids, inputs_embeds, output_traces, kwargs)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.ndim != 3 or not x.shape[0] or not x.shape[1]:
-            raise ValueError(
-                f"input_ids must be [batch, time] with at least one token, got {list(x.shape[:-1])}"
-            )
         batch, time, _ = x.shape
         self._follow_config()
         settings = vars(self.config)
-        architecture = {name: settings[name] for name in self._architecture_names}
-        earlier = open_cache(cache, architecture, batch)
-        use_cache = self.config.use_cache if use_cache is None else use_cache
-        provenance = self._provenance(earlier.provenance, x, use_cache)
-        mask, reset = mask_and_reset(x, attention_mask, position_ids, earlier, kwargs)
-        call = Call(mask, reset, output_traces, self._backend)
-        x = embeddings = zero_padding(x, mask)
-
+        use_cache = settings["use_cache"] if use_cache is None else use_cache
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
+        architecture = {name: settings[name] for name in self._architecture_names}
+        earlier = open_cache(cache, architecture, batch)
+        provenance = self._provenance(earlier.provenance, x, use_cache)
+        mask, reset = mask_and_reset(x, attention_mask, position_ids, earlier, kwargs)
+
+        call = Call(mask, reset, output_traces, self._backend)
         dispatched = is_dispatched(vars(self).get("_whole", self))
-        hidden_states, new_states, traces = [], [], []
-        states = iter(earlier.blocks)
+        x = embeddings = zero_padding(x, mask)
+        hidden_states, old_states, states, traces = [], iter(earlier.blocks), [], []
         with workload.one_call():
             for block in self.layers:
                 if output_hidden_states:
                     hidden_states.append(x)
                 with weights_loaded(block) if dispatched else nullcontext():
-                    x, state, trace = block(x, next(states, None), embeddings, call)
-                new_states.append(state)
+                    x, state, trace = block(x, next(old_states, None), embeddings, call)
+                states.append(state)
                 if isinstance(trace, ContinuumTrace if output_traces == "levels" else MemoryTrace):
                     traces.append(trace)
             x, logits = normed(self.norm, x, self._backend), None
             if (errors := self.error_memory) is not None:
+                # Whoever gets the hidden states may want their gradient, which the memory's logits skip.
+                head = None if output_hidden_states else self._head_for_errors(time, logits_to_keep)
                 with weights_loaded(self.embed_tokens, errors) if dispatched else nullcontext():
-                    table = self.embed_tokens.weight.to(x.device)
-                    # Whoever gets the hidden states may want their gradient, which such logits would skip.
-                    head, state = None if output_hidden_states else head, next(states, None)
-                    added, state, logits = errors._before(head, x, state, mask, reset, embeddings, table)
-                x = x + added
-                new_states.append(state)
+                    inputs, table = Inputs(x, embeddings, mask, reset), self.embed_tokens.weight.to(x.device)
+                    added, state, logits = errors._before(head, inputs, next(old_states, None), table)
+                x, states = x + added, [*states, state]
 
         rows = earlier.rows if earlier.blocks else torch.empty(batch, 0)
-        content = CacheContent(tuple(new_states), rows, earlier.columns + time, architecture, provenance)
+        content = CacheContent(tuple(states), rows, earlier.columns + time, architecture, provenance)
         if use_cache and (time > 1 or torch.compiler.is_compiling()):
             content = content._dense()  # A compiled step would compile again for a cache with other strides.
-        return (
-            logits,
-            x,
+        return Output(
+            *self._predict(x, logits, logits_to_keep, labels, kwargs),
             MemoryCache._holding(content) if use_cache else None,
             (*hidden_states, x) if output_hidden_states else None,
             tuple(traces) if output_traces else None,
         )
+
+    def _head_for_errors(self, time: int, logits_to_keep: int | Tensor) -> nn.Module | None:
+        """The head, if the error memory may compute its logits, which that needs anyway."""
+        return None
+
+    def _predict(self, x: Tensor, logits: Any, keep: Any, labels: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """The first three fields of `Output`. `logits` is None unless the error memory has made them."""
+        if labels is not None:
+            raise ValueError(f"a model without a head takes no labels; use {self.config._family}ForCausalLM")
+        return None, None, x
 
     def _provenance(self, earlier: Provenance | None, x: Tensor, use_cache: bool) -> Provenance | None:
         """That of the cache which reading `x` makes. Raises if the `earlier` cache is from other weights."""
@@ -248,22 +203,16 @@ class Backbone(PreTrainedModel, FollowsBackend):
             return earlier
         if not use_cache and (is_own or earlier is None):
             return None
-        modules = filter(None, (self.embed_tokens, self.layers, self.norm, self.error_memory))
+        modules = filter(None, [getattr(self, name) for name in _BODY])
         parameters = (parameter for module in modules for parameter in module.parameters())
         return Provenance.of(self._identity, parameters, x.device, earlier)
 
-    def _set_gradient_checkpointing(
-        self,
-        enable: bool = True,
-        gradient_checkpointing_func: Callable = checkpoint,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    def _set_gradient_checkpointing(self, *args: Any, **kwargs: Any) -> None:
+        super()._set_gradient_checkpointing(*args, **kwargs)
         memories = (module for module in self.modules() if isinstance(module, NeuralMemory))
         if getattr(self.config, "custom_memory", None) or not all(m._update.is_built_in for m in memories):
-            gradient_checkpointing_func = partial(checkpoint_reentrantly, gradient_checkpointing_func)
-        super()._set_gradient_checkpointing(enable, gradient_checkpointing_func, *args, **kwargs)
-        repeat_writes_in_backward(self)  # `writes_disabled` may be given only a part of a block.
+            wrap_checkpointing(self, checkpoint_reentrantly)
+        wrap_checkpointing(self, with_same_writes)  # `writes_disabled` may be given only a part of a block.
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._identity.renew()
@@ -294,11 +243,27 @@ class Backbone(PreTrainedModel, FollowsBackend):
         for kind in (FastWeightLayer, UserMixer):
             for module in self.modules():
                 for parameter, value in module._draw_parameters() if isinstance(module, kind) else ():
-                    initialization.copy_(parameter, value)  # spares loaded tensors
+                    copy_unless_loaded(parameter, value)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
         """Does nothing, like `Config.register_for_auto_class`."""
+
+
+def _check_arguments(ids: Tensor | None, embeddings: Tensor | None, traced: Traced, kwargs: Any) -> None:
+    for name, message in _OTHER_NAMES.items():
+        if kwargs.get(name) is not None:
+            raise ValueError(message)
+    if isinstance(traced, str) and traced != "levels":
+        raise ValueError(f'output_traces must be True, False or "levels", got {traced!r}')
+    if ids is not None and embeddings is None:
+        shape = ids.shape
+    elif ids is None and embeddings is not None:
+        shape = embeddings.shape[:-1]
+    else:
+        raise ValueError("give either input_ids or inputs_embeds")
+    if len(shape) != 2 or not shape[0] or not shape[1]:
+        raise ValueError(f"input_ids must be [batch, time] with at least one token, got {list(shape)}")
 
 
 class CausalLM(Backbone, GenerationMixin):
@@ -309,67 +274,37 @@ class CausalLM(Backbone, GenerationMixin):
     _backbone_class: ClassVar[type[Backbone]]
     _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
 
-    def _add_head(self) -> None:
-        self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
-
     @property
     def model(self) -> Backbone:
-        """This model without its head, as `base_model` is. It shares all of its modules.
+        """This model without its head, as `base_model` is. A module that is assigned to it goes to both.
 
         It is no submodule, as that would rename the parameters in every checkpoint and PEFT adapter.
         """
-        return self._backbone_class._inside(self)
+        self._follow_config()
+        part = self._backbone_class.__new__(self._backbone_class)
+        PreTrainedModel.__init__(part, self.config)
+        for name in (*_BODY, "training", "_backend", "_architecture_names", "_identity"):
+            setattr(part, name, getattr(self, name))
+        vars(part).update(_whole=self, all_tied_weights_keys={})
+        return part
 
-    @can_return_tuple
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        cache: MemoryCache | None = None,
-        use_cache: bool | None = None,
-        *,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        logits_to_keep: int | Tensor = 0,
-        output_hidden_states: bool | None = None,
-        output_traces: Traced = False,
-        **kwargs: Any,
-    ) -> Output:
-        """Reads tokens, learning as it goes, and predicts each next one.
+    def _head_for_errors(self, time: int, logits_to_keep: int | Tensor) -> nn.Module | None:
+        if not isinstance(logits_to_keep, int):
+            return None
+        # Without gradients, making all of a prompt's logits inside the memory would raise the peak of memory.
+        return self.lm_head if time == 1 or (torch.is_grad_enabled() and not logits_to_keep) else None
 
-        Args:
-            input_ids: `[batch, time]`; or give `inputs_embeds`, `[batch, time, hidden_size]`.
-            attention_mask: 1 for real tokens. `[batch, time]`, or with the cache's columns before those.
-            cache: from an earlier call, to go on with its stream. It is not changed.
-            use_cache: return the new cache. The default is the config's.
-            position_ids: `[batch, time]`. A 0 starts a new document; no other value matters.
-            labels: `[batch, time]`, unshifted; −100 is left out of the loss.
-            logits_to_keep: compute logits for this many last tokens, or at these `[n]` times. 0 is all.
-            kwargs: `cu_seqlens`, `cu_seq_lens_q` or `seq_idx` mark packed documents. The rest go to the loss.
-        """
-        inputs = input_ids, inputs_embeds, attention_mask, position_ids
-        head = None
-        if self.config.error_memory_size and isinstance(logits_to_keep, int):
-            is_step = input_ids is not None and input_ids.shape[1:] == (1,)
-            # Without gradients, making all the logits inside the memory would raise the peak of memory.
-            if is_step or (torch.is_grad_enabled() and not logits_to_keep):
-                head = self.lm_head
-        logits, x, *others = self._read(
-            *inputs, cache, use_cache, output_hidden_states, output_traces, kwargs, head
-        )
-        if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim:
-            x = x[:, logits_to_keep]
-        elif logits_to_keep < 0:
-            raise ValueError(f"logits_to_keep must be 0 or more, got {logits_to_keep}")
+    def _predict(self, x: Tensor, logits: Any, keep: Any, labels: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        if isinstance(keep, Tensor) and keep.ndim:
+            x = x[:, keep]
+        elif keep < 0:
+            raise ValueError(f"logits_to_keep must be 0 or more, got {keep}")
         elif x.shape[1] > 1:
-            x = x[:, -logits_to_keep:]
-        if logits is None:
-            logits = project(self.lm_head, x, self._backend)
-        loss = (
-            None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        )
-        return Output(loss, logits, *others)
+            x = x[:, -keep:]
+        logits = project(self.lm_head, x, self._backend) if logits is None else logits
+        if labels is None:
+            return None, logits, None
+        return self.loss_function(logits, labels, self.config.vocab_size, **kwargs), logits, None
 
     def prepare_inputs_for_generation(
         self,
@@ -402,13 +337,11 @@ class CausalLM(Backbone, GenerationMixin):
             model_kwargs.pop("position_ids", None)
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
 
-    def _valid_auto_compile_criteria(
-        self, model_kwargs: dict[str, Any], generation_config: GenerationConfig
-    ) -> bool:
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
         """`generate` compiles when it is given a `compile_config`, on any device, and never unasked."""
         return generation_config.compile_config is not None and not generation_config.disable_compile
 
-    def get_compiled_call(self, compile_config: CompileConfig | None) -> Callable[..., Any]:
+    def get_compiled_call(self, compile_config: Any) -> Callable[..., Any]:
         """The model, with its decoding step compiled. A prompt's shapes vary, so it runs as it is."""
         compiled = super().get_compiled_call(compile_config)
 

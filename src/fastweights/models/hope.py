@@ -8,13 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastweights.layers import (
-    ContinuumMemory,
-    MemoryTrace,
-    NeuralMemory,
-    SelfModifyingMemory,
-    WindowAttention,
-)
+from fastweights.layers import ContinuumMemory, NeuralMemory, SelfModifyingMemory, WindowAttention
 from fastweights.layers.functional import normed
 from fastweights.layers.gates import write_strength
 from fastweights.layers.norm import RMSNorm
@@ -66,10 +60,11 @@ class HopeBlock(Block):
 
     def _mix(self, x: Tensor, state: Any, call: Call) -> Mixed:
         if not self.has_trace:
-            return *self.mixer(x, state, call.mask, call.reset), None
+            y, state = self.mixer(x, state, call.mask, call.reset)
+            return y, state, None
         return remember(self.mixer, x, state, None, call._replace(traced=True) if self.gated else call)
 
-    def _strength(self, trace: MemoryTrace) -> Tensor:
+    def _strength(self, trace: Any) -> Tensor:
         """The continuum's gate, `[batch, time]`: the memory's write strength, as a mean over its heads."""
         # From the gate's logit if the memory is frozen, so that the continuum goes on learning.
         return (trace.strength if self.mixer.writes else write_strength(trace.strength_logit)).mean(2)
@@ -85,12 +80,8 @@ def _mixer(config: HopeConfig) -> nn.Module:
     )
     if not config.self_modifying:
         return NeuralMemory(*sizes, momentum=False, **shared)
-    return SelfModifyingMemory(
-        *sizes,
-        projection_chunk_size=config.projection_chunk_size,
-        objective=config.self_modifying_objective,
-        **shared,
-    )
+    period, objective = config.projection_chunk_size, config.self_modifying_objective
+    return SelfModifyingMemory(*sizes, projection_chunk_size=period, objective=objective, **shared)
 
 
 class HopeModel(Backbone):
@@ -105,13 +96,7 @@ class HopeModel(Backbone):
 
 
 class HopeForCausalLM(CausalLM, HopeModel):
-    """A stack of Hope blocks with a language-model head. It is called like `TitansForCausalLM`.
-
-    Example:
-        >>> model = fw.HopeForCausalLM(fw.models.preset("tiny", model="hope"))
-        >>> model.generate(torch.tensor([list(b"Hello")]), max_new_tokens=3).shape
-        torch.Size([1, 8])
-    """
+    """A stack of Hope blocks with a language-model head. It is called like `TitansForCausalLM`."""
 
     config: HopeConfig
     _backbone_class = HopeModel

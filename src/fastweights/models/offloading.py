@@ -39,5 +39,5 @@ def weights_loaded(*modules: nn.Module) -> Iterator[None]:
             stack.enter_context(own_weights_loaded(part))
             # Otherwise its hook would drop the weights again at the end of a call.
             stack.callback(setattr, part._hf_hook, "offload", True)
-            part._hf_hook.offload = False
+            vars(part)["_hf_hook"].offload = False
         yield

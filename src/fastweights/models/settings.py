@@ -32,7 +32,7 @@ _MEMORY_SETTINGS = (
 
 
 class TitansConfig(Config):
-    """The architecture of a `TitansForCausalLM`.
+    """The architecture of a `TitansForCausalLM`. docs/models.md has the defaults and the common sizes.
 
     Args:
         variant: memory as a context ("mac"), as a gate ("mag"), as a layer ("mal") or alone ("lmm");
@@ -40,23 +40,14 @@ class TitansConfig(Config):
         layer_pattern: each block's mixer, repeated over the blocks, in place of `variant`, which becomes
             "hybrid". An entry is a variant, a variant with a shipped memory as in "lmm:gated-deltanet",
             "hope", "hope-attention", or a name in the model's `mixers`. A list, or text with commas.
+        window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
         memory_type: a name in `fastweights.memories.MEMORIES`, in place of Titans' own memory.
-        hidden_size, num_hidden_layers: the width and the number of blocks.
-        num_attention_heads: heads of attention, and by default of the memory.
-        memory_heads, memory_head_size: the memory's own. By default, its heads share the width out.
+        chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_heads` defaults to attention's,
+            `memory_starts_empty` is on where Titans' own memory can follow it, and the backend is not saved.
         error_memory_size: the key size of an `ErrorMemory` before the head, or None for none.
         continuum_gated: as in `HopeConfig`, for the blocks "hope" of a pattern.
-        intermediate_size: the feed-forward width; three times `hidden_size` if None.
-        window_size: tokens that attention sees. For "mac" it is the segment, a multiple of `chunk_size`.
-        persistent_tokens: learned prefix tokens in each block; 0 is none.
-        chunk_size, convolution_size, memory_*: as in `NeuralMemory`. `memory_backend` is not saved.
-            `memory_starts_empty` is on where Titans' own memory can follow it.
         custom_memory, custom_mixers: describe the `memory` and `mixers` that the model was given. It cannot
             be built with others.
-
-    Example:
-        >>> fw.TitansConfig(variant="mac", hidden_size=64).intermediate_size
-        192
     """
 
     _family = "Titans"
@@ -92,11 +83,9 @@ class TitansConfig(Config):
 
     def _memories(self, own: MakeMemory | None = None) -> dict[str, MakeMemory]:
         """What makes each of the blocks' memories, by name. `own` is the model's `memory`."""
-        shipped = [memory for _, memory in self._pattern()]
-        if self._has_default_memory():
-            shipped.append(self.memory_type)
+        shipped = [memory or self.memory_type for mixer, memory in self._pattern() if mixer in WITH_MEMORY]
         memories: dict[str, MakeMemory] = {name: make for name, make in MEMORIES.items() if name in shipped}
-        if self._has_default_memory() and self.memory_type is None:
+        if None in shipped:
             memories["your memory" if own else "Titans' memory"] = own or NeuralMemory
         return memories
 
@@ -204,28 +193,18 @@ def _follows(make: MakeMemory, argument: str, value: Any) -> bool:
 
 
 class HopeConfig(Config):
-    """The architecture of a `HopeForCausalLM`.
+    """The architecture of a `HopeForCausalLM`. Its sizes and its error memory are as in `TitansConfig`.
 
     Args:
         variant: "hope" has self-modifying Titans before its continuum, and "attention" has full attention.
-        hidden_size, num_hidden_layers: the width and the number of blocks.
-        num_attention_heads: heads of the memory, or of attention.
         intermediate_size: the hidden width of all levels together; three times `hidden_size` if None.
-        continuum_periods: each level's period. None is one, two and four times `chunk_size`.
-            An empty list puts an ordinary feed-forward network in the continuum's place.
-        continuum_form: as in `ContinuumMemory`.
+        continuum_periods, continuum_form: as in `ContinuumMemory`. The default periods are one, two and four
+            times `chunk_size`, and `[]` puts an ordinary feed-forward network in the continuum's place.
         continuum_gated: True, the default where a block has both, lets the continuum learn from a token only
-            as hard as the memory writes it. So filler that the memory ignores cannot move the continuum
-            either. False is the paper's continuum, which learns from every token.
-        error_memory_size: as in `TitansConfig`.
+            as hard as the memory writes it. False is the paper's continuum, which learns from every token.
         self_modifying: False puts a `NeuralMemory` without momentum in the self-modifying memory's place.
-        self_modifying_objective: the `objective` of `SelfModifyingMemory`.
-        chunk_size, projection_chunk_size, convolution_size, memory_*: as in `SelfModifyingMemory`.
-            `memory_writes` and `memory_backend` cover the continuum too. The second is not saved.
-
-    Example:
-        >>> fw.HopeConfig(chunk_size=16).continuum_periods
-        [16, 32, 64]
+        self_modifying_objective, chunk_size, projection_chunk_size, convolution_size, memory_*: as in
+            `SelfModifyingMemory`. `memory_writes` and `memory_backend` cover the continuum too.
     """
 
     _family = "Hope"
@@ -252,6 +231,11 @@ class HopeConfig(Config):
         if self.continuum_periods in ([], ()):
             idle |= dict.fromkeys(("continuum_form", "continuum_gated"), "there is no continuum")
         return idle
+
+    def _check_each(self) -> None:
+        if isinstance(text := self.continuum_periods, str):  # from `--set continuum_periods=16,64`
+            raise ValueError(f"continuum_periods is {text!r}; give a list, such as [16, 64]")
+        super()._check_each()
 
     def _default(self, name: str) -> Any:
         return self.chunk_size if name == "projection_chunk_size" else super()._default(name)

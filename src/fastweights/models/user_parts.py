@@ -39,12 +39,9 @@ class CodeError(InputError):
 def make_memory(config: TitansConfig, make: MakeMemory) -> NeuralMemory:
     """One block's memory: the built-in one, a shipped one or a user's."""
     heads = config.memory_heads or config.num_attention_heads
-    if not isinstance(
-        memory := make(config.hidden_size, heads, **config._memory_arguments(make)), NeuralMemory
-    ):
-        raise ValueError(
-            f"the memory is a {type(memory).__name__}, not a NeuralMemory; give any other layer as a mixer"
-        )
+    memory = make(config.hidden_size, heads, **config._memory_arguments(make))
+    if not isinstance(memory, NeuralMemory):
+        raise ValueError(f"the memory is a {type(memory).__name__}, not a NeuralMemory; give it as a mixer")
     return memory
 
 
@@ -75,9 +72,7 @@ def _check_memory(config: TitansConfig, memory: MakeMemory) -> None:
     if config.memory_type is not None:
         raise ValueError("there are both a memory_type and a memory of your own; leave one out")
     if not config._has_default_memory():
-        raise ValueError(
-            f"no block would use your memory; leave it out, or choose a variant from {', '.join(WITH_MEMORY)}"
-        )
+        raise ValueError(f"no block would use your memory; choose a variant from {', '.join(WITH_MEMORY)}")
     config._refuse(config._idle_settings(memory))
 
 
@@ -115,15 +110,11 @@ def _mixer_records(config: TitansConfig, mixers: Mapping[str, MakeMixer]) -> dic
         if name not in config._mixers():
             raise ValueError(f"no block would use the mixer {name}; put it in layer_pattern, or leave it out")
         mixer = UserMixer(config, name, make)
-        kind, bounded = (
-            type(mixer.module).__name__,
-            getattr(mixer.module, "state_is_bounded", mixer.has_trace),
-        )
+        kind = type(mixer.module).__name__
         if name in stored and stored[name]["class"] != kind:
             cause = f"this model's mixer {name} is a {stored[name]['class']}, not a {kind}"
-            raise CodeError(
-                cause, "pass the same mixer, or set custom_mixers=None to change it", "mixer", name
-            )
+            raise CodeError(cause, "pass the same one, or set custom_mixers=None to change it", "mixer", name)
+        bounded = getattr(mixer.module, "state_is_bounded", mixer.has_trace)
         records[name] = {"class": kind, "state_is_bounded": bool(bounded)}
     return records or None
 
@@ -167,18 +158,16 @@ class UserMixer(nn.Module):
         if self.has_trace:
             y, own, trace = remember(self.module, x, own, None, call)
         else:
-            (y, own), trace = self._checked_pair(self.module(x, own, call.mask, call.reset), x), None
+            result, trace = self.module(x, own, call.mask, call.reset), None
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
+                raise self._fault("returned no pair; return y, state")
+            y, own = result
+        if y.shape != x.shape:
+            raise self._fault(f"maps {list(x.shape)} to {list(y.shape)}; keep the shape")
         leaves, tree = pytree.tree_flatten(own)
         for leaf in leaves:
             self._check_leaf(leaf, len(x))
         return y, UserState(tuple(leaves), tree), trace
-
-    def _checked_pair(self, result: Any, x: Tensor) -> tuple[Tensor, Any]:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
-            raise self._fault("returned no pair; return y, state")
-        if result[0].shape != x.shape:
-            raise self._fault(f"maps {list(x.shape)} to {list(result[0].shape)}; keep the shape")
-        return result
 
     def _check_leaf(self, leaf: Any, rows: int) -> None:
         """Beam search reorders a state by its tensors' first dimension, and would miss anything else."""

@@ -1,27 +1,29 @@
 """What our optimizers share: the loop over parameters, and how they describe their levels."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastweights.common.checks import check_range
 from fastweights.layers.base import Level
 from fastweights.ops.matrices import widened
 
 Group = dict[str, Any]
+# What a slot of an optimizer's state compresses, and under which objective.
+GRADIENTS, SQUARES = ("gradients", "dot product"), ("squared gradients", "squared error")
 
 
 class NestedOptimizer(torch.optim.Optimizer):
-    """A subclass checks a group in `_check`, and moves one parameter in `_update`."""
+    """A subclass checks a group in `_check`, lists its `_levels`, and moves one parameter in `_update`."""
+
+    _check: Callable[[Group], None]
+    _levels: Callable[[Group], list[Level]]
+    _update: Callable[[Tensor, Tensor, Group], None]
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else.
-            group = {**self.defaults, **param_group}
-            check_range(math.inf, lr=group["lr"], weight_decay=group["weight_decay"])
-            self._check(group)
+            self._check(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -32,27 +34,29 @@ class NestedOptimizer(torch.optim.Optimizer):
                 if (squares := state_dict["state"].get(index, {}).get("squares")) is not None:
                     self.state[parameter]["squares"] = squares.to(widened(parameter.detach()))
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Calls `closure` first, and returns its loss."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        work = [(p, p.grad, group) for group in self.param_groups for p in group["params"]]
-        if any(grad is not None and (grad.is_sparse or grad.is_complex()) for _, grad, _ in work):
-            raise ValueError(f"{type(self).__name__} needs dense, real gradients; use another optimizer")
-        for parameter, grad, group in work:
-            if grad is None or not grad.numel():
-                continue
-            if group["weight_decay"]:
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            self._update(parameter, grad, group)
-        return loss
+        return step_each(self, closure)
 
-    def _check(self, group: Group) -> None:
-        raise NotImplementedError
+    def memory_levels(self) -> list[Level]:
+        """The memories of each group. See `describe_levels`."""
+        return [level for group in self.param_groups for level in self._levels(group)]
 
-    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
-        raise NotImplementedError
+
+@torch.no_grad()
+def step_each(optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+    """AdamW's weight decay and then `optimizer._update`, for each parameter that has a gradient."""
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    work = [(p, group) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    if any(parameter.grad.is_sparse or parameter.is_complex() for parameter, _ in work):
+        raise ValueError(f"{type(optimizer).__name__} needs dense, real gradients; use another optimizer")
+    for parameter, group in work:
+        if group["weight_decay"]:
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+        if parameter.numel():
+            optimizer._update(parameter, parameter.grad, group)
+    return loss
 
 
 def trained(group: Group) -> list[Tensor]:
@@ -61,7 +65,4 @@ def trained(group: Group) -> list[Tensor]:
 
 def slot_level(name: str, group: Group, compresses: str, objective: str, period: int = 1) -> Level:
     """A level that holds one number for each trained number of `group`."""
-    size = sum(parameter.numel() for parameter in trained(group))
-    return Level(
-        name=name, parameters=size, compresses=compresses, objective=objective, period=period, unit="step"
-    )
+    return Level(name, sum(p.numel() for p in trained(group)), compresses, objective, period, "step")

@@ -1,6 +1,5 @@
 """Delta gradient descent: equation 57."""
 
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, distributed, nn
 from torch.optim.optimizer import ParamsT
 
-from fastweights.common.checks import check_range
+from fastweights.common.checks import Amount, Share, check_arguments
 from fastweights.layers.base import Level
 from fastweights.ops.matrices import product, widened
 from fastweights.optim.base import Group, NestedOptimizer
@@ -30,12 +29,6 @@ class DeltaGD(NestedOptimizer):
         lr: η. The default makes η′ 0.75, which suits gradients that are clipped to a norm of 1.
         erasure: λ, from 0 to 1. The paper has 1, which trains far worse.
         weight_decay: as in AdamW.
-
-    Example:
-        >>> model = torch.nn.Linear(4, 2)
-        >>> optimizer = fw.optim.DeltaGD(model, lr=0.1)
-        >>> model(torch.randn(8, 4)).square().mean().backward()
-        >>> optimizer.step()
     """
 
     def __init__(
@@ -43,14 +36,12 @@ class DeltaGD(NestedOptimizer):
         model: nn.Module,
         params: ParamsT | None = None,
         *,
-        lr: float = 3.0,
-        erasure: float = 0.01,
-        weight_decay: float = 0.0,
+        lr: Amount = 3.0,
+        erasure: Share = 0.01,
+        weight_decay: Amount = 0.0,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"DeltaGD needs the layers' inputs; give it the model, not a {type(model).__name__}"
-            )
+            raise TypeError("DeltaGD needs the layers' inputs; give it the model, as in DeltaGD(model)")
         self._layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
         self._inputs: dict[Tensor, _Inputs] = {}
         defaults = {"lr": lr, "erasure": erasure, "weight_decay": weight_decay}
@@ -65,7 +56,6 @@ class DeltaGD(NestedOptimizer):
                 weakref.finalize(self, layer.register_forward_hook(inputs, with_kwargs=True).remove)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient. Calls `closure` first, and returns its loss."""
         loss = super().step(closure)
         self._forget_inputs()
         return loss
@@ -75,10 +65,6 @@ class DeltaGD(NestedOptimizer):
         super().zero_grad(set_to_none)
         self._forget_inputs()
 
-    def memory_levels(self) -> list[Level]:
-        """There are none: the rule keeps nothing from step to step but the weights."""
-        return []
-
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a copy of DeltaGD would not see the model's inputs; save its state_dict() instead")
 
@@ -87,9 +73,10 @@ class DeltaGD(NestedOptimizer):
             inputs.total = None
 
     def _check(self, group: Group) -> None:
-        check_range(math.inf, erasure=group["erasure"])
-        if group["erasure"] > 1:
-            raise ValueError(f"erasure must be at most 1, got {group['erasure']!r}")
+        check_arguments(DeltaGD.__init__, group)
+
+    def _levels(self, group: Group) -> list[Level]:
+        return []  # The rule keeps nothing from step to step but the weights.
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
         rate = group["lr"] / (1 + group["lr"])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import Size, check
 from fastweights.ops.matrices import widened
 
 # Decoding a few rows takes nearly as long as many, so several steps' dreams are written together.
@@ -27,17 +27,12 @@ class Dreams:
         length: the tokens in a dream.
         rows: the dreams in a step. A quarter of the batch is enough.
         seed: with the step, it decides the dreams. Give each process its own.
-
-    Example:
-        >>> model = fw.TitansForCausalLM(fw.models.preset("tiny"))
-        >>> dreams, ids = fw.optim.Dreams(model, length=8), torch.tensor([list(b"import os")])
-        >>> (model(ids, labels=ids).loss + dreams.loss(model, step=0)).backward()
     """
 
     def __init__(self, model: nn.Module, *, length: int, rows: int = 1, seed: int = 0) -> None:
         if not hasattr(model, "generate"):
             raise TypeError(f"Dreams needs a causal language model, unwrapped; got {type(model).__name__}")
-        check_sizes(length=length, rows=rows)
+        check(Size, length=length, rows=rows)
         self._teacher: Any = deepcopy(model).eval().requires_grad_(False)
         self._length, self._rows, self._seed = length, rows, seed
         self._steps_at_once = max(1, min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // length) // rows)

@@ -10,24 +10,23 @@ from torch.optim import Optimizer
 
 from fastweights.common.terminal import table_lines
 from fastweights.layers.base import Level
-from fastweights.optim.base import slot_level, trained
+from fastweights.optim.base import GRADIENTS, SQUARES, slot_level, trained
 from fastweights.optim.muon import PortableMuon
 
-_GRADIENTS, _SQUARES = ("gradients", "dot product"), ("squared gradients", "squared error")
 # torch's optimizers cannot declare their own levels. These are the slots of each one's state that are
 # memories, as: the slot's name, the option that switches it on if any, and what it holds.
-_ADAM = [("exp_avg", None, _GRADIENTS), ("exp_avg_sq", None, _SQUARES)]
-_AMSGRAD = [*_ADAM, ("max_exp_avg_sq", "amsgrad", _SQUARES)]
+_ADAM = [("exp_avg", None, GRADIENTS), ("exp_avg_sq", None, SQUARES)]
+_AMSGRAD = [*_ADAM, ("max_exp_avg_sq", "amsgrad", SQUARES)]
 _TORCH_SLOTS: dict[type[Optimizer], Sequence[tuple[str, str | None, tuple[str, str]]]] = {
-    torch.optim.SGD: [("momentum_buffer", "momentum", _GRADIENTS)],
-    torch.optim.Muon: [("momentum_buffer", None, _GRADIENTS)],
+    torch.optim.SGD: [("momentum_buffer", "momentum", GRADIENTS)],
+    torch.optim.Muon: [("momentum_buffer", None, GRADIENTS)],
+    PortableMuon: [("momentum_buffer", None, GRADIENTS)],
     torch.optim.Adam: _AMSGRAD,
     torch.optim.AdamW: _AMSGRAD,
     torch.optim.NAdam: _ADAM,
     torch.optim.RAdam: _ADAM,
-    torch.optim.Adagrad: [("sum", None, _SQUARES)],
+    torch.optim.Adagrad: [("sum", None, SQUARES)],
 }
-_TORCH_SLOTS[PortableMuon] = _TORCH_SLOTS[torch.optim.Muon]
 
 
 class Levels(tuple[Level, ...]):
@@ -44,21 +43,11 @@ def describe_levels(model: nn.Module, optimizer: Optimizer | None = None) -> Lev
 
     A module or an optimizer declares its own in a method `memory_levels()`. Those of torch's SGD, Adam,
     AdamW, NAdam, RAdam, Adagrad and Muon are known. Neither argument changes.
-
-    Example:
-        >>> layer = fw.NeuralMemory(dim=32, heads=2, momentum=False)
-        >>> levels = fw.describe_levels(layer, torch.optim.SGD(layer.parameters()))
-        >>> [(level.name, level.unit) for level in levels]
-        [('weights', 'token'), ('weights', 'step')]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    levels = [
-        level
-        for path, module in model.named_modules()
-        if hasattr(module, "memory_levels")
-        for level in _within(path, module.memory_levels())
-    ]
+    declared = ((path, module) for path, module in model.named_modules() if hasattr(module, "memory_levels"))
+    levels = [level for path, module in declared for level in _within(path, module.memory_levels())]
     weights: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if optimizer is not None:
         optimizer = _unwrapped(optimizer)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastweights.common.devices import is_fast_at_bfloat16
 from fastweights.ops.matrices import newton_schulz
-from fastweights.optim.base import Group
+from fastweights.optim.base import Group, step_each
 
 _CPU_HAS_BF16 = is_fast_at_bfloat16(torch.device("cpu"))
 
@@ -25,17 +25,9 @@ class PortableMuon(Muon):
     def __init__(self, params: ParamsT, *, lr: float, weight_decay: float) -> None:
         super().__init__(params, lr=lr, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        work = [(parameter, group) for group in self.param_groups for parameter in group["params"]]
-        if _CPU_HAS_BF16 or not all(parameter.is_cpu for parameter, _ in work):
-            return super().step(closure)
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for parameter, group in work:
-            if parameter.grad is not None:
-                self._update(parameter, parameter.grad, group)
-        return loss
+        on_cpu = all(parameter.is_cpu for group in self.param_groups for parameter in group["params"])
+        return step_each(self, closure) if on_cpu and not _CPU_HAS_BF16 else super().step(closure)
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
         state, lr = self.state[parameter], group["lr"]
@@ -43,5 +35,4 @@ class PortableMuon(Muon):
             state["momentum_buffer"] = torch.zeros_like(grad)
         momentum = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
         direction = newton_schulz(grad.lerp(momentum, group["momentum"]), group["ns_steps"])
-        parameter.mul_(1 - lr * group["weight_decay"])
         parameter.add_(direction, alpha=-lr * 0.2 * max(parameter.shape) ** 0.5)

@@ -96,7 +96,7 @@ class _MuonWithAdamW(Optimizer):
         }
         for module in model.modules():
             if isinstance(module, ContinuumMemory):
-                hidden |= {weight for mlp in module._mlps() for weight in (mlp.up, mlp.down)}
+                hidden |= {weight for mlp in module.levels for weight in (mlp.up, mlp.down)}
         # Muon's steps are scaled to the size of AdamW's, so one rate serves both.
         self.muon = PortableMuon([p for p in parameters if p in hidden], lr=lr, weight_decay=decay)
         self.adamw = _adamw(model, [p for p in parameters if p not in hidden], lr, decay)
