@@ -101,6 +101,15 @@ def test_a_chat_that_comes_back_is_not_embedded_again(folder):
     assert embedder.texts.count(CAT) == 1
 
 
+def test_a_chats_vectors_do_not_outlive_their_embedder(reader):
+    """A server closes the index when its folder changes, and the saved one may have another embedder."""
+    chat = [user(CAT), user(ABOUT_CAT)]
+    reader.chat(chat, max_new_tokens=1)
+    reader._answerer.close()
+    reader._answerer._index._embedder = lambda texts: Embedder()(texts).repeat(2, 1)
+    assert sources(reader.chat(chat, max_new_tokens=1)) == ["chat"]
+
+
 def test_an_earlier_question_or_answer_is_no_source(reader):
     assert reader.chat([user(ABOUT_CAT), assistant(CAT), user(ABOUT_CAT)]).text == NOTHING
 

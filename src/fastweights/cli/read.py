@@ -121,7 +121,7 @@ def _read_each(reader: "Reader", memory: Path, texts: Texts, *, again: bool, plo
         if not text:
             reader.read("", source=file, replace=replaces, progress=True)
             continue
-        # A new version does not go on from the old one, as a text of the same source would.
+        # A new version starts with an empty window, so its control must too.
         source = "" if replaces else file
         control = reader.score(text, memory=False, source=source, progress=True) if plot else None
         try:

@@ -32,8 +32,7 @@ _LOG, _REVISION, _TEXT = "log.jsonl", "revision-{:06}.safetensors", "text-{:06}.
 _ANY_REVISION = re.compile(rf"revision-\d{{6,}}\.safetensors({re.escape(DRAFT)})?")
 _ANY_TEXT = re.compile(r"text-\d{6,}\.txt")
 
-# Texts, each with the revision that its read made.
-_Texts = Iterable[tuple[int, str]]
+_Texts = Iterable[tuple[int, str]]  # each with the revision that its read made
 
 
 class _Dropped(InputError):
@@ -81,7 +80,7 @@ class MemoryFolder:
                     with alone_in(path), closing(folder):
                         folder._claim_and_tidy()
         else:
-            with alone_in(path):  # It waits for a viewer that is tidying, which would pass for a writer.
+            with alone_in(path):  # A read-only user holds the writer's lock while it tidies. Wait for that.
                 folder._claim_and_tidy()
         return folder
 
@@ -104,7 +103,7 @@ class MemoryFolder:
     def _claim_and_tidy(self) -> None:
         with self._claiming():
             self.log = read_log(self.path / _LOG)  # Another writer may have just left.
-            with suppress(OSError):  # It is for `forget` to report.
+            with suppress(OSError):  # Only `forget` reports a file that cannot be removed.
                 self.remove_unkept()
 
     @contextmanager
@@ -129,9 +128,7 @@ class MemoryFolder:
 
     def check_writable(self) -> None:
         if not self.writable:
-            raise InputError(
-                f"{escaped(self.path)} is open read-only; open it without read_only to change it"
-            )
+            raise InputError(f"{escaped(self.path)} is open read-only; to change it, leave out read_only")
 
     # Reading.
 

@@ -37,7 +37,7 @@ from fastweights.reader.sliding import SlidingWindow, allows_sliding
 from fastweights.reader.slots import WithSlots, with_slots_from
 
 _NOT_FINITE = "rejected: the loss or the update is not finite"
-_MARGINS_IN_ALL = 3  # More than 2, so that one accepted text never gets the next rejected.
+_MARGINS_IN_ALL = 3  # The limit on all reads together. It is above 2, so any two accepted texts fit.
 
 
 @dataclass(frozen=True)
@@ -122,10 +122,7 @@ class ModelWithMemory:
     def run(
         self, state: ReaderState, ids: Tensor, write: bool, label: str | None = None
     ) -> tuple[Reading, ReaderState]:
-        """Scores `ids` `[time]` after `state`, and learns them if `write` is set.
-
-        Returns the losses and the new state. A `label` shows a progress bar.
-        """
+        """Scores `ids` `[time]` after `state`, and learns them if `write` is set. A `label` shows a bar."""
         losses, done = torch.empty(len(ids)), 0
         # The CPU kernels are chosen by the text's size alone, so that a replay in any process does the same.
         plan = planned_reading(self.base.model, len(ids), piece=self.settings.chunk_size)
@@ -169,10 +166,7 @@ class ModelWithMemory:
         return reading, after, {"change": change, "probe": harm}
 
     def _verdict(self, before: ReaderState, after: ReaderState, start: int, margin: float) -> str:
-        """On the text that begins at the position `start`.
-
-        It is judged alone. But junk in small pieces adds up in learned weights, so their sum has a limit too.
-        """
+        """Judges the text from the position `start` alone, and then all reads, as small harms add up."""
         total = self._harm(after, start)
         if (own := total - max(0.0, self._harm(before, start))) > margin:
             return f"rejected: the probe is {own:.3f} nats worse for it, over {margin:g}"
@@ -186,8 +180,8 @@ class ModelWithMemory:
     def _harm(self, state: ReaderState, start: int = 0) -> float:
         """How much worse than under the base model the probe will be, once all of `state` is learned.
 
-        The slots from before the position `start` are left out. Junk in them may do no harm until a good
-        text joins it.
+        The slots from before the position `start` are left out. Junk in them may raise the probe's loss only
+        once a good text is added, and that text would then be blamed.
         """
         with self.computing():
             learned = with_slots_from(start, self.memory.settled(state))

@@ -160,7 +160,7 @@ class Log:
         return held
 
     def sources(self) -> set[str]:
-        """All that was ever read. A text that no revision holds any more may be in the index or in a chat."""
+        """Every source that was ever read, as the index or a chat may quote one that no revision holds."""
         return {entry.name for entry in self.revisions().values()}
 
     def starts_document(self, source: str | None) -> bool:
@@ -172,7 +172,7 @@ class Log:
         return {read.revision: read for revision in self.kept for read in self.documents(revision)}
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Each line's content. The last line is of its own kind, so a log that was cut short is invalid."""
+        """Each line's content. Only the last has `kept`, so a log that was cut short is noticed."""
         # Empty fields are left out, so that a release which adds one changes no old line's hash.
         entries = ({name: x for name, x in vars(entry).items() if x is not None} for entry in self.entries)
         end, digest = {"kept": self.kept, "keep": self.keep, "probe_margin": self.probe_margin}, ""

@@ -60,14 +60,14 @@ class Reader:
         self._lock, self._closed = RLock(), False
         self._loaded: tuple[LogEntry | None, ReaderState] | None = None  # what made a revision, and its state
         self._ended: tuple[ReaderState, Tensors] | None = None  # a state, and what it knows at its text's end
-        # With passages the memory is off, as the model then answers best as it was trained.
+        # An answer from passages is better without the memory, so only a folder without them uses it.
         settings = folder.log.settings
         with_memory = () if settings.passages else (settings.window, self._predict)
         answering = LocalModel(base.view(frozen=False), base.tokenizer, *with_memory)
         self._answerer = Answerer(folder, answering, embedder)
         if folder.writable and any(entry.action == "forget" for entry in folder.log.entries):
-            with suppress(InputError):  # A damaged chat is for `forget` to report.
-                erase_forgotten(folder)  # A kill may have cut it short.
+            with suppress(InputError):  # Only `forget` reports a damaged chat.
+                erase_forgotten(folder)  # A kill may have cut the last erasure short.
 
     @classmethod
     def open(

@@ -1,8 +1,8 @@
 """Checking a folder against the texts that it claims to have read. This is `Reader.verify`.
 
-The texts are read again from an empty memory, and each revision must come out bit for bit. After a `forget`
-that cannot be, as later slots were scored while the forgotten text was in the memory. The replay then keeps
-the tokens that have a slot now, and each of those slots must come out bit for bit, but for its worth.
+The texts are read again from an empty memory, and each revision must come out bit for bit. After a `forget`,
+the `worth` of later slots cannot be computed again, as they were scored with the forgotten text in the
+memory. The replay then keeps just the tokens that have a slot now, and compares all else of those slots.
 """
 
 import math

@@ -69,6 +69,7 @@ class Answerer:
     def close(self) -> None:
         self._index.close()
         self._said.close()
+        self._said = ChatIndex()  # The next index may have another embedder, so no vector is kept.
 
     def _nearest(self, question: str) -> Source | None:
         """The best passage, whatever its score."""
@@ -76,7 +77,7 @@ class Answerer:
 
     def _turn(self, messages: list[Message], options: Options) -> tuple[Answer, list[Hit]]:
         """The answer to the last of `messages`, and all that was recalled for it."""
-        # An answer from a text that was rolled back stays in the file, and must not be seen.
+        # An answer from a text that was rolled back stays in the file, but the model must not see it.
         gone = {read for each in messages for read in each.reads} - {read.revision for read in self._reads()}
         *earlier, last = chats.blanked(messages[:-1], gone) + messages[-1:]
         turn = Turn(self.model, _for_the_model([*earlier, last]), options, None)
@@ -131,7 +132,7 @@ def erase_forgotten(folder: MemoryFolder) -> None:
 
 
 def _for_the_model(messages: list[Message]) -> Chat:
-    """Without the exchanges that have no real answer, which it would imitate."""
+    """`messages` less the exchanges that were declined or forgotten, as the model would imitate those."""
     exchanges: list[list[Message]] = [[]]
     for message in messages[:-1]:
         if message.role == "user":

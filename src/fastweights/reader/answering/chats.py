@@ -83,7 +83,7 @@ def with_reads(
     """The `new` messages and their `answer`, each with the reads whose text it may repeat.
 
     A new message repeats what it shares a run of words with: a `recalled` passage, or an earlier message.
-    The answer repeats the passages that the model was `shown`, and any message with a word that those lack.
+    The answer repeats the passages that the model was `shown`, and each message that gave it another word.
     """
     said = [(read, message.content) for message in earlier for read in message.reads]
     marked = []

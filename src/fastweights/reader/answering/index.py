@@ -86,7 +86,7 @@ class DocumentIndex:
         self._folder, self._embedder, self._file = folder, embedder, folder.path / INDEX
         self._index: _Index | None = None
         self._reads, self._saves = dict[str, LogEntry](), False  # as of the last `update`
-        self._vouched: dict[str, set[int]] = {}  # by key, the hashes of the passages that its text has
+        self._hashes: dict[str, set[int]] = {}  # by key, the hashes of the passages that its text has
 
     def embedder(self) -> Embedder:
         """The one that the user named, or else that of the saved index, or else the default."""
@@ -116,32 +116,32 @@ class DocumentIndex:
         """From the reads of the last `update`. A hit's metadata has its read's "revision"."""
         index = self._loaded()
         hits = index.tenant.recall(query, k, **options)
-        # The log vouches for the texts, and not for the index, which may be edited or cut in another way.
-        if wrong := {hit.source for hit in hits if not self._is_vouched(hit)}:
+        # The log has no hash of the index, which may have been edited. So each hit is looked up in its text.
+        if wrong := {hit.source for hit in hits if not self._is_in_its_text(hit)}:
             index.remove(wrong)
             self.update(list(self._reads.values()), save=self._saves)
             hits = index.tenant.recall(query, k, **options)
         return [
             replace(hit, source=_name(read), metadata=hit.metadata | {"revision": read.revision})
-            for hit in filter(self._is_vouched, hits)
+            for hit in filter(self._is_in_its_text, hits)
             for read in [self._reads[hit.source]]
         ]
-
-    def _is_vouched(self, hit: Hit) -> bool:
-        if hit.source not in self._vouched:
-            self._passages(hit.source)
-        return hash(hit.text) in self._vouched[hit.source]
 
     def close(self) -> None:
         if self._index is not None:
             self._index.close()
         self._index = None
 
+    def _is_in_its_text(self, hit: Hit) -> bool:
+        if hit.source not in self._hashes:
+            self._passages(hit.source)
+        return hash(hit.text) in self._hashes[hit.source]
+
     def _passages(self, key: str) -> _Passages:
         read = self._reads[key]
         # The folder holds the text as it is, so masking a secret here would protect nothing.
         entries = document_entries(self._folder.text(read), _name(read), keep_secrets=True)
-        self._vouched[key] = {hash(entry["text"]) for entry in entries}
+        self._hashes[key] = {hash(entry["text"]) for entry in entries}
         return {entry["text"]: entry["metadata"] for entry in entries}
 
     def _loaded(self) -> _Index:
@@ -167,9 +167,8 @@ class ChatIndex:
 
     def update(self, said: Sequence[str], embedder: Embedder) -> None:
         """Makes the index hold what was `said`, and nothing else."""
-        texts = list(
-            dict.fromkeys(piece for text in said for piece in pieces(text, PASSAGE, estimate_tokens))
-        )
+        parts = (piece for text in said for piece in pieces(text, PASSAGE, estimate_tokens))
+        texts = list(dict.fromkeys(parts))
         if self._index is None or texts[: len(self._texts)] != self._texts:
             self.close()
             self._index = _Index()
