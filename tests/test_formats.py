@@ -146,6 +146,14 @@ def test_a_folder_with_slots_goes_on_as_it_would_have(tmp_path):
         assert reader.forget("first") == 1 and reader.kept == (0, 6)
 
 
+def test_a_memory_folder_of_version_4_goes_on_as_it_would_have(tmp_path):
+    stored = V1.with_name("v4") / "readers"
+    folder = shutil.copytree(stored / "both", tmp_path / "memory")
+    with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER, kind="both") as reader:
+        expected = load_file(stored / "losses.safetensors")["both"]
+        torch.testing.assert_close(reader.read(IDS[:30]).losses, expected, rtol=0, atol=0.1)
+
+
 def test_a_released_memory_folder_stays_in_its_format(tmp_path):
     folder = shutil.copytree(V1 / "readers" / "llama", tmp_path / "memory")
     with fw.Reader.open(folder, V1 / "models" / "llama", tokenizer=TOKENIZER) as reader:
