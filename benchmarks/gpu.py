@@ -8,6 +8,7 @@ A case that fails is reported, and the rest go on. The exit status is 1 if the t
 """
 
 import argparse
+import inspect
 import math
 import subprocess
 import sys
@@ -19,8 +20,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 import fastweights as fw
 from fastweights.common.devices import Step
@@ -40,6 +39,7 @@ from fastweights.lab.timing.layers import (
 from fastweights.lab.timing.measure import Measurement, measure
 from fastweights.lab.timing.run import describe_device, versions
 from fastweights.lab.timing.settings import BenchSettings
+from fastweights.ops.triton import check
 
 
 class Sizes(NamedTuple):
@@ -69,40 +69,22 @@ class Row(NamedTuple):
     field: str = "seconds"
 
 
-def draw_tokens(length: int, setup: BenchSettings) -> list[Tensor]:
-    """q, k, v, lr, log momentum and log retention, in the ranges that the layer gives them."""
-    shape, device = (setup.batch_size, length, setup.heads), setup.device
-    qkv = F.normalize(torch.randn(3, *shape, setup.width // setup.heads, device=device), dim=-1)
-    lr, momentum, forgetting = 1 - torch.rand(3, *shape, device=device)
-    gates = [0.2 * lr, torch.log(0.8 * momentum), -0.005 * forgetting]
-    return [x.clone().requires_grad_() for x in (*qkv.to(getattr(torch, setup.dtype)), *gates)]
+def draw_call(depth: int, length: int, setup: BenchSettings) -> check.Arguments:
+    size, dtype = setup.width // setup.heads, getattr(torch, setup.dtype)
+    sizes = (size, size) if depth == 1 else (size, EXPANSION * size, size)
+    shape = setup.batch_size, setup.heads, CHUNK_SIZE
+    return check.draw_call(sizes, dtype, length, "random", *shape, setup.device)
 
 
 def scan_step(depth: int, length: int, setup: BenchSettings) -> Step:
-    tokens = q, k, v, lr, log_momentum, log_retention = draw_tokens(length, setup)
-    layer = fw.NeuralMemory(setup.width, setup.heads, depth, EXPANSION).to(setup.device)
-    weights = [w.detach().repeat(len(q), 1, 1, 1).requires_grad_() for w in layer.initial_weights]
-    state = fw.ops.MemoryState.initial(weights)
-    gates = dict(lr=lr, log_momentum=log_momentum, log_retention=log_retention)
-    options = dict(rule="delta", chunk_size=CHUNK_SIZE, backend=setup.backend)
-
-    def forward() -> Tensor:
-        return fw.ops.memory_scan(q, k, v, state, **gates, **options)[0]
-
-    if setup.forward_only:
-        return torch.no_grad()(forward)
-    return with_backward(forward, [*tokens, *weights], torch.randn_like(v))
+    return check.scan_step(draw_call(depth, length, setup), setup.backend, backward=not setup.forward_only)
 
 
-def fla_step(length: int, setup: BenchSettings) -> Step:
-    q, k, v, lr, _, log_retention = draw_tokens(length, setup)
-    inputs = [q, k, v, lr, log_retention]
-    return with_backward(partial(gated_delta_rule, *inputs), inputs, torch.randn_like(v))
-
-
-def attention_step(length: int, setup: BenchSettings) -> Step:
-    qkv = draw_tokens(length, setup)[:3]
-    return with_backward(partial(causal_attention, *qkv), qkv, torch.randn_like(qkv[0]))
+def peer_step(peer: Callable[..., torch.Tensor], length: int, setup: BenchSettings) -> Step:
+    """`peer` takes some of a scan's arguments, under their names."""
+    call = draw_call(1, length, setup)
+    inputs = [call[name].requires_grad_() for name in inspect.signature(peer).parameters]
+    return with_backward(partial(peer, *inputs), inputs, torch.randn_like(call["v"]))
 
 
 def training_step(variant: str, sizes: Sizes, setup: BenchSettings) -> Step:
@@ -129,7 +111,7 @@ def product_step(side: int, device: str) -> Step:
 
 
 def copy_step(size: int, device: str) -> Step:
-    return partial(Tensor.copy_, *torch.randn(2, size // 4, device=device))
+    return partial(torch.Tensor.copy_, *torch.randn(2, size // 4, device=device))
 
 
 def scan_counts(depth: int, length: int, setup: BenchSettings) -> tuple[int, int]:
@@ -152,8 +134,8 @@ def plan(sizes: Sizes, setup: BenchSettings) -> tuple[list[Row], dict[Case, tupl
         at, shape, long = replace(setup, batch_size=batch), f"{batch}×{length}", index == 1
         one, two = (Case(f"depth {n}, {shape}", partial(scan_step, n, length, at), repeats) for n in (1, 2))
         counts |= {one: scan_counts(1, length, at), two: scan_counts(2, length, at)}
-        fla = Case(f"{FLA}, {shape}", partial(fla_step, length, at), repeats)
-        attention = Case(f"attention, {shape}", partial(attention_step, length, at), repeats)
+        fla = Case(f"{FLA}, {shape}", partial(peer_step, gated_delta_rule, length, at), repeats)
+        attention = Case(f"attention, {shape}", partial(peer_step, causal_attention, length, at), repeats)
         rows += [
             Row(one, fla, 1.3),
             Row(two, fla, None if long else 3),
@@ -233,14 +215,8 @@ def main() -> int:
     sizes, device, dtype, backend = (
         (SMALL, "cpu", "float32", "chunked") if options.small else (FULL, "cuda", "bfloat16", "triton")
     )
-    setup = BenchSettings(
-        batch_size=1,
-        width=sizes.width,
-        heads=sizes.heads,
-        dtype=dtype,
-        backend=options.backend or backend,
-        device=device,
-    )
+    backend = options.backend or backend
+    setup = BenchSettings(width=sizes.width, heads=sizes.heads, dtype=dtype, backend=backend, device=device)
     budget, start = 60 * options.minutes, time.monotonic()
     tests = check_kernels(options.small, budget / 2)
 
@@ -253,15 +229,10 @@ def main() -> int:
     for case in dict.fromkeys([product, copy, *(row.ours for row in rows), *(row.beside for row in rows)]):
         left = start + budget - time.monotonic()
         reason = absent.get(case.name.partition(",")[0], "out of time" if left <= 0 else None)
-        result = (
-            Measurement(failure=reason)
-            if reason
-            else measure(case.build, case.repeats, min(left, budget / 3))
-        )
-        results[case] = result
-        print(
-            f"{time.monotonic() - start:4.0f} s  {case.name}: {result.failure or figure(result)}", flush=True
-        )
+        limit = min(left, budget / 3)
+        result = Measurement(failure=reason) if reason else measure(case.build, case.repeats, limit)
+        results[case], elapsed = result, time.monotonic() - start
+        print(f"{elapsed:4.0f} s  {case.name}: {result.failure or figure(result)}", flush=True)
 
     print(f"\n{describe_device(device)}; " + ", ".join(map(" ".join, versions().items())))
     print(f"{dtype}, {sizes.heads} heads of {sizes.width // sizes.heads}, backend {setup.backend}")

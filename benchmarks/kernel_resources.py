@@ -1,7 +1,7 @@
 """Compiles every kernel for each GPU architecture, with no GPU, and prints what each needs.
 
 python benchmarks/kernel_resources.py
-python benchmarks/kernel_resources.py --architecture sm_90 --sizes 64,128,64 --dtype bfloat16 --kernel write
+python benchmarks/kernel_resources.py --architecture sm_90 --sizes 64,128,64 --kernel write_deep
 
 It runs the real host code on CPU tensors, with each launch turned into a compilation. The exit status is 1
 if a kernel needs more shared memory or tensor memory than its architecture has.
@@ -46,7 +46,7 @@ class Resources(NamedTuple):
 @contextmanager
 def compiling_for(architecture: str, only: Collection[str] | None = None) -> Iterator[list]:
     """Turns each launch into a compilation, and collects the kernels. `only` names those to compile."""
-    chip = fit.Chip(architecture, architecture, 1, "")
+    chip = fit.Chip(architecture, architecture, 1)
     kernels, launch = [], triton.JITFunction.run
 
     def compile_only(self: triton.JITFunction, *arguments: object, warmup: bool, **options: object) -> None:

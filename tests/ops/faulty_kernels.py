@@ -8,9 +8,9 @@ import sys
 import triton
 import triton.language as tl
 
-from fastweights.ops.triton import carry, check, reads, step, tables
-from fastweights.ops.triton.carry import retreat
+from fastweights.ops.triton import check, reads, step, tables, writes
 from fastweights.ops.triton.tiles import store_rows
+from fastweights.ops.triton.writes import retreat
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def store_far_away(places, chunks, heads, gates, shares, ending):
 
 
 # Each as the arguments of `setattr`.
-WRONG_GRADIENT = carry, "retreat", retreat_without_momentum
+WRONG_GRADIENT = writes, "retreat", retreat_without_momentum
 WRONG_STEP = step, "_times", times_a_little_more
 NAN = reads, "store_rows", store_nan_in_one_row
 

@@ -6,8 +6,9 @@ import torch
 import triton
 from kernel_resources import compiling_for
 
-from fastweights.ops.triton.check import TOKENS, Check, Plan, draw_call, results
-from fastweights.ops.triton.verdict import Setup
+from fastweights.ops.network import Tokens
+from fastweights.ops.triton.check import Check, draw_call, results
+from fastweights.ops.triton.trust import setup_of
 
 CPU = torch.device("cpu")
 
@@ -30,13 +31,13 @@ def awkward_calls(sizes, dtype):
     """Triton would tell counts of 1 and of 16 from the rest, and so it would pointers and types."""
     for time, count, kind in product((1, 16), (1, 16), ("random", "ragged")):
         call = draw_call(sizes, dtype, time, kind, heads=count, chunk_size=count, device=CPU)
-        narrow_gates = {name: misaligned(call[name].to(dtype)) for name in TOKENS}
+        narrow_gates = {name: misaligned(call[name].to(dtype)) for name in Tokens._fields}
         for changes, gradients in product((narrow_gates, dict(decay_to="zero")), (True, False)):
             results(call | changes, "triton", gradients=gradients)
 
 
 if __name__ == "__main__":
     for sizes, dtype in ((32, 32), "float32"), ((32, 64, 32), "bfloat16"):
-        check = Check(CPU, Setup.of(CPU, sizes, dtype), Plan(1, time=20, heads=3, chunk_size=7, repeats=1))
-        for build in builds_of(awkward_calls, sizes, getattr(torch, dtype)) - builds_of(check._errors):
+        check = Check(CPU, setup_of(CPU, sizes, dtype), 1, time=20, heads=3, chunk_size=7)
+        for build in builds_of(awkward_calls, sizes, getattr(torch, dtype)) - builds_of(check.errors):
             print(*build)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,9 +26,8 @@ from fastweights.ops import memory_scan
 from fastweights.ops.rules import DELTA
 from fastweights.ops.triton import check as kernel_check
 from fastweights.ops.triton import fit, trust
-from fastweights.ops.triton import verdict as verdicts
 from fastweights.ops.triton.check import results
-from fastweights.ops.triton.verdict import JSON, RIVALS, Race, Setup, Verdict
+from fastweights.ops.triton.trust import RIVALS, Race, Verdict, kept_verdict
 
 triton = pytest.importorskip("triton")
 faulty_kernels = pytest.importorskip("faulty_kernels")
@@ -46,8 +44,10 @@ NO_MEMORY = dict(failure="out of memory", temporary=True)
 def new_machine(tmp_path, monkeypatch, tuned_interpreter):
     monkeypatch.setenv("FASTWEIGHTS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("FASTWEIGHTS_GPU_KERNELS", raising=False)
-    monkeypatch.setattr(trust, "_decided", {})
     monkeypatch.setattr("fastweights.ops.backends._is_on_gpu", lambda _: True)
+    restart()
+    yield
+    restart()
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def child(monkeypatch):
 
     def check(_, setup):
         fake.asked.append(setup)
-        return Verdict(setup, **fake.found)
+        return Verdict(subject=setup, **fake.found)
 
     monkeypatch.setattr(trust, "check_in_child", check)
     return fake
@@ -73,7 +73,7 @@ def launches(monkeypatch):
 
 
 def setup_of(sizes=LINEAR, dtype="float32"):
-    return Setup.of(CPU, sizes, dtype)
+    return trust.setup_of(CPU, sizes, dtype)
 
 
 def auto_takes(time=5, sizes=LINEAR, dtype=torch.float32):
@@ -84,7 +84,7 @@ def auto_takes(time=5, sizes=LINEAR, dtype=torch.float32):
 
 def restart():
     """What a new process remembers."""
-    trust._decided.clear()
+    trust._taken_for.cache_clear()
 
 
 def warnings(caplog):
@@ -95,7 +95,7 @@ def warnings(caplog):
 
 
 def check():
-    return kernel_check.Check(CPU, setup_of(), kernel_check.plan_for(CPU)).verdict()
+    return kernel_check.Check.on(CPU, setup_of()).verdict()
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_the_command_checks_in_a_child_and_auto_follows_its_verdict(capsys, monk
     monkeypatch.setattr(fit, "KERNEL_SIZES", [LINEAR])  # As at heads of 128, only depth 1 has kernels.
     assert main(["bench", "--check", "--width", "64", "--heads", "2"]) == 0
     report, setup = capsys.readouterr().out, setup_of()
-    verdict = Verdict.load(setup)
+    verdict = kept_verdict(setup)
     assert verdict.right and list(verdict.seconds) == list(RIVALS)
     inputs = ["q", "k", "v", "lr", "log_momentum", "log_retention", "weights 0", "initial_weights 0"]
     for name in ["y", "weights 0", "momentum 0", *(f"d {name}" for name in inputs)]:
@@ -111,17 +111,16 @@ def test_the_command_checks_in_a_child_and_auto_follows_its_verdict(capsys, monk
     assert f"Verdict: {verdict}\nKept in {setup.file}\n" in report and "forward and backward  " in report
     assert "Not checked" in report and "not 32→64→32" in report
     monkeypatch.delattr(trust, "check_in_child")
-    assert auto_takes() == verdict.takes_scans
+    assert auto_takes() == ("scans" in verdict.taken_for)
 
 
 @pytest.mark.skipif(not LONG_TESTS, reason="minutes in the interpreter; set FASTWEIGHTS_LONG_TESTS=1")
 @pytest.mark.parametrize("sizes", [LINEAR, DEEP], ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_right_kernels_pass_at_the_length_that_a_gpu_gets(sizes, dtype):
-    plan = kernel_check.Plan(batch=2, time=1100, heads=1, chunk_size=64, repeats=1)
-    errors = kernel_check.Check(CPU, setup_of(sizes, dtype), plan)._errors()
-    worst = Verdict(setup_of(sizes, dtype), errors=errors).worst()
-    assert worst[0] < verdicts.TOLERANCE[dtype] / 2, worst
+    errors = kernel_check.Check(CPU, setup_of(sizes, dtype), batch=2, heads=1).errors()
+    worst = Verdict(subject=setup_of(sizes, dtype), errors=errors).worst()
+    assert worst[0] < trust.TOLERANCE[dtype] / 2, worst
 
 
 def test_each_row_is_held_to_its_own_exact_results():
@@ -133,7 +132,7 @@ def test_a_wrong_gradient_is_found_and_auto_avoids_it(monkeypatch, launches, cap
     monkeypatch.setattr(*faulty_kernels.WRONG_GRADIENT)
     monkeypatch.setattr(trust, "check_in_child", lambda *_: check())
     assert not auto_takes() and not auto_takes(time=1)
-    verdict = Verdict.load(setup_of())
+    verdict = kept_verdict(setup_of())
     assert verdict.errors["decay to zero"]["y"] < 1e-4 and not verdict.seconds
     (line,) = warnings(caplog)
     assert "are wrong" in line and ": d " in line and line.endswith('"auto" does not take them')
@@ -152,8 +151,8 @@ def test_one_token_of_nan_is_found_and_survives_the_file(monkeypatch):
     monkeypatch.setattr(*faulty_kernels.NAN)
     errors = kernel_check.row_errors(draw_call(LINEAR, torch.float32, 5, batch=2), gradients=False)
     assert errors["y"] == math.inf and errors["weights 0"] < 1e-4
-    verdict = Verdict(setup_of(), **GOOD | dict(errors={"a case": errors}))
-    assert JSON.validate_json(verdict.to_json()) == verdict and not verdict.takes_scans
+    verdict = Verdict(subject=setup_of(), **GOOD | dict(errors={"a case": errors}))
+    assert Verdict.model_validate_json(verdict.model_dump_json()) == verdict and not verdict.taken_for
 
 
 def test_results_that_do_not_repeat_are_a_failure(monkeypatch):
@@ -164,7 +163,7 @@ def test_results_that_do_not_repeat_are_a_failure(monkeypatch):
         return y * (1 + 1e-6 * next(runs)), *rest
 
     monkeypatch.setattr(passes, "forward", racing)
-    monkeypatch.setattr(kernel_check.Check, "_errors", lambda _: GOOD["errors"])
+    monkeypatch.setattr(kernel_check.Check, "errors", lambda _: GOOD["errors"])
     assert check().failure == "two runs of one call differ in y"
 
 
@@ -175,8 +174,8 @@ def test_each_time_is_its_own_backends(monkeypatch, launches):
         return len(launches) or 0.5
 
     monkeypatch.setattr(kernel_check, "seconds_of", seconds_of)
-    races = kernel_check.Check(CPU, setup_of(), kernel_check.plan_for(CPU))._race
-    assert [races(use) for use in RIVALS] == [(4, 0.5), (9, 0.5), (1, 0.5)]
+    races = kernel_check.Check.on(CPU, setup_of()).race
+    assert [races(use) for use in RIVALS] == [Race(kernels=count, rival=0.5) for count in (4, 9, 1)]
 
 
 @pytest.mark.parametrize(
@@ -195,8 +194,8 @@ def test_an_error_in_the_check_is_a_verdict(error, temporary, tmp_path, monkeypa
 
     monkeypatch.setattr(kernel_check.Check, "verdict", fail)
     monkeypatch.setattr(kernel_check.faulthandler, "dump_traceback_later", lambda *_, **__: None)
-    kernel_check.main(str(answer := tmp_path / "answer"), "", "float32", "1", "32", "32")
-    verdict = JSON.validate_json(answer.read_text())
+    kernel_check.main(str(answer := tmp_path / "answer"), "cpu", setup_of().model_dump_json())
+    verdict = Verdict.model_validate_json(answer.read_text())
     assert verdict.failure and verdict.temporary == temporary
 
 
@@ -211,7 +210,7 @@ def test_under_torchrun_one_child_crashes_and_every_rank_goes_on(tmp_path):
     assert run.returncode == 0, run.stderr
     (line,) = (line for line in run.stderr.splitlines() if "fastweights" in line)
     assert "failed (the child process ended with SIGSEGV" in line
-    assert not Verdict.load(setup_of()).temporary
+    assert not kept_verdict(setup_of()).temporary
     (variables,) = map(json.loads, (tmp_path / "children.jsonl").read_text().splitlines())
     assert "TRITON_INTERPRET" in variables
     assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID"} & set(variables)
@@ -240,6 +239,14 @@ def test_the_kernels_are_blamed_only_for_what_they_can_cause(
     assert failure in verdict.failure and verdict.temporary == temporary
 
 
+def test_a_child_that_finds_another_gpu_or_other_code_checks_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_check.faulthandler, "dump_traceback_later", lambda *_, **__: None)
+    other = setup_of().model_copy(update=dict(gpu="Another"))
+    with pytest.raises(SystemExit, match="another GPU"):
+        kernel_check.main(str(tmp_path / "answer"), "cpu", other.model_dump_json())
+    assert not (tmp_path / "answer").exists()
+
+
 # What "auto" does with a verdict
 
 
@@ -256,7 +263,7 @@ def test_auto_takes_the_kernels_where_they_are_faster(slower, scans, steps, chil
     child.found = GOOD | dict(seconds={use: SLOWER if use == slower else FASTER for use in RIVALS})
     for time in (5, 1):
         memory_scan(**draw_call(LINEAR, torch.float32, time))
-    assert ("write" in launches, "decode" in launches) == (scans, steps)
+    assert ("write_linear" in launches, "decode" in launches) == (scans, steps)
 
 
 def test_a_verdict_is_reached_and_said_once(child, caplog, monkeypatch):
@@ -266,7 +273,7 @@ def test_a_verdict_is_reached_and_said_once(child, caplog, monkeypatch):
     monkeypatch.delattr(trust, "find_verdict")  # Later calls look at no file.
     assert auto_takes() and auto_takes(time=1)
     (line,) = warnings(caplog)
-    assert len(child.asked) == 1 and "32→32 in float32" in line and line.endswith('"auto" takes them')
+    assert len(child.asked) == 1 and "32→32 in float32" in line and line.endswith("for scans and decoding")
 
 
 def test_a_verdict_holds_only_for_its_setup(child, monkeypatch, tmp_path):
@@ -274,10 +281,10 @@ def test_a_verdict_holds_only_for_its_setup(child, monkeypatch, tmp_path):
     assert auto_takes(dtype=torch.float16)  # It runs as float32.
     (tmp_path / "kernel.py").write_text("another kernel")
     for change in [
-        (fit, "INTERPRETER", fit.Chip("Another", "none", 1, "")),
+        (fit, "INTERPRETER", fit.Chip("Another", "none", 1)),
         (torch, "__version__", "9"),
         (triton, "__version__", "9"),
-        (verdicts, "_SOURCE", tmp_path),
+        (trust, "_SOURCE", tmp_path),
     ]:
         with monkeypatch.context() as changed:
             changed.setattr(*change)
@@ -299,7 +306,7 @@ def test_a_temporary_failure_replaces_no_verdict(child, capsys):
     assert auto_takes()
     child.found = NO_MEMORY
     assert main(["bench", "--check", "--width", "32", "--heads", "1"]) == 1
-    assert capsys.readouterr().out.count("Not kept") == 2 and Verdict.load(setup_of()).right
+    assert capsys.readouterr().out.count("Not kept") == 2 and kept_verdict(setup_of()).right
 
 
 @pytest.mark.parametrize("found", [GOOD, NO_MEMORY], ids=["right", "temporary"])
@@ -312,14 +319,13 @@ def test_those_who_ask_at_once_share_one_check(found, child, monkeypatch):
 
     monkeypatch.setattr(trust, "FileLock", lock)
     with ThreadPoolExecutor(3) as pool:
-        findings = list(pool.map(lambda _: trust.find_verdict(CPU, LINEAR, "float32"), range(3)))
+        findings = list(pool.map(lambda _: trust.find_verdict(CPU, setup_of()), range(3)))
     assert len(child.asked) == sum(finding.news for finding in findings) == 1
     assert all(finding.verdict == findings[0].verdict for finding in findings)
 
 
 def test_a_lock_that_is_never_released_only_delays_a_call(child, monkeypatch, caplog):
-    monkeypatch.setattr(trust, "TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr(trust, "_LOCK_GRACE_SECONDS", 0)
+    monkeypatch.setattr(trust, "_LOCK_SECONDS", 0)
     with FileLock(setup_of().file.with_suffix(".lock")):
         assert not auto_takes()
     assert "another process holds" in warnings(caplog)[0] and not child.asked
@@ -346,15 +352,15 @@ def test_a_file_that_cannot_be_used_is_replaced(damage, child):
     file = setup_of().file
     file.write_text(damage(file.read_text()))
     restart()
-    assert auto_takes() and len(child.asked) == 2 and Verdict.load(setup_of())
+    assert auto_takes() and len(child.asked) == 2 and kept_verdict(setup_of())
 
 
 def test_a_verdict_of_the_first_format_is_read_and_written_alike():
     text = (FORMATS / "v1" / "kernel-verdict.json").read_text("utf-8")
-    verdict = JSON.validate_json(text)
-    assert verdict.setup.sizes == LINEAR and verdict.right and not verdict.takes_scans
-    assert replace(verdict, seconds=GOOD["seconds"]).takes_scans
-    assert json.loads(verdict.to_json()) == json.loads(text)
+    verdict = Verdict.model_validate_json(text)
+    assert verdict.subject.sizes == LINEAR and verdict.right and "scans" not in verdict.taken_for
+    assert "scans" in verdict.model_copy(update=dict(seconds=GOOD["seconds"])).taken_for
+    assert json.loads(verdict.model_dump_json()) == json.loads(text)
 
 
 @pytest.mark.parametrize(("setting", "taken"), [("trust", True), ("never", False)])
@@ -408,7 +414,7 @@ def test_the_first_call_may_be_compiled(sizes, found, taken, child, launches):
 )
 def test_a_gpu_that_cannot_run_the_kernels_is_declined_by_name(name, major, minor, hip, reason, monkeypatch):
     gpu = SimpleNamespace(
-        name=name, major=major, minor=minor, gcnArchName="gfx942:xnack-", multi_processor_count=1, uuid=""
+        name=name, major=major, minor=minor, gcnArchName="gfx942:xnack-", multi_processor_count=1
     )
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(torch.version, "hip", hip)
@@ -425,7 +431,7 @@ def test_a_gpu_that_cannot_run_the_kernels_is_declined_by_name(name, major, mino
 def test_the_largest_build_is_declined_by_name_where_it_spills(
     architecture, declined, child, refused, monkeypatch
 ):
-    monkeypatch.setattr(fit, "INTERPRETER", fit.Chip("A GPU", architecture, 1, ""))
+    monkeypatch.setattr(fit, "INTERPRETER", fit.Chip("A GPU", architecture, 1))
     assert auto_takes(sizes=(128, 128)) != declined and len(child.asked) == (not declined)
     assert auto_takes(sizes=(128, 128), dtype=torch.bfloat16) and auto_takes(sizes=(64, 128, 64))
     if declined:

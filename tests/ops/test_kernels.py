@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 from helpers import LONG_TESTS, perturb, state_tensors
-from kernel_cases import DEVICE, draw_call, relative_errors
+from kernel_cases import DEVICE, GATES, draw_call, relative_errors
 
 import fastweights as fw
 from fastweights.ops import memory_scan
 from fastweights.ops.triton import fit
-from fastweights.ops.triton.check import GATES, results
+from fastweights.ops.triton.check import results
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("tuned_interpreter")

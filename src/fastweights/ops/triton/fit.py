@@ -16,7 +16,6 @@ from fastweights.ops.state import MemoryState
 Sizes = tuple[int, ...]
 KERNEL_SIZES: tuple[Sizes, ...] = ((32, 32), (64, 64), (128, 128), (32, 64, 32), (64, 128, 64))
 KERNEL_CHUNK = 64
-_OLDEST_CAPABILITY = 80  # the first whose tensor cores take bfloat16
 _SHARED_OPERANDS = range(90, 120)  # Their products read shared memory. The others' read only registers.
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -25,7 +24,6 @@ class Chip(NamedTuple):
     name: str
     architecture: str  # "sm_90" from NVIDIA, or "gfx942" from AMD
     multiprocessors: int
-    uuid: str
 
     @property
     def capability(self) -> int | None:
@@ -33,7 +31,7 @@ class Chip(NamedTuple):
         return int(self.architecture[3:]) if self.architecture.startswith("sm_") else None
 
 
-INTERPRETER = Chip("Triton's interpreter", "none", 1, "")
+INTERPRETER = Chip("Triton's interpreter", "none", 1)
 
 
 def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
@@ -42,9 +40,6 @@ def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
         return f'has only the rule "delta", not "{update.rule.name}"'
     if update.objective != "squared_error":
         return f'has only the objective "squared_error", not "{update.objective}"'
-    sizes = sizes_of(tokens, state)
-    if reason := size_misfit(sizes):
-        return reason
     if update.chunk_size > KERNEL_CHUNK:
         return f"needs a chunk_size of at most {KERNEL_CHUNK}, not {update.chunk_size}"
     if state.weights[0].dtype != torch.float32:
@@ -53,15 +48,8 @@ def misfit(tokens: Tokens, state: MemoryState, update: Update) -> str | None:
     for x in tensors:
         if x.device != device:  # A kernel would follow the pointer, and fault the GPU.
             return f"needs the tokens and the state on one device, not on {device} and {x.device}"
-    return (
-        wrapper_misfit(*tensors) or device_misfit(device) or build_misfit(device, sizes, kernel_dtype(tokens))
-    )
-
-
-def size_misfit(sizes: Sizes) -> str | None:
-    if sizes in KERNEL_SIZES:
-        return None
-    return f"has kernels for memories of sizes {', '.join(map(arrows, KERNEL_SIZES))}, not {arrows(sizes)}"
+    reason = wrapper_misfit(*tensors) or device_misfit(device)
+    return reason or build_misfit(device, sizes_of(tokens, state), kernel_dtype(tokens))
 
 
 @constant_result
@@ -76,24 +64,21 @@ def device_misfit(device: torch.device) -> str | None:
     chip = chip_of(device)
     if chip.capability is None:
         return f"is built only for NVIDIA's GPUs, not for {chip.name} ({chip.architecture})"
-    if chip.capability < _OLDEST_CAPABILITY:
-        return (
-            f"needs the bfloat16 tensor cores of sm_{_OLDEST_CAPABILITY} or later, "
-            f"and {chip.name} is {chip.architecture}"
-        )
+    if chip.capability < 80:
+        return f"needs the bfloat16 tensor cores of sm_80 or later, and {chip.name} is {chip.architecture}"
     return None
 
 
 @constant_result
 def build_misfit(device: torch.device, sizes: Sizes, dtype: torch.dtype) -> str | None:
-    """For a size that has kernels, on a device that can run some."""
+    """For a device that can run some of the kernels."""
+    if sizes not in KERNEL_SIZES:
+        return f"has kernels for the sizes {', '.join(map(arrows, KERNEL_SIZES))}, not {arrows(sizes)}"
     chip = chip_of(device)
-    if sizes != (128, 128) or dtype != torch.float32 or chip.capability in (None, *_SHARED_OPERANDS):
-        return None
     # On sm_86, three of these kernels spill 15 KB a thread or more, and they take minutes to compile.
-    return (
-        f"takes {arrows(sizes)} only in bfloat16 on {chip.name} ({chip.architecture}), for want of registers"
-    )
+    if sizes == (128, 128) and dtype == torch.float32 and chip.capability not in (None, *_SHARED_OPERANDS):
+        return f"takes 128→128 only in bfloat16 on {chip.name} ({chip.architecture}), for want of registers"
+    return None
 
 
 def interpreting() -> bool:
@@ -111,7 +96,7 @@ def _describe_gpu(number: int) -> Chip:
     gpu = torch.cuda.get_device_properties(number)
     # ROCm calls its devices "cuda" too, and gives them capabilities such as 9.4.
     architecture = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Chip(gpu.name, architecture, gpu.multi_processor_count, str(gpu.uuid))
+    return Chip(gpu.name, architecture, gpu.multi_processor_count)
 
 
 def sizes_of(tokens: Tokens, state: MemoryState) -> Sizes:

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from fastweights.ops.layout import Blocks
 from fastweights.ops.network import End, Start, Tokens, Update
-from fastweights.ops.triton import deep, gradients, linear, reads, tables
-from fastweights.ops.triton.carry import Carried, Edge
-from fastweights.ops.triton.deep import Hidden
+from fastweights.ops.triton import reads, tables, writes
 from fastweights.ops.triton.fit import chip_of, kernel_dtype
 from fastweights.ops.triton.reads import ReadBuffers
 from fastweights.ops.triton.tables import Coefficients, Ending, Gates
 from fastweights.ops.triton.tiles import SLOTS, Layer, Layout, Places
+from fastweights.ops.triton.writes import Carried, Edge, Hidden
 
 _CHUNKS_PER_SUM = 16
 
@@ -110,12 +109,13 @@ def forward(
 
     common, hidden, z = (coefficients, ending, inverses, v), None, None
     if len(layers) == 1:
-        launch.each_chunk(linear.invert_all)(*layers, coefficients, inverses)
-        launch.each_memory(linear.write, layers)(*layers, *starts, *ends, *common)
+        launch.each_chunk(writes.invert_all)(*layers, coefficients, inverses)
+        launch.each_memory(writes.write_linear, layers)(*layers, *starts, *ends, *common)
     else:
         z, *slopes = (torch.empty_like(layers[1].x) for _ in range(3))
         hidden = Hidden(*slopes)
-        launch.each_memory(deep.write, layers)(*layers, starts, ends, *common, hidden, update.hidden_rate)
+        write = launch.each_memory(writes.write_deep, layers)
+        write(*layers, starts, ends, *common, hidden, update.hidden_rate)
     y, surprise = launch.result(v), launch.result(gates.lr)
     launch.each_chunk(reads.read, layers)(_with_sizes(rounded), coefficients, q, z, y, surprise)
 
@@ -152,18 +152,18 @@ def backward(saved: Saved, dy: Tensor, dend: End, chunks: Blocks, update: Update
     uses = [[(reading.h, reading.dy)] for reading in readings]
     uses[-1].append((layers[-1].x, dmiss))
     if z is None:
-        write_backward = launch.each_memory(linear.write_backward, layers)
+        write_backward = launch.each_memory(writes.write_linear_backward, layers)
         write_backward(*layers, *readings, *carried, *dstarts, *dends, *common)
     else:
         dz, dback = torch.empty_like(z), torch.empty_like(z)
-        launch.each_memory(deep.write_backward, layers)(
+        launch.each_memory(writes.write_deep_backward, layers)(
             *layers, readings, carried, starts, dstarts, dends, *common, hidden, update.hidden_rate, dz, dback
         )
         uses[0].append((layers[0].x, dz))
         uses[1].append((dback, layers[1].delta))
 
     dbefore, dendings = launch.coefficients(), tuple(launch.ending() for _ in layers)
-    launch.each_chunk(gradients.finish, layers)(
+    launch.each_chunk(writes.finish, layers)(
         layers[0], layers[-1], carried, starts[0], coefficients, ending, dmiss, dz, dbefore, dendings, dk, dv
     )
     dgates = Gates(*map(launch.result, gates))
@@ -186,7 +186,7 @@ def _sum_outer_products(launch: Launcher, pairs: list[tuple[Tensor, Tensor]]) ->
     grid = launch.memories, triton.cdiv(launch.layout.chunks, _CHUNKS_PER_SUM)
     shape = [x.shape[-1] for x in pairs[0]]
     totals = launch.q.new_empty(*grid, *shape, dtype=torch.float32)
-    launch.over(grid, gradients.sum_outer_products, num_stages=1)(tuple(pairs), totals, *shape)
+    launch.over(grid, writes.sum_outer_products, num_stages=1)(tuple(pairs), totals, *shape)
     return totals.sum(1)
 
 

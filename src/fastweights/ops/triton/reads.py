@@ -134,9 +134,8 @@ def read_gradients(
     dretention, dcarry = row_dots(through_D, h), row_dots(through_S, h)
     scores, dweighted = dot(h, x.T), fine_dot(dy, delta.T)
     dscores = (dweighted * coefficients.writes).to(h.dtype)
-    ddelta = fine_dot(
-        (scores * coefficients.writes).T, dy
-    )  # On a repeated key, the solve takes its differences.
+    # On a repeated key, the solve takes differences of this, so it needs the fine product.
+    ddelta = fine_dot((scores * coefficients.writes).T, dy)
     return (
         dot(dscores, x, dh),
         dot(dscores.T, h),
