@@ -1,4 +1,4 @@
-"""The chunked backend: matrix products in PyTorch. No token's own weights are ever built.
+"""The chunked form of the built-in parts. No token's own weights are ever built.
 
 It has three stages: the gates' tables, the writes, and the reads. Only the writes go a chunk at a
 time. Each stage's backward pass stands below it, and adds to gradients that are laid out like the
@@ -37,7 +37,6 @@ class Reading(NamedTuple):
     z: Tensor | None  # the output of the layer below
     h: Tensor  # this layer's input
     scores: Tensor  # h_t·x_j
-    made: list[Tensor]  # by `add_start`
 
 
 class Saved(NamedTuple):
@@ -91,9 +90,8 @@ def _read(q: Tensor, layers: list[Layer], tables: Tables) -> tuple[Tensor, list[
     for layer in _flat(tuple(layers), q.dtype):
         h = h if z is None else F.silu(z)
         scores = torch.bmm(h, layer.x.mT)
-        y = torch.bmm(scores * at.writes, layer.delta)
-        readings.append(Reading(layer, z, h, scores, add_start(y, h, layer, at)))
-        z = y
+        readings.append(Reading(layer, z, h, scores))
+        z = y = add_start(torch.bmm(scores * at.writes, layer.delta), h, layer, at)
     y = y.unflatten(0, q.shape[:2])
     return y if len(layers) == 1 else y.add_(q), readings
 
@@ -105,14 +103,14 @@ def _read_backward(
     dtype, chunks = tables.writes.dtype, dread.shape[:2]
     at, dat = _flat(tables.after, dread.dtype), _flat(dtables.after, dtype)
     dy, grads = dread.flatten(0, 1), list[Layer]()
-    for layer, z, h, scores, made in reversed(readings):
+    for layer, z, h, scores in reversed(readings):
         ddelta = torch.bmm((scores * at.writes).mT, dy)
         dweighted = torch.bmm(dy, layer.delta.mT)
         dat.writes.addcmul_(dweighted, scores)
         dscores = dweighted.mul_(at.writes)
         dh, dx = torch.bmm(dscores, layer.x), torch.bmm(dscores.mT, h)
         d = Layer._make([*map(torch.zeros_like, layer[:3]), dx, ddelta])
-        start_backward(dy, h, layer, at, made, dh, d, dat)
+        start_backward(dy, h, layer, at, dh, d, dat)
         grads.insert(0, map_tensors(lambda x: x.to(dtype).unflatten(0, chunks), d))
         dy = dh if z is None else through_silu(dh, z, out=dh)
     dq = dy.unflatten(0, chunks)

@@ -111,7 +111,7 @@ def _sum_from(x: Tensor) -> Tensor:
 
 # The products that apply the tables, in the writes and the reads alike. Vectors are `[n, t, dim]`, and
 # matrices `[n, in, out]`, for n memories and t tokens. On a CPU, a pass over memory costs as much as
-# arithmetic. So these add in place, and apply a token's coefficient to whichever side is narrower.
+# arithmetic. So these add in place.
 
 
 class Layer(NamedTuple):
@@ -124,62 +124,26 @@ class Layer(NamedTuple):
     delta: Tensor  # the error at its output, [chunks, n, t, out]
 
 
-def add_start(y: Tensor, h: Tensor, layer: Layer, at: Coefficients) -> list[Tensor]:
-    """Adds h_t (W + decay_t D + carry_t S) to `y`. Returns hD and hS, if it made them on the way."""
-    y.baddbmm_(h, layer.W)
-    if h.shape[-1] <= y.shape[-1]:
-        y.baddbmm_(h * at.decay, layer.D).baddbmm_(h * at.carry, layer.S)
-        return []
-    hD, hS = torch.bmm(h, layer.D), torch.bmm(h, layer.S)
-    y.addcmul_(hD, at.decay).addcmul_(hS, at.carry)
-    return [hD, hS]
+def add_start(y: Tensor, h: Tensor, layer: Layer, at: Coefficients) -> Tensor:
+    """Adds h_t (W + decay_t D + carry_t S) to `y`."""
+    return y.baddbmm_(h, layer.W).baddbmm_(h * at.decay, layer.D).baddbmm_(h * at.carry, layer.S)
 
 
 def start_backward(
-    dy: Tensor,
-    h: Tensor,
-    layer: Layer,
-    at: Coefficients,
-    made: list[Tensor],
-    dh: Tensor,
-    d: Layer,
-    dat: Coefficients,
+    dy: Tensor, h: Tensor, layer: Layer, at: Coefficients, dh: Tensor, d: Layer, dat: Coefficients
 ) -> None:
     """Adds to `dh`, to the gradients of W, D and S in `d`, and to those of the coefficients in `dat`."""
     dh.baddbmm_(dy, layer.W.mT)
     d.W.baddbmm_(h.mT, dy)
-    terms = (layer.D, at.decay, d.D, dat.decay), (layer.S, at.carry, d.S, dat.carry)
-    for i, (M, coefficient, dM, dcoefficient) in enumerate(terms):
-        if made:
-            scaled = dy * coefficient
-            dh.baddbmm_(scaled, M.mT)
-            dM.baddbmm_(h.mT, scaled)
-            dcoefficient.add_(torch.mul(made[i], dy, out=scaled).sum(-1, keepdim=True))
-        else:
-            through = torch.bmm(dy, M.mT)
-            dh.addcmul_(through, coefficient)
-            dM.baddbmm_((h * coefficient).mT, dy)
-            dcoefficient.add_(through.mul_(h).sum(-1, keepdim=True))
+    for M, dM, c, dc in (layer.D, d.D, at.decay, dat.decay), (layer.S, d.S, at.carry, dat.carry):
+        dM.baddbmm_((h * c).mT, dy)
+        scaling_backward(torch.bmm(dy, M.mT), h, c, dh, dc)
 
 
-def add_outer_products(total: Tensor, x: Tensor, coefficient: Tensor, y: Tensor) -> None:
-    """Adds Σ_t coefficient_t x_tᵀ y_t to `total`."""
-    if x.shape[-1] < y.shape[-1]:
-        total.baddbmm_((x * coefficient).mT, y)
-    else:
-        total.baddbmm_(x.mT, y * coefficient)
-
-
-def outer_products_backward(
-    x: Tensor, coefficient: Tensor, y: Tensor, dtotal: Tensor, *, dx: Tensor, dy: Tensor
-) -> Tensor:
-    """Adds to `dx` and `dy`, and returns the coefficient's gradient."""
-    if x.shape[-1] > y.shape[-1]:
-        x, y, dx, dy, dtotal = y, x, dy, dx, dtotal.mT
-    dy.baddbmm_(x * coefficient, dtotal)
-    through = torch.bmm(y, dtotal.mT)
-    dx.addcmul_(through, coefficient)
-    return through.mul_(x).sum(-1, keepdim=True)
+def scaling_backward(dscaled: Tensor, x: Tensor, c: Tensor, dx: Tensor, dc: Tensor) -> None:
+    """Adds to `dx` and `dc`, from the gradient of x c, which it overwrites."""
+    dx.addcmul_(dscaled, c)
+    dc.add_(dscaled.mul_(x).sum(-1, keepdim=True))
 
 
 def through_silu(dy: Tensor, z: Tensor, out: Tensor) -> Tensor:

@@ -195,17 +195,13 @@ class TokenWeights(NamedTuple):
         if not self.fast[index]:
             return torch.bmm(x, self.term(index, VALUE, transposed))
         y = None
-        # On a CPU, a pass over memory costs as much as a product. So add in place, and scale the narrow side.
+        # On a CPU, a pass over memory costs as much as a product. So this adds in place.
         for left, right in self.writes[index]:
             assert left is not None
             inputs, errors = (right, left) if transposed else (left, right)
             y = _add_product(y, torch.bmm(x, inputs.mT) * self.at.of_gradients, errors)
         for term, coefficient in self.at.of_terms.items():
-            M = self.term(index, term, transposed)
-            if M.shape[1] <= M.shape[2]:
-                y = _add_product(y, x * coefficient, M)
-            else:
-                y = _add_scaled(y, torch.bmm(x, M), coefficient)
+            y = _add_product(y, x * coefficient, self.term(index, term, transposed))
         assert y is not None
         return y
 
@@ -224,14 +220,9 @@ def advance(w: FastWeight, writes: Sequence[Write], end: Sequence[Coefficients |
     def evaluate(of_terms: dict[int, Tensor], of_gradients: Tensor) -> Any:
         total = None
         for left, right in writes:
-            if left is None:
-                total = _add_product(total, of_gradients, right)
-            elif left.shape[-1] < right.shape[-1]:
-                total = _add_product(total, left.mT * of_gradients, right)
-            else:
-                total = _add_product(total, left.mT, right * of_gradients.mT)
+            total = _add_product(total, of_gradients if left is None else left.mT * of_gradients, right)
         for term, coefficient in of_terms.items():
-            total = _add_scaled(total, terms[term], coefficient)
+            total = terms[term] * coefficient if total is None else total.addcmul_(terms[term], coefficient)
         return total
 
     W, S, *state = (x if last is None else evaluate(*last) for x, last in zip(_changing(w), end, strict=True))
@@ -241,7 +232,3 @@ def advance(w: FastWeight, writes: Sequence[Write], end: Sequence[Coefficients |
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Adds ab in place. None is zero."""
     return torch.bmm(a, b) if total is None else total.baddbmm_(a, b)
-
-
-def _add_scaled(total: Tensor | None, x: Tensor, coefficient: Tensor) -> Tensor:
-    return x * coefficient if total is None else total.addcmul_(x, coefficient)

@@ -12,9 +12,8 @@ from fastweights.ops.chunked.tables import (
     Coefficients,
     Layer,
     Tables,
-    add_outer_products,
     add_start,
-    outer_products_backward,
+    scaling_backward,
     silu_derivatives,
     start_backward,
     through_silu,
@@ -36,7 +35,6 @@ class Solution(NamedTuple):
 
     gram: Tensor  # x_t·x_j
     inverse: Tensor
-    made: list[Tensor]  # by `add_start`
 
 
 class Written(NamedTuple):
@@ -159,8 +157,8 @@ def _advance(layers: Sequence[Layer], following: Sequence[Layer], table: Tables)
     for layer, after in zip(layers, following, strict=True):
         torch.addcmul(layer.W, layer.D, last.decay, out=after.W).addcmul_(layer.S, last.carry)
         torch.mul(layer.S, table.momentum, out=after.S)
-        add_outer_products(after.W, layer.x, last.writes.mT, layer.delta)
-        add_outer_products(after.S, layer.x, table.momentum_writes.mT, layer.delta)
+        after.W.baddbmm_((layer.x * last.writes.mT).mT, layer.delta)
+        after.S.baddbmm_((layer.x * table.momentum_writes.mT).mT, layer.delta)
 
 
 def _advance_backward(
@@ -174,7 +172,8 @@ def _advance_backward(
         d.D.addcmul_(dafter.W, last.decay)
         d.S.addcmul_(dafter.W, last.carry).addcmul_(dafter.S, table.momentum)
         for (row, drow), dtotal in zip(rows, (dafter.W, dafter.S), strict=True):
-            drow.add_(outer_products_backward(layer.x, row, layer.delta, dtotal, dx=d.x, dy=d.delta))
+            d.delta.baddbmm_(layer.x * row, dtotal)
+            scaling_backward(torch.bmm(layer.delta, dtotal.mT), layer.x, row, d.x, drow)
 
 
 def _times_next(matrices: Tensor, gradients: Tensor, last: Tensor) -> Tensor:
@@ -283,8 +282,7 @@ def _solve(last: Layer, before: Coefficients) -> Solution:
     max(1, ‖x_t‖²) e_t − Σ_{j<t} writes[t−1,j] (x_t·x_j) e_j = x_t (W_{t−1} less those writes) − target_t
     """
     x = last.x
-    miss = last.delta.clone()
-    made = add_start(miss, x, last, before)
+    miss = add_start(last.delta.clone(), x, last, before)
     gram = torch.bmm(x, x.mT)
     minus_system = gram * before.writes
     torch.clamp(_diagonal(gram), min=1, out=_diagonal(minus_system)).neg_()
@@ -293,7 +291,7 @@ def _solve(last: Layer, before: Coefficients) -> Solution:
     _diagonal(inverse).fill_(-1)
     torch.linalg.solve_triangular(minus_system, inverse, upper=False, out=inverse)
     torch.bmm(inverse, miss, out=last.delta)
-    return Solution(gram, inverse, made)
+    return Solution(gram, inverse)
 
 
 def _solve_backward(
@@ -301,7 +299,7 @@ def _solve_backward(
 ) -> None:
     x, dmiss = last.x, torch.bmm(solution.inverse.mT, d.delta)
     d.delta.copy_(dmiss)
-    start_backward(dmiss, x, last, before, solution.made, d.x, d, dbefore)
+    start_backward(dmiss, x, last, before, d.x, d, dbefore)
     dsystem = torch.bmm(dmiss, last.delta.mT)
     dbefore.writes.addcmul_(dsystem, solution.gram)
     dgram = dsystem * before.writes
