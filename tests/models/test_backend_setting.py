@@ -1,7 +1,6 @@
 """`memory_backend` and `--backend` are honoured or refused, and are never stored."""
 
 from functools import partial
-from typing import get_args
 from unittest.mock import Mock
 
 import pytest
@@ -12,12 +11,10 @@ from transformers import AutoModelForCausalLM
 
 import fastweights as fw
 from fastweights.cli import main
-from fastweights.common.options import BackendName
 from fastweights.layers.base import FastWeightLayer
 from fastweights.models.presets import build, preset
 from fastweights.ops import backends
 from fastweights.ops import continuum as continuum_reference
-from fastweights.ops.backends import Backend
 
 IDS = torch.arange(11)[None]
 
@@ -49,10 +46,6 @@ def saved(tmp_path_factory):
 
 def layer_backends(model):
     return [module.backend for module in model.modules() if isinstance(module, FastWeightLayer)]
-
-
-def test_the_commands_offer_the_librarys_backends():
-    assert get_args(BackendName) == get_args(Backend)
 
 
 @pytest.mark.parametrize("variant", ["mac", "mag", "mal", "lmm"])

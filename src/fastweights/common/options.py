@@ -21,7 +21,6 @@ from fastweights.common.checks import Within
 from fastweights.common.errors import InputError
 
 Seed = Annotated[int, Within(0, 2**32 - 1)]
-# Spelled out, as importing the library's own list would import torch.
 BackendName = Literal["auto", "chunked", "cpu", "reference", "triton"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 # In training this is the activations' type, and the weights stay float32. float16 would need loss scaling.

@@ -1,19 +1,15 @@
-"""Which backend takes a call, and the scan that it then runs.
-
-For the built-in parts, "chunked" is the hand-written `ops.chunked`, beside which `layerwise` takes a quarter
-longer. For other parts it is `blockwise` under a block rule, and otherwise `layerwise`. A rule may also bring
-a `scan` of its own.
-"""
+"""Which backend takes a call, and the scan that it then runs. A rule may also bring a `scan` of its own."""
 
 import warnings
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
+from fastweights.common.options import BackendName
 from fastweights.ops import autograd, fusing, reference, workload
 from fastweights.ops.chunked import blockwise, layerwise, unrolling
 from fastweights.ops.layout import (
@@ -32,7 +28,7 @@ from fastweights.ops.state import MemoryState
 from fastweights.ops.stepping import filler
 from fastweights.ops.triton import fit
 
-Backend = Literal["auto", "chunked", "cpu", "reference", "triton"]
+Backend = BackendName
 NAMES = get_args(Backend)
 
 

@@ -95,7 +95,7 @@ def read(x: Tensor, weights: Weights) -> Tensor:
 
 
 def with_surprise(y: Tensor, previous: Tensor, target: Tensor, weights: Weights) -> Tensor:
-    """A period's outputs, each with its token's loss as one more channel, which so follows it everywhere."""
+    """A period's outputs, with each token's loss as a last channel, so that scans need not know of it."""
     predictions = torch.cat([read(previous[:, None], weights), y[:, :-1]], 1)
     return torch.cat([y, network.surprise(predictions - target)[..., None]], -1)
 

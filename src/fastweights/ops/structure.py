@@ -167,7 +167,7 @@ class ModuleStructure(Structure):
             try:
                 theirs = self.apply(x, parameters)[:, 0]
                 ours = self._probe(x[:, 0], [p[:, 0] for p in parameters])
-            except Exception as error:  # Whatever it is, the token loop may not meet it.
+            except Exception as error:  # The token loop may still be able to run the module.
                 return f"the structure {self.name} has no chunked form ({first_line(error)})"
         if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5):
             return f"the structure {self.name} mixes tokens, or sums over a bias or a scale"

@@ -63,7 +63,7 @@ def start_kernels() -> None:
 
 
 def _is_large() -> bool | None:
-    """None is not yet."""
+    """Whether the job is large enough for the kernels, or None while it may still turn out to be."""
     if torch.compiler.is_compiling():
         return True
     if _CHOICE != "auto":

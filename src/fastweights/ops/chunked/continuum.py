@@ -342,7 +342,7 @@ class _Level:
 
     def _step(self, rows: Tensor | None) -> None:
         """`ops.continuum.step` in `rows` `[batch, 1, 1]`, or in all. Other rows stay, bit for bit."""
-        # Those keep all their weights and take none of their step, which spares a pass to choose afterwards.
+        # The other rows get a retention of 1 and a step of 0, which spares a pass to choose afterwards.
         kept = self.schedule.retention.to(self.weights[0].dtype)
         kept = kept if rows is None else torch.where(rows, kept, 1)
         step = _step if _is_plain() else _Step.apply

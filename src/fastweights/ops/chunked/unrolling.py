@@ -156,7 +156,8 @@ def _changing(w: FastWeight) -> tuple[Any, ...]:
     return w.value, w.momentum, *w.state
 
 
-def _where(filled: Tensor | None, stepped: Any, before: Sum) -> Sum:
+def _where(filled: Tensor | None, stepped: Any, before: Sum) -> Any:
+    """`stepped` in the slots that hold a token. It must be a `Sum`, which poses as a tensor."""
     if not isinstance(stepped, Sum):
         raise NotLinear("it returns a constant")
     if filled is None or stepped is before:
