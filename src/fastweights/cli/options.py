@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import tomllib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
@@ -23,6 +22,7 @@ from fastweights.common.options import (
     DtypeName,
     Flag,
     code_option,
+    expand_home,
     flag_of,
     select_device,
 )
@@ -147,18 +147,6 @@ def _given(owner: Any, but: Collection[str], values: dict[str, Any]) -> Given[An
         if source == "COMMANDLINE":
             given.typed.add(field.name)
     return given
-
-
-def expand_home(value: Any) -> Any:
-    """Expands `~` in a path, or in each of a list. The shell does not, in `--out=~/a` or in a recipe's file.
-
-    A name such as `~draft.txt` stays as it is, if that file exists or no user has the name.
-    """
-    if isinstance(value, list | tuple):
-        return type(value)(map(expand_home, value))
-    if value is None or os.path.lexists(value):
-        return value
-    return type(value)(os.path.expanduser(value))  # noqa: PTH111 (`Path`'s raises for an unknown user)
 
 
 _NOT_IN_RECIPES = ("--recipe", "--resume", "--accept-edits")

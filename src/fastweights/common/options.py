@@ -10,6 +10,7 @@ typer nor torch.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -90,6 +91,18 @@ def parse_change(flag: str, text: str) -> tuple[str, Any]:
         with suppress(ValueError):
             return name.replace("-", "_"), json.loads(spelling)
     return name.replace("-", "_"), value
+
+
+def expand_home(value: Any) -> Any:
+    """Expands `~` in a path, or in each of a list. The shell does not, in `--out=~/a` or in a recipe's file.
+
+    A name such as `~draft.txt` stays as it is, if that file exists or no user has the name.
+    """
+    if isinstance(value, list | tuple):
+        return type(value)(map(expand_home, value))
+    if value is None or os.path.lexists(value):
+        return value
+    return type(value)(os.path.expanduser(value))  # noqa: PTH111 (`Path`'s raises for an unknown user)
 
 
 def select_device(name: str) -> str:

@@ -14,7 +14,7 @@ from fastweights.lab.compare.learners import make_learner
 from fastweights.lab.compare.report import summary, t_95
 from fastweights.lab.compare.search import Search
 from fastweights.lab.compare.settings import Entry, Settings, Training
-from fastweights.lab.compare.tasks import make_task, predictions
+from fastweights.lab.compare.tasks import Task, predictions
 from fastweights.lab.compare.trial import Result, Scores, Trial
 from fastweights.lab.samples.probes import IGNORED
 
@@ -79,7 +79,7 @@ def test_intervals_are_students():
 
 
 def task(kind, tmp_path, **settings):
-    return make_task(Entry(kind, kind, settings), Training(steps=40, batch_tokens=64), tmp_path / "out")
+    return Task(Entry(kind, kind, settings), Training(steps=40, batch_tokens=64), tmp_path / "out")
 
 
 def model(kind, shared=SIZES, **settings):
@@ -96,8 +96,9 @@ def test_a_shared_setting_passes_over_a_model_that_has_no_use_for_it(kind):
 
 
 def test_trials_that_had_the_papers_defaults_are_not_taken_for_todays(tmp_path):
-    assert model("hope").identity["settings"]["continuum_gated"]
-    assert "continuum_gated" not in model("hope", continuum_gated=False).identity["settings"]
+    for settings in ({}, {"continuum_gated": False}):
+        stored = Trial(model("hope", **settings), task("parity", tmp_path), {}, 0, tmp_path).identity
+        assert stored["model"]["settings"].get("continuum_gated") == (None if settings else True)
     for optimizer in ("adamw", "delta-gd"):
         trial = Trial(model("mag", optimizer=optimizer), task("parity", tmp_path), {}, 0, tmp_path)
         assert ("optimizer_defaults" in trial.identity) == (optimizer == "delta-gd")
@@ -158,7 +159,7 @@ def test_a_needles_targets_are_its_answer(tmp_path):
 )
 def test_every_model_has_mags_parameters(kind, settings):
     assert model(kind, **settings).build().num_parameters() == pytest.approx(
-        model("mag").parameters, rel=0.03
+        model("mag").identity["parameters"], rel=0.03
     )
 
 

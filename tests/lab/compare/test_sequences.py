@@ -19,7 +19,7 @@ from fastweights.lab.compare.learners import Head
 from fastweights.lab.compare.methods import Replay, Stage, fisher
 from fastweights.lab.compare.plot import plot
 from fastweights.lab.compare.sequences import Classes, Domains
-from fastweights.lab.compare.settings import Training
+from fastweights.lab.compare.settings import Entry, Training
 from fastweights.lab.compare.trial import Trial
 from fastweights.lab.samples.tokenizer import train_tokenizer
 from fastweights.store.embedding import DEFAULT_EMBEDDER, Embedder
@@ -73,7 +73,9 @@ def means(rows, level):
 
 
 def test_the_measures_of_a_matrix():
-    domains = Domains({"files": ("a.txt", "b.txt", "a.txt"), "length": 8}, Training(), Path("out"))
+    domains = Domains(
+        Entry("", "", {"files": ("a.txt", "b.txt", "a.txt"), "length": 8}), Training(), Path("out")
+    )
     matrix = [[8, 8, 8], [2, 6, 7], [3, 1, 5], [5, 3, 3]]
     assert list(domains.measures(matrix, None).values()) == [11 / 3, 2, (3 + 2) / 2, (2 + 3) / 2]
     assert list(domains.measures(matrix[::3], [1, 0, 1]).values()) == [4, None, None, None]
@@ -103,11 +105,11 @@ def test_a_setting_called_seed_is_not_taken_for_the_trials(embedded, no_plot):
 
 
 def test_classes_come_in_another_order_for_each_seed_and_scored_texts_are_not_drawn(embedded):
-    classes = Classes({"files": "intents.csv", "tasks": 3}, Training(), Path("out"))
+    classes = Classes(Entry("", "", {"files": "intents.csv", "tasks": 3}), Training(), Path("out"))
     classes.vectors = {part: np.array(examples)[:, 0] for part, examples in classes.examples.items()}
 
     def drawn(seed, refit, tasks):
-        return set(classes.course(None, seed, refit).draw(tasks, np.random.default_rng(0), 1000)[0])
+        return set(classes.course(None, seed, refit, "cpu").draw(tasks, np.random.default_rng(0), 1000)[0])
 
     orders = [[{text[0] for text in drawn(seed, False, [task])} for task in range(3)] for seed in (0, 1)]
     assert orders[0] != orders[1] and all(
@@ -122,7 +124,7 @@ def test_vectors_are_made_again_if_the_encoder_changes():
     def vectors(seed):
         settings = {"files": "intents.csv", "tasks": 2, "encoder": (save_embedder("encoder", seed),) * 2}
         shutil.rmtree("encoder/onnx", ignore_errors=True)
-        return Classes(settings, Training(), Path("out")).vectors["test"]
+        return Classes(Entry("", "", settings), Training(), Path("out")).vectors["test"]
 
     first, second = vectors(1), vectors(2)
     assert not np.allclose(first, second, atol=0.01) and np.allclose(np.linalg.norm(second, axis=1), 1)
@@ -197,7 +199,7 @@ def test_a_trained_model_goes_on_and_a_stored_sequence_is_reused(no_plot, monkey
 
 def test_bits_are_per_byte_with_any_tokenizer(monkeypatch):
     domains, tokenizer = (
-        Domains({"files": ("a.txt", "b.txt"), "length": 4}, Training(), Path("out")),
+        Domains(Entry("", "", {"files": ("a.txt", "b.txt"), "length": 4}), Training(), Path("out")),
         train_tokenizer(["ab\ncd\n" * 9], 259),
     )
     monkeypatch.setattr(
@@ -245,7 +247,7 @@ def test_clincs_json_brings_its_parts_and_copies_of_a_text_stay_together():
         (f"--model 'head method=ewc strength=1,-1' {CLASSES}", "", "strength"),
         (f"--model 'head method=dreams' {CLASSES}", "", "only a language model"),
         (f"--model 'head strength=1' {CLASSES}", "", "strength"),
-        (f"--model 'head learning_rates=0' {CLASSES}", "", "positive"),
+        (f"--model 'head learning_rates=0' {CLASSES}", "", "above 0"),
         (f"--model 'class-means method=replay' {CLASSES}", "", "takes no steps"),
         (f"--model 'trained folder=nowhere' {DOMAINS}", "", "holds no model"),
         ("--model mag --task 'domains files=a.txt'", "", "two domains"),

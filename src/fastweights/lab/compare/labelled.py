@@ -14,12 +14,7 @@ from fastweights.lab.compare.settings import PARTS, Part
 
 Examples = list[tuple[str, str]]  # texts and their labels
 
-_JSON_KEYS: dict[str, Part] = {
-    "train": "train",
-    "val": "validation",
-    "validation": "validation",
-    "test": "test",
-}
+_JSON_KEYS: dict[str, Part] = {"val": "validation", **{part: part for part in PARTS}}
 _LABEL_KEYS = ("label", "category", "intent", "class")
 _HELD_OUT_SHARE = 0.1
 
@@ -36,14 +31,11 @@ def read_labelled(
     if files is None:
         raise InputError("it has no examples; name a CSV or JSON file with files=PATH")
     parts: dict[Part, Examples] = {}
-    for part, name in zip(PARTS, (files, validation, test), strict=True):
-        if name is None:
-            continue
-        if not (path := Path(name)).is_file():
+    paths = {part: Path(name) for part, name in zip(PARTS, (files, validation, test), strict=True) if name}
+    for number, (part, path) in enumerate(paths.items()):
+        if not path.is_file():
             raise InputError(f"{path} is not a file; give a CSV or JSON file")
-        if part != "train" and any(
-            other and path.samefile(other) for other in (files, validation)[: PARTS.index(part)]
-        ):
+        if any(map(path.samefile, list(paths.values())[:number])):
             raise InputError(f"{path} is given for two parts; keep them apart, or leave {part}= out")
         try:
             with open_text(path, encoding) as file:
@@ -68,9 +60,7 @@ def read_labelled(
     labels = {label for _, label in parts["train"]}
     for part, examples in parts.items():
         if unknown := sorted({label for _, label in examples} - labels):
-            raise InputError(
-                f"the {part} label {unknown[0]!r:.60} is not among the training labels; check it"
-            )
+            raise InputError(f"the {part} label {unknown[0]!r:.60} is not a training label; check it")
         if lacking := sorted(labels - {label for _, label in examples}):
             raise InputError(f"the label {lacking[0]!r:.60} has no {part} example; add some, or remove it")
     return {part: parts[part] for part in PARTS}, borrowed
@@ -101,15 +91,11 @@ def _from_csv(path: Path, text: str, text_key: str, label_key: str | None) -> Ex
     )
     start, delimiter, header = next((x for x in headers if text_key in x[2] and x[2][1:]), (0, "", []))
     if not header:
-        raise InputError(
-            f"{path} has no header with the column {text_key!r} and another; add one, or give text_key="
-        )
+        raise InputError(f"{path} has no header with {text_key!r} and a label; add one, or give text_key=")
     others = [name for name in header if name and name != text_key]
     wanted = [label_key.lower()] if label_key else others if len(others) == 1 else _LABEL_KEYS
     if len(keys := [name for name in others if name in wanted]) != 1 or header.count(text_key) > 1:
-        raise InputError(
-            f"{path} has the columns {', '.join(header)}; name one for the labels with label_key="
-        )
+        raise InputError(f"{path} has the columns {', '.join(header)}; name the labels' with label_key=")
     rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     examples, columns = [], (header.index(text_key), header.index(keys[0]))
     try:
@@ -121,9 +107,8 @@ def _from_csv(path: Path, text: str, text_key: str, label_key: str | None) -> Ex
                 raise csv.Error("it lacks a text or a label, or has more cells than the header")
             examples.append(example)
     except csv.Error as error:
-        raise InputError(
-            f"{path}, line {start + 1 + rows.line_num}: {error}; check its cells and quotes"
-        ) from None
+        line = start + 1 + rows.line_num
+        raise InputError(f"{path}, line {line}: {error}; check its cells and quotes") from None
     if not examples:
         raise InputError(f"{path} has only a header; add examples")
     return examples
@@ -138,6 +123,5 @@ def _from_json(path: Path, text: str, needed: Part) -> dict[Part, Examples]:
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); fix it") from None
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
-        raise InputError(
-            f'{path} is not JSON like {{"{needed}": [["a text", "its label"], ...]}}; give that or CSV'
-        ) from None
+        example = f'{{"{needed}": [["a text", "its label"], ...]}}'
+        raise InputError(f"{path} is not JSON like {example}; give that or CSV") from None

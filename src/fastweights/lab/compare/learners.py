@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastweights.common.checks import check_sizes
+from fastweights.common.checks import Count, Positive, check
 from fastweights.common.errors import InputError
 from fastweights.common.plugins import load_object, names_code
 from fastweights.common.sources import code_checksums
 from fastweights.lab.compare.methods import JOINT, METHODS, Dreaming, Method
-from fastweights.lab.compare.models import OWN_TRAINING, TRAINED, Model, make_model, trained_model
+from fastweights.lab.compare.models import TRAINED, Model, make_model, trained_model
 from fastweights.lab.compare.sequences import Classes, Domains, Sequence
-from fastweights.lab.compare.settings import CLASSES, DOMAINS, RATE, Entry, Settings, check_rates
+from fastweights.lab.compare.settings import CLASSES, DOMAINS, RATE, Entry, Settings
 from fastweights.lab.compare.tasks import Task, take
 from fastweights.layers import LeastSquaresMemory
 from fastweights.models.presets import count_parameters
@@ -30,13 +30,10 @@ from fastweights.models.presets import count_parameters
 class Head(nn.Module):
     """A linear classifier of unit vectors, or with a `hidden_size` an MLP. Its last layer starts at zero."""
 
-    scale: Tensor
-
     def __init__(self, size: int, classes: int, hidden_size: int = 0) -> None:
         super().__init__()
-        check_sizes(0, hidden_size=hidden_size)
-        # With inputs of variance 1, the usual rates suit it.
-        self.register_buffer("scale", torch.tensor(math.sqrt(size)))
+        check(Count, hidden_size=hidden_size)
+        self.scale = math.sqrt(size)  # With inputs of variance 1, the usual rates suit it.
         self.hidden = nn.Sequential(*([nn.Linear(size, hidden_size), nn.ReLU()] if hidden_size else []))
         self.output = nn.Linear(hidden_size or size, classes, bias=False)
         nn.init.zeros_(self.output.weight)
@@ -69,7 +66,6 @@ class LeastSquares(nn.Module):
         super().__init__()
         self.memory = LeastSquaresMemory(size, classes, **settings)
         self.state: Any = None
-        self.register_buffer("place", torch.empty(0))  # As in the others, a buffer shows the device.
 
     def write(self, vectors: Tensor, labels: Tensor) -> None:
         self.state = self.memory.write(vectors, labels, self.state)
@@ -86,11 +82,9 @@ _CLASSIFIERS = (*_WRITTEN, "head")
 
 def make_learner(entry: Entry, settings: Settings, task: Task | Sequence) -> Model:
     """Runs the code that `entry` names, and checks every setting that will be tried."""
-    own = dict(entry.settings)
+    own, shared = dict(entry.settings), settings.learning_rates
     if isinstance(task, Classes) != (entry.kind in _CLASSIFIERS):
-        raise InputError(
-            f"the task {CLASSES} takes {', '.join(_CLASSIFIERS)}, and no other task does; run it apart"
-        )
+        raise InputError(f"{CLASSES} takes {', '.join(_CLASSIFIERS)}, and no other task does; run it apart")
     if isinstance(task, Task) and "method" in own:
         raise InputError(f"method= is for a sequence; give only the tasks {DOMAINS} and {CLASSES}")
     name = own.pop("method", "fine-tune")
@@ -100,28 +94,27 @@ def make_learner(entry: Entry, settings: Settings, task: Task | Sequence) -> Mod
         if METHODS.get(name) is not Method:
             raise InputError(f"it takes no steps, so {name} cannot act; use method={JOINT}, or head")
         make = partial(_WRITTEN[entry.kind], task.size, len(task.labels))
-        axes = _checked(make, {setting: _values(x) for setting, x in own.items()})
-        return Model(make, {"kind": entry.kind, "parameters": 0, **identity}, 0, 0, axes=axes, method=None)
+        axes = _axes(make, own)
+        return Model(make, {"kind": entry.kind, "parameters": 0, **identity}, 0, axes=axes, method=None)
 
-    method = _method(name)
+    method = load_object(name) if names_code(name) else METHODS.get(name)
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"{name} is no method; choose from {', '.join(METHODS)}, or give FILE.py:NAME")
     if isinstance(task, Classes) and issubclass(method, Dreaming):
         raise InputError("only a language model can write dreams; use method=replay or method=ewc")
     if names_code(name):
         identity["method_code"] = code_checksums(name)
     defaults = {x.name: x.default for x in inspect.signature(method).parameters.values()}
     chosen = {setting: x for setting, x in defaults.items() if isinstance(x, tuple)} | take(own, *defaults)
-    rates = check_rates(_values(own.pop("learning_rates", settings.learning_rates)))
-    axes = {RATE: rates, **_checked(method, {setting: _values(x) for setting, x in chosen.items()})}
-    training = take(own, *OWN_TRAINING)
+    check(tuple[Positive, ...], learning_rates=(rates := _values(own.pop("learning_rates", shared))))
+    axes = {RATE: tuple(map(float, rates)), **_axes(method, chosen)}
+    training = take(own, "optimizer", "weight_decay")
     replace(settings.training, **training)  # This checks them.
 
     if isinstance(task, Classes):
-        parameters = count_parameters(make := partial(Head, task.size, len(task.labels), **own))
-        model = Model(
-            make, {"kind": entry.kind, "settings": own, "parameters": parameters}, parameters, parameters
-        )
+        count = count_parameters(make := partial(Head, task.size, len(task.labels), **own))
+        model = Model(make, {"kind": entry.kind, "settings": own, "parameters": count}, count)
     elif entry.kind != TRAINED:
-        assert isinstance(task, Task | Domains)
         model = make_model(replace(entry, settings=own), settings, task.vocab_size)
     elif isinstance(task, Domains):
         task.course((model := trained_model(own)).tokenizer)  # This checks that it can read the text.
@@ -131,20 +124,13 @@ def make_learner(entry: Entry, settings: Settings, task: Task | Sequence) -> Mod
     return replace(model, identity=identity, training=training, axes=axes, method=method)
 
 
-def _method(name: str) -> type[Method]:
-    method = load_object(name) if names_code(name) else METHODS.get(name)
-    if not (isinstance(method, type) and issubclass(method, Method)):
-        raise InputError(
-            f"{name} is no method; choose from {', '.join(METHODS)}, or give your own as FILE.py:NAME"
-        )
-    return method
-
-
 def _values(setting: Any) -> tuple[Any, ...]:
     return setting if isinstance(setting, tuple) else (setting,)
 
 
-def _checked(make: Any, axes: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
+def _axes(make: Any, settings: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """The values to try for each of `settings`. `make` is called at every point, to check it."""
+    axes = {name: _values(setting) for name, setting in settings.items()}
     for values in product(*axes.values()):
         make(**dict(zip(axes, values, strict=True)))
     return axes

@@ -10,12 +10,10 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastweights.common.checks import check_range, check_sizes
+from fastweights.common.checks import Amount, Size, check
 from fastweights.lab.samples.probes import Samples
 from fastweights.ops.losses import cross_entropies
 from fastweights.optim import Dreams
-
-__all__ = ["EWC", "Dreaming", "Method", "Replay", "Stage"]
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,8 @@ class Replay(Method):
     _kept: list[Samples] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        check_sizes(keep=self.keep)
-        check_range(np.inf, ratio=self.ratio)
+        check(Size, keep=self.keep)
+        check(Amount, ratio=self.ratio)
 
     def learn(self, stage: Stage) -> None:
         super().learn(stage)
@@ -93,20 +91,20 @@ class EWC(Method):
     _anchor: Tensor | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        check_range(np.inf, strength=self.strength)
-        check_sizes(samples=self.samples)
+        check(Amount, strength=self.strength)
+        check(Size, samples=self.samples)
 
     def learn(self, stage: Stage) -> None:
         super().learn(stage)
         if not stage.is_last:
             self._fisher = self._fisher + fisher(stage, stage.draw(self.samples))
-            self._anchor = _flat(list(stage.model.parameters())).detach()
+            self._anchor = _flat(stage.model.parameters()).detach()
 
     def loss(self, stage: Stage, step: int) -> Tensor:
         loss = super().loss(stage, step)
         if self._anchor is None:
             return loss
-        moved = _flat(list(stage.model.parameters())) - self._anchor
+        moved = _flat(stage.model.parameters()) - self._anchor
         return loss + self.strength / 2 * torch.dot(self._fisher * moved, moved)
 
 
@@ -118,7 +116,7 @@ class Dreaming(Method):
     _dreams: Dreams | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        check_range(np.inf, strength=self.strength)
+        check(Amount, strength=self.strength)
 
     def learn(self, stage: Stage) -> None:
         if stage.number:
@@ -142,10 +140,8 @@ def fisher(stage: Stage, samples: Samples) -> Tensor:
         logits, _ = stage.predict(stage.model, (inputs[None], targets[None]))
         # The Gumbel trick. Unlike `multinomial`, it lets a model that has diverged go on to be scored so.
         drawn = (logits - torch.empty_like(logits).exponential_().log()).argmax(1)
-        gradients = torch.autograd.grad(
-            cross_entropies(logits, drawn).sum(), parameters, materialize_grads=True
-        )
-        total += _flat(gradients).square_()
+        loss = cross_entropies(logits, drawn).sum()
+        total += _flat(torch.autograd.grad(loss, parameters, materialize_grads=True)).square_()
         count += len(drawn)
     return total / count
 
@@ -160,10 +156,4 @@ def _flat(tensors: Any) -> Tensor:
 
 
 JOINT = "joint"  # It trains as `Method` does, but on one task that holds them all.
-METHODS: dict[str, type[Method]] = {
-    "fine-tune": Method,
-    "replay": Replay,
-    "ewc": EWC,
-    "dreams": Dreaming,
-    JOINT: Method,
-}
+METHODS = {"fine-tune": Method, "replay": Replay, "ewc": EWC, "dreams": Dreaming, JOINT: Method}

@@ -14,13 +14,7 @@ from typing import Any, get_args
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
-from transformers import (
-    AutoModelForCausalLM,
-    LlamaConfig,
-    Mamba2Config,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForCausalLM, LlamaConfig, Mamba2Config, PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import checksums
@@ -30,15 +24,9 @@ from fastweights.lab.compare.methods import Method
 from fastweights.lab.compare.settings import Entry, Settings
 from fastweights.layers import NeuralMemory
 from fastweights.memories import MEMORIES
-from fastweights.models.config import ON_IF_NEW
-from fastweights.models.presets import (
-    CONFIGS,
-    build,
-    count_parameters,
-    matching_width,
-    preset,
-    width_multiple,
-)
+from fastweights.models import presets
+from fastweights.models.migration import ON_IF_NEW
+from fastweights.models.presets import CONFIGS, build, count_parameters, matching_width, preset
 from fastweights.models.settings import HOPES, Variant
 from fastweights.models.user_code import UserCode
 from fastweights.ops import BlockRule
@@ -52,39 +40,23 @@ _OURS: dict[str, dict[str, Any]] = {
     **{name: {"model": "hope", "variant": variant} for name, variant in HOPES.items()},
     **{name: {"model": "titans", "memory_type": name} for name in MEMORIES},
 }
-# The settings of `--set` that the baselines follow, and that fix the parameters which all are given.
-_SIZES = (
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "tie_word_embeddings",
-)
+# The settings of `--set` that the baselines follow. With the width, they fix the parameters that all get.
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings", "vocab_size")
+_WIDTH = "intermediate_size"
 _FIXED = ("vocab_size", "custom_memory", "custom_mixers", "format_version")
 _CODE = ("memory", "rule", "mixer")
-OWN_TRAINING = ("optimizer", "weight_decay")
 _MAMBA_CHUNK = 16  # It changes only the speed. transformers' 256 is for kernels, and is slow without them.
 
 
 @dataclass(frozen=True)
 class Model:
-    """`identity` is all that a result depends on. `budget` is the parameters that the model should have.
-
-    Attributes:
-        training: the model's own optimizer and weight decay, where it has any.
-        axes: the values to try for each setting. They are the rate and the settings of `method`.
-        method: None for a model that is written and not trained. The `axes` are then for `build`.
-        tokenizer: None is bytes.
-    """
-
     build: Callable[..., Any]
-    identity: dict[str, Any]
-    parameters: int
-    budget: int
-    training: dict[str, Any] = field(default_factory=dict)
-    axes: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    method: type[Method] | None = Method
-    tokenizer: PreTrainedTokenizerBase | None = None
+    identity: dict[str, Any]  # all that a result depends on, with the number of its `parameters`
+    budget: int  # the parameters that it should have
+    training: dict[str, Any] = field(default_factory=dict)  # its own optimizer and weight decay, if any
+    axes: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # the values to try for each setting
+    method: type[Method] | None = Method  # With None it is written, not trained, and `axes` are for `build`.
+    tokenizer: PreTrainedTokenizerBase | None = None  # None is bytes.
 
     def check_own_code(self) -> None:
         """Runs a user's parts, so that a fault shows before any training, and looking ahead is refused."""
@@ -114,7 +86,7 @@ def check_changes(settings: Settings) -> None:
     for name in settings.changes:
         if name not in known:
             raise InputError(f"--set cannot change {name!r}; choose from {', '.join(sorted(known))}")
-        if name not in _SIZES and name not in used:
+        if name not in (*_SIZES, _WIDTH, *used):
             warn(f"none of these models has the setting {name}")
 
 
@@ -123,12 +95,8 @@ def make_model(entry: Entry, settings: Settings, vocab_size: int) -> Model:
     if fixed := [name for name in entry.settings if name in _FIXED]:
         raise InputError(f"{fixed[0]} follows from the task and the code; leave it out")
     shared = {"tie_word_embeddings": False, **settings.changes, "vocab_size": vocab_size}
-    mag = preset(
-        settings.preset, **{name: shared[name] for name in (*_SIZES, "vocab_size") if name in shared}
-    )
-    budget = count_parameters(partial(build, mag))
-    sizes = {name: getattr(mag, name) for name in (*_SIZES, "vocab_size") if name != "intermediate_size"}
-
+    mag = preset(settings.preset, **{name: shared[name] for name in (*_SIZES, _WIDTH) if name in shared})
+    budget, sizes = count_parameters(partial(build, mag)), {name: getattr(mag, name) for name in _SIZES}
     if entry.kind in _OURS:
         make, identity = _ours(entry, settings.preset, settings.changes | sizes, budget)
     elif entry.kind in _BASELINES:
@@ -139,19 +107,16 @@ def make_model(entry: Entry, settings: Settings, vocab_size: int) -> Model:
         except StrictDataclassError as error:
             raise ValueError(error) from None
     else:
-        raise InputError(
-            f"there is no such model; choose from {', '.join([*_BASELINES, *_OURS, TRAINED])}, and give "
-            'your own code as in "mag memory=FILE.py:NAME"'
-        )
+        kinds, own = ", ".join([*_BASELINES, *_OURS, TRAINED]), '"mag memory=FILE.py:NAME"'
+        raise InputError(f"there is no such model; choose from {kinds}, and give your own code as in {own}")
 
-    def initialised() -> PreTrainedModel:
+    def initialised() -> Any:
         if not (model := make()).config.tie_word_embeddings:
             # The first updates drown small embeddings, and attention then takes far longer to learn recall.
             nn.init.normal_(model.get_input_embeddings().get_parameter("weight"))
         return model
 
-    parameters = count_parameters(make)
-    return Model(initialised, identity | {"kind": entry.kind, "parameters": parameters}, parameters, budget)
+    return Model(initialised, identity | {"kind": entry.kind, "parameters": count_parameters(make)}, budget)
 
 
 def trained_model(settings: dict[str, Any]) -> Model:
@@ -163,15 +128,10 @@ def trained_model(settings: dict[str, Any]) -> Model:
     check_tokenizer(tokenizer := load_saved_tokenizer(folder), model)
     if tokenizer.eos_token_id is None:
         raise InputError(f"the tokenizer of {folder} has no eos_token to separate documents; give it one")
-    files = checksums(
-        file
-        for name in ("config.json", "model*", "tokenizer*")
-        for file in folder.glob(name)
-        if file.suffix != ".py"
-    )
+    files = (file for name in ("config.json", "model*", "tokenizer*") for file in folder.glob(name))
+    identity = {"kind": TRAINED, "files": checksums(x for x in files if x.suffix != ".py"), "code": sums}
     count = model.num_parameters()
-    identity = {"kind": TRAINED, "files": files, "code": sums, "parameters": count}
-    return Model(partial(deepcopy, model), identity, count, count, tokenizer=tokenizer)
+    return Model(partial(deepcopy, model), identity | {"parameters": count}, count, tokenizer=tokenizer)
 
 
 def _own_code(own: dict[str, Any]) -> tuple[UserCode, dict[str, list[str]]]:
@@ -190,7 +150,7 @@ def _own_code(own: dict[str, Any]) -> tuple[UserCode, dict[str, list[str]]]:
     return code, sums
 
 
-_Made = tuple[Callable[[], PreTrainedModel], dict[str, Any]]
+_Made = tuple[Callable[[], Any], dict[str, Any]]
 
 
 def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made:
@@ -200,22 +160,15 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
     changes = family._in_use(shared, kind | own) | kind | own
 
     def config(width: int) -> Any:
-        settings: dict[str, Any] = changes | {"intermediate_size": width}
-        return preset(size, **code, **settings)
+        return preset(size, **code, **changes | {_WIDTH: width})
 
-    def make(width: int) -> PreTrainedModel:
-        return build(config(width), **code)
-
-    if "intermediate_size" not in own:
-        step = width_multiple(config(1024))  # Any width gives the same step.
-        changes["intermediate_size"] = matching_width(make, budget, step)
-    # Stored trials are found by these. They list every `--set` of the family, and later defaults if on.
+    if _WIDTH not in own:
+        step = presets.width_multiple(config(1024))  # Any width gives the same step.
+        changes[_WIDTH] = matching_width(lambda width: build(config(width), **code), budget, step)
+    made = config(changes[_WIDTH])
     listed = {name: value for name, value in shared.items() if name in family._settings()} | changes
-    made = config(changes["intermediate_size"])
-    listed = {name: value for name, value in listed.items() if name not in ON_IF_NEW}
-    listed |= {name: True for name in ON_IF_NEW if getattr(made, name, False)}
-    identity = {"preset": size, "settings": listed, "code": sums}
-    return partial(make, changes["intermediate_size"]), identity
+    listed |= {name: getattr(made, name) for name in ON_IF_NEW if hasattr(made, name)}  # Their defaults vary.
+    return lambda: build(deepcopy(made), **code), {"preset": size, "settings": listed, "code": sums}
 
 
 def _baseline(entry: Entry, sizes: dict[str, Any], budget: int) -> _Made:
@@ -227,7 +180,7 @@ def _baseline(entry: Entry, sizes: dict[str, Any], budget: int) -> _Made:
     changes.setdefault("initializer_range", 0.5 * changes["hidden_size"] ** -0.5)
     changes |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))  # Every id is a token.
 
-    def make(**more: int) -> PreTrainedModel:
+    def make(**more: int) -> Any:
         return AutoModelForCausalLM.from_config(config_class(**changes | more))
 
     def match(name: str, multiple: int) -> None:
@@ -235,17 +188,12 @@ def _baseline(entry: Entry, sizes: dict[str, Any], budget: int) -> _Made:
             changes[name] = matching_width(lambda size: make(**{name: size}), budget, multiple)
 
     if entry.kind == "llama":
-        match("intermediate_size", 8)
+        match(_WIDTH, 8)
     else:
         # Heads as large as the other models', with a state twice that: Mamba-2's own proportion.
         head = changes.setdefault("head_dim", changes["hidden_size"] // changes.pop("num_attention_heads"))
         heads = changes.get("expand", Mamba2Config.expand) * changes["hidden_size"] // head
-        changes = {
-            "num_heads": heads,
-            "n_groups": 1,
-            "state_size": 2 * head,
-            "chunk_size": _MAMBA_CHUNK,
-        } | changes
+        changes = dict(num_heads=heads, n_groups=1, state_size=2 * head, chunk_size=_MAMBA_CHUNK) | changes
         match("num_hidden_layers", 1)
         if count_parameters(partial(make, state_size=head)) > budget and "num_hidden_layers" not in own:
             changes["num_hidden_layers"] -= 1  # Rather a block fewer than a state smaller than a head.

@@ -2,18 +2,22 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import mpmath
 import numpy as np
 
 from fastweights.common.files import write_whole
 from fastweights.common.terminal import escaped, table_lines
 from fastweights.lab.compare.models import Model
-from fastweights.lab.compare.plot import SHOWN, Json, plot
+from fastweights.lab.compare.plot import SHOWN, plot
 from fastweights.lab.compare.search import Point, Search
 from fastweights.lab.compare.sequences import Sequence
 from fastweights.lab.compare.settings import RATE
 from fastweights.lab.compare.tasks import Task
+from fastweights.lab.plots import Json
 from fastweights.lab.result_files import write_results
 
 _UNEQUAL_SHARE = 0.05
@@ -21,10 +25,12 @@ _EDGES = {"lowest": " (low)", "highest": " (high)", None: ""}
 
 
 def t_95(freedom: int) -> float:
-    """The 97.5% point of Student's t. With t = √freedom · tan θ, θ has density ∝ cos θ^(freedom − 1)."""
-    edges = np.linspace(0, math.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    """The 97.5% point of Student's t. It is from mpmath, which torch brings, as SciPy is a large install."""
+
+    def both_tails(t: float) -> float:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True)
+
+    return float(mpmath.findroot(lambda t: both_tails(t) - 0.05, 2))
 
 
 def summary(scores: list[float | None]) -> Json:
@@ -41,10 +47,7 @@ def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
     """One model's results on one task, from its finished `search`."""
 
     def tried(point: Point) -> Json:
-        result, entry = (
-            search.results[point, 0],
-            {**dict(point), "validation_loss": search.validation_loss(point)},
-        )
+        result, entry = search.results[point, 0], dict(point, validation_loss=search.validation_loss(point))
         if isinstance(task, Sequence) and result.validation and result.test:
             entry |= {"validation": result.validation.levels, "test": result.test.levels}
         return entry
@@ -52,9 +55,7 @@ def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
     results = [search.results[search.best, seed] for seed in range(search.seeds)]
     finished = [result for result in results if result.test is not None]
     matrices = [x.test.matrix for x in results if x.test and x.test.matrix]
-    means = [
-        [summary(list(x))["mean"] for x in zip(*rows, strict=True)] for rows in zip(*matrices, strict=True)
-    ]
+    means: Any = np.array(matrices or [[]], float).mean(0)  # A task that was not yet met has None, so NaN.
     return {
         "name": name,
         **model.identity,
@@ -73,7 +74,7 @@ def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
             level: summary([None if x.test is None else x.test.levels[level] for x in results])
             for level in task.levels
         },
-        **({"matrix": means} if matrices else {}),
+        **({"matrix": np.where(np.isnan(means), None, means).tolist()} if matrices else {}),
     }
 
 
@@ -103,22 +104,17 @@ def _shown(table: Json, *numbers: float | None) -> str:
 
 
 def _cells(table: Json) -> list[list[str]]:
-    unit = SHOWN[table["metric"]][0]
-    rows = [
-        ["model", *(level or unit for level in table["models"][0]["levels"]), "rate", "parameters", "seconds"]
-    ]
+    levels = [level or SHOWN[table["metric"]][0] for level in table["models"][0]["levels"]]
+    rows = [["model", *levels, "rate", "parameters", "seconds"]]
     for model in table["models"]:
-        scores = [
-            "diverged"
-            if model["diverged"] == len(x["seeds"])
-            else _shown(table, x["mean"], x["interval"] and x["interval"][1] - x["mean"])
-            for x in model["levels"].values()
-        ]
+        scores = []
+        for level in model["levels"].values():
+            shown = _shown(table, level["mean"], level["interval"] and level["interval"][1] - level["mean"])
+            scores.append("diverged" if model["diverged"] == len(level["seeds"]) else shown)
         chosen = [f"{model[RATE]:g}{_EDGES[model['edge']]}"] if model[RATE] else []
         chosen += [f"{name}={x['value']}{_EDGES[x['edge']]}" for name, x in model["chosen"].items()]
-        rows.append(
-            [model["name"], *scores, ", ".join(chosen), f"{model['parameters']:,}", f"{model['seconds']:.0f}"]
-        )
+        costs = f"{model['parameters']:,}", f"{model['seconds']:.0f}"
+        rows.append([model["name"], *scores, ", ".join(chosen), *costs])
     return rows
 
 
@@ -129,19 +125,12 @@ def _matrix(table: Json, model: Json) -> list[list[str]]:
     return [[model["name"], *table["sequence"]], *(line for line in cells if any(line[1:]))]
 
 
-def _notes(table: Json) -> list[str]:
-    notes = []
+def _notes(table: Json) -> Iterator[str]:
     if any(x["edge"] for model in table["models"] for x in (model, *model["chosen"].values())):
-        notes.append(
-            "(low), (high): the best value is at that edge of the grid; a better one may lie beyond."
-        )
+        yield "(low), (high): the best value is at that edge of the grid; a better one may lie beyond."
     for model in table["models"]:
-        if model["diverged"] and any(level["mean"] is not None for level in model["levels"].values()):
-            notes.append(
-                f"{model['name']} diverged with {model['diverged']} of the seeds, which its scores leave out."
-            )
-        if model["budget"] and abs(excess := model["parameters"] / model["budget"] - 1) > _UNEQUAL_SHARE:
-            notes.append(
-                f"{model['name']} is {excess:+.0%} off the {model['budget']:,} parameters of the preset."
-            )
-    return notes
+        name, diverged, budget = model["name"], model["diverged"], model["budget"]
+        if diverged and any(level["mean"] is not None for level in model["levels"].values()):
+            yield f"{name} diverged with {diverged} of the seeds, which its scores leave out."
+        if budget and abs(excess := model["parameters"] / budget - 1) > _UNEQUAL_SHARE:
+            yield f"{name} is {excess:+.0%} off the {budget:,} parameters of the preset."

@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,11 +23,11 @@ from fastweights.lab.compare.learners import make_learner
 from fastweights.lab.compare.models import check_changes
 from fastweights.lab.compare.report import row, write_report
 from fastweights.lab.compare.search import Point, Search
-from fastweights.lab.compare.sequences import Domains, Sequence, make_sequence
-from fastweights.lab.compare.settings import CLASSES, DOMAINS, RATE, Settings, blaming, prepare_workers
-from fastweights.lab.compare.tasks import ACCURACY, Task, make_task
-from fastweights.lab.compare.trial import Result, Trial, versions
-from fastweights.lab.result_files import result_folder
+from fastweights.lab.compare.sequences import Classes, Domains, Sequence
+from fastweights.lab.compare.settings import CLASSES, DOMAINS, RATE, Entry, Settings, prepare_workers
+from fastweights.lab.compare.tasks import Task
+from fastweights.lab.compare.trial import Result, Trial
+from fastweights.lab.result_files import result_folder, versions
 
 _TOO_LARGE = "lower --jobs or --batch-tokens, and run the command again"
 
@@ -41,36 +41,54 @@ class _Job(NamedTuple):
     seed: int
 
 
+@contextmanager
+def _blaming(flag: str, entry: Entry) -> Iterator[None]:
+    """Turns a refusal of `entry`'s settings into one line that names the entry."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        reason = " ".join(str(error).split())
+        remedy = "" if "; " in reason else "; check its settings"
+        raise InputError(f"{flag} {entry.name}: {reason}{remedy}") from None
+
+
 class _Comparison:
-    """Every task, and every model as each task needs it. Making this checks them all."""
+    """Every task, and every model as each task needs it, with its search. Making this checks them all."""
 
     def __init__(self, settings: Settings, out: Path) -> None:
         logging.set_verbosity_error()  # Mamba-2 asks for its GPU kernels, also on a CPU.
         self.out, self.device = out, use_device(settings.device)
-        self.tasks: dict[str, Task | Sequence] = {}
+        self.tasks, self.models, self.searches = {}, {}, {}
         for entry in settings.tasks:
-            with blaming("--task", entry):
-                make = make_sequence if entry.kind in (DOMAINS, CLASSES) else make_task
-                self.tasks[entry.name] = make(entry, settings.training, out)
-        self.models = {}
+            with _blaming("--task", entry):
+                kind = {DOMAINS: Domains, CLASSES: Classes}.get(entry.kind, Task)
+                self.tasks[entry.name] = kind(entry, settings.training, out)
         for entry, (name, task) in product(settings.models, self.tasks.items()):
-            with blaming("--model", entry):
-                self.models[name, entry.name] = make_learner(entry, settings, task)
-                self.models[name, entry.name].check_own_code()
+            with _blaming("--model", entry):
+                model = self.models[name, entry.name] = make_learner(entry, settings, task)
+                model.check_own_code()
+            self.searches[name, entry.name] = Search(model.axes, settings.widen, settings.seeds)
         check_changes(settings)
         for (task_name, name), model in self.models.items():
-            if isinstance(task := self.tasks[task_name], Task | Domains) and task.length <= (
-                chunk := model.block_size()
-            ):
-                warn(
-                    f"{name} steps once in {chunk} tokens, so its memory does nothing in {task_name}'s "
-                    "shortest samples; lower chunk_size"
-                )
+            task = self.tasks[task_name]
+            if not isinstance(task, Classes) and task.length <= (chunk := model.block_size()):
+                effect = f"its memory does nothing in {task_name}'s shortest samples"
+                warn(f"{name} steps once in {chunk} tokens, so {effect}; lower chunk_size")
 
     def trial(self, job: _Job) -> Trial:
-        return Trial(
-            self.models[job.task, job.model], self.tasks[job.task], dict(job.point), job.seed, self.out
-        )
+        model = self.models[job.task, job.model]
+        return Trial(model, self.tasks[job.task], dict(job.point), job.seed, self.out)
+
+    def due(self) -> list[_Job]:
+        """Takes in the stored trials, and gives those that can start. Seed 0 of everything comes first."""
+        jobs = []
+        for names, search in self.searches.items():
+            while found := {
+                key: result for key in search.missing() if (result := self.trial(_Job(*names, *key)).stored())
+            }:
+                search.results |= found
+            jobs += [_Job(*names, *key) for key in search.missing()]
+        return sorted(jobs, key=lambda job: job.seed)
 
     def run(self, job: _Job) -> Result:
         try:
@@ -83,49 +101,24 @@ class _Comparison:
 
 def compare(settings: Settings, out: Path) -> None:
     """Prints the tables, and writes `compare.json`, `compare.md` and `compare.png` to `out`."""
-    comparison = _Comparison(settings, out)
-    searches = {
-        names: Search(x.axes, settings.widen, settings.seeds) for names, x in comparison.models.items()
-    }
-
-    def due() -> list[_Job]:
-        """The trials that can start and are not stored. Seed 0 of everything comes first."""
-        jobs = []
-        for names, search in searches.items():
-            while found := {
-                key: result
-                for key in search.missing()
-                if (result := comparison.trial(_Job(*names, *key)).stored()) is not None
-            }:
-                search.results |= found
-            jobs += [_Job(*names, *key) for key in search.missing()]
-        return sorted(jobs, key=lambda job: job.seed)
-
+    searches = (comparison := _Comparison(settings, out)).searches
     with result_folder(out):
-        due()
-        stored = [result for search in searches.values() for result in search.results.values()]
-        if stored:
+        comparison.due()
+        if stored := [result for search in searches.values() for result in search.results.values()]:
             print(f"Reusing {len(stored)} finished trials.", file=sys.stderr)
         if any(result.versions != versions() for result in stored):
-            warn(
-                f"some are from other versions of the libraries; delete {out / 'trials'} to train them again"
-            )
-
-        finished = _in_turn(comparison, due) if settings.jobs == 1 else _at_once(settings, out, due)
+            warn(f"some are from other versions of the libraries; delete {out / 'trials'} to redo them")
+        finished = _in_turn(comparison) if settings.jobs == 1 else _at_once(comparison, settings)
         for number, (job, result) in enumerate(finished, len(stored) + 1):
             searches[job.task, job.model].results[job.point, job.seed] = result
-            # Widening may add to this.
-            total = sum(len(search.points) + search.seeds - 1 for search in searches.values())
+            total = sum(len(x.points) + x.seeds - 1 for x in searches.values())  # Widening may add to this.
             described = _described(job, comparison.tasks[job.task], result)
             print(f"{number}/{total} {escaped(described)}", file=sys.stderr, flush=True)
 
     tables = []
     for name, task in comparison.tasks.items():
-        rows = [
-            row(x.name, comparison.models[name, x.name], task, searches[name, x.name])
-            for x in settings.models
-        ]
-        order = {"sequence": task.names} if isinstance(task, Sequence) else {}
+        rows = [row(key[1], x, task, searches[key]) for key, x in comparison.models.items() if key[0] == name]
+        order = {} if isinstance(task, Task) else {"sequence": task.names}
         tables.append({"name": name, "metric": task.metric, **task.identity, **order, "models": rows})
     write_report(out, tables, settings.seeds)
 
@@ -133,26 +126,26 @@ def compare(settings: Settings, out: Path) -> None:
 def _described(job: _Job, task: Task | Sequence, result: Result) -> str:
     # The test scores are left out, so that watching a search cannot tune on them.
     outcome = [f"training loss {loss:.3f}" for loss in result.losses[-1:]]
-    measure = "error rate" if isinstance(task, Sequence) and task.metric == ACCURACY else "loss"
+    measure = "error rate" if isinstance(task, Classes) else "loss"
     outcome += [f"validation {measure} {result.validation.loss:.3f}"] if result.validation else []
     point = "".join(f", {'rate' if name == RATE else name} {value}" for name, value in job.point)
     said = "diverged" if result.test is None else ", ".join(outcome) or "done"
     return f"{job.model} on {job.task}{point}, seed {job.seed}: {said} ({result.cost:.0f} s)"
 
 
-def _in_turn(comparison: _Comparison, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:
-    while jobs := due():
+def _in_turn(comparison: _Comparison) -> Iterator[tuple[_Job, Result]]:
+    while jobs := comparison.due():
         yield jobs[0], comparison.run(jobs[0])
 
 
-def _at_once(settings: Settings, out: Path, due: Callable[[], list[_Job]]) -> Iterator[tuple[_Job, Result]]:
+def _at_once(comparison: _Comparison, settings: Settings) -> Iterator[tuple[_Job, Result]]:
     running: dict[Future[Result], _Job] = {}
-    context = prepare_workers()
+    context, out = prepare_workers(), comparison.out
     # Closing `alive` ends the workers, and so does the death of this process.
     lifeline, alive = context.Pipe(duplex=False)
     with ProcessPoolExecutor(settings.jobs, context, _start_worker, (settings, out, lifeline)) as pool:
         try:
-            while (jobs := [job for job in due() if job not in running.values()]) or running:
+            while (jobs := [job for job in comparison.due() if job not in running.values()]) or running:
                 running |= {pool.submit(_work, job): job for job in jobs[: settings.jobs - len(running)]}
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     yield running.pop(future), future.result()

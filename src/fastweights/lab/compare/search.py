@@ -4,7 +4,6 @@ Seed 0 trains at every point of the grid, and the lowest validation loss wins. W
 the grid may widen by a step. The other seeds then train at the winning point.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
@@ -33,9 +32,8 @@ class Search:
         for name, edge in self.edges.items():
             last, neighbour = self.axes[name][:: 1 if edge == "lowest" else -1][:2]
             if self.widen[name] and not isinstance(last, str | bool) and min(last, neighbour) > 0:
-                self.axes[name] = sorted(
-                    {*self.axes[name], _plain(name, float(f"{last**2 / neighbour:.3g}"))}
-                )
+                further = _plain(name, float(f"{last**2 / neighbour:.3g}"))
+                self.axes[name] = sorted({*self.axes[name], further})
                 self.widen[name] -= 1
                 return self.missing()
         return [(self.best, seed) for seed in range(self.seeds) if (self.best, seed) not in self.results]
@@ -48,9 +46,8 @@ class Search:
     @property
     def best(self) -> Point:
         """If every point diverged, this is the lowest."""
-        return min(
-            self.points, key=lambda point: math.inf if (x := self.validation_loss(point)) is None else x
-        )
+        losses = {point: x for point in self.points if (x := self.validation_loss(point)) is not None}
+        return min(losses, key=losses.__getitem__, default=self.points[0])
 
     @property
     def edges(self) -> dict[str, str]:

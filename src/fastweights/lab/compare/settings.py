@@ -1,20 +1,25 @@
-"""What a comparison was asked to do. This module imports no torch, as the command line takes its defaults."""
+"""The options of `fastweights compare`, and how a `--model` or a `--task` is written. It needs no torch."""
 
-import math
 import multiprocessing
+import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, Self
 
+from fastweights.common.checks import Count, Positive, Size, check_fields
 from fastweights.common.errors import InputError
-from fastweights.lab.training.settings import TrainingSettings
+from fastweights.common.options import device_option, expand_home, option, parse_change
+from fastweights.lab.training.settings import OptimizerOptions
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 DOMAINS, CLASSES = "domains", "classes"  # the kinds of task that are sequences
 RATE = "learning_rate"  # among the settings that are searched
+_PATHS = ("files", "validation", "test", "folder", "encoder")
+# These are never numbers or levels.
+_WORDS = ("name", "glob", "encoding", "text_key", "label_key", "memory", "rule", "mixer", "method")
 
 
 @dataclass(frozen=True)
@@ -26,46 +31,83 @@ class Entry:
 
     name: str
     kind: str
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any]
+
+    @classmethod
+    def parse(cls, flag: str, text: str) -> Self:
+        """Reads "mqar pairs=4,8 name='Two loads'". An entry without a name is called as it was typed."""
+        lexer = shlex.shlex(text, posix=True)
+        lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""  # for Windows' backslashes
+        form = f'write a name and then any settings, as in {flag} "NAME SETTING=VALUE"'
+        try:
+            kind, *words = lexer
+        except ValueError:
+            raise InputError(f"{flag} {text!r} is empty, or leaves a quote open; {form}") from None
+        settings: dict[str, Any] = {}
+        for name, _, value in (word.partition("=") for word in words):
+            if not value or (name := name.replace("-", "_")) in settings:
+                raise InputError(f"in {flag} {text!r}, {name} has no value or comes twice; {form}")
+            whole, *parts = (parse_change(flag, f"{name}={x}")[1] for x in (value, *value.split(",")))
+            if name in _PATHS:
+                several = kind == DOMAINS or name == "encoder"
+                if several and "" in parts:
+                    raise InputError(f"{flag} {text!r} has an empty path; put no space after a comma")
+                settings[name] = expand_home(tuple(value.split(",")) if several else value)
+            elif name in _WORDS:
+                settings[name] = value
+            else:  # Commas between a model's words belong to one value, as in layer_pattern=lmm,full.
+                several = flag == "--task" or all(isinstance(x, int | float) for x in parts)
+                settings[name] = tuple(parts) if several and parts[1:] and value[0] != "[" else whole
+        return cls(settings.pop("name", " ".join(text.split())), kind, settings)
+
+
+def _parse_rates(flag: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise InputError(f"{flag} is {text!r}; give numbers, as in 1e-3,3e-3,1e-2") from None
+
+
+_models, _training, _search = (partial(option, panel=x) for x in ("Models", "Training", "Search"))
+_entries = partial(option, [], metavar="WORDS", parse=Entry.parse)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(OptimizerOptions):
     """How every model is trained and scored on a task. A task may set any of these for itself."""
 
-    steps: int = 1000
-    batch_tokens: int = 1024
-    scored_tokens: int = 32768
-    optimizer: Any = TrainingSettings.optimizer
-    weight_decay: float | None = None
-    schedule: Any = TrainingSettings.schedule
+    steps: Size = _training(1000, "Optimizer steps in a trial, or in each task of a sequence.")
+    batch_tokens: Size = _training(1024, "Tokens in a step, as whole rows.")
+    scored_tokens: Size = _training(32768, "Tokens of each level to validate on, and to test on.")
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_tokens", "scored_tokens"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise InputError(f"--{name.replace('_', '-')} is {value!r}; use a whole number of 1 or more")
-        self.as_for_train()
-
-    def as_for_train(self) -> TrainingSettings:
-        return TrainingSettings(
-            steps=self.steps, optimizer=self.optimizer, weight_decay=self.weight_decay, schedule=self.schedule
-        )
+        check_fields(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of `fastweights compare`. docs/compare.md explains each."""
-
-    models: list[Entry]
-    tasks: list[Entry]
-    preset: str = TrainingSettings.preset
-    changes: dict[str, Any] = field(default_factory=dict)
+    models: list[Entry] = _entries(
+        'llama, mamba2, hope, a variant or a memory, with any settings, as in "mag rule=mine.py:Mine". '
+        "For classes: least-squares, class-means or head. May repeat.",
+        flag="--model",
+    )
+    tasks: list[Entry] = _entries(
+        'A probe, as in "mqar pairs=4,8,16"; "text files=PATH"; a needle task; FILE.py:NAME; '
+        'or a sequence, "domains files=PATH,PATH" or "classes files=FILE.csv". May repeat.',
+        flag="--task",
+    )
+    preset: str = _models("tiny", "Every model gets the parameters of this size.")
+    changes: dict[str, Any] = _models(
+        {}, "NAME=VALUE changes a setting in each model that has it.", flag="--set", parse=parse_change
+    )
     training: Training = field(default_factory=Training)
-    learning_rates: tuple[float, ...] = (1e-3, 3e-3, 1e-2)
-    widen: int = 0
-    seeds: int = 3
-    jobs: int = 1
-    device: str = "auto"
+    learning_rates: Sequence[Positive] = _search(
+        (1e-3, 3e-3, 1e-2), "The peak rates to try with the first seed.", metavar="RATES", parse=_parse_rates
+    )
+    widen: Count = _search(0, "Try up to this many more rates, while the best is the lowest or the highest.")
+    seeds: Size = _search(3, "Seeds to train at the best rate.")
+    jobs: Size = option(1, "Trials at once. Each of several has one thread.")
+    device: str = device_option()
 
     def __post_init__(self) -> None:
         for flag, entries, example in (("--model", self.models, "llama"), ("--task", self.tasks, "mqar")):
@@ -73,10 +115,6 @@ class Settings:
                 raise InputError(f"there is no {flag}; give one or more, as in {flag} {example}")
             if twice := [name for name in names if names.count(name) > 1]:
                 raise InputError(f"{flag} {twice[0]} is there twice; leave one out, or give it another name=")
-        for name, least in (("widen", 0), ("seeds", 1), ("jobs", 1)):
-            if getattr(self, name) < least:
-                raise InputError(f"--{name} is {getattr(self, name)}; use {least} or more")
-        check_rates(self.learning_rates)
         if self.widen and len(set(self.learning_rates)) < 2:
             raise InputError("--widen goes on by the step between two rates; give more --learning-rates")
 
@@ -93,20 +131,3 @@ def prepare_workers() -> Any:
     forkserver.set_forkserver_preload(["fastweights.lab.compare.run"])
     forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")
-
-
-def check_rates(rates: tuple[Any, ...]) -> tuple[float, ...]:
-    if bad := [rate for rate in rates if isinstance(rate, str) or not 0 < rate < math.inf]:
-        raise InputError(f"--learning-rates has {bad[0]}; use positive numbers")
-    return tuple(map(float, rates))
-
-
-@contextmanager
-def blaming(flag: str, entry: Entry) -> Iterator[None]:
-    """Turns a refusal of `entry`'s settings into one line that names the entry."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        reason = " ".join(str(error).split())
-        remedy = "" if "; " in reason else "; check its settings"
-        raise InputError(f"{flag} {entry.name}: {reason}{remedy}") from None

@@ -8,7 +8,8 @@ import hashlib
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,47 +18,42 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from fastweights.common.checks import check_sizes
 from fastweights.common.errors import InputError
-from fastweights.common.plugins import load_object
+from fastweights.common.plugins import load_object, names_code
 from fastweights.common.sources import code_checksums
 from fastweights.data.documents import FileSplit, Texts
 from fastweights.lab.compare.settings import CLASSES, DOMAINS, PARTS, Entry, Part, Training
 from fastweights.lab.samples.corpus import TokenFile, write_corpus
 from fastweights.lab.samples.haystack import Haystack, Role, join
-from fastweights.lab.samples.probes import IGNORED, PROBES, Probe, Samples
-from fastweights.lab.samples.tasks import NEEDLES, names_code, needle_task
+from fastweights.lab.samples.probes import IGNORED, PROBES, Probe, Samples, at_least
+from fastweights.lab.samples.tasks import NEEDLES, needle_task
 from fastweights.lab.samples.tokenizer import byte_tokenizer
 from fastweights.lab.scoring import Scorer
 from fastweights.lab.training.settings import TEXT
 from fastweights.ops.losses import cross_entropies
 
 ACCURACY, BITS_PER_BYTE = "accuracy", "bits_per_byte"
-
 READING = ("files", "validation", "test", "glob", "encoding", "text_key")
-_HELD_OUT_SHARE = 0.1
 SEPARATOR = 256  # in the byte tokenizer
 TEXT_LENGTH = 256
+_HELD_OUT_SHARE = 0.1
 _SCORING_BATCHES = 4  # Scoring keeps no activations, so it reads this many training batches at once.
 
 
 class Level:
-    """Samples of about `length` ids below `vocab_size`."""
+    """Samples of about `length` ids below `vocab_size`. A subclass can `draw` them."""
 
     length: int
     vocab_size: int
+    draw: Callable[..., Samples]
     metric = ACCURACY
-
-    def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
-        raise NotImplementedError
 
     def rows(self, tokens: int) -> int:
         return max(1, tokens // self.length)
 
     @torch.no_grad()
-    def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
+    def score(self, model: Any, part: Part, training: Training) -> tuple[float, float]:
         """The mean loss of the targets in nats, and the `metric`."""
         rng = np.random.default_rng([0, 0, PARTS.index(part)])  # Training's seeds have 0 in the last place.
         samples = self.draw(rng, self.rows(training.scored_tokens), part)
@@ -71,7 +67,7 @@ class Level:
         return nats / count, right / count if self.metric == ACCURACY else nats / count / math.log(2)
 
 
-def predictions(model: PreTrainedModel, ids: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+def predictions(model: Any, ids: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
     """The logits `[targets, vocabulary]` where something is asked, and those targets."""
     inputs, wanted = (torch.from_numpy(x.astype(np.int64)).to(model.device) for x in (ids, targets))
     asked = wanted != IGNORED
@@ -80,23 +76,17 @@ def predictions(model: PreTrainedModel, ids: np.ndarray, targets: np.ndarray) ->
 
 
 class _ProbeLevel(Level):
-    def __init__(self, probe: Probe, settings: dict[str, Any]) -> None:
-        signature = inspect.signature(probe)
-        names = list(signature.parameters)[3:]
-        if "vocab_size" not in names:
-            raise InputError(
-                "a probe takes (rng, rows, training, vocab_size=...); write it so, or give "
-                "files= if this is a needle task"
-            )
-        refuse_unknown(settings, names)
-        bound = signature.bind(None, None, None, **settings)
-        bound.apply_defaults()
-        self.probe, self.settings, self.vocab_size = probe, settings, bound.arguments["vocab_size"]
-        check_sizes(vocab_size=self.vocab_size)
+    def __init__(self, probe: Probe, /, **settings: Any) -> None:
+        defaults = {x.name: x.default for x in list(inspect.signature(probe).parameters.values())[3:]}
+        if "vocab_size" not in defaults:
+            raise InputError("a probe takes (rng, rows, training, vocab_size); a needle task needs files=")
+        refuse_unknown(settings, *defaults)
+        self.probe, self.vocab_size = partial(probe, **settings), (defaults | settings)["vocab_size"]
+        at_least(1, vocab_size=self.vocab_size)
         self.length = self.draw(np.random.default_rng(0), 2, "train")[0].shape[1]
 
     def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
-        ids, targets = map(np.asarray, self.probe(rng, rows, part == "train", **self.settings))
+        ids, targets = map(np.asarray, self.probe(rng, rows, part == "train"))
         whole = ids.dtype.kind in "iu" and targets.dtype.kind in "iu"
         if not whole or ids.ndim != 2 or ids.shape != targets.shape or len(ids) != rows:
             raise InputError(
@@ -118,12 +108,10 @@ class TextLevel(Level):
     vocab_size, metric = SEPARATOR + 1, BITS_PER_BYTE
 
     def __init__(self, texts: dict[Part, np.ndarray], length: int, separator: int = SEPARATOR) -> None:
-        check_sizes(2, length=length)
+        at_least(2, length=length)
         for part, text in texts.items():
-            if len(text) <= length:
-                raise InputError(
-                    f"the {part} text has only {len(text)} tokens; add text, or lower length={length}"
-                )
+            if (size := len(text)) <= length:
+                raise InputError(f"the {part} text has {size} tokens; add text, or lower length={length}")
         self.texts, self.length, self.separator = texts, length, separator
 
     def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
@@ -131,8 +119,7 @@ class TextLevel(Level):
         if part == "train":
             starts = rng.integers(len(text) - self.length, size=rows)
         else:
-            windows = (len(text) - 1) // self.length
-            rows = min(rows, windows)
+            rows = min(rows, windows := (len(text) - 1) // self.length)
             starts = (2 * np.arange(rows) + 1) * windows // (2 * rows) * self.length
         ids = text[starts[:, None] + np.arange(self.length + 1)].astype(np.int64)
         return ids[:, :-1], np.where(ids == self.separator, IGNORED, ids)[:, 1:]
@@ -143,90 +130,61 @@ class _NeedleLevel(TextLevel):
 
     metric = ACCURACY
 
-    def __init__(self, texts: dict[Part, np.ndarray], length: int, name: str) -> None:
+    def __init__(self, name: str, texts: dict[Part, np.ndarray], length: int) -> None:
         super().__init__(texts, length)
         tokenizer, self.task = byte_tokenizer(), needle_task(name)
         self.haystacks = {part: Haystack(text, tokenizer) for part, text in texts.items()}
         self.haystacks["train"].check_fits(name, self.task, length)
 
     def draw(self, rng: Generator, rows: int, part: Part) -> Samples:
-        samples = [
-            self.haystacks[part].sample(self.task, rng, self.length, rng.random()) for _ in range(rows)
-        ]
-        ids, roles = np.stack([join(sample.spans) for sample in samples], 1)
+        drawn = [self.haystacks[part].sample(self.task, rng, self.length, rng.random()) for _ in range(rows)]
+        ids, roles = np.stack([join(sample.spans) for sample in drawn], 1)
         return ids[:, :-1], np.where(roles == Role.ANSWER, ids, IGNORED)[:, 1:]
 
-    def score(self, model: PreTrainedModel, part: Part, training: Training) -> tuple[float, float]:
+    def score(self, model: Any, part: Part, training: Training) -> tuple[float, float]:
         rows = self.rows(_SCORING_BATCHES * training.batch_tokens)
-        scorer = Scorer(model, self.haystacks[part], PARTS.index(part), rows, lambda tokens: None)
+        scorer = Scorer(model, self.haystacks[part], PARTS.index(part), rows)
         scores = scorer.score(self.task, self.length, self.rows(training.scored_tokens))
         return super().score(model, part, training)[0], float(np.mean(scores))
 
 
-@dataclass(frozen=True)
 class Task:
-    """`levels` are keyed by the settings that tell them apart. `identity` is all that a result depends on."""
+    """Making one runs the code that `entry` names, and reads its text, less any files in the folder `out`.
 
-    levels: dict[str, Level]
-    training: Training
-    identity: dict[str, Any]
+    `levels` are keyed by the settings that tell them apart. `identity` is all that a result depends on.
+    """
 
-    @property
-    def vocab_size(self) -> int:
-        return max(level.vocab_size for level in self.levels.values())
-
-    @property
-    def length(self) -> int:
-        """That of the shortest samples."""
-        return min(level.length for level in self.levels.values())
-
-    @property
-    def metric(self) -> str:
-        return next(iter(self.levels.values())).metric
+    def __init__(self, entry: Entry, training: Training, out: Path) -> None:
+        kind, settings = entry.kind, dict(entry.settings)
+        self.training = replace(training, **take(settings, *asdict(training)))
+        self.identity = dict[str, Any](kind=kind.rpartition(":")[2], training=asdict(self.training))
+        make: Callable[..., Level]
+        if kind in (TEXT, *NEEDLES) or (names_code(kind) and "files" in settings):
+            refuse_unknown(settings, *READING, "length")
+            texts = read_parts(out, **take(settings, *READING))
+            self.identity["text"] = {part: checksum(text) for part, text in texts.items()}
+            settings.setdefault("length", TEXT_LENGTH)
+            make = partial(TextLevel, texts) if kind == TEXT else partial(_NeedleLevel, kind, texts)
+        elif kind in PROBES or names_code(kind):
+            make = partial(_ProbeLevel, PROBES.get(kind) or load_object(kind))
+        else:
+            kinds = ", ".join([*PROBES, TEXT, *NEEDLES, DOMAINS, CLASSES])
+            raise InputError(f"there is no such task; choose from {kinds}, or FILE.py:NAME")
+        self.identity |= {"settings": settings, "code": code_checksums(kind) if names_code(kind) else None}
+        self.levels = {label: make(**settings | own) for label, own in _level_settings(settings).items()}
+        self.metric = next(iter(self.levels.values())).metric
+        self.vocab_size = max(level.vocab_size for level in self.levels.values())
+        self.length = min(level.length for level in self.levels.values())
 
     def batch(self, seed: int, step: int) -> Samples:
         """The levels join one by one over the first half of the steps, and those that have joined take turns.
 
         Attention finds how to recall far sooner in short samples, and then carries it to long ones.
         """
-        levels = list(self.levels.values())
-        levels = levels[: 1 + 2 * (len(levels) - 1) * step // self.training.steps]
-        level = levels[step % len(levels)]
-        return level.draw(
-            np.random.default_rng([seed, step, 0]), level.rows(self.training.batch_tokens), "train"
-        )
-
-
-def make_task(entry: Entry, training: Training, out: Path) -> Task:
-    """Runs the code that `entry` names, and reads its text, less any files in the folder `out`."""
-    kind, settings = entry.kind, dict(entry.settings)
-    training = replace(training, **take(settings, *asdict(training)))
-    identity: dict[str, Any] = {"kind": kind.rpartition(":")[2], "training": asdict(training)}
-    make_level: Callable[[dict[str, Any]], Level]
-
-    if kind in (TEXT, *NEEDLES) or (names_code(kind) and "files" in settings):
-        refuse_unknown(settings, [*READING, "length"])
-        texts = read_parts(out, **take(settings, *READING))
-        identity["text"] = {part: hashlib.sha256(text.data).hexdigest() for part, text in texts.items()}
-        settings.setdefault("length", TEXT_LENGTH)
-
-        def make_level(own: dict[str, Any]) -> Level:
-            return TextLevel(texts, **own) if kind == TEXT else _NeedleLevel(texts, name=kind, **own)
-
-    elif kind in PROBES or names_code(kind):
-
-        def make_level(own: dict[str, Any]) -> Level:
-            return _ProbeLevel(PROBES.get(kind) or load_object(kind), own)
-
-    else:
-        raise InputError(
-            f"there is no such task; choose from {', '.join([*PROBES, TEXT, *NEEDLES, DOMAINS, CLASSES])}, "
-            "or FILE.py:NAME"
-        )
-
-    levels = {label: make_level(settings | own) for label, own in _level_settings(settings).items()}
-    identity |= {"settings": settings, "code": code_checksums(kind) if names_code(kind) else None}
-    return Task(levels, training, identity)
+        joined = 1 + 2 * (len(self.levels) - 1) * step // self.training.steps
+        level = list(self.levels.values())[step % min(joined, len(self.levels))]
+        rows = level.rows(self.training.batch_tokens)
+        return level.draw(np.random.default_rng([seed, step, 0]), rows, "train")
 
 
 def _level_settings(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -241,21 +199,14 @@ def _level_settings(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return labelled
 
 
-def read_parts(
-    out: Path,
-    files: str | None = None,
-    validation: str | None = None,
-    test: str | None = None,
-    **options: str,
-) -> dict[Part, np.ndarray]:
+def read_parts(out: Path, files: str = "", validation: str = "", test: str = "", **reading: Any) -> dict:
     """Each part's bytes. Without `validation` and `test`, they are the two halves of the end of `files`."""
-    if files is None:
+    if not files:
         raise InputError("it has no text; name a file or a folder with files=PATH")
-    if (validation is None) != (test is None):
+    if bool(validation) != bool(test):
         raise InputError("it has only one of validation= and test=; give both, or neither")
-    reading: dict[str, Any] = options
-    held_out = Texts([validation, test] if validation and test else [], **reading)
-    first, second = (held_out.only([path] if path else []) for path in (validation, test))
+    held_out = Texts([validation, test] if test else [], **reading)
+    first, second = held_out.only(held_out.paths[:1]), held_out.only(held_out.paths[1:])
     if len(held_out.files) < len(first.files) + len(second.files):
         raise InputError("a file is in both validation and test; keep the two apart")
     split = FileSplit.plan(Texts([files], **reading), held_out, _HELD_OUT_SHARE, out)
@@ -263,17 +214,19 @@ def read_parts(
     with TemporaryDirectory() as folder:
         write_corpus(split, tokenizer, Path(folder), as_bytes=True)
         train, rest = (np.fromfile(file.path, file.dtype) for file in TokenFile.pair(Path(folder), tokenizer))
-    cut = len(rest) // 2
-    if validation is not None:
-        cut = sum(len(text.encode()) + starts for text, starts in first.pieces())
+    cut = sum(len(text.encode()) + starts for text, starts in first.pieces()) if test else len(rest) // 2
     return {"train": train, "validation": rest[:cut], "test": rest[cut:]}
+
+
+def checksum(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: settings.pop(name) for name in names if name in settings}
 
 
-def refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
+def refuse_unknown(settings: dict[str, Any], *known: str) -> None:
     if unknown := [name for name in settings if name not in known]:
         choices = ", ".join(dict.fromkeys([*known, *asdict(Training())]))
         raise InputError(f"it has no setting {unknown[0]!r}; choose from {choices}")

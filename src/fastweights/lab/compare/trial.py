@@ -4,54 +4,51 @@ Its result is stored whole as `trials/CHECKSUM.json`. The checksum covers all th
 no name or path. So a changed setting, text or code has another file, and an unchanged one finds its own.
 """
 
-import hashlib
 import json
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from pydantic import BaseModel
+from torch import Tensor
 from transformers import set_seed
 
-from fastweights.common.errors import InputError
-from fastweights.common.files import write_whole
 from fastweights.common.integrity import UNREADABLE, Damaged
 from fastweights.lab.compare.methods import JOINT, Stage
 from fastweights.lab.compare.models import Model
-from fastweights.lab.compare.sequences import FINAL, Domains, Matrix, Sequence
-from fastweights.lab.compare.settings import RATE, Part, Training
-from fastweights.lab.compare.tasks import ACCURACY, Task, predictions
+from fastweights.lab.compare.sequences import FINAL, Classes, Sequence
+from fastweights.lab.compare.settings import RATE, Part
+from fastweights.lab.compare.tasks import ACCURACY, Task, checksum, predictions
+from fastweights.lab.result_files import versions
+from fastweights.lab.training.folder import read_record, write_record
 from fastweights.lab.training.loop import Diverged, take_steps
 from fastweights.lab.training.optimizers import make_optimizer, make_schedule
 from fastweights.lab.training.settings import PAPERS_OPTIMIZERS
+from fastweights.models.migration import ON_IF_NEW
 from fastweights.ops import workload
 from fastweights.ops.losses import cross_entropies
 
-FORMAT_VERSION = 2
+_FORMAT_VERSION = 2
 _CURVE_POINTS = 20
 
 
-class Scores(BaseModel):
+class Scores(BaseModel, allow_inf_nan=False):
     """The mean of the levels' losses, in nats, and the task's metric for each level.
 
     A sequence's `levels` are measures of its `matrix`, and `loss` is its final error rate or bits per byte.
     """
 
-    model_config = ConfigDict(allow_inf_nan=False)
     loss: float
     levels: dict[str, float | None]
-    matrix: Matrix | None = None
+    matrix: list[list[float | None]] | None = None
 
 
 class Result(BaseModel):
@@ -71,187 +68,139 @@ class Result(BaseModel):
         return self.processor_seconds if self.device == "cpu" else self.seconds
 
 
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("fastweights", "torch", "transformers")}
+def _as_first_released(identity: dict[str, Any], optimizer: str) -> dict[str, Any]:
+    """The one migration. Defaults have changed since, and a stored trial must be found only if it had ours.
+
+    So a setting that was then off counts only if it is on, and an optimizer with new defaults is marked.
+    """
+    if "preset" in (model := identity["model"]):
+        settings = {name: x for name, x in model["settings"].items() if x or name not in ON_IF_NEW}
+        identity = identity | {"model": model | {"settings": settings}}
+    return identity | ({"optimizer_defaults": 2} if optimizer in PAPERS_OPTIMIZERS else {})
 
 
-class _Log:
-    """The losses of a trial's steps, and the time that it has trained."""
+class Trial:
+    def __init__(self, model: Model, task: Task | Sequence, point: dict, seed: int, out: Path) -> None:
+        self.model, self.task, self.point, self.seed = model, task, point, seed
+        self.training = replace(task.training, **model.training)
+        self.settings = {name: value for name, value in point.items() if name != RATE}
+        identity = {"model": model.identity, "task": task.identity, RATE: point.get(RATE), "seed": seed}
+        identity |= {"settings": self.settings} if self.settings else {}
+        self.identity = _as_first_released(identity, self.training.optimizer)
+        name = checksum(json.dumps(self.identity, sort_keys=True).encode())[:24]
+        self.file = out / "trials" / f"{name}.json"
 
-    def __init__(self) -> None:
-        self.losses: list[float] = []
-        self.seconds = self.processor_seconds = 0.0
+    def stored(self) -> Result | None:
+        if not self.file.exists():
+            return None
+        remedy = "delete it, and that trial is trained again"
+        _, content = read_record(self.file, _FORMAT_VERSION, remedy)
+        with suppress(*UNREADABLE):
+            result = Result.model_validate(content["result"])
+            if result.test is None or result.test.levels.keys() == set(self.task.levels):
+                return result
+        raise Damaged(self.file, remedy)
+
+    def run(self, device: torch.device) -> Result:
+        """Trains, scores and stores the result."""
+        task, steps, tokens = self.task, self.training.steps, self.training.batch_tokens
+        parts: list[Part] = ["test"] if self.seed else ["test", "validation"]
+        scores: dict[Any, Scores] = {}
+        # Its own size decides on the CPU kernels, so earlier trials, --jobs and resuming change nothing.
+        with workload.planned(steps, steps * tokens, self.model.identity["parameters"]), suppress(Diverged):
+            if not isinstance(task, Classes):
+                # A process's first step loads or compiles kernels, which is no part of a model's seconds.
+                ids = np.zeros((max(1, tokens // task.length), task.length), np.int64)
+                predictions(self.model.build().to(device).train(), ids, ids)[0].sum().backward()
+            learner = _Learner(self, device)
+            if isinstance(task, Task):
+                scores = learner.one_task(task, parts)
+            elif task.refits and not self.seed:
+                test = learner.in_turn(task, ["test"])
+                scores = test | _Learner(self, device).in_turn(task, ["validation"])
+            else:
+                scores = learner.in_turn(task, parts)
+        losses = [round(x.mean(), 4) for x in np.array_split(learner.losses, _CURVE_POINTS) if x.size]
+        result = Result(**scores, losses=losses, **learner.seconds, device=device.type, versions=versions())
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        write_record(self.file, _FORMAT_VERSION, self.identity | {"result": result.model_dump()})
+        return result
+
+
+class _Learner:
+    """A trial's model while it trains, with the losses of its steps and the time that they took."""
+
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        self.trial, self.device, self.training = trial, device, trial.training
+        self.losses, self.seconds = list[float](), dict[str, Any](seconds=0.0, processor_seconds=0.0)
+        set_seed(trial.seed)
+        self.model = trial.model.build(**{} if trial.model.method else trial.point).to(device)
+        if trial.model.method:
+            name, decay = trial.training.optimizer, trial.training.weight_decay
+            self.optimizer = make_optimizer(name, self.model, trial.point[RATE], decay)
+
+    def one_task(self, task: Task, parts: list[Part]) -> dict[Part, Scores]:
+        def loss(step: int) -> Tensor:
+            return cross_entropies(*predictions(self.model, *task.batch(self.trial.seed, step))).mean()
+
+        with self._timing():
+            self._train(self.trial.seed, self.training.steps, loss)
+        scores = {}
+        for part in parts:
+            found = {name: x.score(self.model.eval(), part, self.training) for name, x in task.levels.items()}
+            mean = _finite(float(np.mean([loss for loss, _ in found.values()])))
+            scores[part] = Scores(loss=mean, levels={name: score for name, (_, score) in found.items()})
+        return scores
+
+    def in_turn(self, task: Sequence, parts: list[Part]) -> dict[Part, Scores]:
+        """Each task has a schedule of its own, and the optimizer keeps its state from one to the next."""
+        model, kind, seed = self.model, self.trial.model, self.trial.seed
+        course = task.course(kind.tokenizer, seed, task.refits and "validation" not in parts, self.device)
+        method = kind.method(**self.trial.settings) if kind.method else None
+        everything = list(range(len(task.steps)))
+        stages = [everything] if kind.identity["method"] == JOINT else [[place] for place in everything]
+        matrices = {part: [course.scores(0, model.eval(), part)] for part in parts}
+        for number, places in enumerate(stages):
+            met, rng = places[-1] + 1, np.random.default_rng([seed, number, 3])
+            draw, predict = partial(course.draw, places, rng), partial(course.predict, met)
+            with self._timing():
+                if method is None:
+                    model.write(*(torch.from_numpy(x).to(self.device) for x in draw(sys.maxsize)))
+                else:
+                    train = partial(self._train, int(rng.integers(2**32)), sum(task.steps[x] for x in places))
+                    last, rows = met == len(everything), course.rows
+                    method.learn(Stage(model, self.optimizer, number, last, rows, rng, draw, predict, train))
+            for part, matrix in matrices.items():
+                matrix.append(course.scores(met, model.eval(), part))
+                _finite(sum(filter(None, matrix[-1])))
+        scores = {}
+        for part, matrix in matrices.items():
+            final: Any = (levels := task.measures(matrix, course.weights[part]))[FINAL]
+            loss = 1 - final if task.metric == ACCURACY else final
+            scores[part] = Scores(loss=loss, levels=levels, matrix=matrix)
+        return scores
+
+    def _train(self, seed: int, steps: int, loss: Callable[[int], Tensor]) -> None:
+        def backward(step: int) -> None:
+            self.losses.append(_finite((value := loss(step)).item()))
+            value.backward()
+
+        if steps:
+            self.optimizer.zero_grad()  # `DeltaGD` has seen the inputs of any pass since its last step.
+            schedule = make_schedule(self.optimizer, self.training.schedule, steps)
+            list(take_steps(self.model.train(), self.optimizer, schedule, range(steps), (seed, 0), backward))
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
+    def _timing(self) -> Iterator[None]:
         start, processor_start = time.perf_counter(), time.process_time()
         try:
             yield
         finally:
-            self.seconds += time.perf_counter() - start
-            self.processor_seconds += time.process_time() - processor_start
+            self.seconds["seconds"] += time.perf_counter() - start
+            self.seconds["processor_seconds"] += time.process_time() - processor_start
 
 
-@dataclass(frozen=True)
-class Trial:
-    model: Model
-    task: Task | Sequence
-    point: dict[str, Any]
-    seed: int
-    out: Path
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"model": self.model.identity, "task": self.task.identity}
-        # Trials that earlier releases stored under such a name had the paper's settings.
-        if self.model.training.get("optimizer", self.task.training.optimizer) in PAPERS_OPTIMIZERS:
-            parts["optimizer_defaults"] = 2
-        if self._others:
-            parts["settings"] = self._others
-        return parts | {RATE: self.point.get(RATE), "seed": self.seed}
-
-    @property
-    def _others(self) -> dict[str, Any]:
-        return {name: value for name, value in self.point.items() if name != RATE}
-
-    @property
-    def file(self) -> Path:
-        checksum = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()
-        return self.out / "trials" / f"{checksum[:24]}.json"
-
-    def stored(self) -> Result | None:
-        if not (file := self.file).exists():
-            return None
-        try:
-            content = json.loads(file.read_bytes())
-            if content["format_version"] <= FORMAT_VERSION:
-                result = Result.model_validate(content["result"])
-                if result.test is None or result.test.levels.keys() == set(self.task.levels):
-                    return result
-                raise ValueError
-        except UNREADABLE:
-            raise Damaged(file, "delete it, and that trial is trained again") from None
-        raise InputError(f"{file} is from a later release; upgrade fastweights")
-
-    def run(self, device: torch.device) -> Result:
-        """Trains, scores and stores the result.
-
-        Its own size decides on the CPU kernels. So the trials before it, `--jobs` and resuming have no say.
-        """
-        training, log = replace(self.task.training, **self.model.training), _Log()
-        parts: list[Part] = ["test"] if self.seed else ["test", "validation"]
-        scores: dict[Any, Scores] = {}
-        with (
-            workload.planned(training.steps, training.steps * training.batch_tokens, self.model.parameters),
-            suppress(Diverged),
-        ):
-            if isinstance(self.task, Task | Domains):
-                # A process's first step loads or compiles kernels, which is no part of a model's seconds.
-                rows = max(1, training.batch_tokens // self.task.length)
-                ids = np.zeros((rows, self.task.length), np.int64)
-                predictions(self.model.build().to(device).train(), ids, ids)[0].sum().backward()
-            if isinstance(self.task, Task):
-                scores = self._one_task(self.task, training, parts, device, log)
-            elif self.task.refits and not self.seed:
-                test = self._in_turn(self.task, training, ["test"], device, log)
-                scores = test | self._in_turn(self.task, training, ["validation"], device, _Log())
-            else:
-                scores = self._in_turn(self.task, training, parts, device, log)
-        result = Result(
-            **scores,
-            losses=[
-                round(piece.mean(), 4) for piece in np.array_split(log.losses, _CURVE_POINTS) if piece.size
-            ],
-            seconds=log.seconds,
-            processor_seconds=log.processor_seconds,
-            device=device.type,
-            versions=versions(),
-        )
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        content = {"format_version": FORMAT_VERSION, **self.identity, "result": result.model_dump()}
-        write_whole(self.file, (json.dumps(content, indent=1) + "\n").encode())
-        return result
-
-    def _one_task(
-        self, task: Task, training: Training, parts: list[Part], device: torch.device, log: _Log
-    ) -> dict[Part, Scores]:
-        def loss(step: int) -> Tensor:
-            return cross_entropies(*predictions(model, *task.batch(self.seed, step))).mean()
-
-        model, optimizer = self._start(training, device)
-        with log.timing():
-            _train(model, optimizer, training, self.seed, log, training.steps, loss)
-        scores = {}
-        for part in parts:
-            losses, levels = zip(
-                *(x.score(model.eval(), part, training) for x in task.levels.values()), strict=True
-            )
-            _check_finite(mean := float(np.mean(losses)))
-            scores[part] = Scores(loss=mean, levels=dict(zip(task.levels, levels, strict=True)))
-        return scores
-
-    def _in_turn(
-        self, task: Sequence, training: Training, parts: list[Part], device: torch.device, log: _Log
-    ) -> dict[Part, Scores]:
-        """Each task has a schedule of its own, and the optimizer keeps its state from one to the next."""
-        course = task.course(self.model.tokenizer, self.seed, task.refits and "validation" not in parts)
-        model, optimizer = self._start(training, device)
-        method = self.model.method(**self._others) if self.model.method else None
-        places = list(range(len(task.steps)))
-        stages = [places] if self.model.identity["method"] == JOINT else [[place] for place in places]
-        matrices = {part: [course.scores(0, model.eval(), part)] for part in parts}
-        for number, tasks in enumerate(stages):
-            met, rng = tasks[-1] + 1, np.random.default_rng([self.seed, number, 3])
-            draw, steps = partial(course.draw, tasks, rng), sum(task.steps[x] for x in tasks)
-            with log.timing():
-                if method is None:
-                    model.write(*(torch.from_numpy(x).to(device) for x in draw(sys.maxsize)))
-                else:
-                    train = partial(_train, model, optimizer, training, int(rng.integers(2**32)), log, steps)
-                    is_last, predict = tasks is stages[-1], partial(course.predict, met)
-                    stage = Stage(model, optimizer, number, is_last, course.rows, rng, draw, predict, train)
-                    method.learn(stage)
-            for part, matrix in matrices.items():
-                matrix.append(course.scores(met, model.eval(), part))
-                _check_finite(sum(filter(None, matrix[-1])))
-        scores = {}
-        for part, matrix in matrices.items():
-            final: Any = (levels := task.measures(matrix, course.weights(part)))[FINAL]
-            scores[part] = Scores(
-                loss=1 - final if task.metric == ACCURACY else final, levels=levels, matrix=matrix
-            )
-        return scores
-
-    def _start(self, training: Training, device: torch.device) -> tuple[Any, Any]:
-        """The untrained model, and its optimizer if it takes steps."""
-        set_seed(self.seed)
-        if self.model.method is None:
-            return self.model.build(**self.point).to(device), None
-        model = self.model.build().to(device)
-        return model, make_optimizer(training.optimizer, model, self.point[RATE], training.weight_decay)
-
-
-def _train(
-    model: nn.Module,
-    optimizer: Optimizer,
-    training: Training,
-    seed: int,
-    log: _Log,
-    steps: int,
-    loss: Callable[[int], Tensor],
-) -> None:
-    def backward(step: int) -> float:
-        _check_finite(number := (value := loss(step)).item())
-        value.backward()
-        return number
-
-    if steps:
-        optimizer.zero_grad()  # `DeltaGD` has seen the inputs of any backward pass since its last step.
-        schedule = make_schedule(optimizer, training.schedule, steps)
-        for value in take_steps(model.train(), optimizer, schedule, range(steps), (seed, 0), backward):
-            log.losses.append(value)
-
-
-def _check_finite(value: float) -> None:
+def _finite(value: float) -> float:
     if not math.isfinite(value):
         raise Diverged
+    return value

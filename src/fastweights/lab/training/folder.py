@@ -158,7 +158,7 @@ class RunFolder(RunPaths):
         """Begins a run, or an extension, unless it is given the `file` to write."""
         content = asdict(plan)
         file = file or (self.extension_file if plan.settings.extended_at else self.plan_file)
-        _write(file, _PLAN_VERSION, content | {"checksum": checksum_of(content)})
+        write_record(file, _PLAN_VERSION, content | {"checksum": checksum_of(content)})
 
     def accept_code(self, digests: dict[str, str]) -> None:
         """Makes this the finished run's code, so that other commands load its model with it."""
@@ -180,7 +180,7 @@ class RunFolder(RunPaths):
         file, remedy = self.plan_file, RESTORE
         if self.extension_file.exists():
             file, remedy = self.extension_file, f"remove {self.work} to go back to the finished run"
-        version, content = _read(file, _PLAN_VERSION, remedy)
+        version, content = read_record(file, _PLAN_VERSION, remedy)
         try:
             if version < _PLAN_VERSION:
                 from fastweights.lab.training.old_formats import upgraded_plan
@@ -221,7 +221,7 @@ class RunFolder(RunPaths):
         """Marks the run as finished. Its model must have been saved."""
         if self.extension_file.exists():
             self.write_plan(self.read_plan(), self.plan_file)
-        _write(self.metrics_file, _METRICS_VERSION, metrics)
+        write_record(self.metrics_file, _METRICS_VERSION, metrics)
         self.extension_file.unlink(missing_ok=True)
 
     def read_metrics(self, with_model: bool = True) -> dict[str, Any]:
@@ -232,7 +232,7 @@ class RunFolder(RunPaths):
         if with_model:
             config = [] if (weights := self.weights_file().name) == ADAPTER_FILE else ["config.json"]
             check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
-        _, content = _read(self.metrics_file, _METRICS_VERSION, remedy)
+        _, content = read_record(self.metrics_file, _METRICS_VERSION, remedy)
         try:
             metrics = _Metrics.model_validate(content)
             if not (metrics.training_bits_per_byte or metrics.training_answer_loss):
@@ -242,11 +242,11 @@ class RunFolder(RunPaths):
         return metrics.model_dump()
 
 
-def _write(file: Path, version: int, content: dict[str, Any]) -> None:
+def write_record(file: Path, version: int, content: dict[str, Any]) -> None:
     write_whole(file, (json.dumps({"format_version": version, **content}, indent=2) + "\n").encode())
 
 
-def _read(file: Path, newest: int, remedy: str) -> tuple[int, dict[str, Any]]:
+def read_record(file: Path, newest: int, remedy: str) -> tuple[int, dict[str, Any]]:
     try:
         content = json.loads(file.read_bytes())
         version = int(content.pop("format_version"))
