@@ -20,6 +20,7 @@ from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import measure_needs
 from fastweights.pretrained.conversion.fitting import Lessons, fit_block
 from fastweights.pretrained.conversion.samples import draw_samples
+from fastweights.pretrained.conversion.settings import ConversionSettings
 from fastweights.pretrained.loading import load_named
 
 BLOCK, HEADS, WINDOW, LENGTH, STEPS, SAMPLES = 23, 4, 256, 4096, 200, 24
@@ -42,9 +43,8 @@ def prepared(data, split):
     """The block's lessons and its heads' needs, and for each unseen text its input and the last states."""
     base, tokenizer = load_named("HuggingFaceTB/SmolLM2-135M", "cpu", "bfloat16")
     blocks, lessons = Blocks(base, LENGTH, torch.device("cpu")), Lessons(WINDOW)
-    draw = partial(
-        draw_samples, tokenizer, window=WINDOW, length=LENGTH, tokens=SAMPLES * LENGTH // 2, seed=0
-    )
+    plan = ConversionSettings(window=WINDOW, length=LENGTH, tokens=SAMPLES * LENGTH // 2)
+    draw = partial(draw_samples, tokenizer, plan=plan)
     drawn = [draw(*(list(documents(data, kind, s).values()) for s in ("train", split))) for kind in KINDS]
 
     @torch.no_grad()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from fastweights.pretrained.conversion import fitting, report, run
 from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import choose_sizes, measure_needs
 from fastweights.pretrained.conversion.samples import draw_samples
+from fastweights.pretrained.conversion.settings import ConversionSettings
 
 FILE = "memory_adapter.safetensors"
 SMALL = dict(window=8, length=48, tokens=300, steps=3, joint_steps=2, dtype="float32")
@@ -87,11 +89,11 @@ def test_the_gate_learns_which_pairs_the_worthy_head_attends_to():
 
 def test_held_out_samples_share_no_text_with_training_and_no_text_crowds_out_the_rest():
     texts = [letter * size for letter, size in zip("abcdefgh", [100_000] + [1000] * 7, strict=True)]
-    sizes = dict(window=8, length=48, seed=0)
-    samples, unseen = draw_samples(TOKENIZER, texts, ["z" * 20, "short"], tokens=48 * 17, **sizes)
+    plan = partial(ConversionSettings, window=8, length=48)
+    samples, unseen = draw_samples(TOKENIZER, texts, ["z" * 20, "short"], plan(tokens=48 * 17))
     assert [ids[-1].item() for ids in unseen] == [ord("z")]
     assert 8 <= sum(ids[-1] == ord("a") for ids in samples) <= 12 and len(samples) == 17
-    samples, unseen = draw_samples(TOKENIZER, texts[1:], [], tokens=48 * 9, **sizes)
+    samples, unseen = draw_samples(TOKENIZER, texts[1:], [], plan(tokens=48 * 9))
     assert {ids[-1].item() for ids in samples}.isdisjoint(ids[-1].item() for ids in unseen)
 
 

@@ -53,8 +53,9 @@ class HeadInputs(NamedTuple):
     leaving: Tensor  # `[batch, time, 2 × key heads, size]`, the keys and values that leave the window
     output: Tensor  # `[batch, time, query heads, size]`, the window's
     sink_share: Tensor  # `[batch, time, query heads]`, log p
-    mask: Tensor | None  # `[batch, time]`, True where a token leaves
-    reset: Tensor | None  # `[batch, time]`, True where the first of a document does
+    sinks: Tensor  # `[batch, time or 1, 2 × key heads, size]`, the first pair of each token's document
+    mask: Tensor | None = None  # `[batch, time]`, True where a token leaves
+    reset: Tensor | None = None  # `[batch, time]`, True where the first of a document does
 
 
 class HeadMemory(FastWeightLayer):
@@ -122,13 +123,10 @@ class HeadMemory(FastWeightLayer):
         self.read_weight, self.read_bias = new(heads, size + key_size + 2, 2), new(heads, 2)
         self.mix, self.constant = new(heads, size, size), new(heads, size)
         self.place_gates = new(len(rule.place_gates), chunk_size) if rule.place_gates else None
-        self.initial_weights = (
-            nn.ParameterList([new(heads, 1, sum(module.counts))])
-            if module
-            else mlp_weights(heads, size, depth, 2)
-            if depth > 1
-            else None  # A linear memory starts empty: learned weights gained nothing over `constant`.
-        )
+        # A linear memory starts empty: learned weights gained nothing over `constant`.
+        self.initial_weights = mlp_weights(heads, size, depth, 2) if depth > 1 else None
+        if module:
+            self.initial_weights = nn.ParameterList([new(heads, 1, sum(module.counts))])
         self._description = f"heads={chosen}, {key_size=}, rule={rule.name!r}, {depth=}"
         self.reset_parameters()
 
@@ -149,9 +147,8 @@ class HeadMemory(FastWeightLayer):
             yield from draw_mlp(self.initial_weights)
 
     def _first_weights(self) -> list[Weights]:
-        return [
-            tuple(self.initial_weights or [self.mix.new_zeros(self.heads, self.key_size, self.head_size)])
-        ]
+        weights = self.initial_weights or [self.mix.new_zeros(self.heads, self.key_size, self.head_size)]
+        return [tuple(weights)]
 
     def memory_levels(self) -> list[Level]:
         size = sum(w.numel() for w in self._first_weights()[0])
@@ -188,7 +185,7 @@ class HeadMemory(FastWeightLayer):
         """What to add to the chosen heads' outputs, `[batch, time, heads, size]`, and the new state."""
         if state is not None and x.q.shape[1] == 1 and (stepped := self._fused_step(x, state)):
             return stepped
-        query, logits = self._vectors(0, x.q[:, :, self.chosen], self.read_weight)
+        query, logits = self._vectors(0, x.q[:, :, self.chosen])
         if state is None and not self.writes and self.initial_weights is None:
             y = query.new_zeros(*query.shape[:3], self.head_size)  # It is still empty.
         else:
@@ -196,9 +193,8 @@ class HeadMemory(FastWeightLayer):
         y = y * self.head_size**0.5
         energy = y.square().mean(-1, keepdim=True) + _LEAST_ENERGY
         by_share, by_energy = self.read_weight[:, -2:].unbind(1)
-        logits = (
-            logits + (1 + by_share) * x.sink_share[:, :, self.chosen, None] + by_energy * energy.log() / 2
-        )
+        logits = logits + (1 + by_share) * x.sink_share[:, :, self.chosen, None]
+        logits = logits + by_energy * energy.log() / 2
         g, h = torch.sigmoid(logits + _BIAS_PACE * self.read_bias).split(1, -1)
         y = y + _MIX_PACE * _each_head(y.to(x.q.dtype), self.mix)
         added = self.value_scale * (g * self.constant + 2 * h * y)
@@ -219,48 +215,41 @@ class HeadMemory(FastWeightLayer):
         """`forward` for one decoded token on a CPU, or None unless all fits: the kernel checks no index."""
         if not (self.is_plain and self.writes and x.mask is None and x.reset is None) or is_sharded(self):
             return None
-        inputs, (weights,) = list(map(widened, (x.q, x.leaving, x.output, x.sink_share))), state.weights
+        inputs, (weights,) = list(map(widened, x[:4])), state.weights
         if not can_fuse(self.backend, *inputs, weights, self.mix):
             return None
-        kernel, (query_heads, key_heads, size) = kernels("heads"), self.shape
-        shapes = [(len(x.q), 1, heads, size) for heads in (query_heads, 2 * key_heads, query_heads)]
+        kernel, (query_heads, key_heads, size), batch = kernels("heads"), self.shape, len(x.q)
+        own: Any = self._parameters | self._buffers  # As attributes, each would first raise and be caught.
+        parameters = kernel.Parameters(*[array(own[name]) for name in kernel.Parameters._fields])
         if (
             size % kernel.LANES
             or self.key_size % kernel.LANES
-            or [each.shape for each in inputs] != [*shapes, shapes[0][:3]]
-            or weights.shape != (len(x.q), self.heads, self.key_size, size)
+            or (x.q.shape[2:], x.leaving.shape[2]) != ((query_heads, size), 2 * key_heads)
+            or weights.shape != (batch, self.heads, self.key_size, size)
+            or not 0 <= parameters.chosen.min() <= parameters.chosen.max() < query_heads
         ):
-            return None
-        own: Any = self._parameters | self._buffers  # As attributes, each would first raise and be caught.
-        parameters = kernel.Parameters(*[array(own[name]) for name in kernel.Parameters._fields])
-        if not 0 <= parameters.chosen.min() <= parameters.chosen.max() < query_heads:
             return None
         paces = _BIAS_PACE, _GATE_PACE, _MIX_PACE
         constants = kernel.Constants(*paces, _LEAST_LENGTH, _LEAST_ENERGY, DEAD_ZONE, self.max_lr)
         added, weights = kernel.run_memory(parameters, constants, inputs, weights)
         return added, MemoryState((weights,), (), (), (), state.position)  # Its chunks change nothing.
 
-    def _vectors(
-        self, side: int, x: Tensor, gate_weight: Tensor, trains: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """φ of the heads' queries (`side` 0) or keys (1), and their part in the gates' logits.
-
-        The large products run in the base's type.
-        """
-        size, dtype = self.head_size, self.mix.dtype
+    def _vectors(self, side: int, x: Tensor, trains: bool = True) -> tuple[Tensor, Tensor]:
+        """φ of the heads' queries (`side` 0) or keys (1), and their part in the gates' logits."""
+        size, gate_weight = self.head_size, self.write_weight if side else self.read_weight
         by_input, by_features = gate_weight[:, :size], gate_weight[:, size : size + self.key_size]
         shaping = self.turn[side], self.shift[side], self.features, self.thresholds
         turn, shift, *to_features = shaping if trains else (each.detach() for each in shaping)
         matrix = self.whitening[side] @ torch.cat([turn, _GATE_PACE * by_input], 2)
-        z = _each_head((x - self.centre[side]).to(x.dtype), matrix)
+        z = _each_head((x - self.centre[side]).to(x.dtype), matrix)  # Large products are in the base's type.
         u = _each_head((z[..., :size] + shift).to(x.dtype), *to_features)
-        features, logits = _Features.apply(u, by_features.to(dtype))
+        features, logits = _Features.apply(u, by_features)
         return features, logits + z[..., size:]
 
     def _to_write(self, pairs: Tensor, trains_keys: bool = True) -> tuple[Tensor, Tensor, GateValues]:
         """The memory's keys and values, both of about unit length, and the gates."""
         k, v = (x[:, :, self.chosen // self.group] for x in pairs.chunk(2, 2))
-        key, by_key = self._vectors(1, k, self.write_weight, trains_keys)
+        key, by_key = self._vectors(1, k, trains_keys)
         v = (v - self.centre[2]) / self.value_scale
         by_value = _GATE_PACE * _each_head(v, self.write_weight[:, -self.head_size :])
         logit, *others = (by_key + by_value + _BIAS_PACE * self.write_bias).unbind(-1)
@@ -272,7 +261,7 @@ class HeadMemory(FastWeightLayer):
         return key, v * self.head_size**-0.5, gates if self.writes else gates.closed()
 
     def _scan(self, query: Tensor, x: HeadInputs, state: MemoryState | None) -> tuple[Tensor, MemoryState]:
-        """Writes the pairs that leave, and reads. A state holds no tensor that can be had without it."""
+        """Writes the pairs that leave, and reads. To keep the cache small, a state omits what is known."""
         key, value, gates = self._to_write(x.leaving)
         first = tuple(w.expand(len(query), *w.shape) for w in self._first_weights()[0])
         if state is None:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
-from transformers.pytorch_utils import Conv1D
 
 from fastweights.common.errors import InputError
 from fastweights.models.base import CausalLM
@@ -24,8 +23,7 @@ from fastweights.models.offloading import own_weights_loaded
 _ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
 _MLP_OUTPUT = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2")
 _ATTENTION_OUTPUT = ("self_attn.o_proj", "linear_attn.out_proj")
-
-_Submodules = dict[str, nn.Module]
+USE_KNOWN = "use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
 
 
 # The blocks and their parts.
@@ -33,7 +31,7 @@ _Submodules = dict[str, nn.Module]
 
 def attention_modules(model: PreTrainedModel) -> dict[nn.Module, nn.Module]:
     """Maps each block, in order, to its attention module, which may be linear attention."""
-    return _in_each_block(model, lambda submodules: _ATTENTION, "attention")
+    return _in_each_block(model, "attention", _ATTENTION, _ATTENTION)
 
 
 def learning_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -42,23 +40,20 @@ def learning_layers(model: PreTrainedModel) -> list[nn.Module]:
     In a mixture of experts, each expert sees only a few of a chunk's tokens. Such a block learns in its
     attention's output projection instead.
     """
-
-    def paths(submodules: _Submodules) -> tuple[str, ...]:
-        return _ATTENTION_OUTPUT if "mlp.experts" in submodules else _MLP_OUTPUT
-
-    return list(_in_each_block(model, paths, "a dense MLP or experts").values())
+    return list(_in_each_block(model, "a dense MLP or experts", _MLP_OUTPUT, _ATTENTION_OUTPUT).values())
 
 
 def _in_each_block(
-    model: PreTrainedModel, paths: Callable[[_Submodules], tuple[str, ...]], part: str
+    model: PreTrainedModel, part: str, paths: Sequence[str], paths_with_experts: Sequence[str]
 ) -> dict[nn.Module, nn.Module]:
     """Maps each block to its submodule at the first of `paths` that it has. `part` names it in an error."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
 
     def find(block: nn.Module) -> nn.Module | None:
-        submodules = dict(block.named_modules())
-        return next((submodules[path] for path in paths(submodules) if path in submodules), None)
+        parts = dict(block.named_modules())
+        own = paths_with_experts if "mlp.experts" in parts else paths
+        return next((parts[path] for path in own if path in parts), None)
 
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     # The decoder is searched first, as a vision tower may have the same number of blocks.
@@ -67,10 +62,7 @@ def _in_each_block(
             found = {block: module for block in blocks if (module := find(block)) is not None}
             if len(found) == count:
                 return found
-    raise InputError(
-        f"cannot find {part} in each block of this {model.config.model_type} model; "
-        "use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
-    )
+    raise InputError(f"cannot find {part} in each block of this {model.config.model_type} model; {USE_KNOWN}")
 
 
 def chosen_blocks(layers: Sequence[int], count: int) -> list[int]:
@@ -81,11 +73,6 @@ def chosen_blocks(layers: Sequence[int], count: int) -> list[int]:
 
 
 # Sizes and limits.
-
-
-def linear_shape(linear: Any) -> tuple[int, int]:
-    """The widths of a linear layer's input and output. GPT-2's linear layers are called `Conv1D`."""
-    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:

@@ -46,20 +46,18 @@ class WindowEngine:
         """
         ids = ids.to(self.model.device)
         if not self.rereads:
-            return self._cached(ids, keep, cache)
+            return self._call(ids, keep, cache)
         earlier, own = cache or (ids[:, :0], None)
         text = torch.cat([earlier, ids], 1)
         if not keep:
             return None, (text, None)
-        if not self._argument:
-            return self.read_once(text, keep), (text, None)
         goes_on = own is not None and ids.shape[1] == 1
-        logits, own = self._cached(ids, keep, own) if goes_on else self._cached(text, keep, None)
+        logits, own = self._call(ids, keep, own) if goes_on else self._call(text, keep, None)
         return logits, (text, own)
 
     def read_once(self, ids: Tensor, keep: int, **options: Any) -> Tensor:
         """The logits of `read`, for a whole window that nothing will follow."""
-        return self._call(ids.to(self.model.device), keep, use_cache=False, **options).logits[:, -keep:]
+        return self._call(ids.to(self.model.device), keep, None, caches=False, **options)[0]
 
     @staticmethod
     def cut(ids: Tensor, size: int, has_sink: bool) -> Tensor:
@@ -67,15 +65,13 @@ class WindowEngine:
         start = int(has_sink)  # Many models park unused attention on their start token.
         return torch.cat([ids[:, :start], ids[:, start - size :]], 1) if ids.shape[1] > size else ids
 
-    def _cached(self, ids: Tensor, keep: int, cache: Any) -> tuple[Any, Any]:
-        assert self._argument is not None
-        output = self._call(ids, keep, use_cache=True, **{self._argument: cache})
-        return output.logits[:, -keep:] if keep else None, output[self._argument]
-
-    def _call(self, ids: Tensor, keep: int, **options: Any) -> Any:
+    def _call(self, ids: Tensor, keep: int, cache: Any, caches: bool = True, **options: Any) -> Any:
+        if argument := caches and self._argument:
+            options[argument] = cache
         if self._takes_logits_to_keep:
             options["logits_to_keep"] = max(keep, 1)  # To transformers, 0 means all.
-        return self.model(ids, **options)
+        output = self.model(ids, use_cache=bool(argument), **options)
+        return output.logits[:, -keep:] if keep else None, output[argument] if argument else None
 
 
 class CachedContext:
@@ -103,9 +99,8 @@ class CachedContext:
         context = ids if self._context is None else torch.cat([self._context, ids], 1)
         if self.window and context.shape[1] > self.window:
             # Where a cache has saved no work since the last cut, a whole window costs no more than half.
-            size = (
-                self.window // 2 + ids.shape[1] if self._cached and not self._engine.rereads else self.window
-            )
+            has_saved = self._cached and not self._engine.rereads
+            size = self.window // 2 + ids.shape[1] if has_saved else self.window
             has_sink = context[0, 0].item() == getattr(self.model.config, "bos_token_id", None)
             context = self._engine.cut(context, size, has_sink)
             self._cache, self._cached = None, 0

@@ -14,7 +14,6 @@ no later training changes it. This is our addition, and is not in the Titans pap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,28 +27,11 @@ from fastweights.ops.fusing import kernels
 from fastweights.ops.layout import free_to_read, join_time, known, take
 from fastweights.ops.matrices import widened
 from fastweights.ops.state import State, state_dtype
-from fastweights.pretrained.sliding import LEAST_SHARE, Rotation, kernel_fits
+from fastweights.pretrained.sliding import LEAST_SHARE, Scoring, kernel_fits
 
 PATIENCE = 8
 # This many queries share one list of pairs. Their scores should fit a CPU's cache.
 _QUERIES = 128
-
-
-class Scoring(NamedTuple):
-    """How a block scores its keys."""
-
-    rotate: Rotation  # takes positions below `max(reach, window) + min(time, SPAN)`
-    scale: float
-    window: int
-    sinks: Tensor  # as in `Attended`
-
-    def of_sink(self, q: Tensor, keys: Tensor) -> Tensor:
-        """The sink's score `[rows, time, group]`, as seen from the edge of a full window.
-
-        `q` is `[rows, time, group, size]`, and the sink's `keys` are `[rows, time or 1, 1, size]`.
-        """
-        q, keys = self.rotate(q, slice(self.window, self.window + 1)), self.rotate(keys, slice(1))
-        return self.scale * (widened(q) * keys).sum(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +44,10 @@ class Table(State):
 
 
 class KeptPairs(FastWeightLayer):
-    """The tables of some key heads of one block, all of one capacity.
+    """The tables of the `chosen` key heads of one block, all of one capacity.
 
-    Args:
-        chosen: the key heads.
-        shape: the block's query heads, its key heads, and a head's size.
-        reach: no pair is seen from further, so that a stream can be endless.
-        patience: a pair loses one unit of priority in this many times the capacity.
+    `shape` is the block's query heads, its key heads, and a head's size. No pair is seen from further than
+    `reach`, so that a stream can be endless.
     """
 
     chosen: Tensor
@@ -81,7 +60,7 @@ class KeptPairs(FastWeightLayer):
         check(Size, capacity=capacity, reach=reach, patience=patience)
         query_heads, key_heads, self.head_size = shape
         self.group, self.capacity, self.reach, self.writes = query_heads // key_heads, capacity, reach, True
-        self.tokens_a_unit = patience * capacity  # of priority
+        self.lifetime = patience * capacity  # the tokens in which a pair loses one unit of priority
         self.register_buffer("chosen", torch.tensor(chosen))
         self.register_buffer("gate", torch.zeros(2 * key_heads * self.head_size, len(chosen)))
         self.bias = nn.Parameter(torch.zeros(len(chosen), self.group))
@@ -96,7 +75,10 @@ class KeptPairs(FastWeightLayer):
         return [Level(name="pairs", parameters=size, period=1, unit="token", **about)] * self.writes
 
     def forward(self, x: HeadInputs, scoring: Scoring, table: Table | None) -> tuple[HeadInputs, Table]:
-        """`x` with the output and the sink's share that attention has with these pairs, and the new table."""
+        """`x` with the output and the sink's share that attention has with these pairs, and the new table.
+
+        `scoring` must have `max(reach, window) + min(time, SPAN)` positions.
+        """
         (batch, time), heads = x.q.shape[:2], len(self.chosen)
 
         def own(y: Tensor, of_pairs: bool = False) -> Tensor:
@@ -113,9 +95,11 @@ class KeptPairs(FastWeightLayer):
         leaves = x.q.new_ones(batch, time, dtype=torch.bool) if x.mask is None else x.mask
         leaves = leaves.repeat_interleave(heads, 0)
         worth = worth.mT.flatten(0, 1).where(leaves & self.writes, -torch.inf)
-        # The sink's score and its share give the log of the window's denominator.
-        q, share, sinks = own(x.q), own(x.sink_share), own(scoring.sinks, of_pairs=True)
-        mass = scoring.of_sink(q, sinks[:, :, :1]) - share - self.bias.repeat(batch, 1)[:, None]
+        # The sink's score, from the edge of a full window, and its share give the log of the denominator.
+        q, share, edge = own(x.q), own(x.sink_share), slice(scoring.window, scoring.window + 1)
+        sink = scoring.rotate(own(x.sinks, of_pairs=True)[:, :, :1], slice(1))
+        sink_score = scoring.scale * (widened(scoring.rotate(q, edge)) * sink).sum(-1)
+        mass = sink_score - share - self.bias.repeat(batch, 1)[:, None]
 
         held = Table(pairs[:, :0], worth[:, :0], worth[:, :0].int())
         held = held if table is None else table._map(lambda y: y.flatten(0, 1))
@@ -125,9 +109,9 @@ class KeptPairs(FastWeightLayer):
             if x.reset is not None:
                 restarts = x.reset[:, start, None].repeat_interleave(heads, 0)
                 held = Table(held.pairs, held.worth.masked_fill(restarts, -torch.inf), held.position)
-            *piece, held = self._attend(held, scoring, *(y[:, start:stop] for y in tokens))
+            *piece, held = self._attend(held, scoring, [y[:, start:stop] for y in tokens])
             pieces.append(piece)
-        far, near_share = (join_time(list(parts)) for parts in zip(*pieces, strict=True))
+        far, near_share = map(join_time, zip(*pieces, strict=True))
 
         def put_back(y: Tensor, rows: Tensor) -> Tensor:
             rows = rows.unflatten(0, (batch, heads)).transpose(1, 2).to(y.dtype)
@@ -142,45 +126,34 @@ class KeptPairs(FastWeightLayer):
         self, x: HeadInputs, scoring: Scoring, table: Table, worth: Tensor
     ) -> tuple[HeadInputs, Table] | None:
         """`forward` for one decoded token on a CPU, or None unless all fits: the kernel checks no index."""
-        (rotate, scale, window, sinks), reach = scoring, max(self.reach, scoring.window)
+        turns, scale, window = (scoring.cos, scoring.sin), float(scoring.scale), scoring.window
         if not (self.writes and x.mask is None and x.reset is None) or is_sharded(self):
             return None
-        if x.q.dtype == torch.float16 or not kernel_fits(x.q, x.leaving, sinks, rotate, reach):
+        reach, wide = max(self.reach, window), state_dtype(x.q.dtype)
+        if x.q.dtype == torch.float16 or not kernel_fits(x.q, x.leaving, x.sinks, scoring, reach):
             return None
-        kernel, chosen, bias, held = kernels("heads"), array(self.chosen), self.bias, (*vars(table).values(),)
-        (batch, _, query_heads, size), wide = x.q.shape, state_dtype(x.q.dtype)
+        kernel, chosen, held = kernels("heads"), array(self.chosen), tuple(vars(table).values())
+        (batch, _, query_heads, size), narrow = x.q.shape, wide if wide == torch.float64 else torch.bfloat16
         places = batch, len(chosen), table.worth.shape[-1]
-        types = wide if wide == torch.float64 else torch.bfloat16, wide, torch.int32, wide, wide
-        shapes = (*places, 2, size), places, places, (batch, 1, len(chosen)), (len(chosen), self.group)
         if (
-            [(y.dtype, y.shape) for y in (*held, worth, bias)] != list(zip(types, shapes, strict=True))
-            or (x.output.shape, x.sink_share.shape) != (x.q.shape, x.q.shape[:3])
+            [y.dtype for y in (*held, worth, self.bias)] != [narrow, wide, torch.int32, wide, wide]
+            or [y.shape for y in held] != [(*places, 2, size), places, places]
             or not 0 <= chosen.min() <= chosen.max() < x.leaving.shape[2] // 2 == query_heads // self.group
         ):
             return None
-        settings = self.tokens_a_unit, window, reach, float(scale), LEAST_SHARE
-        keeping, turns = kernel.Keeping(chosen, array(bias), *settings), (rotate.cos, rotate.sin)
-        output, share, after = kernel.run_kept(keeping, self.capacity, (sinks, *x[:4]), turns, worth, held)
-        x = x._replace(output=output.to(x.output.dtype), sink_share=share.to(x.sink_share.dtype))
-        return x, Table(*after)
+        keeping = kernel.Keeping(chosen, array(self.bias), self.lifetime, window, reach, scale, LEAST_SHARE)
+        y, share, after = kernel.run_kept(keeping, self.capacity, (x.sinks, *x[:4]), turns, worth, held)
+        return x._replace(output=y.to(x.output.dtype), sink_share=share.to(x.sink_share.dtype)), Table(*after)
 
-    def _attend(
-        self,
-        held: Table,
-        scoring: Scoring,
-        q: Tensor,
-        mass: Tensor,
-        pairs: Tensor,
-        worth: Tensor,
-        leaves: Tensor,
-    ) -> tuple[Tensor, Tensor, Table]:
-        """For one piece: the kept pairs' part of the output, the window's share, and the new table.
+    def _attend(self, held: Table, scoring: Scoring, tokens: list[Tensor]) -> tuple[Tensor, Tensor, Table]:
+        """For one piece of `tokens`: the kept pairs' part of the output, the window's share, and the table.
 
-        All age alike, so one order of priority holds for the whole piece.
+        All pairs age alike, so one order of priority holds for the whole piece.
         """
+        q, mass, pairs, worth, leaves = tokens
         now = leaves.cumsum(1, dtype=torch.int32) - 1
         worth, position = torch.cat([held.worth, worth], 1), torch.cat([held.position, now], 1)
-        order = (worth + position / self.tokens_a_unit).argsort(dim=1, descending=True, stable=True)
+        order = (worth + position / self.lifetime).argsort(dim=1, descending=True, stable=True)
         pairs = take(torch.cat([held.pairs.to(pairs.dtype), pairs], 1), order)
         worth, position = worth.gather(1, order), position.gather(1, order)
         stays = slice(self.capacity)
@@ -200,7 +173,7 @@ class KeptPairs(FastWeightLayer):
         # One extra pair, which is all zeros, stands for the window. It goes last.
         k, v = F.pad(pairs, (0, 0, 0, 0, 0, 1)).to(q.dtype).split(1, 2)
         key_at = F.pad(key_at, (0, 1), value=_QUERIES)
-        scores = _scores(q * scoring.scale, k, now, key_at, scoring.rotate, reach)
+        scores = _scores(q * scoring.scale, k, now, key_at, scoring, reach)
         hidden = F.pad(~visible, (0, 1)).to(scores.dtype)[:, :, None]
         scores.add_(hidden, alpha=torch.finfo(scores.dtype).min / 2)
         scores[..., -1] = mass
@@ -208,12 +181,12 @@ class KeptPairs(FastWeightLayer):
         return (shares.flatten(1, 2) @ v[:, :, 0]).view_as(q), shares[..., -1].clone(), held
 
 
-def _scores(q: Tensor, k: Tensor, now: Tensor, key_at: Tensor, rotate: Rotation, reach: int) -> Tensor:
+def _scores(q: Tensor, k: Tensor, now: Tensor, key_at: Tensor, scoring: Scoring, reach: int) -> Tensor:
     """`_products`, with `q` at `now + reach`, and `k` at `key_at`, but no further back than `reach`.
 
     If any key is further, they must come oldest first. Then only those that cross that line are scored twice.
     """
-    always, ever = 0, k.shape[1] - 1
+    always, ever, rotate = 0, k.shape[1] - 1, scoring.rotate  # how many are that far for all queries, or any
     if free_to_read(key_at):
         always, ever = int((key_at < now[:, :1]).sum(1).min()), int((key_at < now[:, -1:]).sum(1).max())
     keys = rotate(k[:, always:], key_at[:, always:].clamp(0, reach + q.shape[1] - 1))
@@ -221,7 +194,7 @@ def _scores(q: Tensor, k: Tensor, now: Tensor, key_at: Tensor, rotate: Rotation,
     if not ever:
         return near
     # Position 0 turns nothing, but some models scale there.
-    far = _products(rotate(q, slice(reach, reach + 1)) * rotate.cos[0], k[:, :ever])
+    far = _products(rotate(q, slice(reach, reach + 1)) * scoring.cos[0], k[:, :ever])
     (far, if_far), (if_near, near) = far.tensor_split([always], 3), near.tensor_split([ever - always], 3)
     crossing = if_far.where(key_at[:, None, None, always:ever] < now[..., None, None], if_near)
     return torch.cat([far, crossing, near], 3)

@@ -59,7 +59,7 @@ def load_pretrained(
         if tokenizer is None:
             tokenizer = pretrained_tokenizer(name)
             _keep_unembedded_tokens_as_text(tokenizer, model)
-        check_tokenizer(tokenizer := standard_tokenizer(tokenizer), model)
+        tokenizer = tokenizer_for(model, tokenizer)
         if _sees_ahead(model):
             raise ValueError("it is not causal")
     return model, tokenizer
@@ -87,6 +87,11 @@ def load_saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     _open_run(folder, "tokenizer_config.json")
     with _failure_explained(folder, _RUN_REMEDY):
         return pretrained_tokenizer(folder)
+
+
+def safe_model(name: str, **more: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained`, which runs neither a repository's code nor a pickle."""
+    return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True, **more)
 
 
 def quiet_loading() -> None:
@@ -133,17 +138,9 @@ def _load(name: str, device: str, dtype: str, code: UserCode, remedy: str, only_
     if dtype == "auto" and (place.type == "cpu" or config.dtype == torch.float64):
         dtype = "float32"
     with _failure_explained(name, remedy):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # They are reported below, in one line.
-            **arguments,
-        )
-        model, report = loaded
+        # Weights of the wrong size are reported below, in one line.
+        options = dict(config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
+        model, report = safe_model(name, **options, **arguments)
         # Others' checkpoints often carry weights that a language model does not use. Ours never do.
         unused = isinstance(model, CausalLM) and report["unexpected_keys"]
         if unused or report["missing_keys"] or report["mismatched_keys"]:
@@ -167,9 +164,8 @@ def _sees_ahead(model: PreTrainedModel) -> bool:
 def _open_run(folder: Path, needed: str) -> None:
     check_finished(folder)
     if not (folder / needed).is_file():
-        raise InputError(
-            f"{folder} holds no model ({needed} is missing); give the --out of fastweights train"
-        )
+        cause = f"{folder} holds no model ({needed} is missing)"
+        raise InputError(f"{cause}; give the --out of fastweights train")
     quiet_loading()
 
 
@@ -197,26 +193,20 @@ def tokenizer_for(
     model: PreTrainedModel, given: PreTrainedTokenizerBase | None, **download: Any
 ) -> PreTrainedTokenizerBase:
     """The `given` tokenizer, or else the one that was saved with `model`. Raises unless it fits the model."""
-    if given is not None:
-        check_tokenizer(tokenizer := standard_tokenizer(given), model)
-        return tokenizer
-    if not (name := str(model.name_or_path or "")):
-        raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
-    try:
-        return tokenizer_for(model, pretrained_tokenizer(name, config=model.config, **download))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot use the tokenizer of {name} ({first_line(error)}); give tokenizer="
-        ) from None
-
-
-def standard_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A caller's `tokenizer`. That of mistral-common lacks half of the interface, so it is converted."""
-    if type(tokenizer).__name__ != "MistralCommonBackend":
-        return tokenizer
-    with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return pretrained_tokenizer(folder, config=AutoConfig.for_model("mistral"))
+    if given is None:
+        if not (name := str(model.name_or_path or "")):
+            raise InputError("this model has no folder or name to find a tokenizer by; give tokenizer=")
+        try:
+            return tokenizer_for(model, pretrained_tokenizer(name, config=model.config, **download))
+        except (OSError, ValueError) as error:
+            cause = f"cannot use the tokenizer of {name} ({first_line(error)})"
+            raise InputError(f"{cause}; give tokenizer=") from None
+    if type(given).__name__ == "MistralCommonBackend":  # It lacks half of the interface, so it is converted.
+        with TemporaryDirectory() as folder:
+            given.save_pretrained(folder)
+            given = pretrained_tokenizer(folder, config=AutoConfig.for_model("mistral"))
+    check_tokenizer(given, model)
+    return given
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

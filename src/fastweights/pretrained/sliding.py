@@ -8,7 +8,7 @@ key in reach. So no angle grows with the text, and a stream can be endless.
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastweights.layers.decoding import can_fuse
+from fastweights.layers.head_memory import HeadInputs
 from fastweights.ops.fusing import kernels
-from fastweights.ops.layout import Lookback, join_time, take
+from fastweights.ops.layout import Lookback, join_time, take, token_ages
 from fastweights.ops.matrices import widened
 from fastweights.ops.state import State, map_tensors
 
@@ -31,13 +32,20 @@ _SINK_CHANNELS = 8
 LEAST_SHARE = 1e-20
 
 
-class Rotation:
-    """Llama's rotary positions, from a model's own table: `cos` and `sin`, `[positions, size]`."""
+class Scoring(NamedTuple):
+    """How one block scores its keys."""
 
-    def __init__(self, cos: Tensor, sin: Tensor) -> None:
-        self.cos, self.sin = cos, sin
+    cos: Tensor  # `[positions, size]`, the model's own table of rotary positions
+    sin: Tensor
+    scale: float
+    window: int
+    own_window: int | None = None  # the base's, in this block. If it is no wider, it stays, without a sink.
 
-    def __call__(self, x: Tensor, positions: slice | Tensor) -> Tensor:
+    @property
+    def keeps_sink(self) -> bool:
+        return self.own_window is None or self.own_window > self.window
+
+    def rotate(self, x: Tensor, positions: slice | Tensor) -> Tensor:
         """`x` `[batch, time, heads, size]` at `positions`: a slice, `[time]` or `[batch, time]`."""
         if isinstance(positions, slice):
             cos, sin = self.cos[positions], self.sin[positions]
@@ -66,21 +74,19 @@ class Window(State):
 
 
 class Places:
-    """Where the tokens of one call stand in their documents. All blocks share it.
+    """Where a call's tokens stand in their documents, which had `ages` `[batch]` tokens. All blocks share it.
 
     It stays on the CPU, so that no block has to wait for a GPU to learn which path it takes.
     """
 
-    def __init__(self, before: Ages, time: int, mask: Tensor | None, reset: Tensor | None) -> None:
-        self.ages = before.tokens.cpu()
+    def __init__(self, ages: Tensor, time: int, mask: Tensor | None = None, reset: Tensor | None = None):
+        self.ages, self.time, self.is_plain = ages.cpu(), time, mask is None and reset is None
         self._mask, self._reset = (None if x is None else x.cpu() for x in (mask, reset))
-        self.time, self.is_plain = time, mask is None and reset is None
+        self.after = Ages(token_ages(self.ages, time, self._mask, self._reset)[1])
+        # Bounds on how many tokens of its document come before any of the call's.
+        self.youngest = int(self.ages.min()) if self.is_plain else 0
+        self.oldest = int(self.ages.max()) + time - 1
         self._lookbacks: dict[torch.device, Lookback] = {}
-
-    @classmethod
-    def of_first(cls, batch: int, time: int) -> "Places":
-        """For rows that each start a document, without padding."""
-        return cls(Ages(torch.zeros(batch, dtype=torch.long)), time, None, None)
 
     def lookback(self, device: torch.device) -> Lookback:
         if device not in self._lookbacks:
@@ -88,148 +94,78 @@ class Places:
             self._lookbacks[device] = Lookback(self.ages.to(device), self.time, mask, reset)
         return self._lookbacks[device]
 
-    @cached_property
-    def after(self) -> Ages:
-        return Ages(self.ages + self.time if self.is_plain else self.lookback(_CPU).end_age)
-
-    @cached_property
-    def youngest(self) -> int:
-        """No token has fewer tokens of its document before it."""
-        return int(self.ages.min()) if self.is_plain else 0
-
-    @cached_property
-    def oldest(self) -> int:
-        """No token has more."""
-        return int(self.ages.max()) + self.time - 1
-
-    @cached_property
-    def is_first(self) -> bool:
-        """Whether each row is the start of one document, without padding."""
-        return self.is_plain and not self.ages.any()
-
-    def beyond(self, window: int, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
-        """The compacted tokens that push one out of the window, and each document's first such token.
-
-        Both are `[batch, time]`, or None for all and for none. The sink never leaves.
-        """
+    def marked(self, x: HeadInputs, window: int) -> HeadInputs:
+        """`x` with its `mask` and `reset`, which say where a token leaves the window. The sink never does."""
         if self.youngest > window + 1:
-            return None, None
-        lookback, mask = self.lookback(device), self._mask
+            return x
+        lookback = self.lookback(x.q.device)
         pushes = lookback.ages > window
-        if mask is not None:
-            pushes &= lookback.compact(mask.to(device))
-        return pushes, pushes & (lookback.ages == window + 1)
-
-
-_CPU = torch.device("cpu")
-
-
-class Attended(NamedTuple):
-    """The results of `attend`. Each row's real tokens come first, as `Lookback.compact` leaves them."""
-
-    output: Tensor  # `[batch, time, query heads, size]`
-    sink_share: Tensor  # `[batch, time, query heads]`, the log of the sink's share of the attention
-    leaving: Tensor  # `[batch, time, 2 × heads, size]`, the pair that each token pushes out of the window
-    sinks: Tensor  # `[batch, time or 1, 2 × heads, size]`, each token's
-    window: Window
+        if self._mask is not None:
+            pushes &= lookback.compact(self._mask.to(x.q.device))
+        return x._replace(mask=pushes, reset=pushes & (lookback.ages == window + 1))
 
 
 def attend(
-    q: Tensor,
-    pairs: Tensor,
-    before: Window | None,
-    places: Places,
-    rotate: Rotation,
-    *,
-    window: int,
-    scale: float,
-    keeps_sink: bool = True,
-) -> Attended:
-    """Attends from each token to its window and to the sink.
+    q: Tensor, pairs: Tensor, before: Window | None, places: Places, scoring: Scoring
+) -> tuple[HeadInputs, Window]:
+    """Attends from each token to its window and to the sink. Returns the results, and the new state.
 
-    Args:
-        q: `[batch, time, query heads, size]`, unrotated and compacted.
-        pairs: `[batch, time, 2 × heads, size]`, the keys and then the values, likewise.
-        rotate: takes positions below `window + min(time, SPAN)`.
-        keeps_sink: if False, the first token leaves the window like any other.
+    `q` is `[batch, time, query heads, size]`, and `pairs` `[batch, time, 2 × heads, size]`. In those and in
+    the results, each row's real tokens come first, as `Lookback.compact` leaves them. `scoring` must have
+    `window + min(time, SPAN)` positions.
     """
-    batch, time = q.shape[:2]
-    if before is None:
-        before = Window(pairs.new_zeros(batch, window, *pairs.shape[2:]), pairs[:, :1])
+    (batch, time), window = q.shape[:2], min(scoring.window, scoring.own_window or scoring.window)
+    before = before or Window(pairs.new_zeros(batch, window, *pairs.shape[2:]), pairs[:, :1])
     stream = torch.cat([before.latest.to(pairs.dtype), pairs], 1)
     ages, sinks = None, before.sink.to(pairs.dtype)
-    if time == 1 and places.youngest and kernel_fits(q, stream, sinks, rotate, stream.shape[1] - 1):
-        x, table = (q, stream, sinks), (rotate.cos, rotate.sin)
-        if q.dtype == torch.float16:
-            x, table = map_tensors(widened, (x, (rotate.cos[: window + 1], rotate.sin[: window + 1])))
-        output, share = kernels("heads").run_attention(*x, places.ages, table, scale, keeps_sink, LEAST_SHARE)
-        after = Window(stream[:, 1:], sinks)
-        return Attended(output.to(q.dtype), share, stream[:, :1], sinks, after)
+    if time == 1 and places.youngest and kernel_fits(q, stream, sinks, scoring, stream.shape[1] - 1):
+        x, table = (q, stream, sinks), (scoring.cos[: stream.shape[1]], scoring.sin[: stream.shape[1]])
+        x, table = map_tensors(widened, (x, table)) if q.dtype == torch.float16 else (x, table)
+        settings = scoring.scale, scoring.keeps_sink, LEAST_SHARE
+        output, share = kernels("heads").run_attention(*x, places.ages, table, *settings)
+        return HeadInputs(q, stream[:, :1], output.to(q.dtype), share, sinks), Window(stream[:, 1:], sinks)
     if places.youngest < window:
         ages = places.lookback(q.device).ages
         starts = torch.arange(1, time + 1, device=q.device) - ages
         sinks = take(torch.cat([sinks, pairs], 1), starts.clamp(0, time))
-    after = _moved_on(stream, before, sinks, places)
 
-    if places.is_first and time <= window:
-        output = _as_the_base(q, pairs, rotate, scale)
-        return Attended(output, q.new_zeros(q.shape[:3]), stream[:, :time], sinks, after)
+    # The state is copied, as a view would keep the whole call's keys alive.
+    if places.is_plain:
+        after = Window(stream[:, time:] if time == 1 else stream[:, time:].clone(), sinks[:, -1:].clone())
+    else:  # Padding follows a row's last real token, and has no sink of its own.
+        tail, first = places.lookback(q.device).tail, before.sink.to(sinks.dtype)
+        after = Window(tail(stream, before.latest.shape[1]), tail(torch.cat([first, sinks], 1), 1))
+
+    if places.is_plain and places.oldest < time <= window:  # A whole text that fits needs no window.
+        (k, v), at = pairs.chunk(2, 2), slice(time)
+        query, k, v = (y.transpose(1, 2) for y in (scoring.rotate(q, at), scoring.rotate(k, at), v))
+        y = F.scaled_dot_product_attention(query, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True)
+        return HeadInputs(q, stream[:, :time], y.transpose(1, 2), q.new_zeros(q.shape[:3]), sinks), after
     outputs = []
     for start in range(0, time, SPAN):
         span = slice(start, start + SPAN)
         own_sinks, own_ages = (sinks, None) if ages is None else (sinks[:, span], ages[:, span])
         keys = stream[:, start : start + window + SPAN]
-        outputs.append(_attend_span(q[:, span], keys, own_sinks, own_ages, rotate, scale, keeps_sink))
-    output, share = (join_time(list(parts)) for parts in zip(*outputs, strict=True))
-    return Attended(output, share, stream[:, :time], sinks, after)
+        outputs.append(_attend_span(q[:, span], keys, own_sinks, own_ages, scoring))
+    output, share = map(join_time, zip(*outputs, strict=True))
+    return HeadInputs(q, stream[:, :time], output, share, sinks), after
 
 
-def kernel_fits(q: Tensor, pairs: Tensor, sink: Tensor, rotate: Rotation, furthest: int) -> bool:
+def kernel_fits(q: Tensor, pairs: Tensor, sink: Tensor, scoring: Scoring, furthest: int) -> bool:
     """Whether the CPU's kernels take this decoded token, and positions to `furthest`. They check no index."""
     (batch, _, query_heads, size), lines = q.shape, pairs.shape[2]
     return (
         can_fuse("auto", widened(q))
-        and q.dtype == pairs.dtype == sink.dtype == rotate.cos.dtype == rotate.sin.dtype
+        and q.dtype == pairs.dtype == sink.dtype == scoring.cos.dtype
         and size % (2 * kernels("vectors").LANES) == 0 == 2 * query_heads % lines
         and sink.shape == (batch, 1, lines, size) == (pairs.shape[0], 1, lines, pairs.shape[3])
-        and rotate.cos.shape == rotate.sin.shape
-        and rotate.cos.shape[1] == size
-        and rotate.cos.shape[0] > furthest
+        and scoring.cos.shape[0] > furthest
+        and scoring.cos.shape[1] == size
     )
 
 
-def _logarithm(share: Tensor) -> Tensor:
-    return widened(share).clamp(min=1e-7 if share.dtype == torch.float16 else LEAST_SHARE).log()
-
-
-def _moved_on(stream: Tensor, before: Window, sinks: Tensor, places: Places) -> Window:
-    """The state after the call. It is copied, as a view would keep the whole call's keys alive."""
-    window = before.latest.shape[1]
-    if places.is_plain:
-        latest = stream[:, -window:]
-        return Window(latest if places.time == 1 else latest.clone(), sinks[:, -1:].clone())
-    # Padding follows a row's last real token, and has no sink of its own.
-    lookback = places.lookback(stream.device)
-    sinks = torch.cat([before.sink.to(sinks.dtype), sinks], 1)
-    return Window(lookback.tail(stream, window), lookback.tail(sinks, 1))
-
-
-def _as_the_base(q: Tensor, pairs: Tensor, rotate: Rotation, scale: float) -> Tensor:
-    """Plain causal attention, for a text that fits in the window."""
-    (k, v), positions = pairs.chunk(2, 2), slice(q.shape[1])
-    q, k, v = (x.transpose(1, 2) for x in (rotate(q, positions), rotate(k, positions), v))
-    output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2)
-
-
 def _attend_span(
-    q: Tensor,
-    stream: Tensor,
-    sinks: Tensor,
-    ages: Tensor | None,
-    rotate: Rotation,
-    scale: float,
-    keeps_sink: bool,
+    q: Tensor, stream: Tensor, sinks: Tensor, ages: Tensor | None, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """The output, and the sink's log share. `ages` is None if every token's window is full.
 
@@ -237,14 +173,12 @@ def _attend_span(
     an extra channel of the query, which one extra key picks out. That key's value is 1 in the same channel,
     so the fused kernel also returns the sink's share.
     """
-    batch, time, _, size = q.shape
+    (batch, time, _, size), rotate = q.shape, scoring.rotate
     window, heads = stream.shape[1] - time, stream.shape[2] // 2
     (k, v), (sink_k, sink_v) = stream.chunk(2, 2), sinks.chunk(2, 2)
-    sink_at: slice | Tensor = slice(time)
-    if ages is not None:
-        sink_at = torch.arange(time, device=q.device) + (window - ages).clamp(min=0)
+    at = slice(time) if ages is None else torch.arange(time, device=q.device) + (window - ages).clamp(min=0)
     q = rotate(q, slice(window, window + time)).unflatten(2, (heads, -1))
-    sink_score = torch.linalg.vecdot(q, rotate(sink_k.expand(-1, time, -1, -1), sink_at)[:, :, :, None])
+    sink_score = torch.linalg.vecdot(q, rotate(sink_k.expand(-1, time, -1, -1), at)[:, :, :, None])
 
     width = min(time, _QUERIES)
     spare, wide = -time % width, size + _SINK_CHANNELS
@@ -259,14 +193,15 @@ def _attend_span(
 
     reach = window if ages is None else F.pad(ages, (0, spare)).view(-1, 1, width, 1).clamp(max=window)
     visible = (distance >= 0) & (distance < reach)
-    visible[..., :1] = keeps_sink or reach < window
+    visible[..., :1] = scoring.keeps_sink or reach < window
     visible = visible.repeat(1, 1, q.shape[2] // width, 1)
-    y = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    y = F.scaled_dot_product_attention(q, k, v, visible, scale=scoring.scale)
 
     y = y.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(batch, time + spare, heads, -1, wide)
     y, share, _ = y[:, :time].split([size, 1, _SINK_CHANNELS - 1], -1)
     output = torch.addcmul(y, share, sink_v[:, :, :, None]).flatten(2, 3)
-    return output, _logarithm(share.flatten(2))
+    least = 1e-7 if share.dtype == torch.float16 else LEAST_SHARE
+    return output, widened(share.flatten(2)).clamp(min=least).log()
 
 
 @lru_cache(16)

@@ -6,7 +6,7 @@ from adapter_cases import ROWS
 from helpers import perturb
 from hypothesis import given
 from hypothesis import strategies as st
-from test_sliding import FAMILIES, cache_bytes, rotation
+from test_sliding import FAMILIES, cache_bytes, scoring_of
 from tiny_models import IDS, tiny
 from transformers import AutoModelForCausalLM
 
@@ -45,22 +45,19 @@ def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces,
     q, pairs = torch.randn(2, 2, time, 4, 8).double()
     mask = torch.rand(2, time) > (0 if is_plain else 0.2)
     reset = mask & (torch.rand(2, time) < (0 if is_plain else 0.05))
-    ages, state, table, results = sliding.Ages(torch.zeros(2, dtype=torch.long)), None, None, []
+    ages, state, table, results = torch.zeros(2, dtype=torch.long), None, None, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kept, "_QUERIES", 5)
         for x, y, real, first in zip(*(x.split(pieces, 1) for x in (q, pairs, mask, reset)), strict=True):
             places = sliding.Places(ages, x.shape[1], *((None, None) if is_plain else (real, first)))
-            order, rotate = places.lookback(x.device), rotation(max(reach, window) + x.shape[1], 8)
-            x = order.compact(x)
-            near = sliding.attend(x, order.compact(y), state, places, rotate, window=window, scale=0.3)
-            given = HeadInputs(
-                x, near.leaving, near.output, near.sink_share, *places.beyond(window, x.device)
-            )
-            x, table = layer(given, kept.Scoring(rotate, 0.3, window, near.sinks), table)
-            ages, state = places.after, near.window
+            order, scoring = places.lookback(x.device), scoring_of(max(reach, window) + x.shape[1], 8, window)
+            near, state = sliding.attend(order.compact(x), order.compact(y), state, places, scoring)
+            x, table = layer(places.marked(near, window), scoring, table)
+            ages = places.after.tokens
             results.append([order.restore(z) for z in (x.output, x.sink_share, near.output)])
     output, share, alone = (torch.cat(parts, 1) for parts in zip(*results, strict=True))
     assert torch.equal(output[mask][:, :2], alone[mask][:, :2]) and table.worth.shape[2] <= capacity
+    scoring = scoring_of(30, 8, window)
     for row in range(2):
         documents = reset[row].cumsum(0)
         for number in documents[mask[row]].unique():
@@ -69,7 +66,7 @@ def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces,
             if len(beyond):
                 own = torch.cat([inside, beyond])
                 expected = attend_by_the_equations(
-                    layer, q[row, own], pairs[row, own], rotation(30, 8), window
+                    layer, q[row, own], pairs[row, own], scoring.rotate, window
                 )
                 torch.testing.assert_close((output[row, beyond, 2:], share[row, beyond, 2:]), expected)
 
@@ -79,13 +76,17 @@ def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces,
 def test_the_fused_decoding_step_equals_torchs(capacity, reach, dtype, monkeypatch):
     calls, real = [], kernels("heads").run_kept
     monkeypatch.setattr(kernels("heads"), "run_kept", lambda *x: calls.append(1) or real(*x))
-    layer, table, turns = perturb(kept.KeptPairs([2, 0], (6, 3, 32), capacity, reach)), None, rotation(50, 32)
+    layer, table, turns = (
+        perturb(kept.KeptPairs([2, 0], (6, 3, 32), capacity, reach)),
+        None,
+        scoring_of(50, 32, 3),
+    )
     layer.gate.normal_(std=0.01)
-    rotate = sliding.Rotation(*(1.1 * x.to(dtype) for x in (turns.cos, turns.sin)))
-    scoring = kept.Scoring(rotate, 0.1, 3, torch.randn(2, 1, 6, 32).to(dtype))
+    scoring = sliding.Scoring(*(1.1 * x.to(dtype) for x in (turns.cos, turns.sin)), 0.1, 3)
+    sinks = torch.randn(2, 1, 6, 32).to(dtype)
     for t in range(30):
         reset = torch.tensor([[False], [True]]) if t == 20 else None
-        x = HeadInputs(*torch.randn(3, 2, 1, 6, 32).to(dtype), -torch.rand(2, 1, 6), None, reset)
+        x = HeadInputs(*torch.randn(3, 2, 1, 6, 32).to(dtype), -torch.rand(2, 1, 6), sinks, None, reset)
         with torch.no_grad():
             fused, after = layer(x, scoring, table)
         expected, table = layer(x, scoring, table)  # With gradients, and from a table that nothing changed.

@@ -46,9 +46,9 @@ def cache_bytes(cache):
     return sum(storages.values())
 
 
-def rotation(positions, size):
+def scoring_of(positions, size, window, keeps_sink=True):
     angles = torch.arange(positions)[:, None] * 100 ** -torch.linspace(0, 1, size // 2).double().repeat(2)
-    return sliding.Rotation(angles.cos(), angles.sin())
+    return sliding.Scoring(angles.cos(), angles.sin(), 0.3, window, None if keeps_sink else window)
 
 
 def attend_by_the_equations(q, pairs, rotate, window, keeps_sink):
@@ -71,19 +71,21 @@ def attend_by_the_equations(q, pairs, rotate, window, keeps_sink):
 def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces, data):
     torch.manual_seed(seed)
     time, keeps_sink, is_plain = sum(pieces), data.draw(st.booleans()), data.draw(st.booleans())
-    q, pairs, rotate = *torch.randn(2, 2, time, 4, 8).double(), rotation(window + 12, 8)
+    q, pairs, scoring = (
+        *torch.randn(2, 2, time, 4, 8).double(),
+        scoring_of(window + 12, 8, window, keeps_sink),
+    )
     mask = torch.rand(2, time) > (0 if is_plain else 0.2)
     reset = mask & (torch.rand(2, time) < (0 if is_plain else 0.08))
-    ages, state, outputs, shares = sliding.Ages(torch.zeros(2, dtype=torch.long)), None, [], []
+    ages, state, outputs, shares = torch.zeros(2, dtype=torch.long), None, [], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sliding, "SPAN", 7)
         patch.setattr(sliding, "_QUERIES", 3)
         for x, y, real, first in zip(*(x.split(pieces, 1) for x in (q, pairs, mask, reset)), strict=True):
             places = sliding.Places(ages, x.shape[1], *((None, None) if is_plain else (real, first)))
             order = places.lookback(x.device)
-            options = dict(window=window, scale=0.3, keeps_sink=keeps_sink)
-            attended = sliding.attend(order.compact(x), order.compact(y), state, places, rotate, **options)
-            ages, state = places.after, attended.window
+            attended, state = sliding.attend(order.compact(x), order.compact(y), state, places, scoring)
+            ages = places.after.tokens
             outputs.append(order.restore(attended.output))
             shares.append(order.restore(attended.sink_share))
     output, share = torch.cat(outputs, 1), torch.cat(shares, 1)
@@ -91,7 +93,9 @@ def test_any_split_padding_and_packing_equal_the_equations(seed, window, pieces,
         documents = reset[row].cumsum(0)
         for number in documents[mask[row]].unique():
             own = mask[row] & (documents == number)
-            expected = attend_by_the_equations(q[row, own], pairs[row, own], rotate, window, keeps_sink)
+            expected = attend_by_the_equations(
+                q[row, own], pairs[row, own], scoring.rotate, window, keeps_sink
+            )
             torch.testing.assert_close(output[row, own], expected[0])
             if keeps_sink:
                 torch.testing.assert_close(share[row, own][window:], expected[1][window:])
@@ -103,7 +107,7 @@ def test_a_heads_memory_and_its_gradients_equal_the_equations():
     perturb(memory, 0.2)
     q, leaving, output = torch.randn(3, 1, time, 4, 8).double()
     share = -torch.rand(1, time, 4).double()
-    added, _ = memory(HeadInputs(q, leaving, output, share, None, None), None)
+    added, _ = memory(HeadInputs(q, leaving, output, share, sinks=None), None)
 
     def features(side, x):
         white = (x - memory.centre[side, 0]) @ memory.whitening[side, 0]

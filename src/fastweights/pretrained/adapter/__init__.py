@@ -1,7 +1,7 @@
 """A trainable Titans memory in the attention of a pretrained model. Each module imports only those below it.
 
-model       the adapted model as the commands train and measure it
-saving      saving a memory, and the ways to load one
+model       the adapted model as the commands load, train and measure it
+saving      saving and loading a memory, alone or with its model
 attach      adding a memory to a model
 file        the stored formats
 slots       the slot memory, after the head of a model whose attention slides
@@ -12,22 +12,17 @@ calls       what a call tells the branches, and their states between calls
 """
 
 from fastweights.pretrained.adapter.attach import attach_memory, has_memory, origin_of
-from fastweights.pretrained.adapter.attention import HeadTrace
-from fastweights.pretrained.adapter.calls import BranchTrace
 from fastweights.pretrained.adapter.file import StoredMemory, WholeConfig, holds_adapter, holds_whole
-from fastweights.pretrained.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter.model import AdaptedModel, load_with_any_memory
 from fastweights.pretrained.adapter.saving import (
     ModelWithMemoryLoader,
     identify_base,
     load_memory,
-    load_with_any_memory,
     save_memory,
 )
 
 __all__ = [
     "AdaptedModel",
-    "BranchTrace",
-    "HeadTrace",
     "ModelWithMemoryLoader",
     "StoredMemory",
     "WholeConfig",

@@ -13,20 +13,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.checks import Size, Within, check
 from fastweights.memories import MEMORIES
+from fastweights.models.provenance import Identity
 from fastweights.ops.state import state_dtype
 from fastweights.pretrained import anatomy
-from fastweights.pretrained.adapter.attention import (
-    FarAttention,
-    HeadBranch,
-    forward_in_pieces,
-    inspect_heads,
-    slide,
-)
-from fastweights.pretrained.adapter.branch import MemoryBranch, PrepareSegments, add_memory, calibrate
+from fastweights.pretrained.adapter import attention as in_heads
+from fastweights.pretrained.adapter.branch import MemoryBranch, add_memory, calibrate, prepare_segments
 from fastweights.pretrained.adapter.calls import BRANCH, Branch
 from fastweights.pretrained.adapter.file import AdapterSettings, Source, save_whole
 from fastweights.pretrained.adapter.peft import branch_in_use, share_with_adapters, unwrapped
-from fastweights.pretrained.adapter.slots import add_slots, forward_with_slots, make_slots, record_pass
+from fastweights.pretrained.adapter.slots import add_slots, forward_with_slots, record_pass
 from fastweights.pretrained.kept import PATIENCE
 
 DEFAULT_WINDOW = 256
@@ -104,30 +99,26 @@ def attach_memory(
     if source in (None, "attention"):
         # In a text that repeats, even random tokens show which keys a head looks for.
         ids = anatomy.random_ids(base, _ALIGNING_ROWS, _ALIGNING_TOKENS, repeated=True)
-        seen = inspect_heads(base, ids, required=source is not None)
+        seen = in_heads.inspect_heads(base, ids, required=source is not None)
     if layers is None:
         layers = blocks[len(blocks) // 2 :] if seen else blocks[::-4]
-    layers, shared = anatomy.chosen_blocks(layers, len(blocks)), dict(depth=depth, chunk_size=chunk_size)
+    layers, memory = anatomy.chosen_blocks(layers, len(blocks)), dict(depth=depth, chunk_size=chunk_size)
 
     if seen:
         query_heads, _, size = seen[0].shape
         key_sizes = dict.fromkeys(layers, [of_heads.pop("key_size", size)] * query_heads)
-        settings = head_settings(base, seen[0].shape, key_sizes, window, shared | of_heads)
+        settings = head_settings(base, seen[0].shape, key_sizes, window, memory | of_heads)
         branches = make_branches(base, settings)
         for branch in branches:
-            branch.align(FarAttention(seen[branch.block], 1, _ALIGNING_TOKENS).drawn_pairs())
+            branch.align(in_heads.FarAttention(seen[branch.block], 1, _ALIGNING_TOKENS).drawn_pairs())
     else:
-        memory = dict(heads=4, convolution_size=4) | shared | of_block
-        dim = memory.pop("dim", 128)
-        settings = AdapterSettings(
-            source=source or "block", layers=layers, window=window, dim=dim, memory=memory
-        )
+        source, dim = source or "block", of_block.pop("dim", 128)
+        memory = dict(heads=4, convolution_size=4) | memory | of_block
+        settings = AdapterSettings(source=source, layers=layers, window=window, dim=dim, memory=memory)
         branches = make_branches(base, settings)
         calibrate(base, branches, source == "embeddings")
-    added = make_slots(base, settings, slots, tokenizer)
-    attach(model, settings, branches, freeze)
-    add_slots(base, added)
-    return model
+    add_slots(base, settings, slots, tokenizer)
+    return attach(model, settings, branches, freeze)
 
 
 def _named(**arguments: Any) -> dict[str, Any]:
@@ -135,11 +126,7 @@ def _named(**arguments: Any) -> dict[str, Any]:
 
 
 def head_settings(
-    model: PreTrainedModel,
-    shape: Sequence[int],
-    key_sizes: Mapping[int, list[int]],
-    window: int | None,
-    memory: dict[str, Any],
+    model: Any, shape: Sequence[int], key_sizes: Mapping[int, list[int]], window: int | None, memory: dict
 ) -> AdapterSettings:
     """For the source "attention", without kept pairs. `key_sizes` has a list for each block with a branch."""
     is_of_family = memory.get("rule") in MEMORIES  # Momentum is part of what some of those are.
@@ -167,9 +154,7 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
     if window is not None:
         check(Annotated[int, Within(2)], window=window)
         if anatomy.has_recurrent_layers(model):
-            raise ValueError(
-                f"a window cannot hold the recurrent layers of this {config.model_type} model; leave it out"
-            )
+            raise ValueError(f"a window cannot hold the recurrent layers of {config.model_type}; give none")
         limits = [anatomy.position_limit(model), None if slides else getattr(config, "sliding_window", None)]
         if window > (most := min(filter(None, limits), default=window)):
             raise ValueError(f"window must be at most the {most} tokens that this model sees")
@@ -177,12 +162,9 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
             raise ValueError('a window needs the model loaded with attn_implementation="sdpa" or "eager"')
     branches: list[Branch]
     if slides:
-        branches = [
-            HeadBranch(
-                block, settings["shape"], sizes, options, kept, settings["reach"], settings["patience"]
-            )
-            for block, sizes, kept in zip(layers, settings["key_sizes"], settings["capacities"], strict=True)
-        ]
+        shape, kept = settings["shape"], (settings["reach"], settings["patience"])
+        each = zip(layers, settings["key_sizes"], settings["capacities"], strict=True)
+        branches = [in_heads.HeadBranch(n, shape, keys, options, pairs, *kept) for n, keys, pairs in each]
     else:
         check(Size, dim=settings["dim"])
         branches = [MemoryBranch(block, config.hidden_size, settings["dim"], options) for block in layers]
@@ -194,10 +176,8 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
     return branches
 
 
-def attach(
-    model: Model, settings: AdapterSettings, branches: Sequence[Branch], freeze: bool, origin: str = ""
-) -> Model:
-    """Puts `branches` into `model`. `origin` is the folder or Hugging Face name that they are from."""
+def attach(model: Model, settings: AdapterSettings, branches: Sequence[Branch], freeze: bool) -> Model:
+    """Puts `branches` into `model`, with the hooks that call them."""
     base, has_adapters = unwrapped(model), hasattr(model, "peft_config")
     if freeze and not has_adapters:  # peft has frozen the base already.
         base.requires_grad_(False)
@@ -206,17 +186,19 @@ def attach(
         share_with_adapters(model, holders)
     if settings["source"] == "attention":
         assert settings["window"] is not None
-        slide(base, settings["window"], reach=settings["reach"])
+        in_heads.slide(base, settings["window"], reach=settings["reach"])
         base.base_model.register_forward_hook(record_pass, with_kwargs=True)
         _stand_in(base, "forward", forward_with_slots)
-        _stand_in(base, "forward", forward_in_pieces)
+        _stand_in(base, "forward", in_heads.forward_in_pieces)
     else:
         for attention in holders:
             attention.register_forward_hook(add_memory, with_kwargs=True)
-        prepare = PrepareSegments(settings["window"], settings["source"] == "embeddings")
+        prepare = partial(
+            prepare_segments, settings["window"], settings["source"] == "embeddings", Identity()
+        )
         base.base_model.register_forward_pre_hook(prepare, with_kwargs=True)
     _stand_in(base, "save_pretrained", partial(save_whole, settings))
-    base._memory_settings, base._memory_origin = settings, origin
+    base._memory_settings = settings
     return model
 
 
@@ -247,9 +229,9 @@ def settings_of(model: Any) -> AdapterSettings:
     return model._memory_settings
 
 
-def origin_of(model: Any) -> str:
+def origin_of(model: nn.Module) -> str:
     """The folder or Hugging Face name that the model's memory was loaded from, or "" for a new memory."""
-    return model._memory_origin
+    return getattr(model, "_memory_origin", "")
 
 
 def branches_of(model: PreTrainedModel) -> list[Branch]:

@@ -9,7 +9,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ from fastweights.pretrained import sliding
 from fastweights.pretrained.adapter import calls
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, Branch, BranchTrace, MemoryInputs
 from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers, random_ids, trial
-from fastweights.pretrained.kept import PATIENCE, KeptPairs, Scoring
+from fastweights.pretrained.kept import PATIENCE, KeptPairs
+from fastweights.pretrained.sliding import Scoring
 
 RULES = ("delta", "minibatch", *MEMORIES)
 _IMPLEMENTATION, _ROTATION_KEYWORD = "fastweights_sliding", "fastweights_rotation"
@@ -54,35 +55,32 @@ class HeadTrace(BranchTrace):
 
 
 class Seen(NamedTuple):
-    """One block's attention, as `MemoryInputs.observe` is shown it. `attended.output` is without memories."""
+    """One block's attention, as `MemoryInputs.observe` is shown it. `x.output` is without memories."""
 
     block: int
-    q: Tensor
+    x: HeadInputs
     pairs: Tensor
-    rotate: sliding.Rotation
-    scale: float
-    own_window: int | None  # the base's, in this block
-    attended: sliding.Attended
+    scoring: Scoring
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The query heads, the key heads, and a head's size."""
-        return self.q.shape[2], self.pairs.shape[2] // 2, self.q.shape[3]
+        return self.x.q.shape[2], self.pairs.shape[2] // 2, self.x.q.shape[3]
 
 
 class FarAttention:
     """How about `count` queries of each row attend beyond `window`, in a call whose own spanned its text."""
 
     def __init__(self, seen: Seen, window: int, count: int) -> None:
-        (time, heads), device = seen.q.shape[1:3], seen.q.device
+        (time, heads), device, scoring = seen.x.q.shape[1:3], seen.x.q.device, seen.scoring
         self.places = torch.arange(window + 1, time, max(1, (time - window) // count), device=device)
-        self.q, self.pairs = seen.q[:, self.places], seen.pairs
+        self.q, self.pairs = seen.x.q[:, self.places], seen.pairs
         self.k, self.v = (x.repeat_interleave(heads // x.shape[2], 2) for x in seen.pairs.chunk(2, 2))
-        q, k = seen.rotate(self.q, self.places), seen.rotate(self.k, slice(time))
-        scores = torch.einsum("bqhd,bkhd->bqhk", q, k).float() * seen.scale
+        q, k = scoring.rotate(self.q, self.places), scoring.rotate(self.k, slice(time))
+        scores = torch.einsum("bqhd,bkhd->bqhk", q, k).float() * scoring.scale
         keys = torch.arange(time, device=device)
         distance = self.places[:, None, None] - keys
-        visible = (distance >= 0) & (distance < (seen.own_window or time))
+        visible = (distance >= 0) & (distance < (scoring.own_window or time))
         self.is_far = visible & (distance >= window) & (keys > 0)  # `[queries, 1, time]`
         # `[batch, queries, heads, time]`
         self.shares = scores.masked_fill_(~visible, -torch.inf).softmax(-1).mul_(self.is_far)
@@ -194,7 +192,8 @@ def slide(model: PreTrainedModel, window: int, undo: ExitStack | None = None, re
             change(module, "rope_type", "default")
             change(module, "inv_freq", module.original_inv_freq)
     change(model, "_sliding_window", window)
-    undo.enter_context(model.base_model.register_forward_pre_hook(_Prepare(window, reach), with_kwargs=True))
+    prepare = partial(_prepare, window, reach, Identity())
+    undo.enter_context(model.base_model.register_forward_pre_hook(prepare, with_kwargs=True))
 
 
 def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None, required: bool = True) -> list[Seen]:
@@ -227,35 +226,26 @@ def inspect_heads(model: PreTrainedModel, ids: Tensor | None = None, required: b
     return []
 
 
-@dataclass(frozen=True)
-class _Prepare:
-    """The forward pre-hook on `base_model`. Unlike a closure, it can be pickled."""
-
-    window: int
-    reach: int
-    identity: Identity = field(default_factory=Identity)
-
-    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
-        call = calls.Call(model, calls.by_name(model.forward, args, kwargs), self.identity, list)
-        if call.arguments.get("pixel_values") is not None:
-            raise ValueError('sliding attention takes text alone; for images, use the source "block"')
-        inputs, (batch, time) = call.memory_inputs(), call.real.shape
-        before = inputs.before.get(STREAM) or sliding.Ages(torch.zeros(batch, dtype=torch.long))
-        if before._rows() != batch:
-            raise ValueError(
-                f"the cache has {before._rows()} rows but the input has {batch}; start a new one"
-            )
-        places, window = sliding.Places(before, time, inputs.mask, inputs.reset), inputs.window or self.window
-        inputs.after[STREAM] = places.after
-        if call.cache is not None:
-            call.cache.layers[-1].columns += time
-        # Of these, the model makes the table of rotations that each block needs.
-        positions = torch.arange(max(window, self.reach) + min(time, sliding.SPAN), device=call.real.device)
-        return (), call.arguments | {
-            INPUTS_KEYWORD: replace(inputs, places=places, window=window),
-            "position_ids": positions[None],
-            "attention_mask": call.real.new_ones(1, 1, 1, 1),  # Given four dimensions, the model builds none.
-        }
+def _prepare(window: int, reach: int, identity: Identity, model: Any, args: Any, kwargs: Any) -> Any:
+    """The forward pre-hook on `base_model`."""
+    call = calls.Call(model, calls.by_name(model.forward, args, kwargs), identity, list)
+    if call.arguments.get("pixel_values") is not None:
+        raise ValueError('sliding attention takes text alone; for images, use the source "block"')
+    inputs, (batch, time) = call.memory_inputs(), call.real.shape
+    ages = inputs.before[STREAM].tokens if STREAM in inputs.before else torch.zeros(batch, dtype=torch.long)
+    if len(ages) != batch:
+        raise ValueError(f"the cache has {len(ages)} rows but the input has {batch}; start a new one")
+    places, window = sliding.Places(ages, time, inputs.mask, inputs.reset), inputs.window or window
+    inputs.after[STREAM] = places.after
+    if call.cache is not None:
+        call.cache.layers[-1].columns += time
+    # Of these, the model makes the table of rotations that each block needs.
+    positions = torch.arange(max(window, reach) + min(time, sliding.SPAN), device=call.real.device)
+    return (), call.arguments | {
+        INPUTS_KEYWORD: replace(inputs, places=places, window=window),
+        "position_ids": positions[None],
+        "attention_mask": call.real.new_ones(1, 1, 1, 1),  # Given four dimensions, the model builds none.
+    }
 
 
 def _unrotated(block: int, attention: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -275,31 +265,24 @@ def _attend(
     if kwargs.get("softcap") or kwargs.get("s_aux") is not None:
         raise ValueError("sliding attention has neither a cap on its scores nor learned sinks")
     inputs, (block, cos, sin) = calls.inputs_of(kwargs), kwargs[_ROTATION_KEYWORD]
-    places, window, own_window = inputs.places, inputs.window, kwargs.get("sliding_window")
+    places, window, before = inputs.places, inputs.window, inputs.before.get(block)
     assert places is not None and window is not None
     q, pairs = q.transpose(1, 2), torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 2)
     lookback = None if inputs.mask is None else places.lookback(q.device)
     if lookback:
         q, pairs = lookback.compact(q), lookback.compact(pairs)
-
-    # A block whose own window is no wider keeps that, and has no sink.
-    reach, keeps_sink = min(window, own_window or window), own_window is None or own_window > window
-    before, rotate = inputs.before.get(block), sliding.Rotation(cos.to(q.device), sin.to(q.device))
-    attended = sliding.attend(
-        q, pairs, before and before.window, places, rotate, window=reach, scale=scaling, keeps_sink=keeps_sink
-    )
+    scoring = Scoring(cos.to(q.device), sin.to(q.device), scaling, window, kwargs.get("sliding_window"))
+    x, after = sliding.attend(q, pairs, before and before.window, places, scoring)
     if inputs.observe:
-        inputs.observe(Seen(block, q, pairs, rotate, scaling, own_window, attended))
+        inputs.observe(Seen(block, x, pairs, scoring))
 
-    output, memories, trace = attended.output, before.memories if before else (), None
+    output, memories, trace = x.output, before.memories if before else (), None
     # While nothing has left the window, the memories run only for autograd and for traces.
     is_idle = places.oldest <= window and not torch.is_grad_enabled() and inputs.traces is None
     if calls.BRANCH in module._modules and not is_idle:
-        x = HeadInputs(q, attended.leaving, output, attended.sink_share, *places.beyond(window, q.device))
-        scoring = Scoring(rotate, scaling, window, attended.sinks)
-        traced = None if inputs.traces is None else pairs
+        x, traced = places.marked(x, window), None if inputs.traces is None else pairs
         output, memories, trace = calls.call_branch(module, x, scoring, memories, traced)
-    inputs.after[block] = BlockState(attended.window, memories)
+    inputs.after[block] = BlockState(after, memories)
 
     def restored(x: Tensor) -> Tensor:
         real = inputs.mask

@@ -10,7 +10,7 @@ A window cuts the text into segments, between which only the memory carries anyt
 text's positions become 0 1 2 3 0 1 2 3 0 1, and a token attends back to the latest 0.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -81,53 +81,42 @@ def _hidden_states(args: Any, kwargs: Any) -> Tensor:
     return args[0] if args else kwargs["hidden_states"]
 
 
-@dataclass(frozen=True)
-class PrepareSegments:
+def prepare_segments(
+    window: int | None, reads_embeddings: bool, identity: Identity, model: Any, args: Any, kwargs: Any
+) -> tuple[tuple[()], dict[str, Any]]:
     """The forward pre-hook. It keeps attention within a document and a segment, by its positions and mask."""
 
-    window: int | None
-    reads_embeddings: bool
-    identity: Identity = field(default_factory=Identity)
+    def new_layers() -> list[Any]:
+        layers = DynamicCache(config=model.config).layers
+        return [DynamicSlidingWindowLayer(window) for _ in layers] if window else layers
 
-    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:
-        def new_layers() -> list[Any]:
-            layers = DynamicCache(config=model.config).layers
-            return [DynamicSlidingWindowLayer(self.window) for _ in layers] if self.window else layers
+    arguments = calls.by_name(model.forward, args, kwargs)
+    call = Call(model, arguments, identity, new_layers)
+    is_packed = bool(call.starts.any())
+    if is_packed and anatomy.has_recurrent_layers(model):
+        raise ValueError("recurrent layers do not keep packed documents apart; give each document a row")
+    # Only with both of these can a later call tell where the cache's documents end.
+    if is_packed and not (window and arguments.get("position_ids") is not None):
+        if arguments.get("use_cache") or call.given_cache is not None:
+            raise ValueError("a cache would mix the packed documents; give use_cache=False, or a row to each")
+        arguments["use_cache"], call.cache = False, None
 
-        arguments = calls.by_name(model.forward, args, kwargs)
-        call = Call(model, arguments, self.identity, new_layers)
-        if is_packed := bool(call.starts.any()):
-            if anatomy.has_recurrent_layers(model):
-                raise ValueError(
-                    f"the recurrent layers of a {model.config.model_type} model do not keep packed documents "
-                    "apart; give each document a row"
-                )
-            # Without these, a later call could not tell where the cache's documents end, and would see all.
-            if not self.window or arguments.get("position_ids") is None:
-                if arguments.get("use_cache") or call.given_cache() is not None:
-                    raise ValueError(
-                        "a cache would let packed documents see each other; "
-                        "give use_cache=False, or a row to each"
-                    )
-                arguments["use_cache"], call.cache = False, None
-
-        inputs, tokens = call.memory_inputs(), call.tokens
-        if self.reads_embeddings:
-            embeddings = tokens if tokens.is_floating_point() else model.get_input_embeddings()(tokens)
-            inputs = replace(inputs, embeddings=embeddings)
-        if self.window:
-            arguments |= _within_segments(call, self.window, model.dtype)
-        elif is_packed:
-            arguments |= _within_documents(call, anatomy.attention_implementation(model))
-        return (), arguments | {INPUTS_KEYWORD: inputs}
+    inputs, tokens = call.memory_inputs(), call.tokens
+    if reads_embeddings:
+        embeddings = tokens if tokens.is_floating_point() else model.get_input_embeddings()(tokens)
+        inputs = replace(inputs, embeddings=embeddings)
+    if window:
+        arguments |= _within_segments(call, window, model.dtype)
+    elif is_packed:
+        arguments |= _within_documents(call, anatomy.attention_implementation(model))
+    return (), arguments | {INPUTS_KEYWORD: inputs}
 
 
 def _within_segments(call: Call, window: int, dtype: torch.dtype) -> dict[str, Any]:
     """A token at position p of its segment sees itself and the p real tokens before it."""
-    time = call.real.shape[1]
-    positions = (
-        (call.history.cumsum(1)[:, -time:] - 1).clamp(min=0) if call.positions is None else call.positions
-    )
+    time, positions = call.real.shape[1], call.positions
+    if positions is None:
+        positions = (call.history.cumsum(1)[:, -time:] - 1).clamp(min=0)
     if call.starts.any():
         positions = torch.where(call.starts.cumsum(1) > 0, _places_in_documents(call), positions)
     positions = positions % window
@@ -171,7 +160,7 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], reads_embedd
     blocks, embeddings = list(attention), model.get_input_embeddings()
 
     def send(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return args, kwargs | {INPUTS_KEYWORD: MemoryInputs({}, {})}
+        return args, kwargs | {INPUTS_KEYWORD: None}
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs[module] = _hidden_states(args, kwargs)
@@ -183,17 +172,14 @@ def calibrate(model: PreTrainedModel, branches: list[MemoryBranch], reads_embedd
         return inputs[module][:, 1:].flatten(0, 1).float()
 
     # `output_hidden_states` would leave hooks on the model for good, which cannot be pickled.
-    with anatomy.trial(
-        model, {model.base_model: send} | dict.fromkeys((*blocks, *attention.values()), record)
-    ):
+    hooks = {model.base_model: send} | dict.fromkeys((*blocks, *attention.values()), record)
+    with anatomy.trial(model, hooks):
         ids = anatomy.random_ids(model, _ROWS, _TOKENS)
         model(ids[:1, :2], use_cache=False)
         # OPT's head calls its decoder directly, and skips the hook. GPT-Neo's blocks drop unknown keywords.
         if not reached.issuperset(attention.values()):
-            raise InputError(
-                f"this {model.config.model_type} model does not pass keywords on to its attention, which the "
-                "memory needs; use one that is laid out like Llama, Qwen3, Gemma 3 or GPT-2"
-            )
+            cause = f"this {model.config.model_type} model does not pass keywords on to its attention"
+            raise InputError(f"{cause}, which the memory needs; {anatomy.USE_KNOWN}")
         model.base_model(ids, use_cache=False)
         inputs[embeddings] = embeddings(ids)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache
+from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer
 
 from fastweights.layers import MemoryTrace
@@ -61,8 +61,7 @@ class MemoryStates(DummyLayer):
     def batch_select_indices(self, indices: Tensor) -> None:
         self.states = {block: state.select(indices) for block, state in self.states.items()}
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+    reorder_cache = batch_select_indices  # type: ignore[assignment]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if state := self.states.get(STREAM) or next(iter(self.states.values()), None):
@@ -159,14 +158,13 @@ class Call:
         if len(shape := list(getattr(tokens, "shape", ()))) < 2 or 0 in shape:
             raise ValueError(f"the input has shape {shape}; give [batch, time], each at least 1")
         self.tokens, (batch, time) = tokens, shape[:2]
+        self.given_cache = arguments.get("cache", arguments.get("past_key_values"))
         self.cache = self._open_cache(identity, new_layers)
 
         mask = arguments.get("attention_mask")
         whole = [batch, time + (0 if self.cache is None else int(self.cache.get_seq_length()))]
         if mask is not None and (not isinstance(mask, Tensor) or list(mask.shape) != whole):
-            raise ValueError(
-                f"the memory needs an attention_mask of shape {whole}, or none, and a dynamic cache"
-            )
+            raise ValueError(f"the memory needs a dynamic cache, and an attention_mask of {whole} or none")
         mask = None if mask is None else mask.to(tokens.device)
         self.history = tokens.new_ones(whole, dtype=torch.bool) if mask is None else mask.bool()
         self.real = self.history[:, -time:]
@@ -195,11 +193,8 @@ class Call:
             reset=self.starts if self.starts.any() else None,
         )
 
-    def given_cache(self) -> Cache | None:
-        return self.arguments.get("cache", self.arguments.get("past_key_values"))
-
     def _open_cache(self, identity: Identity, new_layers: Callable[[], list[Any]]) -> Any:
-        model, cache = self._model, self.given_cache()
+        model, cache = self._model, self.given_cache
         if model.training and model.is_activation_checkpointing and torch.is_grad_enabled():
             return None  # Checkpointed blocks run twice, and would write to a cache twice.
         if cache is None and not uses_cache(model, self.arguments):
@@ -210,14 +205,9 @@ class Call:
         if not cache.get_seq_length():
             cache.layers = [*new_layers(), MemoryStates()]
         if not isinstance(states := cache.layers[-1], MemoryStates):
-            raise ValueError(
-                "this cache was filled without the memory, by another model or by prefix tuning; "
-                "start again with an empty one"
-            )
-        if states.provenance is None or states.provenance.maker != identity.name:
-            states.provenance = Provenance.of(
-                identity, model.parameters(), self.tokens.device, states.provenance
-            )
+            raise ValueError("this cache was filled without the memory, or by prefix tuning; give a new one")
+        if (earlier := states.provenance) is None or earlier.maker != identity.name:
+            states.provenance = Provenance.of(identity, model.parameters(), self.tokens.device, earlier)
         return cache
 
     def _find_starts(self, mask: Tensor | None) -> Tensor:

@@ -69,12 +69,8 @@ class StoredMemory(NamedTuple):
 
     def write(self, folder: Path) -> None:
         tensors = {name: _smallest(x) for name, x in self.tensors.items()}
-        about = {
-            "format_version": _FORMAT_VERSION,
-            "model": self.base._asdict(),
-            "settings": self.settings,
-            "tensors": tensors_digest(tensors),
-        }
+        about = {"format_version": _FORMAT_VERSION, "model": self.base._asdict(), "settings": self.settings}
+        about["tensors"] = tensors_digest(tensors)
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(folder / ADAPTER_FILE, save(tensors, {"fastweights": json.dumps(about, default=int)}))
 
@@ -82,13 +78,9 @@ class StoredMemory(NamedTuple):
     def read(cls, folder: Path) -> Self:
         if not (file := folder / ADAPTER_FILE).is_file():
             check_finished(folder)
-            if holds_whole(folder):
-                raise InputError(
-                    f"{escaped(folder)} holds no {ADAPTER_FILE}; load it with AutoModelForCausalLM"
-                )
-            raise InputError(
-                f"{escaped(folder)} holds no {ADAPTER_FILE}; give a folder that convert or save_memory wrote"
-            )
+            remedy = "give a folder that convert or save_memory wrote"
+            remedy = "load it with AutoModelForCausalLM" if holds_whole(folder) else remedy
+            raise InputError(f"{escaped(folder)} holds no {ADAPTER_FILE}; {remedy}")
         try:
             with safe_open(file, "pt") as stored:
                 about = json.loads(stored.metadata()["fastweights"])
@@ -96,9 +88,8 @@ class StoredMemory(NamedTuple):
             settings = _settings(about, escaped(file))
             if about["tensors"] != tensors_digest(tensors):
                 raise ValueError("its tensors do not match their hash")
-            return cls(
-                BaseIdentity(**{name: str(x) for name, x in about["model"].items()}), settings, tensors
-            )
+            base = BaseIdentity(**{name: str(x) for name, x in about["model"].items()})
+            return cls(base, settings, tensors)
         except InputError:
             raise
         except UNREADABLE:
@@ -162,10 +153,8 @@ def save_whole(
     if options.get("push_to_hub"):
         raise ValueError("save the model first, and then upload its folder; or call its push_to_hub")
     method(save_directory, **options)
-    if not model.should_save_on_this_rank(options.get("is_main_process", True)):
-        return
-    file = Path(save_directory, "config.json")
-    if not file.exists():  # After `add_adapter`, transformers saves that adapter alone.
+    file = Path(save_directory, "config.json")  # There is none after `add_adapter`, as that is saved alone.
+    if not (model.should_save_on_this_rank(options.get("is_main_process", True)) and file.exists()):
         return
     config = json.loads(file.read_bytes())
     about = {"format_version": _FORMAT_VERSION, "base_type": config["model_type"], "settings": settings}

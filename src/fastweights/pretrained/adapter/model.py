@@ -1,4 +1,4 @@
-"""A pretrained model with its memory, as the commands train, measure and sample it.
+"""A pretrained model with its memory, as the commands load, train, measure and sample it.
 
 `AdaptedModel` is called as a Titans model is, so one training loop and one set of evaluations serve both. Its
 submodules are the branches alone. So optimizers, checkpoints and DDP never see the frozen base.
@@ -17,6 +17,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fastweights.common.errors import InputError
+from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged
 from fastweights.layers import MemoryTrace
 from fastweights.layers.neural_memory import join_traces
 from fastweights.models.base import Output
@@ -25,8 +27,10 @@ from fastweights.ops.layout import token_ages
 from fastweights.pretrained import anatomy
 from fastweights.pretrained.adapter.attach import branches_of, settings_of
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, MemoryStates
-from fastweights.pretrained.adapter.file import BaseIdentity
-from fastweights.pretrained.adapter.saving import load_adapted, stored_form
+from fastweights.pretrained.adapter.file import BaseIdentity, StoredMemory, holds_adapter
+from fastweights.pretrained.adapter.saving import attach_stored, has_weights, stored_form
+from fastweights.pretrained.identity import at_commit
+from fastweights.pretrained.loading import load_named, load_pretrained, tokenizer_for
 
 _Traces = dict[int, MemoryTrace]
 
@@ -77,9 +81,25 @@ class AdaptedModel(nn.Module):
         code: UserCode = NO_CODE,
         flag: str | None = "--base",
     ) -> tuple[Self, PreTrainedTokenizerBase]:
-        """`load_adapted`, as this class."""
-        base, tokenizer, identity = load_adapted(folder, name, device, dtype, code, flag)
-        return cls(base, identity), tokenizer
+        """The memory in `folder` on its base, and the base's tokenizer.
+
+        The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
+        """
+        code.arguments_for(None)  # refuses any
+        if (folder / "adapter_config.json").exists():
+            raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
+        stored = StoredMemory.read(folder)
+        identity = stored.base if name is None else stored.base._replace(name=name)
+        remedy = f"give its base with {flag}" if flag else "put its base back"
+        if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
+            raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
+        base, tokenizer = load_named(at_commit(identity.name, identity.commit), device, dtype)
+        if not has_weights(base, identity.weights, is_unchanged=True):
+            raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
+        try:
+            return cls(attach_stored(base, stored, str(folder.resolve())), identity), tokenizer
+        except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
+            raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
 
     def save_pretrained(self, folder: Path) -> None:
         """Writes the memory's file, and nothing of the base."""
@@ -164,3 +184,13 @@ class AdaptedModel(nn.Module):
 def _positions(ids: Tensor, time: int, cache: AdapterCache, starts: Tensor | None = None) -> Tensor:
     """`[rows, time]`, the position in its document of each token that follows `cache`."""
     return token_ages(ids.new_zeros(len(ids)) + cache.position, time, None, starts)[0]
+
+
+def load_with_any_memory(
+    name: str, tokenizer: PreTrainedTokenizerBase | None, device: str, dtype: str, code: UserCode = NO_CODE
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """`load_pretrained`, where `name` may also be a memory's folder."""
+    if not (Path(name, ADAPTER_FILE).is_file() and holds_adapter(Path(name))):
+        return load_pretrained(name, tokenizer, device, dtype, code)
+    model, own = AdaptedModel.load(Path(name), None, device, dtype, code, flag=None)
+    return model.base, own if tokenizer is None else tokenizer_for(model.base, tokenizer)

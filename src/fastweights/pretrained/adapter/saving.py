@@ -1,4 +1,4 @@
-"""Saving a memory, and loading one: into a given base, into the base that it names, or with its model."""
+"""Saving a memory, and loading one: into its base, or as part of a model that was saved whole."""
 
 import os
 import warnings
@@ -17,32 +17,17 @@ from transformers import (
 from transformers.utils import cached_file
 
 from fastweights.common.errors import InputError
-from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged
+from fastweights.common.integrity import ADAPTER_FILE
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import weights_loaded
-from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter.attach import (
-    Model,
-    add_branches,
-    attach,
-    branches_of,
-    check_has_no_memory,
-    has_memory,
-    make_branches,
-    settings_of,
-)
-from fastweights.pretrained.adapter.file import (
-    WHITENING_FILE,
-    BaseIdentity,
-    StoredMemory,
-    WholeConfig,
-    holds_adapter,
-)
+from fastweights.pretrained.adapter import attach
+from fastweights.pretrained.adapter.attach import Model, branches_of, has_memory, make_branches, settings_of
+from fastweights.pretrained.adapter.file import WHITENING_FILE, BaseIdentity, StoredMemory, WholeConfig
 from fastweights.pretrained.adapter.peft import base_modules, unwrapped
-from fastweights.pretrained.adapter.slots import ModelSlots, add_slots, make_slots
+from fastweights.pretrained.adapter.slots import add_slots
 from fastweights.pretrained.anatomy import loaded_parameters
-from fastweights.pretrained.identity import at_commit, commit_of, weights_digest
-from fastweights.pretrained.loading import load_named, load_pretrained, tokenizer_for
+from fastweights.pretrained.identity import commit_of, weights_digest
+from fastweights.pretrained.loading import safe_model, tokenizer_for
 from fastweights.pretrained.slots.table import Whitening
 
 _DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -80,67 +65,30 @@ def load_memory(
     `folder` is from `fastweights convert`, `fastweights train --base` or `save_memory`. The other
     arguments are as in `attach_memory`.
     """
-    stored, base = StoredMemory.read(Path(folder)), unwrapped(model)
-    if not _has_weights(base, stored.base.weights):
+    stored = StoredMemory.read(folder := Path(folder))
+    if not has_weights(unwrapped(model), stored.base.weights):
         raise InputError(
-            f"{escaped(Path(folder, ADAPTER_FILE))} belongs to another base model; load it into "
-            f"{escaped(stored.base.name or 'its own')}, "
-            "with the weights that it had when the memory was saved"
+            f"{escaped(folder / ADAPTER_FILE)} belongs to another base model; load it into "
+            f"{escaped(stored.base.name or 'its own')}, with the weights that it had when it was saved"
         )
-    added = make_slots(base, stored.settings, slots, tokenizer)
-    attach_stored(model, stored, freeze, str(Path(folder).resolve()))
-    add_slots(base, added)
-    return model
+    return attach_stored(model, stored, str(folder.resolve()), freeze, slots=slots, tokenizer=tokenizer)
 
 
-def attach_stored(model: Model, stored: StoredMemory, freeze: bool = True, origin: str = "") -> Model:
-    """`attach` for a stored memory. The caller has checked that `model` is the right base."""
+def attach_stored(
+    model: Model, stored: StoredMemory, origin: str = "", freeze: bool = True, **slots: Any
+) -> Model:
+    """`load_memory`, once the caller has checked the base. `slots` are the arguments of `add_slots`."""
     base = unwrapped(model)
     # A model that was saved whole has its branches already.
-    if has_branches := has_memory(base) and settings_of(base) == stored.settings:
-        branches, base._memory_origin = branches_of(base), origin
-    else:
-        check_has_no_memory(base)
-        branches = make_branches(base, stored.settings)
+    if not (has_branches := has_memory(base) and settings_of(base) == stored.settings):
+        attach.check_has_no_memory(base)
+    branches = branches_of(base) if has_branches else make_branches(base, stored.settings)
+    add_slots(base, stored.settings, **slots)
     for branch in branches:
-        branch.load_state_dict(
-            {name: stored.tensors[f"{branch.block}.{name}"] for name in branch.state_dict()}
-        )
-    return model if has_branches else attach(model, stored.settings, branches, freeze, origin)
-
-
-def load_adapted(
-    folder: Path, name: str | None, device: str, dtype: str, code: UserCode, flag: str | None
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, BaseIdentity]:
-    """The memory in `folder` on its base, and the base's tokenizer.
-
-    The base is where the file says, unless it is given a `name`. `flag` is the option for that, if any.
-    """
-    code.arguments_for(None)  # refuses any
-    if (folder / "adapter_config.json").exists():
-        raise InputError(f"{folder} holds a peft adapter too; load both in Python, with load_memory")
-    stored = StoredMemory.read(folder)
-    identity = stored.base if name is None else stored.base._replace(name=name)
-    remedy = f"give its base with {flag}" if flag else "put its base back"
-    if not identity.name or (Path(identity.name).is_absolute() and not Path(identity.name).is_dir()):
-        raise InputError(f"the base of {folder} is not at {identity.name!r}; {remedy}")
-    base, tokenizer = load_named(at_commit(identity.name, identity.commit), device, dtype)
-    if not _has_weights(base, identity.weights, is_unchanged=True):
-        raise InputError(f"the memory in {folder} is not for the weights of {identity.name}; {remedy}")
-    try:
-        return attach_stored(base, stored, origin=str(folder.resolve())), tokenizer, identity
-    except (*UNREADABLE, RuntimeError):  # No hash covers the settings.
-        raise Damaged(folder / ADAPTER_FILE, "restore it from a copy") from None
-
-
-def load_with_any_memory(
-    name: str, tokenizer: PreTrainedTokenizerBase | None, device: str, dtype: str, code: UserCode = NO_CODE
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """`load_pretrained`, where `name` may also be a memory's folder."""
-    if not (Path(name, ADAPTER_FILE).is_file() and holds_adapter(Path(name))):
-        return load_pretrained(name, tokenizer, device, dtype, code)
-    model, own, _ = load_adapted(Path(name), None, device, dtype, code, flag=None)
-    return model, own if tokenizer is None else tokenizer_for(model, tokenizer)
+        tensors = {name: stored.tensors[f"{branch.block}.{name}"] for name in branch.state_dict()}
+        branch.load_state_dict(tensors)
+    base._memory_origin = origin
+    return model if has_branches else attach.attach(model, stored.settings, branches, freeze)
 
 
 class ModelWithMemoryLoader:
@@ -156,7 +104,7 @@ class ModelWithMemoryLoader:
 
         def build(model: Any, *args: Any, **kwargs: Any) -> None:
             base_class.__init__(model, *args, **kwargs)
-            add_branches(model, make_branches(model, settings))
+            attach.add_branches(model, make_branches(model, settings))
 
         # With the branches in place, transformers loads, shards and places their weights like any others.
         members = {"__init__": build, "__module__": base_class.__module__}
@@ -165,12 +113,12 @@ class ModelWithMemoryLoader:
         loaded = loading.from_pretrained(folder, *args, config=base_config, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.__class__ = base_class
-        attach(model, settings, branches_of(model), freeze=True, origin=model.name_or_path)
+        attach.attach(model, settings, branches_of(model), freeze=True)
+        model._memory_origin = model.name_or_path
         if slots:
             download = {name: kwargs[name] for name in _DOWNLOAD_OPTIONS if name in kwargs}
-            tokenizer = tokenizer_for(model, None, **download)
             whitening = Whitening(**load_file(str(cached_file(folder, WHITENING_FILE, **download))))
-            add_slots(model, ModelSlots(slots, tokenizer, settings["window"], whitening))
+            add_slots(model, settings, slots, tokenizer_for(model, None, **download), whitening)
         return loaded
 
     @classmethod
@@ -182,15 +130,12 @@ AutoModelForCausalLM.register(WholeConfig, ModelWithMemoryLoader)
 
 
 def identify_base(name: str, model: PreTrainedModel) -> BaseIdentity:
-    """Of a `model` that was loaded from `name`, in any type."""
-    return BaseIdentity(name, _digest(_as_saved(name)), commit_of(name, model))
+    """Of a `model` that was loaded from `name`. The digest is of its weights in their saved type."""
+    return BaseIdentity(name, _digest(safe_model(name)), commit_of(name, model))
 
 
-def _has_weights(model: PreTrainedModel, digest: str, is_unchanged: bool = False) -> bool:
-    """Whether `model` has the weights of this `digest`, or those rounded to half precision.
-
-    `is_unchanged` promises that it is as it was loaded.
-    """
+def has_weights(model: PreTrainedModel, digest: str, is_unchanged: bool = False) -> bool:
+    """Whether `model` has these weights, or those in half precision. It `is_unchanged` if just loaded."""
     if (own := _digest(model)) == digest:
         return True
     # In files from older releases, the digest covers peft's adapters too.
@@ -199,15 +144,10 @@ def _has_weights(model: PreTrainedModel, digest: str, is_unchanged: bool = False
     if model.dtype.itemsize >= 4 or not model.name_or_path:
         return False
     try:
-        saved = _as_saved(model.name_or_path)
+        saved = safe_model(model.name_or_path)
     except (OSError, ValueError):
         return False
     return _digest(saved) == digest and (is_unchanged or _digest(saved.to(model.dtype)) == own)
-
-
-def _as_saved(name: str) -> Any:
-    """A base in the type that it was saved in."""
-    return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
 
 
 def _digest(model: PreTrainedModel) -> str:

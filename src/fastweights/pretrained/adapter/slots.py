@@ -28,8 +28,6 @@ from fastweights.pretrained.slots.memory import Capacity, SlotMemory, calibrated
 from fastweights.pretrained.slots.search import Queries, surprises
 from fastweights.pretrained.slots.table import BEFORE, Slots, Vocabulary, Whitening
 
-# The name of `ModelSlots` in the model.
-SLOTS = "memory_slots"
 # Among the states by block, the key of the rows' `Streams`.
 _STREAMS = -2
 _PASS_KEYWORD = "fastweights_pass"
@@ -90,10 +88,9 @@ class ModelSlots(Writer):
                 self._memory = SlotMemory(Vocabulary.of(self.tokenizer, vocabulary, device), self.capacity)
                 self.whitening = Whitening(*(x.to(device) for x in self.whitening))
             self._fitted_to = vocabulary, device
-        ids, hidden, keys = ids.to(device), hidden.to(device), self.whitening.matrix[:0]
-        empty = Stream(
-            0, None, ids.new_zeros(0), keys.char(), keys.new_zeros(0, 2), keys.new_zeros(0, vocabulary)
-        )
+        given, matrix = (ids.to(device), hidden.detach().to(device), logits.detach()), self.whitening.matrix
+        new = matrix.new_zeros
+        empty = Stream(0, None, new(0).long(), matrix[:0].char(), new(0, 2), new(0, vocabulary))
         streams = list(inputs.before[_STREAMS].rows) if _STREAMS in inputs.before else [empty] * batch
         real = torch.ones(batch, time, dtype=torch.bool) if inputs.mask is None else inputs.mask.cpu()
         starts = torch.zeros_like(real) if inputs.reset is None else inputs.reset.cpu()
@@ -106,96 +103,69 @@ class ModelSlots(Writer):
                 stream = empty if starts[row, start] else stream
                 while start < end and real[row, start]:
                     stop = min(end, start + self._chunk_size - stream.count % self._chunk_size)
-                    wanted = max(0, stop - max(start, skipped))
-                    mixed, stream = self._read(
-                        stream, *(x[row, start:stop] for x in (ids, hidden, logits)), wanted
-                    )
-                    if wanted:
-                        result[row, stop - wanted - skipped : stop - skipped] = mixed
+                    stream = self._read(stream, *(x[row, start:stop] for x in given))
+                    # While the whole document is still in view, the model speaks alone.
+                    first = max(start, skipped, stop - (stream.count - self.window - 1))
+                    if stream.slots and first < stop:
+                        mixed = self._mixed(stream.slots, stream, logits[row, first:stop])
+                        result[row, first - skipped : stop - skipped] = mixed
                     start = stop
             streams[row] = stream
         inputs.after[_STREAMS] = Streams(tuple(streams))
         return result
 
-    def _read(
-        self, stream: Stream, ids: Tensor, hidden: Tensor, logits: Tensor, keep: int
-    ) -> tuple[Tensor, Stream]:
-        """The logits `[keep, vocabulary]` with the slots after the last `keep` of `ids`, and the new stream.
+    def _read(self, stream: Stream, ids: Tensor, hidden: Tensor, logits: Tensor) -> Stream:
+        """`stream` after `ids` `[time]`, which end within one chunk, and the model's outputs for them."""
+        slots, keys, losses, now = stream.slots, stream.keys, stream.losses, stream.count + 1
+        if stream.count:  # The last forecast meets its token, which may finish a chunk.
+            losses = torch.cat([losses, surprises(stream.forecast, ids[:1])])
+        if len(keys) == self._chunk_size:
+            if self.writes:
+                text = torch.cat([stream.text, ids[:1]])
+                offered = new_slots(keys, losses, text, now, self._memory.vocabulary)
+                # The gate gets the model's own losses for those with the memory, so a prompt needs no search.
+                slots = self._memory.written(slots, offered, losses[:, 0], text, now)
+            keys, losses = keys[:0], losses[:0]
+        text = torch.cat([stream.text, ids])[-max(self.window, BEFORE) - self._chunk_size :].clone()
+        keys = torch.cat([keys, self.whitening.keys(hidden)])
+        losses = torch.cat([losses, surprises(logits[:-1], ids[1:])])
+        return Stream(stream.count + len(ids), slots, text, keys, losses, logits[-1:].clone())
 
-        `ids` is `[time]`. `hidden` `[time, width]` and `logits` `[time, vocabulary]` are the model's own.
-        They go no further than the end of the chunk.
-        """
-        text, own = torch.cat([stream.text, ids]), logits.detach()
-        if stream.count:
-            stream = self._met(stream, text[: len(stream.text) + 1])
-        keys, count = self.whitening.keys(hidden.detach()), stream.count + len(ids)
-        after = Stream(
-            count,
-            stream.slots,
-            text[-max(self.window, BEFORE + self._chunk_size) :].clone(),
-            torch.cat([stream.keys, keys]),
-            torch.cat([stream.losses, surprises(own[:-1], ids[1:])]),
-            own[-1:].clone(),
-        )
-        # The sink and a window are all in view, and there the model speaks alone.
-        mixed = min(keep, count - self.window - 1) if stream.slots else 0
-        if mixed <= 0:
-            return logits[len(ids) - keep :], after
-        assert stream.slots is not None
-        alone, last = logits[len(ids) - keep : -mixed], logits[-mixed:]
-        queries = Queries.of(keys[-mixed:], last, text, self.window)
+    def _mixed(self, slots: Slots, stream: Stream, logits: Tensor) -> Tensor:
+        """`logits` `[time, vocabulary]`, which are of the stream's last places, with the slots."""
+        queries = Queries.of(stream.keys[-len(logits) :], logits, stream.text, self.window)
         # A repetition penalty depends on the logits' level, so they keep the model's own.
-        level = (last.amax(1, keepdim=True) - queries.log_probs.amax(1, keepdim=True)).detach()
-        with_slots = self._memory.mixed(stream.slots, queries).add_(level)
-        return torch.cat([alone, with_slots]) if len(alone) else with_slots, after
-
-    def _met(self, stream: Stream, text: Tensor) -> Stream:
-        """`stream` once its forecast has met the last token of `text`. That may finish a chunk."""
-        losses = torch.cat([stream.losses, surprises(stream.forecast, text[-1:])])
-        if stream.count % self._chunk_size:
-            return replace(stream, losses=losses)
-        slots, now = stream.slots, stream.count + 1
-        if self.writes:
-            offered = new_slots(stream.keys, losses, text, now, self._memory.vocabulary)
-            # The gate gets the model's own losses for those with the memory, so a prompt needs no search.
-            slots = self._memory.written(slots, offered, losses[:, 0], text, now)
-        return replace(stream, slots=slots, keys=stream.keys[:0], losses=losses[:0])
+        level = (logits.amax(1, keepdim=True) - queries.log_probs.amax(1, keepdim=True)).detach()
+        return self._memory.mixed(slots, queries).add_(level)
 
 
-def make_slots(
+def add_slots(
     model: PreTrainedModel,
     settings: Any,
-    capacity: int | None,
-    tokenizer: PreTrainedTokenizerBase | None,
-) -> ModelSlots | None:
-    """New slots, not yet attached, for a memory with these `AdapterSettings`. All is checked here."""
-    check(Capacity | None, slots=capacity)
-    if capacity is None:
+    slots: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    whitening: Whitening | None = None,
+) -> None:
+    """Gives `model` this many `slots`, for a memory with these `AdapterSettings`. All is checked first."""
+    check(Capacity | None, slots=slots)
+    if slots is None:
         if tokenizer is not None:
             raise ValueError("only slots have a use for tokenizer; give slots= too, or leave it out")
-        return None
+        return
     if settings["source"] != "attention":
-        raise ValueError(
-            f"slots need attention that slides, which a memory with the source {settings['source']!r} lacks; "
-            "leave slots out, or use a Reader"
-        )
+        raise ValueError('slots need attention that slides; use the source "attention", or a Reader')
     tokenizer, device = tokenizer_for(model, tokenizer), running_device(model.get_input_embeddings())
 
     def hidden(ids: Tensor) -> Tensor:
         return model.base_model(ids[None].to(device), use_cache=False)[0][0]
 
     with trial(model, {}):
-        whitening = calibrated(hidden, tokenizer, settings["window"])
-    return ModelSlots(capacity, tokenizer, settings["window"], whitening)
-
-
-def add_slots(model: PreTrainedModel, slots: ModelSlots | None) -> None:
-    if slots is not None:
-        model.add_module(SLOTS, slots.train(model.training))
+        whitening = whitening or calibrated(hidden, tokenizer, settings["window"])
+    model.memory_slots = ModelSlots(slots, tokenizer, settings["window"], whitening).train(model.training)
 
 
 def slots_of(model: PreTrainedModel) -> ModelSlots | None:
-    return getattr(model, SLOTS, None)
+    return getattr(model, "memory_slots", None)
 
 
 def record_pass(base_model: Any, args: Any, kwargs: Any, output: Any) -> None:

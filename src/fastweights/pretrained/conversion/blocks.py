@@ -22,18 +22,13 @@ _LOGITS_AT_ONCE = 256
 
 
 class Blocks:
-    """The blocks of `base`, for texts of up to `length` tokens. Hidden states are `[1, time, width]`.
-
-    A call with a window of `length` is the base's own attention.
-    """
+    """The blocks of `base`, for texts of up to `length` tokens. Hidden states are `[1, time, width]`."""
 
     def __init__(self, base: PreTrainedModel, length: int, device: torch.device) -> None:
         self.length, self.device, heads = length, device, inspect_heads(base)
+        self.shape = heads[0].shape
         # The most tokens that the base sees in each block, in such a text.
-        self.shape, self.own_windows = (
-            heads[0].shape,
-            [min(seen.own_window or length, length) for seen in heads],
-        )
+        self.own_windows = [min(seen.scoring.own_window or length, length) for seen in heads]
         self._model = model = weight_sharing_copy(base)
         self._attention, self._keywords = attention_modules(model), dict[nn.Module, Any]()
         self._blocks = list(self._attention)
@@ -58,26 +53,22 @@ class Blocks:
         """The first block's input for `ids` `[time]`, on the CPU."""
         return self._model.base_model(ids[None], use_cache=False)[0]
 
-    def run(
-        self,
-        number: int,
-        hidden: Tensor,
-        window: int,
-        branch: nn.Module | None = None,
-        observe: Callable[[Seen], None] | None = None,
-    ) -> Tensor:
-        """One block's output, on the device, with `branch` in its attention."""
-        block, places = self._blocks[number], Places.of_first(1, hidden.shape[1])
-        inputs = MemoryInputs({}, {}, places=places, window=window, observe=observe)
+    @torch.no_grad()
+    def run_base(self, number: int, hidden: Tensor, observe: Callable[[Seen], None] | None = None) -> Tensor:
+        """`run` with the base's own attention, which `observe` is shown."""
+        return self.run(number, hidden, self.length, observe=observe)
+
+    def run(self, number: int, hidden: Tensor, window: int, branch: Any = None, **more: Any) -> Tensor:
+        """One block's output, on the device, with `branch` in its attention. `more` go to `MemoryInputs`."""
+        block, places = self._blocks[number], Places(torch.zeros(1, dtype=torch.long), hidden.shape[1])
         keywords = {name: map_tensors(self._moved, x) for name, x in self._keywords[block].items()}
+        keywords[INPUTS_KEYWORD] = MemoryInputs({}, {}, places=places, window=window, **more)
         weights = self._weights(block)
         with ExitStack() as undo:
             if branch is not None:
                 self._attention[block].add_module(BRANCH, branch)
                 undo.callback(delattr, self._attention[block], BRANCH)
-            return functional_call(
-                block, weights, (self._moved(hidden),), keywords | {INPUTS_KEYWORD: inputs}
-            )
+            return functional_call(block, weights, (self._moved(hidden),), keywords)
 
     def run_from(self, first: int, hidden: Tensor, window: int, branches: Mapping[int, nn.Module]) -> Tensor:
         """The last block's output. The backward pass runs each block again, so it too holds one at a time."""

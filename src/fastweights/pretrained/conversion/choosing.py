@@ -14,7 +14,7 @@ from fastweights.layers.head_memory import HeadInputs
 from fastweights.pretrained.adapter.attention import Seen
 from fastweights.pretrained.conversion.blocks import Blocks
 
-# About as far as the memories get, less what they are sure to get.
+# How far each head is moved toward full attention, roughly where a trained memory brings it.
 _PART_OF_THE_WAY = 0.3
 # Each key size, in head sizes, with what it adds to the one before for each row that it costs.
 _KEY_SIZES = {1: 20.0, 4: 4.0, 16: 1.0}
@@ -54,12 +54,11 @@ def measure_needs(blocks: Blocks, ids: Tensor, window: int) -> Needs:
     blends: dict[int, _Blend] = {}
 
     def observe(seen: Seen) -> None:
-        blends[seen.block] = _Blend(seen.attended.output.cpu(), blocks.device)
+        blends[seen.block] = _Blend(seen.x.output.cpu(), blocks.device)
 
     target = first = blocks.embed(ids)
-    with torch.no_grad():
-        for number in range(len(blocks)):
-            target = blocks.run(number, target, blocks.length, observe=observe)
+    for number in range(len(blocks)):
+        target = blocks.run_base(number, target, observe)
     blocks.pull_toward(blocks.run_from(0, first, window, blends), target, window)
     worth = -torch.stack([blend.part.grad[:, 0].cpu() for blend in blends.values()])  # type: ignore[index]
     total = worth.abs().sum().clamp(min=1e-30)

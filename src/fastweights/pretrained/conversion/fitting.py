@@ -12,7 +12,6 @@ from fastweights.ops.state import map_tensors
 from fastweights.pretrained import sliding
 from fastweights.pretrained.adapter.attention import FarAttention, HeadBranch, Seen
 from fastweights.pretrained.conversion.blocks import Blocks
-from fastweights.pretrained.kept import Scoring
 
 BLOCK_RATE, JOINT_RATE = 0.012, 0.003
 _GATE_RATE, _GATE_STEPS, _GATE_BATCH = 0.004, 300, 2048
@@ -29,20 +28,19 @@ class Lessons:
         self.window, self.keeps_pairs = window, keeps_pairs
         self.inputs: list[HeadInputs] = []
         self.targets: list[Tensor] = []  # full attention's outputs
-        self.scorings: list[Scoring] = []
         self.far_pairs: list[tuple[Tensor, ...]] = []
         self.far_use: list[tuple[Tensor, ...]] = []
 
     def add(self, seen: Seen) -> None:
         """Takes a sample that went through the base's own attention."""
-        places, window = sliding.Places.of_first(*seen.q.shape[:2]), self.window
-        near = sliding.attend(seen.q, seen.pairs, None, places, seen.rotate, window=window, scale=seen.scale)
+        q, window = seen.x.q, self.window
+        self.scoring = seen.scoring._replace(window=window, own_window=None)
+        places = sliding.Places(torch.zeros(1, dtype=torch.long), q.shape[1])
+        near, state = sliding.attend(q, seen.pairs, None, places, self.scoring)
         # Nothing is written or read until the first token has left.
-        parts = seen.q, near.leaving, near.output, near.sink_share, seen.attended.output
-        q, leaving, output, share, target = (x[:, window + 1 :].cpu().contiguous() for x in parts)
-        self.inputs.append(HeadInputs(q, leaving, output, share, None, None))
-        self.targets.append(target)
-        self.scorings.append(Scoring(seen.rotate, seen.scale, window, near.window.sink))
+        q, leaving, output, share = (x[:, window + 1 :].cpu().contiguous() for x in near[:4])
+        self.inputs.append(HeadInputs(q, leaving, output, share, state.sink.cpu()))
+        self.targets.append(seen.x.output[:, window + 1 :].cpu().contiguous())
         if len(self.far_pairs) < _ALIGNING_SAMPLES:
             far = FarAttention(seen, window, _ALIGNING_QUERIES)
             self.far_pairs.append(tuple(x.cpu() for x in far.drawn_pairs()))
@@ -52,10 +50,10 @@ class Lessons:
     @torch.no_grad()
     def attend_to_kept(self, branch: HeadBranch) -> None:
         """Adds the kept pairs to the window's outputs, so that the memories learn only what is still lost."""
-        for index, scoring in enumerate(self.scorings):
-            # Without pairs, only the sink's share changes, and it can do so where it is.
-            x = _moved(self.inputs[index], scoring.sinks.device if branch.kept else "cpu")
-            self.inputs[index] = _moved(branch.with_kept(x, scoring)[0], "cpu")
+        # Without pairs, only the sink's share changes, and it can do so where it is.
+        device = self.scoring.cos.device if branch.kept else "cpu"
+        for index, x in enumerate(self.inputs):
+            self.inputs[index] = _moved(branch.with_kept(_moved(x, device), self.scoring)[0], "cpu")
 
 
 def _moved(x: HeadInputs, device: torch.device | str) -> HeadInputs:

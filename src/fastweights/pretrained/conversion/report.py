@@ -15,7 +15,6 @@ from fastweights.common.terminal import table_lines
 from fastweights.pretrained.adapter.calls import MemoryStates
 from fastweights.pretrained.adapter.file import StoredMemory
 from fastweights.pretrained.adapter.saving import attach_stored
-from fastweights.pretrained.adapter.slots import add_slots, make_slots
 from fastweights.pretrained.anatomy import weight_sharing_copy
 from fastweights.pretrained.sliding import SPAN
 from fastweights.pretrained.slots.memory import DEFAULT_CAPACITY
@@ -60,10 +59,8 @@ def variants(
     largest = max((size for sizes in capacities for size in sizes), default=0)
 
     def make(stored: StoredMemory, slots: bool = False) -> Any:
-        model = weight_sharing_copy(base)
-        if slots:
-            add_slots(model, make_slots(model, stored.settings, DEFAULT_CAPACITY, tokenizer))
-        return attach_stored(model, stored)
+        options: Any = dict(slots=DEFAULT_CAPACITY, tokenizer=tokenizer) if slots else {}
+        return attach_stored(weight_sharing_copy(base), stored, **options)
 
     def bare(size: int) -> StoredMemory:
         changes: Any = {"layers": [], "key_sizes": [], "capacities": [], "window": size}

@@ -12,13 +12,13 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -59,6 +59,8 @@ _REACH = 8
 _SECONDS_BETWEEN_SAVES = 60
 
 _Branches = dict[int, HeadBranch]  # by block
+_Tensors = dict[str, Tensor]
+T = TypeVar("T")
 
 
 def convert(
@@ -106,11 +108,11 @@ def convert(
             plan = replace(plan, dtype="bfloat16" if is_fast_at_bfloat16(place) else "float32")
         model, tokenizer = load_pretrained(name, device="cpu", dtype=plan.dtype)
         blocks = _open_blocks(name, model, plan, place)
-        sizes = dict(window=plan.window, length=blocks.length, tokens=plan.tokens, seed=plan.seed)
-        samples, unseen = draw_samples(tokenizer, texts, held_out, **sizes)
+        plan = replace(plan, length=blocks.length)
+        samples, unseen = draw_samples(tokenizer, texts, held_out, plan)
         identity = identify_base(name, model)
         # All that decides the result. The samples stand for `tokens`.
-        record = {"format_version": _FORMAT_VERSION, **asdict(plan), "length": blocks.length}
+        record = {"format_version": _FORMAT_VERSION, **asdict(plan)}
         record |= {"weights": identity.weights, "samples": ids_digest(torch.cat(samples).tolist())}
         del record["tokens"]
 
@@ -123,15 +125,11 @@ def convert(
             fitted = run.fit(model, both, needs)
             if rank:
                 return None
-            memory, control = (
-                StoredMemory(identity, own, _rounded(x)) for own, x in zip(both, fitted, strict=True)
-            )
+            memory, control = (StoredMemory(identity, *own) for own in zip(both, fitted, strict=True))
             memory.write(out)
             control.write(out / CONTROL)
-            makers = list(variants(model.to(place), tokenizer, memory, control).items())
-            report = compare(
-                (makers[n] for n in run.shown("Scoring", range(len(makers)))), unseen, plan.window
-            )
+            makers = variants(model.to(place), tokenizer, memory, control)
+            report = compare(run.shown("Scoring", list(makers.items())), unseen, plan.window)
     record |= {"base": name, "tokens": sum(map(len, samples)), "scored": report.scored}
     record["scores"] = {row: score._asdict() for row, score in report.scores.items()}
     write_whole(out / REPORT_FILE, json.dumps(record, indent=2, default=int).encode())
@@ -152,9 +150,7 @@ def _open_blocks(name: str, model: PreTrainedModel, plan: ConversionSettings, de
         )
     blocks = Blocks(model, length, device)
     if max(blocks.own_windows) <= window:
-        raise InputError(
-            f"the attention of {escaped(name)} sees no further than {window} tokens; lower the window"
-        )
+        raise InputError(f"{escaped(name)} attends no further than {window} tokens; lower the window")
     return blocks
 
 
@@ -163,16 +159,12 @@ def _chosen_settings(model: Any, blocks: Blocks, plan: ConversionSettings, needs
     is_linear = rule not in MEMORIES or "structure" not in MEMORIES[rule].keywords
     key_sizes, capacities = choose_sizes(needs.worth, plan.window, blocks.shape, is_linear, plan.keep_pairs)
     if not key_sizes or not needs.worth.isfinite().all():
-        raise InputError(
-            "the window changes none of the model's predictions, or they are not finite; try float32"
-        )
+        raise InputError("the window changes no prediction, or the predictions are not finite; try float32")
     key_sizes = {block: [0] * query_heads for block in capacities} | key_sizes
     settings = head_settings(model, blocks.shape, key_sizes, plan.window, {"rule": rule})
     if capacities:
         settings["capacities"] = [capacities.get(block, [0] * key_heads) for block in settings["layers"]]
-        settings["reach"] = min(
-            _REACH * plan.window, *(blocks.own_windows[block] - 1 for block in capacities)
-        )
+        settings["reach"] = min(_REACH * plan.window, *(blocks.own_windows[n] - 1 for n in capacities))
     return settings
 
 
@@ -215,9 +207,9 @@ class Conversion:
         # A block whose own window is no wider loses nothing itself.
         return Needs(worth * (torch.tensor(self.blocks.own_windows) > window)[:, None], metric)
 
-    def fit(self, model: PreTrainedModel, both: list[AdapterSettings], needs: Needs) -> list[_Branches]:
-        """The trained branches of the memory and of its control, from the settings of `both`."""
-        memory, control = made = [self._new_branches(model, settings) for settings in both]
+    def fit(self, model: PreTrainedModel, both: list[AdapterSettings], needs: Needs) -> list[_Tensors]:
+        """The trained weights of the memory and of its control, from the settings of `both`."""
+        memory, control = (self._new_branches(model, settings) for settings in both)
         targets = self._fit_each_block({n: nn.ModuleList([memory[n], control[n]]) for n in memory}, needs)
         below = needs.worth.abs().sum(1).cumsum(0) / needs.worth.abs().sum()
         for name, branches in (("memory", memory), ("control", control)):
@@ -225,7 +217,7 @@ class Conversion:
                 branches[block].requires_grad_(bool(below[block] > _FROZEN_WORTH))
             if self.plan.joint_steps:
                 self._fit_together(name, branches, targets)
-        return made
+        return [_rounded(memory), _rounded(control)]
 
     def _new_branches(self, model: PreTrainedModel, settings: AdapterSettings) -> _Branches:
         torch.manual_seed(self.plan.seed)
@@ -245,11 +237,8 @@ class Conversion:
 
         for number in self.shown("Fitting the blocks", range(first, len(blocks)), done=first):
             lessons = fitting.Lessons(plan.window, bool(pairs[number][0].kept)) if number in missing else None
-            with torch.no_grad():
-                for index, x in enumerate(hidden):
-                    hidden[index] = blocks.run(
-                        number, x, blocks.length, observe=lessons and lessons.add
-                    ).cpu()
+            for index, x in enumerate(hidden):
+                hidden[index] = blocks.run_base(number, x, lessons.add if lessons else None).cpu()
             if lessons:
                 memory, control = pairs[number]
                 fitting.fit_gates(memory, lessons, needs.worth[number], plan.seed)
@@ -267,8 +256,8 @@ class Conversion:
         return hidden
 
     def _fit_together(self, name: str, by_block: _Branches, targets: list[Tensor]) -> None:
-        branches = _as_module(by_block)
-        steps, optimizer, first = self.plan.joint_steps, fitting.adam(branches.parameters()), 0
+        branches, plan = _as_module(by_block), self.plan
+        steps, optimizer, first = plan.joint_steps, fitting.adam(branches.parameters()), 0
         if self._has(name):
             stored = self._load(name)
             first = int(stored["step"])
@@ -278,13 +267,11 @@ class Conversion:
             optimizer.load_state_dict(saved | {"state": {n: own for n, own in moments.items() if own}})
         self._wait()  # All must have read the same step before the first process saves a later one.
 
-        order = fitting.shuffled(len(self.samples), self.plan.seed)
+        order = fitting.shuffled(len(self.samples), plan.seed)
         own = islice(order, first * self.count + self.rank, None, self.count)
         for step in self.shown(f"Training the {name} as a whole", range(first, steps), done=first):
             index = next(own)
-            fitting.pull_together(
-                self.blocks, by_block, self.samples[index], targets[index], self.plan.window
-            )
+            fitting.pull_together(self.blocks, by_block, self.samples[index], targets[index], plan.window)
             for parameter in branches.parameters() if self.count > 1 else ():
                 if parameter.grad is not None:
                     dist.all_reduce(parameter.grad.div_(self.count))
@@ -292,16 +279,15 @@ class Conversion:
             if self._is_time_to_save(step + 1 == steps):
                 state = optimizer.state_dict()["state"]
                 tensors = {f"adam.{n}.{key}": x for n, own in state.items() for key, x in own.items()}
-                self._save(
-                    name, tensors | branches.state_dict(prefix="weights.") | {"step": torch.tensor(step + 1)}
-                )
+                tensors |= branches.state_dict(prefix="weights.")
+                self._save(name, tensors | {"step": torch.tensor(step + 1)})
 
-    def shown(self, label: str, numbers: range, done: int = 0) -> Iterator[int]:
-        """`numbers`, with a progress bar. A log file cannot show one, so it gets a line for each tenth."""
-        total = done + len(numbers)
+    def shown(self, label: str, items: Sequence[T], done: int = 0) -> Iterator[T]:
+        """`items`, with a progress bar. A log file cannot show one, so it gets a line for each tenth."""
+        total = done + len(items)
         bar = self.bars.add_task(label, total=total, completed=done)
-        for count, number in enumerate(numbers, done + 1):
-            yield number
+        for count, item in enumerate(items, done + 1):
+            yield item
             self.bars.advance(bar)
             if not self.bars.console.is_terminal and 10 * count // total > 10 * (count - 1) // total:
                 self.bars.console.print(f"{label}: {count}/{total}")
@@ -318,11 +304,11 @@ class Conversion:
     def _has(self, name: str) -> bool:
         return (self.work / f"{name}.safetensors").exists()
 
-    def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+    def _save(self, name: str, tensors: _Tensors) -> None:
         with replacing(self.work / f"{name}.safetensors") as draft:
             save_file({key: x.detach().cpu().contiguous() for key, x in tensors.items()}, draft)
 
-    def _load(self, name: str) -> dict[str, Tensor]:
+    def _load(self, name: str) -> _Tensors:
         with _readable(file := self.work / f"{name}.safetensors"):
             return load_file(file)
 
@@ -335,7 +321,7 @@ def _readable(file: Path) -> Iterator[None]:
         raise Damaged(file, "delete it, and repeat the command") from None
 
 
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _under(prefix: str, tensors: _Tensors) -> _Tensors:
     return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
@@ -343,24 +329,18 @@ def _as_module(branches: _Branches) -> nn.Module:
     return nn.ModuleDict({str(block): branch for block, branch in branches.items()})
 
 
-def _rounded(branches: _Branches) -> dict[str, Tensor]:
+def _rounded(branches: _Branches) -> _Tensors:
     """The weights in bfloat16, which halves the file and moves a perplexity by less than 0.1%."""
     tensors = {name: x.cpu() for name, x in _as_module(branches).state_dict().items()}
     if not all(x.isfinite().all() for x in tensors.values()):
-        raise InputError(
-            "the memories have diverged; start again in another folder, with float32 or another rule"
-        )
+        raise InputError("the memories have diverged; try float32 or another rule, in another folder")
     return {name: x.bfloat16() if x.is_floating_point() else x for name, x in tensors.items()}
 
 
 def _documents(name: str, texts: Iterable[str]) -> list[str]:
     documents = None if isinstance(texts, str | os.PathLike) else list(texts)
     if documents is None or not all(isinstance(text, str) for text in documents):
-        raise TypeError(
-            f"{name} must be a list of the documents' texts, as in [Path('book.txt').read_text()]"
-        )
+        raise TypeError(f"{name} must be a list of the documents' texts, as in [Path('a.txt').read_text()]")
     if documents and all(len(text) < 256 and os.path.isfile(text) for text in documents):  # noqa: PTH113
-        raise InputError(
-            f"{name} holds the names of files; give their texts, as fw.data.read_document reads them"
-        )
+        raise InputError(f"{name} holds the names of files; give their texts, from fw.data.read_document")
     return documents

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.errors import InputError
+from fastweights.pretrained.conversion.settings import ConversionSettings
 from fastweights.pretrained.loading import encode
 
 # Texts are cut by characters, so that only what is used is tokenized. Few tokens are longer on average.
@@ -18,26 +19,20 @@ _HELD_OUT = 4
 
 
 def draw_samples(
-    tokenizer: PreTrainedTokenizerBase,
-    texts: Sequence[str],
-    held_out: Sequence[str],
-    *,
-    window: int,
-    length: int,
-    tokens: int,
-    seed: int,
+    tokenizer: PreTrainedTokenizerBase, texts: list[str], held_out: list[str], plan: ConversionSettings
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """About `tokens` to train on and a few samples to hold out, each `[time]`, of two windows up to `length`.
+    """The plan's `tokens` to train on, and a few samples to hold out. Each has two windows up to `length`.
 
     Without `held_out` texts, a fifth of the samples at most are held out: whole texts, if there are several.
     """
-    least = min(2 * window, length)
+    assert plan.length is not None
+    length, least = plan.length, min(2 * plan.window, plan.length)
 
     def samples(documents: Sequence[str]) -> Iterator[tuple[int, Tensor]]:
         # A model that is used both with and without its start token must learn both kinds of sink.
         start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
         is_usual = tokenizer.encode("a")[:1] == start
-        for count, (number, piece) in enumerate(_pieces(documents, length * _CHARACTERS_A_TOKEN, seed)):
+        for count, (number, piece) in enumerate(_pieces(documents, length * _CHARACTERS_A_TOKEN, plan.seed)):
             ids = (start if is_usual or count % 2 else []) + encode(tokenizer, piece)
             if len(ids) >= least:
                 yield number, torch.tensor(ids[:length])
@@ -45,7 +40,7 @@ def draw_samples(
     drawn, total = [], 0
     for sample in samples(texts):
         drawn.append(sample)
-        if (total := total + len(sample[1])) >= tokens + (0 if held_out else _HELD_OUT * length):
+        if (total := total + len(sample[1])) >= plan.tokens + (0 if held_out else _HELD_OUT * length):
             break
     if len(drawn) < (1 if held_out else 2):
         raise InputError(

@@ -29,7 +29,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from fastweights.common.checks import Within
-from fastweights.common.errors import InputError
 from fastweights.pretrained.loading import encode, start_token
 from fastweights.pretrained.slots.search import Queries, Search, rarity
 from fastweights.pretrained.slots.table import AFTER, BEFORE, Slots, Vocabulary, Whitening
@@ -60,19 +59,12 @@ DEFAULT_CAPACITY = 65_536
 WEIGHTS = "networks.safetensors"
 _AGEING = 0.5
 _CALIBRATION_WINDOWS = 4
-_LONGEST_CHUNK, _MOST_SLOTS = 256, 1 << 22
+_LONGEST_CHUNK = 256
 
 
 def chunk_size(window: int) -> int:
     """The tokens that are written together, by default."""
     return min(_LONGEST_CHUNK, window // 2)
-
-
-def check_capacity(slots: object, for_none: str) -> None:
-    if type(slots) is not int or not 1 <= slots <= _MOST_SLOTS:
-        raise InputError(
-            f"slots is {slots!r}; give a whole number from 1 to {_MOST_SLOTS:,}, or for none, {for_none}"
-        )
 
 
 def calibrated(
@@ -193,9 +185,8 @@ class SlotMemory:
         known = text[-(offered.size + AFTER) :]
         places = table.positions - (now - len(known))
         recent = (places >= 0).nonzero()[:, 0]
-        terms, closeness = (
-            part[places[recent]] for part in self.vocabulary.context(self.vocabulary.after(known))
-        )
+        following = self.vocabulary.after(known)[places[recent]]
+        terms, closeness = self.vocabulary.context(following)
         table.terms[recent, BEFORE:], table.closeness[recent, BEFORE:] = terms.int(), _as_bytes(closeness)
         if staying is not None:
             return table.take(torch.isin(table.positions, staying.to(text.device)))
@@ -230,15 +221,10 @@ def gate_signals(offered: Slots, losses: Tensor, slots: Slots | None, vocabulary
     """What the gate sees of each token, `[time, features]`. `losses` are those with the memory of `slots`."""
     values = offered.values
     rarities = rarity(slots.terms if slots else offered.terms[:0], vocabulary)[vocabulary.terms[values]]
-    signals = [
-        losses / 5,
-        offered.losses / 5,
-        2 * rarities,
-        vocabulary.traits[values],
-        vocabulary.passes[values],
-    ]
+    spelling = vocabulary.traits[values], vocabulary.passes[values]
     # The ones tell a token from the padding beyond the chunk's ends.
-    return torch.column_stack([*signals, torch.ones_like(losses)])
+    ones = torch.ones_like(losses)
+    return torch.column_stack([losses / 5, offered.losses / 5, 2 * rarities, *spelling, ones])
 
 
 def priority(slots: Slots, now: int, capacity: int) -> Tensor:

@@ -37,19 +37,12 @@ _BESIDE = [0, 1, BEFORE]  # Of a slot's terms, the two before its value and the 
 
 @dataclass(frozen=True)
 class Queries:
-    """The places at which the next token is wanted: the last few of a window.
+    """The places at which the next token is wanted: the last few of a window."""
 
-    Attributes:
-        keys: `[time, key size]`, int8.
-        log_probs: `[time, vocabulary]`, the model's own prediction.
-        text: the window's tokens up to the last of these places.
-        reach: how many of those the model sees from each place, if not all.
-    """
-
-    keys: Tensor
-    log_probs: Tensor
-    text: Tensor
-    reach: int | None = None
+    keys: Tensor  # `[time, key size]`, int8
+    log_probs: Tensor  # `[time, vocabulary]`, the model's own prediction
+    text: Tensor  # the window's tokens up to the last of these places
+    reach: int | None = None  # how many of those the model sees from each place, if not all
 
     @classmethod
     def of(cls, keys: Tensor, logits: Tensor, text: Tensor, reach: int | None) -> Self:
@@ -112,11 +105,9 @@ class Search:
 
     def candidates(self) -> Tensor:
         """The indices `[time, candidates]` of each query's best slots. Only a small table's are repeated."""
-        slots, time = self.slots, len(self.terms)
-        if slots.size <= _BY_PHRASE + _BY_TOPIC:
-            return (torch.arange(_BY_PHRASE + _BY_TOPIC, device=self.terms.device) % slots.size).expand(
-                time, -1
-            )
+        if self.slots.size <= (count := _BY_PHRASE + _BY_TOPIC):
+            every = torch.arange(count, device=self.terms.device) % self.slots.size
+            return every.expand(len(self.terms), -1)
         lists = []
         for cosine, order, overlap in self.scores():
             by_phrase = _best(order.add_(cosine).add_(overlap, alpha=_PHRASE_OVERLAP), _BY_PHRASE)
@@ -131,20 +122,17 @@ class Search:
         by_order = torch.cat([self._table((lags == j) * weight) for j, weight in enumerate(_ORDER)])
         nearest = self._row_of[slots.terms[:, : len(_ORDER)]] + lags[: len(_ORDER)] * self._rows
 
-        by_overlap = self._table(_shares(self.weights + self.name_weights))
+        by_term = self._table(_shares(self.weights + self.name_weights))
         rows = (self._row_of * (self.rarity >= _LEAST_RARITY)).int()[slots.terms]
         slot, place = rows.nonzero(as_tuple=True)
-        shared, closeness = rows[slot, place].long(), slots.closeness[slot, place] / 255
+        shared, near = rows[slot, place].long(), slots.closeness[slot, place] / 255
         starts = torch.searchsorted(slot, torch.arange(slots.size, device=keys.device))
 
         for some in torch.arange(len(keys), device=keys.device).split(_QUERIES_AT_ONCE):
-            yield (
-                _products(slots.keys, keys[some]).mul_(key_scale(keys) ** -2),
-                F.embedding_bag(nearest, by_order[:, some], mode="sum"),
-                F.embedding_bag(
-                    shared, by_overlap[:, some], starts, mode="sum", per_sample_weights=closeness
-                ),
-            )
+            cosine = _products(slots.keys, keys[some]).mul_(key_scale(keys) ** -2)
+            order = F.embedding_bag(nearest, by_order[:, some], mode="sum")
+            overlap = F.embedding_bag(shared, by_term[:, some], starts, mode="sum", per_sample_weights=near)
+            yield cosine, order, overlap
 
     def evidence(self, chosen: Tensor) -> Tensor:
         """What the mixer knows about each of the `chosen` slots: `[time, candidates, features]`.
@@ -175,17 +163,14 @@ class Search:
         """How alike the two places are: by their keys, by the model's forecast, and by the last terms."""
         keys, vocabulary = self.queries.keys, self.vocabulary
         pairs = zip(_in_blocks(found.keys), _in_blocks(keys), strict=True)
-        cosine = (
-            torch.cat([a.float() @ b.float()[:, :, None] for a, b in pairs])[..., 0] / key_scale(keys) ** 2
-        )
-        same = (found.terms[..., :BEFORE] == self.terms[:, None]) & (self.terms != vocabulary.nothing)[
-            :, None
-        ]
+        products = torch.cat([a.float() @ b.float()[:, :, None] for a, b in pairs])[..., 0]
+        is_term = self.terms != vocabulary.nothing
+        same = (found.terms[..., :BEFORE] == self.terms[:, None]) & is_term[:, None]
         run = same.float().cumprod(2)  # The exact match that ends at the slot.
         spaced = vocabulary.traits[self.tokens][..., 3]
         word_length = (spaced.cumsum(1) == 0).sum(1, keepdim=True) + 1
         return [
-            3 * cosine,
+            3 * (products / key_scale(keys) ** 2),
             self.queries.log_probs.gather(1, found.values.long()).clamp(min=-25) / 5,
             run.sum(2).log1p(),
             (run @ self.rarity[self.terms][:, :, None] ** 2)[..., 0].log1p(),
@@ -285,9 +270,8 @@ def _best(scores: Tensor, count: int) -> Tensor:
     if groups <= count:
         return scores.topk(count, dim=0).indices
     whole, steps = groups * _GROUP, torch.arange(_GROUP, device=scores.device)
-    best = (
-        scores[:whole].unflatten(0, (groups, _GROUP)).amax(1).T.contiguous().topk(count, sorted=False).indices
-    )
+    maxima = scores[:whole].unflatten(0, (groups, _GROUP)).amax(1)
+    best = maxima.T.contiguous().topk(count, sorted=False).indices
     rest = torch.arange(whole, len(scores), device=scores.device).expand(len(best), -1)
     rows = torch.cat([(best[:, :, None] * _GROUP + steps).flatten(1), rest], 1)
     return rows.gather(1, scores.T.gather(1, rows).topk(count).indices).T

@@ -6,6 +6,7 @@ document, so a document's slots can be dropped and leave none of its text in the
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -46,17 +47,11 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What the memory knows about each token from its spelling. The last row is for "no token".
+    """What the memory knows about each token from its spelling. Each has a last row for "no token"."""
 
-    Attributes:
-        terms: `[tokens + 1]`. Tokens that differ only in case or spaces, as "The" and " the", are one term.
-        passes: `[tokens + 1]`, the factor on the closeness of this token and of those beyond it.
-        traits: `[tokens + 1, 4]`, whether it starts with a digit, a capital, a letter or digit, and a space.
-    """
-
-    terms: Tensor
-    passes: Tensor
-    traits: Tensor
+    terms: Tensor  # `[tokens + 1]`. Tokens that differ only in case or spaces, as "The" and " the", are one.
+    passes: Tensor  # `[tokens + 1]`, the factor on the closeness of this token and of those beyond it
+    traits: Tensor  # `[tokens + 1, 4]`, whether it starts with a digit, a capital, a letter or digit, a space
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, size: int, device: torch.device) -> Self:
@@ -71,20 +66,17 @@ class Vocabulary:
             ends_sentence = any(mark in text for mark in _SENTENCE_ENDS)
             passes.append(PAST_SENTENCE if ends_sentence else _PAST_LINE if "\n" in text else _PAST_TOKEN)
             traits.append([word[:1].isdigit(), word[:1].isupper(), word[:1].isalnum(), text[:1] == " "])
-        return cls(
-            torch.tensor(terms, device=device),
-            torch.tensor(passes, device=device),
-            torch.tensor(traits, dtype=torch.float32, device=device),
-        )
+        new = partial(torch.tensor, device=device)
+        return cls(new(terms), new(passes), new(traits, dtype=torch.float32))
 
     @property
     def nothing(self) -> int:
         return len(self.terms) - 1
 
     def before(self, text: Tensor, count: int) -> Tensor:
-        """The tokens before each of the last `count` places in `text`, where the last place is its end.
+        """`[count, BEFORE]`, the tokens before each of the last `count` places, the nearest first.
 
-        They are `[count, BEFORE]`, the nearest first.
+        The last place is the end of `text`.
         """
         return F.pad(text, (BEFORE, 0), value=self.nothing).unfold(0, BEFORE, 1)[-count:].flip(1)
 
@@ -130,9 +122,7 @@ class Whitening(NamedTuple):
         noise = torch.randn(width, min(width, KEY_SIZE), generator=torch.Generator().manual_seed(0))
         projection = torch.linalg.qr(noise.double()).Q
         matrix = projection - directions.T @ (shrink[:, None] * (directions @ projection))
-        return cls(
-            *(part.float().contiguous().to(sample.device) for part in (centre, scale[:, None] * matrix))
-        )
+        return cls(*(x.float().contiguous().to(sample.device) for x in (centre, scale[:, None] * matrix)))
 
     def keys(self, hidden: Tensor) -> Tensor:
         """`[time, key size]` in int8, from `hidden` `[time, hidden]`."""
