@@ -73,13 +73,13 @@ class Records(TenantTables):
         if record.state != "current":
             current = [printable(each.id) for each in self.versions(record) if each.state == "current"]
             raise record.unfit(f"use {current[0]}, its current version" if current else "write a new item")
-        if self.has_lapsed(record):
+        if self.has_expired(record):
             raise replace(record, state="expired").unfit("revive it, or write a new item")
 
     def item(self, record: Record) -> Item:
         """`record` as a caller sees it, with its state and strength at this time."""
         shown = {name: getattr(record, name) for name in _SHOWN}
-        if self.has_lapsed(record):
+        if self.has_expired(record):
             shown |= {"state": "expired", "valid_until": self._last_seen(record)}
         for name in ("created", "last_used", "valid_from", "valid_until"):
             shown[name] = None if shown[name] is None else as_datetime(shown[name])
@@ -94,7 +94,7 @@ class Records(TenantTables):
         """When `record` expires, unless it is written again."""
         return self._aged_from(record.written, record) + lifetime(record.state, self.tiers[record.tier])
 
-    def has_lapsed(self, record: Record) -> bool:
+    def has_expired(self, record: Record) -> bool:
         """Whether time now hides an item that has its text."""
         return record.text is not None and self.ending(record) <= self.now
 
@@ -132,7 +132,7 @@ class Records(TenantTables):
         """Removes an item with the versions that it replaced, which nothing would ever remove otherwise."""
         replaced = [each for each in self.versions(record) if each.state == "superseded"]
         for each in (*replaced, record):
-            self.remove(each, "expired" if self.has_lapsed(each) else "evicted")
+            self.remove(each, "expired" if self.has_expired(each) else "evicted")
         self._scrub_afterwards()
 
     def relabel(self, record: Record) -> None:
@@ -155,10 +155,10 @@ class Records(TenantTables):
 # Ageing, promotion and eviction
 
 
-def log_lapses(records: Records) -> int:
+def log_expired(records: Records) -> int:
     """Logs and counts the items that have expired since this was last done."""
     mirror, count = records.mirror(), 0
-    for record in map(records.at, mirror["number"][mirror.lapsed(records.now)]):
+    for record in map(records.at, mirror["number"][mirror.expired(records.now)]):
         end = seconds("the time", records.ending(record))
         if all(event["time"] != end for event in records.events(record.id, "expired")):
             records.add_event(end, "expired", record.id)
@@ -189,17 +189,17 @@ def promote(records: Records) -> int:
 def make_room(records: Records, tier: TierName, trust: Trust | None, places: int = 1) -> bool:
     """Evicts items until `tier` has these free places, or none if it cannot. Returns whether it has them.
 
-    Lapsed items go first, then the least trusted, then the weakest. A writer never evicts a visible item that
-    is more trusted than itself, or with a `trust` of None any visible item. Nobody evicts a procedural one.
+    Expired items go first, then the least trusted, then the weakest. A visible item is never evicted for a
+    less trusted writer, or for a `trust` of None. A procedural item is never evicted.
     """
     if (excess := places - records.room(tier)) <= 0:
         return True
     mirror, most_trust = records.mirror(), TRUSTS.index(trust) if trust else -1
-    lapsed = mirror.lapsed(records.now)
-    slots = np.flatnonzero(mirror.held(tier) & (lapsed | (mirror["trust"] <= most_trust)))
+    expired = mirror.expired(records.now)
+    slots = np.flatnonzero(mirror.held(tier) & (expired | (mirror["trust"] <= most_trust)))
     if tier == "procedural" or len(slots) < excess:
         return False
-    ranks = mirror["trust"][slots] + np.int8(len(TRUSTS)) * ~lapsed[slots]
+    ranks = mirror["trust"][slots] + np.int8(len(TRUSTS)) * ~expired[slots]
     strengths = mirror.strengths(slots, records.now)
     # Only the weakest of each rank can go, so the others need no sorting.
     likely = np.zeros(len(slots), bool)
@@ -231,7 +231,7 @@ def stats(records: Records) -> dict[str, dict[str, Any]]:
     }
     states = records.count_states()
     for tier, time in records.cutoffs().items():
-        for record in filter(records.has_lapsed, records.written_by(tier, time)):
+        for record in filter(records.has_expired, records.written_by(tier, time)):
             states += Counter({(tier, record.state): -1, (tier, "expired"): 1})
     for (tier, state), count in sorted(states.items()):
         (found[tier] if state in WITH_TEXT else found[tier]["forgot"])[state] = count

@@ -29,7 +29,7 @@ class OpenStore:
         self.database, self._clock = database, clock
         self._embedder: Embedder | None = None
         self._embedder_lock = Lock()
-        self._phrases: dict[tuple[str, ...], np.ndarray] = {}
+        self.sides: np.ndarray | None = None  # the vectors of `scoring.SIDES`, once a query has needed them
         self.mirrors = Mirrors()
 
     @contextmanager
@@ -77,12 +77,6 @@ class OpenStore:
         # A caller's function may not be safe for threads.
         with nullcontext() if embedder.is_model else self._embedder_lock:
             return embedder(texts, query)
-
-    def embed_phrases(self, phrases: tuple[str, ...]) -> np.ndarray:
-        """`[phrases, dim]`, as for queries. The vectors are kept, so give only recall's own fixed phrases."""
-        if phrases not in self._phrases:
-            self._phrases[phrases] = self.embed(list(phrases), query=True)
-        return self._phrases[phrases]
 
     def background(self) -> Background:
         embedder = self.embedder()

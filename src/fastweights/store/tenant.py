@@ -20,7 +20,7 @@ from fastweights.common.errors import InputError, Unavailable
 from fastweights.common.terminal import escaped, printable
 from fastweights.store import lifecycle
 from fastweights.store.inputs import check_name, check_text, expanded
-from fastweights.store.items import ERASED, TRUSTS, Event, Hit, Item, Remembered, Synced, Trust
+from fastweights.store.items import ERASED, TRUSTS, Event, Hit, Item, Remembered, Synced, Trust, new_id
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.opened import OpenStore
 from fastweights.store.search.filters import Listing
@@ -218,7 +218,11 @@ class Tenant:
             (record := records.get(id)).check_yields_to(self._trust, "update")
             records.check_current(record)
             if text not in (None, record.text):
-                gate.update(records, record, offer, vector, background, self._budget)
+                # It is a correction, in which the new version takes over the id, and the old gets another.
+                offer.supersedes = new_id()
+                records.rename(record, offer.supersedes)
+                records.add_event(records.now, "updated", offer.supersedes, offer.source)
+                gate.write(records, offer, vector, background, self._budget, id)
             elif labels:
                 records.relabel(replace(record, **labels))
                 records.log("labelled", record, source)
@@ -266,12 +270,11 @@ class Tenant:
     def revive(self, id: str) -> Item:
         """Brings back an item that has expired, as if it were written now, and returns it."""
         with self._records(write=True) as records:
-            record = records.get(id)
-            record.check_yields_to(self._trust, "revive")
+            (record := records.get(id)).check_yields_to(self._trust, "revive")
             if record.text is None:
                 remedy = "write it again" if record.state in ERASED else "import a backup that has it"
                 raise record.unfit(f"its text is gone, so {remedy}")
-            if records.has_lapsed(record):
+            if records.has_expired(record):
                 records.revive(record)
             return records.item(records.get(id))
 
@@ -337,7 +340,7 @@ class Tenant:
     def consolidate(self) -> dict[str, int]:
         """Logs what has expired, promotes items that qualify, and returns the count of each."""
         with self._records(write=True) as records:
-            counts = {"expired": lifecycle.log_lapses(records), "promoted": lifecycle.promote(records)}
+            counts = {"expired": lifecycle.log_expired(records), "promoted": lifecycle.promote(records)}
         return {action: count for action, count in counts.items() if count}
 
     def export_file(self, path: str | PathLike[str]) -> int:

@@ -104,7 +104,7 @@ class Mirror:
         slots = slots[inside := slots < self.size]
         return slots[(self["number"][slots] == numbers[inside]) & (self["state"][slots] != _GONE)]
 
-    def lapsed(self, now: float) -> np.ndarray:
+    def expired(self, now: float) -> np.ndarray:
         """A mask of the items that have expired."""
         # `later_end` is never before `end`, so most calls need only one comparison.
         if (ended := self["end"] <= now).any():
@@ -115,19 +115,19 @@ class Mirror:
         """A mask of the items that take up this tier's capacity."""
         return (self["state"] == CURRENT) & (self["tier"] == TIERS.index(tier))
 
-    def visible(self, now: float, as_of: float | None = None, lapsed_too: bool = False) -> np.ndarray:
+    def visible(self, now: float, as_of: float | None = None, expired_too: bool = False) -> np.ndarray:
         """A mask of the items that recall can find."""
         if as_of is None:
             found = self["state"] == CURRENT
         else:
             found = (self["valid_from"] <= as_of) & (as_of < self["valid_until"]) & (self["state"] != _GONE)
-        return found if lapsed_too else found & ~self.lapsed(now)
+        return found if expired_too else found & ~self.expired(now)
 
-    def searched(self, now: float, as_of: float | None, lapsed_too: bool) -> np.ndarray:
+    def searched(self, now: float, as_of: float | None, expired_too: bool) -> np.ndarray:
         """A mask of what recall scores: the visible items, and superseded ones, which lead to them."""
-        found = self.visible(now, as_of, lapsed_too)
+        found = self.visible(now, as_of, expired_too)
         if as_of is None and (superseded := self["state"] == SUPERSEDED).any():
-            found |= superseded if lapsed_too else superseded & ~self.lapsed(now)
+            found |= superseded if expired_too else superseded & ~self.expired(now)
         return found
 
     def strengths(self, slots: np.ndarray, now: float) -> np.ndarray:

@@ -96,7 +96,9 @@ def recall(store: OpenStore, tenant: str, search: Search, zone: tzinfo | None) -
         query = Query(search.query, today, pool := pool_of(records))
     query.vector = store.embed([query.gist], query=True)[0]
     if query.wants_profile:
-        query.sides = store.embed_phrases(SIDES)
+        if store.sides is None:
+            store.sides = store.embed(list(SIDES), query=True)
+        query.sides = store.sides
     with store.records(tenant, write=False) as records:
         pool = pool if pool.is_current(records) else pool_of(records)
         return Ranked(pool, query, search, said, zone).hits() if len(pool) else []
@@ -107,7 +109,7 @@ def reinforce(records: Records, hits: list[Hit]) -> None:
     for hit in hits:
         # It may have been corrected or erased since the search.
         record = records.find(hit.id)
-        if record and record.state == "current" and hit.score and not records.has_lapsed(record):
+        if record and record.state == "current" and hit.score and not records.has_expired(record):
             records.strengthen(record, hit.score / max(hits[0].score, _GOOD_SCORE))
 
 

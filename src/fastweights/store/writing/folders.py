@@ -69,7 +69,7 @@ class _Change:
             if others | metadata != record.metadata:
                 records.relabel(replace(record, metadata=others | metadata))
                 records.log("labelled", record)
-            if record.state == "current" and records.has_lapsed(record):
+            if record.state == "current" and records.has_expired(record):
                 records.revive(record)
 
 

@@ -7,7 +7,7 @@
 4. Otherwise it is stored, if its tier has room, and it supersedes the item that it corrects.
 """
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fastweights.common.errors import InputError
 from fastweights.store.embedding.embedder import Background
 from fastweights.store.index.mirror import QUARANTINED
 from fastweights.store.inputs import check_name, check_text
-from fastweights.store.items import DAY, HOUR, PAUSE, Record, Remembered, TierName, Trust, new_id
+from fastweights.store.items import DAY, HOUR, PAUSE, Record, Remembered, TierName, Trust
 from fastweights.store.labels import Metadata, Names, checked_labels, masked_labels
 from fastweights.store.lifecycle import Records, make_room, promote
 from fastweights.store.search.pool import Pool
@@ -90,7 +90,7 @@ def write(
     pool = Pool(records, mirror, mirror.visible(records.now), background)
     near, reworded = conflicts(pool, new, vector, corrected.text if corrected else None)
     alike = copies(records, new, near=new.created if _is_event(new) else None)
-    held = [copy for copy in alike if not (records.has_lapsed(copy) or _recurs(records, copy, new))]
+    held = [copy for copy in alike if not (records.has_expired(copy) or _recurs(records, copy, new))]
     same = None if corrected else next((copy for copy in held if _is_repeat(copy, new)), None)
     if same:
         reason, signals = _count_repeat(records, same, new), {}
@@ -101,7 +101,9 @@ def write(
         if routine := budget is not None and not recurs and is_routine(pool, new):
             signals = dict.fromkeys(signals, 0.0)
         new.surprise = surprise_of(signals)
-        if not corrected and (old := _less_trusted(held, new)) and old.outlasts(new):
+        # A less trusted copy is superseded. Left alone, it would survive a correction of the new item.
+        weaker = (copy for copy in held if copy.state == "current" and copy.yields_to(new.trust))
+        if not corrected and (old := next(weaker, None)) and old.outlasts(new):
             new.tier = old.tier
         # A budget never drops a correction, a changed fact, another occurrence or a procedure.
         needed = bool(corrected or old or (near and not routine) or recurs) or tier == "procedural"
@@ -137,21 +139,6 @@ def write(
         conflicts=(*near, *reworded),
         warnings=mask_warnings(offer.text, offer.source, offer.labels),
     )
-
-
-def update(
-    records: Records,
-    old: Record,
-    offer: Offer,
-    vector: np.ndarray,
-    background: Background,
-    budget: float | None,
-) -> None:
-    """A correction in which the new version takes over the id of `old`, which gets another."""
-    offer.supersedes = new_id()
-    records.rename(old, offer.supersedes)
-    records.log("updated", replace(old, id=offer.supersedes), offer.source)
-    write(records, offer, vector, background, budget, old.id)
 
 
 def _record(offer: Offer, corrected: Record | None, now: float) -> Record:
@@ -195,11 +182,6 @@ def _is_repeat(copy: Record, new: Record) -> bool:
     # A more trusted writer replaces the copy. A less trusted one may not move it to a longer-lived tier, so
     # it gets its own item if it asks for one.
     return copy.trust == new.trust or not (copy.yields_to(new.trust) or new.outlasts(copy))
-
-
-def _less_trusted(held: list[Record], new: Record) -> Record | None:
-    """A less trusted copy, which `new` supersedes. Left alone, it would survive a correction of `new`."""
-    return next((copy for copy in held if copy.state == "current" and copy.yields_to(new.trust)), None)
 
 
 def _count_repeat(records: Records, same: Record, new: Record) -> str:

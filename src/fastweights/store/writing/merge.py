@@ -45,7 +45,7 @@ class _Merge:
     Attributes:
         added: the file's items that the tenant never had.
         returned: items whose text the tenant has lost to a full tier, and the file still holds.
-        revived: by id, the tenant's lapsed items that were still visible when the file was exported.
+        revived: by id, the tenant's expired items that were still visible when the file was exported.
         erased: the tenant's items that the file shows as forgotten or revoked, each with the file's line.
         relabelled: the file's items that the tenant has with other labels.
         corrected: by id, the tenant's current items that the file corrects, each with its correction.
@@ -199,7 +199,7 @@ class _Merge:
             elif own.text is None and record.text is not None:
                 self.returned.append(self._with_text(record, own))
             elif own.text is not None:
-                if own.state == "current" and self._records.has_lapsed(own) and self._was_visible(record):
+                if own.state == "current" and self._records.has_expired(own) and self._was_visible(record):
                     self.revived[own.id] = own
                 theirs, ours = label_key(**record.labels), label_key(**own.labels)
                 # A plain line without labels says nothing about them.
@@ -228,7 +228,7 @@ class _Merge:
     def _check_room(self) -> None:
         """Raises unless all of `added` fit, and cuts `returned` down to the latest that fit beside them.
 
-        Lapsed items do not count, as `apply` removes them where their room is needed.
+        Expired items do not count, as `apply` removes them where their room is needed.
         """
         records, mirror = self._records, self._records.mirror()
         held = Counter(TIERS[code] for code in mirror["tier"][mirror.visible(records.now)])
@@ -255,9 +255,9 @@ class _Merge:
         return record.state == "current" and self._records.ending(record) > self._last_logged
 
     def _renewed(self, record: Record) -> Record:
-        """Resets the age of an item that lapsed after the export, or an old backup would restore nothing."""
+        """Resets the age of an item that expired after the export, or an old backup would restore nothing."""
         now = self._records.now
-        if self._records.has_lapsed(record) and self._was_visible(record):
+        if self._records.has_expired(record) and self._was_visible(record):
             return replace(record, written=max(now, record.written), last_used=now, strength=1.0)
         return record
 
