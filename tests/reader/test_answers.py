@@ -85,7 +85,7 @@ def test_equal_and_nearly_equal_paragraphs_keep_their_own_sources(reader):
 
 def test_an_index_has_no_capacity(reader, monkeypatch):
     monkeypatch.setitem(
-        fw.store.items.DEFAULT_TIERS, "semantic", fw.store.Tier(half_life=1e-9, ttl=None, capacity=1)
+        fw.store.tiers.DEFAULT_TIERS, "semantic", fw.store.Tier(half_life=1e-9, ttl=None, capacity=1)
     )
     assert found(reader) == ["handbook"] and found(reader, "Who founded Kethra?") == ["diary"]
 
