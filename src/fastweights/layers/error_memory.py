@@ -130,7 +130,7 @@ class ErrorMemory(FastWeightLayer):
         return self._run(Inputs(x, embeddings, mask, reset), state, table, with_logits=False)[:2]
 
     def _before(self, head: Any, inputs: Inputs, state: Any, table: Tensor) -> Corrected:
-        """Calls this layer. Also gives `head(x + added)`, if that comes for free and nobody could tell."""
+        """Calls this layer. Also gives `head(x + added)`, if no hook or wrapper would miss that call."""
         x, embeddings, mask, reset = inputs
         if (
             head is not None

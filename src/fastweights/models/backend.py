@@ -45,7 +45,7 @@ def running_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     memories, plain = _layers(model)
     if not memories:
         return next(("reference" if m.backend == "reference" else "chunked" for m in plain), None)
-    # A hybrid's memories may differ. Each is asked, as each may refuse.
+    # A hybrid's memories may differ, and any of them may refuse the backend.
     running = {_running_backend(memory, device, dtype) for memory in memories}
     return next(backend for backend in _SLOWEST_FIRST if backend in running)
 

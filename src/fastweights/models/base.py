@@ -94,6 +94,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         self.post_init()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """In `CausalLM.model`, a module that is assigned also goes to the whole model."""
         super().__setattr__(name, value)
         if isinstance(value, nn.Module) and "_whole" in vars(self):
             setattr(self._whole, name, value)
@@ -187,7 +188,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         )
 
     def _head_for_errors(self, time: int, logits_to_keep: int | Tensor) -> nn.Module | None:
-        """The head, if the error memory may compute its logits, which that needs anyway."""
+        """The error memory computes all logits anyway. This is the head, if those may be its output."""
         return None
 
     def _predict(self, x: Tensor, logits: Any, keep: Any, labels: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -197,9 +198,9 @@ class Backbone(PreTrainedModel, FollowsBackend):
         return None, None, x
 
     def _provenance(self, earlier: Provenance | None, x: Tensor, use_cache: bool) -> Provenance | None:
-        """That of the cache which reading `x` makes. Raises if the `earlier` cache is from other weights."""
+        """The new cache's provenance, if it needs one. Raises if the `earlier` cache is from other weights."""
         is_own = earlier is not None and earlier.maker == self._identity.name
-        if is_own and x.shape[1] == 1:  # A decoded token has no time to spare.
+        if is_own and x.shape[1] == 1:  # Sampling the weights at every token would slow decoding.
             return earlier
         if not use_cache and (is_own or earlier is None):
             return None
@@ -276,7 +277,7 @@ class CausalLM(Backbone, GenerationMixin):
 
     @property
     def model(self) -> Backbone:
-        """This model without its head, as `base_model` is. A module that is assigned to it goes to both.
+        """This model without its head, as `base_model` is. It shares all of its modules.
 
         It is no submodule, as that would rename the parameters in every checkpoint and PEFT adapter.
         """

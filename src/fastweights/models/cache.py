@@ -71,7 +71,6 @@ class MemoryCache(Cache):
         self._content = self.select(indices)._content
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """The same, for beam search."""
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:

@@ -43,7 +43,7 @@ class Provenance:
         device: torch.device,
         earlier: "Provenance | None" = None,
     ) -> "Provenance":
-        """That of a cache that this model makes now. Raises if it would go on from one of other weights."""
+        """For a cache that this model makes now. Raises if the `earlier` cache was made by other weights."""
         unknown = torch.full((_FROM_EACH,), torch.nan, dtype=torch.float32, device=device)
         with torch.no_grad():
             parts = [
@@ -61,7 +61,7 @@ class Provenance:
         return now
 
     def has_weights_of(self, other: "Provenance") -> bool:
-        """Either model may be the other in a narrower type."""
+        """Whether the samples agree, also after either model was rounded to a narrower type."""
         a, b = self.sample.cpu(), other.sample.cpu()
         if a.shape != b.shape:
             return False

@@ -29,7 +29,7 @@ Part = Literal["memory", "rule", "mixer"]
 
 
 class CodeError(InputError):
-    """A model lacks its author's code, or was given other code. A command words the `remedy` anew."""
+    """A model lacks its author's code, or was given other code. A command names its flag as the `remedy`."""
 
     def __init__(self, cause: str, remedy: str = "", part: Part | None = None, name: str = "") -> None:
         super().__init__(f"{cause}; {remedy}" if remedy else cause)  # Unpickling gives only the message.

@@ -40,10 +40,10 @@ class Dreams:
 
     def ids(self, step: int) -> Tensor:
         """The dreams of `step`, `[rows, length]`. Each step has new ones."""
-        night, index = divmod(step, self._steps_at_once)
-        if night not in self._written:
-            self._written = {night: self._sample(hash((self._seed, night))).split(self._rows)}
-        return self._written[night][index]
+        batch, index = divmod(step, self._steps_at_once)
+        if batch not in self._written:
+            self._written = {batch: self._sample(hash((self._seed, batch))).split(self._rows)}
+        return self._written[batch][index]
 
     def loss(self, model: nn.Module, step: int) -> Tensor:
         """How far `model` has moved from the copy on the dreams of `step`, in nats a token."""
