@@ -198,7 +198,7 @@ class Backbone(PreTrainedModel, FollowsBackend):
         return None, None, x
 
     def _provenance(self, earlier: Provenance | None, x: Tensor, use_cache: bool) -> Provenance | None:
-        """The new cache's provenance, if it needs one. Raises if the `earlier` cache is from other weights."""
+        """The new cache's provenance, if any. Raises if the `earlier` cache is from other weights."""
         is_own = earlier is not None and earlier.maker == self._identity.name
         if is_own and x.shape[1] == 1:  # Sampling the weights at every token would slow decoding.
             return earlier

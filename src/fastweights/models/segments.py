@@ -27,7 +27,10 @@ class SegmentState(State):
 
     @classmethod
     def first(cls, memory: NeuralMemoryState) -> Self:
-        return cls(memory, memory.memory.weights, None, None, memory.memory.position)
+        # Copies, as a compiled step would compile again once these stopped being the initial weights.
+        return cls(
+            memory, tuple(map(Tensor.clone, memory.memory.weights)), None, None, memory.memory.position
+        )
 
 
 # Reads at most one segment of each row, or what remains of one. From `(x, queries, state, opens, call)`, it
