@@ -15,6 +15,7 @@ from converted import documents, kept
 from experiments import parser, print_table
 
 from fastweights.layers import writes_disabled
+from fastweights.pretrained.adapter.attach import head_settings
 from fastweights.pretrained.adapter.attention import HeadBranch
 from fastweights.pretrained.conversion.blocks import Blocks
 from fastweights.pretrained.conversion.choosing import measure_needs
@@ -72,7 +73,7 @@ def divergences(data, split, name):
         key_size, options, _ = DESIGNS[name]
         best = worth.abs().topk(HEADS).indices
         sizes = [key_size * (head in best) for head in range(len(worth))]
-        branch = HeadBranch(BLOCK, blocks.shape, sizes, {"rule": "delta"} | options)
+        branch = HeadBranch(BLOCK, head_settings(blocks.shape, {BLOCK: sizes}, WINDOW, options))
     with writes_disabled(branch) if name == "no writes" else nullcontext():
         if branch is not None:
             fit_block(branch, lessons, metric, STEPS, seed=0)

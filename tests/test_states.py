@@ -37,7 +37,7 @@ MODELS = {
 
 
 def keeping_pairs(base):
-    settings = head_settings(base, (2, 1, 16), {1: [16, 16]}, 8, {}) | {"capacities": [[4]], "reach": 20}
+    settings = head_settings((2, 1, 16), {1: [16, 16]}, 8, {}) | {"capacities": [[4]], "reach": 20}
     return attach(base, settings, make_branches(base, settings), freeze=True)
 
 

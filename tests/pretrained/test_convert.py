@@ -13,6 +13,7 @@ from tiny_models import IDS, TOKENIZER, save_tiny, tiny
 
 import fastweights as fw
 from fastweights.cli import main
+from fastweights.pretrained.adapter.attach import head_settings
 from fastweights.pretrained.adapter.attention import HeadBranch, slide
 from fastweights.pretrained.adapter.file import StoredMemory
 from fastweights.pretrained.conversion import fitting, report, run
@@ -80,7 +81,7 @@ def test_a_head_that_nothing_listens_to_gets_no_memory_and_the_best_gets_the_lar
 
 
 def test_the_gate_learns_which_pairs_the_worthy_head_attends_to():
-    branch = HeadBranch(0, (2, 1, 4), [], {"rule": "delta"}, [5], reach=9)
+    branch = HeadBranch(0, head_settings((2, 1, 4), {0: []}, 8, {}) | dict(capacities=[[5]], reach=9))
     lessons, pairs = fitting.Lessons(8), 3 + torch.randn(4000, 8) * torch.arange(1, 9)
     lessons.far_use.append((pairs, (pairs[:, [1, 6]] / torch.tensor([2, 7])).exp(), torch.ones(4000)))
     fitting.fit_gates(branch, lessons, torch.tensor([0.0, -1.0]), seed=0)

@@ -31,7 +31,7 @@ def converted(base=None, **options):
 
 def keeping_pairs():
     """As from `convert`: one block has only kept pairs, and one has memories too."""
-    settings = head_settings(model := tiny(), (2, 1, 16), {1: [0, 0], 2: [16, 16]}, 24, {})
+    model, settings = tiny(), head_settings((2, 1, 16), {1: [0, 0], 2: [16, 16]}, 24, {})
     settings |= {"capacities": [[10], [20]], "reach": 40}
     for branch in (branches := make_branches(model, settings)):
         branch.kept[0].gate.normal_(std=0.3)

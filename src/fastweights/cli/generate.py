@@ -60,7 +60,8 @@ def _from_model(
     folder: Path, prompt: str, base: BaseOptions, sampling: _Sampling, backend: BackendName, writes: bool
 ) -> None:
     from fastweights.pretrained import loading
-    from fastweights.pretrained.adapter import AdaptedModel, holds_adapter, holds_whole
+    from fastweights.pretrained.adapter.file import holds_adapter, holds_whole
+    from fastweights.pretrained.adapter.model import AdaptedModel
     from fastweights.pretrained.anatomy import position_limit
     from fastweights.pretrained.context import planned_reading
     from fastweights.pretrained.sampling import print_continuation

@@ -17,7 +17,8 @@ def levels(
     from fastweights.lab.training.folder import RunFolder
     from fastweights.lab.training.optimizers import make_optimizer
     from fastweights.optim import describe_levels
-    from fastweights.pretrained.adapter import AdaptedModel, holds_adapter
+    from fastweights.pretrained.adapter.file import holds_adapter
+    from fastweights.pretrained.adapter.model import AdaptedModel
     from fastweights.pretrained.loading import load_model
 
     code = own.load()

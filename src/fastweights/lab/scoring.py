@@ -17,7 +17,7 @@ from fastweights.data.problems import Task
 from fastweights.lab.samples.haystack import Haystack, Sample
 from fastweights.models.base import CausalLM
 from fastweights.ops.losses import cross_entropies
-from fastweights.pretrained.adapter import AdaptedModel
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.context import CachedContext, LanguageModel
 
 _REPLY_ANSWERS = 2  # A reply may be this many times as long as the answer, which leaves room for other words.

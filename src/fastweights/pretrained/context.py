@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from fastweights.models.base import CausalLM
 from fastweights.ops import workload
-from fastweights.pretrained.adapter import AdaptedModel
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.anatomy import cache_argument, has_recurrent_layers, takes_logits_to_keep
 
 PIECE_TOKENS = 512

@@ -6,7 +6,7 @@ stored formats: changing how one is computed would lock users out of their files
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,7 +71,12 @@ def commit_of(name: str, model: "PreTrainedModel") -> str:
     main = Path(config).parent.name if isinstance(config, str) else None
 
     def likeness(commit: str) -> tuple[int, bool]:
-        return len(own.intersection(_digests(snapshots[commit], model.dtype))), commit == main
+        stored: set[str] = set()
+        for file in snapshots[commit].glob("*.safetensors"):
+            with suppress(OSError, SafetensorError), safe_open(file, "pt") as weights:
+                for key in weights.keys():  # noqa: SIM118
+                    stored.add(values_digest(weights.get_tensor(key).to(model.dtype)))
+        return len(own & stored), commit == main
 
     return max(snapshots, key=likeness)
 
@@ -92,10 +97,3 @@ def _snapshots(name: str) -> dict[str, Path]:
         return {}
     weights = (file for end in ("safetensors", "bin") for file in repository.glob(f"snapshots/*/*.{end}"))
     return {file.parent.name: file.parent for file in sorted(weights)}
-
-
-def _digests(snapshot: Path, dtype: torch.dtype) -> Iterator[str]:
-    for file in snapshot.glob("*.safetensors"):
-        with suppress(OSError, SafetensorError), safe_open(file, "pt") as stored:
-            for key in stored.keys():  # noqa: SIM118
-                yield values_digest(stored.get_tensor(key).to(dtype))

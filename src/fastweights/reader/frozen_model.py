@@ -25,7 +25,8 @@ from fastweights.common.options import DtypeName
 from fastweights.common.terminal import escaped
 from fastweights.models.offloading import is_offloaded
 from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter import has_memory, load_with_any_memory, origin_of
+from fastweights.pretrained.adapter.attach import has_memory, origin_of
+from fastweights.pretrained.adapter.model import load_with_any_memory
 from fastweights.pretrained.adapter.slots import slots_of
 from fastweights.pretrained.anatomy import check_loaded, vocabulary_size, weight_sharing_copy
 from fastweights.pretrained.identity import at_commit, commit_of, ids_digest, weights_digest

@@ -23,7 +23,7 @@ from fastweights.common.terminal import progress_bars
 from fastweights.layers import writes_disabled
 from fastweights.layers.base import has_writes
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter import has_memory
+from fastweights.pretrained.adapter.attach import has_memory
 from fastweights.pretrained.anatomy import chosen_blocks, learning_layers, position_limit, sliding_window
 from fastweights.pretrained.context import planned_reading
 from fastweights.pretrained.loading import start_token

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastweights.common.errors import InputError
-from fastweights.pretrained.adapter import has_memory
+from fastweights.pretrained.adapter.attach import has_memory
 from fastweights.pretrained.adapter.attention import BlockState, inspect_heads, slide
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, MemoryInputs
 from fastweights.pretrained.anatomy import sliding_window

@@ -96,7 +96,7 @@ def test_the_fused_decoding_step_equals_torchs(capacity, reach, dtype, monkeypat
 
 
 def with_pairs(base, capacities, key_sizes=(0, 0, 0, 0), reach=40):
-    settings = head_settings(base, (4, 2, 16), dict.fromkeys(range(3), key_sizes), 6, {})
+    settings = head_settings((4, 2, 16), dict.fromkeys(range(3), key_sizes), 6, {})
     settings |= {"capacities": [capacities] * 3, "reach": reach}
     model = attach(base, settings, make_branches(base, settings), freeze=True)
     for module in model.modules():

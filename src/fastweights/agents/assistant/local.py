@@ -21,7 +21,7 @@ from fastweights.agents.assistant.options import Chat, Options
 from fastweights.agents.assistant.replies import THINKING_TAGS, THINKING_TOKENS, Answer, AnswerText, ChatModel
 from fastweights.common.errors import InputError, first_line
 from fastweights.models.user_code import NO_CODE, UserCode
-from fastweights.pretrained.adapter import load_with_any_memory
+from fastweights.pretrained.adapter.model import load_with_any_memory
 from fastweights.pretrained.anatomy import position_limit, sliding_window, weight_sharing_copy
 from fastweights.pretrained.context import WindowEngine
 from fastweights.pretrained.loading import encode, end_tokens, start_token, tokenizer_for

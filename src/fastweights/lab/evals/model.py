@@ -15,7 +15,8 @@ from fastweights.lab.result_files import write_results
 from fastweights.lab.scoring import token_losses
 from fastweights.layers.base import has_writes
 from fastweights.models.user_code import UserCode
-from fastweights.pretrained.adapter import AdaptedModel, holds_adapter
+from fastweights.pretrained.adapter.file import holds_adapter
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.anatomy import position_limit
 from fastweights.pretrained.loading import load_named, stop_writes, use_backend
 

@@ -21,7 +21,7 @@ from fastweights.lab.evals.settings import ModelChoice, SurpriseSettings
 from fastweights.lab.plots import plot_by_token
 from fastweights.lab.result_files import result_folder
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter import AdaptedModel
+from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.context import PIECE_TOKENS, planned_reading
 
 # Each series' name in the results, and the field of `MemoryTrace` that it comes from.

@@ -27,14 +27,10 @@ from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, preset
 from fastweights.models.settings import HopeConfig, periods_within
 from fastweights.models.user_code import UserCode
-from fastweights.pretrained.adapter import (
-    AdaptedModel,
-    StoredMemory,
-    attach_memory,
-    holds_adapter,
-    holds_whole,
-    identify_base,
-)
+from fastweights.pretrained.adapter.attach import attach_memory
+from fastweights.pretrained.adapter.file import StoredMemory, holds_adapter, holds_whole
+from fastweights.pretrained.adapter.model import AdaptedModel
+from fastweights.pretrained.adapter.saving import identify_base
 from fastweights.pretrained.anatomy import has_recurrent_layers
 from fastweights.pretrained.loading import (
     check_tokenizer,

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastweights.common.devices import find_device, process_group
 from fastweights.layers import NeuralMemory
 from fastweights.models.base import CausalLM
-from fastweights.pretrained.adapter import AdaptedModel
+from fastweights.pretrained.adapter.model import AdaptedModel
 
 Trained = CausalLM | AdaptedModel  # what a run trains
 

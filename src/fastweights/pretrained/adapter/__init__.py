@@ -11,28 +11,9 @@ peft        training together with peft's adapters
 calls       what a call tells the branches, and their states between calls
 """
 
-from fastweights.pretrained.adapter.attach import attach_memory, has_memory, origin_of
-from fastweights.pretrained.adapter.file import StoredMemory, WholeConfig, holds_adapter, holds_whole
-from fastweights.pretrained.adapter.model import AdaptedModel, load_with_any_memory
-from fastweights.pretrained.adapter.saving import (
-    ModelWithMemoryLoader,
-    identify_base,
-    load_memory,
-    save_memory,
-)
+from fastweights.pretrained.adapter.attach import attach_memory
+from fastweights.pretrained.adapter.file import WholeConfig
+from fastweights.pretrained.adapter.saving import ModelWithMemoryLoader, load_memory, save_memory
 
-__all__ = [
-    "AdaptedModel",
-    "ModelWithMemoryLoader",
-    "StoredMemory",
-    "WholeConfig",
-    "attach_memory",
-    "has_memory",
-    "holds_adapter",
-    "holds_whole",
-    "identify_base",
-    "load_memory",
-    "load_with_any_memory",
-    "origin_of",
-    "save_memory",
-]
+# The folder of a model that was saved whole imports the two classes from here.
+__all__ = ["ModelWithMemoryLoader", "WholeConfig", "attach_memory", "load_memory", "save_memory"]

@@ -107,7 +107,9 @@ def attach_memory(
     if seen:
         query_heads, _, size = seen[0].shape
         key_sizes = dict.fromkeys(layers, [of_heads.pop("key_size", size)] * query_heads)
-        settings = head_settings(base, seen[0].shape, key_sizes, window, memory | of_heads)
+        if window is None:
+            window = min(DEFAULT_WINDOW, anatomy.position_limit(base) or DEFAULT_WINDOW)
+        settings = head_settings(seen[0].shape, key_sizes, window, memory | of_heads)
         branches = make_branches(base, settings)
         for branch in branches:
             branch.align(in_heads.FarAttention(seen[branch.block], 1, _ALIGNING_TOKENS).drawn_pairs())
@@ -126,17 +128,15 @@ def _named(**arguments: Any) -> dict[str, Any]:
 
 
 def head_settings(
-    model: Any, shape: Sequence[int], key_sizes: Mapping[int, list[int]], window: int | None, memory: dict
+    shape: Sequence[int], key_sizes: Mapping[int, list[int]], window: int, memory: dict[str, Any]
 ) -> AdapterSettings:
     """For the source "attention", without kept pairs. `key_sizes` has a list for each block with a branch."""
-    is_of_family = memory.get("rule") in MEMORIES  # Momentum is part of what some of those are.
-    if window is None:
-        window = min(DEFAULT_WINDOW, anatomy.position_limit(model) or DEFAULT_WINDOW)
+    momentum = memory.get("rule") in MEMORIES  # Some of those are defined with it.
     return AdapterSettings(
         source="attention",
         layers=sorted(key_sizes),
         window=window,
-        memory=dict(rule="delta", depth=1, chunk_size=64, momentum=is_of_family, decay=True) | memory,
+        memory=dict(rule="delta", depth=1, chunk_size=64, momentum=momentum, decay=True) | memory,
         shape=list(shape),
         key_sizes=[key_sizes[block] for block in sorted(key_sizes)],
         capacities=[[]] * len(key_sizes),
@@ -154,7 +154,7 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
     if window is not None:
         check(Annotated[int, Within(2)], window=window)
         if anatomy.has_recurrent_layers(model):
-            raise ValueError(f"a window cannot hold the recurrent layers of {config.model_type}; give none")
+            raise ValueError("a window cannot hold the recurrent layers of this model; leave it out")
         limits = [anatomy.position_limit(model), None if slides else getattr(config, "sliding_window", None)]
         if window > (most := min(filter(None, limits), default=window)):
             raise ValueError(f"window must be at most the {most} tokens that this model sees")
@@ -162,9 +162,7 @@ def make_branches(model: PreTrainedModel, settings: AdapterSettings) -> list[Any
             raise ValueError('a window needs the model loaded with attn_implementation="sdpa" or "eager"')
     branches: list[Branch]
     if slides:
-        shape, kept = settings["shape"], (settings["reach"], settings["patience"])
-        each = zip(layers, settings["key_sizes"], settings["capacities"], strict=True)
-        branches = [in_heads.HeadBranch(n, shape, keys, options, pairs, *kept) for n, keys, pairs in each]
+        branches = [in_heads.HeadBranch(block, settings) for block in layers]
     else:
         check(Size, dim=settings["dim"])
         branches = [MemoryBranch(block, config.hidden_size, settings["dim"], options) for block in layers]
@@ -184,18 +182,17 @@ def attach(model: Model, settings: AdapterSettings, branches: Sequence[Branch], 
     holders = add_branches(base, branches)
     if has_adapters:
         share_with_adapters(model, holders)
-    if settings["source"] == "attention":
-        assert settings["window"] is not None
-        in_heads.slide(base, settings["window"], reach=settings["reach"])
+    source, window = settings["source"], settings["window"]
+    if source == "attention":
+        assert window is not None
+        in_heads.slide(base, window, reach=settings["reach"])
         base.base_model.register_forward_hook(record_pass, with_kwargs=True)
         _stand_in(base, "forward", forward_with_slots)
         _stand_in(base, "forward", in_heads.forward_in_pieces)
     else:
         for attention in holders:
             attention.register_forward_hook(add_memory, with_kwargs=True)
-        prepare = partial(
-            prepare_segments, settings["window"], settings["source"] == "embeddings", Identity()
-        )
+        prepare = partial(prepare_segments, window, source == "embeddings", Identity())
         base.base_model.register_forward_pre_hook(prepare, with_kwargs=True)
     _stand_in(base, "save_pretrained", partial(save_whole, settings))
     base._memory_settings = settings

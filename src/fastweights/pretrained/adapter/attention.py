@@ -28,13 +28,13 @@ from fastweights.pretrained import sliding
 from fastweights.pretrained.adapter import calls
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, STREAM, Branch, BranchTrace, MemoryInputs
 from fastweights.pretrained.anatomy import attention_modules, has_recurrent_layers, random_ids, trial
-from fastweights.pretrained.kept import PATIENCE, KeptPairs
+from fastweights.pretrained.kept import KeptPairs
 from fastweights.pretrained.sliding import Scoring
 
 RULES = ("delta", "minibatch", *MEMORIES)
 _IMPLEMENTATION, _ROTATION_KEYWORD = "fastweights_sliding", "fastweights_rotation"
 _TRIAL_TOKENS, _PROMPT_PIECE = 16, sliding.SPAN
-# A call with any other argument is not cut into pieces, as that may speak of the whole text, as labels do.
+# Only a call with these arguments is cut into pieces. Another, such as `labels`, may need the whole text.
 _DIVISIBLE = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep"}
 _DIVISIBLE |= {"cache", "use_cache", "return_dict"}
 # A rough share of the residual stream's energy for what all of one block's heads add to it.
@@ -69,7 +69,7 @@ class Seen(NamedTuple):
 
 
 class FarAttention:
-    """How about `count` queries of each row attend beyond `window`, in a call whose own spanned its text."""
+    """The attention that some `count` queries of each row give beyond `window`. `seen` is full attention."""
 
     def __init__(self, seen: Seen, window: int, count: int) -> None:
         (time, heads), device, scoring = seen.x.q.shape[1:3], seen.x.q.device, seen.scoring
@@ -105,31 +105,19 @@ class FarAttention:
 
 
 class HeadBranch(Branch):
-    """One block's memories. `key_sizes` has a number for each query head, which is 0 if it has no memory.
+    """The memories and the kept pairs that these `AdapterSettings` give to one block."""
 
-    `options` are a `rule` from `RULES`, and further arguments of `HeadMemory`. `capacities` has a number for
-    each key head. Those, `reach` and `patience` are as in `KeptPairs`.
-    """
-
-    def __init__(
-        self,
-        block: int,
-        shape: Sequence[int],
-        key_sizes: Sequence[int],
-        options: Mapping[str, Any],
-        capacities: Sequence[int] = (),
-        reach: int = 0,
-        patience: int = PATIENCE,
-    ) -> None:
+    def __init__(self, block: int, settings: Mapping[str, Any]) -> None:
         super().__init__(block)
+        index, shape, options = settings["layers"].index(block), settings["shape"], settings["memory"]
         check(RULES, rule=(rule := options["rule"]))
-        parts = {**options, **(MEMORIES[rule].keywords if rule in MEMORIES else {})}
-        self.memories: Any = nn.ModuleList(
-            HeadMemory(heads, shape, key_size, **parts) for key_size, heads in _by_size(key_sizes)
-        )
-        self.kept: Any = nn.ModuleList(
-            KeptPairs(heads, shape, capacity, reach, patience) for capacity, heads in _by_size(capacities)
-        )
+        options = options | (MEMORIES[rule].keywords if rule in MEMORIES else {})
+        self.memories: Any = nn.ModuleList()
+        self.kept: Any = nn.ModuleList()
+        for key_size, heads in _by_size(settings["key_sizes"][index]):
+            self.memories.append(HeadMemory(heads, shape, key_size, **options))
+        for capacity, heads in _by_size(settings["capacities"][index]):
+            self.kept.append(KeptPairs(heads, shape, capacity, settings["reach"], settings["patience"]))
 
     def align(self, samples: Sequence[Tensor]) -> None:
         """`samples` are from `FarAttention.drawn_pairs`."""

@@ -90,7 +90,7 @@ class MemoryInputs:
     reset: Tensor | None = None  # `[batch, time]`, True where a packed document starts
     embeddings: Tensor | None = None  # `[batch, time, width]`, if they are the source
     places: Places | None = None  # where attention slides
-    window: int | None = None  # the same; a caller may give another than the model's own
+    window: int | None = None  # where attention slides; a caller may override the model's own
     observe: Callable[..., None] | None = None  # is shown each block's `attention.Seen`
 
 

@@ -31,12 +31,12 @@ class AdapterSettings(TypedDict):
     source: Source
     layers: list[int]
     window: int | None
-    memory: dict[str, Any]  # further arguments of the memory's layer
+    memory: dict[str, Any]  # further arguments of `NeuralMemory` or `HeadMemory`
     dim: NotRequired[int]  # for the sources "block" and "embeddings"
-    # The rest are for the source "attention"; see `HeadBranch`.
-    shape: NotRequired[list[int]]
-    key_sizes: NotRequired[list[list[int]]]  # for each of `layers`
-    capacities: NotRequired[list[list[int]]]  # likewise
+    # The rest are for the source "attention". A head whose size or capacity is 0 has no memory or no pairs.
+    shape: NotRequired[list[int]]  # the query heads, the key heads, and a head's size
+    key_sizes: NotRequired[list[list[int]]]  # for each of `layers`, of each query head's memory
+    capacities: NotRequired[list[list[int]]]  # for each of `layers`, of each key head's `KeptPairs`
     reach: NotRequired[int]
     patience: NotRequired[int]
 

@@ -18,7 +18,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from fastweights.pretrained.adapter.calls import BRANCH, Branch
+from fastweights.pretrained.adapter.calls import BRANCH, Branch, by_name
 
 
 def unwrapped(model: Any) -> Any:
@@ -78,19 +78,14 @@ def _list_branches(config: Any) -> None:
         config.modules_to_save = [*listed, BRANCH]
 
 
-def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `BaseTuner.inject_adapter`, which adds LoRA and its like."""
-    # An adapter that is loaded for inference holds what its config lists, and no more.
-    if not (config := tuner.peft_config[adapter_name]).inference_mode:
+def _add_adapter(parent: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the `method` by which a tuner adds LoRA and its like, or a `PeftModel` adds prompts."""
+    add = getattr(type(parent), method)
+    call = by_name(add, (parent, *args), kwargs)
+    config = call.get("peft_config") or parent.peft_config[call["adapter_name"]]
+    if not config.inference_mode:  # Loaded for inference, it holds what its config lists, and no more.
         _list_branches(config)
-    return type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
-
-
-def _add_prompt(wrapper: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `PeftModel.add_adapter`, which adds the prompts of prompt tuning."""
-    if not peft_config.inference_mode:
-        _list_branches(peft_config)
-    return type(wrapper).add_adapter(wrapper, adapter_name, peft_config, *args, **kwargs)
+    return add(parent, *args, **kwargs)
 
 
 def _on_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
@@ -102,8 +97,8 @@ def _on_wrapping(parent: Any, name: str, child: nn.Module | None) -> None:
     tunes = isinstance(parent, BaseTuner)
     prompts = isinstance(parent, peft.PeftModel) and not isinstance(child, BaseTuner)
     if (tunes or prompts) and any(isinstance(module, Branch) for module in child.modules()):
-        method, listing = ("inject_adapter", _inject_adapter) if tunes else ("add_adapter", _add_prompt)
-        setattr(parent, method, partial(listing, parent))
+        method = "inject_adapter" if tunes else "add_adapter"
+        setattr(parent, method, partial(_add_adapter, parent, method))
 
 
 register_module_module_registration_hook(_on_wrapping)

@@ -120,7 +120,7 @@ def convert(
             run = Conversion(out / CONVERSION_WORK, plan, blocks, samples, bars, rank, count)
             run.begin(record)
             needs = run.measure()
-            settings = _chosen_settings(model, blocks, plan, needs)
+            settings = _chosen_settings(blocks, plan, needs)
             both: list[Any] = [settings, settings | {"memory": settings["memory"] | {"writes": False}}]
             fitted = run.fit(model, both, needs)
             if rank:
@@ -154,14 +154,14 @@ def _open_blocks(name: str, model: PreTrainedModel, plan: ConversionSettings, de
     return blocks
 
 
-def _chosen_settings(model: Any, blocks: Blocks, plan: ConversionSettings, needs: Needs) -> AdapterSettings:
+def _chosen_settings(blocks: Blocks, plan: ConversionSettings, needs: Needs) -> AdapterSettings:
     (query_heads, key_heads, _), rule = blocks.shape, plan.rule
     is_linear = rule not in MEMORIES or "structure" not in MEMORIES[rule].keywords
     key_sizes, capacities = choose_sizes(needs.worth, plan.window, blocks.shape, is_linear, plan.keep_pairs)
     if not key_sizes or not needs.worth.isfinite().all():
         raise InputError("the window changes no prediction, or the predictions are not finite; try float32")
     key_sizes = {block: [0] * query_heads for block in capacities} | key_sizes
-    settings = head_settings(model, blocks.shape, key_sizes, plan.window, {"rule": rule})
+    settings = head_settings(blocks.shape, key_sizes, plan.window, {"rule": rule})
     if capacities:
         settings["capacities"] = [capacities.get(block, [0] * key_heads) for block in settings["layers"]]
         settings["reach"] = min(_REACH * plan.window, *(blocks.own_windows[n] - 1 for n in capacities))
