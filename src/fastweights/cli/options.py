@@ -5,7 +5,7 @@ import json
 import tomllib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar, Union, get_args, get_origin
@@ -19,7 +19,6 @@ from fastweights.common.options import (
     MEMORY_HELP,
     BackendName,
     CodeOptions,
-    DtypeName,
     Flag,
     code_option,
     expand_home,
@@ -191,26 +190,10 @@ Recipe = Annotated[
 ]
 Out = Annotated[Path, Option(help="The folder for the results.", metavar="DIR", callback=expand_home)]
 Encoding = Annotated[str, Option(help="The text's encoding.")]
-TextKey = Annotated[str, Option(help="The key of the text in JSON Lines.")]
-PLAIN_HELP = "Convert no file, so that HTML keeps its markup."
-Plain = Annotated[bool, Option("--plain", help=PLAIN_HELP)]
-Glob = Annotated[str, Option(help="Which files to take from folders. ** is any depth.")]
 Writes = Annotated[bool, Option(help="Whether the memory writes. --no-writes is the control.")]
 Memory = Annotated[Path, Option(help="The memory's folder.", metavar="DIR", callback=expand_home)]
-BaseModel = Annotated[
-    str | None,
-    Option(
-        help="The memory's base model: a folder, or a Hugging Face name.",
-        metavar="NAME",
-        show_default="its own; SmolLM2-135M for a new memory",
-        callback=expand_home,
-    ),
-]
 Backend = Annotated[BackendName, Option(help="How the memory runs. It does not change the model.")]
 Device = Annotated[str, Option(help=DEVICE_HELP, metavar="NAME", callback=select_device)]
-Dtype = Annotated[
-    DtypeName, Option(help="The weights' type. auto is float32 on a CPU, and as they were saved on a GPU.")
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,24 +212,3 @@ class ModelCode(Code):
     """The same, for the commands whose `--memory` is a reader's folder."""
 
     memory: str | None = code_option(None, MEMORY_HELP, flag="--model-memory")
-
-
-# The user's own code. `models.user_code.UserCode` takes these three as they were typed, and loads them.
-_code = partial(Option, metavar="FILE.py:NAME", rich_help_panel="Your own code")
-MemoryCode = Annotated[str | None, _code("--memory", help=MEMORY_HELP)]
-# For the commands whose --memory is a reader's folder.
-ModelMemoryCode = Annotated[str | None, _code("--model-memory", help=MEMORY_HELP)]
-RuleCode = Annotated[str | None, _code("--rule", help="An update rule, or its class, for Titans' memory.")]
-MixerCode = Annotated[
-    list[str] | None,
-    _code("--mixer", help="A mixer that layer_pattern calls NAME, or OTHER with OTHER= before. May repeat."),
-]
-
-
-def user_code(
-    memory: str | None, rule: str | None, mixers: list[str] | None, memory_flag: str = "--memory"
-) -> "UserCode":
-    """Those options as one value. This imports torch."""
-    from fastweights.models.user_code import UserCode
-
-    return UserCode(memory, rule, mixers, memory_flag)

@@ -1,7 +1,7 @@
 """`fastweights plot`: several training runs on one figure."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -9,9 +9,6 @@ from fastweights.cli.options import expand_home
 from fastweights.common.errors import InputError
 from fastweights.common.files import replacing
 from fastweights.common.terminal import escaped, table_lines
-
-if TYPE_CHECKING:
-    from fastweights.lab.training.folder import RunFolder
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -34,9 +31,7 @@ def plot(
     folders = {escaped(run): RunFolder(run) for run in runs}
     for folder in folders.values():
         if not folder.has_plan():
-            raise InputError(
-                f"{folder.path} holds no run (run.json is missing); give the --out of a train command"
-            )
+            raise InputError(f"{folder.path} holds no run; give the --out of a train command")
     tokens = {name: folder.read_plan().settings.tokens_by_step() for name, folder in folders.items()}
     results = {name: _results(folder) for name, folder in folders.items()}
     if from_step > (last := max(result["steps"] for result in results.values())):
@@ -51,21 +46,18 @@ def plot(
         steps, bits = result["steps"], result.get("bits_per_byte")
         recall = ", ".join(f"{task} {share:.0%}" for task, share in (result.get("recall") or {}).items())
         done = f"{steps:,}" + ("" if "variant" in result else f" of {len(tokens[name]) - 1:,}")
-        rows.append(
-            [name, done, f"{tokens[name][steps]:,}", "-" if bits is None else f"{bits:.4f}", recall or "-"]
-        )
+        score = "-" if bits is None else f"{bits:.4f}"
+        rows.append([name, done, f"{tokens[name][steps]:,}", score, recall or "-"])
     print("\n".join(table_lines(rows, right=(1, 2, 3))))
     print(f"Plot: {escaped(out)}")
 
 
-def _results(folder: "RunFolder") -> dict[str, Any]:
+def _results(folder: Any) -> dict[str, Any]:
     """A finished run's metrics, or else its `steps` and curves at the newest checkpoint."""
     if folder.is_finished():
         return folder.read_metrics(with_model=False) | {"steps": folder.read_plan().settings.steps}
     if not folder.has_checkpoints():
-        raise InputError(
-            f"the run in {folder.path} has no checkpoint yet; wait for one, or leave the run out"
-        )
+        raise InputError(f"the run in {folder.path} has no checkpoint yet; wait for one, or leave it out")
     from fastweights.lab.training.fit import curves_so_far
 
     return curves_so_far(folder)

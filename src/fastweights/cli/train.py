@@ -66,16 +66,14 @@ def _report(metrics: dict[str, Any], out: Path, options: dict[str, Any]) -> None
     print("{variant}: {parameters:,} parameters, {training_tokens:,} training tokens".format_map(metrics))
     code = code_flags({name: value for name, value in options.items() if name != "tasks"})
     # For `generate`, --memory is a reader's folder.
-    next_step = f'generate {shell_path(out)} "Once upon a time"' + re.sub(
-        "^ --memory ", " --model-memory ", code
-    )
+    renamed = re.sub("^ --memory ", " --model-memory ", code)
+    next_step = f'generate {shell_path(out)} "Once upon a time"{renamed}'
     if metrics["bits_per_byte"] is not None:
         print(f"Bits per byte on {metrics['held_out_bytes']:,} held-out bytes (lower is better):")
         _print_with_control(metrics["bits_per_byte"], metrics["bits_per_byte_without_writes"], ".4f")
     for task, share in (metrics["recall"] or {}).items():
-        what = (
-            "Score of" if names_code(task) else "Values found for" if task in LISTINGS else "Exact answers to"
-        )
+        what = "Values found for" if task in LISTINGS else "Exact answers to"
+        what = "Score of" if names_code(task) else what
         print(f"{what} {escaped(task)} in the held-out text, at the training length:")
         _print_with_control(share, (metrics["recall_without_writes"] or {}).get(task), ".0%")
         command = "babilong --babi DIR" if task in BABI_TASKS else "needle"

@@ -159,7 +159,7 @@ def _ours(entry: Entry, size: str, shared: dict[str, Any], budget: int) -> _Made
     code, family = user_code.arguments(), CONFIGS[kind["model"]]
     changes = family._in_use(shared, kind | own) | kind | own
 
-    def config(width: int) -> Any:
+    def config(width: Any) -> Any:
         return preset(size, **code, **changes | {_WIDTH: width})
 
     if _WIDTH not in own:

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import mpmath
 import numpy as np
@@ -55,7 +54,7 @@ def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
     results = [search.results[search.best, seed] for seed in range(search.seeds)]
     finished = [result for result in results if result.test is not None]
     matrices = [x.test.matrix for x in results if x.test and x.test.matrix]
-    means: Any = np.array(matrices or [[]], float).mean(0)  # A task that was not yet met has None, so NaN.
+    means = np.array(matrices or [[]], float).mean(0)  # A task that was not yet met has None, so NaN.
     return {
         "name": name,
         **model.identity,
@@ -74,7 +73,7 @@ def row(name: str, model: Model, task: Task | Sequence, search: Search) -> Json:
             level: summary([None if x.test is None else x.test.levels[level] for x in results])
             for level in task.levels
         },
-        **({"matrix": np.where(np.isnan(means), None, means).tolist()} if matrices else {}),
+        **({"matrix": [[None if np.isnan(x) else x for x in row] for row in means]} if matrices else {}),
     }
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, redirect_stderr
 from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers.utils import logging
@@ -61,7 +61,7 @@ class _Comparison:
         self.tasks, self.models, self.searches = {}, {}, {}
         for entry in settings.tasks:
             with _blaming("--task", entry):
-                kind = {DOMAINS: Domains, CLASSES: Classes}.get(entry.kind, Task)
+                kind: Any = {DOMAINS: Domains, CLASSES: Classes}.get(entry.kind, Task)
                 self.tasks[entry.name] = kind(entry, settings.training, out)
         for entry, (name, task) in product(settings.models, self.tasks.items()):
             with _blaming("--model", entry):

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from fastweights.common.checks import Count, Positive, Size, check_fields
 from fastweights.common.errors import InputError
 from fastweights.common.options import device_option, expand_home, option, parse_change
-from fastweights.lab.training.settings import OptimizerOptions
+from fastweights.lab.training.settings import AS_SET, OptimizerOptions
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
@@ -97,9 +97,7 @@ class Settings:
         flag="--task",
     )
     preset: str = _models("tiny", "Every model gets the parameters of this size.")
-    changes: dict[str, Any] = _models(
-        {}, "NAME=VALUE changes a setting in each model that has it.", flag="--set", parse=parse_change
-    )
+    changes: dict[str, Any] = _models({}, "Change a setting in each model that has it. May repeat.", **AS_SET)
     training: Training = field(default_factory=Training)
     learning_rates: Sequence[Positive] = _search(
         (1e-3, 3e-3, 1e-2), "The peak rates to try with the first seed.", metavar="RATES", parse=_parse_rates

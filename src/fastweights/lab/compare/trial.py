@@ -4,7 +4,6 @@ Its result is stored whole as `trials/CHECKSUM.json`. The checksum covers all th
 no name or path. So a changed setting, text or code has another file, and an unchanged one finds its own.
 """
 
-import json
 import math
 import sys
 import time
@@ -26,9 +25,9 @@ from fastweights.lab.compare.methods import JOINT, Stage
 from fastweights.lab.compare.models import Model
 from fastweights.lab.compare.sequences import FINAL, Classes, Sequence
 from fastweights.lab.compare.settings import RATE, Part
-from fastweights.lab.compare.tasks import ACCURACY, Task, checksum, predictions
+from fastweights.lab.compare.tasks import ACCURACY, Task, predictions
 from fastweights.lab.result_files import versions
-from fastweights.lab.training.folder import read_record, write_record
+from fastweights.lab.training.folder import checksum_of, read_record, write_record
 from fastweights.lab.training.loop import Diverged, take_steps
 from fastweights.lab.training.optimizers import make_optimizer, make_schedule
 from fastweights.lab.training.settings import PAPERS_OPTIMIZERS
@@ -87,8 +86,7 @@ class Trial:
         identity = {"model": model.identity, "task": task.identity, RATE: point.get(RATE), "seed": seed}
         identity |= {"settings": self.settings} if self.settings else {}
         self.identity = _as_first_released(identity, self.training.optimizer)
-        name = checksum(json.dumps(self.identity, sort_keys=True).encode())[:24]
-        self.file = out / "trials" / f"{name}.json"
+        self.file = out / "trials" / f"{checksum_of(self.identity)[:24]}.json"
 
     def stored(self) -> Result | None:
         if not self.file.exists():
@@ -105,7 +103,7 @@ class Trial:
         """Trains, scores and stores the result."""
         task, steps, tokens = self.task, self.training.steps, self.training.batch_tokens
         parts: list[Part] = ["test"] if self.seed else ["test", "validation"]
-        scores: dict[Any, Scores] = {}
+        scores: dict[Any, Any] = {}
         # Its own size decides on the CPU kernels, so earlier trials, --jobs and resuming change nothing.
         with workload.planned(steps, steps * tokens, self.model.identity["parameters"]), suppress(Diverged):
             if not isinstance(task, Classes):
@@ -188,7 +186,7 @@ class _Learner:
         if steps:
             self.optimizer.zero_grad()  # `DeltaGD` has seen the inputs of any pass since its last step.
             schedule = make_schedule(self.optimizer, self.training.schedule, steps)
-            list(take_steps(self.model.train(), self.optimizer, schedule, range(steps), (seed, 0), backward))
+            list(take_steps(self.model.train(), schedule, range(steps), (seed, 0), backward))
 
     @contextmanager
     def _timing(self) -> Iterator[None]:

@@ -36,20 +36,14 @@ _LEAST_FORGETTING = 0.05
 
 
 class Batch(NamedTuple):
-    """Some rows of tokens. Each field is `[rows, time]`.
-
-    Attributes:
-        roles: the `Role` of each of `ids`.
-        targets, target_roles: the token that follows each of `ids`, and its `Role`.
-        weights: a row's loss is Σ weights × the cross-entropy of its targets.
-    """
+    """Some rows of tokens. Each field is `[rows, time]`."""
 
     ids: Tensor
     position_ids: Tensor
-    roles: Tensor
-    targets: Tensor
+    roles: Tensor  # the `Role` of each of `ids`
+    targets: Tensor  # the token that follows each of `ids`
     target_roles: Tensor
-    weights: Tensor
+    weights: Tensor  # A row's loss is Σ weights × the cross-entropy of its targets.
 
     def logits_needed(self) -> int:
         """How many tokens need logits, counted from the end: all from the first scored one, and 1 or more."""
@@ -100,10 +94,8 @@ def batch_loss(output: Output, batch: Batch, settings: TrainingSettings, step: i
     so tallies can be added over batches and processes before a loss is divided by its weight.
     """
     assert output.logits is not None
-    last = slice(-output.logits.shape[1], None)
-    targets, roles, weights = (
-        x[:, last].flatten() for x in (batch.targets, batch.target_roles, batch.weights)
-    )
+    scored = batch.targets, batch.target_roles, batch.weights
+    targets, roles, weights = (x[:, -output.logits.shape[1] :].flatten() for x in scored)
     losses = cross_entropies(output.logits.flatten(0, 1), targets)
     terms = torch.stack([losses * weights, weights])
     loss = terms[0].sum()

@@ -22,25 +22,15 @@ CODE_SETTINGS = ("memory", "rule", "mixers", "tasks")
 
 @dataclass(frozen=True)
 class Code:
-    """What was loaded.
-
-    Attributes:
-        tasks: the user's tasks, under the names that the run began with.
-        model: the arguments `memory` and `mixers` of `preset` and `build`, where there are any.
-        digests: of each object's code, by its option and name, as in "--rule Descent".
-    """
-
-    tasks: Mapping[str, Task] = field(default_factory=dict)
-    model: Mapping[str, Any] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
+    tasks: Mapping[str, Task] = field(default_factory=dict)  # under the names that the run began with
+    model: Mapping[str, Any] = field(default_factory=dict)  # any `memory` and `mixers` for `build`
+    digests: dict[str, str] = field(default_factory=dict)  # by option and name, as in "--rule Descent"
 
     @classmethod
     def load(cls, options: Mapping[str, Any], settings: TrainingSettings) -> "Code":
         """Runs the code that this command's `options` name, for the run with these `settings`."""
         if missing := code_flags({name: x for name, x in asdict(settings).items() if name not in options}):
-            raise InputError(
-                f"the run has code of its own, which its folder never runs; if you trust it, add{missing}"
-            )
+            raise InputError(f"a run's folder never runs its own code; if you trust it, add{missing}")
         pairs = zip(settings.tasks, options.get("tasks", settings.tasks), strict=True)
         tasks = {name: needle_task(given) for name, given in pairs if names_code(name)}
         from fastweights.models.user_code import UserCode  # It imports torch.
@@ -56,10 +46,8 @@ class Code:
     def check_unedited(self, digests: Mapping[str, str] | None) -> None:
         """Raises unless this is the code whose `digests` a run recorded."""
         if edited := [name for name, digest in (digests or {}).items() if self.digests.get(name) != digest]:
-            raise InputError(
-                f"the code of {' and '.join(edited)} is not what the run has trained with; "
-                "undo the edit, or add --accept-edits to go on with the new code"
-            )
+            cause = f"the code of {' and '.join(edited)} is not what the run has trained with"
+            raise InputError(f"{cause}; undo the edit, or add --accept-edits to go on with the new code")
 
 
 NO_CODE = Code()

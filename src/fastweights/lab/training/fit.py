@@ -91,8 +91,5 @@ def _starting_step(run: Prepared) -> int:
             warn(f"{folder.path} kept only its weights, so {anew}")
         run.checkpoints.reopen(folder, step, recovered)
     if step and (before := len(run.checkpoints.progress(step).streams)) not in (0, count):
-        raise InputError(
-            f"the run streams its dataset in {before} shares, one for each process, and there are now "
-            f"{count}; resume it with {before}"
-        )
+        raise InputError(f"the run streams its dataset in {before} shares; resume it with as many processes")
     return step

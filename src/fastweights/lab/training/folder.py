@@ -11,13 +11,12 @@ as it is until its end. It then copies the finished run to `step-N/`, and replac
 `run.json` is its last act.
 """
 
-import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,12 +24,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from fastweights.common import integrity
 from fastweights.common.checks import Size, check_fields, check_format
 from fastweights.common.errors import InputError
 from fastweights.common.files import DRAFT, publishing, sync, write_whole
-from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths, check_model_files
+from fastweights.common.integrity import ADAPTER_FILE, UNREADABLE, Damaged, RunPaths
 from fastweights.common.options import TrainingDtypeName
-from fastweights.lab.training.settings import TRACKERS, Compute, TrackerName, TrainingSettings
+from fastweights.lab.training.settings import TRACKERS, Compute, TrainingSettings
 
 RESTORE = "restore it from a copy, or start anew in another --out"  # the remedy for a damaged run
 _PLAN_VERSION, _METRICS_VERSION = 5, 2
@@ -46,7 +46,7 @@ class Plan:
     held_out_bytes: Size
     dtype: TrainingDtypeName  # as the run began, and so are its trackers
     checksums: dict[str, str] | None  # of each file that was stored before the first step
-    trackers: list[TrackerName]
+    trackers: list[str]
     code: dict[str, str] | None  # `Code.digests` of what the run trains with
 
     def __post_init__(self) -> None:
@@ -55,9 +55,8 @@ class Plan:
     def continued(self, compute: Compute) -> Compute:
         """A run keeps the type and the trackers that it began with, unless it is given others."""
         dtype = self.dtype if compute.dtype == "auto" else compute.dtype
-        return replace(
-            compute, dtype=dtype, trackers=self.trackers if compute.trackers is None else compute.trackers
-        )
+        trackers = self.trackers if compute.trackers is None else compute.trackers
+        return replace(compute, dtype=dtype, trackers=trackers)
 
 
 class _Metrics(BaseModel):
@@ -119,14 +118,10 @@ class RunFolder(RunPaths):
     def check_free(self) -> None:
         """Refuses a folder that holds anything but what a run leaves if it is killed before its plan."""
         if self.has_plan():
-            raise InputError(
-                f"{self.path} already holds a run; add --resume to go on with it, or choose another --out"
-            )
+            raise InputError(f"{self.path} already holds a run; add --resume, or choose another --out")
         # A kill while the plan was being written leaves a draft of it.
-        if self.path.exists() and not (
-            self.path.is_dir()
-            and all(path == self.work or path.suffix == DRAFT for path in self.path.iterdir())
-        ):
+        others = self.path.is_dir() and any(x != self.work and x.suffix != DRAFT for x in self.path.iterdir())
+        if others or (self.path.exists() and not self.path.is_dir()):
             raise InputError(f"{self.path} exists and is not an empty folder; choose another --out")
 
     @contextmanager
@@ -141,9 +136,7 @@ class RunFolder(RunPaths):
         try:
             lock = FileLock(self.work / "lock").acquire(blocking=False)
         except Timeout:
-            raise InputError(
-                f"another process is training in {self.path}; stop it or choose another --out"
-            ) from None
+            raise InputError(f"another process trains in {self.path}; stop it, or change --out") from None
         try:
             with lock:
                 yield
@@ -181,17 +174,15 @@ class RunFolder(RunPaths):
         if self.extension_file.exists():
             file, remedy = self.extension_file, f"remove {self.work} to go back to the finished run"
         version, content = read_record(file, _PLAN_VERSION, remedy)
-        try:
+        with suppress(*UNREADABLE):
             if version < _PLAN_VERSION:
                 from fastweights.lab.training.old_formats import upgraded_plan
 
                 content = upgraded_plan(version, content)
             # A finished run's plan may be edited, say to remove private paths before it is shared.
-            if content.pop("checksum", None) != checksum_of(content) and not self.is_finished():
-                raise ValueError
-            return Plan(**content | {"settings": TrainingSettings(**content["settings"])})
-        except UNREADABLE:
-            raise Damaged(file, remedy) from None
+            if content.pop("checksum", None) == checksum_of(content) or self.is_finished():
+                return Plan(TrainingSettings(**content.pop("settings")), **content)
+        raise Damaged(file, remedy)
 
     def weights_file(self) -> Path:
         """Where the finished run has what it trained, under the names that a checkpoint uses."""
@@ -226,20 +217,16 @@ class RunFolder(RunPaths):
 
     def read_metrics(self, with_model: bool = True) -> dict[str, Any]:
         """A finished run's metrics. Raises if they are damaged, or `with_model` if the model's files are."""
-        remedy = (
-            "remove metrics.json, and --resume saves the model again" if self.has_checkpoints() else RESTORE
-        )
+        remedy = "remove metrics.json, and --resume saves anew" if self.has_checkpoints() else RESTORE
         if with_model:
             config = [] if (weights := self.weights_file().name) == ADAPTER_FILE else ["config.json"]
-            check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
+            integrity.check_model_files(self.path, remedy, needed=[*config, weights, "tokenizer_config.json"])
         _, content = read_record(self.metrics_file, _METRICS_VERSION, remedy)
-        try:
+        with suppress(ValueError):
             metrics = _Metrics.model_validate(content)
-            if not (metrics.training_bits_per_byte or metrics.training_answer_loss):
-                raise ValueError
-        except ValueError:
-            raise Damaged(self.metrics_file, remedy) from None
-        return metrics.model_dump()
+            if metrics.training_bits_per_byte or metrics.training_answer_loss:
+                return metrics.model_dump()
+        raise Damaged(self.metrics_file, remedy)
 
 
 def write_record(file: Path, version: int, content: dict[str, Any]) -> None:
@@ -257,4 +244,4 @@ def read_record(file: Path, newest: int, remedy: str) -> tuple[int, dict[str, An
 
 
 def checksum_of(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return integrity.text_digest(json.dumps(content, sort_keys=True))

@@ -8,12 +8,11 @@ checkpoints, and falls back from FSDP2 to DDP on a CPU, where we test both.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
@@ -31,7 +30,6 @@ from fastweights.optim import Dreams
 
 _LOG_POINTS = 200
 _MAX_GRADIENT_NORM = 1.0
-_Tally = TypeVar("_Tally")
 
 
 class Diverged(FailedRun):
@@ -43,28 +41,20 @@ class NotSaved(Exception):
 
 
 def take_steps(
-    model: nn.Module,
-    optimizer: Optimizer,
-    schedule: LRScheduler,
-    steps: range,
-    seed: tuple[int, int],
-    backward: Callable[[int], _Tally],
-) -> Iterator[_Tally]:
-    """Takes each of `steps`, and yields what `backward(step)` returned when it had made the gradients.
-
-    `seed` is the run's seed and the process's rank.
-    """
+    model: nn.Module, schedule: LRScheduler, steps: range, seed: tuple[int, int], backward: Callable
+) -> Iterator[int]:
+    """Takes each of `steps`, for which `backward` makes the gradients. `seed` has the process's rank too."""
     # Seeding every kind of device takes as long as a small model's step.
     reseed = torch.default_generator.manual_seed if next(model.parameters()).is_cpu else torch.manual_seed
     for step in steps:
         # A mixer or a base may have dropout, and a resumed run must draw what it would have drawn.
         reseed(hash((seed[0], step, seed[1])))
-        tally = backward(step)
+        backward(step)
         nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
-        optimizer.step()
+        schedule.optimizer.step()
         schedule.step()
         model.zero_grad()
-        yield tally
+        yield step + 1
 
 
 class Loop:
@@ -81,19 +71,14 @@ class Loop:
         self.model = model = run.untrained_model() if untrained is None else untrained
         if settings.dreams:  # It copies the model, so this comes before any sharding or checkpoint.
             rows, seed = max(1, settings.batch_size // count // 4), hash((settings.seed, rank))
-            self.dreams = Dreams(
-                model.to(self.processes.device), length=settings.length, rows=rows, seed=seed
-            )
+            self.dreams = Dreams(model.to(run.processes.device), length=settings.length, rows=rows, seed=seed)
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable()
         self.spread = self.processes.spread(model.train(), settings.parallel)
-        self.optimizer = make_optimizer(
-            settings.optimizer, model, settings.learning_rate, settings.weight_decay
-        )
-        self.progress = run.checkpoints.restore(step, model, self.optimizer) if step else Progress()
-        self.schedule = make_schedule(
-            self.optimizer, settings.schedule, settings.steps, settings.warmup, settings.first_step, step
-        )
+        optimizer = make_optimizer(settings.optimizer, model, settings.learning_rate, settings.weight_decay)
+        self.progress = run.checkpoints.restore(step, model, optimizer) if step else Progress()
+        shape, start = settings.schedule, settings.first_step
+        self.schedule = make_schedule(optimizer, shape, settings.steps, settings.warmup, start, step)
         if self.dataset and self.progress.streams:
             self.dataset.resume(self.progress.streams[rank])
         self.cache: Any = None
@@ -103,19 +88,17 @@ class Loop:
         settings, processes, saved = self.settings, self.processes, self.progress.global_step
         label = f"Training {settings.variant}"
         title = f"{label} on {processes.device.type}" + f" × {processes.count}" * (processes.count > 1)
-        tallies: list[Tensor] = []
+        tallies, every = list[Tensor](), settings.validate_every
 
-        def backward(step: int) -> float:
+        def backward(step: int) -> None:
             tallies.append(self.accumulate_gradients())
-            return float(self.schedule.get_last_lr()[0])
 
         remaining, seed = range(saved, settings.steps), (settings.seed, processes.rank)
-        rates = take_steps(self.model, self.optimizer, self.schedule, remaining, seed, backward)
+        rate = self.schedule.get_last_lr()[0]
         with progress_bars(hidden=processes.rank > 0) as bars:
             bar = bars.add_task(title, total=settings.steps, completed=saved)
-            for step, rate in enumerate(rates, saved + 1):
-                self.progress.global_step = step
-                figures: dict[str, Any] = {}
+            for step in take_steps(self.model, self.schedule, remaining, seed, backward):
+                self.progress.global_step, figures = step, dict[str, Any]()
                 bars.update(bar, completed=step)
                 # A checkpoint holds no cache, so one that is due waits for a step at which the samples end.
                 saving = step == settings.steps or (
@@ -126,25 +109,27 @@ class Loop:
                 if saving or tenth or step % max(1, settings.steps // _LOG_POINTS) == 0:
                     losses, tallies = self._log(tallies), []
                     bits = losses["loss"] * self.run.loss_scale if "loss" in losses else None
-                    figures["training"] = {**losses, "learning_rate": rate, "bits_per_byte": bits}
+                    figures["training"] = {**losses, "learning_rate": float(rate), "bits_per_byte": bits}
                     said = "".join(f", {name.replace('_', ' ')} {x:.3f}" for name, x in losses.items())
                     bars.update(bar, description=title + said)
                     # A log file cannot show a live bar, so it gets a line after each tenth of the run.
                     if tenth and not bars.console.is_terminal:
                         bars.console.print(f"{label}: step {step}/{settings.steps}{said}")
-                if settings.validates_at(step):
+                if 0 < every <= step and (step == settings.steps or not step % every):
                     # Every process gives its shards. The others then wait in their next collective.
                     weights = gather_weights(self.model)
                     if scoring:
                         figures["validation"] = scores = scoring.validate(weights)
                         self.progress.validations.append({"step": step, **scores})
-                        bars.console.print(f"Validation at step {step}: {_described(scores)}", soft_wrap=True)
+                        said = ", ".join(map(_described, scores, scores.values()))
+                        bars.console.print(f"Validation at step {step}: {said}", soft_wrap=True)
                     del weights
                 if figures:
                     track(step, figures)
                 if saving:
                     self._save()
                     saved = step
+                rate = self.schedule.get_last_lr()[0]  # that of the next step
 
     def accumulate_gradients(self) -> Tensor:
         """The forward and backward passes of one step. Returns the sum of `batch_loss`'s tallies."""
@@ -200,12 +185,11 @@ class Loop:
 
     def _save(self) -> None:
         """Saves a checkpoint. If the first process cannot write it, the others stop too."""
+        writing = self.processes.rank == 0
         if self.dataset:
             self.progress.streams = self.processes.gather(self.dataset.place())
         try:
-            self.run.checkpoints.save(
-                self.progress, self.model, self.optimizer, writing=not self.processes.rank
-            )
+            self.run.checkpoints.save(self.progress, self.model, self.schedule.optimizer, writing)
         except OSError:
             self.processes.gather(False)
             raise
@@ -213,10 +197,6 @@ class Loop:
             raise NotSaved
 
 
-def _described(scores: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{x:.3f} bits per byte"
-        if name == "bits_per_byte"
-        else f"{escaped(name.removeprefix('recall/'))} {x:.0%}"
-        for name, x in scores.items()
-    )
+def _described(name: str, score: float) -> str:
+    task = escaped(name.removeprefix("recall/"))
+    return f"{score:.3f} bits per byte" if name == "bits_per_byte" else f"{task} {score:.0%}"

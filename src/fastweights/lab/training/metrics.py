@@ -8,7 +8,9 @@ a base is never sharded, and scores the model that it trains, as a second base m
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ class Scoring:
 
     def __init__(self, run: Prepared, model: Trained) -> None:
         self.model, self.settings, self.device = model, run.settings, run.processes.device
-        self.tokens, self.bytes = run.held_out, run.plan.held_out_bytes
+        self.tokens, self.bytes, self.seed = run.held_out, run.plan.held_out_bytes, run.settings.seed
         self.tasks, self.haystack = run.tasks(held_out=True), Haystack(self.tokens.mapped(), run.tokenizer)
         self.length = self.settings.length * self.settings.carry  # of the longest sample in training
         # No more than one process trains on, as those are known to fit.
@@ -51,21 +53,15 @@ class Scoring:
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type):
             scores = {"bits_per_byte": self._bits_in_samples(count)} if TEXT in self.settings.tasks else {}
-            recall = self._recall(min(count, _RECALL_SAMPLES), lambda tokens: None)
+            recall = self._recall(min(count, _RECALL_SAMPLES))
         self.model.to(home).train(training)
         return scores | {f"recall/{task}": share for task, share in recall.items()}
 
     def final(self) -> dict[str, Any]:
         """`bits_per_byte` and `recall`, and each `_without_writes`. None is where there is none to score."""
         self.model.to(self.device).eval()
-
-        def recall() -> dict[str, float]:
-            with progress_bars(transient=True) as bars:
-                bar = bars.add_task("Scoring", total=len(self.tasks) * self.length * _RECALL_SAMPLES)
-                return self._recall(_RECALL_SAMPLES, partial(bars.advance, bar))
-
         scores = self._with_control("bits_per_byte", self._bits_in_stream, TEXT in self.settings.tasks)
-        scores |= self._with_control("recall", recall, bool(self.tasks))
+        scores |= self._with_control("recall", partial(self._recall, _RECALL_SAMPLES, True), bool(self.tasks))
         # The loop checks the loss before each update, so it cannot see if the last update diverged.
         loss = scores["bits_per_byte"] or self._nats([self.tokens.read(0, self.settings.length)[None]])
         if not math.isfinite(loss):
@@ -79,11 +75,12 @@ class Scoring:
                 not_writing = score()
         return {name: writing, f"{name}_without_writes": not_writing}
 
-    def _recall(self, count: int, advance: Callable[[int], None]) -> dict[str, float]:
-        scorer = Scorer(self.model, self.haystack, self.settings.seed, self.rows, advance)
-        return {
-            name: sum(scorer.score(task, self.length, count)) / count for name, task in self.tasks.items()
-        }
+    def _recall(self, count: int, shown: bool = False) -> dict[str, float]:
+        bars = progress_bars(transient=True)
+        with bars if shown else nullcontext():
+            bar = bars.add_task("Scoring", total=len(self.tasks) * self.length * count)
+            scorer = Scorer(self.model, self.haystack, self.seed, self.rows, partial(bars.advance, bar))
+            return {name: fmean(scorer.score(task, self.length, count)) for name, task in self.tasks.items()}
 
     def _bits_in_stream(self) -> float:
         """Per byte of all the text, with each document read as one stream.

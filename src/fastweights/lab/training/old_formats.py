@@ -1,4 +1,4 @@
-"""The runs of earlier releases. `run.json` has had these versions:
+"""The runs of earlier releases. This is their one migration. `run.json` has had these versions:
 
 2   adds checksums, of the stored files and of the plan itself, and `dtype`
 3   adds `trackers` and extensions
@@ -6,9 +6,11 @@
 5   adds `code`, and gives two optimizers new defaults, so that the old ones' names end in -paper
 """
 
+import shutil
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from safetensors import safe_open
 
 from fastweights.common.errors import InputError
 from fastweights.common.integrity import Damaged, check_model_files
@@ -44,7 +46,11 @@ def upgraded_options(plan: Plan, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_without_checksums(run: "Prepared") -> None:
-    """The files of version 1 must parse and agree with each other, and its tokens with `run.json`."""
+    """The files of version 1 must parse and agree with each other, and its tokens with `run.json`.
+
+    Its newest checkpoint then gets its checksums.
+    """
+    from fastweights.lab.training.checkpoints import reading, write_checksums
     from fastweights.lab.training.origin import stored_config
 
     work, tokenizer = run.folder.work, run.tokenizer
@@ -54,15 +60,21 @@ def check_without_checksums(run: "Prepared") -> None:
     except Exception:
         raise Damaged(work / "config.json", RESTORE) from None
     if (len(tokenizer), tokenizer.eos_token_id) != (config.vocab_size, config.eos_token_id):
-        raise InputError(
-            f"{work / 'tokenizer.json'}, tokenizer_config.json and config.json do not fit together; {RESTORE}"
-        )
+        raise InputError(f"in {work}, tokenizer.json, tokenizer_config.json and config.json clash; {RESTORE}")
     for tokens, size in ((run.train, run.plan.train_bytes), (run.held_out, run.plan.held_out_bytes)):
-        is_whole = (
-            tokens.path.is_file() and len(tokens) and not tokens.path.stat().st_size % tokens.dtype.itemsize
-        )
-        if not (is_whole and _spells(run, tokens, size)):
+        stored = tokens.path.stat().st_size if tokens.path.is_file() else 0
+        if not stored or stored % tokens.dtype.itemsize or not _spells(run, tokens, size):
             raise Damaged(tokens.path, RESTORE)
+    for step in reversed(run.checkpoints.steps()):
+        if ((path := run.checkpoints.path(step)) / "checksums.json").exists():
+            return
+        if (path / "optimizer.safetensors").exists():
+            run.checkpoints.progress(step)
+            for file in (path / "model.safetensors", path / "optimizer.safetensors"):
+                with reading(file), safe_open(file, "pt"):
+                    pass
+            return write_checksums(path)
+        shutil.rmtree(path)  # That file was written last, and a kill came before.
 
 
 def _spells(run: "Prepared", tokens: "TokenFile", size: int) -> bool:
@@ -85,8 +97,5 @@ def _spells(run: "Prepared", tokens: "TokenFile", size: int) -> bool:
     if decode(run.tokenizer.encode(_NORMALIZING_PROBE, add_special_tokens=False)) == _NORMALIZING_PROBE:
         return found >= 0.999 * size
     if found < 0.9 * size:
-        warn(
-            f"{tokens.path} spells {found / size:.0%} of its text; unless the tokenizer drops that much, "
-            "the file was cut, and bits per byte will be wrong"
-        )
+        warn(f"{tokens.path} spells only {found / size:.0%} of its text; if it was cut, scores will be wrong")
     return True

@@ -91,9 +91,7 @@ class _MuonWithAdamW(Optimizer):
 
     def __init__(self, model: LanguageModel, parameters: list[nn.Parameter], lr: float, decay: float) -> None:
         head = model.get_output_embeddings()
-        hidden: set[Tensor] = {
-            m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head
-        }
+        hidden: set[Tensor] = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m != head}
         for module in model.modules():
             if isinstance(module, ContinuumMemory):
                 hidden |= {weight for mlp in module.levels for weight in (mlp.up, mlp.down)}

@@ -27,28 +27,14 @@ from fastweights.models.config import Config
 from fastweights.models.presets import CONFIGS, preset
 from fastweights.models.settings import HopeConfig, periods_within
 from fastweights.models.user_code import UserCode
+from fastweights.pretrained import loading
 from fastweights.pretrained.adapter.attach import attach_memory
 from fastweights.pretrained.adapter.file import StoredMemory, holds_adapter, holds_whole
 from fastweights.pretrained.adapter.model import AdaptedModel
 from fastweights.pretrained.adapter.saving import identify_base
 from fastweights.pretrained.anatomy import has_recurrent_layers
-from fastweights.pretrained.loading import (
-    check_tokenizer,
-    load_model,
-    load_named,
-    load_saved_tokenizer,
-    pretrained_tokenizer,
-    use_backend,
-)
 
-_NOT_SETTABLE = (
-    "use_cache",
-    "pad_token_id",
-    "format_version",
-    "custom_memory",
-    "custom_mixers",
-    "memory_backend",
-)
+_NOT_SETTABLE = ("use_cache", "pad_token_id", "format_version", "custom_memory", "custom_mixers")
 _DEFAULT_WINDOW = 128  # of a base. Without one, attention would do the memory's work.
 _TOKENIZER_BYTES = 100_000_000
 _TOKENIZER = "tokenizer_config.json"
@@ -70,7 +56,7 @@ def starting_point(
     device = find_device(compute.device)
     if settings.extended_at:
         start = stored_adapter(out, settings, compute, device)[0] if settings.base else stored_config(out)
-        return start, pretrained_tokenizer(out)
+        return start, loading.pretrained_tokenizer(out)
     if settings.init_from and settings.base:
         return stored_adapter(Path(settings.init_from), settings, compute, device)
     if settings.init_from:
@@ -95,7 +81,7 @@ def stored_adapter(
     """The run's base on `device`, with the memory that is in `folder`, and the base's tokenizer."""
     dtype = training_dtype(compute.dtype, device)
     model, tokenizer = AdaptedModel.load(folder, settings.base, str(device), dtype)
-    use_backend(model, compute.backend)
+    loading.use_backend(model, compute.backend)
     return model, tokenizer
 
 
@@ -121,35 +107,31 @@ def settled_by_origin(folder: Path, settings: TrainingSettings, given: Collectio
         if "tokenizer" in given:
             raise InputError(f"the model in {folder} keeps its own tokenizer; leave out --tokenizer")
         # Bytes need no tokenizer to be run, which is far faster.
-        is_bytes = load_saved_tokenizer(folder).get_vocab() == byte_tokenizer().get_vocab()
+        is_bytes = loading.load_saved_tokenizer(folder).get_vocab() == byte_tokenizer().get_vocab()
         tokenizer = BYTES if is_bytes else str(folder)
     elif "tokenizer" not in given or settings.bpe_size:
-        raise InputError(
-            f"{folder} has no tokenizer; name the one that it was trained with, with --tokenizer"
-        )
+        raise InputError(f"{folder} has no tokenizer; give --tokenizer the one that it was trained with")
     return {"model": model, "variant": fields.get("variant"), "tokenizer": tokenizer}
 
 
 def _trained_model(folder: Path, settings: TrainingSettings) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """`settings` must be a new run's, as only those name code that the user has just asked for."""
-    model = load_model(folder, "cpu", "float32", UserCode(settings.memory, settings.rule, settings.mixers))
+    code = UserCode(settings.memory, settings.rule, settings.mixers)
+    model = loading.load_model(folder, "cpu", "float32", code)
     has_own = (folder / _TOKENIZER).exists()
-    tokenizer = load_saved_tokenizer(folder) if has_own else load_tokenizer(settings.tokenizer)
+    tokenizer = loading.load_saved_tokenizer(folder) if has_own else load_tokenizer(settings.tokenizer)
     try:
-        check_tokenizer(tokenizer, model)
+        loading.check_tokenizer(tokenizer, model)
     except InputError:
-        raise InputError(
-            f"the tokenizer does not fit the model in {folder}; give the one that it was trained with"
-        ) from None
+        raise InputError(f"the tokenizer does not fit the model in {folder}; give its own") from None
     return model, tokenizer
 
 
 def _new_adapter(
     name: str, settings: TrainingSettings, compute: Compute, device: torch.device
 ) -> tuple[AdaptedModel, PreTrainedTokenizerBase]:
-    free = [x for x in inspect.signature(attach_memory).parameters if x not in ("model", "freeze", "slots")]
-    _check_settable(settings.changes, free)
-    arguments = {"window": _DEFAULT_WINDOW} | settings.changes
+    _check_settable(settings, inspect.signature(attach_memory).parameters, "model", "freeze", "slots")
+    arguments: dict[str, Any] = {"window": _DEFAULT_WINDOW} | settings.changes
     if arguments["window"] is None:
         raise InputError("a run with --base needs a window; to let attention see all, set it to --length")
     if isinstance(arguments.get("layers"), int):
@@ -157,23 +139,18 @@ def _new_adapter(
     if holds_adapter(Path(name)):
         raise InputError(f"{name} is an adapter; give --base its base, or go on with --init-from")
 
-    base, tokenizer = load_named(name, str(device), training_dtype(compute.dtype, device))
+    base, tokenizer = loading.load_named(name, str(device), training_dtype(compute.dtype, device))
     if isinstance(base, CausalLM) or has_recurrent_layers(base):
-        raise InputError(
-            f"a window cannot hold the recurrent layers of {name}; give a --base that has only attention"
-        )
+        raise InputError(f"no window holds the recurrent layers of {name}; give a --base with only attention")
     identity = identify_base(name, base)
     set_seed(settings.seed)
     try:
         attach_memory(base, **arguments)
     except (ValueError, TypeError) as error:
         raise InputError(f"{error}; see --base and --set") from None
-    use_backend(model := AdaptedModel(base, identity), compute.backend)
-    if (longest := settings.length * settings.carry) <= arguments["window"]:
-        warn(
-            f"attention sees the whole of a sample of {longest} tokens, so the memory has little to learn; "
-            "raise --length, or lower window with --set"
-        )
+    loading.use_backend(model := AdaptedModel(base, identity), compute.backend)
+    if settings.length * settings.carry <= arguments["window"]:
+        warn("attention sees all of a sample, so the memory learns little; raise --length, or lower window")
     return model, tokenizer
 
 
@@ -183,13 +160,10 @@ def _new_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, 
     fixed["bos_token_id"] = fixed["eos_token_id"] = tokenizer.eos_token_id
     if "memory_backend" in settings.changes:
         raise InputError("--set cannot change 'memory_backend', which is not saved; use --backend")
-    free = [name for name in CONFIGS[settings.model]._settings() if name not in (*fixed, *_NOT_SETTABLE)]
-    _check_settable(settings.changes, free)
+    _check_settable(settings, CONFIGS[settings.model]._settings(), *fixed, *_NOT_SETTABLE, "memory_backend")
     if (memory := settings.shipped_memory) is not None:
         if memory not in MEMORIES:
-            raise InputError(
-                f"--memory is {memory!r}; choose from {', '.join(MEMORIES)}, or give FILE.py:NAME"
-            )
+            raise InputError(f"--memory is {memory!r}; choose from {', '.join(MEMORIES)}, or FILE.py:NAME")
         fixed["memory_type"] = memory
     make = partial(preset, settings.preset, model=settings.model, **fixed, **settings.changes, **code.model)
     try:
@@ -203,8 +177,9 @@ def _new_config(settings: TrainingSettings, tokenizer: PreTrainedTokenizerBase, 
         raise InputError(f"{error}; see --model, --preset, --variant and --set") from None
 
 
-def _check_settable(changes: Collection[str], free: list[str]) -> None:
-    if unknown := [name for name in changes if name not in free]:
+def _check_settable(settings: TrainingSettings, names: Collection[str], *but: str) -> None:
+    free = [name for name in names if name not in but]
+    if unknown := [name for name in settings.changes if name not in free]:
         raise InputError(f"--set cannot change {unknown[0]!r}; choose from {', '.join(free)}")
 
 

@@ -111,9 +111,7 @@ def prepare(
         del start  # frees a base
         if settings.dreams and before:  # They come from the same model as those of the first steps.
             if not folder.origin.exists():
-                raise InputError(
-                    f"--dreams needs {folder.origin}; restore it, or start anew with --init-from"
-                )
+                raise InputError(f"--dreams needs {folder.origin}; restore it, or use --init-from anew")
             shutil.copyfile(folder.origin, draft / folder.first_weights.name)
         tokenizer.save_pretrained(draft)
         as_bytes = settings.tokenizer == BYTES and not settings.base
@@ -125,10 +123,7 @@ def prepare(
     plan = Plan(settings, train_bytes, held_out_bytes, compute.dtype, sums, trackers, code.digests)
     # On other text, an extension might train on what was held out, and its curves would not join up.
     if before and not _has_same_text(before, plan):
-        raise InputError(
-            f"the text is not what the run in {folder.path} trained on; give that text to extend it, "
-            "or start anew in another --out"
-        )
+        raise InputError(f"the text is not what the run in {folder.path} trained on; give it that text")
     folder.write_plan(plan)
 
 
@@ -171,10 +166,8 @@ def _check_trainable(
         if settings.write_cost and not any(block.has_trace for block in model.layers):
             raise InputError("no block of this model has a write gate; leave out --write-cost")
         if (longest := max(getattr(config, "continuum_periods", ()), default=0)) >= length:
-            warn(
-                f"the level of period {longest} cannot learn its rate from samples of {length} tokens; "
-                "raise --length, or lower continuum_periods with --set"
-            )
+            cause = f"the level of period {longest} cannot learn its rate from samples of {length} tokens"
+            warn(f"{cause}; raise --length, or lower continuum_periods with --set")
     blank = Haystack(np.zeros(1, int), tokenizer)
     for held_out, shortest in ((False, settings.length_at(0)), (True, length)):
         for name, task in code.recall_tasks(settings, settings.babi, held_out).items():
@@ -189,19 +182,12 @@ def _check_corpus(
     # Haystacks and datasets wrap around, so only `Windows` needs a file that is longer than a whole sample.
     windows = TEXT in settings.tasks and not settings.dataset
     if len(train) <= (sample := settings.length * (settings.carry if windows else 1)):
-        raise InputError(
-            f"the text is too short to train on: {len(train)} tokens, and one sample takes "
-            f"{sample}; add text or lower --length"
-        )
+        cause = f"{len(train)} tokens, and one sample takes {sample}"
+        raise InputError(f"the text is too short to train on: {cause}; add text or lower --length")
     if len(held_out) < _MIN_HELD_OUT_TOKENS:
         remedy = "give --held-out more text" if settings.held_out else "add text or raise --held-out-share"
-        raise InputError(
-            f"the held-out text is too short to score: {len(held_out)} tokens, fewer than "
-            f"{_MIN_HELD_OUT_TOKENS}; {remedy}"
-        )
+        raise InputError(f"the held-out text is too short: under {_MIN_HELD_OUT_TOKENS} tokens; {remedy}")
     if (share := unknown_tokens / (len(train) + len(held_out))) > MAX_UNKNOWN_SHARE:
-        raise InputError(
-            f"the tokenizer {settings.base or settings.tokenizer} cannot spell this text ({share:.0%} of its "
-            f"tokens are {tokenizer.unk_token}); choose another "
-            + ("model" if settings.init_from else "--base" if settings.base else "--tokenizer, such as bytes")
-        )
+        other = "model" if settings.init_from else "--base" if settings.base else "--tokenizer, such as bytes"
+        cause = f"{share:.0%} of its tokens are {tokenizer.unk_token}"
+        raise InputError(f"the tokenizer cannot spell this text ({cause}); choose another {other}")

@@ -25,7 +25,7 @@ from fastweights.pretrained.adapter.model import AdaptedModel
 Trained = CausalLM | AdaptedModel  # what a run trains
 
 _NO_START = -1
-_PREPARATION_TIME = timedelta(days=1)  # The others wait while the first process tokenizes the text.
+_PREPARATION = timedelta(days=1)  # The others wait while the first process tokenizes the text.
 
 
 class Processes:
@@ -34,9 +34,7 @@ class Processes:
     def __init__(self, device: str = "auto", rank: int = 0, count: int = 1) -> None:
         self.device, self.rank, self.count = find_device(device), rank, count
         self._alone, self._unwrapped = count == 1, list[nn.Parameter]()
-        self._waiting: Any = (
-            None if self._alone else dist.new_group(backend="gloo", timeout=_PREPARATION_TIME)
-        )
+        self._waiting: Any = None if self._alone else dist.new_group(backend="gloo", timeout=_PREPARATION)
 
     def announce_start(self, step: int) -> None:
         """Lets the other processes begin, from the checkpoint of `step`. Only the first call counts."""

@@ -131,9 +131,7 @@ def _split(settings: TrainingSettings, folder: RunFolder) -> FileSplit:
     except InputError as error:
         if not settings.extended_at:
             raise
-        raise InputError(
-            f"{error} (an extension reads the text again: if it has moved, give TEXT and any --held-out)"
-        ) from None
+        raise InputError(f"{error} (an extension reads the text again: if it has moved, give TEXT)") from None
 
 
 @contextmanager
@@ -154,10 +152,8 @@ def _failing_cleanly(
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise Unavailable(
-            f"cannot write {error.filename or folder.path} ({error.strerror}); make room, and go on with: "
-            f"{folder.resume_command()}{code}"
-        ) from None
+        cause = f"cannot write {error.filename or folder.path} ({error.strerror})"
+        raise Unavailable(f"{cause}; make room, and go on with: {folder.resume_command()}{code}") from None
 
 
 @contextmanager
@@ -169,34 +165,27 @@ def _reporting_out_of_memory() -> Iterator[None]:
     except RuntimeError as error:
         if failure_of(error) != OUT_OF_MEMORY:
             raise
-        raise FailedRun(
-            "the run does not fit in memory; start anew with a lower --batch-size (--accumulate makes "
-            "up for it), a lower --length or a smaller model"
-        ) from None
+        lower = "--batch-size (--accumulate makes up for it), a lower --length or a smaller model"
+        raise FailedRun(f"the run does not fit in memory; start anew with a lower {lower}") from None
 
 
 def _new_settings(folder: RunFolder, options: dict[str, Any], resume: bool) -> TrainingSettings:
     if folder.has_checkpoints() and not folder.has_plan():
         raise Damaged(folder.plan_file, RESTORE)  # A new run would take these checkpoints for its own.
-    if options.get("texts") or options.get("dataset"):
-        if (origin := options.get("init_from")) and Path(origin).resolve() == folder.path.resolve():
-            raise InputError(f"--init-from leaves {folder.path} as it is; give the new run another --out")
-        folder.check_free()
-        settings = TrainingSettings(**options)
-        if settings.init_from:
-            from fastweights.lab.training.origin import settled_by_origin
+    if not (options.get("texts") or options.get("dataset")):
+        if resume:
+            raise InputError(f"{folder.path} holds no run to resume; check --out, or give TEXT to start one")
+        raise InputError("there is no text to train on; give one or more files or folders, or --dataset")
+    if (origin := options.get("init_from")) and Path(origin).resolve() == folder.path.resolve():
+        raise InputError(f"--init-from leaves {folder.path} as it is; give the new run another --out")
+    folder.check_free()
+    settings = TrainingSettings(**options)
+    if origin:
+        from fastweights.lab.training.origin import settled_by_origin
 
-            settings = TrainingSettings(
-                **options | settled_by_origin(Path(settings.init_from), settings, options)
-            )
-        settings.check_new(options)
-        return settings
-    if resume:
-        raise InputError(
-            f"{folder.path} holds no run to resume (run.json is missing); "
-            "check --out, or give TEXT to start one"
-        )
-    raise InputError("there is no text to train on; give one or more files or folders, or --dataset")
+        settings = TrainingSettings(**options | settled_by_origin(Path(origin), settings, options))
+    settings.check_new(options)
+    return settings
 
 
 def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSettings:
@@ -220,8 +209,5 @@ def _stored_settings(folder: RunFolder, options: dict[str, Any]) -> TrainingSett
             began = f"the default {flag(name)}" if before is None else f"{flag(name)} {before}"
             raise InputError(f"the run in {folder.path} began with {began}, not {value}; {remedy}")
     if not (folder.metrics_file.exists() or folder.work.exists()):
-        raise InputError(
-            f"{folder.work} is missing, and so is metrics.json, so the run cannot go on; "
-            "start anew in another --out"
-        )
+        raise Damaged(folder.work, RESTORE)
     return stored

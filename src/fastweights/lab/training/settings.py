@@ -11,52 +11,31 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+from fastweights.common import options
 from fastweights.common.checks import Amount, Count, Positive, Size, Within, check, check_fields
 from fastweights.common.errors import InputError
-from fastweights.common.options import (
-    BackendName,
-    CodeOptions,
-    Seed,
-    TrainingDtypeName,
-    device_option,
-    flag_of,
-    option,
-    parse_change,
-    parse_lengths,
-)
+from fastweights.common.options import CodeOptions, Seed, flag_of, option, parse_change, parse_lengths
 from fastweights.common.plugins import names_code
 from fastweights.data.documents import FileSplit, TextOptions
 from fastweights.lab.samples.tasks import BABI_TASKS, NEEDLES
 
 BYTES = "bytes"  # the name of the byte tokenizer
-_BPE, _BPE_SIZES = "bpe:", range(258, 2**20 + 1)  # The bytes and the separator take 257 tokens.
 TEXT = "text"  # the name of the language-modelling task
-ADAPTER = "adapter"  # the variant of a run that has a base
-# A base settles all of these.
-_NOT_WITH_BASE = ("tokenizer", "preset", "model", "variant", "memory", "rule", "mixers")
-# And a model to start from settles these.
-NOT_WITH_INIT = ("tokenizer", "preset", "model", "variant", "changes")
 TASKS = (TEXT, *NEEDLES, *BABI_TASKS)
+_BPE_SIZES = range(258, 2**20 + 1)  # The bytes and the separator take 257 tokens.
+# What a base settles, and what a model to start from does.
+_NOT_WITH_BASE = ("tokenizer", "preset", "model", "variant", "memory", "rule", "mixers")
+NOT_WITH_INIT = ("tokenizer", "preset", "model", "variant", "changes")
 # For each optimizer whose default is not the paper's setting, the name of the one that is.
 PAPERS_OPTIMIZERS = {"delta-gd": "delta-gd-paper", "deep-momentum": "deep-momentum-paper"}
-OptimizerName = Literal[
-    "adamw",
-    "sgd",
-    "muon",
-    "delta-gd",
-    "delta-momentum",
-    "deep-momentum",
-    "m3",
-    "delta-gd-paper",
-    "deep-momentum-paper",
-]
+_Papers = Literal["delta-gd-paper", "deep-momentum-paper"]
+OptimizerName = Literal["adamw", "sgd", "muon", "delta-gd", "delta-momentum", "deep-momentum", "m3", _Papers]
 OPTIMIZERS = get_args(OptimizerName)
-ScheduleName = Literal["wsd", "cosine", "linear", "constant"]
-TrackerName = Literal["tensorboard", "wandb"]
-TRACKERS = get_args(TrackerName)
+TRACKERS = ("tensorboard", "wandb")
 # As in the configs, which cannot be imported without torch. A test holds the two together.
 _DEFAULT_VARIANTS = {"titans": "mag", "hope": "hope"}
 
+AS_SET = {"flag": "--set", "metavar": "NAME=VALUE", "parse": parse_change}
 # Options, by their panel in --help.
 _text, _model, _tasks, _training, _watching, _machine = (
     partial(option, panel=panel)
@@ -68,20 +47,11 @@ _text, _model, _tasks, _training, _watching, _machine = (
 class Compute:
     """The options that a resumed run may change, as it may be on another machine."""
 
-    backend: BackendName = _machine(
-        "auto", "How the memory runs. It is not saved, so --resume may change it."
-    )
-    device: str = device_option(panel="The machine")
-    dtype: TrainingDtypeName = _machine(
-        "auto", "The activations' type. auto is bfloat16 on a GPU that has it."
-    )
+    backend: options.BackendName = _machine("auto", "How the memory runs. It does not change the model.")
+    device: str = options.device_option(panel="The machine")
+    dtype: options.TrainingDtypeName = _machine("auto", "For activations. auto is bfloat16 on most GPUs.")
     # Not --log, which torchrun would take for an abbreviation of its own options.
-    trackers: list[Any] | None = _watching(
-        None,
-        "Log to tensorboard, wandb or none. May repeat, and --resume may change it.",
-        flag="--tracker",
-        metavar="NAME",
-    )
+    trackers: list[str] | None = _watching(None, "tensorboard, wandb or none. May repeat.", flag="--tracker")
     accept_edits: bool = option(False, "With --resume, go on although your own code has changed.")
 
     def __post_init__(self) -> None:
@@ -102,98 +72,55 @@ class OptimizerOptions:
     weight_decay: Amount | None = _training(
         None, "Biases and norms have none.", shown="0.1 for adamw and muon, else 0"
     )
-    schedule: ScheduleName = _training(
-        "wsd",
-        "wsd (the rate holds, then falls over the second half), cosine, linear or constant.",
-        metavar="NAME",
+    schedule: Literal["wsd", "cosine", "linear", "constant"] = _training(
+        "wsd", "wsd (it holds, then falls over the second half), cosine, linear or constant.", metavar="NAME"
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
-    """The options of `fastweights train` that stay fixed for a whole run.
-
-    Paths are absolute, except in the names of code.
-    """
+    """The options that stay fixed for a whole run. Paths are absolute, except in the names of code."""
 
     texts: list[str] = option([], "Text files, JSON Lines files or folders.", flag="TEXT...", path=True)
-    dataset: str | None = _text(
-        None, "Stream this Hugging Face dataset, in place of TEXT. --text-key names its column.", path=True
-    )
+    dataset: str | None = _text(None, "Stream this Hugging Face dataset, in place of TEXT.", path=True)
     subset: str | None = _text(None, "The dataset's subset.")
-    held_out: list[str] = _text(
-        [], "Score this file or folder; never train on it. May repeat.", metavar="PATH", path=True
-    )
+    held_out: list[str] = _text([], "A file or folder to score, and never train on. May repeat.", path=True)
     held_out_share: Annotated[float, Within(0, 1, above=True, below=True)] = _text(
         0.05, "Otherwise hold out this share of the end, up to 1 MB."
     )
-    tokenizer: str = _text(
-        BYTES, "bytes, bpe:SIZE to train one, a Hugging Face name, or a folder.", path=True
-    )
+    tokenizer: str = _text(BYTES, "bytes, bpe:SIZE (trained), a Hugging Face name or a folder.", path=True)
 
-    init_from: str | None = _model(
-        None, "Start from the weights and the tokenizer of this run or saved model.", metavar="DIR", path=True
-    )
-    dreams: Amount = _model(
-        0.0, "With --init-from, forget less: the weight of a loss on text that it writes. Try 1."
-    )
-    base: str | None = _model(
-        None,
-        "Train only a memory, attached to this frozen model: a folder, or a Hugging Face name.",
-        metavar="NAME",
-        path=True,
-    )
+    init_from: str | None = _model(None, "Start from the model in this folder.", metavar="DIR", path=True)
+    dreams: Amount = _model(0.0, "With --init-from, the weight of a loss against forgetting. Try 1.")
+    base: str | None = _model(None, "Train only a memory, for this frozen model.", metavar="NAME", path=True)
     preset: str = _model("tiny", "tiny, small, base, 170m, 340m, 400m or 760m.")
     model: Literal["titans", "hope"] = _model("titans", "The architecture.")
     variant: str | None = _model(
-        None,
-        "Titans: mac, mag, mal or lmm; or a control, window or full. Hope: hope or attention.",
-        shown="mag, or hope",
+        None, "Titans: mag (the default), mac, mal, lmm; or a control, window or full. Hope: hope, attention."
     )
     changes: dict[str, Any] = _model(
-        {},
-        "Change a setting, as in memory_depth=3, or window=256 with --base. May repeat.",
-        flag="--set",
-        metavar="NAME=VALUE",
-        parse=parse_change,
+        {}, "Change a setting, as in memory_depth=3, or window=256 with --base. May repeat.", **AS_SET
     )
-    memory: str | None = _model(
-        None,
-        "A shipped memory, such as gated-deltanet or lact; or your own, as FILE.py:NAME.",
-        metavar="NAME",
-        shown="Titans' own",
-    )
+    memory: str | None = _model(None, "A shipped memory, such as gated-deltanet or lact; or FILE.py:NAME.")
 
     tasks: list[str] = _tasks(
-        [TEXT],
-        f"One of {', '.join(TASKS)}; or your own, as FILE.py:NAME. May repeat.",
-        flag="--task",
-        metavar="NAME",
-        shown=TEXT,
+        [TEXT], f"One of {', '.join(TASKS)}; or FILE.py:NAME. May repeat.", flag="--task", shown=TEXT
     )
     babi: str | None = _tasks(None, "bAbI's folder, for qa1 to qa5.", metavar="DIR", path=True)
-    guide: Amount = _tasks(
-        0.03, "The weight of a loss that teaches the last memory to write only a task's values."
-    )
+    guide: Amount = _tasks(0.03, "The weight of a loss that teaches the last memory to write only values.")
     guide_all: bool = _tasks(False, "Teach every memory so, for questions that chain several facts.")
-    write_cost: Amount = _tasks(
-        0.0, "The weight of a loss on every write. Unlike the guide, it knows nothing of values."
-    )
+    write_cost: Amount = _tasks(0.0, "The weight of a loss on every write, which knows nothing of values.")
 
     steps: Size = _training(1000, "Optimizer steps.")
     length: Annotated[int, Within(2)] = _training(512, "Tokens in a row of a batch.")
     curriculum: Sequence[int] = _training(
         [], "Shorter lengths to train at first, as in 128,256.", metavar="LENGTHS", parse=parse_lengths
     )
-    carry: Size = _training(
-        1, "Make each sample this many batches long. State passes between them, and gradients do not."
-    )
+    carry: Size = _training(1, "Batches in a sample. State passes between them, and gradients do not.")
     batch_size: Size = _training(4, "Rows in a batch, over all processes.")
     accumulate: Size = _training(1, "Batches in a step.")
     learning_rate: Positive | None = _training(None, "The peak rate.", shown="by optimizer and width")
-    warmup: Count | None = _training(
-        None, "Steps in which the rate rises to its peak.", shown="5% of the steps"
-    )
+    warmup: Count | None = _training(None, "Steps in which the rate rises to its peak.", shown="5% of all")
     save_every: Size = _training(100, "Steps between checkpoints.")
     seed: Seed = _training(0, "Seeds the weights and the order of samples.")
 
@@ -215,28 +142,25 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
             if task not in TASKS and not names_code(task):
                 raise InputError(f"--task is {task!r}; choose from {', '.join(TASKS)}, or give FILE.py:NAME")
         if self.variant is None:
-            object.__setattr__(self, "variant", ADAPTER if self.base else _DEFAULT_VARIANTS[self.model])
+            object.__setattr__(self, "variant", "adapter" if self.base else _DEFAULT_VARIANTS[self.model])
         if (self.warmup or 0) >= self.steps:
             raise InputError(f"--warmup is {self.warmup}; use fewer than --steps {self.steps}")
         if self.bpe_size is not None and self.bpe_size not in _BPE_SIZES:
-            raise InputError(
-                f"--tokenizer is {self.tokenizer!r}; give a size from {_BPE_SIZES[0]} to {_BPE_SIZES[-1]}, "
-                "as in bpe:4096"
-            )
+            sizes = f"from {_BPE_SIZES[0]} to {_BPE_SIZES[-1]}"
+            raise InputError(f"--tokenizer is {self.tokenizer!r}; give a size {sizes}, as in bpe:4096")
         self._check_combinations()
 
     @property
     def bpe_size(self) -> int | None:
         """The size of the tokenizer to train, or None if there is none. It is 0 if it is no number."""
-        if not self.tokenizer.startswith(_BPE):
+        if (size := self.tokenizer.removeprefix("bpe:")) == self.tokenizer:
             return None
-        return int(size) if (size := self.tokenizer.removeprefix(_BPE)).isdecimal() else 0
+        return int(size) if size.isdecimal() else 0
 
     def split_texts(self, out: Path) -> FileSplit:
         """Reads `texts`, without any files in the folder `out`, and decides which part is held out."""
-        return FileSplit.plan(
-            self.texts_at(self.texts), self.texts_at(self.held_out), self.held_out_share, out
-        )
+        texts, held_out = self.texts_at(self.texts), self.texts_at(self.held_out)
+        return FileSplit.plan(texts, held_out, self.held_out_share, out)
 
     @property
     def shipped_memory(self) -> str | None:
@@ -283,9 +207,6 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
                 skipped += -(end * self.accumulate + skipped) % self.carry
         return step * self.accumulate + skipped
 
-    def validates_at(self, step: int) -> bool:
-        return 0 < self.validate_every <= step and (step % self.validate_every == 0 or step == self.steps)
-
     def write_cost_at(self, step: int) -> float:
         """It rises from 0 over the second quarter of the steps, and stays whole in an extension.
 
@@ -294,20 +215,14 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
         return self.write_cost * min(1, max(0, 4 * step / min(self.extended_at, default=self.steps) - 1))
 
     def length_at(self, batch: int) -> int:
-        """The tokens in a row of batch number `batch`. Each stage of the curriculum lasts equally long.
-
-        An extension stays at the last stage.
-        """
+        """The curriculum's stages last equally long, and an extension stays at the last."""
         stages, steps = [*self.curriculum, self.length], min(self.extended_at, default=self.steps)
         return stages[min(batch * len(stages) // (steps * self.accumulate), len(stages) - 1)]
 
     def check_applicable(self, given: Collection[str]) -> None:
         """Refuses any of the settings that were `given` which this run would ignore."""
         if self.base and (names := [flag(name) for name in _NOT_WITH_BASE if name in given]):
-            raise InputError(
-                f"a run with --base takes no {' or '.join(names)}, as the base brings its own model and "
-                "tokenizer; leave that out, and shape the memory with --set"
-            )
+            raise InputError(f"a run with --base takes no {' or '.join(names)}; shape its memory with --set")
 
     def check_new(self, given: Collection[str]) -> None:
         """The same for a new run. A stored one may have been given these."""
@@ -323,14 +238,10 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
     def check_processes(self, count: int) -> None:
         """Refuses settings that cannot run in `count` processes under `torchrun`."""
         if self.batch_size % count:
-            raise InputError(
-                f"--batch-size {self.batch_size} does not divide among {count} processes; "
-                f"use a multiple of {count}"
-            )
+            cause = f"--batch-size {self.batch_size} does not divide among {count} processes"
+            raise InputError(f"{cause}; use a multiple of {count}")
         if self.optimizer.startswith("delta-gd"):
-            raise InputError(
-                "delta-gd learns from the inputs of one process; choose another --optimizer, or run alone"
-            )
+            raise InputError("delta-gd learns from the inputs of one process; choose another --optimizer")
 
     def _check_combinations(self) -> None:
         if self.texts and self.dataset:
@@ -342,9 +253,7 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
         if self.base and self.parallel == "fsdp":
             raise InputError("with --base only the memory trains, and nothing is sharded; use --parallel ddp")
         if self.base and self.carry > 1 and self.gradient_checkpointing:
-            raise InputError(
-                "a base keeps no cache under --gradient-checkpointing, and --carry needs one; leave one out"
-            )
+            raise InputError("--gradient-checkpointing leaves a base no cache to --carry; leave one out")
         if self.model == "hope" and (self.memory is not None or self.rule is not None or self.mixers):
             raise InputError("Hope takes no --memory, --rule or --mixer; use --model titans")
         if self.memory is not None and self.rule is not None:
@@ -358,13 +267,9 @@ class TrainingSettings(OptimizerOptions, CodeOptions, TextOptions):
         if self.guide_all and not (self.guide and self.recall_tasks):
             raise InputError("--guide-all widens the guide; give a recall --task, and a --guide above 0")
         if (stages := [2, *self.curriculum, self.length]) != sorted(stages):
-            raise InputError(
-                f"--curriculum is {self.curriculum}; give lengths that rise from 2 to --length {self.length}"
-            )
-        if (batches := self.steps * self.accumulate) < self.carry * (len(self.curriculum) + 1):
-            raise InputError(
-                f"the run has {batches} batches, too few for its --carry and --curriculum; raise --steps"
-            )
+            raise InputError(f"--curriculum is {stages[1:-1]}; it must rise from 2 to --length {self.length}")
+        if self.steps * self.accumulate < self.carry * (len(self.curriculum) + 1):
+            raise InputError("this run's --steps are too few for its --carry and --curriculum; add more")
         if self.parallel == "fsdp" and self.optimizer not in ("adamw", "sgd"):
             raise InputError(f"{self.optimizer} needs whole tensors; use --parallel ddp, or adamw or sgd")
 

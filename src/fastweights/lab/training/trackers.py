@@ -83,9 +83,8 @@ def _wandb(folder: RunFolder, start: int) -> Iterator[Track]:
             settings=wandb.Settings(console="off"),  # It would upload every redrawing of the progress bar.
         )
     except wandb.Error as error:
-        raise Unavailable(
-            f"cannot start W&B ({first_line(error)}); log in or set WANDB_MODE=offline, then use --resume"
-        ) from None
+        remedy = "log in or set WANDB_MODE=offline, then use --resume"
+        raise Unavailable(f"cannot start W&B ({first_line(error)}); {remedy}") from None
 
     def track(step: int | None, figures: Mapping[str, float]) -> None:
         if step is None:
