@@ -67,7 +67,7 @@ def misfits(source, names):
 
 
 def test_a_misfit_is_found():
-    source = "fw.Reader.open('a', window=8)\nfw.Reader.open('a', windows=8)\nfw.Reader.open()\nfw.Raeder"
+    source = "fw.NeuralMemory(8, heads=2)\nfw.NeuralMemory(8, haeds=2)\nfw.Reader.open()\nfw.Raeder"
     found = misfits(source, {"fw": fw})
     assert {each[:6] for each in found} == {"line 2", "line 3", "line 4"}
 

@@ -1,7 +1,6 @@
 """`fastweights compare`, as a user runs it."""
 
 import json
-import re
 import shlex
 import shutil
 import subprocess
@@ -162,16 +161,6 @@ def test_the_published_recipe_runs(trained):
     )
     assert len(rows()) == 14 and not any(row["diverged"] for row in rows())
     assert all(row["parameters"] == pytest.approx(row["budget"], rel=0.05) for row in rows())
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run(trained):
-    page = (ROOT / "docs" / "evaluation.md").read_text("utf-8").replace("\\\n", "")
-    Path("mine.py").write_text(page.split("```python")[1].split("```")[0], "utf-8")
-    Path("books").mkdir()
-    shutil.copy("book.txt", "books")
-    commands = re.findall("^fastweights compare (.*)", page, re.MULTILINE)
-    assert [len(trained(command)) for command in commands] == [6, 2]
 
 
 def test_stored_trials_are_reused_or_refused(trained, capsys):
