@@ -116,10 +116,12 @@ def attend(
     """
     (batch, time), window = q.shape[:2], min(scoring.window, scoring.own_window or scoring.window)
     before = before or Window(pairs.new_zeros(batch, window, *pairs.shape[2:]), pairs[:, :1])
+    if before.latest.shape[1] != window:
+        raise ValueError("the cache is from a model with another window; read the text again")
     stream = torch.cat([before.latest.to(pairs.dtype), pairs], 1)
     ages, sinks = None, before.sink.to(pairs.dtype)
-    if time == 1 and places.youngest and kernel_fits(q, stream, sinks, scoring, stream.shape[1] - 1):
-        x, table = (q, stream, sinks), (scoring.cos[: stream.shape[1]], scoring.sin[: stream.shape[1]])
+    if time == 1 and places.youngest and kernel_fits(q, stream, sinks, scoring, window):
+        x, table = (q, stream, sinks), (scoring.cos[: window + 1], scoring.sin[: window + 1])
         x, table = map_tensors(widened, (x, table)) if q.dtype == torch.float16 else (x, table)
         settings = scoring.scale, scoring.keeps_sink, LEAST_SHARE
         output, share = kernels("heads").run_attention(*x, places.ages, table, *settings)
@@ -134,7 +136,7 @@ def attend(
         after = Window(stream[:, time:] if time == 1 else stream[:, time:].clone(), sinks[:, -1:].clone())
     else:  # Padding follows a row's last real token, and has no sink of its own.
         tail, first = places.lookback(q.device).tail, before.sink.to(sinks.dtype)
-        after = Window(tail(stream, before.latest.shape[1]), tail(torch.cat([first, sinks], 1), 1))
+        after = Window(tail(stream, window), tail(torch.cat([first, sinks], 1), 1))
 
     if places.is_plain and places.oldest < time <= window:  # A whole text that fits needs no window.
         (k, v), at = pairs.chunk(2, 2), slice(time)

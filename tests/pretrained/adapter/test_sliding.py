@@ -221,6 +221,14 @@ def test_a_cache_goes_on_in_a_copy_of_its_model_and_not_with_other_weights(sourc
         twin(ROWS[:, 10:], cache=cache)
 
 
+@pytest.mark.parametrize("window", [WINDOW - 2, WINDOW + 2])
+@torch.no_grad()
+def test_a_cache_with_another_window_is_refused(window):
+    cache = converted()(ROWS[:, :25]).cache
+    with pytest.raises(ValueError, match="another window"):
+        converted(window=window)(ROWS[:, 25:], cache=cache)
+
+
 @torch.no_grad()
 def test_packed_documents_are_as_each_alone():
     model = converted()

@@ -9,7 +9,7 @@ while the words that led up to it are still in view.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, Self
@@ -20,7 +20,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastweights.common.checks import check
 from fastweights.layers.base import Writer, without_autocast
-from fastweights.ops.state import State, state_dtype
+from fastweights.ops.state import State, map_tensors, state_dtype
 from fastweights.pretrained.adapter.calls import INPUTS_KEYWORD, MemoryInputs, by_name
 from fastweights.pretrained.anatomy import running_device, trial
 from fastweights.pretrained.loading import tokenizer_for
@@ -43,10 +43,6 @@ class Stream(State):
     keys: Tensor  # `[time, key size]`, of the unfinished chunk's places
     losses: Tensor  # `[time − 1, 2]`, as in `Slots`, for all of those places but the last
     forecast: Tensor  # `[1, vocabulary]`, the logits at the last, whose token is yet to come
-
-    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        mapped = super()._map(function)  # It makes a plain tuple of the slots.
-        return replace(mapped, slots=mapped.slots and Slots(*mapped.slots))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +82,7 @@ class ModelSlots(Writer):
         if self._fitted_to != (vocabulary, device):  # The model may have been moved, or given more tokens.
             with torch.inference_mode(False):
                 self._memory = SlotMemory(Vocabulary.of(self.tokenizer, vocabulary, device), self.capacity)
-                self.whitening = Whitening(*(x.to(device) for x in self.whitening))
+                self.whitening = map_tensors(lambda x: x.to(device), self.whitening)
             self._fitted_to = vocabulary, device
         given, matrix = (ids.to(device), hidden.detach().to(device), logits.detach()), self.whitening.matrix
         new = matrix.new_zeros

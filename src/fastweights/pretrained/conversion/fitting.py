@@ -26,6 +26,7 @@ class Lessons:
 
     def __init__(self, window: int, keeps_pairs: bool = False) -> None:
         self.window, self.keeps_pairs = window, keeps_pairs
+        self.scoring: sliding.Scoring  # the same for every sample
         self.inputs: list[HeadInputs] = []
         self.targets: list[Tensor] = []  # full attention's outputs
         self.far_pairs: list[tuple[Tensor, ...]] = []
@@ -57,7 +58,7 @@ class Lessons:
 
 
 def _moved(x: HeadInputs, device: torch.device | str) -> HeadInputs:
-    return HeadInputs(*map_tensors(lambda part: part.to(device), tuple(x)))
+    return map_tensors(lambda part: part.to(device), x)
 
 
 def fit_gates(branch: HeadBranch, lessons: Lessons, worth: Tensor, seed: int) -> None:
