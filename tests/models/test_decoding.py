@@ -12,10 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from transformers import CompileConfig
 
 from fastweights.layers import WindowAttention, functional
-from fastweights.layers.decoding import rows
+from fastweights.layers.decoding.rows import swiglu
 from fastweights.layers.norm import RMSNorm
-from fastweights.ops.cpu import attention, continuum, step
-from fastweights.ops.cpu import launch as launcher
+from fastweights.ops.cpu import attention, continuum, rows, step
 
 # Heads of 16 fill the kernels' vectors. The feed-forward width leaves a remainder.
 SIZES = dict(hidden_size=32, intermediate_size=42, num_hidden_layers=1)
@@ -36,17 +35,27 @@ def no_gradients():
 @pytest.fixture
 def launches(monkeypatch):
     """How often each kernel of a decoded token has run."""
-    counts, launch = Counter(), launcher.launch
+    counts = Counter()
 
-    def spy(kernel, *arguments, **options):
-        counts[kernel.__name__] += 1
-        launch(kernel, *arguments, **options)
+    def counted(name, function):
+        def spy(*arguments):
+            counts[name] += 1
+            function(*arguments)
 
-    for module in (attention, continuum, launcher, step):
-        monkeypatch.setattr(module, "launch", spy)
-    rows._kernel.cache_clear()  # It keeps the `launch` that it met first.
-    yield counts
-    rows._kernel.cache_clear()
+        return spy
+
+    for name in ("project", "rms_norm", "swiglu"):
+        monkeypatch.setattr(rows, name, counted(name, getattr(rows, name)))
+    for kernel in (
+        attention.attend,
+        continuum.read_levels,
+        step.step,
+        step.self_modifying_step,
+        step.convolve,
+        step.recall,
+    ):
+        monkeypatch.setattr(kernel, "run", counted(kernel.__name__, kernel.run))
+    return counts
 
 
 def close(actual, expected):
@@ -105,13 +114,13 @@ def test_beams_on_padded_rows_equal_those_without_a_cache(case, launches):
     [(16, 1, 0, False), (48, 21, 19, False), (64, 21, 2, True), (48, None, 19, True), (16, None, 0, False)],
 )
 def test_the_attention_kernel_equals_torch(size, window, persistent, with_context, launches, monkeypatch):
-    def in_shares(kernel, dtype, count, work, *arguments, scratch):
+    def in_shares(count, work, *arguments):
         """As threads would take it: one share ends inside a row, and the next spans two."""
         for share in ((4, count), (0, 1), (1, 4)):
-            launcher._compiled(kernel, dtype)(*share, scratch(), *arguments)
+            attention.attend(*share, *arguments)
         launches["shared"] += 1
 
-    monkeypatch.setattr(attention, "launch", in_shares)
+    monkeypatch.setattr(attention.attend, "run", in_shares)
     layer = perturb(WindowAttention(3 * size, 3, window)).double()
     x, context = torch.randn(2, 2, 40, 3 * size, dtype=torch.float64)
     prefix = torch.randn(persistent, 3 * size, dtype=torch.float64)
@@ -154,7 +163,7 @@ def test_the_small_kernels_equal_torch_at_any_width(width, dtype, launches):
     for found, expected in [
         (functional.project(linear, x, "auto"), linear(x)),
         (functional.normed(norm, x, "auto"), norm(x)),
-        (torch.from_numpy(rows.swiglu(torch.cat([z, x], -1).numpy())), F.silu(z) * x),
+        (torch.from_numpy(swiglu(torch.cat([z, x], -1).numpy())), F.silu(z) * x),
     ]:
         torch.testing.assert_close(found, expected)
     assert launches == dict(project=1, rms_norm=1, swiglu=1)

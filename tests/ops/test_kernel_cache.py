@@ -10,10 +10,10 @@ import torch
 from numba.core import caching
 
 from fastweights.ops.cpu import launch
-from fastweights.ops.cpu.caching import _say_not_kept
+from fastweights.ops.cpu.caching import _say_once
 
 KERNEL = """
-def fill(first, stop, scratch, out):
+def fill(first, stop, out):
     for i in range(first, stop):
         out[i] = 7
 """
@@ -25,13 +25,13 @@ def compiles(tmp_path, monkeypatch):
     (source := tmp_path / "tiny.py").write_text(KERNEL)
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(caching.UserWideCacheLocator, "get_cache_path", lambda _: str(tmp_path / "home"))
-    _say_not_kept.cache_clear()
+    _say_once.cache_clear()
 
     def run():
-        kernel, out = runpy.run_path(str(source), run_name=__name__)["fill"], torch.zeros(3)
-        launch.launch(kernel, out.dtype, 3, 0, launch.array(out))
+        kernel, out = launch.Kernel(runpy.run_path(str(source), run_name=__name__)["fill"]), torch.zeros(3)
+        kernel.run_on_tensors(3, 0, out)
         assert out.tolist() == [7, 7, 7]
-        return not launch._compiled(kernel, out.dtype).stats.cache_hits
+        return not kernel.stats.cache_hits
 
     return run
 
@@ -49,25 +49,19 @@ def with_changed_code(content):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "damage"),
-    [
-        ("nbi", lambda _: b""),
-        ("nbi", lambda content: content[:-20]),
-        ("nbi", lambda content: content.replace(b".1.nbc", b"/1.nbc")),
-        ("nbc", lambda content: bytes(len(content))),
-        ("nbc", with_changed_code),
-    ],
+    "damage",
+    [lambda _: b"", lambda content: content[:-20], lambda content: bytes(len(content)), with_changed_code],
 )
-def test_a_damaged_file_is_compiled_again_and_replaced(compiles, tmp_path, suffix, damage):
+def test_a_damaged_file_is_compiled_again_and_replaced(compiles, tmp_path, damage):
     assert compiles()
-    (file,) = tmp_path.rglob(f"*.{suffix}")
+    (file,) = tmp_path.rglob("*.nbc")
     file.write_bytes(damage(file.read_bytes()))
     assert compiles() and not compiles()
 
 
 def test_a_full_disk_stops_nothing(compiles, monkeypatch, capsys):
     with monkeypatch.context() as full:
-        full.setattr(caching.IndexDataCacheFile, "_save_data", failing(errno.ENOSPC))
+        full.setattr("pathlib.Path.write_bytes", failing(errno.ENOSPC))
         assert compiles() and compiles()
     assert capsys.readouterr().err.count("could not keep") == 1
     assert compiles() and not compiles()
@@ -90,5 +84,5 @@ def test_a_cold_read_only_cache_gives_way_to_the_next_folder(compiles, monkeypat
 
 def test_a_kernels_array_is_writable_and_leaves_its_tensor_resizable():
     x = torch.zeros(4, requires_grad=True)
-    launch.array(x)[:] = np.arange(4)
+    launch.arrays(x)[:] = np.arange(4)
     assert x.tolist() == [0, 1, 2, 3] and x.untyped_storage().resizable()

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from fastweights.common.checks import Size, check_arguments
 from fastweights.layers.base import FastWeightLayer, Flags, Level, checked_call, without_autocast
-from fastweights.layers.decoding import can_fuse, is_plain, is_sharded, parts, rows
+from fastweights.layers.decoding import Array, array, can_fuse, is_plain, is_sharded, parts, rows
 from fastweights.layers.functional import project
 from fastweights.layers.norm import EPSILON, normalize
-from fastweights.ops.arrays import Array, array
 from fastweights.ops.error_scan import ErrorState, ErrorTokens, Logits, chunked_scan, reference_scan, stepped
 from fastweights.ops.fusing import has_hooks, kernels, wrapper_misfit
 from fastweights.ops.layout import Lookback, free_to_read, join_time, span_size, split_time, zero_padding

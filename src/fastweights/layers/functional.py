@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.decoding import can_fuse, is_plain, rows
+from fastweights.layers.decoding import array, can_fuse, is_plain, rows
 from fastweights.layers.norm import EPSILON, RMSNorm
 from fastweights.ops import fusing
-from fastweights.ops.arrays import array
 from fastweights.ops.backends import Backend
 from fastweights.ops.matrices import product, suits_onednn
 
@@ -61,7 +60,7 @@ def convolved(
     """`convolution.activated`, as `[batch, time, heads, size]` with heads of unit length, and the history."""
     one_token = mask is None and reset is None and can_fuse(backend, x)
     if one_token and (found := rows.convolve(convolution, x, history, heads)):
-        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+        return found
     y, history = convolution.activated(x, history, mask, reset, backend, (1, heads))
     return y.squeeze(2), history
 

@@ -3,28 +3,41 @@
 Decoding streams every weight through the processor's cache, which evicts torch's own code. Each operation
 then costs many times its arithmetic. So a layer first offers its token to a function here, which runs it on
 the kernels in `ops.cpu`, or returns None if they do not fit. The layers' own code is the reference.
-
-    rows                the small operations, behind `layers.functional`
-    attention           `WindowAttention`
-    memory              `NeuralMemory` and `SelfModifyingMemory`
-    continuum           `ContinuumMemory`
-
-This file says when a kernel may stand in.
+This file says when a kernel may stand in, and hands tensors over.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from fastweights.ops import fusing
-from fastweights.ops.arrays import array
 from fastweights.ops.backends import Backend
 
-__all__ = ["array", "can_fuse", "is_ordinary", "is_plain", "is_sharded", "parameters", "parts"]
+Array = np.ndarray
+TYPES = {np.dtype("float32"): torch.float32, np.dtype("float64"): torch.float64}
+_FLOATS, _ORDINARY = tuple(TYPES.values()), (Tensor, nn.Parameter)
 
-_TYPES = torch.float32, torch.float64
+
+def array(x: Tensor) -> Array:
+    """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
+    return x.contiguous().numpy()
+
+
+def address(x: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    """Where `x` is, or 0 unless it is an ordinary, C-contiguous CPU tensor of this type and shape.
+
+    A token meets hundreds of tensors, and an address costs a fraction of an array. A kernel opens it with
+    `array_at`, so the caller must hold `x` until then.
+    """
+    if type(x) not in _ORDINARY or x.dtype is not dtype or x.shape != shape or not x.is_cpu:
+        return 0
+    try:
+        return x.data_ptr() if x.is_contiguous() else 0
+    except RuntimeError:  # It is sparse, for one.
+        return 0
 
 
 def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
@@ -35,12 +48,7 @@ def can_fuse(backend: Backend, x: Tensor, *others: Tensor) -> bool:
     for other in others:
         if other.dtype is not dtype:
             return False
-    return dtype in _TYPES and not torch.is_autocast_enabled("cpu") and fusing.may_fuse(backend, x, *others)
-
-
-def is_ordinary(mask: Tensor | None, reset: Tensor | None) -> bool:
-    """Whether every row's token is real, and starts no document."""
-    return (mask is None or bool(mask.all())) and (reset is None or not reset.any())
+    return dtype in _FLOATS and not torch.is_autocast_enabled("cpu") and fusing.may_fuse(backend, x, *others)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] | None = None) -> bool:

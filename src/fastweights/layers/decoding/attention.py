@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastweights.layers.decoding import can_fuse, is_plain, is_sharded, parts
+from fastweights.layers.decoding import Array, array, can_fuse, is_plain, is_sharded, parts
 from fastweights.layers.decoding.rows import MOST_ROWS, project
 from fastweights.layers.rotary import frequencies, table, turns
-from fastweights.ops.arrays import Array, array
 from fastweights.ops.fusing import kernels
 
 
@@ -27,20 +26,47 @@ def attend(
         return None
     linear, token = parts(layer), array(x)
     sources = token if context is None else np.concatenate([token, array(context)], 1)
-    y, history, age = kernels("attention").run(
-        project(linear["query"], token),
-        *_keys_and_values(linear["key_value"], sources, None if prefix is None else array(prefix)),
-        array(history),
-        array(age),
-        *_tables(x, layer.window_size or 0, sources.shape[1], size),
+    q = project(linear["query"], token)
+    new, persistent = _keys_and_values(
+        linear["key_value"], sources, None if prefix is None else array(prefix)
     )
-    return torch.from_numpy(project(linear["output"], y)), history, age
+
+    (batch, count, dim), heads, window = sources.shape, layer.heads, layer.window_size or 0
+    tokens, line = window or history.shape[1], (2 * heads, size)
+    shapes = q.shape, new.shape, persistent.shape[1:], age.shape, history.shape
+    needed = (
+        (batch, 1, dim),
+        (batch, count, 2 * dim),
+        (2 * dim,),
+        (batch,),
+        (batch, tokens, count, 2, heads, size),
+    )
+    if shapes != needed or dim != layer.dim:
+        raise ValueError(  # The kernel checks no index.
+            f"the state, {list(history.shape)}, does not fit this token's keys and values, "
+            f"{list(new.shape)}; pass a context to every call of a stream, or to none"
+        )
+    kernel, ages, after = (
+        kernels("attention"),
+        array(age),
+        history.new_empty(batch, window or tokens + 1, *history.shape[2:]),
+    )
+    lines = (
+        new.reshape(batch, count, *line),
+        persistent.reshape(-1, *line),
+        array(history).reshape(batch, tokens * count, *line),
+    )
+    inputs = kernel.Token(q.reshape(batch, heads, size), *lines, ages, *_tables(x, window, count, size))
+    y, stream = np.empty_like(inputs.q), after.numpy().reshape(batch, -1, *line)
+    kernel.attend.run(batch * heads, 2 * stream.size, inputs, stream, y)
+    return torch.from_numpy(project(linear["output"], y.reshape(q.shape))), after, torch.from_numpy(ages + 1)
 
 
-def _keys_and_values(linear: nn.Module, sources: Array, prefix: Array | None) -> tuple[Array, Array | None]:
+def _keys_and_values(linear: nn.Module, sources: Array, prefix: Array | None) -> tuple[Array, Array]:
     """Those of `sources` `[batch, sources, dim]`, and of `prefix` `[tokens, dim]`."""
     if prefix is None:
-        return project(linear, sources), None
+        new = project(linear, sources)
+        return new, new[0, :0]
     batch, count, dim = sources.shape
     if (
         batch * count + len(prefix) > MOST_ROWS

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastweights.layers.decoding import can_fuse, parameters, parts
+from fastweights.layers.decoding import address, array, can_fuse, parameters, parts
 from fastweights.layers.decoding.rows import project, rms_normed
 from fastweights.layers.norm import EPSILON, RMSNorm
-from fastweights.ops.arrays import address, array
 from fastweights.ops.continuum import LevelState, Waiting
 from fastweights.ops.fusing import kernels
 
@@ -27,27 +26,24 @@ def read_levels(
     (rows, _, dim), dtype, hidden = x.shape, x.dtype, states[0].weights[0].shape[-1]
     if dim * hidden > _MOST_WEIGHTS and rows < torch.get_num_threads():
         return None
-    levels, max_lr = [], []
-    for mlp, state in zip(parts(layer)["levels"], states, strict=True):
-        rate = parameters(parts(mlp)["rate"], nn.Linear)
-        levels.append(
-            (
-                address(parameters(parts(mlp)["norm"], RMSNorm).get("weight"), dtype, (dim,)),
-                address(rate.get("weight"), dtype, (1, dim)),
-                address(rate.get("bias"), dtype, (1,)),
-                address(state.weights[0], dtype, (rows, dim, hidden)),
-                address(state.weights[1], dtype, (rows, hidden, dim)),
-            )
-        )
-        max_lr.append(mlp.max_lr)
+    levels, token, mlps = [], array(x), parts(layer)["levels"]
+    shapes = (dim,), (1, dim), (1,), (rows, dim, hidden), (rows, hidden, dim)
+    for mlp, state in zip(mlps, states, strict=True):
+        rate, norm = parameters(parts(mlp)["rate"], nn.Linear), parameters(parts(mlp)["norm"], RMSNorm)
+        tensors = norm.get("weight"), rate.get("weight"), rate.get("bias"), *state.weights
+        levels.append([address(each, dtype, shape) for each, shape in zip(tensors, shapes, strict=True)])
     independent = layer.form == "independent"
     shares_at = address(layer._parameters.get("shares"), dtype, (len(levels),))
     if not all(map(all, levels)) or (independent and not shares_at):
         return None
 
     value = torch.from_numpy(project(parts(layer)["target"], rms_normed(array(target), 0)))
-    token = array(x)
-    scale = np.ones((rows, 1), token.dtype) if strength is None else array(strength)
-    y, keys, lr = kernels("continuum").run(token, levels, max_lr, hidden, shares_at, scale, EPSILON)
+    y, keys = np.zeros(token.shape, token.dtype), np.empty((len(levels), *token.shape), token.dtype)
+    lr = np.array([[[[mlp.max_lr]]] * rows for mlp in mlps], token.dtype)
+    if strength is not None:
+        lr *= array(strength)[..., None]
+    work = kernels("rows").STREAMED * 2 * keys.size * hidden
+    arguments = token, np.array(levels, np.int64), hidden, shares_at, EPSILON, y, keys, lr
+    kernels("continuum").read_levels.run(rows, work, *arguments)
     waiting = [Waiting(torch.from_numpy(keys[i]), value, torch.from_numpy(lr[i])) for i in range(len(levels))]
     return torch.from_numpy(y), waiting

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastweights.layers.decoding import can_fuse, is_ordinary, is_plain, parameters, parts
+from fastweights.layers.decoding import Array, address, array, can_fuse, is_plain, parameters, parts
 from fastweights.layers.decoding.rows import begin_convolution, convolution_at, project
 from fastweights.layers.gates import DEAD_ZONE, FEATURES, GATE_BOUND, MAX_MOMENTUM
 from fastweights.layers.memory_state import NeuralMemoryState
 from fastweights.layers.norm import EPSILON, RMSNorm
-from fastweights.ops.arrays import Array, address, array
 from fastweights.ops.backends import Backend
 from fastweights.ops.fusing import kernels
 from fastweights.ops.state import MemoryState, Weights, where_rows
@@ -29,7 +28,7 @@ def neural_step(
     layer: Any, x: Tensor, state: NeuralMemoryState, mask: Tensor | None, reset: Tensor | None
 ) -> Stepped | None:
     """`NeuralMemory.forward`."""
-    if not (can_fuse(layer.backend, x) and layer._update.is_built_in and is_ordinary(mask, reset)):
+    if not (can_fuse(layer.backend, x) and layer._update.is_built_in and _is_ordinary(mask, reset)):
         return None
     kernel, gates, heads, size = kernels("step"), parts(layer)["gates"], layer.heads, layer.head_size
     logits = [
@@ -40,7 +39,8 @@ def neural_step(
     if (around := _begin(layer, x, state, FEATURES)) is None:
         return None
     rates = kernel.Gates(*logits, gates.max_lr, MAX_MOMENTUM, DEAD_ZONE, bool(layer.writes))
-    kernel.run(layer._update, around, rates, memory.network)
+    options = kernel.Options.of(layer._update, len(memory.weights))
+    kernel.step.run(len(x) * heads, memory.work, around, options, rates, memory.network)
     return _finish(layer, state, around, _moved_on(state.memory, memory, layer.chunk_size))
 
 
@@ -49,14 +49,12 @@ def self_modifying_step(
 ) -> Stepped | None:
     """`SelfModifyingMemory.forward`."""
     before, heads, size = (state.memory, *state._feeders), layer.heads, layer.head_size
-    if not (can_fuse(layer.backend, x) and is_ordinary(mask, reset)):
+    if not (can_fuse(layer.backend, x) and _is_ordinary(mask, reset)):
         return None
     kernel, own = kernels("step"), layer._parameters
-    biases = (
-        address(own.get("gate_bias"), x.dtype, (heads, 2)),
-        address(own.get("share_bias"), x.dtype, (3 * heads,)),
-    )
-    if not all(biases) or [len(memory.weights) for memory in before] != [2, 2, 1]:
+    bias_at = address(own.get("gate_bias"), x.dtype, (heads, 2))
+    share_bias_at = address(own.get("share_bias"), x.dtype, (3 * heads,))
+    if not (bias_at and share_bias_at) or [len(memory.weights) for memory in before] != [2, 2, 1]:
         return None
     main = _open(before[0], x, heads, size, size, carries=False)
     key_value = _open(before[1], x, 2 * heads, size, size, carries=False)
@@ -65,13 +63,10 @@ def self_modifying_step(
         return None
 
     chunk_sizes = layer.chunk_size, layer.projection_chunk_size, layer.projection_chunk_size
-    kernel.run_self_modifying(
-        chunk_sizes,
-        layer.objective == "squared_error",
-        around,
-        kernel.OwnGates(*biases, float(layer.rate), DEAD_ZONE, GATE_BOUND, bool(layer.writes)),
-        (main.network, key_value.network, gates.network),
-    )
+    gating = bias_at, share_bias_at, float(layer.rate), DEAD_ZONE, GATE_BOUND, bool(layer.writes)
+    settings = kernel.OwnSettings(*gating, chunk_sizes[:2], layer.objective == "squared_error")
+    states = main.network, key_value.network, gates.network
+    kernel.self_modifying_step.run(len(x) * heads, main.work + key_value.work, around, settings, states)
     return _finish(layer, state, around, *map(_moved_on, before, (main, key_value, gates), chunk_sizes))
 
 
@@ -83,8 +78,17 @@ def recall(q: Tensor, weights: Weights, backend: Backend) -> Tensor | None:
     if not (layers := _layers(weights, size, size)):
         return None
     at = [address(w, q.dtype, (rows, heads, *shape)) for w, shape in zip(weights, layers, strict=True)]
-    hidden = layers[0][1] if len(layers) == 2 else 0
-    return torch.from_numpy(kernels("step").run_recall(array(q), at[0], at[-1], hidden)) if all(at) else None
+    if not all(at):
+        return None
+    token, hidden = array(q), layers[0][1] if len(layers) == 2 else 0
+    y, work = np.empty_like(token), kernels("rows").STREAMED * token.size * (2 * hidden or size)
+    kernels("step").recall.run(rows * heads, work, token, at[0], at[-1], hidden, y)
+    return torch.from_numpy(y)
+
+
+def _is_ordinary(mask: Tensor | None, reset: Tensor | None) -> bool:
+    """Whether every row's token is real, and starts no document."""
+    return (mask is None or bool(mask.all())) and (reset is None or not reset.any())
 
 
 def _logit_at(maker: nn.Module | None, dtype: torch.dtype, heads: int) -> tuple[int, int] | None:
@@ -102,30 +106,30 @@ class _Opened(NamedTuple):
     network: Any
     weights: Weights
     momentum: Weights
+    work: int
 
 
 def _open(
     memory: MemoryState, x: Tensor, heads: int, size: int, out: int, carries: bool = True
 ) -> _Opened | None:
     """None if `memory` does not fit the token `x`. Unless it `carries` momentum, S stays as it is."""
-    kernel, dtype, layers = kernels("step"), x.dtype, _layers(memory.weights, size, out)
+    dtype, layers = x.dtype, _layers(memory.weights, size, out)
     if not layers:
         return None
-    stacks, weights, momentum = [kernel.NO_LAYER], [], []
+    stacks, weights, momentum = [kernels("step").NO_LAYER], [], []
     for i, layer in enumerate(layers):
         shape, W, S = (x.shape[0], heads, *layer), memory.weights[i], memory.momentum[i]
         W_at, anchor_at = address(W, dtype, shape), address(memory.anchor[i], dtype, shape)
-        initial_at, S_at = (
-            address(memory.initial_weights[i], dtype, shape),
-            carries and address(S, dtype, shape),
-        )
+        initial_at = address(memory.initial_weights[i], dtype, shape)
+        S_at = address(S, dtype, shape) if carries else 0
         if not (W_at and anchor_at and initial_at and (S_at or not carries)):
             return None
         weights.append(torch.empty_like(W))
         momentum.append(torch.empty_like(W) if carries else S)
         new_at = weights[i].data_ptr(), momentum[i].data_ptr() if carries else 0
-        stacks.append(kernel.Stack((W_at, int(S_at), anchor_at, initial_at, *new_at), *layer))
-    return _Opened((stacks[-2], stacks[-1]), tuple(weights), tuple(momentum))
+        stacks.append(((W_at, S_at, anchor_at, initial_at, *new_at), *layer))
+    work = kernels("rows").STREAMED * 6 * len(layers) * W.numel()  # Each layer streams six matrices.
+    return _Opened((stacks[-2], stacks[-1]), tuple(weights), tuple(momentum), work)
 
 
 def _layers(weights: Weights, size: int, out: int) -> list[tuple[int, int]]:
@@ -134,7 +138,7 @@ def _layers(weights: Weights, size: int, out: int) -> list[tuple[int, int]]:
     if len(weights) == 1 and not size % lanes:
         return [(size, out)]
     return (
-        [(size, hidden), (hidden, out)] if len(weights) == 2 and size % lanes == hidden % lanes == 0 else []
+        [(size, hidden), (hidden, out)] if len(weights) == 2 and not (size % lanes or hidden % lanes) else []
     )
 
 
@@ -151,10 +155,8 @@ def _begin(layer: Any, x: Tensor, state: NeuralMemoryState, features: int) -> An
     token = array(x)
     qkv, context = project(part["qkv"], token), project(gate_part["features"], token)
     gate = project(part["output_gate"], token)
-    given, needed = (
-        [qkv.shape, context.shape, gate.shape],
-        [(rows, 1, n) for n in (3 * width, features, width)],
-    )
+    given = [qkv.shape, context.shape, gate.shape]
+    needed = [(rows, 1, n) for n in (3 * width, features, width)]
     if given != needed:  # A hook could have changed them.
         raise ValueError(f"the memory's projections must give {needed}, got {given}")
     return kernels("step").Around(

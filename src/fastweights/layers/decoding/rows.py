@@ -4,8 +4,6 @@ A function that is given a module uses a kernel only if the module is a plain on
 module, so hooks, adapters, quantisation and offloading apply.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastweights.layers.convolution import CausalConvolution
-from fastweights.layers.decoding import parameters
+from fastweights.layers.decoding import TYPES, Array, address, array, parameters
 from fastweights.layers.norm import EPSILON, RMSNorm
-from fastweights.ops.arrays import TYPES, Array, address, array
 from fastweights.ops.fusing import kernels
 
 # torch's matrix product is the faster with more rows. With several threads, it is so for more weights too,
@@ -38,7 +35,7 @@ def project(linear: Any, x: Array) -> Array:
     if x.size > MOST_ROWS * width or (is_large and torch.get_num_threads() > 1):
         return F.linear(torch.from_numpy(x), weight, bias).numpy()
     y = np.empty((*x.shape[:-1], count), x.dtype)
-    _kernel("project", dtype)(count, 0, y.reshape(-1, count), x.reshape(-1, width), weight_at, bias_at)
+    kernels("rows").project(y.reshape(-1, count), x.reshape(-1, width), weight_at, bias_at)
     return y
 
 
@@ -51,8 +48,9 @@ def normed(norm: nn.Module, x: Array) -> Array:
 def rms_normed(x: Array, weight_at: int) -> Array:
     """What `RMSNorm` gives with the weight at this address. 0 stands for a weight of ones."""
     y, width = np.empty(x.shape, x.dtype), x.shape[-1]
-    rows = y.reshape(-1, width)
-    _kernel("rms_norm", TYPES[x.dtype])(len(rows), 0, rows, x.reshape(-1, width), weight_at, EPSILON)
+    kernels("rows").rms_norm(
+        0, x.size // width, y.reshape(-1, width), x.reshape(-1, width), weight_at, EPSILON
+    )
     return y
 
 
@@ -60,7 +58,7 @@ def swiglu(x: Array) -> Array:
     """SiLU of the first half of the last dimension, times the second."""
     rows = x.reshape(-1, x.shape[-1])
     y = np.empty((len(rows), rows.shape[1] // 2), x.dtype)
-    _kernel("swiglu", TYPES[x.dtype])(len(y), 0, y, rows)
+    kernels("rows").swiglu(0, len(y), y, rows)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
@@ -83,21 +81,17 @@ def begin_convolution(convolution: Any, x: Array, at: tuple[int, int]) -> Any:
 
 def convolve(
     convolution: nn.Module, x: Tensor, history: Tensor | None, heads: int
-) -> tuple[Array, Array] | None:
+) -> tuple[Tensor, Tensor] | None:
     """`functional.convolved`, or None if the kernel does not fit."""
-    kernel, (rows, _, channels) = kernels("step"), x.shape
+    rows, _, channels = x.shape
     at = convolution_at(convolution, history, x.dtype, rows, channels)
-    if at is None or channels % (heads * kernel.LANES):
+    if at is None or channels % (heads * kernels("vectors").LANES):
         return None
     begun = begin_convolution(convolution, array(x), at)
-    return kernel.run_convolution(begun, heads, EPSILON), begun.new_history
+    y = np.empty((rows, 1, heads, channels // heads), begun.x.dtype)
+    kernels("step").convolve.run(rows * heads, 0, begun, EPSILON, y)
+    return torch.from_numpy(y), torch.from_numpy(begun.new_history)
 
 
 def _call(module: nn.Module, x: Array) -> Array:
     return array(module(torch.from_numpy(x)).to(TYPES[x.dtype]))
-
-
-@cache
-def _kernel(name: str, dtype: torch.dtype) -> Callable[..., None]:
-    """`launch` for a kernel of `ops.cpu.rows`. Callers give a `work` of 0, to stay on one thread."""
-    return partial(kernels("launch").launch, getattr(kernels("rows"), name), dtype)

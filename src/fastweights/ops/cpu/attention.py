@@ -1,224 +1,105 @@
 """Attention for one decoded token, in one pass over the history.
 
 The next history is a copy of this one, moved on by a token. Each block of keys is turned, scored and summed
-while the copying has it in the cache, under a softmax that is rescaled as larger scores turn up.
+while the copying has it in the cache.
 """
 
 import math
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from fastweights.ops.cpu.launch import flush_subnormals, launch, restore_subnormals
-from fastweights.ops.cpu.passes import thread_buffers
-from fastweights.ops.cpu.rows import fetch_ahead
-from fastweights.ops.cpu.vectors import LANES, Array, exp, jit, load, spread, store, total, zeros
+from fastweights.ops.cpu.elementwise import clear, scale
+from fastweights.ops.cpu.launch import Kernel
+from fastweights.ops.cpu.plans import heads_among, rows_among
+from fastweights.ops.cpu.rows import absorb, fetch_ahead
+from fastweights.ops.cpu.vectors import LANES, Array, jit, load, local, store, total, zeros
 
 
-class Scratch(NamedTuple):
-    """Each has a row for each head."""
+class Token(NamedTuple):
+    """A line is `[2 × heads, size]`: all heads' keys, and then their values. `size` fills whole vectors."""
 
-    q: Array  # scaled for the softmax
-    partner: Array  # what a key's channel meets in q when it is turned by a right angle
-    still: Array  # q without the channels that rotate, for the persistent keys
-    scores: Array  # a block's
-    peak: Array  # one column: the largest score so far
-    mass: Array  # one column: the sum of exp(score − peak) so far
+    q: Array  # [batch, heads, size]
+    new: Array  # [batch, sources] lines: this token's
+    persistent: Array  # [tokens] lines
+    history: Array  # [batch, tokens × sources] lines
+    age: Array  # [batch]
+    frequencies: Array  # [size], as in `layers.rotary`
+    cos: Array  # [keys, size], for a window's keys, oldest first. Without a window, it is empty.
+    sin: Array
 
 
-def attend(
-    first: int,
-    stop: int,
-    scratch: Scratch,
-    q: Array,
-    new: Array,
-    persistent: Array,
-    history: Array,
-    age: Array,
-    frequencies: Array,
-    cos: Array,
-    sin: Array,
-    after: Array,
-    next_age: Array,
-    y: Array,
-) -> None:
-    """For heads `first` up to `stop`, counted through the batch.
-
-    A line of `new`, `history`, `after` or `persistent` is all heads' keys, then all heads' values. `cos` and
-    `sin` have a row for each line of `after`, or none if the keys are kept rotated.
-    """
-    mode, (heads, size) = flush_subnormals(), scratch.q.shape
-    lines, sources = after.shape[1], new.shape[1]
-    kept = lines - sources
-    for row in range(first // heads, (stop - 1) // heads + 1):
+@Kernel
+def attend(first: int, stop: int, token: Token, after: Array, y: Array) -> None:
+    """For heads `first` up to `stop`, counted through the batch. It fills `y` and the next history."""
+    (_, heads, size), lines, sources = y.shape, after.shape[1], token.new.shape[1]
+    cos, sin = token.cos, token.sin
+    # For each head: its query; what a key's channel meets in that if turned by a right angle; and the query
+    # without the channels that rotate, for the persistent keys.
+    q, partner, still = local(y, 3, heads, size)
+    running, scores, kept, pairs = local(y, heads, 2), local(y, LANES), lines - sources, size // 4
+    for row in rows_among(first, stop, heads):
         # A row's heads go together, so that memory is read in the order that it is stored.
-        group = max(first - row * heads, 0), min(stop - row * heads, heads)
-        stream, columns = after[row], (group[0] * size, group[1] * size)
-        if group[0] == 0:
-            next_age[row] = age[row] + 1
-        _copy_lines(stream[kept:], new[row], columns)
-        for head in range(*group):
-            _start(scratch, q[row], y[row], head)
-            if not len(cos):
-                _rotate(scratch.q[head:], 0, age[row], frequencies)
+        ours, stream, age = heads_among(first, stop, heads, row), after[row], token.age[row]
+        _copy_lines(stream[kept:], token.new[row], ours)
+        for head in ours:
+            scale(q[head], token.q[row, head], 1 / math.sqrt(size))
+            for j in range(pairs):
+                partner[head, j], partner[head, pairs + j] = -q[head, pairs + j], -q[head, j]
+            for j in range(2 * pairs, size):
+                still[head, j] = q[head, j]
+            clear(y[row, head])
+            running[head, 0], running[head, 1] = -math.inf, 0
+            if not len(cos):  # Keys are then kept rotated.
+                _rotate(q[head], age, token.frequencies)
                 for line in range(kept, lines):
-                    _rotate(stream[line:], head * size, age[row], frequencies)
+                    _rotate(stream[line, head], age, token.frequencies)
 
-        earlier = history[row, history.shape[1] - kept :]
-        oldest = max(kept - max(age[row], 0) * sources, 0)  # Lines before this one are from no document.
-        _clear_lines(stream[:oldest], columns)
+        earlier = token.history[row, token.history.shape[1] - kept :]
+        oldest = max(kept - max(age, 0) * sources, 0)  # Lines before this one are from no document.
+        _copy_lines(stream, earlier[:oldest], ours)
         for start in range(oldest, lines, LANES):
-            end = min(start + LANES, lines)
-            _copy_lines(stream[start:], earlier[start:end], columns)
-            for head in range(*group):
-                _absorb(y[row], scratch, scratch.q, head, stream[start:end], cos[start:], sin[start:])
-        for head in range(*group):
-            for start in range(0, len(persistent), LANES):
-                block = persistent[start : start + LANES]
-                _absorb(y[row], scratch, scratch.still, head, block, cos[:0], sin[:0])
-            for j in range(head * size, (head + 1) * size, LANES):
-                store(y[row], 0, j, load(y[row], 0, j) / scratch.mass[head, 0])
-    restore_subnormals(mode)
+            block = stream[start : start + LANES]
+            _copy_lines(block, earlier[start : start + LANES], ours)
+            for head in ours:
+                _score(scores, q[head], partner[head], block, head, cos[start:], sin[start:])
+                absorb(y[row, head], running[head], scores, block, heads + head)
+        for head in ours:
+            for start in range(0, len(token.persistent), LANES):
+                block = token.persistent[start : start + LANES]
+                _score(scores, still[head], partner[head], block, head, cos[:0], sin[:0])
+                absorb(y[row, head], running[head], scores, block, heads + head)
+            scale(y[row, head], y[row, head], 1 / running[head, 1])
 
 
 @jit
-def _start(scratch: Scratch, q: Array, y: Array, head: int) -> None:
-    size = scratch.q.shape[1]
-    pairs, scale = size // 4, 1 / math.sqrt(size)
-    for j in range(0, size, LANES):
-        store(scratch.q, head, j, scale * load(q, 0, head * size + j))
-        store(y, 0, head * size + j, zeros(y))
-    # The other channels of `partner` and `still` are never written, and stay zero.
+def _rotate(x: Array, position: int, frequencies: Array) -> None:
+    pairs = len(x) // 4
     for j in range(pairs):
-        scratch.partner[head, j] = -scratch.q[head, pairs + j]
-        scratch.partner[head, pairs + j] = -scratch.q[head, j]
-    for j in range(2 * pairs, size):
-        scratch.still[head, j] = scratch.q[head, j]
-    scratch.peak[head, 0], scratch.mass[head, 0] = -math.inf, 0
-
-
-@jit
-def _rotate(x: Array, first: int, position: int, frequencies: Array) -> None:
-    """Turns the head that starts at `x[0, first]`, in place."""
-    pairs = len(frequencies) // 4
-    for j in range(first, first + pairs):
         # In the arrays' own type, so that it rounds as the angles of the prompt's keys did.
-        angle = x.dtype.type(position) * frequencies[j - first + pairs]
-        cos, sin = math.cos(angle), math.sin(angle)
-        a, b = x[0, j], x[0, j + pairs]
-        x[0, j], x[0, j + pairs] = a * cos - b * sin, b * cos + a * sin
+        angle = x.dtype.type(position) * frequencies[pairs + j]
+        cos, sin, a, b = math.cos(angle), math.sin(angle), x[j], x[pairs + j]
+        x[j], x[pairs + j] = a * cos - b * sin, b * cos + a * sin
 
 
 @jit
-def _copy_lines(target: Array, source: Array, columns: tuple[int, int]) -> None:
-    """The keys in `columns`, and their values."""
-    for line in range(len(source)):
-        for half in (0, source.shape[1] // 2):
-            for j in range(half + columns[0], half + columns[1], LANES):
-                fetch_ahead(source, line, j)
-                fetch_ahead(target, line, j)
-                store(target, line, j, load(source, line, j))
+def _copy_lines(target: Array, source: Array, heads: range) -> None:
+    """The keys and values of these heads."""
+    _, slots, size = source.shape
+    for half in range(2 * len(source)):
+        start = half * (slots // 2)
+        for at in range((start + heads.start) * size, (start + heads.stop) * size, LANES):
+            fetch_ahead(source, at)
+            fetch_ahead(target, at)
+            store(target, at, load(source, at))
 
 
 @jit
-def _clear_lines(target: Array, columns: tuple[int, int]) -> None:
-    for line in range(len(target)):
-        for half in (0, target.shape[1] // 2):
-            for j in range(half + columns[0], half + columns[1], LANES):
-                store(target, line, j, zeros(target))
-
-
-@jit
-def _absorb(y: Array, scratch: Scratch, q: Array, head: int, block: Array, cos: Array, sin: Array) -> None:
-    """Adds at most `LANES` lines to a head's running sums."""
-    size, scores = q.shape[1], scratch.scores
-    keys, values = head * size, block.shape[1] // 2 + head * size
-    turned = size // 2 if len(cos) else 0
-    peak = scratch.peak[head, 0]
-    store(scores, head, 0, zeros(y) - math.inf)
+def _score(scores: Array, q: Array, partner: Array, block: Array, head: int, cos: Array, sin: Array) -> None:
+    turned = len(q) // 2 if len(cos) else 0
     for line in range(len(block)):
-        sums = zeros(y)
-        for j in range(0, size, LANES):
-            query = load(q, head, j)
+        sums = zeros(q)
+        for j in range(0, len(q), LANES):
+            query = load(q, j)
             if j < turned:  # Turning the query back gives the score that turning the key would.
-                query = query * load(cos, line, j) + load(scratch.partner, head, j) * load(sin, line, j)
-            sums += query * load(block, line, keys + j)
-        scores[head, line] = total(sums)
-        peak = max(peak, scores[head, line])
-
-    weights, shrink = exp(load(scores, head, 0) - peak), math.exp(scratch.peak[head, 0] - peak)
-    store(scores, head, 0, weights)
-    scratch.peak[head, 0], scratch.mass[head, 0] = peak, shrink * scratch.mass[head, 0] + total(weights)
-    for j in range(0, size, LANES):
-        sums = shrink * load(y, 0, keys + j)
-        for line in range(len(block)):
-            sums += spread(scores, head, line) * load(block, line, values + j)
-        store(y, 0, keys + j, sums)
-
-
-def run(
-    q: Array,
-    new: Array,
-    persistent: Array | None,
-    history: Array,
-    age: Array,
-    frequencies: Array,
-    cos: Array,
-    sin: Array,
-) -> tuple[Array, Tensor, Tensor]:
-    """The heads' results, shaped like `q`, then the next history and the next age.
-
-    Args:
-        q: `[batch, 1, heads × size]`. The size is a multiple of `LANES`.
-        new: `[batch, sources, 2 × heads × size]`, this token's keys and values.
-        persistent: `[tokens, 2 × heads × size]`.
-        history, age: as in `AttentionState`.
-        frequencies: `[size]`, as in `layers.rotary`.
-        cos, sin: `[keys, size]`, for each key of a window, oldest first. Without a window they are empty.
-    """
-    batch, tokens, sources, _, heads, size = history.shape
-    line, lasting = 2 * heads * size, tokens if len(cos) else tokens + 1
-    persistent = np.empty((0, line), q.dtype) if persistent is None else persistent
-    # The kernel checks no index.
-    given = q.shape, new.shape, persistent.shape[1:], age.shape, cos.shape
-    needed = (
-        (batch, 1, line // 2),
-        (batch, sources, line),
-        (line,),
-        (batch,),
-        (len(cos) and tokens * sources, size),
-    )
-    if given != needed or not lasting:
-        raise ValueError(
-            f"the state, {list(history.shape)}, does not fit this token's keys and values, "
-            f"{list(new.shape)}; pass a context to every call of a stream, or to none"
-        )
-    dtype = torch.float32 if q.itemsize == 4 else torch.float64
-    after = torch.empty(batch, lasting, sources, 2, heads, size, dtype=dtype, device="cpu")
-    y, next_age = np.empty(q.shape, q.dtype), np.empty(batch, np.int64)
-    launch(
-        attend,
-        dtype,
-        batch * heads,
-        2 * after.numel(),
-        q,
-        new,
-        persistent,
-        history.reshape(batch, tokens * sources, line),
-        age,
-        frequencies,
-        cos,
-        sin,
-        after.numpy().reshape(batch, lasting * sources, line),
-        next_age,
-        y,
-        scratch=partial(thread_buffers, _scratch, (heads, size), dtype),
-    )
-    return y, after, torch.from_numpy(next_age)
-
-
-def _scratch(new: Any, heads: int, size: int) -> Scratch:
-    return Scratch._make([new(heads, width) for width in (size, size, size, LANES, 1, 1)])
+                query = query * load(cos, line, j) + load(partner, j) * load(sin, line, j)
+            sums += query * load(block, line, head, j)
+        scores[line] = total(sums)

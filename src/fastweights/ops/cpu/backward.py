@@ -15,75 +15,24 @@ with one matrix in place of two: b_t D + c_t S = e_t E, where E = b_n D + c_n S.
 A name that starts with d is a gradient. The *miss* is M(k) − v, before the rule "delta" scales it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastweights.ops.cpu.launch import flush_subnormals, restore_subnormals
-from fastweights.ops.cpu.matrices import (
-    add,
-    add_outer_products,
-    add_product,
-    add_transposed_triangular_product,
-    add_triangular_product,
-    clear,
-    copy,
-    multiply,
-    multiply_to_diagonal,
-    row_dot,
-    scale,
-    transpose,
-)
-from fastweights.ops.cpu.pieces import (
-    ANCHOR,
-    CLOSES,
-    FIRST,
-    GIVEN_ANCHOR,
-    MOMENTUM,
-    PIECE,
-    RATE,
-    RESTARTS,
-    RETENTION,
-    SCALE,
-    SIZE,
-    Layer,
-    Memories,
-    Options,
-    Piece,
-    Rows,
-    Streams,
-    activate,
-    find_hidden_errors,
-    find_last_inputs,
-    gather,
-    gather_tokens,
-    heads_among,
-    one_memory,
-    rows_among,
-    scatter,
-    times_of,
-)
-from fastweights.ops.cpu.vectors import (
-    LANES,
-    Array,
-    inlined_early,
-    jit,
-    load,
-    round_up,
-    silu,
-    spread,
-    store,
-    total,
-    zeros,
-)
+from fastweights.ops.cpu import matrices, pieces, vectors
+from fastweights.ops.cpu.elementwise import activate, add, clear, copy, dot, scale, times_slope
+from fastweights.ops.cpu.launch import Kernel
+from fastweights.ops.cpu.pieces import Gates, Layer, Memories, Memory, Options, Piece, Rows
+from fastweights.ops.cpu.plans import GIVEN_ANCHOR, PIECE, gather, heads_among, rows_among, scatter
+from fastweights.ops.cpu.vectors import LANES, Array, every, inlined_early, jit, load, spread, store, total
+from fastweights.ops.network import Tokens
 
 _OF_S, _OF_D, _OF_E = PIECE, PIECE + 1, PIECE + 2
-TABLE_SHAPE = PIECE + 1, PIECE + LANES
 _BEFORE, _AFTER = 0, 1  # what to add to a token's index to find its row
 
 
 class Tables(NamedTuple):
-    weights: Array
+    weights: Array  # [PIECE + 1, PIECE + LANES]
     momentum: Array
     dweights: Array
     dmomentum: Array
@@ -103,6 +52,7 @@ class Work(NamedTuple):
     ST: Array
     ET: Array
     spareT: Array
+    D: Array
     dE: Array
     inputs: Array  # spare, [PIECE, in]
     outputs: Array  # spare, [PIECE, out]
@@ -126,183 +76,180 @@ class Gradients(NamedTuple):
     tables: Tables
     dk: Array  # the first layer's d.x
     dq: Array  # the first layer's d.h
-    dgates: Array  # of the rate, and of the logs of the other two
+    dgates: Gates
 
 
+def make_gradients(new: Any, size: int, hidden: int, out: int) -> Gradients:
+    def work(inputs: int, outputs: int) -> Work:
+        shapes = [(inputs, PIECE), (outputs, PIECE), *[(outputs, inputs)] * 5, *[(inputs, outputs)] * 2]
+        shapes += [(PIECE, inputs), (PIECE, outputs)]
+        return Work(pieces.make_rows(new, inputs, outputs), *(new(*shape) for shape in shapes))
+
+    lower, upper = work(size if hidden else 0, hidden), work(hidden or size, out)
+    tables = Tables(*new(4, PIECE + 1, PIECE + LANES), *new(3, PIECE, PIECE))
+    piece, first = pieces.make_piece(new, size, hidden, out), lower.d if hidden else upper.d
+    return Gradients(piece, lower, upper, tables, first.x, first.h, Gates(*new(3, PIECE)))
+
+
+@Kernel
 def backward(
     first: int,
     stop: int,
     buffers: Gradients,
     memories: Memories,
-    dstate: tuple[Layer, Layer],
-    tokens: Streams,
+    dmemories: Memories,
+    tokens: Tokens,
     dy: Array,
-    dtokens: Streams,
+    dtokens: Tokens,
 ) -> None:
     """Fills `dtokens`, and turns the last state's gradients into the first one's, in place."""
-    mode, heads, dgates = flush_subnormals(), dy.shape[2], buffers.dgates
-    for row in rows_among(first, stop, heads):
+    for row in rows_among(first, stop, dy.shape[2]):
         for p in range(memories.plan.counts[row] - 1, -1, -1):
-            times = times_of(memories.plan, row, p)
-            for head in heads_among(first, stop, heads, row):
-                gather_tokens(buffers.piece, tokens, row, head, times)
+            for head in heads_among(first, stop, dy.shape[2], row):
+                memory, d = (
+                    pieces.one_memory(memories, row, head, p),
+                    pieces.one_memory(dmemories, row, head, p),
+                )
+                times = memory.cut.times
+                pieces.gather_tokens(buffers.piece, tokens, row, head, times)
                 gather(buffers.upper.d.y, dy[row], times, head)
-                take_piece_backward(buffers, memories, dstate, row, head, p)
-                begin_piece_backward(memories, dstate, row, head, p)
+                take_piece_backward(buffers, as_it_started(memory), d)
+                begin_piece_backward(d)
                 scatter(dtokens.q[row], buffers.dq, times, head)
                 scatter(dtokens.k[row], buffers.dk, times, head)
                 scatter(dtokens.v[row], buffers.upper.d.delta, times, head)
-                for t in range(len(times)):
-                    dtokens.lr[row, times[t], head] = dgates[RATE, t]
-                    dtokens.log_momentum[row, times[t], head] = dgates[MOMENTUM, t]
-                    dtokens.log_retention[row, times[t], head] = dgates[RETENTION, t]
-    restore_subnormals(mode)
-
-
-@inlined_early
-def take_piece_backward(
-    buffers: Gradients, memories: Memories, dstate: tuple[Layer, Layer], row: int, head: int, p: int
-) -> None:
-    """Takes one memory's `dstate` back over piece p, and fills dq, dk, dgates, and dv in `upper.d.delta`.
-
-    The buffers must hold the piece's queries, keys and gates, and in `upper.d.y` the reads' gradient.
-    """
-    dlower, dupper = one_memory(dstate[0], row, head), one_memory(dstate[1], row, head)
-    place, kept, piece = memories.plan.pieces[row, p], memories.kept, buffers.piece
-    if place[CLOSES]:
-        close_backward(dlower)
-        close_backward(dupper)
-    copy(piece.upper.delta, kept.errors[row, head, place[FIRST] :], place[SIZE])
-    if kept.hidden.size:
-        copy(piece.lower.y, kept.hidden[row, head, place[FIRST] :], place[SIZE])
-    lower, upper = as_it_started(memories, row, head, p)
-    write_and_read_backward(buffers, lower, upper, dlower, dupper, place[SIZE], memories.options)
+                for t, time in enumerate(times):
+                    dtokens.lr[row, time, head] = buffers.dgates.rate[t]
+                    dtokens.log_momentum[row, time, head] = buffers.dgates.momentum[t]
+                    dtokens.log_retention[row, time, head] = buffers.dgates.retention[t]
 
 
 @jit
-def begin_piece_backward(
-    memories: Memories, dstate: tuple[Layer, Layer], row: int, head: int, p: int
-) -> None:
-    if memories.plan.pieces[row, p, RESTARTS]:
-        restart_backward(one_memory(dstate[0], row, head))
-        restart_backward(one_memory(dstate[1], row, head))
-
-
-@jit
-def as_it_started(memories: Memories, row: int, head: int, p: int) -> tuple[Layer, Layer]:
-    """One memory's two layers at piece p's start."""
-    anchor, kept = memories.plan.pieces[row, p, ANCHOR], memories.kept
-    return (
-        _from_kept(one_memory(memories.lower, row, head), kept.lower[row, head], p, anchor),
-        _from_kept(one_memory(memories.upper, row, head), kept.upper[row, head], p, anchor),
-    )
+def as_it_started(memory: Memory) -> Memory:
+    """With the state that its piece started from."""
+    cut, options, lower, upper, kept = memory
+    lower = _from_kept(lower, kept.lower, cut.number, cut.anchor)
+    return Memory(cut, options, lower, _from_kept(upper, kept.upper, cut.number, cut.anchor), kept)
 
 
 @jit
 def _from_kept(given: Layer, kept: Array, p: int, anchor: int) -> Layer:
-    return Layer(
-        kept[p, 0], kept[p, 1], given.anchor if anchor == GIVEN_ANCHOR else kept[anchor, 0], given.initial
-    )
+    anchor_matrix = given.anchor if anchor == GIVEN_ANCHOR else kept[anchor, 0]
+    return Layer(kept[p, 0], kept[p, 1], anchor_matrix, given.initial)
 
 
 @jit
-def close_backward(d: Layer) -> None:
-    """At a chunk's end, W became the anchor."""
-    add(d.W, d.anchor, 1.0, len(d.W))
-    clear(d.anchor, 0, len(d.W))
+def begin_piece_backward(d: Memory) -> None:
+    if d.cut.restarts:
+        for layer in (d.lower, d.upper):
+            _move(layer.W, layer.anchor)
+            _move(layer.initial, layer.W)
+            clear(layer.S)
 
 
 @jit
-def restart_backward(d: Layer) -> None:
-    close_backward(d)
-    add(d.initial, d.W, 1.0, len(d.W))
-    clear(d.W, 0, len(d.W))
-    clear(d.S, 0, len(d.W))
+def _move(doriginal: Array, dcopy: Array) -> None:
+    """For a matrix that was overwritten with a copy of another."""
+    add(doriginal, dcopy, 1.0)
+    clear(dcopy)
 
 
 @inlined_early
-def write_and_read_backward(
-    buffers: Gradients, lower: Layer, upper: Layer, dlower: Layer, dupper: Layer, size: int, options: Options
-) -> None:
-    piece, tables, below, above = buffers.piece, buffers.tables, buffers.lower, buffers.upper
-    rows = round_up(size)
-    clear(piece.upper.delta, size, rows)
-    find_last_inputs(piece, lower.anchor, size, options)
+def take_piece_backward(buffers: Gradients, memory: Memory, d: Memory) -> None:
+    """Takes the state's gradients `d` back over a piece, and fills dq, dk, dgates, and dv in `upper.d.delta`.
+
+    The buffers must hold the piece's queries, keys and gates, and in `upper.d.y` the reads' gradient.
+    """
+    piece, below, above, tables = buffers.piece, buffers.lower, buffers.upper, buffers.tables
+    (cut, options, lower, upper, kept), size = memory, len(memory.cut.times)
+    rows = vectors.round_up(size)
+    if cut.closes:
+        _move(d.lower.W, d.lower.anchor)
+        _move(d.upper.W, d.upper.anchor)
+
+    copy(piece.upper.delta, kept.errors[cut.first : cut.first + size])
+    clear(piece.upper.delta[size:rows])
+    pieces.find_last_inputs(piece, lower.anchor, size, options)
     if options.deep:
-        find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
+        pieces.find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
     if options.deep and options.reads:
-        clear(piece.lower.y, size, rows)
-        activate(piece.upper.h, piece.lower.y, rows)
+        copy(piece.lower.y, kept.hidden[cut.first : cut.first + size])
+        clear(piece.lower.y[size:rows])
+        activate(piece.upper.h, piece.lower.y[:rows])
     span = _unroll(tables, piece.gates, size, options.to_initial)
 
-    _ending_backward(above, piece.upper, upper, dupper, tables, size, span)
+    _ending_backward(above, piece.upper, upper, d.upper, tables, size, span)
     if options.reads:
-        _query_backward(above, piece.upper, dupper, tables, span)
+        _query_backward(above, piece.upper, d.upper, tables, span)
     if options.deep:
-        _ending_backward(below, piece.lower, lower, dlower, tables, size, span)
+        _ending_backward(below, piece.lower, lower, d.lower, tables, size, span)
         if options.reads:
-            times_slope(below.d.y, above.d.h, piece.lower.y, rows)
-            _query_backward(below, piece.lower, dlower, tables, span)
-            add(below.d.h, above.d.y, 1.0, rows)
-        _hidden_errors_backward(buffers, upper.anchor, dupper.anchor, rows, options.hidden_rate)
+            times_slope(below.d.y, above.d.h, piece.lower.y[:rows])
+            _query_backward(below, piece.lower, d.lower, tables, span)
+            add(below.d.h, above.d.y[:rows], 1.0)
+        _hidden_errors_backward(buffers, upper.anchor, d.upper.anchor, rows, options.hidden_rate)
 
-    _last_errors_backward(buffers, upper.anchor, dupper, size, span, options)
-    _finish(above, upper, dupper, tables, span)
+    # For δ = scale × miss. δ's gradient turns into the miss's, in place.
+    dmiss = above.d.delta[:rows]
+    if options.delta:
+        _delta_backward(buffers, d.upper, size, span, options)
+    if options.less_anchor or (options.squared and not options.delta):  # The miss holds x × anchor.
+        product_backward(above.d.x, d.upper.anchor, dmiss, piece.upper.x, upper.anchor, above.spareT)
+    _finish(above, upper, d.upper, tables, span)
     if options.deep:
-        dz = below.outputs
-        for t in range(rows):
-            for j in range(0, dz.shape[1], LANES):
-                store(dz, t, j, load(dz, t, j) + load(above.d.x, t, j) * load(piece.slope, t, j))
-        transpose(below.spareT, lower.anchor, len(lower.anchor))
-        add_product(below.d.x, dz, below.spareT, rows)
-        add_outer_products(dlower.anchor, piece.k, dz, rows)
+        dz = below.outputs[:rows]
+        for at in every(dz):
+            store(dz, at, load(dz, at) + load(above.d.x, at) * load(piece.slope, at))
+        product_backward(below.d.x, d.lower.anchor, dz, piece.k, lower.anchor, below.spareT)
         if options.squared:
-            add(below.d.x, above.d.delta, 1.0, rows)
-        _finish(below, lower, dlower, tables, span)
-    scale(above.d.delta, above.d.delta, -1.0, rows)  # dv = −d(M(k) − v)
+            add(below.d.x, dmiss, 1.0)
+        _finish(below, lower, d.lower, tables, span)
+    scale(dmiss, dmiss, -1.0)  # dv = −d(M(k) − v)
     _unroll_backward(tables, piece.gates, buffers.dgates, size)
 
 
 @jit
-def _unroll(tables: Tables, gates: Array, size: int, to_initial: bool) -> Span:
+def product_backward(dx: Array, dW: Array, dy: Array, x: Array, W: Array, spareT: Array) -> None:
+    """For y = xW, in the rows that `dy` has. It adds to `dx` and `dW`."""
+    matrices.transpose(spareT, W, len(W))
+    matrices.add_product(dx, dy, spareT, len(dy))
+    matrices.add_outer_products(dW, x, dy, len(dy))
+
+
+@jit
+def _unroll(tables: Tables, gates: Gates, size: int, to_initial: bool) -> Span:
     """Fills the tables, and clears their gradients."""
-    weights, momentum, rows = tables.weights, tables.momentum, round_up(size)
-    clear(momentum, 0, 1)
-    clear(weights, 0, 1)
-    clear(weights, size + 1, rows + 1)
-    clear(tables.dweights, 0, rows + 1)
-    clear(tables.dmomentum, 0, rows + 1)
+    weights, momentum, rows = tables.weights, tables.momentum, vectors.round_up(size)
+    for table in (momentum[:1], weights[:1], weights[size + 1 : rows + 1]):
+        clear(table)
+    clear(tables.dweights[: rows + 1])
+    clear(tables.dmomentum[: rows + 1])
     momentum[0, _OF_S] = weights[0, _OF_D] = 1
-    rounding, faded = np.finfo(gates.dtype).eps, 0 if gates[MOMENTUM, 0] == 0 else rows
+    rounding, faded = np.finfo(weights.dtype).eps, 0 if gates.momentum[0] == 0 else rows
     for t in range(size):
         if t < faded and t % LANES == 0 and momentum[t, _OF_S] < rounding:
             faded, weights[t, _OF_E] = t, 1
-        eta, beta = spread(gates, MOMENTUM, t), spread(gates, RETENTION, t)
+        eta, beta = spread(gates.momentum, t), spread(gates.retention, t)
         for j in range(0, weights.shape[1], LANES):
             S = eta * load(momentum, t, j)
             store(momentum, t + 1, j, S)
             store(weights, t + 1, j, beta * load(weights, t, j) + S)
-        momentum[t + 1, t] = weights[t + 1, t] = -gates[RATE, t]
+        momentum[t + 1, t] = weights[t + 1, t] = -gates.rate[t]
 
     oldest, share = size, 1.0
     while oldest and not share < rounding:
         oldest -= 1
-        share *= gates[MOMENTUM, oldest]
+        share *= gates.momentum[oldest]
     return Span(rows, faded, oldest // LANES * LANES, to_initial)
 
 
 @jit
-def _unroll_backward(tables: Tables, gates: Array, dgates: Array, size: int) -> None:
-    weights, momentum, dweights, dmomentum = (
-        tables.weights,
-        tables.momentum,
-        tables.dweights,
-        tables.dmomentum,
-    )
+def _unroll_backward(tables: Tables, gates: Gates, dgates: Gates, size: int) -> None:
+    weights, momentum, dweights, dmomentum = tables[:4]
     for t in range(size - 1, -1, -1):
-        eta, beta = spread(gates, MOMENTUM, t), spread(gates, RETENTION, t)
-        dgates[RATE, t] = -(dweights[t + 1, t] + dmomentum[t + 1, t])
-        deta = dbeta = zeros(gates)
+        eta, beta = spread(gates.momentum, t), spread(gates.retention, t)
+        dgates.rate[t] = -(dweights[t + 1, t] + dmomentum[t + 1, t])
+        deta = dbeta = vectors.zeros(weights)
         for j in range(0, weights.shape[1], LANES):
             dW = load(dweights, t + 1, j)
             dS = load(dmomentum, t + 1, j) + dW
@@ -310,7 +257,7 @@ def _unroll_backward(tables: Tables, gates: Array, dgates: Array, size: int) -> 
             dbeta += dW * load(weights, t, j)
             store(dmomentum, t, j, eta * dS)
             store(dweights, t, j, load(dweights, t, j) + beta * dW)
-        dgates[MOMENTUM, t], dgates[RETENTION, t] = total(eta * deta), total(beta * dbeta)
+        dgates.momentum[t], dgates.retention[t] = total(eta * deta), total(beta * dbeta)
 
 
 @jit
@@ -321,44 +268,42 @@ def _ending_backward(
 
     From here until `_finish`, `d.W` is the gradient of D.
     """
-    count, inputs, weights = span.rows, len(layer.W), tables.weights
-    clear(work.d.x, 0, count)
-    clear(work.d.delta, 0, count)
-    clear(work.d.h, 0, count)
-    _outer_products_backward(work, rows, d.W, weights[size], tables.dweights[size], 0, count)
-    first = span.remembered
-    _outer_products_backward(work, rows, d.S, tables.momentum[size], tables.dmomentum[size], first, count)
+    count, inputs = span.rows, len(layer.W)
+    weights, momentum = tables.weights[size], tables.momentum[size]
+    dweights, dmomentum = tables.dweights[size], tables.dmomentum[size]
+    for gradient in (work.d.x, work.d.delta, work.d.h):
+        clear(gradient[:count])
+    _outer_products_backward(work, rows, d.W, weights, dweights, 0, count)
+    _outer_products_backward(work, rows, d.S, momentum, dmomentum, span.remembered, count)
 
-    decay, carry = spread(weights, size, _OF_D), spread(weights, size, _OF_S)
-    momentum, spare = spread(tables.momentum, size, _OF_S), work.dE
-    ddecay = dcarry = dmomentum = zeros(spare)
-    for i in range(inputs):
-        for j in range(0, spare.shape[1], LANES):
-            D, S, dW, dS = load(layer.W, i, j), load(layer.S, i, j), load(d.W, i, j), load(d.S, i, j)
-            if span.to_initial:
-                D -= load(layer.initial, i, j)
-                store(d.initial, i, j, load(d.initial, i, j) + dW)
-            ddecay += D * dW
-            dcarry += S * dW
-            dmomentum += S * dS
-            store(spare, i, j, D)
-            store(d.W, i, j, decay * dW)
-            store(d.S, i, j, carry * dW + momentum * dS)
-    tables.dweights[size, _OF_D] += total(ddecay)
-    tables.dweights[size, _OF_S] += total(dcarry)
-    tables.dmomentum[size, _OF_S] += total(dmomentum)
+    b, c, m = spread(weights, _OF_D), spread(weights, _OF_S), spread(momentum, _OF_S)
+    db = dc = dm = vectors.zeros(weights)
+    for at in every(layer.W):
+        D, S, dW, dS = load(layer.W, at), load(layer.S, at), load(d.W, at), load(d.S, at)
+        if span.to_initial:
+            D -= load(layer.initial, at)
+            store(d.initial, at, load(d.initial, at) + dW)
+        db += D * dW
+        dc += S * dW
+        dm += S * dS
+        store(work.D, at, D)
+        store(d.W, at, b * dW)
+        store(d.S, at, c * dW + m * dS)
+    dweights[_OF_D] += total(db)
+    dweights[_OF_S] += total(dc)
+    dmomentum[_OF_S] += total(dm)
 
-    transpose(work.DT, spare, inputs)
-    transpose(work.xT, rows.x, count)
-    transpose(work.deltaT, rows.delta, count)
+    matrices.transpose(work.DT, work.D, inputs)
+    matrices.transpose(work.xT, rows.x, count)
+    matrices.transpose(work.deltaT, rows.delta, count)
     if span.to_initial:
-        transpose(work.RT, layer.initial, inputs)
+        matrices.transpose(work.RT, layer.initial, inputs)
     if span.faded:
-        transpose(work.ST, layer.S, inputs)
+        matrices.transpose(work.ST, layer.S, inputs)
     if 0 < span.faded < count:
-        scale(work.ET, work.DT, weights[span.faded, _OF_D], len(work.ET))
-        add(work.ET, work.ST, weights[span.faded, _OF_S], len(work.ET))
-        clear(work.dE, 0, inputs)
+        scale(work.ET, work.DT, tables.weights[span.faded, _OF_D])
+        add(work.ET, work.ST, tables.weights[span.faded, _OF_S])
+        clear(work.dE)
 
 
 @jit
@@ -366,30 +311,37 @@ def _outer_products_backward(
     work: Work, rows: Rows, dtotal: Array, shares: Array, dshares: Array, first: int, stop: int
 ) -> None:
     """For total = Σ_j shares[j] x_jᵀδ_j, over the tokens from `first` up to `stop`."""
-    through, delta, ddelta = work.outputs, rows.delta, work.d.delta
-    multiply(through[first:], rows.x[first:], dtotal, stop - first)
+    through = work.outputs
+    matrices.multiply(through[first:], rows.x[first:], dtotal, stop - first)
     for t in range(first, stop):
-        share = shares[t]
-        dshares[t] += row_dot(through, delta, t)
-        for j in range(0, delta.shape[1], LANES):
-            store(ddelta, t, j, load(ddelta, t, j) + share * load(through, t, j))
-            store(through, t, j, share * load(delta, t, j))
-    transpose(work.spareT, dtotal, len(dtotal))
-    add_product(work.d.x[first:], through[first:], work.spareT, stop - first)
+        dshares[t] += _share_backward(work.d.delta, through, rows.delta, t, shares[t])
+    matrices.transpose(work.spareT, dtotal, len(dtotal))
+    matrices.add_product(work.d.x[first:], through[first:], work.spareT, stop - first)
+
+
+@vectors.inlined
+def _share_backward(dx: Array, through: Array, x: Array, t: int, share: float) -> float:
+    """For share × x[t], whose gradient in `through[t]` it then replaces. Returns the share's gradient."""
+    dshare = vectors.zeros(x)
+    for j in range(0, x.shape[1], LANES):
+        dshare += load(through, t, j) * load(x, t, j)
+        store(dx, t, j, load(dx, t, j) + share * load(through, t, j))
+        store(through, t, j, share * load(x, t, j))
+    return total(dshare)
 
 
 @jit
 def _query_backward(work: Work, rows: Rows, d: Layer, tables: Tables, span: Span) -> None:
     """For y_t = h_t W_t."""
     _weigh(tables, rows.h, work.xT, span.rows, _AFTER)
-    add_transposed_triangular_product(work.d.delta, tables.weighted, work.d.y, span.rows)
+    matrices.add_transposed_triangular_product(work.d.delta, tables.weighted, work.d.y, span.rows)
     _read_backward(work, rows.x, rows.h, work.d.h, work.d.y, d, tables, span, _AFTER)
 
 
 @jit
 def _weigh(tables: Tables, h: Array, xT: Array, count: int, when: int) -> None:
     """How much of each δ_j is in h_t's read."""
-    multiply_to_diagonal(tables.scores, h, xT, count)
+    matrices.multiply_to_diagonal(tables.scores, h, xT, count)
     for t in range(count):
         for j in range(0, t + 1, LANES):
             store(tables.weighted, t, j, load(tables.scores, t, j) * load(tables.weights, t + when, j))
@@ -400,44 +352,35 @@ def _read_backward(
     work: Work, x: Array, h: Array, dh: Array, dy: Array, d: Layer, tables: Tables, span: Span, when: int
 ) -> None:
     """All gradients but δ's of a read with h, before or after each token's write. `_weigh` goes first."""
-    dscores, weights, dweights, count = tables.dscores, tables.weights, tables.dweights, span.rows
-    multiply_to_diagonal(dscores, dy, work.deltaT, count)
+    dscores, weights, dweights, count = (
+        tables.dscores,
+        tables.weights[when:],
+        tables.dweights[when:],
+        span.rows,
+    )
+    matrices.multiply_to_diagonal(dscores, dy, work.deltaT, count)
     for t in range(count):
         for j in range(0, t + 1, LANES):
             dweighted = load(dscores, t, j)
-            store(dweights, t + when, j, load(dweights, t + when, j) + dweighted * load(tables.scores, t, j))
-            store(dscores, t, j, dweighted * load(weights, t + when, j))
-    add_triangular_product(dh, dscores, x, count)
-    add_transposed_triangular_product(work.d.x, dscores, h, count)
+            store(dweights, t, j, load(dweights, t, j) + dweighted * load(tables.scores, t, j))
+            store(dscores, t, j, dweighted * load(weights, t, j))
+    matrices.add_triangular_product(dh, dscores, x, count)
+    matrices.add_transposed_triangular_product(work.d.x, dscores, h, count)
 
     if span.to_initial:
-        add_product(dh, dy, work.RT, count)
-        add_outer_products(d.initial, h, dy, count)
-    both = span.faded or count
+        matrices.add_product(dh, dy, work.RT, count)
+        matrices.add_outer_products(d.initial, h, dy, count)
+    both, through = span.faded or count, work.inputs
     for column, flipped, dmatrix, first, stop in (
         (_OF_D, work.DT, d.W, 0, both),
         (_OF_S, work.ST, d.S, 0, span.faded),
         (_OF_E, work.ET, work.dE, both, count),
     ):
-        if first == stop:
-            continue
-        through = work.inputs
-        multiply(through[first:], dy[first:], flipped, stop - first)
-        for t in range(first, stop):
-            share = spread(weights, t + when, column)
-            dweights[t + when, column] += row_dot(through, h, t)
-            for j in range(0, h.shape[1], LANES):
-                store(dh, t, j, load(dh, t, j) + share * load(through, t, j))
-                store(through, t, j, share * load(h, t, j))
-        add_outer_products(dmatrix, through[first:], dy[first:], stop - first)
-
-
-@jit
-def times_slope(target: Array, source: Array, z: Array, count: int) -> None:
-    """target = source ∘ SiLU′(z)."""
-    for t in range(count):
-        for j in range(0, z.shape[1], LANES):
-            store(target, t, j, load(source, t, j) * silu(load(z, t, j))[1])
+        if first < stop:
+            matrices.multiply(through[first:], dy[first:], flipped, stop - first)
+            for t in range(first, stop):
+                dweights[t, column] += _share_backward(dh, through, h, t, weights[t, column])
+            matrices.add_outer_products(dmatrix, through[first:], dy[first:], stop - first)
 
 
 @jit
@@ -446,32 +389,17 @@ def _hidden_errors_backward(
 ) -> None:
     """For δ = rate × back ∘ SiLU′(z). It leaves this part of z's gradient in `lower.outputs`."""
     piece, dback, dz = buffers.piece, buffers.lower.d.delta, buffers.lower.outputs
-    for t in range(count):
-        for j in range(0, dz.shape[1], LANES):
-            ddelta = rate * load(dback, t, j)
-            store(dback, t, j, ddelta * load(piece.slope, t, j))
-            store(dz, t, j, ddelta * load(piece.bend, t, j) * load(piece.back, t, j))
-    add_product(buffers.upper.d.delta, dback, anchor, count)
-    add_outer_products(danchor, dback, piece.upper.delta, count)
-
-
-@inlined_early
-def _last_errors_backward(
-    buffers: Gradients, anchor: Array, d: Layer, size: int, span: Span, options: Options
-) -> None:
-    """For δ = scale × miss. It turns δ's gradient into the miss's, in place."""
-    work, rows = buffers.upper, buffers.piece.upper
-    if options.delta:
-        _delta_backward(buffers, d, size, span, options)
-    if options.less_anchor or (options.squared and not options.delta):  # The miss holds x × anchor.
-        transpose(work.spareT, anchor, len(anchor))
-        add_product(work.d.x, work.d.delta, work.spareT, round_up(size))
-        add_outer_products(d.anchor, rows.x, work.d.delta, round_up(size))
+    for at in every(dz[:count]):
+        ddelta = rate * load(dback, at)
+        store(dback, at, ddelta * load(piece.slope, at))
+        store(dz, at, ddelta * load(piece.bend, at) * load(piece.back, at))
+    matrices.add_product(buffers.upper.d.delta, dback, anchor, count)
+    matrices.add_outer_products(danchor, dback, piece.upper.delta, count)
 
 
 @inlined_early
 def _delta_backward(buffers: Gradients, d: Layer, size: int, span: Span, options: Options) -> None:
-    work, rows, tables, gates = buffers.upper, buffers.piece.upper, buffers.tables, buffers.piece.gates
+    work, rows, tables, scales = buffers.upper, buffers.piece.upper, buffers.tables, buffers.piece.scales
     x, dx, dmiss = rows.x, work.d.x, work.d.delta
     if options.squared:
         _weigh(tables, x, work.xT, span.rows, _BEFORE)
@@ -483,13 +411,11 @@ def _delta_backward(buffers: Gradients, d: Layer, size: int, span: Span, options
                 derror = load(dmiss, t, j)
                 for later in range(stop - 1 if options.squared else t, t, -1):
                     derror += spread(tables.weighted, later, t) * load(dmiss, later, j)
-                store(dmiss, t, j, spread(gates, SCALE, t) * derror)
-            if gates[SCALE, t] < 1:
-                dlength = -2 * row_dot(dmiss, rows.delta, t)
-                for j in range(0, x.shape[1], LANES):
-                    store(dx, t, j, load(dx, t, j) + dlength * load(x, t, j))
+                store(dmiss, t, j, spread(scales, t) * derror)
+            if scales[t] < 1:  # It is 1 / ‖x‖².
+                add(dx[t], x[t], -2 * dot(dmiss[t], rows.delta[t]))
         if options.squared:
-            add_outer_products(dmiss[:first], tables.weighted[first:], dmiss[first:], LANES)
+            matrices.add_outer_products(dmiss[:first], tables.weighted[first:], dmiss[first:], LANES)
     if options.squared:
         _read_backward(work, x, x, dx, dmiss, d, tables, span, _BEFORE)
 
@@ -498,18 +424,8 @@ def _delta_backward(buffers: Gradients, d: Layer, size: int, span: Span, options
 def _finish(work: Work, layer: Layer, d: Layer, tables: Tables, span: Span) -> None:
     """For E = b_n D + c_n S, and D = W − R."""
     if 0 < span.faded < span.rows:
-        decay, carry = spread(tables.weights, span.faded, _OF_D), spread(tables.weights, span.faded, _OF_S)
-        ddecay = dcarry = zeros(d.W)
-        for i in range(len(d.W)):
-            for j in range(0, d.W.shape[1], LANES):
-                D, dE = load(layer.W, i, j), load(work.dE, i, j)
-                if span.to_initial:
-                    D -= load(layer.initial, i, j)
-                ddecay += D * dE
-                dcarry += load(layer.S, i, j) * dE
-                store(d.W, i, j, load(d.W, i, j) + decay * dE)
-                store(d.S, i, j, load(d.S, i, j) + carry * dE)
-        tables.dweights[span.faded, _OF_D] += total(ddecay)
-        tables.dweights[span.faded, _OF_S] += total(dcarry)
+        for column, matrix, dmatrix in ((_OF_D, work.D, d.W), (_OF_S, layer.S, d.S)):
+            tables.dweights[span.faded, column] += dot(matrix, work.dE)
+            add(dmatrix, work.dE, tables.weights[span.faded, column])
     if span.to_initial:
-        add(d.initial, d.W, -1.0, len(d.W))
+        add(d.initial, d.W, -1.0)

@@ -4,7 +4,6 @@ Channels come in groups, one for each head of each part: the queries, keys and v
 matrix `[groups, size]`, and the result is `[parts, batch, time, heads, size]`, so each part is contiguous.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastweights.ops.cpu.launch import array, flags, launch
-from fastweights.ops.cpu.matrices import add, clear, copy, normalize_rows, normalize_rows_backward
-from fastweights.ops.cpu.passes import result_like
-from fastweights.ops.cpu.pieces import activate, heads_among, rows_among
-from fastweights.ops.cpu.vectors import LANES, Array, inlined, inlined_early, jit, load, silu, store
+from fastweights.ops.cpu.elementwise import (
+    activate,
+    add,
+    clear,
+    copy,
+    normalize,
+    normalize_backward,
+    times_slope,
+)
+from fastweights.ops.cpu.launch import Kernel, flags, new_buffer
+from fastweights.ops.cpu.plans import heads_among, rows_among
+from fastweights.ops.cpu.vectors import Array, every, inlined, inlined_early, jit, load, store
 
 # A token's place is its time, or −1 for the history's last, −2 for the one before, and so on.
 _NOWHERE = -(2**62)
@@ -77,39 +83,38 @@ class _Convolve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dtail: Tensor) -> tuple[Tensor | None, ...]:
         x, history, weight = inputs = ctx.saved_tensors
-        dx, dhistory = result_like(x, ctx.call.mask.size > 0), history.new_zeros(history.shape)
-        dweight = weight.new_zeros(len(x), *weight.shape[1:])
-        d = Stream(*map(array, (dx, dhistory, dweight)))
+        dx = (x.new_zeros if ctx.call.mask.size else x.new_empty)(x.shape)
+        d = Stream(dx, history.new_zeros(history.shape), weight.new_zeros(len(x), *weight.shape[1:]))
         # This is how autograd lays out the parts' gradients when it joins them, so nothing is copied.
-        dy = dy.movedim(0, 2).flatten(2, 3)
-        _launch(backward, inputs, ctx.call, array(dy), array(dtail), d)
-        return dx, dhistory, dweight.sum(0, keepdim=True), None, None
+        _launch(backward, Stream(*inputs), ctx.call, dy.movedim(0, 2).flatten(2, 3), dtail, d)
+        return dx, d.history, d.weight.sum(0, keepdim=True), None, None
 
 
 def _run_forward(x: Tensor, history: Tensor, weight: Tensor, parts: int, call: Call) -> tuple[Tensor, Tensor]:
     batch, time, groups, size = x.shape
     y = (x.new_zeros if call.mask.size else x.new_empty)(parts, batch, time, groups // parts, size)
     tail = history.new_zeros(history.shape)
-    _launch(forward, (x, history, weight), call, array(y), array(tail))
+    _launch(forward, Stream(x, history, weight), call, y, tail)
     return y, tail
 
 
-def _launch(kernel: Any, inputs: tuple[Tensor, ...], *arguments: Any) -> None:
-    x, stream = inputs[0], Stream(*map(array, inputs))
-    count, work = len(x) * x.shape[2], _WORK_FOR_A_NUMBER * x.numel()
-    launch(kernel, x.dtype, count, work, stream, *arguments, scratch=partial(_scratch, x))
+def _launch(kernel: Kernel, stream: Stream, *arguments: Any) -> None:
+    (batch, time, groups, size), dtype = stream.x.shape, stream.x.dtype
+
+    def scratch() -> Scratch:
+        z, y, dz = new_buffer(dtype, 3, groups, size)
+        return Scratch(np.empty(time + 1, np.int64), z, y, dz, np.empty(groups, z.dtype))
+
+    work = _WORK_FOR_A_NUMBER * stream.x.numel()
+    kernel.run_on_tensors(batch * groups, work, stream, *arguments, scratch=scratch)
 
 
-def _scratch(x: Tensor) -> Scratch:
-    z, y, dz = x.new_empty(3, *x.shape[2:]).numpy()  # torch starts it on a cache line, where NumPy does not.
-    return Scratch(np.empty(x.shape[1] + 1, np.int64), z, y, dz, np.empty(x.shape[2], z.dtype))
-
-
+@Kernel
 def forward(
     first: int, stop: int, scratch: Scratch, stream: Stream, call: Call, y: Array, tail: Array
 ) -> None:
     """For groups `first` up to `stop`, numbered row by row. `tail` starts at zero."""
-    _, time, groups, size = stream.x.shape
+    _, time, groups, _ = stream.x.shape
     for row in rows_among(first, stop, groups):
         ours = heads_among(first, stop, groups, row)
         _link(scratch.previous, call, row)
@@ -119,53 +124,49 @@ def forward(
             _one_token(scratch, stream, call, row, t, ours)
             part, head = divmod(ours.start, y.shape[3])
             for group in range(len(ours)):
-                for j in range(0, size, LANES):
-                    store(y[part, row, t], head, j, load(scratch.y, group, j))
+                copy(y[part, row, t, head], scratch.y[group])
                 part, head = (part + 1, 0) if head + 1 == y.shape[3] else (part, head + 1)
 
         place = scratch.previous[time]
         for slot in range(tail.shape[1] - 1, -1, -1):
             if place == _NOWHERE:
                 break
-            copy(tail[row, slot, ours.start :], _token(stream, row, place, ours), len(ours))
+            copy(tail[row, slot, ours.start :], _token(stream, row, place, ours))
             place = _before(scratch.previous, place)
 
 
+@Kernel
 def backward(
     first: int, stop: int, scratch: Scratch, stream: Stream, call: Call, dy: Array, dtail: Array, d: Stream
 ) -> None:
     """`dy` is laid out like x. The gradients of the history and the weight start at zero."""
-    _, time, groups, size = stream.x.shape
-    dz = scratch.dz
+    _, time, groups, _ = stream.x.shape
     for row in rows_among(first, stop, groups):
         ours = heads_among(first, stop, groups, row)
+        dz = scratch.dz[: len(ours)]
         _link(scratch.previous, call, row)
         for t in range(time):
             if call.mask.size and not call.mask[row, t]:
                 continue
             _one_token(scratch, stream, call, row, t, ours)
-            copy(dz, dy[row, t, ours.start :], len(ours))
-            if call.unit:
-                normalize_rows_backward(dz, scratch.y, scratch.scales, len(ours))
-            for group in range(len(ours)):
-                for j in range(0, size, LANES):
-                    store(dz, group, j, load(dz, group, j) * silu(load(scratch.z, group, j))[1])
-            clear(d.x[row, t], ours.start, ours.stop)
+            copy(dz, dy[row, t, ours.start : ours.stop])
+            for group in range(len(ours) if call.unit else 0):
+                normalize_backward(dz[group], scratch.y[group], scratch.scales[group])
+            times_slope(dz, dz, scratch.z[: len(ours)])
+            clear(d.x[row, t, ours.start : ours.stop])
             place = t
             for lag in range(stream.weight.shape[1]):
                 if place == _NOWHERE:
                     break
-                _add_products(_token(d, row, place, ours), dz, stream.weight[0, lag, ours.start :], len(ours))
-                _add_products(
-                    d.weight[row, lag, ours.start :], dz, _token(stream, row, place, ours), len(ours)
-                )
+                _add_products(_token(d, row, place, ours), dz, stream.weight[0, lag, ours.start :])
+                _add_products(d.weight[row, lag, ours.start :], dz, _token(stream, row, place, ours))
                 place = _before(scratch.previous, place)
 
         place = scratch.previous[time]
         for slot in range(dtail.shape[1] - 1, -1, -1):
             if place == _NOWHERE:
                 break
-            add(_token(d, row, place, ours), dtail[row, slot, ours.start :], 1.0, len(ours))
+            add(_token(d, row, place, ours), dtail[row, slot, ours.start : ours.stop], 1.0)
             place = _before(scratch.previous, place)
 
 
@@ -186,28 +187,26 @@ def _before(previous: Array, place: int) -> int:
 
 @inlined_early
 def _token(stream: Stream, row: int, place: int, groups: range) -> Array:
-    return stream.x[row, place, groups.start :] if place >= 0 else stream.history[row, place, groups.start :]
+    return (stream.x if place >= 0 else stream.history)[row, place, groups.start : groups.stop]
 
 
 @inlined
 def _one_token(scratch: Scratch, stream: Stream, call: Call, row: int, t: int, groups: range) -> None:
     """Fills the first rows of the scratch's z, y and scales."""
-    z, y, place = scratch.z, scratch.y, t
-    clear(z, 0, len(groups))
+    z, place = scratch.z[: len(groups)], t
+    clear(z)
     for lag in range(stream.weight.shape[1]):
         if place == _NOWHERE:
             break
-        _add_products(
-            z, _token(stream, row, place, groups), stream.weight[0, lag, groups.start :], len(groups)
-        )
+        _add_products(z, _token(stream, row, place, groups), stream.weight[0, lag, groups.start :])
         place = _before(scratch.previous, place)
-    activate(y, z, len(groups))
-    if call.unit:
-        normalize_rows(y, scratch.scales, call.epsilon, len(groups))
+    activate(scratch.y, z)
+    for group in range(len(groups) if call.unit else 0):
+        scratch.scales[group] = normalize(scratch.y[group], call.epsilon)
 
 
 @inlined
-def _add_products(target: Array, a: Array, b: Array, rows: int) -> None:
-    """target += a ∘ b. It goes on from one row into the next."""
-    for j in range(0, rows * target.shape[1], LANES):
-        store(target, 0, j, load(target, 0, j) + load(a, 0, j) * load(b, 0, j))
+def _add_products(target: Array, a: Array, b: Array) -> None:
+    """target += a ∘ b, for as many numbers as `a` has."""
+    for at in every(a):
+        store(target, at, load(target, at) + load(a, at) * load(b, at))

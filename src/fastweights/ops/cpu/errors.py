@@ -1,7 +1,7 @@
 """The error memory's decoded token. `layers/error_memory.py` and `ops/error_scan.py` have the equations.
 
 The time goes into fetching the table of embeddings. So one pass over it gives the logits, the expected
-embedding, under a softmax that is rescaled as larger logits turn up, and the embeddings' squared length.
+embedding under their softmax, and the embeddings' squared length.
 """
 
 import math
@@ -11,26 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastweights.ops.arrays import TYPES
-from fastweights.ops.cpu.launch import array, flush_subnormals, launch, restore_subnormals
-from fastweights.ops.cpu.matrices import clear, scale
-from fastweights.ops.cpu.rows import fetch_ahead, project
-from fastweights.ops.cpu.step import add_row_product
-from fastweights.ops.cpu.vectors import (
-    LANES,
-    Array,
-    exp,
-    jit,
-    load,
-    sigmoid,
-    softplus,
-    spread,
-    store,
-    total,
-    zeros,
-)
-
-_project: Any = jit(project)
+from fastweights.ops.cpu.elementwise import add, copy, scale, sigmoid, softplus
+from fastweights.ops.cpu.launch import arrays, for_each_task
+from fastweights.ops.cpu.rows import absorb, add_row_product, dot_each, fetch_ahead
+from fastweights.ops.cpu.vectors import LANES, Array, every, jit, load, local, spread, store, total, zeros
 
 
 class Token(NamedTuple):
@@ -51,58 +35,43 @@ class Written(NamedTuple):
     log_retention: Array
 
 
-def step(
-    first: int,
-    stop: int,
-    _: Any,
-    token: Token,
-    old: Written,
-    new: Written,
-    weights: Array,
-    expected: Array,
-    whitening: Array,
-    forgetting_logit: float,
-    epsilon: float,
-    read: Array,
-) -> None:
-    """For rows `first` up to `stop`. `read` is y, as if the gain were its sigmoid alone."""
-    mode, dim = flush_subnormals(), read.shape[1]
-    for row in range(first, stop):
-        gates, y = token.gates[row], read[row : row + 1]
-        _make_key(new.key[row], new.codes[row], old.codes[row], token, row, y[0], epsilon)
-        new.log_retention[row] = old.log_retention[row] - softplus(gates[2] + forgetting_logit)
+def run_step(token: Token, old: Written, *others: Any) -> tuple[Array, Written]:
+    """y, as if the gain were its sigmoid alone, and what is written. `_step` names the `others`."""
+    new, y = Written(*map(np.empty_like, old)), np.zeros_like(token.embedding)
+    _step.run(len(y), 2 * old.step.size, token, old, new, y, others)
+    return y, new
 
-        # Until the read, y holds e P.
-        for j in range(dim):
-            y[0, j] = token.embedding[row, j] - expected[row, j]
-        for i in range(dim):
-            error = token.embedding[row, i] - expected[row, i]
-            for j in range(0, dim, LANES):
-                fetch_ahead(whitening, i, j)
-                store(y, 0, j, load(y, 0, j) + error * load(whitening, i, j))
-        scale(y, y, sigmoid(gates[1]), 1)
-        before, after = old.step[row], new.step[row]
-        for i in range(len(before)):
-            for j in range(0, dim, LANES):
-                fetch_ahead(before, i, j)
-                fetch_ahead(after, i, j)
-                store(after, i, j, load(before, i, j) + spread(old.key, row, i) * load(y, 0, j))
 
-        clear(y, 0, 1)
-        add_row_product(y, new.key[row : row + 1], weights[row])
-        scale(y, y, sigmoid(gates[0]), 1)
-    restore_subnormals(mode)
+@for_each_task
+def _step(row: int, token: Token, old: Written, new: Written, y: Array, others: Any) -> None:
+    weights, expected, whitening, forgetting_logit, epsilon = others
+    gates, (error, whitened) = token.gates[row], local(y, 2, y.shape[1])
+    _make_key(new.key[row], new.codes[row], old.codes[row], token, row, epsilon)
+    new.log_retention[row] = old.log_retention[row] - softplus(gates[2] + forgetting_logit)
+
+    copy(error, token.embedding[row])
+    add(error, expected[row], -1.0)
+    copy(whitened, error)
+    add_row_product(whitened, error, whitening)
+    scale(whitened, whitened, sigmoid(gates[1]))
+    before, after = old.step[row], new.step[row]
+    for i in range(len(before)):
+        for j in every(error):
+            fetch_ahead(before, i * len(error) + j)
+            fetch_ahead(after, i * len(error) + j)
+            store(after, i, j, load(before, i, j) + spread(old.key, row, i) * load(whitened, j))
+
+    add_row_product(y[row], new.key[row], weights[row])
+    scale(y[row], y[row], sigmoid(gates[0]))
 
 
 @jit
-def _make_key(
-    key: Array, codes: Array, history: Array, token: Token, row: int, shares: Array, epsilon: float
-) -> None:
-    """Fills `key`, and `codes`, the next history. `shares` is spare room."""
+def _make_key(key: Array, codes: Array, history: Array, token: Token, row: int, epsilon: float) -> None:
+    """Fills `key`, and `codes`, the next history."""
     reach, size = history.shape
+    shares, squares = local(key, reach + 2), 0.0
     for n in range(reach + 2):
         shares[n] = sigmoid(token.gates[row, 3 + n])
-    squares = 0.0
     for i in range(size):
         gram = codes[-1, i] = math.sqrt(2) * math.sin(token.phases[row, i])
         value = shares[reach + 1] * token.context[row, i] + shares[0] * gram
@@ -117,66 +86,43 @@ def _make_key(
         key[i] *= 1 / math.sqrt(squares + epsilon)
 
 
-class Sums(NamedTuple):
-    """For each part of the table."""
-
-    expected: Array  # [parts, batch, dim], Σ exp(logit − peak) × embedding
-    peak: Array  # [parts, batch], the largest logit
-    mass: Array  # [parts, batch], Σ exp(logit − peak)
-    squares: Array  # [parts], of all its numbers, in float64
-
-
-def sweep(
-    first: int, stop: int, _: Any, z: Array, table: Array, logits: Array, shares: Array, sums: Sums
-) -> None:
-    """For parts `first` up to `stop` of the table. `shares` has a spare vector for each."""
-    mode, parts = flush_subnormals(), len(shares)
-    for part in range(first, stop):
-        end, expected = (part + 1) * len(table) // parts, sums.expected[part]
-        for start in range(part * len(table) // parts, end, LANES):
-            block = table[start : min(start + LANES, end)]
-            _project(start, start + len(block), None, logits, z, np.intp(table.ctypes.data), 0)
-            for row in range(len(z)):
-                store(shares, part, 0, zeros(z) - math.inf)
-                before = peak = sums.peak[part, row]
-                for line in range(len(block)):
-                    shares[part, line] = logits[row, start + line]
-                    peak = max(peak, shares[part, line])
-                store(shares, part, 0, exp(load(shares, part, 0) - peak))
-                shrink, squares = math.exp(before - peak), zeros(z)
-                for j in range(0, z.shape[1], LANES):
-                    products, own_squares = shrink * load(expected, row, j), zeros(z)
-                    for line in range(len(block)):
-                        if row == 0:
-                            fetch_ahead(block, line + LANES, j)
-                        x = load(block, line, j)
-                        products += spread(shares, part, line) * x
-                        own_squares += x * x
-                    store(expected, row, j, products)
-                    squares += own_squares
-                sums.peak[part, row] = peak
-                sums.mass[part, row] = shrink * sums.mass[part, row] + total(load(shares, part, 0))
-                if row == 0:
-                    sums.squares[part] += total(squares)
-    restore_subnormals(mode)
-
-
-def run_step(token: Token, old: Written, *others: Any) -> tuple[Array, Written]:
-    """`step`'s read, and what it writes. `others` are its arguments between those."""
-    new, read = Written(*map(np.empty_like, old)), np.empty_like(token.embedding)
-    launch(step, TYPES[read.dtype], len(read), 2 * old.step.size, token, old, new, *others, read)
-    return read, new
-
-
 def predict(z: Array, embeddings: Tensor) -> tuple[Array, Array, float]:
     """For `z` `[batch, dim]`: the logits, the expected embedding, and the embeddings' mean squared length."""
-    table, work = array(embeddings), 2 * len(z) * embeddings.numel()
-    parts, logits = min(torch.get_num_threads(), len(table)), np.empty((len(z), len(table)), z.dtype)
-    peak = np.full((parts, len(z)), -np.inf, z.dtype)
-    sums = Sums(np.zeros((parts, *z.shape), z.dtype), peak, np.zeros_like(peak), np.zeros(parts))
-    # Each thread's vector has its own cache lines.
-    launch(sweep, TYPES[z.dtype], parts, work, z, table, logits, np.empty((parts, 4 * LANES), z.dtype), sums)
+    table, parts = arrays(embeddings), min(torch.get_num_threads(), len(embeddings))
+    logits, squares = np.empty((len(z), len(table)), z.dtype), np.empty(parts)
+    sums, running = np.zeros((parts, *z.shape), z.dtype), np.full((parts, len(z), 2), (-np.inf, 0), z.dtype)
+    _sweep.run(parts, 2 * len(z) * table.size, z, table, table[:, None], logits, sums, running, squares)
     with np.errstate(all="ignore"):  # As in torch, a NaN passes in silence.
-        shares = np.exp(peak - peak.max(0))
-        shares /= (shares * sums.mass).sum(0)
-        return logits, (shares[..., None] * sums.expected).sum(0), float(sums.squares.sum()) / len(table)
+        shares = np.exp(running[..., :1] - running[..., :1].max(0))
+        expected = (shares * sums).sum(0) / (shares * running[..., 1:]).sum(0)
+    return logits, expected, float(squares.sum()) / len(table)
+
+
+@for_each_task
+def _sweep(
+    part: int,
+    z: Array,
+    table: Array,
+    values: Array,
+    logits: Array,
+    sums: Array,
+    running: Array,
+    squares: Array,
+) -> None:
+    """For one part of the table, which `values` holds in `absorb`'s shape. The last three are by part."""
+    scores, own_squares, end = local(z, LANES), 0.0, (part + 1) * len(table) // len(sums)
+    for start in range(part * len(table) // len(sums), end, LANES):
+        block, block_squares = table[start : min(start + LANES, end)], zeros(z)
+        for row in range(len(z)):
+            dot_each(scores, block, z[row], row == 0)
+            for line in range(len(block)):
+                logits[row, start + line] = scores[line]
+            absorb(sums[part, row], running[part, row], scores, values[start : start + len(block)], 0)
+        for j in every(z[0]):
+            column_squares = zeros(z)
+            for line in range(len(block)):
+                fetch_ahead(block, (line + LANES) * z.shape[1] + j)
+                column_squares += load(block, line, j) * load(block, line, j)
+            block_squares += column_squares
+        own_squares += total(block_squares)
+    squares[part] = own_squares

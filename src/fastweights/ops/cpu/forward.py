@@ -4,75 +4,40 @@ from typing import Any
 
 import numpy as np
 
-from fastweights.ops.cpu.launch import flush_subnormals, restore_subnormals
-from fastweights.ops.cpu.matrices import add, clear, copy, multiply, scale
-from fastweights.ops.cpu.pieces import (
-    CLOSES,
-    FIRST,
-    MOMENTUM,
-    RATE,
-    RESTARTS,
-    RETENTION,
-    SCALE,
-    SIZE,
-    Layer,
-    Memories,
-    Options,
-    Piece,
-    Rows,
-    Streams,
-    activate,
-    find_hidden_errors,
-    find_last_inputs,
-    gather_tokens,
-    heads_among,
-    one_memory,
-    rows_among,
-    scatter,
-    times_of,
-)
-from fastweights.ops.cpu.vectors import (
-    LANES,
-    Array,
-    inlined,
-    inlined_early,
-    jit,
-    load,
-    prefetch,
-    round_up,
-    spread,
-    store,
-    total,
-    zeros,
-)
+from fastweights.ops.cpu import matrices, pieces, vectors
+from fastweights.ops.cpu.elementwise import activate, add, clear, copy, scale
+from fastweights.ops.cpu.launch import Kernel
+from fastweights.ops.cpu.pieces import Layer, Memories, Memory, Options, Piece, Rows
+from fastweights.ops.cpu.plans import heads_among, rows_among, scatter
+from fastweights.ops.cpu.vectors import LANES, Array, inlined, inlined_early, jit, load, spread, store, zeros
+from fastweights.ops.network import Tokens
 
 # Each row of a strip holds a vector of each of these. D is W − R, which saves a multiplication.
 _D, _S, _R = 0, LANES, 2 * LANES
-STRIP_WIDTH = 3 * LANES
 
 
+@Kernel
 def forward(
-    first: int, stop: int, piece: Piece, memories: Memories, tokens: Streams, y: Array, surprise: Array
+    first: int, stop: int, piece: Piece, memories: Memories, tokens: Tokens, y: Array, surprise: Array
 ) -> None:
     """Takes memories `first` up to `stop` through their tokens, and changes their state in place."""
-    mode, heads = flush_subnormals(), y.shape[2]
-    for row in rows_among(first, stop, heads):
+    for row in rows_among(first, stop, y.shape[2]):
+        heads = heads_among(first, stop, y.shape[2], row)
         for p in range(memories.plan.counts[row]):
-            times = times_of(memories.plan, row, p)
-            ours = heads_among(first, stop, heads, row)
-            for head in ours:
-                following = (times[0], head + 1) if head + 1 < ours.stop else (times[-1] + 1, ours.start)
-                look_ahead(piece.ahead, (tokens.q, tokens.k, tokens.v, y), row, *following)
-                begin_piece(memories, row, head, p)
-                gather_tokens(piece, tokens, row, head, times)
-                take_piece(piece, memories, row, head, p)
+            for head in heads:
+                memory = pieces.one_memory(memories, row, head, p)
+                times = memory.cut.times
+                following = (times[0], head + 1) if head + 1 < heads.stop else (times[-1] + 1, heads.start)
+                _look_ahead(piece.ahead, (tokens.q, tokens.k, tokens.v, y), row, *following)
+                begin_piece(memory)
+                pieces.gather_tokens(piece, tokens, row, head, times)
+                take_piece(piece, memory)
                 scatter(y[row], piece.upper.y, times, head)
                 report_losses(surprise[row], piece, times, head, memories.options)
-    restore_subnormals(mode)
 
 
 @jit
-def look_ahead(ahead: Array, streams: tuple[Array, ...], row: int, time: int, head: int) -> None:
+def _look_ahead(ahead: Array, streams: tuple[Array, ...], row: int, time: int, head: int) -> None:
     """Says what to fetch from main memory during this piece's arithmetic. A wrong guess does no harm."""
     for i, stream in enumerate(streams):
         per_row, per_token, per_head, _ = stream.strides
@@ -81,60 +46,48 @@ def look_ahead(ahead: Array, streams: tuple[Array, ...], row: int, time: int, he
 
 
 @jit
-def begin_piece(memories: Memories, row: int, head: int, p: int) -> None:
-    """Gives one memory the state that piece p starts from."""
-    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
-    if memories.plan.pieces[row, p, RESTARTS]:
-        restart(lower)
-        restart(upper)
-    if memories.kept.errors.size:
-        keep(memories.kept.lower[row, head, p], lower)
-        keep(memories.kept.upper[row, head, p], upper)
+def begin_piece(memory: Memory) -> None:
+    """Gives the memory the state that its piece starts from."""
+    for layer, kept in ((memory.lower, memory.kept.lower), (memory.upper, memory.kept.upper)):
+        if memory.cut.restarts:
+            copy(layer.W, layer.initial)
+            copy(layer.anchor, layer.initial)
+            clear(layer.S)
+        if kept.size:
+            copy(kept[memory.cut.number, 0], layer.W)
+            copy(kept[memory.cut.number, 1], layer.S)
 
 
 @inlined_early
-def take_piece(piece: Piece, memories: Memories, row: int, head: int, p: int) -> None:
-    """Takes one memory through the tokens in `piece`, and leaves the reads in `piece.upper.y`."""
-    lower, upper = one_memory(memories.lower, row, head), one_memory(memories.upper, row, head)
-    place, kept = memories.plan.pieces[row, p], memories.kept
-    write_and_read(piece, lower, upper, place[SIZE], memories.options)
+def take_piece(piece: Piece, memory: Memory) -> None:
+    """Takes the memory through the tokens in `piece`, and leaves the reads in `piece.upper.y`."""
+    (cut, options, lower, upper, kept), size = memory, len(memory.cut.times)
+    _write_and_read(piece, lower, upper, size, options)
     if kept.errors.size:
-        copy(kept.errors[row, head, place[FIRST] :], piece.upper.delta, place[SIZE])
+        copy(kept.errors[cut.first :], piece.upper.delta[:size])
     if kept.hidden.size:
-        copy(kept.hidden[row, head, place[FIRST] :], piece.lower.y, place[SIZE])
-    if place[CLOSES]:
-        copy(lower.anchor, lower.W, len(lower.W))
-        copy(upper.anchor, upper.W, len(upper.W))
-
-
-@jit
-def restart(layer: Layer) -> None:
-    copy(layer.W, layer.initial, len(layer.W))
-    copy(layer.anchor, layer.initial, len(layer.W))
-    clear(layer.S, 0, len(layer.S))
-
-
-@jit
-def keep(place: Array, layer: Layer) -> None:
-    copy(place[0], layer.W, len(layer.W))
-    copy(place[1], layer.S, len(layer.S))
+        copy(kept.hidden[cut.first :], piece.lower.y[:size])
+    if cut.closes:
+        copy(lower.anchor, lower.W)
+        copy(upper.anchor, upper.W)
 
 
 @inlined_early
-def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
-    find_last_inputs(piece, lower.anchor, size, options)
+def _write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options: Options) -> None:
+    rows, prediction = vectors.round_up(size), piece.prediction[:size]
+    pieces.find_last_inputs(piece, lower.anchor, size, options)
     if options.less_anchor or not options.delta:
-        multiply(piece.prediction, piece.upper.x, upper.anchor, round_up(size))
+        matrices.multiply(piece.prediction, piece.upper.x, upper.anchor, rows)
     if options.less_anchor:
-        add(piece.v, piece.prediction, -1.0, size)
+        add(piece.v, prediction, -1.0)
     # The error is M(k) − v, and a deep M(k) is k + the last layer's output. These are the terms that no write
     # changes. Under "delta", `_sweep` adds that output token by token.
     errors, reads = piece.upper.delta, options.reads
-    scale(errors, piece.v, -1.0, round_up(size))
+    scale(errors, piece.v[:rows], -1.0)
     if options.deep and options.squared:
-        add(errors, piece.k, 1.0, size)
+        add(errors, piece.k[:size], 1.0)
     if options.squared and not options.delta:
-        add(errors, piece.prediction, 1.0, size)
+        add(errors, prediction, 1.0)
 
     if not options.deep:
         _sweep(piece, piece.upper, upper, size, options, options.delta, reads, True)
@@ -142,14 +95,14 @@ def write_and_read(piece: Piece, lower: Layer, upper: Layer, size: int, options:
     # The upper layer's reads wait for the lower one's, which wait for the upper one's errors.
     if options.delta:
         _sweep(piece, piece.upper, upper, size, options, True, False, not reads)
-    find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
+    pieces.find_hidden_errors(piece, upper.anchor, size, options.hidden_rate)
     _sweep(piece, piece.lower, lower, size, options, False, reads, True)
     if reads:
-        activate(piece.upper.h, piece.lower.y, size)
+        activate(piece.upper.h, piece.lower.y[:size])
     if reads or not options.delta:
         _sweep(piece, piece.upper, upper, size, options, False, reads, True)
     if reads:
-        add(piece.upper.y, piece.q, 1.0, size)
+        add(piece.upper.y, piece.q[:size], 1.0)
 
 
 @jit
@@ -166,7 +119,8 @@ def _sweep(
     """One layer's recurrence over the piece.
 
     Columns are independent, so a strip of `LANES` of them goes through all the tokens while it is in the
-    first-level cache. One pass over the strip applies a write, reads it, and predicts the next value.
+    first-level cache. One pass over the strip applies a write, reads it, and predicts the next value. Two
+    tokens in a pass would be a fifth faster with AVX-512, but spill registers with AVX2, and lose as much.
 
     Args:
         predicts: finish the errors by the rule "delta", and fill `piece.prediction`.
@@ -186,19 +140,15 @@ def _sweep(
 
         for t in range(size):
             for stream in range(4):
-                prefetch(ahead[stream, 0] + t * ahead[stream, 1] + column * x.itemsize)
+                vectors.prefetch(ahead[stream, 0] + t * ahead[stream, 1] + column * x.itemsize)
             error = load(delta, t, column)
             if predicts:
                 store(piece.prediction, t, column, prediction)
-                error = (error + prediction if options.squared else error) * spread(gates, SCALE, t)
+                error = (error + prediction if options.squared else error) * spread(piece.scales, t)
                 store(delta, t, column, error)
-            write = (
-                error * (0 - spread(gates, RATE, t)),
-                spread(gates, MOMENTUM, t),
-                spread(gates, RETENTION, t),
-            )
+            write = error * (0 - spread(gates.rate, t)), spread(gates.momentum, t), spread(gates.retention, t)
             token = strip, inputs, x, h, t, min(t + 1, size - 1), write
-            if t + 1 < size and gates[MOMENTUM, t] == gates[MOMENTUM, t + 1] == 0:  # Nothing will read S.
+            if t + 1 < size and gates.momentum[t] == gates.momentum[t + 1] == 0:  # Nothing will read S.
                 read, prediction = _specialised(token, reads, predicts, False)
             else:
                 read, prediction = _specialised(token, reads, predicts, True)
@@ -266,4 +216,4 @@ def report_losses(surprise: Array, piece: Piece, times: Array, head: int, option
             if options.deep:
                 output += load(piece.k, t, j)
             sums += 0.5 * (output - v) * (output - v) if options.squared else 0 - output * v
-        surprise[times[t], head] = total(sums)
+        surprise[times[t], head] = vectors.total(sums)

@@ -1,178 +1,89 @@
 """A converted model's decoded token: one block's sliding attention, its kept pairs, and its heads' memories.
 
 Each is one call in place of about a hundred small operations. `pretrained/sliding.py`, `pretrained/kept.py`
-and `layers/head_memory.py` have the equations, and check the shapes.
+and `layers/head_memory.py` have the equations, and check the shapes. A task is one head, counted through the
+batch. Keys and values come as `[..., 2 × key heads, size]`: all keys, and then all values.
 """
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
 from torch import Tensor
 
-from fastweights.ops.cpu.launch import flush_subnormals, launch, quick_array, restore_subnormals
-from fastweights.ops.cpu.matrices import clear, copy, row_dot
-from fastweights.ops.cpu.matrices import scale as rescale
-from fastweights.ops.cpu.passes import thread_buffers
-from fastweights.ops.cpu.rows import fetch_ahead
-from fastweights.ops.cpu.step import add_row_product
-from fastweights.ops.cpu.vectors import (
-    LANES,
-    Array,
-    Emitter,
-    Vector,
-    exp,
-    inlined,
-    intrinsic,
-    jit,
-    load,
-    round_up,
-    sigmoid,
-    softplus,
-    spread,
-    store,
-    total,
-    write_strength,
-    zeros,
-)
+from fastweights.ops.cpu import elementwise
+from fastweights.ops.cpu.elementwise import add, copy, dot, scale, sigmoid
+from fastweights.ops.cpu.launch import for_each_task
+from fastweights.ops.cpu.rows import absorb, add_row_product, fetch_ahead
+from fastweights.ops.cpu.step import Matrices, Rates, write
+from fastweights.ops.cpu.vectors import LANES, Array, every, inlined, jit, load, local, maximum, store, zeros
+from fastweights.ops.state import state_dtype
 
 
-def bits(x: Tensor) -> Array:
-    """`quick_array`, with bfloat16 as int16, as NumPy has no such type. `load_wide` reads it."""
-    return quick_array(x.view(torch.int16) if x.dtype == torch.bfloat16 else x)
+def _bits(x: Tensor) -> Array:
+    """An array, with bfloat16 as int16, for `load`. It is quicker than `arrays`, but pins x's size."""
+    return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).contiguous().numpy(force=True)
 
 
-@intrinsic
-def load_wide(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`load`, which takes int16 for the upper half of a float32."""
-    is_narrow = matrix.dtype == types.int16
-    dtype = types.float32 if is_narrow else matrix.dtype
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = Emitter(context, builder, dtype)
-        address = emit.address(matrix, *arguments)
-        if not is_narrow:
-            return emit.load(address)
-        narrow, wide = (ir.VectorType(ir.IntType(size), LANES) for size in (16, 32))
-        halves = builder.load(builder.bitcast(address, narrow.as_pointer()), typ=narrow, align=2)
-        return builder.bitcast(builder.shl(builder.zext(halves, wide), wide([16] * LANES)), emit.type)
-
-    return Vector(dtype)(matrix, types.intp, types.intp), generate
+class Scoring(NamedTuple):
+    cos: Array  # [positions, size]
+    sin: Array
+    scale: float
+    least_share: float
 
 
-class WindowScratch(NamedTuple):
+class Group(NamedTuple):
+    """The queries that share a key head, and their softmaxes so far. `absorb` explains the last two."""
+
     q: Array  # [group, size], turned
-    key: Array  # [1, size], turned
-    scores: Array  # [group, lines and padding]
-    sums: Array  # [group, size]
-
-
-def attend(
-    first: int,
-    stop: int,
-    scratch: WindowScratch,
-    q: Array,
-    stream: Array,
-    sink: Array,
-    ages: Array,
-    table: tuple[Array, Array],
-    scale: float,
-    keeps_sink: bool,
-    least_share: float,
-    y: Array,
-    share: Array,
-) -> None:
-    """For key heads `first` up to `stop`, counted through the batch.
-
-    A line of `stream` `[batch, window + 1, ·]` or `sink` `[batch, 1, ·]` is all keys, and then all values.
-    Line n stands at position n. The first has just left the window, and the last is the token's own.
-    """
-    mode, scores = flush_subnormals(), scratch.scores
-    (group, size), window = scratch.q.shape, stream.shape[1] - 1
-    heads = stream.shape[2] // (2 * size)
-    for index in range(first, stop):
-        row, head = divmod(index, heads)
-        keys, values, sink_at = head * size, (heads + head) * size, max(window - ages[row], 0)
-        for member in range(group):
-            _turn(scratch.q[member:], q[row], head * group + member, 0, table, window)
-        scores[:] = -math.inf
-        for line in range(sink_at if keeps_sink else max(sink_at, 1), window + 1):
-            lines, own = (sink[row], 0) if line == sink_at else (stream[row], line)
-            _score(scratch, line, lines, own, keys, table, line, scale)
-
-        _softmax(scores)
-        clear(scratch.sums, 0, group)
-        _add_values(scratch, sink_at, sink[row], values)
-        _add_values(scratch, sink_at + 1, stream[row, sink_at + 1 :], values)
-        copy(y[row, head * group :], scratch.sums, group)
-        for member in range(group):
-            share[row, head * group + member] = _logarithm(scores[member, sink_at], least_share)
-    restore_subnormals(mode)
+    y: Array
+    running: Array
 
 
 @inlined
-def _score(
-    scratch: WindowScratch,
-    line: int,
-    keys: Array,
-    row: int,
-    column: int,
-    table: tuple[Array, Array],
-    position: int,
-    scale: float,
-) -> None:
-    """Fills a `line` of the scores, for the key that starts at `keys[row, column]`."""
-    _turn(scratch.key, keys, row, column, table, position)
-    for member in range(len(scratch.q)):
-        sums = zeros(scratch.q)
-        for j in range(0, scratch.q.shape[1], LANES):
-            sums += load(scratch.key, 0, j) * load(scratch.q, member, j)
-        scratch.scores[member, line] = scale * total(sums)
-
-
-@jit
-def _softmax(scores: Array) -> None:
-    """Of each row, in place."""
-    for row in range(len(scores)):
-        peak, sums = scores[row, 0], zeros(scores)
-        for line in range(scores.shape[1]):
-            peak = max(peak, scores[row, line])
-        for line in range(0, scores.shape[1], LANES):
-            store(scores, row, line, exp(load(scores, row, line) - peak))
-            sums += load(scores, row, line)
-        rescale(scores[row:], scores[row:], 1 / total(sums), 1)
-
-
-@jit
-def _add_values(scratch: WindowScratch, first: int, lines: Array, column: int) -> None:
-    """Adds the values that start at `column` to the sums, by the scores from `first` on."""
-    for start in range(0, len(lines), LANES):  # A block stays in the nearest cache.
-        for member in range(len(scratch.q)):
-            for j in range(0, scratch.q.shape[1], LANES):
-                sums = load(scratch.sums, member, j)
-                for line in range(start, min(start + LANES, len(lines))):
-                    sums += spread(scratch.scores, member, first + line) * load_wide(lines, line, column + j)
-                store(scratch.sums, member, j, sums)
-
-
-@jit
-def _logarithm(share: float, least: float) -> float:
-    return math.log(np.maximum(share, least))  # NaN stays NaN
-
-
-@inlined
-def _turn(y: Array, x: Array, row: int, column: int, table: tuple[Array, Array], position: int) -> None:
-    """`y[0]` is the head that starts at `x[row, column]`, rotated."""
-    half = y.shape[1] // 2
+def _turn(y: Array, x: Array, scoring: Scoring, position: int) -> None:
+    half = len(y) // 2
     for j in range(0, half, LANES):
-        a, b = load_wide(x, row, column + j), load_wide(x, row, column + half + j)
-        cos, sin = load_wide(table[0], position, j), load_wide(table[1], position, j)
-        store(y, 0, j, a * cos - b * sin)
-        store(y, 0, half + j, b * cos + a * sin)
+        a, b, cos, sin = (
+            load(x, j),
+            load(x, half + j),
+            load(scoring.cos, position, j),
+            load(scoring.sin, position, j),
+        )
+        store(y, j, a * cos - b * sin)
+        store(y, half + j, b * cos + a * sin)
+
+
+@jit
+def _score(scores: Array, q: Array, block: Array, head: int, positions: Array, scoring: Scoring) -> None:
+    """Fills `scores` `[group, lines]`, for a block's keys at these positions."""
+    key = local(q, q.shape[1])
+    for line in range(len(block)):
+        _turn(key, block[line, head], scoring, positions[line])
+        for member in range(len(q)):
+            scores[member, line] = scoring.scale * dot(key, q[member])
+
+
+@jit
+def _attend(group: Group, lines: Array, head: int, positions: Array, scoring: Scoring) -> None:
+    """Takes one key head of `lines` into the softmaxes."""
+    scores = local(group.q, len(group.q), LANES)
+    for start in range(0, len(lines), LANES):
+        block = lines[start : start + LANES]
+        _score(scores, group.q, block, head, positions[start:], scoring)
+        for member in range(len(group.q)):
+            absorb(group.y[member], group.running[member], scores[member], block, lines.shape[1] // 2 + head)
+
+
+@jit
+def _finish(group: Group, first_scores: Array, log_shares: Array, scoring: Scoring) -> None:
+    """Ends the softmaxes, and adds to `log_shares` the log of the share that each one's first score got."""
+    for member, (peak, mass) in enumerate(group.running):
+        scale(group.y[member], group.y[member], 1 / mass)
+        log_share = first_scores[member, 0] - peak - math.log(mass)
+        log_shares[member] += np.maximum(log_share, math.log(scoring.least_share))  # NaN stays NaN
 
 
 def run_attention(
@@ -187,44 +98,43 @@ def run_attention(
 ) -> tuple[Tensor, Tensor]:
     """The output, shaped like `q` `[batch, 1, query heads, size]`, and the log of the sink's share.
 
-    Both are in float32 or wider. The arguments have one type, which is not float16.
+    Both are in float32 or wider. The arguments have one type, which is not float16. Line n of `stream` stands
+    at position n. Its first has just left the window, and its last is the token's own.
     """
-    (batch, _, query_heads, size), lines, heads = q.shape, stream.shape[1], stream.shape[2] // 2
-    dtype, kind = _wide_types(q)
-    y, share = np.empty((batch, 1, query_heads, size), kind), np.empty((batch, 1, query_heads), kind)
-    launch(
-        attend,
-        q.dtype,
-        batch * heads,
-        2 * y.size * lines,
-        bits(q)[:, 0],
-        bits(stream).reshape(batch, lines, -1),
-        bits(sink).reshape(batch, 1, -1),
-        quick_array(ages),
-        tuple(map(bits, table)),
-        float(scale),
-        keeps_sink,
-        least_share,
-        y[:, 0],
-        share[:, 0],
-        scratch=partial(thread_buffers, _window_scratch, (query_heads // heads, size, lines), dtype),
-    )
+    kind, (batch, lines, slots, _) = np.float64 if q.dtype == torch.float64 else np.float32, stream.shape
+    y, share = np.empty(q.shape, kind), np.zeros(q.shape[:3], kind)
+    inputs = _bits(q), _bits(stream), _bits(sink), _bits(ages), np.arange(lines, dtype=np.int32)
+    scoring = Scoring(_bits(table[0]), _bits(table[1]), float(scale), least_share)
+    _attend_to_window.run(batch * slots // 2, 2 * y.size * lines, inputs, scoring, keeps_sink, y, share)
     return torch.from_numpy(y), torch.from_numpy(share)
 
 
-def _wide_types(x: Tensor) -> tuple[torch.dtype, Any]:
-    return (torch.float64, np.float64) if x.dtype == torch.float64 else (torch.float32, np.float32)
-
-
-def _window_scratch(new: Any, group: int, size: int, lines: int) -> WindowScratch:
-    return WindowScratch(new(group, size), new(1, size), new(group, round_up(lines)), new(group, size))
+@for_each_task
+def _attend_to_window(
+    task: int, inputs: Any, scoring: Scoring, keeps_sink: bool, y: Array, share: Array
+) -> None:
+    q, stream, sink, ages, positions = inputs
+    window, heads, size = stream.shape[1] - 1, stream.shape[2] // 2, stream.shape[3]
+    (row, head), members = divmod(task, heads), q.shape[2] // heads
+    first, sink_at, sink_scores = head * members, max(window - ages[row], 0), local(y, members, 1)
+    group = Group(local(y, members, size), y[row, 0, first : first + members], local(y, members, 2))
+    for member in range(members):
+        _turn(group.q[member], q[row, 0, first + member], scoring, window)
+    _score(sink_scores, group.q, sink[row], head, positions[sink_at:], scoring)
+    if sink_at == 0 and not keeps_sink:
+        sink_scores[:] = -math.inf
+    for member in range(members):
+        copy(group.y[member], sink[row, 0, heads + head])
+        group.running[member, 0], group.running[member, 1] = sink_scores[member, 0], 1
+    _attend(group, stream[row, sink_at + 1 :], head, positions[sink_at + 1 :], scoring)
+    _finish(group, sink_scores, share[row, 0, first:], scoring)
 
 
 # The kept pairs.
 
 
-class Kept(NamedTuple):
-    """`kept.Table`, with each pair in one line."""
+class Table(NamedTuple):
+    """`kept.Table`."""
 
     pairs: Array
     worth: Array
@@ -243,116 +153,85 @@ class Keeping(NamedTuple):
     least_share: float
 
 
-def attend_to_kept(
-    first: int,
-    stop: int,
-    scratch: WindowScratch,
-    c: Keeping,
-    q: Array,
-    sink: Array,
-    table: tuple[Array, Array],
-    leaving: Array,
-    worth: Array,
-    old: Kept,
-    new: Kept,
-    y: Array,
-    share: Array,
-) -> None:
-    """For tables `first` up to `stop`. It changes the window's `y` and `share` in place.
-
-    `leaving` `[batch, 2 × key heads, size]` has the type of the pairs. `worth` is its worth for each table.
-    """
-    mode, (group, size), count = flush_subnormals(), scratch.q.shape, new.worth.shape[2]
-    scores = scratch.scores
-    for index in range(first, stop):
-        row, own = divmod(index, len(c.chosen))
-        head, pairs, heads = c.chosen[own], new.pairs[row, own], leaving.shape[1] // 2
-        place = 0
-        while place < old.worth.shape[2] and (
-            old.worth[row, own, place] + old.position[row, own, place] / c.lifetime >= worth[row, own]
-        ):
-            place += 1
-
-        # The last score stands for the window. The sink's score and its share give that denominator's log.
-        scores[:] = -math.inf
-        for member in range(group):
-            _turn(scratch.q[member:], q[row], head * group + member, 0, table, c.window)
-        _score(scratch, count, sink[row], head, 0, table, 0, c.scale)
-        for member in range(group):
-            scores[member, count] -= share[row, head * group + member] + c.bias[own, member]
-            _turn(scratch.q[member:], q[row], head * group + member, 0, table, c.reach)
-
-        filled, held = 0, old.pairs[row, own]
-        for line in range(count):
-            if line == place:
-                for j in range(size):
-                    pairs[line, j], pairs[line, size + j] = (
-                        leaving[row, head, j],
-                        leaving[row, heads + head, j],
-                    )
-                priority, position = worth[row, own], 0
-            else:
-                source = line - (line > place)
-                for j in range(0, 2 * size, 2 * LANES):
-                    fetch_ahead(held, source, j)
-                    fetch_ahead(pairs, line, j)
-                for j in range(2 * size):
-                    pairs[line, j] = held[source, j]
-                priority, position = old.worth[row, own, source], old.position[row, own, source]
-            new.worth[row, own, line], new.position[row, own, line] = priority, position - 1
-            if priority != -math.inf:  # Empty places come last.
-                at, filled = min(max(position + c.reach - c.window, 0), c.reach), line + 1
-                _score(scratch, line, pairs, line, 0, table, at, c.scale)
-
-        _softmax(scores)
-        output = y[row, head * group :]
-        for member in range(group):
-            rescale(scratch.sums[member:], output[member:], scores[member, count], 1)
-            share[row, head * group + member] += _logarithm(scores[member, count], c.least_share)
-        _add_values(scratch, 0, pairs[:filled], size)
-        copy(output, scratch.sums, group)
-    restore_subnormals(mode)
-
-
 def run_kept(
     keeping: Keeping,
     capacity: int,
-    inputs: tuple[Tensor, ...],
-    table: tuple[Tensor, Tensor],
+    inputs: Sequence[Tensor],
+    turns: tuple[Tensor, Tensor],
     worth: Tensor,
-    held: tuple[Tensor, ...],
+    held: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The new output and share, in float32 or wider, and the fields of the `Table` after `held`.
 
     `inputs` are the sinks and the first four `HeadInputs`. `worth` is `[batch, 1, tables]`.
     """
-    (sink, q, leaving, *results), (batch, heads, before, _, size) = inputs, held[0].shape
-    count, dtype = min(before + 1, capacity), _wide_types(q)[0]
-    y, share = (x.to(dtype, memory_format=torch.contiguous_format, copy=True) for x in results)
-    after = [x.new_empty(batch, heads, count, *x.shape[3:]) for x in held]
-    old, new = (
-        Kept(bits(pairs).reshape(batch, heads, pairs.shape[2], 2 * size), *map(quick_array, others))
-        for pairs, *others in (held, after)
-    )
-    group = keeping.bias.shape[1]
-    launch(
-        attend_to_kept,
-        q.dtype,
-        batch * heads,
-        (group + 2) * new.pairs.size,
-        keeping,
-        bits(q)[:, 0],
-        bits(sink)[:, 0],
-        tuple(map(bits, table)),
-        bits(leaving.to(held[0].dtype))[:, 0],
-        quick_array(worth)[:, 0],
-        old,
-        new,
-        y.numpy()[:, 0],
-        share.numpy()[:, 0],
-        scratch=partial(thread_buffers, _window_scratch, (group, size, capacity + 1), dtype),
-    )
+    (sink, q, leaving, *results), (batch, heads, before) = inputs, held[1].shape
+    y, share = (x.to(state_dtype(q.dtype), memory_format=torch.contiguous_format, copy=True) for x in results)
+    after = [x.new_empty(batch, heads, min(before + 1, capacity), *x.shape[3:]) for x in held]
+    old, new = Table(*map(_bits, held)), Table(*map(_bits, after))
+    token = _bits(q), _bits(sink), _bits(leaving.to(held[0].dtype)), _bits(worth), y.numpy(), share.numpy()
+    scoring = Scoring(_bits(turns[0]), _bits(turns[1]), keeping.scale, keeping.least_share)
+    work = (keeping.bias.shape[1] + 2) * new.pairs.size
+    _attend_to_kept.run(batch * heads, work, token, keeping, scoring, old, new)
     return y, share, after
+
+
+@for_each_task
+def _attend_to_kept(task: int, token: Any, c: Keeping, scoring: Scoring, old: Table, new: Table) -> None:
+    """It changes the window's `y` and `share` in place. `leaving` has the type of the pairs."""
+    q, sink, leaving, worth, y, share = token
+    (row, own), members, size, count = (
+        divmod(task, len(c.chosen)),
+        c.bias.shape[1],
+        y.shape[3],
+        new.worth.shape[2],
+    )
+    head, first, positions = c.chosen[own], c.chosen[own] * members, local(old.position, LANES)
+    group = Group(local(y, members, size), y[row, 0, first : first + members], local(y, members, 2))
+
+    # The window counts as one line. The sink's score and its share give the log of the window's denominator.
+    window_scores = local(y, members, 1)
+    for member in range(members):
+        _turn(group.q[member], q[row, 0, first + member], scoring, c.window)
+    _score(window_scores, group.q, sink[row], head, positions, scoring)
+    for member in range(members):
+        window_scores[member, 0] -= share[row, 0, first + member] + c.bias[own, member]
+        group.running[member, 0], group.running[member, 1] = window_scores[member, 0], 1
+        _turn(group.q[member], q[row, 0, first + member], scoring, c.reach)
+
+    held, pairs, place = old.pairs[row, own], new.pairs[row, own], 0
+    while (
+        place < len(held)
+        and old.worth[row, own, place] + old.position[row, own, place] / c.lifetime >= worth[row, 0, own]
+    ):
+        place += 1
+    for start in range(0, count, LANES):  # A block is scored while the copying has it in the cache.
+        stop = start
+        for line in range(start, min(start + LANES, count)):
+            source, priority, position = line - (line > place), worth[row, 0, own], 0
+            if line != place:
+                priority, position = old.worth[row, own, source], old.position[row, own, source]
+            for side in range(2):
+                vector = (
+                    leaving[row, 0, side * leaving.shape[2] // 2 + head]
+                    if line == place
+                    else held[source, side]
+                )
+                _copy_bits(pairs[line, side], vector)
+            new.worth[row, own, line], new.position[row, own, line] = priority, position - 1
+            positions[line - start] = min(max(position + c.reach - c.window, 0), c.reach)
+            stop += priority != -math.inf  # Empty places come last.
+        _attend(group, pairs[start:stop], 0, positions, scoring)
+    _finish(group, window_scores, share[row, 0, first:], scoring)
+
+
+@inlined
+def _copy_bits(target: Array, source: Array) -> None:
+    for j in range(0, len(source), 2 * LANES):
+        fetch_ahead(source, j)
+        fetch_ahead(target, j)
+    for j in range(len(source)):
+        target[j] = source[j]
 
 
 # The memories.
@@ -387,149 +266,82 @@ class Constants(NamedTuple):
     max_lr: float
 
 
-class MemoryScratch(NamedTuple):
-    """Each is a matrix of one row, or of two: the query's and the key's."""
-
-    x: Array
-    white: Array  # two rows
-    z: Array
-    features: Array  # two rows
-    value: Array
-    error: Array
-    y: Array
+def run_memory(p: Parameters, c: Constants, inputs: list[Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
+    """What to add to the heads' outputs, and the new weights. `inputs` are the first four `HeadInputs`."""
+    old, new, (batch, heads, _, size) = _bits(weights), weights.new_empty(weights.shape), weights.shape
+    added = np.empty((batch, 1, heads, size), old.dtype)
+    _remember.run(batch * heads, 4 * old.size, p, c, tuple(map(_bits, inputs)), old, new.numpy(), added)
+    return torch.from_numpy(added), new
 
 
-def step(
-    first: int,
-    stop: int,
-    scratch: MemoryScratch,
+@for_each_task
+def _remember(
+    task: int, p: Parameters, c: Constants, inputs: Any, old: Array, new: Array, added: Array
+) -> None:
+    """`old` and `new` are the weights, `[batch, heads, keys, size]`."""
+    (q, leaving, output, share), (_, heads, keys, size) = inputs, old.shape
+    (row, own), key_heads = divmod(task, heads), leaving.shape[2] // 2
+    head, W = p.chosen[own], old[row, own]
+    pair, centre, value_scale = head * key_heads // q.shape[2], p.centre[2, own], p.value_scale[own]
+    (query, key), (value, miss, y, mixed), (reading, writing) = (
+        local(q, 2, keys),
+        local(q, 4, size),
+        local(q, 2, 2),
+    )
+    _features(query, reading, p.read_weight[own], q[row, 0, head], p, c, 0, own)
+    _features(key, writing, p.write_weight[own], leaving[row, 0, pair], p, c, 1, own)
+    for j in range(size):
+        value[j] = (leaving[row, 0, key_heads + pair, j] - centre[j]) / value_scale[j]
+    add_row_product(miss, key, W)
+    add(miss, value, -1 / math.sqrt(size))
+
+    scale(value, value, c.gate_pace)
+    add_row_product(writing, value, p.write_weight[own, -size:])
+    logit, log_beta = writing[0] + c.bias_pace * p.write_bias[own, 0], 0.0
+    strength = elementwise.write_strength(logit, c.dead_zone) ** 2
+    if p.write_bias.shape[1] > 1:
+        log_beta = -strength * elementwise.softplus(writing[1] + c.bias_pace * p.write_bias[own, 1])
+    layer = Matrices(W, W[:0], W[:0], W[:0], new[row, own], W[:0])  # It has no momentum, and decays to zero.
+    write(layer, key, miss, Rates(logit, strength, c.max_lr * strength, 0.0, log_beta), False, query, y)
+    scale(y, y, math.sqrt(size))
+
+    energy, weight = math.log(dot(y, y) / size + c.least_energy) / 2, p.read_weight[own]
+    for gate in range(2):
+        logit = reading[gate] + c.bias_pace * p.read_bias[own, gate]
+        reading[gate] = sigmoid(
+            logit + (1 + weight[-2, gate]) * share[row, 0, head] + weight[-1, gate] * energy
+        )
+    g, h = reading
+    add_row_product(mixed, y, p.mix[own])
+    for j in range(size):
+        recalled = g * p.constant[own, j] + 2 * h * (y[j] + c.mix_pace * mixed[j])
+        added[row, 0, own, j] = value_scale[j] * recalled + g * (centre[j] - output[row, 0, head, j])
+
+
+@jit
+def _features(
+    features: Array,
+    logits: Array,
+    gate_weight: Array,
+    x: Array,
     p: Parameters,
     c: Constants,
-    q: Array,
-    leaving: Array,
-    output: Array,
-    share: Array,
-    old: Array,
-    new: Array,
-    added: Array,
+    side: int,
+    own: int,
 ) -> None:
-    """For memories `first` up to `stop`. `old` and `new` are their weights, `[batch, heads, keys, size]`."""
-    mode, (_, heads, rows, size) = flush_subnormals(), old.shape
-    key_heads, y, error = leaving.shape[1] // 2, scratch.y, scratch.error
-    for index in range(first, stop):
-        row, own = divmod(index, heads)
-        head = p.chosen[own]
-        pair = head * key_heads // q.shape[1]
-        _features(scratch, p, c, 0, own, q[row, head])
-        _features(scratch, p, c, 1, own, leaving[row, pair])
-        query, key = scratch.features[:1], scratch.features[1:]
-        for j in range(size):
-            scratch.value[0, j] = (leaving[row, key_heads + pair, j] - p.centre[2, own, j]) / p.value_scale[
-                own, j
-            ]
-
-        theta, beta = _write_gates(scratch, p, c, own)
-        clear(error, 0, 1)
-        add_row_product(error, key, old[row, own])
-        for j in range(0, size, LANES):
-            miss = theta * (load(error, 0, j) - load(scratch.value, 0, j) / math.sqrt(size))
-            read = zeros(y)
-            for i in range(rows):
-                W = beta * load(old[row, own], i, j) - spread(key, 0, i) * miss
-                store(new[row, own], i, j, W)
-                read += spread(query, 0, i) * W
-            store(y, 0, j, read * math.sqrt(size))
-
-        energy = math.log(row_dot(y, y, 0) / size + c.least_energy) / 2
-        g = _read_gate(scratch, p, c, own, 0, share[row, head], energy)
-        h = _read_gate(scratch, p, c, own, 1, share[row, head], energy)
-        clear(error, 0, 1)
-        add_row_product(error, y, p.mix[own])
-        for j in range(size):
-            recalled = g * p.constant[own, j] + 2 * h * (y[0, j] + c.mix_pace * error[0, j])
-            lost = p.centre[2, own, j] - output[row, head, j]
-            added[row, own, j] = p.value_scale[own, j] * recalled + g * lost
-    restore_subnormals(mode)
-
-
-@jit
-def _features(scratch: MemoryScratch, p: Parameters, c: Constants, side: int, own: int, x: Array) -> None:
-    white, features = scratch.white[side:], scratch.features[side:]
-    for j in range(len(x)):
-        scratch.x[0, j] = x[j] - p.centre[side, own, j]
-    clear(white, 0, 1)
-    add_row_product(white, scratch.x, p.whitening[side, own])
-    copy(scratch.z, p.shift[side, own:], 1)
-    add_row_product(scratch.z, white, p.turn[side, own])
-    copy(features, p.thresholds[own:], 1)
-    add_row_product(features, scratch.z, p.features[own])
-    for i in range(features.shape[1]):
-        u = (features[0, i] + abs(features[0, i])) / 2
-        features[0, i] = u * u * u
-    scale = 1 / math.sqrt(row_dot(features, features, 0) + c.least_length**2)
-    for i in range(0, features.shape[1], LANES):
-        store(features, 0, i, scale * load(features, 0, i))
-
-
-@jit
-def _write_gates(scratch: MemoryScratch, p: Parameters, c: Constants, own: int) -> tuple[float, float]:
-    """θ and β."""
-    weight, size = p.write_weight[own], scratch.value.shape[1]
-    write = _logit(scratch, c, 1, weight, 0) + c.gate_pace * _dot(scratch.value[0], weight[-size:], 0)
-    strength = write_strength(write + c.bias_pace * p.write_bias[own, 0], c.dead_zone) ** 2
-    if weight.shape[1] == 1:
-        return c.max_lr * strength, 1.0
-    forget = _logit(scratch, c, 1, weight, 1) + c.gate_pace * _dot(scratch.value[0], weight[-size:], 1)
-    return c.max_lr * strength, math.exp(-strength * softplus(forget + c.bias_pace * p.write_bias[own, 1]))
-
-
-@jit
-def _read_gate(
-    scratch: MemoryScratch, p: Parameters, c: Constants, own: int, gate: int, share: float, energy: float
-) -> float:
-    weight = p.read_weight[own]
-    logit = _logit(scratch, c, 0, weight, gate) + c.bias_pace * p.read_bias[own, gate]
-    return sigmoid(logit + (1 + weight[-2, gate]) * share + weight[-1, gate] * energy)
-
-
-@jit
-def _logit(scratch: MemoryScratch, c: Constants, side: int, weight: Array, gate: int) -> float:
-    """The part that the query or the key gives."""
-    by_features = _dot(scratch.features[side], weight[scratch.white.shape[1] :], gate)
-    return c.gate_pace * _dot(scratch.white[side], weight, gate) + by_features
-
-
-@jit
-def _dot(x: Array, matrix: Array, column: int) -> float:
-    sums = 0.0
-    for i in range(len(x)):
-        sums += x[i] * matrix[i, column]
-    return sums
-
-
-def run_memory(
-    parameters: Parameters, constants: Constants, inputs: list[Tensor], weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """What to add to the heads' outputs, and the new weights. `inputs` are the first four `HeadInputs`."""
-    old, (batch, heads, rows, size) = quick_array(weights), weights.shape
-    new, added = torch.empty(weights.shape, dtype=weights.dtype), np.empty((batch, heads, size), old.dtype)
-    launch(
-        step,
-        weights.dtype,
-        batch * heads,
-        4 * old.size,
-        parameters,
-        constants,
-        *(quick_array(x)[:, 0] for x in inputs),
-        old,
-        new.numpy(),
-        added,
-        scratch=partial(thread_buffers, _memory_scratch, (rows, size), weights.dtype),
-    )
-    return torch.from_numpy(added[:, None]), new
-
-
-def _memory_scratch(new: Any, rows: int, size: int) -> MemoryScratch:
-    return MemoryScratch(
-        new(1, size), new(2, size), new(1, size), new(2, rows), *(new(1, size) for _ in range(3))
-    )
+    """Of a query (`side` 0) or a key (1). It adds their part to the gates' `logits`."""
+    centred, white, z = local(x, 3, len(x))
+    copy(centred, x)
+    add(centred, p.centre[side, own], -1.0)
+    add_row_product(white, centred, p.whitening[side, own])
+    copy(z, p.shift[side, own])
+    add_row_product(z, white, p.turn[side, own])
+    copy(features, p.thresholds[own])
+    add_row_product(features, z, p.features[own])
+    for at in every(features):
+        u = maximum(zeros(x), load(features, at))  # NaN stays NaN
+        store(features, at, u * u * u)
+    elementwise.normalize(features, c.least_length**2)
+    scale(white, white, c.gate_pace)
+    add_row_product(logits, white, gate_weight[: len(x)])
+    add_row_product(logits, features, gate_weight[len(x) : len(x) + len(features)])

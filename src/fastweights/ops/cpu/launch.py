@@ -5,83 +5,104 @@ A second pool of threads would compete with torch's, which keep spinning between
 
 import ctypes
 import gc
-import hashlib
-import platform
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import FunctionType
+from threading import get_ident
 from typing import Any
 
-import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils, event
+from numba.core.registry import CPUDispatcher
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from fastweights.ops.cpu.caching import KernelCache
-from fastweights.ops.cpu.vectors import OPTIONS, Array, intrinsic
+from fastweights.ops.cpu.vectors import OPTIONS, Array, jit
 
 # Waking the other threads, which must each take Python's lock, costs about this many multiplications.
 _WORK_FOR_A_THREAD = 20_000_000
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_FLUSH_SUBNORMALS = 0x8040  # in x86's MXCSR register: results, and operands
-_NO_FLAGS = np.zeros((0, 0), bool)
+_SMALLEST_NORMAL = sys.float_info.min
 _RANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+Scratch = Callable[[], Any] | None
 
 
-def array(x: Tensor) -> Array:
-    """A C-contiguous array of `x`. It shares x's memory if that is contiguous."""
-    # Through a second tensor, as `np.from_dlpack` gives a read-only array before NumPy 2.2.5.
-    return torch.from_dlpack(to_dlpack(x.detach().contiguous())).numpy()
+class Kernel(CPUDispatcher):
+    """A function that is compiled when it first meets its arguments' types. A call runs it on this thread.
 
-
-def quick_array(x: Tensor) -> Array:
-    """The same in half the time, for a tensor that shares no memory with a parameter.
-
-    It forbids resizing x's storage for good, and FSDP frees parameters by resizing them.
+    For `run`, it takes `(first, stop, *arguments)`, and does the tasks from `first` up to `stop`.
     """
-    return x.contiguous().numpy(force=True)
 
+    def __init__(self, function: Callable[..., None]) -> None:
+        super().__init__(function, targetoptions=dict(nopython=True, nogil=True, **OPTIONS))
+        self._cache = KernelCache(function)
 
-def flags(x: Tensor | None) -> Array:
-    """A `mask` or `reset` for a kernel. None is empty."""
-    return _NO_FLAGS if x is None else array(x)
+    def run(self, count: int, work: int, *arguments: Any, scratch: Scratch = None) -> None:
+        """Shares out `count` tasks, of about `work` multiplications in all, among the threads.
 
+        `scratch` gives a thread its own buffers, which come before the other arguments.
+        """
+        if count == 1 or work < _WORK_FOR_A_THREAD or torch.get_num_threads() == 1:
+            return self._run_share(0, count, arguments, scratch)
+        self._run_share(0, 0, arguments, scratch)  # Here, and not in a thread, Ctrl-C can stop the compiler.
+        errors = []
 
-def launch(
-    kernel: Callable[..., None],
-    dtype: torch.dtype,
-    count: int,
-    work: int,
-    *arguments: Any,
-    scratch: Callable[[], Any] = tuple,
-) -> None:
-    """Shares out `range(count)` among calls of `kernel(first, stop, scratch(), *arguments)`.
+        def share(first: int, stop: int, _: None) -> None:
+            try:
+                self._run_share(first, stop, arguments, scratch)
+            except BaseException as error:  # ctypes would print it, and go on.
+                errors.append(error)
 
-    `work` is about the number of multiplications in all. `dtype` must decide the arguments' types.
-    """
-    compiled = _compiled(kernel, dtype)
-    if not compiled.overloads:  # Here, and not in a thread, Ctrl-C can stop it.
-        _load_or_compile(compiled, (0, 0, scratch(), *arguments))
-    if count == 1 or work < _WORK_FOR_A_THREAD or torch.get_num_threads() == 1:
-        return compiled(0, count, scratch(), *arguments)
-    errors = []
+        if _parallel_for()(0, count, 1, _RANGE(share), None):
+            raise RuntimeError("torch could not run the kernel on its threads")
+        if errors:
+            raise errors[0]
 
-    def run(first: int, stop: int, _: None) -> None:
+    def run_on_tensors(self, count: int, work: int, *arguments: Any, scratch: Scratch = None) -> None:
+        """`run`, for arguments that hold tensors. Those that the kernel writes to must be contiguous."""
+        self.run(count, work, *arrays(arguments), scratch=scratch)
+
+    def _run_share(self, first: int, stop: int, arguments: tuple[Any, ...], scratch: Scratch) -> None:
+        arguments = (scratch(), *arguments) if scratch else arguments
+        flushed = _flush_subnormals(True)
         try:
-            compiled(first, stop, scratch(), *arguments)
-        except BaseException as error:  # ctypes would print it, and go on.
-            errors.append(error)
+            self(first, stop, *arguments)
+        finally:
+            torch.set_flush_denormal(flushed)
 
-    if _parallel_for()(0, count, 1, _RANGE(run), None):
-        raise RuntimeError("torch could not run the kernel on its threads")
-    if errors:
-        raise errors[0]
+    def compile(self, signature: Any) -> Any:
+        collects, flushed = gc.isenabled(), _flush_subnormals(False)
+        gc.disable()  # Walking all of torch's objects, again and again, would add a sixth to the wait.
+        try:
+            return super().compile(signature)
+        finally:
+            torch.set_flush_denormal(flushed)
+            if collects:
+                gc.enable()
+
+
+def for_each_task(function: Callable[..., None]) -> Kernel:
+    """The kernel that calls `function(task, *arguments)` for each of its tasks."""
+    one_task = jit(function)
+
+    def loop(first: int, stop: int, *arguments: Any) -> None:
+        for task in range(first, stop):
+            one_task(task, *arguments)
+
+    loop.__module__, loop.__name__ = function.__module__, function.__name__  # The cache knows it by these.
+    loop.__qualname__ = f"{function.__name__}.loop"
+    return Kernel(loop)
+
+
+def _flush_subnormals(flush: bool) -> bool:
+    """Sets whether this thread takes subnormal numbers as zero. Returns whether it did.
+
+    Momentum decays into them whenever a gate closes, and x86 is then up to a hundred times slower.
+    """
+    flushed = _SMALLEST_NORMAL / 2 == 0
+    torch.set_flush_denormal(flush)
+    return flushed
 
 
 @cache
@@ -94,81 +115,35 @@ def _parallel_for() -> Any:
     return function
 
 
-@cache
-def _compiled(kernel: Any, dtype: torch.dtype) -> Any:
-    # The cache knows a kernel by its name, so that stands for all the files that it is made from.
-    function = FunctionType(kernel.__code__, kernel.__globals__)
-    function.__qualname__ = f"{kernel.__name__}_{str(dtype).removeprefix('torch.')}_{_source_digest()}"
-    compiled: Any = numba.njit(function, nogil=True, **OPTIONS)
-    compiled._cache = KernelCache(function)
-    return compiled
+def arrays(value: Any) -> Any:
+    """`value` with a C-contiguous array for each tensor in it, which shares a contiguous tensor's memory."""
+    if isinstance(value, Tensor):
+        # `numpy` forbids resizing a tensor's storage for good, and FSDP frees parameters by resizing them.
+        # `np.from_dlpack` gives a read-only array before NumPy 2.2.5. So a second tensor stands between.
+        return torch.from_dlpack(to_dlpack(value.detach().contiguous())).numpy()
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", tuple)(map(arrays, value))
+    return value
 
 
-@cache
-def _source_digest() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
+def flags(x: Tensor | None) -> Array:
+    """A `mask` or `reset` for a kernel. None is empty."""
+    return np.zeros((0, 0), bool) if x is None else arrays(x)
 
 
-def _load_or_compile(compiled: Any, arguments: tuple[Any, ...]) -> None:
-    collects = gc.isenabled()
-    gc.disable()  # Walking all of torch's objects, again and again, would add a sixth to the wait.
-    try:
-        with event.install_listener("numba:compile", _NOTICE):
-            compiled(*arguments)
-    finally:
-        if collects:
-            gc.enable()
+def new_buffer(dtype: torch.dtype, *shape: int) -> Array:
+    """Zeros. torch starts them on a cache line, where NumPy does not."""
+    return torch.zeros(shape, dtype=dtype, device="cpu").numpy()
 
 
-class _Notice(event.Listener):
-    """Explains the pause, once in a process. Loading a kernel from the cache raises no event."""
+def kept_buffers(make: Callable[..., Any], dtype: torch.dtype, *sizes: Any) -> Scratch:
+    """A `scratch` that is `make(new, *sizes)`, where `new(*shape)` gives a buffer.
 
-    given = False
-
-    def on_start(self, _: Any) -> None:
-        if not self.given:
-            self.given = True
-            print(
-                "fastweights: compiling CPU kernels for this machine; later runs reuse them", file=sys.stderr
-            )
-
-    def on_end(self, _: Any) -> None:
-        pass
-
-
-_NOTICE = _Notice()
-
-
-@intrinsic
-def flush_subnormals(_: Any) -> Any:
-    """Makes this thread take subnormal numbers as zero, and returns the mode for `restore_subnormals`.
-
-    Momentum decays into them whenever a gate closes, and x86 is then up to a hundred times slower.
+    A thread keeps it from call to call, as fresh pages cost more than a short call's work.
     """
-
-    def generate(_: Any, builder: ir.IRBuilder, *__: Any) -> Any:
-        mode = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
-        _move_mode(builder, "stmxcsr", mode)
-        before = builder.load(mode)
-        builder.store(builder.or_(before, before.type(_FLUSH_SUBNORMALS)), mode)
-        _move_mode(builder, "ldmxcsr", mode)
-        return before
-
-    return types.int32(), generate
+    return lambda: _buffers(get_ident(), make, dtype, sizes)
 
 
-@intrinsic
-def restore_subnormals(_: Any, mode: Any) -> Any:
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, arguments: Any) -> None:
-        _move_mode(builder, "ldmxcsr", cgutils.alloca_once_value(builder, arguments[0]))
-
-    return types.none(types.int32), generate
-
-
-def _move_mode(builder: ir.IRBuilder, instruction: str, place: ir.Value) -> None:
-    if _IS_X86:
-        kind = ir.FunctionType(ir.VoidType(), [place.type])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{instruction}"), [place]
-        )
+@lru_cache(4 * (torch.get_num_threads() + 8))
+def _buffers(thread: int, make: Callable[..., Any], dtype: torch.dtype, sizes: tuple[Any, ...]) -> Any:
+    return make(partial(new_buffer, dtype), *sizes)

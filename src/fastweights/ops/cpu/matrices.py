@@ -1,10 +1,9 @@
-"""Products and sums of matrices that are already in the cache, where a BLAS would first copy them.
+"""Products of matrices that are already in the cache, where a BLAS would first copy them.
 
-`rows` says how many of a buffer's rows are in use. In a product or a transposition it is a multiple of
-`LANES`, and the caller has put zeros in the rows that it added.
+`rows` says how many of a buffer's rows are in use. It is a multiple of `LANES`, like every width, and the
+caller has put zeros in the rows that it added.
 """
 
-import math
 from itertools import islice
 from typing import Any
 
@@ -13,17 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from fastweights.ops.cpu.vectors import (
-    LANES,
-    Array,
-    Emitter,
-    intrinsic,
-    jit,
-    load,
-    store,
-    total,
-    zeros,
-)
+from fastweights.ops.cpu.vectors import LANES, Array, Emitter, intrinsic, jit
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # those that Numba compiles for
 _HAS_AVX512 = "+avx512f" in _FEATURES
@@ -107,7 +96,7 @@ def _band(vectors: int) -> Any:
         lower, upper = (builder.icmp_signed("==", shape, index(each)) for each in (_LOWER_LEFT, _UPPER_LEFT))
         first = builder.select(upper, rows[0], index(0))
         stop = builder.select(lower, builder.add(rows[-1], index(1)), depth)
-        lefts = [emit.address(kind, A, index(0), builder.mul(i, down)) for i in rows]
+        lefts = [emit.address(kind, A, builder.mul(i, down)) for i in rows]
         sums = [[cgutils.alloca_once_value(builder, emit.constant(0)) for _ in columns] for _ in rows]
 
         with cgutils.for_range(builder, stop, start=first) as loop:
@@ -163,60 +152,3 @@ def _transpose_square(_: Any, target: Any, source: Any, row: Any, column: Any) -
             emit.store(emit.address(target, to, builder.add(j, j.type(n)), i), line)
 
     return types.none(target, source, types.intp, types.intp), generate
-
-
-@jit
-def copy(target: Array, source: Array, rows: int) -> None:
-    for i in range(rows):
-        for j in range(0, source.shape[1], LANES):
-            store(target, i, j, load(source, i, j))
-
-
-@jit
-def clear(matrix: Array, first: int, stop: int) -> None:
-    """Zeros in the rows from `first` up to `stop`."""
-    for i in range(first, stop):
-        for j in range(0, matrix.shape[1], LANES):
-            store(matrix, i, j, zeros(matrix))
-
-
-@jit
-def add(target: Array, source: Array, factor: float, rows: int) -> None:
-    """target += factor × source."""
-    for i in range(rows):
-        for j in range(0, source.shape[1], LANES):
-            store(target, i, j, load(target, i, j) + factor * load(source, i, j))
-
-
-@jit
-def scale(target: Array, source: Array, factor: float, rows: int) -> None:
-    """target = factor × source."""
-    for i in range(rows):
-        for j in range(0, source.shape[1], LANES):
-            store(target, i, j, factor * load(source, i, j))
-
-
-@jit
-def normalize_rows(matrix: Array, scales: Array, epsilon: float, rows: int) -> None:
-    """Scales each row to unit length, and keeps its factor in `scales`."""
-    for i in range(rows):
-        scales[i] = 1 / math.sqrt(row_dot(matrix, matrix, i) + epsilon)
-        for j in range(0, matrix.shape[1], LANES):
-            store(matrix, i, j, scales[i] * load(matrix, i, j))
-
-
-@jit
-def normalize_rows_backward(d: Array, normalized: Array, scales: Array, rows: int) -> None:
-    """Turns the result's gradient into the input's, in place."""
-    for i in range(rows):
-        along = row_dot(d, normalized, i)
-        for j in range(0, d.shape[1], LANES):
-            store(d, i, j, scales[i] * (load(d, i, j) - along * load(normalized, i, j)))
-
-
-@jit
-def row_dot(A: Array, B: Array, row: int) -> float:
-    sums = zeros(A)
-    for j in range(0, A.shape[1], LANES):
-        sums += load(A, row, j) * load(B, row, j)
-    return total(sums)

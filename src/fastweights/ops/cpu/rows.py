@@ -1,24 +1,25 @@
-"""A block's small operations on the few rows of a decoded token.
+"""Products, norms and a softmax for single rows, which a decoded token's kernels are written in.
 
-Each row of a matrix is a token. Widths are free here: what is left after the whole vectors goes one by one.
+Their time goes into fetching weights. In products and norms, widths are free: what is left after the whole
+vectors goes one by one.
 """
 
 import math
-from typing import Any
 
 import numpy as np
-from numba import types
-from numba.np.arrayobj import populate_array
 
+from fastweights.ops.cpu.elementwise import dot, sigmoid, silu
+from fastweights.ops.cpu.launch import Kernel, for_each_task
 from fastweights.ops.cpu.vectors import (
     LANES,
     Array,
+    array_at,
+    every,
     exp,
-    intrinsic,
+    inlined,
     jit,
     load,
     prefetch,
-    sigmoid,
     spread,
     store,
     total,
@@ -29,115 +30,113 @@ from fastweights.ops.cpu.vectors import (
 STREAMED = 4
 
 
-def project(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, bias_at: int) -> None:
-    """y = xWᵀ + bias, for outputs `first` up to `stop`. Without a bias, its address is 0."""
-    W, bias = matrix_at(weight_at, x, 0, y.shape[1], x.shape[1]), matrix_at(bias_at, x, 0, 1, y.shape[1])
-    whole, last = _whole(x), stop - 1
-    for i in range(first, stop, 4):
-        # The time goes into fetching W, and four rows at once keep more of it on its way.
-        outputs = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+@Kernel
+def project(y: Array, x: Array, weight_at: int, bias_at: int) -> None:
+    """y = xWᵀ + bias, for `x` `[rows, in]`. Without a bias, its address is 0."""
+    W, bias = array_at(weight_at, x, y.shape[1], x.shape[1]), array_at(bias_at, x, y.shape[1])
+    for first in range(0, len(W), LANES):  # A block stays in the cache for all rows.
         for row in range(len(x)):
-            a = b = c = d = zeros(x)
-            for j in range(0, whole, LANES):
-                inputs = load(x, row, j)
-                if row == 0:
-                    for n in range(4):
-                        fetch_ahead(W, i + 4 + n, j)
-                a += inputs * load(W, outputs[0], j)
-                b += inputs * load(W, outputs[1], j)
-                c += inputs * load(W, outputs[2], j)
-                d += inputs * load(W, outputs[3], j)
-            sums = total(a), total(b), total(c), total(d)
-            for n in range(4):
-                value = sums[n] + bias[0, outputs[n]] if bias_at else sums[n]
-                for j in range(whole, x.shape[1]):
-                    value += x[row, j] * W[outputs[n], j]
-                y[row, outputs[n]] = value
-
-
-def rms_norm(first: int, stop: int, _: Any, y: Array, x: Array, weight_at: int, epsilon: float) -> None:
-    for row in range(first, stop):
-        normalize_row(y, x, row, weight_at, epsilon)
+            dot_each(y[row, first:], W[first : first + LANES], x[row], row == 0)
+    for row in range(len(x) if bias_at else 0):
+        for i in range(len(W)):
+            y[row, i] += bias[i]
 
 
 @jit
-def normalize_row(y: Array, x: Array, row: int, weight_at: int, epsilon: float) -> None:
-    """To a root mean square of 1, and then times the weight, unless its address is 0."""
-    whole, width, sums = _whole(x), x.shape[1], zeros(x)
-    for j in range(0, whole, LANES):
-        sums += load(x, row, j) * load(x, row, j)
-    squares = total(sums)
-    for j in range(whole, width):
-        squares += x[row, j] * x[row, j]
-    scale, weight = 1 / math.sqrt(squares / width + epsilon), matrix_at(weight_at, x, 0, 1, width)
-    for j in range(0, whole, LANES):
-        scaled = load(x, row, j) * scale
-        store(y, row, j, scaled * load(weight, 0, j) if weight_at else scaled)
-    for j in range(whole, width):
-        y[row, j] = x[row, j] * scale * (weight[0, j] if weight_at else 1)
+def dot_each(y: Array, W: Array, x: Array, fetches: bool) -> None:
+    """y = Wx. If W is in the cache already, it need not be fetched."""
+    whole, last = _whole(x), len(W) - 1
+    for i in range(0, len(W), 4):  # Four lines at once keep more of W on its way.
+        lines = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a = b = c = d = zeros(x)
+        for j in range(0, whole, LANES):
+            if fetches:
+                for n in range(4):
+                    fetch_ahead(W, (i + 4 + n) * len(x) + j)
+            a += load(x, j) * load(W, lines[0], j)
+            b += load(x, j) * load(W, lines[1], j)
+            c += load(x, j) * load(W, lines[2], j)
+            d += load(x, j) * load(W, lines[3], j)
+        sums = total(a), total(b), total(c), total(d)
+        for n in range(4):
+            y[lines[n]] = sums[n]
+            for j in range(whole, len(x)):
+                y[lines[n]] += x[j] * W[lines[n], j]
 
 
 @jit
 def add_row_product(y: Array, x: Array, W: Array) -> None:
-    """y += xW, for the first row of each."""
-    whole, fours = _whole(W), len(W) // 4 * 4
-    for i in range(0, fours, 4):  # Each row would wait for the sum that the row before has just stored.
-        a, b, c, d = spread(x, 0, i), spread(x, 0, i + 1), spread(x, 0, i + 2), spread(x, 0, i + 3)
+    """y += xW."""
+    whole, fours, width = _whole(W), len(W) // 4 * 4, W.shape[1]
+    for i in range(0, fours, 4):  # Each line would wait for the sum that the one before has just stored.
+        a, b, c, d = spread(x, i), spread(x, i + 1), spread(x, i + 2), spread(x, i + 3)
         for j in range(0, whole, LANES):
             for n in range(4):
-                fetch_ahead(W, i + 4 + n, j)
+                fetch_ahead(W, (i + 4 + n) * width + j)
             sums = a * load(W, i, j) + b * load(W, i + 1, j) + c * load(W, i + 2, j) + d * load(W, i + 3, j)
-            store(y, 0, j, load(y, 0, j) + sums)
-    for i in range(0 if whole < W.shape[1] else fours, len(W)):
-        for j in range(whole if i < fours else 0, W.shape[1]):
-            y[0, j] += x[0, i] * W[i, j]
+            store(y, j, load(y, j) + sums)
+    for i in range(0 if whole < width else fours, len(W)):
+        for j in range(whole if i < fours else 0, width):
+            y[j] += x[i] * W[i, j]
 
 
-def swiglu(first: int, stop: int, _: Any, y: Array, x: Array) -> None:
+@for_each_task
+def swiglu(row: int, y: Array, x: Array) -> None:
     """SiLU of x's first half, times its second."""
     whole, width = _whole(y), y.shape[1]
-    for row in range(first, stop):
-        for j in range(0, whole, LANES):
-            gate = load(x, row, j)
-            store(y, row, j, gate / (1 + exp(0 - gate)) * load(x, row, width + j))
-        for j in range(whole, width):
-            y[row, j] = x[row, j] * sigmoid(x[row, j]) * x[row, width + j]
+    for j in range(0, whole, LANES):
+        store(y, row, j, silu(load(x, row, j))[0] * load(x, row, width + j))
+    for j in range(whole, width):
+        y[row, j] = x[row, j] * sigmoid(x[row, j]) * x[row, width + j]
 
 
-def blend(first: int, stop: int, _: Any, y: Array, start: Array, end: Array, logit: Array) -> None:
-    """From `start` toward `end`, by the sigmoid of `logit`."""
-    whole = _whole(y)
-    for row in range(first, stop):
-        for j in range(0, whole, LANES):
-            a, b = load(start, row, j), load(end, row, j)
-            store(y, row, j, a + (b - a) / (1 + exp(0 - load(logit, row, j))))
-        for j in range(whole, y.shape[1]):
-            y[row, j] = start[row, j] + (end[row, j] - start[row, j]) * sigmoid(logit[row, j])
-
-
-@intrinsic
-def matrix_at(_: Any, address: Any, like: Any, index: Any, rows: Any, columns: Any) -> Any:
-    """Matrix `index` of the stack that starts at an `ops.arrays.address`, in the type of the array `like`."""
-    kind = types.Array(like.dtype, 2, "C")
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        start, _, number, height, width = arguments
-        matrix, size = context.make_array(kind)(context, builder), width.type(like.dtype.bitwidth // 8)
-        before = builder.mul(number, builder.mul(height, width))
-        data = builder.gep(builder.inttoptr(start, matrix.data.type), [before])
-        populate_array(matrix, data, [height, width], [builder.mul(width, size), size], size, None)
-        return matrix._getvalue()
-
-    return kind(types.intp, like, types.intp, types.intp, types.intp), generate
+@for_each_task
+def rms_norm(row: int, y: Array, x: Array, weight_at: int, epsilon: float) -> None:
+    normalize_row(y[row], x[row], weight_at, epsilon)
 
 
 @jit
-def fetch_ahead(matrix: Array, row: int, column: int) -> None:
+def normalize_row(y: Array, x: Array, weight_at: int, epsilon: float) -> None:
+    """To a root mean square of 1, and then times the weight, unless its address is 0."""
+    squares, weight = dot(x, x[: _whole(x)]), array_at(weight_at, x, len(x))
+    for j in range(_whole(x), len(x)):
+        squares += x[j] * x[j]
+    factor = x.dtype.type(1 / math.sqrt(squares / len(x) + epsilon))
+    for j in range(len(x)):
+        y[j] = x[j] * factor * weight[j] if weight_at else x[j] * factor
+
+
+@jit
+def absorb(y: Array, running: Array, scores: Array, block: Array, slot: int) -> None:
+    """Takes up to `LANES` more values into a softmax that is rescaled as larger scores turn up.
+
+    Args:
+        y: Σ exp(score − peak) × value, so far.
+        running: the peak, which is the largest score, and the mass, Σ exp(score − peak).
+        scores: `[LANES]`, which starts with the values' scores. It is overwritten.
+        block: `[lines, slots, size]`, whose values are at this `slot`.
+    """
+    before = peak = running[0]
+    for line in range(len(block)):
+        peak = max(peak, scores[line])
+    scores[len(block) :] = -math.inf
+    weights, shrink = exp(load(scores, 0) - peak), math.exp(before - peak)
+    store(scores, 0, weights)
+    running[0], running[1] = peak, shrink * running[1] + total(weights)
+    for j in every(y):
+        sums = shrink * load(y, j)
+        for line in range(len(block)):
+            sums += spread(scores, line) * load(block, line, slot, j)
+        store(y, j, sums)
+
+
+@inlined
+def fetch_ahead(array: Array, at: int) -> None:
     """Asks for what lies half a page past an entry. The processor's own prefetcher stops at each page."""
-    prefetch(np.intp(matrix.ctypes.data) + (row * matrix.shape[1] + column) * matrix.itemsize + 2048)
+    prefetch(np.intp(array.ctypes.data) + at * array.itemsize + 2048)
 
 
-@jit
+@inlined
 def _whole(x: Array) -> int:
     """The columns that fill whole vectors."""
-    return x.shape[1] // LANES * LANES
+    return x.shape[-1] // LANES * LANES

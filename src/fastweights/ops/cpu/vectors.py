@@ -3,39 +3,38 @@
 LLVM lowers a vector to one AVX-512 register, two of AVX2 or four of NEON, so the kernels are written once.
 Its own vectoriser does badly on rows as short as a head, and cannot vectorise `exp`.
 
-Nothing here checks an index. Matrices are C-contiguous, and their width is a multiple of `LANES`.
+Nothing here checks an index. Arrays are C-contiguous, and an entry is named by an index for each dimension,
+or by one number that counts through the whole array.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 LANES = 16
-Array = np.ndarray
+Array = Any  # a NumPy array inside a kernel. On its way there, it may be a tensor.
 Function = TypeVar("Function", bound=Callable[..., Any])
-# Without reference counts, a view costs nothing. In return, a kernel cannot allocate.
+# Without reference counts, a view costs nothing. In return, a kernel can allocate only a `local`.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _INT32 = ir.IntType(32)
 _FUSE = ("contract",)  # a × b + c may be one instruction; nothing else is reordered
+# For a function that writes its own instructions. Callers leave out its first argument.
+intrinsic: Callable[..., Any] = extending.intrinsic
 
 
 def jit(function: Function) -> Function:
     """Lets kernels call `function`."""
     return register_jitable(**OPTIONS)(function)
-
-
-def intrinsic(function: Callable[..., Any]) -> Any:
-    """A function that writes its own instructions. Callers leave out its first argument."""
-    return extending.intrinsic(function)
 
 
 def inlined(function: Function) -> Function:
@@ -71,10 +70,20 @@ class Emitter:
         self.context, self.builder, self.dtype = context, builder, dtype
         self.type = ir.VectorType(context.get_value_type(dtype), lanes)
 
-    def address(self, kind: types.Array, matrix: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
-        array = self.context.make_array(kind)(self.context, self.builder, matrix)
-        width = self.builder.extract_value(array.shape, 1)
-        return self.builder.gep(array.data, [self.builder.add(self.builder.mul(row, width), column)])
+    def address(self, kind: types.Array, array: ir.Value, *index: ir.Value) -> ir.Value:
+        parts, offset = self.context.make_array(kind)(self.context, self.builder, array), index[0]
+        for dimension, i in enumerate(index[1:], 1):
+            size = self.builder.extract_value(parts.shape, dimension)
+            offset = self.builder.add(self.builder.mul(offset, size), i)
+        return self.builder.gep(parts.data, [offset])
+
+    def array(self, data: ir.Value, shape: list[ir.Value]) -> ir.Value:
+        """The array of this shape that starts at `data`."""
+        parts = self.context.make_array(types.Array(self.dtype, len(shape), "C"))(self.context, self.builder)
+        itemsize = shape[0].type(self.dtype.bitwidth // 8)
+        strides = [reduce(self.builder.mul, shape[i + 1 :], itemsize) for i in range(len(shape))]
+        populate_array(parts, data, shape, strides, itemsize, None)
+        return parts._getvalue()
 
     def load(self, address: ir.Value) -> ir.Value:
         return self.builder.load(self._whole(address), typ=self.type, align=self.dtype.bitwidth // 8)
@@ -105,37 +114,83 @@ class Emitter:
         return self.builder.bitcast(address, self.type.as_pointer())
 
 
+def _integers(count: int) -> types.Type:
+    return types.StarArgUniTuple(types.intp, count)
+
+
 @intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`matrix[row, column : column + LANES]`."""
+def load(_: Any, array: Any, *index: Any) -> Any:
+    """`LANES` numbers from this entry on. int16 stands for bfloat16, which NumPy lacks, and is widened."""
+    is_bfloat16 = array.dtype == types.int16
+    dtype = types.float32 if is_bfloat16 else array.dtype
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = Emitter(context, builder, matrix.dtype)
-        return emit.load(emit.address(matrix, *arguments))
+        emit = Emitter(context, builder, dtype)
+        address = emit.address(array, arguments[0], *cgutils.unpack_tuple(builder, arguments[1]))
+        if not is_bfloat16:
+            return emit.load(address)
+        narrow, wide = (ir.VectorType(ir.IntType(size), LANES) for size in (16, 32))
+        halves = builder.load(builder.bitcast(address, narrow.as_pointer()), typ=narrow, align=2)
+        return builder.bitcast(builder.shl(builder.zext(halves, wide), wide([16] * LANES)), emit.type)
 
-    return Vector(matrix.dtype)(matrix, types.intp, types.intp), generate
+    return Vector(dtype)(array, _integers(len(index))), generate
 
 
 @intrinsic
-def spread(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`matrix[row, column]` in every lane."""
+def spread(_: Any, array: Any, *index: Any) -> Any:
+    """This entry in every lane."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        emit = Emitter(context, builder, matrix.dtype)
-        return emit.spread(builder.load(emit.address(matrix, *arguments)))
+        emit = Emitter(context, builder, array.dtype)
+        address = emit.address(array, arguments[0], *cgutils.unpack_tuple(builder, arguments[1]))
+        return emit.spread(builder.load(address))
 
-    return Vector(matrix.dtype)(matrix, types.intp, types.intp), generate
+    return Vector(array.dtype)(array, _integers(len(index))), generate
 
 
 @intrinsic
-def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
-    """`matrix[row, column : column + LANES] = vector`."""
+def store(_: Any, array: Any, *index_and_vector: Any) -> Any:
+    """The inverse of `load`."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        emit = Emitter(context, builder, matrix.dtype)
-        emit.store(emit.address(matrix, *arguments[:3]), arguments[3])
+        emit, (*index, vector) = (
+            Emitter(context, builder, array.dtype),
+            cgutils.unpack_tuple(builder, arguments[1]),
+        )
+        emit.store(emit.address(array, arguments[0], *index), vector)
 
-    return types.none(matrix, types.intp, types.intp, Vector(matrix.dtype)), generate
+    kinds = [types.intp] * (len(index_and_vector) - 1) + [Vector(array.dtype)]
+    return types.none(array, types.StarArgTuple(kinds)), generate
+
+
+@intrinsic
+def local(_: Any, like: Any, *shape: Any) -> Any:
+    """Zeros on the stack, in the type of the array `like`. They must be few.
+
+    They last until the function that made them returns, so a long loop must not make any.
+    """
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        emit, sizes = Emitter(context, builder, like.dtype), cgutils.unpack_tuple(builder, arguments[1])
+        count = reduce(builder.mul, sizes)
+        data = builder.alloca(emit.type.element, count)
+        data.align = 64  # a cache line
+        cgutils.memset(builder, data, builder.mul(count, count.type(like.dtype.bitwidth // 8)), 0)
+        return emit.array(data, sizes)
+
+    return types.Array(like.dtype, len(shape), "C")(like, _integers(len(shape))), generate
+
+
+@intrinsic
+def array_at(_: Any, address: Any, like: Any, *shape: Any) -> Any:
+    """The array that starts at a `layers.decoding.address`, in the type of the array `like`."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        emit = Emitter(context, builder, like.dtype)
+        data = builder.inttoptr(arguments[0], emit.type.element.as_pointer())
+        return emit.array(data, cgutils.unpack_tuple(builder, arguments[2]))
+
+    return types.Array(like.dtype, len(shape), "C")(types.intp, like, _integers(len(shape))), generate
 
 
 @intrinsic
@@ -155,9 +210,8 @@ def prefetch(_: Any, address: Any) -> Any:
 @intrinsic
 def zeros(_: Any, like: Any) -> Any:
     """A vector of zeros, in the type of the array `like`."""
-    return Vector(like.dtype)(like), lambda context, builder, *_: Emitter(
-        context, builder, like.dtype
-    ).constant(0)
+    kind = Vector(like.dtype)
+    return kind(like), lambda context, builder, *_: Emitter(context, builder, like.dtype).constant(0)
 
 
 @intrinsic
@@ -211,9 +265,8 @@ def _exp32(emit: Emitter, x: ir.Value) -> ir.Value:
         series = emit.multiply_add(series, rest, constant(1 / math.factorial(power)))
     bits = ir.VectorType(_INT32, LANES)
     scale = builder.bitcast(builder.shl(builder.bitcast(shifted, bits), bits([23] * LANES)), emit.type)
-    return builder.select(
-        builder.fcmp_ordered("<", x, constant(-87)), constant(0), builder.fmul(series, scale)
-    )
+    underflows = builder.fcmp_ordered("<", x, constant(-87))
+    return builder.select(underflows, constant(0), builder.fmul(series, scale))
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:
@@ -246,28 +299,7 @@ def round_up(size: int) -> int:
     return (size + LANES - 1) // LANES * LANES
 
 
-@jit
-def silu(z: Any) -> tuple[Any, Any, Any]:
-    """SiLU, and its first two derivatives. The compiler drops those that go unused."""
-    sigmoid = 1 / (1 + exp(0 - z))
-    value = z * sigmoid
-    slope = sigmoid + (1 - sigmoid) * value
-    return value, slope, (1 - sigmoid) * (2 * slope - value)
-
-
-# These three take single numbers.
-
-
-@jit
-def sigmoid(x: float) -> float:
-    return 1 / (1 + math.exp(-x))
-
-
-@jit
-def softplus(x: float) -> float:
-    return x if x > 20 else math.log1p(math.exp(x))  # as torch's does
-
-
-@jit
-def write_strength(logit: float, dead_zone: float) -> float:
-    return np.maximum(sigmoid(logit) - dead_zone, 0) / (1 - dead_zone)  # NaN stays NaN
+@inlined
+def every(array: Array) -> range:
+    """The first entry of each of its vectors."""
+    return range(0, array.size, LANES)
