@@ -19,8 +19,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import cache, cached_property, partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,7 @@ import fastweights as fw
 from fastweights.lab.evals.locomo import read_conversations
 from fastweights.store import USUAL_THRESHOLD, Tenant
 from fastweights.store.texts.passages import message_entries
+from fastweights.store.texts.periods import mentions
 from fastweights.store.texts.terms import COMMON, terms
 
 # By whether they are for tuning.
@@ -82,6 +84,14 @@ class Case:
 
     def ranked(self, question: Question) -> list[str]:
         return [hit.id for hit in self.recall(question)]
+
+    def dated(self, unanswerable: list[Question]) -> list[Question]:
+        """Each of these with a day on which something else was written. A passage has no such day."""
+        days = sorted({item.created.date() for item in self.memory.items(tier="episodic")})
+        return [
+            Question(f"{each.text.rstrip('?')} on {day:%d %B %Y}?", [])
+            for each, day in zip(unanswerable, cycle(days))
+        ]
 
     @cached_property
     def plain(self) -> "Plain":
@@ -211,15 +221,22 @@ def row(label: str, every: list[Case], search: Callable[[Case, Question], list[s
     return [label, *(f"{np.mean(each):.3f}" for each in shares.values())]
 
 
+def names_a_time(question: Question) -> bool:
+    return bool(mentions(question.text, date(2026, 1, 1)))
+
+
 def print_declining(every: list[Case]) -> None:
     """By the best relevance among a question's hits, as an assistant would decline."""
     outcomes: dict[str, tuple[list[float], list[float]]] = {}
-    for case in every:
-        silent, answered = outcomes.setdefault(case.name, ([], []))
-        for question in case.questions if "," not in case.name else ():
-            hits = case.recall(question, 5)
-            if not question.evidence or any(hit.id in ids for hit in hits for ids in question.evidence):
-                (answered if question.evidence else silent).append(max(hit.relevance for hit in hits))
+    for case in (case for case in every if "," not in case.name):
+        timed = [each for each in case.questions if each.evidence and names_a_time(each)]
+        dated = case.dated([each for each in case.questions if not each.evidence])
+        for name, questions in {case.name: case.questions, "With a time": dated and dated + timed}.items():
+            silent, answered = outcomes.setdefault(name, ([], []))
+            for question in questions:
+                hits = case.recall(question, 5)
+                if not question.evidence or any(hit.id in ids for hit in hits for ids in question.evidence):
+                    (answered if question.evidence else silent).append(max(hit.relevance for hit in hits))
     rows = [
         [name, *(f"{np.less(x, limit).sum()}/{len(x)}" for limit in (0.3, USUAL_THRESHOLD) for x in both)]
         for name, both in outcomes.items()

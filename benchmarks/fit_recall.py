@@ -10,7 +10,7 @@ from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
-from agent_recall import Case, Question, cases
+from agent_recall import Case, Question, cases, names_a_time
 from experiments import parser
 
 from fastweights.store.search.recall import Ranked
@@ -56,6 +56,7 @@ def examples_by_kind(every: list[Case]) -> dict[str, list[Example]]:
     """Within a kind each set counts equally, and half of its weight is for questions that have an answer.
 
     Of the others, some are on the set's own subjects. The rest are off its topic, as XQuAD's are.
+    Each answerable question with a time gets an unanswerable twin, or a time alone would pass for an answer.
     """
     trivia = [
         Question(each.text, []) for case in every if case.name == "xquad" for each in case.questions[::30]
@@ -65,6 +66,9 @@ def examples_by_kind(every: list[Case]) -> dict[str, list[Example]]:
         for each in case.questions + trivia * (case.name != "xquad"):
             share = 2 if each.evidence else 1
             found.append(((case.name, share, each in trivia), *judged(case, each)))
+        twins = sum(names_a_time(each) for each in case.questions if each.evidence)
+        unanswerable = [each for each in case.questions if not each.evidence] + trivia
+        found += [((case.name, 2, False), *judged(case, each)) for each in case.dated(unanswerable[:twins])]
     sizes, kinds = Counter(group for group, *_ in found), {}
     for (name, share, off_topic), signs, answered in found:
         if signs:

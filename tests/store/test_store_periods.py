@@ -208,6 +208,6 @@ def test_a_note_is_found_by_when_it_was_written_and_by_the_day_that_it_names(sto
         "last Friday": "Swam yesterday",
         "next week": "Party on June 25",
     }.items():
-        assert texts(memory.recall(f"What happened {time}?", min_relevance=0.9))[:1] == [text]
+        assert texts(memory.recall(f"What happened {time}?", min_relevance=0.8))[:1] == [text]
     assert memory.recall("What happened on 3 May?", min_relevance=0.3) == []
     assert texts(memory.recall("yesterday", 1, as_of="2026-06-10")) == ["Cello broke"]

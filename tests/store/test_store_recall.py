@@ -106,6 +106,14 @@ def test_a_neighbour_lifts_an_answer_but_no_unrelated_note(store):
     assert score("chat", "Where is the ferret at home?") > score("alone", "Rope") + 0.2
 
 
+def test_a_time_alone_answers_only_a_query_that_has_no_subject(store, clock):
+    memory = store.tenant("a")
+    memory.remember("Bought printer paper")
+    clock.now += DAY
+    assert memory.recall("What happened yesterday?")[0].relevance > 0.8
+    assert memory.recall("What did the vet say about my cat yesterday?")[0].relevance < 0.3
+
+
 def test_a_name_in_the_best_hit_leads_to_a_second_one(store):
     memory = store.tenant("a")
     others = [f"The {thing} takes calls" for thing in ("bank", "vet", "school", "garage", "council")]

@@ -32,12 +32,14 @@ class Signs(NamedTuple):
 
     match: float  # the higher of its score for the topic, and 0.75 times the two vectors' similarity
     lacks_name: float = 0  # whether the query has a name or a number that the item lacks
-    in_time: float = 0  # whether it is of a time that the query names
+    # Whether it is of a time that the query names, divided by 1 + the query's other terms. A time alone
+    # answers "What happened yesterday?", but not "What did the vet say yesterday?".
+    in_time: float = 0
     constant: float = 1
 
 
 # benchmarks/fit_recall.py fits these.
-WEIGHTS = Signs(match=8.8, lacks_name=-1.6, in_time=5.4, constant=-3.0)
+WEIGHTS = Signs(match=9.0, lacks_name=-1.6, in_time=5.0, constant=-3.2)
 
 
 def signs_of(pool: Pool, query: Query, slot: int, score: float, in_time: bool) -> Signs:
@@ -45,11 +47,12 @@ def signs_of(pool: Pool, query: Query, slot: int, score: float, in_time: bool) -
         return Signs(_GOOD_MATCH * bool(score and is_personal(pool, slot)))
     has = set(search_terms(pool.text(slot)))
     similarity = pool.background.similarity(float(pool.vectors(slot) @ query.vector))
+    # A passage was written when its file was read, which says nothing of its matter.
+    in_time = in_time and not pool.is_passage(slot)
     return Signs(
         match=max(score, _PARAPHRASE * similarity, _GOOD_MATCH * bool(query.terms and query.terms <= has)),
         lacks_name=bool(names_and_numbers(query.topic) & query.terms - query.left_out - has),
-        # A passage was written when its file was read, which says nothing of its matter.
-        in_time=in_time and not pool.is_passage(slot),
+        in_time=in_time / (1 + len(query.terms)),
     )
 
 
