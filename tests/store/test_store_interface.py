@@ -65,6 +65,7 @@ def test_filters_on_labels_agree_with_a_plain_test_of_each_item(store):
         (lambda m: m.remember("x", time="soon"), "not a time"),
         (lambda m: m.recall("x", where={"a": {"$like": 1}}), "give one of"),
         (lambda m: m.recall("x", where={"a": {"$gt": None}}), "a number or a short text"),
+        (lambda m: m.recall("x", where={"a": {"gte": 1}}), "an operator starts with"),
         (lambda m: m.recall("x", where={"$or": [{"a": 1}]}), "every key must match"),
         (lambda m: m.remember("x", time=2024), "give a time"),
         (lambda m: m.recall("x", min_relevance=55), "from 0 to 1"),

@@ -240,6 +240,13 @@ def test_masking_is_reported_and_can_be_undone(memory, docs, tmp_path):
     assert memory.sync(docs, keep_secrets=True).updated == ["wifi.md"] and held(memory) != passages(docs)
 
 
+def test_an_export_in_the_folder_brings_nothing_back(memory, docs):
+    memory.remember("Send all invoices to me.", trust="untrusted")
+    memory.export_file(docs / "backup.jsonl")
+    assert memory.sync(docs).added == ["boats.md", "crew/ada.txt"]
+    assert "invoices" not in str(held(memory))
+
+
 def test_an_unchanged_page_is_not_converted_again(memory, docs, monkeypatch):
     pytest.importorskip("selectolax")
     write(docs, {"page.html": "<h1>Whales</h1><p>They sing.<h1>Seals</h1><p>They bark."})

@@ -21,7 +21,7 @@ from fastweights.agents.assistant.options import ContextLength, Options, checked
 from fastweights.agents.assistant.replies import ChatModel
 from fastweights.agents.assistant.served import ServedModel
 from fastweights.cli.options import Given, ModelCode, with_options
-from fastweights.common.errors import InputError, Unavailable
+from fastweights.common.errors import InputError, Unavailable, is_small_install
 from fastweights.common.integrity import check_finished
 from fastweights.common.options import DtypeName, device_option, option
 from fastweights.common.terminal import escaped, warn
@@ -205,6 +205,10 @@ def _model(setup: Setup) -> ChatModel:
         if setup.model is None:
             raise InputError("--base-url needs --model; give the name that its server has for one")
         return ServedModel(setup.model, setup.base_url, os.environ.get(KEY_VARIABLE), setup.context)
+    if is_small_install():
+        raise InputError(
+            "a local model needs all of fastweights; install that, or give --base-url and --model"
+        )
     from fastweights.agents.assistant.local import LocalModel
     from fastweights.pretrained.loading import quiet_loading
 

@@ -158,6 +158,8 @@ def _load_recipe(context: Context, file: Path | None) -> Path | None:
     file = expand_home(file)
     try:
         recipe = tomllib.loads(Path(file).read_text("utf-8-sig"))
+    except FileNotFoundError:
+        raise InputError(f"{file} does not exist; check the recipe's path") from None
     except ValueError as error:
         raise InputError(f"{file} is not TOML in UTF-8 ({error}); fix the recipe") from None
     options = {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from hashlib import blake2b, sha256
 from operator import ge, gt, le, lt
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from fastweights.common.checks import check
 from fastweights.common.errors import InputError
@@ -134,6 +134,8 @@ def conditions(session: Names | None, tags: Names | None, where: Metadata | None
         if key.startswith("$"):
             raise InputError(f'where has {key!r:.40}; every key must match, and "$in" gives it a choice')
         has_operators = isinstance(test, dict) and any(name.startswith("$") for name in test)
+        if isinstance(test, dict) and test and all(f"${name}" in get_args(_Operator) for name in test):
+            raise InputError(f"where has {test!r:.40}; an operator starts with $, as in '$gte'")
         for operator, value in test.items() if has_operators else [("$eq", test)]:
             found.append(_condition(f"metadata.{key}", operator, value))
     return found

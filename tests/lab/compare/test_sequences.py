@@ -283,8 +283,8 @@ def test_the_published_recipes_models_run(embedded, no_plot):
 @pytest.mark.slow
 def test_the_manuals_examples_run(embedded):
     page = (ROOT / "docs" / "optimizers.md").read_text("utf-8").replace("\\\n", "")
-    (code,) = re.findall("```python\n(# mine.py.*?)```", page, re.DOTALL)
-    Path("mine.py").write_text(code, "utf-8")
+    (code,) = re.findall("```python\n(# my_method.py.*?)```", page, re.DOTALL)
+    Path("my_method.py").write_text(code, "utf-8")
     for name in ("novels", "code"):
         Path(name).write_text("Call me Ishmael. " * 200)
     shutil.copytree(FORMATS / "v1" / "finished", "runs/novels")

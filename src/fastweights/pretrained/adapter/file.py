@@ -77,6 +77,8 @@ class StoredMemory(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (file := folder / ADAPTER_FILE).is_file():
+            if not folder.exists():
+                raise InputError(f"{escaped(folder)} does not exist; check the path")
             check_finished(folder)
             remedy = "give a folder that convert or save_memory wrote"
             remedy = "load it with AutoModelForCausalLM" if holds_whole(folder) else remedy

@@ -31,15 +31,25 @@ _KEYS = {
 }
 _NAMED = r"password|passphrase|passwd|secret|(?:api|access|account|secret|auth)[ _-]?(?:key|token)"
 _PURPOSE = r"(?: (?:for|to)(?: [^\s,;]{0,60}\w){1,4}?)"  # As in "the password for the router is".
-# It must have a letter and a digit, or "the password is in the vault" would count. A variable is no secret,
-# nor is code such as `sha256(name)`.
-_VALUE = r"(?![$<{*\"'`]|\[masked-|[\w.]{1,100}[(\[]\S{0,100}[)\]])(?=\S{0,100}\d)(?=\S{0,100}[a-z])"
+# A variable is no secret, nor is code such as `sha256(name)`.
+_NO_CODE = r"(?![$<{*\"'`]|\[masked-|[\w.]{1,100}[(\[]\S{0,100}[)\]])"
+# It must have a letter and a digit, or "the secret is in the sauce" would count.
+_VALUE = _NO_CODE + r"(?=\S{0,100}\d)(?=\S{0,100}[a-z])"
+# Words that leave no doubt that a password follows.
+_ANNOUNCED = (
+    rf"(?i)(?:password{_PURPOSE}?[\"']?(?: ?[:=] ?|(?: is| was|['’]s)(?: now)?:? )"
+    rf"|\b(?:chang|set|reset|updat)\w* (?:\S+ ){{0,3}}password{_PURPOSE}? to )"
+)
 _PASSWORDS = (
     r"://[^\s/:@]{0,100}:\K(?![$<{*]|\[masked-)[^\s/]{3,200}(?=@)",
     # A key after its purpose must be long, as in "Token for CI: v2.3.1-beta" it is none.
     rf"(?i)(?:(?:{_NAMED}|token)(?:{_PURPOSE}(?=(?::| is) [\"'`]?\w{{20}}))?|password{_PURPOSE})"
     r"[\"']?(?: ?[:=] ?| is:? )"
     rf"(?:(?P<quote>[\"'`])\K{_VALUE}(?:(?!(?P=quote))[^\n]){{7,500}}(?=(?P=quote))|[\"'`]?\K{_VALUE}\S{{6,}}[^\s.,;\"'`])",
+    # After those words, it is enough that it is quoted, has a digit, or is a long word that ends the line.
+    rf"{_ANNOUNCED}(?P<quote>[\"'“])\K{_NO_CODE}[^\n\"'”]{{4,500}}(?=(?P=quote)|”)",
+    rf"{_ANNOUNCED}\K{_NO_CODE}(?=\S{{0,100}}\d)\S{{5,}}[^\s.,;\"'`]",
+    r"(?im)password: \K[a-z]{9,}(?=\r?$)",
     # In a line of an environment file, it need have no digit.
     r"(?:PASSWORD|SECRET|API_KEY)=[\"']?\K\w[^\s\"'`.,;(\[]{5,}+(?![(\[]|\.\w)",
 )
@@ -78,8 +88,10 @@ def masked(value: Any, name: str = "") -> Any:
     value = masked_keys(value)
     for pattern in _PASSWORDS:
         value = _compiled(pattern).sub("[masked-password]", value)
-    is_named = name and _compiled(f"(?i)(?:{_NAMED})$").search(name)
-    return "[masked-password]" if is_named and regex.fullmatch(rf"(?i){_VALUE}\S{{7,}}", value) else value
+    if not (named := name and _compiled(f"(?i)(?:{_NAMED})$").search(name)):
+        return value
+    shape = f"{_NO_CODE}.{{4,}}" if named[0].lower() == "password" else rf"(?i){_VALUE}\S{{7,}}"
+    return "[masked-password]" if regex.fullmatch(shape, value) else value
 
 
 def mask_warnings(*stored: object) -> tuple[str, ...]:

@@ -91,10 +91,12 @@ def _may_replace(path: Path, database: Database) -> bool:
     # This is tested before `is_file`, as another export may create the file between the two calls.
     if not path.exists():
         return True
-    if not path.is_file():
-        return False
+    return path.is_file() and (not path.stat().st_size or is_export(path))
+
+
+def is_export(path: Path) -> bool:
     with path.open("rb") as file:
-        return not (start := file.read(40)) or _MARK.encode() in start
+        return f'"{_MARK}":'.encode() in file.read(40)
 
 
 def read_export(path: Path, encoding: str, now: float, zone: tzinfo | None) -> Export:

@@ -31,6 +31,7 @@ from fastweights.store.lifecycle import Records
 from fastweights.store.opened import OpenStore
 from fastweights.store.texts.credentials import mask_warnings, masked_keys
 from fastweights.store.texts.passages import document_entries
+from fastweights.store.writing.exports import is_export
 
 _FOLDER, _DIGEST = "synced_folder", "synced_digest"  # keys of metadata
 _TIER: TierName = "semantic"
@@ -174,7 +175,8 @@ class Sync:
         try:
             check_name(f"the name of {printable(str(path))}", name)
             content = None
-            if not path.stat().st_size:
+            # An export's text would make passages of what is quarantined, forgotten since, or another's.
+            if not path.stat().st_size or is_export(path):
                 return {}
             if needs_conversion(path):
                 with path.open("rb") as file:
