@@ -52,7 +52,7 @@ def test_read_look_roll_back_fork_and_verify(read, run):
     assert "1 > 3" in rows[3] and "b.txt" in rows[3] and summary.startswith("Current revision: 3")
     records = list(map(json.loads, run("revisions", "log", "--memory", "memory", "--json").splitlines()))
     assert records[2]["memory_hash"] == records[4]["memory_hash"] and all("hash" in r for r in records)
-    assert limits.endswith("8. Probe margin: 0.1.") and last.endswith(records[4]["hash"])
+    assert limits.endswith("8. Probe margin: 0.5.") and last.endswith(records[4]["hash"])
     assert "match their hashes" in run("revisions", "verify", "--memory", "fork")
 
 
@@ -182,7 +182,7 @@ def test_generate_on_a_chosen_backend_takes_the_folders_dtype(run, refused):
 
 def test_a_text_shorter_than_a_chunk_and_a_model_that_moved_are_explained(read, run, refused):
     Path("short.txt").write_text("Hi")
-    assert "once more text fills" in run(*read, "short.txt", "--model", str(save_tiny(Path("old"))))
+    assert "when later text fills" in run(*read, "short.txt", "--model", str(save_tiny(Path("old"))))
     Path("old").rename("new")
     refused(["read", "a.txt", "--memory", "memory"], "no longer at")
 

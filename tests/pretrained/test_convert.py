@@ -198,5 +198,7 @@ def test_what_cannot_be_converted_is_refused_and_nothing_is_written(refused, cap
 def test_a_path_in_place_of_the_texts_is_explained():
     with pytest.raises(TypeError, match="list of the documents' texts"):
         fw.convert("base", "texts", "out")
+    with pytest.raises(ValueError, match="the model's name or folder"):
+        fw.convert(torch.nn.Linear(1, 1), TEXTS, "out")
     with pytest.raises(ValueError, match="names of files"):
         fw.convert("base", ["texts/0.txt"], "out")

@@ -484,6 +484,16 @@ def test_the_default_reader_on_its_real_model(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_new_memory_takes_a_short_note_with_repeated_digits_and_still_rejects_junk(tmp_path):
+    downloaded_tokenizer(name := "HuggingFaceTB/SmolLM2-135M")
+    with fw.Reader.open(tmp_path, name) as reader:
+        assert reader.read("The gate code is 2222.\n").accepted
+        reader.rollback(0)
+        with pytest.raises(RejectedRead):
+            reader.read("the " * 32)
+
+
+@pytest.mark.slow
 def test_a_real_model_gains_on_its_text_and_is_not_harmed_by_junk(tmp_path):
     tokenizer = downloaded_tokenizer(name := "distilbert/distilgpt2")
     names = ["Ysolde Quarrington", "Brannoch Velleweather", "Tamsin Orlovsky-Pike"]

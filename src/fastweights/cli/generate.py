@@ -12,7 +12,7 @@ from fastweights.common.checks import Amount, Size
 from fastweights.common.errors import InputError
 from fastweights.common.options import BackendName, Seed, option
 
-_ARGUMENTS = "A folder that `train` wrote, unless there is --memory, and the text to go on from."
+_ARGUMENTS = "A folder from `train` or `convert`, unless there is --memory, and the text to go on from."
 _MEMORY = Option(help="A folder that `read` wrote.", metavar="DIR", callback=expand_home)
 
 

@@ -77,7 +77,7 @@ def read(
             min=0,
             help="Reject a file that raises the probe's loss by more nats than this; inf rejects none. "
             "A new memory keeps it as its default.",
-            show_default="0.1",
+            show_default="0.5 for slots alone, or else 0.1",
         ),
     ] = None,
     probe: Annotated[
@@ -153,7 +153,7 @@ def _outcome(reader: "Reader", reading: "Reading", control: "Reading | None") ->
     entry = reader.log()[-1]
     # Only a folder with slots logs a position. Slots take a text's end when the next text starts.
     waits = not entry.change and entry.position is None
-    return f"{line}; revision {reader.revision}" + ", which learns it once more text fills the chunk" * waits
+    return f"{line}; revision {reader.revision}" + ", which learns it when later text fills the chunk" * waits
 
 
 def texts_for(memory: Path, texts: Texts) -> Texts:

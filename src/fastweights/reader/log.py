@@ -112,6 +112,10 @@ class Log:
 
     @classmethod
     def new(cls, model: dict[str, str], settings: ReaderSettings, **limits: Any) -> Self:
+        if settings.kind == "slots":
+            # In a nearly empty table, a note such as "The budget is 1000000." costs up to 0.3 nats. That
+            # fades as the table fills, and slots can be forgotten exactly, so their margin is wider.
+            limits.setdefault("probe_margin", 0.5)
         return cls({"format_version": FORMAT_VERSION, "model": model, "settings": asdict(settings)}, **limits)
 
     @cached_property

@@ -114,7 +114,7 @@ class Reader:
             passages: whether the folder keeps a copy of each text, for `ask` and `chat`. Default True.
             probe: a text that is scored after each read, to see whether the memory has harmed the model.
             probe_margin: a read is rejected if it makes the probe's mean loss this many nats worse.
-                Default 0.1. `math.inf` switches this guard off.
+                Default 0.5 for slots alone, or else 0.1. `math.inf` switches this guard off.
             keep: how many revisions keep their tensors. Default 8. `math.inf` keeps all.
         """
         place, precision = (str("auto" if x is None else x).removeprefix("torch.") for x in (device, dtype))

@@ -87,6 +87,8 @@ def convert(
     Returns:
         The held-out perplexities of the memory and its controls. Under torchrun, only the first process does.
     """
+    if not isinstance(base, str | os.PathLike):
+        raise InputError(f"base is a {type(base).__name__}; give the model's name or folder")
     out, name = Path(out), str(Path(base).resolve()) if Path(base).is_dir() else os.fspath(base)
     texts, held_out = _documents("texts", texts), _documents("held_out", held_out)
     plan = ConversionSettings(**options)
