@@ -52,7 +52,7 @@ def test_read_look_roll_back_fork_and_verify(read, run):
     assert "1 > 3" in rows[3] and "b.txt" in rows[3] and summary.startswith("Current revision: 3")
     records = list(map(json.loads, run("revisions", "log", "--memory", "memory", "--json").splitlines()))
     assert records[2]["memory_hash"] == records[4]["memory_hash"] and all("hash" in r for r in records)
-    assert limits.endswith("8. Probe margin: 0.5.") and last.endswith(records[4]["hash"])
+    assert limits.endswith("8. Probe margin: 0.1.") and last.endswith(records[4]["hash"])
     assert "match their hashes" in run("revisions", "verify", "--memory", "fork")
 
 
