@@ -85,6 +85,15 @@ class Case:
     def ranked(self, question: Question) -> list[str]:
         return [hit.id for hit in self.recall(question)]
 
+    @cached_property
+    def unanswerable(self) -> list[Question]:
+        return [each for each in self.questions if not each.evidence]
+
+    @cached_property
+    def timed(self) -> list[Question]:
+        """The questions that have an answer and name a time."""
+        return [each for each in self.questions if each.evidence and mentions(each.text, date(2026, 1, 1))]
+
     def dated(self, unanswerable: list[Question]) -> list[Question]:
         """Each of these with a day on which something else was written. A passage has no such day."""
         days = sorted({item.created.date() for item in self.memory.items(tier="episodic")})
@@ -221,17 +230,13 @@ def row(label: str, every: list[Case], search: Callable[[Case, Question], list[s
     return [label, *(f"{np.mean(each):.3f}" for each in shares.values())]
 
 
-def names_a_time(question: Question) -> bool:
-    return bool(mentions(question.text, date(2026, 1, 1)))
-
-
 def print_declining(every: list[Case]) -> None:
     """By the best relevance among a question's hits, as an assistant would decline."""
     outcomes: dict[str, tuple[list[float], list[float]]] = {}
     for case in (case for case in every if "," not in case.name):
-        timed = [each for each in case.questions if each.evidence and names_a_time(each)]
-        dated = case.dated([each for each in case.questions if not each.evidence])
-        for name, questions in {case.name: case.questions, "With a time": dated and dated + timed}.items():
+        dated = case.dated(case.unanswerable)
+        with_a_time = dated + case.timed if dated else []
+        for name, questions in ((case.name, case.questions), ("With a time", with_a_time)):
             silent, answered = outcomes.setdefault(name, ([], []))
             for question in questions:
                 hits = case.recall(question, 5)

@@ -10,7 +10,7 @@ from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
-from agent_recall import Case, Question, cases, names_a_time
+from agent_recall import Case, Question, cases
 from experiments import parser
 
 from fastweights.store.search.recall import Ranked
@@ -66,9 +66,8 @@ def examples_by_kind(every: list[Case]) -> dict[str, list[Example]]:
         for each in case.questions + trivia * (case.name != "xquad"):
             share = 2 if each.evidence else 1
             found.append(((case.name, share, each in trivia), *judged(case, each)))
-        twins = sum(names_a_time(each) for each in case.questions if each.evidence)
-        unanswerable = [each for each in case.questions if not each.evidence] + trivia
-        found += [((case.name, 2, False), *judged(case, each)) for each in case.dated(unanswerable[:twins])]
+        twins = case.dated((case.unanswerable + trivia)[: len(case.timed)])
+        found += [((case.name, 2, False), *judged(case, each)) for each in twins]
     sizes, kinds = Counter(group for group, *_ in found), {}
     for (name, share, off_topic), signs, answered in found:
         if signs:

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from fastweights.common.errors import first_line
 from fastweights.ops import workload
 
-_ORDINARY = Tensor, torch.nn.Parameter
+ORDINARY = Tensor, torch.nn.Parameter
 _LOST_FOR_A_NUMBER = 4  # in `workload`'s nanoseconds
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ def wrapper_misfit(*tensors: Tensor) -> str | None:
     if torch.compiler.is_compiling():
         return None
     for x in tensors:
-        if type(x) not in _ORDINARY:
+        if type(x) not in ORDINARY:
             return f"needs ordinary tensors, not a {type(x).__name__}"
     # torch has no public way to ask either of these.
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:

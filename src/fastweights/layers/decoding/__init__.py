@@ -18,7 +18,7 @@ from fastweights.ops.backends import Backend
 
 Array = np.ndarray
 TYPES = {np.dtype("float32"): torch.float32, np.dtype("float64"): torch.float64}
-_FLOATS, _ORDINARY = tuple(TYPES.values()), (Tensor, nn.Parameter)
+_FLOATS = tuple(TYPES.values())
 
 
 def array(x: Tensor) -> Array:
@@ -32,7 +32,7 @@ def address(x: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     A token meets hundreds of tensors, and an address costs a fraction of an array. A kernel opens it with
     `array_at`, so the caller must hold `x` until then.
     """
-    if type(x) not in _ORDINARY or x.dtype is not dtype or x.shape != shape or not x.is_cpu:
+    if type(x) not in fusing.ORDINARY or x.dtype is not dtype or x.shape != shape or not x.is_cpu:
         return 0
     try:
         return x.data_ptr() if x.is_contiguous() else 0

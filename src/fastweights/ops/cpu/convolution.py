@@ -21,6 +21,7 @@ from fastweights.ops.cpu.elementwise import (
     times_slope,
 )
 from fastweights.ops.cpu.launch import Kernel, flags, new_buffer
+from fastweights.ops.cpu.passes import result_like
 from fastweights.ops.cpu.plans import heads_among, rows_among
 from fastweights.ops.cpu.vectors import Array, every, inlined, inlined_early, jit, load, store
 
@@ -83,7 +84,7 @@ class _Convolve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dtail: Tensor) -> tuple[Tensor | None, ...]:
         x, history, weight = inputs = ctx.saved_tensors
-        dx = (x.new_zeros if ctx.call.mask.size else x.new_empty)(x.shape)
+        dx = result_like(x, ctx.call.mask.size > 0)
         d = Stream(dx, history.new_zeros(history.shape), weight.new_zeros(len(x), *weight.shape[1:]))
         # This is how autograd lays out the parts' gradients when it joins them, so nothing is copied.
         _launch(backward, Stream(*inputs), ctx.call, dy.movedim(0, 2).flatten(2, 3), dtail, d)

@@ -1,6 +1,7 @@
 """One call's forward and backward passes: from tensors to the kernels' arguments, and back."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,9 +34,7 @@ class Pass:
         )
         self.state = StatePass(start, plan, update)
         self.tokens = Padding(tokens, self.state.dtype)
-        self.result_like = (
-            torch.empty_like if mask is None else torch.zeros_like
-        )  # Kernels skip masked tokens.
+        self.result_like = partial(result_like, is_masked=mask is not None)
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
         """Without `keep`, there can be no backward pass."""
@@ -134,6 +133,11 @@ def narrowed(x: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if x.shape != shape:
         (x,) = copies([x[tuple(map(slice, shape))]])
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def result_like(x: Tensor, is_masked: bool) -> Tensor:
+    """The kernels never touch a masked token, so it must start at zero."""
+    return x.new_zeros(x.shape) if is_masked else x.new_empty(x.shape)
 
 
 def copies(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

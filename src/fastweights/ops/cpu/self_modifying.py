@@ -6,6 +6,7 @@ their anchors. Then each of the four makes its own target from v, and takes the 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -280,9 +281,7 @@ class Pass:
             raise ValueError("the state's tensors do not fit this layer; pass a state that it returned")
         self.dtype, self.end_positions, self.constants = self.states[0].dtype, torch.stack(ends), constants
         self.sources = passes.Padding(sources, self.dtype)
-        self.result_like = (
-            torch.empty_like if mask is None else torch.zeros_like
-        )  # Kernels skip masked tokens.
+        self.result_like = partial(passes.result_like, is_masked=mask is not None)
 
     def forward(self, inputs: Sequence[Tensor], keep: bool = True) -> tuple[list[Tensor], Any]:
         """The reads, surprise, both positions, gates `[3, batch, time, heads]`, and the last states."""
